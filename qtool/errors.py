@@ -1,0 +1,34 @@
+"""The errors that users see, each with its exit code. A message gives the cause, then the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QtoolError(Exception):
+    """A failure that is not a bug in qtool."""
+
+    exit_code = 1
+
+
+class InputError(QtoolError):
+    """Bad usage or input."""
+
+    exit_code = 2
+
+
+class UnavailableError(QtoolError):
+    """The environment lacks something: a compiler, a device, the network, disk or memory."""
+
+    exit_code = 3
+
+
+class CheckError(QtoolError):
+    """A quality gate, --strict or an artifact's verification failed."""
+
+    exit_code = 4
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
+    near = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)
+    return f" Did you mean '{near[0]}'?" if near else ""

@@ -1,0 +1,76 @@
+"""Reading text and JSON files as people really save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from qtool.errors import InputError
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def refuse_lfs_pointer(head: bytes, name: object) -> None:
+    """Refuse a file whose first bytes show that git left a pointer in its place."""
+    if head.startswith(_LFS_POINTER):
+        raise InputError(
+            f"{name} is a Git LFS pointer, not the file itself. "
+            "Run 'git lfs pull' in its folder, or fetch the model with 'qtool download'."
+        )
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    head = data[:4096]
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) // 4:  # UTF-16 without a mark: half of its bytes are zero
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """UTF-8, UTF-16 or UTF-32 bytes as text with Unix line ends."""
+    refuse_lfs_pointer(data, name)
+    remedy = "Save it as UTF-8 text."
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). {remedy}") from None
+    if "\0" in text:
+        raise InputError(f"{name} is a binary file, not text. {remedy}")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path)
+
+
+def decode_json(data: bytes, name: object) -> dict[str, Any]:
+    """A file's bytes as a JSON object."""
+    try:
+        value = json.loads(decode_text(data, name))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}. Mend it, or download it again.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{name} must hold a JSON object. Mend it, or download it again.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return decode_json(read_bytes(path), path)
