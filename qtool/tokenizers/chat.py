@@ -1,0 +1,68 @@
+"""Chat templates, rendered as transformers renders them. They come with the model, so they are sandboxed."""
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qtool.errors import InputError
+
+_REMEDY = "Mend the template, or drop --chat."
+
+
+class _Generation(Extension):
+    """{% generation %} marks the assistant's text for training, and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise InputError(
+        f"The model's chat template refuses these messages: {str(message).rstrip('.')}. "
+        "Change them, or drop --chat."
+    )
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Unlike jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _tojson
+        environment.globals.update(named_tokens, raise_exception=_raise_exception, tools=None, documents=None)
+        try:
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            raise InputError(f"The model's chat template is not valid Jinja: {error} {_REMEDY}") from None
+
+    def render(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, today: datetime.date | None
+    ) -> str:
+        now = today or datetime.datetime.now()
+        try:
+            return self._template.render(
+                messages=messages,
+                add_generation_prompt=add_generation_prompt,
+                strftime_now=lambda format: now.strftime(format),
+            )
+        except InputError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InputError(
+                f"The model's chat template failed: {str(error).rstrip('.')}. {_REMEDY}"
+            ) from None

@@ -1,0 +1,87 @@
+"""Which files make a tokenizer, and telling vocabulary formats apart by content."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from qtool.errors import InputError
+from qtool.text import decode_json, read_bytes, refuse_lfs_pointer
+
+Kind = Literal["json", "sentencepiece", "tiktoken"]
+
+REMEDY = "Download it again, or name another with --tokenizer-path."
+
+_LOADABLE = ("tokenizer.json", "tokenizer.model")
+_VOCABULARY = (*_LOADABLE, "vocab.json", "merges.txt")
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_MODEL = ("generation_config.json", "config.json")
+
+_SIGNATURES: dict[Kind, bytes] = {
+    "json": rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
+    "tiktoken": rb"[A-Za-z0-9+/]+=* \d+\r?\n",
+    "sentencepiece": rb"\n[\x00-\xff]\n",  # protobuf: field 1 (a piece), its length, field 1 (its text)
+}
+
+
+def _kind(data: bytes) -> Kind | None:
+    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
+
+
+def _require_kind(data: bytes, name: object) -> Kind:
+    refuse_lfs_pointer(data, name)
+    if kind := _kind(data):
+        return kind
+    cause = "is not a tokenizer.json, a SentencePiece model or tiktoken ranks" if data else "is empty"
+    raise InputError(f"{name} {cause}. {REMEDY}")
+
+
+def find_vocabulary(files: Mapping[str, bytes]) -> tuple[str, Kind]:
+    """The name and format of the file to load. A broken tokenizer.json is never passed over."""
+    names = [name for name in _LOADABLE if name in files]
+    if not names:
+        cause = "The model has no tokenizer.json or tokenizer.model"
+        if "vocab.json" in files:
+            cause += ", and vocab.json does not say how text is split"
+        raise InputError(f"{cause}. Put one in its folder, or name one with --tokenizer-path.")
+    kind = _require_kind(files[names[0]], names[0])
+    return next(((name, "json") for name in names if _kind(files[name]) == "json"), (names[0], kind))
+
+
+def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
+    return {name: read_bytes(folder / name) for name in names if (folder / name).is_file()}
+
+
+def _read_replacement(path: Path) -> dict[str, bytes]:
+    if path.is_dir():
+        files = _read(path, _VOCABULARY + _SETTINGS + _MODEL)
+        if files.keys().isdisjoint(_LOADABLE):
+            raise InputError(
+                f"{path} has no tokenizer.json or tokenizer.model. Give --tokenizer-path the file itself."
+            )
+        return files
+    data = read_bytes(path)
+    if _require_kind(data, path) != "json":
+        return {"tokenizer.model": data}
+    if not isinstance(decode_json(data, path).get("model"), dict):
+        raise InputError(f"{path} is JSON, but not a tokenizer. Give --tokenizer-path a tokenizer.json.")
+    return {"tokenizer.json": data}
+
+
+def read_files(folder: Path, tokenizer_path: Path | None = None) -> dict[str, bytes]:
+    """All that `load` needs from a checkpoint folder, byte for byte, by standard name.
+
+    `tokenizer_path`, a file of any name or a folder, replaces the vocabulary. A folder that has a
+    tokenizer_config.json replaces the settings too. The model's own config files always stay.
+    """
+    if tokenizer_path is None:
+        return _read(folder, _VOCABULARY + _SETTINGS + _MODEL)
+    replacement = _read_replacement(tokenizer_path)
+    settings = {} if "tokenizer_config.json" in replacement else _read(folder, _SETTINGS)
+    return settings | replacement | _read(folder, _MODEL)

@@ -1,0 +1,124 @@
+"""What the JSON files beside a vocabulary say: special tokens, stop ids and the chat template."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from qtool.errors import InputError
+from qtool.text import decode_json, decode_text
+
+T = TypeVar("T")
+
+_FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A string that is matched whole, before the rest of a text is split. Special ones are control tokens."""
+
+    content: str
+    id: int | None = None
+    special: bool = True
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool = False
+
+    @property
+    def flags(self) -> dict[str, bool]:
+        return {flag: getattr(self, flag) for flag in _FLAGS}
+
+
+@dataclass
+class Settings:
+    bare: bool  # there is no tokenizer_config.json
+    named: dict[str, str] = field(default_factory=dict)  # "bos_token" -> "<s>"
+    added: list[AddedToken] = field(default_factory=list)
+    options: dict[str, bool] = field(default_factory=dict)  # add_bos_token, legacy, ...
+    bos_id: int | None = None
+    eos_ids: set[int] = field(default_factory=set)
+    chat_template: str | None = None
+
+
+@contextmanager
+def _reading(files: Mapping[str, bytes], name: str) -> Iterator[dict[str, Any]]:
+    """A file's JSON, empty if it is absent. A field of the wrong shape is blamed on that file."""
+    try:
+        yield decode_json(files[name], name) if name in files else {}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{name} has a malformed field: {error}. Mend it, or download it again.") from None
+
+
+def _expect(value: Any, kind: type[T], key: str) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"'{key}' holds {value!r:.60}, which is not of type {kind.__name__}")
+    return value
+
+
+def _token(value: Any, key: str, token_id: int | None = None) -> AddedToken:
+    if not isinstance(value, dict):
+        return AddedToken(_expect(value, str, key))
+    flags = {"special": token_id is None} | {flag: bool(value[flag]) for flag in _FLAGS if flag in value}
+    return AddedToken(_expect(value.get("content"), str, key), token_id, **flags)
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
+    """The tokens that a config names (bos_token, ...) or lists (under made-up names)."""
+    found = {key: value for key, value in config.items() if key.endswith("_token")}
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        extra = config.get(key) or []
+        found |= extra if isinstance(extra, dict) else {f"{key}[{i}]": v for i, v in enumerate(extra)}
+    return {key: _token(value, key) for key, value in found.items() if value and not isinstance(value, bool)}
+
+
+def _template(config: Mapping[str, Any]) -> str | None:
+    value = config.get("chat_template")
+    if isinstance(value, list):
+        value = {entry["name"]: entry["template"] for entry in value}
+    if isinstance(value, dict):
+        value = value.get("default")
+    return _expect(value, str, "chat_template") if value else None
+
+
+def _ids(config: Mapping[str, Any], key: str) -> list[int]:
+    value = config.get(key)
+    values = value if isinstance(value, list) else [value]
+    return [i for i in values if i is not None and _expect(i, int, key) >= 0]
+
+
+def read_settings(files: Mapping[str, bytes]) -> Settings:
+    settings = Settings(bare="tokenizer_config.json" not in files)
+    with _reading(files, "tokenizer_config.json") as config:
+        table = config.get("added_tokens_decoder")
+        added = [_token(value, "added_tokens_decoder", int(i)) for i, value in (table or {}).items()]
+        special = _special_tokens(config)
+        settings.options = {key: value for key, value in config.items() if isinstance(value, bool)}
+        settings.chat_template = _template(config)
+    if table is None:  # as in transformers, the table supersedes these two older files
+        with _reading(files, "special_tokens_map.json") as config:
+            special |= _special_tokens(config)
+        with _reading(files, "added_tokens.json") as config:
+            added = [
+                AddedToken(text, _expect(i, int, text), special=False, normalized=True)
+                for text, i in config.items()
+            ]
+    settings.named = {key: token.content for key, token in special.items() if key.isidentifier()}
+    tokens = {token.content: token for token in sorted(added, key=lambda token: token.id or 0)}
+    for token in special.values():
+        known = tokens.get(token.content)
+        if known is None or table is None:
+            known = replace(token, id=known.id if known else None)
+        tokens[token.content] = replace(known, special=True)
+    settings.added = [token for token in tokens.values() if token.content]
+
+    with _reading(files, "chat_template.json") as config:
+        settings.chat_template = settings.chat_template or _template(config)
+    if "chat_template.jinja" in files:
+        source = decode_text(files["chat_template.jinja"], "chat_template.jinja")
+        settings.chat_template = source or settings.chat_template
+    for name in ("config.json", "generation_config.json"):
+        with _reading(files, name) as config:
+            settings.eos_ids.update(_ids(config, "eos_token_id"))
+            settings.bos_id = next(iter(_ids(config, "bos_token_id")), settings.bos_id)
+    return settings

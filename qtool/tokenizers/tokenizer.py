@@ -1,0 +1,131 @@
+"""The one tokenizer that calibration, generation and evaluation all use."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from qtool.errors import InputError
+from qtool.tokenizers.backend import Backend, any_of, fingerprint
+from qtool.tokenizers.files import find_vocabulary
+from qtool.tokenizers.mask import Mask
+from qtool.tokenizers.settings import Settings, read_settings
+from qtool.tokenizers.stream import TextStream
+
+if TYPE_CHECKING:
+    from qtool.tokenizers.chat import ChatTemplate
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:  # how Python passes on arguments in another encoding
+        raise InputError(
+            f"The text is not valid Unicode at {text[error.start]!a}. Give it as UTF-8."
+        ) from None
+
+
+class Tokenizer:
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._backend = backend
+        self._named = {**backend.named, **settings.named}
+        self._eos_ids = settings.eos_ids
+        self._source = settings.chat_template or (backend.chat_template if settings.bare else None)
+        self.vocab_size: int = backend.size
+        self.has_chat_template: bool = self._source is not None
+
+        # What the model puts before every text: BOS, or nothing.
+        first = backend.encode("", True)[:1]
+        self._added_first = first if backend.encode("a", True)[:1] == first else []
+        candidates = (self._named_id("bos_token"), *self._added_first, settings.bos_id)
+        self.bos_id: int | None = next((i for i in candidates if i is not None), None)
+
+    def _named_id(self, key: str) -> int | None:
+        return self._backend.controls.get(self._named.get(key, ""))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary file's id-to-token table."""
+        return fingerprint(self._backend.table())
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """Every id that ends a generation."""
+        ids = {*self._eos_ids, *self._backend.stop_ids, self._named_id("eos_token"), self._end_of_turn()}
+        return frozenset(i for i in ids if i is not None)
+
+    def _end_of_turn(self) -> int | None:
+        answer = "The assistant's answer."
+        messages = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": answer}]
+        try:
+            _, found, tail = self._template.render(messages, False, None).rpartition(answer)
+        except InputError:  # plain generation needs no template
+            return None
+        match = any_of(self._backend.controls).match(tail.lstrip())
+        return self._backend.controls[match[0]] if found and match else None
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        if self._source is None:
+            raise InputError(
+                "The model has no chat template, so it is probably a base model. "
+                "Drop --chat, or use its instruction-tuned version."
+            )
+        from qtool.tokenizers.chat import ChatTemplate
+
+        return ChatTemplate(self._source, self._named)
+
+    def encode(self, text: str, bos: bool = True) -> list[int]:
+        """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""
+        _require_unicode(text)
+        ids = self._backend.encode(text, bos)
+        return ids[1:] if bos and self._added_first and ids[:2] == self._added_first * 2 else ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        add_generation_prompt: bool = True,
+        *,
+        today: datetime.date | None = None,
+    ) -> list[int]:
+        """The ids of a conversation. `today` fixes the date that some templates write into it."""
+        if not messages or not all(
+            isinstance(message, Mapping) and "role" in message for message in messages
+        ):
+            raise InputError("The conversation is empty or malformed. Give each message a role and content.")
+        mask = Mask(self._backend.controls)
+        present = [
+            {key: value for key, value in message.items() if value is not None} for message in messages
+        ]
+        text = self._template.render(mask.hide(present), add_generation_prompt, today)
+        _require_unicode(text)
+        ids = (
+            self._backend.encode_parts(mask.split(text)) if mask.hidden else self._backend.encode(text, False)
+        )
+        return ids[1:] if ids[:2] == [self.bos_id] * 2 else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, without control tokens."""
+        stream = self.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self, context: Sequence[int] = ()) -> TextStream:
+        """A decoder for the tokens that follow `context`, one at a time."""
+        return TextStream(self._backend, context)
+
+
+def load(files: Mapping[str, bytes]) -> Tokenizer:
+    """The tokenizer in the files that `read_files` gave. Only the library that it needs is imported."""
+    name, kind = find_vocabulary(files)
+    settings = read_settings(files)
+    if kind == "json":
+        from qtool.tokenizers.tokenizer_json import JsonBackend
+
+        return Tokenizer(JsonBackend(name, files[name], settings), settings)
+    if kind == "sentencepiece":
+        from qtool.tokenizers.sentencepiece_model import SentencePieceBackend
+
+        return Tokenizer(SentencePieceBackend(name, files[name], settings), settings)
+    from qtool.tokenizers.tiktoken_ranks import TiktokenBackend
+
+    return Tokenizer(TiktokenBackend(name, files[name], settings), settings)
