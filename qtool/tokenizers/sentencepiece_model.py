@@ -70,13 +70,20 @@ class SentencePieceBackend:
         self._added = AddedTokens(name, self.table(), own, settings, self._encode_plain)
         self.size = self._added.size
         self.controls: Mapping[str, int] = self._added.controls
+        # The library finds user-defined pieces in plain text, also those that the settings make special.
+        self._spelt_out: dict[int, list[int]] = {
+            i: [j for char in text for j in unspaced.encode(char)]
+            for text, i in self.controls.items()
+            if i != model.unk_id() and unspaced.encode(text) == [i]
+        }
         ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
         self.named: Mapping[str, str] = {key: self._pieces[i] for key, i in ids.items() if i >= 0}
         self._before, self._after = self._added.frame(self.named, settings)
         self.chat_template = _LLAMA2_CHAT if fingerprint(self.table()) == _LLAMA2_FINGERPRINT else None
 
     def _encode_plain(self, text: str, opening: bool) -> list[int]:
-        return (self._opening if opening else self._following).encode(text)
+        ids = (self._opening if opening else self._following).encode(text)
+        return [j for i in ids for j in self._spelt_out.get(i, (i,))]
 
     def encode(self, text: str, framed: bool) -> list[int]:
         ids = self._added.encode(text)
