@@ -1,0 +1,95 @@
+"""Which of a repository's files make up the model."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from qtool.errors import InputError
+from qtool.text import decode_json
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+_COMPANIONS = (
+    CONFIG,
+    *VOCABULARIES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "qtool.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+_LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size: int
+    digest: str
+    """Its name among the cache's blobs: SHA-256 for a large file, else git's SHA-1."""
+
+
+def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
+    """The small files, then one copy of the weights. Only the index is read."""
+    if INDEX not in names and WEIGHTS not in names:
+        raise InputError(f"{repo} {_instead_of_weights(names)}")
+    if CONFIG not in names:
+        raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
+    small = sorted(
+        name
+        for name in names
+        if name in _COMPANIONS or (name.upper().startswith(_LICENCES) and _is_top(name))
+    )
+    if INDEX not in names:
+        return [*small, WEIGHTS]
+    shards = _shards(repo, read(INDEX))
+    for shard in shards:
+        if shard not in names:
+            raise InputError(f"{repo} lacks {shard}, which its {INDEX} names. Try another --revision.")
+    return [*small, INDEX, *shards]
+
+
+def _is_top(name: str) -> bool:
+    return not any(separator in name for separator in "/\\:")
+
+
+def _shards(repo: str, index: bytes) -> list[str]:
+    where = f"{INDEX} of {repo}"
+    weight_map = decode_json(index, where).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise InputError(f"{where} has no weight_map. Try another --revision.")
+    for shard in weight_map.values():
+        if not (isinstance(shard, str) and _is_top(shard) and shard.endswith(".safetensors")):
+            raise InputError(
+                f"{where} names {shard!r}, which is not a safetensors file beside it. Use another repository."
+            )
+    return sorted(set(weight_map.values()))
+
+
+def _instead_of_weights(names: Collection[str]) -> str:
+    def first(*suffixes: str) -> str | None:
+        return min((name for name in names if name.lower().endswith(suffixes)), default=None)
+
+    if "adapter_config.json" in names:
+        return (
+            "holds only an adapter, not a whole model. "
+            "Merge it into its base model (peft's merge_and_unload), and give qtool that folder."
+        )
+    if name := first(".safetensors"):
+        return (
+            f"has no {WEIGHTS} or {INDEX} at its top level, only others such as {name}. "
+            "Name a repository in the Hugging Face format, or fetch a subfolder with 'hf download'."
+        )
+    if name := first(".gguf"):
+        return f"holds only GGUF weights ({name}). Name the original model, from which they were converted."
+    if name := first(".bin", ".pth", ".pt", ".ckpt"):
+        return (
+            f"holds only pickled weights ({name}), which can run code when loaded. Name a repository with "
+            "safetensors, or a conversion among its pull requests, such as --revision refs/pr/1."
+        )
+    return f"holds no weights: it has neither {WEIGHTS} nor {INDEX}. Check the name and the revision."

@@ -1,0 +1,217 @@
+"""Fetching a revision into the cache.
+
+huggingface_hub lists, authenticates and connects. The bytes are streamed here, because its own
+download deletes a partial file when interrupted, and so starts a 5 GB shard again from nothing.
+"""
+
+import hashlib
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import huggingface_hub as hf
+from filelock import FileLock, Timeout
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from qtool.errors import InputError, UnavailableError
+from qtool.hub.cache import Repository, quiet, root, size_of
+from qtool.hub.failures import TOKEN_HELP, UnreachableError, explain, host, is_transient
+from qtool.hub.files import CONFIG, File, select
+from qtool.hub.names import COMMIT, Source
+from qtool.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_RETRY_WAITS = (1, 2, 4)  # seconds; the count starts again whenever the file has grown
+_REPORT_INTERVAL = 0.1
+_DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+
+def fetch(repo: Repository, revision: str, token: str | None, progress: Progress) -> Source:
+    """Bring the cached copy of a revision up to date."""
+    if constants.HF_HUB_OFFLINE:
+        raise UnreachableError(
+            f"Offline mode is on, and the cache has no whole copy of {repo.name} at {revision}. "
+            "Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download it."
+        )
+    with quiet():
+        headers = _headers(token)
+        token = headers.get("authorization", "").removeprefix("Bearer ")
+        try:
+            return _Download(repo, token, headers).run(revision, progress)
+        except (errors.HTTPError, OSError) as error:
+            raise explain(error, repo.name, revision, token) from None
+
+
+def _headers(token: str | None) -> dict[str, str]:
+    """Request headers with the given token, else the environment's or the saved one, else none."""
+    try:
+        headers = build_hf_headers(token=(token or "").strip() or None, library_name="qtool")
+    except (OSError, UnicodeError):
+        log.warning("Cannot read the saved token in %s; going on without it.", constants.HF_TOKEN_PATH)
+        return build_hf_headers(token=False, library_name="qtool")
+    # The HTTP client would refuse such a token by quoting it.
+    if not re.fullmatch(r"Bearer [!-~]+", headers.get("authorization", "Bearer none")):
+        raise InputError(f"The token holds spaces or non-ASCII characters. Give it again {TOKEN_HELP}.")
+    return headers
+
+
+class _Download:
+    def __init__(self, repo: Repository, token: str, headers: dict[str, str]) -> None:
+        self.repo = repo
+        self.token = token or False
+        self.headers = headers | {"Accept-Encoding": "identity"}  # ranges count the file's own bytes
+        self.commit = ""
+        self.files: dict[str, File] = {}
+
+    def run(self, revision: str, progress: Progress) -> Source:
+        repo = self.repo
+        files = self._list(revision)
+        missing = [file for file in files if not repo.holds(self.commit, file)]
+        if missing:
+            # A gated repository lists its files for anyone; find out before the cache is touched.
+            hf.get_hf_file_metadata(self._url(CONFIG), token=self.token)
+            self._check_disk(missing)
+        repo.expect(self.commit, files)
+        if repo.find(revision) is None:  # else the name stays on the older, whole copy until this one is
+            repo.point(revision, self.commit)
+
+        total = sum(file.size for file in files)
+        done = total - sum(file.size for file in missing)
+
+        def report(size: int) -> None:
+            progress(f"Downloading {repo.name}", done + size, total)
+
+        for file in missing:
+            self._store(file, report)
+            done += file.size
+            report(0)
+        repo.point(revision, self.commit)
+        return Source(repo.snapshot(self.commit), repo.name, self.commit)
+
+    def _url(self, name: str) -> str:
+        return hf.hf_hub_url(self.repo.name, name, revision=self.commit)
+
+    def _list(self, revision: str) -> list[File]:
+        api = hf.HfApi(token=self.token, library_name="qtool")
+        name = self.repo.name
+        try:
+            info = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self.commit = info.sha or ""
+            if not COMMIT.fullmatch(self.commit):
+                raise ValueError("no commit")
+            self.files = {
+                entry.path: File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+                for entry in api.list_repo_tree(name, revision=self.commit, recursive=True)
+                if isinstance(entry, hf.RepoFile)
+            }
+        except errors.HTTPError:
+            raise
+        except (ValueError, LookupError, TypeError):  # a login page, say, in place of JSON
+            raise UnreachableError(
+                f"{host()} did not answer as a Hub does. Check HF_ENDPOINT and your proxy."
+            ) from None
+        return [self.files[name] for name in select(name, self.files, self._read)]
+
+    def _read(self, name: str) -> bytes:
+        """A small file, without adding it to the cache."""
+        if self.repo.holds(self.commit, self.files[name]):
+            return (self.repo.snapshot(self.commit) / name).read_bytes()
+        response = hf.get_session().get(
+            self._url(name), headers=self.headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
+        )
+        hf_raise_for_status(response)
+        return response.content
+
+    def _check_disk(self, files: list[File]) -> None:
+        repo = self.repo
+        needed = sum(
+            max(file.size - max(size_of(repo.partial(file)), 0), 0)
+            for file in files
+            if size_of(repo.blob(file)) != file.size
+        )
+        free = shutil.disk_usage(next(p for p in (repo.folder, *repo.folder.parents) if p.exists())).free
+        if needed > free:
+            raise UnavailableError(
+                f"{repo.name} needs {needed / 2**20:,.0f} MiB more in {root()}, which has "
+                f"{free / 2**20:,.0f} MiB free. Make room ('qtool list', 'qtool remove'), "
+                "or set HF_HOME to a folder on a larger disk."
+            )
+
+    def _store(self, file: File, report: Callable[[int], None]) -> None:
+        """Put a file among the blobs and link it into the snapshot, under huggingface_hub's own lock."""
+        if not _DIGEST.fullmatch(file.digest):
+            raise UnreachableError(f"{host()} gave no checksum for {file.name}. Check HF_ENDPOINT.")
+        repo = self.repo
+        blob, link = repo.blob(file), repo.snapshot(self.commit) / file.name
+        lock_path = root() / ".locks" / repo.folder.name / f"{file.digest}.lock"
+        for folder in (blob.parent, lock_path.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(lock_path, mode=0o664)
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            log.info("Waiting for another process that is downloading %s.", file.name)
+            lock.acquire()
+        try:
+            if repo.holds(self.commit, file):
+                return
+            if size_of(blob) != file.size:
+                self._complete(file, report)
+                repo.partial(file).replace(blob)
+            link.unlink(missing_ok=True)
+            try:
+                link.symlink_to(os.path.relpath(blob, link.parent))
+            except OSError:  # a file system without links
+                blob.replace(link)
+        finally:
+            lock.release()
+
+    def _complete(self, file: File, report: Callable[[int], None]) -> None:
+        """Grow the partial file until it is whole, and check it."""
+        partial = self.repo.partial(file)
+        partial.touch()
+        waits, furthest = iter(_RETRY_WAITS), size_of(partial)
+        while size_of(partial) < file.size:
+            try:
+                self._append(file, partial, report)
+                break
+            except errors.HTTPError as error:
+                if size_of(partial) > furthest:
+                    waits, furthest = iter(_RETRY_WAITS), size_of(partial)
+                wait = next(waits, None)
+                if wait is None or not is_transient(error):
+                    raise
+                time.sleep(wait)
+        if _digest(partial, file) != file.digest:
+            partial.unlink()
+            raise UnavailableError(
+                f"{file.name} of {self.repo.name} arrived damaged: its checksum is wrong. "
+                "Run the command again to fetch it afresh."
+            )
+
+    def _append(self, file: File, partial: Path, report: Callable[[int], None]) -> None:
+        start = size_of(partial)
+        headers = self.headers | ({"Range": f"bytes={start}-"} if start else {})
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        # The client drops the token when it follows a redirect to another host.
+        with hf.get_session().stream("GET", self._url(file.name), headers=headers, timeout=timeout) as reply:
+            hf_raise_for_status(reply)
+            with partial.open("ab" if reply.status_code == 206 else "wb") as out:
+                reported = -_REPORT_INTERVAL
+                for chunk in reply.iter_bytes():
+                    out.write(chunk)
+                    if time.monotonic() - reported >= _REPORT_INTERVAL:
+                        reported = time.monotonic()
+                        report(min(out.tell(), file.size))
+
+
+def _digest(path: Path, file: File) -> str:
+    start = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(b"blob %d\0" % file.size)
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, lambda: start).hexdigest()

@@ -1,0 +1,490 @@
+import errno
+import json
+import logging
+import os
+import random
+import shutil
+import subprocess
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub as hf
+import pytest
+from hub_server import MEMBER, STRANGER, HubServer
+from huggingface_hub import constants
+
+from qtool import hub
+from qtool.errors import InputError, UnavailableError
+from qtool.hub import remote
+
+REPO = "acme/tiny"
+INDEX = "model.safetensors.index.json"
+WEIGHTS = random.Random(0).randbytes(300_000)
+SMALL = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"eos_token_id": [1, 2]}',
+    "tokenizer.json": b'{"model": {}}',
+    "chat_template.jinja": b"{{ messages }}",
+    "LICENSE.txt": b"Free to use.",
+}
+MODEL = SMALL | {"model.safetensors": WEIGHTS}
+SIZE = sum(map(len, MODEL.values()))
+NEWER = MODEL | {"model.safetensors": WEIGHTS[:200_000]}
+
+
+def index(*shards):
+    return json.dumps({"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}).encode()
+
+
+def contents(source):
+    return {str(p.relative_to(source.path)): p.read_bytes() for p in source.path.rglob("*") if p.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    """A Hub that holds REPO, with empty caches, no token and an empty current folder."""
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "QTOOL_", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    monkeypatch.setattr(remote, "_RETRY_WAITS", (0, 0))
+    with HubServer() as server:
+        monkeypatch.setenv("QTOOL_CACHE", str(tmp_path / "qtool"))
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        # huggingface_hub reads the environment once, on import.
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
+            "HF_TOKEN_PATH": str(tmp_path / "hf" / "token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        server.commit = server.publish(REPO, MODEL)
+        yield server
+
+
+def break_off(server, after=100_000):
+    """A download whose connection drops partway through the weights and does not come back."""
+    server.cuts = [after, 0, 0]
+    with pytest.raises(UnavailableError, match="the same command resumes"):
+        hub.download(REPO)
+
+
+def run_python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+# Downloading
+
+
+def test_download_fills_the_standard_cache(server, tmp_path):
+    source = hub.download(REPO)
+    folder = tmp_path / "hf/hub/models--acme--tiny/snapshots" / server.commit
+    assert source == hub.Source(folder, REPO, server.commit)
+    assert contents(source) == MODEL
+    scan = hf.scan_cache_dir(constants.HF_HUB_CACHE)
+    assert (scan.size_on_disk, scan.warnings) == (SIZE, [])
+    assert hf.snapshot_download(REPO) == str(folder)
+    assert server.sent["model.safetensors"] == len(WEIGHTS)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_one_copy_of_the_weights(server, sharded):
+    shards = {"a.safetensors": b"first", "b.safetensors": b"second"}
+    wanted = SMALL | shards | {INDEX: index(*shards, "a.safetensors")} if sharded else MODEL
+    others = ["consolidated.safetensors", "original/consolidated.00.pth", "original/tokenizer.model"]
+    others += ["onnx/model.onnx", "onnx/config.json", "pytorch_model.bin", "q4.gguf", "LICENSES/big.bin"]
+    server.publish(REPO, MODEL | wanted | {name: name.encode() for name in others})
+    assert contents(hub.download(REPO)) == wanted
+    assert set(server.sent) == set(wanted)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS}, "only an adapter.*Merge"),
+        ({"q4.gguf": WEIGHTS}, r"only GGUF weights \(q4.gguf\).*original model"),
+        (SMALL | {"pytorch_model.bin": WEIGHTS}, r"only pickled weights \(pytorch_model.bin\)"),
+        (SMALL | {"consolidated.safetensors": WEIGHTS}, "only others such as consolidated.safetensors"),
+        (SMALL, "holds no weights"),
+        ({"model.safetensors": WEIGHTS}, "has no config.json"),
+        (SMALL | {INDEX: index("a.safetensors", "b.safetensors"), "a.safetensors": WEIGHTS}, "lacks b.safe"),
+        (SMALL | {INDEX: index("../a.safetensors")}, "not a safetensors file beside it"),
+        (SMALL | {INDEX: index("a.bin"), "a.bin": WEIGHTS}, "not a safetensors file beside it"),
+        (SMALL | {INDEX: b"{}"}, "has no weight_map"),
+        (SMALL | {INDEX: b"{"}, "not valid JSON"),
+    ],
+)
+def test_unusable_repository_is_refused_before_any_weights(server, files, message):
+    server.publish(REPO, files)
+    with pytest.raises(InputError, match=message):
+        hub.download(REPO)
+    assert set(server.sent) <= {INDEX}
+    assert hub.cached() == []
+
+
+def test_progress_counts_bytes(monkeypatch):
+    monkeypatch.setattr(remote, "_REPORT_INTERVAL", 0)
+    calls = []
+    hub.download(REPO, progress=lambda *call: calls.append(call))
+    done = [done for _, done, _ in calls]
+    assert {(task, total) for task, _, total in calls} == {("Downloading acme/tiny", SIZE)}
+    assert done == sorted(done) and done[-1] == SIZE
+    assert any(10_000 < count < SIZE for count in done)
+
+
+def test_prints_nothing_and_imports_only_what_it_needs():
+    result = run_python(
+        "import sys; from qtool import hub\n"
+        "hub.resolve('.'); assert 'huggingface_hub' not in sys.modules\n"
+        f"hub.download({REPO!r}); hub.remove({REPO!r}); assert 'torch' not in sys.modules"
+    )
+    assert (result.stdout, result.stderr) == ("", "")
+
+
+def test_revisions(server):
+    newer = server.publish(REPO, NEWER, ref="refs/pr/1")
+    assert contents(hub.download(REPO, "refs/pr/1")) == NEWER
+    assert contents(hub.download(REPO)) == MODEL
+    assert server.sent["config.json"] == len(MODEL["config.json"])  # the revisions share it
+    assert [hub.where(REPO, name).revision for name in ("refs/pr/1", newer, newer[:7])] == [newer] * 3
+    with pytest.raises(InputError, match="no revision 'v9'"):
+        hub.download(REPO, "v9")
+    with pytest.raises(InputError, match="is not a revision"):
+        hub.download(REPO, "../main")
+
+
+def test_download_updates_but_resolve_does_not(server):
+    hub.download(REPO)
+    newer = server.publish(REPO, NEWER)
+    server.requests.clear()
+    assert hub.resolve(REPO).revision == server.commit
+    assert server.requests == []
+    assert hub.download(REPO).revision == hub.resolve(REPO).revision == newer
+
+
+def test_two_downloads_at_once_fetch_the_weights_once(server):
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(hub.download, [REPO, REPO])
+    assert contents(first) == contents(second) == MODEL
+    assert server.sent["model.safetensors"] == len(WEIGHTS)
+
+
+def test_file_system_without_links(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    assert contents(hub.download(REPO)) == MODEL
+    assert hub.remove(REPO) == SIZE
+
+
+# Interruptions
+
+
+def test_dropped_connections_are_resumed_at_once(server):
+    server.cuts = [50_000] * 5
+    assert contents(hub.download(REPO)) == MODEL
+    assert server.sent["model.safetensors"] == len(WEIGHTS)
+
+
+@pytest.mark.parametrize(("honour_ranges", "sent"), [(True, 300_000), (False, 400_000)])
+def test_a_later_run_resumes_within_a_file(server, honour_ranges, sent):
+    break_off(server)
+    server.honour_ranges = honour_ranges
+    assert contents(hub.resolve(REPO)) == MODEL
+    assert server.sent["model.safetensors"] == sent
+
+
+def test_ctrl_c_keeps_what_has_arrived(server, monkeypatch):
+    def interrupt(task, done, total):
+        if done > 10_000:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(remote, "_REPORT_INTERVAL", 0)
+    with pytest.raises(KeyboardInterrupt):
+        hub.download(REPO, progress=interrupt)
+    missing = SIZE - hub.cached()[0].size_bytes
+    server.sent.clear()
+    assert contents(hub.download(REPO)) == MODEL
+    assert server.sent == {"model.safetensors": missing} and missing < len(WEIGHTS)
+
+
+def test_partial_copy_is_never_taken_for_whole(server):
+    break_off(server)
+    assert [(model.complete, model.size_bytes) for model in hub.cached()] == [(False, SIZE - 200_000)]
+    server.stop()
+    with pytest.raises(InputError, match=r"is incomplete\. Run 'qtool download acme/tiny'"):
+        hub.where(REPO)
+    for call in (hub.download, hub.resolve):
+        with pytest.raises(UnavailableError, match=r"Cannot reach 127\.0\.0\.1"):
+            call(REPO)
+    assert hub.remove(REPO) == SIZE - 200_000
+
+
+def test_broken_update_leaves_the_older_copy_in_use(server):
+    hub.download(REPO)
+    server.publish(REPO, NEWER)
+    server.cuts = [1000, 0, 0]
+    assert contents(hub.download(REPO)) == contents(hub.where(REPO)) == MODEL
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+def test_damaged_cache_is_mended(name, damage):
+    damage((hub.download(REPO).path / name).resolve())
+    assert not hub.cached()[0].complete
+    assert contents(hub.resolve(REPO)) == MODEL
+
+
+def test_wrong_checksum(server):
+    server.corrupt = True
+    with pytest.raises(UnavailableError, match=r"model\.safetensors of acme/tiny arrived damaged"):
+        hub.download(REPO)
+    server.corrupt = False
+    assert contents(hub.download(REPO)) == MODEL
+
+
+# Offline
+
+
+@pytest.mark.parametrize("how", ["setting", "stopped", 503, 429, 200])
+def test_offline(server, monkeypatch, caplog, how):
+    source = hub.download(REPO)
+    server.requests.clear()
+    if how == "setting":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    elif how == "stopped":
+        server.stop()
+    else:
+        server.status = how
+    assert hub.download(REPO) == source
+    assert "using the cached copy of acme/tiny" in caplog.text
+    message = {"setting": "Unset HF_HUB_OFFLINE", "stopped": "Cannot reach", 200: "not answer as a Hub"}
+    with pytest.raises(UnavailableError, match=message.get(how, f"HTTP {how}")):
+        hub.download("acme/other")
+    assert bool(server.requests) == isinstance(how, int)
+
+
+def test_copies_fetched_by_other_programs(server):
+    for name in ("config.json", "model.safetensors"):
+        hf.hf_hub_download(REPO, name)
+    assert not hub.cached()[0].complete  # no tokenizer
+    hf.snapshot_download(REPO, ignore_patterns="*.jinja")
+    assert not hub.cached()[0].complete
+    hf.snapshot_download(REPO)
+    server.requests.clear()
+    assert contents(hub.resolve(REPO)) == MODEL
+    assert server.requests == []
+
+
+# Access
+
+
+@pytest.mark.parametrize(
+    ("access", "token", "message"),
+    [
+        ("gated", None, "is gated. Accept its terms at http://127.*/acme/closed, then give a token"),
+        ("gated", STRANGER, "account has no access yet"),
+        ("private", None, "not found on .*, or is private"),
+        ("private", STRANGER, "not found on .*, or is private"),
+        ("public", "hf_expiredSecret", "rejected the token"),
+        ("public", "hf_two\nlinesSecret", "holds spaces or non-ASCII"),
+        ("public", "“hf_quotedSecret”", "holds spaces or non-ASCII"),
+    ],
+)
+def test_no_access(server, access, token, message):
+    server.publish("acme/closed", MODEL, access=access)
+    with pytest.raises(InputError, match=message) as caught:
+        hub.download("acme/closed", token=token)
+    assert "Secret" not in "".join(traceback.format_exception(caught.value))
+    assert hub.cached() == []
+    assert contents(hub.download("acme/closed", token=MEMBER + "\n")) == MODEL
+
+
+def test_token_from_the_environment_goes_only_to_the_hub(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", MEMBER)
+    with HubServer() as server.cdn:
+        server.publish("acme/closed", MODEL, access="gated")
+        assert contents(hub.download("acme/closed")) == MODEL
+    assert [headers["Authorization"] for _, _, headers in server.cdn.requests] == [None]
+
+
+# Disk
+
+
+def test_free_space_is_checked_first_and_counts_what_has_arrived(server, monkeypatch):
+    break_off(server)
+    server.sent.clear()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=199_999))
+    with pytest.raises(UnavailableError, match="set HF_HOME to a folder on a larger disk"):
+        hub.download(REPO)
+    assert server.sent == {}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200_000))
+    assert contents(hub.download(REPO)) == MODEL
+
+
+def test_disk_fills_up(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "touch", full)
+    with pytest.raises(UnavailableError, match=r"is full\. Make room"):
+        hub.download(REPO)
+
+
+def test_unusable_cache_folders(tmp_path, caplog):
+    (tmp_path / "hf").write_text("a file")
+    with pytest.raises(UnavailableError, match="Cannot write to the Hub cache"):
+        hub.download(REPO)
+    (tmp_path / "hf").unlink()
+    (tmp_path / "qtool").write_text("a file")
+    assert contents(hub.download(REPO)) == MODEL
+    assert "Cannot record the download" in caplog.text
+
+
+# Names
+
+
+def test_aliases_and_hub_ids_ignore_case(server):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    commit = server.publish(name, MODEL)
+    source = hub.download(name.lower())
+    assert hub.resolve("SmolLM2-135M") == hub.where(name) == source
+    assert hub.cached() == [hub.CachedModel(name, ("smollm2-135m",), commit, source.path, SIZE, True)]
+    assert all(alias == alias.lower() for alias in hub.ALIASES)
+    assert hub.ALIASES["llama3"] == "meta-llama/Meta-Llama-3-8B-Instruct"
+    assert hub.ALIASES["qwen3-0.6b-base"] == "Qwen/Qwen3-0.6B-Base"
+
+
+def test_local_paths_win(server, monkeypatch):
+    here = Path.cwd()
+    monkeypatch.setenv("HOME", str(here))
+    for folder in ("llama3", REPO):
+        Path(folder).mkdir(parents=True)
+    Path("model.so").touch()
+    assert hub.resolve("llama3") == hub.Source(here / "llama3", "llama3", None)
+    assert hub.resolve(REPO) == hub.where("~/acme/tiny/") == hub.Source(here / REPO, "tiny", None)
+    assert hub.resolve("./model.so") == hub.Source(here / "model.so", "model.so", None)
+    assert hub.resolve(".").name == hub.resolve("llama3/..").name == "cwd"
+    with pytest.raises(InputError, match="has no revisions"):
+        hub.resolve("llama3", "v1")
+    with pytest.raises(InputError, match="nothing to download"):
+        hub.download("./llama3")
+    assert server.requests == []
+
+
+def test_paths_into_the_cache():
+    source = hub.download(REPO)
+    assert hub.resolve(str(source.path)) == hub.resolve(str(source.path), source.revision) == source
+    assert hub.resolve(str(source.path / "model.safetensors")).path == source.path / "model.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        *[
+            (path, "does not exist")
+            for path in ("./x", "../x", "/no/x", "~/no-x", "~no-one/x", "a/b/c", "x/")
+        ],
+        *[(path, "does not exist") for path in ("x.so", "out/x.pt2", "out/model.safetensors")],
+        ("lama3", "Did you mean 'llama3'"),
+        ("SmolLM-135M", "Did you mean 'smollm2-135m'"),
+        *[(name, "OWNER/NAME") for name in ("", "a b/c", "a--b/c", "x" * 300, "https://example.invalid/a/b")],
+    ],
+)
+def test_bad_names_never_reach_the_hub(server, model, message):
+    for call in (hub.resolve, hub.download, hub.where):
+        with pytest.raises(InputError, match=message):
+            call(model)
+    assert server.requests == []
+
+
+def test_default_model(server, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "qtool")
+    with pytest.raises(InputError, match="No model was named"):
+        hub.resolve(None)
+
+    server.publish(REPO, NEWER, ref="v2")
+    last, main = hub.download(REPO, "v2"), hub.resolve(REPO)
+    assert hub.resolve(None) == last
+    assert caplog.messages[-1] == "Using acme/tiny, the last download."
+
+    Path("config.json").touch()
+    assert hub.resolve(None) == last
+    Path("model.safetensors").touch()
+    assert hub.resolve(None) == hub.Source(Path.cwd(), "cwd", None)
+    assert caplog.messages[-1] == "Using the checkpoint in the current folder."
+
+    monkeypatch.setenv("QTOOL_MODEL", REPO)
+    assert hub.resolve(None) == main
+    assert caplog.messages[-1] == "Using acme/tiny, from $QTOOL_MODEL."
+
+
+@pytest.mark.parametrize("state", [b"", b"[]", b'{"model": 3}', b"\xff"])
+def test_damaged_record_of_the_last_download(tmp_path, state):
+    hub.download(REPO)
+    (tmp_path / "qtool/last-download.json").write_bytes(state)
+    with pytest.raises(InputError, match="No model was named"):
+        hub.resolve(None)
+
+
+# Removing
+
+
+def test_absent_model(server):
+    for call in (hub.where, hub.remove):
+        with pytest.raises(InputError, match="acme/tiny is not in the cache"):
+            call(REPO)
+    assert server.requests == []
+    hub.download(REPO)
+    for call in (hub.where, hub.remove):
+        with pytest.raises(InputError, match=f"no revision 'v2' of acme/tiny, only {server.commit[:7]}"):
+            call(REPO, "v2")
+    assert hub.cached()[0].complete
+
+
+def test_remove_one_revision_then_all(server):
+    server.publish(REPO, NEWER, ref="v2")
+    hub.download(REPO, "v2")
+    last = hub.download(REPO)
+    assert hub.remove(REPO, "v2") == 200_000
+    assert hub.resolve(None) == last and contents(last) == MODEL
+    hub.resolve(REPO, "v2")
+    assert hub.remove(REPO) == SIZE + 200_000
+    assert hub.cached() == [] and not last.path.parent.parent.exists()
+    with pytest.raises(InputError, match="No model was named"):
+        hub.resolve(None)
+
+
+@pytest.mark.parametrize(("gone", "kept"), [(REPO, "fork/tiny"), ("fork/tiny", REPO)])
+def test_remove_spares_a_fork_with_the_same_commit(server, gone, kept):
+    assert server.publish("fork/tiny", MODEL) == server.commit
+    hub.download(gone)
+    source = hub.download(kept)
+    assert hub.remove(gone, server.commit) == SIZE
+    assert [model.name for model in hub.cached()] == [kept]
+    assert hub.resolve(None) == source and contents(source) == MODEL
+
+
+def test_remove_a_damaged_copy():
+    (hub.download(REPO).path / "model.safetensors").resolve().unlink()
+    assert hub.remove(REPO) == SIZE - len(WEIGHTS)
+    assert hub.cached() == []
+
+
+def test_remove_refuses_local_paths():
+    source = hub.download(REPO)
+    shutil.copytree(source.path, "mine")
+    for path in ("mine", "./mine", ".", str(source.path)):
+        with pytest.raises(InputError, match="deletes only from the Hub cache"):
+            hub.remove(path)
+    assert contents(source) == contents(hub.resolve("mine")) == MODEL
