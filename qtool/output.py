@@ -1,0 +1,122 @@
+"""Where qtool writes: its cache, and outputs that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from qtool.errors import InputError, UnavailableError
+
+MANIFEST = "qtool.json"
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("QTOOL_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qtool"
+
+
+def human_size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            break
+        count /= 1024
+    else:
+        unit = "TiB"
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def size_on_disk(path: Path) -> int:
+    files = path.iterdir() if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def check_output(path: Path, *, folder: bool, force: bool, inputs: Iterable[Path], size: int) -> None:
+    """Refuse, before any work, an output that would lose data or that cannot be written."""
+    target = path.resolve()
+    for source in inputs:
+        if source.resolve().is_relative_to(target) or source.absolute().is_relative_to(target):
+            raise InputError(f"The output {path} would replace the input {source}. Choose another with -o.")
+    _check_replaceable(path, folder, force)
+    parent = next(parent for parent in target.parents if parent.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another with -o.")
+    check_space(parent, size)
+
+
+def check_space(folder: Path, size: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < size:
+        raise UnavailableError(
+            f"This needs about {human_size(size)} of disk in {folder}, which has {human_size(free)} free. "
+            "Free some space, or use another disk (-o for outputs, TMPDIR for temporary files)."
+        )
+
+
+def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
+    if not path.exists():
+        return
+    if not (path.is_dir() if folder else path.is_file()):
+        wanted = "folder" if folder else "plain file"
+        raise InputError(f"{path} exists and is not a {wanted}. Choose another name with -o.")
+    if folder and path.resolve() == Path.cwd():
+        raise InputError("The output cannot be the current folder. Name a new one with -o.")
+    if folder and not any(path.iterdir()):
+        return
+    if folder and not (path / MANIFEST).exists():
+        raise InputError(
+            f"{path} holds files that qtool did not write, so even --force leaves it alone. "
+            "Choose another folder with -o."
+        )
+    if not force:
+        raise InputError(f"{path} already exists. Pass --force to replace it, or choose another with -o.")
+
+
+@contextmanager
+def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
+    """Yield a path to write at, in a private folder, and rename it to `path` if the block succeeds.
+
+    The private folder may hold other scratch files. What a killed run left in it is cleared.
+    """
+    import fcntl
+
+    target = path.resolve()
+    work = target.with_name(f".{target.name}.partial")
+    try:
+        work.mkdir(parents=True, exist_ok=True)
+        lock = os.open(work, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another with -o.") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise InputError(f"Another run is writing {path}. Wait for it, or choose another with -o.") from None
+    try:
+        shutil.rmtree(work / "new", ignore_errors=True)
+        (work / "new").mkdir()
+        draft = work / "new" / target.name
+        if folder:
+            draft.mkdir()
+        yield draft
+        _check_replaceable(path, folder, force)  # something may have appeared there meanwhile
+        _publish(draft, target, work / "old")
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+        os.close(lock)
+
+
+def _publish(draft: Path, target: Path, aside: Path) -> None:
+    for file in draft.iterdir() if draft.is_dir() else [draft]:
+        with file.open("rb") as stream:
+            os.fsync(stream.fileno())
+    if not target.is_dir():
+        draft.replace(target)
+        return
+    shutil.rmtree(aside, ignore_errors=True)
+    try:
+        target.rename(aside)
+        draft.rename(target)
+    finally:
+        if not target.exists():
+            aside.rename(target)
