@@ -1,0 +1,75 @@
+"""What a kernel is. Each is a module that has these functions."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight, Weight, scheme_of
+
+
+class Packed(nn.Module):
+    """A weight in the layout of the kernel that packed it. It lives only in memory and in artifacts."""
+
+    data: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+    def __init__(
+        self, weight: Weight, data: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+    ) -> None:
+        super().__init__()
+        self.rows, self.columns = weight.shape
+        self.scheme = scheme_of(weight)
+        self.bits = weight.scheme.bits if isinstance(weight, QuantizedWeight) else 0
+        self.data, self.scales, self.zeros = data, scales, zeros
+
+
+class Kernel(Protocol):
+    """Multiplies by packed weights. A scheme of None is a float weight."""
+
+    NAME: str
+
+    def supports(self, scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
+        """None if it can run such a weight, else the reason why not."""
+
+    def pack(self, weight: Weight) -> Packed: ...
+
+    def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        """x [S, K] W' + bias + residual."""
+
+    def rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+        """Rows ids [1, S] of the weight, as [S, K]. A tied embedding shares the head's packing."""
+
+
+class Ops(Protocol):
+    """All that lies between a decoder's matrix products. Activations are [S, width]."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        """silu(gate) * up, where x holds the two side by side."""
+
+    def new_cache(
+        self, kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """One layer's empty KV cache, for a model of this dtype, in a layout that only `attention` knows."""
+
+    def attention(
+        self,
+        qkv: Tensor,
+        input_pos: Tensor,
+        rope: Tensor,
+        cache: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        heads: int,
+        kv_heads: int,
+        window: int,
+        eps: float,
+    ) -> Tensor:
+        """Normalise and rotate q and k, store k and v at consecutive `input_pos`, and attend.
+
+        `rope` is [capacity, dim], cosines then sines. A `window` of 0 is no window.
+        """

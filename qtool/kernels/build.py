@@ -1,0 +1,98 @@
+"""Compiles csrc/ on first use, into a cache keyed by all that the result depends on."""
+
+import atexit
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from qtool.errors import UnavailableError
+from qtool.output import cache_dir
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "csrc"
+LIBRARY = "eager.so"
+FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+_X86 = {"avx512_vnni": [*_AVX512, "-mavx512vnni"], "avx512": _AVX512, "avx2": _AVX2}
+PATHS = {**(_X86 if platform.machine() == "x86_64" else {}), "portable": []}  # best first
+
+_TORCH = Path(torch.__file__).parent
+_UNITS = {
+    **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
+    **{name: [f"{name}.cpp", f"-I{_TORCH / 'include'}"] for name in ("eager", "ops", "dispatch")},
+}
+ARTIFACT_OBJECTS = [f"{name}.o" for name in _UNITS if name != "eager"]
+
+
+def compiler() -> list[str]:
+    """The C++ compiler's command: $CXX, else the first of the usual names."""
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
+        if shutil.which(command[0]):
+            return command
+    cause = f"CXX names {chosen[0]}, which was not found" if chosen else "No C++ compiler was found"
+    raise UnavailableError(f"{cause}. Install g++ or clang++, or set CXX to one.")
+
+
+def run_compiler(*arguments: str, folder: Path) -> None:
+    command = compiler()
+    done = subprocess.run(
+        [*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line), lines[-1])
+        raise UnavailableError(f"{command[0]} failed ({cause}). Set CXX to a working C++20 compiler.")
+
+
+def _key() -> str:
+    digest = hashlib.sha256(repr((FLAGS, PATHS, torch.__version__, platform.platform(), _TORCH)).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _compile(folder: Path) -> None:
+    def unit(name: str) -> None:
+        source, *flags = _UNITS[name]
+        run_compiler(*FLAGS, *flags, "-c", str(SOURCES / source), "-o", f"{name}.o", folder=folder)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(unit, _UNITS))
+    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
+    run_compiler("-shared", *(f"{name}.o" for name in _UNITS), *libraries, "-o", LIBRARY, folder=folder)
+
+
+@functools.cache
+def built() -> Path:
+    """The folder that holds LIBRARY and ARTIFACT_OBJECTS."""
+    folder = cache_dir() / "kernels" / _key()
+    if folder.is_dir():
+        return folder
+    compiler()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    except OSError as error:
+        log.warning("Cannot keep the kernels in %s: %s. Set QTOOL_CACHE.", folder.parent, error.strerror)
+        draft = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, draft, ignore_errors=True)
+    log.info("Compiling the CPU kernels, once for this machine.")
+    _compile(draft)
+    try:
+        return draft.rename(folder)
+    except OSError:  # another process finished first, or there is no cache to keep them in
+        return draft

@@ -1,0 +1,74 @@
+"""The C++ kernels. csrc/kernels.h describes the layouts that are packed here."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qtool.kernels import native
+from qtool.kernels.base import Packed
+from qtool.spec import Scheme
+from qtool.weight import Weight, middle
+
+NAME = "cpu"
+PANEL = 16
+CACHE_HEADER = 64  # bytes
+
+
+def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
+    if scheme is not None and scheme.bits not in (4, 8):
+        return f"The CPU kernels multiply only int4, int8 and float weights, not {scheme}."
+    return native.missing()
+
+
+def _panels(matrix: Tensor) -> Tensor:
+    """[N, C] -> [N / 16, C, 16]."""
+    if len(matrix) % PANEL:
+        matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
+    return matrix.reshape(len(matrix) // PANEL, PANEL, -1).transpose(1, 2).contiguous()
+
+
+def pack(weight: Weight) -> Packed:
+    if isinstance(weight, Tensor):
+        return Packed(weight, _panels(weight))
+    groups = weight.codes.reshape(*weight.scales.shape, -1)
+    if groups.shape[-1] % 8:
+        groups = F.pad(groups, (0, -groups.shape[-1] % 8))
+    # Whole words move faster than their bytes would, one at a time.
+    if weight.scheme.bits == 4:
+        words = groups.contiguous().view(torch.int32).flatten(1)
+        data = _panels(words[:, 0::2] | words[:, 1::2] << 4)
+    else:
+        data = _panels((groups ^ 128).contiguous().view(torch.int16).flatten(1))
+    zeros = None
+    if weight.zeros is not None:
+        zeros = _panels((weight.zeros.short() - middle(weight.scheme)).to(torch.int8))
+    return Packed(weight, data, _panels(weight.scales), zeros)
+
+
+def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    residual = None if residual is None else residual.contiguous()
+    return native.linear(x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.bits, w.rows)
+
+
+def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+    return native.rows(ids, w.data, w.scales, w.zeros, w.bits, w.rows, w.columns)
+
+
+def new_cache(kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Keys with large biases need fp16's three extra bits more than they need bf16's range.
+    dtype = torch.float32 if dtype == torch.float32 else torch.float16
+    header = CACHE_HEADER // dtype.itemsize
+    elements = kv_heads * (capacity + -capacity % PANEL) * (2 * dim + -dim % PANEL)
+    cache = torch.empty(header + elements, dtype=dtype)  # untouched pages cost no memory
+    cache[:header] = 0
+    return cache
+
+
+def cache_stub(cache: Tensor) -> Tensor:
+    """What an artifact stores in place of a cache. The attention op allocates the rest on first use."""
+    return cache.new_zeros(CACHE_HEADER // cache.itemsize)
+
+
+rms_norm = native.normalize
+swiglu = native.swiglu
+attention = native.attention

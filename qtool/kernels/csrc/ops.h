@@ -1,0 +1,22 @@
+// The ops, as AOTInductor's generated code calls them. The export passes these declarations to it.
+#pragma once
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+extern "C" {
+AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
+                                            AtenTensorHandle* zeros, AtenTensorHandle* bias,
+                                            AtenTensorHandle* residual, int64_t bits, int64_t rows,
+                                            AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
+                                          AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
+                                          AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
+                                               AtenTensorHandle rope, AtenTensorHandle cache,
+                                               AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
+                                               int64_t kv_heads, int64_t window, double eps,
+                                               AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
+                                        AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, AtenTensorHandle* result);
+}

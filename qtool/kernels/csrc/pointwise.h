@@ -1,0 +1,34 @@
+// The norm and the activation between the matrix products.
+#pragma once
+
+#include "simd.h"
+
+namespace qtool {
+namespace {
+
+void norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
+  F32 squares = {};
+  for (int64_t i = 0; i < width; i += kLanes) {
+    F32 v = load_some(x + i, width - i);
+    squares += v * v;
+  }
+  const float inverse = 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
+  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse * weight[i];
+}
+
+void rms_norm(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y) {
+  for_rows(tokens, width, [&](int64_t t) { norm_row(x + t * width, weight, eps, width, y + t * width); });
+}
+
+void swiglu(const float* x, int64_t tokens, int64_t width, float* y) {
+  for_rows(tokens, width, [&](int64_t t) {
+    const float* row = x + 2 * t * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      F32 gate = load_some(row + i, width - i), up = load_some(row + width + i, width - i);
+      store_some(y + t * width + i, gate / (1.f + exp(-gate)) * up, width - i);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace qtool

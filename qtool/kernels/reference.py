@@ -1,0 +1,92 @@
+"""Plain torch: the meaning of every other kernel, the last resort, and what calibration runs on."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qtool.kernels.base import Packed
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight, Weight, pack_bits, row_chunks, unpack_bits
+
+NAME = "reference"
+
+
+def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
+    return None
+
+
+def pack(weight: Weight) -> Packed:
+    if isinstance(weight, Tensor):
+        return Packed(weight, weight)
+    return Packed(weight, pack_bits(weight.codes, weight.scheme.bits), weight.scales, weight.zeros)
+
+
+def _read(w: Packed, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
+    if w.scheme is None or w.scales is None:
+        return w.data[index].to(dtype)
+    codes = unpack_bits(w.data[index], w.bits, w.columns)
+    zeros = None if w.zeros is None else w.zeros[index]
+    return QuantizedWeight(codes, w.scales[index], zeros, w.scheme).dequantize().to(dtype)
+
+
+def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    if w.data.dtype == x.dtype:
+        y = F.linear(x, w.data)
+    else:
+        chunks = row_chunks((w.rows, w.columns), 1 << 20 if x.is_cpu else 1 << 26)
+        y = torch.cat([F.linear(x, _read(w, chunk, x.dtype)) for chunk in chunks], -1)
+    if bias is not None:
+        y += bias
+    return y if residual is None else y.add_(residual)
+
+
+def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+    return _read(w, ids.flatten(), dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype).mul_(weight)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate).mul_(up)
+
+
+def new_cache(kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    dtype = torch.float32 if device.type == "cpu" else dtype
+    return torch.empty(2, kv_heads, capacity, dim, dtype=dtype, device=device)
+
+
+def _rotate(x: Tensor, table: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, -1), table.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+
+def attention(
+    qkv: Tensor,
+    input_pos: Tensor,
+    rope: Tensor,
+    cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    window: int,
+    eps: float,
+) -> Tensor:
+    q, k, v = qkv.unflatten(-1, (-1, rope.shape[1])).transpose(0, 1).split([heads, kv_heads, kv_heads])
+    if q_norm is not None and k_norm is not None:
+        q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
+    q, k = _rotate(q, rope[input_pos]), _rotate(k, rope[input_pos])
+    start = int(input_pos[0])
+    end = start + len(input_pos)
+    cache[0, :, start:end], cache[1, :, start:end] = k, v
+    mask = None
+    if start > 0 or 0 < window < end:
+        distance = input_pos[:, None] - torch.arange(end, device=qkv.device)
+        mask = (distance >= 0) & (distance < (window or end))
+    keys, values = cache[:, None, :, :end]
+    y = F.scaled_dot_product_attention(q[None], keys, values, mask, is_causal=mask is None, enable_gqa=True)
+    return y[0].transpose(0, 1).flatten(1)
