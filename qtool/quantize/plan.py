@@ -1,0 +1,153 @@
+"""A spec resolved against a model's shapes: a recipe for each module, before any weight is read."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from qtool.errors import InputError, suggestion
+from qtool.spec import QuantSpec, Scheme
+from qtool.spec.keys import Method
+from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP
+from qtool.spec.rule import Rule
+
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+_PARTS = {EMBEDDING: "embedding", HEAD: "head"}
+_DEFAULT_GROUPS = (128, 64, 32)
+
+Shapes = Mapping[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one module is quantized. The fields after `method` are GPTQ's."""
+
+    scheme: Scheme
+    method: Method = "rtn"
+    percdamp: float = 0.01
+    blocksize: int = 128
+    actorder: bool = True
+
+    @property
+    def calibrated(self) -> bool:
+        return self.method != "rtn"
+
+    def __str__(self) -> str:
+        return str(self.scheme).replace("-", "-" if self.method == "rtn" else f"-{self.method}-", 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipes: dict[str, Recipe]  # in the model's order; modules that stay float are absent
+    calibration_limit: int | None
+    calibration_seq_length: int | None
+    spec: dict[str, Any]  # JSON data with every default filled in, which gives these recipes again
+    label: str  # safe in a file name
+
+    @property
+    def calibrated(self) -> bool:
+        return any(recipe.calibrated for recipe in self.recipes.values())
+
+
+def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
+    """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
+    owners = _owners(spec, shapes)
+
+    def resolve(rule: Rule | None, owner: str | int) -> Rule | None:
+        widths = {name: shapes[name][1] for name in shapes if owners[name] == owner}
+        where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
+        return rule and rule.with_groupsize(_groupsize(rule, widths, where))
+
+    rules = {key: resolve(rule, key) for key, rule in spec.rules.items()}
+    overrides = tuple(replace(item, use=resolve(item.use, i)) for i, item in enumerate(spec.overrides))
+    recipes = {}
+    for name, owner in owners.items():
+        if rule := overrides[owner].use if isinstance(owner, int) else rules.get(owner):
+            recipes[name] = _recipe(rule)
+    if not recipes:
+        raise InputError(
+            'The spec quantizes nothing. Give it a key such as {"linear:int4": {}}, '
+            "and leave some modules that no null override matches."
+        )
+    if EMBEDDING in recipes and recipes[EMBEDDING].calibrated:
+        raise InputError(
+            f"overrides[{owners[EMBEDDING]}] asks to calibrate {EMBEDDING}, but an embedding has no "
+            "inputs to calibrate on. Narrow its glob, and quantize the embedding with the 'embedding' key."
+        )
+    return Plan(
+        recipes=recipes,
+        calibration_limit=spec.calibration("calibration_limit"),
+        calibration_seq_length=spec.calibration("calibration_seq_length"),
+        spec=spec.model_copy(update={"rules": rules, "overrides": overrides}).data(),
+        label=_label(recipes, shapes),
+    )
+
+
+def _owners(spec: QuantSpec, names: Collection[str]) -> dict[str, str | int]:
+    """What governs each module: a key, an override's index, or "" for nothing."""
+    keys = spec.owners()
+    owners: dict[str, str | int] = {name: keys.get(_PARTS.get(name, "blocks"), "") for name in names}
+    for index, override in enumerate(spec.overrides):
+        matched = [name for name in names if fnmatchcase(name, override.match)]
+        if not matched:
+            raise _no_match(override.match, index, names)
+        owners.update(dict.fromkeys(matched, index))
+    return owners
+
+
+def _no_match(glob: str, index: int, names: Collection[str]) -> InputError:
+    globs = set(names)
+    for name in [name for name in names if name not in _PARTS]:
+        for form in (name, re.sub(r"\.\d+\.", ".*.", name)):
+            parts = form.split(".")
+            globs |= {form, f"*.{parts[-1]}", *(".".join([*parts[:n], "*"]) for n in range(2, len(parts)))}
+    last = [name for name in names if name not in _PARTS][-1:]
+    return InputError(
+        f"The glob '{glob}' of overrides[{index}] matches no module.{suggestion(glob, globs)} "
+        f"It must match whole names, such as {', '.join([EMBEDDING, *last, HEAD])}."
+    )
+
+
+def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
+    """The rule's group size, or its default, checked against the widths of the modules it governs."""
+    size = rule.options.groupsize
+    common = math.gcd(*widths.values())
+    if size == PER_CHANNEL or (size is None and rule.bits == 8):
+        return PER_CHANNEL
+    tried = (size,) if size else _DEFAULT_GROUPS
+    for candidate in tried:
+        if common % candidate == 0:
+            return candidate
+    misfits = [f"{name} ({width})" for name, width in widths.items() if width % tried[-1]]
+    more = f" and {len(misfits) - 3} more" if len(misfits) > 3 else ""
+    working = [str(n) for n in range(SMALLEST_GROUP, common + 1) if common % n == 0]
+    subject = (
+        f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {tried[-1]}"
+    )
+    raise InputError(
+        f"{subject} does not divide the width of {', '.join(misfits[:3])}{more}. "
+        f"Sizes that work: {', '.join([*working, '0 (per channel)'])}."
+    )
+
+
+def _recipe(rule: Rule) -> Recipe:
+    settings = rule.options.model_dump(include=set(Recipe.__dataclass_fields__))
+    return Recipe(rule.scheme, rule.method, **settings)
+
+
+def _label(recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
+    """The recipe of most of the blocks' weights; the embedding's or head's if the blocks stay float."""
+    weights: Counter[str] = Counter()
+    for name, recipe in recipes.items():
+        if name not in _PARTS:
+            weights[str(recipe)] += math.prod(shapes[name])
+    if not weights:
+        name = EMBEDDING if EMBEDDING in recipes else HEAD
+        return f"{_PARTS[name]}-{recipes[name]}"
+    [(label, count)] = weights.most_common(1)
+    total = sum(math.prod(shape) for name, shape in shapes.items() if name not in _PARTS)
+    return label if count == total else f"{label}-mixed"

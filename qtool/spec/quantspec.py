@@ -1,0 +1,139 @@
+"""QuantSpec: a whole spec, checked as far as it can be without a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from qtool.errors import InputError
+from qtool.spec.options import Calibrated, Fields, as_object, show
+from qtool.spec.rule import Rule, canonical_key, parse_rule
+from qtool.spec.target import parse_device, parse_dtype
+
+_OVERRIDE = '{"match": "model.layers.0.*", "use": {"linear:int8": {}}}'
+_PARTS = {"blocks": "the blocks' linears", "embedding": "the embedding", "head": "the head"}
+_NODE_TYPES = {None: ["blocks"], "!output": ["blocks"], "output": ["head"], "*": ["blocks", "head"]}
+
+
+@dataclass(frozen=True)
+class Override:
+    match: str
+    use: Rule | None
+
+
+class QuantSpec(BaseModel):
+    """Made by `load_spec` or `parse_spec`. A rule of None keeps its part of the model float."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    rules: dict[str, Rule | None] = {}
+    overrides: tuple[Override, ...] = ()
+    dtype: str | None = None
+    device: str | None = None
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether the spec says anything about weights, beyond their precision and device."""
+        return bool(self.rules or self.overrides)
+
+    def owners(self) -> dict[str, str]:
+        """The key that governs each of "blocks", "embedding" and "head", where one does."""
+        owners: dict[str, str] = {}
+        for key, rule in self.rules.items():
+            for part in [key] if key in _PARTS else _NODE_TYPES[rule.node_type if rule else None]:
+                if part in owners:
+                    raise InputError(
+                        f"'{owners[part]}' and '{key}' both apply to {_PARTS[part]}. "
+                        "Keep one, and give the exceptions under 'overrides'."
+                    )
+                owners[part] = key
+        if "embedding" in owners:
+            owners.setdefault("head", "embedding")
+        return owners
+
+    def calibration(self, option: str) -> int | None:
+        """A calibration option's value. All keys share one calibration set, so they must agree on it."""
+        values = {getattr(options, option) for options in self._calibrated()} - {None}
+        if len(values) > 1:
+            given = " and ".join(map(str, sorted(values)))
+            raise InputError(f"'{option}' is given as {given}, but there is one calibration set. Keep one.")
+        return values.pop() if values else None
+
+    def data(self) -> dict[str, Any]:
+        """The spec as JSON data that `parse_spec` reads."""
+        data: dict[str, Any] = {}
+        for key, rule in self.rules.items():
+            data |= rule.data() if rule else {key: None}
+        if self.overrides:
+            data["overrides"] = [
+                {"match": item.match, "use": item.use.data() if item.use else None} for item in self.overrides
+            ]
+        if self.dtype:
+            data["precision"] = {"dtype": self.dtype}
+        if self.device:
+            data["executor"] = {"accelerator": self.device}
+        return data
+
+    def _calibrated(self) -> Iterator[Calibrated]:
+        for rule in [*self.rules.values(), *(item.use for item in self.overrides)]:
+            if rule and isinstance(rule.options, Calibrated):
+                yield rule.options
+
+
+class _Precision(Fields):
+    dtype: str = Field(description='a dtype, such as "bfloat16"')
+
+
+class _Executor(Fields):
+    accelerator: str = Field(description='a device, such as "cuda"')
+
+
+class _Override(Fields):
+    match: str = Field(min_length=1, description='a glob over module names, such as "model.layers.0.*"')
+    use: dict[str, Any] | None = Field(
+        min_length=1, max_length=1, description='one key, such as {"linear:int8": {}}, or null to keep float'
+    )
+
+
+def parse_spec(data: object) -> QuantSpec:
+    """Check a spec that is already JSON data."""
+    rules: dict[str, Rule | None] = {}
+    overrides: tuple[Override, ...] = ()
+    dtype = device = None
+    for name, value in as_object(data, "the spec", '{"linear:int4": {"groupsize": 32}}').items():
+        where = f"'{name}'"
+        if name == "precision":
+            dtype = parse_dtype(_Precision.parse(value, where, '{"dtype": "bfloat16"}').dtype)
+        elif name == "executor":
+            device = parse_device(_Executor.parse(value, where, '{"accelerator": "cpu"}').accelerator)
+        elif name == "overrides":
+            overrides = _parse_overrides(value)
+        else:
+            key = canonical_key(name, "the spec", ["overrides", "precision", "executor"])
+            if key in rules:
+                raise InputError(f"The key '{key}' is given twice in the spec, in two spellings. Keep one.")
+            rules[key] = None if value is None and key in _PARTS else parse_rule(key, value, where)
+    spec = QuantSpec(rules=rules, overrides=overrides, dtype=dtype, device=device)
+    # These refuse keys that contradict each other, which should not wait for a model's download.
+    spec.owners()
+    spec.calibration("calibration_limit")
+    spec.calibration("calibration_seq_length")
+    return spec
+
+
+def _parse_overrides(value: object) -> tuple[Override, ...]:
+    if not isinstance(value, list):
+        raise InputError(f"'overrides' must be a list, not {show(value)}. Write, for example, [{_OVERRIDE}].")
+    return tuple(_parse_override(item, f"overrides[{index}]") for index, item in enumerate(value))
+
+
+def _parse_override(value: object, where: str) -> Override:
+    fields = _Override.parse(value, where, _OVERRIDE)
+    if fields.use is None:
+        return Override(fields.match, None)
+    [(name, options)] = fields.use.items()
+    rule = parse_rule(canonical_key(name, f"'use' of {where}"), options, f"'{name}' of {where}")
+    if rule.node_type:
+        raise InputError(f"'node_type' has no meaning in {where}: 'match' chooses the modules. Remove it.")
+    return Override(fields.match, rule)
