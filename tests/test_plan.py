@@ -1,0 +1,178 @@
+"""Resolving specs against a model's shapes."""
+
+import json
+
+import pytest
+
+from qtool.errors import InputError
+from qtool.quantize.plan import EMBEDDING, HEAD, Recipe, make_plan
+from qtool.spec import Scheme, load_spec, presets
+
+Q = "model.layers.0.self_attn.q_proj"
+DOWN = "model.layers.0.mlp.down_proj"
+INT4 = Recipe(Scheme(bits=4, groupsize=128))
+INT8 = Recipe(Scheme(bits=8, groupsize=None))
+
+
+def shapes(hidden=128, inner=256):
+    block = {
+        "self_attn.q_proj": (hidden, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    linears = {f"model.layers.{i}.{name}": shape for i in range(12) for name, shape in block.items()}
+    return {EMBEDDING: (1001, hidden), **linears, HEAD: (1001, hidden)}
+
+
+def plan(text, **sizes):
+    """The plan for a spec, having checked that its resolved spec gives the same plan again."""
+    result = make_plan(load_spec(text), shapes(**sizes))
+    assert make_plan(load_spec(json.dumps(result.spec)), shapes(**sizes)) == result
+    return result
+
+
+def refusal(text, **sizes):
+    with pytest.raises(InputError) as caught:
+        plan(text, **sizes)
+    return str(caught.value)
+
+
+def test_a_linear_key_covers_the_blocks_alone():
+    result = plan("{linear:int4:{}}")
+    assert list(result.recipes) == list(shapes())[1:-1]
+    assert set(result.recipes.values()) == {INT4}
+    assert (result.calibrated, result.calibration_limit, result.calibration_seq_length) == (False, None, None)
+    assert result.spec == {"linear:int4": {"groupsize": 128, "symmetric": True}}
+
+
+def test_gptq_options_reach_the_recipe():
+    result = plan(
+        "{linear:int8-gptq:{groupsize:16,symmetric:false,percdamp:0,blocksize:64,actorder:false,"
+        "calibration_limit:5,calibration_seq_length:100},precision:{dtype:bf16}}"
+    )
+    assert result.recipes[Q] == Recipe(Scheme(bits=8, groupsize=16, symmetric=False), "gptq", 0.0, 64, False)
+    assert (result.calibrated, result.calibration_limit, result.calibration_seq_length) == (True, 5, 100)
+    assert result.spec["precision"] == {"dtype": "bfloat16"}
+    assert plan("{linear:gptq:{}}").recipes[Q] == Recipe(INT4.scheme, "gptq", 0.01, 128, True)
+
+
+@pytest.mark.parametrize(("hidden", "inner", "size"), [(4096, 14336, 128), (576, 1536, 64), (128, 352, 32)])
+def test_the_default_group_is_the_largest_that_divides_every_width(hidden, inner, size):
+    recipes = plan("{linear:int4:{}}", hidden=hidden, inner=inner).recipes
+    assert {recipe.scheme.groupsize for recipe in recipes.values()} == {size}
+    assert plan("{linear:int8:{}}", hidden=hidden, inner=inner).recipes[Q] == INT8
+
+
+def test_a_group_that_does_not_divide_is_refused_with_those_that_do():
+    message = refusal("{linear:int4:{groupsize:64}}", hidden=192, inner=96)
+    assert f"64 in 'linear:int4' does not divide the width of {DOWN} (96)" in message
+    assert "q_proj" not in message
+    assert message.endswith("and 9 more. Sizes that work: 8, 12, 16, 24, 32, 48, 96, 0 (per channel).")
+    assert plan("{linear:int4:{groupsize:12}}", hidden=192, inner=96).recipes[DOWN].scheme.groupsize == 12
+    assert f"{EMBEDDING} (96), {HEAD} (96)." in refusal("{embedding:{groupsize:64}}", hidden=96)
+
+
+def test_no_default_group_fits():
+    message = refusal("{linear:int4:{}}", hidden=48)
+    assert "No default 'groupsize' fits 'linear:int4'" in message
+    assert "Sizes that work: 8, 16, 0 (per channel)." in message
+    assert plan("{linear:int4:{groupsize:-1}}", hidden=7).recipes[Q].scheme == Scheme(bits=4, groupsize=None)
+
+
+def test_overridden_modules_do_not_constrain_the_group():
+    recipes = plan("{linear:int4:{},overrides:[{match:*.down_proj,use:{linear:int4:{}}}]}", inner=96).recipes
+    assert (recipes[Q].scheme.groupsize, recipes[DOWN].scheme.groupsize) == (128, 32)
+
+
+def test_an_override_of_layer_1_leaves_10_and_11():
+    recipes = plan("{linear:int4:{},overrides:[{match:model.layers.1.*,use:{linear:int8:{}}}]}").recipes
+    assert [name.split(".")[2] for name in recipes if recipes[name] == INT8] == ["1"] * 3
+    assert recipes["model.layers.10.mlp.up_proj"] == recipes["model.layers.11.mlp.up_proj"] == INT4
+
+
+def test_the_last_override_wins():
+    layer, down = "{match:model.layers.0.*,use:{linear:int8:{}}}", "{match:*.down_proj,use:null}"
+    recipes = plan(f"{{linear:int4:{{}},overrides:[{layer},{down}]}}").recipes
+    assert (recipes[Q], recipes.get(DOWN)) == (INT8, None)
+    recipes = plan(f"{{overrides:[{down},{layer}],linear:int4:{{}}}}").recipes
+    assert (recipes[DOWN], recipes.get("model.layers.1.mlp.down_proj")) == (INT8, None)
+
+
+@pytest.mark.parametrize(
+    ("glob", "meant"),
+    [
+        ("lm_haed", "lm_head"),
+        ("lm_head.weight", "lm_head"),
+        ("q_proj", "*.q_proj"),
+        ("model.layers.3", "model.layers.3.*"),
+        ("model.layers.*.mpl.*", "model.layers.*.mlp.*"),
+    ],
+)
+def test_a_glob_must_match(glob, meant):
+    message = refusal(f"{{linear:int4:{{}},overrides:[{{match:{glob},use:null}}]}}")
+    assert f"'{glob}' of overrides[0] matches no module. Did you mean '{meant}'?" in message
+
+
+@pytest.mark.parametrize(
+    ("text", "embedding", "block", "head"),
+    [
+        ("{embedding:{}}", INT8, None, INT8),
+        ("{embedding:{bitwidth:4}}", INT4, None, INT4),
+        ("{embedding:{bitwidth:4},head:{bitwidth:8}}", INT4, None, INT8),
+        ("{embedding:{},head:null}", INT8, None, None),
+        ("{head:{bitwidth:4}}", None, None, INT4),
+        ("{linear:int4:{node_type:*}}", None, INT4, INT4),
+        ("{linear:int4:{node_type:*},embedding:{}}", INT8, INT4, INT4),
+        ("{linear:int4:{node_type:output}}", None, None, INT4),
+        ("{linear:int4:{node_type:!output}}", None, INT4, None),
+        ("{linear:int4:{node_type:!output},embedding:{}}", INT8, INT4, INT8),
+        ("{linear:int4:{},linear:int8:{node_type:output}}", None, INT4, INT8),
+        ("{embedding:{},overrides:[{match:lm_head,use:null}]}", INT8, None, None),
+        ("{overrides:[{match:*,use:{linear:int8:{}}}]}", INT8, INT8, INT8),
+    ],
+)
+def test_embedding_and_head(text, embedding, block, head):
+    recipes = plan(text).recipes
+    assert (recipes.get(EMBEDDING), recipes.get(Q), recipes.get(HEAD)) == (embedding, block, head)
+
+
+def test_the_head_can_be_calibrated_but_not_the_embedding():
+    assert plan("{linear:gptq:{node_type:*}}").recipes[HEAD].calibrated
+    result = plan("{linear:int4:{},overrides:[{match:lm_head,use:{linear:gptq:{calibration_limit:3}}}]}")
+    assert [name for name, recipe in result.recipes.items() if recipe.calibrated] == [HEAD]
+    assert (result.calibrated, result.calibration_limit) == (True, 3)
+    assert f"overrides[0] asks to calibrate {EMBEDDING}" in refusal(
+        "{overrides:[{match:*,use:{linear:gptq:{}}}]}"
+    )
+
+
+def test_a_key_that_is_wholly_overridden_needs_no_calibration():
+    assert not plan("{linear:gptq:{},overrides:[{match:model.layers.*,use:{linear:int8:{}}}]}").calibrated
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{}", "{precision:{dtype:bf16}}", "{head:null}", "{linear:int4:{},overrides:[{match:*,use:null}]}"],
+)
+def test_a_plan_must_quantize_something(text):
+    assert "quantizes nothing" in refusal(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        ("{linear:gptq:{groupsize:32},embedding:{}}", "int4-gptq-g32"),
+        ("{linear:int4:{symmetric:false}}", "int4-g128-asym"),
+        ("{linear:int8:{}}", "int8-channel"),
+        ("{linear:int4:{},overrides:[{match:model.layers.0.*,use:{linear:int8:{}}}]}", "int4-g128-mixed"),
+        ("{embedding:{bitwidth:4}}", "embedding-int4-g128"),
+        ("{head:{}}", "head-int8-channel"),
+    ],
+)
+def test_labels(text, label):
+    assert plan(text).label == label
+
+
+@pytest.mark.parametrize("name", presets())
+def test_presets_fit_a_real_model(name):
+    assert len(plan(name, hidden=576, inner=1536).recipes) >= 36
