@@ -1,7 +1,9 @@
 """Reading text and JSON files as people really save them."""
 
 import codecs
+import io
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_REMEDY = "Save it as UTF-8 text."
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -40,25 +43,44 @@ def _encoding(data: bytes) -> str:
 def decode_text(data: bytes, name: object) -> str:
     """UTF-8, UTF-16 or UTF-32 bytes as text with Unix line ends."""
     refuse_lfs_pointer(data, name)
-    remedy = "Save it as UTF-8 text."
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). {remedy}") from None
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text (byte {error.start}). {_REMEDY}") from None
     if "\0" in text:
-        raise InputError(f"{name} is a binary file, not text. {remedy}")
+        raise InputError(f"{name} is a binary file, not text. {_REMEDY}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror}. Check the path.")
 
 
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise _unreadable(path, error) from None
 
 
 def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), path)
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Like read_text, a line at a time, for files that need not fit in memory."""
+    try:
+        with path.open("rb") as stream:
+            head = stream.peek(4096)
+            refuse_lfs_pointer(head, path)
+            for line in io.TextIOWrapper(stream, _encoding(head)):
+                if "\0" in line:
+                    raise InputError(f"{path} is a binary file, not text. {_REMEDY}")
+                yield line.removeprefix("\ufeff")  # files joined by cat keep their marks
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text. {_REMEDY}") from None
 
 
 def decode_json(data: bytes, name: object) -> dict[str, Any]:

@@ -75,13 +75,19 @@ def _read_replacement(path: Path) -> dict[str, bytes]:
 
 
 def read_files(folder: Path, tokenizer_path: Path | None = None) -> dict[str, bytes]:
-    """All that `load` needs from a checkpoint folder, byte for byte, by standard name.
+    """All that `load` needs from a checkpoint folder, byte for byte, by standard name."""
+    names = _SETTINGS + _MODEL if tokenizer_path else _VOCABULARY + _SETTINGS + _MODEL
+    return replace_files(_read(folder, names), tokenizer_path)
 
-    `tokenizer_path`, a file of any name or a folder, replaces the vocabulary. A folder that has a
-    tokenizer_config.json replaces the settings too. The model's own config files always stay.
+
+def replace_files(files: Mapping[str, bytes], tokenizer_path: Path | None) -> dict[str, bytes]:
+    """`tokenizer_path`, a file of any name or a folder, replaces the vocabulary.
+
+    A folder that has a tokenizer_config.json replaces the settings too. The model's own config files stay.
     """
     if tokenizer_path is None:
-        return _read(folder, _VOCABULARY + _SETTINGS + _MODEL)
+        return dict(files)
     replacement = _read_replacement(tokenizer_path)
-    settings = {} if "tokenizer_config.json" in replacement else _read(folder, _SETTINGS)
-    return settings | replacement | _read(folder, _MODEL)
+    kept = _MODEL if "tokenizer_config.json" in replacement else _SETTINGS + _MODEL
+    own = {name: files[name] for name in kept if name in files}
+    return own | {name: data for name, data in replacement.items() if not (name in _MODEL and name in own)}

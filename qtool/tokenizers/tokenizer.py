@@ -36,8 +36,8 @@ class Tokenizer:
 
         # What the model puts before every text: BOS, or nothing.
         first = backend.encode("", True)[:1]
-        self._added_first = first if backend.encode("a", True)[:1] == first else []
-        candidates = (self._named_id("bos_token"), *self._added_first, settings.bos_id)
+        self.prefix: list[int] = first if backend.encode("a", True)[:1] == first else []
+        candidates = (self._named_id("bos_token"), *self.prefix, settings.bos_id)
         self.bos_id: int | None = next((i for i in candidates if i is not None), None)
 
     def _named_id(self, key: str) -> int | None:
@@ -79,7 +79,7 @@ class Tokenizer:
         """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""
         _require_unicode(text)
         ids = self._backend.encode(text, bos)
-        return ids[1:] if bos and self._added_first and ids[:2] == self._added_first * 2 else ids
+        return ids[1:] if bos and self.prefix and ids[:2] == self.prefix * 2 else ids
 
     def encode_chat(
         self,

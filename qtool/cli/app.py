@@ -1,0 +1,146 @@
+"""The table of commands, and the one place where errors become messages and exit codes."""
+
+import errno
+import functools
+import io
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any
+
+import typer
+
+import qtool
+from qtool.cli import bench, cache, chat, evaluate, export, generate, inspect, quantize, spec
+from qtool.cli.console import console
+from qtool.errors import InputError, QtoolError, UnavailableError
+
+INTERRUPTED = 130
+
+_SHARED = {
+    "json": typer.Option("--json", help="Print one JSON object, also on failure."),
+    "debug": typer.Option("--debug", help="Show the traceback of an error."),
+}
+
+
+def _add(group: typer.Typer, command: Callable[..., None]) -> None:
+    """Register a function, with the flags that every command has."""
+
+    @functools.wraps(command)
+    def run(json: bool, debug: bool, **arguments: Any) -> None:
+        console.json, console.debug = json, debug
+        command(**arguments)
+
+    own = signature(command).parameters.values()
+    shared = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])
+        for name, option in _SHARED.items()
+    ]
+    run.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
+    group.command(command.__name__.rstrip("_"))(run)
+
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None)
+for _command in (
+    cache.download,
+    cache.list_,
+    cache.where,
+    cache.remove,
+    quantize.quantize,
+    export.export,
+    generate.generate,
+    chat.chat,
+    evaluate.eval_,
+    bench.bench,
+    inspect.inspect,
+):
+    _add(app, _command)
+_spec = typer.Typer(help="Show what a spec can hold.", rich_markup_mode=None)
+_add(_spec, spec.schema)
+_add(_spec, spec.presets)
+app.add_typer(_spec, name="spec")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        console.result({"version": qtool.__version__}, f"qtool {qtool.__version__}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Take an open language model to a small, fast file."""
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    if isinstance(error, KeyboardInterrupt | typer.Abort):
+        return INTERRUPTED, "Interrupted. Nothing was left half written; run the same command again."
+    if isinstance(error, QtoolError):
+        return error.exit_code, str(error)
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        return (
+            InputError.exit_code,
+            f"{error.format_message()} See '{context.command_path if context else 'qtool'} --help'.",
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        place = f" for {error.filename}" if error.filename else ""
+        return (
+            UnavailableError.exit_code,
+            f"There is no room on the disk{place}. Free some, or use another disk.",
+        )
+    if isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory", "bad_alloc")
+    ):
+        remedy = "Close other programs, or lower --batch-size or --max-seq-length."
+        return UnavailableError.exit_code, f"There is not enough memory. {remedy}"
+    line = next(iter(str(error).splitlines()), "")
+    return 1, f"This is a bug in qtool ({type(error).__name__}: {line}). Pass --debug for the traceback."
+
+
+def _run(arguments: list[str]) -> int:
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("qtool", arguments) as context:
+            command.invoke(context)
+    except typer.Exit as stop:
+        return stop.exit_code
+    except BrokenPipeError:  # the reader has what it wanted, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Exception, KeyboardInterrupt) as error:
+        console.end_progress()
+        if console.debug:
+            traceback.print_exc()
+        code, message = _explain(error)
+        console.note(f"Error: {message}")
+        console.result({"ok": False, "error": {"exit_code": code, "message": message}})
+        return code
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # this is the whole process
+        arguments = sys.argv[1:]
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+    console.reset()
+    console.json = "--json" in arguments  # a usage error comes before the flag is parsed
+    logger = logging.getLogger("qtool")
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(console)
+    try:
+        return _run(list(arguments) or ["--help"])
+    finally:
+        logger.removeHandler(console)
+        logger.setLevel(level)

@@ -1,0 +1,121 @@
+"""What the user asked for in common: a model, a spec, and the flags that beat the spec."""
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qtool import hub
+from qtool.cli.console import console
+from qtool.errors import InputError
+from qtool.output import check_space
+
+if TYPE_CHECKING:
+    from qtool.models.pretrained import Pretrained
+    from qtool.quantize.job import Job
+    from qtool.runtime.loading import Model
+
+
+def one_model(model: str | None, *paths: str | None) -> str | None:
+    """torchchat names a model and then its file. The file says all that is needed."""
+    given = [path for path in paths if path]
+    if given and not Path(given[-1]).expanduser().exists():
+        raise InputError(f"{given[-1]} does not exist. Check the path.")
+    return given[-1] if given else model
+
+
+@dataclass
+class Request:
+    model: str | None
+    revision: str | None = None
+    token: str | None = None
+    tokenizer: Path | None = None
+    quant: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        """Words are checked first, so that a typing mistake never waits for a download."""
+        from qtool.spec import load_spec, parse_device, parse_dtype
+
+        spec = None if self.quant is None else load_spec(self.quant)
+        self.dtype = (spec and spec.dtype) if self.dtype is None else parse_dtype(self.dtype)
+        self.device = (spec and spec.device) if self.device is None else parse_device(self.device)
+        self.spec = spec
+        self.quantizes = spec is not None and spec.quantizes
+
+    @cached_property
+    def source(self) -> hub.Source:
+        import torch
+
+        from qtool.models.placement import choose_device
+
+        choose_device(self.device)
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        return hub.resolve(self.model, self.revision, self.token, console.progress)
+
+    @cached_property
+    def pretrained(self) -> "Pretrained":
+        from qtool.formats import artifact
+        from qtool.models.placement import choose_device, choose_dtype
+        from qtool.models.pretrained import Pretrained
+
+        if artifact.read(self.source.path):
+            raise InputError(
+                f"{self.source.path} is compiled already. Name the checkpoint that it was made from."
+            )
+        return Pretrained(
+            self.source.path, choose_dtype(self.dtype, choose_device(self.device)), self.tokenizer
+        )
+
+    def job(self, calibration: Sequence[Path] = (), **options: int) -> "Job":
+        from qtool.models.placement import choose_device
+        from qtool.quantize.job import Job, Options
+
+        assert self.spec is not None
+        device = str(choose_device(self.device))
+        return Job(self.pretrained, self.source, self.spec, Options(calibration, device, **options))  # type: ignore[arg-type]
+
+    def inputs(self, calibration: Sequence[Path]) -> list[Path]:
+        """What an output must not replace."""
+        files = [self.source.path, *self.pretrained.checkpoint.folder.iterdir(), *calibration]
+        if self.quant and len(self.quant) < 256:
+            files.append(Path(self.quant))
+        return [*files, *filter(None, [self.tokenizer])]
+
+    def default_name(self, label: str | None) -> str:
+        name = self.source.name.rpartition("/")[2].removesuffix(".safetensors")
+        name = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
+        return name if not label or name.endswith(f"-{label}") else f"{name}-{label}"
+
+    def open(self) -> "Model":
+        """The model before any --quant, to check the rest of the input against."""
+        from qtool.runtime.loading import open_model
+
+        return open_model(self.source.path, self.device, self.dtype, self.tokenizer)
+
+    @contextmanager
+    def quantized(self, model: "Model", calibration: Sequence[Path] = ()) -> Iterator["Model"]:
+        """`model` after --quant, from a folder that lasts as long as the block."""
+        from qtool.runtime.loading import open_model
+
+        if not self.quantizes:
+            refuse_calibration(calibration)
+            yield model
+            return
+        job = self.job(calibration)
+        with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
+            check_space(Path(folder), job.size())
+            job.write(Path(folder), console.progress)
+            yield open_model(Path(folder), self.device, self.dtype)
+
+
+def refuse_calibration(files: Sequence[Path]) -> None:
+    if files:
+        raise InputError("--calibration has no use without a calibrated --quant. Add one, or leave it out.")

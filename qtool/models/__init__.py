@@ -1,0 +1,1 @@
+"""Our own decoder: its config, its layers, and loading it from a checkpoint."""

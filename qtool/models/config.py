@@ -1,0 +1,42 @@
+"""DecoderConfig: all that a decoder needs to know, whatever its family. No torch."""
+
+from dataclasses import dataclass
+
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+FINAL_NORM = "model.norm"
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary positions, with transformers' names for the ways to stretch them."""
+
+    theta: float
+    type: str = "default"
+    factor: float = 1.0
+    original_length: int = 0
+    low: float = 0.0  # turns over the original length below which a frequency is fully stretched
+    high: float = 0.0  # and above which it is left alone
+    truncate: bool = True
+    attention_factor: float = 1.0
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    family: str
+    vocab_size: int
+    hidden: int
+    intermediate: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    rope: Rope
+    max_positions: int
+    tied: bool
+    windows: tuple[int, ...]  # for each layer; 0 is no window
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False

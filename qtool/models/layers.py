@@ -1,0 +1,118 @@
+"""A decoder's layers. They hold weights and order the work; the arithmetic is the backend's."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from qtool.kernels import Backend
+from qtool.models.config import DecoderConfig
+from qtool.models.layout import BranchLayout, InputGroup
+from qtool.weight import QuantizedWeight, Weight, dense, stack
+
+Weights = Mapping[str, Weight]
+
+
+def _vector(weight: Weight, backend: Backend) -> Tensor:
+    return dense(weight).to(backend.device, backend.activations)
+
+
+class Matrix(nn.Module):
+    """A weight, packed for the kernel that runs it."""
+
+    def __init__(self, weight: Weight, bias: Weight | None, backend: Backend) -> None:
+        super().__init__()
+        self.kernel, self.packed = backend.pack(weight)
+        self.bias = None if bias is None else _vector(bias, backend)
+        self.dtype = backend.activations
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.kernel.matmul(x, self.packed, self.bias, residual)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return self.kernel.rows(ids, self.packed, self.dtype)
+
+
+class Joined(nn.Module):
+    """Linears of one input whose schemes differ, side by side."""
+
+    def __init__(self, parts: Iterable[Matrix]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], -1)
+
+
+def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Module:
+    """A group's linears, in as few products as their schemes allow."""
+    read = {module: weights[f"{module}.weight"] for module in group.rows}
+
+    def storage(module: str) -> object:
+        weight = read[module]
+        return (weight.scheme, weight.scales.dtype) if isinstance(weight, QuantizedWeight) else weight.dtype
+
+    def fuse(modules: Sequence[str]) -> Matrix:
+        bias = stack([weights[f"{module}.bias"] for module in modules]) if group.bias else None
+        return Matrix(stack([read[module] for module in modules]), bias, backend)
+
+    parts = [fuse(list(modules)) for _, modules in groupby(read, storage)]
+    return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+class Norm(nn.Module):
+    def __init__(self, weight: Weight, eps: float, backend: Backend) -> None:
+        super().__init__()
+        self.ops, self.weight, self.eps = backend.ops, _vector(weight, backend), eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, c: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
+    ) -> None:
+        super().__init__()
+        self.ops = backend.ops
+        self.settings = (c.heads, c.kv_heads, layout.window, c.eps)
+        norms = [_vector(weights[f"{name}.weight"], backend) for name in layout.head_norms]
+        self.q_norm, self.k_norm = norms or (None, None)
+        self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, backend.dtype, backend.device)
+
+    def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
+        return self.ops.attention(qkv, input_pos, rope, self.cache, self.q_norm, self.k_norm, *self.settings)
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self.ops = backend.ops
+
+    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
+        return self.ops.swiglu(x)
+
+
+def mixer(
+    c: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
+) -> nn.Module:
+    return (
+        Attention(c, layout, weights, backend, capacity) if layout.mixer == "attention" else SwiGLU(backend)
+    )
+
+
+class Branch(nn.Module):
+    """One residual branch of a block: attention, or the feed-forward."""
+
+    def __init__(
+        self, config: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
+    ) -> None:
+        super().__init__()
+        self.norm = Norm(weights[f"{layout.norm}.weight"], config.eps, backend)
+        self.inward = projection(layout.inward, weights, backend)
+        self.mixer = mixer(config, layout, weights, backend, capacity)
+        self.outward = projection(layout.outward, weights, backend)
+
+    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
+        return self.outward(self.mixer(self.inward(self.norm(x)), input_pos, rope), x)

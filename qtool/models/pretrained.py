@@ -1,0 +1,89 @@
+"""A checkpoint that has been checked against its config."""
+
+import logging
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from qtool import tokenizers
+from qtool.errors import InputError
+from qtool.formats.checkpoint import Checkpoint
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.families import read_config
+from qtool.models.layout import tensor_shapes
+from qtool.weight import Weight, dense, row_chunks
+
+log = logging.getLogger(__name__)
+
+DEFAULT_CONTEXT = 2048
+_PAIR = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
+
+
+class Pretrained:
+    """Opening one reads no weight."""
+
+    def __init__(self, path: Path, dtype: torch.dtype | None = None, tokenizer: Path | None = None) -> None:
+        self.checkpoint = Checkpoint(path, dtype)
+        self.config = read_config(self.checkpoint.config)
+        self._tokenizer_path = tokenizer
+        self._check_tensors()
+
+    def _check_tensors(self) -> None:
+        found, folder = self.checkpoint.shapes, self.checkpoint.folder
+        remedy = "Check that config.json belongs to these weights, or download the model again."
+        shared = self.config.tied and any(name in found for name in _PAIR)
+        known = set()
+        for name, shape in tensor_shapes(self.config):
+            known.add(name)
+            if name not in found and not (shared and name in _PAIR):
+                raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
+            if found.get(name, shape) != shape:
+                raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
+        for name in found:
+            if name not in known and not name.endswith("rotary_emb.inv_freq"):
+                raise InputError(f"{folder} holds {name}, for which its config.json has no place. {remedy}")
+
+    @cached_property
+    def tied(self) -> bool:
+        """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
+        if not self.config.tied or not all(name in self.checkpoint for name in _PAIR):
+            return self.config.tied
+        first, second = (self.checkpoint[name] for name in _PAIR)
+        if all(torch.equal(dense(first[rows]), dense(second[rows])) for rows in row_chunks(first.shape)):
+            return True
+        log.warning("config.json ties the head to the embedding, but the stored ones differ. Both are used.")
+        return False
+
+    def stored_name(self, name: str) -> str:
+        """Either half of a tied pair stands for the other."""
+        return _PAIR[name == _PAIR[0]] if name in _PAIR and name not in self.checkpoint else name
+
+    def matrix(self, module: str) -> Weight:
+        return self.checkpoint[self.stored_name(f"{module}.weight")]
+
+    def context(self, length: int | None, option: str, default: int = DEFAULT_CONTEXT) -> int:
+        """A sequence length that the model was made for. `option` is what the user calls it."""
+        most = self.config.max_positions
+        if length is not None and length > most:
+            raise InputError(f"{option} is {length}, but the model was made for {most} tokens. Lower it.")
+        return length or min(default, most)
+
+    @cached_property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        return tokenizers.read_files(self.checkpoint.folder, self._tokenizer_path)
+
+    @cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.load(self.tokenizer_files)
+
+
+def check_ids(ids: Iterable[int], rows: int) -> None:
+    """Refuse tokens that the tokenizer has and the embedding lacks."""
+    for token in ids:
+        if not 0 <= token < rows:
+            raise InputError(
+                f"The text has the token id {token}, but the model's embedding has only {rows} rows. "
+                "Remove that token from the text, or name the model's own tokenizer with --tokenizer-path."
+            )

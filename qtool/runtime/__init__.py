@@ -1,0 +1,1 @@
+"""Running a model, whatever file it came from: generation, evaluation and timing."""

@@ -1,0 +1,64 @@
+"""Running an AOTInductor `.so` or `.pt2`."""
+
+import logging
+import platform
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.errors import UnavailableError
+from qtool.formats.artifact import Artifact, damaged
+from qtool.runtime.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def this_platform() -> dict[str, str]:
+    return {"system": sys.platform, "machine": platform.machine(), "torch": str(torch.__version__)}
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def check_platform(artifact: Artifact) -> None:
+    """Refuse, before its code is loaded, an artifact that could crash the process."""
+    built, here = artifact.manifest["artifact"]["platform"], this_platform()
+    if (built["system"], built["machine"]) != (here["system"], here["machine"]):
+        raise UnavailableError(
+            f"{artifact.path} was built for {built['system']} on {built['machine']}, and this is "
+            f"{here['system']} on {here['machine']}. Export it again on a machine like this one."
+        )
+    if _release(built["torch"]) > _release(here["torch"]):
+        raise UnavailableError(
+            f"{artifact.path} was built with torch {built['torch']}, and this is {here['torch']}. "
+            "Upgrade torch, or export it again here."
+        )
+    if _release(built["torch"]) < _release(here["torch"]):
+        log.warning("%s was built and verified with an older torch, %s.", artifact.path, built["torch"])
+
+
+class CompiledRunner(Runner):
+    def __init__(self, artifact: Artifact) -> None:
+        try:
+            check_platform(artifact)
+            facts = artifact.manifest["artifact"]
+            self.vocab_size, self.max_seq_length = facts["vocab_size"], facts["max_seq_length"]
+        except (KeyError, TypeError, ValueError):
+            raise damaged(artifact.path) from None
+        self.kernels = [f"cpu, in the .{artifact.format}"]
+        path = str(artifact.path.absolute())
+        aoti: Any = torch._C._aoti
+        try:
+            if artifact.format == "so":
+                self._model = aoti.AOTIModelContainerRunnerCpu(path, 1)
+            else:
+                self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        return self._model.run([tokens, input_pos])[0]

@@ -1,0 +1,86 @@
+"""Perplexity, and closeness to a reference model."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.errors import CheckError, InputError
+from qtool.models.pretrained import check_ids
+from qtool.progress import Progress, silent
+from qtool.runtime.runner import Runner
+from qtool.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Means over every predicted token. `kl` is KL(reference || model), in nats."""
+
+    sequences: int
+    tokens: int
+    perplexity: float
+    reference_perplexity: float | None = None
+    kl: float | None = None
+    top1_agreement: float | None = None
+
+
+def windows(
+    documents: Iterable[list[int]], prefix: list[int], length: int, limit: int | None
+) -> list[list[int]]:
+    """Each document in windows that do not overlap, after `prefix`; or `limit` of them, evenly spread."""
+    step = length - len(prefix)
+    found = [prefix + ids[start : start + step] for ids in documents for start in range(0, len(ids), step)]
+    found = [window for window in found if len(window) > 1]
+    if limit and limit < len(found):
+        return [found[index * len(found) // limit] for index in range(limit)]
+    return found
+
+
+def check_comparable(tokenizer: Tokenizer, reference: Tokenizer) -> None:
+    if tokenizer.fingerprint != reference.fingerprint:
+        raise InputError(
+            "The reference has another tokenizer, so its logits cannot be compared with the model's. "
+            "Name the model that this one was made from."
+        )
+
+
+def _log_probabilities(logits: Tensor, tokens: int, whose: str) -> Tensor:
+    result = logits[:, :tokens].log_softmax(-1)
+    if not math.isfinite(result.sum()):
+        raise CheckError(f"The {whose}'s logits are not finite, so it has no score. Try --dtype float32.")
+    return result
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 700))
+
+
+def evaluate(
+    runner: Runner,
+    sequences: Sequence[list[int]],
+    reference: Runner | None = None,
+    progress: Progress = silent,
+) -> Scores:
+    width = min(runner.vocab_size, (reference or runner).vocab_size)  # either may be padded
+    loss = reference_loss = kl = agreed = 0.0
+    for index, ids in enumerate(sequences):
+        progress("Evaluating", index, len(sequences))
+        check_ids(ids, width)
+        targets = torch.tensor(ids[1:])[:, None]
+        others: Iterable[Tensor] = reference.every_logit(ids[:-1]) if reference else ()
+        theirs = iter(others)
+        for logits in runner.every_logit(ids[:-1]):
+            target, targets = targets[: len(logits)], targets[len(logits) :]
+            q = _log_probabilities(logits, width, "model")
+            loss -= float(q.gather(1, target).sum())
+            if reference:
+                p = _log_probabilities(next(theirs), width, "reference")
+                reference_loss -= float(p.gather(1, target).sum())
+                agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
+                kl += float((p - q).mul_(p.exp()).sum())
+    progress("Evaluating", len(sequences), len(sequences))
+    count = sum(len(ids) - 1 for ids in sequences)
+    compared = (_perplexity(reference_loss / count), max(kl / count, 0), agreed / count) if reference else ()
+    return Scores(len(sequences), count, _perplexity(loss / count), *compared)

@@ -1,0 +1,78 @@
+"""The generation loop."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from qtool.errors import InputError
+from qtool.runtime.runner import Runner
+from qtool.runtime.sampling import Sampler, Sampling
+from qtool.tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    tokens: list[int]  # without the stop token
+    stop_reason: Literal["stop_token", "max_new_tokens", "max_seq_length"]
+    seconds_to_first_token: float
+    tokens_per_second: float | None  # of those after the first
+
+
+def check_prompt(prompt: Sequence[int], max_seq_length: int) -> None:
+    if not prompt:
+        raise InputError("The prompt is empty, and this model has no token to start from. Give some text.")
+    if len(prompt) > max_seq_length:
+        raise InputError(
+            f"The prompt has {len(prompt)} tokens, and this model holds {max_seq_length}. "
+            "Shorten it, or raise --max-seq-length (an artifact's is set when it is exported)."
+        )
+
+
+class Generator:
+    """Completes prompts one after another, and runs only the part of each that the cache does not hold."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, sampling: Sampling) -> None:
+        self.runner, self.tokenizer = runner, tokenizer
+        self.sample = Sampler(sampling, tokenizer.vocab_size)
+        self.stop_ids = tokenizer.stop_ids
+        self._cached: list[int] = []
+
+    def _next(self, ids: Sequence[int]) -> int:
+        logits = self.runner.feed(ids, len(self._cached))
+        self._cached += ids
+        return self.sample(logits)
+
+    def complete(
+        self,
+        prompt: Sequence[int],
+        max_new_tokens: int,
+        on_text: Callable[[str], object] = lambda text: None,
+        continues: bool = True,
+    ) -> Completion:
+        """`continues` is false for an answer, which is a text of its own and not the prompt's next words."""
+        check_prompt(prompt, self.runner.max_seq_length)
+        shared = 0
+        while shared < min(len(self._cached), len(prompt) - 1) and self._cached[shared] == prompt[shared]:
+            shared += 1
+        del self._cached[shared:]
+        stream = self.tokenizer.stream(prompt if continues else ())
+        pieces, tokens = [], []
+        started = time.perf_counter()
+        token = self._next(prompt[shared:])
+        first = time.perf_counter()
+        reason: Literal["stop_token", "max_new_tokens", "max_seq_length"] = "stop_token"
+        while token not in self.stop_ids:
+            tokens.append(token)
+            pieces.append(stream.push(token))
+            on_text(pieces[-1])
+            if len(tokens) >= max_new_tokens or len(self._cached) == self.runner.max_seq_length:
+                reason = "max_new_tokens" if len(tokens) >= max_new_tokens else "max_seq_length"
+                break
+            token = self._next([token])
+        steps = len(self._cached) - len(prompt)
+        rate = steps / (time.perf_counter() - first) if steps else None
+        pieces.append(stream.flush())
+        on_text(pieces[-1])
+        return Completion("".join(pieces), tokens, reason, first - started, rate)

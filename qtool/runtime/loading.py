@@ -1,0 +1,70 @@
+"""Anything that qtool runs, opened the same way."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool import tokenizers
+from qtool.errors import InputError
+from qtool.formats import artifact
+from qtool.kernels import Backend
+from qtool.models.decoder import Decoder
+from qtool.models.placement import choose_device, choose_dtype
+from qtool.models.pretrained import Pretrained
+from qtool.runtime.compiled import CompiledRunner
+from qtool.runtime.runner import EagerRunner, Runner
+from qtool.spec import parse_device
+
+
+class CheckpointModel:
+    def __init__(self, path: Path, device: str | None, dtype: str | None, tokenizer: Path | None) -> None:
+        self.device = choose_device(device)
+        self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer)
+        self.max_seq_length = self.pretrained.config.max_positions
+        self.manifest = self.pretrained.checkpoint.manifest
+
+    @property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return self.pretrained.tokenizer
+
+    def load(self, length: int) -> Runner:
+        """Read the weights, with a cache for `length` tokens or as many as the model allows."""
+        backend = Backend(self.device, self.pretrained.checkpoint.dtype)
+        return EagerRunner(Decoder(self.pretrained, backend, min(length, self.max_seq_length)))
+
+
+class ArtifactModel:
+    def __init__(self, found: artifact.Artifact, tokenizer: Path | None) -> None:
+        self.artifact, self._tokenizer_path = found, tokenizer
+        self.manifest: dict[str, Any] = found.manifest
+        match found.manifest:
+            case {"artifact": {"max_seq_length": int(length)}}:
+                self.max_seq_length = length
+            case _:
+                raise artifact.damaged(found.path)
+
+    @cached_property
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
+
+    def load(self, length: int) -> Runner:
+        return CompiledRunner(self.artifact)
+
+
+Model = CheckpointModel | ArtifactModel
+
+
+def open_model(
+    path: Path, device: str | None = None, dtype: str | None = None, tokenizer: Path | None = None
+) -> Model:
+    """A checkpoint, a .so or a .pt2. No weight is read and no code loaded until `load`."""
+    if (found := artifact.read(path)) is None:
+        return CheckpointModel(path, device, dtype, tokenizer)
+    if device and parse_device(device) not in ("cpu", "fast"):
+        raise InputError(f"{path} was built for the CPU. Leave out --device, or run the checkpoint instead.")
+    wanted, built = choose_dtype(dtype, torch.device("cpu")), found.manifest.get("dtype")
+    if wanted and f"torch.{built}" != str(wanted) and not str(dtype).startswith("fast"):
+        raise InputError(f"{path} was built in {built}. Leave out --dtype, or export it again.")
+    return ArtifactModel(found, tokenizer)

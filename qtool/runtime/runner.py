@@ -1,0 +1,65 @@
+"""Runner: tokens and positions to logits. One generation loop and one evaluator serve all of them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from qtool.errors import InputError
+from qtool.models.decoder import Decoder
+from qtool.models.pretrained import check_ids
+
+PREFILL_CHUNK = 512  # tokens a call, which bounds the activations' memory
+LOGITS_CHUNK = 128
+
+
+class Runner(ABC):
+    vocab_size: int
+    max_seq_length: int
+    kernels: list[str]  # those really in use
+    device = torch.device("cpu")
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        """int64 [1, S] and [S] -> float32 logits of the last position, [1, vocabulary]."""
+
+    def _calls(self, ids: Sequence[int], start: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        if not ids or start + len(ids) > self.max_seq_length:
+            raise InputError(
+                f"This model runs 1 to {self.max_seq_length} tokens, and was given {start + len(ids)}. "
+                "Shorten the text, or raise --max-seq-length (an artifact's is set when it is exported)."
+            )
+        check_ids(ids, self.vocab_size)
+        for at in range(0, len(ids), size):
+            tokens = torch.tensor([ids[at : at + size]], device=self.device)
+            yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
+
+    @torch.inference_mode()
+    def feed(self, ids: Sequence[int], start: int) -> Tensor:
+        """Run `ids` from position `start`, forgetting all later ones. Returns the next token's logits."""
+        for call in self._calls(ids, start, PREFILL_CHUNK):
+            logits = self.forward(*call)
+        return logits[0].cpu()
+
+    @torch.inference_mode()
+    def every_logit(self, ids: Sequence[int]) -> Iterator[Tensor]:
+        """The logits after each of `ids`, LOGITS_CHUNK rows at a time."""
+        for at in range(0, len(ids), LOGITS_CHUNK):
+            yield torch.cat([self.forward(*call) for call in self._calls(ids[at : at + LOGITS_CHUNK], at, 1)])
+
+
+class EagerRunner(Runner):
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.vocab_size, self.max_seq_length = decoder.config.vocab_size, decoder.capacity
+        self.kernels, self.device = sorted(decoder.backend.used), decoder.backend.device
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        return self.decoder(tokens, input_pos)
+
+    @torch.inference_mode()
+    def every_logit(self, ids: Sequence[int]) -> Iterator[Tensor]:
+        for call in self._calls(ids, 0, PREFILL_CHUNK):
+            for hidden in self.decoder.hidden(*call).split(LOGITS_CHUNK):
+                yield self.decoder.logits(hidden).cpu()
