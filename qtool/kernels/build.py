@@ -39,23 +39,31 @@ ARTIFACT_OBJECTS = [f"{name}.o" for name in _UNITS if name != "eager"]
 
 def compiler() -> list[str]:
     """The C++ compiler's command: $CXX, else the first of the usual names."""
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError:  # a lone quote, which can be part of a path
+        chosen = [os.environ["CXX"]]
     for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if shutil.which(command[0]):
-            return command
+        if found := shutil.which(command[0]):
+            return [str(Path(found).absolute()), *command[1:]]  # it runs in another folder
     cause = f"CXX names {chosen[0]}, which was not found" if chosen else "No C++ compiler was found"
     raise UnavailableError(f"{cause}. Install g++ or clang++, or set CXX to one.")
 
 
 def run_compiler(*arguments: str, folder: Path) -> None:
     command = compiler()
-    done = subprocess.run(
-        [*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
+    try:
+        done = subprocess.run(
+            [*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        cause = str(error.strerror)
+    else:
+        if done.returncode == 0:
+            return
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[-1])
-        raise UnavailableError(f"{command[0]} failed ({cause}). Set CXX to a working C++20 compiler.")
+    raise UnavailableError(f"{command[0]} failed ({cause}). Set CXX to a working C++20 compiler.")
 
 
 def _key() -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ attention = _define(
     "Tensor? k_norm, int heads, int kv_heads, int window, float eps)"
 )
 
-_SHAPES = {
+_SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
     linear: lambda x, *rest: (x.shape[0], rest[-1]),
     rows: lambda ids, *rest: (ids.shape[-1], rest[-1]),
     normalize: lambda x, *rest: x.shape,

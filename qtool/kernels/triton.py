@@ -29,7 +29,7 @@ class Tile(NamedTuple):
 
 # Few tokens are bound by reading the weights, and want many narrow programs. Many tokens want to
 # reuse each unpacked tile. 16 tokens are the least that a tensor core takes.
-TILES = (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(128, 128, 32, 8, 3))
+TILES = (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(128, 64, 32, 8, 3))
 
 
 def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:

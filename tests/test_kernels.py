@@ -1,0 +1,346 @@
+"""The C++ kernels on every path that this CPU runs, and the reference, against torch in float64."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from test_weight import DTYPES, awkward_matrix, quantize
+from torch import Tensor
+from torch.nn import functional as F
+
+from qtool.kernels import build, cpu, native, reference
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight, Weight, dense, scheme_of, unpack_bits
+
+CPU = torch.device("cpu")
+EPS = 1e-5
+GROUPS = [(8, 160), (12, 96), (24, 96), (32, 352), (64, 192), (None, 96), (None, 160), (None, 37)]
+FORMS = ["int4", "int4-asym", "int8", "int8-asym", "float"]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def use_path(name: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    if name not in native.runnable_paths():
+        pytest.skip(f"this CPU cannot run {name}")
+    monkeypatch.setenv("QTOOL_CPU_PATH", name)
+
+
+@pytest.fixture(params=build.PATHS)
+def path(request, monkeypatch):
+    use_path(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*build.PATHS, "reference"])
+def kernel(request, monkeypatch):
+    if request.param == "reference":
+        return reference
+    use_path(request.param, monkeypatch)
+    return cpu
+
+
+def make_weight(form: str, rows: int, columns: int, groupsize: int | None, dtype=torch.float16) -> Weight:
+    w = awkward_matrix(rows, columns)
+    if form == "float":
+        return w.to(dtype)
+    return quantize(w, Scheme(bits=int(form[3]), groupsize=groupsize, symmetric="asym" not in form), dtype)
+
+
+def block_steps(x: Tensor, scheme: Scheme) -> Tensor:
+    """The step to which the kernels round each activation."""
+    group = scheme.group(x.shape[1])
+    blocks = x.abs().unflatten(1, (-1, group)).split(8 if group % 32 else 32, -1)
+    largest = torch.cat([block.amax(-1, keepdim=True).expand_as(block) for block in blocks], -1)
+    return largest.flatten(1) / (127 if scheme.bits == 4 else 32767)
+
+
+def exact_input(tokens: int, w: Weight) -> Tensor:
+    """Activations that rounding leaves as they are, so that a product must match to float32's precision."""
+    x = torch.randn(tokens, w.shape[1])
+    if (scheme := scheme_of(w)) is None:
+        return x
+    steps = block_steps(x, scheme)
+    return (x / steps).round() * steps
+
+
+def assert_product(y: Tensor, x: Tensor, w: Weight, *added: Tensor | None, precision=3e-6, slack=0) -> None:
+    """Each element is held to the size of its own terms, so that a tiny row counts as much as the rest."""
+    terms = [term.double() for term in added if term is not None]
+    x, matrix = x.double(), dense(w).double()
+    size = F.linear(x.abs(), matrix.abs()) + sum(term.abs() for term in terms)
+    if isinstance(w, QuantizedWeight) and w.zeros is not None:  # a zero point is taken off after the product
+        size += x.abs().sum(1, keepdim=True) * w.scales.amax(1).double() * 2**w.scheme.bits / 8
+    assert y.shape == size.shape
+    underflow = torch.finfo(y.dtype).tiny * torch.finfo(y.dtype).eps
+    assert ((y - F.linear(x, matrix) - sum(terms)).abs() <= precision * size + underflow + slack).all()
+
+
+def assert_close(actual: Tensor, expected: Tensor, tolerance: float = 2e-5) -> None:
+    torch.testing.assert_close(actual.double(), expected.double(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("groupsize, columns", GROUPS)
+def test_matmul(kernel, form, groupsize, columns):
+    for dtype, rows in zip(DTYPES, (7, 83, 64), strict=True):
+        w = make_weight(form, rows, columns, groupsize, dtype)
+        packed = kernel.pack(w)
+        for tokens in (1, 2, 17, 129):
+            x = exact_input(tokens, w)
+            assert_product(kernel.matmul(x, packed, None, None), x, w)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_bias_residual_and_strided_input(kernel, form):
+    w = make_weight(form, 37, 96, 32)
+    x = exact_input(17, w).T.contiguous().T
+    for bias, residual in itertools.product([None, 100 * torch.randn(37)], [None, torch.randn(37, 17).T]):
+        assert_product(kernel.matmul(x, kernel.pack(w), bias, residual), x, w, bias, residual)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("columns", [4, 8, 13, 32])
+def test_codes_are_packed_from_any_view(kernel, bits, columns):
+    words = torch.randint(-(2**31), 2**31, (5, 10), dtype=torch.int32)
+    codes, scales = unpack_bits(words, bits, columns), torch.randn(5, 2)[:, :1]
+    for view in (codes, codes.T.contiguous().T, codes[3:4]):
+        w = QuantizedWeight(view, scales[: len(view)], None, Scheme(bits=bits, groupsize=None))
+        x = exact_input(2, w)
+        assert_product(kernel.matmul(x, kernel.pack(w), None, None), x, w)
+
+
+@pytest.mark.parametrize("form", FORMS[:4])
+@pytest.mark.parametrize("groupsize", [24, 32, None])
+def test_rounding_moves_an_activation_by_half_a_step_of_its_block(path, form, groupsize):
+    w, x = make_weight(form, 33, 96, groupsize), torch.randn(17, 96)
+    x[:, 40] *= 1e5
+    x[3] *= 1e-12
+    slack = F.linear(0.5 * block_steps(x, w.scheme), dense(w).abs())
+    assert_product(cpu.matmul(x, cpu.pack(w), None, None), x, w, slack=slack)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_sums_do_not_overflow(path, bits):
+    codes = torch.tensor([[0], [2**bits - 1]], dtype=torch.uint8).repeat(1, 4096)
+    w = QuantizedWeight(codes, torch.ones(2, 1), None, Scheme(bits=bits, groupsize=None))
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 4096)
+    assert_product(cpu.matmul(x, cpu.pack(w), None, None), x, w)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("groupsize", [12, 32])
+def test_nan_and_inf_spread_through_their_own_token_only(kernel, form, groupsize):
+    packed, x = kernel.pack(make_weight(form, 19, 96, groupsize)), torch.randn(7, 96)
+    x[0], x[1, 50], x[3, 95], x[5, 0] = 0, torch.nan, -torch.nan, torch.inf
+    y = kernel.matmul(x, packed, None, None)
+    assert not y[0].any() and y[::2].isfinite().all()
+    assert y[[1, 3]].isnan().all() and not y[5].isfinite().any()
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_result_depends_on_neither_threads_nor_other_tokens(path, form):
+    w = make_weight(form, 83, 4096, 32)  # wide enough for several bands of tokens
+    packed, x, threads = cpu.pack(w), exact_input(129, w), torch.get_num_threads()
+    results = []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(cpu.matmul(x, packed, None, None))
+            assert torch.equal(cpu.matmul(x[77:78], packed, None, None), results[0][77:78])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+    assert_product(results[0], x, w)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["int4", "float"])
+def test_an_output_of_over_2_to_the_31_elements(form):
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9:
+        pytest.skip("the output takes 8.6 GB")
+    assert native.missing() is None
+    w = make_weight(form, 2**16 + 1, 32, 32)
+    x = exact_input(2**15 + 9, w)
+    y, sample = cpu.matmul(x, cpu.pack(w), None, None), [0, 2**14, 2**15 - 1, 2**15, -1]
+    assert_product(y[sample], x[sample], w)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_are_exact(kernel, form):
+    ids = torch.tensor([[36, 0, 16, 1, 15, 5, 5, 27]]).repeat_interleave(2, 1)[:, ::2]
+    for (groupsize, columns), dtype in itertools.product(GROUPS, DTYPES):
+        w = make_weight(form, 37, columns, groupsize, dtype)
+        assert torch.equal(kernel.rows(ids, kernel.pack(w), torch.float32), dense(w)[ids[0]])
+
+
+def test_every_fp16_value_is_widened_exactly(path):
+    w = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(32, -1)
+    read = cpu.rows(torch.arange(32)[None], cpu.pack(w), torch.float32)
+    torch.testing.assert_close(read, w.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_wrong_arguments_are_refused(path):
+    packed, x = cpu.pack(make_weight("int4", 19, 96, 32)), torch.randn(2, 96)
+    for ids in ([19], [-1], [0, 2**32], []):
+        with pytest.raises(ValueError, match="token"):
+            cpu.rows(torch.tensor([ids], dtype=torch.int64), packed, torch.float32)
+    wrong = [(bad, None, None) for bad in (x.half(), x[:0], x[None], x[:, :48], x[:, :95])]
+    for given, bias, residual in [*wrong, (x, torch.ones(18), None), (x, None, torch.ones(1, 19))]:
+        with pytest.raises(ValueError, match="qtool"):
+            cpu.matmul(given, packed, bias, residual)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 7), (17, 96), (129, 353)], ids=str)
+def test_norm_and_swiglu(kernel, shape):
+    tokens, width = shape
+    x, gains = torch.randn(shape) * torch.logspace(-6, 6, tokens)[:, None], torch.randn(width)
+    assert_close(kernel.rms_norm(x, gains, EPS), F.rms_norm(x.double(), (width,), gains.double(), EPS), 2e-6)
+    up = torch.randn(shape)
+    assert_close(kernel.swiglu(torch.cat([x, up], 1)), F.silu(x.double()) * up, 2e-6)
+
+
+def test_norm_and_swiglu_keep_zero_and_nan(kernel):
+    x = torch.zeros(2, 40)
+    x[1, 3] = torch.nan
+    normed, gated = kernel.rms_norm(x, torch.ones(40), EPS), kernel.swiglu(x)
+    assert not normed[0].any() and normed[1].isnan().all()
+    assert gated.nonzero().tolist() == [[1, 3]] and gated[1, 3].isnan()
+
+
+class Layer:
+    """One attention layer with its cache."""
+
+    def __init__(self, kernel, heads=4, kv_heads=2, dim=16, window=0, norm=False, dtype=torch.float32):
+        self.kernel, self.heads, self.kv_heads, self.dim, self.window = kernel, heads, kv_heads, dim, window
+        self.capacity = 75
+        self.norms = [1 + torch.rand(dim) if norm else None for _ in "qk"]
+        self.angles = torch.outer(torch.arange(self.capacity), 1e4 ** -(torch.arange(0, dim, 2) / dim))
+        self.rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
+        self.cache = kernel.new_cache(kv_heads, self.capacity, dim, dtype, CPU)
+        header = cpu.CACHE_HEADER // self.cache.itemsize if kernel is cpu else 0
+        self.cache.view(-1)[header:] = torch.nan  # memory that was never written may hold anything
+
+    def input(self) -> Tensor:
+        return 1.5 * torch.randn(self.capacity, (self.heads + 2 * self.kv_heads) * self.dim)
+
+    def at(self, qkv: Tensor, positions: Tensor) -> Tensor:
+        sizes = self.heads, self.kv_heads, self.window
+        return self.kernel.attention(qkv, positions, self.rope, self.cache, *self.norms, *sizes, EPS)
+
+    def run(self, qkv: Tensor, chunks: list[int], start: int = 0) -> Tensor:
+        spans = torch.arange(start, start + sum(chunks)).split(chunks)
+        return torch.cat([self.at(qkv[span], span) for span in spans])
+
+    def expected(self, qkv: Tensor, stored: torch.dtype = torch.float64) -> Tensor:
+        split = qkv.double().unflatten(1, (-1, self.dim)).transpose(0, 1)
+        *qk, v = split.split([self.heads, self.kv_heads, self.kv_heads])
+        for i, gains in enumerate(self.norms):
+            x = qk[i] if gains is None else F.rms_norm(qk[i], (self.dim,), gains.double(), EPS)
+            turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * self.angles.double())
+            qk[i] = torch.cat([turned.real, turned.imag], -1)
+        k, v = (x.to(stored).double().repeat_interleave(self.heads // self.kv_heads, 0) for x in (qk[1], v))
+        mask = torch.ones(self.capacity, self.capacity).tril().triu(1 - (self.window or self.capacity))
+        return F.scaled_dot_product_attention(qk[0], k, v, mask.bool()).transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize("heads, kv_heads, dim", [(1, 1, 2), (4, 4, 64), (9, 3, 22), (7, 1, 80), (28, 1, 10)])
+@pytest.mark.parametrize("window, norm", [(0, False), (1, False), (20, True), (75, True)])
+def test_attention_whole_in_chunks_and_token_by_token(kernel, heads, kv_heads, dim, window, norm):
+    results = []
+    for chunks in ([75], [1, 16, 2, 29, 27], [1] * 75):
+        torch.manual_seed(0)
+        layer = Layer(kernel, heads, kv_heads, dim, window, norm)
+        qkv = layer.input()
+        results.append(layer.run(qkv, chunks))
+        assert_close(results[-1], layer.expected(qkv))
+    if kernel is cpu:
+        assert all(torch.equal(results[0], other) for other in results[1:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_attention_with_large_key_biases(path, dtype):
+    layer = Layer(cpu, dim=64, dtype=dtype)
+    qkv = layer.input()
+    qkv[:, 4 * 64 + 31 : 6 * 64 : 32] += 300  # in the channels that turn slowest, as in Qwen2
+    y = layer.run(qkv, [70, 1, 4])
+    assert_close(y, layer.expected(qkv, layer.cache.dtype), 2e-4 if dtype == torch.float32 else 5e-3)
+    assert (y - layer.expected(qkv)).norm() < 0.02 * y.norm()
+
+
+def test_the_cache_rounds_to_the_nearest_fp16(path):
+    layer = Layer(cpu, 1, 1, 256, window=1, dtype=torch.float16)
+    values = torch.randn(75, 256).sign() * torch.logspace(-9, 4.8, 75 * 256).view(75, 256)
+    values[0, :3] = torch.tensor([1 + 2**-11, 1 + 3 * 2**-11, 65519])
+    values[-1, :3] = torch.tensor([65520, -torch.inf, torch.nan])
+    y = layer.run(F.pad(values, (512, 0)), [74, 1])
+    torch.testing.assert_close(y, values.half().float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("start", [0, 21])
+def test_rewinding_leaves_nothing_of_the_old_tokens(kernel, start):
+    layer = Layer(kernel)
+    qkv = layer.input()
+    old = qkv.clone()
+    old[start:] = torch.nan
+    assert layer.run(old, [75])[start:].isnan().all()
+    assert_close(layer.run(qkv, [3, 1, 30], start), layer.expected(qkv)[start : start + 34])
+
+
+@pytest.mark.parametrize(
+    "positions, message",
+    [
+        ([-1], "outside"),
+        ([75], "outside"),
+        ([2**63 - 1], "outside"),
+        (range(8, 76), "outside"),
+        ([3, 5], "consecutive"),
+        ([4, 3], "consecutive"),
+        ([11], "go on from"),
+        ([1.0], "int64"),
+        ([], "empty"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_bad_positions_are_refused_before_anything_is_written(positions, message):
+    assert native.missing() is None
+    layer = Layer(cpu)
+    layer.run(layer.input(), [10])
+    before = layer.cache.view(torch.int32).clone()
+    with pytest.raises(ValueError, match=message):
+        layer.at(layer.input()[: len(positions)], torch.tensor(positions))
+    assert torch.equal(layer.cache.view(torch.int32), before)
+
+
+def test_a_cache_stub_grows_its_own_memory(path):
+    layers = [Layer(cpu), Layer(cpu)]
+    inputs = [layer.input() for layer in layers]
+    for layer, qkv in zip(layers, inputs, strict=True):
+        layer.cache = cpu.cache_stub(layer.cache)
+        layer.run(qkv, [40])
+    for layer, qkv in zip(layers, inputs, strict=True):
+        assert_close(layer.run(qkv, [35], 40), layer.expected(qkv)[40:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_the_reference_in_a_gpus_dtypes(dtype):
+    eps = torch.finfo(dtype).eps
+    x, bias, residual = (torch.randn(shape).to(dtype) for shape in [(17, 96), 37, (17, 37)])
+    for form in FORMS:
+        w = make_weight(form, 37, 96, 32, dtype)
+        y = reference.matmul(x, reference.pack(w), bias, residual)
+        assert y.dtype == reference.rows(torch.tensor([[3]]), reference.pack(w), dtype).dtype == dtype
+        assert_product(y, x, w, bias, residual, precision=2 * eps)
+    normed, gated = reference.rms_norm(x * 1000, x[0], EPS), reference.swiglu(x)  # the squares overflow fp16
+    assert_close(normed, F.rms_norm(x.double(), (96,), x[0].double()), 2 * eps)
+    assert_close(gated, F.silu(x[:, :48].double()) * x[:, 48:], 2 * eps)
+
+    layer = Layer(reference, window=20, norm=True)
+    qkv = layer.input().to(dtype)
+    layer.cache = torch.empty_like(reference.new_cache(2, 75, 16, dtype, torch.device("meta")), device=CPU)
+    y = layer.run(qkv, [15, 1, 59])
+    assert normed.dtype == gated.dtype == y.dtype == dtype
+    assert (y - layer.expected(qkv)).norm() < 2 * eps * y.float().norm()

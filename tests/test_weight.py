@@ -1,0 +1,100 @@
+"""QuantizedWeight, its rounding grids and its bit packing."""
+
+import pytest
+import torch
+from torch import Tensor
+
+from qtool.spec import Scheme
+from qtool.weight import (
+    QuantizedWeight,
+    dense,
+    fit_grid,
+    from_grid,
+    nearest,
+    pack_bits,
+    row_chunks,
+    stack,
+    unpack_bits,
+)
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+SCHEMES = [
+    Scheme(bits=bits, groupsize=groupsize, symmetric=symmetric)
+    for bits in (4, 8)
+    for groupsize in (12, 32, None)
+    for symmetric in (True, False)
+]
+
+
+def awkward_matrix(rows: int, columns: int) -> Tensor:
+    """Random, but for rows that are zero, tiny, constant, all positive and all negative, and a tiny group."""
+    w = torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows + columns))
+    w[0], w[1], w[2], w[3], w[4] = 0, w[1] * 1e-8, 0.5, w[3].abs() + 1, -w[4].abs() - 1
+    w[5, :64] *= 1e-8
+    return w
+
+
+def quantize(w: Tensor, scheme: Scheme, dtype: torch.dtype = torch.float16) -> QuantizedWeight:
+    groups = w.unflatten(1, (-1, scheme.group(w.shape[1])))
+    scales, zeros = fit_grid(groups, scheme, dtype)
+    return from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype)
+
+
+def test_dequantize_means_codes_minus_zeros_times_scales():
+    codes, scales = torch.tensor([[0, 15, 8, 9]], dtype=torch.uint8), torch.tensor([[0.5, 2]]).half()
+    symmetric = QuantizedWeight(codes, scales, None, Scheme(bits=4, groupsize=2))
+    assert symmetric.dequantize().tolist() == [[-4, 3.5, 0, 2]]
+    zeros = torch.tensor([[15, 0]], dtype=torch.uint8)
+    asymmetric = QuantizedWeight(codes, scales, zeros, Scheme(bits=4, groupsize=2, symmetric=False))
+    assert asymmetric.dequantize().tolist() == [[-7.5, 0, 16, 18]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_rounding_is_within_half_a_step(scheme, dtype):
+    w = awkward_matrix(9, 96)
+    q = quantize(w, scheme, dtype)
+    assert q.scales.dtype == dtype and q.scales.isfinite().all() and (q.scales > 0).all()
+    assert (q.zeros is None) == scheme.symmetric and int(q.codes.max()) < 2**scheme.bits
+    assert not q.dequantize()[0].any()
+    # A scale that was rounded down to its stored type clips the ends of the range a little more.
+    steps = 0.5001 + 2**scheme.bits * torch.finfo(dtype).eps / 2
+    error = (q.dequantize() - w).abs().unflatten(1, (q.scales.shape[1], -1))
+    assert (error <= steps * q.scales.float().unsqueeze(-1)).all()
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_shrinking_narrows_the_grid(symmetric):
+    scheme, groups = Scheme(bits=4, groupsize=32, symmetric=symmetric), torch.linspace(-1, 2, 32)
+    (full, zeros), (half, same) = (fit_grid(groups, scheme, torch.float32, shrink) for shrink in (1, 0.5))
+    assert half == full / 2 and zeros == same
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[:2], ids=str)
+def test_rows_can_be_taken_and_stacked(scheme):
+    q = quantize(awkward_matrix(9, 96), scheme)
+    assert torch.equal(dense(stack([q[:4], q[4:]])), q.dequantize())
+    assert torch.equal(q[torch.tensor([7, 2])].dequantize(), q.dequantize()[[7, 2]])
+    assert torch.equal(dense(stack([dense(q[:4]), dense(q[4:])])), q.dequantize())
+
+
+@pytest.mark.parametrize("elements", [1, 30, 1000])
+def test_row_chunks_cover_each_row_once(elements):
+    assert [row for chunk in row_chunks((7, 10), elements) for row in range(7)[chunk]] == list(range(7))
+
+
+def test_bits_are_packed_lowest_first():
+    codes = torch.arange(1, 9, dtype=torch.uint8)[None]
+    assert pack_bits(codes, 4).tolist() == [[0x87654321 - 2**32]]
+    assert pack_bits(codes, 8).tolist() == [[0x04030201, 0x08070605]]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 8), (5, 4), (5, 8), (3, 13), (4, 96)], ids=str)
+def test_packing_round_trips_at_any_width_and_stride(bits, shape):
+    codes = torch.randint(2**bits, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    for given in (codes, codes.T.contiguous().T):
+        packed = pack_bits(given, bits)
+        assert packed.shape == (shape[0], -(-shape[1] * bits // 32))
+        assert torch.equal(unpack_bits(packed, bits, shape[1]), codes)
+        assert torch.equal(unpack_bits(packed.T.contiguous().T, bits, shape[1]), codes)
