@@ -34,7 +34,7 @@ _SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
     linear: lambda x, *rest: (x.shape[0], rest[-1]),
     rows: lambda ids, *rest: (ids.shape[-1], rest[-1]),
     normalize: lambda x, *rest: x.shape,
-    swiglu: lambda x: (x.shape[0], x.shape[1] // 2),
+    swiglu: lambda x, *rest: (x.shape[0], x.shape[1] // 2),
     attention: lambda qkv, input_pos, rope, *rest: (qkv.shape[0], rest[3] * rope.shape[1]),
 }
 OPS = list(_SHAPES)
