@@ -54,7 +54,9 @@ def eval_(
         raise InputError(f"{text} holds too little text to predict any token. Give a longer one.")
     with request.quantized(opened, calibration or ()) as final:
         runner = final.load(length)
-    scores = asdict(evaluation.evaluate(runner, sequences, other and other.load(length), console.progress))
+    scores = asdict(
+        evaluation.evaluate(runner, sequences, other.load(length) if other else None, console.progress)
+    )
     rows = [
         (name, value if isinstance(value, int) else f"{value:.4f}")
         for name, value in scores.items()

@@ -55,9 +55,10 @@ def report(completions: Sequence["Completion"], runner: "Runner") -> dict[str, o
 
     rates = [each.tokens_per_second for each in completions if each.tokens_per_second]
     rate = sum(rates) / len(rates) if rates else None
+    speed = f"{rate:.1f}" if rate else "n/a"
     first, peak = completions[0].seconds_to_first_token, peak_memory()
     console.note(
-        f"{sum(len(each.tokens) for each in completions)} tokens, {f'{rate:.1f}' if rate else 'n/a'} tokens/s, "
+        f"{sum(len(each.tokens) for each in completions)} tokens, {speed} tokens/s, "
         f"first token in {first:.2f} s, peak memory {human_size(peak)} ({', '.join(runner.kernels)})"
     )
     return {

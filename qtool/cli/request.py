@@ -44,8 +44,9 @@ class Request:
         from qtool.spec import load_spec, parse_device, parse_dtype
 
         spec = None if self.quant is None else load_spec(self.quant)
-        self.dtype = (spec and spec.dtype) if self.dtype is None else parse_dtype(self.dtype)
-        self.device = (spec and spec.device) if self.device is None else parse_device(self.device)
+        dtype, device = (spec.dtype, spec.device) if spec else (None, None)
+        self.dtype = dtype if self.dtype is None else parse_dtype(self.dtype)
+        self.device = device if self.device is None else parse_device(self.device)
         self.spec = spec
         self.quantizes = spec is not None and spec.quantizes
 

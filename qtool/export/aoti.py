@@ -39,7 +39,9 @@ def _objects(payload: bytes, work: Path) -> list[str]:
     build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
     for name in build.ARTIFACT_OBJECTS:
         shutil.copyfile(build.built() / name, work / name)
-    return [f":{name}" for name in ("payload.o", *build.ARTIFACT_OBJECTS)]
+    # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
+    # It has no option for linker flags, but splits these names into words.
+    return [*(f":{name}" for name in build.ARTIFACT_OBJECTS), ":payload.o -Wl,-z,noexecstack"]
 
 
 def _compiler(work: Path) -> str:

@@ -78,7 +78,7 @@ class Attention(nn.Module):
         self.ops = backend.ops
         self.settings = (c.heads, c.kv_heads, layout.window, c.eps)
         norms = [_vector(weights[f"{name}.weight"], backend) for name in layout.head_norms]
-        self.q_norm, self.k_norm = norms or (None, None)
+        self.q_norm, self.k_norm = norms if norms else (None, None)
         self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, backend.dtype, backend.device)
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:

@@ -1,0 +1,55 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, code, *words):
+        assert self.code == code, self.err
+        assert "Traceback" not in self.err
+        for word in words:
+            assert str(word) in self.err
+
+
+@pytest.fixture
+def qtool(capsys, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder, with the Hub switched off."""
+    from qtool.cli import main
+
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.delenv("QTOOL_MODEL", raising=False)
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([json.dumps(each) if isinstance(each, dict) else str(each) for each in arguments])
+        return Result(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def model(tmp_path):
+    import tiny
+
+    return tiny.write(tmp_path / "tiny")
+
+
+@pytest.fixture
+def text(tmp_path):
+    import tiny
+
+    (tmp_path / "text.txt").write_text(tiny.prose()[:6000], encoding="utf-8")
+    return tmp_path / "text.txt"
