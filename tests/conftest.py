@@ -1,7 +1,10 @@
 import json
+import os
 from dataclasses import dataclass
 
 import pytest
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would crawl on a busy machine
 
 
 @dataclass

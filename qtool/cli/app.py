@@ -130,6 +130,9 @@ def _run(arguments: list[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # this is the whole process
         arguments = sys.argv[1:]
+        # OpenMP's idle threads spin for milliseconds, which on shared cores makes all work many times slower.
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

@@ -58,6 +58,10 @@ class CompiledRunner(Runner):
                 self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
+            if (
+                "dlopen" not in cause and artifact.format == "so"
+            ):  # the code loaded, but not the weights after it
+                raise damaged(artifact.path) from error
             raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+
+.PHONY: demo test quick lint
+
+# From the Hub to an answer, in build/demo.
+demo: .venv/installed
+	rm -rf build/demo && mkdir -p build/demo
+	"$(BIN)/qtool" download HuggingFaceTB/SmolLM2-135M-Instruct
+	cd build/demo && "$(BIN)/qtool" export --quant '<"linear:int4-gptq":<"groupsize":32>>'
+	cd build/demo && "$(BIN)/qtool" generate ./*.so --chat --prompt "What is the capital of France?"
+
+test: lint
+	.venv/bin/pytest
+
+# Everything that needs no artifact and no real model.
+quick: .venv/installed-dev
+	.venv/bin/pytest -q -m "not slow"
+
+lint: .venv/installed-dev
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) .
+	touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed

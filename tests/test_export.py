@@ -1,0 +1,242 @@
+"""Artifacts, really compiled and really loaded."""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from torch.testing import assert_close
+
+from qtool.cli import main
+from qtool.errors import InputError
+from qtool.export import aoti
+from qtool.formats import artifact
+from qtool.kernels import native
+from qtool.models.pretrained import Pretrained
+from qtool.runtime import compiled
+from qtool.runtime.loading import open_model
+
+pytestmark = pytest.mark.slow
+
+SPEC = {
+    "linear:int4-gptq": {"groupsize": 32, "calibration_limit": 8, "calibration_seq_length": 64},
+    "embedding": {"bitwidth": 8, "groupsize": 32},
+    "overrides": [
+        {"match": "model.layers.0.self_attn.k_proj", "use": {"linear:int8": {}}},
+        {
+            "match": "model.layers.0.mlp.down_proj",
+            "use": {"linear:int4": {"groupsize": 20, "symmetric": False}},
+        },
+        {"match": "model.layers.1.mlp.up_proj", "use": None},
+    ],
+}
+FAMILIES = {
+    "so": ("qwen2", torch.bfloat16, {"tie_word_embeddings": True}),
+    "pt2": (
+        "qwen3",
+        torch.float32,
+        {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1},
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=list(FAMILIES))
+def built(request, tmp_path_factory):
+    """An artifact of length 32 whose source is gone, beside the quantized folder of the same spec."""
+    folder = tmp_path_factory.mktemp("built") / "it's a (földer)"
+    family, dtype, changes = FAMILIES[request.param]
+    model = tiny.write(folder / "source", family, dtype, **changes)
+    path, common = folder / f"my model.{request.param}", [str(model), "--quant", json.dumps(SPEC), "-o"]
+    assert main(["quantize", *common, str(folder / "quantized")]) == 0
+    assert main(["export", *common, str(path), "--max-seq-length", "32"]) == 0
+    shutil.rmtree(model)
+    assert {file.name for file in folder.iterdir()} == {path.name, "quantized"}
+    return path
+
+
+def load(path):
+    return open_model(path).load(32)
+
+
+ALONE = """
+import importlib.util, sys
+sys.path[:] = [*sys.argv[2:], *sys.path]
+import torch
+assert importlib.util.find_spec("qtool") is None
+path = sys.argv[1]
+if path.endswith(".so"):
+    run = lambda *inputs: torch._C._aoti.AOTIModelContainerRunnerCpu(path, 1).run(list(inputs))[0]
+else:
+    run = torch._inductor.aoti_load_package(path)
+torch.save(run(torch.tensor([[5, 6, 7]]), torch.arange(3)), "logits.pt")
+assert "eager.so" not in open("/proc/self/maps").read()
+"""
+
+
+def test_it_runs_in_a_process_that_has_only_torch(built, tmp_path):
+    packages, alone = Path(torch.__file__).parent.parent, tmp_path / "packages"
+    alone.mkdir()
+    for entry in packages.iterdir():
+        if "qtool" not in entry.name:
+            (alone / entry.name).symlink_to(entry)
+    copy = shutil.copy(built, tmp_path)
+    environment = {"HOME": str(tmp_path), "PATH": "" if built.suffix == ".so" else os.environ["PATH"]}
+    subprocess.run(
+        [sys.executable, "-IS", "-c", ALONE, copy, alone], cwd=tmp_path, env=environment, check=True
+    )
+    expected = tiny.runner(built.with_name("quantized"), fused=True).feed([5, 6, 7], 0)
+    assert_close(torch.load(tmp_path / "logits.pt"), expected[None])
+
+
+def test_every_length_and_no_stale_cache(built):
+    runner, other = load(built), load(built)
+    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True)
+    for length in (32, 1, 31, 2):
+        runner.feed(tiny.IDS[32:], 0)
+        assert_close(runner.feed(tiny.IDS[:length], 0), expected[length - 1])
+    other.feed(tiny.IDS[32:], 0)  # a second copy has a cache of its own
+    assert_close(runner.feed(tiny.IDS[2:20], 2), expected[19])
+    assert_close(torch.cat(list(runner.every_logit(tiny.IDS[:32]))), expected)
+    for length in (0, 33):
+        with pytest.raises(InputError, match="1 to 32 tokens"):
+            runner.feed(tiny.IDS[:length], 0)
+
+
+def test_every_cpu_path_is_inside(built, monkeypatch):
+    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32])
+    for path in native.runnable_paths():
+        monkeypatch.setenv("QTOOL_CPU_PATH", path)
+        logits = torch.cat(list(load(built).every_logit(tiny.IDS[:32])))
+        assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True))
+        assert tiny.kl(expected, logits) < 0.02
+
+
+def test_a_caller_without_qtool_cannot_write_out_of_bounds(built):
+    runner = load(built)
+    expected = runner.feed([5, 6, 7], 0)
+    ones = torch.ones(1, 33, dtype=torch.int64)
+    for tokens, positions in [
+        (ones, torch.arange(33)),
+        (ones[:, :0], torch.arange(0)),
+        (ones[:, :2], torch.tensor([31, 32])),
+        (ones[:, :1], torch.tensor([-1])),
+        (ones[:, :2], torch.arange(3)),
+        (ones[:, :1] * 512, torch.arange(1)),
+        (ones[:, :2].int(), torch.arange(2)),
+        (ones[0, :4].view(2, 2), torch.arange(2)),
+    ]:
+        with pytest.raises(RuntimeError):
+            runner.forward(tokens, positions)
+    assert_close(runner.feed([7], 2), expected)
+
+
+def test_it_carries_its_manifest_and_tokenizer(qtool, built):
+    manifest = qtool("inspect", built, "--json").json["manifest"]
+    facts = manifest.pop("artifact")
+    assert manifest == json.loads((built.with_name("quantized") / "qtool.json").read_text())
+    assert (facts["max_seq_length"], facts["stop_ids"]) == (32, [tiny.END, tiny.SECOND_END])
+    assert open_model(built).tokenizer.stop_ids == {tiny.END, tiny.SECOND_END}
+    options = ["--chat", "--prompt", "The man", "--max-new-tokens", 8, "--json"]
+    samples = [
+        qtool("generate", m, *options).json["samples"][0] for m in (built, built.with_name("quantized"))
+    ]
+    assert samples[0]["text"] == samples[1]["text"] != ""
+    qtool("generate", built, "--prompt", " the" * 33).refused(2, "holds 32")
+    qtool("export", built).refused(2, "compiled already")
+
+
+def test_it_evaluates_like_its_folder(qtool, built, text):
+    options = ["--reference", built.with_name("quantized"), "--text", text, "--limit", 3, "--json"]
+    scores = qtool("eval", built, *options).json
+    assert (scores["tokens"], scores["top1_agreement"]) == (93, 1) and scores["kl"] < 1e-6
+
+
+@pytest.mark.parametrize("change", [{"machine": "riscv64"}, {"torch": "2.0.1"}])
+def test_another_platform_is_refused_before_loading(qtool, built, monkeypatch, change):
+    here = compiled.this_platform()
+    monkeypatch.setattr(compiled, "this_platform", lambda: here | change)
+    copy = Path(shutil.copy(built, "unloaded" + built.suffix))
+    qtool("generate", copy, "--prompt", "a").refused(3, *change.values(), "xport it again")
+    assert "unloaded" not in Path("/proc/self/maps").read_text()
+
+
+@pytest.mark.parametrize("kept", [0, 100, 200_000, -5000])
+def test_a_cut_copy_is_named(qtool, built, kept):
+    (cut := Path(f"cut{kept}{built.suffix}")).write_bytes(built.read_bytes()[:kept])
+    qtool("generate", cut, "--prompt", "a").refused(2, cut, "cut short")
+
+
+def test_a_foreign_library_is_not_loaded(qtool):
+    qtool("generate", torch._C.__file__, "--prompt", "a").refused(2, "not written by qtool")
+
+
+@pytest.mark.parametrize("built", ["so"], indirect=True)
+def test_the_stack_is_not_executable(built):
+    data = built.read_bytes()
+    table, size, count = struct.unpack_from("<Q14xHH", data, 0x20)
+    flags = dict(struct.unpack_from("<II", data, table + index * size) for index in range(count))
+    assert flags[0x6474E551] == 6  # PT_GNU_STACK: read and write
+
+
+def test_a_wrong_artifact_is_exit_4_and_is_not_kept(qtool, model, monkeypatch):
+    compile_decoder = aoti.compile_decoder
+
+    def spoil(decoder, *rest):
+        decoder.rope = decoder.rope.flip(0)
+        return compile_decoder(decoder, *rest)
+
+    monkeypatch.setattr(aoti, "compile_decoder", spoil)
+    Path("old.so").write_text("kept")
+    qtool("export", model, "--quant", "int8", "-o", "old.so", "--force").refused(4, "failed verification")
+    assert {file.name: file.read_text() for file in Path().iterdir()} == {"old.so": "kept"}
+
+
+def test_a_float_model_equals_transformers(qtool, tmp_path):
+    model = tiny.write(tmp_path / "tiny", "mistral", sliding_window=9)
+    result = qtool("export", model, "--json").json
+    assert result["path"].endswith("/tiny.so") and result["verification"]["distance_plain_torch"] < 1e-4
+    assert artifact.read(Path("tiny.so")).manifest["artifact"]["max_seq_length"] == 256
+    logits = torch.cat(list(load(Path("tiny.so")).every_logit(tiny.IDS)))
+    assert_close(logits, tiny.transformers_logits(model), atol=2e-3, rtol=0)
+
+
+def test_constants_over_two_gigabytes(qtool, tmp_path):
+    if shutil.disk_usage(tmp_path).free < 12 << 30 or os.sysconf("SC_PHYS_PAGES") * 4096 < 16 << 30:
+        pytest.skip("needs 12 GiB of disk and 16 GiB of memory")
+    rows = 3_000_000
+    model = tiny.configure(tiny.write(tmp_path / "big"), vocab_size=rows)
+    names = ("model.embed_tokens.weight", "lm_head.weight")
+    tiny.edit(model, lambda t: t.update({name: t[name][:500].repeat(rows // 500, 1) for name in names}))
+    try:
+        assert qtool("export", model, "--json").json["size_bytes"] > 2**31
+        logits = load(Path("big.so")).feed([rows - 1, 6], 0)
+        assert_close(
+            logits[-500:], tiny.logits(tiny.write(tmp_path / "small"), [499, 6])[-1, :500], atol=1e-3, rtol=0
+        )
+    finally:
+        shutil.rmtree(model)
+        Path("big.so").unlink(missing_ok=True)
+
+
+def test_no_compiler_stops_an_export_early_and_only_slows_generation(model, tmp_path):
+    def run(*arguments):
+        environment = os.environ | {"CXX": "absent-compiler", "QTOOL_CACHE": str(tmp_path / "cache")}
+        command = [sys.executable, "-m", "qtool", *arguments, model]
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+
+    refused = run("export", "--quant", json.dumps(SPEC))
+    assert (
+        refused.returncode == 3 and "absent-compiler" in refused.stderr and "Quantizing" not in refused.stderr
+    )
+    result = json.loads(run("generate", "--prompt", "The man", "--max-new-tokens", "1", "--json").stdout)
+    assert result["kernels"] == ["reference"] and "plain torch" in result["warnings"][0]
+    expected = tiny.transformers_logits(model, Pretrained(model).tokenizer.encode("The man"))[
+        -1, : tiny.TOKENS
+    ]
+    assert result["samples"][0]["tokens"] == [int(expected.argmax())]
