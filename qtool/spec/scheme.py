@@ -1,16 +1,27 @@
-"""Scheme: how a weight is stored, whatever method chose its codes."""
+"""Scheme: how a weight is stored and how its input is rounded, whatever method chose its codes."""
+
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+# Dynamic ones take a scale from each token. A static one has a single calibrated scale for the layer.
+Activations = Literal["int8", "int8-asym", "fp8", "fp8-static"]
+
 
 class Scheme(BaseModel):
-    """An integer grid. A `groupsize` of None is one group a row."""
+    """An integer grid, or E4M3 when `type` is "fp". A `groupsize` of None is one group a row."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     bits: int
     groupsize: int | None
     symmetric: bool = True
+    type: Literal["int", "fp"] = "int"
+    activations: Activations | None = None
+
+    @property
+    def static(self) -> bool:
+        return self.activations == "fp8-static"
 
     def group(self, width: int) -> int:
         """The size of a group in a row this wide."""
@@ -18,4 +29,5 @@ class Scheme(BaseModel):
 
     def __str__(self) -> str:
         grouping = f"g{self.groupsize}" if self.groupsize else "channel"
-        return f"int{self.bits}-{grouping}" + ("" if self.symmetric else "-asym")
+        weights = f"{self.type}{self.bits}-{grouping}" + ("" if self.symmetric else "-asym")
+        return f"{weights}-act-{self.activations}" if self.activations else weights
