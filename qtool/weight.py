@@ -1,22 +1,29 @@
 """QuantizedWeight, the one thing that methods, formats and kernels share, and its rounding grids."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from qtool.spec import Scheme
+from qtool.spec.scheme import Activations, Scheme
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448
+_LEAST_SCALE = 1e-30  # of a token that is all zeros
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """A matrix [N, K] on an integer grid, in G groups a row. `dequantize` defines its meaning."""
+    """A matrix [N, K] on a grid, in G groups a row. `dequantize` defines its meaning."""
 
-    codes: Tensor  # uint8 [N, K], from 0 to 2^bits - 1
+    codes: Tensor  # uint8 [N, K], from 0 to 2^bits - 1; for FP8, the E4M3 bit patterns
     scales: Tensor  # [N, G], in their stored dtype
     zeros: Tensor | None  # uint8 [N, G]; None when symmetric, where every zero is 2^(bits - 1)
     scheme: Scheme
+    input_scale: Tensor | None = None  # float32 [1], when the scheme is static
 
     @property
     def shape(self) -> torch.Size:
@@ -24,17 +31,19 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """(codes - zeros) * scales, in float32."""
-        groups = self.codes.reshape(*self.scales.shape, -1).float()
+        groups = self.codes.reshape(*self.scales.shape, -1)
+        groups = (groups.view(FP8) if self.scheme.type == "fp" else groups).float()
         zeros = middle(self.scheme) if self.zeros is None else self.zeros.unsqueeze(-1)
         return groups.sub_(zeros).mul_(self.scales.unsqueeze(-1)).reshape(self.shape)
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros[rows]
-        return QuantizedWeight(self.codes[rows], self.scales[rows], zeros, self.scheme)
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros.to(device)
-        return QuantizedWeight(self.codes.to(device), self.scales.to(device), zeros, self.scheme)
+        input_scale = None if self.input_scale is None else self.input_scale.to(device)
+        return QuantizedWeight(self.codes.to(device), self.scales.to(device), zeros, self.scheme, input_scale)
 
 
 Weight = Tensor | QuantizedWeight
@@ -50,7 +59,7 @@ def dense(weight: Weight) -> Tensor:
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
-    """The rows of several weights of one scheme, as one weight."""
+    """The rows of several weights of one scheme and input scale, as one weight."""
     if len(parts) == 1:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
@@ -62,6 +71,7 @@ def stack(parts: Sequence[Weight]) -> Weight:
         torch.cat([part.scales for part in quantized]),
         torch.cat(zeros) if zeros else None,
         quantized[0].scheme,
+        quantized[0].input_scale,
     )
 
 
@@ -72,7 +82,7 @@ def row_chunks(shape: Sequence[int], elements: int = 1 << 20) -> Iterator[slice]
 
 
 def middle(scheme: Scheme) -> int:
-    return 1 << (scheme.bits - 1)
+    return 0 if scheme.type == "fp" else 1 << (scheme.bits - 1)
 
 
 def fit_grid(
@@ -82,7 +92,7 @@ def fit_grid(
 
     Scales are positive and already rounded to `dtype`, so codes are chosen on the grid that is stored.
     """
-    top = (1 << scheme.bits) - 1
+    top = 2 * FP8_MAX if scheme.type == "fp" else (1 << scheme.bits) - 1
     low = groups.amin(-1, keepdim=True).clamp(max=0)
     high = groups.amax(-1, keepdim=True).clamp(min=0)
     span = 2 * torch.maximum(high, -low) if scheme.symmetric else high - low
@@ -94,7 +104,9 @@ def fit_grid(
 
 
 def nearest(values: Tensor, scales: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
-    """The nearest codes on a grid, as floats."""
+    """The nearest codes on a grid, as floats. For FP8 they are the E4M3 values, and the zeros are 0."""
+    if scheme.type == "fp":
+        return to_fp8(values / scales)
     return (values / scales).round_().add_(zeros).clamp_(0, (1 << scheme.bits) - 1)
 
 
@@ -103,22 +115,62 @@ def from_grid(
 ) -> QuantizedWeight:
     """The weight for float `codes` on a grid [N, G, 1] from `fit_grid`."""
     stored = None if scheme.symmetric else zeros.squeeze(-1).to(torch.uint8)
-    return QuantizedWeight(codes.flatten(1).to(torch.uint8), scales.squeeze(-1).to(dtype), stored, scheme)
+    codes = codes.to(FP8).view(torch.uint8) if scheme.type == "fp" else codes.to(torch.uint8)
+    return QuantizedWeight(codes.flatten(1), scales.squeeze(-1).to(dtype), stored, scheme)
+
+
+def to_fp8(values: Tensor) -> Tensor:
+    """The nearest E4M3 values, saturating, as floats."""
+    return values.clamp(-FP8_MAX, FP8_MAX).to(FP8).float()
+
+
+def round_activations(
+    x: Tensor, activations: Activations | None, input_scale: Tensor | None = None
+) -> Tensor:
+    """x [..., K] as a product sees it after a server has rounded it. Dynamic scales are per token."""
+    if activations is None:
+        return x
+    wide = x.float()
+    if activations == "fp8-static":
+        assert input_scale is not None
+        return (to_fp8(wide / input_scale) * input_scale).to(x.dtype)
+    low, high = wide.amin(-1, keepdim=True).clamp(max=0), wide.amax(-1, keepdim=True).clamp(min=0)
+    if activations == "int8-asym":
+        scale = ((high - low) / 255).clamp(min=_LEAST_SCALE)
+        zero = (-low / scale).round()
+        return (wide / scale).round().clamp(-zero, 255 - zero).mul(scale).to(x.dtype)
+    top, rounded = (FP8_MAX, to_fp8) if activations == "fp8" else (127, torch.round)
+    scale = (torch.maximum(high, -low) / top).clamp(min=_LEAST_SCALE)
+    return (rounded(wide / scale) * scale).to(x.dtype)
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """uint8 [N, K] -> int32 [N, ceil(K * bits / 32)], lowest bits first."""
-    codes = torch.nn.functional.pad(codes, (0, -codes.shape[1] % (32 // bits)))
-    step = 8 // bits
-    packed = codes[:, ::step].clone(memory_format=torch.contiguous_format)
-    for i in range(1, step):
-        packed |= codes[:, i::step] << (i * bits)
-    return packed.view(torch.int32)
+    """uint8 [N, K] -> int32 [N, ceil(K * bits / 32)], as one dense stream a row, lowest bits first."""
+    words = -(-codes.shape[1] * bits // 32)
+    run = math.lcm(bits, 8) // bits  # the codes that fill whole bytes
+    runs = F.pad(codes, (0, -codes.shape[1] % (4 * run))).unflatten(1, (-1, run))
+    packed = codes.new_zeros(*runs.shape[:2], run * bits // 8)
+    for i in range(run):
+        byte, shift = divmod(i * bits, 8)
+        packed[..., byte] |= runs[..., i] << shift
+        if shift + bits > 8:
+            packed[..., byte + 1] |= runs[..., i] >> (8 - shift)
+    return packed.flatten(1).view(torch.int32)[:, :words].contiguous()
 
 
 def unpack_bits(packed: Tensor, bits: int, width: int) -> Tensor:
     """The inverse of `pack_bits`."""
     data = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
-    if bits < 8:
-        data = torch.stack([(data >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)], -1)
-    return data.flatten(1)[:, :width]
+    if bits == 8:
+        return data[:, :width]
+    size = math.lcm(bits, 8) // 8
+    if data.shape[1] % size:
+        data = F.pad(data, (0, -data.shape[1] % size))
+    runs, codes = data.unflatten(1, (-1, size)), []
+    for start in range(0, 8 * size, bits):
+        byte, shift = divmod(start, 8)
+        code = runs[..., byte] >> shift
+        if shift + bits > 8:
+            code |= runs[..., byte + 1] << (8 - shift)
+        codes.append(code & ((1 << bits) - 1))
+    return torch.stack(codes, -1).flatten(1)[:, :width]

@@ -89,7 +89,7 @@ def test_bits_are_packed_lowest_first():
     assert pack_bits(codes, 8).tolist() == [[0x04030201, 0x08070605]]
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 8), (5, 4), (5, 8), (3, 13), (4, 96)], ids=str)
 def test_packing_round_trips_at_any_width_and_stride(bits, shape):
     codes = torch.randint(2**bits, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -98,3 +98,9 @@ def test_packing_round_trips_at_any_width_and_stride(bits, shape):
         assert packed.shape == (shape[0], -(-shape[1] * bits // 32))
         assert torch.equal(unpack_bits(packed, bits, shape[1]), codes)
         assert torch.equal(unpack_bits(packed.T.contiguous().T, bits, shape[1]), codes)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(bits=8, groupsize=None, type="fp")], ids=str)
+def test_fp8_codes_are_e4m3_bit_patterns(scheme):
+    q = quantize(torch.tensor([[896.0, -2, 0, 2.3]]), scheme)
+    assert q.codes.tolist() == [[0x7E, 0xB8, 0, 0x39]] and q.dequantize().tolist() == [[896, -2, 0, 2.25]]

@@ -57,7 +57,9 @@ def decode(name: str, stored: Mapping[str, Stored]) -> QuantizedWeight:
     return QuantizedWeight(codes, stored[f"{name}_scale"].read(), zeros, scheme)
 
 
-def describe(schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str) -> dict[str, Any]:
+def describe(
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+) -> dict[str, Any]:
     """config.json's quantization_config, for modules with these schemes and linears that stay float."""
     targets: dict[Scheme, list[str]] = {}
     for module, scheme in schemes.items():

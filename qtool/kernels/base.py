@@ -15,6 +15,7 @@ class Packed(nn.Module):
     data: Tensor
     scales: Tensor | None
     zeros: Tensor | None
+    input_scale: Tensor | None
 
     def __init__(
         self, weight: Weight, data: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
@@ -23,6 +24,7 @@ class Packed(nn.Module):
         self.rows, self.columns = weight.shape
         self.scheme = scheme_of(weight)
         self.bits = weight.scheme.bits if isinstance(weight, QuantizedWeight) else 0
+        self.input_scale = weight.input_scale if isinstance(weight, QuantizedWeight) else None
         self.data, self.scales, self.zeros = data, scales, zeros
 
 
@@ -37,7 +39,7 @@ class Kernel(Protocol):
     def pack(self, weight: Weight) -> Packed: ...
 
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        """x [S, K] W' + bias + residual."""
+        """x [S, K] W' + bias + residual, with x first rounded as the weight's scheme says."""
 
     def rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
         """Rows ids [1, S] of the weight, as [S, K]. A tied embedding shares the head's packing."""
@@ -68,8 +70,10 @@ class Ops(Protocol):
         kv_heads: int,
         window: int,
         eps: float,
+        kv_scales: Tensor | None = None,
     ) -> Tensor:
         """Normalise and rotate q and k, store k and v at consecutive `input_pos`, and attend.
 
         `rope` is [capacity, dim], cosines then sines. A `window` of 0 is no window.
+        With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales.
         """

@@ -15,7 +15,7 @@ CACHE_HEADER = 64  # bytes
 
 
 def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
-    if scheme is not None and scheme.bits not in (4, 8):
+    if scheme is not None and (scheme.bits not in (4, 8) or scheme.type == "fp" or scheme.activations):
         return f"The CPU kernels multiply only int4, int8 and float weights, not {scheme}."
     return native.missing()
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from qtool.kernels.base import Packed
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight, Weight, pack_bits, row_chunks, unpack_bits
+from qtool.weight import QuantizedWeight, Weight, pack_bits, round_activations, row_chunks, unpack_bits
 
 NAME = "reference"
 
@@ -30,6 +30,8 @@ def _read(w: Packed, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    if w.scheme is not None:
+        x = round_activations(x, w.scheme.activations, w.input_scale)
     if w.data.dtype == x.dtype:
         y = F.linear(x, w.data)
     else:
@@ -64,6 +66,23 @@ def _rotate(x: Tensor, table: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
 
 
+def rotated(
+    qkv: Tensor,
+    input_pos: Tensor,
+    rope: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [heads, S, dim], after the norms and the rotation."""
+    q, k, v = qkv.unflatten(-1, (-1, rope.shape[1])).transpose(0, 1).split([heads, kv_heads, kv_heads])
+    if q_norm is not None and k_norm is not None:
+        q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
+    return _rotate(q, rope[input_pos]), _rotate(k, rope[input_pos]), v
+
+
 def attention(
     qkv: Tensor,
     input_pos: Tensor,
@@ -75,11 +94,12 @@ def attention(
     kv_heads: int,
     window: int,
     eps: float,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
-    q, k, v = qkv.unflatten(-1, (-1, rope.shape[1])).transpose(0, 1).split([heads, kv_heads, kv_heads])
-    if q_norm is not None and k_norm is not None:
-        q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
-    q, k = _rotate(q, rope[input_pos]), _rotate(k, rope[input_pos])
+    q, k, v = rotated(qkv, input_pos, rope, q_norm, k_norm, heads, kv_heads, eps)
+    if kv_scales is not None:
+        k = round_activations(k, "fp8-static", kv_scales[:1])
+        v = round_activations(v, "fp8-static", kv_scales[1:])
     start = int(input_pos[0])
     end = start + len(input_pos)
     cache[0, :, start:end], cache[1, :, start:end] = k, v

@@ -35,6 +35,8 @@ TILES = (Tile(16, 32, 128, 4, 3), Tile(64, 64, 64, 4, 3), Tile(128, 64, 32, 8, 3
 def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
     if scheme is None or scheme.bits != 4:
         return f"The Triton kernel multiplies only int4 weights, not {scheme or 'float'}."
+    if scheme.activations:
+        return f"The Triton kernel does not round activations, which {scheme} asks for."
     group = scheme.group(columns)
     if group % WORD and group != columns:
         return f"The Triton kernel needs a group size that is a multiple of {WORD}, not {group}."

@@ -6,10 +6,10 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from qtool.kernels import Backend
+from qtool.kernels import Backend, reference
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import BranchLayout, InputGroup
-from qtool.weight import QuantizedWeight, Weight, dense, stack
+from qtool.weight import Weight, dense, stack
 
 Weights = Mapping[str, Weight]
 
@@ -51,7 +51,10 @@ def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Modu
 
     def storage(module: str) -> object:
         weight = read[module]
-        return (weight.scheme, weight.scales.dtype) if isinstance(weight, QuantizedWeight) else weight.dtype
+        if isinstance(weight, Tensor):
+            return weight.dtype
+        input_scale = None if weight.input_scale is None else float(weight.input_scale)
+        return weight.scheme, weight.scales.dtype, input_scale
 
     def fuse(modules: Sequence[str]) -> Matrix:
         bias = stack([weights[f"{module}.bias"] for module in modules]) if group.bias else None
@@ -70,6 +73,12 @@ class Norm(nn.Module):
         return self.ops.rms_norm(x, self.weight, self.eps)
 
 
+def kv_scale_names(layout: BranchLayout) -> tuple[str, str]:
+    """Where an attention branch's FP8 cache keeps its scales."""
+    module = next(iter(layout.outward.rows)).rpartition(".")[0]
+    return f"{module}.k_scale", f"{module}.v_scale"
+
+
 class Attention(nn.Module):
     def __init__(
         self, c: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
@@ -79,10 +88,20 @@ class Attention(nn.Module):
         self.settings = (c.heads, c.kv_heads, layout.window, c.eps)
         norms = [_vector(weights[f"{name}.weight"], backend) for name in layout.head_norms]
         self.q_norm, self.k_norm = norms if norms else (None, None)
+        scales = [dense(weights[name]).flatten() for name in kv_scale_names(layout) if name in weights]
+        self.kv_scales = torch.cat(scales).to(backend.device) if scales else None
         self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, backend.dtype, backend.device)
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        return self.ops.attention(qkv, input_pos, rope, self.cache, self.q_norm, self.k_norm, *self.settings)
+        norms = self.q_norm, self.k_norm
+        if self.kv_scales is None:
+            return self.ops.attention(qkv, input_pos, rope, self.cache, *norms, *self.settings)
+        return self.ops.attention(qkv, input_pos, rope, self.cache, *norms, *self.settings, self.kv_scales)
+
+    def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        """What the cache is given, before any rounding: each [kv_heads, S, dim]."""
+        heads, kv_heads, _, eps = self.settings
+        return reference.rotated(qkv, input_pos, rope, self.q_norm, self.k_norm, heads, kv_heads, eps)[1:]
 
 
 class SwiGLU(nn.Module):
