@@ -1,89 +1,216 @@
-"""Documents from text and JSONL files, told apart by content and read as a stream."""
+"""Documents from text, JSONL and Parquet files, told apart by content and read as a stream."""
 
 import datetime
 import json
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, missing_extra
 from qtool.text import read_lines
 from qtool.tokenizers import Tokenizer
 
+
+@dataclass(frozen=True)
+class Tokens:
+    """A sequence that is tokenized already, with its BOS if it has one."""
+
+    ids: list[int]
+    place: str
+
+
 Conversation = list[dict[str, Any]]
-Document = str | Conversation
+Document = str | Conversation | Tokens
 
 _TODAY = datetime.date(2025, 1, 1)  # some chat templates write the date, which must not change the result
-_ROW = 'Write each line as {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}.'
+_KEYS = ("messages", "text", "conversations", "input_ids")
+_ROW = (
+    'Write each row as {"text": "..."}, {"messages": [{"role": "user", "content": "..."}]} '
+    'or {"input_ids": [1, 2]}.'
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+_LONGEST_ROW = 2**25  # characters; a JSON row is parsed whole
+_BATCH = 64  # Parquet rows
 
 
-def read_documents(path: Path, size: int | None = None) -> Iterator[Document]:
-    """A JSONL file's rows, or a text file. With `size`, text comes in parts of about that many characters."""
-    lines = read_lines(path)
-    head = []
-    for line in lines:
-        head.append(line)
-        if line.strip():
-            break
-    everything = chain(head, lines)
-    if not _holds_rows(path, "".join(head)):
-        yield from _parts(everything, size)
+def read_documents(path: Path, size: int | None = None, joined: bool = False) -> Iterator[Document]:
+    """A file's rows, or its text. With `size`, text comes in parts of about that many characters.
+
+    `joined` is for rows that are the lines of one running text.
+    """
+    if _is_parquet(path):
+        rows = _parquet_rows(path)
+    else:
+        fragments, most = read_lines(path, size), _LONGEST_ROW if size else None
+        head = _first_line(fragments, most)
+        if not _holds_rows(path, "".join(head)):
+            yield from _parts(chain(head, fragments), size)
+            return
+        rows = _json_rows(chain(head, fragments), path, most)
+    if joined:
+        yield from _parts((row or " \n" for row in rows if isinstance(row, str)), size)
         return
-    for number, line in enumerate(everything, 1):
-        if line.strip():
-            row = _row(line, f"Line {number} of {path}")
-            yield from _parts(row.splitlines(keepends=True), size) if isinstance(row, str) else [row]
+    for row in rows:
+        yield from _parts(row.splitlines(keepends=True), size) if isinstance(row, str) else [row]
 
 
 def encode(document: Document, tokenizer: Tokenizer) -> list[int]:
-    """A document's ids, without the prefix that starts every sequence."""
+    """A document's ids, without the prefix that starts every sequence. Given ids stay as they are."""
     if isinstance(document, str):
         return tokenizer.encode(document, bos=False)
+    if isinstance(document, Tokens):
+        if (highest := max(document.ids)) >= tokenizer.vocab_size:
+            raise InputError(
+                f"{document.place} has the id {highest}, but the tokenizer has {tokenizer.vocab_size} "
+                "tokens. Make the ids with this model's tokenizer."
+            )
+        return document.ids
     if not tokenizer.has_chat_template:
         return tokenizer.encode("\n\n".join(str(turn.get("content") or "") for turn in document), bos=False)
     ids = tokenizer.encode_chat(document, add_generation_prompt=False, today=_TODAY)
     return ids[1:] if ids[:1] == tokenizer.prefix else ids
 
 
+def prefix(document: Document, tokenizer: Tokenizer) -> list[int]:
+    """What goes before each sequence that is cut from the document."""
+    return [] if isinstance(document, Tokens) else tokenizer.prefix
+
+
+def _is_parquet(path: Path) -> bool:
+    try:
+        if not path.is_file():  # a pipe can be read only once
+            return False
+        with path.open("rb") as stream:
+            return stream.read(5) == b"PAR1\x15"  # the mark, then the first field of a header
+    except OSError:
+        return False
+
+
+def _parquet_rows(path: Path) -> Iterator[Document]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra(f"Reading the Parquet file {path}", "pyarrow", "parquet") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            names = file.schema_arrow.names
+            if not set(names) & set(_KEYS):
+                raise InputError(
+                    f"{path} has the columns {names}, and neither text nor messages. "
+                    "Rename the one to use to text."
+                )
+            columns = [name for name in names if name in (*_KEYS, "attention_mask")]
+            numbers = count(1)
+            for group in range(file.num_row_groups):  # one reader for all would keep what it has read
+                for batch in file.iter_batches(_BATCH, [group], columns, use_threads=False):
+                    for row in batch.to_pylist():
+                        yield _document(row, f"Row {next(numbers)} of {path}")
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise InputError(f"{path} is a damaged Parquet file ({cause}). Write or download it again.") from None
+
+
+def _first_line(fragments: Iterator[str], most: int | None) -> list[str]:
+    """Up to the first fragment that is not blank, and to the end of its line if that may be JSON."""
+    head, length = [], 0
+    for fragment in fragments:
+        head.append(fragment)
+        if not length and fragment.isspace():
+            continue
+        if not length and not fragment.lstrip().startswith("{"):
+            break
+        length += len(fragment)
+        if fragment.endswith("\n") or (most and length > most):
+            break
+    return head
+
+
 def _holds_rows(path: Path, first: str) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         return True
     try:
         row = json.loads(first)
     except (ValueError, RecursionError):
-        return False
-    return isinstance(row, dict) and ("text" in row or "messages" in row)
+        return len(first) > _LONGEST_ROW and first.lstrip().startswith('{"')
+    return isinstance(row, dict) and any(key in row for key in _KEYS)
 
 
-def _row(line: str, place: str) -> Document:
+def _json_rows(fragments: Iterable[str], path: Path, most: int | None) -> Iterator[Document]:
+    held: list[str] = []
+    number, length = 1, 0
+    for fragment in chain(fragments, ["\n"]):
+        held.append(fragment)
+        length += len(fragment)
+        if most and length > most:
+            raise InputError(
+                f"Line {number} of {path} is longer than {most:,} characters, and a row is read whole. "
+                "Split it into rows, one a line, or save the text as a plain file."
+            )
+        if fragment.endswith("\n"):
+            if (line := "".join(held)).strip():
+                yield _parse(line, f"Line {number} of {path}")
+            held, number, length = [], number + 1, 0
+
+
+def _parse(line: str, place: str) -> Document:
     try:
         row = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', 'too deep')}). {_ROW}") from None
+    return _document(row, place)
+
+
+def _document(row: object, place: str) -> Document:
     match row:
-        case {"messages": [_, *_] as messages}:
-            if all(isinstance(message, dict) and "role" in message for message in messages):
-                return list(messages)
-            raise InputError(f"{place} has a message without a role. {_ROW}")
+        case {"messages": [_, *_] as turns}:
+            return [_message(turn, place) for turn in turns]
         case {"text": str(text)}:
             return text.replace("\r\n", "\n")
-        case {"text": None} | {"messages": []}:
+        case {"conversations": [_, *_] as turns}:
+            return [_message(turn, place) for turn in turns]
+        case {"input_ids": [_, *_] as ids, **rest}:
+            return _tokens(list(ids), rest.get("attention_mask"), place)
+        case dict() if any(row[key] in (None, []) for key in _KEYS if key in row):
             return ""
+        case dict() if key := next((key for key in _KEYS if key in row), None):
+            raise InputError(f"{place} has {key} of the wrong type, {type(row[key]).__name__}. {_ROW}")
         case dict():
             raise InputError(f"{place} has the keys {list(row)}, and neither text nor messages. {_ROW}")
     raise InputError(f"{place} is not a JSON object. {_ROW}")
 
 
+def _message(turn: object, place: str) -> dict[str, Any]:
+    match turn:
+        case dict() if "role" in turn:
+            return turn
+        case {"from": str(speaker), "value": content}:
+            return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
+    raise InputError(f"{place} has a message without a role. {_ROW}")
+
+
+def _tokens(ids: list[Any], mask: object, place: str) -> Document:
+    for token in ids:
+        if type(token) is not int or token < 0:
+            raise InputError(f"{place} has {token!r:.40} in input_ids. Give one list of integers from 0 up.")
+    if mask is not None:
+        if not isinstance(mask, list) or len(mask) != len(ids):
+            raise InputError(f"{place} has an attention_mask unlike its input_ids. Give both one length.")
+        ids = [token for token, kept in zip(ids, mask, strict=True) if kept]
+    return Tokens(ids, place) if ids else ""
+
+
 def _parts(lines: Iterable[str], size: int | None) -> Iterator[str]:
     held: list[str] = []
-    count = 0
+    length = 0
     for line in lines:
         for piece in [line[at : at + size] for at in range(0, len(line), size)] if size else [line]:
             held.append(piece)
-            count += len(piece)
-            if size and count >= size:
+            length += len(piece)
+            if size and length >= size:
                 yield "".join(held)
-                held, count = [], 0
+                held, length = [], 0
     if (rest := "".join(held)).strip():
         yield rest

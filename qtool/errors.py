@@ -28,6 +28,12 @@ class CheckError(QtoolError):
     exit_code = 4
 
 
+def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:
+    return UnavailableError(
+        f"{purpose} needs {package}, which is not installed. Run: pip install 'qtool[{extra}]'"
+    )
+
+
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
     near = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)

@@ -1,8 +1,10 @@
 """Reading text and JSON files as people really save them."""
 
 import codecs
+import gzip
 import io
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _REMEDY = "Save it as UTF-8 text."
+_GZIP = b"\x1f\x8b"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
@@ -67,16 +70,20 @@ def read_text(path: Path) -> str:
     return decode_text(read_bytes(path), path)
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Like read_text, a line at a time, for files that need not fit in memory."""
+def read_lines(path: Path, size: int | None = None) -> Iterator[str]:
+    """Like read_text, a line at a time, and through gzip. A line longer than `size` comes in fragments."""
     try:
-        with path.open("rb") as stream:
+        with path.open("rb") as file:
+            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
             head = stream.peek(4096)
             refuse_lfs_pointer(head, path)
-            for line in io.TextIOWrapper(stream, _encoding(head)):
+            text = io.TextIOWrapper(stream, _encoding(head))
+            while line := text.readline(size or -1):
                 if "\0" in line:
                     raise InputError(f"{path} is a binary file, not text. {_REMEDY}")
                 yield line.removeprefix("\ufeff")  # files joined by cat keep their marks
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path} is a damaged gzip file. Compress or download it again.") from None
     except OSError as error:
         raise _unreadable(path, error) from None
     except UnicodeError:

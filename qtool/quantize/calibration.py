@@ -1,4 +1,4 @@
-"""Choosing calibration tokens: an equal share from each file, spread over the whole of it."""
+"""Choosing calibration tokens: an equal share from each source, spread over the whole of it."""
 
 import hashlib
 import heapq
@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qtool.documents import Document, encode, read_documents
+from qtool.documents import Document, Tokens, encode, prefix, read_documents
 from qtool.errors import InputError
+from qtool.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
 
 CORPUS = Path(__file__).parent / "corpus"
@@ -23,7 +24,7 @@ _CHARACTERS = 16  # a token's, at the very most, on average over a file
 @dataclass(frozen=True)
 class Calibration:
     sequences: list[list[int]]
-    files: list[str]  # empty for the shipped corpus
+    files: list[str]  # and Hub data sets; empty for the shipped corpus
     seed: int
 
     @property
@@ -40,18 +41,29 @@ class Calibration:
         }
 
 
-def choose(files: Sequence[Path], tokenizer: Tokenizer, limit: int, length: int, seed: int) -> Calibration:
-    """Up to limit x length tokens. Long rows are cut to `length`; short ones count for what they hold."""
+def choose(
+    files: Sequence[Path],
+    tokenizer: Tokenizer,
+    limit: int,
+    length: int,
+    seed: int,
+    tasks: Sequence[str] = (),
+    token: str | None = None,
+    progress: Progress = silent,
+) -> Calibration:
+    """Up to limit x length tokens. Long rows are cut to `length`; short ones count for what they hold.
+
+    `tasks` names Hub data sets, and `token` is the Hub's.
+    """
     rng = random.Random(seed)
     left = limit * length
-    queues = []
-    for path in files or sorted(CORPUS.glob("*.jsonl")):
-        documents = _sample(read_documents(path, length * _CHARACTERS), left * _CHARACTERS, rng)
-        pieces = [piece for document in documents for piece in _pieces(document, tokenizer, length)]
-        if not pieces:
-            raise InputError(f"{path} holds no text to calibrate on. Give a file that does.")
-        rng.shuffle(pieces)
-        queues.append(pieces)
+    part, enough = length * _CHARACTERS, left * _CHARACTERS
+    paths = files if files or tasks else sorted(CORPUS.glob("*.jsonl"))
+    sources = [(str(path), read_documents(path, part)) for path in paths]
+    sources += [(task, _read_task(task, token, progress, part, enough)) for task in tasks]
+    queues = [
+        _queue(name, _sample(each, enough, rng), tokenizer, length, left, rng) for name, each in sources
+    ]
     sequences = []
     taken = [0] * len(queues)
     while left and (open_queues := [index for index, queue in enumerate(queues) if queue]):
@@ -59,22 +71,57 @@ def choose(files: Sequence[Path], tokenizer: Tokenizer, limit: int, length: int,
         sequences.append(queues[index].pop()[:left])
         taken[index] += len(sequences[-1])
         left -= len(sequences[-1])
-    return Calibration(sequences, [path.name for path in files], seed)
+    return Calibration(sequences, [*(path.name for path in files), *tasks], seed)
 
 
-def _sample(documents: Iterator[Document], characters: int, rng: random.Random) -> list[Document]:
-    """A uniform sample of about this size, in memory that does not grow with the file."""
+def _read_task(
+    task: str, token: str | None, progress: Progress, part: int, enough: int
+) -> Iterator[Document]:
+    """The documents of a data set's first files. The next file is fetched only while they are too few."""
+    from qtool.hub.datasets import Dataset
+
+    dataset = Dataset(task)
+    for path in dataset.train_files(token, progress):
+        for document in read_documents(path, part, dataset.rows_are_lines):
+            enough -= _size(document)
+            yield document
+        if enough <= 0:
+            return
+
+
+def _size(document: Document) -> int:
+    return len(document.ids) * _CHARACTERS if isinstance(document, Tokens) else len(str(document))
+
+
+def _sample(documents: Iterator[Document], characters: int, rng: random.Random) -> dict[int, Document]:
+    """A uniform sample of about this size, by place in the file, in memory that does not grow with it."""
     heap: list[tuple[float, int, int, Document]] = []
     held = 0
     for index, document in enumerate(documents):
-        size = len(str(document))
+        size = _size(document)
         heapq.heappush(heap, (rng.random(), index, size, document))
         held += size
         while held - heap[0][2] >= characters:
             held -= heapq.heappop(heap)[2]
-    return [document for *_, document in sorted(heap)]
+    return {index: document for _, index, _, document in sorted(heap)}
+
+
+def _queue(
+    name: str, sample: dict[int, Document], tokenizer: Tokenizer, length: int, budget: int, rng: random.Random
+) -> list[list[int]]:
+    """A source's sequences, to be taken from the end. Given ids that all fit keep their order."""
+    given = all(isinstance(document, Tokens) for document in sample.values())
+    order = sorted(sample) if given else sample
+    pieces = [piece for index in order for piece in _pieces(sample[index], tokenizer, length)]
+    if not pieces:
+        raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
+    if given and sum(map(len, pieces)) <= budget:
+        return pieces[::-1]
+    rng.shuffle(pieces)
+    return pieces
 
 
 def _pieces(document: Document, tokenizer: Tokenizer, length: int) -> list[list[int]]:
-    ids, step = encode(document, tokenizer), max(1, length - len(tokenizer.prefix))
-    return [(tokenizer.prefix + ids[start : start + step])[-length:] for start in range(0, len(ids), step)]
+    ids, first = encode(document, tokenizer), prefix(document, tokenizer)
+    step = max(1, length - len(first))
+    return [(first + ids[start : start + step])[-length:] for start in range(0, len(ids), step)]
