@@ -176,3 +176,50 @@ def test_labels(text, label):
 @pytest.mark.parametrize("name", presets())
 def test_presets_fit_a_real_model(name):
     assert len(plan(name, hidden=576, inner=1536).recipes) >= 36
+
+
+@pytest.mark.parametrize(
+    ("text", "label", "calibrated"),
+    [
+        ("{linear:int2:{}}", "int2-g128", False),
+        ("{linear:int3-gptq:{bitwidth:3}}", "int3-gptq-g128", True),
+        ("{linear:int4-awq:{}}", "int4-awq-g128-asym", True),
+        ("{linear:int8-awq:{symmetric:true}}", "int8-awq-channel", True),
+        ("{linear:hqq:{}}", "int4-hqq-g128-asym", False),
+        ("{linear:a8w4dq:{}}", "int4-g128-act-int8-asym", False),
+        ("{linear:a8w4dq:{method:gptq,percdamp:0.2}}", "int4-gptq-g128-act-int8-asym", True),
+        ("{linear:a8w4dq:{method:awq,calibration_limit:2}}", "int4-awq-g128-act-int8-asym", True),
+        ("fp8", "fp8-channel-act-fp8", False),
+        ("{linear:fp8:{activations:static,groupsize:null}}", "fp8-channel-act-fp8-static", True),
+        ("{linear:int8-sq:{node_type:*}}", "int8-smoothquant-channel-act-int8", True),
+        ("{linear:w4a8-awq:{}}", "int4-awq-g128-act-fp8", True),
+        ("{linear:w4a8-awq:{activations:static}}", "int4-awq-g128-act-fp8-static", True),
+        ("{linear:int8:{},kv_cache:{dtype:fp8}}", "int8-channel-kv-fp8", True),
+        ("{linear:int8:{},kv_cache:null}", "int8-channel", False),
+    ],
+)
+def test_every_kind_of_key(text, label, calibrated):
+    assert (plan(text).label, plan(text).calibrated) == (label, calibrated)
+
+
+def test_other_options_reach_the_recipe():
+    assert plan("{linear:int8-sq:{alpha:0.8}}").recipes[Q].alpha == 0.8
+    assert plan("{linear:a8w4dq:{method:gptq,blocksize:7}}").recipes[Q].blocksize == 7
+
+
+def test_the_cache_can_stand_alone():
+    result = plan("{kv_cache:{dtype:fp8,calibration_limit:3,calibration_tasks:[wikitext]}}")
+    assert (result.recipes, result.kv_cache, result.calibrated, result.label) == ({}, True, True, "kv-fp8")
+    assert (result.calibration_limit, result.calibration_tasks) == (3, ("wikitext",))
+
+
+def test_the_embedding_has_no_activations():
+    assert "round the activations of" in refusal("{overrides:[{match:*,use:{linear:fp8:{}}}]}")
+    assert plan("{overrides:[{match:*,use:{linear:hqq:{}}}]}").recipes[EMBEDDING].method == "hqq"
+
+
+def test_an_automatic_plan_needs_no_weights():
+    result = plan("{linear:auto:{bits:4.25,method:rtn,calibration_limit:3},head:{}}", hidden=7)
+    assert (result.automatic, result.calibrated, result.calibration_limit) == (True, True, 3)
+    assert (list(result.recipes), result.recipes[HEAD]) == (list(shapes())[1:], INT8)
+    assert "no layer to choose for" in refusal("{linear:auto:{bits:4},overrides:[{match:model.*,use:null}]}")

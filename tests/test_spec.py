@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from qtool.errors import InputError
 from qtool.spec import Scheme, json_schema, load_spec, parse_device, parse_dtype, presets
-from qtool.spec.keys import ALIASES, KEYS, NOT_BUILT
+from qtool.spec.keys import ALIASES, KEYS
 from qtool.spec.syntax import parse_relaxed
 
 CLEAN = '{"linear:int4-gptq": {"groupsize": 32}}'
@@ -152,6 +152,7 @@ def test_per_channel_spellings(size):
         ("symmetric", "no"),
         ("calibration_limit", 0),
         ("calibration_seq_length", -5),
+        *[("calibration_tasks", value) for value in ("wikitext", [""], [1], ["a", "a"])],
         ("bitwidth", 5),
         ("node_type", "head"),
     ],
@@ -180,14 +181,36 @@ def test_bad_values_are_refused_by_name(option, value):
         ("{linear:int8-gptq:{bitwidth:4}}", "use 'linear:int4-gptq'"),
         ("{linear:gptq:{percdamp:NaN}}", "'percdamp'"),
         ("{linear:gptq:{percdamp:1e999}}", "'percdamp'"),
-        ("{linear:gptq:{calibration_tasks:[wikitext]}}", "'calibration_tasks' is not built yet"),
+        ("{linear:hqq:{bitwidth:8}}", "contradicts 'linear:hqq'. Remove it."),
+        ("{embedding:{bitwidth:3}}", "It must be 4 or 8"),
+        ("{linear:fp8:{groupsize:32}}", "FP8 weights have one scale a row"),
+        ("{linear:fp8:{symmetric:false}}", "no zero point"),
+        ("{linear:a8w4dq:{symmetric:false}}", "no zero point"),
+        ("{linear:fp8:{calibration_limit:4}}", 'or add "activations": "static"'),
+        ("{linear:a8w4dq:{calibration_limit:4}}", "'calibration_limit' has no effect in 'linear:a8w4dq'"),
+        ("{linear:a8w4dq:{method:awq,percdamp:0.1}}", 'or add "method": "gptq".'),
+        ("{linear:auto:{bits:4,method:rtn,actorder:true}}", "'actorder' has no effect"),
+        ("{linear:hqq:{calibration_limit:4}}", "Unknown key 'calibration_limit'"),
+        ("{linear:int8-sq:{alpha:1.5}}", "from 0 to 1"),
+        ("{kv_cache:{dtype:int8}}", 'It must be "fp8"'),
+        ("{linear:auto:{}}", "exactly one budget"),
+        ("{linear:auto:{bits:4,size:1GB}}", "exactly one budget"),
+        ("{linear:auto:{bits:1e999}}", "a positive number"),
+        ("{linear:auto:{size:5G}}", 'such as "5GiB"'),
+        ("{linear:auto:{size:0}}", 'such as "5GiB"'),
+        ("{linear:auto:{bits:4},linear:int4:{}}", "both apply to the blocks"),
+        ("linear:auto", '{"linear:auto": {"bits": 4.25}}'),
+        (
+            "{linear:gptq:{calibration_tasks:[a]},kv_cache:{calibration_tasks:[b]}}",
+            """'calibration_tasks' is given as ["a"] and ["b"]""",
+        ),
         ('{"linear:int4": null}', "Expected an object for 'linear:int4'"),
         ("{precision:bf16}", '{"dtype": "bfloat16"}'),
         ("{executor:{}}", "'accelerator' in 'executor' is missing"),
         ("{overrides:{}}", "'overrides' must be a list"),
         ("{overrides:[{match:x}]}", "'use' in overrides[0] is missing"),
         ("{overrides:[{match:x,use:{}}]}", "It must be one key"),
-        ("{overrides:[{match:x,use:{linear:hqq:{}}}]}", "'linear:hqq' is not built yet"),
+        ("{overrides:[{match:x,use:{kv_cache:{}}}]}", "Move it to the top"),
         ("{overrides:[{match:x,use:{linear:int4:{node_type:*}}}]}", "'node_type' has no meaning"),
         (
             "{linear:gptq:{calibration_limit:8},overrides:[{match:x,use:{linear:gptq:{calibration_limit:4}}}]}",
@@ -207,10 +230,11 @@ def test_refusals_give_the_cause(text, expected):
     assert expected in refusal(text)
 
 
-@pytest.mark.parametrize("key", NOT_BUILT)
-def test_reserved_keys_name_one_that_works(key):
-    working = re.search(r"not built yet.*'(.+)'", refusal(json.dumps({key: {}})))[1]
-    assert load_spec(json.dumps({working: {}})).quantizes
+@pytest.mark.parametrize(
+    ("size", "count"), [("5GiB", 5 << 30), ("1.1 gb", 1_100_000_000), ("3KiB", 3072), ("70B", 70), (9, 9)]
+)
+def test_sizes(size, count):
+    assert load_spec(json.dumps({"linear:auto": {"size": size}})).auto.size_bytes == count
 
 
 def test_a_spec_need_not_quantize():
@@ -238,7 +262,8 @@ def test_devices():
 
 def test_the_schema_describes_every_key():
     schema = json.loads(json.dumps(json_schema()))
-    assert set(schema["properties"]) == {*KEYS, *ALIASES, "overrides", "precision", "executor"}
+    others = {"linear:auto", "kv_cache", "overrides", "precision", "executor"}
+    assert set(schema["properties"]) == {*KEYS, *ALIASES, *others}
     assert set(re.findall(r"#/\$defs/(\w+)", json.dumps(schema))) == set(schema["$defs"])
     gptq = schema["$defs"][schema["properties"]["linear:gptq"]["$ref"].split("/")[-1]]
     assert gptq["properties"]["percdamp"]["default"] == 0.01

@@ -10,9 +10,9 @@ from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.spec import QuantSpec, Scheme
-from qtool.spec.keys import Method
-from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP
-from qtool.spec.rule import Rule
+from qtool.spec.keys import AUTO, KEYS, Method
+from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
+from qtool.spec.rule import Rule, parse_rule
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -24,17 +24,18 @@ Shapes = Mapping[str, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one module is quantized. The fields after `method` are GPTQ's."""
+    """How one module is quantized. `alpha` is SmoothQuant's, and the three before it are GPTQ's."""
 
     scheme: Scheme
     method: Method = "rtn"
     percdamp: float = 0.01
     blocksize: int = 128
     actorder: bool = True
+    alpha: float = 0.5
 
     @property
     def calibrated(self) -> bool:
-        return self.method != "rtn"
+        return self.method in ("gptq", "awq", "smoothquant") or self.scheme.static
 
     def __str__(self) -> str:
         return str(self.scheme).replace("-", "-" if self.method == "rtn" else f"-{self.method}-", 1)
@@ -47,15 +48,18 @@ class Plan:
     calibration_seq_length: int | None
     spec: dict[str, Any]  # JSON data with every default filled in, which gives these recipes again
     label: str  # safe in a file name
+    calibration_tasks: tuple[str, ...] = ()
+    kv_cache: bool = False  # whether the cache gets FP8 scales
+    automatic: bool = False  # whether linear:auto has yet to choose; its layers hold a placeholder
 
     @property
     def calibrated(self) -> bool:
-        return any(recipe.calibrated for recipe in self.recipes.values())
+        return self.kv_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
 def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
     """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
-    owners = _owners(spec, shapes)
+    owners = module_owners(spec, shapes)
 
     def resolve(rule: Rule | None, owner: str | int) -> Rule | None:
         widths = {name: shapes[name][1] for name in shapes if owners[name] == owner}
@@ -64,30 +68,45 @@ def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
 
     rules = {key: resolve(rule, key) for key, rule in spec.rules.items()}
     overrides = tuple(replace(item, use=resolve(item.use, i)) for i, item in enumerate(spec.overrides))
+    if spec.auto and AUTO not in owners.values():
+        raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
+    keys = rules | ({AUTO: auto_rule(spec.auto, Scheme(bits=4, groupsize=None))} if spec.auto else {})
     recipes = {}
     for name, owner in owners.items():
-        if rule := overrides[owner].use if isinstance(owner, int) else rules.get(owner):
+        if rule := overrides[owner].use if isinstance(owner, int) else keys.get(owner):
             recipes[name] = _recipe(rule)
-    if not recipes:
+    if not recipes and not spec.kv_cache:
         raise InputError(
             'The spec quantizes nothing. Give it a key such as {"linear:int4": {}}, '
             "and leave some modules that no null override matches."
         )
-    if EMBEDDING in recipes and recipes[EMBEDDING].calibrated:
+    if (embedding := recipes.get(EMBEDDING)) and (embedding.calibrated or embedding.scheme.activations):
+        wish = "calibrate" if embedding.calibrated else "round the activations of"
         raise InputError(
-            f"overrides[{owners[EMBEDDING]}] asks to calibrate {EMBEDDING}, but an embedding has no "
-            "inputs to calibrate on. Narrow its glob, and quantize the embedding with the 'embedding' key."
+            f"overrides[{owners[EMBEDDING]}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
+            "token ids. Narrow its glob, and quantize the embedding with the 'embedding' key."
         )
+    label = "auto" if spec.auto else _label(recipes, shapes) if recipes else ""
     return Plan(
         recipes=recipes,
         calibration_limit=spec.calibration("calibration_limit"),
         calibration_seq_length=spec.calibration("calibration_seq_length"),
         spec=spec.model_copy(update={"rules": rules, "overrides": overrides}).data(),
-        label=_label(recipes, shapes),
+        label=f"{label}-kv-fp8".lstrip("-") if spec.kv_cache else label,
+        calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
+        kv_cache=spec.kv_cache is not None,
+        automatic=spec.auto is not None,
     )
 
 
-def _owners(spec: QuantSpec, names: Collection[str]) -> dict[str, str | int]:
+def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
+    """The ordinary key that gives a layer this scheme by the method that linear:auto was asked for."""
+    key = f"linear:int{scheme.bits}" + ("-gptq" if auto.method == "gptq" else "")
+    options = {name: value for name, value in auto.data().items() if name in KEYS[key].options.model_fields}
+    return parse_rule(key, options | {"groupsize": scheme.groupsize, "symmetric": scheme.symmetric}, key)
+
+
+def module_owners(spec: QuantSpec, names: Collection[str]) -> dict[str, str | int]:
     """What governs each module: a key, an override's index, or "" for nothing."""
     keys = spec.owners()
     owners: dict[str, str | int] = {name: keys.get(_PARTS.get(name, "blocks"), "") for name in names}
@@ -135,7 +154,7 @@ def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
 
 
 def _recipe(rule: Rule) -> Recipe:
-    settings = rule.options.model_dump(include=set(Recipe.__dataclass_fields__))
+    settings = rule.options.model_dump(include=set(Recipe.__dataclass_fields__) - {"method"})
     return Recipe(rule.scheme, rule.method, **settings)
 
 

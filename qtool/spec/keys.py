@@ -1,44 +1,37 @@
-"""The table of quantizing keys. A new one is a line in KEYS, and leaves NOT_BUILT."""
+"""The table of quantizing keys. A new one is a line in KEYS."""
 
 from typing import Literal, NamedTuple
 
-from qtool.spec.options import Gptq, Grid, Linear
+from qtool.spec.options import A8w4dq, Awq, Fp8, Gptq, Grid, Hqq, Linear, SmoothQuant, Table, W4a8
+from qtool.spec.scheme import Activations
 
-Method = Literal["rtn", "gptq"]
+Method = Literal["rtn", "gptq", "awq", "hqq", "smoothquant"]
+BITS = (2, 3, 4, 8)
 
 
 class Key(NamedTuple):
-    method: Method
+    method: Method  # unless the options have a `method`
     bits: int  # fixed for a linear key; for the others, the default of `bitwidth`
     options: type[Grid]
+    activations: Activations | None = None
+    number: Literal["int", "fp"] = "int"
 
 
 KEYS = {
-    "linear:int4": Key("rtn", 4, Linear),
-    "linear:int8": Key("rtn", 8, Linear),
-    "linear:int4-gptq": Key("gptq", 4, Gptq),
-    "linear:int8-gptq": Key("gptq", 8, Gptq),
-    "embedding": Key("rtn", 8, Grid),
-    "head": Key("rtn", 8, Grid),
+    **{f"linear:int{bits}": Key("rtn", bits, Linear) for bits in BITS},
+    **{f"linear:int{bits}-gptq": Key("gptq", bits, Gptq) for bits in BITS},
+    **{f"linear:int{bits}-awq": Key("awq", bits, Awq) for bits in BITS},
+    "linear:hqq": Key("hqq", 4, Hqq),
+    "linear:a8w4dq": Key("rtn", 4, A8w4dq, "int8-asym"),
+    "linear:fp8": Key("rtn", 8, Fp8, "fp8", "fp"),
+    "linear:int8-sq": Key("smoothquant", 8, SmoothQuant, "int8"),
+    "linear:w4a8-awq": Key("awq", 4, W4a8, "fp8"),
+    "embedding": Key("rtn", 8, Table),
+    "head": Key("rtn", 8, Table),
 }
 
 ALIASES = {"linear:gptq": "linear:int4-gptq"}
 
-# Reserved names, each with the nearest key that works.
-NOT_BUILT = {
-    "linear:int2": "linear:int4",
-    "linear:int3": "linear:int4",
-    "linear:int2-gptq": "linear:int4-gptq",
-    "linear:int3-gptq": "linear:int4-gptq",
-    "linear:int2-awq": "linear:int4-gptq",
-    "linear:int3-awq": "linear:int4-gptq",
-    "linear:int4-awq": "linear:int4-gptq",
-    "linear:int8-awq": "linear:int8-gptq",
-    "linear:hqq": "linear:int4",
-    "linear:a8w4dq": "linear:int4",
-    "linear:fp8": "linear:int8",
-    "linear:int8-sq": "linear:int8",
-    "linear:w4a8-awq": "linear:int4-gptq",
-    "linear:auto": "linear:int4-gptq",
-    "kv_cache": "linear:int8",
-}
+# These name no single scheme, so an override cannot use them.
+AUTO = "linear:auto"
+KV_CACHE = "kv_cache"

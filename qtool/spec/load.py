@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError, suggestion
-from qtool.spec.keys import ALIASES, KEYS, NOT_BUILT
+from qtool.spec.fields import show
+from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
 from qtool.spec.quantspec import QuantSpec, parse_spec
-from qtool.spec.rule import canonical_key
 from qtool.spec.syntax import parse_relaxed
 from qtool.text import decode_text, read_json, read_text
 
@@ -29,9 +29,9 @@ def load_spec(argument: str) -> QuantSpec:
     shipped = presets()
     if argument in shipped:
         return parse_spec(shipped[argument])
-    if argument in {*KEYS, *ALIASES, *NOT_BUILT}:
-        key = canonical_key(argument, "the spec")
-        raise InputError(f"'{argument}' is a key, not a whole spec. Write '{{\"{key}\": {{}}}}'.")
+    if argument in {*KEYS, *ALIASES, AUTO, KV_CACHE}:
+        whole = {ALIASES.get(argument, argument): {"bits": 4.25} if argument == AUTO else {}}
+        raise InputError(f"'{argument}' is a key, not a whole spec. Write '{show(whole)}'.")
     raise InputError(
         f"The spec '{argument}' is not JSON, a file or a preset.{suggestion(Path(argument).stem, shipped)} "
         f"The presets are: {', '.join(shipped)}."

@@ -1,63 +1,73 @@
-"""The options of each kind of key. A field's description completes the sentence "It must be ..."."""
+"""The options of each kind of key."""
 
-import json
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+import re
+from decimal import Decimal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, field_validator
+from pydantic import AfterValidator, Field, WithJsonSchema, field_validator
 
-from qtool.errors import InputError, suggestion
+from qtool.spec.fields import Fields
 
 PER_CHANNEL = 0
 SMALLEST_GROUP = 8
 
-_SPELLINGS = {"group_size": "groupsize"}
-_GROUPSIZE_SCHEMA = {"anyOf": [{"type": "integer", "minimum": SMALLEST_GROUP}, {"enum": [0, -1, None]}]}
+_PER_CHANNEL_SCHEMA = {"enum": [0, -1, None]}
+_GROUPSIZE_SCHEMA = {"anyOf": [{"type": "integer", "minimum": SMALLEST_GROUP}, _PER_CHANNEL_SCHEMA]}
+_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b")
 _Ignored = Annotated[Any, Field(exclude=True, description="anything: torchchat's option, without effect")]
 _Count = Annotated[int | None, Field(ge=1, description="an integer from 1 up")]
 _Flag = Annotated[bool, Field(description="true or false")]
+_Scaling = Annotated[Literal["dynamic", "static"], Field(description='"dynamic" or "static"')]
 
 
-def show(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _true(flag: bool) -> bool:
+    if not flag:
+        raise ValueError
+    return flag
 
 
-def unknown_key(name: str, where: str, valid: Iterable[str]) -> InputError:
-    valid = list(valid)
-    return InputError(
-        f"Unknown key '{name}' in {where}.{suggestion(name.lower(), valid)} Valid keys: {', '.join(valid)}."
+_Symmetric = Annotated[
+    bool,
+    AfterValidator(_true),
+    WithJsonSchema({"const": True}),
+    Field(description="true: these weights have no zero point"),
+]
+
+
+def _bytes(size: int | str) -> int:
+    if isinstance(size, int):
+        return size
+    if not (found := _SIZE.fullmatch(size.lower())):
+        raise ValueError
+    power = "kmgt".index(found[2]) + 1 if found[2] else 0
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+class Calibration(Fields):
+    """What every key that reads calibration text takes."""
+
+    calibration_limit: _Count = None
+    calibration_seq_length: _Count = None
+    calibration_tasks: list[str] | None = Field(
+        default=None, description='a list of different names, such as ["wikitext"]'
     )
 
-
-def as_object(value: object, where: str, example: str = "{}") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise InputError(f"Expected an object for {where}, not {show(value)}. Write, for example, {example}.")
-    return value
-
-
-class Fields(BaseModel):
-    """A JSON object whose faults are reported in the user's terms."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
-
+    @field_validator("calibration_tasks")
     @classmethod
-    def parse(cls, value: object, where: str, example: str = "{}") -> Self:
-        data: dict[str, Any] = {}
-        for spelled, item in as_object(value, where, example).items():
-            name = _SPELLINGS.get(spelled, spelled)
-            if name not in cls.model_fields:
-                raise unknown_key(spelled, where, cls.model_fields)
-            if name in data:
-                raise InputError(f"The key '{name}' is given twice in {where}, in two spellings. Keep one.")
-            data[name] = item
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            name = str(error.errors()[0]["loc"][0])
-            fault = f"cannot be {show(data[name])}" if name in data else "is missing"
-            raise InputError(
-                f"'{name}' in {where} {fault}. It must be {cls.model_fields[name].description}."
-            ) from None
+    def _check_tasks(cls, tasks: list[str] | None) -> list[str] | None:
+        if tasks and (len(set(tasks)) < len(tasks) or not all(map(str.strip, tasks))):
+            raise ValueError
+        return tasks or None
+
+
+class GptqSettings(Fields):
+    percdamp: float = Field(default=0.01, ge=0, le=1, description="a number from 0 to 1")
+    blocksize: int = Field(default=128, ge=1, description="an integer from 1 up")
+    actorder: _Flag = True
+
+
+def _gptq_idle(method: str) -> dict[str, str]:
+    return {} if method == "gptq" else dict.fromkeys(GptqSettings.model_fields, '"method": "gptq"')
 
 
 class Grid(Fields):
@@ -67,7 +77,7 @@ class Grid(Fields):
         default=None, description=f"an integer from {SMALLEST_GROUP} up, or 0, -1 or null for per channel"
     )
     symmetric: _Flag = True
-    bitwidth: Literal[4, 8] | None = Field(default=None, description="4 or 8")
+    bitwidth: Literal[2, 3, 4, 8] | None = Field(default=None, description="2, 3, 4 or 8")
     inner_k_tiles: _Ignored = None
     padding_allowed: _Ignored = None
     packed: _Ignored = None
@@ -83,6 +93,12 @@ class Grid(Fields):
         return size
 
 
+class Table(Grid):
+    """The embedding or the head, rounded to the nearest code."""
+
+    bitwidth: Literal[4, 8] | None = Field(default=None, description="4 or 8")
+
+
 class Linear(Grid):
     """Rounding to the nearest code."""
 
@@ -91,26 +107,84 @@ class Linear(Grid):
     )
 
 
-class Calibrated(Linear):
-    """What every method that reads calibration text takes."""
+class Hqq(Linear):
+    """Half-quadratic quantization, which needs no calibration."""
 
-    calibration_limit: _Count = None
-    calibration_seq_length: _Count = None
-    calibration_tasks: list[str] | None = Field(default=None, exclude=True, description="a list of names")
-
-    @field_validator("calibration_tasks")
-    @classmethod
-    def _refuse_tasks(cls, tasks: list[str] | None) -> None:
-        if tasks:
-            raise InputError(
-                "'calibration_tasks' is not built yet. Leave it out to use the built-in corpus, "
-                "or pass your own text with --calibration FILE."
-            )
+    symmetric: _Flag = False
 
 
-class Gptq(Calibrated):
+class Gptq(GptqSettings, Calibration, Linear):
     """GPTQ: rounding that corrects its error on the calibration text."""
 
-    percdamp: float = Field(default=0.01, ge=0, le=1, description="a number from 0 to 1")
-    blocksize: int = Field(default=128, ge=1, description="an integer from 1 up")
-    actorder: _Flag = True
+
+class Awq(Calibration, Linear):
+    """AWQ: rounding after the channels with large inputs have been scaled up."""
+
+    symmetric: _Flag = False
+
+
+class SmoothQuant(Calibration, Linear):
+    """SmoothQuant: int8 weights and activations, with the activations' outliers moved into the weights."""
+
+    alpha: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
+
+
+class A8w4dq(GptqSettings, Calibration, Linear):
+    """int4 weights, and int8 activations with a scale and a zero for each token."""
+
+    symmetric: _Symmetric = True
+    method: Literal["rtn", "gptq", "awq"] = Field(default="rtn", description='"rtn", "gptq" or "awq"')
+
+    def idle(self) -> dict[str, str]:
+        unused = Calibration.model_fields if self.method == "rtn" else ()
+        return _gptq_idle(self.method) | dict.fromkeys(unused, '"method": "gptq" or "awq"')
+
+
+class W4a8(Calibration, Linear):
+    """int4 weights by AWQ, and FP8 activations."""
+
+    activations: _Scaling = "dynamic"
+
+
+class Fp8(Calibration, Linear):
+    """FP8 (E4M3) weights and activations."""
+
+    groupsize: Annotated[int | None, WithJsonSchema(_PER_CHANNEL_SCHEMA)] = Field(
+        default=None, le=0, description="left out, or 0, -1 or null: FP8 weights have one scale a row"
+    )
+    symmetric: _Symmetric = True
+    activations: _Scaling = "dynamic"
+
+    def idle(self) -> dict[str, str]:
+        unused = Calibration.model_fields if self.activations == "dynamic" else ()
+        return dict.fromkeys(unused, '"activations": "static"')
+
+
+class KvCache(Calibration):
+    """Calibrated scales for an FP8 cache of keys and values."""
+
+    dtype: Literal["fp8"] = Field(default="fp8", description='"fp8"')
+
+
+class Auto(GptqSettings, Calibration):
+    """Bits and groups chosen for each layer to meet a budget: either `bits` or `size`."""
+
+    bits: float | None = Field(
+        default=None, gt=0, allow_inf_nan=False, description="a positive number of bits a weight"
+    )
+    size: int | str | None = Field(default=None, description='a size such as "5GiB" or "800MB", or bytes')
+    method: Literal["rtn", "gptq"] = Field(default="gptq", description='"rtn" or "gptq"')
+
+    @field_validator("size")
+    @classmethod
+    def _check_size(cls, size: int | str | None) -> int | str | None:
+        if size is not None and _bytes(size) <= 0:
+            raise ValueError
+        return size
+
+    @property
+    def size_bytes(self) -> int | None:
+        return None if self.size is None else _bytes(self.size)
+
+    def idle(self) -> dict[str, str]:
+        return _gptq_idle(self.method)

@@ -1,13 +1,14 @@
 """QuantSpec: a whole spec, checked as far as it can be without a model."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.errors import InputError
-from qtool.spec.options import Calibrated, Fields, as_object, show
+from qtool.spec.fields import Fields, as_object, show
+from qtool.spec.keys import AUTO, KV_CACHE
+from qtool.spec.options import Auto, Calibration, KvCache
 from qtool.spec.rule import Rule, canonical_key, parse_rule
 from qtool.spec.target import parse_device, parse_dtype
 
@@ -29,17 +30,19 @@ class QuantSpec(BaseModel):
 
     rules: dict[str, Rule | None] = {}
     overrides: tuple[Override, ...] = ()
+    auto: Auto | None = None
+    kv_cache: KvCache | None = None
     dtype: str | None = None
     device: str | None = None
 
     @property
     def quantizes(self) -> bool:
-        """Whether the spec says anything about weights, beyond their precision and device."""
-        return bool(self.rules or self.overrides)
+        """Whether the spec says anything beyond the precision and the device."""
+        return bool(self.rules or self.overrides or self.auto or self.kv_cache)
 
     def owners(self) -> dict[str, str]:
         """The key that governs each of "blocks", "embedding" and "head", where one does."""
-        owners: dict[str, str] = {}
+        owners = {"blocks": AUTO} if self.auto else {}
         for key, rule in self.rules.items():
             for part in [key] if key in _PARTS else _NODE_TYPES[rule.node_type if rule else None]:
                 if part in owners:
@@ -52,33 +55,32 @@ class QuantSpec(BaseModel):
             owners.setdefault("head", "embedding")
         return owners
 
-    def calibration(self, option: str) -> int | None:
+    def calibration(self, option: str) -> Any:
         """A calibration option's value. All keys share one calibration set, so they must agree on it."""
-        values = {getattr(options, option) for options in self._calibrated()} - {None}
+        rules = [*self.rules.values(), *(item.use for item in self.overrides)]
+        keys = [self.auto, self.kv_cache, *(rule.options for rule in rules if rule)]
+        values = {show(value): value for key in keys if (value := getattr(key, option, None))}
         if len(values) > 1:
-            given = " and ".join(map(str, sorted(values)))
+            given = " and ".join(map(show, sorted(values.values())))
             raise InputError(f"'{option}' is given as {given}, but there is one calibration set. Keep one.")
-        return values.pop() if values else None
+        return next(iter(values.values()), None)
 
     def data(self) -> dict[str, Any]:
         """The spec as JSON data that `parse_spec` reads."""
-        data: dict[str, Any] = {}
+        data: dict[str, Any] = {AUTO: self.auto.data()} if self.auto else {}
         for key, rule in self.rules.items():
             data |= rule.data() if rule else {key: None}
         if self.overrides:
             data["overrides"] = [
                 {"match": item.match, "use": item.use.data() if item.use else None} for item in self.overrides
             ]
+        if self.kv_cache:
+            data[KV_CACHE] = self.kv_cache.data()
         if self.dtype:
             data["precision"] = {"dtype": self.dtype}
         if self.device:
             data["executor"] = {"accelerator": self.device}
         return data
-
-    def _calibrated(self) -> Iterator[Calibrated]:
-        for rule in [*self.rules.values(), *(item.use for item in self.overrides)]:
-            if rule and isinstance(rule.options, Calibrated):
-                yield rule.options
 
 
 class _Precision(Fields):
@@ -100,7 +102,7 @@ def parse_spec(data: object) -> QuantSpec:
     """Check a spec that is already JSON data."""
     rules: dict[str, Rule | None] = {}
     overrides: tuple[Override, ...] = ()
-    dtype = device = None
+    auto = kv_cache = dtype = device = None
     for name, value in as_object(data, "the spec", '{"linear:int4": {"groupsize": 32}}').items():
         where = f"'{name}'"
         if name == "precision":
@@ -109,17 +111,31 @@ def parse_spec(data: object) -> QuantSpec:
             device = parse_device(_Executor.parse(value, where, '{"accelerator": "cpu"}').accelerator)
         elif name == "overrides":
             overrides = _parse_overrides(value)
+        elif name == AUTO:
+            auto = _parse_auto(value, where)
+        elif name == KV_CACHE:
+            kv_cache = None if value is None else KvCache.parse(value, where, '{"dtype": "fp8"}')
         else:
-            key = canonical_key(name, "the spec", ["overrides", "precision", "executor"])
+            key = canonical_key(name, "the spec", [AUTO, KV_CACHE, "overrides", "precision", "executor"])
             if key in rules:
                 raise InputError(f"The key '{key}' is given twice in the spec, in two spellings. Keep one.")
             rules[key] = None if value is None and key in _PARTS else parse_rule(key, value, where)
-    spec = QuantSpec(rules=rules, overrides=overrides, dtype=dtype, device=device)
+    spec = QuantSpec(
+        rules=rules, overrides=overrides, auto=auto, kv_cache=kv_cache, dtype=dtype, device=device
+    )
     # These refuse keys that contradict each other, which should not wait for a model's download.
     spec.owners()
-    spec.calibration("calibration_limit")
-    spec.calibration("calibration_seq_length")
+    for option in Calibration.model_fields:
+        spec.calibration(option)
     return spec
+
+
+def _parse_auto(value: object, where: str) -> Auto:
+    example = '{"bits": 4.25} or {"size": "5GiB"}'
+    auto = Auto.parse(value, where, example)
+    if (auto.bits is None) == (auto.size is None):
+        raise InputError(f"{where} needs exactly one budget. Write, for example, {example}.")
+    return auto
 
 
 def _parse_overrides(value: object) -> tuple[Override, ...]:
@@ -133,6 +149,8 @@ def _parse_override(value: object, where: str) -> Override:
     if fields.use is None:
         return Override(fields.match, None)
     [(name, options)] = fields.use.items()
+    if name in (AUTO, KV_CACHE):
+        raise InputError(f"'{name}' concerns the whole model, not {where}. Move it to the top of the spec.")
     rule = parse_rule(canonical_key(name, f"'use' of {where}"), options, f"'{name}' of {where}")
     if rule.node_type:
         raise InputError(f"'node_type' has no meaning in {where}: 'match' chooses the modules. Remove it.")

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.spec.keys import ALIASES, KEYS, NOT_BUILT, Method
-from qtool.spec.options import Grid, Linear, unknown_key
+from qtool.spec.fields import unknown_key
+from qtool.spec.keys import ALIASES, KEYS, Method
+from qtool.spec.options import Grid, Linear
 from qtool.spec.scheme import Scheme
 
 
@@ -17,7 +18,7 @@ class Rule:
 
     @property
     def method(self) -> Method:
-        return KEYS[self.key].method
+        return getattr(self.options, "method", KEYS[self.key].method)
 
     @property
     def bits(self) -> int:
@@ -31,8 +32,14 @@ class Rule:
     def scheme(self) -> Scheme:
         """The grid, once the group size has been chosen."""
         assert self.options.groupsize is not None
-        groupsize = self.options.groupsize or None
-        return Scheme(bits=self.bits, groupsize=groupsize, symmetric=self.options.symmetric)
+        static = getattr(self.options, "activations", None) == "static"
+        return Scheme(
+            bits=self.bits,
+            groupsize=self.options.groupsize or None,
+            symmetric=self.options.symmetric,
+            type=KEYS[self.key].number,
+            activations="fp8-static" if static else KEYS[self.key].activations,
+        )
 
     def with_groupsize(self, size: int) -> "Rule":
         return replace(self, options=self.options.model_copy(update={"groupsize": size}))
@@ -40,7 +47,7 @@ class Rule:
     def data(self) -> dict[str, Any]:
         """The rule as JSON data, with its defaults filled in."""
         width = {} if isinstance(self.options, Linear) else {"bitwidth": self.bits}
-        return {self.key: width | self.options.model_dump(exclude_none=True, exclude={"bitwidth"})}
+        return {self.key: width | {k: v for k, v in self.options.data().items() if k != "bitwidth"}}
 
 
 def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
@@ -48,8 +55,6 @@ def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
     key = ALIASES.get(name, name)
     if key in KEYS:
         return key
-    if key in NOT_BUILT:
-        raise InputError(f"'{name}' is not built yet. Remove it; '{NOT_BUILT[key]}' is a key that works.")
     raise unknown_key(name, where, [*KEYS, *ALIASES, *others])
 
 
@@ -58,5 +63,6 @@ def parse_rule(key: str, value: object, where: str) -> Rule:
     rule = Rule(key, entry.options.parse(value, where, '{} or {"groupsize": 32}'))
     if isinstance(rule.options, Linear) and rule.bits != entry.bits:
         fitting = key.replace(f"int{entry.bits}", f"int{rule.bits}")
-        raise InputError(f"'bitwidth' {rule.bits} contradicts {where}. Remove it, or use '{fitting}'.")
+        other = f", or use '{fitting}'" if fitting != key and fitting in KEYS else ""
+        raise InputError(f"'bitwidth' {rule.bits} contradicts {where}. Remove it{other}.")
     return rule

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from qtool.spec.keys import ALIASES, KEYS
-from qtool.spec.options import Linear
+from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
+from qtool.spec.options import Auto, KvCache, Linear
 from qtool.spec.target import DEVICE_PATTERN, DTYPES
 
 
@@ -17,6 +17,8 @@ def json_schema() -> dict[str, Any]:
     override = _object({"match": {"type": "string", "minLength": 1}, "use": _or_null(use)})
     properties = {
         **{n: ref if issubclass(entries[n].options, Linear) else _or_null(ref) for n, ref in rules.items()},
+        AUTO: Auto.model_json_schema() | {"oneOf": [{"required": ["bits"]}, {"required": ["size"]}]},
+        KV_CACHE: _or_null(KvCache.model_json_schema()),
         "overrides": {"type": "array", "items": override},
         "precision": _object({"dtype": {"enum": list(DTYPES)}}),
         "executor": _object({"accelerator": {"type": "string", "pattern": DEVICE_PATTERN}}),
