@@ -41,13 +41,32 @@ class Checkpoint(Mapping[str, Weight]):
         self._stored = find_tensors(path)
         self.shapes = {name: stored.shape for name, stored in self._stored.items()}
         self.schemes: dict[str, Scheme] = {}
+        self.kv_cache = False  # whether it holds the scales of an FP8 cache
         if settings := self.config.get("quantization_config"):
-            compressed_tensors.check(settings, self.folder / "config.json")
-            for name in [name.removesuffix("_packed") for name in self._stored if name.endswith("_packed")]:
-                self.shapes[name], self.schemes[name] = compressed_tensors.layout(name, self._stored)
+            self._find_quantized(compressed_tensors.read_description(settings, self.folder / "config.json"))
+        self.dtype = dtype or self._own_dtype()
+
+    def _find_quantized(self, description: compressed_tensors.Description) -> None:
+        self.kv_cache = description.kv_cache
+        for stored in self._stored.values():
+            name = stored.name.removesuffix("_packed")
+            if not name.endswith(".weight") or len(stored.shape) != 2:
+                continue
+            if scheme := description.scheme(name.removesuffix(".weight")):
+                self.shapes[name] = compressed_tensors.shape_of(name, scheme, self._stored)
+                self.schemes[name] = scheme
+                self.shapes.pop(compressed_tensors.input_scale_name(name), None)
                 for suffix in compressed_tensors.SUFFIXES:
                     self.shapes.pop(name + suffix, None)
-        self.dtype = dtype or self._own_dtype()
+            elif stored.dtype not in _FLOATS:
+                raise InputError(
+                    f"{name} in {stored.file} is quantized, but config.json gives it no scheme. "
+                    "Check that config.json belongs to these weights."
+                )
+
+    @property
+    def quantized(self) -> bool:
+        return bool(self.schemes) or self.kv_cache
 
     def _own_dtype(self) -> torch.dtype:
         elements: Counter[torch.dtype] = Counter()
@@ -58,10 +77,8 @@ class Checkpoint(Mapping[str, Weight]):
 
     def size(self) -> int:
         """About how many bytes its weights take at the target dtype."""
-        return sum(
-            math.prod(stored.shape) * (self.dtype.itemsize if stored.dtype in _FLOATS else 4)
-            for stored in self._stored.values()
-        )
+        sizes = dict.fromkeys(_FLOATS, self.dtype.itemsize) | {"I8": 1, "F8_E4M3": 1}
+        return sum(math.prod(stored.shape) * sizes.get(stored.dtype, 4) for stored in self._stored.values())
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)
@@ -73,12 +90,26 @@ class Checkpoint(Mapping[str, Weight]):
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Weight:
+        if name.endswith(compressed_tensors.KV_SCALES):
+            return self._divisor(name, self._stored[name].read(torch.float32))
         if name not in self.schemes:
             return self.tensor(name)
-        weight = compressed_tensors.decode(name, self._stored)
+        weight = compressed_tensors.decode(name, self.schemes[name], self._stored)
         if weight.scales.dtype not in _FLOATS.values() or not is_finite(weight.scales):
             raise self._damaged(f"{name}_scale")
+        if weight.scheme.type == "fp" and int((weight.codes & 0x7F).max()) == 0x7F:  # E4M3's NaN
+            raise self._damaged(name)
+        if weight.input_scale is not None:
+            self._divisor(compressed_tensors.input_scale_name(name), weight.input_scale)
         return weight
+
+    def _divisor(self, name: str, scale: Tensor) -> Tensor:
+        if not 0 < float(scale) < math.inf:
+            raise InputError(
+                f"{name} in {self._stored[name].file} is {float(scale)}, and a scale must be positive "
+                "and finite. Quantize the original model again."
+            )
+        return scale
 
     def tensor(self, name: str) -> Tensor:
         """A float tensor, at the target dtype."""

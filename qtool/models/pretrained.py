@@ -1,7 +1,7 @@
 """A checkpoint that has been checked against its config."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from qtool.errors import InputError
 from qtool.formats.checkpoint import Checkpoint
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import read_config
-from qtool.models.layout import tensor_shapes
+from qtool.models.layers import kv_scale_names
+from qtool.models.layout import block_layout, tensor_shapes
 from qtool.weight import Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
@@ -30,12 +31,19 @@ class Pretrained:
         self._tokenizer_path = tokenizer
         self._check_tensors()
 
+    def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        yield from tensor_shapes(self.config)
+        for index in range(self.config.layers if self.checkpoint.kv_cache else 0):
+            for branch in block_layout(self.config, index):
+                if branch.mixer == "attention":
+                    yield from ((name, (1,)) for name in kv_scale_names(branch))
+
     def _check_tensors(self) -> None:
         found, folder = self.checkpoint.shapes, self.checkpoint.folder
         remedy = "Check that config.json belongs to these weights, or download the model again."
         shared = self.config.tied and any(name in found for name in _PAIR)
         known = set()
-        for name, shape in tensor_shapes(self.config):
+        for name, shape in self._expected():
             known.add(name)
             if name not in found and not (shared and name in _PAIR):
                 raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
