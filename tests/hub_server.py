@@ -11,8 +11,9 @@ from urllib.parse import unquote, urlsplit
 MEMBER = "hf_memberSecret"  # may read everything
 STRANGER = "hf_strangerSecret"  # valid, but with no access to gated or private repositories
 
-_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)/(?P<route>revision|tree)/(?P<revision>[^/]+)")
-_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<name>.+)")
+_REPO = "(?P<repo>(datasets/)?[^/]+/[^/]+)"
+_API = re.compile(rf"/api/(models/)?{_REPO}/(?P<route>revision|tree)/(?P<revision>[^/]+)(/(?P<folder>.+))?")
+_FILE = re.compile(rf"/{_REPO}/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
 @dataclass
@@ -20,10 +21,11 @@ class Repo:
     access: str = "public"  # or "gated", "private"
     refs: dict = field(default_factory=dict)
     commits: dict = field(default_factory=dict)
+    card: dict | None = None
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".bin", ".pth", ".gguf", ".onnx"))
+    return name.endswith((".safetensors", ".bin", ".pth", ".gguf", ".onnx", ".parquet"))
 
 
 def digest(name, data):
@@ -62,9 +64,12 @@ class HubServer(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """A client that hangs up is part of the tests."""
 
-    def publish(self, name, files, ref="main", access="public"):
-        """Add a commit that holds these files, point the ref at it, and return its hash."""
-        repo = self.repos.setdefault(name, Repo(access))
+    def publish(self, name, files, ref="main", access="public", card=None):
+        """Add a commit that holds these files, point the ref at it, and return its hash.
+
+        A data set's name starts with datasets/.
+        """
+        repo = self.repos.setdefault(name, Repo(access, card=card))
         digests = {path: digest(path, data) for path, data in files.items()}
         commit = hashlib.sha1(json.dumps(digests, sort_keys=True).encode()).hexdigest()
         repo.commits[commit], repo.refs[ref] = dict(files), commit
@@ -101,9 +106,14 @@ class _Handler(BaseHTTPRequestHandler):
 
         files = repo.commits[commit]
         if match["route"] == "revision":
-            return self.reply(200, json.dumps({"id": match["repo"], "sha": commit}).encode())
+            info = {"id": match["repo"].removeprefix("datasets/"), "sha": commit, "cardData": repo.card}
+            return self.reply(200, json.dumps(info).encode())
         if match["route"] == "tree":
-            return self.reply(200, json.dumps([self.entry(*item) for item in files.items()]).encode())
+            folder = unquote(match["folder"]) + "/" if match["folder"] else ""
+            entries = [self.entry(name, data) for name, data in files.items() if name.startswith(folder)]
+            if folder and not entries:
+                return self.refuse(404, "EntryNotFound")
+            return self.reply(200, json.dumps(entries).encode())
         if (name := unquote(match["name"])) not in files:
             return self.refuse(404, "EntryNotFound")
         etag = digest(name, files[name])

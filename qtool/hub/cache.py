@@ -73,14 +73,15 @@ def size_of(path: Path) -> int:
 
 
 class Repository:
-    """A model's folder in the cache, which need not exist yet."""
+    """A model's or data set's folder in the cache, which need not exist yet."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, kind: str = "model") -> None:
+        self.kind = kind
         # The Hub ignores case but the cache does not, and another spelling must not mean another copy.
-        known = [*map(repo_name, sorted(root().glob("models--*"))), *ALIASES.values()]
+        known = [*map(repo_name, sorted(root().glob(f"{kind}s--*"))), *ALIASES.values()]
         same = [other for other in known if other.lower() == name.lower()]
-        self.name = same[0] if same and not (root() / folder_name(name)).is_dir() else name
-        self.folder = root() / folder_name(self.name)
+        self.name = same[0] if same and not (root() / folder_name(name, kind)).is_dir() else name
+        self.folder = root() / folder_name(self.name, kind)
 
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit

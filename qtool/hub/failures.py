@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from huggingface_hub import constants, errors
 
 from qtool.errors import InputError, QtoolError, UnavailableError
-from qtool.hub.cache import root
+from qtool.hub.cache import Repository, root
 
 TOKEN_HELP = "with --hf-token, $HF_TOKEN or 'hf auth login'"
 
@@ -25,10 +25,10 @@ def is_transient(error: Exception) -> bool:
     return error.response.status_code in (408, 429) or error.response.status_code >= 500
 
 
-def explain(error: Exception, name: str, revision: str, token: str) -> QtoolError:
+def explain(error: Exception, repo: Repository, revision: str, token: str) -> QtoolError:
     again = "the same command resumes the download"
     if isinstance(error, errors.HfHubHTTPError):
-        return _explain_reply(error, name, revision, bool(token))
+        return _explain_reply(error, repo, revision, bool(token))
     if isinstance(error, OSError):
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             return UnavailableError(f"The disk that holds {root()} is full. Make room; {again}.")
@@ -38,14 +38,17 @@ def explain(error: Exception, name: str, revision: str, token: str) -> QtoolErro
         )
     cause = str(error).replace(token, "***") if token else str(error)
     return UnreachableError(
-        f"Cannot reach {host()} for {name}: {cause.rstrip('.') or type(error).__name__}. "
+        f"Cannot reach {host()} for {repo.name}: {cause.rstrip('.') or type(error).__name__}. "
         f"Check the network, your proxy and HF_ENDPOINT; {again}."
     )
 
 
-def _explain_reply(error: errors.HfHubHTTPError, name: str, revision: str, has_token: bool) -> QtoolError:
-    status = error.response.status_code
-    page = f"{urlsplit(constants.ENDPOINT).scheme}://{host()}/{name}"
+def _explain_reply(
+    error: errors.HfHubHTTPError, repo: Repository, revision: str, has_token: bool
+) -> QtoolError:
+    status, name = error.response.status_code, repo.name
+    section = constants.REPO_TYPES_URL_PREFIXES.get(repo.kind, "")
+    page = f"{urlsplit(constants.ENDPOINT).scheme}://{host()}/{section}{name}"
     if status == 401 and has_token:
         return InputError(
             f"The Hub rejected the token: it is mistyped, expired or revoked. Give a new one {TOKEN_HELP}."
@@ -60,7 +63,7 @@ def _explain_reply(error: errors.HfHubHTTPError, name: str, revision: str, has_t
     if isinstance(error, errors.RevisionNotFoundError):
         return InputError(f"{name} has no revision '{revision}'. Its branches and tags are listed at {page}.")
     if isinstance(error, errors.DisabledRepoError):
-        return InputError(f"{name} has been disabled on the Hub. Use another model.")
+        return InputError(f"{name} has been disabled on the Hub. Use another one.")
     if status in (401, 403, 404):
         return InputError(
             f"{name} was not found on {host()}, or is private (HTTP {status}). "

@@ -62,7 +62,7 @@ ALIASES |= {  # torchchat's other names, with its meanings
 }
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
-_HUB_ID = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
+HUB_ID = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _SUFFIXES = (".so", ".pt2", ".pte", ".gguf", ".safetensors", ".bin", ".pt", ".pth", ".json")
 
 
@@ -77,13 +77,13 @@ class Source:
     """The commit, for a model from the Hub."""
 
 
-def folder_name(repo: str) -> str:
+def folder_name(repo: str, kind: str = "model") -> str:
     """What the Hub cache calls a repository's folder."""
-    return "models--" + repo.replace("/", "--")
+    return f"{kind}s--" + repo.replace("/", "--")
 
 
 def repo_name(folder: Path) -> str:
-    return folder.name.removeprefix("models--").replace("--", "/")
+    return folder.name.partition("--")[2].replace("--", "/")
 
 
 def looks_like_path(model: str) -> bool:
@@ -118,7 +118,7 @@ def hub_id(model: str) -> str:
         raise InputError("A URL does not name a model. Give its Hub id, as OWNER/NAME.")
     if looks_like_path(model):
         raise InputError(f"{model} does not exist. Check the path, or give an alias or a Hub id.")
-    if _HUB_ID.fullmatch(model):
+    if HUB_ID.fullmatch(model):
         return model
     near = "" if "/" in model else suggestion(model.lower(), ALIASES)
     raise InputError(

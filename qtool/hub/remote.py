@@ -10,8 +10,10 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 from filelock import FileLock, Timeout
@@ -33,7 +35,14 @@ _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 def fetch(repo: Repository, revision: str, token: str | None, progress: Progress) -> Source:
-    """Bring the cached copy of a revision up to date."""
+    """Bring the cached copy of a model's revision up to date."""
+    with connect(repo, revision, token) as download:
+        return download.model(revision, progress)
+
+
+@contextmanager
+def connect(repo: Repository, revision: str, token: str | None) -> Iterator["Download"]:
+    """Within the block, the Hub's and the disk's failures become errors for the user."""
     if constants.HF_HUB_OFFLINE:
         raise UnreachableError(
             f"Offline mode is on, and the cache has no whole copy of {repo.name} at {revision}. "
@@ -43,9 +52,9 @@ def fetch(repo: Repository, revision: str, token: str | None, progress: Progress
         headers = _headers(token)
         token = headers.get("authorization", "").removeprefix("Bearer ")
         try:
-            return _Download(repo, token, headers).run(revision, progress)
+            yield Download(repo, token, headers)
         except (errors.HTTPError, OSError) as error:
-            raise explain(error, repo.name, revision, token) from None
+            raise explain(error, repo, revision, token) from None
 
 
 def _headers(token: str | None) -> dict[str, str]:
@@ -61,62 +70,90 @@ def _headers(token: str | None) -> dict[str, str]:
     return headers
 
 
-class _Download:
+@contextmanager
+def _hub_answer() -> Iterator[None]:
+    try:
+        yield
+    except errors.HTTPError:
+        raise
+    except (ValueError, LookupError, TypeError):  # a login page, say, in place of JSON
+        raise UnreachableError(
+            f"{host()} did not answer as a Hub does. Check HF_ENDPOINT and your proxy."
+        ) from None
+
+
+class Download:
     def __init__(self, repo: Repository, token: str, headers: dict[str, str]) -> None:
         self.repo = repo
         self.token = token or False
+        self.api = hf.HfApi(token=self.token, library_name="qtool")
         self.headers = headers | {"Accept-Encoding": "identity"}  # ranges count the file's own bytes
         self.commit = ""
         self.files: dict[str, File] = {}
 
-    def run(self, revision: str, progress: Progress) -> Source:
+    def model(self, revision: str, progress: Progress) -> Source:
         repo = self.repo
-        files = self._list(revision)
-        missing = [file for file in files if not repo.holds(self.commit, file)]
-        if missing:
-            # A gated repository lists its files for anyone; find out before the cache is touched.
-            hf.get_hf_file_metadata(self._url(CONFIG), token=self.token)
-            self._check_disk(missing)
+        self.open(revision)
+        files = [self.files[name] for name in select(repo.name, self.listing(), self._read)]
+        self.check(files, CONFIG)
         repo.expect(self.commit, files)
         if repo.find(revision) is None:  # else the name stays on the older, whole copy until this one is
             repo.point(revision, self.commit)
+        self.store(files, progress)
+        repo.point(revision, self.commit)
+        return Source(repo.snapshot(self.commit), repo.name, self.commit)
 
+    def open(self, revision: str) -> Any:
+        """Settle on the revision's commit, and return what the Hub says of it."""
+        with _hub_answer():
+            info = self.api.repo_info(
+                self.repo.name,
+                revision=revision,
+                repo_type=self.repo.kind,
+                timeout=constants.HF_HUB_ETAG_TIMEOUT,
+            )
+            self.commit = info.sha or ""
+            if not COMMIT.fullmatch(self.commit):
+                raise ValueError("no commit")
+        return info
+
+    def listing(self, folder: str = "") -> dict[str, File]:
+        """The commit's files under a folder."""
+        with _hub_answer(), suppress(errors.RemoteEntryNotFoundError):
+            entries = self.api.list_repo_tree(
+                self.repo.name, folder or None, revision=self.commit, repo_type=self.repo.kind, recursive=True
+            )
+            self.files = {
+                entry.path: File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
+                for entry in entries
+                if isinstance(entry, hf.RepoFile)
+            }
+        return self.files
+
+    def check(self, files: list[File], probe: str) -> None:
+        """Before the cache is touched: a gated repository lists its files for anyone, so ask for `probe`."""
+        if missing := self._missing(files):
+            hf.get_hf_file_metadata(self._url(probe), token=self.token)
+            self._check_disk(missing)
+
+    def store(self, files: list[File], progress: Progress) -> None:
+        missing = self._missing(files)
         total = sum(file.size for file in files)
         done = total - sum(file.size for file in missing)
 
         def report(size: int) -> None:
-            progress(f"Downloading {repo.name}", done + size, total)
+            progress(f"Downloading {self.repo.name}", done + size, total)
 
         for file in missing:
             self._store(file, report)
             done += file.size
             report(0)
-        repo.point(revision, self.commit)
-        return Source(repo.snapshot(self.commit), repo.name, self.commit)
+
+    def _missing(self, files: list[File]) -> list[File]:
+        return [file for file in files if not self.repo.holds(self.commit, file)]
 
     def _url(self, name: str) -> str:
-        return hf.hf_hub_url(self.repo.name, name, revision=self.commit)
-
-    def _list(self, revision: str) -> list[File]:
-        api = hf.HfApi(token=self.token, library_name="qtool")
-        name = self.repo.name
-        try:
-            info = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            self.commit = info.sha or ""
-            if not COMMIT.fullmatch(self.commit):
-                raise ValueError("no commit")
-            self.files = {
-                entry.path: File(entry.path, entry.size, entry.lfs.sha256 if entry.lfs else entry.blob_id)
-                for entry in api.list_repo_tree(name, revision=self.commit, recursive=True)
-                if isinstance(entry, hf.RepoFile)
-            }
-        except errors.HTTPError:
-            raise
-        except (ValueError, LookupError, TypeError):  # a login page, say, in place of JSON
-            raise UnreachableError(
-                f"{host()} did not answer as a Hub does. Check HF_ENDPOINT and your proxy."
-            ) from None
-        return [self.files[name] for name in select(name, self.files, self._read)]
+        return hf.hf_hub_url(self.repo.name, name, repo_type=self.repo.kind, revision=self.commit)
 
     def _read(self, name: str) -> bytes:
         """A small file, without adding it to the cache."""
@@ -150,7 +187,7 @@ class _Download:
         repo = self.repo
         blob, link = repo.blob(file), repo.snapshot(self.commit) / file.name
         lock_path = root() / ".locks" / repo.folder.name / f"{file.digest}.lock"
-        for folder in (blob.parent, lock_path.parent):
+        for folder in (blob.parent, lock_path.parent, link.parent):
             folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(lock_path, mode=0o664)
         try:
