@@ -1,7 +1,7 @@
 """The errors that users see, each with its exit code. A message gives the cause, then the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class QtoolError(Exception):
@@ -26,6 +26,11 @@ class CheckError(QtoolError):
     """A quality gate, --strict or an artifact's verification failed."""
 
     exit_code = 4
+
+    def __init__(self, message: str, found: Mapping[str, object] | None = None) -> None:
+        """`found` holds the results that were checked, which --json gives beside the error."""
+        super().__init__(message)
+        self.found = found or {}
 
 
 def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:

@@ -17,7 +17,7 @@ import typer
 import qtool
 from qtool.cli import bench, cache, chat, evaluate, export, generate, inspect, quantize, spec
 from qtool.cli.console import console
-from qtool.errors import InputError, QtoolError, UnavailableError
+from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
 
 INTERRUPTED = 130
 
@@ -122,7 +122,8 @@ def _run(arguments: list[str]) -> int:
             traceback.print_exc()
         code, message = _explain(error)
         console.note(f"Error: {message}")
-        console.result({"ok": False, "error": {"exit_code": code, "message": message}})
+        found = error.found if isinstance(error, CheckError) else {}
+        console.result({**found, "ok": False, "error": {"exit_code": code, "message": message}})
         return code
     return 0
 

@@ -43,10 +43,11 @@ class Runner(ABC):
         return logits[0].cpu()
 
     @torch.inference_mode()
-    def every_logit(self, ids: Sequence[int]) -> Iterator[Tensor]:
-        """The logits after each of `ids`, LOGITS_CHUNK rows at a time."""
+    def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
+        """The logits after each of `ids`, run from position `start`, LOGITS_CHUNK rows at a time."""
         for at in range(0, len(ids), LOGITS_CHUNK):
-            yield torch.cat([self.forward(*call) for call in self._calls(ids[at : at + LOGITS_CHUNK], at, 1)])
+            calls = self._calls(ids[at : at + LOGITS_CHUNK], start + at, 1)
+            yield torch.cat([self.forward(*call) for call in calls])
 
 
 class EagerRunner(Runner):
@@ -59,7 +60,7 @@ class EagerRunner(Runner):
         return self.decoder(tokens, input_pos)
 
     @torch.inference_mode()
-    def every_logit(self, ids: Sequence[int]) -> Iterator[Tensor]:
-        for call in self._calls(ids, 0, PREFILL_CHUNK):
+    def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
+        for call in self._calls(ids, start, PREFILL_CHUNK):
             for hidden in self.decoder.hidden(*call).split(LOGITS_CHUNK):
                 yield self.decoder.logits(hidden).cpu()

@@ -37,10 +37,10 @@ class Tokenizer:
         # What the model puts before every text: BOS, or nothing.
         first = backend.encode("", True)[:1]
         self.prefix: list[int] = first if backend.encode("a", True)[:1] == first else []
-        candidates = (self._named_id("bos_token"), *self.prefix, settings.bos_id)
+        candidates = (self.named_id("bos_token"), *self.prefix, settings.bos_id)
         self.bos_id: int | None = next((i for i in candidates if i is not None), None)
 
-    def _named_id(self, key: str) -> int | None:
+    def named_id(self, key: str) -> int | None:
         return self._backend.controls.get(self._named.get(key, ""))
 
     @cached_property
@@ -51,7 +51,7 @@ class Tokenizer:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every id that ends a generation."""
-        ids = {*self._eos_ids, *self._backend.stop_ids, self._named_id("eos_token"), self._end_of_turn()}
+        ids = {*self._eos_ids, *self._backend.stop_ids, self.named_id("eos_token"), self._end_of_turn()}
         return frozenset(i for i in ids if i is not None)
 
     def _end_of_turn(self) -> int | None:
