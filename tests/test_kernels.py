@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,12 +12,13 @@ from torch.nn import functional as F
 
 from qtool.kernels import build, cpu, native, reference
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight, Weight, dense, scheme_of, unpack_bits
+from qtool.weight import FP8, QuantizedWeight, Weight, dense, round_activations, scheme_of, unpack_bits
 
 CPU = torch.device("cpu")
 EPS = 1e-5
 GROUPS = [(8, 160), (12, 96), (24, 96), (32, 352), (64, 192), (None, 96), (None, 160), (None, 37)]
-FORMS = ["int4", "int4-asym", "int8", "int8-asym", "float"]
+FORMS = ["int4", "int4-asym", "int8", "int8-asym", "float", "int2", "int3-asym", "fp8"]
+ACTIVATIONS = ["int8", "int8-asym", "fp8", "fp8-static"]
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,8 @@ def make_weight(form: str, rows: int, columns: int, groupsize: int | None, dtype
     w = awkward_matrix(rows, columns)
     if form == "float":
         return w.to(dtype)
+    if form == "fp8":
+        return quantize(w, Scheme(bits=8, groupsize=None, type="fp"), dtype)
     return quantize(w, Scheme(bits=int(form[3]), groupsize=groupsize, symmetric="asym" not in form), dtype)
 
 
@@ -55,13 +59,13 @@ def block_steps(x: Tensor, scheme: Scheme) -> Tensor:
     group = scheme.group(x.shape[1])
     blocks = x.abs().unflatten(1, (-1, group)).split(8 if group % 32 else 32, -1)
     largest = torch.cat([block.amax(-1, keepdim=True).expand_as(block) for block in blocks], -1)
-    return largest.flatten(1) / (127 if scheme.bits == 4 else 32767)
+    return largest.flatten(1) / (127 if scheme.bits <= 4 else 32767)
 
 
 def exact_input(tokens: int, w: Weight) -> Tensor:
     """Activations that rounding leaves as they are, so that a product must match to float32's precision."""
     x = torch.randn(tokens, w.shape[1])
-    if (scheme := scheme_of(w)) is None:
+    if (scheme := scheme_of(w)) is None or scheme.type == "fp":
         return x
     steps = block_steps(x, scheme)
     return (x / steps).round() * steps
@@ -157,6 +161,14 @@ def test_a_result_depends_on_neither_threads_nor_other_tokens(path, form):
     assert_product(results[0], x, w)
 
 
+@pytest.mark.parametrize("bias, residual", [(True, False), (False, True), (True, True)])
+def test_an_fp8_result_does_not_depend_on_its_tile(path, bias, residual):
+    packed, x = cpu.pack(rounding(make_weight("fp8", 83, 96, None), "fp8")), torch.randn(11, 96)
+    added = torch.randn(83) if bias else None, torch.randn(1, 83) if residual else None
+    whole = cpu.matmul(x, packed, added[0], added[1].expand(11, -1) if residual else None)
+    assert torch.equal(whole, torch.cat([cpu.matmul(row[None], packed, *added) for row in x]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["int4", "float"])
 def test_an_output_of_over_2_to_the_31_elements(form):
@@ -181,6 +193,51 @@ def test_every_fp16_value_is_widened_exactly(path):
     w = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(32, -1)
     read = cpu.rows(torch.arange(32)[None], cpu.pack(w), torch.float32)
     torch.testing.assert_close(read, w.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_every_fp8_value_is_widened_exactly(path):
+    codes = torch.arange(256).to(torch.uint8).view(32, -1)
+    w = QuantizedWeight(codes, torch.ones(32, 1), None, Scheme(bits=8, groupsize=None, type="fp"))
+    read = cpu.rows(torch.arange(32)[None], cpu.pack(w), torch.float32)
+    torch.testing.assert_close(read, codes.view(FP8).float(), atol=0, rtol=0, equal_nan=True)
+
+
+def rounding(w: QuantizedWeight, activations, scale: float = 0.01) -> QuantizedWeight:
+    input_scale = torch.tensor([scale]) if activations == "fp8-static" else None
+    return replace(
+        w, scheme=w.scheme.model_copy(update={"activations": activations}), input_scale=input_scale
+    )
+
+
+def fp8_ties() -> Tensor:
+    """Every finite E4M3 value, and each midpoint with its two neighbours."""
+    values = torch.arange(127).to(torch.uint8).view(FP8).float()
+    middles = (values[1:] + values[:-1]) / 2
+    sizes = torch.cat([values, middles, middles.nextafter(values[1:]), middles.nextafter(values[:-1])])
+    return torch.cat([sizes, -sizes])
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+def test_activations_are_rounded_exactly_as_defined(kernel, activations):
+    x = torch.randn(9, 1010) * torch.logspace(-9, 9, 9)[:, None]
+    x[0], x[1], x[2], x[3] = 0, fp8_ties(), x[2].abs() + 1, -x[3].abs() - 1
+    x[7, 1009], x[8, 5] = torch.nan, torch.inf
+    codes, scheme = torch.eye(1010).to(FP8).view(torch.uint8), Scheme(bits=8, groupsize=None, type="fp")
+    w = rounding(QuantizedWeight(codes, torch.ones(1010, 1), None, scheme), activations, 1.0)
+    y = kernel.matmul(x, kernel.pack(w), None, None)
+    assert torch.equal(y[:7], round_activations(x[:7], activations, w.input_scale))
+    assert y[7].isnan().all() and (y[8].isfinite() if w.scheme.static else y[8].isnan()).all()
+
+
+@pytest.mark.parametrize("activations", ACTIVATIONS)
+@pytest.mark.parametrize("form, groupsize", [("int4", 32), ("int4-asym", 12), ("int8", None)])
+def test_a_second_rounding_adds_little_or_nothing(path, activations, form, groupsize):
+    w, x = rounding(make_weight(form, 83, 1536, groupsize), activations), torch.randn(17, 1536).clamp(-4, 4)
+    y, rounded = cpu.matmul(x, cpu.pack(w), None, None), round_activations(x, activations, w.input_scale)
+    if activations == "int8" or (activations, form) == ("int8-asym", "int8"):
+        assert_product(y, rounded, w)
+    added, own = y - F.linear(rounded, dense(w)), F.linear(rounded - x, dense(w))
+    assert added.square().sum() < 0.1 * own.square().sum()
 
 
 def test_wrong_arguments_are_refused(path):
@@ -214,22 +271,26 @@ def test_norm_and_swiglu_keep_zero_and_nan(kernel):
 class Layer:
     """One attention layer with its cache."""
 
-    def __init__(self, kernel, heads=4, kv_heads=2, dim=16, window=0, norm=False, dtype=torch.float32):
+    def __init__(
+        self, kernel, heads=4, kv_heads=2, dim=16, window=0, norm=False, dtype=torch.float32, scales=None
+    ):
         self.kernel, self.heads, self.kv_heads, self.dim, self.window = kernel, heads, kv_heads, dim, window
-        self.capacity = 75
+        self.capacity, self.scales = 75, scales and torch.tensor(scales)
         self.norms = [1 + torch.rand(dim) if norm else None for _ in "qk"]
         self.angles = torch.outer(torch.arange(self.capacity), 1e4 ** -(torch.arange(0, dim, 2) / dim))
         self.rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
-        self.cache = kernel.new_cache(kv_heads, self.capacity, dim, dtype, CPU)
+        self.cache = kernel.new_cache(kv_heads, self.capacity, dim, dtype, CPU, bool(scales))
         header = cpu.CACHE_HEADER // self.cache.itemsize if kernel is cpu else 0
-        self.cache.view(-1)[header:] = torch.nan  # memory that was never written may hold anything
+        self.cache.view(-1)[header:].view(torch.uint8).fill_(255)  # unwritten memory may hold NaN
 
     def input(self) -> Tensor:
         return 1.5 * torch.randn(self.capacity, (self.heads + 2 * self.kv_heads) * self.dim)
 
     def at(self, qkv: Tensor, positions: Tensor) -> Tensor:
         sizes = self.heads, self.kv_heads, self.window
-        return self.kernel.attention(qkv, positions, self.rope, self.cache, *self.norms, *sizes, EPS)
+        return self.kernel.attention(
+            qkv, positions, self.rope, self.cache, *self.norms, *sizes, EPS, self.scales
+        )
 
     def run(self, qkv: Tensor, chunks: list[int], start: int = 0) -> Tensor:
         spans = torch.arange(start, start + sum(chunks)).split(chunks)
@@ -278,6 +339,21 @@ def test_the_cache_rounds_to_the_nearest_fp16(path):
     values[-1, :3] = torch.tensor([65520, -torch.inf, torch.nan])
     y = layer.run(F.pad(values, (512, 0)), [74, 1])
     torch.testing.assert_close(y, values.half().float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim, window, norm", [(16, 0, False), (22, 20, True), (80, 0, True)])
+def test_an_fp8_cache_takes_one_byte_and_attends_like_the_reference(path, dim, window, norm):
+    ours, plain = (Layer(k, 4, 2, dim, window, norm, scales=(0.02, 0.007)) for k in (cpu, reference))
+    plain.norms, qkv = ours.norms, ours.input()
+    y = ours.run(qkv, [1, 16, 2, 29, 27])
+    assert ours.cache.itemsize == 1
+    assert (y - plain.run(qkv, [75])).abs().median() < 1e-6 < 1e-3 < (y - plain.expected(qkv)).abs().median()
+
+
+def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(kernel):
+    values = torch.cat([fp8_ties(), torch.tensor([465, -1e9, torch.inf, torch.nan])])[None]
+    y = Layer(kernel, 1, 1, 1014, scales=(1.0, 1.0)).run(F.pad(values, (2028, 0)), [1])
+    torch.testing.assert_close(y, values.clamp(-448, 448).to(FP8).float(), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("start", [0, 21])

@@ -47,8 +47,8 @@ def test_a_path_that_cannot_run_is_refused(monkeypatch):
             cpu.swiglu(torch.ones(1, 2))
 
 
-def test_other_widths_of_code_are_left_to_the_reference():
-    assert "int2" in cpu.supports(Scheme(bits=2, groupsize=32), 96, CPU)
+def test_grouped_fp8_is_left_to_the_reference():
+    assert "fp8-g32" in cpu.supports(Scheme(bits=8, groupsize=32, type="fp"), 96, CPU)
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,9 @@ def test_supports_gives_its_reasons(monkeypatch):
     assert kernel.supports(INT4, 96, cuda) is None
     assert "float" in kernel.supports(None, 96, cuda)
     assert "int8" in kernel.supports(Scheme(bits=8, groupsize=32), 96, cuda)
+    for bits, kind in ((2, "int"), (3, "int"), (8, "fp")):
+        assert f"{kind}{bits}" in kernel.supports(Scheme(bits=bits, groupsize=None, type=kind), 96, cuda)
+    assert "round activations" in kernel.supports(Scheme(bits=4, groupsize=32, activations="fp8"), 96, cuda)
     assert "not 12" in kernel.supports(Scheme(bits=4, groupsize=12), 96, cuda)
     assert "needs a GPU" in kernel.supports(INT4, 96, CPU)
     monkeypatch.setenv("CC", "/nothing")

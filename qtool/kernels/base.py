@@ -54,9 +54,18 @@ class Ops(Protocol):
         """silu(gate) * up, where x holds the two side by side."""
 
     def new_cache(
-        self, kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        kv_heads: int,
+        capacity: int,
+        dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        fp8: bool = False,
     ) -> Tensor:
-        """One layer's empty KV cache, for a model of this dtype, in a layout that only `attention` knows."""
+        """One layer's empty KV cache, for a model of this dtype, in a layout that only `attention` knows.
+
+        `fp8` says that `attention` will be given `kv_scales`.
+        """
 
     def attention(
         self,

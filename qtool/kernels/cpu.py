@@ -12,11 +12,12 @@ from qtool.weight import Weight, middle
 NAME = "cpu"
 PANEL = 16
 CACHE_HEADER = 64  # bytes
+ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")  # as csrc/kernels.h numbers them
 
 
 def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
-    if scheme is not None and (scheme.bits not in (4, 8) or scheme.type == "fp" or scheme.activations):
-        return f"The CPU kernels multiply only int4, int8 and float weights, not {scheme}."
+    if scheme is not None and scheme.type == "fp" and scheme.group(columns) != columns:
+        return f"The CPU kernels multiply FP8 weights only with a scale for each row, not {scheme}."
     return native.missing()
 
 
@@ -30,11 +31,15 @@ def _panels(matrix: Tensor) -> Tensor:
 def pack(weight: Weight) -> Packed:
     if isinstance(weight, Tensor):
         return Packed(weight, _panels(weight))
+    if weight.scheme.type == "fp":
+        return Packed(weight, _panels(weight.codes), _panels(weight.scales))
     groups = weight.codes.reshape(*weight.scales.shape, -1)
+    if weight.scheme.bits < 4:
+        groups = groups + (8 - middle(weight.scheme))  # the same values, in the middle of the int4 grid
     if groups.shape[-1] % 8:
         groups = F.pad(groups, (0, -groups.shape[-1] % 8))
     # Whole words move faster than their bytes would, one at a time.
-    if weight.scheme.bits == 4:
+    if weight.scheme.bits <= 4:
         words = groups.contiguous().view(torch.int32).flatten(1)
         data = _panels(words[:, 0::2] | words[:, 1::2] << 4)
     else:
@@ -45,18 +50,28 @@ def pack(weight: Weight) -> Packed:
     return Packed(weight, data, _panels(weight.scales), zeros)
 
 
+def _bits(w: Packed) -> int:
+    """The width of a packed integer code, or 0 for floats of any width."""
+    return 0 if w.scheme is None or w.scheme.type == "fp" else 4 if w.bits <= 4 else 8
+
+
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     residual = None if residual is None else residual.contiguous()
-    return native.linear(x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.bits, w.rows)
+    rounding = ROUNDINGS.index(w.scheme.activations if w.scheme else None)
+    return native.linear(
+        x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, rounding, _bits(w), w.rows
+    )
 
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
-    return native.rows(ids, w.data, w.scales, w.zeros, w.bits, w.rows, w.columns)
+    return native.rows(ids, w.data, w.scales, w.zeros, _bits(w), w.rows, w.columns)
 
 
-def new_cache(kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def new_cache(
+    kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device, fp8: bool = False
+) -> Tensor:
     # Keys with large biases need fp16's three extra bits more than they need bf16's range.
-    dtype = torch.float32 if dtype == torch.float32 else torch.float16
+    dtype = torch.uint8 if fp8 else torch.float32 if dtype == torch.float32 else torch.float16
     header = CACHE_HEADER // dtype.itemsize
     elements = kv_heads * (capacity + -capacity % PANEL) * (2 * dim + -dim % PANEL)
     cache = torch.empty(header + elements, dtype=dtype)  # untouched pages cost no memory

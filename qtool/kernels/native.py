@@ -20,14 +20,17 @@ def _define(schema: str) -> torch._ops.OpOverload:
 
 
 _WEIGHT = "Tensor data, Tensor? scales, Tensor? zeros"
-linear = _define(f"packed_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? residual, int bits, int rows)")
+linear = _define(
+    f"packed_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? residual, Tensor? input_scale, "
+    "int rounding, int bits, int rows)"
+)
 rows = _define(f"packed_rows(Tensor ids, {_WEIGHT}, int bits, int rows, int columns)")
 normalize = _define("normalize(Tensor x, Tensor weight, float eps)")
 swiglu = _define("swiglu(Tensor x)")
 # The cache is the op's own state, which no other op reads. Declared as mutated, an export could copy it.
 attention = _define(
     "cached_attention(Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, "
-    "Tensor? k_norm, int heads, int kv_heads, int window, float eps)"
+    "Tensor? k_norm, int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None)"
 )
 
 _SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {

@@ -56,7 +56,9 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def new_cache(kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def new_cache(
+    kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device, fp8: bool = False
+) -> Tensor:
     dtype = torch.float32 if device.type == "cpu" else dtype
     return torch.empty(2, kv_heads, capacity, dim, dtype=dtype, device=device)
 

@@ -90,12 +90,10 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = norms if norms else (None, None)
         scales = [dense(weights[name]).flatten() for name in kv_scale_names(layout) if name in weights]
         self.kv_scales = torch.cat(scales).to(backend.device) if scales else None
-        self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, backend.dtype, backend.device)
+        self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
         norms = self.q_norm, self.k_norm
-        if self.kv_scales is None:
-            return self.ops.attention(qkv, input_pos, rope, self.cache, *norms, *self.settings)
         return self.ops.attention(qkv, input_pos, rope, self.cache, *norms, *self.settings, self.kv_scales)
 
     def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,11 @@ struct Cache {
     return keys(op.kv_heads, 0) + (head * padded_dim * positions + position * kPanel) * size_of(T);
   }
 
-  static void put(uint8_t* p, int64_t index, float x) {
+  // What a loaded key (0) or value (1) is to be multiplied by.
+  float gain(int which) const { return T == Float::e4m3 ? op.scales[which] * kE4M3Gain : 1; }
+
+  void put(int which, uint8_t* p, int64_t index, float x) const {
+    if (T == Float::e4m3) return store(p + index, to_e4m3(x / op.scales[which]));
     T == Float::f16 ? store(p + 2 * index, to_f16(x)) : store(p + 4 * index, x);
   }
 };
@@ -47,9 +51,9 @@ void append(const Attention& op, const Cache<T>& cache, int64_t token, int64_t h
   auto* key = static_cast<float*>(scratch(Slot::task, op.dim * sizeof(float)));
   rotate(op, k, op.k_norm, op.start + token, 1, key);
   uint8_t *keys = cache.keys(head, op.start + token), *values = cache.values(head, op.start + token);
-  for (int64_t i = 0; i < op.dim; ++i) cache.put(keys, i * kPanel, key[i]);
+  for (int64_t i = 0; i < op.dim; ++i) cache.put(0, keys, i * kPanel, key[i]);
   for (int64_t i = 0; i < cache.padded_dim; ++i) {
-    cache.put(values, i / kPanel * cache.positions * kPanel + i % kPanel, i < op.dim ? v[i] : 0);
+    cache.put(1, values, i / kPanel * cache.positions * kPanel + i % kPanel, i < op.dim ? v[i] : 0);
   }
 }
 
@@ -108,7 +112,7 @@ void attend(const Attention& op, const Cache<T>& cache, int64_t head, int64_t ro
   float *scores = q + rows * width, *totals = scores + rows * count, *mixed = q;
   for (int64_t r = 0; r < rows; ++r) {
     const float* x = op.qkv + (token(r) * (op.heads + 2 * op.kv_heads) + query_head(r)) * op.dim;
-    rotate(op, x, op.q_norm, end(r) - 1, 1 / __builtin_sqrtf(op.dim), q + r * width);
+    rotate(op, x, op.q_norm, end(r) - 1, cache.gain(0) / __builtin_sqrtf(op.dim), q + r * width);
   }
   product<T>(q, width, rows, cache.keys(head, base), op.dim * kPanel, count / kPanel, op.dim, scores, count);
   for (int64_t r = 0; r < rows; ++r) totals[r] = weigh(scores + r * count, begin(r) - base, end(r) - base, count);
@@ -116,7 +120,7 @@ void attend(const Attention& op, const Cache<T>& cache, int64_t head, int64_t ro
              width);
   for (int64_t r = 0; r < rows; ++r) {
     float* y = op.y + (token(r) * op.heads + query_head(r)) * op.dim;
-    for (int64_t i = 0; i < op.dim; ++i) y[i] = mixed[r * width + i] / totals[r];
+    for (int64_t i = 0; i < op.dim; ++i) y[i] = mixed[r * width + i] * cache.gain(1) / totals[r];
   }
 }
 
@@ -136,6 +140,7 @@ void attention_with(const Attention& op) {
 }
 
 void attention(const Attention& op) {
+  if (op.type == Float::e4m3) return attention_with<Float::e4m3>(op);
   op.type == Float::f16 ? attention_with<Float::f16>(op) : attention_with<Float::f32>(op);
 }
 

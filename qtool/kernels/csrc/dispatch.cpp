@@ -44,7 +44,7 @@ void* scratch(Slot slot, size_t bytes) {
     std::unique_ptr<char[]> memory;
     size_t size = 0;
   };
-  thread_local Buffer buffers[2];
+  thread_local Buffer buffers[3];
   Buffer& buffer = buffers[static_cast<int>(slot)];
   if (buffer.size < bytes) {
     buffer.memory.reset(new char[bytes + bytes / 4 + 64]);

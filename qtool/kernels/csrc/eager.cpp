@@ -33,9 +33,9 @@ Tensor call(Args... args) {
 using T = Tensor;
 using O = std::optional<Tensor>;
 using I = int64_t;
-constexpr auto linear = &call<aoti_torch_cpu_packed_linear, T, T, O, O, O, O, I, I>;
+constexpr auto linear = &call<aoti_torch_cpu_packed_linear, T, T, O, O, O, O, O, I, I, I>;
 constexpr auto rows = &call<aoti_torch_cpu_packed_rows, T, T, O, O, I, I, I>;
-constexpr auto attention = &call<aoti_torch_cpu_cached_attention, T, T, T, T, O, O, I, I, I, double>;
+constexpr auto attention = &call<aoti_torch_cpu_cached_attention, T, T, T, T, O, O, I, I, I, double, O>;
 constexpr auto normalize = &call<aoti_torch_cpu_normalize, T, T, double>;
 constexpr auto swiglu = &call<aoti_torch_cpu_swiglu, T>;
 

@@ -6,7 +6,10 @@
 
 namespace qtool {
 
-enum class Float { f32, f16, bf16 };
+enum class Float { f32, f16, bf16, e4m3 };
+
+// How a linear's input is rounded. cpu.py numbers these in the same order.
+enum class Rounding { none, int8, int8_asym, fp8, fp8_static };
 
 // Rows are stored in panels of 16, side by side, so that one vector holds the same column of many
 // rows and no product needs a horizontal sum. The layout is the same for every instruction set.
@@ -14,6 +17,7 @@ constexpr int kPanel = 16;
 
 // A packed weight. Per panel:
 //   float  data [columns][16]
+//   fp8    data [columns][16] bytes, and scales [16]
 //   int4   data [steps][16][4] bytes; a step is 8 columns, the low nibbles first, then the high ones
 //   int8   data [steps][4][16][2] signed bytes, two columns of a row together
 //   both   scales [groups][16], and zeros [groups][16] as signed offsets from the grid's middle
@@ -22,8 +26,8 @@ struct Matrix {
   const uint8_t* data;
   const uint8_t* scales;
   const int8_t* zeros;  // null when symmetric
-  Float type;           // of the scales, or of the data when bits is 0
-  int bits;             // 4, 8, or 0 for float
+  Float type;           // of the scales, or of the data when there are none
+  int bits;             // 4, 8, or 0 for float and fp8
   int64_t rows, columns, group;
 };
 
@@ -33,6 +37,8 @@ struct Linear {
   const float *x, *bias, *residual;
   float* y;
   int64_t tokens;
+  Rounding rounding;
+  const float* input_scale;  // [1], for fp8_static
 };
 
 // Normalises (optionally) and rotates q and k, appends k and v to the cache at `start`, and attends.
@@ -42,7 +48,8 @@ struct Attention {
   const float *q_norm, *k_norm;  // [dim], or null
   float* y;                      // [tokens][heads dim]
   uint8_t* cache;                // keys [kv_heads][positions / 16][dim][16], then
-  Float type;                    // values [kv_heads][dim / 16][positions][16]; f32 or f16
+  Float type;                    // values [kv_heads][dim / 16][positions][16]; not bf16
+  const float* scales;           // of an e4m3 cache's keys and values
   int64_t tokens, start, capacity, heads, kv_heads, dim, window;  // window 0: none
   float eps;
 };
@@ -65,12 +72,12 @@ bool runs_here(const char* name);
 int thread_count();
 void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), const void* context);
 // 64-byte aligned memory of the calling thread, valid until it asks for the same slot again.
-enum class Slot { shared, task };
+enum class Slot { input, shared, task };
 void* scratch(Slot slot, size_t bytes);
 
 // Static, so that a copy compiled for a newer CPU can never be linked into an older one's path.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-static constexpr int64_t size_of(Float type) { return type == Float::f32 ? 4 : 2; }
+static constexpr int64_t size_of(Float type) { return type == Float::f32 ? 4 : type == Float::e4m3 ? 1 : 2; }
 
 }  // namespace qtool

@@ -1,6 +1,7 @@
 // y = x W' for packed weights, which are widened only in registers.
 #pragma once
 
+#include "rounding.h"
 #include "tiles.h"
 
 namespace qtool {
@@ -47,6 +48,12 @@ void float_linear(const Linear& op) {
     F32 sums[r.value][p.value * kSplit];
     const uint8_t* data = op.w.data + panel * depth * kPanel * size_of(T);
     float_tile<T>(op.x + token * depth, depth, data, depth * kPanel, depth, sums);
+    if constexpr (T == Float::e4m3) {
+      UNROLL for (int v = 0; v < p.value * kSplit; ++v) {
+        const F32 scales = load_float(op.w.type, op.w.scales, panel * kPanel + v * kLanes) * kE4M3Gain;
+        UNROLL for (int i = 0; i < r.value; ++i) sums[i][v] *= scales;
+      }
+    }
     finish(op, token, panel, sums);
   };
   if (op.tokens == 1) return cover<1, 4 / kSplit>(op, 4 * depth, tile);  // four sums hide the FMA's latency
@@ -54,7 +61,7 @@ void float_linear(const Linear& op) {
 }
 
 template <int Bits, int Columns>
-void integer_linear(const Linear& op) {
+void integer_linear(const Linear& op, const float* steps) {
   // The rare short blocks get small tiles, which keeps the build quick.
   constexpr int kRows = Columns < 32 || kLanes == 4 ? 2 : kRegisters == 32 ? 6 : 4;
   constexpr int kPanels = Columns == 32 && kRegisters == 32 ? 2 : 1;
@@ -69,7 +76,7 @@ void integer_linear(const Linear& op) {
     for (int64_t group = 0; group < w.columns; group += w.group) {
       for (int64_t k = 0; k < w.group; k += Columns, block += rows) {
         const int64_t count = Columns == 32 ? 32 : lesser<int64_t>(Columns, w.group - k);
-        round_block(op.x + token * w.columns + group + k, count, *block);
+        round_block(op.x + token * w.columns + group + k, count, steps ? steps[token] : 0, *block);
       }
     }
   });
@@ -82,10 +89,21 @@ void integer_linear(const Linear& op) {
   cover<kRows, kPanels>(op, blocks * sizeof(Rounded), tile);
 }
 
-void linear(const Linear& op) {
+void linear(const Linear& given) {
+  Linear op = given;
+  float* steps = nullptr;
+  if (op.rounding != Rounding::none) {
+    const int64_t width = op.w.columns;
+    auto* x = static_cast<float*>(scratch(Slot::input, op.tokens * (width + 1) * sizeof(float)));
+    op.x = x, steps = x + op.tokens * width;
+    for_rows(op.tokens, width, [&](int64_t t) {
+      steps[t] = round_token(op.rounding, op.input_scale, given.x + t * width, width, x + t * width);
+    });
+  }
   const bool whole = op.w.group % 32 == 0;
-  if (op.w.bits == 4) return whole ? integer_linear<4, 32>(op) : integer_linear<4, 8>(op);
-  if (op.w.bits == 8) return whole ? integer_linear<8, 32>(op) : integer_linear<8, 8>(op);
+  if (op.w.bits == 4) return whole ? integer_linear<4, 32>(op, steps) : integer_linear<4, 8>(op, steps);
+  if (op.w.bits == 8) return whole ? integer_linear<8, 32>(op, steps) : integer_linear<8, 8>(op, steps);
+  if (op.w.scales) return float_linear<Float::e4m3>(op);
   if (op.w.type == Float::f32) return float_linear<Float::f32>(op);
   return op.w.type == Float::f16 ? float_linear<Float::f16>(op) : float_linear<Float::bf16>(op);
 }
@@ -96,6 +114,12 @@ void read_row(const Matrix& w, int64_t row, float* y) {
   auto element = [&](const uint8_t* p, int64_t column) {
     return load_float(w.type, p, column * kPanel + lane / kLanes * kLanes)[lane % kLanes];
   };
+  if (w.bits == 0 && w.scales) {
+    const uint8_t* data = w.data + panel * w.columns * kPanel + lane / kLanes * kLanes;
+    const float scale = element(w.scales, panel) * kE4M3Gain;
+    for (int64_t k = 0; k < w.columns; ++k) y[k] = load_e4m3(data + k * kPanel)[lane % kLanes] * scale;
+    return;
+  }
   if (w.bits == 0) {
     for (int64_t k = 0; k < w.columns; ++k) y[k] = element(w.data, panel * w.columns + k);
     return;

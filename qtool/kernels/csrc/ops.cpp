@@ -38,12 +38,13 @@ const float* optional(AtenTensorHandle* handle, int64_t count) {
 
 Matrix matrix(AtenTensorHandle data, AtenTensorHandle* scales, AtenTensorHandle* zeros, int64_t bits, int64_t rows,
               int64_t columns) {
-  require(rows > 0 && columns > 0 && (scales ? bits == 4 || bits == 8 : bits == 0), "not a packed weight");
+  require(rows > 0 && columns > 0 && (bits == 0 || (scales && (bits == 4 || bits == 8))), "not a packed weight");
   const int64_t lanes = round_up(rows, kPanel);
   const Tensor floats(scales ? *scales : data);
   Matrix w{nullptr, nullptr, nullptr, floats.float_type(), static_cast<int>(bits), rows, columns, columns};
-  if (!scales) {
-    w.data = floats.bytes(lanes * columns * size_of(w.type));
+  if (bits == 0) {
+    w.data = Tensor(data).bytes(lanes * columns * size_of(scales ? Float::e4m3 : w.type));
+    if (scales) w.scales = floats.bytes(lanes * size_of(w.type));
     return w;
   }
   const int64_t groups = floats.count / lanes;
@@ -62,8 +63,7 @@ constexpr int64_t kHeader = 64;
 // holds only the header, and the memory for that header's address is kept here. Each loaded copy of an
 // artifact maps its tensors afresh, and so has a cache of its own.
 uint8_t* cache_memory(const Tensor& cache, int64_t size) {
-  const int64_t given = cache.count * size_of(cache.float_type());
-  if (given != kHeader) return cache.bytes(size);
+  if (cache.byte_count() != kHeader) return cache.bytes(size);
   using Memory = std::unique_ptr<void, void (*)(void*)>;
   static std::map<std::pair<void*, int64_t>, Memory> kept;
   static std::mutex mutex;
@@ -81,13 +81,17 @@ using namespace qtool;
 
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle input, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
-                                            AtenTensorHandle* residual, int64_t bits, int64_t rows,
-                                            AtenTensorHandle* result) {
+                                            AtenTensorHandle* residual, AtenTensorHandle* input_scale,
+                                            int64_t rounding, int64_t bits, int64_t rows, AtenTensorHandle* result) {
   const Tensor x(input);
   const float* values = x.matrix();
   const int64_t tokens = x.sizes[0];
+  constexpr auto kStatic = static_cast<int64_t>(Rounding::fp8_static);
+  require(rounding >= 0 && rounding <= kStatic && (rounding == kStatic) == (input_scale != nullptr),
+          "static rounding, and no other, takes an input scale");
   kernels().linear({matrix(data, scales, zeros, bits, rows, x.sizes[1]), values, optional(bias, rows),
-                    optional(residual, tokens * rows), Tensor::create(tokens, rows, result), tokens});
+                    optional(residual, tokens * rows), Tensor::create(tokens, rows, result), tokens,
+                    static_cast<Rounding>(rounding), optional(input_scale, 1)});
   return AOTI_TORCH_SUCCESS;
 }
 
@@ -110,11 +114,12 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle input, AtenTenso
                                                AtenTensorHandle rope_table, AtenTensorHandle cache_tensor,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* result) {
+                                               AtenTensorHandle* kv_scales, AtenTensorHandle* result) {
   const Tensor qkv(input), positions(input_pos), rope(rope_table), cache(cache_tensor);
   Attention op{qkv.matrix(), rope.matrix()};
   op.tokens = qkv.sizes[0], op.capacity = rope.sizes[0], op.dim = rope.sizes[1];
-  op.heads = heads, op.kv_heads = kv_heads, op.window = window, op.eps = eps, op.type = cache.float_type();
+  op.heads = heads, op.kv_heads = kv_heads, op.window = window, op.eps = eps;
+  op.scales = optional(kv_scales, 2), op.type = kv_scales ? Float::e4m3 : cache.float_type();
   op.q_norm = optional(q_norm, op.dim), op.k_norm = optional(k_norm, op.dim);
   require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && op.dim % 2 == 0 && window >= 0 &&
               qkv.sizes[1] == (heads + 2 * kv_heads) * op.dim && op.type != Float::bf16,

@@ -6,8 +6,8 @@
 extern "C" {
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
-                                            AtenTensorHandle* residual, int64_t bits, int64_t rows,
-                                            AtenTensorHandle* result);
+                                            AtenTensorHandle* residual, AtenTensorHandle* input_scale,
+                                            int64_t rounding, int64_t bits, int64_t rows, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
                                           AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
                                           AtenTensorHandle* result);
@@ -15,7 +15,7 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorH
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* result);
+                                               AtenTensorHandle* kv_scales, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                         AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, AtenTensorHandle* result);

@@ -157,9 +157,13 @@ INLINE I32 dot_i16(I32 sum, I32 w, I32 x) { return sum + low_half(w) * low_half(
 
 #if defined(__AVX512BW__)
 INLINE I32 load_i8(const void* p) { return (I32)_mm512_cvtepi8_epi32(load<__m128i>(p)); }
+INLINE NarrowU16 load_i8_narrow(const void* p) { return (NarrowU16)_mm256_cvtepi8_epi16(load<__m128i>(p)); }
 using Narrow = __m256i;
 #else
 INLINE I32 load_i8(const void* p) { return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(p))); }
+INLINE NarrowU16 load_i8_narrow(const void* p) {
+  return (NarrowU16)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(p)));
+}
 using Narrow = __m128i;
 #endif
 INLINE I32 load_i8_pairs(const void* p) { return (I32)X86(cvtepi8_epi16)(load<Narrow>(p)); }
@@ -170,6 +174,7 @@ INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 #else
 
 INLINE I32 load_i8(const void* p) { return __builtin_convertvector(load<QuarterI8>(p), I32); }
+INLINE NarrowU16 load_i8_narrow(const void* p) { return __builtin_convertvector(load<QuarterI8>(p), NarrowU16); }
 INLINE I32 load_i8_pairs(const void* p) { return (I32) __builtin_convertvector(load<NarrowI8>(p), I16); }
 INLINE U32 load_u16(const void* p) { return __builtin_convertvector(load<NarrowU16>(p), U32); }
 
@@ -189,7 +194,29 @@ INLINE uint16_t to_f16(float x) {
 
 #endif
 
-// Vector `index` elements into an array of any float type.
+// An E4M3 value, moved into an fp16's bits, is this many times smaller. Its scale makes up for that.
+constexpr float kE4M3Gain = 256;
+
+INLINE F32 load_e4m3(const void* p) {
+  NarrowU16 half = load_i8_narrow(p) << 7;
+  half ^= (half + 0x80) & 0x4000;  // clears the sign's copy from the exponent, and sets that bit for NaN
+  return load_f16(&half);
+}
+
+// The nearest E4M3 values, saturating. Adding 1.5 * 2^20 times a value's power of two leaves it three
+// bits of mantissa. NaN stays NaN.
+INLINE F32 round_to_e4m3(F32 x) {
+  x = lesser(splat(448.f), greater(splat(-448.f), x));
+  const F32 large = (F32)((U32)greater((I32)x & 0x7f800000, splat(121 << 23)) + (20u << 23 | 1u << 22));
+  return x + large - large;
+}
+
+INLINE uint8_t to_e4m3(float x) {
+  const uint16_t half = to_f16(round_to_e4m3(splat(x))[0] / kE4M3Gain);
+  return x != x ? 0x7f : (half >> 8 & 0x80) | (half >> 7 & 0x7f);
+}
+
+// Vector `index` elements into an array of f32, f16 or bf16.
 INLINE F32 load_float(Float type, const uint8_t* p, int64_t index) {
   if (type == Float::bf16) return (F32)(load_u16(p + 2 * index) << 16);
   return type == Float::f16 ? load_f16(p + 2 * index) : load<F32>(p + 4 * index);

@@ -45,12 +45,14 @@ class Tensor {
     return Float::f32;
   }
 
+  int64_t byte_count() const { return count * aoti_torch_dtype_element_size(dtype); }
+
   // The memory of a contiguous tensor that has exactly this many bytes.
   uint8_t* bytes(int64_t size) const {
     bool contiguous = false;
     aoti_torch_is_contiguous(handle_, &contiguous);
     require(contiguous, "expected a contiguous tensor");
-    require(count * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype)) == size, "a tensor has the wrong size");
+    require(byte_count() == size, "a tensor has the wrong size");
     return static_cast<uint8_t*>(data_);
   }
 

@@ -23,7 +23,7 @@ INLINE void float_tile(const float* a, int64_t a_stride, const uint8_t* b, int64
     F32 w[V];
     UNROLL for (int v = 0; v < V; ++v) {
       if (R == 1 && v % kSplit == 0) __builtin_prefetch(b + lane_of(v, panel_stride) * size_of(T) + kPrefetch / 4);
-      w[v] = load_float(T, b, lane_of(v, panel_stride));
+      w[v] = T == Float::e4m3 ? load_e4m3(b + lane_of(v, panel_stride)) : load_float(T, b, lane_of(v, panel_stride));
     }
     UNROLL for (int r = 0; r < R; ++r) {
       F32 x = splat(a[r * a_stride + k]);
@@ -43,8 +43,9 @@ struct Block {
   int32_t start;  // -8 times the codes' sum: takes an int4 grid's middle out of the product
 };
 
+// `step` is that of the grid that x lies on already, or 0. A block that fits that grid keeps it, and is exact.
 template <int Bits, int Columns>
-INLINE void round_block(const float* x, int64_t count, Block<Bits, Columns>& block) {
+INLINE void round_block(const float* x, int64_t count, float step, Block<Bits, Columns>& block) {
   constexpr int kVectors = ceil_div(Columns, kLanes), kBytes = Bits / 4;
   F32 values[kVectors];
   I32 largest = {}, total = {};  // magnitudes compare as integers, where NaN is the largest and so spreads
@@ -53,7 +54,7 @@ INLINE void round_block(const float* x, int64_t count, Block<Bits, Columns>& blo
     largest = greater(largest, (I32)values[v] & 0x7fffffff);
   }
   int32_t bits = max_of(largest);
-  block.scale = greater(1e-30f, load<float>(&bits)) / block.kTop;
+  block.scale = greater(step, greater(1e-30f, load<float>(&bits)) / block.kTop);
   float inverse = 1 / block.scale;
   UNROLL for (int v = 0; v < kVectors; ++v) {
     I32 codes = round_to_int(values[v] * inverse);
