@@ -24,6 +24,7 @@ class Scores:
     reference_perplexity: float | None = None
     kl: float | None = None
     top1_agreement: float | None = None
+    perplexity_ratio: float | None = None
 
 
 def windows(
@@ -32,7 +33,10 @@ def windows(
     """Each document in windows that do not overlap, after `prefix`; or `limit` of them, evenly spread."""
     step = length - len(prefix)
     found = [prefix + ids[start : start + step] for ids in documents for start in range(0, len(ids), step)]
-    found = [window for window in found if len(window) > 1]
+    return spread([window for window in found if len(window) > 1], limit)
+
+
+def spread(found: list[list[int]], limit: int | None) -> list[list[int]]:
     if limit and limit < len(found):
         return [found[index * len(found) // limit] for index in range(limit)]
     return found
@@ -46,14 +50,14 @@ def check_comparable(tokenizer: Tokenizer, reference: Tokenizer) -> None:
         )
 
 
-def _log_probabilities(logits: Tensor, tokens: int, whose: str) -> Tensor:
+def log_probabilities(logits: Tensor, tokens: int, whose: str) -> Tensor:
     result = logits[:, :tokens].log_softmax(-1)
     if not math.isfinite(result.sum()):
         raise CheckError(f"The {whose}'s logits are not finite, so it has no score. Try --dtype float32.")
     return result
 
 
-def _perplexity(loss: float) -> float:
+def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
@@ -73,14 +77,30 @@ def evaluate(
         theirs = iter(others)
         for logits in runner.every_logit(ids[:-1]):
             target, targets = targets[: len(logits)], targets[len(logits) :]
-            q = _log_probabilities(logits, width, "model")
+            q = log_probabilities(logits, width, "model")
             loss -= float(q.gather(1, target).sum())
             if reference:
-                p = _log_probabilities(next(theirs), width, "reference")
+                p = log_probabilities(next(theirs), width, "reference")
                 reference_loss -= float(p.gather(1, target).sum())
                 agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
                 kl += float((p - q).mul_(p.exp()).sum())
     progress("Evaluating", len(sequences), len(sequences))
     count = sum(len(ids) - 1 for ids in sequences)
-    compared = (_perplexity(reference_loss / count), max(kl / count, 0), agreed / count) if reference else ()
-    return Scores(len(sequences), count, _perplexity(loss / count), *compared)
+    perplexity = _exp(loss / count)
+    if not reference:
+        return Scores(len(sequences), count, perplexity)
+    compared = (_exp(reference_loss / count), max(kl / count, 0), agreed / count)
+    return Scores(len(sequences), count, perplexity, *compared, _exp((loss - reference_loss) / count))
+
+
+def failed_gates(scores: Scores, max_kl: float | None, max_ppl_ratio: float | None) -> list[str]:
+    """A sentence for each limit that is not met. A score that is missing or NaN meets none."""
+    gates = (
+        ("KL", scores.kl, "--max-kl", max_kl),
+        ("The perplexity ratio", scores.perplexity_ratio, "--max-ppl-ratio", max_ppl_ratio),
+    )
+    return [
+        f"{name} is {math.nan if value is None else value:.6g}, over {flag} {limit:g}."
+        for name, value, flag, limit in gates
+        if limit is not None and not (value is not None and value <= limit)
+    ]
