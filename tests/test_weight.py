@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import Tensor
 
+from qtool.quantize import hqq, rtn
 from qtool.spec import Scheme
 from qtool.weight import (
     QuantizedWeight,
@@ -12,6 +13,7 @@ from qtool.weight import (
     from_grid,
     nearest,
     pack_bits,
+    round_activations,
     row_chunks,
     stack,
     unpack_bits,
@@ -20,7 +22,7 @@ from qtool.weight import (
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 SCHEMES = [
     Scheme(bits=bits, groupsize=groupsize, symmetric=symmetric)
-    for bits in (4, 8)
+    for bits in (2, 3, 4, 8)
     for groupsize in (12, 32, None)
     for symmetric in (True, False)
 ]
@@ -100,7 +102,39 @@ def test_packing_round_trips_at_any_width_and_stride(bits, shape):
         assert torch.equal(unpack_bits(packed.T.contiguous().T, bits, shape[1]), codes)
 
 
-@pytest.mark.parametrize("scheme", [Scheme(bits=8, groupsize=None, type="fp")], ids=str)
-def test_fp8_codes_are_e4m3_bit_patterns(scheme):
-    q = quantize(torch.tensor([[896.0, -2, 0, 2.3]]), scheme)
+def test_fp8_codes_are_e4m3_bit_patterns():
+    q = quantize(torch.tensor([[896.0, -2, 0, 2.3]]), Scheme(bits=8, groupsize=None, type="fp"))
     assert q.codes.tolist() == [[0x7E, 0xB8, 0, 0x39]] and q.dequantize().tolist() == [[896, -2, 0, 2.25]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_fp8_keeps_awkward_rows_finite(dtype):
+    w = awkward_matrix(9, 96)
+    q = quantize(w, Scheme(bits=8, groupsize=None, type="fp"), dtype)
+    assert (q.scales > 0).all() and not q.dequantize()[0].any()
+    assert ((q.dequantize() - w).abs() <= w.abs() / 16 + q.scales.float() / 512).all()
+
+
+@pytest.mark.parametrize(
+    "activations, x, expected",
+    [
+        ("int8", [-254, 2.9, 3.1], [-254, 2, 4]),
+        ("int8-asym", [-10.5, 499.5, 2.9], [-10, 500, 2]),
+        ("fp8", [-896, 2.3, 0.001], [-896, 2.25, 0]),
+        ("fp8-static", [-5000, 2.3, 0.01], [-896, 2.25, 3 / 256]),
+    ],
+)
+def test_activations_are_rounded_token_by_token(activations, x, expected):
+    rounded = round_activations(torch.tensor([x, [0, 0, 0]]), activations, torch.tensor([2.0]))
+    assert rounded.tolist() == [expected, [0, 0, 0]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_hqq_beats_rounding_and_loses_in_no_group(bits, symmetric, dtype):
+    w, scheme = awkward_matrix(40, 96).to(dtype), Scheme(bits=bits, groupsize=32, symmetric=symmetric)
+    solved = [method.solve(w, scheme) for method in (hqq, rtn)]
+    ours, rounded = ((dense(q) - w).square().view(-1, 32).sum(-1) for q in solved)
+    assert solved[0].scales.dtype == dtype and (solved[0].scales > 0).all()
+    assert (ours <= rounded).all() and ours.sum() < 0.92 * rounded.sum()

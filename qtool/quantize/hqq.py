@@ -1,7 +1,8 @@
 """Half-quadratic quantization (Badri and Shaji, 2023), on a grid whose zero points are integers.
 
 The original fits a fractional zero under a robust loss and leaves the scale alone. No format of ours holds
-such a zero, so here the scale is fitted too, from several starts, and each group keeps its best grid.
+such a zero, so here the scale is fitted instead, from several starts. Each group keeps the grid with the
+least squared error: judged by the robust loss, it would give up its largest weights.
 """
 
 import torch
@@ -11,17 +12,19 @@ from qtool.spec import Scheme
 from qtool.weight import Weight, fit_grid, from_grid, nearest, row_chunks, stack
 
 NORM = 0.7
-BETA = 2.0  # for errors measured in steps of the grid
-STEPS = 3
+BETA = 4.0  # for errors measured in steps of the grid
+STEPS = 2
 STARTS = (1.0, 0.95, 0.9, 1.05)
 
 
-def solve(weight: Tensor, scheme: Scheme) -> Weight:
+def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None) -> Weight:
+    """`dtype` is that of the stored scales; by default, the weight's."""
+    dtype = dtype or weight.dtype
     parts = []
     for rows in row_chunks(weight.shape, 1 << 17):
         groups = weight[rows].float().unflatten(1, (-1, scheme.group(weight.shape[1])))
-        scales, zeros = _fit(groups, scheme, weight.dtype)
-        parts.append(from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, weight.dtype))
+        scales, zeros = _fit(groups, scheme, dtype)
+        parts.append(from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype))
     return stack(parts)
 
 
@@ -30,13 +33,15 @@ def _fit(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Te
     least = torch.full_like(best_scales, torch.inf)
     for start in STARTS:
         scales, zeros = fit_grid(groups, scheme, dtype, start)
-        for _ in range(STEPS):
+        for step in range(STEPS + 1):
             levels = nearest(groups, scales, zeros, scheme).sub_(zeros)
             error = groups - levels * scales
-            loss = error.abs().mean(-1, keepdim=True)
+            loss = error.square().sum(-1, keepdim=True)
             better = loss < least
             least = loss.where(better, least)
             best_scales, best_zeros = scales.where(better, best_scales), zeros.where(better, best_zeros)
+            if step == STEPS:
+                break
             target = groups - _shrink(error / scales) * scales
             fitted = (target * levels).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True)
             fitted = fitted.to(dtype).float()
