@@ -177,6 +177,15 @@ def test_damaged_tensors_are_named(model, change, words):
         tiny.runner(tiny.edit(model, change))
 
 
+def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
+    folder = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16, num_hidden_layers=24)
+    store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])
+    calls = verify.probe_calls(model := Pretrained(folder), 64)
+    plain, fused = verify.run_plain(model, calls), verify.run(tiny.runner(folder, True).decoder, calls)
+    assert verify.PLAIN_TORCH < plain.limit < verify.LOOSEST
+    assert distance(fused, plain.logits) < plain.limit < distance(fused.roll(1, 0), plain.logits)
+
+
 @pytest.mark.slow
 def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     folder, path = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16), tmp_path / "mixed.so"

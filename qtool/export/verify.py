@@ -13,12 +13,14 @@ from qtool.errors import CheckError
 from qtool.formats.artifact import Format
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
+from qtool.models.layers import Matrix
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.sampling import not_finite
 
 # Both bound |a - b| / |b|, for logits less their mean. Unrelated logits give about 1.4.
 SAME_KERNELS = 1e-4
 PLAIN_TORCH = 0.25  # the kernels round their activations, and plain torch does not
+LOOSEST = 0.8  # for a model whose own rounding makes its logits unsteady
 
 _TEXT = (
     "A lighthouse keeper wrote down the weather each morning, and in 40 years the notebooks filled a wall. "
@@ -29,10 +31,16 @@ Call = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
+class Plain:
+    logits: Tensor
+    limit: float
+
+
+@dataclass(frozen=True)
 class Expected:
     calls: list[Call]
     same_kernels: Tensor
-    plain_torch: Tensor
+    plain_torch: Plain
 
 
 def probe_calls(model: Pretrained, capacity: int) -> list[Call]:
@@ -55,9 +63,26 @@ def run(decoder: Decoder, calls: list[Call]) -> Tensor:
     return logits
 
 
-def run_plain(model: Pretrained, calls: list[Call]) -> Tensor:
-    backend = Backend(torch.device("cpu"), model.checkpoint.dtype, fused=False)
-    return run(Decoder(model, backend, max(int(positions[-1]) + 1 for _, positions in calls)), calls)
+def run_plain(model: Pretrained, calls: list[Call]) -> Plain:
+    """Plain torch's logits, and how far from them a right artifact may lie."""
+    checkpoint = model.checkpoint
+    backend = Backend(torch.device("cpu"), checkpoint.dtype, fused=False)
+    decoder = Decoder(model, backend, max(int(positions[-1]) + 1 for _, positions in calls))
+    logits = run(decoder, calls)
+    if not checkpoint.kv_cache and not any(scheme.activations for scheme in checkpoint.schemes.values()):
+        return Plain(logits, PLAIN_TORCH)
+    # A tiny difference flips a rounding, and each layer enlarges that. So the limit follows how far plain
+    # torch strays from itself when its products are disturbed by about as much as the kernels round.
+    generator = torch.Generator().manual_seed(0)
+
+    def disturb(module: object, inputs: object, y: Tensor) -> Tensor:
+        return y * (1 + torch.randn(y.shape, generator=generator) / 256)
+
+    for module in decoder.modules():
+        if isinstance(module, Matrix):
+            module.register_forward_hook(disturb)
+    spread = float(_distances(run(decoder, calls), logits).median())
+    return Plain(logits, min(max(PLAIN_TORCH, 2 * spread), LOOSEST))
 
 
 def _distances(logits: Tensor, expected: Tensor) -> Tensor:
@@ -78,11 +103,12 @@ def check(path: Path, format: Format, expected: Expected, work: Path) -> dict[st
     if logits.shape != expected.same_kernels.shape:
         raise _failed(f"its logits have the shape {list(logits.shape)}")
     same = float(_distances(logits, expected.same_kernels).max())
-    plain = float(_distances(logits, expected.plain_torch).median())
+    plain = float(_distances(logits, expected.plain_torch.logits).median())
+    limit = expected.plain_torch.limit
     if not same <= SAME_KERNELS:
         raise _failed(f"its logits are {same:.2g} from the model's, and the limit is {SAME_KERNELS}")
-    if not plain <= PLAIN_TORCH:
-        raise _failed(f"its logits are {plain:.2g} from plain torch's, and the limit is {PLAIN_TORCH}")
+    if not plain <= limit:
+        raise _failed(f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}")
     return {"distance_same_kernels": same, "distance_plain_torch": plain}
 
 
