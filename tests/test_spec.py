@@ -23,6 +23,8 @@ RESOLVED = {
         "percdamp": 0.01,
         "blocksize": 128,
         "actorder": True,
+        "equalize": True,
+        "equalize": True,
     }
 }
 seeded = settings(derandomize=True, database=None, deadline=None)

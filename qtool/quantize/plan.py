@@ -24,13 +24,14 @@ Shapes = Mapping[str, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one module is quantized. `alpha` is SmoothQuant's, and the three before it are GPTQ's."""
+    """How one module is quantized. `alpha` is SmoothQuant's, and the four before it are GPTQ's."""
 
     scheme: Scheme
     method: Method = "rtn"
     percdamp: float = 0.01
     blocksize: int = 128
     actorder: bool = True
+    equalize: bool = True
     alpha: float = 0.5
 
     @property

@@ -60,6 +60,6 @@ class Fields(BaseModel):
         """The options that do nothing in this combination, each with the setting that it needs."""
         return {}
 
-    def data(self) -> dict[str, Any]:
-        """JSON data that `parse` reads, with the defaults filled in."""
-        return self.model_dump(exclude_none=True, exclude=set(self.idle()))
+    def data(self, brief: bool = False) -> dict[str, Any]:
+        """JSON data that `parse` reads, with the defaults filled in unless `brief`."""
+        return self.model_dump(exclude_none=True, exclude_defaults=brief, exclude=set(self.idle()))

@@ -64,6 +64,7 @@ class GptqSettings(Fields):
     percdamp: float = Field(default=0.01, ge=0, le=1, description="a number from 0 to 1")
     blocksize: int = Field(default=128, ge=1, description="an integer from 1 up")
     actorder: _Flag = True
+    equalize: _Flag = True
 
 
 def _gptq_idle(method: str) -> dict[str, str]:
@@ -174,6 +175,7 @@ class Auto(GptqSettings, Calibration):
     )
     size: int | str | None = Field(default=None, description='a size such as "5GiB" or "800MB", or bytes')
     method: Literal["rtn", "gptq"] = Field(default="gptq", description='"rtn" or "gptq"')
+    symmetric: _Flag = False  # true rules out the schemes with zero points
 
     @field_validator("size")
     @classmethod

@@ -65,14 +65,15 @@ class QuantSpec(BaseModel):
             raise InputError(f"'{option}' is given as {given}, but there is one calibration set. Keep one.")
         return next(iter(values.values()), None)
 
-    def data(self) -> dict[str, Any]:
-        """The spec as JSON data that `parse_spec` reads."""
-        data: dict[str, Any] = {AUTO: self.auto.data()} if self.auto else {}
+    def data(self, brief: bool = False) -> dict[str, Any]:
+        """The spec as JSON data that `parse_spec` reads. `brief` leaves out the defaults."""
+        data: dict[str, Any] = {AUTO: self.auto.data(brief)} if self.auto else {}
         for key, rule in self.rules.items():
-            data |= rule.data() if rule else {key: None}
+            data |= rule.data(brief) if rule else {key: None}
         if self.overrides:
             data["overrides"] = [
-                {"match": item.match, "use": item.use.data() if item.use else None} for item in self.overrides
+                {"match": item.match, "use": item.use.data(brief) if item.use else None}
+                for item in self.overrides
             ]
         if self.kv_cache:
             data[KV_CACHE] = self.kv_cache.data()

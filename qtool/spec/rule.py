@@ -44,10 +44,10 @@ class Rule:
     def with_groupsize(self, size: int) -> "Rule":
         return replace(self, options=self.options.model_copy(update={"groupsize": size}))
 
-    def data(self) -> dict[str, Any]:
-        """The rule as JSON data, with its defaults filled in."""
+    def data(self, brief: bool = False) -> dict[str, Any]:
+        """The rule as JSON data, with its defaults filled in unless `brief`."""
         width = {} if isinstance(self.options, Linear) else {"bitwidth": self.bits}
-        return {self.key: width | {k: v for k, v in self.options.data().items() if k != "bitwidth"}}
+        return {self.key: width | {k: v for k, v in self.options.data(brief).items() if k != "bitwidth"}}
 
 
 def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:

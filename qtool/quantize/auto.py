@@ -1,0 +1,206 @@
+"""linear:auto: from a budget to an ordinary spec, with the bits where they lower the KL divergence most."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from qtool.errors import InputError
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.layout import block_layout, matrix_shapes, tensor_shapes
+from qtool.models.pretrained import Pretrained
+from qtool.progress import Progress, silent
+from qtool.quantize import sensitivity
+from qtool.quantize.plan import auto_rule, make_plan, module_owners
+from qtool.quantize.sensitivity import Losses, Unit
+from qtool.spec import QuantSpec, Scheme
+from qtool.spec.fields import Fields
+from qtool.spec.keys import AUTO, BITS
+from qtool.spec.options import Calibration
+from qtool.spec.quantspec import Override
+from qtool.spec.rule import Rule
+
+GROUPS = (None, 128, 64, 32)
+# Upper bounds on the bytes of the shards' headers, their index, config.json and the manifest.
+_RECORDS_PER_MATRIX = 2048
+_RECORDS = 8192
+_CELLS = 1 << 16
+
+Costs = dict[Unit, dict[Scheme, int]]
+_Options = TypeVar("_Options", bound=Fields)
+
+
+@dataclass(frozen=True)
+class _Budget:
+    costs: Costs  # the bytes of each unit in each scheme that it can have
+    free: int  # for the units
+    fixed: int  # of all else in the checkpoint
+
+
+def check(model: Pretrained, spec: QuantSpec) -> None:
+    """Refuse a budget that no choice of schemes meets. Reads no weight."""
+    _budget(model, spec, model.config.tied)
+
+
+def budget_bytes(model: Pretrained, spec: QuantSpec) -> int:
+    """The most that the checkpoint's folder will hold. Reads no weight."""
+    budget = _budget(model, spec, model.config.tied)
+    return budget.free + budget.fixed
+
+
+def resolve(
+    model: Pretrained,
+    spec: QuantSpec,
+    sequences: Sequence[list[int]],
+    device: torch.device,
+    progress: Progress = silent,
+    seed: int = 0,
+) -> QuantSpec:
+    """The spec with ordinary keys in the place of linear:auto."""
+    assert spec.auto
+    budget = _budget(model, spec, model.tied)
+    candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
+    gptq = spec.auto.method == "gptq"
+    losses = sensitivity.measure(model, candidates, sequences, gptq, torch.device(device), progress, seed)
+    return _spell(spec, allocate(budget.costs, losses, budget.free))
+
+
+def _candidates(width: int, only_symmetric: bool) -> list[Scheme]:
+    return [
+        Scheme(bits=bits, groupsize=size, symmetric=symmetric)
+        for bits in BITS
+        for size in GROUPS
+        if size is None or (width % size == 0 and size < width)
+        for symmetric in ([True] if only_symmetric or bits == 8 else [True, False])
+    ]
+
+
+def _stored_bytes(shape: Sequence[int], scheme: Scheme | None, itemsize: int) -> int:
+    if scheme is None:
+        return math.prod(shape) * itemsize
+    rows, width = shape
+    groups = width // scheme.group(width)
+    codes = rows * 4 * math.ceil(width * scheme.bits / 32)
+    zeros = 0 if scheme.symmetric else groups * 4 * math.ceil(rows * scheme.bits / 32)
+    return codes + rows * groups * itemsize + zeros
+
+
+def _budget(model: Pretrained, spec: QuantSpec, tied: bool) -> _Budget:
+    assert spec.auto
+    config, itemsize = model.config, model.checkpoint.dtype.itemsize
+    shapes = matrix_shapes(config)
+    recipes = make_plan(spec, shapes).recipes
+    governed = {module for module, owner in module_owners(spec, shapes).items() if owner == AUTO}
+    groups = [g for index in range(config.layers) for b in block_layout(config, index) for g in b.groups]
+    costs = {
+        unit: {
+            scheme: sum(_stored_bytes(shapes[module], scheme, itemsize) for module in unit)
+            for scheme in _candidates(group.width, spec.auto.symmetric)
+        }
+        for group in groups
+        if (unit := tuple(module for module in group.rows if module in governed))
+    }
+
+    fixed = _RECORDS + _RECORDS_PER_MATRIX * len(shapes) + sum(map(len, model.tokenizer_files.values()))
+    fixed += len(str(model.checkpoint.config))
+    shared = tied and recipes.get(HEAD) == recipes.get(EMBEDDING)
+    for name, shape in tensor_shapes(config):
+        module = name.removesuffix(".weight")
+        if module not in governed and not (shared and module == HEAD):
+            fixed += _stored_bytes(shape, recipes[module].scheme if module in recipes else None, itemsize)
+
+    least, most = (sum(bound(each.values()) for each in costs.values()) for bound in (min, max))
+    if spec.auto.size_bytes:
+        free = spec.auto.size_bytes - fixed
+        asked = f"'size' {spec.auto.size}"
+        span = f"{_size(least + fixed, up=True)} to {_size(most + fixed, up=False)}"
+        others = (
+            f" {_size(fixed, up=True)} of that is not for '{AUTO}' to choose: see 'embedding' and 'head'."
+        )
+    else:
+        weights = sum(math.prod(shapes[module]) for module in governed)
+        free = math.floor(Fraction(str(spec.auto.bits)) * weights / 8)
+        asked, others = f"'bits' {spec.auto.bits:g}", ""
+        span = f"{-(-800 * least // weights) / 100:g} to {800 * most // weights / 100:g}"
+    if not least <= free <= most:
+        raise InputError(
+            f"{asked} in '{AUTO}' is too {'small' if free < least else 'large'} for this model. "
+            f"Give a budget from {span}.{others if free < least else ''}"
+        )
+    return _Budget(costs, free, fixed)
+
+
+def _size(count: int, up: bool) -> str:
+    """A size as the spec reads it, rounded so that it stays on the right side of a limit."""
+    power = min(max((count.bit_length() - 1) // 10, 1), 3)
+    hundredths = (math.ceil if up else math.floor)(Fraction(100 * count, 1024**power))
+    return f"{hundredths / 100:g}{'KMG'[power - 1]}iB"
+
+
+def allocate(costs: Costs, losses: Losses, budget: int) -> dict[Unit, Scheme]:
+    """The schemes with the least loss in all: a knapsack, whose costs are rounded up to whole cells."""
+    least = {unit: min(each.values()) for unit, each in costs.items()}
+    spare = budget - sum(least.values())
+    cell = spare // _CELLS + 1
+    room = spare // cell
+
+    def cells(unit: Unit, scheme: Scheme) -> int:
+        return -((least[unit] - costs[unit][scheme]) // cell)
+
+    best = np.zeros(room + 1)  # the loss of the units so far, by the cells that they may use
+    picks = {}
+    for unit, schemes in costs.items():
+        totals = np.full((len(schemes), room + 1), np.inf)
+        for row, scheme in zip(totals, schemes, strict=True):
+            if (used := cells(unit, scheme)) <= room:
+                row[used:] = best[: room + 1 - used] + losses[unit][scheme]
+        best, picks[unit] = totals.min(0), totals.argmin(0).astype(np.uint8)
+    chosen = {}
+    for unit in reversed(costs):
+        chosen[unit] = list(costs[unit])[picks[unit][room]]
+        room -= cells(unit, chosen[unit])
+    return dict(reversed(chosen.items()))
+
+
+def _spell(spec: QuantSpec, chosen: Mapping[Unit, Scheme]) -> QuantSpec:
+    """The commonest scheme as the key, and the others as overrides that the user's own still beat."""
+    assert spec.auto
+    [(commonest, _)] = Counter(chosen.values()).most_common(1)
+    base = auto_rule(spec.auto, commonest)
+    plain = spec.auto.model_copy(update=dict.fromkeys(Calibration.model_fields))
+    digits: dict[tuple[str, str, Scheme], str] = defaultdict(str)
+    for unit, scheme in chosen.items():
+        if scheme != commonest:
+            _, _, layer, branch, leaf = unit[0].split(".")
+            initials = "".join(module.rpartition(".")[2][0] for module in unit)
+            role = f"{branch}.{leaf}" if len(unit) == 1 else f"{branch}.[{initials}]*"
+            digits[layer[:-1], role, scheme] += layer[-1]
+    overrides = [
+        Override(f"model.layers.{tens}{ones if len(ones) == 1 else f'[{ones}]'}.{role}", auto_rule(plain, s))
+        for (tens, role, s), ones in digits.items()
+    ]
+
+    # Keys that round take no calibration options, so the keys that remain must carry them.
+    shared = spec.auto.model_dump(include=set(Calibration.model_fields), exclude_none=True)
+
+    def carry(options: _Options) -> _Options:
+        takes = isinstance(options, Calibration) and not shared.keys() & options.idle().keys()
+        return options.model_copy(update=shared) if takes else options
+
+    def carried(rule: Rule | None) -> Rule | None:
+        return rule and replace(rule, options=carry(rule.options))
+
+    rules = {key: carried(rule) for key, rule in spec.rules.items()}
+    if base.key in rules:  # the user's key of that name is for the head
+        overrides = [Override("model.layers.*", base), *overrides]
+    else:
+        rules = {base.key: base, **rules}
+    overrides += [replace(item, use=carried(item.use)) for item in spec.overrides]
+    kv_cache = spec.kv_cache and carry(spec.kv_cache)
+    changes = {"auto": None, "rules": rules, "overrides": tuple(overrides), "kv_cache": kv_cache}
+    return spec.model_copy(update=changes)
