@@ -29,7 +29,8 @@ def positive(text: str) -> int:
 def named_spec(text: str) -> tuple[str, entrants.Qtool]:
     if not (match := re.fullmatch(r"(\w[\w.+-]*)=(.+)", text, re.DOTALL)):
         raise argparse.ArgumentTypeError("expected NAME=JSON")
-    return match[1], entrants.Qtool(json.dumps(json.loads(match[2])))
+    calibrated = bool(re.search("gptq|awq|-sq|auto|static|kv_cache", match[2]))
+    return match[1], entrants.Qtool(json.dumps(json.loads(match[2])), calibrated)
 
 
 def command_line() -> argparse.ArgumentParser:
