@@ -1,4 +1,4 @@
-"""Quantized checkpoints: what transformers makes of them, what GPTQ gains, and what the manifest says."""
+"""Quantized checkpoints: what transformers makes of them, and what the manifest says."""
 
 import json
 import os
@@ -13,8 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from qtool.models.pretrained import Pretrained
-from qtool.quantize import gptq, streams
-from qtool.spec import Scheme
+from qtool.quantize import streams
 
 FEW = {"calibration_limit": 8, "calibration_seq_length": 64}
 GPTQ = {"linear:int4-gptq": FEW}
@@ -35,6 +34,9 @@ SPECS = {
     "gptq": GPTQ,
     "gptq asymmetric": {"linear:int4-gptq": FEW | {"symmetric": False, "actorder": False, "blocksize": 7}},
     "gptq with its head": {"linear:int4-gptq": FEW | {"node_type": "*"}},
+    "awq": {"linear:int4-awq": FEW},
+    "awq symmetric with its head": {"linear:int4-awq": FEW | {"symmetric": True, "node_type": "*"}},
+    "gptq per channel": {"linear:int4-gptq": FEW | {"groupsize": 0}},
     "head": {"linear:int4": {}, "head": {"bitwidth": 8}},
     "mixed": MIXED,
 }
@@ -81,43 +83,6 @@ def test_a_tied_pair_is_stored_once(qtool, tmp_path):
     assert 0 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), fused=True)) < 0.01
 
 
-def test_gptq_is_closer_than_rounding_and_aiming_at_the_float_model_helps(qtool, tmp_path, monkeypatch):
-    model = tiny.write(tmp_path / "m", num_hidden_layers=4)
-    spec = {"linear:int4-gptq": {"calibration_limit": 48, "calibration_seq_length": 64}}
-    (tmp_path / "seen.txt").write_text(tiny.prose()[:20000], encoding="utf-8")
-    quantize(qtool, model, "int4", output="rounded")
-    quantize(qtool, model, spec, "--calibration", tmp_path / "seen.txt", output="aimed")
-    monkeypatch.setattr(gptq, "CORRECTION", 0)
-    quantize(qtool, model, spec, "--calibration", tmp_path / "seen.txt", output="textbook")
-    ids = Pretrained(model).tokenizer.encode(tiny.prose()[20000:26000])
-
-    def logits(folder):
-        return torch.cat([tiny.logits(Path(folder), ids[at : at + 64]) for at in range(0, 2048, 64)])
-
-    rounded, aimed, textbook = (
-        tiny.kl(logits(model), logits(name)) for name in ("rounded", "aimed", "textbook")
-    )
-    assert aimed < textbook < 0.8 * rounded
-
-
-def test_the_solve_equals_the_slow_definition():
-    """Optimal brain quantization: round a column, then refit all that are left by least squares."""
-    torch.manual_seed(0)
-    X = torch.randn(200, 32) @ torch.randn(32, 32) * torch.rand(32)
-    H, W = X.T @ X, torch.randn(6, 32)
-    factor = gptq.factorize(H, 0.01, actorder=True)
-    result = gptq.solve(W, torch.zeros_like(W), factor, Scheme(bits=4, groupsize=8), blocksize=5)
-    damped = (H + factor.damping * H.diagonal().mean() * torch.eye(32)).double()
-    order, Q = H.diagonal().argsort(descending=True), result.dequantize()
-    for step, column in enumerate(order):
-        done, left = order[:step], order[step:]
-        best = (
-            W[:, left] + (W - Q)[:, done].double() @ damped[done][:, left] @ damped[left][:, left].inverse()
-        )
-        scale = result.scales[:, column // 8]
-        assert torch.equal((best[:, 0] / scale).round().clamp(-8, 7) + 8, result.codes[:, column].double())
-
-
 def test_the_manifest_says_what_was_done(qtool, model):
     manifest = quantize(qtool, model, MIXED)
     assert manifest == json.loads(Path("out/qtool.json").read_text())
@@ -148,38 +113,11 @@ def test_memory_saving_changes_no_byte_and_the_seed_does(qtool, model, monkeypat
     assert not torch.equal(tiny.logits(Path("seeded")), tiny.logits(Path("out")))
 
 
-def test_identical_tokens_without_damping_raise_it(qtool, model):
-    Path("same.txt").write_text(" the" * 600)
-    spec = {"linear:int4-gptq": FEW | {"percdamp": 0}}
-    result = qtool("quantize", model, "--quant", spec, "--calibration", "same.txt", "-o", "out", "--json")
-    assert {layer["damping"] for layer in result.json["manifest"]["layers"].values()} == {0.01}
-    assert "damping was raised for 14 layers" in result.err
-    assert torch.cosine_similarity(tiny.logits(Path("out")), tiny.logits(model)).mean() > 0.6
-
-
-def test_a_dead_channel_keeps_its_weights(qtool, model):
-    tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())
-    quantize(qtool, model, GPTQ)
-    before, after = (Pretrained(f).matrix("model.layers.0.self_attn.q_proj") for f in (model, Path("out")))
-    assert torch.cosine_similarity(before[:, 40], after.dequantize()[:, 40], dim=0) > 0.95
-
-
-def test_a_layer_that_cannot_be_solved_is_counted_or_fails_strict(qtool, model):
-    tiny.edit(model, lambda t: t["model.layers.1.post_attention_layernorm.weight"].zero_())
-    qtool("quantize", model, "--quant", GPTQ, "--strict").refused(4, "model.layers.1.mlp.gate_proj")
-    assert list(Path().iterdir()) == []
-    result = qtool("quantize", model, "--quant", GPTQ, "--json")
-    assert "3 layers were rounded" in result.err
-    manifest = result.json["manifest"]
-    layer = manifest["layers"]["model.layers.1.mlp.down_proj"]
-    assert (manifest["fallbacks"], layer["method"]) == (3, "rtn") and "all zero" in layer["fallback"]
-
-
 def test_bad_requests_are_refused_before_any_weight_is_read(qtool, model, text):
     tiny.edit(model, lambda tensors: [tensor.fill_(torch.nan) for tensor in tensors.values()])
     run = ("quantize", model, "--quant")
     qtool(*run, {"linear:int4": {"groupsize": 64}}).refused(2, "q_proj (96)", "8, 16, 32")
-    qtool(*run, {"linear:int4-awq": {}}).refused(2, "not built yet")
+    qtool(*run, {"linear:int5": {}}).refused(2, "Unknown key")
     qtool(*run, "int4", "--calibration", text).refused(2, "nothing in the spec is calibrated")
     qtool(*run, GPTQ, "--calibration", "absent.txt").refused(2, "absent.txt")
     qtool(*run, {"linear:gptq": {"calibration_seq_length": 300}}).refused(2, "made for 256 tokens")

@@ -17,8 +17,10 @@ if TYPE_CHECKING:
 
 
 def announce(job: "Job") -> None:
-    counts = Counter(str(recipe) for recipe in job.plan.recipes.values())
-    layers = ", ".join(f"{count} x {recipe}" for recipe, count in counts.items())
+    counts = Counter(job.recipes().values())
+    layers = ", ".join(
+        [*(f"{count} x {name}" for name, count in counts.items()), *["an FP8 cache"] * job.plan.kv_cache]
+    )
     console.note(f"Plan for {job.source.name}: {layers}; about {human_size(job.size())}.")
     if chosen := job.calibration:
         origin = ", ".join(chosen.files) or "the shipped corpus"
@@ -34,7 +36,7 @@ def show_plan(path: Path, size: int, job: "Job | None") -> None:
         "estimated_bytes": size,
         "spec": job and job.plan.spec,
         "calibration": job and job.calibration and job.calibration.record(),
-        "plan": {module: str(recipe) for module, recipe in job.plan.recipes.items()} if job else {},
+        "plan": job.recipes() if job else {},
     }
     console.result(fields, f"Would write {path}, about {human_size(size)}.")
 
@@ -42,7 +44,9 @@ def show_plan(path: Path, size: int, job: "Job | None") -> None:
 def show_written(path: Path, manifest: Mapping[str, Any], **more: object) -> None:
     size = size_on_disk(path)
     fallbacks = manifest.get("fallbacks")
-    rounded = f" {fallbacks} layers were rounded because GPTQ could not solve them." if fallbacks else ""
+    rounded = (
+        f" {fallbacks} layers were rounded because their method could not solve them." if fallbacks else ""
+    )
     console.note(f"Wrote {human_size(size)}.{rounded}")
     console.result(
         {"path": str(path.absolute()), "size_bytes": size, **more, "manifest": manifest}, str(path)
@@ -73,7 +77,7 @@ def quantize(
     model = one_model(model, checkpoint_path)
     request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
     job = request.job(calibration or (), batch_size=batch_size, seed=seed, strict=strict)
-    path = (output or Path(request.default_name(job.plan.label))).expanduser()
+    path = output or Path(request.default_name(job.plan.label))
     check_output(path, folder=True, force=force, inputs=request.inputs(calibration or ()), size=job.size())
     announce(job)
     if dry_run:

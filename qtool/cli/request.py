@@ -1,5 +1,6 @@
 """What the user asked for in common: a model, a spec, and the flags that beat the spec."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qtool import hub
 from qtool.cli.console import console
 from qtool.errors import InputError
-from qtool.output import check_space
+from qtool.output import check_space, user_path
 
 if TYPE_CHECKING:
     from qtool.models.pretrained import Pretrained
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def one_model(model: str | None, *paths: str | None) -> str | None:
     """torchchat names a model and then its file. The file says all that is needed."""
     given = [path for path in paths if path]
-    if given and not Path(given[-1]).expanduser().exists():
+    if given and not user_path(given[-1]).exists():
         raise InputError(f"{given[-1]} does not exist. Check the path.")
     return given[-1] if given else model
 
@@ -75,20 +76,23 @@ class Request:
             self.source.path, choose_dtype(self.dtype, choose_device(self.device)), self.tokenizer
         )
 
-    def job(self, calibration: Sequence[Path] = (), **options: int) -> "Job":
+    def job(self, calibration: Sequence[Path] = (), **options: Any) -> "Job":
         from qtool.models.placement import choose_device
         from qtool.quantize.job import Job, Options
 
         assert self.spec is not None
         device = str(choose_device(self.device))
-        return Job(self.pretrained, self.source, self.spec, Options(calibration, device, **options))  # type: ignore[arg-type]
+        settings = Options(calibration, device, token=self.token, **options)
+        return Job(self.pretrained, self.source, self.spec, settings, console.progress)
 
     def inputs(self, calibration: Sequence[Path]) -> list[Path]:
         """What an output must not replace."""
         files = [self.source.path, *self.pretrained.checkpoint.folder.iterdir(), *calibration]
-        if self.quant and len(self.quant) < 256:
-            files.append(Path(self.quant))
-        return [*files, *filter(None, [self.tokenizer])]
+        if self.quant and os.path.isfile(os.path.expanduser(self.quant)):  # noqa: PTH111, PTH113  (any text)
+            files.append(user_path(self.quant))
+        if self.tokenizer:
+            files += self.tokenizer.iterdir() if self.tokenizer.is_dir() else [self.tokenizer]
+        return files
 
     def default_name(self, label: str | None) -> str:
         name = self.source.name.rpartition("/")[2].removesuffix(".safetensors")

@@ -14,6 +14,8 @@ class InputGroup:
     rows: dict[str, int]  # by module name, in the order of their outputs
     width: int
     bias: bool
+    producer: str = ""  # the norm or linear whose outputs are these inputs, channel for channel
+    sharing: tuple[int, int] = (1, 1)  # under GQA: each run of [1] of its outputs feeds [0] runs of inputs
 
 
 @dataclass(frozen=True)
@@ -36,26 +38,32 @@ def block_layout(c: DecoderConfig, index: int) -> list[BranchLayout]:
     block = f"model.layers.{index}"
     attn, mlp = f"{block}.self_attn", f"{block}.mlp"
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    first, second = f"{block}.input_layernorm", f"{block}.post_attention_layernorm"
+    qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
+    gate_up = {f"{mlp}.gate_proj": c.intermediate, f"{mlp}.up_proj": c.intermediate}
     return [
         BranchLayout(
-            f"{block}.input_layernorm",
-            InputGroup(
-                {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}, c.hidden, c.qkv_bias
-            ),
+            first,
+            InputGroup(qkv, c.hidden, c.qkv_bias, first),
             "attention",
-            InputGroup({f"{attn}.o_proj": c.hidden}, q, c.output_bias),
+            InputGroup(
+                {f"{attn}.o_proj": c.hidden}, q, c.output_bias, f"{attn}.v_proj", (q // kv, c.head_dim)
+            ),
             (f"{attn}.q_norm", f"{attn}.k_norm") if c.qk_norm else (),
             c.windows[index],
         ),
         BranchLayout(
-            f"{block}.post_attention_layernorm",
-            InputGroup(
-                {f"{mlp}.gate_proj": c.intermediate, f"{mlp}.up_proj": c.intermediate}, c.hidden, c.mlp_bias
-            ),
+            second,
+            InputGroup(gate_up, c.hidden, c.mlp_bias, second),
             "swiglu",
-            InputGroup({f"{mlp}.down_proj": c.hidden}, c.intermediate, c.mlp_bias),
+            InputGroup({f"{mlp}.down_proj": c.hidden}, c.intermediate, c.mlp_bias, f"{mlp}.up_proj"),
         ),
     ]
+
+
+def table_group(c: DecoderConfig, module: str) -> InputGroup:
+    """The embedding or the head, as a group of its own."""
+    return InputGroup({module: c.vocab_size}, c.hidden, False, FINAL_NORM if module == HEAD else "")
 
 
 def branch_shapes(config: DecoderConfig, branch: BranchLayout) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -15,7 +15,6 @@ from qtool.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
 
 CORPUS = Path(__file__).parent / "corpus"
-DEFAULT_LIMIT = 128
 DEFAULT_LENGTH = 512
 
 _CHARACTERS = 16  # a token's, at the very most, on average over a file
@@ -39,6 +38,11 @@ class Calibration:
             "seed": self.seed,
             "sha256": hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest(),
         }
+
+
+def default_limit(widest: int, length: int) -> int:
+    """Sequences enough for 8 tokens an input of the widest layer, from 32K to 128K tokens."""
+    return -(-min(max(8 * widest, 1 << 15), 1 << 17) // length)
 
 
 def choose(

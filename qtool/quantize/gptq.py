@@ -1,88 +1,39 @@
-"""GPTQ (Frantar et al., 2022), aimed at the float model's output as in Qronos (Zhang et al., 2025).
+"""GPTQ (Frantar et al., 2022), then coordinate descent on its codes and scales.
 
 Groups are static: their grids are fixed before the solve, so activation order leaves no trace in the file.
+Inside, a weight is transposed, so that each step reads contiguous memory.
 """
-
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from qtool.quantize import clipping
+from qtool.quantize.hessian import Hessian, UnsolvableError
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight, fit_grid, from_grid, nearest, row_chunks
+from qtool.weight import QuantizedWeight, from_grid, nearest
 
-CORRECTION = 0.5  # the share of earlier layers' error that a layer tries to undo
-SHRINKS = [0.78 + 0.025 * step for step in range(13)]
-
-
-class UnsolvableError(Exception):
-    """The calibration data says nothing usable about this layer."""
+PASSES = 2
 
 
-@dataclass(frozen=True)
-class Factor:
-    """U'U is the inverse of the damped Hessian, with its columns in `order`."""
-
-    U: Tensor
-    order: Tensor
-    damping: float
-
-
-def factorize(H: Tensor, percdamp: float, actorder: bool) -> Factor:
-    """Raises the damping for as long as float32 cannot invert H."""
-    diagonal = H.diagonal()
-    mean = float(diagonal.mean())
-    if not 0 < mean < torch.inf:
-        raise UnsolvableError("its inputs are all zero" if mean == 0 else "its inputs overflow")
-    order = (
-        diagonal.argsort(descending=True, stable=True) if actorder else torch.arange(len(H), device=H.device)
-    )
-    backward = order.flip(0)
-    for damping in [percdamp, *(more for more in (0.01, 0.1, 1.0) if more > percdamp)]:
-        damped = H[backward[:, None], backward]
-        damped.diagonal().add_(damping * mean)
-        # Factoring H back to front gives the inverse of U, which saves two of three cubic steps.
-        L, failed = torch.linalg.cholesky_ex(damped)
-        if not failed and bool((L.diagonal().square() > 1e-5 * damped.diagonal()).all()):
-            identity = torch.eye(len(H), device=H.device, out=damped)
-            return Factor(torch.linalg.solve_triangular(L, identity, upper=False).flip(0, 1), order, damping)
-    raise UnsolvableError("its Hessian cannot be inverted")
-
-
-def search_grid(W: Tensor, importance: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Scales and zeros [N, G, 1] with the least rounding error, weighted by each column's importance."""
+def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype, blocksize: int) -> QuantizedWeight:
     size = scheme.group(W.shape[1])
+    importance = hessian.U.diagonal()[hessian.order.argsort()] ** -2
     importance = (importance / importance.max()).reshape(-1, size)
-    found = []
-    for rows in row_chunks(W.shape, 1 << 17 if W.is_cpu else 1 << 26):
-        groups = W[rows].unflatten(1, (-1, size))
-        grids = [fit_grid(groups, scheme, dtype, shrink) for shrink in SHRINKS]
-        errors = [
-            nearest(groups, s, z, scheme)
-            .sub_(z)
-            .mul_(s)
-            .sub_(groups)
-            .square_()
-            .mul_(importance)
-            .sum(-1, True)
-            for s, z in grids
-        ]
-        best = torch.cat(errors, -1).argmin(-1, keepdim=True)
-        found.append([torch.cat(choices, -1).gather(-1, best) for choices in zip(*grids, strict=True)])
-    return torch.cat([scales for scales, _ in found]), torch.cat([zeros for _, zeros in found])
+    grid = clipping.search(W, lambda error: error.square_().mul_(importance).sum(-1), scheme, dtype)
+    W, S, Z = (each.flatten(1).T.contiguous() for each in (W, *grid))
+    Q = _sweep(W, S, Z, hessian, scheme, blocksize)
+    for _ in range(PASSES):
+        _refit_scales(W, Q, S, Z, hessian.H, dtype)
+        _refit_codes(W, Q, S, Z, hessian.H, scheme, blocksize)
+    if not (Q.isfinite().all() and S.isfinite().all()):
+        raise UnsolvableError("its solution is not finite")
+    return from_grid(Q.T.contiguous(), *(each.T.contiguous()[..., None] for each in (S, Z)), scheme, dtype)
 
 
-def solve(weight: Tensor, drift: Tensor, factor: Factor, scheme: Scheme, blocksize: int) -> QuantizedWeight:
-    U, order = factor.U, factor.order
-    restore = order.argsort()
-    W = weight.float() + CORRECTION * (drift[:, order] @ U.T @ U)[:, restore]
-    scales, zeros = search_grid(W, U.diagonal()[restore] ** -2, scheme, weight.dtype)
-
-    # From here a column of the weight is a row, so that each step reads contiguous memory.
-    W = W.T[order].contiguous()
-    S, Z = scales.squeeze(-1).T.contiguous(), zeros.squeeze(-1).T.contiguous()
-    group = (order // scheme.group(len(W))).tolist()
-    U = U / U.diagonal()[:, None]
+def _sweep(W: Tensor, S: Tensor, Z: Tensor, hessian: Hessian, scheme: Scheme, blocksize: int) -> Tensor:
+    """Round each column in turn, and move its error onto those that are left."""
+    W, U = W[hessian.order], hessian.U / hessian.U.diagonal()[:, None]
+    group = (hessian.order // scheme.group(len(W))).tolist()
     Q = torch.empty_like(W)
     for start in range(0, len(W), blocksize):
         end = min(start + blocksize, len(W))
@@ -93,7 +44,39 @@ def solve(weight: Tensor, drift: Tensor, factor: Factor, scheme: Scheme, blocksi
             Q[i] = q = nearest(w, s, z, scheme)
             torch.addcmul(w, q.sub_(z), s, value=-1, out=Err[i - start])
         W[end:].addmm_(U[start:end, end:].T, Err, alpha=-1)
-    result = from_grid(Q[restore].T.contiguous(), scales, zeros, scheme, weight.dtype)
-    if not (W.isfinite().all() and result.scales.isfinite().all()):
-        raise UnsolvableError("its solution is not finite")
-    return result
+    return Q[hessian.order.argsort()]
+
+
+def _error(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor) -> Tensor:
+    return W - (Q.unflatten(0, (len(S), -1)) - Z[:, None]).mul_(S[:, None]).flatten(0, 1)
+
+
+def _refit_scales(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor, H: Tensor, dtype: torch.dtype) -> None:
+    """Give each group in turn its least-squares scale, as stored."""
+    error, size = _error(W, Q, S, Z), len(W) // len(S)
+    for g in range(len(S)):
+        columns = slice(g * size, (g + 1) * size)
+        levels = Q[columns] - Z[g]
+        step = (levels * (H[columns] @ error)).sum(0) / (levels * (H[columns, columns] @ levels)).sum(0)
+        fitted = (S[g] + step).to(dtype).float()
+        fitted = fitted.where((fitted > 0) & fitted.isfinite(), S[g])
+        error[columns] -= levels * (fitted - S[g])
+        S[g] = fitted
+
+
+def _refit_codes(
+    W: Tensor, Q: Tensor, S: Tensor, Z: Tensor, H: Tensor, scheme: Scheme, blocksize: int
+) -> None:
+    """Give each column in turn its best codes, now that all the others are known."""
+    error, size, top = _error(W, Q, S, Z), len(W) // len(S), (1 << scheme.bits) - 1
+    for start in range(0, len(W), blocksize):
+        end = min(start + blocksize, len(W))
+        rows = H[start:end] / H.diagonal()[start:end, None]
+        wanted, moved = rows @ error, torch.empty_like(W[start:end])
+        for i in range(start, end):
+            at, s, old = i - start, S[i // size], Q[i]
+            step = torch.addmv(wanted[at], moved[:at].T, rows[at, start:i], alpha=-1)
+            new = torch.addcdiv(old, step, s).round_().clamp_(0, top)
+            torch.mul(new - old, s, out=moved[at])
+            old.copy_(new)
+        error[start:end] -= moved

@@ -3,13 +3,12 @@
 import json
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import qtool
 from qtool.errors import InputError
@@ -18,16 +17,17 @@ from qtool.formats.checkpoint import dtype_name
 from qtool.formats.shards import ShardWriter
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout, branch_shapes, matrix_shapes, tensor_shapes
+from qtool.models.layout import block_layout, branch_shapes, matrix_shapes, table_group, tensor_shapes
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
-from qtool.quantize import calibration
-from qtool.quantize.plan import make_plan
-from qtool.quantize.solver import Solver
+from qtool.quantize import auto, calibration
+from qtool.quantize.methods import METHODS
+from qtool.quantize.plan import make_plan, module_owners
+from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.streams import Streams
 from qtool.spec import QuantSpec
-from qtool.weight import Weight
+from qtool.spec.keys import AUTO
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +39,31 @@ class Options:
     batch_size: int = 2
     seed: int = 0
     strict: bool = False
+    token: str | None = field(default=None, repr=False)  # the Hub's, for data sets
 
 
 class Job:
     """Making one reads no weight, and refuses all that can be refused before the work starts."""
 
-    def __init__(self, model: Pretrained, source: Source, spec: QuantSpec, options: Options) -> None:
-        if model.checkpoint.schemes:
+    def __init__(
+        self,
+        model: Pretrained,
+        source: Source,
+        spec: QuantSpec,
+        options: Options,
+        progress: Progress = silent,
+    ) -> None:
+        if model.checkpoint.config.get("quantization_config"):
             raise InputError(
                 f"{source.name} is quantized already, and a second rounding would add to its error. "
                 "Leave out --quant, or name the float model."
             )
         self.model, self.source, self.options = model, source, options
         self.device = torch.device(options.device)
-        self.plan = make_plan(spec, matrix_shapes(model.config))
-        self.calibration = self._choose_tokens() if self.plan.calibrated else None
+        self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config))
+        if self.plan.automatic:
+            auto.check(model, spec)
+        self.calibration = self._choose_tokens(progress) if self.plan.calibrated else None
         if options.calibration and not self.plan.calibrated:
             raise InputError(
                 "--calibration was given, but nothing in the spec is calibrated. "
@@ -61,15 +71,19 @@ class Job:
             )
         _ = model.tokenizer  # an output without a working tokenizer would be of no use
 
-    def _choose_tokens(self) -> calibration.Calibration:
+    def _choose_tokens(self, progress: Progress) -> calibration.Calibration:
         model, plan, options = self.model, self.plan, self.options
         length = model.context(
             plan.calibration_seq_length, "calibration_seq_length", calibration.DEFAULT_LENGTH
         )
-        limit = plan.calibration_limit or calibration.DEFAULT_LIMIT
-        chosen = calibration.choose(options.calibration, model.tokenizer, limit, length, options.seed)
+        shapes = matrix_shapes(model.config)
+        limit = plan.calibration_limit or calibration.default_limit(
+            max(w for _, w in shapes.values()), length
+        )
+        hub = plan.calibration_tasks, options.token, progress
+        chosen = calibration.choose(options.calibration, model.tokenizer, limit, length, options.seed, *hub)
         check_ids([max(sequence) for sequence in chosen.sequences], model.config.vocab_size)
-        widest = max(w for m, (_, w) in matrix_shapes(model.config).items() if m in plan.recipes)
+        widest = max((shapes[m][1] for m, r in plan.recipes.items() if METHODS[r.method].solve), default=0)
         if chosen.tokens < 2 * widest:
             log.warning(
                 "%d calibration tokens are too few for layers %d wide, "
@@ -81,8 +95,15 @@ class Job:
     def _shares_head(self) -> bool:
         return self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
 
+    def recipes(self) -> dict[str, str]:
+        """Each quantized module's recipe, in words."""
+        owners = module_owners(self.spec, matrix_shapes(self.model.config))
+        return {m: "auto" if owners[m] == AUTO else str(recipe) for m, recipe in self.plan.recipes.items()}
+
     def size(self) -> int:
         """About how many bytes the weights will take."""
+        if self.plan.automatic:
+            return auto.budget_bytes(self.model, self.spec)
         total, itemsize = 0.0, self.model.checkpoint.dtype.itemsize
         for name, shape in tensor_shapes(self.model.config):
             module = name.removesuffix(".weight")
@@ -95,10 +116,20 @@ class Job:
             total += each * math.prod(shape)
         return round(total)
 
-    @torch.inference_mode()
     def write(self, folder: Path, progress: Progress = silent) -> dict[str, Any]:
         """Fill an empty folder, and return its manifest."""
-        solver = Solver(self.plan.recipes, self.options.strict)
+        if self.plan.automatic and self.calibration:
+            sequences = self.calibration.sequences
+            chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, self.options.seed)
+            self.plan = replace(make_plan(chosen, matrix_shapes(self.model.config)), label=self.plan.label)
+            log.info(
+                "%s chose this spec, which --quant takes as it is:\n%s", AUTO, json.dumps(self.plan.spec)
+            )
+        return self._write(folder, progress)
+
+    @torch.inference_mode()
+    def _write(self, folder: Path, progress: Progress) -> dict[str, Any]:
+        solver = Solver(self.plan.recipes, self.model.checkpoint.dtype, self.options.strict)
         tied = self._shares_head() and self.model.tied
         writer = ShardWriter(folder, self.model.config.layers + 2)
         progress("Quantizing", 0, writer.count)
@@ -115,45 +146,43 @@ class Job:
         for name, data in self.model.tokenizer_files.items():
             (folder / name).write_bytes(data)
         (folder / "config.json").write_text(json.dumps(self._config(tied), indent=2) + "\n")
-        (folder / MANIFEST).write_bytes(data := manifest.encode(self._manifest(solver)))
+        files = sorted(file.name for file in folder.iterdir())
+        (folder / MANIFEST).write_bytes(data := manifest.encode(self._manifest(solver) | {"files": files}))
         return json.loads(data)
 
-    def _shards(self, solver: Solver, tied: bool) -> Iterator[dict[str, Weight]]:
-        config = self.model.config
-        floats = self._read([f"{EMBEDDING}.weight"])
-        solved = solver.solve({EMBEDDING: floats[f"{EMBEDDING}.weight"]})
+    def _shards(self, solver: Solver, tied: bool) -> Iterator[Weights]:
+        config, options, embedding = self.model.config, self.options, f"{EMBEDDING}.weight"
+        weights = self._read([embedding])
+        original = weights[embedding]
+        solver.solve(table_group(config, EMBEDDING), weights)
         streams = None
-        if self.calibration:
-            embeddings = floats[f"{EMBEDDING}.weight"], solved[EMBEDDING]
+        if self.calibration and (self.plan.kv_cache or any(r.calibrated for r in self.plan.recipes.values())):
+            sequences = self.calibration.sequences
             streams = Streams(
-                config, embeddings, self.calibration.sequences, self.options.batch_size, self.device
+                config, (original, weights[embedding]), sequences, options.batch_size, self.device
             )
-            del embeddings
-        yield _merge(floats, solved)
+        del original
+        yield weights
 
         for index in range(config.layers):
-            block: dict[str, Weight] = {}
+            weights = {}
             for branch in block_layout(config, index):
-                floats = self._read([name for name, _ in branch_shapes(config, branch)])
+                weights |= self._read([name for name, _ in branch_shapes(config, branch)])
                 if streams:
-                    solved = streams.solve_branch(branch, floats, solver)
-                else:
-                    solved = solver.solve({m: floats[f"{m}.weight"] for g in branch.groups for m in g.rows})
-                block |= _merge(floats, solved)
-            yield block
+                    streams.solve_branch(branch, weights, solver, self.plan.kv_cache)
+                    continue
+                for group in branch.groups:
+                    solver.solve(group, weights)
+            yield weights
 
-        floats = self._read([f"{FINAL_NORM}.weight", *([] if tied else [f"{HEAD}.weight"])])
-        if tied:
-            solved = {}
-        else:
-            solved = (
-                streams.solve_head(floats, solver)
-                if streams
-                else solver.solve({HEAD: floats[f"{HEAD}.weight"]})
-            )
-        yield _merge(floats, solved)
+        weights = self._read([f"{FINAL_NORM}.weight", *([] if tied else [f"{HEAD}.weight"])])
+        if streams and not tied:
+            streams.solve_normed(table_group(config, HEAD), weights, solver)
+        elif not tied:
+            solver.solve(table_group(config, HEAD), weights)
+        yield weights
 
-    def _read(self, names: Sequence[str]) -> dict[str, Tensor]:
+    def _read(self, names: Sequence[str]) -> Weights:
         read = self.model.checkpoint.tensor
         return {name: read(self.model.stored_name(name)).to(self.device) for name in names}
 
@@ -163,7 +192,9 @@ class Job:
         ignored = [m for m in matrix_shapes(self.model.config) if m not in schemes and m != EMBEDDING]
         config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
         config["tie_word_embeddings"] = tied
-        config["quantization_config"] = compressed_tensors.describe(schemes, ignored, EMBEDDING)
+        config["quantization_config"] = compressed_tensors.describe(
+            schemes, ignored, EMBEDDING, self.plan.kv_cache
+        )
         return config
 
     def _manifest(self, solver: Solver) -> dict[str, Any]:
@@ -185,10 +216,3 @@ def origin(model: Pretrained, source: Source) -> dict[str, Any]:
         "dtype": dtype_name(model.checkpoint.dtype),
         "versions": {"qtool": qtool.__version__, "torch": str(torch.__version__)},
     }
-
-
-def _merge(floats: dict[str, Tensor], solved: Mapping[str, Weight]) -> dict[str, Weight]:
-    """A shard's weights. `floats` is emptied, so that its tensors can be freed."""
-    merged = {name: solved.get(name.removesuffix(".weight"), tensor) for name, tensor in floats.items()}
-    floats.clear()
-    return merged

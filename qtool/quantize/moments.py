@@ -3,38 +3,62 @@
 X is the group's input in the float model, and Z in the model quantized so far. Both are [tokens, K].
 """
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 _STRIP = 192  # columns of Z'Z at a time: wide enough for a fast product, narrow enough to skip most of a half
 
 
-class Moments:
-    """H = Z'Z, and D = E'Z, where E is the float model's output minus the float weights' output on Z."""
+@dataclass
+class Inputs:
+    """The two products have no columns where no method needs them."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
-        self._upper = weight.new_zeros(weight.shape[1], weight.shape[1])
+    peak: Tensor  # [K]: each channel's largest magnitude in Z
+    hessian: Tensor  # Z'Z
+    drift: Tensor  # E'Z, [N, K]; E is the float model's output minus the float weights' on Z
+
+    def divide(self, scales: Tensor) -> None:
+        """The inputs are divided by `scales`, and the weights' columns multiplied."""
+        self.peak /= scales
+        if self.hessian.numel():
+            self.hessian.div_(scales).div_(scales[:, None])
+            self.drift /= scales
+
+
+class Moments:
+    """Adds up Inputs over batches. Without `products`, only the peaks."""
+
+    def __init__(self, weight: Tensor, products: bool) -> None:
+        self.weight, self.products = weight, products
+        self._peak = weight.new_zeros(weight.shape[1])
+        self._upper = weight.new_zeros(weight.shape[1], weight.shape[1] * products)
         self._drift: Tensor | None = None
         self._cross: Tensor | None = None
 
-    def add(self, x: Tensor, z: Tensor, residual_error: Tensor | None = None) -> None:
-        """`residual_error` is the float residual stream minus ours, for a layer that adds to it."""
-        for start in range(0, z.shape[1], _STRIP):
-            self._upper[start : start + _STRIP, start:].addmm_(z[:, start : start + _STRIP].T, z[:, start:])
-        if residual_error is None:  # E'Z = W (X - Z)'Z, and W can wait
+    def add(self, x: Tensor, z: Tensor, residuals: tuple[Tensor, Tensor] | None = None) -> None:
+        """`residuals`, for a layer that adds to the stream, are the stream's error and its next value."""
+        torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
+        if not self.products:
+            return
+        if residuals is None:  # E'Z = W (X - Z)'Z, and W can wait
             self._cross = _accumulate(self._cross, x - z, z)
         else:
-            self._drift = _accumulate(self._drift, torch.addmm(residual_error, x - z, self.weight.T), z)
+            # Norms follow, so an error counts relative to its token's stream. A few tokens' are enormous.
+            error, stream = residuals
+            energy = stream.square().mean(-1, keepdim=True)
+            share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
+            error, z = torch.addmm(error, x - z, self.weight.T).mul_(share), z * share
+            self._drift = _accumulate(self._drift, error, z)
+        for start in range(0, z.shape[1], _STRIP):
+            self._upper[start : start + _STRIP, start:].addmm_(z[:, start : start + _STRIP].T, z[:, start:])
 
-    def hessian(self) -> Tensor:
-        return self._upper.triu().add_(self._upper.triu(1).T)
-
-    def drift(self, rows: slice) -> Tensor:
-        if self._cross is not None:
-            return self.weight[rows] @ self._cross
-        assert self._drift is not None
-        return self._drift[rows]
+    def finish(self) -> Inputs:
+        drift = self._drift if self._cross is None else self.weight @ self._cross
+        if drift is None:
+            return Inputs(self._peak, self._upper, self.weight[:, :0])
+        return Inputs(self._peak, self._upper.triu_().add_(self._upper.triu(1).T), drift)
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

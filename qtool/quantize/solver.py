@@ -2,20 +2,27 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtool.errors import CheckError
-from qtool.quantize import gptq, rtn
-from qtool.quantize.moments import Moments
+from qtool.errors import CheckError, InputError
+from qtool.models.layout import InputGroup
+from qtool.quantize import rtn, scaling
+from qtool.quantize.hessian import Hessian, UnsolvableError, factorize
+from qtool.quantize.methods import METHODS, Rows
+from qtool.quantize.moments import Inputs
 from qtool.quantize.plan import Recipe
-from qtool.weight import Weight, dense, row_chunks
+from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
+
+Weights = dict[str, Weight]
 
 
 def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> float:
@@ -31,50 +38,104 @@ def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None
     return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
 
 
+def fp8_scale(peak: Tensor) -> Tensor:
+    return (peak.max() / FP8_MAX).clamp(min=1e-12).reshape(1)
+
+
 class Solver:
-    def __init__(self, recipes: Mapping[str, Recipe], strict: bool) -> None:
-        self.recipes, self.strict = recipes, strict
+    def __init__(self, recipes: Mapping[str, Recipe], dtype: torch.dtype, strict: bool) -> None:
+        self.recipes, self.dtype, self.strict = recipes, dtype, strict
         self.records: dict[str, dict[str, Any]] = {}
 
-    def needs_moments(self, modules: Mapping[str, object]) -> bool:
-        return any(self.recipes[module].calibrated for module in modules if module in self.recipes)
+    def _of(self, modules: Iterable[str]) -> list[Recipe]:
+        return [self.recipes[module] for module in modules if module in self.recipes]
 
-    def solve(self, weights: Mapping[str, Tensor], moments: Moments | None = None) -> dict[str, Weight]:
-        """The weights of one input group, by module, in the order of the rows of `moments`."""
-        hessian = moments.hessian() if moments else None
-        factorize = cache(partial(gptq.factorize, hessian))  # type: ignore[arg-type]
-        results: dict[str, Weight] = {}
-        start = 0
-        for module, weight in weights.items():
-            rows, start = slice(start, start + len(weight)), start + len(weight)
-            results[module] = weight
-            if (recipe := self.recipes.get(module)) is None:
+    def needs_inputs(self, group: InputGroup) -> bool:
+        return any(recipe.calibrated for recipe in self._of(group.rows))
+
+    def needs_products(self, group: InputGroup) -> bool:
+        return any(METHODS[recipe.method].solve for recipe in self._of(group.rows))
+
+    def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
+        """Quantize a group's linears in `weights`. Returns the scales that its inputs are now divided by."""
+        floats = {m: weight for m in group.rows if isinstance(weight := weights[f"{m}.weight"], Tensor)}
+        scales = self._scale(group, floats, weights, inputs) if inputs else None
+        if inputs and scales is not None:
+            floats = {module: weight * scales for module, weight in floats.items()}
+            inputs.divide(scales)
+        drifts = (
+            dict(zip(floats, inputs.drift.split(list(group.rows.values())), strict=True)) if inputs else {}
+        )
+        hessians = cache(partial(factorize, inputs.hessian)) if inputs else None
+        for recipe, run in groupby(floats, self.recipes.get):
+            modules = list(run)
+            if recipe is None:
+                weights |= {f"{module}.weight": floats[module].to(self.dtype) for module in modules}
                 continue
-            record = self.records[module] = {"method": "rtn", "scheme": str(recipe.scheme)}
-            if recipe.calibrated:
-                assert moments is not None
-                try:
-                    factor = factorize(recipe.percdamp, recipe.actorder)
-                    result = gptq.solve(weight, moments.drift(rows), factor, recipe.scheme, recipe.blocksize)
-                    error = relative_error(weight, result, hessian)
-                    record.update(method=recipe.method, damping=factor.damping, output_error=error)
-                    results[module] = result
-                except gptq.UnsolvableError as error:
-                    record["fallback"] = self._fall_back(f"GPTQ cannot solve {module}: {error}.")
-            if record["method"] == "rtn":
-                results[module] = rtn.solve(weight, recipe.scheme)
-            record["weight_error"] = relative_error(weight, results[module])
-        return results
+            rows = Rows(_stack(floats, modules), self.dtype, recipe)
+            result, record = self._run(rows, modules, drifts, hessians)
+            if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
+                result = replace(result, input_scale=fp8_scale(inputs.peak))
+            start = 0
+            for module in modules:
+                weights[f"{module}.weight"] = part = result[start : (start := start + group.rows[module])]
+                errors = {"weight_error": relative_error(floats[module], part)}
+                if inputs and "damping" in record:
+                    errors["output_error"] = relative_error(floats[module], part, inputs.hessian)
+                self.records[module] = {**record, "scaled": scales is not None, **errors}
+        return scales
 
-    def _fall_back(self, cause: str) -> str:
-        if self.strict:
-            raise CheckError(
-                f"{cause} Calibrate on other text, or drop --strict to round that layer instead."
+    def _scale(
+        self, group: InputGroup, floats: Mapping[str, Tensor], weights: Weights, inputs: Inputs
+    ) -> Tensor | None:
+        """Choose and fold channel scales, by the first of the group's methods that has them."""
+        if not inputs.peak.isfinite().all():
+            raise InputError(
+                f"The inputs of {next(iter(floats))} overflow float32 on the calibration text. "
+                "The checkpoint is damaged: download it again, or use an earlier save."
             )
-        log.warning("%s It is rounded instead.", cause)
-        return cause
+        recipe = next((each for each in self._of(floats) if METHODS[each.method].scales), None)
+        if recipe is None or (choose := METHODS[recipe.method].scales) is None:
+            return None
+        touched = [*floats, *([] if "norm" in group.producer else [group.producer])]
+        if recipe.method == "gptq" and not (recipe.equalize and all(m in self.recipes for m in touched)):
+            return None  # GPTQ does not need them, so a layer that stays float keeps its very weights
+        modules = [module for module in floats if self.recipes.get(module) == recipe]
+        rows = Rows(_stack(floats, modules).float(), self.dtype, recipe)
+        try:
+            scales = choose(rows, inputs, partial(scaling.settle, group=group, peak=inputs.peak))
+        except UnsolvableError:  # the solve meets the same cause, and reports it
+            return None
+        return scaling.fold(scales, group, weights)
+
+    def _run(
+        self,
+        rows: Rows,
+        modules: list[str],
+        drifts: Mapping[str, Tensor],
+        hessians: Callable[[float, bool], Hessian] | None,
+    ) -> tuple[Weight, dict[str, Any]]:
+        recipe = rows.recipe
+        method, record = METHODS[recipe.method], {"method": recipe.method, "scheme": str(recipe.scheme)}
+        if method.round:
+            return method.round(rows), record
+        assert method.solve and hessians
+        try:
+            hessian = hessians(recipe.percdamp, recipe.actorder)
+            aimed = replace(rows, W=hessian.aim(rows.W.float(), _stack(drifts, modules)))
+            return method.solve(aimed, hessian), record | {"damping": hessian.damping}
+        except UnsolvableError as error:
+            cause = f"{recipe.method.upper()} cannot solve {', '.join(modules)}: {error}."
+        if self.strict:
+            raise CheckError(f"{cause} Calibrate on other text, or drop --strict to round instead.")
+        log.warning("%s Rounding instead.", cause)
+        return rtn.solve(rows.W, recipe.scheme, self.dtype), record | {"method": "rtn", "fallback": cause}
 
     def raised_damping(self) -> list[str]:
         return [
             m for m, record in self.records.items() if record.get("damping", 0) > self.recipes[m].percdamp
         ]
+
+
+def _stack(tensors: Mapping[str, Tensor], modules: list[str]) -> Tensor:
+    return tensors[modules[0]] if len(modules) == 1 else torch.cat([tensors[module] for module in modules])

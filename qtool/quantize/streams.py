@@ -1,18 +1,18 @@
 """The calibration tokens' residual streams, carried through the model one branch at a time."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from qtool.kernels import Backend
-from qtool.models.config import FINAL_NORM, HEAD, DecoderConfig
-from qtool.models.layers import Norm, mixer, projection
+from qtool.models.config import DecoderConfig
+from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, projection
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import rope_table
 from qtool.quantize.moments import Moments
-from qtool.quantize.solver import Solver
+from qtool.quantize.solver import Solver, Weights, fp8_scale
 from qtool.weight import Weight, dense
 
 _KEEP_BYTES = 1 << 29  # a mixer's output is kept for the second pass up to this size, else computed again
@@ -52,76 +52,82 @@ class Streams:
         self.longest = max(map(len, sequences))
         self.tokens = sum(map(len, sequences))
         self.rope = rope_table(config.rope, config.head_dim, self.longest).to(device)
+        self.positions = torch.arange(self.longest, device=device)
         self.batches = []
         for batch in _group(sequences, batch_size * self.longest):
             ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
             x, z = (dense(embedding[ids]) for embedding in embeddings)
             self.batches.append(Batch([len(sequence) for sequence in batch], x, z))
 
-    def solve_branch(
-        self, layout: BranchLayout, floats: Mapping[str, Tensor], solver: Solver
-    ) -> dict[str, Weight]:
-        """Quantize a branch's linears, by module, and move both streams past it."""
-        norm = Norm(floats[f"{layout.norm}.weight"], self.config.eps, self.backend)
-        solved = self._solve_normed(layout.inward, norm, floats, solver)
-        mix_x, mix_z = (self._mixing(layout, norm, floats, changed) for changed in ({}, solved))
+    def solve_branch(self, layout: BranchLayout, weights: Weights, solver: Solver, kv_cache: bool) -> None:
+        """Quantize a branch's linears in `weights`, and move both streams past it."""
+        mix_x = self._mixing(layout, weights)
+        self.solve_normed(layout.inward, weights, solver)
+        mix_z = self._mixing(layout, weights)
 
-        outward = self._projection(layout.outward, floats, {})
-        moments = self._moments(layout.outward, floats, solver)
+        outward = self._projection(layout.outward, weights)
+        moments = _moments(layout.outward, weights, solver)
         keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
         kept = []
         for batch in self.batches:
             x = mix_x(batch.x, batch.lengths)
+            after = outward(x, batch.x)
             if moments:
                 z = mix_z(batch.z, batch.lengths)
-                moments.add(x, z, batch.x - batch.z)
+                moments.add(x, z, (batch.x - batch.z, after))
                 kept += [z] if keep else []
-            batch.x += outward(x)
-        solved |= solver.solve(_weights(layout.outward, floats), moments)
+            batch.x.copy_(after)
+        scales = solver.solve(layout.outward, weights, moments.finish() if moments else None)
+        if kv_cache and layout.mixer == "attention":
+            weights |= self._kv_scales(layout, weights)
 
-        outward = self._projection(layout.outward, floats, solved)
+        outward = self._projection(layout.outward, weights)
         for batch in self.batches:
-            batch.z += outward(kept.pop(0) if keep else mix_z(batch.z, batch.lengths))
-        return solved
+            z = kept.pop(0) if keep else mix_z(batch.z, batch.lengths)
+            batch.z += outward(z if scales is None else z.div_(scales))
 
-    def solve_head(self, floats: Mapping[str, Tensor], solver: Solver) -> dict[str, Weight]:
-        norm = Norm(floats[f"{FINAL_NORM}.weight"], self.config.eps, self.backend)
-        group = InputGroup({HEAD: self.config.vocab_size}, self.config.hidden, bias=False)
-        return self._solve_normed(group, norm, floats, solver)
-
-    def _solve_normed(
-        self, group: InputGroup, norm: Norm, floats: Mapping[str, Tensor], solver: Solver
-    ) -> dict[str, Weight]:
-        if moments := self._moments(group, floats, solver):
+    def solve_normed(self, group: InputGroup, weights: Weights, solver: Solver) -> None:
+        """Quantize linears that read the normalised stream."""
+        if moments := _moments(group, weights, solver):
+            norm = self._norm(group, weights)
             for batch in self.batches:
                 moments.add(norm(batch.x), norm(batch.z))
-        return solver.solve(_weights(group, floats), moments)
+        solver.solve(group, weights, moments.finish() if moments else None)
 
-    def _moments(self, group: InputGroup, floats: Mapping[str, Tensor], solver: Solver) -> Moments | None:
-        if not solver.needs_moments(group.rows):
-            return None
-        return Moments(torch.cat(list(_weights(group, floats).values())).float())
+    def _norm(self, group: InputGroup, weights: Weights) -> Norm:
+        return Norm(weights[f"{group.producer}.weight"], self.config.eps, self.backend)
 
-    def _projection(
-        self, group: InputGroup, floats: Mapping[str, Tensor], changed: Mapping[str, Weight]
-    ) -> torch.nn.Module:
-        wide = {f"{m}.weight": dense(changed.get(m, floats[f"{m}.weight"])) for m in group.rows}
-        return projection(group, {**floats, **wide}, self.backend)
+    def _projection(self, group: InputGroup, weights: Weights) -> torch.nn.Module:
+        wide = {f"{module}.weight": dense(weights[f"{module}.weight"]) for module in group.rows}
+        return projection(group, weights | wide, self.backend)
 
-    def _mixing(
-        self, layout: BranchLayout, norm: Norm, floats: Mapping[str, Tensor], changed: Mapping[str, Weight]
-    ) -> Callable[[Tensor, list[int]], Tensor]:
-        """From a residual stream to the input of the branch's outward linear."""
-        inward = self._projection(layout.inward, floats, changed)
-        mix = mixer(self.config, layout, floats, self.backend, self.longest)
-        positions = torch.arange(self.longest, device=self.backend.device)
+    def _mixing(self, layout: BranchLayout, weights: Weights) -> Callable[[Tensor, list[int]], Tensor]:
+        """From a residual stream to the outward linear's input, by the weights as they are now."""
+        norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
+        mix = mixer(self.config, layout, weights, self.backend, self.longest)
 
         def run(stream: Tensor, lengths: list[int]) -> Tensor:
             parts = inward(norm(stream)).split(lengths)
-            return torch.cat([mix(part, positions[: len(part)], self.rope) for part in parts])
+            return torch.cat([mix(part, self.positions[: len(part)], self.rope) for part in parts])
 
         return run
 
+    def _kv_scales(self, layout: BranchLayout, weights: Weights) -> dict[str, Weight]:
+        norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
+        attention = Attention(self.config, layout, weights, self.backend, 1)
+        peaks = [
+            [
+                each.abs().max()
+                for each in attention.keys_and_values(qkv, self.positions[: len(qkv)], self.rope)
+            ]
+            for batch in self.batches
+            for qkv in inward(norm(batch.z)).split(batch.lengths)
+        ]
+        return dict(zip(kv_scale_names(layout), map(fp8_scale, torch.tensor(peaks).T), strict=True))
 
-def _weights(group: InputGroup, floats: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {module: floats[f"{module}.weight"] for module in group.rows}
+
+def _moments(group: InputGroup, weights: Weights, solver: Solver) -> Moments | None:
+    if not solver.needs_inputs(group):
+        return None
+    stacked = torch.cat([dense(weights[f"{module}.weight"]) for module in group.rows])
+    return Moments(stacked, solver.needs_products(group))

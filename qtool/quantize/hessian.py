@@ -1,0 +1,56 @@
+"""The Hessian Z'Z, made safe to invert, and the weights that it says to aim at."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SHRINKAGE = 0.1  # correlations are trusted less than variances, since other text has other ones
+CORRECTION = 0.5  # the share of earlier layers' error that a layer tries to undo
+
+
+class UnsolvableError(Exception):
+    """The calibration data says nothing usable about this layer."""
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """H is shrunk and damped. U'U is its inverse, with the columns in `order`."""
+
+    H: Tensor
+    U: Tensor
+    order: Tensor
+    damping: float
+
+    def aim(self, weight: Tensor, drift: Tensor) -> Tensor:
+        """Weights that move the output toward the float model's, after Qronos (Zhang et al., 2025)."""
+        return weight + CORRECTION * (drift[:, self.order] @ self.U.T @ self.U)[:, self.order.argsort()]
+
+
+def mean_energy(products: Tensor) -> float:
+    mean = float(products.diagonal().mean())
+    if not 0 < mean < torch.inf:
+        raise UnsolvableError("its inputs are all zero" if mean == 0 else "its inputs overflow")
+    return mean
+
+
+def regularize(products: Tensor, damping: float) -> Tensor:
+    H = products * (1 - SHRINKAGE)
+    H.diagonal().copy_(products.diagonal() + damping * mean_energy(products))
+    return H
+
+
+def factorize(products: Tensor, percdamp: float, actorder: bool) -> Hessian:
+    """Raises the damping for as long as float32 cannot invert the result."""
+    order = torch.arange(len(products), device=products.device)
+    if actorder:
+        order = products.diagonal().argsort(descending=True, stable=True)
+    backward = order.flip(0)
+    for damping in [percdamp, *(more for more in (0.01, 0.1, 1.0) if more > percdamp)]:
+        H = regularize(products, damping)
+        # Factoring H back to front gives the inverse of U, which saves two of three cubic steps.
+        L, failed = torch.linalg.cholesky_ex(H[backward[:, None], backward])
+        if not failed and bool((L.diagonal().square() > 1e-10 * H.diagonal().mean()).all()):
+            inverse = torch.linalg.solve_triangular(L, torch.eye(len(H), device=H.device), upper=False)
+            return Hessian(H, inverse.flip(0, 1), order, damping)
+    raise UnsolvableError("its Hessian cannot be inverted")

@@ -1,0 +1,69 @@
+"""Channel scales: a group's inputs are divided by them and its columns multiplied, which changes no output.
+
+The division is folded into whatever produces the inputs, so the result is an ordinary checkpoint.
+"""
+
+from collections.abc import MutableMapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qtool.models.layout import InputGroup
+from qtool.quantize.hessian import mean_energy
+from qtool.weight import QuantizedWeight, Weight
+
+_LIMIT = 32
+
+
+class Balance:
+    """Scales from each channel's typical input and typical weight."""
+
+    def __init__(self, W: Tensor, products: Tensor) -> None:
+        self.inputs = (products.diagonal() / mean_energy(products) + 0.01).sqrt()
+        squares = W.square()
+        squares /= squares.mean(1, keepdim=True).clamp(min=1e-30)  # a row has scales of its own
+        self.weights = (squares.mean(0) + 0.01).sqrt()
+
+    def scales(self, input_exponent: float, weight_exponent: float) -> Tensor:
+        return self.inputs**input_exponent / self.weights**weight_exponent
+
+
+def smooth(W: Tensor, peak: Tensor, alpha: float) -> Tensor:
+    """SmoothQuant's scales (Xiao et al., 2023)."""
+    return peak.clamp(min=1e-5) ** alpha / W.abs().amax(0).clamp(min=1e-5) ** (1 - alpha)
+
+
+def settle(scales: Tensor, group: InputGroup, peak: Tensor) -> Tensor:
+    """The nearest scales that can be folded: equal where channels have one producer, and safe in fp16."""
+    shape = (-1, *group.sharing)
+    logs = scales.log().reshape(shape).mean(1, keepdim=True)
+    scales = (logs - logs.mean()).exp().clamp(1 / _LIMIT, _LIMIT)
+    least = peak.reshape(shape).amax(1, keepdim=True) / peak.max().clamp(min=1e-30)  # no new largest input
+    return torch.maximum(scales, least).expand(-1, *group.sharing).flatten()
+
+
+def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]) -> Tensor:
+    """Divide the producer's outputs by settled `scales`. Returns those that rounding to its dtype leaves."""
+    name, bias = f"{group.producer}.weight", f"{group.producer}.bias"
+    own, old = scales.reshape(-1, *group.sharing)[:, 0].flatten(), weights[name]
+    if isinstance(old, QuantizedWeight):
+        weights[name] = replace(old, scales=_divide(old.scales, own[:, None]).maximum(_least(old.scales)))
+    elif old.dim() == 2:
+        weights[name] = _divide(old, own[:, None])
+    else:  # a norm's gains
+        new = _divide(old, own)
+        weights[name] = new = new.where(new != 0, old)
+        return (old.float() / new.float()).where(old != 0, 1)
+    if isinstance(offsets := weights.get(bias), Tensor):
+        weights[bias] = _divide(offsets, own)
+    return scales
+
+
+def _divide(values: Tensor, scales: Tensor) -> Tensor:
+    return (values.float() / scales).to(values.dtype)
+
+
+def _least(scales: Tensor) -> Tensor:
+    info = torch.finfo(scales.dtype)
+    return scales.new_tensor(info.smallest_normal * (info.eps if scales.dtype == torch.float16 else 1))
