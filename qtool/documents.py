@@ -156,6 +156,8 @@ def _json_rows(fragments: Iterable[str], path: Path, most: int | None) -> Iterat
 
 
 def _parse(line: str, place: str) -> Document:
+    if line.lstrip().startswith("["):
+        raise InputError(f"{place} starts an array, not a JSON object. Put one row on each line. {_ROW}")
     try:
         row = json.loads(line, strict=False)
     except (ValueError, RecursionError) as error:
@@ -168,7 +170,7 @@ def _document(row: object, place: str) -> Document:
         case {"messages": [_, *_] as turns}:
             return [_message(turn, place) for turn in turns]
         case {"text": str(text)}:
-            return text.replace("\r\n", "\n")
+            return _text(text, place)
         case {"conversations": [_, *_] as turns}:
             return [_message(turn, place) for turn in turns]
         case {"input_ids": [_, *_] as ids, **rest}:
@@ -185,10 +187,30 @@ def _document(row: object, place: str) -> Document:
 def _message(turn: object, place: str) -> dict[str, Any]:
     match turn:
         case dict() if "role" in turn:
-            return turn
+            return turn | {"content": _content(turn.get("content"), bool(turn.get("tool_calls")), place)}
         case {"from": str(speaker), "value": content}:
-            return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
+            return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": _content(content, False, place)}
     raise InputError(f"{place} has a message without a role. {_ROW}")
+
+
+def _content(content: object, optional: bool, place: str) -> str:
+    """A template would pass over content that it cannot read, and leave only itself to calibrate on."""
+    match content:
+        case str():
+            return _text(content, place)
+        case None if optional:
+            return ""
+        case [_, *_] if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            return _text("".join(part["text"] for part in content), place)
+    raise InputError(f"{place} has a message whose content is missing or is not text. {_ROW}")
+
+
+def _text(text: str, place: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place} has half of a character, {text[error.start]!a}. Remove it.") from None
+    return text.replace("\r\n", "\n")
 
 
 def _tokens(ids: list[Any], mask: object, place: str) -> Document:

@@ -1,5 +1,7 @@
 """Where qtool writes: its cache, and outputs that appear whole or not at all."""
 
+import errno
+import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -15,6 +17,17 @@ def cache_dir() -> Path:
     if chosen := os.environ.get("QTOOL_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qtool"
+
+
+def user_path(path: str | Path) -> Path:
+    """A path as the user typed it, with ~ expanded. One that nothing could open is refused."""
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown user)
+    try:
+        expanded.stat()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+            raise InputError(f"Cannot use {path}: {error.strerror}. Check the path.") from None
+    return expanded
 
 
 def human_size(count: float) -> str:
@@ -50,6 +63,15 @@ def check_space(folder: Path, size: int) -> None:
         )
 
 
+def _foreign(folder: Path) -> list[str]:
+    """What a folder holds beyond the files that its manifest lists."""
+    try:
+        own = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        own = set()
+    return sorted(entry.name for entry in folder.iterdir() if entry.name not in own or entry.is_dir())
+
+
 def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
     if not path.exists():
         return
@@ -60,10 +82,10 @@ def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
         raise InputError("The output cannot be the current folder. Name a new one with -o.")
     if folder and not any(path.iterdir()):
         return
-    if folder and not (path / MANIFEST).exists():
+    if folder and (foreign := _foreign(path)):
         raise InputError(
-            f"{path} holds files that qtool did not write, so even --force leaves it alone. "
-            "Choose another folder with -o."
+            f"{path} holds {foreign[0]}, which qtool did not write, so even --force leaves it alone. "
+            "Move that away, or choose another folder with -o."
         )
     if not force:
         raise InputError(f"{path} already exists. Pass --force to replace it, or choose another with -o.")

@@ -65,8 +65,11 @@ def test_a_file_from_windows_gives_the_same_tokens(tokenizer, tmp_path, name, en
 
 
 def test_messages_go_through_the_chat_template(tokenizer, tmp_path):
-    rows = jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "user", "content": "the"}]}])
-    assert choose(tokenizer, rows).sequences == [tokenizer.encode("<|start|>user\nthe<|end|>")]
+    rows = jsonl(
+        tmp_path / "a.jsonl",
+        [{"messages": [{"role": "user", "content": c}]} for c in ("the", [{"type": "text", "text": "the"}])],
+    )
+    assert choose(tokenizer, rows).sequences == [tokenizer.encode("<|start|>user\nthe<|end|>")] * 2
 
 
 def test_a_small_file_gets_its_share_beside_a_large_one(tokenizer, tmp_path):
@@ -96,6 +99,9 @@ def test_a_large_file_is_sampled_throughout_in_little_memory(tokenizer, tmp_path
         (b'{"text": "a"}\n\n{"text": \n', "Line 3 of .* is not valid JSON"),
         (b'{"prompt": "a"}\n', r"Line 1 .*\['prompt'\]"),
         (b'{"messages": ["a"]}\n', "without a role"),
+        (b'{"messages": [{"role": "user", "text": "a"}]}', "Line 1 .* content is missing"),
+        (b'{"text": "\\ud83d"}', "Line 1 .* half of a character"),
+        (b'[\n  {"text": "a"}\n]\n', "starts an array"),
         (b"[1]\n", "not a JSON object"),
         (b'{"text": "caf\xe9"}\n', "not UTF-8"),
         (b"PAR1 and a long header\0", "binary"),

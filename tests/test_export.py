@@ -61,7 +61,7 @@ def built(request, tmp_path_factory):
 
 
 def load(path):
-    return open_model(path).load(32)
+    return open_model(path).load(256)
 
 
 ALONE = """
@@ -148,6 +148,8 @@ def test_it_carries_its_manifest_and_tokenizer(qtool, built):
     ]
     assert samples[0]["text"] == samples[1]["text"] != ""
     qtool("generate", built, "--prompt", " the" * 33).refused(2, "holds 32")
+    short = qtool("generate", built, "--prompt", " the" * 3, "--max-seq-length", 4, "--json").json
+    assert len(short["samples"][0]["tokens"]) == 2
     qtool("export", built).refused(2, "compiled already")
 
 
@@ -170,6 +172,13 @@ def test_another_platform_is_refused_before_loading(qtool, built, monkeypatch, c
 def test_a_cut_copy_is_named(qtool, built, kept):
     (cut := Path(f"cut{kept}{built.suffix}")).write_bytes(built.read_bytes()[:kept])
     qtool("generate", cut, "--prompt", "a").refused(2, cut, "cut short")
+
+
+def test_damaged_weights_do_not_run(qtool, built):
+    data = bytearray(built.read_bytes())
+    data[data.index(tiny.runner(built.with_name("quantized"), True).decoder.rope[9].numpy().tobytes())] ^= 1
+    (copy := Path(f"damaged{built.suffix}")).write_bytes(data)
+    qtool("generate", copy, "--prompt", "a").refused(2, copy, "damaged")
 
 
 def test_a_foreign_library_is_not_loaded(qtool):

@@ -45,6 +45,8 @@ DAMAGE = {
     "no config.json": lambda m: (m / "config.json").unlink(),
     "not valid JSON": lambda m: (m / "config.json").write_text("{"),
     "no tokenizer.json": lambda m: (m / "tokenizer.json").unlink(),
+    "900 tokens": lambda m: (m / "tokenizer.json").write_text(tiny.tokenizer_json(900), encoding="utf-8"),
+    "'layers'": lambda m: (m / "qtool.json").write_text('{"format_version": 1, "layers": [1]}'),
     "pickled": lambda m: ((m / WEIGHTS).unlink(), torch.save(Trap(), m / "pytorch_model.bin")),
     "Upgrade": lambda m: (m / "qtool.json").write_text('{"format_version": 99}'),
 }
@@ -95,6 +97,26 @@ def test_outputs_never_replace_data_unasked(qtool, model):
     assert contents("out") == first
     assert qtool("quantize", model, "--quant", "int8", "-o", "out", "--force").code == 0
     assert contents("out") != first
+    Path("out/README.md").write_text("kept")
+    qtool(*quantize, "out", "--force").refused(2, "README.md")
+    Path("mine/qtool.json").write_text('{"linear:int4": {}}')
+    qtool(*quantize, "mine", "--force").refused(2, "did not write")
+    tokenizer = shutil.copytree(model, "tokenizer")
+    arguments = ["--tokenizer-path", tokenizer, "-o", "tokenizer/tokenizer.json", "--format", "so", "--force"]
+    qtool("export", model, *arguments).refused(2, "replace the input")
+
+
+def test_odd_paths(qtool, model, text, monkeypatch):
+    Path("loop").symlink_to("loop")
+    for path in ("loop", "x" * 300):
+        qtool("quantize", model, "--quant", "int4", "-o", path).refused(2, "Check the path")
+        qtool("generate", "--dso-path", path, "--prompt", "a").refused(2, "Check the path")
+    qtool("eval", model, "--text", "~no-such-user/a").refused(2, "Cannot read")
+    monkeypatch.setenv("HOME", str(text.parent))
+    plan = qtool(
+        "quantize", model, "--quant", "desktop", f"--calibration=~/{text.name}", "--dry-run", "--json"
+    )
+    assert plan.json["calibration"]["source"] == [text.name]
 
 
 def test_a_full_disk_is_refused_early(qtool, model, monkeypatch):

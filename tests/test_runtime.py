@@ -146,6 +146,11 @@ def test_chat_remembers_until_cleared(qtool, model, monkeypatch):
     assert len(answers) == 3 and answers[0] == answers[2] == single != answers[1]
 
 
+def test_chat_refuses_bytes_that_are_not_text(qtool, model, monkeypatch):
+    stdin(monkeypatch, b"caf\xe9\n")
+    qtool("chat", model).refused(2, "UTF-8")
+
+
 def test_a_long_chat_forgets_its_oldest_turns(qtool, model, monkeypatch):
     stdin(monkeypatch, b"The old man\n" * 6)
     result = qtool("chat", model, "--max-new-tokens", 8, "--max-seq-length", 64, "--json").json

@@ -9,7 +9,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from inspect import Parameter, Signature, signature
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +20,7 @@ import qtool
 from qtool.cli import bench, cache, chat, evaluate, export, generate, inspect, quantize, spec
 from qtool.cli.console import console
 from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
+from qtool.output import user_path
 
 INTERRUPTED = 130
 
@@ -27,13 +30,19 @@ _SHARED = {
 }
 
 
+def _expand(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_expand(each) for each in value]
+    return user_path(value) if isinstance(value, Path) else value
+
+
 def _add(group: typer.Typer, command: Callable[..., None]) -> None:
     """Register a function, with the flags that every command has."""
 
     @functools.wraps(command)
     def run(json: bool, debug: bool, **arguments: Any) -> None:
         console.json, console.debug = json, debug
-        command(**arguments)
+        command(**{name: _expand(value) for name, value in arguments.items()})
 
     own = signature(command).parameters.values()
     shared = [
@@ -121,9 +130,10 @@ def _run(arguments: list[str]) -> int:
         if console.debug:
             traceback.print_exc()
         code, message = _explain(error)
-        console.note(f"Error: {message}")
-        found = error.found if isinstance(error, CheckError) else {}
-        console.result({**found, "ok": False, "error": {"exit_code": code, "message": message}})
+        with suppress(OSError):  # the failure may be that nothing can be written
+            console.note(f"Error: {message}")
+            found = error.found if isinstance(error, CheckError) else {}
+            console.result({**found, "ok": False, "error": {"exit_code": code, "message": message}})
         return code
     return 0
 
@@ -134,7 +144,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # OpenMP's idle threads spin for milliseconds, which on shared cores makes all work many times slower.
         if "OMP_WAIT_POLICY" not in os.environ:
             os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, signal.default_int_handler)
+        sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  (closed, as by <&-)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
     console.reset()

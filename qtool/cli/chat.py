@@ -9,6 +9,7 @@ from qtool.cli.console import console
 from qtool.cli.generate import context, finish, opening, report, sampling
 from qtool.cli.request import Request, one_model
 from qtool.errors import InputError
+from qtool.text import decode_text
 from qtool.tokenizers import Tokenizer
 
 _DEFAULT_CONTEXT = 8192
@@ -18,7 +19,7 @@ Messages = list[dict[str, str]]
 
 def _lines() -> Iterator[str]:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from (line.removeprefix("\ufeff") for line in sys.stdin)
+        yield from (decode_text(line, "stdin") for line in sys.stdin.buffer)
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() its line editing)

@@ -68,8 +68,8 @@ def eval_(
 
     model = one_model(model, checkpoint_path, artifact_path)
     request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
-    documents = list(read_documents(text.expanduser())) if text else []
-    suite = Tasks(names, include_path and include_path.expanduser(), num_fewshot) if names else None
+    documents = list(read_documents(text)) if text else []
+    suite = Tasks(names, include_path, num_fewshot) if names else None
     opened = request.open()
     other = None if reference is None else Request(reference, token=token, device=request.device).open()
     tokenizer = opened.tokenizer

@@ -36,7 +36,7 @@ def _target(
         raise InputError(
             f"The format '{name}' {cause} Use so or pt2, or 'qtool quantize' for compressed-tensors."
         )
-    return path and path.expanduser(), _BUILT[name]
+    return path, _BUILT[name]
 
 
 def export(

@@ -30,7 +30,7 @@ _SPEC = "The spec: inline JSON, a file, - for stdin, or a preset."
 RequiredQuant = Annotated[str, Option("--quant", "--quantize", metavar="SPEC", help=_SPEC)]
 Quant = Annotated[str | None, Option("--quant", "--quantize", metavar="SPEC", help=_SPEC)]
 Calibration = Annotated[
-    list[Path] | None, Option(help="A text or JSONL file; repeatable. Default: the shipped corpus.")
+    list[Path] | None, Option(help="A text, JSONL or Parquet file; repeatable. Default: the shipped corpus.")
 ]
 BatchSize = Annotated[int, Option(min=1, help="Calibration sequences to run at a time.")]
 CalibrationSeed = Annotated[int, Option(help="Chooses the calibration text.")]

@@ -34,8 +34,9 @@ def _objects(payload: bytes, work: Path) -> list[str]:
     """Put all that is linked in into `work`, and name it as the linker's -l wants."""
     (work / "payload.zip").write_bytes(payload)
     # A section that is not allocated stays in the file, and out of memory.
-    assembly = f'.pushsection {artifact.SECTION},\\"\\"\\n.incbin \\"payload.zip\\"\\n.popsection'
-    (work / "payload.cpp").write_text(f'asm("{assembly}");\n')
+    contents = {artifact.SECTION: '.incbin "payload.zip"', artifact.CHECKSUM: ".zero 4"}
+    assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in contents.items())
+    (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
     build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
     for name in build.ARTIFACT_OBJECTS:
         shutil.copyfile(build.built() / name, work / name)

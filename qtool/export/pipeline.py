@@ -68,6 +68,8 @@ def export(
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         built = aoti.compile_decoder(decoder, format, payload, Path(folder))
         del decoder
+        if format == "so":
+            artifact.seal(built)
         shutil.move(built, path)
         progress("Exporting", 2, steps)
         if expected is None:

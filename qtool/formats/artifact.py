@@ -1,6 +1,7 @@
 """What a `.so` or `.pt2` carries beside its code: a zip of its manifest and tokenizer files.
 
-The zip is the ELF section `.qtool` of the library, so it is read without loading any code.
+The zip is the ELF section `.qtool` of the library, so it is read without loading any code. A `.so`
+also has a CRC-32 of all its other bytes in the section `.qtool_crc`; a `.pt2` has its zip's.
 """
 
 import io
@@ -18,6 +19,7 @@ from qtool.output import MANIFEST
 from qtool.text import refuse_lfs_pointer
 
 SECTION = ".qtool"
+CHECKSUM = ".qtool_crc"
 Format = Literal["so", "pt2"]
 
 
@@ -46,12 +48,14 @@ def read(path: Path) -> Artifact | None:
             head = stream.read(64)
             refuse_lfs_pointer(head, path)
             if head.startswith(b"\x7fELF"):
-                return _unbundle(path, "so", _section(stream))
+                return _unbundle(path, "so", stream, 0)
             if head.startswith(b"PK\x03\x04"):
                 with zipfile.ZipFile(stream) as archive:
-                    for name in archive.namelist():
-                        if name.endswith(".so"):
-                            return _unbundle(path, "pt2", _section(io.BytesIO(archive.read(name))))
+                    for member in archive.infolist():
+                        if member.filename.endswith(".so"):  # torch stores it as it is
+                            stream.seek(member.header_offset + 26)
+                            start = member.header_offset + 30 + sum(struct.unpack("<HH", stream.read(4)))
+                            return _unbundle(path, "pt2", stream, start)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (struct.error, zipfile.BadZipFile, zlib.error, IndexError, OverflowError, ValueError):
@@ -65,28 +69,60 @@ def damaged(path: Path) -> InputError:
     return InputError(f"{path} is cut short or damaged. Copy or export it again.")
 
 
-def _unbundle(path: Path, format: Format, data: bytes | None) -> Artifact:
-    if data is None:
+def _unbundle(path: Path, format: Format, stream: IO[bytes], start: int) -> Artifact:
+    if (found := _section(stream, SECTION, start)) is None:
         raise InputError(f"{path} was not written by qtool. Make one with 'qtool export'.")
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+    with zipfile.ZipFile(io.BytesIO(found[1])) as archive:
         files = {name: archive.read(name) for name in archive.namelist()}
     if MANIFEST not in files:
         raise damaged(path)
     return Artifact(path, format, manifest.decode(files.pop(MANIFEST), path), files)
 
 
-def _section(stream: IO[bytes]) -> bytes | None:
-    """SECTION of a little-endian ELF64 file."""
+def _section(stream: IO[bytes], wanted: str, start: int = 0) -> tuple[int, bytes] | None:
+    """The offset and bytes of a section of the little-endian ELF64 file that begins at `start`."""
     end = stream.seek(0, io.SEEK_END)
 
     def at(offset: int, size: int) -> bytes:
-        stream.seek(offset)
+        stream.seek(min(start + offset, end))
         return stream.read(min(size, end))
 
     table, entry, count, names_index = struct.unpack("<Q10xHHH", at(0x28, 24))
     sections = [struct.unpack("<I20xQQ", at(table + index * entry, 40)) for index in range(count)]
     names = at(*sections[names_index][1:])
     for name, offset, size in sections:
-        if names.startswith(SECTION.encode() + b"\0", name):
-            return at(offset, size)
+        if names.startswith(wanted.encode() + b"\0", name):
+            return offset, at(offset, size)
     return None
+
+
+def _checksum(stream: IO[bytes], skipped: int) -> bytes:
+    stream.seek(0)
+    crc = zlib.crc32(stream.read(skipped))
+    stream.seek(skipped + 4)
+    while chunk := stream.read(1 << 20):
+        crc = zlib.crc32(chunk, crc)
+    return struct.pack("<I", crc)
+
+
+def seal(path: Path) -> None:
+    """Fill in a new .so's checksum."""
+    with path.open("r+b") as stream:
+        found = _section(stream, CHECKSUM)
+        assert found is not None
+        checksum = _checksum(stream, found[0])
+        stream.seek(found[0])
+        stream.write(checksum)
+
+
+def check_whole(artifact: Artifact) -> None:
+    """Damaged weights would run, and give a wrong model."""
+    with artifact.path.open("rb") as stream:
+        if artifact.format == "pt2":
+            with zipfile.ZipFile(stream) as archive:
+                whole = archive.testzip() is None
+        else:
+            found = _section(stream, CHECKSUM)
+            whole = found is not None and found[1] == _checksum(stream, found[0])
+    if not whole:
+        raise damaged(artifact.path)

@@ -24,4 +24,9 @@ def decode(data: bytes, name: object) -> dict[str, Any]:
         raise InputError(
             f"{name} has format version {version}, but this qtool reads only {FORMAT_VERSION}. Upgrade it."
         )
+    layers = manifest.get("layers", {})
+    if not isinstance(layers, dict) or not all(
+        isinstance(layer, dict) and {"method", "scheme"} <= layer.keys() for layer in layers.values()
+    ):
+        raise InputError(f"'layers' in {name} is malformed. Write it again from the original model.")
     return manifest

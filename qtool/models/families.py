@@ -50,6 +50,10 @@ def _rope(fields: _Fields, positions: int) -> Rope:
             "config.json has a partial_rotary_factor, which qtool cannot run. Use another model."
         )
     theta = given.number("rope_theta", fields.number("rope_theta", 10000.0))
+    if theta <= 1:
+        raise InputError(
+            f"rope_theta in config.json is {theta}. Set it to the model's own, which is above 1."
+        )
     kind = given.values.get("rope_type") or given.values.get("type") or "default"
     if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
         return Rope(theta)
@@ -62,7 +66,9 @@ def _rope(fields: _Fields, positions: int) -> Rope:
         return Rope(theta, kind, given.number("factor"), original, low, high)
     if kind == "yarn":
         factor = given.number("factor", positions / original)
-        mscale, every = given.values.get("mscale"), given.values.get("mscale_all_dim")
+        mscale, every = (
+            given.number(key) if given.values.get(key) else 0 for key in ("mscale", "mscale_all_dim")
+        )
         stretch = 0.1 * math.log(max(factor, 1))
         gain = (1 + stretch * mscale) / (1 + stretch * every) if mscale and every else 1 + stretch
         low, high = given.number("beta_slow", 1), given.number("beta_fast", 32)

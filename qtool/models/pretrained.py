@@ -84,7 +84,15 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
-        return tokenizers.load(self.tokenizer_files)
+        tokenizer, rows = tokenizers.load(self.tokenizer_files), self.config.vocab_size
+        if (
+            tokenizer.vocab_size > 1.01 * rows
+        ):  # a few added tokens without rows are refused where they are used
+            raise InputError(
+                f"The tokenizer has {tokenizer.vocab_size} tokens, but the embedding has only {rows} rows. "
+                "Name the model's own tokenizer with --tokenizer-path."
+            )
+        return tokenizer
 
 
 def check_ids(ids: Iterable[int], rows: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.formats.artifact import Artifact, damaged
+from qtool.formats.artifact import Artifact, check_whole, damaged
 from qtool.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -41,11 +41,12 @@ def check_platform(artifact: Artifact) -> None:
 
 
 class CompiledRunner(Runner):
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, length: int) -> None:
+        check_whole(artifact)
         try:
             check_platform(artifact)
             facts = artifact.manifest["artifact"]
-            self.vocab_size, self.max_seq_length = facts["vocab_size"], facts["max_seq_length"]
+            self.vocab_size, self.max_seq_length = facts["vocab_size"], min(length, facts["max_seq_length"])
         except (KeyError, TypeError, ValueError):
             raise damaged(artifact.path) from None
         self.kernels = [f"cpu, in the .{artifact.format}"]
@@ -58,10 +59,6 @@ class CompiledRunner(Runner):
                 self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
-            if (
-                "dlopen" not in cause and artifact.format == "so"
-            ):  # the code loaded, but not the weights after it
-                raise damaged(artifact.path) from error
             raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:

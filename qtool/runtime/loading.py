@@ -50,7 +50,7 @@ class ArtifactModel:
         return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
 
     def load(self, length: int) -> Runner:
-        return CompiledRunner(self.artifact)
+        return CompiledRunner(self.artifact, length)
 
 
 Model = CheckpointModel | ArtifactModel
