@@ -20,7 +20,7 @@ def inspect(model: o.Model = None, revision: o.Revision = None, token: o.Token =
         kind, dtype = str(opened.artifact.format), manifest.get("dtype")
     else:
         checkpoint = opened.pretrained.checkpoint
-        kind = "compressed-tensors" if checkpoint.schemes else "hf"
+        kind = "compressed-tensors" if checkpoint.quantized else "hf"
         dtype = str(checkpoint.dtype).removeprefix("torch.")
     size = size_on_disk(request.source.path)
     fields = {

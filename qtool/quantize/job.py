@@ -53,7 +53,7 @@ class Job:
         options: Options,
         progress: Progress = silent,
     ) -> None:
-        if model.checkpoint.config.get("quantization_config"):
+        if model.checkpoint.quantized:
             raise InputError(
                 f"{source.name} is quantized already, and a second rounding would add to its error. "
                 "Leave out --quant, or name the float model."
