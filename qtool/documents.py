@@ -200,8 +200,8 @@ def _content(content: object, optional: bool, place: str) -> str:
             return _text(content, place)
         case None if optional:
             return ""
-        case [_, *_] if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            return _text("".join(part["text"] for part in content), place)
+        case list(parts) if parts and all(isinstance(p, dict) and type(p.get("text")) is str for p in parts):
+            return _text("".join(part["text"] for part in parts), place)
     raise InputError(f"{place} has a message whose content is missing or is not text. {_ROW}")
 
 

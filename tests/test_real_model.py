@@ -53,7 +53,7 @@ def test_gptq_is_closer_than_rounding_on_unlike_text(qtool, source, exported):
     options = ["--reference", source, "--text", text, "--limit", 6, "--seq-length", 256, "--json"]
     gptq = qtool("eval", exported, *options).json["kl"]
     rounded = qtool("eval", source, "--quant", "int4", *options).json["kl"]
-    assert gptq < 0.6 * rounded
+    assert gptq < 0.4 * rounded
 
 
 def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):

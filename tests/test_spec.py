@@ -24,7 +24,6 @@ RESOLVED = {
         "blocksize": 128,
         "actorder": True,
         "equalize": True,
-        "equalize": True,
     }
 }
 seeded = settings(derandomize=True, database=None, deadline=None)

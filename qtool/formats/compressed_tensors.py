@@ -198,7 +198,7 @@ def _description(settings: Any) -> Description:
     cache = settings.get("kv_cache_scheme")
     if cache and _activations(cache) != "fp8-static":
         raise _UnreadableError("a kv_cache_scheme other than FP8 with one stored scale a layer")
-    targets = {}
+    targets: dict[str, Scheme] = {}
     for group in groups.values():
         scheme = _scheme(group)
         if (name := group.get("format") or settings.get("format")) != format_of(scheme):

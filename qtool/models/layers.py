@@ -87,14 +87,15 @@ class Attention(nn.Module):
         self.ops = backend.ops
         self.settings = (c.heads, c.kv_heads, layout.window, c.eps)
         norms = [_vector(weights[f"{name}.weight"], backend) for name in layout.head_norms]
-        self.q_norm, self.k_norm = norms if norms else (None, None)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
         scales = [dense(weights[name]).flatten() for name in kv_scale_names(layout) if name in weights]
         self.kv_scales = torch.cat(scales).to(backend.device) if scales else None
         self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        norms = self.q_norm, self.k_norm
-        return self.ops.attention(qkv, input_pos, rope, self.cache, *norms, *self.settings, self.kv_scales)
+        state = self.cache, self.q_norm, self.k_norm
+        return self.ops.attention(qkv, input_pos, rope, *state, *self.settings, kv_scales=self.kv_scales)
 
     def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """What the cache is given, before any rounding: each [kv_heads, S, dim]."""

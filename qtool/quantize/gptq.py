@@ -27,7 +27,8 @@ def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype, block
         _refit_codes(W, Q, S, Z, hessian.H, scheme, blocksize)
     if not (Q.isfinite().all() and S.isfinite().all()):
         raise UnsolvableError("its solution is not finite")
-    return from_grid(Q.T.contiguous(), *(each.T.contiguous()[..., None] for each in (S, Z)), scheme, dtype)
+    Q, S, Z = (each.T.contiguous() for each in (Q, S, Z))
+    return from_grid(Q, S[..., None], Z[..., None], scheme, dtype)
 
 
 def _sweep(W: Tensor, S: Tensor, Z: Tensor, hessian: Hessian, scheme: Scheme, blocksize: int) -> Tensor:

@@ -19,14 +19,15 @@ from qtool.models.layout import BranchLayout, InputGroup, block_layout, branch_s
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_table
 from qtool.progress import Progress, silent
+from qtool.quantize.hessian import SHRINKAGE
 from qtool.spec import Scheme
 from qtool.weight import dense, fit_grid, nearest, row_chunks
 
 TOKENS = 4096
 LENGTH = 512
 ROWS = 256  # of a matrix, drawn to stand for all of them
-# Coarse stand-ins for GPTQ's regularization of the Hessian and, by bits, for its search of scales.
-_DAMPING, _SHRINKAGE = 0.01, 0.1
+# Coarse stand-ins for GPTQ's damping and, by bits, for its search of scales.
+_DAMPING = 0.01
 _SHRINKS = {2: (0.85, 0.7, 0.55, 0.4), 3: (1.0, 0.87, 0.74, 0.6), 4: (1.0, 0.93, 0.86, 0.78), 8: (1.0,)}
 
 Unit = tuple[str, ...]  # modules of one input group
@@ -50,7 +51,7 @@ def measure(
         for group, weights, inputs, gradients in walk.groups(progress, seed):
             units = [unit for unit in candidates if unit[0] in group.rows]
             if units and gptq:
-                inputs = _innovations(torch.cat(inputs)).split(walk.lengths)
+                inputs = _innovations(torch.cat(list(inputs))).split(walk.lengths)
             pieces = zip(*(each.split(list(group.rows.values()), 1) for each in gradients), strict=True)
             by_module = dict(zip(group.rows, pieces, strict=True))
             for unit in units:
@@ -123,7 +124,7 @@ class _Walk:
         norm = Norm(self.model.checkpoint[f"{FINAL_NORM}.weight"], self.config.eps, self.backend)
         weight = self.model.matrix(HEAD).to(self.device)
         head = Matrix(weight, None, self.backend)
-        gradients = []
+        gradients: list[Tensor] = []
         for x in streams:
             normed = norm(x.requires_grad_())
             p = head(normed.detach()).softmax(-1)
@@ -169,7 +170,7 @@ def _innovations(X: Tensor) -> Tensor:
         order = part.square().sum(0).argsort(stable=True)
         ordered = part[:, order]
         H = ordered.T @ ordered
-        H.diagonal().mul_(1 + _SHRINKAGE).add_(damping)
+        H.diagonal().mul_(1 + SHRINKAGE).add_(damping)
         L, failed = torch.linalg.cholesky_ex(H)
         if not failed:
             fitted = torch.arange(len(H), device=X.device) / len(X)
