@@ -94,8 +94,8 @@ class Attention(nn.Module):
         self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        state = self.cache, self.q_norm, self.k_norm
-        return self.ops.attention(qkv, input_pos, rope, *state, *self.settings, kv_scales=self.kv_scales)
+        rest = self.cache, self.q_norm, self.k_norm, *self.settings, self.kv_scales
+        return self.ops.attention(qkv, input_pos, rope, *rest)
 
     def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """What the cache is given, before any rounding: each [kv_heads, S, dim]."""
