@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SHRINKAGE = 0.1  # correlations are trusted less than variances, since other text has other ones
+SHRINKAGE = 0.5  # correlations are trusted less than variances, since other text has other ones
 CORRECTION = 0.5  # the share of earlier layers' error that a layer tries to undo
 
 

@@ -170,7 +170,7 @@ def _innovations(X: Tensor) -> Tensor:
         order = part.square().sum(0).argsort(stable=True)
         ordered = part[:, order]
         H = ordered.T @ ordered
-        H.diagonal().mul_(1 + SHRINKAGE).add_(damping)
+        H.diagonal().div_(1 - SHRINKAGE).add_(damping)
         L, failed = torch.linalg.cholesky_ex(H)
         if not failed:
             fitted = torch.arange(len(H), device=X.device) / len(X)
