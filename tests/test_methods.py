@@ -212,3 +212,30 @@ def test_a_layer_that_cannot_be_solved_is_counted_or_fails_strict(qtool, model, 
 def test_activations_that_overflow_are_named(qtool, model):
     tiny.edit(model, lambda t: [t[f"model.layers.0.mlp.{n}_proj.weight"].mul_(1e25) for n in ("gate", "up")])
     qtool("quantize", model, "--quant", GPTQ).refused(2, "model.layers.0.mlp.down_proj", "overflow")
+    qtool("quantize", model, "--quant", {"kv_cache": FEW}).refused(2, "model.layers.1.self_attn", "overflow")
+
+
+def test_folding_keeps_a_large_producer_inside_fp16(qtool, model):
+    def change(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight"][5] *= 3000
+        tensors["model.layers.0.mlp.gate_proj.weight"][5] *= 1e-6
+
+    quantize(qtool, tiny.edit(model, change), {"linear:int8-sq": FEW}, "--dtype", "fp16")
+    with torch.no_grad():
+        assert (
+            tiny.transformers_model(Path("out"), torch.float16)(torch.tensor([tiny.IDS]))
+            .logits.isfinite()
+            .all()
+        )
+
+
+def test_who_chooses_the_scales_of_a_mixed_group(qtool, model):
+    def run(key, use):
+        spec = {key: FEW, "overrides": [{"match": "*.q_proj", "use": use}]}
+        result = qtool("quantize", model, "--quant", spec, "-o", "out", "--force", "--json").json
+        return result["manifest"]["layers"]["model.layers.0.self_attn.k_proj"]["scaled"], result["warnings"]
+
+    unwilling = {"linear:int8-gptq": {"equalize": False}}
+    assert run("linear:int8-sq", unwilling) == (True, [])
+    assert run("linear:gptq", unwilling) == (False, [])
+    assert "first layer's are used" in run("linear:int8-sq", {"linear:int8-sq": {"alpha": 1}})[1][0]

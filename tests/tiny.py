@@ -119,12 +119,10 @@ def logits(folder, ids=IDS, fused=False):
     return torch.cat(list(runner(folder, fused, len(ids)).every_logit(ids)))
 
 
-def transformers_model(folder):
+def transformers_model(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 

@@ -18,6 +18,7 @@ class Inputs:
     peak: Tensor  # [K]: each channel's largest magnitude in Z
     hessian: Tensor  # Z'Z
     drift: Tensor  # E'Z, [N, K]; E is the float model's output minus the float weights' on Z
+    produced: Tensor | None = None  # where a linear produces the inputs, the peaks of its own outputs
 
     def divide(self, scales: Tensor) -> None:
         """The inputs are divided by `scales`, and the weights' columns multiplied."""

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from qtool.models.layout import InputGroup
 from qtool.quantize.hessian import mean_energy
+from qtool.quantize.moments import Inputs
 from qtool.weight import QuantizedWeight, Weight
 
 _LIMIT = 32
+_SAFE = 8192  # an eighth of fp16's range, which leaves room for text with larger activations
 
 
 class Balance:
@@ -34,12 +36,14 @@ def smooth(W: Tensor, peak: Tensor, alpha: float) -> Tensor:
     return peak.clamp(min=1e-5) ** alpha / W.abs().amax(0).clamp(min=1e-5) ** (1 - alpha)
 
 
-def settle(scales: Tensor, group: InputGroup, peak: Tensor) -> Tensor:
+def settle(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
     """The nearest scales that can be folded: equal where channels have one producer, and safe in fp16."""
-    shape = (-1, *group.sharing)
+    shape, peak = (-1, *group.sharing), inputs.peak
     logs = scales.log().reshape(shape).mean(1, keepdim=True)
     scales = (logs - logs.mean()).exp().clamp(1 / _LIMIT, _LIMIT)
     least = peak.reshape(shape).amax(1, keepdim=True) / peak.max().clamp(min=1e-30)  # no new largest input
+    if inputs.produced is not None:
+        least = least.maximum((inputs.produced / _SAFE).clamp(max=1).reshape(least.shape))
     return torch.maximum(scales, least).expand(-1, *group.sharing).flatten()
 
 

@@ -120,7 +120,7 @@ class _Walk:
         return torch.arange(len(x), device=self.device)
 
     def _head_gradients(self, streams: Sequence[Tensor], seed: int) -> Sequence[Tensor]:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed % 2**64)
         norm = Norm(self.model.checkpoint[f"{FINAL_NORM}.weight"], self.config.eps, self.backend)
         weight = self.model.matrix(HEAD).to(self.device)
         head = Matrix(weight, None, self.backend)

@@ -38,6 +38,14 @@ def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None
     return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
 
 
+def check_finite(peak: Tensor, module: str) -> None:
+    if not peak.isfinite().all():
+        raise InputError(
+            f"The activations at {module} overflow float32 on the calibration text. "
+            "The checkpoint is damaged: download it again, or use an earlier save."
+        )
+
+
 def fp8_scale(peak: Tensor) -> Tensor:
     return (peak.max() / FP8_MAX).clamp(min=1e-12).reshape(1)
 
@@ -85,25 +93,32 @@ class Solver:
                 self.records[module] = {**record, "scaled": scales is not None, **errors}
         return scales
 
+    def _scaling_recipe(self, group: InputGroup) -> Recipe | None:
+        """That of the group's first AWQ or SmoothQuant layer; else GPTQ's, if no layer would rather not."""
+        able = [recipe for recipe in self._of(group.rows) if METHODS[recipe.method].scales]
+        if needing := [recipe for recipe in able if recipe.method != "gptq"]:
+            if len({(recipe.method, recipe.alpha) for recipe in needing}) > 1:
+                log.warning(
+                    "Layers with one input share their channel scales, "
+                    "so where their methods or alphas differ, the first layer's are used."
+                )
+            return needing[0]
+        touched = [*group.rows, *([] if "norm" in group.producer else [group.producer])]
+        willing = all(module in self.recipes and self.recipes[module].equalize for module in touched)
+        return able[0] if able and willing else None
+
     def _scale(
         self, group: InputGroup, floats: Mapping[str, Tensor], weights: Weights, inputs: Inputs
     ) -> Tensor | None:
-        """Choose and fold channel scales, by the first of the group's methods that has them."""
-        if not inputs.peak.isfinite().all():
-            raise InputError(
-                f"The inputs of {next(iter(floats))} overflow float32 on the calibration text. "
-                "The checkpoint is damaged: download it again, or use an earlier save."
-            )
-        recipe = next((each for each in self._of(floats) if METHODS[each.method].scales), None)
+        """Choose and fold the one set of channel scales that a group can have."""
+        check_finite(inputs.peak, next(iter(floats)))
+        recipe = self._scaling_recipe(group)
         if recipe is None or (choose := METHODS[recipe.method].scales) is None:
             return None
-        touched = [*floats, *([] if "norm" in group.producer else [group.producer])]
-        if recipe.method == "gptq" and not (recipe.equalize and all(m in self.recipes for m in touched)):
-            return None  # GPTQ does not need them, so a layer that stays float keeps its very weights
         modules = [module for module in floats if self.recipes.get(module) == recipe]
         rows = Rows(_stack(floats, modules).float(), self.dtype, recipe)
         try:
-            scales = choose(rows, inputs, partial(scaling.settle, group=group, peak=inputs.peak))
+            scales = choose(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
             return None
         return scaling.fold(scales, group, weights)

@@ -12,7 +12,7 @@ from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, projecti
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import rope_table
 from qtool.quantize.moments import Moments
-from qtool.quantize.solver import Solver, Weights, fp8_scale
+from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
 from qtool.weight import Weight, dense
 
 _KEEP_BYTES = 1 << 29  # a mixer's output is kept for the second pass up to this size, else computed again
@@ -63,7 +63,8 @@ class Streams:
         """Quantize a branch's linears in `weights`, and move both streams past it."""
         mix_x = self._mixing(layout, weights)
         self.solve_normed(layout.inward, weights, solver)
-        mix_z = self._mixing(layout, weights)
+        produced = torch.zeros(sum(layout.inward.rows.values()), device=self.backend.device)
+        mix_z = self._mixing(layout, weights, produced)
 
         outward = self._projection(layout.outward, weights)
         moments = _moments(layout.outward, weights, solver)
@@ -77,7 +78,12 @@ class Streams:
                 moments.add(x, z, (batch.x - batch.z, after))
                 kept += [z] if keep else []
             batch.x.copy_(after)
-        scales = solver.solve(layout.outward, weights, moments.finish() if moments else None)
+        if inputs := moments.finish() if moments else None:
+            peaks = dict(
+                zip(layout.inward.rows, produced.split(list(layout.inward.rows.values())), strict=True)
+            )
+            inputs.produced = peaks[layout.outward.producer]
+        scales = solver.solve(layout.outward, weights, inputs)
         if kv_cache and layout.mixer == "attention":
             weights |= self._kv_scales(layout, weights)
 
@@ -101,13 +107,21 @@ class Streams:
         wide = {f"{module}.weight": dense(weights[f"{module}.weight"]) for module in group.rows}
         return projection(group, weights | wide, self.backend)
 
-    def _mixing(self, layout: BranchLayout, weights: Weights) -> Callable[[Tensor, list[int]], Tensor]:
-        """From a residual stream to the outward linear's input, by the weights as they are now."""
+    def _mixing(
+        self, layout: BranchLayout, weights: Weights, peaks: Tensor | None = None
+    ) -> Callable[[Tensor, list[int]], Tensor]:
+        """From a residual stream to the outward linear's input, by the weights as they are now.
+
+        `peaks` gathers the largest magnitude of each of the inward linears' outputs.
+        """
         norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
         mix = mixer(self.config, layout, weights, self.backend, self.longest)
 
         def run(stream: Tensor, lengths: list[int]) -> Tensor:
-            parts = inward(norm(stream)).split(lengths)
+            inner = inward(norm(stream))
+            if peaks is not None:
+                torch.maximum(peaks, inner.amax(0).maximum(-inner.amin(0)), out=peaks)
+            parts = inner.split(lengths)
             return torch.cat([mix(part, self.positions[: len(part)], self.rope) for part in parts])
 
         return run
@@ -123,6 +137,7 @@ class Streams:
             for batch in self.batches
             for qkv in inward(norm(batch.z)).split(batch.lengths)
         ]
+        check_finite(torch.tensor(peaks), layout.outward.producer)
         return dict(zip(kv_scale_names(layout), map(fp8_scale, torch.tensor(peaks).T), strict=True))
 
 
