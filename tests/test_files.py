@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from test_quantize import contents
 
 from qtool.formats import shards
 from qtool.output import staged
@@ -71,10 +72,6 @@ def test_a_config_from_windows_and_a_file_for_a_folder_give_the_same_model(model
     (model / "config.json").write_bytes(codecs.BOM_UTF16_LE + config.encode("utf-16-le"))
     assert torch.equal(tiny.logits((model / WEIGHTS).rename(model / "weights.safetensors")), expected)
     assert torch.equal(tiny.logits(model), expected)
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
 
 
 def test_outputs_never_replace_data_unasked(qtool, model):

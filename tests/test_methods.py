@@ -6,19 +6,13 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from test_quantize import FEW, GPTQ, quantize
 from torch.testing import assert_close
 
 from qtool.models.pretrained import Pretrained
 from qtool.quantize import gptq, hessian, methods, rtn
 from qtool.spec import Scheme
 from qtool.weight import FP8_MAX
-
-FEW = {"calibration_limit": 8, "calibration_seq_length": 64}
-GPTQ = {"linear:int4-gptq": FEW}
-
-
-def quantize(qtool, model, spec, *more, output="out"):
-    return qtool("quantize", model, "--quant", spec, "-o", output, "--json", *more).json["manifest"]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from qtool.output import human_size, size_on_disk
 
 def inspect(model: o.Model = None, revision: o.Revision = None, token: o.Token = None) -> None:
     """Show what a checkpoint or an artifact is, without loading its weights or code."""
+    from qtool.formats.checkpoint import dtype_name
     from qtool.runtime.loading import ArtifactModel
 
     request = Request(model, revision, token)
@@ -21,7 +22,7 @@ def inspect(model: o.Model = None, revision: o.Revision = None, token: o.Token =
     else:
         checkpoint = opened.pretrained.checkpoint
         kind = "compressed-tensors" if checkpoint.quantized else "hf"
-        dtype = str(checkpoint.dtype).removeprefix("torch.")
+        dtype = dtype_name(checkpoint.dtype)
     size = size_on_disk(request.source.path)
     fields = {
         "path": str(request.source.path),

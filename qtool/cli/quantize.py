@@ -10,6 +10,7 @@ from typer import Option
 from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.cli.request import Request, one_model
+from qtool.models.config import EMBEDDING
 from qtool.output import check_output, human_size, size_on_disk, staged
 
 if TYPE_CHECKING:
@@ -84,6 +85,6 @@ def quantize(
         return show_plan(path, job.size(), job)
     with staged(path, folder=True, force=force) as draft:
         manifest = job.write(draft, console.progress)
-    if "model.embed_tokens" in job.plan.recipes:
+    if EMBEDDING in job.plan.recipes:
         console.note("Its embedding is quantized, so transformers may not load it. qtool does.")
     show_written(path, manifest)

@@ -9,13 +9,12 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from qtool.errors import InputError, suggestion
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.keys import AUTO, KEYS, Method
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
 from qtool.spec.rule import Rule, parse_rule
 
-EMBEDDING = "model.embed_tokens"
-HEAD = "lm_head"
 _PARTS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
 

@@ -73,8 +73,7 @@ def evaluate(
         progress("Evaluating", index, len(sequences))
         check_ids(ids, width)
         targets = torch.tensor(ids[1:])[:, None]
-        others: Iterable[Tensor] = reference.every_logit(ids[:-1]) if reference else ()
-        theirs = iter(others)
+        theirs = reference.every_logit(ids[:-1]) if reference else iter(())
         for logits in runner.every_logit(ids[:-1]):
             target, targets = targets[: len(logits)], targets[len(logits) :]
             q = log_probabilities(logits, width, "model")
