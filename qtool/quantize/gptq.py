@@ -13,6 +13,7 @@ from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight, from_grid, nearest
 
 PASSES = 2
+_SPAN = 192  # rows of H to a product, which with fewer waits on memory
 
 
 def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype, blocksize: int) -> QuantizedWeight:
@@ -55,14 +56,19 @@ def _error(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor) -> Tensor:
 def _refit_scales(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor, H: Tensor, dtype: torch.dtype) -> None:
     """Give each group in turn its least-squares scale, as stored."""
     error, size = _error(W, Q, S, Z), len(W) // len(S)
-    for g in range(len(S)):
-        columns = slice(g * size, (g + 1) * size)
-        levels = Q[columns] - Z[g]
-        step = (levels * (H[columns] @ error)).sum(0) / (levels * (H[columns, columns] @ levels)).sum(0)
-        fitted = (S[g] + step).to(dtype).float()
-        fitted = fitted.where((fitted > 0) & fitted.isfinite(), S[g])
-        error[columns] -= levels * (fitted - S[g])
-        S[g] = fitted
+    span = size * -(-_SPAN // size)
+    for start in range(0, len(W), span):
+        end = min(start + span, len(W))
+        pull = H[start:end] @ error
+        for g in range(start // size, end // size):
+            columns = slice(g * size, (g + 1) * size)
+            levels = Q[columns] - Z[g]
+            step = (levels * pull[:size]).sum(0) / (levels * (H[columns, columns] @ levels)).sum(0)
+            fitted = (S[g] + step).to(dtype).float()
+            fitted = fitted.where((fitted > 0) & fitted.isfinite(), S[g])
+            error[columns] -= levels.mul_(fitted - S[g])
+            pull = pull[size:].addmm_(H[columns.stop : end, columns], levels, alpha=-1)
+            S[g] = fitted
 
 
 def _refit_codes(

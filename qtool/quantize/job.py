@@ -122,9 +122,8 @@ class Job:
             sequences = self.calibration.sequences
             chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, self.options.seed)
             self.plan = replace(make_plan(chosen, matrix_shapes(self.model.config)), label=self.plan.label)
-            log.info(
-                "%s chose this spec, which --quant takes as it is:\n%s", AUTO, json.dumps(self.plan.spec)
-            )
+            text = json.dumps(chosen.data(brief=True))
+            log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, text)
         return self._write(folder, progress)
 
     @torch.inference_mode()

@@ -35,11 +35,11 @@ class Moments:
         self.weight, self.products = weight, products
         self._peak = weight.new_zeros(weight.shape[1])
         self._upper = weight.new_zeros(weight.shape[1], weight.shape[1] * products)
-        self._drift: Tensor | None = None
+        self._wanted: Tensor | None = None
         self._cross: Tensor | None = None
 
     def add(self, x: Tensor, z: Tensor, residuals: tuple[Tensor, Tensor] | None = None) -> None:
-        """`residuals`, for a layer that adds to the stream, are the stream's error and its next value."""
+        """`residuals`, for a layer that adds to the stream: what it should add to Z's, and X's next value."""
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.products:
             return
@@ -47,19 +47,22 @@ class Moments:
             self._cross = _accumulate(self._cross, x - z, z)
         else:
             # Norms follow, so an error counts relative to its token's stream. A few tokens' are enormous.
-            error, stream = residuals
+            wanted, stream = residuals
             energy = stream.square().mean(-1, keepdim=True)
             share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
-            error, z = torch.addmm(error, x - z, self.weight.T).mul_(share), z * share
-            self._drift = _accumulate(self._drift, error, z)
+            z = z * share
+            self._wanted = _accumulate(self._wanted, wanted * share, z)
         for start in range(0, z.shape[1], _STRIP):
             self._upper[start : start + _STRIP, start:].addmm_(z[:, start : start + _STRIP].T, z[:, start:])
 
     def finish(self) -> Inputs:
-        drift = self._drift if self._cross is None else self.weight @ self._cross
-        if drift is None:
+        if not self.products:
             return Inputs(self._peak, self._upper, self.weight[:, :0])
-        return Inputs(self._peak, self._upper.triu_().add_(self._upper.triu(1).T), drift)
+        hessian = self._upper.triu_().add_(self._upper.triu(1).T)
+        if self._wanted is not None:  # E = wanted - Z W'
+            return Inputs(self._peak, hessian, self._wanted.addmm_(self.weight, hessian, alpha=-1))
+        assert self._cross is not None
+        return Inputs(self._peak, hessian, self.weight @ self._cross)
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

@@ -69,13 +69,14 @@ class Streams:
         outward = self._projection(layout.outward, weights)
         moments = _moments(layout.outward, weights, solver)
         keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
+        bias = sum(dense(weights[f"{m}.bias"]) for m in layout.outward.rows if layout.outward.bias)
         kept = []
         for batch in self.batches:
             x = mix_x(batch.x, batch.lengths)
             after = outward(x, batch.x)
             if moments:
                 z = mix_z(batch.z, batch.lengths)
-                moments.add(x, z, (batch.x - batch.z, after))
+                moments.add(x, z, (after - batch.z - bias, after))
                 kept += [z] if keep else []
             batch.x.copy_(after)
         if inputs := moments.finish() if moments else None:
@@ -121,6 +122,8 @@ class Streams:
             inner = inward(norm(stream))
             if peaks is not None:
                 torch.maximum(peaks, inner.amax(0).maximum(-inner.amin(0)), out=peaks)
+            if layout.mixer != "attention":  # each token stands alone
+                return mix(inner, self.positions, self.rope)
             parts = inner.split(lengths)
             return torch.cat([mix(part, self.positions[: len(part)], self.rope) for part in parts])
 
