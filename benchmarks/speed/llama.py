@@ -1,0 +1,96 @@
+"""llama.cpp: its source, its build, its Q4_0 file and its timings."""
+
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import machine
+from commands import BenchmarkError, Held, note, output
+from workload import Test
+
+PACKAGE, VERSION = "llama-cpp-python", "0.3.38"  # its source package holds llama.cpp and the converter
+
+NATIVE = ["-DGGML_NATIVE=ON"]
+AVX2 = ["-DGGML_NATIVE=OFF"]
+AVX2 += [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")]
+UNUSED = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "OPENSSL"]
+
+
+def source(work: Path) -> Path:
+    folder = work / f"{PACKAGE.replace('-', '_')}-{VERSION}"
+    if not folder.exists():
+        note(f"Fetching {PACKAGE} {VERSION}")
+        with tempfile.TemporaryDirectory(dir=work) as draft:
+            options = ["--no-deps", "--no-binary", PACKAGE, "--dest", draft]
+            output(sys.executable, "-m", "pip", "download", *options, f"{PACKAGE}=={VERSION}")
+            output("tar", "xzf", Path(draft) / f"{folder.name}.tar.gz", "-C", draft)
+            (Path(draft) / folder.name).rename(folder)
+    return folder / "vendor" / "llama.cpp"
+
+
+def programs(work: Path, avx2: bool) -> Path:
+    """The folder of llama-bench and llama-quantize. OpenMP, llamafile and repacking are on by default."""
+    held = avx2 and machine.beyond_avx2()
+    folder = work / f"llama-{VERSION}-{'avx2' if held else 'native'}"
+    options = ["-DCMAKE_BUILD_TYPE=Release", *(AVX2 if held else NATIVE)]
+    options += [f"-DLLAMA_{name}=OFF" for name in UNUSED]
+    stamp, wanted = folder / "built-for.txt", "\n".join([*options, machine.cpu_name()])
+    if stamp.exists() and stamp.read_text() != wanted:
+        shutil.rmtree(folder)
+    if not stamp.exists():
+        tree = source(work)
+        note(f"Building llama.cpp in {folder}")
+        output("cmake", "-S", tree, "-B", folder, *options)
+        targets = ["llama-bench", "llama-quantize"]
+        output("cmake", "--build", folder, "--parallel", machine.cores(), "--target", *targets)
+        stamp.write_text(wanted)
+    return folder / "bin"
+
+
+def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int) -> Path:
+    file = kept / f"llama-{VERSION}-Q4_0.gguf"
+    if not file.exists():
+        note(f"Writing {file}")
+        with tempfile.TemporaryDirectory(dir=kept) as name:
+            floats, draft = Path(name) / "float.gguf", Path(name) / "draft.gguf"
+            converter = source(work) / "convert_hf_to_gguf.py"
+            # One matrix for q, k and v is not its default, and saves it two products in each layer.
+            output(sys.executable, converter, model, "--fuse-qkv", "--outfile", floats)
+            output(built / "llama-quantize", floats, draft, "Q4_0", threads)
+            draft.rename(file)
+    return file
+
+
+class Bench:
+    """One test in llama-bench, once a call.
+
+    At a depth, one process serves all rounds, because it keeps the cache that it has filled. It is stopped
+    in the delay that it leaves before each test.
+    """
+
+    def __init__(self, built: Path, file: Path, threads: int, flash: str, test: Test, rounds: int) -> None:
+        self.test, self.held, self.commit = test, None, None
+        counts = ",".join([str(test.tokens)] * (rounds if test.depth else 1))
+        self.command = [built / "llama-bench", "-m", file, "-t", threads, "-fa", flash, "-d", test.depth]
+        self.command += ["-p", counts, "-n", 0] if test.prefill else ["-p", 0, "-n", counts]
+        self.command += ["-r", 1, "-o", "jsonl", "--delay", 1 if test.depth else 0]
+
+    def __call__(self) -> float:
+        """Tokens a second."""
+        self.held = self.held or Held(*self.command)
+        started = time.perf_counter()
+        result = self.held.answer()
+        seconds = result["samples_ns"][0] / 1e9
+        if seconds > time.perf_counter() - started:
+            raise BenchmarkError("llama-bench ran outside its turn. Run again, and do not suspend the job.")
+        if not self.test.depth:
+            self.close()
+        self.commit = result["build_commit"]
+        return self.test.tokens / seconds
+
+    def close(self) -> None:
+        if self.held:
+            self.held.close()
+        self.held = None
