@@ -24,7 +24,24 @@ class Hessian:
 
     def aim(self, weight: Tensor, drift: Tensor) -> Tensor:
         """Weights that move the output toward the float model's, after Qronos (Zhang et al., 2025)."""
-        return weight + CORRECTION * (drift[:, self.order] @ self.U.T @ self.U)[:, self.order.argsort()]
+        drift, U = drift[:, self.order], self.U
+        half = torch.cat([drift[:, s.start :] @ U[s, s.start :].T for s in strips(len(U))], 1)
+        whole = torch.cat([half[:, : s.stop] @ U[: s.stop, s] for s in strips(len(U))], 1)
+        return weight + CORRECTION * whole[:, self.order.argsort()]
+
+
+def strips(width: int) -> list[slice]:
+    """Columns at a time: wide enough for a fast product, narrow enough to skip most of a triangle."""
+    return [slice(start, min(start + 192, width)) for start in range(0, width, 192)]
+
+
+def energy(M: Tensor, products: Tensor) -> float:
+    """The trace of M Z'Z M', from one triangle of Z'Z."""
+    total = 0.0
+    for s in strips(len(products)):
+        row = torch.addmm(M[:, s] @ products[s, s], M[:, : s.start], products[: s.start, s], alpha=2)
+        total += float(row.mul_(M[:, s]).sum(dtype=torch.float64))
+    return total
 
 
 def mean_energy(products: Tensor) -> float:
@@ -51,6 +68,18 @@ def factorize(products: Tensor, percdamp: float, actorder: bool) -> Hessian:
         # Factoring H back to front gives the inverse of U, which saves two of three cubic steps.
         L, failed = torch.linalg.cholesky_ex(H[backward[:, None], backward])
         if not failed and bool((L.diagonal().square() > 1e-10 * H.diagonal().mean()).all()):
-            inverse = torch.linalg.solve_triangular(L, torch.eye(len(H), device=H.device), upper=False)
-            return Hessian(H, inverse.flip(0, 1), order, damping)
+            return Hessian(H, _invert(L).flip(0, 1), order, damping)
     raise UnsolvableError("its Hessian cannot be inverted")
+
+
+def _invert(L: Tensor) -> Tensor:
+    """A lower triangle's inverse, in place. By halves it takes a third of one solve's work."""
+    if len(L) <= 256:
+        return L.copy_(torch.linalg.solve_triangular(L, torch.eye(len(L), device=L.device), upper=False))
+    half = len(L) // 2
+    first, second = L[:half, :half], L[half:, half:]
+    corner = torch.linalg.solve_triangular(second, L[half:, :half], upper=False)
+    L[half:, :half] = torch.linalg.solve_triangular(first, corner, upper=False, left=False).neg_()
+    _invert(first)
+    _invert(second)
+    return L

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_STRIP = 192  # columns of Z'Z at a time: wide enough for a fast product, narrow enough to skip most of a half
+from qtool.quantize.hessian import strips
 
 
 @dataclass
@@ -52,8 +52,8 @@ class Moments:
             share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
             z = z * share
             self._wanted = _accumulate(self._wanted, wanted * share, z)
-        for start in range(0, z.shape[1], _STRIP):
-            self._upper[start : start + _STRIP, start:].addmm_(z[:, start : start + _STRIP].T, z[:, start:])
+        for s in strips(z.shape[1]):
+            self._upper[s, s.start :].addmm_(z[:, s].T, z[:, s.start :])
 
     def finish(self) -> Inputs:
         if not self.products:

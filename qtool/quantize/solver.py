@@ -14,7 +14,7 @@ from torch import Tensor
 from qtool.errors import CheckError, InputError
 from qtool.models.layout import InputGroup
 from qtool.quantize import rtn, scaling
-from qtool.quantize.hessian import Hessian, UnsolvableError, factorize
+from qtool.quantize.hessian import Hessian, UnsolvableError, energy, factorize
 from qtool.quantize.methods import METHODS, Rows
 from qtool.quantize.moments import Inputs
 from qtool.quantize.plan import Recipe
@@ -31,7 +31,7 @@ def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None
     for rows in row_chunks(weight.shape):
         W = weight[rows].float()
         error, total = (
-            float((M * (M if hessian is None else M @ hessian)).sum(dtype=torch.float64))
+            float(M.square().sum(dtype=torch.float64)) if hessian is None else energy(M, hessian)
             for M in (W - dense(result[rows]), W)
         )
         lost, whole = lost + error, whole + total
