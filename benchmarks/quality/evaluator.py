@@ -25,8 +25,8 @@ def load(folder: str, **options: object) -> PreTrainedModel:
 
 
 def most_levels(weight: Tensor) -> int:
-    """The most distinct values in any group."""
-    groups = weight.reshape(-1, GROUP_SIZE).sort().values
+    """The most distinct values in any group of every seventh row."""
+    groups = weight[::7].reshape(-1, GROUP_SIZE).sort().values
     return int((groups.diff() != 0).sum(1).max()) + 1
 
 

@@ -43,6 +43,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--only", metavar="NAME,...", help=", ".join(entrants.standard(1, [])) + ", or a --spec's name")
     add("--spec", type=named_spec, action="append", default=[], metavar="NAME=JSON", help="a qtool entrant")
     add("--sequences", type=positive, default=64, help="calibration sequences of 512 tokens")
+    add("--windows", type=positive, default=texts.WINDOWS, help="scored sequences in each domain")
     add("--threads", type=positive, default=len(os.sched_getaffinity(0)))
     add("--auto-round-iters", type=positive, default=200, help="steps for each block (its default: 200)")
     add("--auto-round-eager", action="store_true", help="turn off its torch.compile")
@@ -83,13 +84,14 @@ def main() -> int:
     try:
         field = chosen(arguments)
         sources = (arguments.model, arguments.calibration, arguments.sequences, domain_files(arguments))
-        model, calibration, domains = apart("texts", "prepare", *sources)
+        model, calibration, domains = apart("texts", "prepare", *sources, arguments.windows)
     except Exception as error:
         parser.error(str(error))
     setup = {
         "model": arguments.model,
         "threads": threads,
         "sequences": arguments.sequences,
+        "windows": arguments.windows,
         "calibration": texts.digest(calibration),
         "evaluation": {name: texts.digest(windows) for name, windows in domains.items()},
     }

@@ -30,7 +30,7 @@ def _table(results: list[dict]) -> str:
     lines = [
         f"{setup['model']}; threads: {setup['threads']}; calibration: {setup['sequences']} x {LENGTH} tokens "
         f"(`{setup['calibration']}`). Each domain gives **KL** / top-1 agreement / perplexity on "
-        f"{WINDOWS} x {LENGTH} tokens ({hashes}).",
+        f"{setup.get('windows', WINDOWS)} x {LENGTH} tokens ({hashes}).",
         "",
         _row(header),
         _row(["---"] * len(header)),

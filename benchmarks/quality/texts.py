@@ -20,7 +20,7 @@ def digest(value: object) -> str:
 
 
 def prepare(
-    model: str, calibration: Path, sequences: int, domains: dict[str, list[Path]]
+    model: str, calibration: Path, sequences: int, domains: dict[str, list[Path]], scored: int
 ) -> tuple[str, Windows, dict[str, Windows]]:
     """The model's folder, the calibration windows, and each domain's."""
     from qtool import hub
@@ -42,4 +42,4 @@ def prepare(
     for name, files in domains.items():
         if any(file.read_bytes() == calibration.read_bytes() for file in files):
             raise ValueError(f"The {name} text is the calibration text. Evaluate on another.")
-    return str(folder), tokens, {name: spread(files, WINDOWS) for name, files in domains.items()}
+    return str(folder), tokens, {name: spread(files, scored) for name, files in domains.items()}
