@@ -198,3 +198,15 @@ def test_bench_runs_the_tokens_that_it_counts(qtool, model, monkeypatch):
     assert fed == [(30, 0), (1, 30), (1, 31)] * 4
     assert result["decode_tokens_per_second"] == sorted(result["runs"]["decode"])[1]
     qtool("bench", model).refused(2, "640 tokens", "holds 256")
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (40, 1), (0, 0.9), (0, 0.9999), (300, 0.5)])
+def test_a_seed_draws_the_tokens_that_a_full_sort_would(top_k, top_p):
+    generator = torch.Generator().manual_seed(7)
+    sample = Sampler(Sampling(0.8, top_k, top_p, seed=7), 3000)
+    for logits in 3 * torch.randn(50, 3000, generator=torch.Generator().manual_seed(0)):
+        ids = logits.argsort(descending=True)[: top_k or None] if top_k or top_p < 1 else torch.arange(3000)
+        running = (logits[ids].double() / 0.8).softmax(0).cumsum(0)
+        running = running[: int((running < top_p).sum()) + 1]
+        draw = torch.rand((), dtype=torch.float64, generator=generator) * running[-1]
+        assert sample(logits) == ids[(running <= draw).sum()]

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,19 +46,40 @@ class Sampler:
             self.generator.manual_seed(settings.seed % 2**64)
 
     def __call__(self, logits: Tensor) -> int:
-        logits, settings = logits[: self.tokens], self.settings
-        best = int(logits.numpy().argmax())  # numpy's is vectorised, and it stops at a NaN
-        top = float(logits[best])
-        if not math.isfinite(top):
+        # numpy, because torch would wake its threads for each of these small steps.
+        values, settings = logits.numpy()[: self.tokens], self.settings
+        best = int(values.argmax())  # it stops at a NaN
+        if not math.isfinite(top := values[best]):
             raise not_finite()
         if settings.temperature == 0:
             return best
-        ids = None
-        if settings.top_k or settings.top_p < 1:
-            logits, ids = logits.topk(min(settings.top_k or len(logits), len(logits)))
-        running = ((logits.double() - top) / settings.temperature).exp_().cumsum_(0)
+        ids = _likeliest(values, settings.top_k) if settings.top_k else None
+        with np.errstate(over="ignore"):
+            below = (values if ids is None else values[ids]) - top
+            weights = np.exp(below / np.float32(min(max(settings.temperature, 1e-30), 1e30)))
         if settings.top_p < 1:
-            running = running[: int(torch.searchsorted(running, running[-1] * settings.top_p)) + 1]
-        draw = torch.rand((), dtype=torch.float64, generator=self.generator) * running[-1]
-        index = int(torch.searchsorted(running, draw, right=True))
+            kept = _nucleus(weights, settings.top_p)
+            ids, weights = kept if ids is None else ids[kept], weights[kept]
+        running = weights.cumsum(dtype=np.float64)
+        draw = float(torch.rand((), dtype=torch.float64, generator=self.generator)) * running[-1]
+        index = int(running.searchsorted(draw, "right"))
         return index if ids is None else int(ids[index])
+
+
+def _at_least(values: np.ndarray, least: float) -> np.ndarray:
+    """The places of such values, largest first."""
+    places = np.flatnonzero(values >= least)
+    return places[np.argsort(-values[places], kind="stable")]
+
+
+def _likeliest(values: np.ndarray, count: int) -> np.ndarray:
+    count = min(count, len(values))
+    return _at_least(values, np.partition(values, -count)[-count])[:count]
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The fewest places that hold this share of the weight, largest first."""
+    total = float(weights.sum(dtype=np.float64))
+    # All that are lighter than this weigh too little together to be needed, so they are never sorted.
+    places = _at_least(weights, (1 - share) * total / len(weights))
+    return places[: weights[places].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
