@@ -53,13 +53,11 @@ class Request:
 
     @cached_property
     def source(self) -> hub.Source:
-        import torch
-
         from qtool.models.placement import choose_device
+        from qtool.threads import use_threads
 
         choose_device(self.device)
-        if self.threads:
-            torch.set_num_threads(self.threads)
+        use_threads(self.threads)
         return hub.resolve(self.model, self.revision, self.token, console.progress)
 
     @cached_property
