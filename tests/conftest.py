@@ -6,6 +6,10 @@ import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would crawl on a busy machine
 
+import torch
+
+from qtool.kernels import build, cpu, native, reference
+
 
 @dataclass
 class Result:
@@ -56,3 +60,27 @@ def text(tmp_path):
 
     (tmp_path / "text.txt").write_text(tiny.prose()[:6000], encoding="utf-8")
     return tmp_path / "text.txt"
+
+
+@pytest.fixture
+def seed():
+    torch.manual_seed(0)
+
+
+def _use_path(name, monkeypatch):
+    if name not in native.runnable_paths():
+        pytest.skip(f"this CPU cannot run {name}")
+    monkeypatch.setenv("QTOOL_CPU_PATH", name)
+    return cpu
+
+
+@pytest.fixture(params=build.PATHS)
+def path(request, monkeypatch):
+    """Each of the CPU kernels' paths in turn."""
+    _use_path(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*build.PATHS, "reference"])
+def kernel(request, monkeypatch):
+    """The CPU kernels on each path, and then the reference."""
+    return reference if request.param == "reference" else _use_path(request.param, monkeypatch)

@@ -223,7 +223,10 @@ def test_constants_over_two_gigabytes(qtool, tmp_path):
     names = ("model.embed_tokens.weight", "lm_head.weight")
     tiny.edit(model, lambda t: t.update({name: t[name][:500].repeat(rows // 500, 1) for name in names}))
     try:
-        assert qtool("export", model, "--json").json["size_bytes"] > 2**31
+        assert (size := qtool("export", model, "--json").json["size_bytes"]) > 2**31
+        bench = [sys.executable, "-m", "qtool", "bench", "big.so", "--json", "--repeats", "1"]
+        used = json.loads(subprocess.check_output([*bench, "--prompt-tokens", "2", "--new-tokens", "2"]))
+        assert size < used["peak_memory_bytes"] < 1.25 * size  # the weights are held once
         logits = load(Path("big.so")).feed([rows - 1, 6], 0)
         assert_close(
             logits[-500:], tiny.logits(tiny.write(tmp_path / "small"), [499, 6])[-1, :500], atol=1e-3, rtol=0

@@ -1,7 +1,6 @@
-"""Compiling and choosing the kernels, the fallback, and the AVX-512 code under emulation."""
+"""Compiling and choosing the kernels, and the fallback."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -95,67 +94,3 @@ def test_a_path_shares_no_code_with_the_others(name):
     """The linker keeps one copy of a shared function, which could be the one for a newer CPU."""
     symbols = subprocess.check_output(["nm", "--defined-only", build.built() / f"{name}.o"], text=True)
     assert not [line for line in symbols.splitlines() if line.split()[1] in "TW"]
-
-
-# The 16-lane code with each intrinsic as Intel defines it, lane by lane, so that AVX2 can run it.
-EMULATION = """
-#include <immintrin.h>
-#include <cstdint>
-#include <cstring>
-#define __AVX512BW__ 1
-#ifdef VNNI
-#define __AVX512VNNI__ 1
-#endif
-#define asm(...)
-#define LANES(name, Result, count, arguments, lane)                       \\
-  __attribute__((noinline)) static __m512i emulated_##name arguments {   \\
-    Result r[count];                                                     \\
-    for (int i = 0; i < count; ++i) r[i] = lane;                         \\
-    __m512i v;                                                           \\
-    memcpy(&v, r, sizeof v);                                             \\
-    return v;                                                            \\
-  }
-template <class T, class V> static T at(const V& v, int i) {
-  T x;
-  memcpy(&x, (const char*)&v + i * sizeof x, sizeof x);
-  return x;
-}
-template <class A, class B> static int64_t dot(const __m512i& a, const __m512i& b, int i, int n) {
-  int64_t sum = 0;
-  for (int j = i * n; j < (i + 1) * n; ++j) sum += at<A>(a, j) * at<B>(b, j);
-  return sum;
-}
-static int16_t saturate(int64_t x) { return x > 32767 ? 32767 : x < -32768 ? -32768 : x; }
-using V = __m512i;
-LANES(dpbusd_epi32, int32_t, 16, (V s, V a, V b), (at<int32_t>(s, i) + dot<uint8_t, int8_t>(a, b, i, 4)))
-LANES(dpwssd_epi32, int32_t, 16, (V s, V a, V b), (at<int32_t>(s, i) + dot<int16_t, int16_t>(a, b, i, 2)))
-LANES(maddubs_epi16, int16_t, 32, (V a, V b), saturate(dot<uint8_t, int8_t>(a, b, i, 2)))
-LANES(madd_epi16, int32_t, 16, (V a, V b), (dot<int16_t, int16_t>(a, b, i, 2)))
-LANES(set1_epi16, int16_t, 32, (short a), a)
-LANES(cvtepi8_epi32, int32_t, 16, (__m128i a), at<int8_t>(a, i))
-LANES(cvtepi8_epi16, int16_t, 32, (__m256i a), at<int8_t>(a, i))
-LANES(cvtepu16_epi32, int32_t, 16, (__m256i a), at<uint16_t>(a, i))
-LANES(cvtph_ps, float, 16, (__m256i a), _cvtsh_ss(at<uint16_t>(a, i)))
-"""
-EMULATING_COMPILER = """#!/bin/sh
-case "$*" in
-  *QTOOL_PATH=avx512_vnni*) exec {cxx} "$@" -mno-avx512f -include {header} -DVNNI ;;
-  *QTOOL_PATH=avx512*) exec {cxx} "$@" -mno-avx512f -include {header} ;;
-  *) exec {cxx} "$@" '-D__builtin_cpu_supports(feature)=1' ;;
-esac
-"""
-
-
-@pytest.mark.slow
-def test_avx512_paths_under_emulation(tmp_path):
-    if native.runnable_paths()[0] not in ("avx2", "avx512"):
-        pytest.skip("this CPU runs both paths itself, or lacks the AVX2 that emulates them")
-    names = [line[len("LANES(") :].split(",")[0] for line in EMULATION.splitlines() if line[:6] == "LANES("]
-    header = tmp_path / "emulation.h"
-    header.write_text(EMULATION + "".join(f"#define _mm512_{name} emulated_{name}\n" for name in names))
-    text = EMULATING_COMPILER.format(cxx=shlex.join(build.compiler()), header=shlex.quote(str(header)))
-    env = {"CXX": shlex.quote(str(script(tmp_path / "cxx", text))), "QTOOL_CACHE": str(tmp_path)}
-    tests = Path(__file__).with_name("test_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "-k", "avx512", tests]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr

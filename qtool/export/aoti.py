@@ -17,9 +17,10 @@ import torch
 
 from qtool.errors import UnavailableError
 from qtool.formats import artifact
-from qtool.kernels import build, cpu, native
+from qtool.kernels import build, native
 from qtool.models.decoder import Decoder
-from qtool.models.layers import Attention
+
+_WRAPPED = ("malloc", "memcpy", "mmap", "mmap64", "munmap")  # csrc/loading.cpp says why
 
 
 def _declarations() -> dict[Any, list[str]]:
@@ -38,11 +39,13 @@ def _objects(payload: bytes, work: Path) -> list[str]:
     assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in contents.items())
     (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
     build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
+    build.run_compiler(*build.FLAGS, "-c", str(build.SOURCES / "loading.cpp"), "-o", "loading.o", folder=work)
     for name in build.ARTIFACT_OBJECTS:
         shutil.copyfile(build.built() / name, work / name)
     # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
     # It has no option for linker flags, but splits these names into words.
-    return [*(f":{name}" for name in build.ARTIFACT_OBJECTS), ":payload.o -Wl,-z,noexecstack"]
+    flags = ",".join(["-Wl,-z,noexecstack", *(f"--wrap={name}" for name in _WRAPPED)])
+    return [*(f":{name}" for name in build.ARTIFACT_OBJECTS), ":loading.o", f":payload.o {flags}"]
 
 
 def _compiler(work: Path) -> str:
@@ -69,9 +72,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
     """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
-    for module in decoder.modules():
-        if isinstance(module, Attention):
-            module.cache = cpu.cache_stub(module.cache)
+    decoder.branches.drop_caches()
     options = {
         "aot_inductor.custom_ops_to_c_shims": _declarations(),
         "aot_inductor.custom_op_libs": _objects(payload, work),

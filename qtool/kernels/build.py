@@ -24,17 +24,36 @@ SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = "eager.so"
 FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
 
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-_X86 = {"avx512_vnni": [*_AVX512, "-mavx512vnni"], "avx512": _AVX512, "avx2": _AVX2}
-PATHS = {**(_X86 if platform.machine() == "x86_64" else {}), "portable": []}  # best first
+_FASTER = {
+    "x86_64": {
+        "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+        "avx512": _AVX512,
+        "avx_vnni": [*_AVX2, "-mavxvnni"],
+        "avx2": _AVX2,
+    },
+    "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]},
+}
+
+
+def paths(machine: str) -> dict[str, list[str]]:
+    """An architecture's paths, best first, with their compiler flags."""
+    return _FASTER.get("aarch64" if machine == "arm64" else machine, {}) | {"portable": []}
+
+
+PATHS = paths(platform.machine())
 
 _TORCH = Path(torch.__file__).parent
 _UNITS = {
     **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
-    **{name: [f"{name}.cpp", f"-I{_TORCH / 'include'}"] for name in ("eager", "ops", "dispatch")},
+    **{
+        name: [f"{name}.cpp", f"-I{_TORCH / 'include'}"]
+        for name in ("eager", "ops", "branches", "team", "dispatch")
+    },
 }
-ARTIFACT_OBJECTS = [f"{name}.o" for name in _UNITS if name != "eager"]
+LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS]
+ARTIFACT_OBJECTS = [name for name in LIBRARY_OBJECTS if name != "eager.o"]
 
 
 def compiler() -> list[str]:
@@ -73,6 +92,10 @@ def _key() -> str:
     return digest.hexdigest()[:16]
 
 
+def link(inputs: list[str], folder: Path) -> None:
+    run_compiler("-shared", *inputs, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", LIBRARY, folder=folder)
+
+
 def _compile(folder: Path) -> None:
     def unit(name: str) -> None:
         source, *flags = _UNITS[name]
@@ -80,8 +103,7 @@ def _compile(folder: Path) -> None:
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(unit, _UNITS))
-    libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu"]
-    run_compiler("-shared", *(f"{name}.o" for name in _UNITS), *libraries, "-o", LIBRARY, folder=folder)
+    link(LIBRARY_OBJECTS, folder)
 
 
 @functools.cache

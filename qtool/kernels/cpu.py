@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels import native
+from qtool.kernels import arena, native
 from qtool.kernels.base import Packed
 from qtool.spec import Scheme
 from qtool.weight import Weight, middle
@@ -12,7 +12,9 @@ from qtool.weight import Weight, middle
 NAME = "cpu"
 PANEL = 16
 CACHE_HEADER = 64  # bytes
-ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")  # as csrc/kernels.h numbers them
+# As csrc/kernels.h numbers them.
+FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")
 
 
 def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
@@ -25,7 +27,7 @@ def _panels(matrix: Tensor) -> Tensor:
     """[N, C] -> [N / 16, C, 16]."""
     if len(matrix) % PANEL:
         matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
-    return matrix.reshape(len(matrix) // PANEL, PANEL, -1).transpose(1, 2).contiguous()
+    return arena.contiguous(matrix.reshape(len(matrix) // PANEL, PANEL, -1).transpose(1, 2))
 
 
 def pack(weight: Weight) -> Packed:
@@ -55,11 +57,15 @@ def _bits(w: Packed) -> int:
     return 0 if w.scheme is None or w.scheme.type == "fp" else 4 if w.bits <= 4 else 8
 
 
+def format_of(w: Packed) -> tuple[int, int, int]:
+    """The numbers that the ops take with a weight: its input's rounding, its bits and its rows."""
+    return ROUNDINGS.index(w.scheme.activations if w.scheme else None), _bits(w), w.rows
+
+
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     residual = None if residual is None else residual.contiguous()
-    rounding = ROUNDINGS.index(w.scheme.activations if w.scheme else None)
     return native.linear(
-        x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, rounding, _bits(w), w.rows
+        x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, *format_of(w)
     )
 
 

@@ -32,6 +32,10 @@ attention = _define(
     "cached_attention(Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, "
     "Tensor? k_norm, int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None)"
 )
+branches = _define(
+    "branches(Tensor x, Tensor input_pos, Tensor rope, Tensor layout, Tensor weights, Tensor cache, "
+    "float eps, int last_only)"
+)
 
 _SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
     linear: lambda x, *rest: (x.shape[0], rest[-1]),
@@ -39,6 +43,7 @@ _SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
     normalize: lambda x, *rest: x.shape,
     swiglu: lambda x, *rest: (x.shape[0], x.shape[1] // 2),
     attention: lambda qkv, input_pos, rope, *rest: (qkv.shape[0], rest[3] * rope.shape[1]),
+    branches: lambda x, *rest: (1 if rest[-1] else x.shape[0], x.shape[1]),
 }
 OPS = list(_SHAPES)
 

@@ -33,6 +33,7 @@ Tensor call(Args... args) {
 using T = Tensor;
 using O = std::optional<Tensor>;
 using I = int64_t;
+constexpr auto branches = &call<aoti_torch_cpu_branches, T, T, T, T, T, T, double, I>;
 constexpr auto linear = &call<aoti_torch_cpu_packed_linear, T, T, O, O, O, O, O, I, I, I>;
 constexpr auto rows = &call<aoti_torch_cpu_packed_rows, T, T, O, O, I, I, I>;
 constexpr auto attention = &call<aoti_torch_cpu_cached_attention, T, T, T, T, O, O, I, I, I, double, O>;
@@ -42,6 +43,7 @@ constexpr auto swiglu = &call<aoti_torch_cpu_swiglu, T>;
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(qtool, CPU, library) {
+  library.impl("branches", TORCH_BOX(+branches));
   library.impl("packed_linear", TORCH_BOX(+linear));
   library.impl("packed_rows", TORCH_BOX(+rows));
   library.impl("cached_attention", TORCH_BOX(+attention));

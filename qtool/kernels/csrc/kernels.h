@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "team.h"
+
 namespace qtool {
 
+// cpu.py numbers these two in the same order.
 enum class Float { f32, f16, bf16, e4m3 };
-
-// How a linear's input is rounded. cpu.py numbers these in the same order.
-enum class Rounding { none, int8, int8_asym, fp8, fp8_static };
+enum class Rounding { none, int8, int8_asym, fp8, fp8_static };  // of a linear's input
 
 // Rows are stored in panels of 16, side by side, so that one vector holds the same column of many
 // rows and no product needs a horizontal sum. The layout is the same for every instruction set.
@@ -31,14 +32,18 @@ struct Matrix {
   int64_t rows, columns, group;
 };
 
-// y = x W' + bias + residual, the last two optional.
+// y = norm(x) W' + bias + residual, of which only the product is required.
 struct Linear {
   Matrix w;
-  const float *x, *bias, *residual;
-  float* y;
-  int64_t tokens;
+  const float* bias;
   Rounding rounding;
   const float* input_scale;  // [1], for fp8_static
+  const float *x, *residual;
+  float* y;
+  int64_t tokens, y_stride;  // the stride is the residual's too
+  const float* norm;         // the gains of an RMS norm
+  float eps;
+  bool gated;  // y is silu(the first half of the rows) * the second half; each half is whole panels
 };
 
 // Normalises (optionally) and rotates q and k, appends k and v to the cache at `start`, and attends.
@@ -68,11 +73,8 @@ struct Kernels {
 const Kernels& kernels();
 bool runs_here(const char* name);
 
-// What the host provides. Tasks are handed out in order, to whichever thread is free.
-int thread_count();
-void run_tasks(int64_t count, void (*task)(const void* context, int64_t index), const void* context);
 // 64-byte aligned memory of the calling thread, valid until it asks for the same slot again.
-enum class Slot { input, shared, task };
+enum class Slot { stream, inner, mixed, shared, task, count };
 void* scratch(Slot slot, size_t bytes);
 
 // Static, so that a copy compiled for a newer CPU can never be linked into an older one's path.

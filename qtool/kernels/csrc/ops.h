@@ -4,6 +4,9 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 extern "C" {
+AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle rope,
+                                       AtenTensorHandle layout, AtenTensorHandle weights, AtenTensorHandle cache,
+                                       double eps, int64_t last_only, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,

@@ -6,7 +6,9 @@
 namespace qtool {
 namespace {
 
-void norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
+INLINE F32 gated(F32 gate, F32 up) { return gate / (1.f + exp(-gate)) * up; }
+
+__attribute__((noinline)) void norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
   F32 squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
     F32 v = load_some(x + i, width - i);
@@ -25,7 +27,7 @@ void swiglu(const float* x, int64_t tokens, int64_t width, float* y) {
     const float* row = x + 2 * t * width;
     for (int64_t i = 0; i < width; i += kLanes) {
       F32 gate = load_some(row + i, width - i), up = load_some(row + width + i, width - i);
-      store_some(y + t * width + i, gate / (1.f + exp(-gate)) * up, width - i);
+      store_some(y + t * width + i, gated(gate, up), width - i);
     }
   });
 }

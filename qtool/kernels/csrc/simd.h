@@ -6,6 +6,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #include "kernels.h"
@@ -16,16 +18,27 @@
 namespace qtool {
 namespace {
 
+// The largest tiles whose sums fit the registers.
+struct Shape {
+  int tokens, panels;
+};
+
 #if defined(__AVX512BW__)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr Shape kIntegerTile{6, 2}, kFloatTile{6, 4};
 #define X86(name) _mm512_##name
 using Native = __m512i;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr Shape kIntegerTile{4, 1}, kFloatTile{6, 1};
 #define X86(name) _mm256_##name
 using Native = __m256i;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kLanes = 4;
+constexpr Shape kIntegerTile{3, 1}, kFloatTile{6, 1};
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr Shape kIntegerTile{2, 1}, kFloatTile{2, 1};
 #endif
 constexpr int kSplit = kPanel / kLanes;  // vectors across a panel
 
@@ -115,12 +128,27 @@ INLINE F32 exp(F32 x) {
 //   dot_u4: four nibbles, a byte each, times four int8. At most eight may be added up between
 //           begin_u4 and end_u4, which add `start` once between them.
 //   dot_i16: two int16 times two int16.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
 #if defined(__AVX512VNNI__)
+#define VNNI(name, sum, w, x) (I32) _mm512_##name##_epi32((Native)sum, (Native)w, (Native)x)
+#else
+#define VNNI(name, sum, w, x) (I32) _mm256_##name##_avx_epi32((Native)sum, (Native)w, (Native)x)
+#endif
+INLINE I32 begin_u4(I32 start) { return start; }
+INLINE I32 dot_u4(I32 sum, I32 w, I32 x) { return VNNI(dpbusd, sum, w, x); }
+INLINE I32 end_u4(I32 sum, I32) { return sum; }
+INLINE I32 dot_i16(I32 sum, I32 w, I32 x) { return VNNI(dpwssd, sum, w, x); }
+
+#elif defined(__ARM_FEATURE_DOTPROD)
 
 INLINE I32 begin_u4(I32 start) { return start; }
-INLINE I32 dot_u4(I32 sum, I32 w, I32 x) { return (I32)X86(dpbusd_epi32)((Native)sum, (Native)w, (Native)x); }
+INLINE I32 dot_u4(I32 sum, I32 w, I32 x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 INLINE I32 end_u4(I32 sum, I32) { return sum; }
-INLINE I32 dot_i16(I32 sum, I32 w, I32 x) { return (I32)X86(dpwssd_epi32)((Native)sum, (Native)w, (Native)x); }
+INLINE I32 dot_i16(I32 sum, I32 w, I32 x) {
+  const int16x8_t a = (int16x8_t)w, b = (int16x8_t)x;
+  return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
 
 #elif defined(__AVX2__)
 
@@ -178,6 +206,10 @@ INLINE NarrowU16 load_i8_narrow(const void* p) { return __builtin_convertvector(
 INLINE I32 load_i8_pairs(const void* p) { return (I32) __builtin_convertvector(load<NarrowI8>(p), I16); }
 INLINE U32 load_u16(const void* p) { return __builtin_convertvector(load<NarrowU16>(p), U32); }
 
+#if defined(__ARM_FEATURE_DOTPROD)
+INLINE F32 load_f16(const void* p) { return vcvt_f32_f16(load<float16x4_t>(p)); }
+INLINE uint16_t to_f16(float x) { return ((uint16x4_t)vcvt_f16_f32(splat(x)))[0]; }
+#else
 INLINE F32 load_f16(const void* p) {
   U32 h = load_u16(p), size = h & 0x7fff;
   U32 normal = (size << 13) + (112u << 23), subnormal = (U32)(to_float((I32)size) * 0x1p-24f);
@@ -191,6 +223,7 @@ INLINE uint16_t to_f16(float x) {
   if (size < 0x38800000) return sign | round_to_int(splat(load<float>(&size) * 0x1p24f))[0];
   return sign | (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
 }
+#endif
 
 #endif
 
@@ -236,15 +269,10 @@ INLINE void with_count(int64_t n, const Body& body) {
   body(Count<Most>{});
 }
 
-template <class Body>
-void parallel(int64_t count, const Body& body) {
-  run_tasks(count, [](const void* context, int64_t i) { (*static_cast<const Body*>(context))(i); }, &body);
-}
-
-// Runs body(row) for each row, on many threads only when there is enough work to pay for waking them.
+// Runs body(row) for each row, on many threads only when there is enough work to pay for calling them.
 template <class Body>
 void for_rows(int64_t rows, int64_t width, const Body& body) {
-  int64_t step = ceil_div(16384, width);
+  int64_t step = ceil_div(8192, width);
   parallel(ceil_div(rows, step), [&](int64_t task) {
     for (int64_t row = task * step; row < lesser(rows, (task + 1) * step); ++row) body(row);
   });

@@ -14,6 +14,32 @@ inline void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(std::string("qtool: ") + message);
 }
 
+// Contiguous memory: a tensor's, part of one, or none.
+struct Array {
+  uint8_t* data = nullptr;
+  int64_t size = 0;  // in bytes
+  int type = -1;     // a Float, or -1 for integers
+
+  explicit operator bool() const { return data; }
+
+  Float float_type() const {
+    require(type >= 0 && type < static_cast<int>(Float::e4m3), "expected a float tensor");
+    return static_cast<Float>(type);
+  }
+
+  uint8_t* bytes(int64_t expected) const {
+    require(data && size == expected, "a tensor has the wrong size");
+    return data;
+  }
+
+  const float* floats(int64_t count) const {
+    require(float_type() == Float::f32, "activations must be float32");
+    return reinterpret_cast<const float*>(bytes(4 * count));
+  }
+
+  const float* optional_floats(int64_t count) const { return data ? floats(count) : nullptr; }
+};
+
 class Tensor {
  public:
   explicit Tensor(AtenTensorHandle handle) : handle_(handle) {
@@ -38,32 +64,18 @@ class Tensor {
     return static_cast<float*>(data);
   }
 
-  Float float_type() const {
-    if (dtype == aoti_torch_dtype_float16()) return Float::f16;
-    if (dtype == aoti_torch_dtype_bfloat16()) return Float::bf16;
-    require(dtype == aoti_torch_dtype_float32(), "expected a float tensor");
-    return Float::f32;
-  }
-
-  int64_t byte_count() const { return count * aoti_torch_dtype_element_size(dtype); }
-
-  // The memory of a contiguous tensor that has exactly this many bytes.
-  uint8_t* bytes(int64_t size) const {
+  operator Array() const {
     bool contiguous = false;
     aoti_torch_is_contiguous(handle_, &contiguous);
-    require(contiguous, "expected a contiguous tensor");
-    require(byte_count() == size, "a tensor has the wrong size");
-    return static_cast<uint8_t*>(data_);
-  }
-
-  const float* floats(int64_t size) const {
-    require(dtype == aoti_torch_dtype_float32(), "activations must be float32");
-    return reinterpret_cast<const float*>(bytes(4 * size));
+    require(contiguous && count > 0, "expected a contiguous tensor that is not empty");
+    const int32_t floats[] = {aoti_torch_dtype_float32(), aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16()};
+    const int type = dtype == floats[0] ? 0 : dtype == floats[1] ? 1 : dtype == floats[2] ? 2 : -1;
+    return {static_cast<uint8_t*>(data_), count * static_cast<int64_t>(aoti_torch_dtype_element_size(dtype)), type};
   }
 
   const float* matrix() const {
     require(dims == 2 && count > 0, "expected a matrix that is not empty");
-    return floats(count);
+    return Array(*this).floats(count);
   }
 
   // Element i of an int64 tensor that is one row, at any stride.
@@ -77,5 +89,8 @@ class Tensor {
   AtenTensorHandle handle_;
   void* data_;
 };
+
+inline Array array_of(AtenTensorHandle handle) { return Tensor(handle); }
+inline Array array_of(AtenTensorHandle* optional) { return optional ? array_of(*optional) : Array{}; }
 
 }  // namespace qtool

@@ -1,4 +1,4 @@
-// Register tiles: R rows of activations times V vectors of weight rows, over the whole depth.
+// Register tiles: R rows of activations times P panels of weights, over the whole depth.
 // A result depends only on its own row and column, never on the tile that computed it.
 #pragma once
 
@@ -7,27 +7,33 @@
 namespace qtool {
 namespace {
 
-// Far enough ahead to cover DRAM's latency at one core's bandwidth, and across the page boundaries
-// at which the hardware prefetcher stops.
-constexpr int kPrefetch = 3072;
+// One core reads memory fastest from several distant places at once, each with its own stream in the
+// hardware's prefetcher. So one token's tile is kStreams panels, far apart.
+constexpr int kStreams = kLanes == 4 ? 2 : 4;
 
-// Where vector v of a tile starts, in lanes, when panels lie `stride` lanes apart.
-INLINE int64_t lane_of(int v, int64_t stride) { return v / kSplit * stride + v % kSplit * kLanes; }
+// Bytes ahead in each stream. AVX-512 gets 3 KB over all four, to cross the page ends at which Intel's
+// prefetcher stops. On AMD's AVX2 cores, so long a reach takes load buffers from the hardware's prefetcher.
+constexpr int kPrefetch = kLanes == 16 ? 768 : 256;
 
-// sums = a [R][depth] times panels of floats b [depth][16].
-template <Float T, int R, int V>
-INLINE void float_tile(const float* a, int64_t a_stride, const uint8_t* b, int64_t panel_stride, int64_t depth,
-                       F32 (&sums)[R][V]) {
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = F32{};
-  for (int64_t k = 0; k < depth; ++k, b += kPanel * size_of(T)) {
-    F32 w[V];
-    UNROLL for (int v = 0; v < V; ++v) {
-      if (R == 1 && v % kSplit == 0) __builtin_prefetch(b + lane_of(v, panel_stride) * size_of(T) + kPrefetch / 4);
-      w[v] = T == Float::e4m3 ? load_e4m3(b + lane_of(v, panel_stride)) : load_float(T, b, lane_of(v, panel_stride));
+// Vector v of a tile lies in panel v / kSplit, from this lane on.
+INLINE int lane_of(int v) { return v % kSplit * kLanes; }
+
+// sums = rows a [depth] times panels of floats b [depth][16].
+template <Float T, int R, int P>
+INLINE void float_tile(const float* const (&a)[R], const uint8_t* const (&b)[P], int64_t depth,
+                       F32 (&sums)[R][P * kSplit]) {
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) sums[r][v] = F32{};
+  for (int64_t k = 0; k < depth; ++k) {
+    F32 w[P * kSplit];
+    UNROLL for (int v = 0; v < P * kSplit; ++v) {
+      const uint8_t* p = b[v / kSplit] + k * kPanel * size_of(T);
+      if (R == 1 && lane_of(v) == 0) __builtin_prefetch(p + kPrefetch);
+      w[v] = T == Float::e4m3 ? load_e4m3(p + lane_of(v)) : load_float(T, p, lane_of(v));
+      // Whichever operands are fewer stay in registers.
+      if constexpr (R < P * kSplit) UNROLL for (int r = 0; r < R; ++r) sums[r][v] += w[v] * splat(a[r][k]);
     }
-    UNROLL for (int r = 0; r < R; ++r) {
-      F32 x = splat(a[r * a_stride + k]);
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] += w[v] * x;
+    if constexpr (R >= P * kSplit) {
+      UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) sums[r][v] += w[v] * splat(a[r][k]);
     }
   }
 }
@@ -67,50 +73,71 @@ INLINE void round_block(const float* x, int64_t count, float step, Block<Bits, C
   block.start = -8 * sum_of(total);
 }
 
-// sums = blocks x [blocks][R] times the integer weights from `panel` on.
-template <int Bits, int Columns, int R, int V>
-INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, int64_t panel, F32 (&sums)[R][V]) {
+// sums = blocks x [blocks][R] times these panels of integer weights.
+template <int Bits, int Columns, int R, int P>
+INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, const int64_t (&panels)[P],
+                         F32 (&sums)[R][P * kSplit]) {
+  constexpr int V = P * kSplit, kBytes = Columns * kPanel * Bits / 8;
   const int64_t groups = w.columns / w.group, blocks = ceil_div(w.group, Columns);
-  const int64_t stride = groups * blocks * Columns * kPanel * Bits / 8;
-  const uint8_t* data = w.data + panel * stride;
+  const Float type = w.type;
+  const uint8_t *data[P], *scales[P];
+  UNROLL for (int p = 0; p < P; ++p) {
+    data[p] = w.data + panels[p] * groups * blocks * kBytes;
+    scales[p] = w.scales + panels[p] * groups * kPanel * size_of(type);
+  }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = F32{};
-  for (int64_t at = panel * groups * kPanel, end = at + groups * kPanel; at < end; at += kPanel) {
-    if (R == 1) __builtin_prefetch(w.scales + at * size_of(w.type) + kPrefetch / 4);
-    for (int64_t b = 0; b < blocks; ++b, x += R) {
-      I32 dots[R][V];
-      UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
-        dots[r][v] = Bits == 4 ? begin_u4(splat(x[r].start)) : I32{};
+  for (int64_t block = 0, group = 0, next_group = blocks; group < groups; ++block) {
+    const Block<Bits, Columns>* const tokens = x + block * R;
+    I32 dots[R][V];
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+      dots[r][v] = Bits == 4 ? begin_u4(splat(tokens[r].start)) : I32{};
+    }
+    // A turn takes 4 bytes of every activation row. Two turns take 64 bytes of a panel.
+    auto codes = [&](int v, int turn) __attribute__((always_inline)) {
+      const uint8_t* line = data[v / kSplit] + block * kBytes + turn / 2 * 64;
+      if (R == 1 && lane_of(v) == 0 && turn % 2 == 0) __builtin_prefetch(line + kPrefetch);
+      if constexpr (Bits == 8) return load_i8_pairs(line + turn % 2 * 32 + lane_of(v) * 2);
+      return (I32)(load<U32>(line + lane_of(v) * 4) >> turn % 2 * 4) & 0x0f0f0f0f;
+    };
+    auto add = [&](int r, int v, int turn, I32 weights) __attribute__((always_inline)) {
+      const I32 word = splat(load<int32_t>(tokens[r].codes + 4 * turn));
+      dots[r][v] = (Bits == 4 ? dot_u4 : dot_i16)(dots[r][v], weights, word);
+    };
+    constexpr int kTurns = Columns * Bits / 16;
+    if constexpr (R == 1) {  // each line is finished before the next is loaded, so none needs a register
+      UNROLL for (int turn = 0; turn < kTurns; turn += 2) UNROLL for (int v = 0; v < V; ++v) {
+        add(0, v, turn, codes(v, turn)), add(0, v, turn + 1, codes(v, turn + 1));
       }
-      // Each turn takes 4 bytes of every activation row, and 64 (int4, two turns) or 32 bytes of a panel.
-      UNROLL for (int turn = 0; turn < Columns * Bits / 16; ++turn) {
-        I32 codes[V];
-        UNROLL for (int v = 0; v < V; ++v) {
-          const uint8_t* p = data + v / kSplit * stride;
-          if (R == 1 && v % kSplit == 0 && turn % 2 == 0) __builtin_prefetch(p + turn * 32 + kPrefetch);
-          if constexpr (Bits == 4) {
-            codes[v] = (I32)(load<U32>(p + turn / 2 * 64 + v % kSplit * kLanes * 4) >> turn % 2 * 4) & 0x0f0f0f0f;
-          } else {
-            codes[v] = load_i8_pairs(p + turn * 32 + v % kSplit * kLanes * 2);
-          }
-        }
-        UNROLL for (int r = 0; r < R; ++r) {
-          I32 word = splat(load<int32_t>(x[r].codes + 4 * turn));
-          UNROLL for (int v = 0; v < V; ++v) dots[r][v] = (Bits == 4 ? dot_u4 : dot_i16)(dots[r][v], codes[v], word);
-        }
+    } else {
+      UNROLL for (int turn = 0; turn < kTurns; ++turn) {
+        I32 weights[V];
+        UNROLL for (int v = 0; v < V; ++v) weights[v] = codes(v, turn);
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) add(r, v, turn, weights[v]);
       }
-      data += Columns * kPanel * Bits / 8;
+    }
+    auto settle = [&](Float known) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < V; ++v) {
-        const int64_t lane = at + lane_of(v, groups * kPanel);
-        F32 scales = load_float(w.type, w.scales, lane);
+        const uint8_t* ahead = scales[v / kSplit] + group * kPanel * size_of(known) + kPrefetch / 2;
+        if (R == 1 && lane_of(v) == 0) __builtin_prefetch(ahead);
+        const F32 scale = load_float(known, scales[v / kSplit], group * kPanel + lane_of(v));
         UNROLL for (int r = 0; r < R; ++r) {
-          I32 dot = Bits == 4 ? end_u4(dots[r][v], splat(x[r].start)) : dots[r][v];
-          sums[r][v] += to_float(dot) * (scales * x[r].scale);
-        }
-        if (__builtin_expect(w.zeros != nullptr, 0)) {
-          F32 offsets = to_float(load_i8(w.zeros + lane)) * scales * 0.125f;
-          UNROLL for (int r = 0; r < R; ++r) sums[r][v] += offsets * (x[r].scale * x[r].start);
+          const I32 dot = Bits == 4 ? end_u4(dots[r][v], splat(tokens[r].start)) : dots[r][v];
+          sums[r][v] += to_float(dot) * (scale * tokens[r].scale);
         }
       }
+    };
+    type == Float::bf16 ? settle(Float::bf16) : type == Float::f16 ? settle(Float::f16) : settle(Float::f32);
+    if (block + 1 == next_group) ++group, next_group += blocks;
+  }
+  for (int64_t group = 0; w.zeros && group < groups; ++group) {
+    float totals[R] = {};  // -8 times the group's activations
+    for (int64_t block = 0; block < blocks; ++block) {
+      UNROLL for (int r = 0; r < R; ++r, ++x) totals[r] += x->scale * x->start;
+    }
+    UNROLL for (int v = 0; v < V; ++v) {
+      const int64_t lane = (panels[v / kSplit] * groups + group) * kPanel + lane_of(v);
+      const F32 offsets = to_float(load_i8(w.zeros + lane)) * load_float(type, w.scales, lane) * 0.125f;
+      UNROLL for (int r = 0; r < R; ++r) sums[r][v] += offsets * totals[r];
     }
   }
 }

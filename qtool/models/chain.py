@@ -1,0 +1,74 @@
+"""A decoder's branches in a row: one after another, or all in one call of the CPU kernels."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from qtool.kernels import arena, cpu, native
+from qtool.models.layers import Attention, Branch, Matrix
+
+
+class Stepwise(nn.ModuleList):
+    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
+        """The residual stream after the branches, [S, hidden], or its last row."""
+        for branch in self:
+            x = branch(x, input_pos, rope)
+        return x[-1].unsqueeze(0) if last_only else x
+
+    def drop_caches(self) -> None:
+        """Leave the stubs that an artifact stores."""
+        for module in self.modules():
+            if isinstance(module, Attention):
+                module.cache = cpu.cache_stub(module.cache)
+
+
+class Fused(nn.Module):
+    """Gives the same bits as Stepwise, for branches that are all on the CPU kernels.
+
+    Their tensors move into one block, and a table says where each lies. csrc/layout.h reads it.
+    """
+
+    def __init__(self, branches: Iterable[Branch], eps: float) -> None:
+        super().__init__()
+        self._arena, self._cache_bytes = arena.Arena(), 0
+        numbers = [number for branch in branches for number in self._describe(branch)]
+        self.layout, self.eps = torch.tensor([self._cache_bytes, *numbers]), eps
+        self.weights, self.cache = self._arena.tensor(), arena.zeros(self._cache_bytes)
+        del self._arena
+
+    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
+        held = self.layout, self.weights, self.cache
+        return native.branches(x, input_pos, rope, *held, self.eps, int(last_only))
+
+    def drop_caches(self) -> None:
+        self.cache = cpu.cache_stub(self.cache)
+
+    def _describe(self, branch: Branch) -> Iterator[int]:
+        inward, mixer = _matrices(branch.inward), branch.mixer
+        yield from (*self._store(branch.norm.weight), len(inward))
+        for matrix in inward:
+            yield from self._linear(matrix)
+        if isinstance(mixer, Attention):
+            yield from (*mixer.settings[:3], *_place(self._cache_bytes, mixer.cache))
+            self._cache_bytes += mixer.cache.nbytes + -mixer.cache.nbytes % arena.ALIGNMENT
+            yield from self._store(mixer.q_norm, mixer.k_norm, mixer.kv_scales)
+        else:
+            yield 0  # no heads
+        yield from self._linear(*_matrices(branch.outward))
+
+    def _linear(self, matrix: Matrix) -> list[int]:
+        w = matrix.packed
+        return [*self._store(w.data, w.scales, w.zeros, matrix.bias, w.input_scale), *cpu.format_of(w)]
+
+    def _store(self, *tensors: Tensor | None) -> Iterator[int]:
+        for tensor in tensors:
+            yield from [-1] if tensor is None else _place(self._arena.add(tensor), tensor)
+
+
+def _place(offset: int, tensor: Tensor) -> list[int]:
+    return [offset, tensor.nbytes, cpu.FLOATS.get(tensor.dtype, -1)]
+
+
+def _matrices(module: nn.Module) -> list[Matrix]:
+    return [each for each in module.modules() if isinstance(each, Matrix)]

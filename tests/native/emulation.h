@@ -1,0 +1,73 @@
+// Lets AVX2 run the code for newer CPUs: each intrinsic as Intel defines it, lane by lane.
+#include <cpuid.h>
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+#define asm(...)
+#define LANES(Vector, name, Result, arguments, lane)                   \
+  __attribute__((noinline)) static Vector emulated_##name arguments { \
+    Result r[sizeof(Vector) / sizeof(Result)];                        \
+    for (int i = 0; i < int(sizeof r / sizeof *r); ++i) r[i] = lane;  \
+    Vector v;                                                         \
+    memcpy(&v, r, sizeof v);                                          \
+    return v;                                                         \
+  }
+
+template <class T, class V>
+static T at(const V& v, int i) {
+  T x;
+  memcpy(&x, (const char*)&v + i * sizeof x, sizeof x);
+  return x;
+}
+
+template <class A, class B, class V>
+static int64_t dot(const V& a, const V& b, int i, int n) {
+  int64_t sum = 0;
+  for (int j = i * n; j < (i + 1) * n; ++j) sum += at<A>(a, j) * at<B>(b, j);
+  return sum;
+}
+
+#if defined(EVERY_FEATURE)
+
+#define __builtin_cpu_supports(feature) 1
+#define __get_cpuid_count(leaf, subleaf, a, b, c, d) (*a = *b = *c = *d = ~0u)
+
+#elif defined(WIDE)
+
+#define __AVX512BW__ 1
+#ifdef VNNI512
+#define __AVX512VNNI__ 1
+#endif
+static int16_t saturate(int64_t x) { return x > 32767 ? 32767 : x < -32768 ? -32768 : x; }
+using V = __m512i;
+LANES(V, dpbusd_epi32, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<uint8_t, int8_t>(a, b, i, 4)))
+LANES(V, dpwssd_epi32, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<int16_t, int16_t>(a, b, i, 2)))
+LANES(V, maddubs_epi16, int16_t, (V a, V b), saturate(dot<uint8_t, int8_t>(a, b, i, 2)))
+LANES(V, madd_epi16, int32_t, (V a, V b), (dot<int16_t, int16_t>(a, b, i, 2)))
+LANES(V, set1_epi16, int16_t, (short a), a)
+LANES(V, cvtepi8_epi32, int32_t, (__m128i a), at<int8_t>(a, i))
+LANES(V, cvtepi8_epi16, int16_t, (__m256i a), at<int8_t>(a, i))
+LANES(V, cvtepu16_epi32, int32_t, (__m256i a), at<uint16_t>(a, i))
+LANES(V, cvtph_ps, float, (__m256i a), _cvtsh_ss(at<uint16_t>(a, i)))
+#define _mm512_dpbusd_epi32 emulated_dpbusd_epi32
+#define _mm512_dpwssd_epi32 emulated_dpwssd_epi32
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
+#define _mm512_madd_epi16 emulated_madd_epi16
+#define _mm512_set1_epi16 emulated_set1_epi16
+#define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+#define _mm512_cvtepi8_epi16 emulated_cvtepi8_epi16
+#define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
+#define _mm512_cvtph_ps emulated_cvtph_ps
+
+#else
+
+#define __AVXVNNI__ 1
+using V = __m256i;
+LANES(V, dpbusd, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<uint8_t, int8_t>(a, b, i, 4)))
+LANES(V, dpwssd, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<int16_t, int16_t>(a, b, i, 2)))
+#define _mm256_dpbusd_avx_epi32 emulated_dpbusd
+#define _mm256_dpwssd_avx_epi32 emulated_dpwssd
+
+#endif
