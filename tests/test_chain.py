@@ -1,5 +1,7 @@
 """All of a decoder's branches in one call, against the same kernels called one at a time."""
 
+from pathlib import Path
+
 import pytest
 import tiny
 import torch
@@ -74,3 +76,11 @@ def test_an_arena_keeps_its_tensors_as_it_grows(monkeypatch, resizes):
     offsets, memory = [block.add(tensor) for tensor in tensors], block.tensor()
     for offset, tensor in zip(offsets, tensors, strict=True):
         assert offset % 64 == 0 and torch.equal(memory[offset:][: tensor.nbytes].view(tensor.dtype), tensor)
+
+
+def test_a_cache_larger_than_memory_costs_only_what_is_used():
+    if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+        pytest.skip("this system counts every mapping")
+    cache = arena.zeros(1 << 40)
+    cache[-1] = 7
+    assert cache[[0, -1]].tolist() == [0, 7]

@@ -1,12 +1,10 @@
 """The number of threads follows the flag, the affinity mask and the container's quota."""
 
-import json
 import math
 import os
-import subprocess
-import sys
 
 import pytest
+import test_kernels
 import torch
 
 from qtool import threads
@@ -49,12 +47,8 @@ def test_the_flag_beats_the_variable_which_beats_the_limits(monkeypatch, flag, v
     assert chosen[-1] == expected
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs an affinity mask")
-def test_a_command_held_to_one_core_runs_one_thread(model):
-    command = [sys.executable, "-m", "qtool", "bench", model, "--json", "--repeats=1"]
-    printed = subprocess.check_output(
-        [*command, "--prompt-tokens=4", "--new-tokens=2"],
-        env={name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"},
-        preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]),
-    )
-    assert json.loads(printed)["threads"] == 1
+def test_a_command_keeps_to_the_quota(qtool, model, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads, "quota", lambda: 1.5)
+    with test_kernels.threads(3):
+        assert qtool("bench", model, "--json", "--prompt-tokens=4", "--new-tokens=2").json["threads"] == 1

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import platform
 import re
@@ -35,7 +34,7 @@ def cores() -> int:
     """Those that this process may run on, or fewer under a container's quota."""
     allowed, limit = len(os.sched_getaffinity(0)), Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return allowed if quota == "max" else min(allowed, math.ceil(int(quota) / int(period)))
+    return allowed if quota == "max" else max(1, min(allowed, int(quota) // int(period)))
 
 
 def _program(name: str, work: Path, avx2: bool = False) -> Path:

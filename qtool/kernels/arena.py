@@ -4,6 +4,7 @@ Decoding reads every weight once a token, and would miss the TLB every 4 KB, so 
 """
 
 import mmap
+import sys
 from contextlib import suppress
 
 import torch
@@ -11,11 +12,13 @@ from torch import Tensor
 
 ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
+# Without it, Linux refuses a block that is larger than its memory, however little of it is used.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def _mapping(size: int, huge: bool = True) -> mmap.mmap:
     try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (0 if huge else _NO_RESERVE))
     except OSError as error:
         raise MemoryError from error
     with suppress(AttributeError, OSError):  # only Linux has them, and not always

@@ -1,6 +1,8 @@
 // From torch's tensors to the kernels' structures. Every shape and index is checked here, before anything is written.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <map>
 #include <memory>
@@ -48,14 +50,20 @@ int64_t& filled(const Attention& op) { return *reinterpret_cast<int64_t*>(op.cac
 // artifact maps its tensors afresh, and so has a cache of its own.
 uint8_t* cache_memory(Array cache, int64_t size) {
   if (cache.size != kHeader || size <= kHeader) return cache.bytes(size);
-  using Memory = std::unique_ptr<void, void (*)(void*)>;
-  static std::map<std::pair<void*, int64_t>, Memory> kept;
+  struct Unmap {
+    int64_t size;
+    void operator()(uint8_t* memory) const { munmap(memory, size); }
+  };
+  static std::map<std::pair<void*, int64_t>, std::unique_ptr<uint8_t, Unmap>> kept;
   static std::mutex mutex;
   std::lock_guard<std::mutex> lock(mutex);
-  Memory& memory = kept.try_emplace({cache.bytes(kHeader), size}, nullptr, free).first->second;
-  if (!memory) memory.reset(calloc(size + 64, 1));  // pages become resident as positions reach them
-  if (!memory) throw std::bad_alloc();
-  return reinterpret_cast<uint8_t*>(round_up(reinterpret_cast<intptr_t>(memory.get()), 64));
+  auto& memory = kept.try_emplace({cache.bytes(kHeader), size}, nullptr, Unmap{size}).first->second;
+  if (!memory) {  // pages count only as positions reach them, so the whole may exceed the machine's memory
+    void* const fresh = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (fresh == MAP_FAILED) throw std::bad_alloc();
+    memory.reset(static_cast<uint8_t*>(fresh));
+  }
+  return memory.get();
 }
 
 // What all the attention layers of a call share.

@@ -22,7 +22,7 @@ namespace {
 
 // The best path that runs here and, unless `name` is empty, has that name.
 const Kernels* find(const char* name) {
-  auto named = [&](const Kernels& path) { return !*name || !strcmp(name, path.name); };
+  auto named = [&](const Kernels& path) { return path.name && (!*name || !strcmp(name, path.name)); };
 #if defined(__x86_64__)
 #define HAS __builtin_cpu_supports
   __builtin_cpu_init();

@@ -33,10 +33,10 @@ template <int R, int P, class Tile>
 void cover(const Linear& op, int64_t bytes_per_token, const Tile& tile) {
   const int64_t panels = ceil_div(op.w.rows, kPanel) >> op.gated;
   const int64_t streams = greater(P >> op.gated, 1), step = ceil_div(panels, streams);
-  // A band of activations stays in L2 while the weights pass by it once.
-  const int64_t bands = ceil_div(op.tokens, round_up(ceil_div(256 << 10, bytes_per_token), R));
-  const int64_t band = round_up(ceil_div(op.tokens, bands), R);
-  parallel(bands * step, [&](int64_t task) {
+  // A band of activations stays in L2 while the weights pass by it once. Many threads need more bands.
+  const int64_t fitting = ceil_div(op.tokens, round_up(ceil_div(256 << 10, bytes_per_token), R));
+  const int64_t band = round_up(ceil_div(op.tokens, greater(fitting, ceil_div(4 * team_size(), step))), R);
+  parallel(ceil_div(op.tokens, band) * step, [&](int64_t task) {
     const int64_t first = task / step * band, last = lesser(op.tokens, first + band);
     for (int done = 0; done < streams << op.gated; done += P) {
       int64_t own[P], chosen[P];  // panels of the output, and of the weight
@@ -135,7 +135,8 @@ template <int Bits>
 void integer_linear(const Linear& op) {
   // The rare short blocks get small tiles, which keeps the build quick.
   if (op.w.group % 32) return op.tokens == 1 ? integer_product<Bits, 8, 1, 1>(op) : integer_product<Bits, 8, 2, 1>(op);
-  if (op.tokens == 1) return integer_product<Bits, 32, 1, kStreams>(op);
+  const bool narrow = op.w.rows < kPanel * kStreams * team_size();  // wide tiles would leave threads idle
+  if (op.tokens == 1) return narrow ? integer_product<Bits, 32, 1, 1>(op) : integer_product<Bits, 32, 1, kStreams>(op);
   integer_product<Bits, 32, kIntegerTile.tokens, kIntegerTile.panels>(op);
 }
 

@@ -118,6 +118,8 @@ void lead_team(Task task, const void* context) {
   team.rethrow();
 }
 
+int team_size() { return led ? led->size : host_threads(); }
+
 void run_tasks(int64_t count, Task task, const void* context) {
   if (count == 1) return task(context, 0);
   if (led) return led->run(count, task, context);

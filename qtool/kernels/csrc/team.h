@@ -15,8 +15,9 @@ void host_fork(int count, Task task, const void* context);
 
 // Runs task(context, 0) with threads standing by for its calls of `run_tasks`.
 void lead_team(Task task, const void* context);
-// Each thread has a run of consecutive tasks, and then helps with the others' runs. A late one is not waited for.
+// Each thread has a run of consecutive tasks, and then helps with the others' runs. None waits for a late one to start.
 void run_tasks(int64_t count, Task task, const void* context);
+int team_size();
 
 // Static, so that a copy compiled for a newer CPU can never be linked into an older one's path.
 template <class Body>
