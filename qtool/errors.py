@@ -43,3 +43,10 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
     near = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)
     return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def cause_in(text: str) -> str | None:
+    """The line of a traceback or a message that says what went wrong. CUDA's errors end in general advice."""
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
+    named = [line for line in lines if "CUDA error" in line or "qtool:" in line]
+    return (named or lines)[-1] if lines else None

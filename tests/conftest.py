@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would crawl on a busy machine
+if not os.environ.get("QTOOL_TEST_GPU"):  # Triton reads its variable as it is imported
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 import torch
 

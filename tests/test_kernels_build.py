@@ -1,6 +1,7 @@
 """Compiling and choosing the kernels, and the fallback."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,25 @@ def test_without_a_compiler_torch_runs_and_says_so(unbuilt, tmp_path, monkeypatc
     assert reason in backend.fallbacks[0] and caplog.text.count("Falling back to plain torch") == 1
     with pytest.raises(UnavailableError):
         native.runnable_paths()
+
+
+@pytest.mark.skipif("avx_vnni" not in build.PATHS, reason="needs x86")
+def test_a_toolchain_without_avx_vnni_builds_the_rest(tmp_path, monkeypatch, caplog):
+    ready, cxx = build.built(), shlex.join(build.compiler())
+    text = f"""#!/bin/sh
+    for last; do :; done
+    case "$*" in
+        *-mavxvnni*) echo 'error: unsupported instruction' >&2; exit 1 ;;
+        *absent.cpp*|*-shared*) exec {cxx} "$@" ;;
+        *) cp {shlex.quote(str(ready))}/$last . ;;
+    esac"""
+    monkeypatch.setenv("CXX", shlex.quote(str(script(tmp_path / "cxx", text))))
+    monkeypatch.setenv("QTOOL_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "built", build.built.__wrapped__)
+    assert set(build.PATHS) - set(build.built_paths()) == {"avx_vnni"} and "left out" in caplog.text
+    code = "from qtool.kernels import native; print(*native.runnable_paths())"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert printed == [name for name in native.runnable_paths() if name != "avx_vnni"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path, monkeypatch, caplog):

@@ -112,7 +112,8 @@ def configure(folder, **changes):
 
 def runner(folder, fused=False, capacity=256):
     model = Pretrained(folder)
-    return EagerRunner(Decoder(model, Backend(torch.device("cpu"), model.checkpoint.dtype, fused), capacity))
+    backend = Backend(torch.device("cpu"), model.checkpoint.dtype, fused)
+    return EagerRunner(Decoder(model, backend, capacity, one_op=True))
 
 
 def logits(folder, ids=IDS, fused=False):

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 import qtool
-from qtool.cli import bench, cache, chat, evaluate, export, generate, inspect, quantize, spec
+from qtool.cli import bench, cache, chat, doctor, evaluate, export, generate, inspect, quantize, spec
 from qtool.cli.console import console
 from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
 from qtool.output import user_path
@@ -66,6 +66,7 @@ for _command in (
     evaluate.eval_,
     bench.bench,
     inspect.inspect,
+    doctor.doctor,
 ):
     _add(app, _command)
 _spec = typer.Typer(help="Show what a spec can hold.", rich_markup_mode=None)

@@ -66,17 +66,19 @@ def export(
     output_dso_path: Annotated[Path | None, Option(hidden=True)] = None,
     output_aoti_package_path: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
-    """Compile a model, quantized if asked, into one .so or .pt2 file for the CPU."""
+    """Compile a model, quantized if asked, into one .so or .pt2 file: for the CPU, or --device cuda."""
     path, kind = _target(output, format, output_dso_path, output_aoti_package_path)
     model = one_model(model, checkpoint_path)
     request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
-    if request.device not in (None, "cpu", "fast"):
+    runs_on = "cpu" if request.device in (None, "fast") else str(request.device)
+    if not runs_on.startswith(("cpu", "cuda")):
         raise InputError(
-            f"An artifact for {request.device} is not built yet. Pass --device cpu, or use 'qtool quantize'."
+            f"An artifact for {runs_on} is not built yet. Pass --device cpu or cuda, or use 'qtool quantize'."
         )
     pretrained = request.pretrained
 
     from qtool.export import pipeline
+    from qtool.models.placement import choose_device
     from qtool.models.pretrained import Pretrained
     from qtool.quantize.job import origin
 
@@ -92,7 +94,7 @@ def export(
     check_output(
         path, folder=False, force=force, inputs=request.inputs(calibration or ()), size=size * (1 + bool(job))
     )
-    pipeline.check_toolchain(size)
+    pipeline.check_toolchain(size, target := choose_device(runs_on))
     if job:
         announce(job)
     if dry_run:
@@ -105,7 +107,7 @@ def export(
         fresh = origin(pretrained, request.source)
         history = fresh | history | {"dtype": fresh["dtype"]}
         written, distances = pipeline.export(
-            pretrained, history, draft, kind, length, not no_verify, console.progress
+            pretrained, history, draft, kind, length, not no_verify, console.progress, target
         )
     if distances:
         console.note("Verified in a fresh process.")

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from qtool.errors import UnavailableError
 from qtool.formats import artifact
 from qtool.kernels import build, native
+from qtool.kernels.gpu import nvcc
 from qtool.models.decoder import Decoder
 
 _WRAPPED = ("malloc", "memcpy", "mmap", "mmap64", "munmap")  # csrc/loading.cpp says why
@@ -31,32 +33,33 @@ def _declarations() -> dict[Any, list[str]]:
     return {op: [found[op.name().removeprefix("qtool::")]] for op in native.OPS}
 
 
-def _objects(payload: bytes, work: Path) -> list[str]:
-    """Put all that is linked in into `work`, and name it as the linker's -l wants."""
+def _payload(payload: bytes, work: Path) -> str:
+    """Compile the manifest and tokenizer into an object, and name it as the linker's -l wants."""
     (work / "payload.zip").write_bytes(payload)
     # A section that is not allocated stays in the file, and out of memory.
     contents = {artifact.SECTION: '.incbin "payload.zip"', artifact.CHECKSUM: ".zero 4"}
     assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in contents.items())
     (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
     build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
-    build.run_compiler(*build.FLAGS, "-c", str(build.SOURCES / "loading.cpp"), "-o", "loading.o", folder=work)
-    for name in build.ARTIFACT_OBJECTS:
-        shutil.copyfile(build.built() / name, work / name)
     # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
     # It has no option for linker flags, but splits these names into words.
-    flags = ",".join(["-Wl,-z,noexecstack", *(f"--wrap={name}" for name in _WRAPPED)])
-    return [*(f":{name}" for name in build.ARTIFACT_OBJECTS), ":loading.o", f":payload.o {flags}"]
+    return ":payload.o -Wl,-z,noexecstack"
 
 
-def _compiler(work: Path) -> str:
-    """Inductor takes one word, and CXX may be several."""
-    command = build.compiler()
-    if len(command) == 1:
-        return command[0]
-    script = work / "cxx"
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
-    script.chmod(0o700)
-    return str(script)
+def _compiler_options(work: Path) -> dict[str, Any]:
+    """The kernels choose their instructions at run time. The code around them must run anywhere."""
+    from torch._inductor import config
+
+    command, oldest = build.compiler(), "x86-64" if "avx2" in build.PATHS else "armv8-a"
+    options: dict[str, Any] = (
+        {"cpp.march": oldest} if hasattr(config.cpp, "march") else {}
+    )  # not in older torch
+    if len(command) > 1 or not options:  # Inductor takes one word
+        script, last = work / "cxx", "" if options else f" -march={oldest}"
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"{last}\n')
+        script.chmod(0o700)
+        command = [str(script)]
+    return options | {"cpp.cxx": (None, command[0]), "cpp.vec_isa_ok": False}
 
 
 @contextmanager
@@ -73,36 +76,65 @@ def _environment(**values: str) -> Iterator[None]:
 def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
     """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
     decoder.branches.drop_caches()
+    native.make_traceable()
+    build.run_compiler(*build.FLAGS, "-c", str(build.SOURCES / "loading.cpp"), "-o", "loading.o", folder=work)
+    for name in build.ARTIFACT_OBJECTS:
+        shutil.copyfile(build.built() / name, work / name)
+    wrapping = ",".join([":loading.o -Wl", *(f"--wrap={name}" for name in _WRAPPED)])
+    libraries = [*(f":{name}" for name in build.ARTIFACT_OBJECTS), wrapping]
+    return compile_module(decoder, torch.device("cpu"), _declarations(), libraries, format, payload, work)
+
+
+def compile_module(
+    module: nn.Module,
+    device: torch.device,
+    shims: dict[Any, list[str]],
+    libraries: list[str],
+    format: artifact.Format,
+    payload: bytes,
+    work: Path,
+) -> Path:
+    """`shims` declare the module's ops in C, and `libraries`, which lie in `work`, define them."""
     options = {
-        "aot_inductor.custom_ops_to_c_shims": _declarations(),
-        "aot_inductor.custom_op_libs": _objects(payload, work),
+        "aot_inductor.custom_ops_to_c_shims": shims,
+        "aot_inductor.custom_op_libs": [*libraries, _payload(payload, work)],
         "aot_inductor.force_mmap_weights": True,  # also what lets constants pass 2 GB
         "aot_inductor.precompile_headers": False,
         "aot_inductor.compile_wrapper_opt_level": "O0",
-        "cpp.cxx": (None, _compiler(work)),
-        # The kernels choose their instructions at run time. The code around them must run anywhere.
-        "cpp.march": "x86-64" if "avx2" in build.PATHS else "armv8-a",
-        "cpp.vec_isa_ok": False,
+        **_compiler_options(work),
         "compile_threads": 1,
     }
     search = os.pathsep.join(filter(None, [str(work), os.environ.get("LIBRARY_PATH")]))
+    variables = {"LIBRARY_PATH": search, "TORCHINDUCTOR_CACHE_DIR": str(work / "cache")}
+    if device.type == "cuda":
+        from torch.utils import cpp_extension
+
+        # Inductor takes its headers from the one, and finds a driver to link against only by the other.
+        cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(nvcc.toolkit())
     with (
-        _environment(LIBRARY_PATH=search, TORCHINDUCTOR_CACHE_DIR=str(work / "cache")),
+        _environment(**variables),
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", FutureWarning)
-        return _compile(decoder, format, options, work / f"model.{format}")
+        return _compile(module, device, format, options, work / f"model.{format}")
 
 
-def _compile(decoder: Decoder, format: artifact.Format, options: dict[str, Any], path: Path) -> Path:
+def trace(
+    module: nn.Module, device: torch.device
+) -> tuple[torch.export.ExportedProgram, tuple[Tensor, Tensor]]:
+    example = torch.zeros(1, 2, dtype=torch.int64, device=device), torch.arange(2, device=device)
+    length = torch.export.Dim("length", min=1)  # the ops check it against the cache
+    return torch.export.export(module, example, dynamic_shapes=({1: length}, {0: length})), example
+
+
+def _compile(
+    module: nn.Module, device: torch.device, format: artifact.Format, options: dict[str, Any], path: Path
+) -> Path:
     from torch._inductor import aot_compile, aoti_compile_and_package, exc
 
-    native.make_traceable()
-    example = torch.zeros(1, 2, dtype=torch.int64), torch.arange(2)
-    length = torch.export.Dim("length", min=1)  # the attention op checks it against the cache
     try:
         with torch.no_grad():
-            program = torch.export.export(decoder, example, dynamic_shapes=({1: length}, {0: length}))
+            program, example = trace(module, device)
             if format == "pt2":
                 aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
             else:
@@ -115,7 +147,8 @@ def _compile(decoder: Decoder, format: artifact.Format, options: dict[str, Any],
             raise cause from error
         if not isinstance(cause, exc.CppCompileError):
             raise
-        line = next((line for line in cause.output.splitlines() if "error" in line), "it gave no reason")
+        telling = (line for line in cause.output.splitlines() if "error" in line or "cannot find" in line)
+        line = next(telling, "it gave no reason")
         raise UnavailableError(
             f"The C++ compiler failed ({line.strip()}). Check the disk space in TMPDIR, and that Python's "
             "headers are installed (python3-dev), or set CXX to another C++20 compiler."

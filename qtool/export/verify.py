@@ -1,5 +1,6 @@
 """An artifact is loaded in a fresh process, and must give the logits of the model that it was made from."""
 
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qtool.errors import CheckError
+from qtool.errors import CheckError, cause_in
 from qtool.formats.artifact import Format
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
@@ -27,6 +28,8 @@ _TEXT = (
     "When the lamp was automated, she carried them down the 112 steps and gave them to the village school."
 )
 
+CPU = torch.device("cpu")
+
 Call = tuple[Tensor, Tensor]
 
 
@@ -41,9 +44,15 @@ class Expected:
     calls: list[Call]
     same_kernels: Tensor
     plain_torch: Plain
+    on_gpu: bool = False
+
+    @property
+    def same_limit(self) -> float:
+        """A GPU's artifact pads prompts, so it may add in another order and round to 16 bits otherwise."""
+        return self.plain_torch.limit / 2 if self.on_gpu else SAME_KERNELS
 
 
-def probe_calls(model: Pretrained, capacity: int) -> list[Call]:
+def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[Call]:
     """A prompt, single tokens, a chunk in the middle, and then a second prompt over the used cache."""
     ids = [i for i in model.tokenizer.encode(_TEXT) if i < model.config.vocab_size] or [0]
     ids = (ids * 48)[: min(48, capacity)]
@@ -52,21 +61,26 @@ def probe_calls(model: Pretrained, capacity: int) -> list[Call]:
     )
     calls = [(ids[start:end], start) for start, end in pairwise(cuts)]
     calls.append(((ids[:1] + ids[:0:-1])[:7], 0))
+    if on_gpu and (length := min(capacity - 1, 300)) > len(ids):  # long prompts have kernels of their own
+        calls += [((ids * 7)[:length], 0), (ids[:1], length)]
     return [(torch.tensor([tokens]), torch.arange(start, start + len(tokens))) for tokens, start in calls]
 
 
 @torch.no_grad()
 def run(decoder: Decoder, calls: list[Call]) -> Tensor:
-    logits = torch.cat([decoder(*call) for call in calls])
+    device = decoder.backend.device
+    logits = torch.cat(
+        [decoder(tokens.to(device), positions.to(device)) for tokens, positions in calls]
+    ).cpu()
     if not logits.isfinite().all():
         raise not_finite()
     return logits
 
 
-def run_plain(model: Pretrained, calls: list[Call]) -> Plain:
+def run_plain(model: Pretrained, calls: list[Call], device: torch.device = CPU) -> Plain:
     """Plain torch's logits, and how far from them a right artifact may lie."""
     checkpoint = model.checkpoint
-    backend = Backend(torch.device("cpu"), checkpoint.dtype, fused=False)
+    backend = Backend(device, checkpoint.dtype, fused=False)
     decoder = Decoder(model, backend, max(int(positions[-1]) + 1 for _, positions in calls))
     logits = run(decoder, calls)
     if not checkpoint.kv_cache and not any(scheme.activations for scheme in checkpoint.schemes.values()):
@@ -76,7 +90,7 @@ def run_plain(model: Pretrained, calls: list[Call]) -> Plain:
     generator = torch.Generator().manual_seed(0)
 
     def disturb(module: object, inputs: object, y: Tensor) -> Tensor:
-        return y * (1 + torch.randn(y.shape, generator=generator) / 256)
+        return (y * (1 + torch.randn(y.shape, generator=generator).to(device) / 256)).to(y.dtype)
 
     for module in decoder.modules():
         if isinstance(module, Matrix):
@@ -90,23 +104,33 @@ def _distances(logits: Tensor, expected: Tensor) -> Tensor:
     return (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)
 
 
-def check(path: Path, format: Format, expected: Expected, work: Path) -> dict[str, float]:
+def check(
+    path: Path, format: Format, expected: Expected, work: Path, device: torch.device = CPU
+) -> dict[str, float]:
     """The distances that were measured."""
     torch.save(expected.calls, calls := work / "calls.pt")
     probe, results = Path(__file__).with_name("probe.py"), work / "logits.pt"
-    command = [sys.executable, "-P", probe, format, path.absolute(), calls, results]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
+    command = [sys.executable, "-P", probe, format, path.absolute(), calls, results, str(device)]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, errors="replace", env=environment
+    )
     if done.returncode:
-        last = done.stderr.strip().splitlines()[-1:] or [f"exit status {done.returncode}"]
-        raise _failed(f"it did not run in a fresh process ({last[0]})")
+        cause = cause_in(done.stderr) or f"exit status {done.returncode}"
+        raise _failed(f"it did not run in a fresh process ({cause})")
     logits = torch.load(results, weights_only=True)
     if logits.shape != expected.same_kernels.shape:
         raise _failed(f"its logits have the shape {list(logits.shape)}")
     same = float(_distances(logits, expected.same_kernels).max())
-    plain = float(_distances(logits, expected.plain_torch.logits).median())
+    distances = _distances(logits, expected.plain_torch.logits)
+    plain = float(distances.median())
+    if expected.on_gpu:  # the median would not see a fault of long prompts alone
+        plain = max(plain, float(distances[-2:].min()))
     limit = expected.plain_torch.limit
-    if not same <= SAME_KERNELS:
-        raise _failed(f"its logits are {same:.2g} from the model's, and the limit is {SAME_KERNELS}")
+    if not same <= expected.same_limit:
+        raise _failed(
+            f"its logits are {same:.2g} from the model's, and the limit is {expected.same_limit:.2g}"
+        )
     if not plain <= limit:
         raise _failed(f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}")
     return {"distance_same_kernels": same, "distance_plain_torch": plain}

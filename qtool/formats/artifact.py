@@ -30,6 +30,11 @@ class Artifact:
     manifest: dict[str, Any]
     files: dict[str, bytes]
 
+    @property
+    def device(self) -> Literal["cpu", "cuda"]:
+        facts = self.manifest.get("artifact")
+        return "cuda" if isinstance(facts, dict) and facts.get("device") == "cuda" else "cpu"
+
 
 def bundle(files: Mapping[str, bytes]) -> bytes:
     buffer = io.BytesIO()

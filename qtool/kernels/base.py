@@ -1,5 +1,6 @@
 """What a kernel is. Each is a module that has these functions."""
 
+from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
 
 import torch
@@ -28,13 +29,30 @@ class Packed(nn.Module):
         self.data, self.scales, self.zeros = data, scales, zeros
 
 
-class Kernel(Protocol):
+def check_shapes(
+    x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """A product's operands, contiguous. On bare pointers, a wrong shape would be read out of bounds."""
+    for given, shape in ((x, (len(x), w.columns)), (bias, (w.rows,)), (residual, (len(x), w.rows))):
+        if given is not None and (given.shape != shape or given.dtype != x.dtype):
+            raise ValueError(f"expected {x.dtype} of shape {shape}, not {given.dtype} {tuple(given.shape)}")
+    bias, residual = (None if each is None else each.contiguous() for each in (bias, residual))
+    return x.contiguous(), bias, residual
+
+
+class Kernel(Hashable, Protocol):
     """Multiplies by packed weights. A scheme of None is a float weight."""
 
     NAME: str
 
-    def supports(self, scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
-        """None if it can run such a weight, else the reason why not."""
+    @property
+    def REGIMES(self) -> Sequence[int]:
+        """A count of tokens for each of its ways to multiply."""
+
+    def supports(
+        self, scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
+    ) -> str | None:
+        """None if it can run such a weight, else the reason why not. `dtypes` are its scales' and x's."""
 
     def pack(self, weight: Weight) -> Packed: ...
 
@@ -45,8 +63,13 @@ class Kernel(Protocol):
         """Rows ids [1, S] of the weight, as [S, K]. A tied embedding shares the head's packing."""
 
 
-class Ops(Protocol):
+class Ops(Hashable, Protocol):
     """All that lies between a decoder's matrix products. Activations are [S, width]."""
+
+    NAME: str
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Side by side."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 

@@ -35,6 +35,7 @@ _FASTER = {
     },
     "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]},
 }
+_RECENT = ("avx_vnni",)  # which needs GCC 11 and binutils 2.36; RHEL 9 has 2.35
 
 
 def paths(machine: str) -> dict[str, list[str]]:
@@ -45,12 +46,10 @@ def paths(machine: str) -> dict[str, list[str]]:
 PATHS = paths(platform.machine())
 
 _TORCH = Path(torch.__file__).parent
+TORCH_HEADERS = f"-I{_TORCH / 'include'}"
 _UNITS = {
     **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
-    **{
-        name: [f"{name}.cpp", f"-I{_TORCH / 'include'}"]
-        for name in ("eager", "ops", "branches", "team", "dispatch")
-    },
+    **{name: [f"{name}.cpp", TORCH_HEADERS] for name in ("eager", "ops", "branches", "team", "dispatch")},
 }
 LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS]
 ARTIFACT_OBJECTS = [name for name in LIBRARY_OBJECTS if name != "eager.o"]
@@ -99,11 +98,26 @@ def link(inputs: list[str], folder: Path) -> None:
 def _compile(folder: Path) -> None:
     def unit(name: str) -> None:
         source, *flags = _UNITS[name]
-        run_compiler(*FLAGS, *flags, "-c", str(SOURCES / source), "-o", f"{name}.o", folder=folder)
+        try:
+            run_compiler(*FLAGS, *flags, "-c", str(SOURCES / source), "-o", f"{name}.o", folder=folder)
+        except UnavailableError as error:
+            if name not in _RECENT:
+                raise
+            run_compiler(
+                *FLAGS, flags[0], "-c", str(SOURCES / "absent.cpp"), "-o", f"{name}.o", folder=folder
+            )
+            (folder / f"{name}.absent").touch()
+            log.warning(
+                "The %s kernels are left out, so CPUs that have them run slower ones. %s", name, error
+            )
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(unit, _UNITS))
     link(LIBRARY_OBJECTS, folder)
+
+
+def built_paths() -> list[str]:
+    return [name for name in PATHS if not (built() / f"{name}.absent").exists()]
 
 
 @functools.cache

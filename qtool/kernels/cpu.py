@@ -1,15 +1,18 @@
 """The C++ kernels. csrc/kernels.h describes the layouts that are packed here."""
 
+from collections.abc import Collection
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels import arena, native
+from qtool.kernels import arena, native, reference
 from qtool.kernels.base import Packed
 from qtool.spec import Scheme
 from qtool.weight import Weight, middle
 
 NAME = "cpu"
+REGIMES = (1, 8)
 PANEL = 16
 CACHE_HEADER = 64  # bytes
 # As csrc/kernels.h numbers them.
@@ -17,7 +20,9 @@ FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")
 
 
-def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
+def supports(
+    scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
+) -> str | None:
     if scheme is not None and scheme.type == "fp" and scheme.group(columns) != columns:
         return f"The CPU kernels multiply FP8 weights only with a scale for each row, not {scheme}."
     return native.missing()
@@ -90,6 +95,7 @@ def cache_stub(cache: Tensor) -> Tensor:
     return cache.new_zeros(CACHE_HEADER // cache.itemsize)
 
 
+join = reference.join
 rms_norm = native.normalize
 swiglu = native.swiglu
 attention = native.attention

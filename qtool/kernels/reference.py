@@ -1,5 +1,7 @@
 """Plain torch: the meaning of every other kernel, the last resort, and what calibration runs on."""
 
+from collections.abc import Collection, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -9,9 +11,12 @@ from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight, Weight, pack_bits, round_activations, row_chunks, unpack_bits
 
 NAME = "reference"
+REGIMES = (1,)
 
 
-def supports(scheme: Scheme | None, columns: int, device: torch.device) -> str | None:
+def supports(
+    scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
+) -> str | None:
     return None
 
 
@@ -44,6 +49,10 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     return _read(w, ids.flatten(), dtype)
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), -1)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Chooses the fastest kernel for each weight, and says so when that is plain torch."""
+"""Chooses the fastest kernel that proves right for each weight, and says so when that is not the first."""
 
 import logging
 from collections import Counter
@@ -7,18 +7,26 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from qtool.kernels import cpu, native, reference, triton
+from qtool.kernels import cpu, cuda, native, reference, triton, trust
 from qtool.kernels.base import Kernel, Ops, Packed
+from qtool.kernels.gpu import ops as gpu_ops
 from qtool.spec import Scheme
 from qtool.weight import Weight, scheme_of
 
 log = logging.getLogger(__name__)
 
-FUSED: dict[str, list[Kernel]] = {"cpu": [cpu], "cuda": [triton], "xpu": [triton]}  # fastest first
+FUSED: dict[str, list[Kernel]] = {"cpu": [cpu], "cuda": [cuda, triton], "xpu": [triton]}  # fastest first
+_PLAIN = "Falling back to plain torch, which is much slower."
 
 
 def _emulation(scheme: Scheme, kernel: Kernel, device: torch.device) -> str | None:
     """How a scheme runs, where that is not in the arithmetic that it was made for."""
+    if (
+        kernel is triton
+        and triton.multiplies_bytes(scheme)
+        and (scheme.type == "int" or triton.has_fp8(device))
+    ):
+        return None
     if scheme.type == "fp" or scheme.activations in ("fp8", "fp8-static"):
         kind = "FP8"
     elif scheme.activations and (kernel is not cpu or scheme.bits == 8):
@@ -26,24 +34,57 @@ def _emulation(scheme: Scheme, kernel: Kernel, device: torch.device) -> str | No
     else:
         return None
     rounded = ", after activations are rounded as a server rounds them" if scheme.activations else ""
+    which = f" for {scheme}" if kernel is triton else ""
     return (
-        f"qtool has no {kind} x {kind} product on {device.type}, so those layers run weight-only{rounded}. "
+        f"qtool has no {kind} x {kind} product{which} on {device.type}, "
+        f"so those layers run weight-only{rounded}. "
         f"Expect the quality of {kind} hardware, but not its speed."
     )
 
 
-class Backend:
-    """The kernels of one loaded model, and a record of which it really uses."""
+def ops_for(kind: str, device: torch.device) -> tuple[Ops, str | None]:
+    """The norm, SwiGLU and attention for a kind of device, and why they cannot run if they cannot."""
+    if kind not in FUSED:
+        return reference, f"There is no fused kernel for {kind}."
+    if kind != "cpu":
+        return gpu_ops, triton.missing(device)
+    if (reason := native.missing()) is None:
+        native.path()  # a wrong QTOOL_CPU_PATH is an error, and no cause to fall back
+    return cast(Ops, cpu), reason
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, fused: bool = True) -> None:
+
+class Backend:
+    """The kernels of one loaded model, and a record of which it really uses.
+
+    `attention` is the form in which that op is tried. `kind` is the device type whose kernels are
+    used, which differs from the device's own only under an interpreter. A GPU multiplies float weights by
+    its maker's library, unless `self_contained`.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        fused: bool = True,
+        *,
+        attention: trust.AttentionForm = trust.USUAL,
+        kind: str | None = None,
+        self_contained: bool = False,
+    ) -> None:
         self.device, self.dtype, self.fused = device, dtype, fused
+        self.kind, self.self_contained = kind or device.type, self_contained
         # A CPU computes in float32 whatever the weights' dtype: few have faster 16-bit arithmetic.
-        self.activations = torch.float32 if device.type == "cpu" else dtype
-        self.native = fused and device.type == "cpu" and native.missing() is None
-        self.ops = cast(Ops, cpu if self.native else reference)
+        self.activations = torch.float32 if self.kind == "cpu" else dtype
         self.used: Counter[str] = Counter()
         self.fallbacks: list[str] = []
         self.emulations: list[str] = []
+        self.ops: Ops = reference
+        if fused:
+            ops, reason = ops_for(self.kind, device)
+            reason = reason or trust.check_ops(ops, self.activations, device, attention)
+            self.ops = reference if reason else ops
+            self._fall_back(_PLAIN, reason)
+        self.native = self.ops is cpu
 
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
         kernel = self._choose(weight) if self.fused else reference
@@ -53,24 +94,35 @@ class Backend:
         return kernel, kernel.pack(weight.to(self.device))
 
     def new_cache(self, kv_heads: int, capacity: int, dim: int, fp8: bool) -> Tensor:
-        if fp8 and not self.native:
+        if fp8 and self.ops is reference:
             self._say("The KV cache is rounded to FP8 but held as wider floats here, so it saves no memory.")
         return self.ops.new_cache(kv_heads, capacity, dim, self.dtype, self.device, fp8)
+
+    def obstacle(
+        self, kernel: Kernel, scheme: Scheme | None, columns: int, stored: torch.dtype
+    ) -> str | None:
+        """Why a kernel cannot serve such a weight, whose scales or floats are `stored`."""
+        reason = kernel.supports(scheme, columns, self.device, (stored, self.activations))
+        return reason or trust.check_kernel(kernel, scheme, stored, self.activations, self.device)
 
     def _say(self, emulation: str | None) -> None:
         if self.fused and emulation and emulation not in self.emulations:
             self.emulations.append(emulation)
             log.warning("%s", emulation)
 
-    def _choose(self, weight: Weight) -> Kernel:
-        scheme = scheme_of(weight)
-        if scheme is None and self.device.type != "cpu":
-            return reference  # the vendor's own matmul
-        reason: str | None = f"There is no fused kernel for {self.device.type}."
-        for kernel in FUSED.get(self.device.type, []):
-            if (reason := kernel.supports(scheme, weight.shape[1], self.device)) is None:
-                return kernel
-        if reason is not None and reason not in self.fallbacks:
+    def _fall_back(self, outcome: str, reason: str | None) -> None:
+        if reason and reason not in self.fallbacks:
             self.fallbacks.append(reason)
-            log.warning("Falling back to plain torch, which is much slower. %s", reason)
+            log.warning("%s %s", outcome, reason)
+
+    def _choose(self, weight: Weight) -> Kernel:
+        scheme, stored = scheme_of(weight), (weight if isinstance(weight, Tensor) else weight.scales).dtype
+        if scheme is None and self.kind != "cpu" and not self.self_contained:
+            return reference
+        kernels = [each for each in FUSED.get(self.kind, []) if each is not cuda or cuda.is_for(scheme)]
+        for place, kernel in enumerate(kernels):
+            if (reason := self.obstacle(kernel, scheme, weight.shape[1], stored)) is None:
+                return kernel
+            later = kernels[place + 1 :]
+            self._fall_back(f"Falling back to the {later[0].NAME} kernel." if later else _PLAIN, reason)
         return reference

@@ -1,11 +1,11 @@
 """A decoder's branches in a row: one after another, or all in one call of the CPU kernels."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from qtool.kernels import arena, cpu, native
+from qtool.kernels import Backend, arena, cpu, native
 from qtool.models.layers import Attention, Branch, Matrix
 
 
@@ -58,12 +58,29 @@ class Fused(nn.Module):
         yield from self._linear(*_matrices(branch.outward))
 
     def _linear(self, matrix: Matrix) -> list[int]:
+        if matrix.kernel is not cpu:
+            raise _NotOnCpuError
         w = matrix.packed
         return [*self._store(w.data, w.scales, w.zeros, matrix.bias, w.input_scale), *cpu.format_of(w)]
 
     def _store(self, *tensors: Tensor | None) -> Iterator[int]:
         for tensor in tensors:
             yield from [-1] if tensor is None else _place(self._arena.add(tensor), tensor)
+
+
+class _NotOnCpuError(Exception):
+    """A weight went to another kernel."""
+
+
+def connect(branches: Callable[[], Iterable[Branch]], backend: Backend, eps: float) -> Stepwise | Fused:
+    """Which kernel a weight gets is known only once it is read, so `branches` may be called again."""
+    if backend.native:
+        before = backend.used.copy()
+        try:
+            return Fused(branches(), eps)
+        except _NotOnCpuError:
+            backend.used = before
+    return Stepwise(branches())
 
 
 def _place(offset: int, tensor: Tensor) -> list[int]:

@@ -1,9 +1,14 @@
 """The decoder, with a static KV cache for one sequence."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from qtool.kernels import Backend, cpu
-from qtool.models.chain import Fused, Stepwise
+from qtool.kernels import Backend
+from qtool.kernels.trust import AttentionForm
+from qtool.models.chain import Stepwise, connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import Branch, Matrix, Norm
 from qtool.models.layout import block_layout
@@ -11,10 +16,20 @@ from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_table
 
 
+def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:
+    """One that has tried its attention in this model's form."""
+    config, checkpoint = model.config, model.checkpoint
+    layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
+    norms, window = any(each.head_norms for each in layouts), any(each.window for each in layouts)
+    form = AttentionForm(config.heads // config.kv_heads, config.head_dim, norms, window, checkpoint.kv_cache)
+    return Backend(device, checkpoint.dtype, attention=form, **options)
+
+
 class Decoder(nn.Module):
     """Reads, packs and drops one input group at a time, so it never holds the model twice."""
 
-    def __init__(self, model: Pretrained, backend: Backend, capacity: int) -> None:
+    def __init__(self, model: Pretrained, backend: Backend, capacity: int, one_op: bool = False) -> None:
+        """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules."""
         super().__init__()
         config, weights = model.config, model.checkpoint
         self.config, self.backend, self.capacity = config, backend, capacity
@@ -22,14 +37,12 @@ class Decoder(nn.Module):
         self.head = Matrix(model.matrix(HEAD), None, backend)
         self.embedding = self.head if tied else Matrix(model.matrix(EMBEDDING), None, backend)
         self.rope = rope_table(config.rope, config.head_dim, capacity).to(backend.device)
-        branches = (
-            Branch(config, layout, weights, backend, capacity)
-            for index in range(config.layers)
-            for layout in block_layout(config, index)
-        )
-        schemes = ((scheme, weights.shapes[name][1]) for name, scheme in weights.schemes.items())
-        fuses = backend.native and not any(cpu.supports(*each, backend.device) for each in schemes)
-        self.branches = Fused(branches, config.eps) if fuses else Stepwise(branches)
+        layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
+
+        def branches() -> Iterator[Branch]:
+            return (Branch(config, layout, weights, backend, capacity) for layout in layouts)
+
+        self.branches = connect(branches, backend, config.eps) if one_op else Stepwise(branches())
         self.norm = Norm(weights[f"{FINAL_NORM}.weight"], config.eps, backend)
 
     def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:

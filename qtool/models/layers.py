@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 
-from qtool.kernels import Backend, reference
+from qtool.kernels import Backend, Ops, reference
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.weight import Weight, dense, stack
@@ -37,12 +37,12 @@ class Matrix(nn.Module):
 class Joined(nn.Module):
     """Linears of one input whose schemes differ, side by side."""
 
-    def __init__(self, parts: Iterable[Matrix]) -> None:
+    def __init__(self, parts: Iterable[Matrix], ops: Ops = reference) -> None:
         super().__init__()
-        self.parts = nn.ModuleList(parts)
+        self.parts, self.ops = nn.ModuleList(parts), ops
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.cat([part(x) for part in self.parts], -1)
+        return self.ops.join([part(x) for part in self.parts])
 
 
 def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Module:
@@ -61,7 +61,7 @@ def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Modu
         return Matrix(stack([read[module] for module in modules]), bias, backend)
 
     parts = [fuse(list(modules)) for _, modules in groupby(read, storage)]
-    return parts[0] if len(parts) == 1 else Joined(parts)
+    return parts[0] if len(parts) == 1 else Joined(parts, backend.ops)
 
 
 class Norm(nn.Module):

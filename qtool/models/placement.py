@@ -5,17 +5,24 @@ import torch
 from qtool.errors import UnavailableError
 from qtool.spec import parse_device, parse_dtype
 
+_GPUS = ("cuda", "xpu", "mps")  # best first
+
 
 def _count(kind: str) -> int:
     module = getattr(torch, kind)
     return module.device_count() if module.is_available() else 0
 
 
+def present_devices() -> list[torch.device]:
+    gpus = (torch.device(kind, index) for kind in _GPUS for index in range(_count(kind)))
+    return [torch.device("cpu"), *gpus]
+
+
 def choose_device(name: str | None) -> torch.device:
     """The device of this name; for None or "fast", the best one present."""
     name = parse_device(name or "fast")
     if name == "fast":
-        return torch.device(next((kind for kind in ("cuda", "xpu", "mps") if _count(kind)), "cpu"))
+        return torch.device(next((kind for kind in _GPUS if _count(kind)), "cpu"))
     kind, _, index = name.partition(":")
     if kind != "cpu" and int(index or 0) >= _count(kind):
         raise UnavailableError(

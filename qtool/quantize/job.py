@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import qtool
-from qtool.errors import InputError
+from qtool.errors import InputError, UnavailableError
 from qtool.formats import compressed_tensors, manifest
 from qtool.formats.checkpoint import dtype_name
 from qtool.formats.shards import ShardWriter
@@ -118,13 +118,22 @@ class Job:
 
     def write(self, folder: Path, progress: Progress = silent) -> dict[str, Any]:
         """Fill an empty folder, and return its manifest."""
+        try:
+            self._resolve(progress)
+            return self._write(folder, progress)
+        except torch.OutOfMemoryError as error:
+            raise UnavailableError(
+                f"{self.device} has no room to quantize one block of this model. "
+                "Close other programs that use it, or pass --device cpu."
+            ) from error
+
+    def _resolve(self, progress: Progress) -> None:
         if self.plan.automatic and self.calibration:
             sequences = self.calibration.sequences
             chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, self.options.seed)
             self.plan = replace(make_plan(chosen, matrix_shapes(self.model.config)), label=self.plan.label)
             text = json.dumps(chosen.data(brief=True))
             log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, text)
-        return self._write(folder, progress)
 
     @torch.inference_mode()
     def _write(self, folder: Path, progress: Progress) -> dict[str, Any]:
@@ -134,7 +143,7 @@ class Job:
         progress("Quantizing", 0, writer.count)
         for weights in self._shards(solver, tied):
             encoded = (compressed_tensors.encode(name, weight) for name, weight in weights.items())
-            writer.write({name: tensor for tensors in encoded for name, tensor in tensors.items()})
+            writer.write({name: tensor.cpu() for tensors in encoded for name, tensor in tensors.items()})
             weights.clear()
             progress("Quantizing", writer.written, writer.count)
         writer.finish()

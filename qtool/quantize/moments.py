@@ -38,8 +38,18 @@ class Moments:
         self._wanted: Tensor | None = None
         self._cross: Tensor | None = None
 
-    def add(self, x: Tensor, z: Tensor, residuals: tuple[Tensor, Tensor] | None = None) -> None:
-        """`residuals`, for a layer that adds to the stream: what it should add to Z's, and X's next value."""
+    def add(
+        self,
+        x: Tensor,
+        z: Tensor,
+        residuals: tuple[Tensor, Tensor] | None = None,
+        output: Tensor | None = None,
+    ) -> None:
+        """`residuals`, for a layer that adds to the stream, are the stream's error and its next value.
+
+        `output` is X W', if that is at hand. No sum changes before the last allocation, so a batch that ran
+        out of memory can be added again.
+        """
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.products:
             return
@@ -47,11 +57,12 @@ class Moments:
             self._cross = _accumulate(self._cross, x - z, z)
         else:
             # Norms follow, so an error counts relative to its token's stream. A few tokens' are enormous.
-            wanted, stream = residuals
+            error, stream = residuals
+            wanted = error + (x @ self.weight.T if output is None else output)  # what Z's stream should gain
             energy = stream.square().mean(-1, keepdim=True)
             share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
             z = z * share
-            self._wanted = _accumulate(self._wanted, wanted * share, z)
+            self._wanted = _accumulate(self._wanted, wanted.mul_(share), z)
         for s in strips(z.shape[1]):
             self._upper[s, s.start :].addmm_(z[:, s].T, z[:, s.start :])
 

@@ -1,7 +1,6 @@
 """The calibration tokens' residual streams, carried through the model one branch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,30 +10,12 @@ from qtool.models.config import DecoderConfig
 from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, projection
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import rope_table
+from qtool.quantize.batches import Batch, Batches
 from qtool.quantize.moments import Moments
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
 from qtool.weight import Weight, dense
 
 _KEEP_BYTES = 1 << 29  # a mixer's output is kept for the second pass up to this size, else computed again
-
-
-@dataclass
-class Batch:
-    """Sequences end to end, with no padding: `x` through the float model, `z` through the quantized one."""
-
-    lengths: list[int]
-    x: Tensor
-    z: Tensor
-
-
-def _group(sequences: Sequence[list[int]], tokens: int) -> Iterator[list[list[int]]]:
-    batch: list[list[int]] = []
-    for sequence in sequences:
-        if batch and sum(map(len, batch)) + len(sequence) > tokens:
-            yield batch
-            batch = []
-        batch.append(sequence)
-    yield batch
 
 
 class Streams:
@@ -53,32 +34,31 @@ class Streams:
         self.tokens = sum(map(len, sequences))
         self.rope = rope_table(config.rope, config.head_dim, self.longest).to(device)
         self.positions = torch.arange(self.longest, device=device)
-        self.batches = []
-        for batch in _group(sequences, batch_size * self.longest):
-            ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
-            x, z = (dense(embedding[ids]) for embedding in embeddings)
-            self.batches.append(Batch([len(sequence) for sequence in batch], x, z))
+        self.batches, self.device = Batches(embeddings, sequences, batch_size, device), device
 
     def solve_branch(self, layout: BranchLayout, weights: Weights, solver: Solver, kv_cache: bool) -> None:
         """Quantize a branch's linears in `weights`, and move both streams past it."""
         mix_x = self._mixing(layout, weights)
         self.solve_normed(layout.inward, weights, solver)
-        produced = torch.zeros(sum(layout.inward.rows.values()), device=self.backend.device)
+        produced = torch.zeros(sum(layout.inward.rows.values()), device=self.device)
         mix_z = self._mixing(layout, weights, produced)
 
+        self.batches.leave_room(_solve_bytes(layout.outward))
         outward = self._projection(layout.outward, weights)
         moments = _moments(layout.outward, weights, solver)
         keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
         bias = sum(dense(weights[f"{m}.bias"]) for m in layout.outward.rows if layout.outward.bias)
-        kept = []
-        for batch in self.batches:
-            x = mix_x(batch.x, batch.lengths)
-            after = outward(x, batch.x)
+
+        def advance_x(batch: Batch) -> None:
+            x = mix_x(stream := batch.x.to(self.device), batch.lengths)
+            after = outward(x, stream)
             if moments:
-                z = mix_z(batch.z, batch.lengths)
-                moments.add(x, z, (after - batch.z - bias, after))
-                kept += [z] if keep else []
+                z = mix_z(rounded := batch.z.to(self.device), batch.lengths)
+                moments.add(x, z, (stream - rounded, after), after - stream - bias)
+                batch.mixed = z.to(self.batches.home) if keep else None
             batch.x.copy_(after)
+
+        self.batches.each(advance_x)
         if inputs := moments.finish() if moments else None:
             peaks = dict(
                 zip(layout.inward.rows, produced.split(list(layout.inward.rows.values())), strict=True)
@@ -89,16 +69,21 @@ class Streams:
             weights |= self._kv_scales(layout, weights)
 
         outward = self._projection(layout.outward, weights)
-        for batch in self.batches:
-            z = kept.pop(0) if keep else mix_z(batch.z, batch.lengths)
-            batch.z += outward(z if scales is None else z.div_(scales))
+
+        def advance_z(batch: Batch) -> None:
+            stream = batch.z.to(self.device)
+            z = mix_z(stream, batch.lengths) if batch.mixed is None else batch.mixed.to(self.device)
+            batch.z.copy_(outward(z if scales is None else z / scales, stream))
+            batch.mixed = None
+
+        self.batches.each(advance_z)
 
     def solve_normed(self, group: InputGroup, weights: Weights, solver: Solver) -> None:
         """Quantize linears that read the normalised stream."""
+        self.batches.leave_room(_solve_bytes(group))
         if moments := _moments(group, weights, solver):
             norm = self._norm(group, weights)
-            for batch in self.batches:
-                moments.add(norm(batch.x), norm(batch.z))
+            self.batches.each(lambda b: moments.add(norm(b.x.to(self.device)), norm(b.z.to(self.device))))
         solver.solve(group, weights, moments.finish() if moments else None)
 
     def _norm(self, group: InputGroup, weights: Weights) -> Norm:
@@ -132,16 +117,21 @@ class Streams:
     def _kv_scales(self, layout: BranchLayout, weights: Weights) -> dict[str, Weight]:
         norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
         attention = Attention(self.config, layout, weights, self.backend, 1)
-        peaks = [
-            [
-                each.abs().max()
-                for each in attention.keys_and_values(qkv, self.positions[: len(qkv)], self.rope)
-            ]
-            for batch in self.batches
-            for qkv in inward(norm(batch.z)).split(batch.lengths)
-        ]
-        check_finite(torch.tensor(peaks), layout.outward.producer)
-        return dict(zip(kv_scale_names(layout), map(fp8_scale, torch.tensor(peaks).T), strict=True))
+        peaks = torch.zeros(2, device=self.device)
+
+        def gather(batch: Batch) -> None:
+            for qkv in inward(norm(batch.z.to(self.device))).split(batch.lengths):
+                pair = attention.keys_and_values(qkv, self.positions[: len(qkv)], self.rope)
+                torch.maximum(peaks, torch.stack([each.abs().max() for each in pair]), out=peaks)
+
+        self.batches.each(gather)
+        check_finite(peaks, layout.outward.producer)
+        return dict(zip(kv_scale_names(layout), map(fp8_scale, peaks), strict=True))
+
+
+def _solve_bytes(group: InputGroup) -> int:
+    """A generous count of the float32 copies of a Hessian and of the weights."""
+    return 4 * group.width * (7 * group.width + 12 * sum(group.rows.values()))
 
 
 def _moments(group: InputGroup, weights: Weights, solver: Solver) -> Moments | None:

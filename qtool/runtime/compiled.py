@@ -10,6 +10,8 @@ from torch import Tensor
 
 from qtool.errors import UnavailableError
 from qtool.formats.artifact import Artifact, check_whole, damaged
+from qtool.kernels.gpu import nvcc
+from qtool.models.placement import present_devices
 from qtool.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -40,26 +42,48 @@ def check_platform(artifact: Artifact) -> None:
         log.warning("%s was built and verified with an older torch, %s.", artifact.path, built["torch"])
 
 
+def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
+    """The named GPU, or the first that runs the artifact's code."""
+    built = int(artifact.manifest["artifact"]["cuda_arch"].removeprefix("sm_"))
+    nvidia = [each for each in present_devices() if each.type == "cuda" and not torch.version.hip]
+    found = {each: nvcc.capability(each) for each in nvidia if name in (None, "cuda", str(each))}
+    for device, capability in found.items():
+        if capability == built or 80 <= built < capability < 90:  # later ones have instructions of their own
+            return device
+    here = ", ".join(f"{device} is sm_{capability}" for device, capability in found.items())
+    here = here or f"torch {torch.__version__} sees no {name or 'such GPU'}"
+    raise UnavailableError(
+        f"{artifact.path} was built for an NVIDIA GPU of sm_{built}, and {here}. "
+        "Export it again on this machine."
+    )
+
+
 class CompiledRunner(Runner):
-    def __init__(self, artifact: Artifact, length: int) -> None:
+    def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
         check_whole(artifact)
         try:
             check_platform(artifact)
+            if artifact.device == "cuda":
+                self.device = choose_gpu(artifact, device)
             facts = artifact.manifest["artifact"]
             self.vocab_size, self.max_seq_length = facts["vocab_size"], min(length, facts["max_seq_length"])
-        except (KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             raise damaged(artifact.path) from None
-        self.kernels = [f"cpu, in the .{artifact.format}"]
+        self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
         path = str(artifact.path.absolute())
         aoti: Any = torch._C._aoti
         try:
-            if artifact.format == "so":
-                self._model = aoti.AOTIModelContainerRunnerCpu(path, 1)
+            index = -1 if self.device.index is None else self.device.index
+            if artifact.format == "pt2":
+                self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
+            elif artifact.device == "cuda":
+                self._model = aoti.AOTIModelContainerRunnerCuda(path, 1, str(self.device))
             else:
-                self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, -1)
+                self._model = aoti.AOTIModelContainerRunnerCpu(path, 1)
         except RuntimeError as error:
             cause = str(error).splitlines()[0]
             raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        return self._model.run([tokens, input_pos])[0]
+        with torch.accelerator.device_index(self.device.index):
+            return self._model.run([tokens, input_pos])[0]

@@ -40,7 +40,7 @@ class Generator:
         self._cached: list[int] = []
 
     def _next(self, ids: Sequence[int]) -> int:
-        logits = self.runner.feed(ids, len(self._cached))
+        logits = self.runner.advance(ids, len(self._cached))
         self._cached += ids
         return self.sample(logits)
 

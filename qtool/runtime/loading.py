@@ -9,11 +9,12 @@ import torch
 from qtool import tokenizers
 from qtool.errors import InputError
 from qtool.formats import artifact
-from qtool.kernels import Backend
-from qtool.models.decoder import Decoder
+from qtool.kernels import reference
+from qtool.models.decoder import Decoder, backend_for
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.compiled import CompiledRunner
+from qtool.runtime.graph import GraphRunner
 from qtool.runtime.runner import EagerRunner, Runner
 from qtool.spec import parse_device
 
@@ -31,13 +32,15 @@ class CheckpointModel:
 
     def load(self, length: int) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
-        backend = Backend(self.device, self.pretrained.checkpoint.dtype)
-        return EagerRunner(Decoder(self.pretrained, backend, min(length, self.max_seq_length)))
+        backend = backend_for(self.pretrained, self.device)
+        decoder = Decoder(self.pretrained, backend, min(length, self.max_seq_length), one_op=True)
+        graphed = self.device.type == "cuda" and backend.ops is not reference
+        return GraphRunner(decoder) if graphed else EagerRunner(decoder)
 
 
 class ArtifactModel:
-    def __init__(self, found: artifact.Artifact, tokenizer: Path | None) -> None:
-        self.artifact, self._tokenizer_path = found, tokenizer
+    def __init__(self, found: artifact.Artifact, tokenizer: Path | None, device: str | None = None) -> None:
+        self.artifact, self._tokenizer_path, self._device = found, tokenizer, device
         self.manifest: dict[str, Any] = found.manifest
         match found.manifest:
             case {"artifact": {"max_seq_length": int(length)}}:
@@ -50,7 +53,7 @@ class ArtifactModel:
         return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
 
     def load(self, length: int) -> Runner:
-        return CompiledRunner(self.artifact, length)
+        return CompiledRunner(self.artifact, length, self._device)
 
 
 Model = CheckpointModel | ArtifactModel
@@ -62,9 +65,11 @@ def open_model(
     """A checkpoint, a .so or a .pt2. No weight is read and no code loaded until `load`."""
     if (found := artifact.read(path)) is None:
         return CheckpointModel(path, device, dtype, tokenizer)
-    if device and parse_device(device) not in ("cpu", "fast"):
-        raise InputError(f"{path} was built for the CPU. Leave out --device, or run the checkpoint instead.")
+    device = None if device is None or parse_device(device) == "fast" else parse_device(device)
+    if device and device.partition(":")[0] != found.device:
+        target = "the CPU" if found.device == "cpu" else "an NVIDIA GPU"
+        raise InputError(f"{path} was built for {target}. Leave out --device, or run the checkpoint instead.")
     wanted, built = choose_dtype(dtype, torch.device("cpu")), found.manifest.get("dtype")
     if wanted and f"torch.{built}" != str(wanted) and not str(dtype).startswith("fast"):
         raise InputError(f"{path} was built in {built}. Leave out --dtype, or export it again.")
-    return ArtifactModel(found, tokenizer)
+    return ArtifactModel(found, tokenizer, device)

@@ -36,18 +36,22 @@ class Runner(ABC):
             yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
 
     @torch.inference_mode()
-    def feed(self, ids: Sequence[int], start: int) -> Tensor:
+    def advance(self, ids: Sequence[int], start: int) -> Tensor:
         """Run `ids` from position `start`, forgetting all later ones. Returns the next token's logits."""
         for call in self._calls(ids, start, PREFILL_CHUNK):
             logits = self.forward(*call)
-        return logits[0].cpu()
+        return logits[0]
+
+    def feed(self, ids: Sequence[int], start: int) -> Tensor:
+        """`advance`, with the logits brought to the CPU."""
+        return self.advance(ids, start).cpu()
 
     @torch.inference_mode()
     def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
         """The logits after each of `ids`, run from position `start`, LOGITS_CHUNK rows at a time."""
         for at in range(0, len(ids), LOGITS_CHUNK):
             calls = self._calls(ids[at : at + LOGITS_CHUNK], start + at, 1)
-            yield torch.cat([self.forward(*call) for call in calls])
+            yield torch.cat([self.forward(*call) for call in calls]).cpu()
 
 
 class EagerRunner(Runner):

@@ -46,6 +46,35 @@ class Sampler:
             self.generator.manual_seed(settings.seed % 2**64)
 
     def __call__(self, logits: Tensor) -> int:
+        return self.on_host(logits) if logits.is_cpu else self.on_device(logits)
+
+    def _draw(self) -> float:
+        return float(torch.rand((), dtype=torch.float64, generator=self.generator))
+
+    def _temperature(self) -> float:
+        return min(max(self.settings.temperature, 1e-30), 1e30)
+
+    def on_device(self, logits: Tensor) -> int:
+        """The same draw in torch, so that one number comes back from a GPU and it is waited for once."""
+        values, settings = logits[: self.tokens], self.settings
+        top, token = values.max(0)
+        if settings.temperature:
+            ids = None
+            if settings.top_k:
+                values, ids = values.topk(min(settings.top_k, len(values)))
+            elif settings.top_p < 1:
+                values, ids = values.sort(descending=True, stable=True)
+            wide = torch.float64 if logits.is_cuda or logits.is_cpu else None  # which other GPUs may lack
+            running = ((values - top) / self._temperature()).exp_().cumsum(0, dtype=wide)
+            # gather, because indexing by a tensor would wait for its value.
+            total = running.gather(0, _count(running < settings.top_p * running[-1]))
+            token = _count((running <= self._draw() * total) & (running < total))
+            token = token if ids is None else ids.gather(0, token)
+        if (found := int(token.where(top.isfinite(), -1))) < 0:
+            raise not_finite()
+        return found
+
+    def on_host(self, logits: Tensor) -> int:
         # numpy, because torch would wake its threads for each of these small steps.
         values, settings = logits.numpy()[: self.tokens], self.settings
         best = int(values.argmax())  # it stops at a NaN
@@ -56,14 +85,17 @@ class Sampler:
         ids = _likeliest(values, settings.top_k) if settings.top_k else None
         with np.errstate(over="ignore"):
             below = (values if ids is None else values[ids]) - top
-            weights = np.exp(below / np.float32(min(max(settings.temperature, 1e-30), 1e30)))
+            weights = np.exp(below / np.float32(self._temperature()))
         if settings.top_p < 1:
             kept = _nucleus(weights, settings.top_p)
             ids, weights = kept if ids is None else ids[kept], weights[kept]
         running = weights.cumsum(dtype=np.float64)
-        draw = float(torch.rand((), dtype=torch.float64, generator=self.generator)) * running[-1]
-        index = int(running.searchsorted(draw, "right"))
+        index = int(running.searchsorted(self._draw() * running[-1], "right"))
         return index if ids is None else int(ids[index])
+
+
+def _count(holds: Tensor) -> Tensor:
+    return holds.sum(0, keepdim=True)
 
 
 def _at_least(values: np.ndarray, least: float) -> np.ndarray:

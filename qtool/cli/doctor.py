@@ -1,0 +1,27 @@
+"""doctor."""
+
+from dataclasses import asdict
+
+from qtool.cli import options as o
+from qtool.cli.console import console, table
+
+
+def doctor(device: o.Device = None) -> None:
+    """Show the compilers, devices and extras, and try each kernel against the reference."""
+    from qtool.runtime import health
+
+    tools, devices = health.tools(), health.devices(device)
+    kernels: list[health.KernelState] = []
+    for done, each in enumerate(devices):
+        console.progress("Trying kernels", done, len(devices))
+        kernels += health.kernels(each)
+    console.progress("Trying kernels", len(devices), len(devices))
+    names = {str(each): health.describe(each) for each in devices}
+    facts = [(tool.name, tool.found or f"absent; needed for {tool.purpose}") for tool in tools]
+    rows = [(k.device, k.kernel, k.case, k.state, k.reason or "") for k in kernels]
+    console.result(
+        {"tools": list(map(asdict, tools)), "devices": names, "kernels": list(map(asdict, kernels))},
+        table([*facts, *names.items()])
+        + "\n\n"
+        + table([("DEVICE", "KERNEL", "CASE", "STATE", "REASON"), *rows]),
+    )

@@ -1,0 +1,70 @@
+"""An artifact for an NVIDIA GPU: one op, which replays the plan that is linked in beside it."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from qtool.errors import UnavailableError
+from qtool.export import aoti
+from qtool.export.plan import Plan
+from qtool.formats import artifact
+from qtool.kernels import build, triton
+from qtool.kernels.gpu import nvcc
+
+_library = torch.library.Library("qtool", "FRAGMENT")
+_DECLARATION = (
+    "AOTITorchError aoti_torch_{}_replay(AtenTensorHandle tokens, AtenTensorHandle input_pos, "
+    "AtenTensorHandle weights, int64_t vocabulary, AtenTensorHandle* result)"
+)
+
+
+def check_toolchain(device: torch.device) -> None:
+    if device.type != "cuda" or torch.version.hip:
+        raise UnavailableError(
+            "A GPU artifact is built only for NVIDIA's. Pass --device cpu, or use 'qtool quantize'."
+        )
+    if cause := triton.missing(device):
+        raise UnavailableError(cause)
+    if nvcc.toolkit() is None:
+        raise UnavailableError(
+            "torch needs the CUDA toolkit to compile for a GPU. Install it, or set CUDA_HOME."
+        )
+
+
+@functools.cache
+def replay() -> torch._ops.OpOverload:
+    _library.define("replay(Tensor tokens, Tensor input_pos, Tensor weights, int vocabulary) -> Tensor")
+
+    def fake(tokens: Tensor, input_pos: Tensor, weights: Tensor, vocabulary: int) -> Tensor:
+        return weights.new_empty(1, vocabulary, dtype=torch.float32)
+
+    torch.library.register_fake("qtool::replay", fake, lib=_library)
+    return torch.ops.qtool.replay.default
+
+
+class Player(nn.Module):
+    def __init__(self, weights: Tensor, vocabulary: int) -> None:
+        super().__init__()
+        self.weights, self.vocabulary, self.replay = weights, vocabulary, replay()
+
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        return self.replay(tokens, input_pos, self.weights, self.vocabulary)
+
+
+def compile_plan(
+    plan: Plan, vocabulary: int, device: torch.device, format: artifact.Format, payload: bytes, work: Path
+) -> Path:
+    """Build the artifact in the empty folder `work`."""
+    (work / "plan.bin").write_bytes(plan.data)
+    shutil.copyfile(nvcc.SOURCES / "player.cpp", work / "player.cpp")
+    flags = [*build.FLAGS, "-O1", build.TORCH_HEADERS, f"-DREPLAY=aoti_torch_{device.type}_replay"]
+    flags += ["-DUSE_CUDA"] * (device.type == "cuda")
+    build.run_compiler(*flags, "-c", "player.cpp", "-o", "player.o", folder=work)
+    player, shims = (
+        Player(plan.weights.to(device), vocabulary),
+        {replay(): [_DECLARATION.format(device.type)]},
+    )
+    return aoti.compile_module(player, device, shims, [":player.o", "dl"], format, payload, work)

@@ -1,0 +1,83 @@
+"""Compiles csrc/int4.cu on first use, to cubins. They need neither torch's headers nor a linker."""
+
+import functools
+import hashlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from qtool.errors import UnavailableError
+from qtool.output import cache_dir
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent / "csrc"
+
+
+class Binary(NamedTuple):
+    image: bytes
+    name: str
+    threads: int
+    shared: int = 0  # bytes of dynamic shared memory
+
+
+def capability(device: torch.device) -> int:
+    """90 for compute capability 9.0."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def program() -> str | None:
+    homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
+    names = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def toolkit() -> Path | None:
+    """The folder with CUDA's headers. nvcc on the path may be a link or a script that lies elsewhere."""
+    beside = [Path(found).resolve().parents[1]] if (found := program()) else []
+    homes = [*beside, Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"), reverse=True)]
+    homes[:0] = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
+    return next((home for home in homes if (home / "include" / "cuda_runtime.h").is_file()), None)
+
+
+def _run(flags: tuple[str, ...]) -> bytes:
+    if (nvcc := program()) is None:
+        raise UnavailableError("nvcc was not found. Install the CUDA toolkit, or set CUDA_HOME.")
+    log.info("Compiling the CUDA kernel, once for this GPU.")
+    with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
+        command = [nvcc, *flags, str(SOURCES / "int4.cu"), "-o", "int4.cubin"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+            cause = next((line for line in lines if "error" in line or "fatal" in line), lines[-1])
+            raise UnavailableError(f"{nvcc} failed ({cause}). Set CUDA_HOME to a toolkit for this GPU.")
+        return Path(folder, "int4.cubin").read_bytes()
+
+
+@functools.cache
+def _cubin(flags: tuple[str, ...]) -> bytes:
+    digest = hashlib.sha256(repr((flags, program())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    file = cache_dir() / "kernels" / f"{digest.hexdigest()[:16]}.cubin"
+    with suppress(OSError):
+        return file.read_bytes()
+    image = _run(flags)
+    with suppress(OSError):  # it is then compiled by each process
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(image)
+        draft.replace(file)
+    return image
+
+
+def compile(name: str, capability: int, warps: int, **constants: int) -> Binary:
+    defines = (f"-D{key}={int(value)}" for key, value in constants.items())
+    return Binary(_cubin(("-cubin", "-std=c++17", f"-arch=sm_{capability}", *defines)), name, 32 * warps)

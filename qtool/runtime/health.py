@@ -1,0 +1,104 @@
+"""What this machine has, and which kernels work on it."""
+
+import importlib.metadata
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from qtool.errors import UnavailableError
+from qtool.kernels import build, cuda, native, selection, triton, trust
+from qtool.kernels.gpu import nvcc
+from qtool.models.placement import choose_device, choose_dtype, present_devices
+from qtool.spec import Scheme
+
+State = Literal["ok", "unavailable", "skipped", "failed"]
+
+_PACKAGES = {"torch": "everything", "triton": "GPUs", "pyarrow": "Parquet files", "lm-eval": "eval --tasks"}
+_SCHEMES = (
+    Scheme(bits=4, groupsize=128),
+    Scheme(bits=8, groupsize=None, activations="int8"),
+    Scheme(bits=8, groupsize=None, type="fp", activations="fp8"),
+)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    purpose: str
+    found: str | None
+
+
+@dataclass(frozen=True)
+class KernelState:
+    device: str
+    kernel: str
+    case: str
+    state: State
+    reason: str | None
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def tools() -> list[Tool]:
+    try:
+        compiler = shlex.join(build.compiler())
+    except UnavailableError:
+        compiler = None
+    return [
+        *(Tool(name, purpose, _version(name)) for name, purpose in _PACKAGES.items()),
+        Tool("C++ compiler", "the CPU kernels, and export", compiler),
+        Tool("nvcc", "the CUDA kernel, and CUDA export", nvcc.program()),
+    ]
+
+
+def devices(name: str | None) -> list[torch.device]:
+    return [choose_device(name)] if name else present_devices()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} threads" + ("" if native.missing() else f", {native.path()}")
+    if device.type == "mps":
+        return "Apple GPU"
+    facts = getattr(torch, device.type).get_device_properties(device)
+    version = f", compute capability {facts.major}.{facts.minor}" if device.type == "cuda" else ""
+    return f"{facts.name}, {facts.total_memory / 2**30:.0f} GiB{version}"
+
+
+def kernels(device: torch.device) -> Iterator[KernelState]:
+    """The checks that loading a model makes, for some common schemes. The CPU lists the GPU kernels too."""
+    stored = choose_dtype("fast", device) or torch.bfloat16
+    dtype = torch.float32 if device.type == "cpu" else stored
+
+    def state(name: str, case: str, absent: str | None, failure: str | None) -> KernelState:
+        word: State = (
+            "unavailable" if absent else "skipped" if trust.skipped(name) else "failed" if failure else "ok"
+        )
+        return KernelState(str(device), name, case, word, absent or failure)
+
+    def tried(check: Callable[..., str | None], *case: object) -> str | None:
+        try:
+            return check(*case)
+        except UnavailableError as error:  # the GPU is lost to this process, so later rows fail too
+            return str(error)
+
+    ops, absent = selection.ops_for(device.type, device)
+    yield state(
+        ops.NAME, "norm, SwiGLU, attention", absent, absent or tried(trust.check_ops, ops, dtype, device)
+    )
+    for kernel in selection.FUSED.get(device.type, []):
+        for scheme in _SCHEMES[:1] if kernel is cuda else _SCHEMES:
+            absent = kernel.supports(scheme, 4096, device, (stored, dtype))
+            failure = absent or tried(trust.check_kernel, kernel, scheme, stored, dtype, device)
+            yield state(kernel.NAME, str(scheme), absent, failure)
+    if present_devices() == [device]:
+        for name in (cuda.NAME, triton.NAME):
+            yield state(name, "any", f"torch {torch.__version__} sees no GPU.", None)

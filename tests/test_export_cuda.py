@@ -1,0 +1,144 @@
+"""CUDA artifacts without a GPU: the traced graph, the plan, and an artifact on a stand-in driver."""
+
+from dataclasses import replace
+
+import fake_driver
+import gpu
+import pytest
+import tiny
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from qtool.errors import InputError, UnavailableError
+from qtool.export import aoti, cuda, plan
+from qtool.formats import artifact
+from qtool.kernels import reference, trust
+from qtool.kernels.gpu import nvcc
+from qtool.runtime import compiled, loading
+from qtool.runtime.runner import EagerRunner
+
+pytestmark = [
+    pytest.mark.gpu_offline,
+    pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays the driver"),
+]
+SPEC = {
+    "linear:int4": {"groupsize": 32},
+    "overrides": [{"match": "*.k_proj", "use": {"linear:int8": {}}}],
+}
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    for name in ("check_kernel", "check_ops"):  # slow in the interpreter, and tested elsewhere
+        monkeypatch.setattr(trust, name, lambda *arguments: None)
+    return fake_driver.install(monkeypatch)
+
+
+@pytest.fixture
+def folder(qtool, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    source = tiny.write(tmp_path / "source", "qwen2", torch.float16, **sizes)
+    assert qtool("quantize", source, "--quant", SPEC, "-o", tmp_path / "quantized").code == 0
+    return tmp_path / "quantized"
+
+
+@pytest.mark.slow
+def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
+    device = torch.device("cuda:0")
+    with FakeTensorMode():
+        program, _ = aoti.trace(cuda.Player(torch.empty(640, dtype=torch.uint8, device=device), 512), device)
+    (call,) = (node for node in program.graph.nodes if node.op == "call_function")
+    logits = call.meta["val"]
+    assert call.target is cuda.replay() and (logits.shape, logits.dtype, logits.device) == (
+        (1, 512),
+        torch.float32,
+        device,
+    )
+
+
+def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
+    decoder = gpu.decoder(folder, 256, "cuda", self_contained=True)
+    names = [launch.kernel.partition(".")[2] for launch in plan.record(decoder, 1).launches]
+    mixed_qkv = ["int4_matmul", "gemv", "int4_matmul", *["copy_rows"] * 3]
+    assert names == [
+        *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
+        *("rms_norm", "int4_matmul", "swiglu", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
+    ]
+    decoder.norm.ops = reference
+    with pytest.raises(UnavailableError, match="cannot hold torch's"):
+        plan.record(decoder, 1)
+
+
+@pytest.mark.slow
+def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "COUNTS", (1, 4, 6))
+    decoder, ids = gpu.decoder(folder, 130, "cuda", self_contained=True), tiny.IDS[:10]
+    made, expected = plan.make_plan(decoder, fake.compile), tiny.transformers_logits(folder, ids)
+    (work := tmp_path / "build").mkdir()
+    path = cuda.compile_plan(made, 512, gpu.DEVICE, "so", b"", work)
+    first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
+
+    def run(model, tokens, positions):
+        return model.run([torch.tensor([tokens]), torch.tensor(list(positions))])[0][0]
+
+    fake.variable("load_status").value = 209
+    with pytest.raises(RuntimeError):
+        run(first, ids[:1], [0])
+    fake.variable("load_status").value = fake.variable("graph_launches").value = 0
+    assert gpu.distance(run(first, ids[:9], range(9)), expected[8]) < 0.01  # six tokens, then three of four
+    for tokens, positions in [
+        ([512], [0]),
+        ([-1], [0]),
+        ([1], [10]),
+        ([1], [-1]),
+        ([1, 2], [0, 2]),
+        ([1, 2], [0]),
+    ]:
+        with pytest.raises(RuntimeError):
+            run(first, tokens, positions)
+    with pytest.raises(RuntimeError):
+        run(second, ids[9:], [9])  # it has a cache of its own
+    logits = run(first, ids[9:], [9])
+    assert gpu.distance(logits, expected[9]) < 0.01 and fake.variable("graph_launches").value == 3
+    eager = EagerRunner(decoder)
+    eager.feed(ids[:9], 0)
+    assert gpu.distance(logits, eager.feed(ids[9:], 9)) < 0.005
+
+
+def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp_path):
+    decoder = gpu.decoder(tiny.write(tmp_path / "deep", num_hidden_layers=6), 64, self_contained=True)
+    program = plan.record(decoder, 16)
+    offsets, end = plan._place_activations(program, 512)
+    steps = [[program.control], *(launch.arguments for launch in program.launches), [program.logits]]
+    holders = torch.zeros(end, dtype=torch.int64)
+    seen = set()
+    for step in steps:
+        tensors = [each for each in step if isinstance(each, torch.Tensor) and each.is_meta]
+        places = {
+            plan._identity(t): slice(start := offsets[plan._identity(t)], start + plan._size(t))
+            for t in tensors
+        }
+        for identity in places.keys() - seen:
+            holders[places[identity]] = identity
+        seen |= places.keys()
+        assert all((holders[place] == identity).all() for identity, place in places.items())
+    assert min(offsets.values()) == 512 and end < 3 * 16 * 320 * 4
+
+
+def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatch):
+    facts = {"device": "cuda", "cuda_arch": "sm_86", "max_seq_length": 8}
+    found = artifact.Artifact(tmp_path / "a.so", "so", {"artifact": facts}, {})
+    with pytest.raises(UnavailableError, match=r"sm_86, and torch .* sees no such GPU"):
+        compiled.choose_gpu(found, None)
+    gpus = {torch.device("cuda", index): capability for index, capability in enumerate([80, 90, 89])}
+    monkeypatch.setattr(compiled, "present_devices", lambda: list(gpus))
+    monkeypatch.setattr(nvcc, "capability", gpus.get)
+    assert compiled.choose_gpu(found, None).index == 2
+    assert (
+        compiled.choose_gpu(replace(found, manifest={"artifact": {"cuda_arch": "sm_90"}}), "cuda").index == 1
+    )
+    with pytest.raises(UnavailableError, match=r"cuda:1 is sm_90. Export it again"):
+        compiled.choose_gpu(found, "cuda:1")
+    monkeypatch.setattr(artifact, "read", lambda path: found)
+    with pytest.raises(InputError, match="built for an NVIDIA GPU"):
+        loading.open_model(found.path, "cpu")

@@ -1,0 +1,109 @@
+"""The norm, SwiGLU and attention in Triton, and whole decoders on them."""
+
+import gpu
+import pytest
+import tiny
+import torch
+from gpu import DEVICE, HALVES, distance
+from test_attention import Layer
+from test_kernels import EPS, fp8_ties
+from torch.nn import functional as F
+
+from qtool.kernels import reference, trust
+from qtool.kernels.gpu import ops
+from qtool.runtime.runner import EagerRunner
+from qtool.weight import FP8
+
+pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
+LIMITS = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class OnDevice(Layer):
+    def __init__(self, *sizes, dtype=torch.float32, **options):
+        super().__init__(ops, *sizes, dtype=dtype, **options)
+        self.dtype, self.cache = dtype, self.cache.to(DEVICE)
+
+    def at(self, qkv, positions):
+        norms = [None if each is None else each.to(DEVICE) for each in self.norms]
+        scales = None if self.scales is None else self.scales.to(DEVICE)
+        given = qkv.to(DEVICE, self.dtype), positions.to(DEVICE), self.rope.to(DEVICE), self.cache
+        return ops.attention(*given, *norms, self.heads, self.kv_heads, self.window, EPS, scales).cpu()
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+def test_pointwise(dtype):
+    x, gains = (torch.randn(shape).to(dtype) for shape in ((3, 2100), 2100))
+    normed = F.rms_norm(x.float(), (2100,), gains.float(), EPS)
+    assert distance(ops.rms_norm(x.to(DEVICE), gains.to(DEVICE), EPS), normed) < LIMITS[dtype] / 4
+    assert distance(ops.swiglu(x.to(DEVICE)), reference.swiglu(x.float())) < LIMITS[dtype] / 4
+    assert torch.equal(ops.join([part.contiguous().to(DEVICE) for part in x.split(1030, 1)]).cpu(), x)
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, dim, window, norm, dtype",
+    [(3, 1, 22, 0, False, torch.float32), (2, 2, 64, 9, True, HALVES[0]), (2, 1, 256, 0, True, HALVES[1])],
+)
+def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, norm, dtype):
+    layer = OnDevice(heads, kv_heads, dim, window, norm, dtype=dtype, capacity=42)
+    qkv = layer.input().to(dtype)
+    assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize("window", [0, 70])
+def test_one_token_splits_a_long_cache_and_reads_no_further_than_its_position(window):
+    """The cache begins as NaN."""
+    layer = OnDevice(2, 1, 16, window, capacity=300)
+    qkv = layer.input()
+    qkv[40] *= 30
+    found = layer.run(qkv, [1, 1, 125, 1, 1, 1])
+    assert distance(found, layer.expected(qkv)[:130]) < 1e-4
+    assert layer.cache[:, :, 130:].isnan().all()
+
+
+def test_padding_leaves_no_trace():
+    layer = OnDevice(2, 1, 16, 3, capacity=20)
+    qkv = layer.input()
+    layer.run(qkv, [6])
+    found = layer.at(qkv[6:12], torch.tensor([6, 7, 20, 20, 20, 20]))
+    assert distance(found[:2], layer.expected(qkv)[6:8]) < 1e-5 and layer.cache[:, :, 8:].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_fp8_cache_holds_one_byte_a_value():
+    layer, plain = (
+        kind(*given, 2, 1, 128, scales=[0.02, 0.5], capacity=20)
+        for kind, given in ((OnDevice, ()), (Layer, (reference,)))
+    )
+    qkv, ties = layer.input(), fp8_ties()
+    qkv[:, -128:] = ties.repeat(2560 // len(ties) + 1)[:2560].view(20, 128) * 0.5
+    assert distance(layer.run(qkv, [19, 1]), plain.run(qkv, [19, 1])) < 1e-5
+    assert torch.equal(layer.cache[1].cpu().view(FP8).float() * 0.5, plain.cache[1])
+    qkv[19, -1] = torch.nan
+    assert layer.run(qkv, [1], 19).isnan().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, dtype, changes",
+    [
+        ("qwen2", torch.float32, {"tie_word_embeddings": True}),
+        ("qwen3", torch.float16, {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+    ],
+)
+def test_a_decoder_on_the_gpu_kernels_gives_the_logits_of_transformers(
+    qtool, tmp_path, monkeypatch, family, dtype, changes
+):
+    monkeypatch.setattr(trust, "check_kernel", lambda *arguments: None)  # slow here, and tested elsewhere
+    overrides = [{"match": "*.0.self_attn.k_proj", "use": {"linear:int8": {}}}]
+    spec = {"linear:int4": {"groupsize": 32}, "overrides": overrides}
+    source = tiny.write(tmp_path / "source", family, dtype, **changes)
+    folder = qtool(
+        "quantize", source, "--quant", spec, "-o", tmp_path / "q", "--device", "cpu", "--json"
+    ).json["path"]
+    runner, expected = (
+        EagerRunner(gpu.decoder(tmp_path / "q", 16)),
+        tiny.transformers_logits(folder, tiny.IDS[:8]),
+    )
+    assert runner.kernels == ["reference", "triton"] and not runner.decoder.backend.fallbacks
+    found = torch.stack([runner.feed(tiny.IDS[:7], 0), runner.feed(tiny.IDS[7:8], 7)])
+    assert distance(found, expected[6:]) < 3 * LIMITS[dtype]
