@@ -1,0 +1,62 @@
+"""Random checkpoints of Llama-3-8B's shape."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from qtool.models.families import read_config
+from qtool.models.layout import tensor_shapes
+
+_COMMON = {
+    "model_type": "llama",
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "eos_token_id": 256,
+}
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+LLAMA_3_8B = _COMMON | dict(zip(_SIZES.split(), (128256, 4096, 14336, 32, 32, 8), strict=True))
+TOY = _COMMON | dict(zip(_SIZES.split(), (272, 128, 128, 2, 2, 1), strict=True))
+
+
+def one_block(folder: Path, config: dict, device: torch.device) -> Path:
+    """In bf16, with a token for each byte."""
+    if (folder / "config.json").exists():
+        return folder
+    folder.mkdir(exist_ok=True)
+    config = config | {"num_hidden_layers": 1, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
+    torch.manual_seed(0)
+    tensors = {
+        name: (torch.randn(shape, device=device) * shape[-1] ** -0.5 + (len(shape) == 1)).bfloat16().cpu()
+        for name, shape in tensor_shapes(read_config(config))
+    }
+    save_file(tensors, folder / "model.safetensors")
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def deepen(source: Path, folder: Path, layers: int) -> Path:
+    """A quantized checkpoint with its one block repeated, which is as much work to run as a real one."""
+    folder.mkdir(exist_ok=True)
+    tensors = {
+        name: value for file in source.glob("*.safetensors") for name, value in load_file(file).items()
+    }
+    shards = [{name: value for name, value in tensors.items() if ".layers." not in name}]
+    block = {name: value for name, value in tensors.items() if ".layers." in name}
+    shards += [{n.replace(".layers.0.", f".layers.{i}."): v for n, v in block.items()} for i in range(layers)]
+    for index, shard in enumerate(shards):
+        save_file(shard, folder / f"{index}.safetensors")
+    files = {name: f"{index}.safetensors" for index, shard in enumerate(shards) for name in shard}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    shutil.copy(source / "tokenizer.json", folder)
+    config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
