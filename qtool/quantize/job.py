@@ -25,7 +25,7 @@ from qtool.quantize import auto, calibration
 from qtool.quantize.methods import METHODS
 from qtool.quantize.plan import make_plan, module_owners
 from qtool.quantize.solver import Solver, Weights
-from qtool.quantize.streams import Streams
+from qtool.quantize.streams import Streams, operand_dtype
 from qtool.spec import QuantSpec
 from qtool.spec.keys import AUTO
 
@@ -60,6 +60,7 @@ class Job:
             )
         self.model, self.source, self.options = model, source, options
         self.device = torch.device(options.device)
+        self.operands = operand_dtype(model.checkpoint.dtype, self.device)
         self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config))
         if self.plan.automatic:
             auto.check(model, spec)
@@ -167,7 +168,12 @@ class Job:
         if self.calibration and (self.plan.kv_cache or any(r.calibrated for r in self.plan.recipes.values())):
             sequences = self.calibration.sequences
             streams = Streams(
-                config, (original, weights[embedding]), sequences, options.batch_size, self.device
+                config,
+                (original, weights[embedding]),
+                sequences,
+                options.batch_size,
+                self.device,
+                self.operands,
             )
         del original
         yield weights
@@ -211,6 +217,7 @@ class Job:
             "label": self.plan.label,
             "spec": self.plan.spec,
             "calibration": self.calibration and self.calibration.record(),
+            "calibration_dtype": self.calibration and dtype_name(self.operands),
             "fallbacks": sum("fallback" in record for record in solver.records.values()),
             "layers": solver.records,
         }

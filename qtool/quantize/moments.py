@@ -29,10 +29,10 @@ class Inputs:
 
 
 class Moments:
-    """Adds up Inputs over batches. Without `products`, only the peaks."""
+    """Adds up Inputs over batches. Without `products`, only the peaks; else by products in `operands`."""
 
-    def __init__(self, weight: Tensor, products: bool) -> None:
-        self.weight, self.products = weight, products
+    def __init__(self, weight: Tensor, products: bool, operands: torch.dtype = torch.float32) -> None:
+        self.weight, self.products, self.operands = weight, products, operands
         self._peak = weight.new_zeros(weight.shape[1])
         self._upper = weight.new_zeros(weight.shape[1], weight.shape[1] * products)
         self._wanted: Tensor | None = None
@@ -54,17 +54,17 @@ class Moments:
         if not self.products:
             return
         if residuals is None:  # E'Z = W (X - Z)'Z, and W can wait
-            self._cross = _accumulate(self._cross, x - z, z)
+            self._cross = _accumulate(self._cross, x - z, z := z.to(self.operands))
         else:
             # Norms follow, so an error counts relative to its token's stream. A few tokens' are enormous.
             error, stream = residuals
             wanted = error + (x @ self.weight.T if output is None else output)  # what Z's stream should gain
             energy = stream.square().mean(-1, keepdim=True)
             share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
-            z = z * share
+            z = (z * share).to(self.operands)
             self._wanted = _accumulate(self._wanted, wanted.mul_(share), z)
         for s in strips(z.shape[1]):
-            self._upper[s, s.start :].addmm_(z[:, s].T, z[:, s.start :])
+            _accumulate(self._upper[s, s.start :], z[:, s], z[:, s.start :])
 
     def finish(self) -> Inputs:
         if not self.products:
@@ -77,4 +77,8 @@ class Moments:
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    return a.T @ b if total is None else total.addmm_(a.T, b)
+    """total += a'b, where the total is float32 and the product is in b's dtype."""
+    if total is not None and total.dtype == b.dtype:
+        return total.addmm_(a.T, b)
+    product = a.to(b.dtype).T @ b
+    return product.float() if total is None else total.add_(product)

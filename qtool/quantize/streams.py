@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from qtool.kernels import Backend
 from qtool.models.config import DecoderConfig
-from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, projection
+from qtool.models.layers import Attention, Norm, kv_scale_names, mixer
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import rope_table
 from qtool.quantize.batches import Batch, Batches
@@ -26,9 +27,10 @@ class Streams:
         sequences: Sequence[list[int]],
         batch_size: int,
         device: torch.device,
+        operands: torch.dtype = torch.float32,
     ) -> None:
-        """`embeddings` are the float one and the one that is stored."""
-        self.config = config
+        """`embeddings` are the float one and the one that is stored. Streams and sums are always float32."""
+        self.config, self.operands = config, operands
         self.backend = Backend(device, torch.float32, fused=False)
         self.longest = max(map(len, sequences))
         self.tokens = sum(map(len, sequences))
@@ -45,7 +47,7 @@ class Streams:
 
         self.batches.leave_room(_solve_bytes(layout.outward))
         outward = self._projection(layout.outward, weights)
-        moments = _moments(layout.outward, weights, solver)
+        moments = self._moments(layout.outward, weights, solver)
         keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
         bias = sum(dense(weights[f"{m}.bias"]) for m in layout.outward.rows if layout.outward.bias)
 
@@ -81,7 +83,7 @@ class Streams:
     def solve_normed(self, group: InputGroup, weights: Weights, solver: Solver) -> None:
         """Quantize linears that read the normalised stream."""
         self.batches.leave_room(_solve_bytes(group))
-        if moments := _moments(group, weights, solver):
+        if moments := self._moments(group, weights, solver):
             norm = self._norm(group, weights)
             self.batches.each(lambda b: moments.add(norm(b.x.to(self.device)), norm(b.z.to(self.device))))
         solver.solve(group, weights, moments.finish() if moments else None)
@@ -89,9 +91,21 @@ class Streams:
     def _norm(self, group: InputGroup, weights: Weights) -> Norm:
         return Norm(weights[f"{group.producer}.weight"], self.config.eps, self.backend)
 
-    def _projection(self, group: InputGroup, weights: Weights) -> torch.nn.Module:
-        wide = {f"{module}.weight": dense(weights[f"{module}.weight"]) for module in group.rows}
-        return projection(group, weights | wide, self.backend)
+    def _projection(self, group: InputGroup, weights: Weights) -> Callable[..., Tensor]:
+        matrix = _stacked(group, weights, "weight").to(self.operands)
+        bias = _stacked(group, weights, "bias") if group.bias else None
+
+        def project(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            y = F.linear(x.to(self.operands), matrix).float()
+            y = y if bias is None else y.add_(bias)
+            return y if residual is None else y.add_(residual)
+
+        return project
+
+    def _moments(self, group: InputGroup, weights: Weights, solver: Solver) -> Moments | None:
+        if not solver.needs_inputs(group):
+            return None
+        return Moments(_stacked(group, weights, "weight"), solver.needs_products(group), self.operands)
 
     def _mixing(
         self, layout: BranchLayout, weights: Weights, peaks: Tensor | None = None
@@ -134,8 +148,11 @@ def _solve_bytes(group: InputGroup) -> int:
     return 4 * group.width * (7 * group.width + 12 * sum(group.rows.values()))
 
 
-def _moments(group: InputGroup, weights: Weights, solver: Solver) -> Moments | None:
-    if not solver.needs_inputs(group):
-        return None
-    stacked = torch.cat([dense(weights[f"{module}.weight"]) for module in group.rows])
-    return Moments(stacked, solver.needs_products(group))
+def _stacked(group: InputGroup, weights: Weights, kind: str) -> Tensor:
+    return torch.cat([dense(weights[f"{module}.{kind}"]) for module in group.rows])
+
+
+def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """For the products over the tokens. A bf16 model's own is three times as fast on a CPU that has it."""
+    has_bf16 = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if has_bf16 and model_dtype == torch.bfloat16 else torch.float32
