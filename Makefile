@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+TOGETHER := -n 2 --dist loadfile
 
 .PHONY: demo test quick lint
 
@@ -12,11 +13,11 @@ demo: .venv/installed
 	cd build/demo && "$(BIN)/qtool" generate ./*.so --chat --prompt "What is the capital of France?"
 
 test: lint
-	.venv/bin/pytest
+	.venv/bin/pytest $(TOGETHER)
 
 # Everything that needs no artifact and no real model.
 quick: .venv/installed-dev
-	.venv/bin/pytest -q -m "not slow"
+	.venv/bin/pytest $(TOGETHER) -q -m "not slow"
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check

@@ -233,3 +233,23 @@ def test_who_chooses_the_scales_of_a_mixed_group(qtool, model):
     assert run("linear:int8-sq", unwilling) == (True, [])
     assert run("linear:gptq", unwilling) == (False, [])
     assert "first layer's are used" in run("linear:int8-sq", {"linear:int8-sq": {"alpha": 1}})[1][0]
+
+
+def test_bf16_products_calibrate_as_well_as_float32(qtool, tmp_path, monkeypatch):
+    source, losses = tiny.write(tmp_path / "bf16", "qwen2", torch.bfloat16), {}
+    spec = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 16, "calibration_seq_length": 64}}
+    for name in ("float32", "bfloat16"):
+        monkeypatch.setattr("qtool.quantize.job.operand_dtype", lambda *_, name=name: getattr(torch, name))
+        manifest = qtool("quantize", source, "--quant", spec, "-o", name, "--json").json["manifest"]
+        assert manifest["calibration_dtype"] == name
+        losses[name] = tiny.kl(tiny.logits(source), tiny.logits(tmp_path / "work" / name))
+    assert losses["float32"] != losses["bfloat16"] < 1.2 * losses["float32"]
+
+
+def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
+    z, weight, drift = torch.randn(900, 600) * torch.rand(600), torch.randn(5, 600), torch.randn(5, 600)
+    solved = hessian.factorize(products := z.T @ z, 0.01, True)
+    inverse = solved.H.double().inverse()
+    torch.testing.assert_close(solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(solved.aim(weight, drift), weight + hessian.CORRECTION * drift @ inverse.float(), atol=1e-4, rtol=0)
+    assert hessian.energy(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)

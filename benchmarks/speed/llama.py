@@ -1,5 +1,6 @@
 """llama.cpp: its source, its build, its Q4_0 file and its timings."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -30,12 +31,10 @@ def source(work: Path) -> Path:
     return folder / "vendor" / "llama.cpp"
 
 
-def programs(work: Path, avx2: bool) -> Path:
-    """The folder of llama-bench and llama-quantize. OpenMP, llamafile and repacking are on by default."""
-    held = avx2 and machine.beyond_avx2()
-    folder = work / f"llama-{VERSION}-{'avx2' if held else 'native'}"
-    options = ["-DCMAKE_BUILD_TYPE=Release", *(AVX2 if held else NATIVE)]
-    options += [f"-DLLAMA_{name}=OFF" for name in UNUSED]
+def _build(work: Path, name: str, options: list[str], targets: list[str]) -> Path:
+    """OpenMP, llamafile and repacking are on by default."""
+    folder = work / f"llama-{VERSION}-{name}"
+    options = ["-DCMAKE_BUILD_TYPE=Release", *options, *(f"-DLLAMA_{each}=OFF" for each in UNUSED)]
     stamp, wanted = folder / "built-for.txt", "\n".join([*options, machine.cpu_name()])
     if stamp.exists() and stamp.read_text() != wanted:
         shutil.rmtree(folder)
@@ -43,10 +42,22 @@ def programs(work: Path, avx2: bool) -> Path:
         tree = source(work)
         note(f"Building llama.cpp in {folder}")
         output("cmake", "-S", tree, "-B", folder, *options)
-        targets = ["llama-bench", "llama-quantize"]
         output("cmake", "--build", folder, "--parallel", machine.cores(), "--target", *targets)
         stamp.write_text(wanted)
     return folder / "bin"
+
+
+def programs(work: Path, avx2: bool) -> Path:
+    """The folder of llama-bench and llama-quantize."""
+    built = _build(work, "native", NATIVE, ["llama-bench", "llama-quantize"])
+    if avx2 and machine.beyond_avx2():  # only one of its libraries is compiled for an instruction set
+        held = str(_build(work, "avx2", AVX2, ["ggml-cpu"]))
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(
+            filter(None, [held, os.environ.get("LD_LIBRARY_PATH")])
+        )
+        if f"{held}/libggml-cpu" not in output("ldd", built / "llama-bench"):
+            raise BenchmarkError(f"llama-bench does not load the AVX2 library in {held}.")
+    return built
 
 
 def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int) -> Path:
