@@ -85,5 +85,7 @@ class CompiledRunner(Runner):
             raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        if self.device.index is None:
+            return self._model.run([tokens, input_pos])[0]
         with torch.accelerator.device_index(self.device.index):
             return self._model.run([tokens, input_pos])[0]

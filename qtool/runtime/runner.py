@@ -1,7 +1,9 @@
 """Runner: tokens and positions to logits. One generation loop and one evaluator serve all of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterator, MutableSequence, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -31,11 +33,22 @@ class Runner(ABC):
                 "Shorten the text, or raise --max-seq-length (an artifact's is set when it is exported)."
             )
         check_ids(ids, self.vocab_size)
+        if len(ids) == 1 and self.device.type == "cpu":
+            numbers, call = self._single
+            numbers[0], numbers[1] = ids[0], start
+            yield call
+            return
         for at in range(0, len(ids), size):
             tokens = torch.tensor([ids[at : at + size]], device=self.device)
             yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
 
-    @torch.inference_mode()
+    @cached_property
+    def _single(self) -> tuple[MutableSequence[int], tuple[Tensor, Tensor]]:
+        """One token's tensors, used again: making them is slow once the weights have emptied the caches."""
+        numbers = array("q", [0, 0])
+        both = torch.frombuffer(numbers, dtype=torch.int64)
+        return numbers, (both[None, :1], both[1:])
+
     def advance(self, ids: Sequence[int], start: int) -> Tensor:
         """Run `ids` from position `start`, forgetting all later ones. Returns the next token's logits."""
         for call in self._calls(ids, start, PREFILL_CHUNK):
@@ -61,7 +74,8 @@ class EagerRunner(Runner):
         self.kernels, self.device = sorted(decoder.backend.used), decoder.backend.device
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        return self.decoder(tokens, input_pos)
+        with torch.inference_mode():
+            return self.decoder(tokens, input_pos)
 
     @torch.inference_mode()
     def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:

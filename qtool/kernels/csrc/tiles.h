@@ -11,9 +11,10 @@ namespace {
 // hardware's prefetcher. So one token's tile is kStreams panels, far apart.
 constexpr int kStreams = kLanes == 4 ? 2 : 4;
 
-// Bytes ahead in each stream. AVX-512 gets 3 KB over all four, to cross the page ends at which Intel's
-// prefetcher stops. On AMD's AVX2 cores, so long a reach takes load buffers from the hardware's prefetcher.
-constexpr int kPrefetch = kLanes == 16 ? 768 : 256;
+// Bytes ahead in each stream. They go only into L2, since L1 has few buffers for lines on their way.
+constexpr int kPrefetch = 2048;
+
+INLINE void prefetch(const uint8_t* p) { __builtin_prefetch(p, 0, 2); }
 
 // Vector v of a tile lies in panel v / kSplit, from this lane on.
 INLINE int lane_of(int v) { return v % kSplit * kLanes; }
@@ -27,7 +28,7 @@ INLINE void float_tile(const float* const (&a)[R], const uint8_t* const (&b)[P],
     F32 w[P * kSplit];
     UNROLL for (int v = 0; v < P * kSplit; ++v) {
       const uint8_t* p = b[v / kSplit] + k * kPanel * size_of(T);
-      if (R == 1 && lane_of(v) == 0) __builtin_prefetch(p + kPrefetch);
+      if (R == 1 && lane_of(v) == 0) prefetch(p + kPrefetch);
       w[v] = T == Float::e4m3 ? load_e4m3(p + lane_of(v)) : load_float(T, p, lane_of(v));
       // Whichever operands are fewer stay in registers.
       if constexpr (R < P * kSplit) UNROLL for (int r = 0; r < R; ++r) sums[r][v] += w[v] * splat(a[r][k]);
@@ -95,7 +96,7 @@ INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, const i
     // A turn takes 4 bytes of every activation row. Two turns take 64 bytes of a panel.
     auto codes = [&](int v, int turn) __attribute__((always_inline)) {
       const uint8_t* line = data[v / kSplit] + block * kBytes + turn / 2 * 64;
-      if (R == 1 && lane_of(v) == 0 && turn % 2 == 0) __builtin_prefetch(line + kPrefetch);
+      if (R == 1 && lane_of(v) == 0 && turn % 2 == 0) prefetch(line + kPrefetch);
       if constexpr (Bits == 8) return load_i8_pairs(line + turn % 2 * 32 + lane_of(v) * 2);
       return (I32)(load<U32>(line + lane_of(v) * 4) >> turn % 2 * 4) & 0x0f0f0f0f;
     };
@@ -118,7 +119,7 @@ INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, const i
     auto settle = [&](Float known) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < V; ++v) {
         const uint8_t* ahead = scales[v / kSplit] + group * kPanel * size_of(known) + kPrefetch / 2;
-        if (R == 1 && lane_of(v) == 0) __builtin_prefetch(ahead);
+        if (R == 1 && lane_of(v) == 0) prefetch(ahead);
         const F32 scale = load_float(known, scales[v / kSplit], group * kPanel + lane_of(v));
         UNROLL for (int r = 0; r < R; ++r) {
           const I32 dot = Bits == 4 ? end_u4(dots[r][v], splat(tokens[r].start)) : dots[r][v];
