@@ -62,7 +62,8 @@ def products(turn, everything):
         dtype = DTYPES[(turn + regime) % 2]
         x, residual = empty(tokens, COLUMNS, dtype=dtype), empty(tokens, ROWS, dtype=dtype)
         for place in range(sum(tile.tokens == tokens for tile in triton.TILES)):
-            schemes = some(WEIGHT_ONLY, 2 * regime + place)
+            suiting = [s for s in WEIGHT_ONLY if tokens < 128 or not s or s.bits > 3]
+            schemes = some(suiting, 2 * regime + place)
             for scheme in schemes + BYTES * (
                 tokens > 1 and (everything or (place, regime) == (0, 1 + turn % 3))
             ):
@@ -142,7 +143,7 @@ def compile_as_a_launch_would(launch, capability):
     target = compiler.backends.compiler.GPUTarget("cuda", capability, 32)
     names = {"device": lambda: 0, "stream": lambda device: 0, "target": lambda: target}
     compiler.runtime.driver.set_active(SimpleNamespace(**{f"get_current_{n}": f for n, f in names.items()}))
-    options = {"grid": launch.grid, "num_warps": launch.warps, "num_stages": launch.stages}
+    options = {"grid": launch.grid, **launch.options(nvidia=True)}
     return launch.function().warmup(*launch.arguments, **launch.constants, **options)
 
 
@@ -162,7 +163,7 @@ def check_calling_convention(launch, capability):
 
 
 def main(capability, everything=None):
-    capability = int(capability)
+    capability, everything = int(capability), everything == "all"
     triton.has_fp8 = lambda device: capability >= 89
     with recording() as launches:
         products(CAPABILITIES.index(capability), everything)

@@ -250,6 +250,10 @@ def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
     z, weight, drift = torch.randn(900, 600) * torch.rand(600), torch.randn(5, 600), torch.randn(5, 600)
     solved = hessian.factorize(products := z.T @ z, 0.01, True)
     inverse = solved.H.double().inverse()
-    torch.testing.assert_close(solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close(solved.aim(weight, drift), weight + hessian.CORRECTION * drift @ inverse.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4
+    )
+    torch.testing.assert_close(
+        solved.aim(weight, drift), weight + hessian.CORRECTION * drift @ inverse.float(), atol=1e-4, rtol=0
+    )
     assert hessian.energy(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)

@@ -183,7 +183,8 @@ def product(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None, 
     parts = y.new_empty(splits, *y.shape, dtype=torch.float32) if splits > 1 else None
     outputs = (bias, residual, y) if parts is None else (None, None, parts)
     arguments = *operands, *outputs, tokens
-    Launch(f"matmul.{name}", (programs, splits), arguments, constants, tile.warps, tile.stages)()
+    sizes = tile.warps, tile.stages, 255
+    Launch(f"matmul.{name}", (programs, splits), arguments, constants, *sizes)()
     if parts is not None:
         grid, sums = (tokens, ceil_div(w.rows, 512)), (parts, bias, residual, y, tokens, splits)
         Launch("matmul.add_splits", grid, sums, {"N": w.rows, "BLOCK": 512})()

@@ -39,6 +39,7 @@ class Launch:
     constants: dict[str, Any]
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most for a thread. Left to guess, ptxas spills to fit one more block
 
     @property
     def in_cuda(self) -> bool:
@@ -55,13 +56,17 @@ class Launch:
         with torch.accelerator.device_index(device.index):  # both launch on the current device
             if self.in_cuda:
                 return driver.launch(self.compile(nvcc.capability(device)), self.grid, self.arguments, device)
-            options = {"num_warps": self.warps, "num_stages": self.stages}
+            options = self.options(nvidia=device.type == "cuda" and not torch.version.hip)
             self.function()[self.grid](*self.arguments, **self.constants, **options)
+
+    def options(self, nvidia: bool) -> dict[str, int]:
+        limit = {"maxnreg": self.registers} if nvidia and self.registers else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
     def variant(self) -> tuple[object, ...]:
         """All that the compiled code depends on."""
         types = [(_type(each), _aligned(each)) for each in self.arguments]
-        return self.kernel, *types, *self.constants.items(), self.warps, self.stages
+        return self.kernel, *types, *self.constants.items(), self.warps, self.stages, self.registers
 
     def passed(self) -> list[Argument]:
         """The compiled code's arguments. Triton compiles a None away, and adds two pointers of its own."""
@@ -94,7 +99,7 @@ class Launch:
         return triton.compile(
             triton.compiler.ASTSource(function, types, constants, aligned),
             target=triton.backends.compiler.GPUTarget(*target),
-            options={"num_warps": self.warps, "num_stages": self.stages},
+            options=self.options(nvidia=target[0] == "cuda"),
         )
 
 
