@@ -90,6 +90,17 @@ INLINE F32 splat(float x) { return x - F32{}; }
 INLINE I32 splat(int32_t x) { return x - I32{}; }
 INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 
+// Spelled out where a compiler might fuse it in one tile and not in another, which would change the last bits.
+INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
+#if defined(__AVX2__)
+  return X86(fmadd_ps)(a, b, c);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
 // Folds the lanes pairwise, so that the chain is log2(kLanes) steps long.
 template <class V, class Op>
 INLINE auto fold(V v, Op op) {

@@ -123,7 +123,7 @@ INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, const i
         const F32 scale = load_float(known, scales[v / kSplit], group * kPanel + lane_of(v));
         UNROLL for (int r = 0; r < R; ++r) {
           const I32 dot = Bits == 4 ? end_u4(dots[r][v], splat(tokens[r].start)) : dots[r][v];
-          sums[r][v] += to_float(dot) * (scale * tokens[r].scale);
+          sums[r][v] = multiply_add(to_float(dot), scale * tokens[r].scale, sums[r][v]);
         }
       }
     };
