@@ -1,5 +1,7 @@
 """The CUDA int4 kernel, whole, on the host: through the real packing and launch, against float64."""
 
+from types import SimpleNamespace
+
 import fake_driver
 import gpu
 import pytest
@@ -91,3 +93,10 @@ def test_a_build_is_kept_and_a_failed_one_gives_its_cause(tmp_path, monkeypatch)
     assert nvcc.compile("int4_matmul", 86, 4).image == b"-arch=sm_86"
     with pytest.raises(UnavailableError, match="Unsupported gpu"):
         nvcc.compile("int4_matmul", 89, 4)
+
+
+@pytest.mark.parametrize("shared, resident", [(228 << 10, [4, 4, 3, 2]), (100 << 10, [3, 2, 2, 2])])
+def test_no_more_blocks_are_launched_than_shared_memory_holds(monkeypatch, shared, resident):
+    facts = SimpleNamespace(multi_processor_count=10, shared_memory_per_multiprocessor=shared)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    assert [cuda._most_blocks(torch.device("cuda:0"), tokens) / 10 for tokens in cuda.SHAPES] == resident

@@ -1,6 +1,8 @@
 """CUDA artifacts without a GPU: the traced graph, the plan, and an artifact on a stand-in driver."""
 
+import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import fake_driver
 import gpu
@@ -9,11 +11,12 @@ import tiny
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from qtool.errors import InputError, UnavailableError
-from qtool.export import aoti, cuda, plan
+from qtool.errors import CheckError, InputError, UnavailableError
+from qtool.export import aoti, cuda, plan, verify
 from qtool.formats import artifact
 from qtool.kernels import reference, trust
 from qtool.kernels.gpu import nvcc
+from qtool.models.pretrained import Pretrained
 from qtool.runtime import compiled, loading
 from qtool.runtime.runner import EagerRunner
 
@@ -142,3 +145,43 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
     monkeypatch.setattr(artifact, "read", lambda path: found)
     with pytest.raises(InputError, match="built for an NVIDIA GPU"):
         loading.open_model(found.path, "cpu")
+
+
+def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
+    model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
+    calls = verify.probe_calls(model, 512, on_gpu=True)
+    assert max(len(positions) for _, positions in calls) > max(plan.COUNTS)
+    assert int(verify.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
+    plain = verify.run_plain(model, calls)
+
+    def check(logits):
+        """The uncompiled kernels have the artifact's fault too."""
+        torch.save(logits, tmp_path / "logits.pt")
+        return verify.check(tmp_path, "so", verify.Expected(calls, logits, plain, True), tmp_path)
+
+    monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: SimpleNamespace(returncode=0))
+    assert check(plain.logits)["distance_plain_torch"] == 0
+    with pytest.raises(CheckError, match="plain torch"):
+        check(torch.cat([plain.logits[:-2], plain.logits[-2:].flip(1)]))
+
+
+def test_the_toolkit_is_found_behind_a_link_and_cuda_home_wins(tmp_path, monkeypatch):
+    for home in ("linked", "named"):
+        for name in ("bin/nvcc", "include/cuda_runtime.h"):
+            (file := tmp_path / home / name).parent.mkdir(parents=True)
+            file.touch(0o700)
+    (tmp_path / "nvcc").symlink_to(tmp_path / "linked/bin/nvcc")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_PATH", raising=False)
+    for home, found in (("absent", "linked"), ("named", "named")):
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path / home))
+        assert nvcc.toolkit() == tmp_path / found
+
+
+def test_a_torch_without_the_march_option_still_builds_for_old_cpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config", SimpleNamespace(cpp=SimpleNamespace()))
+    options = aoti._compiler_options(tmp_path)
+    command = [options["cpp.cxx"][1], "-march=native", "-dM", "-E", "-x", "c++", "/dev/null"]
+    macros = subprocess.check_output(command, text=True)
+    assert "cpp.march" not in options and "__cplusplus" in macros
+    assert "__AVX__" not in macros and "__ARM_FEATURE_DOTPROD" not in macros

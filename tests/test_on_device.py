@@ -51,6 +51,7 @@ def quantize(model, spec, device=DEVICE, batch_size=8):
         {"linear:hqq": {}},
         {"linear:int8-sq": FEW},
         {"linear:fp8": {"activations": "static", **FEW}},
+        {"linear:auto": {"bits": 5, **FEW}},
     ],
 )
 def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(model, monkeypatch, spec):

@@ -1,4 +1,4 @@
-"""int4 products beside cuBLAS and PyTorch's own int4 kernel, in bf16 and groups of 128."""
+"""int4 products beside cuBLAS and PyTorch's own int4 kernel, in groups of 128. cuBLAS is fp16, the rest bf16."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -50,7 +50,7 @@ def entrants(w: QuantizedWeight) -> dict[str, Callable[[], Callable[[Tensor], Te
         return lambda x: kernel.matmul(x, packed, None, None)
 
     def vendor():
-        matrix = dense(w).to(w.scales.dtype)
+        matrix = dense(w).half()
         return lambda x: F.linear(x, matrix)
 
     field = {"cuBLAS": vendor, "torch int4": lambda: torch_int4(w), "triton": lambda: ours(triton)}
@@ -70,7 +70,8 @@ def rows(shapes: list[tuple[int, int]], batches: list[int], device: torch.device
             size = 2 * w.codes.numel() if name == "cuBLAS" else w.codes.numel() // 2 + w.scales.nbytes
             try:
                 product = make()
-                for batch, x in inputs.items():
+                for batch, given in inputs.items():
+                    x = given.half() if name == "cuBLAS" else given
                     if (
                         not (error := float((product(x) - expected[batch]).norm() / expected[batch].norm()))
                         < 0.02
