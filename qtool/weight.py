@@ -119,6 +119,14 @@ def from_grid(
     return QuantizedWeight(codes.flatten(1), scales.squeeze(-1).to(dtype), stored, scheme)
 
 
+def rounding_of(scales: Tensor, dtype: torch.dtype) -> float:
+    """The largest relative change that storing them in `dtype` makes. The very smallest count less."""
+    sizes = scales.float().abs()
+    return float(
+        ((sizes.to(dtype).float() - sizes).abs() / sizes.clamp(min=sizes.max() / 1000 + 1e-30)).max()
+    )
+
+
 def to_fp8(values: Tensor) -> Tensor:
     """The nearest E4M3 values, saturating, as floats."""
     return values.clamp(-FP8_MAX, FP8_MAX).to(FP8).float()

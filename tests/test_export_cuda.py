@@ -166,16 +166,17 @@ def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
 
 
 def test_the_toolkit_is_found_behind_a_link_and_cuda_home_wins(tmp_path, monkeypatch):
-    for home in ("linked", "named"):
-        for name in ("bin/nvcc", "include/cuda_runtime.h"):
+    for home, headers in (("linked", "."), ("named", "."), ("conda", "targets/x86_64-linux")):
+        for name in ("bin/nvcc", f"{headers}/include/cuda_runtime.h"):
             (file := tmp_path / home / name).parent.mkdir(parents=True)
             file.touch(0o700)
     (tmp_path / "nvcc").symlink_to(tmp_path / "linked/bin/nvcc")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_PATH", raising=False)
-    for home, found in (("absent", "linked"), ("named", "named")):
-        monkeypatch.setenv("CUDA_HOME", str(tmp_path / home))
-        assert nvcc.toolkit() == tmp_path / found
+    monkeypatch.chdir(tmp_path)
+    for home, found in (("absent", "linked"), ("named", "named"), ("conda", "conda/targets/x86_64-linux")):
+        monkeypatch.setenv("CUDA_HOME", home)
+        assert nvcc.toolkit() == tmp_path / found and nvcc.program().startswith(str(tmp_path))
 
 
 def test_a_torch_without_the_march_option_still_builds_for_old_cpus(tmp_path, monkeypatch):

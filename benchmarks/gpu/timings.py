@@ -1,4 +1,4 @@
-"""int4 products beside cuBLAS and PyTorch's own int4 kernel, in groups of 128. cuBLAS is fp16, the rest bf16."""
+"""int4 products in bf16 and groups of 128, beside cuBLAS in fp16 and PyTorch's own int4 kernel."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -12,15 +12,17 @@ from qtool.cli.request import Request, one_model, refuse_calibration
 from qtool.errors import InputError, suggestion
 from qtool.output import check_output, staged
 
-_BUILT: dict[str, Literal["so", "pt2"]] = {"so": "so", "pt2": "pt2"}
+_BUILT: dict[str, Literal["so", "pt2", "pte"]] = {"so": "so", "pt2": "pt2", "pte": "pte"}
 _SUFFIXES = ("so", "pt2", "pte", "gguf")
-_PLANNED = ("pte", "gguf", "compressed-tensors", "gptq", "awq", "modelopt", "hf")
+_PLANNED = ("gguf", "compressed-tensors", "gptq", "awq", "modelopt", "hf")
 
 
 def _target(
-    output: Path | None, format: str | None, dso: Path | None, package: Path | None
-) -> tuple[Path | None, Literal["so", "pt2"]]:
-    given = [(path, kind) for path, kind in ((output, None), (dso, "so"), (package, "pt2")) if path]
+    output: Path | None, format: str | None, dso: Path | None, package: Path | None, pte: Path | None
+) -> tuple[Path | None, Literal["so", "pt2", "pte"]]:
+    given = [
+        (path, kind) for path, kind in ((output, None), (dso, "so"), (package, "pt2"), (pte, "pte")) if path
+    ]
     if len(given) > 1:
         raise InputError("More than one output was named. Export each in a command of its own.")
     path, kind = given[0] if given else (None, None)
@@ -65,12 +67,13 @@ def export(
     checkpoint_path: o.CheckpointPath = None,
     output_dso_path: Annotated[Path | None, Option(hidden=True)] = None,
     output_aoti_package_path: Annotated[Path | None, Option(hidden=True)] = None,
+    output_pte_path: Annotated[Path | None, Option(hidden=True)] = None,
 ) -> None:
     """Compile a model, quantized if asked, into one .so or .pt2 file: for the CPU, or --device cuda."""
-    path, kind = _target(output, format, output_dso_path, output_aoti_package_path)
+    path, kind = _target(output, format, output_dso_path, output_aoti_package_path, output_pte_path)
     model = one_model(model, checkpoint_path)
     request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
-    runs_on = "cpu" if request.device in (None, "fast") else str(request.device)
+    runs_on = "cpu" if request.device in (None, "fast") or kind == "pte" else str(request.device)
     if not runs_on.startswith(("cpu", "cuda")):
         raise InputError(
             f"An artifact for {runs_on} is not built yet. Pass --device cpu or cuda, or use 'qtool quantize'."
@@ -78,14 +81,22 @@ def export(
     pretrained = request.pretrained
 
     from qtool.export import pipeline
+    from qtool.export.pte.limits import LIMITS
     from qtool.models.placement import choose_device
     from qtool.models.pretrained import Pretrained
     from qtool.quantize.job import origin
+    from qtool.spec.limits import ANY
 
     length = pretrained.context(max_seq_length, "--max-seq-length")
     job, history = None, pretrained.checkpoint.manifest or {}
     if request.quantizes:
-        job = request.job(calibration or (), batch_size=batch_size, seed=seed, strict=strict)
+        job = request.job(
+            calibration or (),
+            batch_size=batch_size,
+            seed=seed,
+            strict=strict,
+            limits=LIMITS if kind == "pte" else ANY,
+        )
     else:
         refuse_calibration(calibration or ())
         _ = pretrained.tokenizer
@@ -94,7 +105,7 @@ def export(
     check_output(
         path, folder=False, force=force, inputs=request.inputs(calibration or ()), size=size * (1 + bool(job))
     )
-    pipeline.check_toolchain(size, target := choose_device(runs_on))
+    pipeline.check_toolchain(size, target := choose_device(runs_on), kind)
     if job:
         announce(job)
     if dry_run:

@@ -92,7 +92,7 @@ def generate(
     checkpoint_path: o.CheckpointPath = None,
     artifact_path: o.ArtifactPath = None,
 ) -> None:
-    """Generate text from a checkpoint, a .so or a .pt2."""
+    """Generate text from a checkpoint or an artifact."""
     if prompt == quant == "-":
         raise InputError("--prompt and --quant cannot both read stdin. Give one of them inline.")
     if system is not None and not chat:

@@ -19,7 +19,7 @@ Model = Annotated[
     ),
 ]
 CheckpointPath = Annotated[str | None, _hidden("--checkpoint-path")]
-ArtifactPath = Annotated[str | None, _hidden("--dso-path", "--aoti-package-path")]
+ArtifactPath = Annotated[str | None, _hidden("--dso-path", "--aoti-package-path", "--pte-path")]
 TokenizerPath = Annotated[
     Path | None, Option(help="A tokenizer file or folder to use in place of the model's.")
 ]

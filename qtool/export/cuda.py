@@ -1,6 +1,7 @@
 """An artifact for an NVIDIA GPU: one op, which replays the plan that is linked in beside it."""
 
 import functools
+import os
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from qtool.export import aoti
 from qtool.export.plan import Plan
 from qtool.formats import artifact
 from qtool.kernels import build, triton
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import driver, nvcc
 
 _library = torch.library.Library("qtool", "FRAGMENT")
 _DECLARATION = (
@@ -63,8 +64,10 @@ def compile_plan(
     flags = [*build.FLAGS, "-O1", build.TORCH_HEADERS, f"-DREPLAY=aoti_torch_{device.type}_replay"]
     flags += ["-DUSE_CUDA"] * (device.type == "cuda")
     build.run_compiler(*flags, "-c", "player.cpp", "-o", "player.o", folder=work)
-    player, shims = (
-        Player(plan.weights.to(device), vocabulary),
-        {replay(): [_DECLARATION.format(device.type)]},
+    # Inductor links with -lcuda, and a driver may come without that name. The player opens it by itself.
+    build.run_compiler(
+        "-shared", "-x", "c++", os.devnull, f"-Wl,-soname,{driver.LIBRARY}", "-o", "libcuda.so", folder=work
     )
+    player = Player(plan.weights.to(device), vocabulary)
+    shims = {replay(): [_DECLARATION.format(device.type)]}
     return aoti.compile_module(player, device, shims, [":player.o", "dl"], format, payload, work)

@@ -1,12 +1,26 @@
-"""Run as a script, in a process that knows only torch: probe.py FORMAT ARTIFACT CALLS RESULTS DEVICE."""
+"""Run as a script, in a process that knows no qtool: probe.py FORMAT ARTIFACT CALLS RESULTS DEVICE."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
 
+def run_pte(path: str, calls: list[Any]) -> list[torch.Tensor]:
+    from executorch.extension.pybindings import _portable_lib as bindings
+
+    torch.ops.load_library(
+        next(Path(bindings.__file__).parents[1].glob("llm/custom_ops/*custom_ops_aot_lib.*"))
+    )
+    bindings._unsafe_reset_threadpool(torch.get_num_threads())
+    model = bindings._load_for_executorch(path)
+    return [model.forward(call)[0] for call in calls]
+
+
 def main(format: str, path: str, calls: str, results: str, device: str = "cpu") -> None:
+    if format == "pte":
+        return torch.save(torch.cat(run_pte(path, torch.load(calls, weights_only=True))), results)
     aoti: Any = torch._C._aoti
     index = torch.device(device).index
     if format == "pt2":

@@ -17,6 +17,7 @@ from qtool.models.decoder import Decoder
 from qtool.models.layers import Matrix
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.sampling import not_finite
+from qtool.spec.scheme import Activations
 
 # Both bound |a - b| / |b|, for logits less their mean. Unrelated logits give about 1.4.
 SAME_KERNELS = 1e-4
@@ -37,6 +38,7 @@ Call = tuple[Tensor, Tensor]
 class Plain:
     logits: Tensor
     limit: float
+    worst: float = 0.0  # how far one call strays under a slight disturbance
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,13 @@ class Expected:
     calls: list[Call]
     same_kernels: Tensor
     plain_torch: Plain
-    on_gpu: bool = False
+    on_gpu: bool = False  # or on XNNPACK: anywhere that the same bits cannot be had uncompiled
 
     @property
     def same_limit(self) -> float:
         """A GPU's artifact pads prompts, so it may add in another order and round to 16 bits otherwise."""
-        return self.plain_torch.limit / 2 if self.on_gpu else SAME_KERNELS
+        loose = min(max(PLAIN_TORCH / 2, 2 * self.plain_torch.worst), LOOSEST)
+        return loose if self.on_gpu else SAME_KERNELS
 
 
 def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[Call]:
@@ -77,13 +80,25 @@ def run(decoder: Decoder, calls: list[Call]) -> Tensor:
     return logits
 
 
-def run_plain(model: Pretrained, calls: list[Call], device: torch.device = CPU) -> Plain:
-    """Plain torch's logits, and how far from them a right artifact may lie."""
+def run_plain(
+    model: Pretrained,
+    calls: list[Call],
+    device: torch.device = CPU,
+    capacity: int | None = None,
+    rounding: Activations | None = None,
+) -> Plain:
+    """Plain torch's logits, and how far from them a right artifact may lie.
+
+    `rounding` is what the artifact does to the input of every quantized linear, whatever its scheme.
+    """
     checkpoint = model.checkpoint
     backend = Backend(device, checkpoint.dtype, fused=False)
-    decoder = Decoder(model, backend, max(int(positions[-1]) + 1 for _, positions in calls))
+    decoder = Decoder(model, backend, capacity or max(int(positions[-1]) + 1 for _, positions in calls))
+    matrices = [module for module in decoder.modules() if isinstance(module, Matrix)]
+    for packed in (matrix.packed for matrix in matrices if rounding):
+        packed.scheme = packed.scheme and packed.scheme.model_copy(update={"activations": rounding})
     logits = run(decoder, calls)
-    if not checkpoint.kv_cache and not any(scheme.activations for scheme in checkpoint.schemes.values()):
+    if not checkpoint.kv_cache and not any(m.packed.scheme and m.packed.scheme.activations for m in matrices):
         return Plain(logits, PLAIN_TORCH)
     # A tiny difference flips a rounding, and each layer enlarges that. So the limit follows how far plain
     # torch strays from itself when its products are disturbed by about as much as the kernels round.
@@ -92,11 +107,10 @@ def run_plain(model: Pretrained, calls: list[Call], device: torch.device = CPU) 
     def disturb(module: object, inputs: object, y: Tensor) -> Tensor:
         return (y * (1 + torch.randn(y.shape, generator=generator).to(device) / 256)).to(y.dtype)
 
-    for module in decoder.modules():
-        if isinstance(module, Matrix):
-            module.register_forward_hook(disturb)
-    spread = float(_distances(run(decoder, calls), logits).median())
-    return Plain(logits, min(max(PLAIN_TORCH, 2 * spread), LOOSEST))
+    for matrix in matrices:
+        matrix.register_forward_hook(disturb)
+    spread = _distances(run(decoder, calls), logits)
+    return Plain(logits, min(max(PLAIN_TORCH, 2 * float(spread.median())), LOOSEST), float(spread.max()))
 
 
 def _distances(logits: Tensor, expected: Tensor) -> Tensor:
@@ -133,11 +147,14 @@ def check(
         )
     if not plain <= limit:
         raise _failed(f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}")
-    return {"distance_same_kernels": same, "distance_plain_torch": plain}
+    return {
+        "distance_worst_call" if format == "pte" else "distance_same_kernels": same,
+        "distance_plain_torch": plain,
+    }
 
 
 def _failed(cause: str) -> CheckError:
     return CheckError(
         f"The artifact failed verification, and was not kept: {cause}. "
-        "Try another compiler (CXX), or run the quantized folder with 'qtool generate'."
+        "Run the quantized folder with 'qtool generate', or for a .so or .pt2, try another compiler (CXX)."
     )

@@ -1,11 +1,13 @@
-"""What a `.so` or `.pt2` carries beside its code: a zip of its manifest and tokenizer files.
+"""What an artifact carries beside its code: a zip of its manifest and tokenizer files.
 
-The zip is the ELF section `.qtool` of the library, so it is read without loading any code. A `.so`
-also has a CRC-32 of all its other bytes in the section `.qtool_crc`; a `.pt2` has its zip's.
+The zip is the ELF section `.qtool` of a library, or the end of a `.pte`, so it is read without loading any
+code. A `.so` also has a CRC-32 of all its other bytes in the section `.qtool_crc`, and a `.pte` one of its
+program in the zip's member of that name. A `.pt2` has its own zip's.
 """
 
 import io
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -20,7 +22,7 @@ from qtool.text import refuse_lfs_pointer
 
 SECTION = ".qtool"
 CHECKSUM = ".qtool_crc"
-Format = Literal["so", "pt2"]
+Format = Literal["so", "pt2", "pte"]
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,20 @@ class Artifact:
 
 
 def bundle(files: Mapping[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
+    _zip(buffer := io.BytesIO(), files)
+    return buffer.getvalue()
+
+
+def _zip(stream: IO[bytes], files: Mapping[str, bytes]) -> None:
+    with zipfile.ZipFile(stream, "w") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
+
+
+def append(path: Path, files: Mapping[str, bytes]) -> None:
+    """Put the zip after a new .pte's program, where ExecuTorch does not look and unzip does."""
+    with path.open("r+b") as stream:
+        _zip(stream, {**files, CHECKSUM: _checksum(stream, end=stream.seek(0, io.SEEK_END))})
 
 
 def read(path: Path) -> Artifact | None:
@@ -54,6 +65,12 @@ def read(path: Path) -> Artifact | None:
             refuse_lfs_pointer(head, path)
             if head.startswith(b"\x7fELF"):
                 return _unbundle(path, "so", stream, 0)
+            if head[4:8] == b"ET12":
+                if not zipfile.is_zipfile(stream):
+                    raise InputError(
+                        f"{path} is cut short, or was not written by qtool. Copy or export it again."
+                    )
+                return _unzip(path, "pte", stream)
             if head.startswith(b"PK\x03\x04"):
                 with zipfile.ZipFile(stream) as archive:
                     for member in archive.infolist():
@@ -65,7 +82,7 @@ def read(path: Path) -> Artifact | None:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (struct.error, zipfile.BadZipFile, zlib.error, IndexError, OverflowError, ValueError):
         raise damaged(path) from None
-    if path.suffix in (".so", ".pt2"):
+    if path.suffix in (".so", ".pt2", ".pte"):
         raise damaged(path)
     return None
 
@@ -77,8 +94,12 @@ def damaged(path: Path) -> InputError:
 def _unbundle(path: Path, format: Format, stream: IO[bytes], start: int) -> Artifact:
     if (found := _section(stream, SECTION, start)) is None:
         raise InputError(f"{path} was not written by qtool. Make one with 'qtool export'.")
-    with zipfile.ZipFile(io.BytesIO(found[1])) as archive:
-        files = {name: archive.read(name) for name in archive.namelist()}
+    return _unzip(path, format, io.BytesIO(found[1]))
+
+
+def _unzip(path: Path, format: Format, stream: IO[bytes]) -> Artifact:
+    with zipfile.ZipFile(stream) as archive:
+        files = {name: archive.read(name) for name in archive.namelist() if name != CHECKSUM}
     if MANIFEST not in files:
         raise damaged(path)
     return Artifact(path, format, manifest.decode(files.pop(MANIFEST), path), files)
@@ -101,12 +122,13 @@ def _section(stream: IO[bytes], wanted: str, start: int = 0) -> tuple[int, bytes
     return None
 
 
-def _checksum(stream: IO[bytes], skipped: int) -> bytes:
-    stream.seek(0)
-    crc = zlib.crc32(stream.read(skipped))
-    stream.seek(skipped + 4)
-    while chunk := stream.read(1 << 20):
-        crc = zlib.crc32(chunk, crc)
+def _checksum(stream: IO[bytes], skipped: int | None = None, end: int = sys.maxsize) -> bytes:
+    """Of all before `end`, less the four bytes at `skipped`."""
+    crc = 0
+    for start, stop in [(0, end)] if skipped is None else [(0, skipped), (skipped + 4, end)]:
+        stream.seek(start)
+        while chunk := stream.read(min(1 << 20, stop - stream.tell())):
+            crc = zlib.crc32(chunk, crc)
     return struct.pack("<I", crc)
 
 
@@ -126,6 +148,10 @@ def check_whole(artifact: Artifact) -> None:
         if artifact.format == "pt2":
             with zipfile.ZipFile(stream) as archive:
                 whole = archive.testzip() is None
+        elif artifact.format == "pte":
+            with zipfile.ZipFile(stream) as archive:
+                kept = archive.read(CHECKSUM) if CHECKSUM in archive.namelist() else None
+                whole = kept == _checksum(stream, end=archive.infolist()[0].header_offset)
         else:
             found = _section(stream, CHECKSUM)
             whole = found is not None and found[1] == _checksum(stream, found[0])

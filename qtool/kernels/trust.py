@@ -21,6 +21,7 @@ from qtool.weight import Weight, dense, fit_grid, from_grid, nearest
 
 LIMIT = 0.03  # of a token's relative distance. bf16 and the CPU's int8 activations stay under a third of it
 _DEPTH = 1280  # enough for every pipeline to use its stages twice
+_ROWS = 328  # more than the widest tile
 _CPU = torch.device("cpu")
 
 Pairs = Iterator[tuple[Tensor, Tensor]]  # a kernel's results, beside the right ones
@@ -90,14 +91,15 @@ def check_kernel(
     kernel: Kernel, scheme: Scheme | None, stored: torch.dtype, dtype: torch.dtype, device: torch.device
 ) -> str | None:
     """What is wrong with its products of such weights, if anything. Each of its regimes is tried."""
+    on_gpu = device.type != "cpu"  # an interpreter would take minutes over the larger cases
 
     def pairs() -> Pairs:
-        noise, rows, group = _noise(), 72, scheme.group(_DEPTH) if scheme else _DEPTH
+        noise, rows, group = _noise(), _ROWS if on_gpu else 72, scheme.group(_DEPTH) if scheme else _DEPTH
         columns = group * max(_DEPTH // group, 1 + bool(scheme and scheme.groupsize))
         weight = _weight(noise(rows, columns) * noise(rows, 1).exp() / columns**0.5, scheme, stored)
         packed, plain, ids = kernel.pack(weight.to(device)), reference.pack(weight), torch.tensor([[70, 3]])
         yield kernel.rows(ids.to(device), packed, dtype), dense(weight[ids[0]])
-        for tokens in kernel.REGIMES:
+        for tokens in (*kernel.REGIMES, *[2 * kernel.REGIMES[-1] + 4] * on_gpu):
             tokens -= tokens > 1
             x, bias, residual = (
                 noise(shape).to(dtype) for shape in ((tokens, columns), rows, (tokens, rows))

@@ -28,14 +28,19 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
 class Decoder(nn.Module):
     """Reads, packs and drops one input group at a time, so it never holds the model twice."""
 
-    def __init__(self, model: Pretrained, backend: Backend, capacity: int, one_op: bool = False) -> None:
-        """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules."""
+    def __init__(
+        self, model: Pretrained, backend: Backend, capacity: int, one_op: bool = False, embedding: Any = None
+    ) -> None:
+        """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules.
+
+        `embedding` is a module with `rows`, for a backend whose kernels only multiply.
+        """
         super().__init__()
         config, weights = model.config, model.checkpoint
         self.config, self.backend, self.capacity = config, backend, capacity
-        tied = model.tied
+        tied = not embedding and model.tied
         self.head = Matrix(model.matrix(HEAD), None, backend)
-        self.embedding = self.head if tied else Matrix(model.matrix(EMBEDDING), None, backend)
+        self.embedding = self.head if tied else embedding or Matrix(model.matrix(EMBEDDING), None, backend)
         self.rope = rope_table(config.rope, config.head_dim, capacity).to(backend.device)
         layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
 

@@ -13,7 +13,8 @@ from qtool.formats.checkpoint import Checkpoint
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
-from qtool.models.layout import block_layout, tensor_shapes
+from qtool.models.layout import block_layout, matrix_shapes, tensor_shapes
+from qtool.spec import Scheme
 from qtool.weight import Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,14 @@ class Pretrained:
             return True
         log.warning("config.json ties the head to the embedding, but the stored ones differ. Both are used.")
         return False
+
+    @property
+    def schemes(self) -> dict[str, Scheme]:
+        """Of each quantized module, a tied head too."""
+        names = {module: self.stored_name(f"{module}.weight") for module in matrix_shapes(self.config)}
+        return {
+            m: self.checkpoint.schemes[name] for m, name in names.items() if name in self.checkpoint.schemes
+        }
 
     def stored_name(self, name: str) -> str:
         """Either half of a tied pair stands for the other."""

@@ -21,6 +21,7 @@ from qtool.quantize.sensitivity import Losses, Unit
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.fields import Fields
 from qtool.spec.keys import AUTO, BITS
+from qtool.spec.limits import ANY, Limits
 from qtool.spec.options import Calibration
 from qtool.spec.quantspec import Override
 from qtool.spec.rule import Rule
@@ -42,14 +43,14 @@ class _Budget:
     fixed: int  # of all else in the checkpoint
 
 
-def check(model: Pretrained, spec: QuantSpec) -> None:
+def check(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> None:
     """Refuse a budget that no choice of schemes meets. Reads no weight."""
-    _budget(model, spec, model.config.tied)
+    _budget(model, spec, model.config.tied, limits)
 
 
-def budget_bytes(model: Pretrained, spec: QuantSpec) -> int:
+def budget_bytes(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> int:
     """The most that the checkpoint's folder will hold. Reads no weight."""
-    budget = _budget(model, spec, model.config.tied)
+    budget = _budget(model, spec, model.config.tied, limits)
     return budget.free + budget.fixed
 
 
@@ -60,10 +61,11 @@ def resolve(
     device: torch.device,
     progress: Progress = silent,
     seed: int = 0,
+    limits: Limits = ANY,
 ) -> QuantSpec:
     """The spec with ordinary keys in the place of linear:auto."""
     assert spec.auto
-    budget = _budget(model, spec, model.tied)
+    budget = _budget(model, spec, model.tied, limits)
     candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
     gptq = spec.auto.method == "gptq"
     losses = sensitivity.measure(model, candidates, sequences, gptq, torch.device(device), progress, seed)
@@ -90,17 +92,18 @@ def _stored_bytes(shape: Sequence[int], scheme: Scheme | None, itemsize: int) ->
     return codes + rows * groups * itemsize + zeros
 
 
-def _budget(model: Pretrained, spec: QuantSpec, tied: bool) -> _Budget:
+def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY) -> _Budget:
     assert spec.auto
     config, itemsize = model.config, model.checkpoint.dtype.itemsize
     shapes = matrix_shapes(config)
-    recipes = make_plan(spec, shapes).recipes
+    recipes = make_plan(spec, shapes, limits).recipes
     governed = {module for module, owner in module_owners(spec, shapes).items() if owner == AUTO}
     groups = [g for index in range(config.layers) for b in block_layout(config, index) for g in b.groups]
     costs = {
         unit: {
             scheme: sum(_stored_bytes(shapes[module], scheme, itemsize) for module in unit)
             for scheme in _candidates(group.width, spec.auto.symmetric)
+            if not limits.obstacle(unit[0], scheme)
         }
         for group in groups
         if (unit := tuple(module for module in group.rows if module in governed))

@@ -28,6 +28,7 @@ from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.streams import Streams, operand_dtype
 from qtool.spec import QuantSpec
 from qtool.spec.keys import AUTO
+from qtool.spec.limits import ANY, Limits
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Options:
     seed: int = 0
     strict: bool = False
     token: str | None = field(default=None, repr=False)  # the Hub's, for data sets
+    limits: Limits = ANY  # of the format that the result is for
 
 
 class Job:
@@ -61,9 +63,9 @@ class Job:
         self.model, self.source, self.options = model, source, options
         self.device = torch.device(options.device)
         self.operands = operand_dtype(model.checkpoint.dtype, self.device)
-        self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config))
+        self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config), options.limits)
         if self.plan.automatic:
-            auto.check(model, spec)
+            auto.check(model, spec, options.limits)
         self.calibration = self._choose_tokens(progress) if self.plan.calibrated else None
         if options.calibration and not self.plan.calibrated:
             raise InputError(
@@ -104,7 +106,7 @@ class Job:
     def size(self) -> int:
         """About how many bytes the weights will take."""
         if self.plan.automatic:
-            return auto.budget_bytes(self.model, self.spec)
+            return auto.budget_bytes(self.model, self.spec, self.options.limits)
         total, itemsize = 0.0, self.model.checkpoint.dtype.itemsize
         for name, shape in tensor_shapes(self.model.config):
             module = name.removesuffix(".weight")
@@ -130,15 +132,17 @@ class Job:
 
     def _resolve(self, progress: Progress) -> None:
         if self.plan.automatic and self.calibration:
-            sequences = self.calibration.sequences
-            chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, self.options.seed)
-            self.plan = replace(make_plan(chosen, matrix_shapes(self.model.config)), label=self.plan.label)
+            sequences, seed, limits = self.calibration.sequences, self.options.seed, self.options.limits
+            chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, seed, limits)
+            plan = make_plan(chosen, matrix_shapes(self.model.config), limits)
+            self.plan = replace(plan, label=self.plan.label)
             text = json.dumps(chosen.data(brief=True))
             log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, text)
 
     @torch.inference_mode()
     def _write(self, folder: Path, progress: Progress) -> dict[str, Any]:
-        solver = Solver(self.plan.recipes, self.model.checkpoint.dtype, self.options.strict)
+        scales = getattr(torch, name) if (name := self.options.limits.scales) else None
+        solver = Solver(self.plan.recipes, self.model.checkpoint.dtype, self.options.strict, scales)
         tied = self._shares_head() and self.model.tied
         writer = ShardWriter(folder, self.model.config.layers + 2)
         progress("Quantizing", 0, writer.count)

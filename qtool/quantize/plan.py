@@ -1,19 +1,24 @@
 """A spec resolved against a model's shapes: a recipe for each module, before any weight is read."""
 
+import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.keys import AUTO, KEYS, Method
+from qtool.spec.limits import ANY, Limits
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
 from qtool.spec.rule import Rule, parse_rule
+
+log = logging.getLogger(__name__)
 
 _PARTS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
@@ -57,14 +62,15 @@ class Plan:
         return self.kv_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
-def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
+def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
+    spec = _with_own_head(spec, shapes, limits)
     owners = module_owners(spec, shapes)
 
     def resolve(rule: Rule | None, owner: str | int) -> Rule | None:
         widths = {name: shapes[name][1] for name in shapes if owners[name] == owner}
         where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
-        return rule and rule.with_groupsize(_groupsize(rule, widths, where))
+        return rule and _fitted(rule, widths, where, limits)
 
     rules = {key: resolve(rule, key) for key, rule in spec.rules.items()}
     overrides = tuple(replace(item, use=resolve(item.use, i)) for i, item in enumerate(spec.overrides))
@@ -86,6 +92,10 @@ def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
             f"overrides[{owners[EMBEDDING]}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
             "token ids. Narrow its glob, and quantize the embedding with the 'embedding' key."
         )
+    if spec.auto and limits.uniform:
+        raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
+    chosen = {name: recipe.scheme for name, recipe in recipes.items() if owners[name] != AUTO}
+    limits.check(chosen, spec.kv_cache is not None)
     label = "auto" if spec.auto else _label(recipes, shapes) if recipes else ""
     return Plan(
         recipes=recipes,
@@ -97,6 +107,36 @@ def make_plan(spec: QuantSpec, shapes: Shapes) -> Plan:
         kv_cache=spec.kv_cache is not None,
         automatic=spec.auto is not None,
     )
+
+
+def _fitted(rule: Rule, widths: Mapping[str, int], where: str, limits: Limits) -> Rule:
+    """The rule with its defaults, or else with the nearest values for them that the format can hold."""
+    usual = rule.with_groupsize(_groupsize(rule, widths, where))
+    sizes = [usual.options.groupsize]
+    if rule.options.groupsize is None and KEYS[rule.key].number == "int":
+        sizes += [size for size in _DEFAULT_GROUPS if math.gcd(*widths.values()) % size == 0] + [PER_CHANNEL]
+    flips = [False] if "symmetric" in rule.options.model_fields_set else [False, True]
+    for flip, size in product(flips, sizes):
+        changes = {"groupsize": size, "symmetric": rule.options.symmetric != flip}
+        tried = replace(rule, options=rule.options.model_copy(update=changes))
+        if not any(limits.obstacle(name, tried.scheme) for name in widths):
+            return tried
+    return usual
+
+
+def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: Limits) -> QuantSpec:
+    """A head that only follows the embedding keeps just its bits, where the format needs that."""
+    rule = spec.rules.get("embedding")
+    if rule is None or module_owners(spec, shapes).get(HEAD) != "embedding":
+        return spec
+    followed = _fitted(rule, {EMBEDDING: shapes[EMBEDDING][1]}, "'embedding'", limits)
+    if not (lacking := limits.obstacle(HEAD, followed.scheme)):
+        return spec
+    head = _fitted(
+        parse_rule("head", {"bitwidth": rule.bits}, "'head'"), {HEAD: shapes[HEAD][1]}, "'head'", limits
+    )
+    log.info("%s cannot multiply by %s, so the head is %s.", limits.name, lacking, head.scheme)
+    return spec.model_copy(update={"rules": spec.rules | {"head": head}})
 
 
 def auto_rule(auto: Auto, scheme: Scheme) -> Rule:

@@ -51,8 +51,15 @@ def fp8_scale(peak: Tensor) -> Tensor:
 
 
 class Solver:
-    def __init__(self, recipes: Mapping[str, Recipe], dtype: torch.dtype, strict: bool) -> None:
-        self.recipes, self.dtype, self.strict = recipes, dtype, strict
+    def __init__(
+        self,
+        recipes: Mapping[str, Recipe],
+        dtype: torch.dtype,
+        strict: bool,
+        scales: torch.dtype | None = None,
+    ) -> None:
+        """Floats are stored in `dtype`, and so are scales, unless `scales` names another."""
+        self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales or dtype
         self.records: dict[str, dict[str, Any]] = {}
 
     def _of(self, modules: Iterable[str]) -> list[Recipe]:
@@ -80,7 +87,7 @@ class Solver:
             if recipe is None:
                 weights |= {f"{module}.weight": floats[module].to(self.dtype) for module in modules}
                 continue
-            rows = Rows(_stack(floats, modules), self.dtype, recipe)
+            rows = Rows(_stack(floats, modules), self.scales, recipe)
             result, record = self._run(rows, modules, drifts, hessians)
             if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
                 result = replace(result, input_scale=fp8_scale(inputs.peak))
@@ -116,7 +123,7 @@ class Solver:
         if recipe is None or (choose := METHODS[recipe.method].scales) is None:
             return None
         modules = [module for module in floats if self.recipes.get(module) == recipe]
-        rows = Rows(_stack(floats, modules).float(), self.dtype, recipe)
+        rows = Rows(_stack(floats, modules).float(), self.scales, recipe)
         try:
             scales = choose(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
@@ -144,7 +151,7 @@ class Solver:
         if self.strict:
             raise CheckError(f"{cause} Calibrate on other text, or drop --strict to round instead.")
         log.warning("%s Rounding instead.", cause)
-        return rtn.solve(rows.W, recipe.scheme, self.dtype), record | {"method": "rtn", "fallback": cause}
+        return rtn.solve(rows.W, recipe.scheme, self.scales), record | {"method": "rtn", "fallback": cause}
 
     def raised_damping(self) -> list[str]:
         return [

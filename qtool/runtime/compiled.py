@@ -21,7 +21,7 @@ def this_platform() -> dict[str, str]:
     return {"system": sys.platform, "machine": platform.machine(), "torch": str(torch.__version__)}
 
 
-def _release(version: str) -> tuple[int, ...]:
+def release(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in version.split(".")[:2])
 
 
@@ -33,12 +33,12 @@ def check_platform(artifact: Artifact) -> None:
             f"{artifact.path} was built for {built['system']} on {built['machine']}, and this is "
             f"{here['system']} on {here['machine']}. Export it again on a machine like this one."
         )
-    if _release(built["torch"]) > _release(here["torch"]):
+    if release(built["torch"]) > release(here["torch"]):
         raise UnavailableError(
             f"{artifact.path} was built with torch {built['torch']}, and this is {here['torch']}. "
             "Upgrade torch, or export it again here."
         )
-    if _release(built["torch"]) < _release(here["torch"]):
+    if release(built["torch"]) < release(here["torch"]):
         log.warning("%s was built and verified with an older torch, %s.", artifact.path, built["torch"])
 
 

@@ -16,7 +16,13 @@ from qtool.spec import Scheme
 
 State = Literal["ok", "unavailable", "skipped", "failed"]
 
-_PACKAGES = {"torch": "everything", "triton": "GPUs", "pyarrow": "Parquet files", "lm-eval": "eval --tasks"}
+_PACKAGES = {
+    "torch": "everything",
+    "triton": "GPUs",
+    "pyarrow": "Parquet files",
+    "lm-eval": "eval --tasks",
+    "executorch": ".pte files",
+}
 _SCHEMES = (
     Scheme(bits=4, groupsize=128),
     Scheme(bits=8, groupsize=None, activations="int8"),
@@ -55,7 +61,8 @@ def tools() -> list[Tool]:
     return [
         *(Tool(name, purpose, _version(name)) for name, purpose in _PACKAGES.items()),
         Tool("C++ compiler", "the CPU kernels, and export", compiler),
-        Tool("nvcc", "the CUDA kernel, and CUDA export", nvcc.program()),
+        Tool("nvcc", "the CUDA kernel", nvcc.program()),
+        Tool("CUDA headers", "CUDA export", str(home) if (home := nvcc.toolkit()) else None),
     ]
 
 

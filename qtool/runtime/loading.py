@@ -15,6 +15,7 @@ from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.compiled import CompiledRunner
 from qtool.runtime.graph import GraphRunner
+from qtool.runtime.pte import PteRunner
 from qtool.runtime.runner import EagerRunner, Runner
 from qtool.spec import parse_device
 
@@ -53,6 +54,8 @@ class ArtifactModel:
         return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
 
     def load(self, length: int) -> Runner:
+        if self.artifact.format == "pte":
+            return PteRunner(self.artifact, length)
         return CompiledRunner(self.artifact, length, self._device)
 
 
@@ -62,7 +65,7 @@ Model = CheckpointModel | ArtifactModel
 def open_model(
     path: Path, device: str | None = None, dtype: str | None = None, tokenizer: Path | None = None
 ) -> Model:
-    """A checkpoint, a .so or a .pt2. No weight is read and no code loaded until `load`."""
+    """A checkpoint, or an artifact. No weight is read and no code loaded until `load`."""
     if (found := artifact.read(path)) is None:
         return CheckpointModel(path, device, dtype, tokenizer)
     device = None if device is None or parse_device(device) == "fast" else parse_device(device)

@@ -34,18 +34,22 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def _named_homes() -> list[Path]:
+    return [Path(home).absolute() for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+
+
 def program() -> str | None:
-    homes = filter(None, [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")])
-    names = [*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    return next(filter(None, map(shutil.which, names)), None)
+    names = [*(f"{home}/bin/nvcc" for home in _named_homes()), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    return next((str(Path(found).absolute()) for found in map(shutil.which, names) if found), None)
 
 
 def toolkit() -> Path | None:
     """The folder with CUDA's headers. nvcc on the path may be a link or a script that lies elsewhere."""
     beside = [Path(found).resolve().parents[1]] if (found := program()) else []
-    homes = [*beside, Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"), reverse=True)]
-    homes[:0] = [Path(home)] if (home := os.environ.get("CUDA_HOME")) else []
-    return next((home for home in homes if (home / "include" / "cuda_runtime.h").is_file()), None)
+    usual = [Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"), reverse=True)]
+    homes = [*_named_homes(), *beside, *usual]
+    folders = (folder for home in homes for folder in (home, *home.glob("targets/*-linux")))  # as in conda
+    return next((folder for folder in folders if (folder / "include" / "cuda_runtime.h").is_file()), None)
 
 
 def _run(flags: tuple[str, ...]) -> bytes:

@@ -1,0 +1,168 @@
+"""One class for each kind of artifact. Making one loads the model; `build` compiles it, and lets it go."""
+
+import gc
+import logging
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.errors import UnavailableError
+from qtool.export import aoti, cuda, verify
+from qtool.export.plan import make_plan
+from qtool.export.pte.limits import LIMITS
+from qtool.formats import artifact
+from qtool.kernels import build, native, reference
+from qtool.kernels.gpu import nvcc
+from qtool.models.config import EMBEDDING
+from qtool.models.decoder import Decoder, backend_for
+from qtool.models.pretrained import Pretrained
+from qtool.output import check_space
+from qtool.runtime import pte
+from qtool.runtime.compiled import this_platform
+from qtool.weight import QuantizedWeight, rounding_of
+
+log = logging.getLogger(__name__)
+
+
+class Builder(ABC):
+    facts: dict[str, Any]  # for the manifest
+    expected: verify.Expected | None = None
+
+    def __init__(
+        self, model: Pretrained, format: artifact.Format, capacity: int, device: torch.device, verified: bool
+    ) -> None:
+        self.model, self.format, self.capacity, self.device = model, format, capacity, device
+        self.load(verified)
+
+    @staticmethod
+    @abstractmethod
+    def check(size: int, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def load(self, verified: bool) -> None: ...
+
+    @abstractmethod
+    def build(self, files: Mapping[str, bytes], work: Path) -> Path:
+        """In the empty folder `work`. The artifact is to carry `files`."""
+
+
+class Cpu(Builder):
+    @staticmethod
+    def check(size: int, device: torch.device) -> None:
+        _check_compiler(size)
+        if cause := native.missing():
+            raise UnavailableError(cause)
+        native.path()
+
+    def load(self, verified: bool) -> None:
+        self.decoder = self._decoder(verified)
+        self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform()}
+
+    def _decoder(self, verified: bool) -> Decoder:
+        calls = verify.probe_calls(self.model, self.capacity, on_gpu := isinstance(self, Cuda))
+        plain = verify.run_plain(self.model, calls, self.device, self.capacity) if verified else None
+        backend = backend_for(self.model, self.device, self_contained=True)
+        decoder = Decoder(self.model, backend, self.capacity, one_op=True)
+        if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
+            raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
+        if plain:
+            self.expected = verify.Expected(calls, verify.run(decoder, calls), plain, on_gpu)
+        return decoder
+
+    def _compile(self, payload: bytes, work: Path) -> Path:
+        return aoti.compile_decoder(vars(self).pop("decoder"), self.format, payload, work)
+
+    def build(self, files: Mapping[str, bytes], work: Path) -> Path:
+        built = self._compile(artifact.bundle(files), work)
+        _release(self.device)
+        if self.format == "so":
+            artifact.seal(built)
+        return built
+
+
+class Cuda(Cpu):
+    @staticmethod
+    def check(size: int, device: torch.device) -> None:
+        _check_compiler(size)
+        cuda.check_toolchain(device)
+
+    def load(self, verified: bool) -> None:
+        decoder, capability = self._decoder(verified), nvcc.capability(self.device)
+        self.plan = make_plan(decoder, lambda launch: launch.compile(capability))
+        self.facts = {
+            "cuda_arch": f"sm_{capability}",
+            "kernels": self.plan.kernels,
+            "fallbacks": decoder.backend.fallbacks,
+            "platform": this_platform(),
+        }
+
+    def _compile(self, payload: bytes, work: Path) -> Path:
+        _release(self.device)  # the GPU holds one copy of the weights at a time
+        vocabulary = self.model.config.vocab_size
+        return cuda.compile_plan(vars(self).pop("plan"), vocabulary, self.device, self.format, payload, work)
+
+
+class Pte(Builder):
+    @staticmethod
+    def check(size: int, device: torch.device) -> None:
+        pte.runtime()
+        check_space(Path(tempfile.gettempdir()), 2 * size)
+
+    def load(self, verified: bool) -> None:
+        checkpoint = self.model.checkpoint
+        LIMITS.check(self.model.schemes, checkpoint.kv_cache, "Export the float model with")
+        linears = {module: s for module, s in self.model.schemes.items() if module != EMBEDDING}
+        weights = (self.model.matrix(module) for module, scheme in linears.items() if scheme.groupsize)
+        moved = max(
+            (rounding_of(w.scales, torch.bfloat16) for w in weights if isinstance(w, QuantizedWeight)),
+            default=0.0,
+        )
+        if moved:
+            log.warning(
+                "XNNPACK holds scales as bfloat16, which moves them by up to %.2g%%. No code changes. "
+                "To solve on its own grid, export the float model with --quant.",
+                100 * moved,
+            )
+        if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
+            log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
+        self.facts = {"executorch": pte.version(), "delegated_linears": len(linears), "scales_moved": moved}
+        if verified:
+            calls = verify.probe_calls(self.model, self.capacity, on_gpu=True)
+            plain = verify.run_plain(self.model, calls, self.device, self.capacity, rounding="int8-asym")
+            self.expected = verify.Expected(calls, plain.logits, plain, on_gpu=True)
+
+    def build(self, files: Mapping[str, bytes], work: Path) -> Path:
+        with pte.quiet():
+            from qtool.export.pte import program
+
+            program.write(self.model, self.capacity, path := work / "model.pte")
+        gc.collect()
+        artifact.append(path, files)
+        return path
+
+
+def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
+    return Pte if format == "pte" else Cpu if device.type == "cpu" else Cuda
+
+
+def _check_compiler(size: int) -> None:
+    if sys.platform != "linux":
+        raise UnavailableError("A .so or .pt2 is built only on Linux. Use 'qtool quantize' here.")
+    build.compiler()
+    temporary = tempfile.gettempdir()
+    if any(character in temporary for character in " \t'\":"):
+        raise UnavailableError(
+            f"torch cannot compile in '{temporary}'. Set TMPDIR to a path of plain characters."
+        )
+    check_space(Path(temporary), 2 * size)
+
+
+def _release(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
