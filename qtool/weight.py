@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ class QuantizedWeight:
     zeros: Tensor | None  # uint8 [N, G]; None when symmetric, where every zero is 2^(bits - 1)
     scheme: Scheme
     input_scale: Tensor | None = None  # float32 [1], when the scheme is static
+    order: Tensor | None = None  # int32 [K], when it is ordered: the input that each column of codes reads
 
     @property
     def shape(self) -> torch.Size:
@@ -34,16 +36,19 @@ class QuantizedWeight:
         groups = self.codes.reshape(*self.scales.shape, -1)
         groups = (groups.view(FP8) if self.scheme.type == "fp" else groups).float()
         zeros = middle(self.scheme) if self.zeros is None else self.zeros.unsqueeze(-1)
-        return groups.sub_(zeros).mul_(self.scales.unsqueeze(-1)).reshape(self.shape)
+        return self.by_input(groups.sub_(zeros).mul_(self.scales.unsqueeze(-1)).reshape(self.shape))
+
+    def by_input(self, columns: Tensor) -> Tensor:
+        """From the order of the codes' columns to that of the inputs."""
+        return columns if self.order is None else columns[..., self.order.argsort()]
 
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
         zeros = None if self.zeros is None else self.zeros[rows]
         return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
 
     def to(self, device: torch.device) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else self.zeros.to(device)
-        input_scale = None if self.input_scale is None else self.input_scale.to(device)
-        return QuantizedWeight(self.codes.to(device), self.scales.to(device), zeros, self.scheme, input_scale)
+        held: dict[str, Any] = {name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(self, **held)
 
 
 Weight = Tensor | QuantizedWeight
@@ -59,7 +64,7 @@ def dense(weight: Weight) -> Tensor:
 
 
 def stack(parts: Sequence[Weight]) -> Weight:
-    """The rows of several weights of one scheme and input scale, as one weight."""
+    """The rows of several weights of one scheme, input scale and order, as one weight."""
     if len(parts) == 1:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
@@ -72,6 +77,7 @@ def stack(parts: Sequence[Weight]) -> Weight:
         torch.cat(zeros) if zeros else None,
         quantized[0].scheme,
         quantized[0].input_scale,
+        quantized[0].order,
     )
 
 

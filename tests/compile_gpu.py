@@ -93,6 +93,9 @@ def between(turn, everything):
     dtype = DTYPES[turn % 2]
     x = empty(2, 4096, dtype=dtype)
     ops.join([ops.swiglu(ops.rms_norm(x, x[0], 1e-5))])
+    if everything or turn == 2:
+        ops.add(x, ops.rescale(ops.reorder(x, empty(4096, dtype=torch.int32)), 2.0, 30.0))
+        ops.geglu(x)
     for dim, fp8 in [(128, False), (128, True), (64, False), (256, False)][:: 1 if everything else 4] + [
         (128, True)
     ] * (turn == 1):
@@ -103,7 +106,9 @@ def between(turn, everything):
                 torch.arange(tokens),
                 empty(2048, dim, dtype=torch.float32),
             )
-            ops.attention(*given, cache, norm, norm, 32, 8, 512 * fp8, 1e-5, torch.ones(2) if fp8 else None)
+            ops.attention(
+                *given, cache, norm, norm, 32, 8, 512 * fp8, 1e-5, torch.ones(2) if fp8 else None, 50.0 * fp8
+            )
 
 
 def facts(launch, capability):

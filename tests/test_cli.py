@@ -37,7 +37,7 @@ def test_help_does_not_import_torch():
         (["generate", "MODEL", "--prompt", "a", "--device", "cuda:63"], 3, "--device cpu"),
         (["generate", "./*.so", "--prompt", "a"], 2, "does not exist"),
         (["generate", "--dso-path", "absent.so", "--prompt", "a"], 2, "absent.so does not exist"),
-        (["export", "MODEL", "-o", "a.pte"], 2, "not built yet"),
+        (["export", "MODEL", "-o", "a.gguf", "--max-seq-length", "9"], 2, "has none"),
         (["export", "MODEL", "-o", "a.so", "--format", "pt2"], 2, "different formats"),
         (["export", "MODEL", "-o", "a"], 2, "does not tell a format"),
         (["export", "MODEL", "--device", "xpu"], 2, "not built yet"),

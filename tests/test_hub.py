@@ -112,7 +112,7 @@ def test_one_copy_of_the_weights(server, sharded):
     [
         ({"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS}, "only an adapter.*Merge"),
         ({"q4.gguf": WEIGHTS}, r"only GGUF weights \(q4.gguf\).*original model"),
-        (SMALL | {"pytorch_model.bin": WEIGHTS}, r"only pickled weights \(pytorch_model.bin\)"),
+        (SMALL | {"consolidated.00.pth": WEIGHTS}, "only weights such as consolidated.00.pth"),
         (SMALL | {"consolidated.safetensors": WEIGHTS}, "only others such as consolidated.safetensors"),
         (SMALL, "holds no weights"),
         ({"model.safetensors": WEIGHTS}, "has no config.json"),

@@ -33,6 +33,26 @@ MODELS = {
         "qwen2",
         {"rope_scaling": YARN | {"beta_fast": 4, "mscale": 2.0, "mscale_all_dim": 1.0}},
     ),
+    **{name: (name, tiny.FAMILIES[name]) for name in ("gemma2", "gemma3_text", "phi3", "granite", "smollm3")},
+    "gemma3 by layer type": (
+        "gemma3_text",
+        {
+            "sliding_window": 9,
+            "layer_types": ["full_attention", "sliding_attention"],
+            "final_logit_softcapping": 2.0,
+            "query_pre_attn_scalar": 16,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            },
+        },
+    ),
+    "phi3 short": (
+        "phi3",
+        tiny.FAMILIES["phi3"] | {"max_position_embeddings": 1024, "original_max_position_embeddings": 256},
+    ),
+    "phi4": ("phi3", {"head_dim": 24}),
+    "smollm3 by interval": ("smollm3", {"no_rope_layer_interval": 2}),
 }
 
 
@@ -85,7 +105,12 @@ def test_tensors_are_cast_as_they_are_read(model):
     ("changes", "words"),
     [
         ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
+        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}}, "short_factor .* 8 positive"),
+        ({"is_causal": False}, "is_causal"),
+        ({"model_type": "gemma2", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"rope_scaling": {"type": "linear"}}, "factor in config.json is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act"),
@@ -94,7 +119,7 @@ def test_tensors_are_cast_as_they_are_read(model):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"intermediate_size": 128}, r"gate_proj.* is \[160, 96\], not \[128, 96\]"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized by awq"),
+        ({"quantization_config": {"quant_method": "eetq"}}, "quantized by eetq"),
     ],
 )
 def test_a_config_that_would_give_a_wrong_model_is_refused(model, changes, words):

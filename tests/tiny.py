@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
 from qtool.models.families import read_config
-from qtool.models.layout import tensor_shapes
+from qtool.models.layout import stacked_rows, tensor_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration import CORPUS
 from qtool.runtime.runner import EagerRunner
@@ -22,6 +22,32 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 IDS = torch.randint(3, TOKENS, (64,), generator=torch.Generator().manual_seed(1)).tolist()
+_FACTORS = {"short_factor": [1, 1.1, 1.2, 1.5, 2, 2], "long_factor": [1, 2, 3, 5, 8, 9]}
+_GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+FAMILIES = {  # each with all that sets it apart
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": 9},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": _GEMMA
+    | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "phi3": {
+        "head_dim": 24,
+        "partial_rotary_factor": 0.5,
+        "sliding_window": 9,
+        "original_max_position_embeddings": 16,
+        "rope_scaling": {"type": "longrope", **_FACTORS},
+    },
+    "granite": {
+        "embedding_multiplier": 0.1,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 0.5,
+        "rms_norm_eps": 1e-3,
+    },
+    "smollm3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 9},
+}
 
 
 @functools.cache
@@ -81,9 +107,14 @@ def write(folder, family="llama", dtype=torch.float32, **changes):
         "tie_word_embeddings": False,
         "eos_token_id": END,
         "bos_token_id": None,
+        "pad_token_id": None,
     } | changes
     generator = torch.Generator().manual_seed(0)
-    tensors = {n: _tensor(n, shape, generator).to(dtype) for n, shape in tensor_shapes(read_config(config))}
+    read = read_config(config)
+    tensors = {name: _tensor(name, shape, generator) for name, shape in tensor_shapes(read)}
+    tensors = {n: (t - read.norm_offset * n.endswith("norm.weight")).to(dtype) for n, t in tensors.items()}
+    for module, parts in stacked_rows(read).items():
+        tensors[f"{module}.weight"] = torch.cat([tensors.pop(f"{part}.weight") for part in parts])
     if config["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
     folder.mkdir(parents=True)
@@ -94,6 +125,10 @@ def write(folder, family="llama", dtype=torch.float32, **changes):
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>"}))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
+
+
+def family(folder, name, dtype=torch.float32, **changes):
+    return write(folder, name, dtype, **FAMILIES[name] | changes)
 
 
 def edit(folder, change):
@@ -124,6 +159,8 @@ def transformers_model(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    if model.config.model_type == "gemma2":  # its default attention leaves the cap out
+        model.set_attn_implementation("eager")
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return model
 

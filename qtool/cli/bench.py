@@ -25,6 +25,8 @@ def bench(
     token: o.Token = None,
     checkpoint_path: o.CheckpointPath = None,
     artifact_path: o.ArtifactPath = None,
+    params_path: o.ParamsPath = None,
+    adapter: o.Adapter = None,
 ) -> None:
     """Measure prefill and decode speed, and peak memory."""
     import torch
@@ -32,7 +34,16 @@ def bench(
     from qtool.runtime.timing import measure, peak_memory
 
     request = Request(
-        one_model(model, checkpoint_path, artifact_path), revision, token, None, quant, dtype, device, threads
+        one_model(model, checkpoint_path, artifact_path),
+        revision,
+        token,
+        None,
+        quant,
+        dtype,
+        device,
+        threads,
+        params_path,
+        adapter,
     )
     opened = request.open()
     if (length := prompt_tokens + new_tokens) > opened.max_seq_length:

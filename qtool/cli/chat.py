@@ -57,12 +57,16 @@ def chat(
     tokenizer_path: o.TokenizerPath = None,
     checkpoint_path: o.CheckpointPath = None,
     artifact_path: o.ArtifactPath = None,
+    params_path: o.ParamsPath = None,
+    adapter: o.Adapter = None,
 ) -> None:
     """Talk with a model, one line of stdin for each turn."""
     if quant == "-":
         raise InputError("chat reads its turns from stdin. Give --quant inline or as a file.")
     model = one_model(model, checkpoint_path, artifact_path)
-    request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
+    request = Request(
+        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+    )
     settings = sampling(temperature, top_k, top_p, seed)
 
     from qtool.runtime.generation import Generator, check_prompt

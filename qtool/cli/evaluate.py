@@ -50,6 +50,8 @@ def eval_(
     tokenizer_path: o.TokenizerPath = None,
     checkpoint_path: o.CheckpointPath = None,
     artifact_path: o.ArtifactPath = None,
+    params_path: o.ParamsPath = None,
+    adapter: o.Adapter = None,
 ) -> None:
     """Measure perplexity, KL divergence from a reference, and lm-eval's tasks."""
     names = [name for each in tasks or () for name in each.replace(",", " ").split()]
@@ -67,7 +69,9 @@ def eval_(
     from qtool.runtime.tasks import Tasks
 
     model = one_model(model, checkpoint_path, artifact_path)
-    request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
+    request = Request(
+        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+    )
     documents = list(read_documents(text)) if text else []
     suite = Tasks(names, include_path, num_fewshot) if names else None
     opened = request.open()

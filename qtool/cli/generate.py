@@ -91,6 +91,8 @@ def generate(
     tokenizer_path: o.TokenizerPath = None,
     checkpoint_path: o.CheckpointPath = None,
     artifact_path: o.ArtifactPath = None,
+    params_path: o.ParamsPath = None,
+    adapter: o.Adapter = None,
 ) -> None:
     """Generate text from a checkpoint or an artifact."""
     if prompt == quant == "-":
@@ -98,7 +100,9 @@ def generate(
     if system is not None and not chat:
         raise InputError("--system needs the chat template. Add --chat.")
     model = one_model(model, checkpoint_path, artifact_path)
-    request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
+    request = Request(
+        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+    )
     settings = sampling(temperature, top_k, top_p, seed, num_samples)
     if prompt == "-":
         prompt = decode_text(sys.stdin.buffer.read(), "stdin").removesuffix("\n")

@@ -9,19 +9,24 @@ from qtool.cli.request import Request
 from qtool.output import human_size, size_on_disk
 
 
-def inspect(model: o.Model = None, revision: o.Revision = None, token: o.Token = None) -> None:
+def inspect(
+    model: o.Model = None,
+    revision: o.Revision = None,
+    token: o.Token = None,
+    params_path: o.ParamsPath = None,
+) -> None:
     """Show what a checkpoint or an artifact is, without loading its weights or code."""
     from qtool.formats.checkpoint import dtype_name
     from qtool.runtime.loading import ArtifactModel
 
-    request = Request(model, revision, token)
+    request = Request(model, revision, token, params=params_path)
     opened = request.open()
     manifest = opened.manifest or {}
     if isinstance(opened, ArtifactModel):
         kind, dtype = str(opened.artifact.format), manifest.get("dtype")
     else:
         checkpoint = opened.pretrained.checkpoint
-        kind = "compressed-tensors" if checkpoint.quantized else "hf"
+        kind = checkpoint.format
         dtype = dtype_name(checkpoint.dtype)
     size = size_on_disk(request.source.path)
     fields = {

@@ -23,6 +23,12 @@ ArtifactPath = Annotated[str | None, _hidden("--dso-path", "--aoti-package-path"
 TokenizerPath = Annotated[
     Path | None, Option(help="A tokenizer file or folder to use in place of the model's.")
 ]
+ParamsPath = Annotated[
+    Path | None, Option(help="A params.json or config.json, where the checkpoint has none.")
+]
+Adapter = Annotated[
+    Path | None, Option(metavar="DIR", help="A LoRA adapter to merge, from PEFT or torchtune.")
+]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Token = Annotated[str | None, Option("--hf-token", help="For gated and private models. Default: $HF_TOKEN.")]
 

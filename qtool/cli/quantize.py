@@ -73,10 +73,14 @@ def quantize(
     token: o.Token = None,
     tokenizer_path: o.TokenizerPath = None,
     checkpoint_path: o.CheckpointPath = None,
+    params_path: o.ParamsPath = None,
+    adapter: o.Adapter = None,
 ) -> None:
     """Quantize a model into a compressed-tensors folder."""
     model = one_model(model, checkpoint_path)
-    request = Request(model, revision, token, tokenizer_path, quant, dtype, device, threads)
+    request = Request(
+        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+    )
     job = request.job(calibration or (), batch_size=batch_size, seed=seed, strict=strict)
     path = output or Path(request.default_name(job.plan.label))
     check_output(path, folder=True, force=force, inputs=request.inputs(calibration or ()), size=job.size())
@@ -86,5 +90,7 @@ def quantize(
     with staged(path, folder=True, force=force) as draft:
         manifest = job.write(draft, console.progress)
     if EMBEDDING in job.plan.recipes:
-        console.note("Its embedding is quantized, so transformers may not load it. qtool does.")
+        console.note(
+            "Its embedding is quantized, so transformers may not load it. 'qtool export --format' mends that."
+        )
     show_written(path, manifest)

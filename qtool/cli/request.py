@@ -39,6 +39,8 @@ class Request:
     dtype: str | None = None
     device: str | None = None
     threads: int | None = None
+    params: Path | None = None
+    adapter: Path | None = None
 
     def __post_init__(self) -> None:
         """Words are checked first, so that a typing mistake never waits for a download."""
@@ -71,7 +73,11 @@ class Request:
                 f"{self.source.path} is compiled already. Name the checkpoint that it was made from."
             )
         return Pretrained(
-            self.source.path, choose_dtype(self.dtype, choose_device(self.device)), self.tokenizer
+            self.source.path,
+            choose_dtype(self.dtype, choose_device(self.device)),
+            self.tokenizer,
+            self.params,
+            self.adapter,
         )
 
     def job(self, calibration: Sequence[Path] = (), **options: Any) -> "Job":
@@ -88,12 +94,12 @@ class Request:
         files = [self.source.path, *self.pretrained.checkpoint.folder.iterdir(), *calibration]
         if self.quant and os.path.isfile(os.path.expanduser(self.quant)):  # noqa: PTH111, PTH113  (any text)
             files.append(user_path(self.quant))
-        if self.tokenizer:
-            files += self.tokenizer.iterdir() if self.tokenizer.is_dir() else [self.tokenizer]
+        for named in filter(None, (self.tokenizer, self.params, self.adapter)):
+            files += named.iterdir() if named.is_dir() else [named]
         return files
 
     def default_name(self, label: str | None) -> str:
-        name = self.source.name.rpartition("/")[2].removesuffix(".safetensors")
+        name = re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.source.name.rpartition("/")[2])
         name = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
         return name if not label or name.endswith(f"-{label}") else f"{name}-{label}"
 
@@ -101,7 +107,9 @@ class Request:
         """The model before any --quant, to check the rest of the input against."""
         from qtool.runtime.loading import open_model
 
-        return open_model(self.source.path, self.device, self.dtype, self.tokenizer)
+        return open_model(
+            self.source.path, self.device, self.dtype, self.tokenizer, self.params, self.adapter
+        )
 
     @contextmanager
     def quantized(self, model: "Model", calibration: Sequence[Path] = ()) -> Iterator["Model"]:

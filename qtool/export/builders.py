@@ -114,14 +114,15 @@ class Pte(Builder):
         check_space(Path(tempfile.gettempdir()), 2 * size)
 
     def load(self, verified: bool) -> None:
-        checkpoint = self.model.checkpoint
-        LIMITS.check(self.model.schemes, checkpoint.kv_cache, "Export the float model with")
+        self.model.check_within(LIMITS)
         linears = {module: s for module, s in self.model.schemes.items() if module != EMBEDDING}
-        weights = (self.model.matrix(module) for module, scheme in linears.items() if scheme.groupsize)
-        moved = max(
-            (rounding_of(w.scales, torch.bfloat16) for w in weights if isinstance(w, QuantizedWeight)),
-            default=0.0,
-        )
+        moved = 0.0
+        for module, scheme in linears.items():
+            weight = self.model.matrix(module)
+            assert isinstance(weight, QuantizedWeight)
+            if weight.scales.min() < 0:
+                raise LIMITS.refusal(f"negative scales, which {module} has", "Export the float model with")
+            moved = max(moved, rounding_of(weight.scales, torch.bfloat16) if scheme.groupsize else 0)
         if moved:
             log.warning(
                 "XNNPACK holds scales as bfloat16, which moves them by up to %.2g%%. No code changes. "

@@ -58,7 +58,7 @@ def record(decoder: Decoder, tokens: int) -> Program:
         hidden = decoder.hidden(ids[None], positions)
         if tokens > 1:
             hidden = ops.copy_rows(hidden, hidden.new_empty(1, hidden.shape[1]), index=last)
-        narrow = decoder.head(decoder.norm(hidden))
+        narrow = decoder.narrow_logits(hidden)
         logits = ops.copy_rows(narrow, narrow.new_empty(narrow.shape, dtype=torch.float32))
     return Program(tokens, control, logits, launches)
 

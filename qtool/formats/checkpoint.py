@@ -1,8 +1,9 @@
 """Checkpoint: a lazy map from Hugging Face's names to weights, cast one tensor at a time."""
 
+import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import compressed_tensors, manifest
-from qtool.formats.shards import find_tensors
+from qtool.formats import codecs, gguf, manifest, weights
+from qtool.formats.adapter import Adapter
+from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
+from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
-from qtool.text import read_bytes, read_json
-from qtool.weight import Weight
-
-_FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+from qtool.text import read_bytes
+from qtool.weight import Weight, row_chunks
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -32,37 +33,80 @@ def is_finite(tensor: Tensor) -> bool:
 class Checkpoint(Mapping[str, Weight]):
     """Opening one reads its config and headers, and no weight. `dtype` defaults to its own."""
 
-    def __init__(self, path: Path, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        dtype: torch.dtype | None = None,
+        params: Path | None = None,
+        adapter: Path | None = None,
+    ) -> None:
         self.folder = path if path.is_dir() else path.parent
-        self.config = _read_config(self.folder)
+        self.format, self.kv_cache = "hf", False  # the second: whether it holds the scales of an FP8 cache
+        self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
+        self._quantized: dict[str, Quantized] = {}
         self.manifest: dict[str, Any] | None = None
-        if (file := self.folder / MANIFEST).is_file():
-            self.manifest = manifest.decode(read_bytes(file), file)
-        self._stored = find_tensors(path)
-        self.shapes = {name: stored.shape for name, stored in self._stored.items()}
-        self.schemes: dict[str, Scheme] = {}
-        self.kv_cache = False  # whether it holds the scales of an FP8 cache
-        if settings := self.config.get("quantization_config"):
-            self._find_quantized(compressed_tensors.read_description(settings, self.folder / "config.json"))
+        if gguf.is_gguf(path):
+            self.format, (self.config, self.carried, self._stored, self._quantized) = "gguf", gguf.read(path)
+            self.manifest = manifest.decode(self.carried[MANIFEST], path)
+        else:
+            if (file := self.folder / MANIFEST).is_file():
+                self.manifest = manifest.decode(read_bytes(file), file)
+            self.config, self._stored = weights.read(path, params, adapter is not None)
+            self._find_quantized()
+        self.adapter = Adapter(adapter) if adapter else None
+        if self.adapter and self._quantized:
+            raise InputError(
+                "An adapter cannot be merged into quantized weights. Name the float model, with --quant."
+            )
+        if self.adapter:
+            self._stored = self.adapter.merged(self._stored, self.config)
         self.dtype = dtype or self._own_dtype()
+        self._index()
 
-    def _find_quantized(self, description: compressed_tensors.Description) -> None:
-        self.kv_cache = description.kv_cache
-        for stored in self._stored.values():
-            name = stored.name.removesuffix("_packed")
-            if not name.endswith(".weight") or len(stored.shape) != 2:
-                continue
-            if scheme := description.scheme(name.removesuffix(".weight")):
-                self.shapes[name] = compressed_tensors.shape_of(name, scheme, self._stored)
-                self.schemes[name] = scheme
-                self.shapes.pop(compressed_tensors.input_scale_name(name), None)
-                for suffix in compressed_tensors.SUFFIXES:
-                    self.shapes.pop(name + suffix, None)
-            elif stored.dtype not in _FLOATS:
-                raise InputError(
-                    f"{name} in {stored.file} is quantized, but config.json gives it no scheme. "
-                    "Check that config.json belongs to these weights."
-                )
+    def _find_quantized(self) -> None:
+        def packed() -> Iterator[Stored]:
+            return (
+                t
+                for t in self._stored.values()
+                if t.name.endswith(("weight", "_packed")) and t.dtype not in FLOATS
+            )
+
+        if not (found := codecs.identify(self.config, self.folder, any(packed()))):
+            return
+        codec, settings, source = found
+        tensors = dict(self._stored)
+        self.format, (self._quantized, self.kv_cache) = codec.NAME, codec.find(settings, tensors, source)
+        used = {id(tensor) for weight in self._quantized.values() for tensor in weight.tensors}
+        self._stored = {name: tensor for name, tensor in tensors.items() if id(tensor) not in used}
+        if stray := next(packed(), None):
+            raise InputError(
+                f"{stray.name.removesuffix('_packed')} in {stray.file} is quantized, but config.json gives "
+                "it no scheme. Check that config.json belongs to these weights."
+            )
+
+    def _index(self) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {name: each.shape for name, each in self._stored.items()}
+        self.shapes |= {name: each.shape for name, each in self._quantized.items()}
+        self.shapes |= {
+            name: (1,) for name, shape in self.shapes.items() if name.endswith(KV_SCALES) and not shape
+        }
+        self.schemes: dict[str, Scheme] = {name: each.scheme for name, each in self._quantized.items()}
+
+    def unstacked(self, stacks: Mapping[str, Mapping[str, Sequence[int]]]) -> "Checkpoint":
+        """A view in which each of these modules is replaced by its parts, which are the rows given."""
+        view = copy.copy(self)
+        view._stored, view._quantized = dict(self._stored), dict(self._quantized)
+        tables: tuple[dict[str, Any], ...] = view._stored, view._quantized
+        for table in tables:
+            for module, parts in stacks.items():
+                whole = table.get(name := f"{module}.weight")
+                if whole and whole.shape[:1] == (sum(map(len, parts.values())),):
+                    table |= {
+                        f"{part}.weight": whole.picked(torch.tensor(rows)) for part, rows in parts.items()
+                    }
+                    del table[name]
+        view._index()
+        return view
 
     @property
     def quantized(self) -> bool:
@@ -70,15 +114,21 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _own_dtype(self) -> torch.dtype:
         elements: Counter[torch.dtype] = Counter()
-        for stored in self._stored.values():
-            if stored.dtype in _FLOATS:
-                elements[_FLOATS[stored.dtype]] += math.prod(stored.shape)
+        grids = [
+            weight.tensors[0] for weight in self._quantized.values() if self.format == "compressed-tensors"
+        ]
+        for stored in (*self._stored.values(), *grids):
+            if stored.dtype in FLOATS:
+                elements[FLOATS[stored.dtype]] += math.prod(stored.shape)
         return max(elements, key=elements.__getitem__, default=torch.float32)
 
     def size(self) -> int:
         """About how many bytes its weights take at the target dtype."""
-        sizes = dict.fromkeys(_FLOATS, self.dtype.itemsize) | {"I8": 1, "F8_E4M3": 1}
-        return sum(math.prod(stored.shape) * sizes.get(stored.dtype, 4) for stored in self._stored.values())
+        itemsize = self.dtype.itemsize
+        return sum(
+            self.schemes[name].bytes(shape, itemsize) if name in self.schemes else math.prod(shape) * itemsize
+            for name, shape in self.shapes.items()
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)
@@ -90,54 +140,50 @@ class Checkpoint(Mapping[str, Weight]):
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Weight:
-        if name.endswith(compressed_tensors.KV_SCALES):
-            return self._divisor(name, self._stored[name].read(torch.float32))
-        if name not in self.schemes:
+        if name.endswith(KV_SCALES):
+            return _divisor(name, self._stored[name].file, self._stored[name].read(torch.float32).reshape(1))
+        if name not in self._quantized:
             return self.tensor(name)
-        weight = compressed_tensors.decode(name, self.schemes[name], self._stored)
-        if weight.scales.dtype not in _FLOATS.values() or not is_finite(weight.scales):
-            raise self._damaged(f"{name}_scale")
+        weight, file = self._quantized[name].read(), self._quantized[name].tensors[0].file
+        if weight.scales.dtype not in FLOATS.values() or not is_finite(weight.scales):
+            raise _damaged(f"{name}_scale", file)
         if weight.scheme.type == "fp" and int((weight.codes & 0x7F).max()) == 0x7F:  # E4M3's NaN
-            raise self._damaged(name)
+            raise _damaged(name, file)
         if weight.input_scale is not None:
-            self._divisor(compressed_tensors.input_scale_name(name), weight.input_scale)
+            _divisor(input_scale_name(name), file, weight.input_scale)
         return weight
 
-    def _divisor(self, name: str, scale: Tensor) -> Tensor:
-        if not 0 < float(scale) < math.inf:
-            raise InputError(
-                f"{name} in {self._stored[name].file} is {float(scale)}, and a scale must be positive "
-                "and finite. Quantize the original model again."
-            )
-        return scale
-
-    def tensor(self, name: str) -> Tensor:
-        """A float tensor, at the target dtype."""
+    def tensor(self, name: str, rows: slice = ALL) -> Tensor:
+        """A float tensor, or some of its rows, at the target dtype."""
         stored = self._stored[name]
-        if stored.dtype not in _FLOATS:
+        if stored.dtype not in FLOATS:
             raise InputError(f"{name} in {stored.file} is {stored.dtype}, not a float. Use the float model.")
-        tensor = stored.read(self.dtype)
+        if rows == ALL and len(stored.shape) == 2 and math.prod(stored.shape) > 1 << 25:  # never held twice
+            tensor = torch.empty(stored.shape, dtype=self.dtype)
+            for chunk in row_chunks(stored.shape, 1 << 24):
+                tensor[chunk] = self.tensor(name, chunk)
+            return tensor
+        tensor = stored.read(self.dtype, rows)
         if is_finite(tensor):
             return tensor
-        if is_finite(stored.read(torch.float32)):
+        if is_finite(stored.read(torch.float32, rows)):
             raise InputError(
                 f"{name} has values too large for {dtype_name(self.dtype)}. Use --dtype bfloat16."
             )
-        raise self._damaged(name)
-
-    def _damaged(self, name: str) -> InputError:
-        return InputError(
-            f"{name} in {self._stored[name].file} holds NaN or infinite values. "
-            "The checkpoint is damaged: download it again, or use an earlier save."
-        )
+        raise _damaged(name, stored.file)
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
-    if (folder / "adapter_config.json").is_file():
+def _divisor(name: str, file: Path, scale: Tensor) -> Tensor:
+    if scale.numel() != 1 or not 0 < float(scale) < math.inf:
         raise InputError(
-            f"{folder} holds a LoRA adapter, not a whole model. "
-            "Merge it into its base model (peft's merge_and_unload), and save that in a new folder."
+            f"{name} in {file} is {float(scale.flatten()[0])}, and a scale must be positive "
+            "and finite, and one number. Quantize the original model again."
         )
-    if not (folder / "config.json").exists():
-        raise InputError(f"{folder} has no config.json. Name a Hugging Face checkpoint's folder.")
-    return read_json(folder / "config.json")
+    return scale
+
+
+def _damaged(name: str, file: Path) -> InputError:
+    return InputError(
+        f"{name} in {file} holds NaN or infinite values. "
+        "The checkpoint is damaged: download it again, or use an earlier save."
+    )

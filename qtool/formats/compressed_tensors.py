@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.shards import Stored
+from qtool.formats.groups import Grouping
+from qtool.formats.stored import Quantized, Stored
+from qtool.spec.limits import Limits, in_order
 from qtool.spec.scheme import Activations, Scheme
 from qtool.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
 
+NAME = "compressed-tensors"
+LIMITS = Limits(NAME, lambda module, scheme, shape: in_order(scheme), tables=("lm_head",))
 PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
-SUFFIXES = ("_packed", "_scale", "_shape", "_zero_point")  # after a weight's name
 KV_SCALES = (".k_scale", ".v_scale")  # after an attention module's name
 BITS = (2, 3, 4, 8)
 
@@ -57,57 +60,121 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     return tensors
 
 
+def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
+    description, found = read_description(settings, source), {}
+    for key, tensor in stored.items():
+        name = key.removesuffix("_packed")
+        if (
+            name.endswith(".weight")
+            and len(tensor.shape) == 2
+            and (scheme := description.scheme(name.removesuffix(".weight")))
+        ):
+            found[name] = _find(name, scheme, stored)
+    return found, description.kv_cache
+
+
+def _find(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Quantized:
+    shape = shape_of(name, scheme, stored)
+    parts = tuple(stored[each] for each in _names(name) if each in stored)
+    return Quantized(shape, _regrouped(name, scheme, stored)[0], parts, lambda: decode(name, scheme, stored))
+
+
+def _names(name: str) -> list[str]:
+    own = [name + suffix for suffix in ("_scale", "", "_packed", "_shape", "_zero_point", "_g_idx")]
+    return [*own, input_scale_name(name), input_scale_name(name).replace("_scale", "_zero_point")]
+
+
 def shape_of(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> tuple[int, int]:
     """A quantized weight's shape, which its tensors and its scheme must all agree with."""
-    names = (name, input_scale_name(name), *(name + suffix for suffix in SUFFIXES))
-    found = {each: stored[each] for each in names if each in stored}
+    found = {each: stored[each] for each in _names(name) if each in stored}
     size: Sequence[int] = found[name].shape if name in found else ()
     if (record := found.get(f"{name}_shape")) and record.shape == (2,):
         size = record.read().long().tolist()
+    for each in [
+        each for each in found if each.endswith("_zero_point") and (scheme.symmetric or ".input_" in each)
+    ]:
+        if not found[each].read().view(-1).view(torch.uint8).any():  # some versions store them needlessly
+            del found[each]
     if len(size) == 2 and min(size) > 0 and size[1] % scheme.group(size[1]) == 0:
-        expected = _tensors(name, scheme, *size)
+        expected = _forms(name, scheme, size[0], size[1], packed=name not in found)
         if found.keys() == expected.keys() and all(
-            found[each].shape == shape and dtype in (None, found[each].dtype)
-            for each, (dtype, shape) in expected.items()
+            {(found[each].dtype, found[each].shape), (None, found[each].shape)} & forms
+            for each, forms in expected.items()
         ):
             return size[0], size[1]
     raise InputError(
-        f"The tensors of {name} do not fit together as {scheme}, which config.json says that they are. "
-        "Quantize the original model again."
+        f"The tensors of {name} do not fit together as {scheme}{' (with g_idx)' * scheme.ordered}, "
+        "which config.json says that they are. Quantize the original model again."
     )
 
 
-def _tensors(
-    name: str, scheme: Scheme, rows: int, width: int
-) -> dict[str, tuple[str | None, tuple[int, ...]]]:
-    """The dtype, where it is fixed, and the shape of each tensor that `encode` writes."""
+def _forms(
+    name: str, scheme: Scheme, rows: int, width: int, packed: bool
+) -> dict[str, set[tuple[str | None, tuple[int, ...]]]]:
+    """For each tensor, the dtypes (where they are fixed) and shapes that it may have."""
     groups = width // scheme.group(width)
-    tensors: dict[str, tuple[str | None, tuple[int, ...]]] = {f"{name}_scale": (None, (rows, groups))}
-    if format_of(scheme) == PACKED:
-        tensors[f"{name}_packed"] = "I32", (rows, -(-width * scheme.bits // 32))
-        tensors[f"{name}_shape"] = None, (2,)
+    single: set[tuple[str | None, tuple[int, ...]]] = {(None, ()), (None, (1,))}
+    forms = {f"{name}_scale": {(None, (rows, groups)), *(single if groups == 1 else ())}}
+    if packed and scheme.type == "int":
+        forms[f"{name}_packed"] = {("I32", (rows, words)) for words in _words(width, scheme.bits)}
+        forms[f"{name}_shape"] = {(None, (2,))}
     else:
-        tensors[name] = "F8_E4M3" if scheme.type == "fp" else "I8", (rows, width)
+        forms[name] = {("F8_E4M3" if scheme.type == "fp" else "I8", (rows, width))}
     if not scheme.symmetric:
-        tensors[f"{name}_zero_point"] = "I32", (-(-rows * scheme.bits // 32), groups)
+        forms[f"{name}_zero_point"] = {
+            ("I8", (rows, groups)),
+            *(("I32", (n, groups)) for n in _words(rows, scheme.bits)),
+        }
+    if scheme.ordered:
+        forms[f"{name}_g_idx"] = {(None, (width,))}
     if scheme.static:
-        tensors[input_scale_name(name)] = None, (1,)
-    return tensors
+        forms[input_scale_name(name)] = single
+    return forms
+
+
+def _words(count: int, bits: int) -> tuple[int, int]:
+    """Densely packed, and as before version 0.18, when no code crossed a word's end."""
+    return -(-count * bits // 32), -(-count // (32 // bits))
+
+
+def _unpacked(data: Tensor, bits: int, count: int, padded: bool) -> Tensor:
+    if data.dtype == torch.int8:
+        return data.view(torch.uint8) + (1 << bits - 1)
+    if not padded:
+        return unpack_bits(data, bits, count)
+    return unpack_bits(data.reshape(-1, 1), bits, 32 // bits).reshape(len(data), -1)[:, :count]
+
+
+def _regrouped(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> tuple[Scheme, Grouping | None]:
+    if not scheme.ordered:
+        return scheme, None
+    grouping = Grouping.of(stored[f"{name}_g_idx"].read(), stored[f"{name}_scale"].shape[-1], name)
+    return scheme.model_copy(
+        update={"groupsize": grouping.size, "ordered": grouping.order is not None}
+    ), grouping
 
 
 def decode(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> QuantizedWeight:
     rows, width = shape_of(name, scheme, stored)
-    if format_of(scheme) == PACKED:
-        codes = unpack_bits(stored[f"{name}_packed"].read(), scheme.bits, width)
-    else:
-        codes = stored[name].read().view(torch.uint8)
-        if format_of(scheme) == INTEGER:
-            codes ^= 128
-    zeros = None
+    data = stored[name if name in stored else f"{name}_packed"].read()
+    padded = data.shape[1] != _words(width, scheme.bits)[0]
+    codes = data.view(torch.uint8) if scheme.type == "fp" else _unpacked(data, scheme.bits, width, padded)
+    scales, zeros = stored[f"{name}_scale"].read(), None
+    scales = scales if scales.dim() == 2 else scales.reshape(1, 1).repeat(rows, 1)
     if not scheme.symmetric:
-        zeros = unpack_bits(stored[f"{name}_zero_point"].read().T, scheme.bits, rows).T.contiguous()
-    input_scale = stored[input_scale_name(name)].read(torch.float32) if scheme.static else None
-    return QuantizedWeight(codes, stored[f"{name}_scale"].read(), zeros, scheme, input_scale)
+        zeros = _unpacked(stored[f"{name}_zero_point"].read().T, scheme.bits, rows, padded).T.contiguous()
+    input_scale = stored[input_scale_name(name)].read(torch.float32).reshape(1) if scheme.static else None
+    scheme, grouping = _regrouped(name, scheme, stored)
+    weight = (
+        grouping.weight(codes, scales, zeros, scheme)
+        if grouping
+        else QuantizedWeight(codes, scales, zeros, scheme)
+    )
+    return replace(weight, input_scale=input_scale)
+
+
+def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {}
 
 
 def describe(
@@ -188,12 +255,10 @@ def _description(settings: Any) -> Description:
     match settings:
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)}:
             pass
-        case {"quant_method": str(method)}:
-            raise _UnreadableError(f"a checkpoint quantized by {method}")
         case _:
             raise _UnreadableError("an unknown quantization")
     for key in ("transform_config", "sparsity_config"):
-        if settings.get(key):
+        if settings.get(key) and (key == "transform_config" or "dense" not in str(settings[key])):
             raise _UnreadableError(f"a checkpoint with a {key}")
     cache = settings.get("kv_cache_scheme")
     if cache and _activations(cache) != "fp8-static":
@@ -201,7 +266,13 @@ def _description(settings: Any) -> Description:
     targets: dict[str, Scheme] = {}
     for group in groups.values():
         scheme = _scheme(group)
-        if (name := group.get("format") or settings.get("format")) != format_of(scheme):
+        if (name := group.get("format") or settings.get("format")) not in (
+            PACKED,
+            INTEGER,
+            FLOAT,
+            "naive-quantized",
+            "mixed-precision",
+        ):
             raise _UnreadableError(f"{scheme} in the {name} layout")
         targets |= dict.fromkeys(_targets(group.get("targets")), scheme)
     return Description(targets, _targets(settings.get("ignore") or []), bool(cache))
@@ -234,18 +305,19 @@ def _scheme(group: Any) -> Scheme:
     if inputs and not activations:
         raise _UnreadableError("activations other than int8 or FP8 per token, or FP8 with one stored scale")
     weights = {"type": "int", "symmetric": True} | group["weights"]
-    if weights.get("actorder") in ("group", "dynamic", True):
-        raise _UnreadableError("groups in activation order (g_idx)")
+    ordered = weights.get("actorder") in ("group", "dynamic", True)
     match weights:
-        case {"strategy": "channel"}:
+        case {"strategy": "channel" | "tensor"}:
             size = None
         case {"strategy": "group", "group_size": int(size)} if size > 0:
             pass
         case _:
-            raise _UnreadableError("weight scales that are neither per channel nor per group")
+            raise _UnreadableError("weight scales that are neither per channel nor per group or tensor")
     match weights:
         case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in BITS:
-            return Scheme(bits=bits, groupsize=size, symmetric=symmetric, activations=activations)
+            return Scheme(
+                bits=bits, groupsize=size, symmetric=symmetric, activations=activations, ordered=ordered
+            )
         case {"type": "float", "num_bits": 8, "symmetric": True}:
             return Scheme(bits=8, groupsize=size, type="fp", activations=activations)
     raise _UnreadableError("weights other than int2, int3, int4, int8 or FP8")

@@ -1,55 +1,86 @@
-"""Safetensors shards: finding them, reading one tensor, and writing a set."""
+"""Files of weights: finding them, reading their headers, and writing a set of shards."""
 
 import errno
 import json
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from qtool.errors import InputError
+from qtool.formats import pickles
+from qtool.formats.stored import Stored
 from qtool.text import read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 _AGAIN = "Download or copy it again."
+_USUAL = (
+    "model.safetensors",
+    INDEX,
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)  # as transformers prefers
+_SLICE = re.compile(r"consolidated\.(\d+)\.pth")
+_NOT_WEIGHTS = ("adapter", "recipe_state", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Where a tensor lies, and what its header says."""
-
-    file: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self, dtype: torch.dtype | None = None) -> Tensor:
-        # The file is opened for each tensor, because pages of an open mapping stay resident.
-        with safe_open(self.file, "pt") as shard:
-            tensor = shard.get_tensor(self.name)
-            return tensor.to(dtype or tensor.dtype, copy=True)
+def weight_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin", ".pt", ".pth"))
+    return sorted(file for file in files if not file.name.startswith("."))
 
 
 def find_tensors(path: Path) -> dict[str, Stored]:
     """Every tensor of a checkpoint folder or file, from the headers alone."""
     folder = path if path.is_dir() else path.parent
-    listed = _listed(folder / INDEX) if (folder / INDEX).is_file() else {}
-    if path.is_file() and path.name not in (INDEX, "config.json", *listed.values()):
-        return _header(path)
-    single = folder / "model.safetensors"
-    if path.is_dir() and single.exists():  # transformers, too, prefers it to an index
-        return _header(single)
-    if not listed:
-        return _header(single if single.exists() else _only_file(folder))
-    headers = {file: _header(folder / file) for file in sorted(set(listed.values()))}
+    indexes = [folder / name for name in _USUAL[1::2] if (folder / name).is_file()]
+    if path.is_file() and path.name not in ("config.json", "params.json"):
+        index = next((each for each in indexes if path == each or path.name in _listed(each).values()), None)
+        return _indexed(index) if index else header(path)
+    if usual := next((folder / name for name in _USUAL if (folder / name).exists()), None):
+        return _indexed(usual) if usual in indexes else header(usual)
+    files = [file for file in weight_files(folder) if not file.name.startswith(_NOT_WEIGHTS)]
+    files = [file for file in files if file.suffix == ".safetensors"] or files
+    if not files:
+        raise InputError(
+            f"{folder} holds no .safetensors file, nor other weights. Fetch them with 'qtool download'."
+        )
+    if files[0].suffix == ".safetensors" and "-of-" in files[0].name:
+        raise InputError(f"{folder} has shards but no {INDEX}. Fetch that file, or name the one to use.")
+    found: dict[str, Stored] = {}
+    for tensors in map(header, files):
+        if twice := next((name for name in tensors if name in found), None):
+            both = f"{found[twice].file.name} and {tensors[twice].file.name}"
+            raise InputError(
+                f"{both} in {folder} both hold {twice}. Name the file to use, or move the others away."
+            )
+        found |= tensors
+    return found
+
+
+def find_slices(path: Path) -> list[dict[str, Stored]]:
+    """The same, for each of the files over which Meta splits every tensor."""
+    folder = path if path.is_dir() else path.parent
+    files = {int(found[1]): file for file in weight_files(folder) if (found := _SLICE.fullmatch(file.name))}
+    whole = path.is_dir() or path.name in ("config.json", "params.json")
+    if not files or not (
+        path in files.values() or (whole and not any((folder / name).exists() for name in _USUAL))
+    ):
+        return [find_tensors(path)]
+    if missing := sorted(set(range(max(files))) - files.keys()):
+        raise InputError(f"{folder} lacks consolidated.{missing[0]:02}.pth. {_AGAIN}")
+    return [header(files[number]) for number in sorted(files)]
+
+
+def _indexed(index: Path) -> dict[str, Stored]:
+    listed = _listed(index)
+    headers = {file: header(index.parent / file) for file in sorted(set(listed.values()))}
     for name, file in listed.items():
         if name not in headers[file]:
-            raise InputError(f"{folder / file} lacks {name}, which {INDEX} places in it. {_AGAIN}")
+            raise InputError(f"{index.parent / file} lacks {name}, which {index.name} places in it. {_AGAIN}")
     return {name: headers[file][name] for name, file in listed.items()}
 
 
@@ -63,33 +94,19 @@ def _listed(index: Path) -> dict[str, str]:
     return files
 
 
-def _only_file(folder: Path) -> Path:
-    files = [file for file in sorted(folder.glob("*.safetensors")) if not file.name.startswith(".")]
-    if len(files) == 1 and "-of-" not in files[0].name:
-        return files[0]
-    if files:
-        raise InputError(f"{folder} has shards but no {INDEX}. Fetch that file, or name the one to use.")
-    if pickled := [file for pattern in ("*.bin", "*.pt", "*.pth") for file in folder.glob(pattern)]:
-        raise _pickled(pickled[0])
-    raise InputError(f"{folder} holds no .safetensors file. Fetch the weights with 'qtool download'.")
-
-
-def _pickled(file: Path) -> InputError:
-    return InputError(
-        f"{file} is a pickled checkpoint, and qtool reads only safetensors. "
-        "Load it with transformers and save it again with save_pretrained."
-    )
-
-
-def _header(file: Path) -> dict[str, Stored]:
+def is_pickle(file: Path) -> bool:
     try:
         with file.open("rb") as stream:
             head = stream.read(64)
     except OSError as error:
         raise InputError(f"Cannot read the weights in {file}: {error.strerror}. {_AGAIN}") from None
     refuse_lfs_pointer(head, file)
-    if head[8:9] != b"{" and head.startswith((b"PK", b"\x80")):
-        raise _pickled(file)
+    return head[8:9] != b"{" and head.startswith((b"PK", b"\x80"))
+
+
+def header(file: Path) -> dict[str, Stored]:
+    if is_pickle(file):
+        return pickles.header(file)
     try:
         with safe_open(file, "pt") as shard:
             slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118

@@ -107,7 +107,10 @@ def _default() -> tuple[str, str | None]:
     if model := os.environ.get("QTOOL_MODEL"):
         log.info("Using %s, from $QTOOL_MODEL.", model)
         return model, None
-    if Path("config.json").is_file() and any(Path().glob("*.safetensors")):
+    weights = (
+        file for pattern in ("*.safetensors", "pytorch_model*.bin", "*.pth") for file in Path().glob(pattern)
+    )
+    if any(Path(name).is_file() for name in ("config.json", "params.json")) and any(weights):
         log.info("Using the checkpoint in the current folder.")
         return ".", None
     if last := _last():

@@ -9,6 +9,7 @@ from qtool.text import decode_json
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 WEIGHTS = "model.safetensors"
+PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _COMPANIONS = (
@@ -18,8 +19,11 @@ _COMPANIONS = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "merges.txt",
     "qtool.json",
+    "quant_config.json",
+    "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
@@ -36,37 +40,39 @@ class File:
 
 def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The small files, then one copy of the weights. Only the index is read."""
-    if INDEX not in names and WEIGHTS not in names:
+    if not (
+        first := next((name for name in (INDEX, WEIGHTS, PICKLED_INDEX, PICKLED) if name in names), None)
+    ):
         raise InputError(f"{repo} {_instead_of_weights(names)}")
     if CONFIG not in names:
         raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
-    small = sorted(
-        name
-        for name in names
-        if name in _COMPANIONS or (name.upper().startswith(_LICENCES) and _is_top(name))
-    )
-    if INDEX not in names:
-        return [*small, WEIGHTS]
-    shards = _shards(repo, read(INDEX))
+    small = sorted(name for name in names if name in _COMPANIONS or is_licence(name))
+    if first in (WEIGHTS, PICKLED):
+        return [*small, first]
+    shards = _shards(repo, first, read(first))
     for shard in shards:
         if shard not in names:
-            raise InputError(f"{repo} lacks {shard}, which its {INDEX} names. Try another --revision.")
-    return [*small, INDEX, *shards]
+            raise InputError(f"{repo} lacks {shard}, which its {first} names. Try another --revision.")
+    return [*small, first, *shards]
+
+
+def is_licence(name: str) -> bool:
+    return name.upper().startswith(_LICENCES) and _is_top(name)
 
 
 def _is_top(name: str) -> bool:
     return not any(separator in name for separator in "/\\:")
 
 
-def _shards(repo: str, index: bytes) -> list[str]:
-    where = f"{INDEX} of {repo}"
+def _shards(repo: str, name: str, index: bytes) -> list[str]:
+    where, kind = f"{name} of {repo}", name.split(".")[1]
     weight_map = decode_json(index, where).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise InputError(f"{where} has no weight_map. Try another --revision.")
     for shard in weight_map.values():
-        if not (isinstance(shard, str) and _is_top(shard) and shard.endswith(".safetensors")):
+        if not (isinstance(shard, str) and _is_top(shard) and shard.endswith(f".{kind}")):
             raise InputError(
-                f"{where} names {shard!r}, which is not a safetensors file beside it. Use another repository."
+                f"{where} names {shard!r}, which is not a {kind} file beside it. Use another repository."
             )
     return sorted(set(weight_map.values()))
 
@@ -78,7 +84,7 @@ def _instead_of_weights(names: Collection[str]) -> str:
     if "adapter_config.json" in names:
         return (
             "holds only an adapter, not a whole model. "
-            "Merge it into its base model (peft's merge_and_unload), and give qtool that folder."
+            "Fetch it with 'hf download'. Merge it by giving that folder to --adapter, beside its base model."
         )
     if name := first(".safetensors"):
         return (
@@ -88,8 +94,5 @@ def _instead_of_weights(names: Collection[str]) -> str:
     if name := first(".gguf"):
         return f"holds only GGUF weights ({name}). Name the original model, from which they were converted."
     if name := first(".bin", ".pth", ".pt", ".ckpt"):
-        return (
-            f"holds only pickled weights ({name}), which can run code when loaded. Name a repository with "
-            "safetensors, or a conversion among its pull requests, such as --revision refs/pr/1."
-        )
+        return f"holds only weights such as {name}. Fetch them with 'hf download', and name their folder."
     return f"holds no weights: it has neither {WEIGHTS} nor {INDEX}. Check the name and the revision."

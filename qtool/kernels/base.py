@@ -76,6 +76,17 @@ class Ops(Hashable, Protocol):
     def swiglu(self, x: Tensor) -> Tensor:
         """silu(gate) * up, where x holds the two side by side."""
 
+    def geglu(self, x: Tensor) -> Tensor:
+        """The same with GELU, in its tanh form."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def rescale(self, x: Tensor, gain: float, cap: float) -> Tensor:
+        """x * gain, and then, unless `cap` is 0, cap * tanh(that / cap)."""
+
+    def reorder(self, x: Tensor, order: Tensor) -> Tensor:
+        """x[:, order], for int32 `order`."""
+
     def new_cache(
         self,
         kv_heads: int,
@@ -103,9 +114,11 @@ class Ops(Hashable, Protocol):
         window: int,
         eps: float,
         kv_scales: Tensor | None = None,
+        cap: float = 0.0,
     ) -> Tensor:
         """Normalise and rotate q and k, store k and v at consecutive `input_pos`, and attend.
 
         `rope` is [capacity, dim], cosines then sines. A `window` of 0 is no window.
-        With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales.
+        With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales. `cap` is for the
+        scores, as in `rescale`.
         """

@@ -95,7 +95,12 @@ def cache_stub(cache: Tensor) -> Tensor:
     return cache.new_zeros(CACHE_HEADER // cache.itemsize)
 
 
-join = reference.join
+def geglu(x: Tensor) -> Tensor:
+    return native.swiglu(x, 1)
+
+
+join, add, reorder = reference.join, reference.add, reference.reorder
+rescale = native.rescale
 rms_norm = native.normalize
 swiglu = native.swiglu
 attention = native.attention

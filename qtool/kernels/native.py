@@ -26,11 +26,12 @@ linear = _define(
 )
 rows = _define(f"packed_rows(Tensor ids, {_WEIGHT}, int bits, int rows, int columns)")
 normalize = _define("normalize(Tensor x, Tensor weight, float eps)")
-swiglu = _define("swiglu(Tensor x)")
+swiglu = _define("swiglu(Tensor x, int gelu=0)")
+rescale = _define("rescale(Tensor x, float gain, float cap)")
 # The cache is the op's own state, which no other op reads. Declared as mutated, an export could copy it.
 attention = _define(
     "cached_attention(Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, "
-    "Tensor? k_norm, int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None)"
+    "Tensor? k_norm, int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float cap=0.0)"
 )
 branches = _define(
     "branches(Tensor x, Tensor input_pos, Tensor rope, Tensor layout, Tensor weights, Tensor cache, "
@@ -41,6 +42,7 @@ _SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
     linear: lambda x, *rest: (x.shape[0], rest[-1]),
     rows: lambda ids, *rest: (ids.shape[-1], rest[-1]),
     normalize: lambda x, *rest: x.shape,
+    rescale: lambda x, *rest: x.shape,
     swiglu: lambda x, *rest: (x.shape[0], x.shape[1] // 2),
     attention: lambda qkv, input_pos, rope, *rest: (qkv.shape[0], rest[3] * rope.shape[1]),
     branches: lambda x, *rest: (1 if rest[-1] else x.shape[0], x.shape[1]),

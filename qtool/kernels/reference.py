@@ -65,6 +65,23 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
+def geglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.gelu(gate, approximate="tanh").mul_(up)
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+def rescale(x: Tensor, gain: float, cap: float) -> Tensor:
+    return torch.tanh(x * (gain / cap)) * cap if cap else x * gain
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    return x.index_select(1, order)
+
+
 def new_cache(
     kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device, fp8: bool = False
 ) -> Tensor:
@@ -106,6 +123,7 @@ def attention(
     window: int,
     eps: float,
     kv_scales: Tensor | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     q, k, v = rotated(qkv, input_pos, rope, q_norm, k_norm, heads, kv_heads, eps)
     if kv_scales is not None:
@@ -115,9 +133,13 @@ def attention(
     end = start + len(input_pos)
     cache[0, :, start:end], cache[1, :, start:end] = k, v
     mask = None
-    if start > 0 or 0 < window < end:
+    if cap or start > 0 or 0 < window < end:
         distance = input_pos[:, None] - torch.arange(end, device=qkv.device)
         mask = (distance >= 0) & (distance < (window or end))
     keys, values = cache[:, None, :, :end]
+    if cap and mask is not None:
+        scores = rescale(q.unflatten(0, (kv_heads, -1)) @ keys[0, :, None].mT, q.shape[-1] ** -0.5, cap)
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32).to(q.dtype)
+        return (weights @ values[0, :, None]).flatten(0, 1).transpose(0, 1).flatten(1)
     y = F.scaled_dot_product_attention(q[None], keys, values, mask, is_causal=mask is None, enable_gqa=True)
     return y[0].transpose(0, 1).flatten(1)

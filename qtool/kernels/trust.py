@@ -35,6 +35,8 @@ class AttentionForm(NamedTuple):
     norms: bool = False
     window: bool = False
     fp8: bool = False
+    cap: float = 0.0
+    extras: bool = False  # whether the model needs GeGLU, `add`, `rescale` or `reorder`
 
 
 USUAL = AttentionForm()
@@ -124,6 +126,9 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
         x, gains = (noise(shape).to(dtype).to(device, wide) for shape in ((136, width), width))
         yield ops.rms_norm(x[:3], gains, 1e-5)
         yield ops.swiglu(x[:3])
+        if form.extras:
+            order = torch.arange(width, dtype=torch.int32, device=device).flip(0)
+            yield from (ops.geglu(x[:3]), ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], order), 2.0, 1.5)))
         angles, positions = noise(160, form.dim // 2).to(device), torch.arange(len(x), device=device)
         q_norm, k_norm = (1 + part / 4 if form.norms else None for part in gains.split(form.dim)[:2])
         rope = torch.cat([angles.cos(), angles.sin()], 1)
@@ -131,7 +136,9 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
         scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
         for at in (slice(0, 132), slice(132, 135), slice(135, 136)):
             sizes = form.share, 1, 100 * form.window
-            yield ops.attention(x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales)
+            yield ops.attention(
+                x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap
+            )
 
     def pairs() -> Pairs:
         return zip(results(ops, dtype, device), results(reference, torch.float32, _CPU), strict=True)

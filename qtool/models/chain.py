@@ -1,19 +1,23 @@
 """A decoder's branches in a row: one after another, or all in one call of the CPU kernels."""
 
+import struct
 from collections.abc import Callable, Iterable, Iterator
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, arena, cpu, native
-from qtool.models.layers import Attention, Branch, Matrix
+from qtool.models.layers import Attention, Branch, Matrix, SwiGLU
 
 
 class Stepwise(nn.ModuleList):
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
         """The residual stream after the branches, [S, hidden], or its last row."""
-        for branch in self:
-            x = branch(x, input_pos, rope)
+        branches = cast(list[Branch], self)
+        tables = rope.chunk(2) if any(branch.table for branch in branches) else [rope]
+        for branch in branches:
+            x = branch(x, input_pos, tables[branch.table])
         return x[-1].unsqueeze(0) if last_only else x
 
     def drop_caches(self) -> None:
@@ -31,9 +35,9 @@ class Fused(nn.Module):
 
     def __init__(self, branches: Iterable[Branch], eps: float) -> None:
         super().__init__()
-        self._arena, self._cache_bytes = arena.Arena(), 0
+        self._arena, self._cache_bytes, self._tables = arena.Arena(), 0, 1
         numbers = [number for branch in branches for number in self._describe(branch)]
-        self.layout, self.eps = torch.tensor([self._cache_bytes, *numbers]), eps
+        self.layout, self.eps = torch.tensor([self._cache_bytes, self._tables, *numbers]), eps
         self.weights, self.cache = self._arena.tensor(), arena.zeros(self._cache_bytes)
         del self._arena
 
@@ -46,22 +50,32 @@ class Fused(nn.Module):
 
     def _describe(self, branch: Branch) -> Iterator[int]:
         inward, mixer = _matrices(branch.inward), branch.mixer
-        yield from (*self._store(branch.norm.weight), len(inward))
+        yield from (
+            *self._store(branch.norm.weight, branch.post_norm.weight if branch.post_norm else None),
+            len(inward),
+        )
         for matrix in inward:
             yield from self._linear(matrix)
         if isinstance(mixer, Attention):
-            yield from (*mixer.settings[:3], *_place(self._cache_bytes, mixer.cache))
+            cap, self._tables = (
+                struct.unpack("<I", struct.pack("<f", mixer.cap))[0],
+                max(self._tables, branch.table + 1),
+            )
+            yield from (*mixer.settings[:3], branch.table, cap, *_place(self._cache_bytes, mixer.cache))
             self._cache_bytes += mixer.cache.nbytes + -mixer.cache.nbytes % arena.ALIGNMENT
             yield from self._store(mixer.q_norm, mixer.k_norm, mixer.kv_scales)
         else:
-            yield 0  # no heads
+            yield from (0, int(isinstance(mixer, SwiGLU) and mixer.gelu))  # no heads
         yield from self._linear(*_matrices(branch.outward))
 
     def _linear(self, matrix: Matrix) -> list[int]:
         if matrix.kernel is not cpu:
             raise _NotOnCpuError
         w = matrix.packed
-        return [*self._store(w.data, w.scales, w.zeros, matrix.bias, w.input_scale), *cpu.format_of(w)]
+        return [
+            *self._store(w.data, w.scales, w.zeros, matrix.bias, w.input_scale, matrix.order),
+            *cpu.format_of(w),
+        ]
 
     def _store(self, *tensors: Tensor | None) -> Iterator[int]:
         for tensor in tensors:

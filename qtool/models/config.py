@@ -1,6 +1,7 @@
 """DecoderConfig: all that a decoder needs to know, whatever its family. No torch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -19,6 +20,9 @@ class Rope:
     high: float = 0.0  # and above which it is left alone
     truncate: bool = True
     attention_factor: float = 1.0
+    width: int | None = None  # the part of a head that turns, if not all of it
+    short: tuple[float, ...] = ()  # LongRoPE's factor for each frequency, up to the original length
+    long: tuple[float, ...] = ()  # and for a longer cache
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,14 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    second_rope: Rope | None = None
+    rope_choices: tuple[int, ...] = ()  # for each layer, 1 if it has the second
+    attention_gain: float = 1.0  # of the scores, beyond head_dim ** -0.5
+    attention_cap: float = 0.0
+    embedding_gain: float = 1.0
+    logit_gain: float = 1.0
+    logit_cap: float = 0.0
+    norm_offset: float = 0.0  # added to each norm's stored weight
+    post_norms: bool = False
+    gate: Literal["swiglu", "geglu"] = "swiglu"
+    stacked: bool = False  # whether the checkpoint holds q, k and v as one tensor, and gate and up

@@ -10,18 +10,23 @@ from qtool.kernels import Backend
 from qtool.kernels.trust import AttentionForm
 from qtool.models.chain import Stepwise, connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import Branch, Matrix, Norm
-from qtool.models.layout import block_layout
+from qtool.models.layers import Branch, Matrix, read_norm
+from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_table
+from qtool.models.rope import rope_tables
 
 
 def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:
     """One that has tried its attention in this model's form."""
     config, checkpoint = model.config, model.checkpoint
-    layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
+    layouts = branch_layouts(config)
     norms, window = any(each.head_norms for each in layouts), any(each.window for each in layouts)
-    form = AttentionForm(config.heads // config.kv_heads, config.head_dim, norms, window, checkpoint.kv_cache)
+    gains = config.embedding_gain != 1 or config.logit_gain != 1
+    extras = gains or any(scheme.ordered for scheme in checkpoint.schemes.values())
+    share = config.heads // config.kv_heads
+    form = AttentionForm(
+        share, config.head_dim, norms, window, checkpoint.kv_cache, config.attention_cap, extras
+    )
     return Backend(device, checkpoint.dtype, attention=form, **options)
 
 
@@ -41,22 +46,30 @@ class Decoder(nn.Module):
         tied = not embedding and model.tied
         self.head = Matrix(model.matrix(HEAD), None, backend)
         self.embedding = self.head if tied else embedding or Matrix(model.matrix(EMBEDDING), None, backend)
-        self.rope = rope_table(config.rope, config.head_dim, capacity).to(backend.device)
-        layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
+        self.rope = rope_tables(config, capacity).to(backend.device)
 
         def branches() -> Iterator[Branch]:
-            return (Branch(config, layout, weights, backend, capacity) for layout in layouts)
+            return (Branch(config, layout, weights, backend, capacity) for layout in branch_layouts(config))
 
         self.branches = connect(branches, backend, config.eps) if one_op else Stepwise(branches())
-        self.norm = Norm(weights[f"{FINAL_NORM}.weight"], config.eps, backend)
+        self.norm = read_norm(config, FINAL_NORM, weights, backend)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        x, gain = self.embedding.rows(tokens), self.config.embedding_gain
+        return x if gain == 1 else self.backend.ops.rescale(x, gain, 0.0)
 
     def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         """tokens [1, S] at consecutive input_pos [S] -> the residual stream [S, hidden]."""
-        return self.branches(self.embedding.rows(tokens), input_pos, self.rope, False)
+        return self.branches(self._embed(tokens), input_pos, self.rope, False)
+
+    def narrow_logits(self, hidden: Tensor) -> Tensor:
+        """In the activations' dtype."""
+        y, gain, cap = self.head(self.norm(hidden)), self.config.logit_gain, self.config.logit_cap
+        return y if gain == 1 and not cap else self.backend.ops.rescale(y, gain, cap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(self.norm(hidden)).float()
+        return self.narrow_logits(hidden).float()
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         """The last position's logits, [1, vocabulary]."""
-        return self.logits(self.branches(self.embedding.rows(tokens), input_pos, self.rope, True))
+        return self.logits(self.branches(self._embed(tokens), input_pos, self.rope, True))

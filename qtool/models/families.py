@@ -1,93 +1,31 @@
 """A family is a function from config.json to a DecoderConfig. Defaults are those of transformers."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.models.config import DecoderConfig, Rope
-
-_REQUIRED: Any = object()
-
-
-class _Fields:
-    """Typed access to one JSON object of config.json."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.values = values
-
-    def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
-        value = self.values.get(key)
-        if value is None and default is not _REQUIRED:
-            return default
-        if value is None or not valid(value):
-            found = "is missing" if value is None else f"is {value!r}"
-            raise InputError(f"{key} in config.json {found}. Set it to {wanted}.")
-        return value
-
-    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> int:
-        return self.get(key, default, lambda v: type(v) is int and v >= least, f"a whole number from {least}")
-
-    def number(self, key: str, default: Any = _REQUIRED) -> float:
-        return self.get(
-            key, default, lambda v: type(v) in (int, float) and 0 < v < math.inf, "a positive number"
-        )
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        return self.get(key, default, lambda v: type(v) is bool, "true or false")
-
-    def window(self) -> int:
-        """An absent sliding_window is 4096, and a null one is none."""
-        return self.count("sliding_window", 0 if "sliding_window" in self.values else 4096)
-
-
-def _rope(fields: _Fields, positions: int) -> Rope:
-    key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
-    given = _Fields(fields.get(key, {}, lambda v: isinstance(v, dict), "an object"))
-    if {fields.number("partial_rotary_factor", 1), given.number("partial_rotary_factor", 1)} != {1}:
-        raise InputError(
-            "config.json has a partial_rotary_factor, which qtool cannot run. Use another model."
-        )
-    theta = given.number("rope_theta", fields.number("rope_theta", 10000.0))
-    if theta <= 1:
-        raise InputError(
-            f"rope_theta in config.json is {theta}. Set it to the model's own, which is above 1."
-        )
-    kind = given.values.get("rope_type") or given.values.get("type") or "default"
-    if kind in ("default", "dynamic"):  # dynamic scaling starts only past max_position_embeddings
-        return Rope(theta)
-    if kind == "linear":
-        return Rope(theta, kind, given.number("factor"))
-    length_key = "original_max_position_embeddings"
-    original = fields.count(length_key, given.count(length_key, positions))
-    if kind == "llama3":
-        low, high = given.number("low_freq_factor"), given.number("high_freq_factor")
-        return Rope(theta, kind, given.number("factor"), original, low, high)
-    if kind == "yarn":
-        factor = given.number("factor", positions / original)
-        mscale, every = (
-            given.number(key) if given.values.get(key) else 0 for key in ("mscale", "mscale_all_dim")
-        )
-        stretch = 0.1 * math.log(max(factor, 1))
-        gain = (1 + stretch * mscale) / (1 + stretch * every) if mscale and every else 1 + stretch
-        low, high = given.number("beta_slow", 1), given.number("beta_fast", 32)
-        gain = given.number("attention_factor", gain)
-        return Rope(theta, kind, factor, original, low, high, given.flag("truncate", True), gain)
-    raise InputError(
-        f"config.json asks for the RoPE type {kind!r}, which qtool cannot run. "
-        "Use a model with default, linear, dynamic, llama3 or yarn."
-    )
+from qtool.models.fields import Fields, read_rope, rope_fields
 
 
 def _common(
-    fields: _Fields, positions: int, kv_heads: int | None, head_dim: int | None = None
+    fields: Fields, positions: int, kv_heads: int | None, head_dim: int | None = None, partial: bool = False
 ) -> DecoderConfig:
     fields.get("hidden_act", "silu", lambda v: v in ("silu", "swish"), "silu, the only one that qtool runs")
     hidden, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
     layers = fields.count("num_hidden_layers")
     positions = fields.count("max_position_embeddings", positions)
-    rope = _rope(fields, positions)
+    fields.refuse("attention_chunk_size", "per_layer_config", "use_bidirectional_attention")
+    fields.get("is_causal", True, lambda v: v is True, "true, since qtool runs only causal models")
+    head_dim, given = fields.count("head_dim", head_dim or hidden // heads), rope_fields(fields)
+    share = given.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1))
+    if share != 1 and not (partial and share < 1 and int(head_dim * share) in range(2, head_dim, 2)):
+        raise InputError(
+            "config.json has a partial_rotary_factor, which qtool cannot run. Use another model."
+        )
+    rope = read_rope(fields, given, positions, int(head_dim * share))
+    rope = rope if share == 1 else replace(rope, width=int(head_dim * share))
     absent = "num_key_value_heads" not in fields.values
     config = DecoderConfig(
         family=fields.values["model_type"],
@@ -97,7 +35,7 @@ def _common(
         layers=layers,
         heads=heads,
         kv_heads=fields.count("num_key_value_heads", kv_heads if absent and kv_heads else heads),
-        head_dim=fields.count("head_dim", head_dim or hidden // heads),
+        head_dim=head_dim,
         eps=fields.number("rms_norm_eps", 1e-6),
         rope=rope,
         max_positions=max(positions, int(rope.original_length * rope.factor) * (rope.type == "yarn")),
@@ -111,47 +49,139 @@ def _common(
     return config
 
 
-def llama(fields: _Fields) -> DecoderConfig:
+def llama(fields: Fields) -> DecoderConfig:
     bias = fields.flag("attention_bias")
     return replace(
         _common(fields, 2048, None), qkv_bias=bias, output_bias=bias, mlp_bias=fields.flag("mlp_bias")
     )
 
 
-def mistral(fields: _Fields) -> DecoderConfig:
+def mistral(fields: Fields) -> DecoderConfig:
     config = _common(fields, 131072, 8)
-    return replace(config, windows=_windows(fields, config.layers, fields.window(), 0))
+    return replace(config, windows=_windows(fields, fields.window(), [True] * config.layers))
 
 
-def _windows(fields: _Fields, layers: int, window: int, first: int) -> tuple[int, ...]:
+def _windows(fields: Fields, window: int, sliding: list[bool]) -> tuple[int, ...]:
+    """`sliding` says which layers have the window, where layer_types does not."""
     names = ("full_attention", "sliding_attention")
     kinds = fields.get(
         "layer_types",
-        [names[index >= first] for index in range(layers)],
-        lambda v: isinstance(v, list) and len(v) == layers and all(kind in names for kind in v),
+        [names[each] for each in sliding],
+        lambda v: isinstance(v, list) and len(v) == len(sliding) and all(kind in names for kind in v),
         "full_attention or sliding_attention for each layer",
     )
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
-def _qwen(fields: _Fields, head_dim: int | None) -> DecoderConfig:
+def _qwen(fields: Fields, head_dim: int | None) -> DecoderConfig:
     config = _common(fields, 32768, 32, head_dim)
     window = fields.window() if fields.flag("use_sliding_window") else 0
+    first = fields.count("max_window_layers", 28, 0)
     return replace(
-        config, windows=_windows(fields, config.layers, window, fields.count("max_window_layers", 28, 0))
+        config, windows=_windows(fields, window, [index >= first for index in range(config.layers)])
     )
 
 
-def qwen2(fields: _Fields) -> DecoderConfig:
+def qwen2(fields: Fields) -> DecoderConfig:
     return replace(_qwen(fields, None), qkv_bias=True)
 
 
-def qwen3(fields: _Fields) -> DecoderConfig:
+def qwen3(fields: Fields) -> DecoderConfig:
     bias = fields.flag("attention_bias")
     return replace(_qwen(fields, 128), qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
-FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}
+def _gemma(fields: Fields, vocabulary: int, positions: int, period: int) -> DecoderConfig:
+    """Every `period`-th layer sees the whole text."""
+    sizes = {
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+    }
+    defaults = {"vocab_size": vocabulary, "tie_word_embeddings": True, **sizes}
+    fields = Fields(
+        {**defaults, **fields.values, "hidden_act": None}
+    )  # an old field, which transformers ignores
+    fields.get("hidden_activation", "", lambda v: v == "gelu_pytorch_tanh", "gelu_pytorch_tanh")
+    config, bias = _common(fields, positions, 4, 256), fields.flag("attention_bias")
+    return replace(
+        config,
+        windows=_windows(
+            fields, fields.window(), [(index + 1) % period > 0 for index in range(config.layers)]
+        ),
+        qkv_bias=bias,
+        output_bias=bias,
+        attention_gain=(config.head_dim / fields.number("query_pre_attn_scalar", 256)) ** 0.5,
+        embedding_gain=config.hidden**0.5,
+        logit_cap=float(fields.number("final_logit_softcapping", 0)),
+        norm_offset=1.0,
+        post_norms=True,
+        gate="geglu",
+    )
+
+
+def gemma2(fields: Fields) -> DecoderConfig:
+    fields = Fields({"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0, **fields.values})
+    cap = float(fields.number("attn_logit_softcapping", 0))
+    return replace(_gemma(fields, 256000, 8192, 2), attention_cap=cap)
+
+
+def gemma3_text(fields: Fields) -> DecoderConfig:
+    fields.refuse("attn_logit_softcapping")
+    both = fields.part("rope_parameters")
+    whole = {**both.part("full_attention").values, **fields.part("rope_scaling").values}
+    flat = Fields({"rope_theta": 1e6, **fields.values, "rope_scaling": whole, "rope_parameters": None})
+    config = _gemma(flat, 262208, 131072, fields.count("sliding_window_pattern", 6))
+    base = Fields({"rope_theta": fields.number("rope_local_base_freq", 1e4)})
+    local = read_rope(base, both.part("sliding_attention"), config.max_positions, config.head_dim)
+    return replace(
+        config, qk_norm=True, second_rope=local, rope_choices=tuple(int(w > 0) for w in config.windows)
+    )
+
+
+def phi3(fields: Fields) -> DecoderConfig:
+    given = dict(rope_fields(fields).values)
+    if (given.get("rope_type") or given.get("type")) in ("su", "yarn"):  # its earlier names
+        given["rope_type"] = "longrope"
+    defaults = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
+    config = _common(Fields({**defaults, **fields.values, "rope_scaling": given}), 4096, None, partial=True)
+    return replace(config, windows=(fields.count("sliding_window", 0),) * config.layers, stacked=True)
+
+
+def granite(fields: Fields) -> DecoderConfig:
+    # Its branches add a share of their output. Here the stream is divided instead, which only eps feels.
+    config, share = llama(fields), fields.number("residual_multiplier", 1)
+    return replace(
+        config,
+        eps=config.eps / share**2,
+        embedding_gain=fields.number("embedding_multiplier", 1) / share,
+        attention_gain=fields.number("attention_multiplier", 1) * config.head_dim**0.5,
+        logit_gain=1 / fields.number("logits_scaling", 1),
+    )
+
+
+def smollm3(fields: Fields) -> DecoderConfig:
+    defaults = {"rope_theta": 2e6, "num_key_value_heads": 4, "max_position_embeddings": 32768}
+    config = llama(Fields({**defaults, "tie_word_embeddings": True, **fields.values}))
+    period, layers = fields.count("no_rope_layer_interval", 4), config.layers
+    turns = fields.get(  # whatever its name says, 1 is a layer that has RoPE
+        "no_rope_layers",
+        [(index + 1) % period for index in range(layers)],
+        lambda v: isinstance(v, list) and len(v) >= layers and all(each in (0, 1) for each in v),
+        "0 or 1 for each layer",
+    )
+    still, slides = [not each for each in turns[:layers]], fields.flag("use_sliding_window")
+    windows = _windows(fields, fields.count("sliding_window", 0), [each and slides for each in still])
+    return replace(
+        config, windows=windows, second_rope=Rope(2.0, width=0), rope_choices=tuple(map(int, still))
+    )
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, phi3, granite, smollm3)
+}
 
 
 def read_config(values: Mapping[str, Any]) -> DecoderConfig:
@@ -161,4 +191,4 @@ def read_config(values: Mapping[str, Any]) -> DecoderConfig:
             f"config.json has the model_type {family!r}, an architecture that qtool does not know. "
             f"Use a model of one of these: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[family](_Fields(values))
+    return FAMILIES[family](Fields(values))

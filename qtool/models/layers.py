@@ -25,9 +25,13 @@ class Matrix(nn.Module):
         super().__init__()
         self.kernel, self.packed = backend.pack(weight)
         self.bias = None if bias is None else _vector(bias, backend)
-        self.dtype = backend.activations
+        self.dtype, self.ops = backend.activations, backend.ops
+        self.order = (
+            None if isinstance(weight, Tensor) or weight.order is None else weight.order.to(backend.device)
+        )
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = x if self.order is None else self.ops.reorder(x, self.order)
         return self.kernel.matmul(x, self.packed, self.bias, residual)
 
     def rows(self, ids: Tensor) -> Tensor:
@@ -54,7 +58,12 @@ def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Modu
         if isinstance(weight, Tensor):
             return weight.dtype
         input_scale = None if weight.input_scale is None else float(weight.input_scale)
-        return weight.scheme, weight.scales.dtype, input_scale
+        return (
+            weight.scheme,
+            weight.scales.dtype,
+            input_scale,
+            weight.order is not None and weight.order.tolist(),
+        )
 
     def fuse(modules: Sequence[str]) -> Matrix:
         bias = stack([weights[f"{module}.bias"] for module in modules]) if group.bias else None
@@ -65,12 +74,16 @@ def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Modu
 
 
 class Norm(nn.Module):
-    def __init__(self, weight: Weight, eps: float, backend: Backend) -> None:
+    def __init__(self, weight: Weight, eps: float, backend: Backend, offset: float = 0.0) -> None:
         super().__init__()
-        self.ops, self.weight, self.eps = backend.ops, _vector(weight, backend), eps
+        self.ops, self.weight, self.eps = backend.ops, _vector(dense(weight) + offset, backend), eps
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
+
+
+def read_norm(c: DecoderConfig, name: str, weights: Weights, backend: Backend) -> Norm:
+    return Norm(weights[f"{name}.weight"], c.eps, backend, c.norm_offset)
 
 
 def kv_scale_names(layout: BranchLayout) -> tuple[str, str]:
@@ -86,38 +99,45 @@ class Attention(nn.Module):
         super().__init__()
         self.ops = backend.ops
         self.settings = (c.heads, c.kv_heads, layout.window, c.eps)
-        norms = [_vector(weights[f"{name}.weight"], backend) for name in layout.head_norms]
+        norms = [read_norm(c, name, weights, backend).weight for name in layout.head_norms]
         self.q_norm = norms[0] if norms else None
         self.k_norm = norms[1] if norms else None
         scales = [dense(weights[name]).flatten() for name in kv_scale_names(layout) if name in weights]
-        self.kv_scales = torch.cat(scales).to(backend.device) if scales else None
+        self.cap, self.key_gain = (
+            c.attention_cap,
+            c.attention_gain**0.5,
+        )  # which the rotary table gives the keys
+        self.kv_scales = (
+            torch.cat([scales[0] * self.key_gain, scales[1]]).to(backend.device) if scales else None
+        )
         self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        rest = self.cache, self.q_norm, self.k_norm, *self.settings, self.kv_scales
+        rest = self.cache, self.q_norm, self.k_norm, *self.settings, self.kv_scales, self.cap
         return self.ops.attention(qkv, input_pos, rope, *rest)
 
     def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        """What the cache is given, before any rounding: each [kv_heads, S, dim]."""
+        """The model's own, before any rounding: each [kv_heads, S, dim]."""
         heads, kv_heads, _, eps = self.settings
-        return reference.rotated(qkv, input_pos, rope, self.q_norm, self.k_norm, heads, kv_heads, eps)[1:]
+        _, k, v = reference.rotated(qkv, input_pos, rope, self.q_norm, self.k_norm, heads, kv_heads, eps)
+        return k / self.key_gain, v
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, gelu: bool = False) -> None:
         super().__init__()
-        self.ops = backend.ops
+        self.ops, self.gelu = backend.ops, gelu
 
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        return self.ops.swiglu(x)
+        return self.ops.geglu(x) if self.gelu else self.ops.swiglu(x)
 
 
 def mixer(
     c: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
 ) -> nn.Module:
-    return (
-        Attention(c, layout, weights, backend, capacity) if layout.mixer == "attention" else SwiGLU(backend)
-    )
+    if layout.mixer == "attention":
+        return Attention(c, layout, weights, backend, capacity)
+    return SwiGLU(backend, layout.mixer == "geglu")
 
 
 class Branch(nn.Module):
@@ -127,10 +147,16 @@ class Branch(nn.Module):
         self, config: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
     ) -> None:
         super().__init__()
-        self.norm = Norm(weights[f"{layout.norm}.weight"], config.eps, backend)
+        self.norm = read_norm(config, layout.norm, weights, backend)
         self.inward = projection(layout.inward, weights, backend)
         self.mixer = mixer(config, layout, weights, backend, capacity)
         self.outward = projection(layout.outward, weights, backend)
+        self.post_norm = read_norm(config, layout.post_norm, weights, backend) if layout.post_norm else None
+        self.ops, self.table = backend.ops, layout.rope
 
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
-        return self.outward(self.mixer(self.inward(self.norm(x)), input_pos, rope), x)
+        """`rope` is this branch's own table."""
+        mixed = self.mixer(self.inward(self.norm(x)), input_pos, rope)
+        return (
+            self.ops.add(x, self.post_norm(self.outward(mixed))) if self.post_norm else self.outward(mixed, x)
+        )

@@ -16,18 +16,21 @@ class InputGroup:
     bias: bool
     producer: str = ""  # the norm or linear whose outputs are these inputs, channel for channel
     sharing: tuple[int, int] = (1, 1)  # under GQA: each run of [1] of its outputs feeds [0] runs of inputs
+    offset: float = 0.0  # which a producing norm adds to its stored weight
 
 
 @dataclass(frozen=True)
 class BranchLayout:
-    """x + outward(mixer(inward(norm(x)))). A block is a list of these."""
+    """x + post_norm(outward(mixer(inward(norm(x))))). A block is a list of these."""
 
     norm: str
     inward: InputGroup
-    mixer: Literal["attention", "swiglu"]
+    mixer: Literal["attention", "swiglu", "geglu"]
     outward: InputGroup
     head_norms: tuple[str, ...] = ()
     window: int = 0
+    post_norm: str = ""  # few have one
+    rope: int = 0  # which of the model's tables
 
     @property
     def groups(self) -> tuple[InputGroup, InputGroup]:
@@ -39,35 +42,75 @@ def block_layout(c: DecoderConfig, index: int) -> list[BranchLayout]:
     attn, mlp = f"{block}.self_attn", f"{block}.mlp"
     q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
     first, second = f"{block}.input_layernorm", f"{block}.post_attention_layernorm"
+    after = ("", "")
+    if c.post_norms:
+        second, after = f"{block}.pre_feedforward_layernorm", (second, f"{block}.post_feedforward_layernorm")
     qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
     gate_up = {f"{mlp}.gate_proj": c.intermediate, f"{mlp}.up_proj": c.intermediate}
     return [
         BranchLayout(
             first,
-            InputGroup(qkv, c.hidden, c.qkv_bias, first),
+            InputGroup(qkv, c.hidden, c.qkv_bias, first, offset=c.norm_offset),
             "attention",
             InputGroup(
                 {f"{attn}.o_proj": c.hidden}, q, c.output_bias, f"{attn}.v_proj", (q // kv, c.head_dim)
             ),
             (f"{attn}.q_norm", f"{attn}.k_norm") if c.qk_norm else (),
             c.windows[index],
+            after[0],
+            c.rope_choices[index] if c.rope_choices else 0,
         ),
         BranchLayout(
             second,
-            InputGroup(gate_up, c.hidden, c.mlp_bias, second),
-            "swiglu",
+            InputGroup(gate_up, c.hidden, c.mlp_bias, second, offset=c.norm_offset),
+            c.gate,
             InputGroup({f"{mlp}.down_proj": c.hidden}, c.intermediate, c.mlp_bias, f"{mlp}.up_proj"),
+            post_norm=after[1],
         ),
     ]
 
 
+def branch_layouts(c: DecoderConfig) -> list[BranchLayout]:
+    return [layout for index in range(c.layers) for layout in block_layout(c, index)]
+
+
+def stacked_rows(c: DecoderConfig) -> dict[str, dict[str, list[int]]]:
+    """For each module that a checkpoint stacks: ours in it, and their rows.
+
+    Where only part of a head turns, the rows of q and k are dealt so that pairs lie half a head apart.
+    """
+    found, dim = {}, c.head_dim
+    turning, still = (c.rope.width or dim) // 2, (dim - (c.rope.width or dim)) // 2
+    dealt = [
+        *range(turning),
+        *range(2 * turning, dim - still),
+        *range(turning, 2 * turning),
+        *range(dim - still, dim),
+    ]
+    for branch in branch_layouts(c) if c.stacked else ():
+        parts, start = {}, 0
+        for module, count in branch.inward.rows.items():
+            turned = module.endswith(("q_proj", "k_proj"))
+            parts[module] = [
+                start + (row - row % dim + dealt[row % dim] if turned else row) for row in range(count)
+            ]
+            start += count
+        found[f"{module.rpartition('.')[0]}.{'qkv' if branch.mixer == 'attention' else 'gate_up'}_proj"] = (
+            parts
+        )
+    return found
+
+
 def table_group(c: DecoderConfig, module: str) -> InputGroup:
     """The embedding or the head, as a group of its own."""
-    return InputGroup({module: c.vocab_size}, c.hidden, False, FINAL_NORM if module == HEAD else "")
+    return InputGroup(
+        {module: c.vocab_size}, c.hidden, False, FINAL_NORM if module == HEAD else "", offset=c.norm_offset
+    )
 
 
 def branch_shapes(config: DecoderConfig, branch: BranchLayout) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield f"{branch.norm}.weight", (config.hidden,)
+    for norm in filter(None, (branch.norm, branch.post_norm)):
+        yield f"{norm}.weight", (config.hidden,)
     for norm in branch.head_norms:
         yield f"{norm}.weight", (config.head_dim,)
     for group in branch.groups:

@@ -10,11 +10,15 @@ import torch
 from qtool import tokenizers
 from qtool.errors import InputError
 from qtool.formats.checkpoint import Checkpoint
+from qtool.hub.files import is_licence
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
-from qtool.models.layout import block_layout, matrix_shapes, tensor_shapes
+from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, tensor_shapes
+from qtool.output import MANIFEST
 from qtool.spec import Scheme
+from qtool.spec.limits import Limits
+from qtool.text import read_bytes
 from qtool.weight import Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
@@ -26,9 +30,18 @@ _PAIR = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 class Pretrained:
     """Opening one reads no weight."""
 
-    def __init__(self, path: Path, dtype: torch.dtype | None = None, tokenizer: Path | None = None) -> None:
-        self.checkpoint = Checkpoint(path, dtype)
-        self.config = read_config(self.checkpoint.config)
+    def __init__(
+        self,
+        path: Path,
+        dtype: torch.dtype | None = None,
+        tokenizer: Path | None = None,
+        params: Path | None = None,
+        adapter: Path | None = None,
+    ) -> None:
+        stored = Checkpoint(path, dtype, params, adapter)
+        self.config = read_config(stored.config)
+        self.stacks = stacked_rows(self.config)
+        self.checkpoint = stored.unstacked(self.stacks)
         self._tokenizer_path = tokenizer
         self._check_tensors()
 
@@ -51,8 +64,16 @@ class Pretrained:
             if found.get(name, shape) != shape:
                 raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
         for name in found:
-            if name not in known and not name.endswith("rotary_emb.inv_freq"):
+            if (
+                name not in known
+                and not name.endswith("rotary_emb.inv_freq")
+                and not self._is_idle_bias(name)
+            ):
                 raise InputError(f"{folder} holds {name}, for which its config.json has no place. {remedy}")
+
+    def _is_idle_bias(self, name: str) -> bool:
+        """AutoGPTQ gave every linear a bias, of zeros where the model has none."""
+        return name.endswith(".bias") and self.checkpoint.quantized and not self.checkpoint.tensor(name).any()
 
     @cached_property
     def tied(self) -> bool:
@@ -73,6 +94,10 @@ class Pretrained:
             m: self.checkpoint.schemes[name] for m, name in names.items() if name in self.checkpoint.schemes
         }
 
+    def check_within(self, limits: Limits) -> None:
+        remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
+        limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy)
+
     def stored_name(self, name: str) -> str:
         """Either half of a tied pair stands for the other."""
         return _PAIR[name == _PAIR[0]] if name in _PAIR and name not in self.checkpoint else name
@@ -89,7 +114,16 @@ class Pretrained:
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
+        if carried := self.checkpoint.carried:
+            return tokenizers.replace_files(
+                {k: v for k, v in carried.items() if k != MANIFEST}, self._tokenizer_path
+            )
         return tokenizers.read_files(self.checkpoint.folder, self._tokenizer_path)
+
+    @cached_property
+    def licences(self) -> dict[str, bytes]:
+        files = [] if self.checkpoint.carried else sorted(self.checkpoint.folder.iterdir())
+        return {file.name: read_bytes(file) for file in files if is_licence(file.name) and file.is_file()}
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:

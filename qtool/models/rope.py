@@ -4,8 +4,9 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from qtool.models.config import Rope
+from qtool.models.config import DecoderConfig, Rope
 
 
 def _stretched(rope: Rope, frequencies: Tensor) -> Tensor:
@@ -26,9 +27,35 @@ def _stretched(rope: Rope, frequencies: Tensor) -> Tensor:
     return torch.ones_like(frequencies)
 
 
+def _frequencies(rope: Rope, width: int) -> Tensor:
+    return 1 / rope.theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
+
+
+def stretch_factors(rope: Rope, width: int) -> Tensor:
+    """What each frequency is divided by."""
+    return 1 / (1 + (1 / rope.factor - 1) * _stretched(rope, _frequencies(rope, width)))
+
+
 def rope_table(rope: Rope, dim: int, capacity: int) -> Tensor:
-    """[capacity, dim]: each position's cosines, then its sines."""
-    frequencies = 1 / rope.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
-    frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched(rope, frequencies))
-    angles = torch.outer(torch.arange(capacity, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], -1) * rope.attention_factor
+    """[capacity, dim]: each position's cosines, then its sines. Pairs that do not turn come last in each."""
+    width = dim if rope.width is None else rope.width
+    frequencies = _frequencies(rope, width)
+    if rope.type == "longrope":
+        frequencies /= torch.tensor(rope.long if capacity > rope.original_length else rope.short)
+    else:
+        frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched(rope, frequencies))
+    angles, still = (
+        torch.outer(torch.arange(capacity, dtype=torch.float32), frequencies),
+        (0, (dim - width) // 2),
+    )
+    cos, sin = angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor
+    return torch.cat([F.pad(cos, still, value=1), F.pad(sin, still)], -1)
+
+
+def rope_tables(config: DecoderConfig, capacity: int) -> Tensor:
+    """A model's one or two, end to end. They turn both q and k, so they also carry the scores' gain."""
+    ropes = [config.rope, *([config.second_rope] if config.second_rope and any(config.rope_choices) else [])]
+    return (
+        torch.cat([rope_table(rope, config.head_dim, capacity) for rope in ropes])
+        * config.attention_gain**0.5
+    )

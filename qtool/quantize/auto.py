@@ -83,13 +83,7 @@ def _candidates(width: int, only_symmetric: bool) -> list[Scheme]:
 
 
 def _stored_bytes(shape: Sequence[int], scheme: Scheme | None, itemsize: int) -> int:
-    if scheme is None:
-        return math.prod(shape) * itemsize
-    rows, width = shape
-    groups = width // scheme.group(width)
-    codes = rows * 4 * math.ceil(width * scheme.bits / 32)
-    zeros = 0 if scheme.symmetric else groups * 4 * math.ceil(rows * scheme.bits / 32)
-    return codes + rows * groups * itemsize + zeros
+    return math.prod(shape) * itemsize if scheme is None else scheme.bytes(shape, itemsize)
 
 
 def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY) -> _Budget:
@@ -103,13 +97,17 @@ def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY
         unit: {
             scheme: sum(_stored_bytes(shapes[module], scheme, itemsize) for module in unit)
             for scheme in _candidates(group.width, spec.auto.symmetric)
-            if not limits.obstacle(unit[0], scheme)
+            if not limits.obstacle(unit[0], scheme, shapes[unit[0]])
         }
         for group in groups
         if (unit := tuple(module for module in group.rows if module in governed))
     }
 
-    fixed = _RECORDS + _RECORDS_PER_MATRIX * len(shapes) + sum(map(len, model.tokenizer_files.values()))
+    fixed = (
+        _RECORDS
+        + _RECORDS_PER_MATRIX * len(shapes)
+        + sum(map(len, (model.tokenizer_files | model.licences).values()))
+    )
     fixed += len(str(model.checkpoint.config))
     shared = tied and recipes.get(HEAD) == recipes.get(EMBEDDING)
     for name, shape in tensor_shapes(config):

@@ -63,6 +63,7 @@ class Batches:
         sequences: Sequence[list[int]],
         size: int,
         device: torch.device,
+        gain: float = 1.0,
     ) -> None:
         """`embeddings` are the float one and the one that is stored."""
         self.device, self.home, self._batches = device, device, []
@@ -72,7 +73,7 @@ class Batches:
             self.home = _HOST
         for batch in _group(sequences, size * max(map(len, sequences))):
             ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
-            x, z = (dense(embedding[ids]).to(self.home) for embedding in embeddings)
+            x, z = (dense(embedding[ids]).mul_(gain).to(self.home) for embedding in embeddings)
             self._batches.append(Batch([len(sequence) for sequence in batch], x, z))
 
     def each(self, step: Callable[[Batch], object]) -> None:

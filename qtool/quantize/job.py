@@ -12,13 +12,13 @@ import torch
 
 import qtool
 from qtool.errors import InputError, UnavailableError
-from qtool.formats import compressed_tensors, manifest
+from qtool.formats import compressed_tensors
 from qtool.formats.checkpoint import dtype_name
-from qtool.formats.shards import ShardWriter
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layout import block_layout, branch_shapes, matrix_shapes, table_group, tensor_shapes
 from qtool.models.pretrained import Pretrained, check_ids
+from qtool.models.saving import FolderWriter
 from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
 from qtool.quantize import auto, calibration
@@ -64,6 +64,12 @@ class Job:
         self.device = torch.device(options.device)
         self.operands = operand_dtype(model.checkpoint.dtype, self.device)
         self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config), options.limits)
+        for module, parts in model.stacks.items():
+            if len({(recipe := self.plan.recipes.get(part)) and recipe.scheme for part in parts}) > 1:
+                raise InputError(
+                    f"This model stores {module} as one tensor, so {', '.join(parts)} need one scheme. "
+                    "Make the overrides match all of them or none."
+                )
         if self.plan.automatic:
             auto.check(model, spec, options.limits)
         self.calibration = self._choose_tokens(progress) if self.plan.calibrated else None
@@ -107,17 +113,14 @@ class Job:
         """About how many bytes the weights will take."""
         if self.plan.automatic:
             return auto.budget_bytes(self.model, self.spec, self.options.limits)
-        total, itemsize = 0.0, self.model.checkpoint.dtype.itemsize
-        for name, shape in tensor_shapes(self.model.config):
-            module = name.removesuffix(".weight")
-            if module == HEAD and self.model.config.tied and self._shares_head():
-                continue
-            each = float(itemsize)
-            if recipe := self.plan.recipes.get(module):
-                scheme = recipe.scheme
-                each = scheme.bits / 8 + (itemsize + (not scheme.symmetric)) / scheme.group(shape[1])
-            total += each * math.prod(shape)
-        return round(total)
+        shapes, itemsize = dict(tensor_shapes(self.model.config)), self.model.checkpoint.dtype.itemsize
+        if self.model.config.tied and self._shares_head():
+            del shapes[f"{HEAD}.weight"]
+        schemes = {f"{module}.weight": recipe.scheme for module, recipe in self.plan.recipes.items()}
+        return sum(
+            schemes[name].bytes(shape, itemsize) if name in schemes else math.prod(shape) * itemsize
+            for name, shape in shapes.items()
+        )
 
     def write(self, folder: Path, progress: Progress = silent) -> dict[str, Any]:
         """Fill an empty folder, and return its manifest."""
@@ -144,24 +147,16 @@ class Job:
         scales = getattr(torch, name) if (name := self.options.limits.scales) else None
         solver = Solver(self.plan.recipes, self.model.checkpoint.dtype, self.options.strict, scales)
         tied = self._shares_head() and self.model.tied
-        writer = ShardWriter(folder, self.model.config.layers + 2)
-        progress("Quantizing", 0, writer.count)
+        writer = FolderWriter(self.model, folder, compressed_tensors)
+        progress("Quantizing", 0, writer.shards.count)
         for weights in self._shards(solver, tied):
-            encoded = (compressed_tensors.encode(name, weight) for name, weight in weights.items())
-            writer.write({name: tensor.cpu() for tensors in encoded for name, tensor in tensors.items()})
-            weights.clear()
-            progress("Quantizing", writer.written, writer.count)
-        writer.finish()
+            writer.write(weights)
+            progress("Quantizing", writer.shards.written, writer.shards.count)
         if raised := solver.raised_damping():
             log.warning(
                 "The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST
             )
-        for name, data in self.model.tokenizer_files.items():
-            (folder / name).write_bytes(data)
-        (folder / "config.json").write_text(json.dumps(self._config(tied), indent=2) + "\n")
-        files = sorted(file.name for file in folder.iterdir())
-        (folder / MANIFEST).write_bytes(data := manifest.encode(self._manifest(solver) | {"files": files}))
-        return json.loads(data)
+        return writer.finish(self._manifest(solver), self.model.tokenizer_files)
 
     def _shards(self, solver: Solver, tied: bool) -> Iterator[Weights]:
         config, options, embedding = self.model.config, self.options, f"{EMBEDDING}.weight"
@@ -204,17 +199,6 @@ class Job:
         read = self.model.checkpoint.tensor
         return {name: read(self.model.stored_name(name)).to(self.device) for name in names}
 
-    def _config(self, tied: bool) -> dict[str, Any]:
-        config, dtype = dict(self.model.checkpoint.config), dtype_name(self.model.checkpoint.dtype)
-        schemes = {m: r.scheme for m, r in self.plan.recipes.items() if not (tied and m == HEAD)}
-        ignored = [m for m in matrix_shapes(self.model.config) if m not in schemes and m != EMBEDDING]
-        config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
-        config["tie_word_embeddings"] = tied
-        config["quantization_config"] = compressed_tensors.describe(
-            schemes, ignored, EMBEDDING, self.plan.kv_cache
-        )
-        return config
-
     def _manifest(self, solver: Solver) -> dict[str, Any]:
         return {
             **origin(self.model, self.source),
@@ -232,6 +216,7 @@ def origin(model: Pretrained, source: Source) -> dict[str, Any]:
     return {
         "source": source.name,
         "revision": source.revision,
+        **({"adapter": adapter.record()} if (adapter := model.checkpoint.adapter) else {}),
         "dtype": dtype_name(model.checkpoint.dtype),
         "versions": {"qtool": qtool.__version__, "torch": str(torch.__version__)},
     }

@@ -34,7 +34,7 @@ class Method:
 
 
 def _round(rows: Rows) -> Weight:
-    return rtn.solve(rows.W, rows.recipe.scheme, rows.dtype)
+    return rtn.solve(rows.W, rows.recipe.scheme, rows.dtype, rows.recipe.one_scale)
 
 
 METHODS = {

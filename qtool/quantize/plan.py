@@ -37,6 +37,7 @@ class Recipe:
     actorder: bool = True
     equalize: bool = True
     alpha: float = 0.5
+    one_scale: bool = False  # for all rows, where the format has no more
 
     @property
     def calibrated(self) -> bool:
@@ -68,9 +69,9 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     owners = module_owners(spec, shapes)
 
     def resolve(rule: Rule | None, owner: str | int) -> Rule | None:
-        widths = {name: shapes[name][1] for name in shapes if owners[name] == owner}
+        governed = {name: shape for name, shape in shapes.items() if owners[name] == owner}
         where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
-        return rule and _fitted(rule, widths, where, limits)
+        return rule and _fitted(rule, governed, where, limits)
 
     rules = {key: resolve(rule, key) for key, rule in spec.rules.items()}
     overrides = tuple(replace(item, use=resolve(item.use, i)) for i, item in enumerate(spec.overrides))
@@ -80,7 +81,8 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     recipes = {}
     for name, owner in owners.items():
         if rule := overrides[owner].use if isinstance(owner, int) else keys.get(owner):
-            recipes[name] = _recipe(rule)
+            one_scale = limits.one_static_scale and rule.scheme.static and rule.scheme.type == "fp"
+            recipes[name] = replace(_recipe(rule), one_scale=one_scale)
     if not recipes and not spec.kv_cache:
         raise InputError(
             'The spec quantizes nothing. Give it a key such as {"linear:int4": {}}, '
@@ -95,7 +97,7 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     if spec.auto and limits.uniform:
         raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
     chosen = {name: recipe.scheme for name, recipe in recipes.items() if owners[name] != AUTO}
-    limits.check(chosen, spec.kv_cache is not None)
+    limits.check(chosen, shapes, spec.kv_cache is not None)
     label = "auto" if spec.auto else _label(recipes, shapes) if recipes else ""
     return Plan(
         recipes=recipes,
@@ -109,17 +111,20 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     )
 
 
-def _fitted(rule: Rule, widths: Mapping[str, int], where: str, limits: Limits) -> Rule:
+def _fitted(rule: Rule, shapes: Shapes, where: str, limits: Limits) -> Rule:
     """The rule with its defaults, or else with the nearest values for them that the format can hold."""
+    widths = {name: width for name, (_, width) in shapes.items()}
     usual = rule.with_groupsize(_groupsize(rule, widths, where))
-    sizes = [usual.options.groupsize]
-    if rule.options.groupsize is None and KEYS[rule.key].number == "int":
-        sizes += [size for size in _DEFAULT_GROUPS if math.gcd(*widths.values()) % size == 0] + [PER_CHANNEL]
-    flips = [False] if "symmetric" in rule.options.model_fields_set else [False, True]
-    for flip, size in product(flips, sizes):
-        changes = {"groupsize": size, "symmetric": rule.options.symmetric != flip}
-        tried = replace(rule, options=rule.options.model_copy(update=changes))
-        if not any(limits.obstacle(name, tried.scheme) for name in widths):
+    sizes = [*(size for size in _DEFAULT_GROUPS if math.gcd(*widths.values()) % size == 0), PER_CHANNEL]
+    others: dict[str, list[Any]] = {"symmetric": [True], "activations": ["static"], "groupsize": sizes}
+    free = [
+        name
+        for name in others
+        if name in type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    ]
+    for values in product(*([getattr(usual.options, name), *others[name]] for name in free)):
+        tried = replace(rule, options=usual.options.model_copy(update=dict(zip(free, values, strict=True))))
+        if not any(limits.obstacle(name, tried.scheme, shape) for name, shape in shapes.items()):
             return tried
     return usual
 
@@ -129,11 +134,11 @@ def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: Limits) -> QuantSpec
     rule = spec.rules.get("embedding")
     if rule is None or module_owners(spec, shapes).get(HEAD) != "embedding":
         return spec
-    followed = _fitted(rule, {EMBEDDING: shapes[EMBEDDING][1]}, "'embedding'", limits)
-    if not (lacking := limits.obstacle(HEAD, followed.scheme)):
+    followed = _fitted(rule, {name: shapes[name] for name in _PARTS}, "'embedding'", ANY)
+    if not (lacking := limits.obstacle(HEAD, followed.scheme, shapes[HEAD])):
         return spec
     head = _fitted(
-        parse_rule("head", {"bitwidth": rule.bits}, "'head'"), {HEAD: shapes[HEAD][1]}, "'head'", limits
+        parse_rule("head", {"bitwidth": rule.bits}, "'head'"), {HEAD: shapes[HEAD]}, "'head'", limits
     )
     log.info("%s cannot multiply by %s, so the head is %s.", limits.name, lacking, head.scheme)
     return spec.model_copy(update={"rules": spec.rules | {"head": head}})

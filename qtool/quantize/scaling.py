@@ -56,9 +56,10 @@ def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]
     elif old.dim() == 2:
         weights[name] = _divide(old, own[:, None])
     else:  # a norm's gains
-        new = _divide(old, own)
-        weights[name] = new = new.where(new != 0, old)
-        return (old.float() / new.float()).where(old != 0, 1)
+        gains = old.float() + group.offset
+        new = (gains / own - group.offset).to(old.dtype)
+        weights[name] = new = new.where(new != -group.offset, old)
+        return (gains / (new.float() + group.offset)).where(gains != 0, 1)
     if isinstance(offsets := weights.get(bias), Tensor):
         weights[bias] = _divide(offsets, own)
     return scales

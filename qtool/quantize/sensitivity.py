@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from qtool.errors import CheckError
 from qtool.kernels import Backend
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import Branch, Matrix, Norm, mixer
-from qtool.models.layout import BranchLayout, InputGroup, block_layout, branch_shapes
+from qtool.models.layers import Branch, Matrix, mixer, read_norm
+from qtool.models.layout import BranchLayout, InputGroup, branch_layouts, branch_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_table
+from qtool.models.rope import rope_tables
 from qtool.progress import Progress, silent
 from qtool.quantize.hessian import SHRINKAGE
 from qtool.spec import Scheme
@@ -85,29 +85,32 @@ class _Walk:
         self.model, self.config, self.sequences, self.device = model, model.config, sequences, device
         self.lengths = [len(sequence) for sequence in sequences]
         self.backend = Backend(device, torch.float32, fused=False)
-        self.rope = rope_table(self.config.rope, self.config.head_dim, LENGTH).to(device)
+        self.ropes = rope_tables(self.config, LENGTH).to(device).split(LENGTH)
 
     def groups(
         self, progress: Progress, seed: int
     ) -> Iterator[tuple[InputGroup, dict[str, Tensor], Sequence[Tensor], Sequence[Tensor]]]:
         """From the last group to the first: its weights, and each sequence's input and output gradient."""
-        layouts = [each for index in range(self.config.layers) for each in block_layout(self.config, index)]
+        layouts = branch_layouts(self.config)
         task, steps = "Measuring sensitivity", 2 * len(layouts)
         embedding = self.model.matrix(EMBEDDING)
-        streams = [dense(embedding[torch.tensor(ids)]).to(self.device) for ids in self.sequences]
+        streams = [
+            dense(embedding[torch.tensor(ids)]).to(self.device) * self.config.embedding_gain
+            for ids in self.sequences
+        ]
         del embedding
         kept = []
         for done, layout in enumerate(layouts):
             progress(task, done, steps)
             kept.append([x.to("cpu", torch.bfloat16) for x in streams])
             branch = Branch(self.config, layout, self._read(layout), self.backend, LENGTH)
-            streams = [branch(x, self._positions(x), self.rope) for x in streams]
+            streams = [branch(x, self._positions(x), self.ropes[layout.rope]) for x in streams]
         gradients = self._head_gradients(streams, seed)
         for done, layout in enumerate(reversed(layouts), len(layouts)):
             progress(task, done, steps)
             weights = self._read(layout)
-            normed, inner, mixed, earlier = self._backward(layout, weights, kept.pop(), gradients)
-            yield layout.outward, weights, mixed, gradients
+            normed, inner, mixed, outer, earlier = self._backward(layout, weights, kept.pop(), gradients)
+            yield layout.outward, weights, mixed, outer
             yield layout.inward, weights, normed, inner
             gradients = earlier
         progress(task, steps, steps)
@@ -121,16 +124,19 @@ class _Walk:
 
     def _head_gradients(self, streams: Sequence[Tensor], seed: int) -> Sequence[Tensor]:
         generator = torch.Generator().manual_seed(seed % 2**64)
-        norm = Norm(self.model.checkpoint[f"{FINAL_NORM}.weight"], self.config.eps, self.backend)
+        norm = read_norm(self.config, FINAL_NORM, self.model.checkpoint, self.backend)
         weight = self.model.matrix(HEAD).to(self.device)
         head = Matrix(weight, None, self.backend)
+        gain, cap = self.config.logit_gain, self.config.logit_cap
         gradients: list[Tensor] = []
         for x in streams:
             normed = norm(x.requires_grad_())
-            p = head(normed.detach()).softmax(-1)
+            logits = self.backend.ops.rescale(head(normed.detach()), gain, cap)
+            p = logits.softmax(-1)
             draws = torch.rand(len(x), 1, generator=generator)
             labels = torch.searchsorted(p.cpu().cumsum(-1), draws).clamp(max=p.shape[1] - 1)
             p[self._positions(x), labels.flatten().to(self.device)] -= 1
+            p *= gain * (1 - logits.div_(cap).square_()) if cap else gain
             back = torch.zeros_like(x)
             for rows in row_chunks(weight.shape):
                 back.addmm_(p[:, rows], dense(weight[rows]))
@@ -144,7 +150,7 @@ class _Walk:
         streams: Sequence[Tensor],
         gradients: Sequence[Tensor],
     ) -> Iterator[Sequence[Tensor]]:
-        """For all sequences: the inward input and gradient, the outward input, and the stream's gradient."""
+        """For all sequences: each group's input and gradient, and the stream's gradient."""
         branch = Branch(self.config, layout, weights, self.backend, LENGTH)
         outward = torch.cat([weights[f"{module}.weight"] for module in layout.outward.rows])
         results = []
@@ -153,9 +159,13 @@ class _Walk:
             normed = branch.norm(x)
             inner = branch.inward(normed)
             mix = mixer(self.config, layout, weights, self.backend, len(x))  # a used cache holds its graph
-            mixed = mix(inner, self._positions(x), self.rope)
-            at_inner, at_x = torch.autograd.grad(mixed, (inner, x), gradient @ outward)
-            results.append((normed.detach(), at_inner, mixed.detach(), gradient + at_x))
+            mixed = mix(inner, self._positions(x), self.ropes[layout.rope])
+            outer = gradient
+            if branch.post_norm:
+                y = branch.outward(mixed.detach()).requires_grad_()
+                (outer,) = torch.autograd.grad(branch.post_norm(y), y, gradient)
+            at_inner, at_x = torch.autograd.grad(mixed, (inner, x), outer @ outward)
+            results.append((normed.detach(), at_inner, mixed.detach(), outer, gradient + at_x))
         return zip(*results, strict=True)
 
 

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from qtool.kernels import Backend
 from qtool.models.config import DecoderConfig
-from qtool.models.layers import Attention, Norm, kv_scale_names, mixer
+from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup
-from qtool.models.rope import rope_table
+from qtool.models.rope import rope_tables
 from qtool.quantize.batches import Batch, Batches
 from qtool.quantize.moments import Moments
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
@@ -34,9 +34,12 @@ class Streams:
         self.backend = Backend(device, torch.float32, fused=False)
         self.longest = max(map(len, sequences))
         self.tokens = sum(map(len, sequences))
-        self.rope = rope_table(config.rope, config.head_dim, self.longest).to(device)
+        self.ropes = rope_tables(config, self.longest).to(device).split(self.longest)
         self.positions = torch.arange(self.longest, device=device)
-        self.batches, self.device = Batches(embeddings, sequences, batch_size, device), device
+        self.batches, self.device = (
+            Batches(embeddings, sequences, batch_size, device, config.embedding_gain),
+            device,
+        )
 
     def solve_branch(self, layout: BranchLayout, weights: Weights, solver: Solver, kv_cache: bool) -> None:
         """Quantize a branch's linears in `weights`, and move both streams past it."""
@@ -51,12 +54,20 @@ class Streams:
         keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
         bias = sum(dense(weights[f"{m}.bias"]) for m in layout.outward.rows if layout.outward.bias)
 
+        post_norm = (
+            read_norm(self.config, layout.post_norm, weights, self.backend) if layout.post_norm else None
+        )
+
         def advance_x(batch: Batch) -> None:
             x = mix_x(stream := batch.x.to(self.device), batch.lengths)
-            after = outward(x, stream)
+            y = outward(x)
+            after = stream + (post_norm(y) if post_norm else y)
             if moments:
                 z = mix_z(rounded := batch.z.to(self.device), batch.lengths)
-                moments.add(x, z, (stream - rounded, after), after - stream - bias)
+                # Behind a norm, a layer cannot undo the stream's error, and only its own output counts.
+                moments.add(
+                    x, z, (torch.zeros_like(y), y) if post_norm else (stream - rounded, after), y - bias
+                )
                 batch.mixed = z.to(self.batches.home) if keep else None
             batch.x.copy_(after)
 
@@ -75,7 +86,8 @@ class Streams:
         def advance_z(batch: Batch) -> None:
             stream = batch.z.to(self.device)
             z = mix_z(stream, batch.lengths) if batch.mixed is None else batch.mixed.to(self.device)
-            batch.z.copy_(outward(z if scales is None else z / scales, stream))
+            y = outward(z if scales is None else z / scales)
+            batch.z.copy_((post_norm(y) if post_norm else y).add_(stream))
             batch.mixed = None
 
         self.batches.each(advance_z)
@@ -89,16 +101,15 @@ class Streams:
         solver.solve(group, weights, moments.finish() if moments else None)
 
     def _norm(self, group: InputGroup, weights: Weights) -> Norm:
-        return Norm(weights[f"{group.producer}.weight"], self.config.eps, self.backend)
+        return read_norm(self.config, group.producer, weights, self.backend)
 
-    def _projection(self, group: InputGroup, weights: Weights) -> Callable[..., Tensor]:
+    def _projection(self, group: InputGroup, weights: Weights) -> Callable[[Tensor], Tensor]:
         matrix = _stacked(group, weights, "weight").to(self.operands)
         bias = _stacked(group, weights, "bias") if group.bias else None
 
-        def project(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        def project(x: Tensor) -> Tensor:
             y = F.linear(x.to(self.operands), matrix).float()
-            y = y if bias is None else y.add_(bias)
-            return y if residual is None else y.add_(residual)
+            return y if bias is None else y.add_(bias)
 
         return project
 
@@ -122,9 +133,11 @@ class Streams:
             if peaks is not None:
                 torch.maximum(peaks, inner.amax(0).maximum(-inner.amin(0)), out=peaks)
             if layout.mixer != "attention":  # each token stands alone
-                return mix(inner, self.positions, self.rope)
+                return mix(inner, self.positions, self.ropes[layout.rope])
             parts = inner.split(lengths)
-            return torch.cat([mix(part, self.positions[: len(part)], self.rope) for part in parts])
+            return torch.cat(
+                [mix(part, self.positions[: len(part)], self.ropes[layout.rope]) for part in parts]
+            )
 
         return run
 
@@ -135,7 +148,7 @@ class Streams:
 
         def gather(batch: Batch) -> None:
             for qkv in inward(norm(batch.z.to(self.device))).split(batch.lengths):
-                pair = attention.keys_and_values(qkv, self.positions[: len(qkv)], self.rope)
+                pair = attention.keys_and_values(qkv, self.positions[: len(qkv)], self.ropes[layout.rope])
                 torch.maximum(peaks, torch.stack([each.abs().max() for each in pair]), out=peaks)
 
         self.batches.each(gather)

@@ -22,6 +22,7 @@ _PACKAGES = {
     "pyarrow": "Parquet files",
     "lm-eval": "eval --tasks",
     "executorch": ".pte files",
+    "gguf": "GGUF files",
 }
 _SCHEMES = (
     Scheme(bits=4, groupsize=128),

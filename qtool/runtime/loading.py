@@ -21,9 +21,17 @@ from qtool.spec import parse_device
 
 
 class CheckpointModel:
-    def __init__(self, path: Path, device: str | None, dtype: str | None, tokenizer: Path | None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        device: str | None,
+        dtype: str | None,
+        tokenizer: Path | None,
+        params: Path | None = None,
+        adapter: Path | None = None,
+    ) -> None:
         self.device = choose_device(device)
-        self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer)
+        self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer, params, adapter)
         self.max_seq_length = self.pretrained.config.max_positions
         self.manifest = self.pretrained.checkpoint.manifest
 
@@ -63,11 +71,18 @@ Model = CheckpointModel | ArtifactModel
 
 
 def open_model(
-    path: Path, device: str | None = None, dtype: str | None = None, tokenizer: Path | None = None
+    path: Path,
+    device: str | None = None,
+    dtype: str | None = None,
+    tokenizer: Path | None = None,
+    params: Path | None = None,
+    adapter: Path | None = None,
 ) -> Model:
     """A checkpoint, or an artifact. No weight is read and no code loaded until `load`."""
     if (found := artifact.read(path)) is None:
-        return CheckpointModel(path, device, dtype, tokenizer)
+        return CheckpointModel(path, device, dtype, tokenizer, params, adapter)
+    if adapter:
+        raise InputError(f"{path} is compiled already. Export its float model again with --adapter.")
     device = None if device is None or parse_device(device) == "fast" else parse_device(device)
     if device and device.partition(":")[0] != found.device:
         target = "the CPU" if found.device == "cpu" else "an NVIDIA GPU"

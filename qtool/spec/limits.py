@@ -6,32 +6,54 @@ from dataclasses import dataclass
 from qtool.errors import InputError
 from qtool.spec.scheme import Scheme
 
+Shape = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Limits:
     name: str = ""
-    obstacle: Callable[[str, Scheme], str | None] = lambda module, scheme: None
+    lacks: Callable[[str, Scheme, Shape], str | None] = lambda module, scheme, shape: None
     """What the format lacks for a module of this name in this scheme, if anything."""
     example: str = '{"linear:int4-gptq": {"groupsize": 32}}'
     scales: str | None = None  # the dtype that it stores them in, if not the model's
     kv_cache: bool = True
     uniform: bool = False  # whether the blocks' linears must share one scheme
+    floats: bool = False  # and whether some may then stay float
+    tables: tuple[str, ...] = ("model.embed_tokens", "lm_head")  # those that it holds quantized
+    one_static_scale: bool = False  # whether static FP8 has one scale for a whole weight
 
-    def check(self, schemes: Mapping[str, Scheme], kv_cache: bool, remedy: str = "Use") -> None:
+    def holds(self, module: str) -> bool:
+        """If not, the module is written as floats."""
+        return ".layers." in module or module in self.tables
+
+    def obstacle(self, module: str, scheme: Scheme, shape: Shape) -> str | None:
+        return self.lacks(module, scheme, shape) if self.holds(module) else None
+
+    def check(
+        self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool, remedy: str = "Use"
+    ) -> None:
         for module, scheme in schemes.items():
-            if lacking := self.obstacle(module, scheme):
+            if lacking := self.obstacle(module, scheme, shapes[module]):
                 raise self.refusal(f"{lacking}, which {module} has ({scheme})", remedy)
         if kv_cache and not self.kv_cache:
             raise self.refusal("an FP8 cache", remedy)
-        linears = {scheme for module, scheme in schemes.items() if ".layers." in module}
-        if self.uniform and len(linears) != 1:
-            found = " beside ".join(sorted(map(str, linears))[:2]) or "a model whose blocks are all float"
-            raise self.refusal(found, remedy)
+        kinds = {str(schemes.get(m, "float")).removesuffix("-ordered") for m in shapes if ".layers." in m}
+        if self.uniform and kinds == {"float"}:
+            raise self.refusal("a model whose blocks are all float", remedy)
+        if self.uniform and len(kinds := kinds - ({"float"} if self.floats else set())) > 1:
+            raise self.refusal(" beside ".join(sorted(kinds)[:2]), remedy)
 
     def refusal(self, what: str, remedy: str = "Use") -> InputError:
-        return InputError(
-            f"{self.name} cannot hold {what}. {remedy} a spec such as --quant '{self.example}'."
-        )
+        spec = f"--quant '{self.example}'"
+        return InputError(f"{self.name} cannot hold {what}. {remedy} a spec such as {spec}.")
 
 
 ANY = Limits()
+
+
+def weights_only(scheme: Scheme) -> str | None:
+    return "FP8" if scheme.type == "fp" else "rounded activations" if scheme.activations else None
+
+
+def in_order(scheme: Scheme) -> str | None:
+    return "groups in activation order (g_idx)" if scheme.ordered else None

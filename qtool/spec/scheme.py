@@ -1,5 +1,6 @@
 """Scheme: how a weight is stored and how its input is rounded, whatever method chose its codes."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -18,6 +19,7 @@ class Scheme(BaseModel):
     symmetric: bool = True
     type: Literal["int", "fp"] = "int"
     activations: Activations | None = None
+    ordered: bool = False  # whether a group's columns are scattered, as by another tool's activation order
 
     @property
     def static(self) -> bool:
@@ -27,7 +29,18 @@ class Scheme(BaseModel):
         """The size of a group in a row this wide."""
         return self.groupsize or width
 
+    def bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        """Of a weight's codes, zeros and scales, in a checkpoint whose scales take `itemsize` each."""
+        rows, width = shape
+        groups = width // self.group(width)
+        zeros = 0 if self.symmetric else groups * 4 * -(-rows * self.bits // 32)
+        return rows * 4 * -(-width * self.bits // 32) + rows * groups * itemsize + zeros
+
     def __str__(self) -> str:
         grouping = f"g{self.groupsize}" if self.groupsize else "channel"
-        weights = f"{self.type}{self.bits}-{grouping}" + ("" if self.symmetric else "-asym")
+        weights = (
+            f"{self.type}{self.bits}-{grouping}"
+            + ("" if self.symmetric else "-asym")
+            + "-ordered" * self.ordered
+        )
         return f"{weights}-act-{self.activations}" if self.activations else weights

@@ -9,6 +9,7 @@ from typing import Protocol
 class Backend(Protocol):
     size: int  # highest id + 1
     controls: Mapping[str, int]  # the special tokens, by their text
+    added: Mapping[int, str]  # those, and the others that are matched whole
     named: Mapping[str, str]  # bos_token and eos_token, where the format itself has them
     stop_ids: frozenset[int]
     chat_template: str | None  # the published format, where the vocabulary shows the model's family

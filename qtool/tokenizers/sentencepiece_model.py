@@ -70,6 +70,7 @@ class SentencePieceBackend:
         self._added = AddedTokens(name, self.table(), own, settings, self._encode_plain)
         self.size = self._added.size
         self.controls: Mapping[str, int] = self._added.controls
+        self.added: Mapping[int, str] = {i: token.content for i, token in self._added.by_id.items()}
         # The library finds user-defined pieces in plain text, also those that the settings make special.
         self._spelt_out: dict[int, list[int]] = {
             i: [j for char in text for j in unspaced.encode(char)]

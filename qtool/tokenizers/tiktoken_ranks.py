@@ -12,7 +12,7 @@ from qtool.tokenizers.files import REMEDY
 from qtool.tokenizers.settings import AddedToken, Settings
 
 _RANKS = 128_000
-_PATTERN = (
+PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -45,7 +45,7 @@ _CHAT = r"""
 _LONGEST_RUN = 100_000
 
 
-def _read_ranks(name: str, data: bytes) -> dict[bytes, int]:
+def read_ranks(name: str, data: bytes) -> dict[bytes, int]:
     try:
         rows = (line.split() for line in data.splitlines() if line)
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
@@ -68,14 +68,15 @@ class TiktokenBackend:
     chat_template: str | None = _CHAT
 
     def __init__(self, name: str, data: bytes, settings: Settings) -> None:
-        ranks = _read_ranks(name, data)
-        self._encoding = tiktoken.Encoding(name, pat_str=_PATTERN, mergeable_ranks=ranks, special_tokens={})
+        ranks = read_ranks(name, data)
+        self._encoding = tiktoken.Encoding(name, pat_str=PATTERN, mergeable_ranks=ranks, special_tokens={})
         special = {i: f"<|{text}|>" for i, text in enumerate(_SPECIAL, _RANKS)}
         self._table = {i: token for token, i in ranks.items()} | {i: t.encode() for i, t in special.items()}
         own = [AddedToken(text, i) for i, text in special.items()]
         self._added = AddedTokens(name, self._table, own, settings, self._encode_plain)
         self.size = self._added.size
         self.controls: Mapping[str, int] = self._added.controls
+        self.added: Mapping[int, str] = {i: token.content for i, token in self._added.by_id.items()}
         self._before, self._after = self._added.frame(self.named, settings)
 
     def _encode_plain(self, text: str, opening: bool) -> list[int]:

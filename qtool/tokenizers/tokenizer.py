@@ -30,9 +30,10 @@ class Tokenizer:
         self._backend = backend
         self._named = {**backend.named, **settings.named}
         self._eos_ids = settings.eos_ids
-        self._source = settings.chat_template or (backend.chat_template if settings.bare else None)
+        self.chat_template = settings.chat_template or (backend.chat_template if settings.bare else None)
+        self.added, self.controls = backend.added, backend.controls
         self.vocab_size: int = backend.size
-        self.has_chat_template: bool = self._source is not None
+        self.has_chat_template: bool = self.chat_template is not None
 
         # What the model puts before every text: BOS, or nothing.
         first = backend.encode("", True)[:1]
@@ -66,14 +67,14 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> "ChatTemplate":
-        if self._source is None:
+        if self.chat_template is None:
             raise InputError(
                 "The model has no chat template, so it is probably a base model. "
                 "Drop --chat, or use its instruction-tuned version."
             )
         from qtool.tokenizers.chat import ChatTemplate
 
-        return ChatTemplate(self._source, self._named)
+        return ChatTemplate(self.chat_template, self._named)
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""

@@ -14,7 +14,7 @@ from qtool.tokenizers.settings import Settings
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 0x100)
 }
 
@@ -52,6 +52,7 @@ class JsonBackend:
                 model.add_tokens([old])
         self._added = model.get_added_tokens_decoder()
         self.controls: Mapping[str, int] = {t.content: i for i, t in self._added.items() if t.special}
+        self.added: Mapping[int, str] = {i: token.content for i, token in self._added.items()}
         self.size: int = max(*self._vocabulary.values(), *self._added, 0) + 1
 
         decoder = decode_json(model.decoder.__getstate__(), name) if model.decoder else {}
@@ -99,8 +100,8 @@ class JsonBackend:
         return ids
 
     def _spelling(self, token: str) -> bytes:
-        if self._byte_level and all(char in _BYTES for char in token):
-            return bytes(_BYTES[char] for char in token)
+        if self._byte_level and all(char in BYTES for char in token):
+            return bytes(BYTES[char] for char in token)
         return token.encode()
 
     def token_bytes(self, token_id: int, first: bool) -> bytes | None:

@@ -5,7 +5,7 @@ several copies of the model. `part` is a slice of a tensor whose length varies, 
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -52,6 +52,8 @@ def _bytes(tensor: Tensor) -> bytes:
 
 def make_filter(weight: Weight) -> Filter:
     shape = weight.shape[0], weight.shape[1]
+    if not isinstance(weight, Tensor):
+        weight = replace(weight, scales=weight.scales.float().clamp(min=2.0**-100))  # it refuses a zero
     if isinstance(weight, Tensor):
         made = Filter(shape, _Type.xnn_datatype_fp32, _bytes(weight.float()))
     elif weight.scheme.bits == 8:

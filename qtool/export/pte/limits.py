@@ -2,10 +2,10 @@
 
 from qtool.models.config import EMBEDDING
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits
+from qtool.spec.limits import Limits, Shape
 
 
-def _obstacle(module: str, scheme: Scheme) -> str | None:
+def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     if scheme.type == "fp" or scheme.activations in ("fp8", "fp8-static"):
         return "FP8"
     if module == EMBEDDING:

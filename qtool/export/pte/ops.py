@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qtool.export.pte.delegate import linear, make_filter, part
-from qtool.kernels import Backend, Kernel, Ops, Packed
+from qtool.kernels import Backend, Kernel, Ops, Packed, reference
 from qtool.weight import QuantizedWeight, Weight, middle, pack_bits, unpack_bits
 
 NAME = "xnnpack"
@@ -115,6 +115,16 @@ class Xnnpack(Backend):
         gate = part(x, 1, 0, width)
         return gate * torch.sigmoid(gate) * part(x, 1, width, width)
 
+    def geglu(self, x: Tensor) -> Tensor:
+        width = x.shape[1] // 2
+        gate = part(x, 1, 0, width)
+        return gate * torch.sigmoid((gate * gate * 0.07135482 + 1.5957691) * gate) * part(x, 1, width, width)
+
+    add, rescale = staticmethod(reference.add), staticmethod(reference.rescale)
+
+    def reorder(self, x: Tensor, order: Tensor) -> Tensor:
+        return x.index_select(1, order.long())
+
     def _step(self, input_pos: Tensor, rope: Tensor) -> _Step:
         if not any(step.input_pos is input_pos and step.rope is rope for step in self._steps):
             self._steps.append(_Step(input_pos, rope))
@@ -133,6 +143,7 @@ class Xnnpack(Backend):
         window: int,
         eps: float,
         kv_scales: None = None,
+        cap: float = 0.0,
     ) -> Tensor:
         step, (capacity, dim), llama = self._step(input_pos, rope), rope.shape, torch.ops.llama
         qkv = qkv.view(1, -1, heads + 2 * kv_heads, dim)
@@ -142,7 +153,7 @@ class Xnnpack(Backend):
             both = torch.cat([self.rms_norm(part(both, 2, *span), gains, eps) for gains, *span in pair], 2)
         both = step.rotate(both)
         q, k = part(both, 2, 0, heads), part(both, 2, heads, kv_heads)
-        if not 0 < window < capacity:
+        if not cap and not 0 < window < capacity:
             y = llama.sdpa_with_kv_cache(
                 q, k, v, cache.keys, cache.values, step.start, q.shape[1], None, 0.0, True
             )
@@ -151,6 +162,14 @@ class Xnnpack(Backend):
         torch._check(step.start + q.shape[1] <= capacity)
         llama.update_cache(k, cache.keys, step.start)
         llama.update_cache(v, cache.values, step.start)
-        seen, mask = step.window(window)
+        seen, mask = step.window(min(window or capacity, capacity))
         k, v = cache.keys.index_select(1, seen), cache.values.index_select(1, seen)
-        return llama.custom_sdpa(q, k, v, 0, mask).view(-1, heads * dim)
+        if not cap:
+            return llama.custom_sdpa(q, k, v, 0, mask).view(-1, heads * dim)
+        # ExecuTorch's op cannot cap its scores. The queries of one KV head are the rows of one product.
+        share = heads // kv_heads
+        q = q.view(-1, kv_heads, share * dim).permute(1, 0, 2).contiguous().view(kv_heads, -1, dim)
+        scores = self.rescale(torch.bmm(q, k.view(-1, kv_heads, dim).permute(1, 2, 0)), dim**-0.5, cap)
+        mask = mask[:, None].expand(-1, share, -1).reshape(1, -1, mask.shape[1])
+        y = torch.bmm((scores + mask).softmax(-1), v.view(-1, kv_heads, dim).permute(1, 0, 2))
+        return y.view(kv_heads, -1, share * dim).permute(1, 0, 2).contiguous().view(-1, heads * dim)

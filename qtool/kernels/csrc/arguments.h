@@ -67,9 +67,10 @@ uint8_t* cache_memory(Array cache, int64_t size) {
 }
 
 // What all the attention layers of a call share.
-Attention attention_call(const Tensor& positions, int64_t tokens, const Tensor& rope, double eps) {
+Attention attention_call(const Tensor& positions, int64_t tokens, const Tensor& rope, double eps, int64_t tables = 1) {
+  require(tables > 0, "there is no rotary table");
   Attention op{nullptr, rope.matrix()};
-  op.tokens = tokens, op.capacity = rope.sizes[0], op.dim = rope.sizes[1], op.eps = eps;
+  op.tokens = tokens, op.capacity = rope.sizes[0] / tables, op.dim = rope.sizes[1], op.eps = eps;
   require(positions.is_index_row() && positions.count == op.tokens, "input_pos must be int64, one for each token");
   op.start = positions.index(0);
   require(op.start >= 0 && op.start <= op.capacity - op.tokens, "a position lies outside the maximum sequence length");

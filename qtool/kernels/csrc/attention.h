@@ -155,6 +155,7 @@ struct Queries {
       product<T>(q, width, rows, cache.keys(head, base), op.dim * kPanel, count / kPanel, op.dim, scores, kSpan);
       Part parts[kRows];
       for (int64_t r = 0; r < rows; ++r) {
+        if (op.cap) rescale(scores + r * kSpan, count, 1, op.cap, scores + r * kSpan);
         parts[r] = weigh(scores + r * kSpan, greater<int64_t>(begin(r) - base, 0), lesser(end(r) - base, depth), count);
       }
       product<T>(scores, kSpan, rows, cache.values(head, base), cache.positions * kPanel, width / kPanel, depth, mixed,

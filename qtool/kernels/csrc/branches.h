@@ -7,13 +7,18 @@
 
 namespace qtool {
 
-// x + outward(mixer(inward(norm(x)))), as `Branch` in models/layers.py defines it.
+struct Projection : Linear {
+  const uint32_t* order;  // for each column, the input that it reads; or null
+};
+
+// x + post_norm(outward(mixer(inward(norm(x))))), as `Branch` in models/layers.py defines it.
 // The ops' activations, tokens and positions are left for `run_branches` to fill in.
 struct Branch {
-  const float* norm;
-  std::vector<Linear> inward;  // side by side
-  Attention attention;         // with no heads, the mixer is SwiGLU
-  Linear outward;
+  const float *norm, *post_norm;   // the second may be null
+  std::vector<Projection> inward;  // side by side
+  Attention attention;             // with no heads, the mixer is SwiGLU or GeGLU
+  bool gelu;
+  Projection outward;
 };
 
 struct Stream {

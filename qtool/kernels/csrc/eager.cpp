@@ -36,9 +36,10 @@ using I = int64_t;
 constexpr auto branches = &call<aoti_torch_cpu_branches, T, T, T, T, T, T, double, I>;
 constexpr auto linear = &call<aoti_torch_cpu_packed_linear, T, T, O, O, O, O, O, I, I, I>;
 constexpr auto rows = &call<aoti_torch_cpu_packed_rows, T, T, O, O, I, I, I>;
-constexpr auto attention = &call<aoti_torch_cpu_cached_attention, T, T, T, T, O, O, I, I, I, double, O>;
+constexpr auto attention = &call<aoti_torch_cpu_cached_attention, T, T, T, T, O, O, I, I, I, double, O, double>;
 constexpr auto normalize = &call<aoti_torch_cpu_normalize, T, T, double>;
-constexpr auto swiglu = &call<aoti_torch_cpu_swiglu, T>;
+constexpr auto swiglu = &call<aoti_torch_cpu_swiglu, T, I>;
+constexpr auto rescale = &call<aoti_torch_cpu_rescale, T, double, double>;
 
 }  // namespace
 
@@ -49,6 +50,7 @@ STABLE_TORCH_LIBRARY_IMPL(qtool, CPU, library) {
   library.impl("cached_attention", TORCH_BOX(+attention));
   library.impl("normalize", TORCH_BOX(+normalize));
   library.impl("swiglu", TORCH_BOX(+swiglu));
+  library.impl("rescale", TORCH_BOX(+rescale));
 }
 
 extern "C" __attribute__((visibility("default"))) bool qtool_runs_here(const char* path) {

@@ -57,6 +57,7 @@ struct Attention {
   const float* scales;           // of an e4m3 cache's keys and values
   int64_t tokens, start, capacity, heads, kv_heads, dim, window;  // window 0: none
   float eps;
+  float cap;  // a score s becomes cap * tanh(s / cap); 0: none
 };
 
 // One instruction set's build of the kernels.
@@ -66,7 +67,8 @@ struct Kernels {
   void (*attention)(const Attention&);
   void (*read_row)(const Matrix&, int64_t row, float* y);
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y);
-  void (*swiglu)(const float* x, int64_t tokens, int64_t width, float* y);  // x: [tokens][2 width]
+  void (*swiglu)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);  // x: [tokens][2 width]
+  void (*rescale)(const float* x, int64_t count, float gain, float cap, float* y);
 };
 
 // The best build that this CPU runs, or the one that QTOOL_CPU_PATH names.
@@ -74,7 +76,7 @@ const Kernels& kernels();
 bool runs_here(const char* name);
 
 // 64-byte aligned memory of the calling thread, valid until it asks for the same slot again.
-enum class Slot { stream, inner, mixed, shared, task, count };
+enum class Slot { stream, inner, mixed, ordered, shared, task, count };
 void* scratch(Slot slot, size_t bytes);
 
 // Static, so that a copy compiled for a newer CPU can never be linked into an older one's path.

@@ -32,9 +32,9 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle input, AtenTensorHandle 
   const Tensor x(input);
   const float* values = x.matrix();
   const int64_t tokens = x.sizes[0], width = x.sizes[1];
-  const Attention call = attention_call(Tensor(input_pos), tokens, Tensor(rope), eps);
-  std::vector<Branch> branches;
   Layout layout(Tensor(table), array_of(weights), array_of(cache));
+  const Attention call = attention_call(Tensor(input_pos), tokens, Tensor(rope), eps, layout.tables);
+  std::vector<Branch> branches;
   while (!layout.done()) branches.push_back(layout.branch(call, width));
   const Kernels& path = kernels();
   float* y = Tensor::create(last_only ? 1 : tokens, width, result);
@@ -80,14 +80,14 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle input, AtenTenso
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, AtenTensorHandle* result) {
+                                               AtenTensorHandle* kv_scales, double cap, AtenTensorHandle* result) {
   const Tensor qkv(input);
   const float* values = qkv.matrix();
   const Attention call = attention_call(Tensor(input_pos), qkv.sizes[0], Tensor(rope), eps);
   Attention op = attention_layer(call, qkv.sizes[1], array_of(cache), array_of(q_norm), array_of(k_norm), heads,
                                  kv_heads, window, array_of(kv_scales));
   const Kernels& path = kernels();
-  op.qkv = values, op.y = Tensor::create(op.tokens, heads * op.dim, result);
+  op.cap = cap, op.qkv = values, op.y = Tensor::create(op.tokens, heads * op.dim, result);
   with_team([&] { path.attention(op); });
   filled(op) = op.start + op.tokens;
   return AOTI_TORCH_SUCCESS;
@@ -103,10 +103,17 @@ AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle input, AtenTensorHandle
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle input, AtenTensorHandle* result) {
+AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle input, int64_t gelu, AtenTensorHandle* result) {
   const Tensor x(input);
   const float* values = x.matrix();
   require(x.sizes[1] % 2 == 0, "expected a gate and a value of one width");
-  kernels().swiglu(values, x.sizes[0], x.sizes[1] / 2, Tensor::create(x.sizes[0], x.sizes[1] / 2, result));
+  kernels().swiglu(values, x.sizes[0], x.sizes[1] / 2, gelu, Tensor::create(x.sizes[0], x.sizes[1] / 2, result));
+  return AOTI_TORCH_SUCCESS;
+}
+
+AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle input, double gain, double cap, AtenTensorHandle* result) {
+  const Tensor x(input);
+  const float* values = x.matrix();
+  kernels().rescale(values, x.count, gain, cap, Tensor::create(x.sizes[0], x.sizes[1], result));
   return AOTI_TORCH_SUCCESS;
 }

@@ -18,8 +18,9 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorH
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, AtenTensorHandle* result);
+                                               AtenTensorHandle* kv_scales, double cap, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                         AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double gain, double cap, AtenTensorHandle* result);
 }

@@ -8,5 +8,5 @@
 
 namespace qtool {
 extern const Kernels QTOOL_PATH;
-const Kernels QTOOL_PATH = {NAME_OF(QTOOL_PATH), linear, attention, read_row, rms_norm, swiglu};
+const Kernels QTOOL_PATH = {NAME_OF(QTOOL_PATH), linear, attention, read_row, rms_norm, swiglu, rescale};
 }  // namespace qtool

@@ -8,7 +8,7 @@ outside the cache is padding, and leaves no trace. A is the `Heads` of gpu/ops.p
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import from_e4m3, to_e4m3
+from qtool.kernels.gpu.numbers import capped, from_e4m3, to_e4m3
 
 
 @triton.jit
@@ -100,7 +100,10 @@ def attend(
         visible = seen[None, :] <= position[:, None]
         if A.window:
             visible &= seen[None, :] > position[:, None] - A.window
-        scores = tl.where(visible, scores * key_gain, -float("inf"))
+        scores *= key_gain
+        if A.cap:
+            scores = capped(scores, A.cap * 1.4426950408889634)
+        scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
         top, total = higher, total * kept + tl.sum(weights, 1)

@@ -30,3 +30,9 @@ def from_e4m3(code):
     """The low byte's value over 256, as fp16. It does not know E4M3's NaN."""
     code = code.to(tl.int16)
     return ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def capped(x, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP)."""
+    return 2 * CAP * tl.sigmoid(x * (2 / CAP)) - CAP

@@ -19,6 +19,7 @@ class Heads(NamedTuple):
     block: int  # dim, as a size that Triton takes
     capacity: int
     window: int
+    cap: float = 0.0
 
 
 def _power_of_two(least: int) -> int:
@@ -32,11 +33,40 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def swiglu(x: Tensor) -> Tensor:
+def swiglu(x: Tensor, gelu: bool = False) -> Tensor:
     y = x.new_empty(len(x), width := x.shape[1] // 2)
     grid = len(x), ceil_div(width, BLOCK)
-    Launch("pointwise.swiglu", grid, (x.contiguous(), y), {"K": width, "BLOCK": BLOCK})()
+    Launch("pointwise.swiglu", grid, (x.contiguous(), y), {"K": width, "GELU": gelu, "BLOCK": BLOCK})()
     return y
+
+
+def geglu(x: Tensor) -> Tensor:
+    return swiglu(x, gelu=True)
+
+
+def _adjust(
+    x: Tensor, order: Tensor | None, added: Tensor | None, gain: float = 1.0, cap: float = 0.0
+) -> Tensor:
+    y, constants = x.new_empty(x.shape), {"K": x.shape[1], "GAIN": gain, "CAP": cap, "BLOCK": BLOCK}
+    Launch(
+        "pointwise.adjust",
+        (len(x), ceil_div(x.shape[1], BLOCK)),
+        (x.contiguous(), order, added, y),
+        constants,
+    )()
+    return y
+
+
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return _adjust(x, None, y.contiguous())
+
+
+def rescale(x: Tensor, gain: float, cap: float) -> Tensor:
+    return _adjust(x, None, None, gain, cap)
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    return _adjust(x, order, None)
 
 
 def copy_rows(x: Tensor, y: Tensor, start: int = 0, index: Tensor | None = None) -> Tensor:
@@ -72,11 +102,12 @@ def attention(
     window: int,
     eps: float,
     kv_scales: Tensor | None = None,
+    cap: float = 0.0,
 ) -> Tensor:
     tokens, (capacity, dim) = len(qkv), cache.shape[2:]
     if qkv.shape != (len(input_pos), (heads + 2 * kv_heads) * dim) or len(rope) < capacity:
         raise ValueError(f"qkv has the shape {tuple(qkv.shape)}, which its positions or cache do not fit")
-    shape = Heads(heads, kv_heads, dim, max(16, _power_of_two(dim)), capacity, window)
+    shape = Heads(heads, kv_heads, dim, max(16, _power_of_two(dim)), capacity, window, cap)
     q, y, input_pos = (
         qkv.new_empty(tokens, heads * dim),
         qkv.new_empty(tokens, heads * dim),

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import round_even, round_to_e4m3, to_e4m3
+from qtool.kernels.gpu.numbers import capped, round_even, round_to_e4m3, to_e4m3
 
 
 @triton.jit
@@ -17,11 +17,25 @@ def rms_norm(x, weight, y, eps, K: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def swiglu(x, y, K: tl.constexpr, BLOCK: tl.constexpr):
+def swiglu(x, y, K: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
     row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(x + 2 * row + k, k < K, 0).to(tl.float32)
     up = tl.load(x + 2 * row + K + k, k < K, 0).to(tl.float32)
-    tl.store(y + row + k, (gate * tl.sigmoid(gate) * up).to(y.dtype.element_ty), k < K)
+    opening = 1.5957691 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
+    tl.store(y + row + k, (gate * tl.sigmoid(opening) * up).to(y.dtype.element_ty), k < K)
+
+
+@triton.jit
+def adjust(x, order, added, y, K: tl.constexpr, GAIN: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    """y = x[:, order] * GAIN, capped, plus `added`."""
+    row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    column = k if order is None else tl.load(order + k, k < K, 0)
+    values = tl.load(x + row + column, k < K, 0).to(tl.float32) * GAIN
+    if CAP:
+        values = capped(values, CAP)
+    if added is not None:
+        values += tl.load(added + row + k, k < K, 0).to(tl.float32)
+    tl.store(y + row + k, values.to(y.dtype.element_ty), k < K)
 
 
 @triton.jit

@@ -1,0 +1,111 @@
+"""Writing the file, a block at a time."""
+
+import base64
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qtool.export import closeness
+from qtool.export.gguf import architecture, vocabulary
+from qtool.formats import artifact, gguf, manifest
+from qtool.formats.stored import rope_rows
+from qtool.models.config import HEAD
+from qtool.models.pretrained import Pretrained
+from qtool.models.saving import config_for, json_bytes, restack, shard_names
+from qtool.output import MANIFEST
+from qtool.progress import Progress
+from qtool.weight import Weight, row_chunks
+
+
+def check(model: Pretrained, tied: bool) -> None:
+    gguf.library()
+    architecture.check(model.config, tied)
+    vocabulary.read(model)
+
+
+def _places(model: Pretrained) -> Iterator[tuple[str, gguf.Place]]:
+    c, checkpoint = model.config, model.checkpoint
+    stacks = {f"{part}.weight": (module, parts) for module, parts in model.stacks.items() for part in parts}
+    for name in (name for names in shard_names(model) for name in names):
+        own = model.stored_name(name)
+        shape, scheme = checkpoint.shapes[own], checkpoint.schemes.get(own)
+        if name in stacks:
+            module, parts = stacks[name]
+            name, shape = f"{module}.weight", (sum(map(len, parts.values())), shape[1])
+        kind = (
+            gguf.kind_of(scheme)
+            if scheme
+            else gguf.FLOAT_KINDS[checkpoint.dtype]
+            if len(shape) == 2
+            else "F32"
+        )
+        turned = architecture.architecture(c) in architecture.METAS_ORDER and (
+            "q_proj" in name or "k_proj" in name
+        )
+        offset = c.norm_offset * name.endswith("norm.weight")
+        yield (
+            name,
+            gguf.Place(architecture.tensor_name(c, name), kind, shape, scheme, c.head_dim * turned, offset),
+        )
+
+
+def _encoded(weight: Weight, place: gguf.Place, tally: closeness.Tally) -> np.ndarray:
+    if place.head_dim:
+        weight = weight[rope_rows(place.shape[0], place.head_dim).argsort()]
+    if isinstance(weight, Tensor):
+        return gguf.encode(weight.float() + place.offset if len(place.shape) == 1 else weight).numpy()
+    data, library = np.empty((place.shape[0], place.row_bytes), np.uint8), gguf.library()
+    for rows in row_chunks(place.shape):
+        data[rows] = gguf.encode(weight[rows]).numpy()
+        read = library.quants.dequantize(data[rows], library.GGMLQuantizationType[place.kind])
+        tally.add(place.name, weight[rows], torch.from_numpy(read))
+    return data
+
+
+def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Progress) -> float:
+    """Returns how far its weights are from the model's, as the gguf package reads them."""
+    check(model, model.tied)
+    c, library, places = model.config, gguf.library(), dict(_places(model))
+    writer, tally = library.GGUFWriter(path, architecture.architecture(c)), closeness.Tally()
+    kinds = Counter(
+        place.kind for name, place in places.items() if len(place.shape) == 2 and HEAD not in name
+    )
+    [(kind, _)] = kinds.most_common(1)
+    writer.add_name(str(record["source"]))
+    writer.add_file_type(library.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    writer.add_quantization_version(library.GGML_QUANT_VERSION)
+    architecture.write_settings(writer, library, c, model.checkpoint.config)
+    vocabulary.write(writer, model)
+    table = {name: vars(p) | {"scheme": p.scheme and p.scheme.model_dump()} for name, p in places.items()}
+    own = {"config.json": json_bytes(config_for(model, model.tied)), gguf.PLACES: json_bytes(table)}
+    files = model.tokenizer_files | own | {MANIFEST: manifest.encode(record)}
+    writer.add_string(gguf.KEY, base64.b64encode(artifact.bundle(files)).decode())
+
+    ropes = architecture.rope_tensors(c)
+    for place in [*(gguf.Place(name, "F32", tuple(t.shape)) for name, t in ropes.items()), *places.values()]:
+        size = math.prod(place.shape[:-1]) * place.row_bytes
+        writer.add_tensor_info(
+            place.name, place.shape, np.dtype("float32"), size, library.GGMLQuantizationType[place.kind]
+        )
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in ropes.values():
+            writer.write_tensor_data(tensor.numpy())
+        for done, names in enumerate(shards := shard_names(model)):
+            progress("Exporting", done, len(shards))
+            weights = {name: model.checkpoint[model.stored_name(name)] for name in names}
+            restack(model, weights)
+            for name in [name for name in places if name in weights]:
+                writer.write_tensor_data(_encoded(weights.pop(name), places[name], tally))
+    finally:
+        writer.close()
+    progress("Exporting", len(shards), len(shards))
+    return tally.report("GGUF's scales and offsets are float16")

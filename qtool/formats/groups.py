@@ -1,0 +1,52 @@
+"""Other tools' g_idx, which gives each input its group, as our equal groups of neighbouring columns."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.errors import InputError
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight, middle
+
+
+@dataclass(frozen=True)
+class Grouping:
+    size: int  # of our groups. Where theirs are uneven, as when the last is cut short, ours divide them
+    sources: Tensor  # for each of ours, theirs
+    order: Tensor | None
+
+    @classmethod
+    def of(cls, g_idx: Tensor, count: int, name: str) -> "Grouping":
+        """Decided from the data, whatever the config says."""
+        if g_idx.dim() != 1 or g_idx.is_floating_point() or not 0 <= g_idx.min() <= g_idx.max() < count:
+            raise InputError(
+                f"The g_idx of {name} names groups that it has no scales for. Download it again."
+            )
+        groups, order = g_idx.long().sort(stable=True)
+        size = math.gcd(*groups.bincount().tolist())
+        return cls(size, groups[::size], None if groups.equal(g_idx.long()) else order.int())
+
+    def scheme(self, bits: int, zeros: Tensor | None, per_channel: bool = True) -> Scheme:
+        scheme = Scheme(bits=bits, groupsize=None if per_channel and len(self.sources) == 1 else self.size)
+        symmetric = zeros is None or bool((zeros == middle(scheme)).all())
+        return scheme.model_copy(update={"symmetric": symmetric, "ordered": self.order is not None})
+
+    def weight(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme) -> QuantizedWeight:
+        """From codes [N, K] in the inputs' order, and scales and zeros [N, G] in theirs."""
+        codes = codes if self.order is None else codes[:, self.order]
+        zeros = None if scheme.symmetric or zeros is None else zeros[:, self.sources].contiguous()
+        return QuantizedWeight(
+            codes.contiguous(), scales[:, self.sources].contiguous(), zeros, scheme, None, self.order
+        )
+
+
+def plain_g_idx(width: int, size: int) -> Tensor:
+    return torch.arange(width, dtype=torch.int32) // size
+
+
+def full_zeros(weight: QuantizedWeight) -> Tensor:
+    """Also where the scheme implies them."""
+    implied = torch.full(weight.scales.shape, middle(weight.scheme), dtype=torch.uint8)
+    return implied if weight.zeros is None else weight.zeros

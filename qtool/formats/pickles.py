@@ -1,0 +1,73 @@
+"""What torch.save wrote, read as tensors only and through a mapping. Nothing in the file runs."""
+
+import logging
+import pickle
+import warnings
+import zipfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.errors import InputError
+from qtool.formats.stored import Stored
+
+log = logging.getLogger(__name__)
+
+_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+}
+
+
+def load(file: Path) -> dict[str, Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{file} is damaged, or holds pickled objects other than tensors, which could run code. "
+            "Save only the state dict, with torch.save or as safetensors."
+        ) from None
+    except MemoryError:
+        raise
+    except Exception:  # a damaged pickle can fail in any way
+        raise InputError(f"{file} is cut short or damaged. Download or copy it again.") from None
+    if not isinstance(found, dict):
+        raise InputError(f"{file} holds no state dict. Name the model's weights.")
+    return found
+
+
+def _tensors(file: Path) -> dict[str, Tensor]:
+    found = load(file)
+    found = next((found[key] for key in ("model", "state_dict") if isinstance(found.get(key), dict)), found)
+    for name, value in found.items():
+        if not (isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided):
+            raise InputError(f"{file} holds {name!r}, which is not a tensor. Name the model's weights.")
+    return found
+
+
+def header(file: Path) -> dict[str, Stored]:
+    tensors = _tensors(file)
+    kept = None if zipfile.is_zipfile(file) else tensors
+    if kept:
+        log.warning("%s has the format of torch before 1.6, so all of it is held in memory.", file)
+
+    def fetch(name: str, rows: slice) -> Tensor:
+        tensor = (kept or _tensors(file))[name].detach()
+        return tensor[rows] if tensor.dim() else tensor
+
+    return {
+        name: Stored(file, name, tuple(t.shape), _NAMES.get(t.dtype, str(t.dtype)), partial(fetch, name))
+        for name, t in tensors.items()
+    }
