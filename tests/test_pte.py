@@ -95,7 +95,8 @@ import json, sys
 from executorch.extension.llm.custom_ops import custom_ops
 from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 pieces, runner = [], TextLLMRunner(sys.argv[1], "tokenizer.json")
-runner.generate(sys.argv[2], GenerationConfig(echo=False, max_new_tokens=int(sys.argv[3]), temperature=0), pieces.append)
+config = GenerationConfig(echo=False, max_new_tokens=int(sys.argv[3]), temperature=0)
+runner.generate(sys.argv[2], config, pieces.append)
 assert "qtool" not in sys.modules
 open("answer.json", "w").write(json.dumps(pieces))
 """

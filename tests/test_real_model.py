@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import layouts
 import pytest
 import tiny
 import torch
+from test_pte import stock_runner
 from torch.testing import assert_close
 
 from qtool import hub
 from qtool.models.pretrained import Pretrained
+from qtool.spec import presets
 
 pytestmark = pytest.mark.slow
 
@@ -64,3 +67,18 @@ def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):
         assert_close(tiny.logits(folder, ids), expected, atol=2e-3, rtol=0)
         fused = tiny.logits(folder, ids, fused=True)
         assert tiny.kl(expected, fused) < added_by_kernels and not torch.equal(fused, expected)
+
+
+@pytest.mark.parametrize("save", [lambda source, folder: layouts.meta(source, folder, 3), layouts.torchtune])
+def test_metas_and_torchtunes_layouts_give_the_originals_logits(source, tmp_path, save):
+    assert tiny.logits(save(source, tmp_path / "saved"), tiny.IDS[:9]).equal(
+        tiny.logits(source, tiny.IDS[:9])
+    )
+
+
+def test_the_mobile_file_is_small_and_answers_in_executorchs_runner(qtool, source, tmp_path):
+    spec = presets()["mobile"]
+    spec["linear:int4-gptq"] |= {"calibration_limit": 6}  # which changes no size
+    result = qtool("export", source, "--quant", spec, "-o", "mobile.pte", "--json").json
+    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    assert result["size_bytes"] < 115e6 and "Paris" in stock_runner(result["path"], prompt, 20, tmp_path)

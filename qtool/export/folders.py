@@ -55,10 +55,7 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
     if format == "hf" and (model.checkpoint.kv_cache or any(each.activations for each in schemes.values())):
         log.warning("The hf format rounds neither activations nor the cache, as the quantized model does.")
     if format != "hf" and widened:
-        log.warning(
-            "This format's loaders want %s float, so its quantized values are written as floats.",
-            " and ".join(widened),
-        )
+        log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
     groups = (layout.inward.rows for layout in branch_layouts(model.config))
     if format != "hf" and (mixed := next((g for g in groups if len(set(map(schemes.get, g))) > 1), None)):
         log.warning("vLLM fuses %s, so it will not load them in different schemes.", ", ".join(mixed))
@@ -67,7 +64,7 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
 def write(
     model: Pretrained, record: Mapping[str, Any], folder: Path, format: str, progress: Progress
 ) -> tuple[dict[str, Any], float]:
-    """Fill an empty folder. Returns its manifest, and how far its weights, read back, are from the model's."""
+    """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
     codec, dtype = CODECS.get(format), model.checkpoint.dtype
     writer, widened = FolderWriter(model, folder, codec), []
     shards = [

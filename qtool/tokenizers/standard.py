@@ -17,7 +17,7 @@ def standard_files(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str
         if (i := tokenizer.named_id(key)) is not None
     }
     reader = "LlamaTokenizer" if kind == "sentencepiece" else "PreTrainedTokenizerFast"
-    settings = {"tokenizer_class": reader, "add_bos_token": bool(tokenizer.prefix), **named}
+    settings = {"tokenizer_class": reader, "add_bos_token": bool(tokenizer.prefix), "legacy": True, **named}
     made = {
         "generation_config.json": json.dumps(stops, indent=2),
         "tokenizer_config.json": json.dumps(settings, indent=2),

@@ -84,7 +84,12 @@ def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Pr
     vocabulary.write(writer, model)
     table = {name: vars(p) | {"scheme": p.scheme and p.scheme.model_dump()} for name, p in places.items()}
     own = {"config.json": json_bytes(config_for(model, model.tied)), gguf.PLACES: json_bytes(table)}
-    files = model.tokenizer_files | own | {MANIFEST: manifest.encode(record)}
+    twice = ("vocab.json", "merges.txt")  # tokenizer.json holds both
+    files = (
+        {name: data for name, data in model.tokenizer_files.items() if name not in twice}
+        | own
+        | {MANIFEST: manifest.encode(record)}
+    )
     writer.add_string(gguf.KEY, base64.b64encode(artifact.bundle(files)).decode())
 
     ropes = architecture.rope_tensors(c)

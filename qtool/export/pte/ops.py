@@ -166,10 +166,9 @@ class Xnnpack(Backend):
         k, v = cache.keys.index_select(1, seen), cache.values.index_select(1, seen)
         if not cap:
             return llama.custom_sdpa(q, k, v, 0, mask).view(-1, heads * dim)
-        # ExecuTorch's op cannot cap its scores. The queries of one KV head are the rows of one product.
-        share = heads // kv_heads
-        q = q.view(-1, kv_heads, share * dim).permute(1, 0, 2).contiguous().view(kv_heads, -1, dim)
-        scores = self.rescale(torch.bmm(q, k.view(-1, kv_heads, dim).permute(1, 2, 0)), dim**-0.5, cap)
-        mask = mask[:, None].expand(-1, share, -1).reshape(1, -1, mask.shape[1])
-        y = torch.bmm((scores + mask).softmax(-1), v.view(-1, kv_heads, dim).permute(1, 0, 2))
-        return y.view(kv_heads, -1, share * dim).permute(1, 0, 2).contiguous().view(-1, heads * dim)
+        # ExecuTorch's op cannot cap its scores.
+        owners = torch.arange(heads) // (heads // kv_heads)
+        k, v = (each.view(-1, kv_heads, dim).index_select(1, owners) for each in (k, v))
+        scores = torch.bmm(q.view(-1, heads, dim).permute(1, 0, 2), k.permute(1, 2, 0))
+        y = torch.bmm((self.rescale(scores, dim**-0.5, cap) + mask).softmax(-1), v.permute(1, 0, 2))
+        return torch.permute_copy(y, (1, 0, 2)).view(-1, heads * dim)
