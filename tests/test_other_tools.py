@@ -171,7 +171,6 @@ def test_modelopts_own_files_are_read_and_ours_are_like_them(qtool, model, tmp_p
         ("compressed-tensors", {"linear:int8-sq": FEW}),
         ("compressed-tensors", {"linear:fp8": {}}),
         ("gptq", {"linear:int4-gptq": FEW}),
-        ("gptq", {"linear:int4-awq": FEW}),
         ("awq", {"linear:int4-awq": FEW}),
         ("modelopt", {"linear:fp8": {}}),
         ("modelopt", {"linear:fp8": {"activations": "static", **FEW}}),

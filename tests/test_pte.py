@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from qtool.cli import main
 from qtool.errors import InputError
 from qtool.export import verify
+from qtool.export.pte import rounding
 from qtool.models.pretrained import Pretrained
 from qtool.runtime import pte
 from qtool.runtime.loading import open_model
@@ -152,6 +153,38 @@ def test_a_wrong_program_is_exit_4_and_is_not_kept(qtool, tmp_path, monkeypatch)
     monkeypatch.setattr(ops._Step, "rotate", lambda step, x: x * step.sin + x * 0.1)
     model = tiny.write(tmp_path / "m", num_hidden_layers=1)
     qtool("export", model, "--quant", "int8", "-o", "a.pte").refused(4, "failed verification")
+    assert not list(Path().iterdir())
+
+
+def spiked(folder, sharpness=6):
+    """One channel, which no linear reads, leaves the others of the first feed-forward's input no bits."""
+
+    def change(tensors):
+        tensors["model.layers.0.post_attention_layernorm.weight"][7] = 3000
+        for name in ("gate", "up"):
+            tensors[f"model.layers.0.mlp.{name}_proj.weight"][:, 7] = 0
+        tensors["lm_head.weight"] *= sharpness
+
+    return tiny.edit(tiny.write(folder), change)
+
+
+@slow
+def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
+    assert qtool("quantize", spiked(tmp_path / "m"), "--quant", "int8", "-o", "folder").code == 0
+    result = qtool("export", "folder", "-o", "a.pte", "--max-seq-length", 64, "--json").json
+    assert "branches.1.inward" in result["manifest"]["artifact"]["split_inputs"]
+    assert "split in two" in result["warnings"][-1] and b"aten::maximum" not in Path("a.pte").read_bytes()
+    runner, expected = open_model(Path("a.pte")).load(64), tiny.logits(Path("folder"))
+    assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 0.1
+    assert tiny.kl(expected[-1], runner.feed(tiny.IDS, 0)) < 0.1
+
+
+@pytest.mark.parametrize("name, key", [("a.pte", "linear:int8"), ("a.so", "linear:a8w4dq")])
+def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkeypatch, name, key):
+    monkeypatch.setattr(rounding, "ENOUGH", 1e9)
+    qtool("export", spiked(tmp_path / "m", 40), "--quant", {key: {}}, "-o", name).refused(
+        4, "ruins this model"
+    )
     assert not list(Path().iterdir())
 
 

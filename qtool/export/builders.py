@@ -6,6 +6,7 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from qtool.errors import UnavailableError
 from qtool.export import aoti, cuda, verify
 from qtool.export.plan import make_plan
+from qtool.export.pte import rounding
 from qtool.export.pte.limits import LIMITS
 from qtool.formats import artifact
 from qtool.kernels import build, native, reference
@@ -131,17 +133,31 @@ class Pte(Builder):
             )
         if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
             log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
-        self.facts = {"executorch": pte.version(), "delegated_linears": len(linears), "scales_moved": moved}
+        self.split = (choice := rounding.choose(self.model)).split
+        if choice.split:
+            log.warning(
+                "XNNPACK's rounding of activations would add a KL of %.2g. With the inputs of %d products "
+                "split in two, it adds %.2g. Those take twice the arithmetic.",
+                *(choice.kl_unsplit, len(choice.split), choice.kl),
+            )
+        self.facts = {
+            "executorch": pte.version(),
+            "delegated_linears": len(linears),
+            "scales_moved": moved,
+            "split_inputs": sorted(choice.split),
+            "rounding_kl": choice.kl,
+        }
         if verified:
             calls = verify.probe_calls(self.model, self.capacity, on_gpu=True)
-            plain = verify.run_plain(self.model, calls, self.device, self.capacity, rounding="int8-asym")
+            simulate = partial(rounding.Simulation, split=self.split)
+            plain = verify.run_plain(self.model, calls, self.device, self.capacity, simulate)
             self.expected = verify.Expected(calls, plain.logits, plain, on_gpu=True)
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
         with pte.quiet():
             from qtool.export.pte import program
 
-            program.write(self.model, self.capacity, path := work / "model.pte")
+            program.write(self.model, self.capacity, path := work / "model.pte", self.split)
         gc.collect()
         artifact.append(path, files)
         return path

@@ -56,6 +56,9 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
         log.warning("The hf format rounds neither activations nor the cache, as the quantized model does.")
     if format != "hf" and widened:
         log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
+    blocks = [scheme for module, scheme in schemes.items() if ".layers." in module]
+    if format == "gptq" and any(each.bits < 4 or not each.symmetric for each in blocks):
+        log.warning("vLLM loads the GPTQ format only with 4 or 8 bits and no zero points.")
     groups = (layout.inward.rows for layout in branch_layouts(model.config))
     if format != "hf" and (mixed := next((g for g in groups if len(set(map(schemes.get, g))) > 1), None)):
         log.warning("vLLM fuses %s, so it will not load them in different schemes.", ", ".join(mixed))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -17,12 +18,12 @@ from qtool.models.decoder import Decoder
 from qtool.models.layers import Matrix
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.sampling import not_finite
-from qtool.spec.scheme import Activations
 
 # Both bound |a - b| / |b|, for logits less their mean. Unrelated logits give about 1.4.
 SAME_KERNELS = 1e-4
 PLAIN_TORCH = 0.25  # the kernels round their activations, and plain torch does not
 LOOSEST = 0.8  # for a model whose own rounding makes its logits unsteady
+RUINED = 1.0  # a KL; int4 weights add a tenth of it
 
 _TEXT = (
     "A lighthouse keeper wrote down the weather each morning, and in 40 years the notebooks filled a wall. "
@@ -85,21 +86,33 @@ def run_plain(
     calls: list[Call],
     device: torch.device = CPU,
     capacity: int | None = None,
-    rounding: Activations | None = None,
+    rounding: Callable[[Decoder], object] | None = None,
 ) -> Plain:
     """Plain torch's logits, and how far from them a right artifact may lie.
 
-    `rounding` is what the artifact does to the input of every quantized linear, whatever its scheme.
+    `rounding` makes a decoder round its activations as the artifact does, whatever its schemes say.
     """
     checkpoint = model.checkpoint
     backend = Backend(device, checkpoint.dtype, fused=False)
     decoder = Decoder(model, backend, capacity or max(int(positions[-1]) + 1 for _, positions in calls))
     matrices = [module for module in decoder.modules() if isinstance(module, Matrix)]
-    for packed in (matrix.packed for matrix in matrices if rounding):
-        packed.scheme = packed.scheme and packed.scheme.model_copy(update={"activations": rounding})
-    logits = run(decoder, calls)
-    if not checkpoint.kv_cache and not any(m.packed.scheme and m.packed.scheme.activations for m in matrices):
-        return Plain(logits, PLAIN_TORCH)
+    schemes = {matrix.packed: scheme for matrix in matrices if (scheme := matrix.packed.scheme)}
+    rounds = any(rounding or scheme.activations for scheme in schemes.values())
+    if not rounds and not checkpoint.kv_cache:
+        return Plain(run(decoder, calls), PLAIN_TORCH)
+    for packed, scheme in schemes.items():
+        packed.scheme = scheme.model_copy(update={"activations": None})
+    unrounded = run(decoder, calls)
+    for packed, scheme in schemes.items():
+        packed.scheme = scheme
+    if rounding:
+        rounding(decoder)
+    logits = run(decoder, calls) if rounds else unrounded
+    if (added := divergence(unrounded, logits)) > RUINED:
+        raise CheckError(
+            f"Rounding its activations ruins this model: that alone adds a KL of {added:.2g}. Nothing was "
+            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ."
+        )
     # A tiny difference flips a rounding, and each layer enlarges that. So the limit follows how far plain
     # torch strays from itself when its products are disturbed by about as much as the kernels round.
     generator = torch.Generator().manual_seed(0)
@@ -111,6 +124,12 @@ def run_plain(
         matrix.register_forward_hook(disturb)
     spread = _distances(run(decoder, calls), logits)
     return Plain(logits, min(max(PLAIN_TORCH, 2 * float(spread.median())), LOOSEST), float(spread.max()))
+
+
+def divergence(expected: Tensor, logits: Tensor) -> float:
+    """The mean KL between rows of logits."""
+    p, q = expected.float().log_softmax(-1), logits.float().log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
 
 
 def _distances(logits: Tensor, expected: Tensor) -> Tensor:

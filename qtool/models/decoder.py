@@ -54,13 +54,13 @@ class Decoder(nn.Module):
         self.branches = connect(branches, backend, config.eps) if one_op else Stepwise(branches())
         self.norm = read_norm(config, FINAL_NORM, weights, backend)
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
         x, gain = self.embedding.rows(tokens), self.config.embedding_gain
         return x if gain == 1 else self.backend.ops.rescale(x, gain, 0.0)
 
     def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         """tokens [1, S] at consecutive input_pos [S] -> the residual stream [S, hidden]."""
-        return self.branches(self._embed(tokens), input_pos, self.rope, False)
+        return self.branches(self.embed(tokens), input_pos, self.rope, False)
 
     def narrow_logits(self, hidden: Tensor) -> Tensor:
         """In the activations' dtype."""
@@ -72,4 +72,4 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         """The last position's logits, [1, vocabulary]."""
-        return self.logits(self.branches(self._embed(tokens), input_pos, self.rope, True))
+        return self.logits(self.branches(self.embed(tokens), input_pos, self.rope, True))

@@ -1,1 +1,1 @@
-"""ExecuTorch: the decoder as a `.pte`, on XNNPACK. Every module here but `limits` needs that package."""
+"""The decoder as a `.pte`, on XNNPACK. Only `limits` and `rounding` import without ExecuTorch."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qtool.export.pte.delegate import linear, make_filter, part
+from qtool.export.pte.rounding import SPAN
 from qtool.kernels import Backend, Kernel, Ops, Packed, reference
 from qtool.weight import QuantizedWeight, Weight, middle, pack_bits, unpack_bits
 
@@ -95,12 +96,25 @@ class Xnnpack(Backend):
     def new_cache(self, kv_heads: int, capacity: int, dim: int, fp8: bool) -> Any:
         return Cache(kv_heads, capacity, dim)
 
-    def prepare_norms(self, *widths: int) -> None:
-        """A mean is a product too, since XNNPACK's own takes only images."""
+    def prepare(self, normed: Sequence[int], split: Sequence[Any]) -> None:
+        """With the widths of the norms, and the matrices whose input is to be split."""
+        self._split = {matrix.packed for matrix in split}
+        widths = {*normed, *(packed.columns for packed in self._split)}
         self._means = {width: make_filter(torch.full((1, width), 1 / width)) for width in widths}
 
+    def _mean(self, x: Tensor) -> Tensor:
+        """A product too, since XNNPACK's own mean takes only images."""
+        return linear(x, id(self._means[x.shape[-1]]))
+
+    def _split_product(self, x: Tensor, w: Packed) -> Tensor:
+        """As rounding.py describes. The parts go as neighbouring tokens, so the weights are read once."""
+        bound = self._mean(x.abs()) * SPAN
+        near = torch.maximum(torch.minimum(x, bound), -bound)
+        both = linear(torch.cat([near, x - near], 1).view(-1, w.columns), id(w.filter)).view(-1, 2 * w.rows)
+        return part(both, 1, 0, w.rows) + part(both, 1, w.rows, w.rows)
+
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        y = linear(x, id(w.filter))
+        y = self._split_product(x, w) if w in self._split else linear(x, id(w.filter))
         y = y if bias is None else y + bias
         return y if residual is None else y + residual
 
@@ -108,7 +122,7 @@ class Xnnpack(Backend):
         return torch.cat(list(parts), 1)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return x * torch.rsqrt(linear(x * x, id(self._means[len(weight)])) + eps) * weight
+        return x * torch.rsqrt(self._mean(x * x) + eps) * weight
 
     def swiglu(self, x: Tensor) -> Tensor:
         width = x.shape[1] // 2

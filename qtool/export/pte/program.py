@@ -1,5 +1,6 @@
 """Tracing the decoder, and writing the program."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -29,18 +30,20 @@ def metadata(model: Pretrained, capacity: int) -> dict[str, object]:
     }
 
 
-def _trace(model: Pretrained, capacity: int) -> tuple[torch.export.ExportedProgram, Decoder]:
+def _trace(
+    model: Pretrained, capacity: int, split: Collection[str]
+) -> tuple[torch.export.ExportedProgram, Decoder]:
     backend = ops.Xnnpack()
-    backend.prepare_norms(model.config.hidden, model.config.head_dim)
     decoder = Decoder(model, backend, capacity, embedding=ops.Embedding(model.matrix(EMBEDDING)))
+    backend.prepare([model.config.hidden, model.config.head_dim], [decoder.get_submodule(n) for n in split])
     example = torch.zeros(1, min(2, capacity), dtype=torch.int64), torch.arange(min(2, capacity))
     length = torch.export.Dim("length", min=1, max=capacity) if capacity > 1 else None
     return torch.export.export(decoder, example, dynamic_shapes=({1: length}, {0: length})), decoder
 
 
 @torch.no_grad()
-def write(model: Pretrained, capacity: int, path: Path) -> None:
-    traced, _owner_of_the_weights = _trace(model, capacity)
+def write(model: Pretrained, capacity: int, path: Path, split: Collection[str] = ()) -> None:
+    traced, _owner_of_the_weights = _trace(model, capacity, split)
     edge = to_edge_transform_and_lower(
         traced,
         partitioner=[delegate.partitioner()],
