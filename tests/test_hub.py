@@ -107,6 +107,12 @@ def test_one_copy_of_the_weights(server, sharded):
     assert set(server.sent) == set(wanted)
 
 
+def test_pickles_are_fetched_where_there_is_nothing_else(server):
+    wanted = SMALL | {"pytorch_model.bin.index.json": index("a.bin"), "a.bin": WEIGHTS}
+    server.publish(REPO, wanted | {"training_args.bin": b"x"})
+    assert contents(hub.download(REPO)) == wanted == contents(hub.resolve(REPO))
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
