@@ -109,3 +109,20 @@ def test_it_is_merged_before_quantizing_and_never_after(qtool, model, tmp_path):
     qtool(
         "generate", tiny.write(tmp_path / "other", hidden_size=64), "--adapter", folder, "--prompt", "a"
     ).refused(2, "does not fit")
+
+
+def test_its_own_chat_template_is_used(model, tmp_path):
+    train(model, folder := tmp_path / "lora")
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    assert Pretrained(model, adapter=folder).tokenizer.chat_template.endswith("!")
+
+
+def test_torchtunes_weights_are_neither_passed_over_nor_merged_twice(model, tmp_path):
+    train(model, model / "lora")
+    (model / "lora/adapter_model.safetensors").rename(model / "adapter_model.safetensors")
+    (model / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 6}))
+    torch.save(load_file(model / "model.safetensors"), model / "hf_model_0001_0.pt")
+    with pytest.raises(InputError, match=r"a fine-tune, hf_model_0001_0\.pt"):
+        Pretrained(model)
+    with pytest.raises(InputError, match="Leave out --adapter"):
+        Pretrained(model / "hf_model_0001_0.pt", adapter=model)

@@ -236,6 +236,20 @@ def test_settings_that_would_be_misread_are_refused(qtool, model, format, change
         Pretrained(tiny.configure(Path("out"), quantization_config=found | change))
 
 
+@pytest.mark.parametrize("packing", [None, "auto", "auto_round:gptq", "auto_round:auto_gptq"])
+def test_auto_rounds_default_packing_is_version_one(qtool, model, packing):
+    assert qtool("export", model, "--quant", "int4", "--format", "gptq", "-o", "out").code == 0
+    expected, settings = tiny.logits(folder := Path("out")), {"bits": 4, "group_size": 32, "sym": False}
+    (folder / "quantize_config.json").unlink()
+    settings |= {"quant_method": "auto-round", "packing_format": packing}
+    assert tiny.logits(tiny.configure(folder, quantization_config=settings)).equal(expected)
+
+
+def test_a_folder_names_no_code_that_it_lacks(qtool, model):
+    assert qtool("export", tiny.configure(model, auto_map={}), "--format", "hf", "-o", "out").code == 0
+    assert "auto_map" not in Path("out/config.json").read_text()
+
+
 @pytest.mark.parametrize("format, file", [("gptq", "quantize_config.json"), ("awq", "quant_config.json")])
 def test_settings_in_a_file_of_their_own_under_old_names(qtool, model, format, file):
     assert qtool("export", model, "--quant", "int4", "--format", format, "-o", "out").code == 0

@@ -69,6 +69,16 @@ def test_gemma_3_with_images_gives_its_text_model(tmp_path):
     whole.save_pretrained(tmp_path / "whole")
     assert torch.equal(tiny.logits(tmp_path / "whole"), tiny.logits(folder))
 
+    from peft import LoraConfig, get_peft_model
+
+    ranks = {"language_model.layers.0.self_attn.q_proj": 2}
+    settings = LoraConfig(target_modules=["q_proj"], rank_pattern=ranks, init_lora_weights=False)
+    get_peft_model(whole, settings).save_pretrained(tmp_path / "lora")  # the image model's too
+    merged = Pretrained(tmp_path / "whole", adapter=tmp_path / "lora")
+    layer = whole.model.language_model.layers[0].self_attn.q_proj
+    expected = layer.weight + layer.get_delta_weight("default")
+    assert_close(merged.matrix("model.layers.0.self_attn.q_proj"), expected.detach())
+
 
 @pytest.mark.slow
 @each_family

@@ -179,6 +179,17 @@ def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
     assert tiny.kl(expected[-1], runner.feed(tiny.IDS, 0)) < 0.1
 
 
+def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
+    def change(tensors):
+        tensors["model.norm.weight"][7] = 3000
+        tensors["lm_head.weight"].mul_(3)[:, 7] = 0
+
+    spec = {"linear:int8": {}, "embedding": {"bitwidth": 8}}
+    assert qtool("quantize", tiny.edit(model, change), "--quant", spec, "-o", "folder").code == 0
+    choice = rounding.choose(Pretrained(Path("folder")))
+    assert choice.split == {"head"} and choice.kl < rounding.ENOUGH < choice.kl_unsplit
+
+
 @pytest.mark.parametrize("name, key", [("a.pte", "linear:int8"), ("a.so", "linear:a8w4dq")])
 def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkeypatch, name, key):
     monkeypatch.setattr(rounding, "ENOUGH", 1e9)
@@ -191,8 +202,8 @@ def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkey
 @slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_gives_transformers_logits(qtool, tmp_path, family):
-    model = tiny.family(tmp_path / "m", family)
-    assert qtool("export", model, "-o", "m.pte", "--max-seq-length", 64, "--no-verify").code == 0
+    model, checks = tiny.family(tmp_path / "m", family), ["--no-verify"] * (family != "llama")
+    assert qtool("export", model, "-o", "m.pte", "--max-seq-length", 64, *checks).code == 0
     runner, expected = open_model(Path("m.pte")).load(64), tiny.transformers_logits(model)
     for start, end in [(0, 5), (5, 6), (6, 30), (30, 31), (31, 64), (0, 1), (0, 64)]:
         assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
@@ -227,10 +238,9 @@ def test_a_checkpoint_is_held_to_the_same_limits(qtool, model):
 def test_defaults_give_way_to_the_format(qtool, model):
     plan = qtool("export", model, "--quant", "desktop", "-o", "a.pte", "--dry-run", "--json").json["plan"]
     assert (plan["model.embed_tokens"], plan["lm_head"]) == ("int8-g32", "int8-channel")
-    assert (
-        qtool("export", model, "--quant", {"linear:auto": {"bits": 3.1}}, "-o", "a.pte", "--dry-run").code
-        == 0
-    )
+    auto = ("export", model, "-o", "a.pte", "--dry-run", "--quant")
+    assert qtool(*auto, {"linear:auto": {"bits": 5}}).code == 0
+    qtool(*auto, {"linear:auto": {"bits": 3.1}}).refused(2, "too small")  # int3 would save no space
     assert not Pretrained(model).schemes
 
 

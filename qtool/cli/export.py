@@ -135,7 +135,7 @@ def export(
             history = job.write(folder, console.progress)
             pretrained = Pretrained(folder, pretrained.checkpoint.dtype)
         fresh = origin(pretrained, request.source)
-        history = fresh | history | {"dtype": fresh["dtype"]}
+        history = fresh | history | {key: fresh[key] for key in ("dtype", "adapter") if key in fresh}
         written, distances = target.write(pretrained, history, draft, settings, console.progress)
     if distances and kind in COMPILED:
         console.note("Verified in a fresh process.")

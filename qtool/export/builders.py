@@ -151,7 +151,9 @@ class Pte(Builder):
             calls = verify.probe_calls(self.model, self.capacity, on_gpu=True)
             simulate = partial(rounding.Simulation, split=self.split)
             plain = verify.run_plain(self.model, calls, self.device, self.capacity, simulate)
-            self.expected = verify.Expected(calls, plain.logits, plain, on_gpu=True)
+            self.expected = verify.Expected(
+                calls, plain.logits, plain, True, None if linears else verify.FLOATS
+            )
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
         with pte.quiet():

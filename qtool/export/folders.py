@@ -57,8 +57,10 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
     if format != "hf" and widened:
         log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
     blocks = [scheme for module, scheme in schemes.items() if ".layers." in module]
-    if format == "gptq" and any(each.bits < 4 or not each.symmetric for each in blocks):
-        log.warning("vLLM loads the GPTQ format only with 4 or 8 bits and no zero points.")
+    if format == "gptq" and any(each.bits < 4 or each.ordered or not each.symmetric for each in blocks):
+        log.warning("vLLM loads the GPTQ format only with 4 or 8 bits, no zero points and no g_idx order.")
+    if format == "gptq" and not all(each.symmetric for each in blocks):
+        log.warning("Zero points are written as gptq_v2. A loader that ignores that gives a wrong model.")
     groups = (layout.inward.rows for layout in branch_layouts(model.config))
     if format != "hf" and (mixed := next((g for g in groups if len(set(map(schemes.get, g))) > 1), None)):
         log.warning("vLLM fuses %s, so it will not load them in different schemes.", ", ".join(mixed))

@@ -42,7 +42,7 @@ class Target:
     def size(self, model: Pretrained, schemes: Mapping[str, Scheme], tied: bool) -> int:
         """About how many bytes its matrices take."""
         shapes, itemsize = matrix_shapes(model.config), model.checkpoint.dtype.itemsize
-        if tied and self.name != "pte":
+        if tied and self.limits.ties:
             del shapes["lm_head"]
         held = {m: scheme for m, scheme in schemes.items() if self.name != "hf" and self.limits.holds(m)}
         return sum(

@@ -22,6 +22,7 @@ from qtool.runtime.sampling import not_finite
 # Both bound |a - b| / |b|, for logits less their mean. Unrelated logits give about 1.4.
 SAME_KERNELS = 1e-4
 PLAIN_TORCH = 0.25  # the kernels round their activations, and plain torch does not
+FLOATS = 2e-3  # float32 products that add in another order
 LOOSEST = 0.8  # for a model whose own rounding makes its logits unsteady
 RUINED = 1.0  # a KL; int4 weights add a tenth of it
 
@@ -48,12 +49,13 @@ class Expected:
     same_kernels: Tensor
     plain_torch: Plain
     on_gpu: bool = False  # or on XNNPACK: anywhere that the same bits cannot be had uncompiled
+    limit: float | None = None  # for `same_kernels`, where it is known to be tighter
 
     @property
     def same_limit(self) -> float:
         """A GPU's artifact pads prompts, so it may add in another order and round to 16 bits otherwise."""
         loose = min(max(PLAIN_TORCH / 2, 2 * self.plain_torch.worst), LOOSEST)
-        return loose if self.on_gpu else SAME_KERNELS
+        return self.limit or (loose if self.on_gpu else SAME_KERNELS)
 
 
 def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[Call]:

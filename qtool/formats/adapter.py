@@ -28,6 +28,16 @@ _HARMLESS = {  # any other setting that is on is a variant that the merge would 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([ab])(?:\.default)?(?:\.weight)?", re.IGNORECASE)
 
 
+def text_name(name: str) -> str:
+    """In a model with images, as a text model has it. Works on patterns too."""
+    return re.sub(r"language_model\\*\.", "", name)
+
+
+def text_part(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    images = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+    return {text_name(name): stored for name, stored in tensors.items() if not images.match(name)}
+
+
 class Adapter:
     def __init__(self, path: Path) -> None:
         self.folder = path if path.is_dir() else path.parent
@@ -67,7 +77,7 @@ class Adapter:
         patterns = self.settings.get(pattern) or {}
         try:
             value = next(
-                (v for p, v in patterns.items() if re.match(rf"(.*\.)?({p})$", module)),
+                (v for p, v in patterns.items() if re.match(rf"(.*\.)?({text_name(p)})$", module)),
                 self.settings.get(key),
             )
         except (AttributeError, re.error):
@@ -86,10 +96,7 @@ class Adapter:
             re.sub(r"^base_model\.model\.|\.base_layer|\.modules_to_save(\.default)?", "", k): v
             for k, v in own.items()
         }
-        own = {
-            re.sub(r"^(model\.language_model|language_model\.model)\.", "model.", k): v
-            for k, v in own.items()
-        }
+        own = text_part(own)
         factors: dict[str, dict[str, Stored]] = {}
         for name in _PAIR:  # a tied pair parts where the adapter changes one of them
             if any(key.startswith(name.removesuffix("weight")) for key in own) and config.get(
@@ -105,6 +112,8 @@ class Adapter:
                 factors.setdefault(factor[1], {})[factor[3].lower()] = stored
             elif key not in found:
                 raise self._refusal(f"holds {key}")
+            elif key in _PAIR and stored.shape[0] != found[key].shape[0]:
+                raise self._refusal("resizes the vocabulary")
             elif stored.shape != found[key].shape:
                 raise self._misfit(key)
             else:

@@ -51,7 +51,7 @@ class Checkpoint(Mapping[str, Weight]):
         else:
             if (file := self.folder / MANIFEST).is_file():
                 self.manifest = manifest.decode(read_bytes(file), file)
-            self.config, self._stored = weights.read(path, params, adapter is not None)
+            self.config, self._stored = weights.read(path, params, adapter)
             self._find_quantized()
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter and self._quantized:

@@ -40,6 +40,11 @@ class Codec(Protocol):
 
 CODECS: dict[str, Codec] = {codec.NAME: codec for codec in (compressed_tensors, gptq, awq, modelopt)}
 _FILES = {"quantize_config.json": gptq.NAME, "quant_config.json": awq.NAME, modelopt.FILE: modelopt.NAME}
+_PACKINGS = {
+    **dict.fromkeys(("auto", "gptq", "auto_gptq"), (gptq.NAME, "gptq")),
+    **dict.fromkeys(("auto_round", "gptqmodel"), (gptq.NAME, "gptq_v2")),
+    **dict.fromkeys(("awq", "auto_awq"), (awq.NAME, "")),
+}
 
 
 def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Codec, Any, Path] | None:
@@ -57,9 +62,9 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Cod
         return None
     method = str(settings.get("quant_method", "")).lower() if isinstance(settings, dict) else ""
     if method == "auto-round":  # it packs as one of the two, and names which
-        packing = str(settings.get("packing_format"))
-        method = awq.NAME if "awq" in packing else gptq.NAME
-        settings = settings | {"checkpoint_format": "gptq" if "auto_gptq" in packing else "gptq_v2"}
+        packing = str(settings.get("packing_format") or "auto")
+        method, layout = _PACKINGS.get(packing.removeprefix("auto_round:"), (f"auto-round as {packing}", ""))
+        settings = settings | {"checkpoint_format": layout}
     if method not in CODECS:
         found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
         raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")

@@ -37,7 +37,7 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return weights_only(scheme) or in_order(scheme)
 
 
-LIMITS = Limits("GGUF", _obstacle, scales="float16", kv_cache=False)
+LIMITS = Limits("GGUF", _obstacle, scales="float16", kv_cache=False, least_bits=4)
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,8 @@ def _find(
         return ((unpack_bits(words, bits, rows) + int(less_one)) & ((1 << bits) - 1)).T
 
     scheme = grouping().scheme(bits, points(), settings.get("group_size") != width)
-    if not scheme.symmetric and ((settings.get("sym") is True and not mixed) or (borrows and bits == 3)):
+    said_symmetric = settings.get("sym") is True and "'sym': False" not in str(mixed)
+    if not scheme.symmetric and (said_symmetric or (borrows and bits == 3)):
         raise InputError(
             f"The zero points of {module} are not what {source} says, or their packing is ambiguous. "
             "Check its checkpoint_format (gptq or gptq_v2), or save the model again as gptq_v2."

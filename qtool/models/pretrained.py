@@ -118,7 +118,16 @@ class Pretrained:
             return tokenizers.replace_files(
                 {k: v for k, v in carried.items() if k != MANIFEST}, self._tokenizer_path
             )
-        return tokenizers.read_files(self.checkpoint.folder, self._tokenizer_path)
+        folder, adapter = self.checkpoint.folder, self.checkpoint.adapter
+        files = tokenizers.read_files(folder, self._tokenizer_path)
+        if adapter and not self._tokenizer_path:  # training may have changed the template or the stop token
+            saved = tokenizers.read_files(adapter.folder)
+            if "chat_template" in str(saved.get("tokenizer_config.json")):
+                files.pop("chat_template.jinja", None)
+            if newer := {n: data for n, data in saved.items() if n != "config.json" and files.get(n) != data}:
+                log.info("The adapter's own %s is used.", ", ".join(newer))
+                files |= newer
+        return files
 
     @cached_property
     def licences(self) -> dict[str, bytes]:

@@ -97,7 +97,7 @@ def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY
         unit: {
             scheme: sum(_stored_bytes(shapes[module], scheme, itemsize) for module in unit)
             for scheme in _candidates(group.width, spec.auto.symmetric)
-            if not limits.obstacle(unit[0], scheme, shapes[unit[0]])
+            if scheme.bits >= limits.least_bits and not limits.obstacle(unit[0], scheme, shapes[unit[0]])
         }
         for group in groups
         if (unit := tuple(module for module in group.rows if module in governed))
@@ -109,7 +109,7 @@ def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY
         + sum(map(len, (model.tokenizer_files | model.licences).values()))
     )
     fixed += len(str(model.checkpoint.config))
-    shared = tied and recipes.get(HEAD) == recipes.get(EMBEDDING)
+    shared = tied and limits.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
     for name, shape in tensor_shapes(config):
         module = name.removesuffix(".weight")
         if module not in governed and not (shared and module == HEAD):

@@ -85,7 +85,8 @@ class PteRunner(Runner):
         self.kernels = ["xnnpack, in the .pte"]
         try:
             self._model = bindings._load_for_executorch(str(artifact.path))
-            self._model.method_meta("forward")
+            # It packs its weights at the first call, which must not count as the first token's time.
+            self.forward(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
         except RuntimeError as error:
             raise UnavailableError(
                 f"ExecuTorch cannot load {artifact.path} ({error}). Export it again here."

@@ -20,6 +20,8 @@ class Limits:
     uniform: bool = False  # whether the blocks' linears must share one scheme
     floats: bool = False  # and whether some may then stay float
     tables: tuple[str, ...] = ("model.embed_tokens", "lm_head")  # those that it holds quantized
+    least_bits: int = 2  # below which codes save no space
+    ties: bool = True  # whether it stores a tied pair once
     one_static_scale: bool = False  # whether static FP8 has one scale for a whole weight
 
     def holds(self, module: str) -> bool:

@@ -17,4 +17,4 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return "groups that are not a multiple of 32" if (scheme.groupsize or 0) % 32 else None
 
 
-LIMITS = Limits("A .pte", _obstacle, scales="bfloat16", kv_cache=False)
+LIMITS = Limits("A .pte", _obstacle, scales="bfloat16", kv_cache=False, least_bits=4, ties=False)

@@ -48,7 +48,7 @@ class Simulation:
         self.names = {
             each: name
             for name, each in decoder.named_modules()
-            if isinstance(each, Matrix) and each.packed.scheme
+            if isinstance(each, Matrix) and each.packed.scheme and name != "embedding"
         }
         self.rounding, self.split = set(self.names.values()), split
         for matrix in self.names:
@@ -84,9 +84,17 @@ def _harm(decoder: Decoder, simulation: Simulation, probe: list[Tensor]) -> Iter
         exact = through(branch, set())
         for group in (branch.inward, branch.outward):
             if names := {simulation.names[each] for each in group.modules() if each in simulation.names}:
-                error, size = torch.cat(through(branch, names)) - torch.cat(exact), torch.cat(exact)
-                yield float((error.norm(dim=-1) / size.norm(dim=-1).clamp(min=1e-20)).max()), names
+                yield _worst(torch.cat(through(branch, names)), torch.cat(exact)), names
         streams = exact
+    if decoder.head in simulation.names:
+        simulation.rounding = set()
+        logits = decoder.logits(torch.cat(streams))
+        simulation.rounding = {simulation.names[decoder.head]}
+        yield _worst(decoder.logits(torch.cat(streams)), logits), simulation.rounding
+
+
+def _worst(found: Tensor, exact: Tensor) -> float:
+    return float(((found - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-20)).max())
 
 
 @torch.no_grad()
@@ -115,6 +123,6 @@ def choose(model: Pretrained) -> Choice:
     if unsplit > ENOUGH:
         ranked = [names for _, names in sorted(_harm(decoder, simulation, probe), key=lambda each: -each[0])]
         while left > ENOUGH and split != every:
-            split = frozenset(every if count > len(ranked) else set().union(*ranked[:count]))
+            split = frozenset().union(*ranked[:count])
             left, count = kl(split), 2 * count
     return Choice(split, left, unsplit)
