@@ -5,10 +5,10 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qtool.errors import InputError, UnavailableError
+from qtool.errors import CheckError, InputError, UnavailableError
 
 MANIFEST = "qtool.json"
 
@@ -52,7 +52,7 @@ def check_output(path: Path, *, folder: bool, force: bool, inputs: Iterable[Path
     parent = next(parent for parent in target.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another with -o.")
-    check_space(parent, size)
+    check_space(parent, size - (size_on_disk(kept) if (kept := state_folder(path)).is_dir() else 0))
 
 
 def check_space(folder: Path, size: int) -> None:
@@ -91,26 +91,46 @@ def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
         raise InputError(f"{path} already exists. Pass --force to replace it, or choose another with -o.")
 
 
+def _work_folder(path: Path) -> Path:
+    return (target := path.resolve()).with_name(f".{target.name}.partial")
+
+
+def state_folder(path: Path) -> Path:
+    """Where a run for this output keeps what a later one can go on from."""
+    return _work_folder(path) / "resume"
+
+
+def _lock(work: Path, path: Path) -> int:
+    import fcntl
+
+    while True:
+        try:
+            work.mkdir(parents=True, exist_ok=True)
+            lock = os.open(work, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another with -o.") from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            raise InputError(
+                f"Another run is writing {path}. Wait for it, or choose another with -o."
+            ) from None
+        with suppress(FileNotFoundError):  # a run that was just ending may have removed the folder
+            if os.path.samestat(os.fstat(lock), work.stat()):
+                return lock
+        os.close(lock)
+
+
 @contextmanager
 def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
     """Yield a path to write at, in a private folder, and rename it to `path` if the block succeeds.
 
-    The private folder may hold other scratch files. What a killed run left in it is cleared.
+    The private folder may hold other scratch files, and what a killed run left there is cleared. But
+    `state_folder` outlives any failure that the same command might not meet again.
     """
-    import fcntl
-
-    target = path.resolve()
-    work = target.with_name(f".{target.name}.partial")
-    try:
-        work.mkdir(parents=True, exist_ok=True)
-        lock = os.open(work, os.O_RDONLY)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another with -o.") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise InputError(f"Another run is writing {path}. Wait for it, or choose another with -o.") from None
+    target, work, resumable = path.resolve(), _work_folder(path), False
+    lock = _lock(work, path)
     try:
         shutil.rmtree(work / "new", ignore_errors=True)
         (work / "new").mkdir()
@@ -120,8 +140,11 @@ def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
         yield draft
         _check_replaceable(path, folder, force)  # something may have appeared there meanwhile
         _publish(draft, target, work / "old")
+    except BaseException as error:
+        resumable = not isinstance(error, InputError | CheckError) and any(state_folder(path).glob("*.json"))
+        raise
     finally:
-        shutil.rmtree(work, ignore_errors=True)
+        shutil.rmtree(work / "new" if resumable else work, ignore_errors=True)
         os.close(lock)
 
 

@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
 
-def _words(file: Path) -> list[str]:
+def words(file: Path) -> list[str]:
     try:
         return file.read_text(errors="replace").split()
     except OSError:
@@ -16,24 +17,25 @@ def _words(file: Path) -> list[str]:
 
 def _limit(group: Path) -> float:
     """One control group's own quota, in cores."""
-    words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
-        group / "cpu.cfs_period_us"
-    )
-    if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):
-        return int(words[0]) / int(words[1])
+    found = words(group / "cpu.max") or words(group / "cpu.cfs_quota_us") + words(group / "cpu.cfs_period_us")
+    if len(found) == 2 and all(word.isdecimal() and int(word) for word in found):
+        return int(found[0]) / int(found[1])
     return math.inf  # "max", -1, or no such file
 
 
-def quota(root: Path = Path("/")) -> float:
-    """The cores that this process may keep busy: the least quota of its control groups and their parents."""
-    limits = [math.inf]
-    for line in _words(root / "proc/self/cgroup"):
+def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's control groups, and of their parents."""
+    for line in words(root / "proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
-        if controllers == "" or "cpu" in controllers.split(","):
+        if controllers == "" or controller in controllers.split(","):
             # A container may see its own group as the mount's root, under its host's name for it.
             group, mount = Path(path.lstrip("/")), root / "sys/fs/cgroup" / controllers
-            limits += [_limit(mount / each) for each in (group, *group.parents)]
-    return min(limits)
+            yield from (mount / each for each in (group, *group.parents))
+
+
+def quota(root: Path = Path("/")) -> float:
+    """The cores that this process may keep busy."""
+    return min(map(_limit, control_groups("cpu", root)), default=math.inf)
 
 
 def use_threads(count: int | None) -> None:

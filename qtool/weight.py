@@ -14,6 +14,7 @@ from qtool.spec.scheme import Activations, Scheme
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448
 _LEAST_SCALE = 1e-30  # of a token that is all zeros
+_PACKED = 1 << 24  # the codes that are packed or unpacked at a time
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,8 @@ def round_activations(
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """uint8 [N, K] -> int32 [N, ceil(K * bits / 32)], as one dense stream a row, lowest bits first."""
+    if codes.numel() > _PACKED and len(codes) > 1:
+        return torch.cat([pack_bits(codes[rows], bits) for rows in row_chunks(codes.shape, _PACKED)])
     words = -(-codes.shape[1] * bits // 32)
     run = math.lcm(bits, 8) // bits  # the codes that fill whole bytes
     runs = F.pad(codes, (0, -codes.shape[1] % (4 * run))).unflatten(1, (-1, run))
@@ -177,6 +180,11 @@ def unpack_bits(packed: Tensor, bits: int, width: int) -> Tensor:
     data = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
     if bits == 8:
         return data[:, :width]
+    if len(data) * width > _PACKED and len(data) > 1:
+        whole = data.new_empty(len(data), width)
+        for rows in row_chunks(whole.shape, _PACKED):
+            whole[rows] = unpack_bits(packed[rows], bits, width)
+        return whole
     size = math.lcm(bits, 8) // 8
     if data.shape[1] % size:
         data = F.pad(data, (0, -data.shape[1] % size))

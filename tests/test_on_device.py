@@ -78,7 +78,7 @@ def test_out_of_memory_halves_the_batch_and_counts_each_token_once(model, caplog
 
 def test_activations_leave_before_a_solve_that_would_not_fit(model, monkeypatch, caplog):
     free = iter([1 << 30, 1 << 30, 1 << 10])
-    monkeypatch.setattr(batches, "_free_bytes", lambda device: next(free))
+    monkeypatch.setattr(batches, "free_bytes", lambda device: next(free))
     with fake_device.present():
         quantize(model, AWQ)
     assert caplog.text.count("move to the host") == 1

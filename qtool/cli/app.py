@@ -17,7 +17,19 @@ from typing import Annotated, Any
 import typer
 
 import qtool
-from qtool.cli import bench, cache, chat, doctor, evaluate, export, generate, inspect, quantize, spec
+from qtool.cli import (
+    bench,
+    cache,
+    chat,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    quantize,
+    spec,
+    torchrun,
+)
 from qtool.cli.console import console
 from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
 from qtool.output import user_path
@@ -42,7 +54,7 @@ def _add(group: typer.Typer, command: Callable[..., None]) -> None:
     @functools.wraps(command)
     def run(json: bool, debug: bool, **arguments: Any) -> None:
         console.json, console.debug = json, debug
-        command(**{name: _expand(value) for name, value in arguments.items()})
+        torchrun.run(command, {name: _expand(value) for name, value in arguments.items()})
 
     own = signature(command).parameters.values()
     shared = [
@@ -92,7 +104,7 @@ def _root(
 
 def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, KeyboardInterrupt | typer.Abort):
-        return INTERRUPTED, "Interrupted. Nothing was left half written; run the same command again."
+        return INTERRUPTED, "Interrupted. No output is half written; run the same command to go on."
     if isinstance(error, QtoolError):
         return error.exit_code, str(error)
     if isinstance(error, typer.TyperException):
@@ -110,7 +122,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     if isinstance(error, MemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory", "bad_alloc")
     ):
-        remedy = "Close other programs, or lower --batch-size or --max-seq-length."
+        remedy = "Close other programs, lower --batch-size or --max-seq-length, or pass --max-memory."
         return UnavailableError.exit_code, f"There is not enough memory. {remedy}"
     line = next(iter(str(error).splitlines()), "")
     return 1, f"This is a bug in qtool ({type(error).__name__}: {line}). Pass --debug for the traceback."

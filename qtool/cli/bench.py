@@ -27,6 +27,7 @@ def bench(
     artifact_path: o.ArtifactPath = None,
     params_path: o.ParamsPath = None,
     adapter: o.Adapter = None,
+    tensor_parallel: o.TensorParallel = None,
 ) -> None:
     """Measure prefill and decode speed, and peak memory."""
     import torch
@@ -44,6 +45,7 @@ def bench(
         threads,
         params_path,
         adapter,
+        tensor_parallel,
     )
     opened = request.open()
     if (length := prompt_tokens + new_tokens) > opened.max_seq_length:

@@ -59,13 +59,24 @@ def chat(
     artifact_path: o.ArtifactPath = None,
     params_path: o.ParamsPath = None,
     adapter: o.Adapter = None,
+    tensor_parallel: o.TensorParallel = None,
 ) -> None:
     """Talk with a model, one line of stdin for each turn."""
     if quant == "-":
         raise InputError("chat reads its turns from stdin. Give --quant inline or as a file.")
     model = one_model(model, checkpoint_path, artifact_path)
     request = Request(
-        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+        model,
+        revision,
+        token,
+        tokenizer_path,
+        quant,
+        dtype,
+        device,
+        threads,
+        params_path,
+        adapter,
+        tensor_parallel,
     )
     settings = sampling(temperature, top_k, top_p, seed)
 

@@ -52,6 +52,7 @@ def eval_(
     artifact_path: o.ArtifactPath = None,
     params_path: o.ParamsPath = None,
     adapter: o.Adapter = None,
+    tensor_parallel: o.TensorParallel = None,
 ) -> None:
     """Measure perplexity, KL divergence from a reference, and lm-eval's tasks."""
     names = [name for each in tasks or () for name in each.replace(",", " ").split()]
@@ -70,7 +71,17 @@ def eval_(
 
     model = one_model(model, checkpoint_path, artifact_path)
     request = Request(
-        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+        model,
+        revision,
+        token,
+        tokenizer_path,
+        quant,
+        dtype,
+        device,
+        threads,
+        params_path,
+        adapter,
+        tensor_parallel,
     )
     documents = list(read_documents(text)) if text else []
     suite = Tasks(names, include_path, num_fewshot) if names else None

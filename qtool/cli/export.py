@@ -8,17 +8,18 @@ from typer import Option
 from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.cli.quantize import announce, show_plan, show_written
-from qtool.cli.request import Request, one_model, refuse_calibration
+from qtool.cli.request import Request, memory_cap, one_model, refuse_calibration
 from qtool.errors import InputError, suggestion
-from qtool.models.config import EMBEDDING, HEAD
-from qtool.output import check_output, staged
+from qtool.output import check_output, staged, state_folder
 
 COMPILED = ("so", "pt2", "pte")
 FILES = (*COMPILED, "gguf")
 FORMATS = (*FILES, "compressed-tensors", "gptq", "awq", "modelopt", "hf")
 
 
-def _target(format: str | None, *outputs: tuple[Path | None, str | None]) -> tuple[Path | None, str]:
+def _target(
+    format: str | None, *outputs: tuple[Path | None, str | None], default: str | None
+) -> tuple[Path | None, str]:
     """`outputs` are the options that can name one, each with the format that it implies."""
     given = [(path, kind) for path, kind in outputs if path]
     if len(given) > 1:
@@ -28,11 +29,11 @@ def _target(format: str | None, *outputs: tuple[Path | None, str | None]) -> tup
     named = {name for name in (format and format.lower(), kind, suffix in FILES and suffix) if name}
     if len(named) > 1:
         raise InputError(f"{path} and --format name different formats. Make them agree.")
-    if path and not named:
+    if path and not named and not default:
         raise InputError(
             f"The name {path} does not tell a format. End it in .so, .pt2, .pte or .gguf, or pass --format."
         )
-    if (name := named.pop() if named else "so") not in FORMATS:
+    if (name := named.pop() if named else default or "so") not in FORMATS:
         raise InputError(
             f"The format '{name}' is unknown.{suggestion(name, FORMATS)} Use one of: {', '.join(FORMATS)}."
         )
@@ -70,6 +71,9 @@ def export(
     output_pte_path: Annotated[Path | None, Option(hidden=True)] = None,
     params_path: o.ParamsPath = None,
     adapter: o.Adapter = None,
+    max_memory: o.MaxMemory = None,
+    devices: o.Devices = None,
+    tensor_parallel: o.TensorParallel = None,
 ) -> None:
     """Write a model, quantized if asked, as a compiled file or in a server's format."""
     outputs = (
@@ -78,7 +82,12 @@ def export(
         (output_aoti_package_path, "pt2"),
         (output_pte_path, "pte"),
     )
-    path, kind = _target(format, *outputs)
+    ranks, cap = tensor_parallel or 1, memory_cap(max_memory)
+    path, kind = _target(format, *outputs, default="compressed-tensors" if ranks > 1 else None)
+    if ranks > 1 and kind in FILES:
+        raise InputError(
+            f"A .{kind} holds one rank. Leave out --tensor-parallel, or name a folder's --format."
+        )
     if max_seq_length and kind not in COMPILED:
         raise InputError(
             f"--max-seq-length sizes a compiled file's cache, and {kind} has none. Leave it out."
@@ -94,49 +103,53 @@ def export(
         )
     pretrained = request.pretrained
 
+    from qtool.export.forecast import forecast
+    from qtool.export.sizes import Contents
     from qtool.export.targets import TARGETS, Settings
     from qtool.models.placement import choose_device
     from qtool.models.pretrained import Pretrained
+    from qtool.models.ranks import split_limits
     from qtool.quantize.job import origin
 
     target, length = TARGETS[kind], pretrained.context(max_seq_length, "--max-seq-length")
-    settings = Settings(length, not no_verify, choose_device(runs_on))
-    job, history, schemes, tied = (
-        None,
-        pretrained.checkpoint.manifest or {},
-        pretrained.schemes,
-        pretrained.config.tied,
-    )
+    settings = Settings(length, not no_verify, choose_device(runs_on), ranks)
+    job, history = None, pretrained.checkpoint.manifest or {}
+    limits = split_limits(target.limits, pretrained.config, ranks)
     if request.quantizes:
         job = request.job(
-            calibration or (), batch_size=batch_size, seed=seed, strict=strict, limits=target.limits
+            calibration or (),
+            batch_size=batch_size,
+            seed=seed,
+            strict=strict,
+            limits=limits,
+            devices=devices or 1,
         )
-        schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
-        tied = tied and job.plan.recipes.get(HEAD) == job.plan.recipes.get(EMBEDDING)
     else:
         refuse_calibration(calibration or ())
-        pretrained.check_within(target.limits)
+        pretrained.check_within(limits)
         _ = pretrained.tokenizer
-    size = job.size() if job and job.plan.automatic else target.size(pretrained, schemes, tied)
+    ahead = forecast(job, target, contents := Contents.of(pretrained, job, length, ranks), settings, cap)
     name = request.default_name(job.plan.label if job else history.get("label"))
     path = path or Path(f"{name}-{kind}" if target.folder else f"{name}.{kind}")
-    needed = size + (job.size() if job else 0)
     check_output(
-        path, folder=target.folder, force=force, inputs=request.inputs(calibration or ()), size=needed
+        path, folder=target.folder, force=force, inputs=request.inputs(calibration or ()), size=ahead.disk
     )
-    target.check(pretrained, tied, size, settings.device)
-    if job:
-        announce(job)
+    target.check(pretrained, contents.tied, ahead.size, settings.device)
+    announce(job, ahead)
     if dry_run:
-        return show_plan(path, size, job)
+        return show_plan(path, ahead, job)
     with staged(path, folder=target.folder, force=force) as draft:
         if job:
             (folder := draft.with_name(f"{draft.name}.checkpoint")).mkdir()
-            history = job.write(folder, console.progress)
+            history = job.write(folder, console.progress, state_folder(path))
             pretrained = Pretrained(folder, pretrained.checkpoint.dtype)
         fresh = origin(pretrained, request.source)
         history = fresh | history | {key: fresh[key] for key in ("dtype", "adapter") if key in fresh}
         written, distances = target.write(pretrained, history, draft, settings, console.progress)
     if distances and kind in COMPILED:
         console.note("Verified in a fresh process.")
+    if ranks > 1:
+        console.note(
+            "qtool runs these ranks' files. A server splits a plain folder itself, and cannot load them."
+        )
     show_written(path, written, format=kind, verification=distances)

@@ -93,6 +93,7 @@ def generate(
     artifact_path: o.ArtifactPath = None,
     params_path: o.ParamsPath = None,
     adapter: o.Adapter = None,
+    tensor_parallel: o.TensorParallel = None,
 ) -> None:
     """Generate text from a checkpoint or an artifact."""
     if prompt == quant == "-":
@@ -101,7 +102,17 @@ def generate(
         raise InputError("--system needs the chat template. Add --chat.")
     model = one_model(model, checkpoint_path, artifact_path)
     request = Request(
-        model, revision, token, tokenizer_path, quant, dtype, device, threads, params_path, adapter
+        model,
+        revision,
+        token,
+        tokenizer_path,
+        quant,
+        dtype,
+        device,
+        threads,
+        params_path,
+        adapter,
+        tensor_parallel,
     )
     settings = sampling(temperature, top_k, top_p, seed, num_samples)
     if prompt == "-":

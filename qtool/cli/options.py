@@ -43,6 +43,11 @@ CalibrationSeed = Annotated[int, Option(help="Chooses the calibration text.")]
 Strict = Annotated[bool, Option("--strict", help="Exit 4 rather than use a weaker method for any layer.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything and show the plan, but write nothing.")]
+MaxMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="A cap such as 20GiB: on the GPU if one works, else on the host.")
+]
+Devices = Annotated[int | None, Option(min=1, max=1024, help="Calibrate on so many GPUs, or CPU processes.")]
+TensorParallel = Annotated[int | None, Option(min=1, max=1024, help="Split the model among so many ranks.")]
 
 Dtype = Annotated[
     str | None, Option(help="float32, float16, bfloat16 or fast. Default: the checkpoint's own.")

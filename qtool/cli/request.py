@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -41,6 +41,7 @@ class Request:
     threads: int | None = None
     params: Path | None = None
     adapter: Path | None = None
+    ranks: int | None = None  # of tensor parallelism
 
     def __post_init__(self) -> None:
         """Words are checked first, so that a typing mistake never waits for a download."""
@@ -72,13 +73,18 @@ class Request:
             raise InputError(
                 f"{self.source.path} is compiled already. Name the checkpoint that it was made from."
             )
-        return Pretrained(
+        opened = Pretrained(
             self.source.path,
             choose_dtype(self.dtype, choose_device(self.device)),
             self.tokenizer,
             self.params,
             self.adapter,
         )
+        if (ranks := opened.checkpoint.ranks) > 1:
+            raise InputError(
+                f"{self.source.path} is split for {ranks} ranks. Name the model that it was made from."
+            )
+        return opened
 
     def job(self, calibration: Sequence[Path] = (), **options: Any) -> "Job":
         from qtool.models.placement import choose_device
@@ -108,23 +114,36 @@ class Request:
         from qtool.runtime.loading import open_model
 
         return open_model(
-            self.source.path, self.device, self.dtype, self.tokenizer, self.params, self.adapter
+            self.source.path, self.device, self.dtype, self.tokenizer, self.params, self.adapter, self.ranks
         )
 
     @contextmanager
     def quantized(self, model: "Model", calibration: Sequence[Path] = ()) -> Iterator["Model"]:
         """`model` after --quant, from a folder that lasts as long as the block."""
+        from qtool.models.ranks import split_limits
         from qtool.runtime.loading import open_model
+        from qtool.spec.limits import ANY
 
         if not self.quantizes:
             refuse_calibration(calibration)
             yield model
             return
-        job = self.job(calibration)
+        job = self.job(calibration, limits=split_limits(ANY, self.pretrained.config, self.ranks or 1))
         with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
             check_space(Path(folder), job.size())
             job.write(Path(folder), console.progress)
-            yield open_model(Path(folder), self.device, self.dtype)
+            yield open_model(Path(folder), self.device, self.dtype, ranks=self.ranks)
+
+
+def memory_cap(text: str | None) -> int | None:
+    from qtool.spec.options import parse_size
+
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if size := parse_size(re.sub(r"(?<=[kmgt])i?$", "ib", text.strip().lower())):  # as Docker and Slurm
+            return size
+    raise InputError(f"--max-memory is '{text}'. Give a size with its unit, such as 20GiB or 800MB.")
 
 
 def refuse_calibration(files: Sequence[Path]) -> None:

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool import memory
 from qtool.errors import UnavailableError
 from qtool.formats import artifact
 from qtool.kernels import build, native
@@ -73,6 +75,31 @@ def _environment(**values: str) -> Iterator[None]:
         os.environ.update(before)
 
 
+@contextmanager
+def _paged_out(module: nn.Module, work: Path) -> Iterator[None]:
+    """Inductor copies all the constants into memory of its own. So ours go to disk, and are read past."""
+    large = [
+        (vars(part), name)
+        for part in module.modules()
+        for name, value in vars(part).items()
+        if isinstance(value, Tensor) and value.nbytes > 1 << 22
+    ]
+    spill, done = memory.Spill(sum(owner[name].nbytes for owner, name in large), work), threading.Event()
+    for owner, name in large:
+        owner[name] = spill.put(owner[name])
+    memory.release()
+
+    def rest() -> None:
+        while not done.wait(0.02):
+            spill.rest()
+
+    threading.Thread(target=rest, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
 def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
     """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
     decoder.branches.drop_caches()
@@ -82,7 +109,8 @@ def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, w
         shutil.copyfile(build.built() / name, work / name)
     wrapping = ",".join([":loading.o -Wl", *(f"--wrap={name}" for name in _WRAPPED)])
     libraries = [*(f":{name}" for name in build.ARTIFACT_OBJECTS), wrapping]
-    return compile_module(decoder, torch.device("cpu"), _declarations(), libraries, format, payload, work)
+    with _paged_out(decoder, work):
+        return compile_module(decoder, torch.device("cpu"), _declarations(), libraries, format, payload, work)
 
 
 def compile_module(

@@ -1,6 +1,5 @@
 """One class for each kind of artifact. Making one loads the model; `build` compiles it, and lets it go."""
 
-import gc
 import logging
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from qtool import memory
 from qtool.errors import UnavailableError
 from qtool.export import aoti, cuda, verify
 from qtool.export.plan import make_plan
@@ -68,6 +68,7 @@ class Cpu(Builder):
     def _decoder(self, verified: bool) -> Decoder:
         calls = verify.probe_calls(self.model, self.capacity, on_gpu := isinstance(self, Cuda))
         plain = verify.run_plain(self.model, calls, self.device, self.capacity) if verified else None
+        _release(self.device)
         backend = backend_for(self.model, self.device, self_contained=True)
         decoder = Decoder(self.model, backend, self.capacity, one_op=True)
         if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
@@ -134,6 +135,7 @@ class Pte(Builder):
         if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
             log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
         self.split = (choice := rounding.choose(self.model)).split
+        _release(self.device)
         if choice.split:
             log.warning(
                 "XNNPACK's rounding of activations would add a KL of %.2g. With the inputs of %d products "
@@ -156,11 +158,12 @@ class Pte(Builder):
             )
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
+        _release(self.device)
         with pte.quiet():
             from qtool.export.pte import program
 
             program.write(self.model, self.capacity, path := work / "model.pte", self.split)
-        gc.collect()
+        _release(self.device)
         artifact.append(path, files)
         return path
 
@@ -182,6 +185,6 @@ def _check_compiler(size: int) -> None:
 
 
 def _release(device: torch.device) -> None:
-    gc.collect()
+    memory.release(cycles=True)
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool import memory
 from qtool.export.closeness import Tally
 from qtool.formats.checkpoint import dtype_name
 from qtool.formats.codecs import CODECS
@@ -67,32 +68,48 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
 
 
 def write(
-    model: Pretrained, record: Mapping[str, Any], folder: Path, format: str, progress: Progress
+    model: Pretrained,
+    record: Mapping[str, Any],
+    folder: Path,
+    format: str,
+    progress: Progress,
+    ranks: int = 1,
 ) -> tuple[dict[str, Any], float]:
     """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
-    codec, dtype = CODECS.get(format), model.checkpoint.dtype
-    writer, widened = FolderWriter(model, folder, codec), []
+    codec, dtype, widened = CODECS.get(format), model.checkpoint.dtype, []
     shards = [
         [name for name in names if codec or not name.endswith(KV_SCALES)] for names in shard_names(model)
     ]
-    for done, names in enumerate(shards):
-        progress("Exporting", done, 2 * len(shards))
-        weights = {name: model.checkpoint[model.stored_name(name)] for name in names}
-        for name in names:
-            module = name.removesuffix(".weight")
-            if not isinstance(weights[name], Tensor) and not (codec and codec.LIMITS.holds(module)):
-                weights[name] = _floats(weights[name], dtype)
-                widened.append(module)
-        writer.write(weights)
-    _warn(model, format, widened)
-    files = standard_files(model.tokenizer_files, model.tokenizer) | {"README.md": _card(record, format)}
-    written = writer.finish(record, files)
+    parts = [model.part(rank, ranks) for rank in range(ranks)]
+    writers = [
+        FolderWriter(part, folder, codec, rank if ranks > 1 else None) for rank, part in enumerate(parts)
+    ]
+    steps = [(rank, names) for names in shards for rank in range(ranks if ".layers." in names[0] else 1)]
 
-    tally, result = Tally(), Pretrained(folder, dtype)
-    for done, names in enumerate(shards, len(shards) + 1):
+    def read(part: Pretrained, name: str) -> Weight:
+        weight, module = part.checkpoint[model.stored_name(name)], name.removesuffix(".weight")
+        if isinstance(weight, Tensor) or (codec and codec.LIMITS.holds(module)):
+            return weight
+        widened.append(module)
+        return _floats(weight, dtype)
+
+    for done, (rank, names) in enumerate(steps):
+        progress("Exporting", done, 2 * len(steps))
+        writers[rank].write({name: read(parts[rank], name) for name in names})
+        memory.release()
+    _warn(model, format, widened)
+    for writer in writers[1:]:
+        writer.shards.finish()
+    files = standard_files(model.tokenizer_files, model.tokenizer) | {"README.md": _card(record, format)}
+    written = writers[0].finish({**record, "tensor_parallel": ranks} if ranks > 1 else record, files)
+
+    tally, results = Tally(), [Pretrained(folder, dtype, rank=rank).checkpoint for rank in range(ranks)]
+    for done, (rank, names) in enumerate(steps, len(steps) + 1):
         for name in names:
-            tally.add(name, model.checkpoint[model.stored_name(name)], result.checkpoint[name])
-        progress("Exporting", done, 2 * len(shards))
+            given = (parts[rank] if ".layers." in name else model).checkpoint.chunks(model.stored_name(name))
+            for pair in zip(given, results[rank].chunks(name), strict=True):
+                tally.add(name, *pair)
+        progress("Exporting", done, 2 * len(steps))
     scales = codec and codec.LIMITS.scales
     causes = [f"floats are {dtype_name(dtype)}"] * bool(widened) + [f"scales are {scales}"] * bool(scales)
     return written, tally.report(" and ".join(causes) or "it reads back otherwise")

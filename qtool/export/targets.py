@@ -7,51 +7,66 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from qtool.export import folders, pipeline
 from qtool.export.gguf import file as gguf_file
 from qtool.export.pte.limits import LIMITS as PTE_LIMITS
+from qtool.export.sizes import Contents
 from qtool.formats import artifact, gguf, manifest
 from qtool.formats.codecs import CODECS
-from qtool.models.layout import matrix_shapes
+from qtool.kernels import cpu
+from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.progress import Progress, silent
-from qtool.spec import Scheme
+from qtool.quantize.needs import Needs
 from qtool.spec.limits import ANY, Limits
+from qtool.tokenizers.standard import standard_files
+from qtool.weight import Weight
 
 Written = tuple[dict[str, Any], dict[str, float] | None]  # the manifest, and what was verified
+_LISTED = 200  # a tensor's bytes in its shard's header and in the index
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What only a compiled artifact uses."""
+    """The first three are for compiled artifacts, and the last for folders."""
 
     max_seq_length: int
     verified: bool = True
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
 class Target:
-    """A compiled artifact."""
+    """A `.so` or `.pt2`. The constants in the estimates were measured on x86, with GCC 12 and torch 2.13."""
 
     name: str
     limits: Limits = ANY
     folder = False
+    is_checkpoint = False  # whether it is what a job writes, with no second step
 
-    def size(self, model: Pretrained, schemes: Mapping[str, Scheme], tied: bool) -> int:
-        """About how many bytes its matrices take."""
-        shapes, itemsize = matrix_shapes(model.config), model.checkpoint.dtype.itemsize
-        if tied and self.limits.ties:
-            del shapes["lm_head"]
-        held = {m: scheme for m, scheme in schemes.items() if self.name != "hf" and self.limits.holds(m)}
-        return sum(
-            held[m].bytes(s, itemsize) if m in held else math.prod(s) * itemsize for m, s in shapes.items()
-        )
+    def size(self, contents: Contents) -> int:
+        def stored(module: str, weight: Weight) -> int:
+            if len(weight.shape) == 1:
+                return 4 * weight.shape[0]
+            return sum(t.nbytes for t in vars(cpu.pack(weight)).values() if isinstance(t, Tensor))
+
+        return contents.tensors(stored) + _rope(contents) + contents.carried() + 3_700_000
+
+    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+        """The model once, beside Inductor and then a compiler or the process that verifies."""
+        return Needs(max(size, 2 * contents.table()) + (700 << 20), size * (settings.device.type != "cpu"))
+
+    def seconds(self, contents: Contents, settings: Settings) -> float:
+        return 40 + contents.weights * (5 + 25 * settings.verified) / 1e9
 
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
         """Refuse, before any calibration, what could not be written."""
-        pipeline.check_toolchain(size, device, cast(artifact.Format, self.name))
+        pipeline.check_toolchain(
+            size * (3 if self.name == "pt2" else 2) // 2, device, cast(artifact.Format, self.name)
+        )
 
     def write(
         self,
@@ -65,8 +80,59 @@ class Target:
         return pipeline.export(model, history, path, cast(artifact.Format, self.name), *options)
 
 
-class Folder(Target):
+def _rope(contents: Contents) -> int:
+    config = contents.model.config
+    return 4 * contents.length * config.head_dim * (1 + any(config.rope_choices))
+
+
+class Pte(Target):
+    def size(self, contents: Contents) -> int:
+        def stored(module: str, weight: Weight) -> int:
+            if isinstance(weight, Tensor):
+                return weight.nbytes if module == EMBEDDING else 4 * weight.numel()
+            codes, scales = weight.codes.numel() // (1 + (weight.scheme.bits <= 4)), weight.scales.numel()
+            if module == EMBEDDING:
+                return codes + weight.scales.nbytes + scales * (weight.zeros is not None)
+            return codes + scales * (2 if weight.scheme.groupsize else 4)
+
+        program = 100_000 + 17_000 * contents.model.config.layers
+        return contents.tensors(stored, tied=False) + _rope(contents) + contents.carried() + program
+
+    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+        """To verify it, ExecuTorch holds the file, XNNPACK's copy of the weights, and the whole cache."""
+        c = contents.model.config
+        cache = 8 * contents.length * c.layers * c.kv_heads * c.head_dim
+        return Needs(max(size + contents.table(), (2 * size + cache) * settings.verified) + (600 << 20))
+
+    def seconds(self, contents: Contents, settings: Settings) -> float:
+        return 20 + 2 * contents.model.config.layers + contents.weights * (25 + 100 * settings.verified) / 1e9
+
+
+class _Converted(Target):
+    """Written a block at a time, with no compiler."""
+
+    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+        block = 3 * contents.weights // (contents.model.config.layers + 2)
+        return Needs(max(contents.table(), block) + (128 << 20))
+
+    def seconds(self, contents: Contents, settings: Settings) -> float:
+        return 15 * contents.weights / 1e9
+
+
+class Folder(_Converted):
     folder = True
+
+    def size(self, contents: Contents) -> int:
+        codec, model = CODECS.get(self.name), contents.model
+
+        def stored(module: str, weight: Weight) -> int:
+            if isinstance(weight, Tensor) or not (codec and self.limits.holds(module)):
+                return _LISTED + math.prod(weight.shape) * model.checkpoint.dtype.itemsize
+            return 240 + sum(_LISTED + t.nbytes for t in codec.encode(f"{module}.weight", weight).values())
+
+        files = model.tokenizer_files
+        files = files if self.is_checkpoint else standard_files(files, model.tokenizer)
+        return contents.tensors(stored) + sum(map(len, (files | model.licences).values())) + 3000
 
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
         pass
@@ -80,11 +146,31 @@ class Folder(Target):
         progress: Progress = silent,
     ) -> Written:
         model.check_within(self.limits)
-        written, distance = folders.write(model, {**history, "format": self.name}, path, self.name, progress)
+        written, distance = folders.write(
+            model, {**history, "format": self.name}, path, self.name, progress, settings.ranks
+        )
         return written, {"distance_weights": distance}
 
 
-class Gguf(Target):
+class Own(Folder):
+    """What `quantize` writes."""
+
+    is_checkpoint = True
+
+    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+        return Needs()
+
+    def seconds(self, contents: Contents, settings: Settings) -> float:
+        return 0
+
+
+class Gguf(_Converted):
+    def size(self, contents: Contents) -> int:
+        def stored(module: str, weight: Weight) -> int:
+            return 60 + (4 * weight.shape[0] if len(weight.shape) == 1 else gguf.encode(weight).numel())
+
+        return contents.tensors(stored) + gguf_file.header_size(contents.model)
+
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
         gguf_file.check(model, tied)
 
@@ -102,12 +188,13 @@ class Gguf(Target):
         return record, {"distance_weights": gguf_file.write(model, record, path, progress)}
 
 
+OWN = Own("compressed-tensors")
 TARGETS = {
     target.name: target
     for target in (
         Target("so"),
         Target("pt2"),
-        Target("pte", PTE_LIMITS),
+        Pte("pte", PTE_LIMITS),
         Gguf("gguf", gguf.LIMITS),
         *(Folder(name, codec.LIMITS) for name, codec in CODECS.items()),
         Folder("hf"),

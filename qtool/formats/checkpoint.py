@@ -3,7 +3,8 @@
 import copy
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from qtool.errors import InputError
 from qtool.formats import codecs, gguf, manifest, weights
 from qtool.formats.adapter import Adapter
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
+from qtool.formats.shards import stem_of
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
@@ -39,7 +41,10 @@ class Checkpoint(Mapping[str, Weight]):
         dtype: torch.dtype | None = None,
         params: Path | None = None,
         adapter: Path | None = None,
+        rank: int = 0,
     ) -> None:
+        """`rank` says which part to read, where the folder has one for each rank."""
+        self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
         self.folder = path if path.is_dir() else path.parent
         self.format, self.kv_cache = "hf", False  # the second: whether it holds the scales of an FP8 cache
         self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
@@ -51,6 +56,8 @@ class Checkpoint(Mapping[str, Weight]):
         else:
             if (file := self.folder / MANIFEST).is_file():
                 self.manifest = manifest.decode(read_bytes(file), file)
+            if self.ranks > 1:
+                path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
             self.config, self._stored = weights.read(path, params, adapter)
             self._find_quantized()
         self.adapter = Adapter(adapter) if adapter else None
@@ -108,6 +115,21 @@ class Checkpoint(Mapping[str, Weight]):
         view._index()
         return view
 
+    def mapped(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
+        """A view whose items pass through `change`. Its shapes and schemes stay as they are stored."""
+        view = copy.copy(self)
+        view._changes = (*self._changes, change)
+        return view
+
+    @property
+    def ranks(self) -> int:
+        return (self.manifest or {}).get("tensor_parallel", 1)
+
+    def files(self) -> list[Path]:
+        """Those that its tensors may come from."""
+        tensors = (*self._stored.values(), *(t for each in self._quantized.values() for t in each.tensors))
+        return sorted({*(tensor.file for tensor in tensors), *self.folder.glob("consolidated.*.pth")})
+
     @property
     def quantized(self) -> bool:
         return bool(self.schemes) or self.kv_cache
@@ -140,6 +162,17 @@ class Checkpoint(Mapping[str, Weight]):
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Weight:
+        return reduce(lambda weight, change: change(name, weight), self._changes, self._read(name))
+
+    def chunks(self, name: str) -> Iterator[Weight]:
+        """A tensor's rows, some at a time. A float one is never held whole."""
+        whole = (
+            None if name in self._stored and len(self.shapes[name]) == 2 and not self._changes else self[name]
+        )
+        for rows in row_chunks((*(self.shapes[name] if whole is None else whole.shape), 1), 1 << 24):
+            yield self.tensor(name, rows) if whole is None else whole[rows]
+
+    def _read(self, name: str) -> Weight:
         if name.endswith(KV_SCALES):
             return _divisor(name, self._stored[name].file, self._stored[name].read(torch.float32).reshape(1))
         if name not in self._quantized:

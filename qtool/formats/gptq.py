@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.groups import Grouping, full_zeros, plain_g_idx
+from qtool.formats.groups import Grouping, full_zeros, is_scattered, plain_g_idx, runs
 from qtool.formats.stored import FLOATS, Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.keys import BITS
@@ -28,11 +29,15 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
     module, scheme, width = name.removesuffix(".weight"), weight.scheme, weight.shape[1]
+    groups, g_idx = slice(None), plain_g_idx(width, scheme.group(width))
+    if is_scattered(weight):
+        groups, counts = runs(weight)  # type: ignore[assignment]
+        g_idx = torch.repeat_interleave(counts).int()
     return {
         f"{module}.qweight": pack_bits(weight.by_input(weight.codes), scheme.bits).T,
-        f"{module}.qzeros": pack_bits(full_zeros(weight).T - int(scheme.symmetric), scheme.bits),
-        f"{module}.scales": weight.scales.T.half(),
-        f"{module}.g_idx": weight.by_input(plain_g_idx(width, scheme.group(width))),
+        f"{module}.qzeros": pack_bits(full_zeros(weight).T[groups] - int(scheme.symmetric), scheme.bits),
+        f"{module}.scales": weight.scales.T[groups].half(),
+        f"{module}.g_idx": weight.by_input(g_idx),
     }
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.spec import Scheme
+from qtool.spec.options import SMALLEST_GROUP
 from qtool.weight import QuantizedWeight, middle
 
 
@@ -50,3 +51,37 @@ def full_zeros(weight: QuantizedWeight) -> Tensor:
     """Also where the scheme implies them."""
     implied = torch.full(weight.scales.shape, middle(weight.scheme), dtype=torch.uint8)
     return implied if weight.zeros is None else weight.zeros
+
+
+def is_scattered(weight: QuantizedWeight) -> bool:
+    """Whether its groups were so uneven that only tiny ones divide them."""
+    return weight.scheme.ordered and weight.scheme.group(weight.shape[1]) < SMALLEST_GROUP
+
+
+def runs(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """The uneven groups again: the first of ours in each, and how many columns each has."""
+    zeros, count = full_zeros(weight), weight.scales.shape[1]
+    changes = (weight.scales[:, 1:] != weight.scales[:, :-1]).any(0) | (zeros[:, 1:] != zeros[:, :-1]).any(0)
+    edges = torch.tensor([0, *(changes.nonzero().flatten() + 1).tolist(), count])
+    return edges[:-1], edges.diff() * (weight.shape[1] // count)
+
+
+def padded(weight: QuantizedWeight, size: int = 32) -> QuantizedWeight:
+    """A scattered weight in groups that the fast kernels take, filled up with columns whose weights are 0.
+
+    It is wider than its input, so only a product can use it, by reading the inputs that `order` names.
+    """
+    assert weight.order is not None
+    firsts, counts = runs(weight)
+    pieces = -(-counts // size)
+    shifts = size * (pieces.cumsum(0) - pieces) - (counts.cumsum(0) - counts)
+    places, sources = (
+        torch.arange(weight.shape[1]) + shifts.repeat_interleave(counts),
+        firsts.repeat_interleave(pieces),
+    )
+    zeros = full_zeros(weight)[:, sources]
+    codes, order = zeros.repeat_interleave(size, 1), weight.order.new_zeros(size * len(sources))
+    codes[:, places], order[places] = weight.codes, weight.order
+    scheme = weight.scheme.model_copy(update={"groupsize": size})
+    grid = weight.scales[:, sources], None if weight.zeros is None else zeros
+    return QuantizedWeight(codes, *grid, scheme, weight.input_scale, order)

@@ -24,6 +24,8 @@ def decode(data: bytes, name: object) -> dict[str, Any]:
         raise InputError(
             f"{name} has format version {version}, but this qtool reads only {FORMAT_VERSION}. Upgrade it."
         )
+    if type(ranks := manifest.get("tensor_parallel", 1)) is not int or ranks < 1:
+        raise InputError(f"'tensor_parallel' in {name} is malformed. Write it again from the original model.")
     layers = manifest.get("layers", {})
     if not isinstance(layers, dict) or not all(
         isinstance(layer, dict) and {"method", "scheme"} <= layer.keys() for layer in layers.values()

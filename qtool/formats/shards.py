@@ -28,6 +28,11 @@ _SLICE = re.compile(r"consolidated\.(\d+)\.pth")
 _NOT_WEIGHTS = ("adapter", "recipe_state", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
 
+def stem_of(rank: int | None) -> str:
+    """What a rank's files are called, in a folder that has a set for each."""
+    return "model" if rank is None else f"rank{rank}"
+
+
 def weight_files(folder: Path) -> list[Path]:
     files = (file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin", ".pt", ".pth"))
     return sorted(file for file in files if not file.name.startswith("."))
@@ -37,6 +42,8 @@ def find_tensors(path: Path) -> dict[str, Stored]:
     """Every tensor of a checkpoint folder or file, from the headers alone."""
     folder = path if path.is_dir() else path.parent
     indexes = [folder / name for name in _USUAL[1::2] if (folder / name).is_file()]
+    if re.fullmatch(r"rank\d+\.safetensors\.index\.json", path.name):
+        return _indexed(path)
     if path.is_file() and path.name not in ("config.json", "params.json"):
         index = next((each for each in indexes if path == each or path.name in _listed(each).values()), None)
         return _indexed(index) if index else header(path)
@@ -120,15 +127,15 @@ def header(file: Path) -> dict[str, Stored]:
 class ShardWriter:
     """Writes `count` shards, each as soon as it is given, and then their index."""
 
-    def __init__(self, folder: Path, count: int) -> None:
-        self.folder, self.count = folder, count
+    def __init__(self, folder: Path, count: int, rank: int | None = None) -> None:
+        self.folder, self.count, self.stem = folder, count, stem_of(rank)
         self.written = 0
         self.size = 0
         self.files: dict[str, str] = {}
 
-    def write(self, tensors: Mapping[str, Tensor]) -> None:
+    def write(self, tensors: Mapping[str, Tensor]) -> Path:
         self.written += 1
-        file = self.folder / f"model-{self.written:05}-of-{self.count:05}.safetensors"
+        file = self.folder / f"{self.stem}-{self.written:05}-of-{self.count:05}.safetensors"
         try:
             save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, file, {"format": "pt"})
         except SafetensorError as error:
@@ -139,7 +146,10 @@ class ShardWriter:
         file.chmod(self.folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
         self.size += sum(tensor.nbytes for tensor in tensors.values())
         self.files |= dict.fromkeys(tensors, file.name)
+        return file
 
     def finish(self) -> None:
         index = {"metadata": {"total_size": self.size}, "weight_map": self.files}
-        (self.folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        (self.folder / f"{self.stem}.safetensors.index.json").write_text(
+            json.dumps(index, indent=2, sort_keys=True) + "\n"
+        )

@@ -83,7 +83,7 @@ class Backend:
             ops, reason = ops_for(self.kind, device)
             reason = reason or trust.check_ops(ops, self.activations, device, attention)
             self.ops = reference if reason else ops
-            self._fall_back(_PLAIN, reason)
+            self.fall_back(_PLAIN, reason)
         self.native = self.ops is cpu
 
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
@@ -110,7 +110,7 @@ class Backend:
             self.emulations.append(emulation)
             log.warning("%s", emulation)
 
-    def _fall_back(self, outcome: str, reason: str | None) -> None:
+    def fall_back(self, outcome: str, reason: str | None) -> None:
         if reason and reason not in self.fallbacks:
             self.fallbacks.append(reason)
             log.warning("%s %s", outcome, reason)
@@ -124,5 +124,5 @@ class Backend:
             if (reason := self.obstacle(kernel, scheme, weight.shape[1], stored)) is None:
                 return kernel
             later = kernels[place + 1 :]
-            self._fall_back(f"Falling back to the {later[0].NAME} kernel." if later else _PLAIN, reason)
+            self.fall_back(f"Falling back to the {later[0].NAME} kernel." if later else _PLAIN, reason)
         return reference

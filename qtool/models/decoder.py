@@ -34,11 +34,18 @@ class Decoder(nn.Module):
     """Reads, packs and drops one input group at a time, so it never holds the model twice."""
 
     def __init__(
-        self, model: Pretrained, backend: Backend, capacity: int, one_op: bool = False, embedding: Any = None
+        self,
+        model: Pretrained,
+        backend: Backend,
+        capacity: int,
+        one_op: bool = False,
+        embedding: Any = None,
+        branches: Any = None,
     ) -> None:
         """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules.
 
-        `embedding` is a module with `rows`, for a backend whose kernels only multiply.
+        `embedding` is a module with `rows`, for a backend whose kernels only multiply. `branches` is one
+        to run in the place of the model's own.
         """
         super().__init__()
         config, weights = model.config, model.checkpoint
@@ -48,10 +55,10 @@ class Decoder(nn.Module):
         self.embedding = self.head if tied else embedding or Matrix(model.matrix(EMBEDDING), None, backend)
         self.rope = rope_tables(config, capacity).to(backend.device)
 
-        def branches() -> Iterator[Branch]:
+        def read() -> Iterator[Branch]:
             return (Branch(config, layout, weights, backend, capacity) for layout in branch_layouts(config))
 
-        self.branches = connect(branches, backend, config.eps) if one_op else Stepwise(branches())
+        self.branches = branches or (connect(read, backend, config.eps) if one_op else Stepwise(read()))
         self.norm = read_norm(config, FINAL_NORM, weights, backend)
 
     def embed(self, tokens: Tensor) -> Tensor:

@@ -1,30 +1,53 @@
 """A checkpoint that has been checked against its config."""
 
+import copy
 import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-from qtool import tokenizers
+from qtool import hub, tokenizers
 from qtool.errors import InputError
 from qtool.formats.checkpoint import Checkpoint
 from qtool.hub.files import is_licence
+from qtool.hub.names import repo_name
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, tensor_shapes
+from qtool.models.ranks import Cut, rank_config
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits
 from qtool.text import read_bytes
-from qtool.weight import Weight, dense, row_chunks
+from qtool.weight import Weight, dense
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
 _PAIR = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
+
+
+@dataclass(frozen=True)
+class Address:
+    """What another process needs to open the same model."""
+
+    path: Path
+    dtype: torch.dtype
+    params: Path | None
+    adapter: Path | None
+
+    def open(self, rank: int = 0) -> "Pretrained":
+        """On another machine, a model from the Hub is fetched by its commit."""
+        path, repo = self.path, self.path.parent.parent
+        if not path.exists() and path.parent.name == "snapshots" and repo.name.startswith("models--"):
+            path = hub.resolve(repo_name(repo), path.name).path
+        if not path.exists():
+            raise InputError(f"{path} does not exist on this rank's machine. Put the model there too.")
+        return Pretrained(path, self.dtype, None, self.params, self.adapter, rank)
 
 
 class Pretrained:
@@ -37,16 +60,24 @@ class Pretrained:
         tokenizer: Path | None = None,
         params: Path | None = None,
         adapter: Path | None = None,
+        rank: int = 0,
     ) -> None:
-        stored = Checkpoint(path, dtype, params, adapter)
-        self.config = read_config(stored.config)
+        """Of a folder that has a part for each rank, it is `rank`'s part, and `config` is that part's."""
+        stored = Checkpoint(path, dtype, params, adapter, rank)
+        self.config, self.rank = (
+            rank_config(read_config(stored.config), stored.ranks),
+            rank * (stored.ranks > 1),
+        )
+        self.address = Address(
+            path.absolute(), stored.dtype, *(each and each.absolute() for each in (params, adapter))
+        )
         self.stacks = stacked_rows(self.config)
         self.checkpoint = stored.unstacked(self.stacks)
         self._tokenizer_path = tokenizer
         self._check_tensors()
 
     def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield from tensor_shapes(self.config)
+        yield from (each for each in tensor_shapes(self.config) if not self.rank or ".layers." in each[0])
         for index in range(self.config.layers if self.checkpoint.kv_cache else 0):
             for branch in block_layout(self.config, index):
                 if branch.mixer == "attention":
@@ -80,8 +111,9 @@ class Pretrained:
         """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
         if not self.config.tied or not all(name in self.checkpoint for name in _PAIR):
             return self.config.tied
-        first, second = (self.checkpoint[name] for name in _PAIR)
-        if all(torch.equal(dense(first[rows]), dense(second[rows])) for rows in row_chunks(first.shape)):
+        if all(
+            torch.equal(dense(a), dense(b)) for a, b in zip(*map(self.checkpoint.chunks, _PAIR), strict=True)
+        ):
             return True
         log.warning("config.json ties the head to the embedding, but the stored ones differ. Both are used.")
         return False
@@ -93,6 +125,18 @@ class Pretrained:
         return {
             m: self.checkpoint.schemes[name] for m, name in names.items() if name in self.checkpoint.schemes
         }
+
+    def part(self, rank: int, ranks: int) -> "Pretrained":
+        """A view of one rank's weights, cut as they are read unless they are stored so."""
+        if self.checkpoint.ranks == ranks:
+            return self
+        view = copy.copy(self)
+        view.config = rank_config(self.config, ranks)
+        view.checkpoint, view.stacks = (
+            self.checkpoint.mapped(Cut(self.config, rank, ranks)),
+            stacked_rows(view.config),
+        )
+        return view
 
     def check_within(self, limits: Limits) -> None:
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"

@@ -59,16 +59,32 @@ def json_bytes(value: object) -> bytes:
 
 
 class FolderWriter:
-    """Takes the embedding, each block, and then the rest. Without a codec, all must be floats."""
+    """Takes the embedding, each block, and then the rest. Without a codec, all must be floats.
 
-    def __init__(self, model: Pretrained, folder: Path, codec: Codec | None) -> None:
+    With a `rank`, it writes that one's files. Ranks other than 0 have only the blocks.
+    """
+
+    def __init__(self, model: Pretrained, folder: Path, codec: Codec | None, rank: int | None = None) -> None:
         self.model, self.folder, self.codec = model, folder, codec
-        self.shards = ShardWriter(folder, model.config.layers + 2)
+        self.shards = ShardWriter(folder, model.config.layers + 2 * (not rank), rank)
         self.schemes: dict[str, Scheme | None] = {}  # of every matrix
         self.kv_cache = False
 
-    def write(self, weights: dict[str, Weight]) -> None:
-        """Empties `weights`."""
+    def state(self) -> dict[str, Any]:
+        """JSON data, from which `restore` goes on."""
+        schemes = {module: scheme and scheme.model_dump() for module, scheme in self.schemes.items()}
+        shards = {name: getattr(self.shards, name) for name in ("written", "size", "files")}
+        return {"schemes": schemes, "kv_cache": self.kv_cache, "shards": shards}
+
+    def restore(self, state: Mapping[str, Any]) -> set[str]:
+        """Returns the names of the shards that the folder must then be given."""
+        self.schemes = {module: fields and Scheme(**fields) for module, fields in state["schemes"].items()}
+        self.kv_cache = state["kv_cache"]
+        vars(self.shards).update(state["shards"])
+        return set(self.shards.files.values())
+
+    def write(self, weights: dict[str, Weight]) -> Path:
+        """Empties `weights`, and returns their shard."""
         restack(self.model, weights)
         tensors: dict[str, torch.Tensor] = {}
         for name in list(weights):
@@ -77,7 +93,7 @@ class FolderWriter:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.kv_cache |= name.endswith(KV_SCALES)
             tensors |= (self.codec.encode if self.codec else encode)(name, weight)
-        self.shards.write(tensors)
+        return self.shards.write(tensors)
 
     def finish(self, record: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
         """Add the config, these files and the manifest, and return the last."""

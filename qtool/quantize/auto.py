@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -62,13 +63,16 @@ def resolve(
     progress: Progress = silent,
     seed: int = 0,
     limits: Limits = ANY,
+    scratch: Path | None = None,
 ) -> QuantSpec:
     """The spec with ordinary keys in the place of linear:auto."""
     assert spec.auto
     budget = _budget(model, spec, model.tied, limits)
     candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
     gptq = spec.auto.method == "gptq"
-    losses = sensitivity.measure(model, candidates, sequences, gptq, torch.device(device), progress, seed)
+    losses = sensitivity.measure(
+        model, candidates, sequences, gptq, torch.device(device), progress, seed, scratch
+    )
     return _spell(spec, allocate(budget.costs, losses, budget.free))
 
 

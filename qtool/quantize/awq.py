@@ -32,10 +32,7 @@ def search_scales(W: Tensor, products: Tensor, scheme: Scheme, settle: Callable[
 
 def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype) -> QuantizedWeight:
     size = scheme.group(W.shape[1])
-    groups = W.shape[1] // size
-    blocks = (
-        hessian.H.reshape(groups, size, groups, size).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
-    )
+    groups, blocks = W.shape[1] // size, hessian.blocks(size)
 
     def cost(error: Tensor) -> Tensor:
         error = error.transpose(0, 1)

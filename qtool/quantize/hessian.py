@@ -1,6 +1,7 @@
 """The Hessian Z'Z, made safe to invert, and the weights that it says to aim at."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -15,12 +16,32 @@ class UnsolvableError(Exception):
 
 @dataclass(frozen=True)
 class Hessian:
-    """H is shrunk and damped. U'U is its inverse, with the columns in `order`."""
+    """H is Z'Z, shrunk and damped, and is never held whole. U'U is its inverse, with columns in `order`."""
 
-    H: Tensor
+    products: Tensor
     U: Tensor
     order: Tensor
     damping: float
+
+    @cached_property
+    def diagonal(self) -> Tensor:
+        return self.products.diagonal() + self.damping * mean_energy(self.products)
+
+    @property
+    def H(self) -> Tensor:
+        return self.rows(slice(0, len(self.U)))
+
+    def rows(self, span: slice) -> Tensor:
+        rows = self.products[span] * (1 - SHRINKAGE)
+        rows.diagonal(span.start).copy_(self.diagonal[span])
+        return rows
+
+    def blocks(self, size: int) -> Tensor:
+        """Those on H's diagonal, [K / size, size, size]."""
+        tiles = self.products.unflatten(1, (-1, size)).unflatten(0, (-1, size))
+        blocks = (tiles.diagonal(dim1=0, dim2=2).permute(2, 0, 1) * (1 - SHRINKAGE)).contiguous()
+        blocks.diagonal(dim1=1, dim2=2).copy_(self.diagonal.view(-1, size))
+        return blocks
 
     def aim(self, weight: Tensor, drift: Tensor) -> Tensor:
         """Weights that move the output toward the float model's, after Qronos (Zhang et al., 2025)."""
@@ -62,14 +83,27 @@ def factorize(products: Tensor, percdamp: float, actorder: bool) -> Hessian:
     order = torch.arange(len(products), device=products.device)
     if actorder:
         order = products.diagonal().argsort(descending=True, stable=True)
-    backward = order.flip(0)
+    backward, L = order.flip(0), torch.empty_like(products).T  # in LAPACK's order, so that it makes no copy
     for damping in [percdamp, *(more for more in (0.01, 0.1, 1.0) if more > percdamp)]:
-        H = regularize(products, damping)
+        hessian = Hessian(products, L, order, damping)
         # Factoring H back to front gives the inverse of U, which saves two of three cubic steps.
-        L, failed = torch.linalg.cholesky_ex(H[backward[:, None], backward])
-        if not failed and bool((L.diagonal().square() > 1e-10 * H.diagonal().mean()).all()):
-            return Hessian(H, _invert(L).flip(0, 1), order, damping)
+        for s in strips(len(L)):
+            L.T[s] = products[backward[s]][:, backward].mul_(1 - SHRINKAGE)
+        L.diagonal().copy_(hessian.diagonal[backward])
+        _, failed = torch.linalg.cholesky_ex(L, out=(L, L.new_empty((), dtype=torch.int32)))
+        if not failed and bool((L.diagonal().square() > 1e-10 * hessian.diagonal.mean()).all()):
+            _reverse(_invert(L).T.view(-1))
+            return hessian
     raise UnsolvableError("its Hessian cannot be inverted")
+
+
+def _reverse(values: Tensor, step: int = 1 << 20) -> None:
+    for start in range(0, half := len(values) // 2, step):
+        end = min(start + step, half)
+        front, back = values[start:end], values[len(values) - end : len(values) - start]
+        kept = front.flip(0)
+        front.copy_(back.flip(0))
+        back.copy_(kept)
 
 
 def _invert(L: Tensor) -> Tensor:
@@ -78,8 +112,9 @@ def _invert(L: Tensor) -> Tensor:
         return L.copy_(torch.linalg.solve_triangular(L, torch.eye(len(L), device=L.device), upper=False))
     half = len(L) // 2
     first, second = L[:half, :half], L[half:, half:]
-    corner = torch.linalg.solve_triangular(second, L[half:, :half], upper=False)
-    L[half:, :half] = torch.linalg.solve_triangular(first, corner, upper=False, left=False).neg_()
+    corner = L[half:, :half]
+    corner.copy_(torch.linalg.solve_triangular(second, corner, upper=False))
+    corner.copy_(torch.linalg.solve_triangular(first, corner, upper=False, left=False).neg_())
     _invert(first)
     _invert(second)
     return L

@@ -1,34 +1,42 @@
 """One quantization: checked when it is made, then run one block at a time into a folder."""
 
+import hashlib
 import json
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import qtool
+from qtool import memory
 from qtool.errors import InputError, UnavailableError
 from qtool.formats import compressed_tensors
 from qtool.formats.checkpoint import dtype_name
 from qtool.hub import Source
-from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout, branch_shapes, matrix_shapes, table_group, tensor_shapes
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.layout import matrix_shapes, tensor_shapes
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import FolderWriter
 from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
 from qtool.quantize import auto, calibration
+from qtool.quantize.blocks import BlockLoop, Task, assist
+from qtool.quantize.journal import Journal
 from qtool.quantize.methods import METHODS
+from qtool.quantize.needs import Estimate
 from qtool.quantize.plan import make_plan, module_owners
-from qtool.quantize.solver import Solver, Weights
-from qtool.quantize.streams import Streams, operand_dtype
-from qtool.spec import QuantSpec
+from qtool.quantize.solver import Solver
+from qtool.quantize.streams import operand_dtype
+from qtool.quantize.thrift import Thrift
+from qtool.spec import QuantSpec, parse_spec
 from qtool.spec.keys import AUTO
 from qtool.spec.limits import ANY, Limits
+from qtool.team import assemble, check_devices
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +50,7 @@ class Options:
     strict: bool = False
     token: str | None = field(default=None, repr=False)  # the Hub's, for data sets
     limits: Limits = ANY  # of the format that the result is for
+    devices: int = 1
 
 
 class Job:
@@ -79,6 +88,18 @@ class Job:
                 "Use linear:int4-gptq, or leave it out."
             )
         _ = model.tokenizer  # an output without a working tokenizer would be of no use
+        self.thrift, self.ranks = Thrift.usual(options.batch_size, self.device), self._count_ranks()
+
+    def _count_ranks(self) -> int:
+        ranks = self.options.devices
+        if not self.calibration:
+            if ranks > 1:
+                log.info("Nothing is calibrated, so one device does the work.")
+            return 1
+        check_devices(ranks, self.device, "--devices")
+        if (count := len(self.calibration.sequences)) < ranks:
+            raise InputError(f"{ranks} devices cannot share {count} calibration sequences. Lower --devices.")
+        return ranks
 
     def _choose_tokens(self, progress: Progress) -> calibration.Calibration:
         model, plan, options = self.model, self.plan, self.options
@@ -101,7 +122,7 @@ class Job:
             )
         return chosen
 
-    def _shares_head(self) -> bool:
+    def shares_head(self) -> bool:
         return self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
 
     def recipes(self) -> dict[str, str]:
@@ -114,7 +135,7 @@ class Job:
         if self.plan.automatic:
             return auto.budget_bytes(self.model, self.spec, self.options.limits)
         shapes, itemsize = dict(tensor_shapes(self.model.config)), self.model.checkpoint.dtype.itemsize
-        if self.model.config.tied and self._shares_head():
+        if self.model.config.tied and self.shares_head():
             del shapes[f"{HEAD}.weight"]
         schemes = {f"{module}.weight": recipe.scheme for module, recipe in self.plan.recipes.items()}
         return sum(
@@ -122,82 +143,84 @@ class Job:
             for name, shape in shapes.items()
         )
 
-    def write(self, folder: Path, progress: Progress = silent) -> dict[str, Any]:
-        """Fill an empty folder, and return its manifest."""
+    def _task(self, thrift: Thrift, tied: bool, state: tuple[Path, str] | None = None) -> Task:
+        streamed = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
+        sequences = self.calibration.sequences if self.calibration and streamed else ()
+        scales = getattr(torch, name) if (name := self.options.limits.scales) else None
+        rest = (
+            self.device,
+            thrift,
+            self.operands,
+            scales,
+            self.options.strict,
+            tied and self.shares_head(),
+            state,
+        )
+        return Task(self.plan, sequences, *rest)
+
+    def estimate(self, thrift: Thrift | None = None) -> Estimate:
+        task = self._task(thrift or self.thrift, self.model.config.tied)
+        if self.calibration and self.plan.automatic:
+            task = replace(task, sequences=self.calibration.sequences)
+        return Estimate(self.model.config, self.model.checkpoint.dtype, task, self.ranks)
+
+    def _key(self) -> str:
+        """Of all that decides the result. A source file counts as changed if its size or time has."""
+        checkpoint = self.model.checkpoint
+        files = [
+            (str(file), (found := file.stat()).st_size, found.st_mtime_ns) for file in checkpoint.files()
+        ]
+        calibration = self.calibration and self.calibration.record()
+        options = self.options.limits.name, self.options.strict, self.ranks
+        facts = (
+            origin(self.model, self.source),
+            files,
+            checkpoint.config,
+            self.plan.spec,
+            calibration,
+            options,
+        )
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def write(self, folder: Path, progress: Progress = silent, state: Path | None = None) -> dict[str, Any]:
+        """Fill an empty folder, and return its manifest. With a `state` folder, it can be resumed."""
+        journal = Journal(state, self._key()) if state else None
         try:
-            self._resolve(progress)
-            return self._write(folder, progress)
+            if self.plan.automatic:
+                choose = partial(self._choose, folder, progress)
+                self._adopt(journal.remember("auto", choose) if journal else choose())
+            return self._write(folder, progress, journal)
         except torch.OutOfMemoryError as error:
             raise UnavailableError(
                 f"{self.device} has no room to quantize one block of this model. "
-                "Close other programs that use it, or pass --device cpu."
+                "Close other programs that use it, lower --max-memory, or pass --device cpu."
             ) from error
 
-    def _resolve(self, progress: Progress) -> None:
-        if self.plan.automatic and self.calibration:
-            sequences, seed, limits = self.calibration.sequences, self.options.seed, self.options.limits
-            chosen = auto.resolve(self.model, self.spec, sequences, self.device, progress, seed, limits)
-            plan = make_plan(chosen, matrix_shapes(self.model.config), limits)
-            self.plan = replace(plan, label=self.plan.label)
-            text = json.dumps(chosen.data(brief=True))
-            log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, text)
+    def _choose(self, scratch: Path, progress: Progress) -> dict[str, Any]:
+        assert self.calibration
+        rest = self.device, progress, self.options.seed, self.options.limits, scratch
+        return auto.resolve(self.model, self.spec, self.calibration.sequences, *rest).data(brief=True)
 
-    @torch.inference_mode()
-    def _write(self, folder: Path, progress: Progress) -> dict[str, Any]:
-        scales = getattr(torch, name) if (name := self.options.limits.scales) else None
-        solver = Solver(self.plan.recipes, self.model.checkpoint.dtype, self.options.strict, scales)
-        tied = self._shares_head() and self.model.tied
+    def _adopt(self, chosen: dict[str, Any]) -> None:
+        plan = make_plan(parse_spec(chosen), matrix_shapes(self.model.config), self.options.limits)
+        self.plan = replace(plan, label=self.plan.label)
+        log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, json.dumps(chosen))
+        memory.release()
+
+    def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> dict[str, Any]:
+        tied = self.shares_head() and self.model.tied
+        task = self._task(self.thrift, tied, (journal.folder, journal.key) if journal else None)
         writer = FolderWriter(self.model, folder, compressed_tensors)
-        progress("Quantizing", 0, writer.shards.count)
-        for weights in self._shards(solver, tied):
-            writer.write(weights)
-            progress("Quantizing", writer.shards.written, writer.shards.count)
-        if raised := solver.raised_damping():
+        alone = not task.sequences or (journal and journal.reached(writer.shards.count))
+        with assemble(1 if alone else self.ranks) as team:
+            team.tell(partial(assist, self.model.address, task))
+            (loop := BlockLoop(self.model, task, team, journal)).run(writer, progress)
+            team.gather(None)
+        if raised := loop.solver.raised_damping():
             log.warning(
                 "The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST
             )
-        return writer.finish(self._manifest(solver), self.model.tokenizer_files)
-
-    def _shards(self, solver: Solver, tied: bool) -> Iterator[Weights]:
-        config, options, embedding = self.model.config, self.options, f"{EMBEDDING}.weight"
-        weights = self._read([embedding])
-        original = weights[embedding]
-        solver.solve(table_group(config, EMBEDDING), weights)
-        streams = None
-        if self.calibration and (self.plan.kv_cache or any(r.calibrated for r in self.plan.recipes.values())):
-            sequences = self.calibration.sequences
-            streams = Streams(
-                config,
-                (original, weights[embedding]),
-                sequences,
-                options.batch_size,
-                self.device,
-                self.operands,
-            )
-        del original
-        yield weights
-
-        for index in range(config.layers):
-            weights = {}
-            for branch in block_layout(config, index):
-                weights |= self._read([name for name, _ in branch_shapes(config, branch)])
-                if streams:
-                    streams.solve_branch(branch, weights, solver, self.plan.kv_cache)
-                    continue
-                for group in branch.groups:
-                    solver.solve(group, weights)
-            yield weights
-
-        weights = self._read([f"{FINAL_NORM}.weight", *([] if tied else [f"{HEAD}.weight"])])
-        if streams and not tied:
-            streams.solve_normed(table_group(config, HEAD), weights, solver)
-        elif not tied:
-            solver.solve(table_group(config, HEAD), weights)
-        yield weights
-
-    def _read(self, names: Sequence[str]) -> Weights:
-        read = self.model.checkpoint.tensor
-        return {name: read(self.model.stored_name(name)).to(self.device) for name in names}
+        return writer.finish(self._manifest(loop.solver), self.model.tokenizer_files)
 
     def _manifest(self, solver: Solver) -> dict[str, Any]:
         return {

@@ -22,6 +22,7 @@ class Rows:
     W: Tensor
     dtype: torch.dtype
     recipe: Recipe
+    ends: Tensor | None = None  # the least and greatest weight, where one scale serves these rows and others
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Method:
 
 
 def _round(rows: Rows) -> Weight:
-    return rtn.solve(rows.W, rows.recipe.scheme, rows.dtype, rows.recipe.one_scale)
+    return rtn.solve(rows.W, rows.recipe.scheme, rows.dtype, rows.ends)
 
 
 METHODS = {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool.quantize.hessian import strips
+from qtool.team import Team
 
 
 @dataclass
@@ -19,6 +20,11 @@ class Inputs:
     hessian: Tensor  # Z'Z
     drift: Tensor  # E'Z, [N, K]; E is the float model's output minus the float weights' on Z
     produced: Tensor | None = None  # where a linear produces the inputs, the peaks of its own outputs
+    crossed: bool = False  # whether `drift` is only (X - Z)'Z, [K, K], which the weights have yet to multiply
+
+    def drift_of(self, W: Tensor, rows: slice) -> Tensor:
+        """For these of the group's rows, whose weights are W."""
+        return W @ self.drift if self.crossed else self.drift[rows]
 
     def divide(self, scales: Tensor) -> None:
         """The inputs are divided by `scales`, and the weights' columns multiplied."""
@@ -26,10 +32,15 @@ class Inputs:
         if self.hessian.numel():
             self.hessian.div_(scales).div_(scales[:, None])
             self.drift /= scales
+            if self.crossed:
+                self.drift /= scales[:, None]
 
 
 class Moments:
-    """Adds up Inputs over batches. Without `products`, only the peaks; else by products in `operands`."""
+    """Adds up Inputs over batches. Without `products`, only the peaks; else by products in `operands`.
+
+    `weight` needs rows only for the products of a layer that adds to the stream.
+    """
 
     def __init__(self, weight: Tensor, products: bool, operands: torch.dtype = torch.float32) -> None:
         self.weight, self.products, self.operands = weight, products, operands
@@ -66,14 +77,21 @@ class Moments:
         for s in strips(z.shape[1]):
             _accumulate(self._upper[s, s.start :], z[:, s], z[:, s.start :])
 
-    def finish(self) -> Inputs:
+    def finish(self, team: Team | None = None) -> Inputs:
+        """The sums over all the ranks' tokens."""
+        team = team or Team()
+        team.gather(None)  # on gloo, which notices a dead rank at once
+        peak = team.maximum(self._peak)
         if not self.products:
-            return Inputs(self._peak, self._upper, self.weight[:, :0])
-        hessian = self._upper.triu_().add_(self._upper.triu(1).T)
+            return Inputs(peak, self._upper, self.weight[:, :0])
+        hessian = team.add(self._upper)
+        for s in strips(len(hessian)):
+            hessian[s, s].triu_().add_(hessian[s, s].triu(1).T)
+            hessian[s.stop :, s] = hessian[s, s.stop :].T
         if self._wanted is not None:  # E = wanted - Z W'
-            return Inputs(self._peak, hessian, self._wanted.addmm_(self.weight, hessian, alpha=-1))
+            return Inputs(peak, hessian, team.add(self._wanted).addmm_(self.weight, hessian, alpha=-1))
         assert self._cross is not None
-        return Inputs(self._peak, hessian, self.weight @ self._cross)
+        return Inputs(peak, hessian, team.add(self._cross), crossed=True)
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

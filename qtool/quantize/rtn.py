@@ -8,11 +8,11 @@ from qtool.weight import Weight, fit_grid, from_grid, nearest, row_chunks, stack
 
 
 def solve(
-    weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None, one_scale: bool = False
+    weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None, ends: Tensor | None = None
 ) -> Weight:
-    """`dtype` is that of the stored scales; by default, the weight's."""
+    """`dtype` is that of the stored scales; by default, the weight's. `ends` gives all groups one grid."""
     dtype = dtype or weight.dtype
-    parts, ends = [], torch.stack(weight.aminmax()).float() if one_scale else None
+    parts = []
     for rows in row_chunks(weight.shape):
         groups = weight[rows].float().unflatten(1, (-1, scheme.group(weight.shape[1])))
         scales, zeros = fit_grid(groups if ends is None else ends.expand(*groups.shape[:2], 2), scheme, dtype)

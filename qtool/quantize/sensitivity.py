@@ -6,6 +6,7 @@ information: the squared gradient of a sequence's loss, on labels that the model
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtool.errors import CheckError
 from qtool.kernels import Backend
+from qtool.memory import Spill, release
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import Branch, Matrix, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts, branch_shapes
@@ -42,12 +44,13 @@ def measure(
     device: torch.device,
     progress: Progress = silent,
     seed: int = 0,
+    scratch: Path | None = None,
 ) -> Losses:
     """The predicted KL, in nats a token, of quantizing one unit alone, by GPTQ or by rounding."""
     losses: Losses = {}
     # Of the attention kernels, only the plain one has a deterministic gradient on a GPU.
     with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
-        walk = _Walk(model, _sample(sequences), device)
+        walk = _Walk(model, _sample(sequences), device, scratch)
         for group, weights, inputs, gradients in walk.groups(progress, seed):
             units = [unit for unit in candidates if unit[0] in group.rows]
             if units and gptq:
@@ -81,7 +84,10 @@ def _sample(sequences: Sequence[list[int]]) -> list[list[int]]:
 class _Walk:
     """Forward and then backward through the float model, with one branch's weights in memory."""
 
-    def __init__(self, model: Pretrained, sequences: list[list[int]], device: torch.device) -> None:
+    def __init__(
+        self, model: Pretrained, sequences: list[list[int]], device: torch.device, scratch: Path | None
+    ) -> None:
+        self.scratch = scratch  # each branch's input waits on disk for the way back
         self.model, self.config, self.sequences, self.device = model, model.config, sequences, device
         self.lengths = [len(sequence) for sequence in sequences]
         self.backend = Backend(device, torch.float32, fused=False)
@@ -99,12 +105,13 @@ class _Walk:
             for ids in self.sequences
         ]
         del embedding
-        kept = []
+        kept, spill = [], Spill(2 * len(layouts) * sum(self.lengths) * self.config.hidden, self.scratch)
         for done, layout in enumerate(layouts):
             progress(task, done, steps)
-            kept.append([x.to("cpu", torch.bfloat16) for x in streams])
+            kept.append([spill.put(x.to("cpu", torch.bfloat16)) for x in streams])
             branch = Branch(self.config, layout, self._read(layout), self.backend, LENGTH)
             streams = [branch(x, self._positions(x), self.ropes[layout.rope]) for x in streams]
+        del branch
         gradients = self._head_gradients(streams, seed)
         for done, layout in enumerate(reversed(layouts), len(layouts)):
             progress(task, done, steps)
@@ -113,6 +120,9 @@ class _Walk:
             yield layout.outward, weights, mixed, outer
             yield layout.inward, weights, normed, inner
             gradients = earlier
+            del weights, normed, inner, mixed, outer
+            spill.rest()
+            release()
         progress(task, steps, steps)
 
     def _read(self, layout: BranchLayout) -> dict[str, Tensor]:

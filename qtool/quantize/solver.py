@@ -3,39 +3,60 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, InputError
 from qtool.models.layout import InputGroup
-from qtool.quantize import rtn, scaling
+from qtool.quantize import scaling
+from qtool.quantize.floats import Chunk, Floats, Reader, places
 from qtool.quantize.hessian import Hessian, UnsolvableError, energy, factorize
 from qtool.quantize.methods import METHODS, Rows
 from qtool.quantize.moments import Inputs
 from qtool.quantize.plan import Recipe
-from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks
+from qtool.quantize.thrift import CHUNK
+from qtool.team import Team
+from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Weight]
 
 
-def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> float:
-    """|W - Q| / |W|; with a Hessian, the same for the outputs on the calibration tokens."""
-    lost = whole = 0.0
-    for rows in row_chunks(weight.shape):
+def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> np.ndarray:
+    """|W - Q|^2 and |W|^2; with a Hessian, the same for the outputs on the calibration tokens."""
+    sums = np.zeros(2)
+    for rows in row_chunks(weight.shape, 1 << 20 if hessian is None else 1 << 22):
         W = weight[rows].float()
-        error, total = (
+        sums += [
             float(M.square().sum(dtype=torch.float64)) if hessian is None else energy(M, hessian)
             for M in (W - dense(result[rows]), W)
-        )
-        lost, whole = lost + error, whole + total
+        ]
+    return sums
+
+
+def _ratio(lost: float, whole: float) -> float:
     return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
+
+
+def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> float:
+    """What the manifest records, which the solver adds up by chunks."""
+    return _ratio(*_squares(weight, result, hessian))
+
+
+@dataclass(frozen=True)
+class _Solved:
+    """One chunk."""
+
+    weight: Weight
+    squares: dict[str, dict[str, np.ndarray]]  # by module, and by the error's name
+    record: dict[str, Any]
 
 
 def check_finite(peak: Tensor, module: str) -> None:
@@ -57,9 +78,16 @@ class Solver:
         dtype: torch.dtype,
         strict: bool,
         scales: torch.dtype | None = None,
+        read: Reader | None = None,
+        chunk: int = CHUNK,
+        team: Team | None = None,
     ) -> None:
-        """Floats are stored in `dtype`, and so are scales, unless `scales` names another."""
+        """Floats are stored in `dtype`, and so are scales, unless `scales` names another.
+
+        Rows are independent, so about `chunk` weights are solved at a time, and the ranks take turns.
+        """
         self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales or dtype
+        self.read, self.chunk, self.team = read, chunk, team or Team()
         self.records: dict[str, dict[str, Any]] = {}
 
     def _of(self, modules: Iterable[str]) -> list[Recipe]:
@@ -73,32 +101,26 @@ class Solver:
 
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
         """Quantize a group's linears in `weights`. Returns the scales that its inputs are now divided by."""
-        floats = {m: weight for m in group.rows if isinstance(weight := weights[f"{m}.weight"], Tensor)}
-        scales = self._scale(group, floats, weights, inputs) if inputs else None
-        if inputs and scales is not None:
-            floats = {module: weight * scales for module, weight in floats.items()}
-            inputs.divide(scales)
-        drifts = (
-            dict(zip(floats, inputs.drift.split(list(group.rows.values())), strict=True)) if inputs else {}
-        )
+        floats = Floats(group, weights, self.read)
+        floats.scales = self._scale(floats, weights, inputs) if inputs else None
+        if inputs and floats.scales is not None:
+            inputs.divide(floats.scales)
         hessians = cache(partial(factorize, inputs.hessian)) if inputs else None
-        for recipe, run in groupby(floats, self.recipes.get):
+        for recipe, run in groupby(group.rows, self.recipes.get):
             modules = list(run)
             if recipe is None:
-                weights |= {f"{module}.weight": floats[module].to(self.dtype) for module in modules}
+                weights |= {f"{module}.weight": floats.whole(module, self.dtype) for module in modules}
                 continue
-            rows = Rows(_stack(floats, modules), self.scales, recipe)
-            result, record = self._run(rows, modules, drifts, hessians)
+            solved = self._run(floats, modules, recipe, inputs, hessians)
+            result, start = stack([each.weight for each in solved]), 0
             if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
                 result = replace(result, input_scale=fp8_scale(inputs.peak))
-            start = 0
             for module in modules:
-                weights[f"{module}.weight"] = part = result[start : (start := start + group.rows[module])]
-                errors = {"weight_error": relative_error(floats[module], part)}
-                if inputs and "damping" in record:
-                    errors["output_error"] = relative_error(floats[module], part, inputs.hessian)
-                self.records[module] = {**record, "scaled": scales is not None, **errors}
-        return scales
+                weights[f"{module}.weight"] = result[start : (start := start + group.rows[module])]
+                squares = [each.squares[module] for each in solved if module in each.squares]
+                errors = {name: _ratio(*np.sum([s[name] for s in squares], 0)) for name in squares[0]}
+                self.records[module] = {**solved[0].record, "scaled": floats.scales is not None, **errors}
+        return floats.scales
 
     def _scaling_recipe(self, group: InputGroup) -> Recipe | None:
         """That of the group's first AWQ or SmoothQuant layer; else GPTQ's, if no layer would rather not."""
@@ -114,50 +136,80 @@ class Solver:
         willing = all(module in self.recipes and self.recipes[module].equalize for module in touched)
         return able[0] if able and willing else None
 
-    def _scale(
-        self, group: InputGroup, floats: Mapping[str, Tensor], weights: Weights, inputs: Inputs
-    ) -> Tensor | None:
+    def _scale(self, floats: Floats, weights: Weights, inputs: Inputs) -> Tensor | None:
         """Choose and fold the one set of channel scales that a group can have."""
-        check_finite(inputs.peak, next(iter(floats)))
+        group = floats.group
+        check_finite(inputs.peak, next(iter(group.rows)))
         recipe = self._scaling_recipe(group)
         if recipe is None or (choose := METHODS[recipe.method].scales) is None:
             return None
-        modules = [module for module in floats if self.recipes.get(module) == recipe]
-        rows = Rows(_stack(floats, modules).float(), self.scales, recipe)
+        modules = [module for module in group.rows if self.recipes.get(module) == recipe]
+        rows = Rows(floats.sample(modules, CHUNK), self.scales, recipe)
         try:
             scales = choose(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
             return None
-        return scaling.fold(scales, group, weights)
+        return scaling.fold(self.team.share(scales), group, weights)  # ranks' CPUs may choose differently
 
     def _run(
         self,
-        rows: Rows,
+        floats: Floats,
         modules: list[str],
-        drifts: Mapping[str, Tensor],
+        recipe: Recipe,
+        inputs: Inputs | None,
         hessians: Callable[[float, bool], Hessian] | None,
-    ) -> tuple[Weight, dict[str, Any]]:
-        recipe = rows.recipe
-        method, record = METHODS[recipe.method], {"method": recipe.method, "scheme": str(recipe.scheme)}
-        if method.round:
-            return method.round(rows), record
-        assert method.solve and hessians
+    ) -> list[_Solved]:
+        chunks, ends = floats.chunks(modules, self.chunk, self.team.size), None
+        if recipe.one_scale:
+            ends = torch.stack(
+                torch.stack([e for c in chunks for e in floats.read(c).aminmax()]).aminmax()
+            ).float()
+
+        def solve(chunk: Chunk, record: dict[str, Any]) -> _Solved:
+            rows, method = Rows(floats.read(chunk), self.scales, recipe, ends), METHODS[record["method"]]
+            measures: dict[str, Tensor | None] = {"weight_error": None}
+            if method.round:
+                result = method.round(rows)
+            else:
+                assert method.solve and hessians and inputs
+                hessian, W = hessians(recipe.percdamp, recipe.actorder), rows.W.float()
+                W = hessian.aim(W, inputs.drift_of(W, floats.span(chunk)))
+                result, record = (
+                    method.solve(replace(rows, W=W), hessian),
+                    record | {"damping": hessian.damping},
+                )
+                measures["output_error"] = inputs.hessian
+            squares = {
+                module: {name: _squares(rows.W[at], result[at], H) for name, H in measures.items()}
+                for module, at in places(chunk).items()
+            }
+            return _Solved(result, squares, record)
+
+        record = {"method": recipe.method, "scheme": str(recipe.scheme)}
         try:
-            hessian = hessians(recipe.percdamp, recipe.actorder)
-            aimed = replace(rows, W=hessian.aim(rows.W.float(), _stack(drifts, modules)))
-            return method.solve(aimed, hessian), record | {"damping": hessian.damping}
+            return self._divide(chunks, partial(solve, record=record))
         except UnsolvableError as error:
             cause = f"{recipe.method.upper()} cannot solve {', '.join(modules)}: {error}."
         if self.strict:
             raise CheckError(f"{cause} Calibrate on other text, or drop --strict to round instead.")
         log.warning("%s Rounding instead.", cause)
-        return rtn.solve(rows.W, recipe.scheme, self.scales), record | {"method": "rtn", "fallback": cause}
+        return self._divide(chunks, partial(solve, record=record | {"method": "rtn", "fallback": cause}))
+
+    def _divide(self, chunks: list[Chunk], solve: Callable[[Chunk], _Solved]) -> list[_Solved]:
+        """Every rank gets all the results, or the same failure."""
+        solved: list[_Solved] = []
+        for start in range(0, len(chunks), self.team.size):
+            try:
+                own: list[_Solved] | str = list(map(solve, chunks[start + self.team.rank :][:1]))
+            except UnsolvableError as error:
+                own = str(error)
+            for each in self.team.gather(own):
+                if isinstance(each, str):
+                    raise UnsolvableError(each)
+                solved += each
+        return solved
 
     def raised_damping(self) -> list[str]:
         return [
             m for m, record in self.records.items() if record.get("damping", 0) > self.recipes[m].percdamp
         ]
-
-
-def _stack(tensors: Mapping[str, Tensor], modules: list[str]) -> Tensor:
-    return tensors[modules[0]] if len(modules) == 1 else torch.cat([tensors[module] for module in modules])

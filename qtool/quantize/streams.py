@@ -1,22 +1,31 @@
 """The calibration tokens' residual streams, carried through the model one branch at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qtool import memory
 from qtool.kernels import Backend
 from qtool.models.config import DecoderConfig
 from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import rope_tables
 from qtool.quantize.batches import Batch, Batches
-from qtool.quantize.moments import Moments
+from qtool.quantize.moments import Inputs, Moments
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
-from qtool.weight import Weight, dense
+from qtool.quantize.thrift import GPU_CHUNK
+from qtool.team import Team
+from qtool.weight import Weight, dense, row_chunks
 
 _KEEP_BYTES = 1 << 29  # a mixer's output is kept for the second pass up to this size, else computed again
+
+
+def keeps(tokens: int, width: int, offload: bool) -> bool:
+    return not offload and 4 * tokens * width <= _KEEP_BYTES
 
 
 class Streams:
@@ -28,41 +37,68 @@ class Streams:
         batch_size: int,
         device: torch.device,
         operands: torch.dtype = torch.float32,
+        team: Team | None = None,
+        scratch: Path | None = None,
+        offload: bool = False,
     ) -> None:
-        """`embeddings` are the float one and the one that is stored. Streams and sums are always float32."""
-        self.config, self.operands = config, operands
-        self.backend = Backend(device, torch.float32, fused=False)
-        self.longest = max(map(len, sequences))
+        """`embeddings` are the float one and the one that is stored. Streams and sums are always float32.
+
+        Each rank of a team takes a share of the sequences.
+        """
+        self.config, self.operands, self.device, self.offload = config, operands, device, offload
+        self.backend, self.team = Backend(device, torch.float32, fused=False), team or Team()
+        self.longest, sequences = max(map(len, sequences)), sequences[self.team.rank :: self.team.size]
         self.tokens = sum(map(len, sequences))
         self.ropes = rope_tables(config, self.longest).to(device).split(self.longest)
         self.positions = torch.arange(self.longest, device=device)
-        self.batches, self.device = (
-            Batches(embeddings, sequences, batch_size, device, config.embedding_gain),
-            device,
+        self.batches = Batches(
+            embeddings, sequences, batch_size, device, config.embedding_gain, scratch, offload
         )
 
     def solve_branch(self, layout: BranchLayout, weights: Weights, solver: Solver, kv_cache: bool) -> None:
-        """Quantize a branch's linears in `weights`, and move both streams past it."""
-        mix_x = self._mixing(layout, weights)
+        """Quantize a branch's linears in `weights`, and move both streams past it.
+
+        Each pass makes its own float32 matrices, so that none is held during a solve.
+        """
+        floats = dict(weights)
         self.solve_normed(layout.inward, weights, solver)
-        produced = torch.zeros(sum(layout.inward.rows.values()), device=self.device)
-        mix_z = self._mixing(layout, weights, produced)
-
         self.batches.leave_room(_solve_bytes(layout.outward))
-        outward = self._projection(layout.outward, weights)
-        moments = self._moments(layout.outward, weights, solver)
-        keep = moments and 4 * self.tokens * layout.outward.width <= _KEEP_BYTES
-        bias = sum(dense(weights[f"{m}.bias"]) for m in layout.outward.rows if layout.outward.bias)
+        inputs = self._advance_x(layout, floats, weights, solver)
+        del floats
+        memory.release()
+        unfolded = {
+            name: w for name, w in weights.items() if name.removesuffix(".weight") not in layout.outward.rows
+        }
+        scales = solver.solve(layout.outward, weights, inputs)
+        del inputs
+        if kv_cache and layout.mixer == "attention":
+            weights |= self._kv_scales(layout, weights)
+        self._advance_z(layout, unfolded, weights, scales)
+        memory.release()
 
-        post_norm = (
-            read_norm(self.config, layout.post_norm, weights, self.backend) if layout.post_norm else None
+    def _advance_x(
+        self, layout: BranchLayout, floats: Weights, weights: Weights, solver: Solver
+    ) -> Inputs | None:
+        """Through the float branch. On the way, gathers the outward linear's inputs if it needs them."""
+        group, produced = layout.outward, torch.zeros(sum(layout.inward.rows.values()), device=self.device)
+        mix_x, post_norm = self._mixing(layout, floats), self._post_norm(layout, weights)
+        mix_z = self._mixing(layout, weights, produced) if solver.needs_inputs(group) else None
+        products = solver.needs_products(group)
+        matrix = _stacked(group, weights, torch.float32 if products else self.operands)
+        moments = Moments(
+            matrix if products else torch.empty_like(matrix[:0], dtype=torch.float32), products, self.operands
         )
+        outward, keep = (
+            self._projection(group, weights, matrix),
+            keeps(self.tokens, group.width, self.offload),
+        )
+        bias = sum(dense(weights[f"{m}.bias"]) for m in group.rows if group.bias)
 
-        def advance_x(batch: Batch) -> None:
+        def advance(batch: Batch) -> None:
             x = mix_x(stream := batch.x.to(self.device), batch.lengths)
             y = outward(x)
             after = stream + (post_norm(y) if post_norm else y)
-            if moments:
+            if mix_z:
                 z = mix_z(rounded := batch.z.to(self.device), batch.lengths)
                 # Behind a norm, a layer cannot undo the stream's error, and only its own output counts.
                 moments.add(
@@ -71,52 +107,59 @@ class Streams:
                 batch.mixed = z.to(self.batches.home) if keep else None
             batch.x.copy_(after)
 
-        self.batches.each(advance_x)
-        if inputs := moments.finish() if moments else None:
-            peaks = dict(
-                zip(layout.inward.rows, produced.split(list(layout.inward.rows.values())), strict=True)
-            )
-            inputs.produced = peaks[layout.outward.producer]
-        scales = solver.solve(layout.outward, weights, inputs)
-        if kv_cache and layout.mixer == "attention":
-            weights |= self._kv_scales(layout, weights)
+        self.batches.each(advance)
+        if not mix_z:
+            return None
+        inputs, rows = moments.finish(self.team), layout.inward.rows
+        peaks = self.team.maximum(produced).split(list(rows.values()))
+        inputs.produced = dict(zip(rows, peaks, strict=True))[group.producer]
+        return inputs
 
-        outward = self._projection(layout.outward, weights)
+    def _advance_z(
+        self, layout: BranchLayout, unfolded: Weights, weights: Weights, scales: Tensor | None
+    ) -> None:
+        """`unfolded` are the weights before `scales` were folded into them."""
+        mix = cache(lambda: self._mixing(layout, unfolded))
+        outward, post_norm = self._projection(layout.outward, weights), self._post_norm(layout, weights)
 
-        def advance_z(batch: Batch) -> None:
+        def advance(batch: Batch) -> None:
             stream = batch.z.to(self.device)
-            z = mix_z(stream, batch.lengths) if batch.mixed is None else batch.mixed.to(self.device)
+            z = mix()(stream, batch.lengths) if batch.mixed is None else batch.mixed.to(self.device)
             y = outward(z if scales is None else z / scales)
             batch.z.copy_((post_norm(y) if post_norm else y).add_(stream))
             batch.mixed = None
 
-        self.batches.each(advance_z)
+        self.batches.each(advance)
 
     def solve_normed(self, group: InputGroup, weights: Weights, solver: Solver) -> None:
         """Quantize linears that read the normalised stream."""
         self.batches.leave_room(_solve_bytes(group))
-        if moments := self._moments(group, weights, solver):
-            norm = self._norm(group, weights)
+        inputs = None
+        if solver.needs_inputs(group):
+            norm, blank = self._norm(group, weights), torch.empty(0, group.width, device=self.device)
+            moments = Moments(blank, solver.needs_products(group), self.operands)
             self.batches.each(lambda b: moments.add(norm(b.x.to(self.device)), norm(b.z.to(self.device))))
-        solver.solve(group, weights, moments.finish() if moments else None)
+            inputs = moments.finish(self.team)
+        solver.solve(group, weights, inputs)
+        memory.release()
 
     def _norm(self, group: InputGroup, weights: Weights) -> Norm:
         return read_norm(self.config, group.producer, weights, self.backend)
 
-    def _projection(self, group: InputGroup, weights: Weights) -> Callable[[Tensor], Tensor]:
-        matrix = _stacked(group, weights, "weight").to(self.operands)
-        bias = _stacked(group, weights, "bias") if group.bias else None
+    def _post_norm(self, layout: BranchLayout, weights: Weights) -> Norm | None:
+        return read_norm(self.config, layout.post_norm, weights, self.backend) if layout.post_norm else None
+
+    def _projection(
+        self, group: InputGroup, weights: Weights, stacked: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        matrix = _stacked(group, weights, self.operands) if stacked is None else stacked.to(self.operands)
+        bias = torch.cat([dense(weights[f"{m}.bias"]) for m in group.rows]) if group.bias else None
 
         def project(x: Tensor) -> Tensor:
             y = F.linear(x.to(self.operands), matrix).float()
             return y if bias is None else y.add_(bias)
 
         return project
-
-    def _moments(self, group: InputGroup, weights: Weights, solver: Solver) -> Moments | None:
-        if not solver.needs_inputs(group):
-            return None
-        return Moments(_stacked(group, weights, "weight"), solver.needs_products(group), self.operands)
 
     def _mixing(
         self, layout: BranchLayout, weights: Weights, peaks: Tensor | None = None
@@ -152,17 +195,22 @@ class Streams:
                 torch.maximum(peaks, torch.stack([each.abs().max() for each in pair]), out=peaks)
 
         self.batches.each(gather)
-        check_finite(peaks, layout.outward.producer)
+        check_finite(self.team.maximum(peaks), layout.outward.producer)
         return dict(zip(kv_scale_names(layout), map(fp8_scale, peaks), strict=True))
 
 
 def _solve_bytes(group: InputGroup) -> int:
     """A generous count of the float32 copies of a Hessian and of the weights."""
-    return 4 * group.width * (7 * group.width + 12 * sum(group.rows.values()))
+    return 4 * (4 * group.width**2 + 12 * min(group.width * sum(group.rows.values()), GPU_CHUNK))
 
 
-def _stacked(group: InputGroup, weights: Weights, kind: str) -> Tensor:
-    return torch.cat([dense(weights[f"{module}.{kind}"]) for module in group.rows])
+def _stacked(group: InputGroup, weights: Weights, dtype: torch.dtype) -> Tensor:
+    parts = [weights[f"{module}.weight"] for module in group.rows]
+    matrix = dense(parts[0][:1]).new_empty(sum(group.rows.values()), group.width, dtype=dtype)
+    for place, part in zip(matrix.split(list(group.rows.values())), parts, strict=True):
+        for rows in row_chunks(part.shape, 1 << 22):
+            place[rows] = dense(part[rows])
+    return matrix
 
 
 def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype:

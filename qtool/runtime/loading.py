@@ -13,11 +13,15 @@ from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
+from qtool.models.ranks import split_limits
 from qtool.runtime.compiled import CompiledRunner
 from qtool.runtime.graph import GraphRunner
+from qtool.runtime.parallel import ParallelRunner
 from qtool.runtime.pte import PteRunner
 from qtool.runtime.runner import EagerRunner, Runner
 from qtool.spec import parse_device
+from qtool.spec.limits import ANY
+from qtool.team import check_devices
 
 
 class CheckpointModel:
@@ -29,11 +33,17 @@ class CheckpointModel:
         tokenizer: Path | None,
         params: Path | None = None,
         adapter: Path | None = None,
+        ranks: int | None = None,
     ) -> None:
         self.device = choose_device(device)
         self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer, params, adapter)
         self.max_seq_length = self.pretrained.config.max_positions
-        self.manifest = self.pretrained.checkpoint.manifest
+        self.manifest, stored = self.pretrained.checkpoint.manifest, self.pretrained.checkpoint.ranks
+        self.ranks = ranks or stored
+        if stored not in (1, self.ranks):
+            raise InputError(f"{path} is split for {stored} ranks, not {ranks}. Leave out --tensor-parallel.")
+        if stored != self.ranks:
+            self.pretrained.check_within(split_limits(ANY, self.pretrained.config, self.ranks))
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -41,6 +51,9 @@ class CheckpointModel:
 
     def load(self, length: int) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
+        if self.ranks > 1:
+            check_devices(self.ranks, self.device, "--tensor-parallel")
+            return ParallelRunner(self.pretrained, self.device, min(length, self.max_seq_length), self.ranks)
         backend = backend_for(self.pretrained, self.device)
         decoder = Decoder(self.pretrained, backend, min(length, self.max_seq_length), one_op=True)
         graphed = self.device.type == "cuda" and backend.ops is not reference
@@ -77,10 +90,13 @@ def open_model(
     tokenizer: Path | None = None,
     params: Path | None = None,
     adapter: Path | None = None,
+    ranks: int | None = None,
 ) -> Model:
     """A checkpoint, or an artifact. No weight is read and no code loaded until `load`."""
     if (found := artifact.read(path)) is None:
-        return CheckpointModel(path, device, dtype, tokenizer, params, adapter)
+        return CheckpointModel(path, device, dtype, tokenizer, params, adapter, ranks)
+    if ranks and ranks > 1:
+        raise InputError(f"{path} is compiled for one device. Give --tensor-parallel its checkpoint.")
     if adapter:
         raise InputError(f"{path} is compiled already. Export its float model again with --adapter.")
     device = None if device is None or parse_device(device) == "fast" else parse_device(device)

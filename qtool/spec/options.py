@@ -34,7 +34,7 @@ _Symmetric = Annotated[
 ]
 
 
-def _bytes(size: int | str) -> int:
+def parse_size(size: int | str) -> int:
     if isinstance(size, int):
         return size
     if not (found := _SIZE.fullmatch(size.lower())):
@@ -180,13 +180,13 @@ class Auto(GptqSettings, Calibration):
     @field_validator("size")
     @classmethod
     def _check_size(cls, size: int | str | None) -> int | str | None:
-        if size is not None and _bytes(size) <= 0:
+        if size is not None and parse_size(size) <= 0:
             raise ValueError
         return size
 
     @property
     def size_bytes(self) -> int | None:
-        return None if self.size is None else _bytes(self.size)
+        return None if self.size is None else parse_size(self.size)
 
     def idle(self) -> dict[str, str]:
         return _gptq_idle(self.method)

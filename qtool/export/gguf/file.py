@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtool import memory
 from qtool.export import closeness
 from qtool.export.gguf import architecture, vocabulary
 from qtool.formats import artifact, gguf, manifest
@@ -27,6 +28,22 @@ def check(model: Pretrained, tied: bool) -> None:
     gguf.library()
     architecture.check(model.config, tied)
     vocabulary.read(model)
+
+
+def _tokenizer_files(model: Pretrained) -> dict[str, bytes]:
+    twice = ("vocab.json", "merges.txt")  # tokenizer.json holds both
+    return {name: data for name, data in model.tokenizer_files.items() if name not in twice}
+
+
+def header_size(model: Pretrained) -> int:
+    """Nearly all of it is the tokenizer, in llama.cpp's form and in ours."""
+    found = vocabulary.read(model)
+    texts = [*(text for text, _, _ in found.pieces.values()), *(found.merges or ())]
+    rows = model.config.vocab_size * (12 if found.merges else 16) + 10 * (
+        model.config.vocab_size - len(found.pieces)
+    )
+    own = len(artifact.bundle(_tokenizer_files(model))) + 400 * model.config.layers
+    return rows + len("".join(texts).encode()) + 8 * len(found.merges or ()) + 4 * own // 3 + 3000
 
 
 def _places(model: Pretrained) -> Iterator[tuple[str, gguf.Place]]:
@@ -84,12 +101,7 @@ def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Pr
     vocabulary.write(writer, model)
     table = {name: vars(p) | {"scheme": p.scheme and p.scheme.model_dump()} for name, p in places.items()}
     own = {"config.json": json_bytes(config_for(model, model.tied)), gguf.PLACES: json_bytes(table)}
-    twice = ("vocab.json", "merges.txt")  # tokenizer.json holds both
-    files = (
-        {name: data for name, data in model.tokenizer_files.items() if name not in twice}
-        | own
-        | {MANIFEST: manifest.encode(record)}
-    )
+    files = _tokenizer_files(model) | own | {MANIFEST: manifest.encode(record)}
     writer.add_string(gguf.KEY, base64.b64encode(artifact.bundle(files)).decode())
 
     ropes = architecture.rope_tensors(c)
@@ -110,6 +122,7 @@ def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Pr
             restack(model, weights)
             for name in [name for name in places if name in weights]:
                 writer.write_tensor_data(_encoded(weights.pop(name), places[name], tally))
+            memory.release()
     finally:
         writer.close()
     progress("Exporting", len(shards), len(shards))

@@ -47,10 +47,11 @@ def geglu(x: Tensor) -> Tensor:
 def _adjust(
     x: Tensor, order: Tensor | None, added: Tensor | None, gain: float = 1.0, cap: float = 0.0
 ) -> Tensor:
-    y, constants = x.new_empty(x.shape), {"K": x.shape[1], "GAIN": gain, "CAP": cap, "BLOCK": BLOCK}
+    y = x.new_empty(len(x), x.shape[1] if order is None else len(order))
+    constants = {"K": y.shape[1], "WIDTH": x.shape[1], "GAIN": gain, "CAP": cap, "BLOCK": BLOCK}
     Launch(
         "pointwise.adjust",
-        (len(x), ceil_div(x.shape[1], BLOCK)),
+        (len(x), ceil_div(y.shape[1], BLOCK)),
         (x.contiguous(), order, added, y),
         constants,
     )()

@@ -26,11 +26,21 @@ def swiglu(x, y, K: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def adjust(x, order, added, y, K: tl.constexpr, GAIN: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
-    """y = x[:, order] * GAIN, capped, plus `added`."""
+def adjust(
+    x,
+    order,
+    added,
+    y,
+    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GAIN: tl.constexpr,
+    CAP: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """y = x[:, order] * GAIN, capped, plus `added`. y is K wide, and x WIDTH."""
     row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     column = k if order is None else tl.load(order + k, k < K, 0)
-    values = tl.load(x + row + column, k < K, 0).to(tl.float32) * GAIN
+    values = tl.load(x + tl.program_id(0).to(tl.int64) * WIDTH + column, k < K, 0).to(tl.float32) * GAIN
     if CAP:
         values = capped(values, CAP)
     if added is not None:

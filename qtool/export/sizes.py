@@ -1,0 +1,78 @@
+"""The bytes of an output, before it is written. Each format's own encoder is tried on a few blank rows."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from qtool.formats import artifact
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.layout import tensor_shapes
+from qtool.models.pretrained import Pretrained
+from qtool.models.ranks import rank_config
+from qtool.quantize.job import Job
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight, Weight
+
+_ROWS = 32  # every format packs so many into whole words
+_TYPICAL = "model.layers.10.self_attn.o_proj"
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is to be written."""
+
+    model: Pretrained  # or the float one that it will be made from
+    schemes: Mapping[str, Scheme]
+    tied: bool
+    scales: torch.dtype
+    length: int = 0  # of a compiled file's cache
+    ranks: int = 1
+
+    @classmethod
+    def of(cls, model: Pretrained, job: Job | None, length: int = 0, ranks: int = 1) -> "Contents":
+        dtype = model.checkpoint.dtype
+        if job is None:
+            return cls(model, model.schemes, model.config.tied, dtype, length, ranks)
+        schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
+        scales = getattr(torch, name) if (name := job.options.limits.scales) else dtype
+        return cls(model, schemes, model.config.tied and job.shares_head(), scales, length, ranks)
+
+    @property
+    def weights(self) -> int:
+        return sum(math.prod(shape) for _, shape in tensor_shapes(self.model.config))
+
+    def table(self) -> int:
+        """The most that reading and encoding the embedding or the head holds at once."""
+        c, itemsize = self.model.config, self.model.checkpoint.dtype.itemsize
+        return c.vocab_size * c.hidden * (3 if {EMBEDDING, HEAD} & self.schemes.keys() else itemsize)
+
+    def carried(self) -> int:
+        """The zip of the tokenizer and the manifest."""
+        return len(artifact.bundle(self.model.tokenizer_files)) + 25 * len(self.schemes)
+
+    def tensors(self, stored: Callable[[str, Weight], int], tied: bool | None = None) -> int:
+        """`stored` gives the bytes of a module's weight, or of a vector."""
+        shapes, total = dict(tensor_shapes(rank_config(self.model.config, self.ranks))), 0.0
+        if self.tied if tied is None else tied:
+            del shapes[f"{HEAD}.weight"]
+
+        @functools.cache
+        def samples(kind: str, scheme: Scheme | None, width: tuple[int, ...]) -> list[int]:
+            return [stored(kind, self._blank(scheme, (rows, *width))) for rows in (_ROWS, 2 * _ROWS)]
+
+        for name, shape in shapes.items():
+            module, inside = name.removesuffix(".weight"), ".layers." in name
+            one, two = samples(_TYPICAL if inside else module, self.schemes.get(module), shape[1:])
+            total += (one + (two - one) * (shape[0] / _ROWS - 1)) * (self.ranks if inside else 1)
+        return math.ceil(total)
+
+    def _blank(self, scheme: Scheme | None, shape: tuple[int, ...]) -> Weight:
+        if scheme is None:
+            return torch.zeros(shape, dtype=self.model.checkpoint.dtype)
+        scales = torch.ones(shape[0], shape[1] // scheme.group(shape[1]), dtype=self.scales)
+        zeros = None if scheme.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
+        input_scale = torch.ones(1) if scheme.static else None
+        return QuantizedWeight(torch.zeros(shape, dtype=torch.uint8), scales, zeros, scheme, input_scale)

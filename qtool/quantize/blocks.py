@@ -1,0 +1,149 @@
+"""The block loop: read, calibrate, solve, write, forget. Every rank runs it, and rank 0 writes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qtool import memory
+from qtool.formats.stored import ALL
+from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
+from qtool.models.layout import block_layout, branch_shapes, table_group
+from qtool.models.pretrained import Address, Pretrained
+from qtool.models.saving import FolderWriter
+from qtool.progress import Progress, silent
+from qtool.quantize.journal import Journal, link
+from qtool.quantize.plan import Plan
+from qtool.quantize.solver import Solver, Weights
+from qtool.quantize.streams import Streams
+from qtool.quantize.thrift import Thrift
+from qtool.team import Team
+from qtool.weight import Weight, row_chunks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a rank needs beside the model."""
+
+    plan: Plan
+    sequences: Sequence[list[int]]  # none where nothing is calibrated
+    device: torch.device
+    thrift: Thrift
+    operands: torch.dtype
+    scales: torch.dtype | None
+    strict: bool
+    tied: bool
+    state: tuple[Path, str] | None  # the journal's folder and key
+
+
+def assist(address: Address, task: Task, team: Team) -> None:
+    """The part of a rank other than 0."""
+    loop = BlockLoop(address.open(), task, team, Journal(*task.state) if task.state else None)
+    loop.run(None)
+    if loop.journal:
+        loop.journal.leave(team)
+    team.gather(None)
+
+
+class BlockLoop:
+    def __init__(self, model: Pretrained, task: Task, team: Team, journal: Journal | None) -> None:
+        self.model, self.task, self.team, self.journal = model, task, team, journal
+        self.device = team.use(task.device)
+        self.streams: Streams | None = None
+        self.solver = Solver(
+            task.plan.recipes,
+            model.checkpoint.dtype,
+            task.strict,
+            task.scales,
+            self._read,
+            task.thrift.chunk,
+            team,
+        )
+
+    @torch.inference_mode()
+    def run(self, writer: FolderWriter | None, progress: Progress = silent) -> None:
+        count, self.scratch = self.model.config.layers + 2, writer.folder if writer else None
+        if self.journal:
+            self.journal.folder.mkdir(parents=True, exist_ok=True)
+            self.scratch = self.journal.folder
+        progress("Quantizing", first := self._resume(writer, count), count)
+        for index in range(first, count):
+            weights = self._block(index - 1) if 0 < index < count - 1 else self._table(last=index > 0)
+            shard = writer.write(weights) if writer else None
+            del weights
+            if self.journal:
+                notes = {"layers": self.solver.records, "writer": writer.state()} if writer else {}
+                streams = self.streams.batches.save if self.streams and index < count - 1 else None
+                self.journal.record(self.team, index + 1, notes, shard, streams)
+            memory.release()
+            progress("Quantizing", index + 1, count)
+
+    def _resume(self, writer: FolderWriter | None, count: int) -> int:
+        if not self.journal:
+            return 0
+        done, notes = self.journal.latest(self.team)
+        if done and writer:
+            log.info(
+                "Going on from an unfinished run, after %d of %d blocks.",
+                *(min(done - 1, count - 2), count - 2),
+            )
+            self.solver.records = notes["layers"]
+            for name in writer.restore(notes["writer"]):
+                link(self.journal.folder / name, writer.folder / name)
+        if 0 < done < count and self.task.sequences:
+            blank = torch.zeros(1, self.model.config.hidden)
+            self._start((blank, blank), [[0] * len(each) for each in self.task.sequences])
+            assert self.streams
+            with self.journal.streams(self.team, done).open("rb") as stream:
+                self.streams.batches.load(stream)
+        return done
+
+    def _read(self, name: str, rows: slice = ALL) -> Tensor:
+        return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)
+
+    def _start(self, embeddings: tuple[Weight, Weight], sequences: Sequence[list[int]]) -> None:
+        config, thrift = self.model.config, self.task.thrift
+        embeddings = embeddings[0].to(self.device), embeddings[1].to(self.device)
+        rest = thrift.batch_size, self.device, self.task.operands, self.team, self.scratch, thrift.offload
+        self.streams = Streams(config, embeddings, sequences, *rest)
+
+    def _table(self, last: bool) -> Weights:
+        """The embedding; or the last norm, and the head unless it is tied."""
+        config = self.model.config
+        if not last:
+            self.solver.solve(table_group(config, EMBEDDING), weights := dict[str, Weight]())
+            if self.task.sequences:
+                self._embed(weights[f"{EMBEDDING}.weight"])
+            return weights
+        weights = {f"{FINAL_NORM}.weight": self._read(f"{FINAL_NORM}.weight")}
+        if self.streams and not self.task.tied:
+            self.streams.solve_normed(table_group(config, HEAD), weights, self.solver)
+        elif not self.task.tied:
+            self.solver.solve(table_group(config, HEAD), weights)
+        return weights
+
+    def _embed(self, stored: Weight) -> None:
+        """Start the streams from the rows that the tokens use."""
+        used = sorted({token for sequence in self.task.sequences for token in sequence})
+        ids, place, rows = torch.tensor(used), {token: at for at, token in enumerate(used)}, []
+        for chunk in row_chunks(stored.shape, 1 << 24):
+            inside = ids[(ids >= chunk.start) & (ids < chunk.stop)] - chunk.start
+            rows.append(self._read(f"{EMBEDDING}.weight", chunk)[inside])
+        renumbered = [[place[token] for token in sequence] for sequence in self.task.sequences]
+        self._start((torch.cat(rows), stored[ids]), renumbered)
+
+    def _block(self, index: int) -> Weights:
+        weights: Weights = {}
+        for branch in block_layout(self.model.config, index):
+            weights |= {name: self._read(name) for name, _ in branch_shapes(self.model.config, branch)}
+            if self.streams:
+                self.streams.solve_branch(branch, weights, self.solver, self.task.plan.kv_cache)
+                continue
+            for group in branch.groups:
+                self.solver.solve(group, weights)
+        return weights

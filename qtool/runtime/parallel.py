@@ -1,0 +1,86 @@
+"""A model on several ranks. Rank 0 embeds the tokens, all run their parts of the blocks, and rank 0 ends."""
+
+import weakref
+from contextlib import ExitStack
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from qtool.formats.groups import is_scattered, padded
+from qtool.kernels import Backend
+from qtool.models.chain import Stepwise
+from qtool.models.decoder import Decoder, backend_for
+from qtool.models.layers import Branch
+from qtool.models.layout import branch_layouts
+from qtool.models.pretrained import Address, Pretrained
+from qtool.models.rope import rope_tables
+from qtool.runtime.runner import EagerRunner
+from qtool.team import Team, assemble
+from qtool.weight import Weight
+
+
+class _Summed(nn.Module):
+    """An outward linear whose columns are spread over the ranks."""
+
+    def __init__(self, part: nn.Module, team: Team) -> None:
+        super().__init__()
+        self.part, self.team = part, team
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.team.add(self.part(x, residual if self.team.rank == 0 else None))
+
+
+class _Leading(nn.Module):
+    """Rank 0's branches, which set the others going."""
+
+    def __init__(self, branches: Stepwise, team: Team) -> None:
+        super().__init__()
+        self.own, self.team = branches, team
+
+    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
+        self.team.tell((int(input_pos[0]), len(input_pos)))
+        return self.own(self.team.share(x), input_pos, rope, last_only)
+
+
+def _for_kernels(name: str, weight: Weight) -> Weight:
+    return padded(weight) if not isinstance(weight, Tensor) and is_scattered(weight) else weight
+
+
+def _load(model: Pretrained, device: torch.device, capacity: int, team: Team) -> tuple[Stepwise, Backend]:
+    own = model.part(team.rank, team.size)
+    backend, weights = backend_for(own, team.use(device)), own.checkpoint.mapped(_for_kernels)
+    branches = Stepwise(
+        Branch(own.config, each, weights, backend, capacity) for each in branch_layouts(own.config)
+    )
+    for branch in cast(list[Branch], branches):
+        branch.outward = _Summed(branch.outward, team)
+    for rank, reasons in enumerate(team.gather(list(backend.fallbacks))):
+        for reason in reasons:
+            backend.fall_back(f"Rank {rank} uses a slower kernel.", reason)
+    return branches, backend
+
+
+@torch.inference_mode()
+def _follow(address: Address, device: torch.device, capacity: int, team: Team) -> None:
+    """Until rank 0 dismisses the team."""
+    branches, backend = _load(model := address.open(team.rank), device, capacity, team)
+    rope = rope_tables(model.config, capacity).to(backend.device)
+    while True:
+        start, count = team.tell((0, 0))
+        x = team.share(rope.new_empty(count, model.config.hidden, dtype=backend.activations))
+        branches(x, torch.arange(start, start + count, device=backend.device), rope, True)
+
+
+class ParallelRunner(EagerRunner):
+    """The other ranks end when it does."""
+
+    def __init__(self, model: Pretrained, device: torch.device, capacity: int, ranks: int) -> None:
+        with ExitStack() as stack:
+            team = stack.enter_context(assemble(ranks))
+            team.tell(partial(_follow, model.address, device, capacity))
+            branches, backend = _load(model, device, capacity, team)
+            super().__init__(Decoder(model, backend, capacity, branches=_Leading(branches, team)))
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self.kernels.append(f"{ranks} ranks")

@@ -1,0 +1,244 @@
+"""Processes that work together, one for each device, on torch.distributed.
+
+Rank 0 runs the command. The others only serve: they wait for a task from it, and run that.
+Messages and CPU tensors go by gloo, and CUDA tensors by NCCL.
+"""
+
+import io
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from qtool.errors import InputError, QtoolError, UnavailableError
+
+_PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
+_T = TypeVar("_T")
+
+
+class Team:
+    """A team of one, which has nothing to exchange."""
+
+    rank, size, local_rank = 0, 1, 0
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+
+    def use(self, first: torch.device) -> torch.device:
+        """Take this rank's device. `first` is that of the first rank on each machine."""
+        self.device = first
+        return first
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """In place, the sum over the ranks."""
+        return tensor
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """In place, rank 0's."""
+        return tensor
+
+    def tell(self, message: _T, source: int = 0) -> _T:
+        """Every rank gets the source's message."""
+        return message
+
+    def gather(self, message: _T) -> list[_T]:
+        return [self.tell(message, source) for source in range(self.size)]
+
+
+class _DismissedError(Exception):
+    """Rank 0's last message."""
+
+
+class Ranks(Team):
+    def __init__(self, store: Any, rank: int, size: int, local_rank: int) -> None:
+        super().__init__()
+        self.rank, self.size, self.local_rank, self.busy = rank, size, local_rank, False
+        self._store = distributed.PrefixStore("qtool", store)
+        self._nccl: Any = None
+        sys.stdout.flush()
+        stdout = os.dup(1)
+        os.dup2(2, 1)  # some versions of gloo announce each connection
+        try:
+            self._gloo = distributed.ProcessGroupGloo(self._store, rank, size, _PATIENCE)
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+
+    def use(self, first: torch.device) -> torch.device:
+        if first.type != "cpu":
+            first = torch.device(first.type, (first.index or 0) + self.local_rank)
+            torch.accelerator.set_device_index(first.index)
+        if first.type == "cuda" and self._nccl is None:
+            store = distributed.PrefixStore("nccl", self._store)
+            options = distributed.ProcessGroupNCCL.Options()
+            self._nccl = distributed.ProcessGroupNCCL(store, self.rank, self.size, options)
+        return super().use(first)
+
+    def _exchange(self, tensor: Tensor, start: Callable[[Any, Tensor], Any]) -> Tensor:
+        group = self._nccl if tensor.is_cuda else self._gloo
+        held = tensor.contiguous() if tensor.is_cuda else tensor.cpu().contiguous()
+        try:
+            for piece in held.view(-1).split(1 << 24) if held.numel() else ():
+                start(group, piece).wait()
+        except RuntimeError as error:
+            raise self._loss() from error
+        return tensor if held is tensor else tensor.copy_(held)
+
+    def _loss(self) -> QtoolError:
+        """A rank that fails leaves its reason, unless it is killed."""
+        with suppress(RuntimeError):
+            if self.rank == 0 and self._store.check(["failure"]):
+                code, _, message = self._store.get("failure").decode().partition(" ")
+                error = QtoolError(message)
+                error.exit_code = int(code)
+                return error if error.exit_code != UnavailableError.exit_code else UnavailableError(message)
+        return UnavailableError(
+            "Another rank has died, perhaps for lack of memory. Run the same command to go on."
+        )
+
+    def add(self, tensor: Tensor) -> Tensor:
+        return self._exchange(tensor, lambda group, piece: group.allreduce(piece))
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        return self._exchange(tensor, lambda group, piece: group.allreduce(piece, distributed.ReduceOp.MAX))
+
+    def share(self, tensor: Tensor, source: int = 0) -> Tensor:
+        return self._exchange(tensor, lambda group, piece: group.broadcast(piece, source))
+
+    def tell(self, message: _T, source: int = 0) -> _T:
+        buffer = io.BytesIO()
+        if self.rank == source:
+            torch.save(message, buffer)
+        size = int(self.share(torch.tensor([buffer.tell()]), source))
+        if self.rank != source:
+            buffer.write(bytes(size))
+        self.share(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), source)
+        if self.rank == source:
+            return message
+        buffer.seek(0)
+        if (heard := torch.load(buffer, self.device, weights_only=False)) is _DismissedError:
+            raise _DismissedError
+        return heard
+
+    def serve(self) -> None:
+        logging.getLogger("qtool").setLevel(logging.ERROR)  # rank 0 says the same
+        try:
+            while True:
+                task: Any = self.tell(None)
+                task(self)
+        except _DismissedError:
+            return
+        except Exception as error:
+            short = isinstance(error, OSError | MemoryError | torch.OutOfMemoryError)
+            code = getattr(error, "exit_code", UnavailableError.exit_code if short else 1)
+            with suppress(RuntimeError):  # the first reason stays
+                self._store.compare_set("failure", "", f"{code} Rank {self.rank} failed: {error}")
+            raise
+
+
+_joined: Ranks | None = None
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    """The ranks that torchrun started, which `assemble` then gives."""
+    global _joined
+    store, rank, size = next(distributed.rendezvous("env://"))
+    store = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    _joined = team = Ranks(store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+    try:
+        yield team
+        if rank == 0:
+            team.tell(_DismissedError)
+    finally:
+        _joined = None
+
+
+def local_size(size: int) -> int:
+    """How many of so many ranks are on this machine."""
+    return min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size))) if _joined else size
+
+
+def check_devices(size: int, first: torch.device, option: str) -> None:
+    if _joined and size not in (1, _joined.size):
+        raise InputError(f"{option} is {size}, but torchrun started {_joined.size} ranks. Make them agree.")
+    if size > 1 and not distributed.is_available():
+        raise UnavailableError(f"This build of torch has no torch.distributed. Leave out {option}.")
+    if size > 1 and first.type != "cpu":
+        present = getattr(torch, first.type).device_count() - (first.index or 0)
+        if local_size(size) > present:
+            raise UnavailableError(
+                f"{option} is {size}, but there are {present} devices from {first}. Lower it."
+            )
+
+
+@contextmanager
+def assemble(size: int) -> Iterator[Team]:
+    """This process as rank 0, with others that serve it."""
+    if size == 1:
+        yield Team()
+    elif _joined:
+        if _joined.busy:
+            raise InputError("torchrun's ranks can hold only one model. Run this command without torchrun.")
+        _joined.busy = True
+        yield _joined
+        _joined.busy = False
+    else:
+        with tempfile.TemporaryDirectory(prefix="qtool-") as folder, _started(Path(folder), size) as team:
+            yield team
+
+
+@contextmanager
+def _started(folder: Path, size: int) -> Iterator[Ranks]:
+    threads, before = torch.get_num_threads(), os.environ.get("GLOO_SOCKET_IFNAME")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"  # nothing is exposed
+    environment = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
+    others = []
+    try:
+        for rank in range(1, size):
+            command = [sys.executable, "-P", "-m", __name__, str(folder), str(rank), str(size)]
+            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            others.append(subprocess.Popen(command, env=environment, start_new_session=True, **pipes))
+        while len(list(folder.glob("ready-*"))) < len(others):
+            if any(other.poll() is not None for other in others):
+                raise UnavailableError("A rank died as it started. Use fewer, or free some memory.")
+            time.sleep(0.05)
+        torch.set_num_threads(share)
+        yield Ranks(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
+    finally:
+        torch.set_num_threads(threads)
+        os.environ.pop("GLOO_SOCKET_IFNAME", None)
+        os.environ.update({} if before is None else {"GLOO_SOCKET_IFNAME": before})
+        for other in others:
+            other.kill()
+            other.communicate()
+
+
+def _serve_parent(folder: Path, rank: int, size: int) -> None:
+    def watch() -> None:
+        os.read(0, 1)  # returns when the parent has gone
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    (folder / f"ready-{rank}").touch()
+    with suppress(Exception):  # the parent reports it
+        Ranks(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve()
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    _serve_parent(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
