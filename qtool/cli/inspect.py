@@ -36,7 +36,11 @@ def inspect(
         "max_seq_length": opened.max_seq_length,
     }
     rows = [*fields.items(), ("size", human_size(size))]
-    rows += [(key, manifest[key]) for key in ("source", "revision", "fallbacks") if manifest.get(key)]
+    rows += [
+        (key, manifest[key])
+        for key in ("source", "revision", "fallbacks", "tensor_parallel")
+        if manifest.get(key)
+    ]
     rows += [(key, json.dumps(manifest[key])) for key in ("spec", "calibration") if manifest.get(key)]
     layers = Counter(
         f"{layer['scheme']} ({layer['method']})" for layer in manifest.get("layers", {}).values()
