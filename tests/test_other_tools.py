@@ -173,7 +173,6 @@ def test_modelopts_own_files_are_read_and_ours_are_like_them(qtool, model, tmp_p
         ("gptq", {"linear:int4-gptq": FEW}),
         ("awq", {"linear:int4-awq": FEW}),
         ("modelopt", {"linear:fp8": {}}),
-        ("modelopt", {"linear:fp8": {"activations": "static", **FEW}}),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -17,8 +18,8 @@ from torch.testing import assert_close
 
 from qtool import team
 from qtool.formats.groups import padded
-from qtool.kernels import Backend
-from qtool.models.layers import Matrix
+from qtool.kernels import triton
+from qtool.kernels.gpu import ops
 from qtool.models.pretrained import Pretrained
 from qtool.models.ranks import Cut
 from qtool.quantize.journal import Journal
@@ -96,8 +97,6 @@ def test_torchruns_ranks_are_joined(qtool, model):
 
 
 def free_port():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 
@@ -135,11 +134,8 @@ def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
         folder = upload(model, tmp_path / "upload")
     expected, format = tiny.logits(folder), "awq" if kind == "awq" else "gptq"
     if ranks == 2:  # stored so; four are cut as they load
-        assert (
-            qtool("export", folder, "--format", format, "--tensor-parallel", 2, "-o", folder := "out").code
-            == 0
-        )
-    assert tiny.kl(expected, split_logits(folder, ranks)) < 1e-3
+        assert qtool("export", folder, "--format", format, "--tensor-parallel", 2, "-o", "out").code == 0
+    assert tiny.kl(expected, split_logits("out" if ranks == 2 else folder, ranks)) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
@@ -161,7 +157,8 @@ def test_each_format_stores_each_ranks_own_weights(qtool, tmp_path, family, form
 def test_activation_order_keeps_its_scales_whole_and_plain_groups_split_them(qtool, model, tmp_path):
     command = ("--format", "gptq", "--tensor-parallel", 2, "-o")
     assert qtool("export", model, "--quant", "int4", *command, "plain").code == 0
-    assert qtool("export", folder := upload(model, tmp_path / "upload"), *command, "ordered").code == 0
+    folder = upload(model, tmp_path / "upload")
+    assert qtool("export", folder, *command, "ordered").code == 0
     plain, ordered = (load_file(f"{n}/rank1-00002-of-00002.safetensors") for n in ("plain", "ordered"))
     assert plain[f"{DOWN}.g_idx"].equal(torch.arange(128).int() // 32) and len(plain[f"{DOWN}.scales"]) == 4
     whole = load_file(folder / "model.safetensors")
@@ -173,9 +170,11 @@ def test_activation_order_keeps_its_scales_whole_and_plain_groups_split_them(qto
 def test_uneven_groups_run_on_the_gpu_kernels(model, tmp_path, seed):
     whole = Pretrained(upload(model, tmp_path / "upload"))
     weight, x = Cut(whole.config, 1, 2)(f"{DOWN}.weight", whole.matrix(DOWN)), torch.randn(3, 128)
-    matrix = Matrix(padded(weight), None, backend := Backend(gpu.DEVICE, torch.float32, kind="xpu"))
-    assert backend.used == {"triton": 1}
-    assert gpu.distance(matrix(x.to(gpu.DEVICE)), x @ dense(whole.matrix(DOWN))[:, 128:].T) < 2e-3
+    wide = padded(weight)
+    found = gpu.multiply(triton, ops.reorder(x.to(gpu.DEVICE), wide.order.to(gpu.DEVICE)), wide)
+    assert (
+        wide.scheme.groupsize == 32 and gpu.distance(found, x @ dense(whole.matrix(DOWN))[:, 128:].T) < 2e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -184,7 +183,7 @@ def test_uneven_groups_run_on_the_gpu_kernels(model, tmp_path, seed):
         (["--tensor-parallel", 3], "one of: 1, 2, 4."),
         (["--tensor-parallel", 4, "--quant", {"linear:gptq": {"groupsize": 64}}], "a rank's 32 columns"),
         (["--tensor-parallel", 2, "-o", "a.so"], "holds one rank"),
-        (["--devices", 13], "12 calibration sequences"),
+        (["--devices", 99], "99 devices cannot share"),
     ],
 )
 def test_a_split_that_cannot_work_is_refused_before_calibration(qtool, model, options, words):

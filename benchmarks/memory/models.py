@@ -27,7 +27,7 @@ def _tensor(shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def write(folder: Path, shape: str, blocks: int) -> None:
-    """In bf16, with a token for each byte. All blocks are alike, which changes neither memory nor time."""
+    """In bf16, with a token for each byte. Blocks have the same rows in another order."""
     config = dict(zip(_SIZES.split(), SHAPES[shape], strict=True)) | {
         "model_type": "llama",
         "eos_token_id": 256,
@@ -44,7 +44,10 @@ def write(folder: Path, shape: str, blocks: int) -> None:
     for name in sorted(shapes.keys() - block.keys()):
         save(f"{name}.safetensors", {name: _tensor(shapes[name])})
     for index in range(blocks):
-        save(f"{index}.safetensors", {name.replace(".0.", f".{index}."): t for name, t in block.items()})
+        save(
+            f"{index}.safetensors",
+            {name.replace(".0.", f".{index}."): t.roll(index, 0) for name, t in block.items()},
+        )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
