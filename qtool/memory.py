@@ -26,21 +26,22 @@ def resident() -> int:
     return 1024 * _fields(Path("/proc/self/status")).get("VmRSS", 0)
 
 
-def _room(group: Path) -> float:
+def _room(group: Path, free_swap: int) -> float:
     """Under one control group's own limit. Cached files give way, and so do not count."""
     limit = words(group / "memory.max") or words(group / "memory.limit_in_bytes")
     if not limit or not limit[0].isdecimal():
         return math.inf
     used, swap = _fields(group / "memory.stat"), words(group / "memory.swap.max")
-    held = sum(used.get(name, 0) for name in ("anon", "shmem", "total_rss", "total_shmem"))
-    return int(limit[0]) - held + (int(swap[0]) if swap and swap[0].isdecimal() else 0)
+    names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
+    allowed = int(swap[0]) if swap and swap[0].isdecimal() else free_swap
+    return int(limit[0]) - sum(used.get(name, 0) for name in names) + min(allowed, free_swap)
 
 
 def available(root: Path = Path("/")) -> float:
     """The bytes that can still be had, from the machine and within the container."""
     machine = _fields(root / "proc/meminfo")
-    free = 1024 * (machine.get("MemAvailable", math.inf) + machine.get("SwapFree", 0))
-    return min([free, *map(_room, control_groups("memory", root))])
+    free, swap = 1024 * machine.get("MemAvailable", math.inf), 1024 * machine.get("SwapFree", 0)
+    return min([free + swap, *(_room(group, swap) for group in control_groups("memory", root))])
 
 
 def release(cycles: bool = False) -> None:

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,8 +43,13 @@ def size_on_disk(path: Path) -> int:
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def check_output(path: Path, *, folder: bool, force: bool, inputs: Iterable[Path], size: int) -> None:
-    """Refuse, before any work, an output that would lose data or that cannot be written."""
+def check_output(
+    path: Path, *, folder: bool, force: bool, inputs: Iterable[Path], size: int, temporary: int = 0
+) -> None:
+    """Refuse, before any work, an output that would lose data or that cannot be written.
+
+    `temporary` bytes are needed in TMPDIR, which may be on the same disk.
+    """
     target = path.resolve()
     for source in inputs:
         if source.resolve().is_relative_to(target) or source.absolute().is_relative_to(target):
@@ -52,7 +58,9 @@ def check_output(path: Path, *, folder: bool, force: bool, inputs: Iterable[Path
     parent = next(parent for parent in target.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another with -o.")
-    check_space(parent, size - (size_on_disk(kept) if (kept := state_folder(path)).is_dir() else 0))
+    size += temporary * (Path(tempfile.gettempdir()).stat().st_dev == parent.stat().st_dev)
+    left = {found.st_ino: found.st_size for found in map(Path.lstat, _work_folder(path).rglob("*"))}
+    check_space(parent, size - sum(left.values()))  # what an earlier run left is used, or deleted
 
 
 def check_space(folder: Path, size: int) -> None:

@@ -24,6 +24,7 @@ from torch import Tensor, distributed
 from qtool.errors import InputError, QtoolError, UnavailableError
 
 _PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
+_ARRIVAL = 300  # seconds
 _T = TypeVar("_T")
 
 
@@ -57,6 +58,14 @@ class Team:
 
     def gather(self, message: _T) -> list[_T]:
         return [self.tell(message, source) for source in range(self.size)]
+
+
+def _wait(work: Any, queued: bool) -> None:
+    """gloo's own wait is deaf to signals. NCCL's only orders the GPU's streams."""
+    started = time.monotonic()
+    while not queued and not work.is_completed():
+        time.sleep(min((time.monotonic() - started) / 16, 0.02))
+    work.wait()
 
 
 class _DismissedError(Exception):
@@ -93,7 +102,7 @@ class Ranks(Team):
         held = tensor.contiguous() if tensor.is_cuda else tensor.cpu().contiguous()
         try:
             for piece in held.view(-1).split(1 << 24) if held.numel() else ():
-                start(group, piece).wait()
+                _wait(start(group, piece), tensor.is_cuda)
         except RuntimeError as error:
             raise self._loss() from error
         return tensor if held is tensor else tensor.copy_(held)
@@ -159,6 +168,16 @@ def joined() -> Iterator[Ranks]:
     global _joined
     store, rank, size = next(distributed.rendezvous("env://"))
     store = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    store = distributed.PrefixStore(str(store.add(f"turn/{rank}", 1)), store)  # the store outlives a command
+    deadline = time.monotonic() + _ARRIVAL
+    store.add("arrived", 1)
+    while (arrived := store.add("arrived", 0)) < size:
+        if time.monotonic() > deadline:
+            raise UnavailableError(
+                f"Only {arrived} of torchrun's {size} ranks ran qtool. Run it on all of them, or unset "
+                "WORLD_SIZE so that it starts ranks of its own."
+            )
+        time.sleep(0.05)
     _joined = team = Ranks(store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
     try:
         yield team
@@ -204,8 +223,10 @@ def assemble(size: int) -> Iterator[Team]:
 
 @contextmanager
 def _started(folder: Path, size: int) -> Iterator[Ranks]:
-    threads, before = torch.get_num_threads(), os.environ.get("GLOO_SOCKET_IFNAME")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"  # nothing is exposed
+    loopback = "lo0" if sys.platform == "darwin" else "lo"  # so that nothing is exposed
+    threads, names = torch.get_num_threads(), ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    os.environ.update(dict.fromkeys(names, loopback))
     environment = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
     others = []
     try:
@@ -221,8 +242,9 @@ def _started(folder: Path, size: int) -> Iterator[Ranks]:
         yield Ranks(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
     finally:
         torch.set_num_threads(threads)
-        os.environ.pop("GLOO_SOCKET_IFNAME", None)
-        os.environ.update({} if before is None else {"GLOO_SOCKET_IFNAME": before})
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
         for other in others:
             other.kill()
             other.communicate()

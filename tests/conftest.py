@@ -13,6 +13,12 @@ import torch
 from qtool.kernels import build, cpu, native, reference
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    longest = ("test_real_model", "test_pte", "test_gpu_compiled", "test_families", "test_other_tools")
+    items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
+
+
 @dataclass
 class Result:
     code: int

@@ -106,17 +106,22 @@ def test_a_run_that_would_be_killed_is_refused_with_a_remedy(wide, monkeypatch):
     [
         (
             "0::/a/b",
-            {"a/memory.max": "5000", "a/memory.stat": "anon 1000\nfile 3000", "a/b/memory.max": "max"},
+            {
+                "a/memory.max": "5000",
+                "a/memory.stat": "anon 1000\nfile 3000",
+                "a/b/memory.max": "max",
+                "a/memory.swap.max": "5000",
+            },
         ),
         ("4:memory:/x", {"memory/memory.limit_in_bytes": "5000", "memory/memory.stat": "total_rss 1000"}),
     ],
 )
 def test_the_containers_limit_counts(tmp_path, line, files):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/meminfo": "MemAvailable:  8 kB\nSwapFree: 1 kB", **files}.items():
+    for name, text in {"proc/meminfo": "MemAvailable:  8 kB\nSwapFree: 0 kB", **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory.available(tmp_path) == 9216
+    assert memory.available(tmp_path) == 8192
     (tmp_path / "proc/self").mkdir()
     (tmp_path / "proc/self/cgroup").write_text(line)
     assert memory.available(tmp_path) == 4000

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -94,6 +95,17 @@ def test_torchruns_ranks_are_joined(qtool, model):
     assert qtool("export", model, "--quant", spec, "--devices", 2, *options, "own").code == 0
     assert contents("out") == contents("own")
     assert "2 ranks" in torchrun("generate", "out", "--prompt", "The", "--max-new-tokens", "2")["kernels"]
+
+
+@slow
+def test_ctrl_c_leaves_the_ranks_in_step(model, monkeypatch):
+    runner, add = open_model(model, ranks=2).load(8), team.Ranks.add
+    expected, once = runner.feed(tiny.IDS[:4], 0), iter([signal.SIGINT])
+    monkeypatch.setattr(team.Ranks, "add", lambda *given: [*map(signal.raise_signal, once), add(*given)][-1])
+    with pytest.raises(KeyboardInterrupt):
+        runner.feed(tiny.IDS[4:8], 4)
+    assert runner.feed(tiny.IDS[:4], 0).equal(expected)
+    runner.close()
 
 
 def free_port():

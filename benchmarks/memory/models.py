@@ -30,7 +30,7 @@ def write(folder: Path, shape: str, blocks: int) -> None:
     """In bf16, with a token for each byte. Blocks have the same rows in another order."""
     config = dict(zip(_SIZES.split(), SHAPES[shape], strict=True)) | {
         "model_type": "llama",
-        "eos_token_id": 256,
+        "eos_token_id": 257,
     }
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,8 +49,8 @@ def write(folder: Path, shape: str, blocks: int) -> None:
             {name.replace(".0.", f".{index}."): t.roll(index, 0) for name, t in block.items()},
         )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]  # GGUF wants a merge
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, [("t", "h")]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -132,7 +132,12 @@ def export(
     name = request.default_name(job.plan.label if job else history.get("label"))
     path = path or Path(f"{name}-{kind}" if target.folder else f"{name}.{kind}")
     check_output(
-        path, folder=target.folder, force=force, inputs=request.inputs(calibration or ()), size=ahead.disk
+        path,
+        folder=target.folder,
+        force=force,
+        inputs=request.inputs(calibration or ()),
+        size=ahead.disk,
+        temporary=ahead.temporary,
     )
     target.check(pretrained, contents.tied, ahead.size, settings.device)
     announce(job, ahead)

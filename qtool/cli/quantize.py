@@ -33,9 +33,9 @@ def announce(job: "Job | None", ahead: "Forecast") -> None:
         )
     gpu = f", {human_size(ahead.device)} on each GPU" if ahead.device else ""
     time = f"{ahead.seconds / 3600:.1f} h" if ahead.seconds > 5400 else f"{math.ceil(ahead.seconds / 60)} min"
+    disk = human_size(ahead.disk + ahead.temporary)
     console.note(
-        f"It needs about {human_size(ahead.host)} of memory{gpu}, {human_size(ahead.disk)} of disk, "
-        f"and roughly {time}."
+        f"It needs about {human_size(ahead.host)} of memory{gpu}, {disk} of disk, and roughly {time}."
     )
 
 
@@ -46,7 +46,7 @@ def show_plan(path: Path, ahead: "Forecast", job: "Job | None") -> None:
         "estimated_bytes": ahead.size,
         "host_memory_bytes": ahead.host,
         "device_memory_bytes": ahead.device,
-        "disk_bytes": ahead.disk,
+        "disk_bytes": ahead.disk + ahead.temporary,
         "seconds": round(ahead.seconds),
         "batch_size": job and job.thrift.batch_size,
         "spec": job and job.plan.spec,

@@ -120,17 +120,21 @@ class Request:
     @contextmanager
     def quantized(self, model: "Model", calibration: Sequence[Path] = ()) -> Iterator["Model"]:
         """`model` after --quant, from a folder that lasts as long as the block."""
-        from qtool.models.ranks import split_limits
-        from qtool.runtime.loading import open_model
-        from qtool.spec.limits import ANY
-
         if not self.quantizes:
             refuse_calibration(calibration)
             yield model
             return
+
+        from qtool.export.forecast import forecast
+        from qtool.export.sizes import Contents
+        from qtool.export.targets import OWN, Settings
+        from qtool.models.ranks import split_limits
+        from qtool.runtime.loading import open_model
+        from qtool.spec.limits import ANY
+
         job = self.job(calibration, limits=split_limits(ANY, self.pretrained.config, self.ranks or 1))
         with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
-            check_space(Path(folder), job.size())
+            check_space(Path(folder), forecast(job, OWN, Contents.of(job.model, job), Settings(0)).disk)
             job.write(Path(folder), console.progress)
             yield open_model(Path(folder), self.device, self.dtype, ranks=self.ranks)
 

@@ -32,6 +32,7 @@ class Forecast:
     host: int
     device: int
     disk: int  # beside the output, and with it
+    temporary: int  # more, in TMPDIR
     seconds: float
 
 
@@ -74,7 +75,7 @@ def _choose(ways: list[_Way], gpu: torch.device | None, cap: int | None) -> _Way
             ways = fitting
             continue
         remedy = (
-            f"Pass {_flag(max(room, least))}, which is slower."
+            f"Quantize with {_flag(max(room, least))}, which is slower."
             if fitting
             else f"The least that would do is {human_size(min(getattr(way, kind) for way in ways))}. "
             "Close other programs, raise the container's limit, or use fewer --devices or a larger machine."
@@ -93,7 +94,9 @@ def forecast(
     size = job.size() if job and job.plan.automatic else target.size(contents)
     devices = [*([job.device] if job else []), settings.device]
     gpu = next((device for device in devices if device.type != "cpu"), None)
-    thrift, host, device = _choose(list(_ways(job, target.needs(contents, size, settings))), gpu, cap)
+    thrift, host, device = _choose(
+        list(_ways(job, writing := target.needs(contents, size, settings))), gpu, cap
+    )
     if job and thrift and thrift != job.thrift:
         log.info("To fit, activations are offloaded and the batch size is %d.", thrift.batch_size)
         job.thrift = thrift
@@ -102,4 +105,4 @@ def forecast(
         estimate, checkpoint = job.estimate(), 0 if target.is_checkpoint else job.size()
         disk = max(size + checkpoint, job.size() + local_size(job.ranks) * estimate.needs().disk)
         seconds += estimate.seconds()
-    return Forecast(size, host, device, disk, seconds)
+    return Forecast(size, host, device, disk, writing.disk, seconds)

@@ -57,7 +57,8 @@ class Target:
 
     def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
         """The model once, beside Inductor and then a compiler or the process that verifies."""
-        return Needs(max(size, 2 * contents.table()) + (700 << 20), size * (settings.device.type != "cpu"))
+        host = max(size, contents.table()) + (540 << 20)
+        return Needs(host, size * (settings.device.type != "cpu"), size * (1 + (self.name == "pt2")))
 
     def seconds(self, contents: Contents, settings: Settings) -> float:
         return 40 + contents.weights * (5 + 25 * settings.verified) / 1e9

@@ -92,7 +92,7 @@ class Estimate:
         for table in self.tables:
             weights, recipes = _weights(table), self._recipes(table)
             packing = weights + weights * recipes[0].scheme.bits // 4 if recipes else self.itemsize * weights
-            yield self._solve(table, True), packing + 3 * self.itemsize * min(weights, 1 << 24)
+            yield self._solve(table, True), packing + 2 * self.itemsize * min(weights // 2, 1 << 24)
         for block in self.blocks:
             done = 0
             for branch in block:

@@ -1,13 +1,17 @@
 """A model on several ranks. Rank 0 embeds the tokens, all run their parts of the blocks, and rank 0 ends."""
 
+import signal
+import threading
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from qtool.errors import UnavailableError
 from qtool.formats.groups import is_scattered, padded
 from qtool.kernels import Backend
 from qtool.models.chain import Stepwise
@@ -32,16 +36,41 @@ class _Summed(nn.Module):
         return self.team.add(self.part(x, residual if self.team.rank == 0 else None))
 
 
+@contextmanager
+def _interrupted_later() -> Iterator[None]:
+    """A first Ctrl-C waits for the step's end, since `chat` goes on after it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def hold(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        came = signal.signal(signal.SIGINT, usual) is not hold
+    if came:
+        signal.raise_signal(signal.SIGINT)
+
+
 class _Leading(nn.Module):
     """Rank 0's branches, which set the others going."""
 
     def __init__(self, branches: Stepwise, team: Team) -> None:
         super().__init__()
-        self.own, self.team = branches, team
+        self.own, self.team, self.halfway = branches, team, False
 
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
-        self.team.tell((int(input_pos[0]), len(input_pos)))
-        return self.own(self.team.share(x), input_pos, rope, last_only)
+        if self.halfway:
+            raise UnavailableError("The ranks were stopped in the middle of a step. Start the command again.")
+        with _interrupted_later():
+            self.halfway = True
+            self.team.tell((int(input_pos[0]), len(input_pos)))
+            x = self.own(self.team.share(x), input_pos, rope, last_only)
+            self.halfway = False
+        return x
 
 
 def _for_kernels(name: str, weight: Weight) -> Weight:
