@@ -255,5 +255,5 @@ def test_settings_in_a_file_of_their_own_under_old_names(qtool, model, format, f
     assert qtool("export", model, "--quant", "int4", "--format", format, "-o", "out").code == 0
     expected = tiny.logits(folder := Path("out"))
     tiny.configure(folder, quantization_config=None)
-    (folder / file).write_text(json.dumps({"w_bit": 4, "q_group_size": 32, "version": "GEMM"}))
+    (folder / file).write_text(json.dumps({"w_bit": 4.0, "q_group_size": 32, "version": "GEMM"}))
     assert tiny.logits(folder).equal(expected)

@@ -103,7 +103,7 @@ def _find(
     fitting = [bits for bits in BITS if zeros.shape == (groups, -(-rows * bits // 32))]
     said = settings.get("bits", settings.get("w_bit"))
     mixed = settings.get("dynamic") or settings.get("extra_config")
-    bits = said if said in fitting else fitting[0] if len(fitting) == 1 and mixed else 0
+    bits = int(said) if said in fitting else fitting[0] if len(fitting) == 1 and mixed else 0
     if (
         not bits
         or (codes.dtype, zeros.dtype, codes.shape[1]) != ("I32", "I32", rows)
