@@ -161,9 +161,12 @@ def round_activations(
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """uint8 [N, K] -> int32 [N, ceil(K * bits / 32)], as one dense stream a row, lowest bits first."""
-    if codes.numel() > _PACKED and len(codes) > 1:
-        return torch.cat([pack_bits(codes[rows], bits) for rows in row_chunks(codes.shape, _PACKED)])
     words = -(-codes.shape[1] * bits // 32)
+    if codes.numel() > _PACKED and len(codes) > 1:
+        whole = codes.new_empty(len(codes), words, dtype=torch.int32)
+        for rows in row_chunks(codes.shape, _PACKED):
+            whole[rows] = pack_bits(codes[rows], bits)
+        return whole
     run = math.lcm(bits, 8) // bits  # the codes that fill whole bytes
     runs = F.pad(codes, (0, -codes.shape[1] % (4 * run))).unflatten(1, (-1, run))
     packed = codes.new_zeros(*runs.shape[:2], run * bits // 8)

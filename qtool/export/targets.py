@@ -113,8 +113,9 @@ class _Converted(Target):
     """Written a block at a time, with no compiler."""
 
     def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
-        block = 3 * contents.weights // (contents.model.config.layers + 2)
-        return Needs(max(contents.table(), block) + (128 << 20))
+        c = contents.model.config
+        block = (contents.weights - 2 * c.vocab_size * c.hidden) // c.layers
+        return Needs(max(contents.table(), 3 * block) + (64 << 20))
 
     def seconds(self, contents: Contents, settings: Settings) -> float:
         return 15 * contents.weights / 1e9

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qtool import memory
 from qtool.kernels import Backend
 from qtool.kernels.trust import AttentionForm
 from qtool.models.chain import Stepwise, connect
@@ -56,7 +57,9 @@ class Decoder(nn.Module):
         self.rope = rope_tables(config, capacity).to(backend.device)
 
         def read() -> Iterator[Branch]:
-            return (Branch(config, layout, weights, backend, capacity) for layout in branch_layouts(config))
+            for layout in branch_layouts(config):
+                yield Branch(config, layout, weights, backend, capacity)
+                memory.release()
 
         self.branches = branches or (connect(read, backend, config.eps) if one_op else Stepwise(read()))
         self.norm = read_norm(config, FINAL_NORM, weights, backend)
