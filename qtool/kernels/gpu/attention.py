@@ -101,7 +101,7 @@ def attend(
         if A.window:
             visible &= seen[None, :] > position[:, None] - A.window
         scores *= key_gain
-        if A.cap:
+        if A.cap != 0:
             scores = capped(scores, A.cap * 1.4426950408889634)
         scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1))

@@ -41,7 +41,7 @@ def adjust(
     row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     column = k if order is None else tl.load(order + k, k < K, 0)
     values = tl.load(x + tl.program_id(0).to(tl.int64) * WIDTH + column, k < K, 0).to(tl.float32) * GAIN
-    if CAP:
+    if CAP != 0:
         values = capped(values, CAP)
     if added is not None:
         values += tl.load(added + row + k, k < K, 0).to(tl.float32)
