@@ -93,8 +93,8 @@ def between(turn, everything):
     dtype = DTYPES[turn % 2]
     x = empty(2, 4096, dtype=dtype)
     ops.join([ops.swiglu(ops.rms_norm(x, x[0], 1e-5))])
+    ops.add(x, ops.rescale(ops.reorder(x, empty(4096, dtype=torch.int32)), 2.0, 30.0))
     if everything or turn == 2:
-        ops.add(x, ops.rescale(ops.reorder(x, empty(4096, dtype=torch.int32)), 2.0, 30.0))
         ops.geglu(x)
     for dim, fp8 in [(128, False), (128, True), (64, False), (256, False)][:: 1 if everything else 4] + [
         (128, True)
