@@ -58,7 +58,9 @@ def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(mode
     monkeypatch.setattr(batches, "_RESIDENT_BYTES", 0)
     with fake_device.present() as memory:
         folder = quantize(model, spec)
-    assert memory.peak and tiny.kl(tiny.logits(quantize(model, spec, "cpu")), tiny.logits(folder)) < 1e-4
+    expected = tiny.logits(quantize(model, spec, "cpu"))
+    # Attention adds in another order there. That can flip a code, whose error GPTQ then moves onto others.
+    assert memory.peak and tiny.kl(expected, tiny.logits(folder)) < tiny.kl(tiny.logits(model), expected) / 4
 
 
 def test_out_of_memory_halves_the_batch_and_counts_each_token_once(model, caplog):
