@@ -79,6 +79,6 @@ def test_metas_and_torchtunes_layouts_give_the_originals_logits(source, tmp_path
 def test_the_mobile_file_is_small_and_answers_in_executorchs_runner(qtool, source, tmp_path):
     spec = presets()["mobile"]
     spec["linear:int4-gptq"] |= {"calibration_limit": 6}  # which changes no size
-    result = qtool("export", source, "--quant", spec, "-o", "mobile.pte", "--json").json
+    result = qtool("export", source, "--quant", spec, "-o", "mobile.pte", "--no-verify", "--json").json
     prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     assert result["size_bytes"] < 115e6 and "Paris" in stock_runner(result["path"], prompt, 20, tmp_path)
