@@ -51,6 +51,9 @@ LANES(V, cvtepi8_epi32, int32_t, (__m128i a), at<int8_t>(a, i))
 LANES(V, cvtepi8_epi16, int16_t, (__m256i a), at<int8_t>(a, i))
 LANES(V, cvtepu16_epi32, int32_t, (__m256i a), at<uint16_t>(a, i))
 LANES(V, cvtph_ps, float, (__m256i a), _cvtsh_ss(at<uint16_t>(a, i)))
+LANES(__m512, fmadd_ps, float, (__m512 a, __m512 b, __m512 c),
+      __builtin_fmaf(at<float>(a, i), at<float>(b, i), at<float>(c, i)))
+#define _mm512_fmadd_ps emulated_fmadd_ps
 #define _mm512_dpbusd_epi32 emulated_dpbusd_epi32
 #define _mm512_dpwssd_epi32 emulated_dpwssd_epi32
 #define _mm512_maddubs_epi16 emulated_maddubs_epi16
