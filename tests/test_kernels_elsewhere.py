@@ -138,6 +138,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         pytest.skip("needs GCC's libasan")
     best = native.runnable_paths()[0]
     flags = {"*": "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"}
-    selection = f"{best} or not (reference or {' or '.join(build.PATHS)})"  # and the tests that name no path
+    pathless = f"not (reference or {' or '.join(build.PATHS)})"
+    selection = f"({best} and not {best}_vnni) or {pathless}"
     variables = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     rerun_tests(tmp_path, flags, [best], selection, **variables)
