@@ -1,15 +1,15 @@
 """Documents from text, JSONL and Parquet files, told apart by content and read as a stream."""
 
 import datetime
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from qtool.bounds import ROW_CHARACTERS
 from qtool.errors import InputError, missing_extra
-from qtool.text import read_lines
+from qtool.text import parse_json, read_lines, strict_json
 from qtool.tokenizers import Tokenizer
 
 
@@ -31,7 +31,6 @@ _ROW = (
     'or {"input_ids": [1, 2]}.'
 )
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-_LONGEST_ROW = 2**25  # characters; a JSON row is parsed whole
 _BATCH = 64  # Parquet rows
 
 
@@ -43,12 +42,11 @@ def read_documents(path: Path, size: int | None = None, joined: bool = False) ->
     if _is_parquet(path):
         rows = _parquet_rows(path)
     else:
-        fragments, most = read_lines(path, size), _LONGEST_ROW if size else None
-        head = _first_line(fragments, most)
+        head = _first_line(fragments := read_lines(path, size))
         if not _holds_rows(path, "".join(head)):
             yield from _parts(chain(head, fragments), size)
             return
-        rows = _json_rows(chain(head, fragments), path, most)
+        rows = _json_rows(chain(head, fragments), path)
     if joined:
         yield from _parts((row or " \n" for row in rows if isinstance(row, str)), size)
         return
@@ -97,12 +95,12 @@ def _parquet_rows(path: Path) -> Iterator[Document]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             names = file.schema_arrow.names
-            if not set(names) & set(_KEYS):
+            if not set(map(str.lower, names)) & set(_KEYS):
                 raise InputError(
                     f"{path} has the columns {names}, and neither text nor messages. "
                     "Rename the one to use to text."
                 )
-            columns = [name for name in names if name in (*_KEYS, "attention_mask")]
+            columns = [name for name in names if name.lower() in (*_KEYS, "attention_mask")]
             numbers = count(1)
             for group in range(file.num_row_groups):  # one reader for all would keep what it has read
                 for batch in file.iter_batches(_BATCH, [group], columns, use_threads=False):
@@ -113,7 +111,7 @@ def _parquet_rows(path: Path) -> Iterator[Document]:
         raise InputError(f"{path} is a damaged Parquet file ({cause}). Write or download it again.") from None
 
 
-def _first_line(fragments: Iterator[str], most: int | None) -> list[str]:
+def _first_line(fragments: Iterator[str]) -> list[str]:
     """Up to the first fragment that is not blank, and to the end of its line if that may be JSON."""
     head, length = [], 0
     for fragment in fragments:
@@ -123,7 +121,7 @@ def _first_line(fragments: Iterator[str], most: int | None) -> list[str]:
         if not length and not fragment.lstrip().startswith("{"):
             break
         length += len(fragment)
-        if fragment.endswith("\n") or (most and length > most):
+        if fragment.endswith("\n") or length > ROW_CHARACTERS:
             break
     return head
 
@@ -132,41 +130,46 @@ def _holds_rows(path: Path, first: str) -> bool:
     if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         return True
     try:
-        row = json.loads(first)
-    except (ValueError, RecursionError):
-        return len(first) > _LONGEST_ROW and first.lstrip().startswith('{"')
+        row = _lowered(parse_json(first, f"Line 1 of {path}", strict=False))
+    except ValueError:
+        return len(first) > ROW_CHARACTERS and first.lstrip().startswith('{"')
     return isinstance(row, dict) and any(key in row for key in _KEYS)
 
 
-def _json_rows(fragments: Iterable[str], path: Path, most: int | None) -> Iterator[Document]:
+def _json_rows(fragments: Iterable[str], path: Path) -> Iterator[Document]:
     held: list[str] = []
     number, length = 1, 0
     for fragment in chain(fragments, ["\n"]):
         held.append(fragment)
         length += len(fragment)
-        if most and length > most:
+        if length > ROW_CHARACTERS:
             raise InputError(
-                f"Line {number} of {path} is longer than {most:,} characters, and a row is read whole. "
-                "Split it into rows, one a line, or save the text as a plain file."
+                f"Line {number} of {path} is longer than {ROW_CHARACTERS:,} characters, and a row is "
+                "read whole. Split it into rows, one a line, or save the text as a plain file."
             )
         if fragment.endswith("\n"):
-            if (line := "".join(held)).strip():
+            if (line := "".join(held).strip()).startswith("{") or strict_json(line).strip():
                 yield _parse(line, f"Line {number} of {path}")
             held, number, length = [], number + 1, 0
 
 
 def _parse(line: str, place: str) -> Document:
-    if line.lstrip().startswith("["):
+    if line.startswith("["):
         raise InputError(f"{place} starts an array, not a JSON object. Put one row on each line. {_ROW}")
     try:
-        row = json.loads(line, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', 'too deep')}). {_ROW}") from None
+        row = parse_json(line, place, strict=False)
+    except ValueError as error:
+        raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', error)}). {_ROW}") from None
     return _document(row, place)
 
 
+def _lowered(row: object) -> Any:
+    """With its keys in lower case. A key that is so already wins."""
+    return {key.lower(): row.get(key.lower(), row[key]) for key in row} if isinstance(row, dict) else row
+
+
 def _document(row: object, place: str) -> Document:
-    match row:
+    match row := _lowered(row):
         case {"messages": [_, *_] as turns}:
             return [_message(turn, place) for turn in turns]
         case {"text": str(text)}:
@@ -185,11 +188,13 @@ def _document(row: object, place: str) -> Document:
 
 
 def _message(turn: object, place: str) -> dict[str, Any]:
-    match turn:
-        case dict() if "role" in turn:
-            return turn | {"content": _content(turn.get("content"), bool(turn.get("tool_calls")), place)}
+    match _lowered(turn):
+        case {"role": str(role), **rest}:
+            content = _content(rest.get("content"), bool(rest.get("tool_calls")), place)
+            return {"role": role.lower(), **rest, "content": content}
         case {"from": str(speaker), "value": content}:
-            return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": _content(content, False, place)}
+            role = _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())
+            return {"role": role, "content": _content(content, False, place)}
     raise InputError(f"{place} has a message without a role. {_ROW}")
 
 

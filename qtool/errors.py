@@ -9,6 +9,10 @@ class QtoolError(Exception):
 
     exit_code = 1
 
+    def __init__(self, message: str) -> None:
+        """A message may quote input of any length, so a long one loses its middle."""
+        super().__init__(message if len(message) < 2000 else f"{message[:900]} [...] {message[-900:]}")
+
 
 class InputError(QtoolError):
     """Bad usage or input."""
@@ -41,7 +45,7 @@ def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
-    near = difflib.get_close_matches(name, list(valid), n=1, cutoff=0.5)
+    near = difflib.get_close_matches(name[:200], list(valid), n=1, cutoff=0.5)
     return f" Did you mean '{near[0]}'?" if near else ""
 
 

@@ -20,11 +20,13 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qtool"
 
 
-def user_path(path: str | Path) -> Path:
+def user_path(path: str | os.PathLike[str]) -> Path:
     """A path as the user typed it, with ~ expanded. One that nothing could open is refused."""
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown user)
     try:
         expanded.stat()
+    except ValueError:
+        raise InputError(f"Cannot use {path!r}, which no file is called. Check the path.") from None
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR):
             raise InputError(f"Cannot use {path}: {error.strerror}. Check the path.") from None
@@ -36,6 +38,12 @@ def human_size(count: float) -> str:
         if count >= 1 << power:
             return f"{count / (1 << power):.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def human_time(seconds: float) -> str:
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(seconds, 1):.0f} s"
 
 
 def size_on_disk(path: Path) -> int:
@@ -53,11 +61,11 @@ def check_output(
     target = path.resolve()
     for source in inputs:
         if source.resolve().is_relative_to(target) or source.absolute().is_relative_to(target):
-            raise InputError(f"The output {path} would replace the input {source}. Choose another with -o.")
+            raise InputError(f"The output {path} would replace the input {source}. Choose another output.")
     _check_replaceable(path, folder, force)
     parent = next(parent for parent in target.parents if parent.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another with -o.")
+        raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another output.")
     size += temporary * (Path(tempfile.gettempdir()).stat().st_dev == parent.stat().st_dev)
     left = {found.st_ino: found.st_size for found in map(Path.lstat, _work_folder(path).rglob("*"))}
     check_space(parent, size - sum(left.values()))  # what an earlier run left is used, or deleted
@@ -85,7 +93,7 @@ def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
         return
     if not (path.is_dir() if folder else path.is_file()):
         wanted = "folder" if folder else "plain file"
-        raise InputError(f"{path} exists and is not a {wanted}. Choose another name with -o.")
+        raise InputError(f"{path} exists and is not a {wanted}. Choose another name.")
     if folder and path.resolve() == Path.cwd():
         raise InputError("The output cannot be the current folder. Name a new one with -o.")
     if folder and not any(path.iterdir()):
@@ -93,10 +101,10 @@ def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
     if folder and (foreign := _foreign(path)):
         raise InputError(
             f"{path} holds {foreign[0]}, which qtool did not write, so even --force leaves it alone. "
-            "Move that away, or choose another folder with -o."
+            "Move that away, or choose another folder."
         )
     if not force:
-        raise InputError(f"{path} already exists. Pass --force to replace it, or choose another with -o.")
+        raise InputError(f"{path} already exists. Pass --force to replace it, or choose another output.")
 
 
 def _work_folder(path: Path) -> Path:
@@ -116,13 +124,13 @@ def _lock(work: Path, path: Path) -> int:
             work.mkdir(parents=True, exist_ok=True)
             lock = os.open(work, os.O_RDONLY)
         except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another with -o.") from None
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another output.") from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(lock)
             raise InputError(
-                f"Another run is writing {path}. Wait for it, or choose another with -o."
+                f"Another run is writing {path}. Wait for it, or choose another output."
             ) from None
         with suppress(FileNotFoundError):  # a run that was just ending may have removed the folder
             if os.path.samestat(os.fstat(lock), work.stat()):

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, distributed
 
 from qtool.errors import InputError, QtoolError, UnavailableError
+from qtool.programs import environment
 
 _PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
 _ARRIVAL = 300  # seconds
@@ -217,23 +218,25 @@ def assemble(size: int) -> Iterator[Team]:
         yield _joined
         _joined.busy = False
     else:
-        with tempfile.TemporaryDirectory(prefix="qtool-") as folder, _started(Path(folder), size) as team:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"  # so that nothing is exposed
+        with (
+            environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback),
+            tempfile.TemporaryDirectory(prefix="qtool-") as folder,
+            _started(Path(folder), size) as team,
+        ):
             yield team
 
 
 @contextmanager
 def _started(folder: Path, size: int) -> Iterator[Ranks]:
-    loopback = "lo0" if sys.platform == "darwin" else "lo"  # so that nothing is exposed
-    threads, names = torch.get_num_threads(), ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    before = {name: os.environ[name] for name in names if name in os.environ}
-    os.environ.update(dict.fromkeys(names, loopback))
-    environment = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
+    threads = torch.get_num_threads()
+    variables = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
     others = []
     try:
         for rank in range(1, size):
             command = [sys.executable, "-P", "-m", __name__, str(folder), str(rank), str(size)]
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-            others.append(subprocess.Popen(command, env=environment, start_new_session=True, **pipes))
+            others.append(subprocess.Popen(command, env=variables, start_new_session=True, **pipes))
         while len(list(folder.glob("ready-*"))) < len(others):
             if any(other.poll() is not None for other in others):
                 raise UnavailableError("A rank died as it started. Use fewer, or free some memory.")
@@ -242,9 +245,6 @@ def _started(folder: Path, size: int) -> Iterator[Ranks]:
         yield Ranks(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
     finally:
         torch.set_num_threads(threads)
-        for name in names:
-            os.environ.pop(name, None)
-        os.environ.update(before)
         for other in others:
             other.kill()
             other.communicate()

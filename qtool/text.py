@@ -4,11 +4,13 @@ import codecs
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from qtool import bounds
 from qtool.errors import InputError
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -21,6 +23,10 @@ _MARKS = (
 _REMEDY = "Save it as UTF-8 text."
 _GZIP = b"\x1f\x8b"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_FRAGMENT = 1 << 20
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_LAST_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*+,)|,(?=\s*+(?:[\]}}]|\Z))", re.DOTALL)
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
@@ -59,42 +65,75 @@ def _unreadable(path: Path, error: OSError) -> InputError:
     return InputError(f"Cannot read {path}: {error.strerror}. Check the path.")
 
 
-def read_bytes(path: Path) -> bytes:
+def read_stream(stream: IO[bytes], name: object, most: int = bounds.JSON_BYTES) -> bytes:
+    if len(data := stream.read(most + 1)) > most:
+        raise bounds.too_large(name, most)
+    return data
+
+
+def read_bytes(path: Path, most: int = bounds.JSON_BYTES) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as stream:
+            return read_stream(stream, path, most)
     except OSError as error:
         raise _unreadable(path, error) from None
 
 
-def read_text(path: Path) -> str:
-    return decode_text(read_bytes(path), path)
+def read_text(path: Path, most: int = bounds.JSON_BYTES) -> str:
+    return decode_text(read_bytes(path, most), path)
+
+
+def stream_lines(stream: Any, name: object, size: int = bounds.ROW_CHARACTERS) -> Iterator[str]:
+    """Like decode_text, a line at a time. A long line comes in fragments of `size`."""
+    stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    refuse_lfs_pointer(head := stream.peek(4096), name)
+    text = io.TextIOWrapper(stream, _encoding(head))
+    try:
+        while line := text.readline(size):
+            if "\0" in line:
+                raise InputError(f"{name} is a binary file, not text. {_REMEDY}")
+            yield line.removeprefix("\ufeff")  # files joined by cat keep their marks
+    except UnicodeError:
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text. {_REMEDY}") from None
 
 
 def read_lines(path: Path, size: int | None = None) -> Iterator[str]:
-    """Like read_text, a line at a time, and through gzip. A line longer than `size` comes in fragments."""
+    """The same for a file, which may be gzip'd."""
     try:
         with path.open("rb") as file:
-            stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
-            head = stream.peek(4096)
-            refuse_lfs_pointer(head, path)
-            text = io.TextIOWrapper(stream, _encoding(head))
-            while line := text.readline(size or -1):
-                if "\0" in line:
-                    raise InputError(f"{path} is a binary file, not text. {_REMEDY}")
-                yield line.removeprefix("\ufeff")  # files joined by cat keep their marks
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
+            yield from stream_lines(stream, path, size or _FRAGMENT)
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise InputError(f"{path} is a damaged gzip file. Compress or download it again.") from None
     except OSError as error:
         raise _unreadable(path, error) from None
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text. {_REMEDY}") from None
+
+
+def strict_json(text: str) -> str:
+    """With blanks for comments and trailing commas, so that all else keeps its line and column."""
+    for pattern in (_COMMENT, _LAST_COMMA):
+        text = pattern.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
+    return text
+
+
+def parse_json(text: str, name: object, strict: bool = True) -> Any:
+    """Raises ValueError for what is not JSON. Unless `strict`, a string may hold control characters."""
+    try:
+        try:
+            value = json.loads(text, strict=strict)
+        except ValueError:
+            value = json.loads(strict_json(text), strict=strict)
+    except RecursionError:
+        raise bounds.too_deep(name) from None
+    bounds.check_nesting(value, name)
+    return value
 
 
 def decode_json(data: bytes, name: object) -> dict[str, Any]:
     """A file's bytes as a JSON object."""
     try:
-        value = json.loads(decode_text(data, name))
-    except (ValueError, RecursionError) as error:
+        value = parse_json(decode_text(data, name), name)
+    except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}. Mend it, or download it again.") from None
     if not isinstance(value, dict):
         raise InputError(f"{name} must hold a JSON object. Mend it, or download it again.")

@@ -126,6 +126,15 @@ def from_grid(
     return QuantizedWeight(codes.flatten(1), scales.squeeze(-1).to(dtype), stored, scheme)
 
 
+def rounded(
+    matrix: Tensor, scheme: Scheme, dtype: torch.dtype, ends: Tensor | None = None
+) -> QuantizedWeight:
+    """On the grid that spans each group, or else `ends`."""
+    groups = matrix.float().unflatten(1, (-1, scheme.group(matrix.shape[1])))
+    scales, zeros = fit_grid(groups if ends is None else ends.expand(*groups.shape[:2], 2), scheme, dtype)
+    return from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype)
+
+
 def rounding_of(scales: Tensor, dtype: torch.dtype) -> float:
     """The largest relative change that storing them in `dtype` makes. The very smallest count less."""
     sizes = scales.float().abs()
@@ -154,9 +163,9 @@ def round_activations(
         scale = ((high - low) / 255).clamp(min=_LEAST_SCALE)
         zero = (-low / scale).round()
         return (wide / scale).round().clamp(-zero, 255 - zero).mul(scale).to(x.dtype)
-    top, rounded = (FP8_MAX, to_fp8) if activations == "fp8" else (127, torch.round)
+    top, to_grid = (FP8_MAX, to_fp8) if activations == "fp8" else (127, torch.round)
     scale = (torch.maximum(high, -low) / top).clamp(min=_LEAST_SCALE)
-    return (rounded(wide / scale) * scale).to(x.dtype)
+    return (to_grid(wide / scale) * scale).to(x.dtype)
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:

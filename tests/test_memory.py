@@ -15,7 +15,7 @@ from qtool import memory
 from qtool.formats.stored import Stored
 from qtool.models.pretrained import Pretrained
 from qtool.quantize import batches, thrift
-from qtool.quantize.solver import relative_error
+from qtool.weight import dense
 
 FEW = {"calibration_limit": 8, "calibration_seq_length": 32}
 GPTQ = {"linear:int4-gptq": FEW | {"node_type": "*"}, "embedding": {}}
@@ -48,7 +48,8 @@ def test_chunks_of_rows_give_the_same_model(qtool, model, monkeypatch, spec):
     original, whole = tiny.logits(model), tiny.logits(Path("whole"))
     assert tiny.kl(whole, tiny.logits(Path("chunks"))) < tiny.kl(original, whole) / 20
     if not layers[name := "model.layers.0.self_attn.k_proj"]["scaled"]:
-        error = relative_error(Pretrained(model).matrix(name), Pretrained(Path("chunks")).matrix(name))
+        given = Pretrained(model).matrix(name)
+        error = float((dense(Pretrained(Path("chunks")).matrix(name)) - given).norm() / given.norm())
         assert layers[name]["weight_error"] == pytest.approx(error, rel=1e-3)
 
 

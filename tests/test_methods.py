@@ -10,7 +10,7 @@ from test_quantize import FEW, GPTQ, quantize
 from torch.testing import assert_close
 
 from qtool.models.pretrained import Pretrained
-from qtool.quantize import gptq, hessian, methods, rtn
+from qtool.quantize import awq, gptq, hessian, rtn, smoothquant
 from qtool.spec import Scheme
 from qtool.weight import FP8_MAX
 
@@ -65,7 +65,7 @@ def test_aiming_at_the_float_model_helps(held_out, monkeypatch):
 
 def test_smoothing_beats_none(held_out, monkeypatch):
     smoothed = held_out("linear:int8-sq")
-    monkeypatch.setitem(methods.METHODS, "smoothquant", methods.METHODS["rtn"])
+    monkeypatch.setattr(smoothquant, "METHOD", rtn.METHOD)
     assert smoothed < 0.7 * held_out("linear:int8-sq")
 
 
@@ -75,13 +75,14 @@ def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, 
     model = tiny.write(tmp_path / "m", family, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())
     monkeypatch.setattr(hessian, "CORRECTION", 0)
-    for name, method in methods.METHODS.items():
+    for module in (awq, gptq, smoothquant):
+        method = module.METHOD
         exact = (
             replace(method, solve=lambda rows, _: rows.W)
             if method.solve
             else replace(method, round=lambda rows: rows.W.clone())
         )
-        monkeypatch.setitem(methods.METHODS, name, exact)
+        monkeypatch.setattr(module, "METHOD", exact)
     quantize(qtool, model, {key: FEW | {"node_type": "*"}})
     before, after = Pretrained(model), Pretrained(tiny.configure(Path("out"), quantization_config=None))
     for name in (

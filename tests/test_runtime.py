@@ -186,7 +186,7 @@ def test_evaluation_fails_rather_than_give_a_meaningless_score(qtool, model, tex
     (other / "tokenizer.json").write_text(tiny.tokenizer_json(400), encoding="utf-8")
     qtool("eval", model, "--text", text, "--reference", other).refused(2, "another tokenizer")
     with pytest.raises(CheckError, match="not finite"):
-        evaluation.evaluate(Scripted([1, 2], height=math.nan), [[1, 2, 3]])
+        evaluation.score(Scripted([1, 2], height=math.nan), [1, 2, 3])
 
 
 def test_bench_runs_the_tokens_that_it_counts(qtool, model, monkeypatch):

@@ -1,5 +1,19 @@
 """The command line. Each command parses, calls the library, and prints; none imports torch until it runs."""
 
-from qtool.cli.app import main
+from collections.abc import Sequence
 
-__all__ = ["main"]
+from qtool.cli import process
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code. Without `arguments`, this is the whole process."""
+    try:
+        given = process.prepare() if arguments is None else list(arguments)
+        from qtool.cli.app import run
+
+        return run(given)
+    except KeyboardInterrupt:  # before a command began, or a second one as it stopped
+        return process.INTERRUPTED
+    finally:
+        if arguments is None:
+            process.finish()

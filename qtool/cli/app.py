@@ -1,17 +1,12 @@
-"""The table of commands, and the one place where errors become messages and exit codes."""
+"""The table of commands, and running one."""
 
-import errno
 import functools
-import io
 import logging
 import os
-import signal
-import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter, Signature, signature
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +16,7 @@ from qtool.cli import (
     bench,
     cache,
     chat,
+    completion,
     doctor,
     evaluate,
     export,
@@ -30,65 +26,55 @@ from qtool.cli import (
     spec,
     torchrun,
 )
+from qtool.cli import options as o
 from qtool.cli.console import console
-from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
-from qtool.output import user_path
-
-INTERRUPTED = 130
-
-_SHARED = {
-    "json": typer.Option("--json", help="Print one JSON object, also on failure."),
-    "debug": typer.Option("--debug", help="Show the traceback of an error."),
-}
+from qtool.cli.failures import explain
+from qtool.cli.process import PIPE_CLOSED
+from qtool.errors import CheckError
 
 
-def _expand(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_expand(each) for each in value]
-    return user_path(value) if isinstance(value, Path) else value
-
-
-def _add(group: typer.Typer, command: Callable[..., None]) -> None:
-    """Register a function, with the flags that every command has."""
+def _add(group: typer.Typer, command: Callable[..., None], shared: o.Group = {}) -> None:  # noqa: B006
+    """Register a function. Its `**options` get the `shared` ones, as the library's keywords."""
 
     @functools.wraps(command)
-    def run(json: bool, debug: bool, **arguments: Any) -> None:
-        console.json, console.debug = json, debug
-        torchrun.run(command, {name: _expand(value) for name, value in arguments.items()})
+    def invoke(context: typer.Context, json: bool, debug: bool, **arguments: Any) -> None:
+        console.json, console.debug = json or context.find_root().params["json"], debug
+        arguments = o.keywords(arguments) | ({"progress": console.progress} if shared else {})
+        torchrun.run(command, arguments)
 
-    own = signature(command).parameters.values()
-    shared = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=False, annotation=Annotated[bool, option])
-        for name, option in _SHARED.items()
+    own = [each for each in signature(command).parameters.values() if each.kind != Parameter.VAR_KEYWORD]
+    more = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for name, (annotation, default) in {**shared, **o.EVERYWHERE}.items()
     ]
-    run.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
-    group.command(command.__name__.rstrip("_"))(run)
+    more.append(Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context))
+    invoke.__signature__ = Signature([*own, *more])  # type: ignore[attr-defined]
+    group.command(command.__name__.rstrip("_"))(invoke)
 
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
-for _command in (
-    cache.download,
-    cache.list_,
-    cache.where,
-    cache.remove,
-    quantize.quantize,
-    export.export,
-    generate.generate,
-    chat.chat,
-    evaluate.eval_,
-    bench.bench,
-    inspect.inspect,
-    doctor.doctor,
-):
-    _add(app, _command)
+_add(app, cache.download)
+_add(app, cache.list_)
+_add(app, cache.where)
+_add(app, cache.remove)
+_add(app, quantize.quantize, o.WRITING)
+_add(app, export.export, o.WRITING)
+_add(app, generate.generate, o.GENERATING)
+_add(app, chat.chat, o.GENERATING)
+_add(app, evaluate.eval_, o.RUNNING)
+_add(app, bench.bench, o.RUNNING)
+_add(app, inspect.inspect, o.FINDING)
+_add(app, doctor.doctor)
+_add(app, completion.completion)
+
 _spec = typer.Typer(help="Show what a spec can hold.", rich_markup_mode=None)
 _add(_spec, spec.schema)
 _add(_spec, spec.presets)
 app.add_typer(_spec, name="spec")
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:
         console.result({"version": qtool.__version__}, f"qtool {qtool.__version__}")
         raise typer.Exit
 
@@ -98,79 +84,43 @@ def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
+    json: Annotated[bool, typer.Option("--json", hidden=True)] = False,
 ) -> None:
     """Take an open language model to a small, fast file."""
 
 
-def _explain(error: BaseException) -> tuple[int, str]:
-    if isinstance(error, KeyboardInterrupt | typer.Abort):
-        return INTERRUPTED, "Interrupted. No output is half written; run the same command to go on."
-    if isinstance(error, QtoolError):
-        return error.exit_code, str(error)
-    if isinstance(error, typer.TyperException):
-        context = getattr(error, "ctx", None)
-        return (
-            InputError.exit_code,
-            f"{error.format_message()} See '{context.command_path if context else 'qtool'} --help'.",
-        )
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        place = f" for {error.filename}" if error.filename else ""
-        return (
-            UnavailableError.exit_code,
-            f"There is no room on the disk{place}. Free some, or use another disk.",
-        )
-    if isinstance(error, MemoryError) or any(
-        words in str(error) for words in ("out of memory", "can't allocate memory", "bad_alloc")
-    ):
-        remedy = "Close other programs, lower --batch-size or --max-seq-length, or pass --max-memory."
-        return UnavailableError.exit_code, f"There is not enough memory. {remedy}"
-    line = next(iter(str(error).splitlines()), "")
-    return 1, f"This is a bug in qtool ({type(error).__name__}: {line}). Pass --debug for the traceback."
-
-
-def _run(arguments: list[str]) -> int:
+def _dispatch(arguments: list[str]) -> int:
     command = typer.main.get_command(app)
+    if instruction := os.environ.get(completion.VARIABLE):
+        return completion.answer(command, instruction)
     try:
         with command.make_context("qtool", arguments) as context:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
     except BrokenPipeError:  # the reader has what it wanted, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return PIPE_CLOSED
     except (Exception, KeyboardInterrupt) as error:
-        console.end_progress()
-        if console.debug:
-            traceback.print_exc()
-        code, message = _explain(error)
+        code, message = explain(error)
+        found = error.found if isinstance(error, CheckError) else {}
         with suppress(OSError):  # the failure may be that nothing can be written
-            console.note(f"Error: {message}")
-            found = error.found if isinstance(error, CheckError) else {}
-            console.result({**found, "ok": False, "error": {"exit_code": code, "message": message}})
+            console.meter.end()
+            console.note(f"{traceback.format_exc() if console.debug else ''}Error: {message}")
+        with suppress(OSError):
+            failure = {"exit_code": code, "message": console.without_tokens(message)}
+            console.result({**found, "ok": False, "error": failure})
         return code
     return 0
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    if arguments is None:  # this is the whole process
-        arguments = sys.argv[1:]
-        # OpenMP's idle threads spin for milliseconds, which on shared cores makes all work many times slower.
-        if "OMP_WAIT_POLICY" not in os.environ:
-            os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, signal.default_int_handler)
-        sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115  (closed, as by <&-)
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
-    console.reset()
-    console.json = "--json" in arguments  # a usage error comes before the flag is parsed
+def run(arguments: list[str]) -> int:
+    console.reset(arguments)
     logger = logging.getLogger("qtool")
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(console)
     try:
-        return _run(list(arguments) or ["--help"])
+        return _dispatch(arguments or ["--help"])
     finally:
         logger.removeHandler(console)
         logger.setLevel(level)

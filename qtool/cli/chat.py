@@ -3,23 +3,23 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
+from qtool import api
+from qtool.api.generating import CUT_SHORT, opening
 from qtool.cli import options as o
 from qtool.cli.console import console
-from qtool.cli.generate import context, finish, opening, report, sampling
-from qtool.cli.request import Request, one_model
+from qtool.cli.generate import report
 from qtool.errors import InputError
-from qtool.text import decode_text
+from qtool.text import stream_lines
 from qtool.tokenizers import Tokenizer
-
-_DEFAULT_CONTEXT = 8192
 
 Messages = list[dict[str, str]]
 
 
 def _lines() -> Iterator[str]:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        yield from (decode_text(line, "stdin") for line in sys.stdin.buffer)
+    if console.json or not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from stream_lines(sys.stdin.buffer, "stdin")
         return
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() its line editing)
@@ -38,57 +38,18 @@ def _fit(tokenizer: Tokenizer, head: Messages, turns: Messages, room: int) -> li
     return ids
 
 
-def chat(
-    model: o.Model = None,
-    system: o.System = None,
-    max_new_tokens: o.MaxNewTokens = 512,
-    temperature: o.Temperature = None,
-    top_k: o.TopK = None,
-    top_p: o.TopP = None,
-    seed: o.Seed = None,
-    max_seq_length: o.Context = None,
-    quant: o.Quant = None,
-    calibration: o.Calibration = None,
-    dtype: o.Dtype = None,
-    device: o.Device = None,
-    threads: o.Threads = None,
-    revision: o.Revision = None,
-    token: o.Token = None,
-    tokenizer_path: o.TokenizerPath = None,
-    checkpoint_path: o.CheckpointPath = None,
-    artifact_path: o.ArtifactPath = None,
-    params_path: o.ParamsPath = None,
-    adapter: o.Adapter = None,
-    tensor_parallel: o.TensorParallel = None,
-) -> None:
+def chat(model: o.Model = None, max_new_tokens: o.MaxNewTokens = 512, **options: Any) -> None:
     """Talk with a model, one line of stdin for each turn."""
-    if quant == "-":
+    if options["quant"] == "-":
         raise InputError("chat reads its turns from stdin. Give --quant inline or as a file.")
-    model = one_model(model, checkpoint_path, artifact_path)
-    request = Request(
-        model,
-        revision,
-        token,
-        tokenizer_path,
-        quant,
-        dtype,
-        device,
-        threads,
-        params_path,
-        adapter,
-        tensor_parallel,
-    )
-    settings = sampling(temperature, top_k, top_p, seed)
 
-    from qtool.runtime.generation import Generator, check_prompt
+    from qtool.runtime.generation import Generator
+    from qtool.runtime.sampling import Sampling
 
-    opened = request.open()
-    tokenizer, head = opened.tokenizer, opening(system)
-    tokenizer.encode_chat(
-        [*head, {"role": "user", "content": "Hello"}]
-    )  # a bad template fails before the load
-    with request.quantized(opened, calibration or ()) as final:
-        runner = final.load(context(opened, max_seq_length, _DEFAULT_CONTEXT))
+    head = opening(options.pop("system"))
+    settings = Sampling.of(*map(options.pop, ("temperature", "top_k", "top_p", "seed")))
+    loaded = api.load(model, chat=True, **options)
+    runner, tokenizer = loaded.runner, loaded.tokenizer
     generator = Generator(runner, tokenizer, settings)
     room = runner.max_seq_length - min(max_new_tokens, runner.max_seq_length // 4)
     turns: Messages = []
@@ -102,14 +63,15 @@ def chat(
         asked = [*turns, {"role": "user", "content": line}]
         try:
             ids = _fit(tokenizer, head, asked, room)
-            check_prompt(ids, runner.max_seq_length)
             answer = generator.complete(ids, max_new_tokens, console.stream, continues=False)
         except (InputError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise
             console.note(f"\n{error} That turn is forgotten.".replace("\n ", "\n"))
             continue
-        finish(answer)
+        console.stream("\n")
+        if answer.stop_reason == "max_seq_length":
+            console.warn(CUT_SHORT)
         turns = [*asked, {"role": "assistant", "content": answer.text}]
-        transcript.append({"user": line, "assistant": answer.text, **report([answer], runner)})
+        transcript.append({"user": line, "assistant": answer.text, **report([answer], runner.kernels)})
     console.result({"turns": transcript})

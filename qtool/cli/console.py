@@ -2,14 +2,15 @@
 
 import json
 import logging
+import os
 import re
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qtool.cli.meter import Meter
+
 SCHEMA_VERSION = 1
-_QUIET_SECONDS = 10  # between plain progress lines
 
 
 def printable(text: str) -> str:
@@ -20,25 +21,30 @@ def printable(text: str) -> str:
 class Console(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
-        self.reset()
+        self.reset([])
 
-    def reset(self) -> None:
-        self.json = self.debug = False
+    def reset(self, arguments: Sequence[str]) -> None:
+        self.json, self.debug = "--json" in arguments, False  # a usage error comes before the flag is parsed
         self.warnings: list[str] = []
-        self._bar: Any = None
-        self._task = ""
-        self._said = 0.0
+        self.meter = Meter(self.note)
+        given = re.findall(r"\0--?\w*-?token[=\0]([^\0]+)", "\0".join(["", *arguments]))
+        known = (*given, *(os.environ.get(name, "") for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")))
+        self._tokens = [re.escape(token.strip()) for token in known if len(token.strip()) > 7]
+
+    def without_tokens(self, text: str) -> str:
+        """A token that was typed in the wrong place would come back in a message."""
+        return re.sub("|".join([*self._tokens, r"\bhf_[A-Za-z0-9]{30,}"]), "***", text)
 
     def emit(self, record: logging.LogRecord) -> None:
         (self.note if record.levelno < logging.WARNING else self.warn)(record.getMessage())
 
     def warn(self, message: str) -> None:
-        if message not in self.warnings:
+        if (message := self.without_tokens(message)) not in self.warnings:
             self.warnings.append(message)
             self.note(f"Warning: {message}")
 
     def note(self, message: str) -> None:
-        print(printable(message), file=sys.stderr, flush=True)
+        print(printable(self.without_tokens(message)), file=sys.stderr, flush=True)
 
     def stream(self, text: str) -> None:
         """Generated text, as it comes."""
@@ -53,32 +59,7 @@ class Console(logging.Handler):
             self.stream(text + "\n")
 
     def progress(self, task: str, done: int, total: int) -> None:
-        if sys.stderr.isatty():
-            self._draw(task, done, total)
-        elif task != self._task or done == total or time.monotonic() - self._said > _QUIET_SECONDS:
-            self.note(f"{task}: {100 * done // max(total, 1)}%")
-            self._said = time.monotonic()
-        self._task = task
-
-    def _draw(self, task: str, done: int, total: int) -> None:
-        import rich.console
-        import rich.markup
-        import rich.progress
-
-        if task != self._task or self._bar is None:
-            self.end_progress()
-            console = rich.console.Console(file=sys.stderr)
-            self._bar = rich.progress.Progress(console=console, redirect_stdout=False)
-            self._bar.add_task(rich.markup.escape(task), total=total)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        if done >= total:
-            self.end_progress()
-
-    def end_progress(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-            self._bar = None
+        self.meter(printable(task), done, total)
 
 
 console = Console()

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from qtool.cli import options as o
 from qtool.cli.console import console, table
+from qtool.progress import counted
 
 
 def doctor(device: o.Device = None) -> None:
@@ -12,12 +13,10 @@ def doctor(device: o.Device = None) -> None:
 
     tools, devices = health.tools(), health.devices(device)
     kernels: list[health.KernelState] = []
-    for done, each in enumerate(devices):
-        console.progress("Trying kernels", done, len(devices))
+    for each in counted(console.progress, "Trying kernels", devices):
         kernels += health.kernels(each)
-    console.progress("Trying kernels", len(devices), len(devices))
     names = {str(each): health.describe(each) for each in devices}
-    facts = [(tool.name, tool.found or f"absent; needed for {tool.purpose}") for tool in tools]
+    facts = [(tool.name, tool.found or f"absent; needed for {tool.purpose}. {tool.remedy}") for tool in tools]
     rows = [(k.device, k.kernel, k.case, k.state, k.reason or "") for k in kernels]
     console.result(
         {"tools": list(map(asdict, tools)), "devices": names, "kernels": list(map(asdict, kernels))},

@@ -2,48 +2,55 @@
 
 import json
 from collections import Counter
+from typing import Any
 
+from qtool.api.request import Request
 from qtool.cli import options as o
-from qtool.cli.console import console, table
-from qtool.cli.request import Request
+from qtool.cli.console import console, printable, table
+from qtool.cli.summary import describe_worst
 from qtool.output import human_size, size_on_disk
 
 
-def inspect(
-    model: o.Model = None,
-    revision: o.Revision = None,
-    token: o.Token = None,
-    params_path: o.ParamsPath = None,
-) -> None:
+def inspect(model: o.Model = None, **options: Any) -> None:
     """Show what a checkpoint or an artifact is, without loading its weights or code."""
+    from qtool.formats.artifact import check_whole
     from qtool.formats.checkpoint import dtype_name
     from qtool.runtime.loading import ArtifactModel
 
-    request = Request(model, revision, token, params=params_path)
-    opened = request.open()
+    request = Request(model, **options)
+    opened, path = request.opened, request.source.path
     manifest = opened.manifest or {}
+    records = manifest.get("layers", {}).values()
     if isinstance(opened, ArtifactModel):
-        kind, dtype = str(opened.artifact.format), manifest.get("dtype")
+        check_whole(opened.artifact)
+        kind, dtype, facts = str(opened.artifact.format), manifest.get("dtype"), manifest["artifact"]
+        family, parameters = facts.get("family"), facts.get("parameters")
+        schemes = facts.get("schemes") or Counter(layer["scheme"] for layer in records)
     else:
-        checkpoint = opened.pretrained.checkpoint
-        kind = checkpoint.format
-        dtype = dtype_name(checkpoint.dtype)
-    size = size_on_disk(request.source.path)
+        found, facts = opened.pretrained, {}
+        kind, dtype = found.checkpoint.format, dtype_name(found.checkpoint.dtype)
+        family, parameters, schemes = found.describe().values()
     fields = {
-        "path": str(request.source.path),
+        "path": str(path),
         "format": kind,
+        "family": family,
+        "parameters": parameters,
         "dtype": dtype,
         "max_seq_length": opened.max_seq_length,
     }
-    rows = [*fields.items(), ("size", human_size(size))]
-    rows += [
-        (key, manifest[key])
-        for key in ("source", "revision", "fallbacks", "tensor_parallel")
-        if manifest.get(key)
-    ]
-    rows += [(key, json.dumps(manifest[key])) for key in ("spec", "calibration") if manifest.get(key)]
-    layers = Counter(
-        f"{layer['scheme']} ({layer['method']})" for layer in manifest.get("layers", {}).values()
+    size = size_on_disk(path)
+    rows = {**fields, "size": human_size(size)}
+    rows |= {key: manifest.get(key) for key in ("source", "revision", "adapter", "spec", "calibration")}
+    rows |= {key: manifest.get(key) or None for key in ("fallbacks", "tensor_parallel")}
+    rows |= {
+        key: facts.get(key)
+        for key in ("device", "platform", "cpu_paths", "cuda_arch", "executorch", "verified")
+    }
+    shown = [(k, v if isinstance(v, str) else json.dumps(v)) for k, v in rows.items() if v is not None]
+    done = Counter(f"{layer['scheme']} ({layer['method']})" for layer in records) if kind != "hf" else None
+    counts = done or (schemes if isinstance(schemes, dict) else {})
+    shown += [("layers", f"{count} x {name}") for name, count in counts.items()]
+    console.result(
+        {**fields, "size_bytes": size, "schemes": schemes, "manifest": opened.manifest},
+        printable(table([*shown, *describe_worst(manifest)])),
     )
-    rows += [("layers", f"{count} x {name}") for name, count in layers.items()]
-    console.result({**fields, "size_bytes": size, "manifest": opened.manifest}, table(rows))

@@ -1,69 +1,141 @@
-"""Options that several commands share. The second spellings are torchchat's."""
+"""Options that several commands share, under the names of the library's keywords."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from qtool import hub
+from qtool.cli.completion import among
+from qtool.errors import InputError
+from qtool.output import user_path
 
-def _hidden(*names: str) -> Any:
-    return Option(*names, hidden=True)
+Group = Mapping[str, tuple[Any, Any]]  # each option's annotation and default
 
 
-_MODEL = "A Hub id, an alias, a checkpoint's folder or file, or anything that qtool wrote."
-RequiredModel = Annotated[str, Argument(metavar="MODEL", help="A Hub id or an alias.")]
+def _models() -> Iterable[str]:
+    return [*hub.ALIASES, *(model.name for model in hub.cached())]
+
+
+def _presets() -> Iterable[str]:
+    from qtool.spec import presets
+
+    return presets()
+
+
+def _option(kind: Any, help: str, *names: str, default: Any = None, **settings: Any) -> tuple[Any, Any]:
+    return Annotated[
+        kind if default is not None else kind | None, Option(*names, help=help, **settings)
+    ], default
+
+
+def _flag(name: str, help: str) -> tuple[Any, Any]:
+    return _option(bool, help, name, default=False)
+
+
+MODELS = among(_models, files=True)
+RequiredModel = Annotated[
+    str, Argument(metavar="MODEL", help="A Hub id or an alias.", autocompletion=among(_models))
+]
 Model = Annotated[
     str | None,
     Argument(
-        metavar="MODEL", help=f"{_MODEL} Default: $QTOOL_MODEL, the current folder, or the last download."
+        metavar="MODEL",
+        help="A Hub id, an alias, a checkpoint's folder or file, or anything that qtool wrote. "
+        "Default: $QTOOL_MODEL, the current folder, or the last download.",
+        autocompletion=MODELS,
     ),
 ]
-CheckpointPath = Annotated[str | None, _hidden("--checkpoint-path")]
-ArtifactPath = Annotated[str | None, _hidden("--dso-path", "--aoti-package-path", "--pte-path")]
-TokenizerPath = Annotated[
-    Path | None, Option(help="A tokenizer file or folder to use in place of the model's.")
-]
-ParamsPath = Annotated[
-    Path | None, Option(help="A params.json or config.json, where the checkpoint has none.")
-]
-Adapter = Annotated[
-    Path | None, Option(metavar="DIR", help="A LoRA adapter to merge, from PEFT or torchtune.")
-]
+_SPEC = Option(
+    "--quant",
+    "--quantize",
+    metavar="SPEC",
+    help="The spec: inline JSON, a file, - for stdin, or a preset.",
+    autocompletion=among(_presets, files=True),
+)
+RequiredQuant = Annotated[str, _SPEC]
+Quant = Annotated[str | None, _SPEC]
+Output = Annotated[Path | None, Option("-o", "--output", help="Default: named after the model and scheme.")]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Token = Annotated[str | None, Option("--hf-token", help="For gated and private models. Default: $HF_TOKEN.")]
-
-_SPEC = "The spec: inline JSON, a file, - for stdin, or a preset."
-RequiredQuant = Annotated[str, Option("--quant", "--quantize", metavar="SPEC", help=_SPEC)]
-Quant = Annotated[str | None, Option("--quant", "--quantize", metavar="SPEC", help=_SPEC)]
-Calibration = Annotated[
-    list[Path] | None, Option(help="A text, JSONL or Parquet file; repeatable. Default: the shipped corpus.")
+Device = Annotated[
+    str | None,
+    Option(
+        help="cpu, cuda, cuda:N, xpu, mps or fast. Default: the best present.",
+        autocompletion=among(lambda: ["cpu", "cuda", "xpu", "mps", "fast"]),
+    ),
 ]
-BatchSize = Annotated[int, Option(min=1, help="Calibration sequences to run at a time.")]
-CalibrationSeed = Annotated[int, Option(help="Chooses the calibration text.")]
-Strict = Annotated[bool, Option("--strict", help="Exit 4 rather than use a weaker method for any layer.")]
-Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Check everything and show the plan, but write nothing.")]
-MaxMemory = Annotated[
-    str | None, Option(metavar="SIZE", help="A cap such as 20GiB: on the GPU if one works, else on the host.")
-]
-Devices = Annotated[int | None, Option(min=1, max=1024, help="Calibrate on so many GPUs, or CPU processes.")]
 TensorParallel = Annotated[int | None, Option(min=1, max=1024, help="Split the model among so many ranks.")]
-
-Dtype = Annotated[
-    str | None, Option(help="float32, float16, bfloat16 or fast. Default: the checkpoint's own.")
-]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N, xpu, mps or fast. Default: the best present.")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="CPU threads. Default: one for each core.")]
-
 MaxNewTokens = Annotated[int, Option(min=1, help="The most tokens to generate.")]
-Temperature = Annotated[
-    float | None,
-    Option(help="0 takes the likeliest token. Default: 0, or 0.8 beside another sampling option."),
-]
-TopK = Annotated[int | None, Option(help="Sample among this many likeliest tokens.")]
-TopP = Annotated[float | None, Option(help="Sample among the likeliest tokens that hold this probability.")]
-Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
-System = Annotated[str | None, Option(help="A system message for the chat template.")]
-Context = Annotated[
-    int | None, Option("--max-seq-length", min=1, help="The most tokens that the cache holds.")
-]
+
+EVERYWHERE: Group = {
+    "json": _flag("--json", "Print one JSON object, also on failure."),
+    "debug": _flag("--debug", "Show the traceback of an error."),
+}
+FINDING: Group = {
+    "revision": (Revision, None),
+    "token": (Token, None),
+    "params_path": _option(Path, "A params.json or config.json, where the checkpoint has none."),
+}
+_READING: Group = {
+    "calibration": _option(
+        list[Path], "A text, JSONL or Parquet file; repeatable. Default: the shipped corpus."
+    ),
+    "dtype": _option(
+        str,
+        "float32, float16, bfloat16 or fast. Default: the checkpoint's own.",
+        autocompletion=among(lambda: ["float32", "float16", "bfloat16", "fast"]),
+    ),
+    "device": (Device, None),
+    "threads": _option(int, "CPU threads. Default: one for each core.", min=1, max=1024),
+    "adapter": _option(Path, "A LoRA adapter to merge, from PEFT or torchtune.", metavar="DIR"),
+    "tokenizer_path": _option(Path, "A tokenizer file or folder to use in place of the model's."),
+    **FINDING,
+    "checkpoint_path": _option(str, "torchchat's.", hidden=True),
+}
+WRITING: Group = {
+    "dry_run": _flag("--dry-run", "Check everything and show the plan, but write nothing."),
+    "force": _flag("--force", "Replace the output if it exists."),
+    "strict": _flag("--strict", "Exit 4 rather than use a weaker method for any layer."),
+    "no_verify": _flag("--no-verify", "Do not run the result to check it."),
+    "batch_size": _option(int, "Calibration sequences to run at a time.", default=2, min=1),
+    "seed": _option(int, "Chooses the calibration text.", default=0),
+    "max_memory": _option(
+        str, "A cap such as 20GiB: on the GPU if one works, else on the host.", metavar="SIZE"
+    ),
+    "devices": _option(int, "Calibrate on so many GPUs, or CPU processes.", min=1, max=1024),
+    **_READING,
+}
+RUNNING: Group = {
+    "quant": (Quant, None),
+    **_READING,
+    "tensor_parallel": (TensorParallel, None),
+    "artifact_path": _option(
+        str, "torchchat's.", "--dso-path", "--aoti-package-path", "--pte-path", hidden=True
+    ),
+}
+GENERATING: Group = {
+    "system": _option(str, "A system message for the chat template."),
+    "temperature": _option(
+        float, "0 takes the likeliest token. Default: 0, or 0.8 beside another sampling option."
+    ),
+    "top_k": _option(int, "Sample among this many likeliest tokens."),
+    "top_p": _option(float, "Sample among the likeliest tokens that hold this probability."),
+    "seed": _option(int, "Makes sampling repeatable."),
+    "max_seq_length": _option(int, "The most tokens that the cache holds.", min=1),
+    **RUNNING,
+}
+
+
+def keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A command's arguments as the library takes them."""
+    found = dict(arguments)
+    for name in ("checkpoint_path", "artifact_path"):  # torchchat names a model and then its file
+        if path := found.pop(name, None):
+            found["model"] = path
+    if found.get("model") != arguments.get("model") and not user_path(found["model"]).exists():
+        raise InputError(f"{found['model']} does not exist. Check the path.")
+    if "no_verify" in found:
+        found["verify"] = not found.pop("no_verify")
+    return found

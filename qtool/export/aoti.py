@@ -23,6 +23,7 @@ from qtool.formats import artifact
 from qtool.kernels import build, native
 from qtool.kernels.gpu import nvcc
 from qtool.models.decoder import Decoder
+from qtool.programs import environment
 
 _WRAPPED = ("malloc", "memcpy", "mmap", "mmap64", "munmap")  # csrc/loading.cpp says why
 
@@ -65,17 +66,6 @@ def _compiler_options(work: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = os.environ.copy()
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
-
-
-@contextmanager
 def _paged_out(module: nn.Module, work: Path) -> Iterator[None]:
     """Inductor copies all the constants into memory of its own. So ours go to disk, and are read past."""
     large = [
@@ -104,8 +94,7 @@ def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, w
     """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
     decoder.branches.drop_caches()
     native.make_traceable()
-    build.run_compiler(*build.FLAGS, "-c", str(build.SOURCES / "loading.cpp"), "-o", "loading.o", folder=work)
-    for name in build.ARTIFACT_OBJECTS:
+    for name in (*build.ARTIFACT_OBJECTS, "loading.o"):
         shutil.copyfile(build.built() / name, work / name)
     wrapping = ",".join([":loading.o -Wl", *(f"--wrap={name}" for name in _WRAPPED)])
     libraries = [*(f":{name}" for name in build.ARTIFACT_OBJECTS), wrapping]
@@ -139,10 +128,7 @@ def compile_module(
 
         # Inductor takes its headers from the one, and finds a driver to link against only by the other.
         cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(nvcc.toolkit())
-    with (
-        _environment(**variables),
-        warnings.catch_warnings(),
-    ):
+    with environment(**variables), warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         return _compile(module, device, format, options, work / f"model.{format}")
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 
 from qtool import memory
+from qtool.export import soundness
 from qtool.export.closeness import Tally
+from qtool.export.sizes import Contents
+from qtool.export.target import Settings, Target, Written
 from qtool.formats.checkpoint import dtype_name
 from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
@@ -18,10 +22,13 @@ from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names
 from qtool.progress import Progress
+from qtool.quantize.needs import Needs
 from qtool.tokenizers.standard import standard_files
 from qtool.weight import Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
+
+_LISTED = 200  # a tensor's bytes in its shard's header and in the index
 
 
 def _floats(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -67,7 +74,7 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
         log.warning("vLLM fuses %s, so it will not load them in different schemes.", ", ".join(mixed))
 
 
-def write(
+def _write(
     model: Pretrained,
     record: Mapping[str, Any],
     folder: Path,
@@ -113,3 +120,56 @@ def write(
     scales = codec and codec.LIMITS.scales
     causes = [f"floats are {dtype_name(dtype)}"] * bool(widened) + [f"scales are {scales}"] * bool(scales)
     return written, tally.report(" and ".join(causes) or "it reads back otherwise")
+
+
+class Folder(Target):
+    folder = True
+
+    def size(self, contents: Contents) -> int:
+        codec, model = CODECS.get(self.name), contents.model
+
+        def stored(module: str, weight: Weight) -> int:
+            if isinstance(weight, Tensor) or not (codec and self.limits.holds(module)):
+                return _LISTED + math.prod(weight.shape) * model.checkpoint.dtype.itemsize
+            return 240 + sum(_LISTED + t.nbytes for t in codec.encode(f"{module}.weight", weight).values())
+
+        files = model.tokenizer_files
+        files = files if self.is_checkpoint else standard_files(files, model.tokenizer)
+        return contents.tensors(stored) + sum(map(len, (files | model.licences).values())) + 3000
+
+    def seconds(self, contents: Contents, settings: Settings) -> float:
+        checked = settings.verified and soundness.applies(contents.schemes)
+        return (15 * (not self.is_checkpoint) + 8 * checked) * contents.weights / 1e9
+
+    def write(
+        self,
+        model: Pretrained,
+        history: Mapping[str, Any],
+        path: Path,
+        settings: Settings,
+        progress: Progress,
+    ) -> Written:
+        model.check_within(self.limits)
+        sound = soundness.check(model, progress) if settings.verified and self.name in CODECS else {}
+        record = {**history, "format": self.name}
+        written, distance = _write(model, record, path, self.name, progress, settings.ranks)
+        return written, {"distance_weights": distance, **sound}
+
+
+class Own(Folder):
+    """What `quantize` writes. The job has filled it already."""
+
+    is_checkpoint = True
+
+    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+        return Needs()
+
+    def write(
+        self,
+        model: Pretrained,
+        history: Mapping[str, Any],
+        path: Path,
+        settings: Settings,
+        progress: Progress,
+    ) -> Written:
+        return dict(history), (soundness.check(model, progress) or None) if settings.verified else None

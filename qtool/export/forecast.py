@@ -11,7 +11,7 @@ import torch
 from qtool import memory
 from qtool.errors import UnavailableError
 from qtool.export.sizes import Contents
-from qtool.export.targets import Settings, Target
+from qtool.export.target import Settings, Target
 from qtool.output import human_size
 from qtool.quantize.batches import free_bytes
 from qtool.quantize.job import Job

@@ -13,12 +13,6 @@ from qtool.export.builders import builder_for
 from qtool.formats import artifact, manifest
 from qtool.models.pretrained import Pretrained
 from qtool.output import MANIFEST
-from qtool.progress import Progress, silent
-
-
-def check_toolchain(size: int, device: torch.device = verify.CPU, format: artifact.Format = "so") -> None:
-    """Refuse, before any calibration, an export of about `size` bytes that could not be compiled."""
-    builder_for(format, device).check(size, device)
 
 
 def export(
@@ -28,12 +22,9 @@ def export(
     format: artifact.Format,
     max_seq_length: int,
     verified: bool = True,
-    progress: Progress = silent,
     device: torch.device = verify.CPU,
 ) -> tuple[dict[str, Any], dict[str, float] | None]:
     """Write the artifact at `path`, and return its manifest (`history` and more) and what was verified."""
-    steps = 3 if verified else 2
-    progress("Exporting", 0, steps)
     builder = builder_for(format, device)(model, format, max_seq_length, device, verified)
     facts = {
         "format": format,
@@ -41,17 +32,14 @@ def export(
         "max_seq_length": max_seq_length,
         "vocab_size": model.config.vocab_size,
         "stop_ids": sorted(model.tokenizer.stop_ids),
+        **model.describe(),
         **builder.facts,
         "verified": verified,
     }
     record = {"format_version": manifest.FORMAT_VERSION, **history, "artifact": facts}
     files = {MANIFEST: manifest.encode(record), **model.tokenizer_files}
-    progress("Exporting", 1, steps)
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         shutil.move(builder.build(files, Path(folder)), path)
-        progress("Exporting", 2, steps)
         if builder.expected is None:
             return record, None
-        distances = verify.check(path, format, builder.expected, Path(folder), device)
-    progress("Exporting", 3, steps)
-    return record, distances
+        return record, verify.check(path, format, builder.expected, Path(folder), device)

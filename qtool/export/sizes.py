@@ -37,8 +37,7 @@ class Contents:
         if job is None:
             return cls(model, model.schemes, model.config.tied, dtype, length, ranks)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
-        scales = getattr(torch, name) if (name := job.options.limits.scales) else dtype
-        return cls(model, schemes, model.config.tied and job.shares_head(), scales, length, ranks)
+        return cls(model, schemes, model.config.tied and job.shares_head(), job.scales, length, ranks)
 
     @property
     def weights(self) -> int:

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtool.errors import CheckError, cause_in
 from qtool.formats.artifact import Format
@@ -83,6 +84,29 @@ def run(decoder: Decoder, calls: list[Call]) -> Tensor:
     return logits
 
 
+@contextmanager
+def unrounded(model: nn.Module) -> Iterator[None]:
+    """Meanwhile, its products on plain torch leave their inputs as they are."""
+    schemes = {
+        m.packed: scheme for m in model.modules() if isinstance(m, Matrix) and (scheme := m.packed.scheme)
+    }
+    for packed, scheme in schemes.items():
+        packed.scheme = scheme.model_copy(update={"activations": None})
+    yield
+    for packed, scheme in schemes.items():
+        packed.scheme = scheme
+
+
+def check_rounding(plain: Tensor, rounded: Tensor) -> float:
+    """The KL that rounding activations adds to these logits."""
+    if not (added := divergence(plain, rounded)) <= RUINED:
+        raise CheckError(
+            f"Rounding its activations ruins this model: that alone adds a KL of {added:.2g}. Nothing was "
+            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ."
+        )
+    return added
+
+
 def run_plain(
     model: Pretrained,
     calls: list[Call],
@@ -98,23 +122,16 @@ def run_plain(
     backend = Backend(device, checkpoint.dtype, fused=False)
     decoder = Decoder(model, backend, capacity or max(int(positions[-1]) + 1 for _, positions in calls))
     matrices = [module for module in decoder.modules() if isinstance(module, Matrix)]
-    schemes = {matrix.packed: scheme for matrix in matrices if (scheme := matrix.packed.scheme)}
-    rounds = any(rounding or scheme.activations for scheme in schemes.values())
+    rounds = any(rounding or scheme.activations for each in matrices if (scheme := each.packed.scheme))
+    with unrounded(decoder):
+        logits = run(decoder, calls)
     if not rounds and not checkpoint.kv_cache:
-        return Plain(run(decoder, calls), PLAIN_TORCH)
-    for packed, scheme in schemes.items():
-        packed.scheme = scheme.model_copy(update={"activations": None})
-    unrounded = run(decoder, calls)
-    for packed, scheme in schemes.items():
-        packed.scheme = scheme
+        return Plain(logits, PLAIN_TORCH)
     if rounding:
         rounding(decoder)
-    logits = run(decoder, calls) if rounds else unrounded
-    if (added := divergence(unrounded, logits)) > RUINED:
-        raise CheckError(
-            f"Rounding its activations ruins this model: that alone adds a KL of {added:.2g}. Nothing was "
-            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ."
-        )
+    if rounds:
+        check_rounding(logits, logits := run(decoder, calls))
+
     # A tiny difference flips a rounding, and each layer enlarges that. So the limit follows how far plain
     # torch strays from itself when its products are disturbed by about as much as the kernels round.
     generator = torch.Generator().manual_seed(0)

@@ -1,7 +1,6 @@
 """A LoRA adapter from PEFT or torchtune, merged into each tensor as it is read."""
 
 import hashlib
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats import meta, shards
 from qtool.formats.stored import FLOATS, Stored
@@ -75,14 +75,12 @@ class Adapter:
 
     def _setting(self, module: str, key: str, pattern: str) -> float:
         patterns = self.settings.get(pattern) or {}
-        try:
-            value = next(
-                (v for p, v in patterns.items() if re.match(rf"(.*\.)?({text_name(p)})$", module)),
-                self.settings.get(key),
-            )
-        except (AttributeError, re.error):
+        if isinstance(patterns, dict):
+            fitting = (v for p, v in patterns.items() if bounds.matches(rf"(.*\.)?({text_name(p)})$", module))
+            value = next(fitting, self.settings.get(key))
+        else:
             key, value = pattern, None
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        if not isinstance(value, int | float) or not abs(value) < 1e20:
             raise InputError(
                 f"{key} in {self.folder / CONFIG} is missing or malformed. Use the file that training wrote."
             )

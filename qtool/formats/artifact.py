@@ -11,10 +11,12 @@ import sys
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats import manifest
 from qtool.output import MANIFEST
@@ -23,6 +25,10 @@ from qtool.text import refuse_lfs_pointer
 SECTION = ".qtool"
 CHECKSUM = ".qtool_crc"
 Format = Literal["so", "pt2", "pte"]
+_DAMAGE = (
+    *(struct.error, zipfile.BadZipFile, zlib.error, EOFError),
+    *(IndexError, OverflowError, ValueError, RuntimeError),
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,8 @@ def read(path: Path) -> Artifact | None:
     """The artifact at `path`, told by its content; None for what may be a checkpoint."""
     if path.is_dir():
         return None
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a pipe or a device. Name a model's file or folder.")
     try:
         with path.open("rb") as stream:
             head = stream.read(64)
@@ -80,9 +88,9 @@ def read(path: Path) -> Artifact | None:
                             return _unbundle(path, "pt2", stream, start)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (struct.error, zipfile.BadZipFile, zlib.error, IndexError, OverflowError, ValueError):
+    except _DAMAGE:
         raise damaged(path) from None
-    if path.suffix in (".so", ".pt2", ".pte"):
+    if path.suffix.lower() in (".so", ".pt2", ".pte"):
         raise damaged(path)
     return None
 
@@ -97,11 +105,25 @@ def _unbundle(path: Path, format: Format, stream: IO[bytes], start: int) -> Arti
     return _unzip(path, format, io.BytesIO(found[1]))
 
 
-def _unzip(path: Path, format: Format, stream: IO[bytes]) -> Artifact:
-    with zipfile.ZipFile(stream) as archive:
-        files = {name: archive.read(name) for name in archive.namelist() if name != CHECKSUM}
+def unzip(stream: IO[bytes], path: Path) -> dict[str, bytes]:
+    """The files that `path` carries. One of them is the manifest."""
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            members = [member for member in archive.infolist() if member.filename != CHECKSUM]
+            if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in members):
+                raise damaged(path)
+            if sum(member.file_size for member in members) > bounds.TOKENIZER_BYTES:
+                raise bounds.too_large(f"What {path} carries", bounds.TOKENIZER_BYTES)
+            files = {each.filename: archive.open(each).read(each.file_size + 1) for each in members}
+    except (*_DAMAGE, OSError):
+        raise damaged(path) from None
     if MANIFEST not in files:
         raise damaged(path)
+    return files
+
+
+def _unzip(path: Path, format: Format, stream: IO[bytes]) -> Artifact:
+    files = unzip(stream, path)
     return Artifact(path, format, manifest.decode(files.pop(MANIFEST), path), files)
 
 
@@ -111,7 +133,7 @@ def _section(stream: IO[bytes], wanted: str, start: int = 0) -> tuple[int, bytes
 
     def at(offset: int, size: int) -> bytes:
         stream.seek(min(start + offset, end))
-        return stream.read(min(size, end))
+        return stream.read(min(size, end, bounds.TOKENIZER_BYTES))
 
     table, entry, count, names_index = struct.unpack("<Q10xHHH", at(0x28, 24))
     sections = [struct.unpack("<I20xQQ", at(table + index * entry, 40)) for index in range(count)]
@@ -142,18 +164,20 @@ def seal(path: Path) -> None:
         stream.write(checksum)
 
 
+def _is_whole(artifact: Artifact, stream: IO[bytes]) -> bool:
+    if artifact.format == "so":
+        found = _section(stream, CHECKSUM)
+        return found is not None and found[1] == _checksum(stream, found[0])
+    with zipfile.ZipFile(stream) as archive:
+        if artifact.format == "pt2":
+            return archive.testzip() is None
+        kept = archive.open(CHECKSUM).read(5) if CHECKSUM in archive.namelist() else None
+        return kept == _checksum(stream, end=archive.infolist()[0].header_offset)
+
+
 def check_whole(artifact: Artifact) -> None:
     """Damaged weights would run, and give a wrong model."""
-    with artifact.path.open("rb") as stream:
-        if artifact.format == "pt2":
-            with zipfile.ZipFile(stream) as archive:
-                whole = archive.testzip() is None
-        elif artifact.format == "pte":
-            with zipfile.ZipFile(stream) as archive:
-                kept = archive.read(CHECKSUM) if CHECKSUM in archive.namelist() else None
-                whole = kept == _checksum(stream, end=archive.infolist()[0].header_offset)
-        else:
-            found = _section(stream, CHECKSUM)
-            whole = found is not None and found[1] == _checksum(stream, found[0])
-    if not whole:
-        raise damaged(artifact.path)
+    with artifact.path.open("rb") as stream, suppress(*_DAMAGE, OSError):
+        if _is_whole(artifact, stream):
+            return
+    raise damaged(artifact.path)

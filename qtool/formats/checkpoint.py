@@ -144,13 +144,15 @@ class Checkpoint(Mapping[str, Weight]):
                 elements[FLOATS[stored.dtype]] += math.prod(stored.shape)
         return max(elements, key=elements.__getitem__, default=torch.float32)
 
-    def size(self) -> int:
-        """About how many bytes its weights take at the target dtype."""
-        itemsize = self.dtype.itemsize
-        return sum(
-            self.schemes[name].bytes(shape, itemsize) if name in self.schemes else math.prod(shape) * itemsize
-            for name, shape in self.shapes.items()
-        )
+    def sizes(self) -> dict[str, int]:
+        """About how many bytes each weight takes as it is stored."""
+        floats = {
+            n: math.prod(t.shape) * FLOATS.get(t.dtype, torch.uint8).itemsize for n, t in self._stored.items()
+        }
+        return floats | {
+            name: each.scheme.bytes(each.shape, FLOATS.get(each.tensors[0].dtype, torch.float16).itemsize)
+            for name, each in self._quantized.items()
+        }
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)

@@ -1,13 +1,14 @@
-"""The table of quantized folder formats. Each is a module that goes to and from QuantizedWeight."""
+"""The quantized folder formats. Each is a module that goes to and from QuantizedWeight."""
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, compressed_tensors, gptq, modelopt
+from qtool.formats import awq, gptq, modelopt, names
 from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits
@@ -38,7 +39,9 @@ class Codec(Protocol):
         """The JSON files that repeat it, by name."""
 
 
-CODECS: dict[str, Codec] = {codec.NAME: codec for codec in (compressed_tensors, gptq, awq, modelopt)}
+CODECS: dict[str, Codec] = {
+    name: import_module(f"qtool.formats.{name.replace('-', '_')}") for name in names.CODECS
+}
 _FILES = {"quantize_config.json": gptq.NAME, "quant_config.json": awq.NAME, modelopt.FILE: modelopt.NAME}
 _PACKINGS = {
     **dict.fromkeys(("auto", "gptq", "auto_gptq"), (gptq.NAME, "gptq")),

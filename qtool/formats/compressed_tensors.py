@@ -1,6 +1,5 @@
 """The compressed-tensors format, which vLLM and transformers load: a weight's tensors, and the config."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats.groups import Grouping
 from qtool.formats.stored import Quantized, Stored
@@ -230,7 +230,7 @@ class Description:
 
         def matches(target: str) -> bool:
             return (
-                bool(re.match(target[3:], module)) if target.startswith("re:") else target in (module, kind)
+                bounds.matches(target[3:], module) if target.startswith("re:") else target in (module, kind)
             )
 
         found = sorted(filter(matches, self.targets), key=lambda each: (each == kind, each != module, each))
@@ -281,11 +281,6 @@ def _description(settings: Any) -> Description:
 def _targets(targets: Any) -> list[str]:
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise _UnreadableError("modules by something other than a list of names")
-    for target in targets:
-        try:
-            re.compile(target[3:] if target.startswith("re:") else "")
-        except re.error:
-            raise _UnreadableError(f"modules by the broken pattern '{target}'") from None
     return targets
 
 

@@ -6,8 +6,6 @@ for each tensor.
 
 import base64
 import io
-import json
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +14,12 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError, missing_extra
-from qtool.formats.artifact import damaged
+from qtool.formats.artifact import damaged, unzip
 from qtool.formats.groups import full_zeros
 from qtool.formats.stored import Quantized, Stored, rope_rows
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits, Shape, in_order, weights_only
+from qtool.text import decode_json
 from qtool.weight import QuantizedWeight, Weight, middle
 
 KEY, PLACES = "qtool.files", "tensors.json"
@@ -119,10 +118,9 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored
         reader = library().GGUFReader(path)
         if (field := reader.get_field(KEY)) is None:
             raise InputError(f"{path} was not written by qtool. Name the model that it was converted from.")
-        with zipfile.ZipFile(io.BytesIO(base64.b64decode(field.contents()))) as archive:
-            files = {name: archive.read(name) for name in archive.namelist()}
+        files = unzip(io.BytesIO(base64.b64decode(field.contents())), path)
         starts, floats, quantized = {t.name: int(t.data_offset) for t in reader.tensors}, {}, {}
-        for name, fields in json.loads(files.pop(PLACES)).items():
+        for name, fields in decode_json(files.pop(PLACES), path).items():
             place = Place(
                 **fields
                 | {"shape": tuple(fields["shape"]), "scheme": fields["scheme"] and Scheme(**fields["scheme"])}
@@ -132,8 +130,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored
                 quantized[name] = _quantized(stored, place.scheme)
             else:
                 floats[name] = stored
-        return json.loads(files["config.json"]), files, floats, quantized
-    except (ValueError, LookupError, TypeError, OverflowError, zipfile.BadZipFile):
+        return decode_json(files["config.json"], path), files, floats, quantized
+    except (ValueError, LookupError, TypeError, OverflowError):
         raise damaged(path) from None
 
 

@@ -17,6 +17,10 @@ def encode(fields: Mapping[str, Any]) -> bytes:
 
 def decode(data: bytes, name: object) -> dict[str, Any]:
     manifest = decode_json(data, name)
+    try:
+        encode(manifest)
+    except ValueError:
+        raise InputError(f"{name} holds NaN or Infinity. Write it again from the original model.") from None
     version = manifest.get("format_version")
     if type(version) is not int or version < 1:
         raise InputError(f"{name} has no valid format_version. Write it again from the original model.")
@@ -28,7 +32,21 @@ def decode(data: bytes, name: object) -> dict[str, Any]:
         raise InputError(f"'tensor_parallel' in {name} is malformed. Write it again from the original model.")
     layers = manifest.get("layers", {})
     if not isinstance(layers, dict) or not all(
-        isinstance(layer, dict) and {"method", "scheme"} <= layer.keys() for layer in layers.values()
+        isinstance(layer, dict) and all(isinstance(layer.get(key), str) for key in ("method", "scheme"))
+        for layer in layers.values()
     ):
         raise InputError(f"'layers' in {name} is malformed. Write it again from the original model.")
+    if not isinstance(manifest.get("label") or "", str):
+        raise InputError(f"'label' in {name} is malformed. Write it again from the original model.")
     return manifest
+
+
+def layer_errors(manifest: Mapping[str, Any] | None) -> tuple[str, dict[str, float]]:
+    """The most telling kind of error that the layers have on record, and each one's."""
+    layers = (manifest or {}).get("layers", {})
+    for kind in ("output_error", "weight_error"):
+        found = {name: layer.get(kind) for name, layer in layers.items()}
+        errors = {name: e for name, e in found.items() if type(e) in (int, float) and 0 <= e < 1e30}
+        if 2 * len(errors) > len(layers):
+            return kind, errors
+    return "weight_error", {}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats.stored import Stored
 
@@ -27,10 +28,19 @@ _NAMES = {
     torch.int8: "I8",
     torch.uint8: "U8",
 }
+_TOUCHED = 32 << 20
+
+
+def _check_size(file: Path) -> None:
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if sum(m.file_size for m in archive.infolist() if "/data/" not in m.filename) > bounds.JSON_BYTES:
+                raise bounds.too_large(f"The pickle in {file}, less its tensors,", bounds.JSON_BYTES)
 
 
 def load(file: Path) -> dict[str, Any]:
     try:
+        _check_size(file)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
@@ -39,7 +49,7 @@ def load(file: Path) -> dict[str, Any]:
             f"{file} is damaged, or holds pickled objects other than tensors, which could run code. "
             "Save only the state dict, with torch.save or as safetensors."
         ) from None
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
     except Exception:  # a damaged pickle can fail in any way
         raise InputError(f"{file} is cut short or damaged. Download or copy it again.") from None
@@ -57,16 +67,36 @@ def _tensors(file: Path) -> dict[str, Tensor]:
     return found
 
 
+class _Mappings:
+    """Parsing a pickle is slow, and pages stay resident while it is mapped. So each is kept for a while."""
+
+    def __init__(self) -> None:
+        self._open: dict[object, dict[str, Tensor]] = {}
+        self._touched = 0
+
+    def fetch(self, key: object, file: Path, name: str, rows: slice) -> Tensor:
+        if key not in self._open:
+            self._open[key] = _tensors(file)
+        tensor = _rows(self._open[key], name, rows)
+        self._touched += tensor.nbytes
+        if self._touched > _TOUCHED or len(self._open) > 16:
+            self._open, self._touched = {}, 0
+        return tensor
+
+
+_mappings = _Mappings()
+
+
+def _rows(tensors: dict[str, Tensor], name: str, rows: slice) -> Tensor:
+    tensor = tensors[name].detach()
+    return tensor[rows] if tensor.dim() else tensor
+
+
 def header(file: Path) -> dict[str, Stored]:
-    tensors = _tensors(file)
-    kept = None if zipfile.is_zipfile(file) else tensors
-    if kept:
+    tensors, fetch = _tensors(file), partial(_mappings.fetch, object(), file)
+    if not zipfile.is_zipfile(file):
         log.warning("%s has the format of torch before 1.6, so all of it is held in memory.", file)
-
-    def fetch(name: str, rows: slice) -> Tensor:
-        tensor = (kept or _tensors(file))[name].detach()
-        return tensor[rows] if tensor.dim() else tensor
-
+        fetch = partial(_rows, tensors)
     return {
         name: Stored(file, name, tuple(t.shape), _NAMES.get(t.dtype, str(t.dtype)), partial(fetch, name))
         for name, t in tensors.items()

@@ -35,7 +35,7 @@ def stem_of(rank: int | None) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     files = (file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin", ".pt", ".pth"))
-    return sorted(file for file in files if not file.name.startswith("."))
+    return sorted(file for file in files if not file.name.startswith(".") and not file.is_dir())
 
 
 def find_tensors(path: Path) -> dict[str, Stored]:
@@ -102,6 +102,8 @@ def _listed(index: Path) -> dict[str, str]:
 
 
 def is_pickle(file: Path) -> bool:
+    if file.exists() and not file.is_file():
+        raise InputError(f"{file} is not a plain file. {_AGAIN}")
     try:
         with file.open("rb") as stream:
             head = stream.read(64)

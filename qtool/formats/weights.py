@@ -21,7 +21,7 @@ def read(path: Path, params: Path | None = None, adapted: Path | None = None) ->
     """`params` is a params.json or config.json to use in the place of the folder's; `adapted`, --adapter."""
     folder = path if path.is_dir() else path.parent
     file = params or next(
-        (f for name in ("config.json", "params.json") if (f := folder / name).exists()), None
+        (f for name in ("config.json", "params.json") if (f := folder / name).is_file()), None
     )
     beside = (folder / adapter.CONFIG).is_file()
     if beside and path.is_dir() and not adapted:

@@ -8,7 +8,6 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch
 
 from qtool.errors import UnavailableError
 from qtool.output import cache_dir
+from qtool.programs import run_tool
 
 log = logging.getLogger(__name__)
 
@@ -50,8 +50,9 @@ TORCH_HEADERS = f"-I{_TORCH / 'include'}"
 _UNITS = {
     **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
     **{name: [f"{name}.cpp", TORCH_HEADERS] for name in ("eager", "ops", "branches", "team", "dispatch")},
+    "loading": ["loading.cpp"],
 }
-LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS]
+LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS if name != "loading"]
 ARTIFACT_OBJECTS = [name for name in LIBRARY_OBJECTS if name != "eager.o"]
 
 
@@ -69,23 +70,11 @@ def compiler() -> list[str]:
 
 
 def run_compiler(*arguments: str, folder: Path) -> None:
-    command = compiler()
-    try:
-        done = subprocess.run(
-            [*command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
-        )
-    except OSError as error:
-        cause = str(error.strerror)
-    else:
-        if done.returncode == 0:
-            return
-        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-        cause = next((line for line in lines if "error" in line), lines[-1])
-    raise UnavailableError(f"{command[0]} failed ({cause}). Set CXX to a working C++20 compiler.")
+    run_tool([*compiler(), *arguments], folder, "Set CXX to a working C++20 compiler.")
 
 
 def _key() -> str:
-    digest = hashlib.sha256(repr((FLAGS, PATHS, torch.__version__, platform.platform(), _TORCH)).encode())
+    digest = hashlib.sha256(repr((FLAGS, _UNITS, torch.__version__, platform.platform(), _TORCH)).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
@@ -122,7 +111,7 @@ def built_paths() -> list[str]:
 
 @functools.cache
 def built() -> Path:
-    """The folder that holds LIBRARY and ARTIFACT_OBJECTS."""
+    """The folder that holds LIBRARY and the objects that an artifact links."""
     folder = cache_dir() / "kernels" / _key()
     if folder.is_dir():
         return folder

@@ -17,7 +17,7 @@ from qtool.kernels import reference
 from qtool.kernels.base import Kernel, Ops
 from qtool.kernels.gpu import launch
 from qtool.spec import Scheme
-from qtool.weight import Weight, dense, fit_grid, from_grid, nearest
+from qtool.weight import Weight, dense, rounded
 
 LIMIT = 0.03  # of a token's relative distance. bf16 and the CPU's int8 activations stay under a third of it
 _DEPTH = 1280  # enough for every pipeline to use its stages twice
@@ -82,10 +82,9 @@ def _noise() -> Callable[..., Tensor]:
 def _weight(matrix: Tensor, scheme: Scheme | None, dtype: torch.dtype) -> Weight:
     if scheme is None:
         return matrix.to(dtype)
-    groups = matrix.unflatten(1, (-1, scheme.group(matrix.shape[1])))
-    scales, zeros = fit_grid(groups, scheme, dtype)
-    weight = from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype)
-    return replace(weight, input_scale=torch.tensor([0.01]) if scheme.static else None)
+    return replace(
+        rounded(matrix, scheme, dtype), input_scale=torch.tensor([0.01]) if scheme.static else None
+    )
 
 
 @functools.cache
@@ -109,7 +108,9 @@ def check_kernel(
             right = reference.matmul(x.float(), plain, bias.float(), residual.float())
             given = x.to(device), packed, bias.to(device), residual.to(device)
             yield kernel.matmul(*given), right
-            if tokens > 1:  # a case this small is divided among the processors, where a large one is not
+            if (
+                tokens > 1 and kernel.NAME != "cpu"
+            ):  # a case this small is divided among the processors, where a large one is not
                 with launch.undivided():
                     whole = kernel.matmul(*given)
                 yield whole, right

@@ -15,6 +15,7 @@ from qtool.models.layers import Branch, Matrix, read_norm
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_tables
+from qtool.progress import Progress, counted, silent
 
 
 def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:
@@ -42,6 +43,7 @@ class Decoder(nn.Module):
         one_op: bool = False,
         embedding: Any = None,
         branches: Any = None,
+        progress: Progress = silent,
     ) -> None:
         """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules.
 
@@ -57,7 +59,7 @@ class Decoder(nn.Module):
         self.rope = rope_tables(config, capacity).to(backend.device)
 
         def read() -> Iterator[Branch]:
-            for layout in branch_layouts(config):
+            for layout in counted(progress, "Loading", branch_layouts(config)):
                 yield Branch(config, layout, weights, backend, capacity)
                 memory.release()
 

@@ -1,13 +1,24 @@
 """Reading config.json: typed fields, and the rotary settings."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from qtool import bounds
 from qtool.errors import InputError
 from qtool.models.config import Rope
 
 _REQUIRED: Any = object()
+# A setting in another letter case would be passed over, and its default would give another model.
+_SETTING = re.compile(
+    r"(model|rope|layer)_types?|type|(num|rope|rms|head|hidden|vocab|tie|use|max|original|no|beta)_\w+"
+    r"|\w+_(size|bias|window|pattern|factor|multiplier|scalar|scaling|softcapping|config)|factor"
+)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 1e-20 <= value <= 1e20
 
 
 class Fields:
@@ -15,6 +26,10 @@ class Fields:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
+        if odd := next(
+            (key for key in values if key != key.lower() and _SETTING.fullmatch(key.lower())), None
+        ):
+            raise InputError(f"config.json has {odd}, which no loader would read. Spell it {odd.lower()}.")
 
     def get(self, key: str, default: Any, valid: Callable[[Any], bool], wanted: str) -> Any:
         value = self.values.get(key)
@@ -25,13 +40,12 @@ class Fields:
             raise InputError(f"{key} in config.json {found}. Set it to {wanted}.")
         return value
 
-    def count(self, key: str, default: Any = _REQUIRED, least: int = 1) -> int:
-        return self.get(key, default, lambda v: type(v) is int and v >= least, f"a whole number from {least}")
+    def count(self, key: str, default: Any = _REQUIRED, least: int = 1, most: int = bounds.POSITIONS) -> int:
+        wanted = f"a whole number from {least} to {most:,}"
+        return self.get(key, default, lambda v: type(v) is int and least <= v <= most, wanted)
 
     def number(self, key: str, default: Any = _REQUIRED) -> float:
-        return self.get(
-            key, default, lambda v: type(v) in (int, float) and 0 < v < math.inf, "a positive number"
-        )
+        return self.get(key, default, _is_number, "a positive number, from 1e-20 to 1e20")
 
     def flag(self, key: str, default: bool = False) -> bool:
         return self.get(key, default, lambda v: type(v) is bool, "true or false")
@@ -75,10 +89,7 @@ def read_rope(fields: Fields, given: Fields, positions: int, dim: int) -> Rope:
         given.refuse("short_mscale", "long_mscale")
 
         def valid(factors: Any) -> bool:
-            numbers = isinstance(factors, list) and all(
-                type(f) in (int, float) and 0 < f < math.inf for f in factors
-            )
-            return numbers and len(factors) == dim // 2
+            return isinstance(factors, list) and all(map(_is_number, factors)) and len(factors) == dim // 2
 
         short, long = (
             given.get(f"{n}_factor", _REQUIRED, valid, f"{dim // 2} positive numbers")

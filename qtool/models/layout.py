@@ -1,10 +1,12 @@
 """Which tensors a decoder has, and how its linears group. No torch."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD, DecoderConfig
+from qtool.spec import Scheme
 
 
 @dataclass(frozen=True)
@@ -133,3 +135,15 @@ def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
     """The modules that can be quantized."""
     return {name.removesuffix(".weight"): (s[0], s[1]) for name, s in tensor_shapes(config) if len(s) == 2}
+
+
+def stored_bytes(
+    config: DecoderConfig, schemes: Mapping[str, Scheme], itemsize: int, without: Collection[str] = ()
+) -> int:
+    """Of a checkpoint's tensors, less the weights of some modules. Floats and scales take `itemsize` each."""
+    shapes = ((name.removesuffix(".weight"), shape) for name, shape in tensor_shapes(config))
+    return sum(
+        schemes[module].bytes(shape, itemsize) if module in schemes else math.prod(shape) * itemsize
+        for module, shape in shapes
+        if module not in without
+    )

@@ -2,10 +2,12 @@
 
 import copy
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,7 +19,7 @@ from qtool.hub.names import repo_name
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
-from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, tensor_shapes
+from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.ranks import Cut, rank_config
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
@@ -125,6 +127,16 @@ class Pretrained:
         return {
             m: self.checkpoint.schemes[name] for m, name in names.items() if name in self.checkpoint.schemes
         }
+
+    def parameters(self) -> int:
+        """A pair that the config ties counts once."""
+        config = read_config(self.checkpoint.config)
+        return stored_bytes(config, {}, 1, [HEAD] * config.tied)
+
+    def describe(self) -> dict[str, Any]:
+        """Its family, its parameters, and how many modules have each scheme."""
+        schemes = dict(Counter(map(str, self.schemes.values())))
+        return {"family": self.config.family, "parameters": self.parameters(), "schemes": schemes}
 
     def part(self, rank: int, ranks: int) -> "Pretrained":
         """A view of one rank's weights, cut as they are read unless they are stored so."""

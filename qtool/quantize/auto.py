@@ -13,7 +13,7 @@ import torch
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import block_layout, matrix_shapes, tensor_shapes
+from qtool.models.layout import block_layout, matrix_shapes, stored_bytes
 from qtool.models.pretrained import Pretrained
 from qtool.progress import Progress, silent
 from qtool.quantize import sensitivity
@@ -86,10 +86,6 @@ def _candidates(width: int, only_symmetric: bool) -> list[Scheme]:
     ]
 
 
-def _stored_bytes(shape: Sequence[int], scheme: Scheme | None, itemsize: int) -> int:
-    return math.prod(shape) * itemsize if scheme is None else scheme.bytes(shape, itemsize)
-
-
 def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY) -> _Budget:
     assert spec.auto
     config, itemsize = model.config, model.checkpoint.dtype.itemsize
@@ -99,7 +95,7 @@ def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY
     groups = [g for index in range(config.layers) for b in block_layout(config, index) for g in b.groups]
     costs = {
         unit: {
-            scheme: sum(_stored_bytes(shapes[module], scheme, itemsize) for module in unit)
+            scheme: sum(scheme.bytes(shapes[module], itemsize) for module in unit)
             for scheme in _candidates(group.width, spec.auto.symmetric)
             if scheme.bits >= limits.least_bits and not limits.obstacle(unit[0], scheme, shapes[unit[0]])
         }
@@ -114,11 +110,8 @@ def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY
     )
     fixed += len(str(model.checkpoint.config))
     shared = tied and limits.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
-    for name, shape in tensor_shapes(config):
-        module = name.removesuffix(".weight")
-        if module not in governed and not (shared and module == HEAD):
-            fixed += _stored_bytes(shape, recipes[module].scheme if module in recipes else None, itemsize)
-
+    schemes = {module: recipe.scheme for module, recipe in recipes.items()}
+    fixed += stored_bytes(config, schemes, itemsize, {*governed, *[HEAD] * shared})
     least, most = (sum(bound(each.values()) for each in costs.values()) for bound in (min, max))
     if spec.auto.size_bytes:
         free = spec.auto.size_bytes - fixed

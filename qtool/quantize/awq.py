@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qtool.quantize import clipping, rtn, scaling
 from qtool.quantize.hessian import Hessian, regularize
+from qtool.quantize.method import Method
 from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight, dense, from_grid, nearest
 
@@ -42,3 +43,9 @@ def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype) -> Qu
     return from_grid(
         nearest(W.unflatten(1, (groups, size)), scales, zeros, scheme), scales, zeros, scheme, dtype
     )
+
+
+METHOD = Method(
+    solve=lambda rows, hessian: solve(rows.W, hessian, rows.recipe.scheme, rows.dtype),
+    scales=lambda rows, inputs, settle: search_scales(rows.W, inputs.hessian, rows.recipe.scheme, settle),
+)

@@ -35,7 +35,7 @@ class Task:
     device: torch.device
     thrift: Thrift
     operands: torch.dtype
-    scales: torch.dtype | None
+    scales: torch.dtype
     strict: bool
     tied: bool
     state: tuple[Path, str] | None  # the journal's folder and key

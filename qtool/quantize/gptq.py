@@ -7,12 +7,14 @@ Inside, a weight is transposed, so that each step reads contiguous memory.
 import torch
 from torch import Tensor
 
-from qtool.quantize import clipping
+from qtool.quantize import clipping, scaling
 from qtool.quantize.hessian import Hessian, UnsolvableError
+from qtool.quantize.method import Method
 from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight, from_grid, nearest
 
 PASSES = 2
+EXPONENTS = (0.25, 0.75)  # of its channel scales
 _SPAN = 192  # rows of H to a product, which with fewer waits on memory
 
 
@@ -88,3 +90,10 @@ def _refit_codes(
             torch.mul(new - old, s, out=moved[at])
             old.copy_(new)
         error[start:end] -= moved
+
+
+METHOD = Method(
+    solve=lambda rows, hessian: solve(rows.W, hessian, rows.recipe.scheme, rows.dtype, rows.recipe.blocksize),
+    scales=lambda rows, inputs, settle: settle(scaling.Balance(rows.W, inputs.hessian).scales(*EXPONENTS)),
+    needs_scales=False,
+)

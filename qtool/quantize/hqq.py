@@ -8,6 +8,7 @@ least squared error: judged by the robust loss, it would give up its largest wei
 import torch
 from torch import Tensor
 
+from qtool.quantize.method import Method
 from qtool.spec import Scheme
 from qtool.weight import Weight, fit_grid, from_grid, nearest, row_chunks, stack
 
@@ -53,3 +54,6 @@ def _shrink(error: Tensor) -> Tensor:
     """The part of each error that the robust loss writes off as an outlier."""
     size = error.abs()
     return (size - size.pow(NORM - 1) / BETA).clamp_(min=0).copysign_(error)
+
+
+METHOD = Method(round=lambda rows: solve(rows.W, rows.recipe.scheme, rows.dtype))

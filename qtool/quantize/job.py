@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +18,7 @@ from qtool.formats import compressed_tensors
 from qtool.formats.checkpoint import dtype_name
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import matrix_shapes, tensor_shapes
+from qtool.models.layout import matrix_shapes, stored_bytes
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import FolderWriter
 from qtool.output import MANIFEST
@@ -27,7 +26,7 @@ from qtool.progress import Progress, silent
 from qtool.quantize import auto, calibration
 from qtool.quantize.blocks import BlockLoop, Task, assist
 from qtool.quantize.journal import Journal
-from qtool.quantize.methods import METHODS
+from qtool.quantize.method import method_named
 from qtool.quantize.needs import Estimate
 from qtool.quantize.plan import make_plan, module_owners
 from qtool.quantize.solver import Solver
@@ -72,6 +71,7 @@ class Job:
         self.model, self.source, self.options = model, source, options
         self.device = torch.device(options.device)
         self.operands = operand_dtype(model.checkpoint.dtype, self.device)
+        self.scales = getattr(torch, name) if (name := options.limits.scales) else model.checkpoint.dtype
         self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config), options.limits)
         for module, parts in model.stacks.items():
             if len({(recipe := self.plan.recipes.get(part)) and recipe.scheme for part in parts}) > 1:
@@ -113,7 +113,9 @@ class Job:
         hub = plan.calibration_tasks, options.token, progress
         chosen = calibration.choose(options.calibration, model.tokenizer, limit, length, options.seed, *hub)
         check_ids([max(sequence) for sequence in chosen.sequences], model.config.vocab_size)
-        widest = max((shapes[m][1] for m, r in plan.recipes.items() if METHODS[r.method].solve), default=0)
+        widest = max(
+            (shapes[m][1] for m, r in plan.recipes.items() if method_named(r.method).solve), default=0
+        )
         if chosen.tokens < 2 * widest:
             log.warning(
                 "%d calibration tokens are too few for layers %d wide, "
@@ -134,28 +136,15 @@ class Job:
         """About how many bytes the weights will take."""
         if self.plan.automatic:
             return auto.budget_bytes(self.model, self.spec, self.options.limits)
-        shapes, itemsize = dict(tensor_shapes(self.model.config)), self.model.checkpoint.dtype.itemsize
-        if self.model.config.tied and self.shares_head():
-            del shapes[f"{HEAD}.weight"]
-        schemes = {f"{module}.weight": recipe.scheme for module, recipe in self.plan.recipes.items()}
-        return sum(
-            schemes[name].bytes(shape, itemsize) if name in schemes else math.prod(shape) * itemsize
-            for name, shape in shapes.items()
-        )
+        schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
+        tied = self.model.config.tied and self.shares_head()
+        return stored_bytes(self.model.config, schemes, self.model.checkpoint.dtype.itemsize, [HEAD] * tied)
 
     def _task(self, thrift: Thrift, tied: bool, state: tuple[Path, str] | None = None) -> Task:
         streamed = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
         sequences = self.calibration.sequences if self.calibration and streamed else ()
-        scales = getattr(torch, name) if (name := self.options.limits.scales) else None
-        rest = (
-            self.device,
-            thrift,
-            self.operands,
-            scales,
-            self.options.strict,
-            tied and self.shares_head(),
-            state,
-        )
+        tied = tied and self.shares_head()
+        rest = self.device, thrift, self.operands, self.scales, self.options.strict, tied, state
         return Task(self.plan, sequences, *rest)
 
     def estimate(self, thrift: Thrift | None = None) -> Estimate:

@@ -11,8 +11,7 @@ from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
 from qtool.models.layout import BranchLayout, InputGroup, block_layout, table_group
 from qtool.quantize import batches, sensitivity
 from qtool.quantize.blocks import Task
-from qtool.quantize.methods import METHODS
-from qtool.quantize.plan import Recipe
+from qtool.quantize.method import Recipe, method_named
 from qtool.quantize.streams import keeps
 from qtool.quantize.thrift import CHUNK
 
@@ -47,7 +46,7 @@ class Estimate:
         return (
             4
             * group.width**2
-            * any(METHODS[recipe.method].solve is not None for recipe in self._recipes(group))
+            * any(method_named(recipe.method).solve is not None for recipe in self._recipes(group))
         )
 
     def _solve(self, group: InputGroup, normed: bool) -> int:
@@ -60,7 +59,7 @@ class Estimate:
             sample = (
                 8
                 * min(weights, CHUNK)
-                * any(METHODS[r.method].scales is not None for r in self._recipes(group))
+                * any(method_named(r.method).scales is not None for r in self._recipes(group))
             )
             return max(sample, weights + max(weights * (chunk < weights), (2 + self.itemsize) * chunk))
         sums = hessian + (hessian if normed else 4 * weights)

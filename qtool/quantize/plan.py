@@ -12,8 +12,9 @@ from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.quantize.method import Recipe
 from qtool.spec import QuantSpec, Scheme
-from qtool.spec.keys import AUTO, KEYS, Method
+from qtool.spec.keys import AUTO, KEYS
 from qtool.spec.limits import ANY, Limits
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
 from qtool.spec.rule import Rule, parse_rule
@@ -24,27 +25,6 @@ _PARTS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
 
 Shapes = Mapping[str, tuple[int, int]]
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How one module is quantized. `alpha` is SmoothQuant's, and the four before it are GPTQ's."""
-
-    scheme: Scheme
-    method: Method = "rtn"
-    percdamp: float = 0.01
-    blocksize: int = 128
-    actorder: bool = True
-    equalize: bool = True
-    alpha: float = 0.5
-    one_scale: bool = False  # for all rows, where the format has no more
-
-    @property
-    def calibrated(self) -> bool:
-        return self.method in ("gptq", "awq", "smoothquant") or self.scheme.static
-
-    def __str__(self) -> str:
-        return str(self.scheme).replace("-", "-" if self.method == "rtn" else f"-{self.method}-", 1)
 
 
 @dataclass(frozen=True)

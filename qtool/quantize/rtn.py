@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
+from qtool.quantize.method import Method
 from qtool.spec import Scheme
-from qtool.weight import Weight, fit_grid, from_grid, nearest, row_chunks, stack
+from qtool.weight import Weight, rounded, row_chunks, stack
 
 
 def solve(
     weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None, ends: Tensor | None = None
 ) -> Weight:
     """`dtype` is that of the stored scales; by default, the weight's. `ends` gives all groups one grid."""
-    dtype = dtype or weight.dtype
-    parts = []
-    for rows in row_chunks(weight.shape):
-        groups = weight[rows].float().unflatten(1, (-1, scheme.group(weight.shape[1])))
-        scales, zeros = fit_grid(groups if ends is None else ends.expand(*groups.shape[:2], 2), scheme, dtype)
-        parts.append(from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype))
-    return stack(parts)
+    return stack(
+        [rounded(weight[rows], scheme, dtype or weight.dtype, ends) for rows in row_chunks(weight.shape)]
+    )
+
+
+METHOD = Method(round=lambda rows: solve(rows.W, rows.recipe.scheme, rows.dtype, rows.ends))

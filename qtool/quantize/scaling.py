@@ -31,11 +31,6 @@ class Balance:
         return self.inputs**input_exponent / self.weights**weight_exponent
 
 
-def smooth(W: Tensor, peak: Tensor, alpha: float) -> Tensor:
-    """SmoothQuant's scales (Xiao et al., 2023)."""
-    return peak.clamp(min=1e-5) ** alpha / W.abs().amax(0).clamp(min=1e-5) ** (1 - alpha)
-
-
 def settle(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
     """The nearest scales that can be folded: equal where channels have one producer, and safe in fp16."""
     shape, peak = (-1, *group.sharing), inputs.peak

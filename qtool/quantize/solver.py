@@ -17,9 +17,8 @@ from qtool.models.layout import InputGroup
 from qtool.quantize import scaling
 from qtool.quantize.floats import Chunk, Floats, Reader, places
 from qtool.quantize.hessian import Hessian, UnsolvableError, energy, factorize
-from qtool.quantize.methods import METHODS, Rows
+from qtool.quantize.method import Recipe, Rows, method_named
 from qtool.quantize.moments import Inputs
-from qtool.quantize.plan import Recipe
 from qtool.quantize.thrift import CHUNK
 from qtool.team import Team
 from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
@@ -43,11 +42,6 @@ def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> n
 
 def _ratio(lost: float, whole: float) -> float:
     return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
-
-
-def relative_error(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> float:
-    """What the manifest records, which the solver adds up by chunks."""
-    return _ratio(*_squares(weight, result, hessian))
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,7 @@ class Solver:
         return any(recipe.calibrated for recipe in self._of(group.rows))
 
     def needs_products(self, group: InputGroup) -> bool:
-        return any(METHODS[recipe.method].solve for recipe in self._of(group.rows))
+        return any(method_named(recipe.method).solve for recipe in self._of(group.rows))
 
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
         """Quantize a group's linears in `weights`. Returns the scales that its inputs are now divided by."""
@@ -124,8 +118,8 @@ class Solver:
 
     def _scaling_recipe(self, group: InputGroup) -> Recipe | None:
         """That of the group's first AWQ or SmoothQuant layer; else GPTQ's, if no layer would rather not."""
-        able = [recipe for recipe in self._of(group.rows) if METHODS[recipe.method].scales]
-        if needing := [recipe for recipe in able if recipe.method != "gptq"]:
+        able = [recipe for recipe in self._of(group.rows) if method_named(recipe.method).scales]
+        if needing := [recipe for recipe in able if method_named(recipe.method).needs_scales]:
             if len({(recipe.method, recipe.alpha) for recipe in needing}) > 1:
                 log.warning(
                     "Layers with one input share their channel scales, "
@@ -141,7 +135,7 @@ class Solver:
         group = floats.group
         check_finite(inputs.peak, next(iter(group.rows)))
         recipe = self._scaling_recipe(group)
-        if recipe is None or (choose := METHODS[recipe.method].scales) is None:
+        if recipe is None or (choose := method_named(recipe.method).scales) is None:
             return None
         modules = [module for module in group.rows if self.recipes.get(module) == recipe]
         rows = Rows(floats.sample(modules, CHUNK), self.scales, recipe)
@@ -166,7 +160,7 @@ class Solver:
             ).float()
 
         def solve(chunk: Chunk, record: dict[str, Any]) -> _Solved:
-            rows, method = Rows(floats.read(chunk), self.scales, recipe, ends), METHODS[record["method"]]
+            rows, method = Rows(floats.read(chunk), self.scales, recipe, ends), method_named(record["method"])
             measures: dict[str, Tensor | None] = {"weight_error": None}
             if method.round:
                 result = method.round(rows)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from qtool.errors import CheckError, InputError
 from qtool.models.pretrained import check_ids
-from qtool.progress import Progress, silent
 from qtool.runtime.runner import Runner
 from qtool.tokenizers import Tokenizer
 
@@ -61,35 +60,43 @@ def _exp(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def evaluate(
-    runner: Runner,
-    sequences: Sequence[list[int]],
-    reference: Runner | None = None,
-    progress: Progress = silent,
-) -> Scores:
+@dataclass(frozen=True)
+class Window:
+    """One sequence, and the sums over its predicted tokens. All but `loss` need a reference."""
+
+    ids: list[int]
+    loss: float
+    reference_loss: float
+    kl: float
+    agreed: int
+
+
+def score(runner: Runner, ids: list[int], reference: Runner | None = None) -> Window:
     width = min(runner.vocab_size, (reference or runner).vocab_size)  # either may be padded
-    loss = reference_loss = kl = agreed = 0.0
-    for index, ids in enumerate(sequences):
-        progress("Evaluating", index, len(sequences))
-        check_ids(ids, width)
-        targets = torch.tensor(ids[1:])[:, None]
-        theirs = reference.every_logit(ids[:-1]) if reference else iter(())
-        for logits in runner.every_logit(ids[:-1]):
-            target, targets = targets[: len(logits)], targets[len(logits) :]
-            q = log_probabilities(logits, width, "model")
-            loss -= float(q.gather(1, target).sum())
-            if reference:
-                p = log_probabilities(next(theirs), width, "reference")
-                reference_loss -= float(p.gather(1, target).sum())
-                agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
-                kl += float((p - q).mul_(p.exp()).sum())
-    progress("Evaluating", len(sequences), len(sequences))
-    count = sum(len(ids) - 1 for ids in sequences)
-    perplexity = _exp(loss / count)
-    if not reference:
-        return Scores(len(sequences), count, perplexity)
-    compared = (_exp(reference_loss / count), max(kl / count, 0), agreed / count)
-    return Scores(len(sequences), count, perplexity, *compared, _exp((loss - reference_loss) / count))
+    check_ids(ids, width)
+    loss, reference_loss, kl, agreed = 0.0, 0.0, 0.0, 0
+    targets = torch.tensor(ids[1:])[:, None]
+    theirs = reference.every_logit(ids[:-1]) if reference else iter(())
+    for logits in runner.every_logit(ids[:-1]):
+        target, targets = targets[: len(logits)], targets[len(logits) :]
+        q = log_probabilities(logits, width, "model")
+        loss -= float(q.gather(1, target).sum())
+        if reference:
+            p = q if reference is runner else log_probabilities(next(theirs), width, "reference")
+            reference_loss -= float(p.gather(1, target).sum())
+            agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
+            kl += float((p - q).mul_(p.exp()).sum())
+    return Window(ids, loss, reference_loss, kl, agreed)
+
+
+def summarize(scored: Sequence[Window], compared: bool) -> Scores:
+    count = sum(len(window.ids) - 1 for window in scored)
+    loss, reference_loss, kl, agreed = (
+        sum(getattr(window, name) for window in scored) / count
+        for name in ("loss", "reference_loss", "kl", "agreed")
+    )
+    more = (_exp(reference_loss), max(kl, 0), agreed, _exp(loss - reference_loss)) if compared else ()
+    return Scores(len(scored), count, _exp(loss), *more)
 
 
 def failed_gates(scores: Scores, max_kl: float | None, max_ppl_ratio: float | None) -> list[str]:

@@ -37,12 +37,6 @@ class Generator:
         self.runner, self.tokenizer = runner, tokenizer
         self.sample = Sampler(sampling, tokenizer.vocab_size)
         self.stop_ids = tokenizer.stop_ids
-        self._cached: list[int] = []
-
-    def _next(self, ids: Sequence[int]) -> int:
-        logits = self.runner.advance(ids, len(self._cached))
-        self._cached += ids
-        return self.sample(logits)
 
     def complete(
         self,
@@ -53,25 +47,22 @@ class Generator:
     ) -> Completion:
         """`continues` is false for an answer, which is a text of its own and not the prompt's next words."""
         check_prompt(prompt, self.runner.max_seq_length)
-        shared = 0
-        while shared < min(len(self._cached), len(prompt) - 1) and self._cached[shared] == prompt[shared]:
-            shared += 1
-        del self._cached[shared:]
+        shared, position = self.runner.shared(prompt[:-1]), len(prompt)
         stream = self.tokenizer.stream(prompt if continues else ())
         pieces, tokens = [], []
         started = time.perf_counter()
-        token = self._next(prompt[shared:])
+        token = self.sample(self.runner.advance(prompt[shared:], shared))
         first = time.perf_counter()
         reason: Literal["stop_token", "max_new_tokens", "max_seq_length"] = "stop_token"
         while token not in self.stop_ids:
             tokens.append(token)
             pieces.append(stream.push(token))
             on_text(pieces[-1])
-            if len(tokens) >= max_new_tokens or len(self._cached) == self.runner.max_seq_length:
+            if len(tokens) >= max_new_tokens or position == self.runner.max_seq_length:
                 reason = "max_new_tokens" if len(tokens) >= max_new_tokens else "max_seq_length"
                 break
-            token = self._next([token])
-        steps = len(self._cached) - len(prompt)
+            token, position = self.sample(self.runner.advance([token], position)), position + 1
+        steps = position - len(prompt)
         rate = steps / (time.perf_counter() - first) if steps else None
         pieces.append(stream.flush())
         on_text(pieces[-1])

@@ -1,7 +1,6 @@
 """A Runner as a model of EleutherAI's lm-eval. It follows the conventions of lm-eval's Hugging Face model."""
 
 import logging
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qtool.errors import InputError
 from qtool.models.pretrained import check_ids
-from qtool.progress import Progress, silent
+from qtool.progress import Progress, counted, silent
 from qtool.runtime.evaluation import log_probabilities
 from qtool.runtime.runner import Runner
 from qtool.runtime.sampling import Sampler, Sampling
@@ -31,7 +30,6 @@ class RunnerLM(TemplateLM):
         super().__init__()
         self.runner, self.max_length = runner, min(length, runner.max_seq_length)
         self._tokenizer, self._progress = tokenizer, progress
-        self._cached: list[int] = []
 
     @property
     def eot_token_id(self) -> int:
@@ -57,25 +55,24 @@ class RunnerLM(TemplateLM):
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
         order = sorted(range(len(pairs)), key=pairs.__getitem__)  # brings shared contexts together
-        scores = {index: self._score(*pairs[index]) for index in self._counted("Scoring answers", order)}
+        scores = {
+            index: self._score(*pairs[index]) for index in counted(self._progress, "Scoring answers", order)
+        }
         return [scores[index] for index in range(len(pairs))]
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = True) -> list[float]:
         totals = []
-        for request in self._counted("Scoring texts", requests):
+        for request in counted(self._progress, "Scoring texts", requests):
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
             totals.append(sum(self._score(*make_disjoint_window(window))[0] for window in windows))
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
-        return [self._generate(*request.args) for request in self._counted("Generating answers", requests)]
-
-    def _counted(self, task: str, items: Sequence[Any]) -> Iterator[Any]:
-        for done, item in enumerate(items):
-            self._progress(task, done, len(items))
-            yield item
-        self._progress(task, len(items), len(items))
+        return [
+            self._generate(*request.args)
+            for request in counted(self._progress, "Generating answers", requests)
+        ]
 
     def _fit(self, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:
@@ -84,12 +81,8 @@ class RunnerLM(TemplateLM):
 
     def _prefill(self, ids: list[int]) -> None:
         """Make the cache hold `ids`."""
-        shared = 0
-        while shared < min(len(self._cached), len(ids)) and self._cached[shared] == ids[shared]:
-            shared += 1
-        if shared < len(ids):
+        if (shared := self.runner.shared(ids)) < len(ids):
             self.runner.feed(ids[shared:], shared)
-        self._cached = ids
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
         """The continuation's log-probability, and whether greedy decoding would give it."""
@@ -109,7 +102,6 @@ class RunnerLM(TemplateLM):
             scores = log_probabilities(logits, self.runner.vocab_size, "model")
             total += float(scores.gather(1, target[:, None]).sum())
             greedy = greedy and torch.equal(scores.argmax(1), target)
-        self._cached = inputs
         return total, greedy
 
     def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
@@ -124,9 +116,8 @@ class RunnerLM(TemplateLM):
         sample = Sampler(_sampling(options), self._tokenizer.vocab_size)
         self._prefill(ids[:-1])
         token, text, stream = ids[-1], "", self._tokenizer.stream()
-        for _ in range(most):
-            logits = self.runner.feed([token], len(self._cached))
-            self._cached.append(token)
+        for position in range(len(ids) - 1, len(ids) - 1 + most):
+            logits = self.runner.feed([token], position)
             if (token := sample(logits)) in self._tokenizer.stop_ids:
                 break
             text += stream.push(token)

@@ -1,28 +1,33 @@
 """What this machine has, and which kernels work on it."""
 
 import importlib.metadata
+import math
 import shlex
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
 
+from qtool import memory
 from qtool.errors import UnavailableError
 from qtool.kernels import build, cuda, native, selection, triton, trust
 from qtool.kernels.gpu import nvcc
 from qtool.models.placement import choose_device, choose_dtype, present_devices
+from qtool.output import human_size
 from qtool.spec import Scheme
 
 State = Literal["ok", "unavailable", "skipped", "failed"]
 
-_PACKAGES = {
-    "torch": "everything",
-    "triton": "GPUs",
-    "pyarrow": "Parquet files",
-    "lm-eval": "eval --tasks",
-    "executorch": ".pte files",
-    "gguf": "GGUF files",
+_PACKAGES = {  # what each is for, and the extra that has it
+    "torch": ("everything", None),
+    "triton": ("GPUs", None),
+    "pyarrow": ("Parquet files", "parquet"),
+    "lm-eval": ("eval --tasks", "lm-eval"),
+    "executorch": (".pte files", "executorch"),
+    "gguf": ("GGUF files", "gguf"),
 }
 _SCHEMES = (
     Scheme(bits=4, groupsize=128),
@@ -36,6 +41,7 @@ class Tool:
     name: str
     purpose: str
     found: str | None
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -59,11 +65,26 @@ def tools() -> list[Tool]:
         compiler = shlex.join(build.compiler())
     except UnavailableError:
         compiler = None
+    headers, toolkit = Path(sysconfig.get_path("include")), "Install the CUDA toolkit, or set CUDA_HOME."
     return [
-        *(Tool(name, purpose, _version(name)) for name, purpose in _PACKAGES.items()),
-        Tool("C++ compiler", "the CPU kernels, and export", compiler),
-        Tool("nvcc", "the CUDA kernel", nvcc.program()),
-        Tool("CUDA headers", "CUDA export", str(home) if (home := nvcc.toolkit()) else None),
+        *(
+            Tool(
+                name,
+                purpose,
+                _version(name),
+                f"Run: pip install 'qtool[{extra}]'" if extra else f"Run: pip install {name}",
+            )
+            for name, (purpose, extra) in _PACKAGES.items()
+        ),
+        Tool("C++ compiler", "the CPU kernels, and export", compiler, "Install g++ or clang++, or set CXX."),
+        Tool(
+            "Python headers",
+            "export",
+            str(headers) if (headers / "Python.h").is_file() else None,
+            "Install python3-dev.",
+        ),
+        Tool("nvcc", "the CUDA kernel", nvcc.program(), toolkit),
+        Tool("CUDA headers", "CUDA export", str(home) if (home := nvcc.toolkit()) else None, toolkit),
     ]
 
 
@@ -73,7 +94,8 @@ def devices(name: str | None) -> list[torch.device]:
 
 def describe(device: torch.device) -> str:
     if device.type == "cpu":
-        return f"{torch.get_num_threads()} threads" + ("" if native.missing() else f", {native.path()}")
+        free = "" if math.isinf(room := memory.available()) else f", {human_size(room)} free"
+        return f"{torch.get_num_threads()} threads{free}" + ("" if native.missing() else f", {native.path()}")
     if device.type == "mps":
         return "Apple GPU"
     facts = getattr(torch, device.type).get_device_properties(device)

@@ -14,6 +14,7 @@ from qtool.models.decoder import Decoder, backend_for
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
 from qtool.models.ranks import split_limits
+from qtool.progress import Progress, silent
 from qtool.runtime.compiled import CompiledRunner
 from qtool.runtime.graph import GraphRunner
 from qtool.runtime.parallel import ParallelRunner
@@ -49,13 +50,17 @@ class CheckpointModel:
     def tokenizer(self) -> tokenizers.Tokenizer:
         return self.pretrained.tokenizer
 
-    def load(self, length: int) -> Runner:
+    def load(self, length: int, progress: Progress = silent) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
         if self.ranks > 1:
             check_devices(self.ranks, self.device, "--tensor-parallel")
-            return ParallelRunner(self.pretrained, self.device, min(length, self.max_seq_length), self.ranks)
+            return ParallelRunner(
+                self.pretrained, self.device, min(length, self.max_seq_length), self.ranks, progress
+            )
         backend = backend_for(self.pretrained, self.device)
-        decoder = Decoder(self.pretrained, backend, min(length, self.max_seq_length), one_op=True)
+        decoder = Decoder(
+            self.pretrained, backend, min(length, self.max_seq_length), one_op=True, progress=progress
+        )
         graphed = self.device.type == "cuda" and backend.ops is not reference
         return GraphRunner(decoder) if graphed else EagerRunner(decoder)
 
@@ -65,7 +70,9 @@ class ArtifactModel:
         self.artifact, self._tokenizer_path, self._device = found, tokenizer, device
         self.manifest: dict[str, Any] = found.manifest
         match found.manifest:
-            case {"artifact": {"max_seq_length": int(length)}}:
+            case {"artifact": {"max_seq_length": int(length), "vocab_size": int(rows)}} if (
+                min(length, rows) > 0
+            ):
                 self.max_seq_length = length
             case _:
                 raise artifact.damaged(found.path)
@@ -74,7 +81,7 @@ class ArtifactModel:
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
 
-    def load(self, length: int) -> Runner:
+    def load(self, length: int, progress: Progress = silent) -> Runner:
         if self.artifact.format == "pte":
             return PteRunner(self.artifact, length)
         return CompiledRunner(self.artifact, length, self._device)

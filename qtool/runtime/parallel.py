@@ -20,6 +20,7 @@ from qtool.models.layers import Branch
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Address, Pretrained
 from qtool.models.rope import rope_tables
+from qtool.progress import Progress, counted, silent
 from qtool.runtime.runner import EagerRunner
 from qtool.team import Team, assemble
 from qtool.weight import Weight
@@ -77,11 +78,14 @@ def _for_kernels(name: str, weight: Weight) -> Weight:
     return padded(weight) if not isinstance(weight, Tensor) and is_scattered(weight) else weight
 
 
-def _load(model: Pretrained, device: torch.device, capacity: int, team: Team) -> tuple[Stepwise, Backend]:
+def _load(
+    model: Pretrained, device: torch.device, capacity: int, team: Team, progress: Progress = silent
+) -> tuple[Stepwise, Backend]:
     own = model.part(team.rank, team.size)
     backend, weights = backend_for(own, team.use(device)), own.checkpoint.mapped(_for_kernels)
     branches = Stepwise(
-        Branch(own.config, each, weights, backend, capacity) for each in branch_layouts(own.config)
+        Branch(own.config, each, weights, backend, capacity)
+        for each in counted(progress, "Loading", branch_layouts(own.config))
     )
     for branch in cast(list[Branch], branches):
         branch.outward = _Summed(branch.outward, team)
@@ -105,11 +109,13 @@ def _follow(address: Address, device: torch.device, capacity: int, team: Team) -
 class ParallelRunner(EagerRunner):
     """The other ranks end when it does."""
 
-    def __init__(self, model: Pretrained, device: torch.device, capacity: int, ranks: int) -> None:
+    def __init__(
+        self, model: Pretrained, device: torch.device, capacity: int, ranks: int, progress: Progress = silent
+    ) -> None:
         with ExitStack() as stack:
             team = stack.enter_context(assemble(ranks))
             team.tell(partial(_follow, model.address, device, capacity))
-            branches, backend = _load(model, device, capacity, team)
+            branches, backend = _load(model, device, capacity, team, progress)
             super().__init__(Decoder(model, backend, capacity, branches=_Leading(branches, team)))
             self.close = weakref.finalize(self, stack.pop_all().close)
         self.kernels.append(f"{ranks} ranks")

@@ -54,7 +54,7 @@ def runtime() -> Any:
     except (ImportError, OSError, ValueError) as error:
         raise UnavailableError(
             f"executorch {installed} does not load beside torch {torch.__version__} ({error}). "
-            "Install a matching pair: pip install --upgrade 'qtool[executorch]' executorch"
+            "Install a matching pair: pip install --upgrade executorch"
         ) from error
     sys.stderr.flush()
     with Path(os.devnull).open("w") as nowhere:  # the pool's start reports each Android file that it misses

@@ -33,14 +33,27 @@ class Runner(ABC):
                 "Shorten the text, or raise --max-seq-length (an artifact's is set when it is exported)."
             )
         check_ids(ids, self.vocab_size)
+        del self._held[start:]
         if len(ids) == 1 and self.device.type == "cpu":
             numbers, call = self._single
             numbers[0], numbers[1] = ids[0], start
             yield call
-            return
-        for at in range(0, len(ids), size):
-            tokens = torch.tensor([ids[at : at + size]], device=self.device)
-            yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
+        else:
+            for at in range(0, len(ids), size):
+                tokens = torch.tensor([ids[at : at + size]], device=self.device)
+                yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
+        if len(self._held) == start:
+            self._held.extend(ids)
+
+    @cached_property
+    def _held(self) -> list[int]:
+        """The first tokens of the cache, as far as they are known."""
+        return []
+
+    def shared(self, ids: Sequence[int]) -> int:
+        """How many of the first ids the cache holds already."""
+        pairs = enumerate(zip(self._held, ids, strict=False))
+        return next((at for at, (held, given) in pairs if held != given), min(len(self._held), len(ids)))
 
     @cached_property
     def _single(self) -> tuple[MutableSequence[int], tuple[Tensor, Tensor]]:

@@ -19,6 +19,20 @@ class Sampling:
     top_p: float = 1.0
     seed: int | None = None
 
+    @classmethod
+    def of(
+        cls,
+        temperature: float | None,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        samples: int = 1,
+    ) -> "Sampling":
+        """From what the user gave: greedy, unless any of it asks for sampling."""
+        if temperature is None:
+            temperature = 0.0 if (top_k, top_p, seed, samples) == (None, None, None, 1) else 0.8
+        return cls(temperature, top_k or 0, 1.0 if top_p is None else top_p, seed)
+
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise InputError(f"--temperature is {self.temperature}. Give a number from 0 up.")

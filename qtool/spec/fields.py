@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Literal, Self, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -18,14 +18,21 @@ def show(value: object) -> str:
 def unknown_key(name: str, where: str, valid: Iterable[str]) -> InputError:
     valid = list(valid)
     return InputError(
-        f"Unknown key '{name}' in {where}.{suggestion(name.lower(), valid)} Valid keys: {', '.join(valid)}."
+        f"Unknown key '{name}' in {where}.{suggestion(name, valid)} Valid keys: {', '.join(valid)}."
     )
 
 
 def as_object(value: object, where: str, example: str = "{}") -> dict[str, Any]:
+    """With each key in its one spelling."""
     if not isinstance(value, dict):
         raise InputError(f"Expected an object for {where}, not {show(value)}. Write, for example, {example}.")
-    return value
+    data: dict[str, Any] = {}
+    for spelled, item in value.items():
+        name = str(spelled).lower()
+        if (name := _SPELLINGS.get(name, name)) in data:
+            raise InputError(f"The key '{name}' is given twice in {where}, in two spellings. Keep one.")
+        data[name] = item
+    return data
 
 
 class Fields(BaseModel):
@@ -35,14 +42,12 @@ class Fields(BaseModel):
 
     @classmethod
     def parse(cls, value: object, where: str, example: str = "{}") -> Self:
-        data: dict[str, Any] = {}
-        for spelled, item in as_object(value, where, example).items():
-            name = _SPELLINGS.get(spelled, spelled)
+        data = as_object(value, where, example)
+        for name, item in data.items():
             if name not in cls.model_fields:
-                raise unknown_key(spelled, where, cls.model_fields)
-            if name in data:
-                raise InputError(f"The key '{name}' is given twice in {where}, in two spellings. Keep one.")
-            data[name] = item
+                raise unknown_key(name, where, cls.model_fields)
+            if isinstance(item, str) and get_origin(cls.model_fields[name].annotation) is Literal:
+                data[name] = item.lower()
         try:
             fields = cls.model_validate(data)
         except ValidationError as error:

@@ -2,15 +2,26 @@
 
 from typing import Literal, NamedTuple
 
-from qtool.spec.options import A8w4dq, Awq, Fp8, Gptq, Grid, Hqq, Linear, SmoothQuant, Table, W4a8
+from qtool.spec.options import (
+    A8w4dq,
+    Awq,
+    Calibration,
+    Fp8,
+    Gptq,
+    Grid,
+    Hqq,
+    Linear,
+    SmoothQuant,
+    Table,
+    W4a8,
+)
 from qtool.spec.scheme import Activations
 
-Method = Literal["rtn", "gptq", "awq", "hqq", "smoothquant"]
 BITS = (2, 3, 4, 8)
 
 
 class Key(NamedTuple):
-    method: Method  # unless the options have a `method`
+    method: str  # a module of qtool.quantize; unless the options have a `method`
     bits: int  # fixed for a linear key; for the others, the default of `bitwidth`
     options: type[Grid]
     activations: Activations | None = None
@@ -35,3 +46,8 @@ ALIASES = {"linear:gptq": "linear:int4-gptq"}
 # These name no single scheme, so an override cannot use them.
 AUTO = "linear:auto"
 KV_CACHE = "kv_cache"
+
+
+def is_calibrated(method: str) -> bool:
+    """Whether it reads calibration text, as it does if all its keys take the options for that."""
+    return all(issubclass(key.options, Calibration) for key in KEYS.values() if key.method == method)

@@ -4,12 +4,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from qtool.bounds import SPEC_BYTES
 from qtool.errors import InputError, suggestion
 from qtool.spec.fields import show
 from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
 from qtool.spec.quantspec import QuantSpec, parse_spec
 from qtool.spec.syntax import parse_relaxed
-from qtool.text import decode_text, read_json, read_text
+from qtool.text import decode_text, read_json, read_stream, read_text
 
 
 def presets() -> dict[str, dict[str, Any]]:
@@ -21,14 +22,15 @@ def presets() -> dict[str, dict[str, Any]]:
 
 def load_spec(argument: str) -> QuantSpec:
     if argument == "-":
-        return _from_text(decode_text(sys.stdin.buffer.read(), "The spec on stdin"), "the spec on stdin")
+        data = read_stream(sys.stdin.buffer, "The spec on stdin", SPEC_BYTES)
+        return _from_text(decode_text(data, "The spec on stdin"), "the spec on stdin")
     if path := _file(argument):
-        return _from_text(read_text(path), str(path))
+        return _from_text(read_text(path, SPEC_BYTES), str(path))
     if "{" in argument or "<" in argument:
         return _from_text(argument, "the spec")
     shipped = presets()
-    if argument in shipped:
-        return parse_spec(shipped[argument])
+    if argument.lower() in shipped:
+        return parse_spec(shipped[argument.lower()])
     if argument in {*KEYS, *ALIASES, AUTO, KV_CACHE}:
         whole = {ALIASES.get(argument, argument): {"bits": 4.25} if argument == AUTO else {}}
         raise InputError(f"'{argument}' is a key, not a whole spec. Write '{show(whole)}'.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from qtool.bounds import OVERRIDES
 from qtool.errors import InputError
 from qtool.spec.fields import Fields, as_object, show
 from qtool.spec.keys import AUTO, KV_CACHE
@@ -142,6 +143,10 @@ def _parse_auto(value: object, where: str) -> Auto:
 def _parse_overrides(value: object) -> tuple[Override, ...]:
     if not isinstance(value, list):
         raise InputError(f"'overrides' must be a list, not {show(value)}. Write, for example, [{_OVERRIDE}].")
+    if len(value) > OVERRIDES:
+        raise InputError(
+            f"The spec has {len(value)} overrides, and the most is {OVERRIDES}. Use wider globs."
+        )
     return tuple(_parse_override(item, f"overrides[{index}]") for index, item in enumerate(value))
 
 
@@ -149,7 +154,7 @@ def _parse_override(value: object, where: str) -> Override:
     fields = _Override.parse(value, where, _OVERRIDE)
     if fields.use is None:
         return Override(fields.match, None)
-    [(name, options)] = fields.use.items()
+    [(name, options)] = as_object(fields.use, where).items()
     if name in (AUTO, KV_CACHE):
         raise InputError(f"'{name}' concerns the whole model, not {where}. Move it to the top of the spec.")
     rule = parse_rule(canonical_key(name, f"'use' of {where}"), options, f"'{name}' of {where}")

@@ -6,7 +6,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.spec.fields import unknown_key
-from qtool.spec.keys import ALIASES, KEYS, Method
+from qtool.spec.keys import ALIASES, KEYS
 from qtool.spec.options import Grid, Linear
 from qtool.spec.scheme import Scheme
 
@@ -17,7 +17,7 @@ class Rule:
     options: Grid
 
     @property
-    def method(self) -> Method:
+    def method(self) -> str:
         return getattr(self.options, "method", KEYS[self.key].method)
 
     @property

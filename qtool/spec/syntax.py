@@ -1,7 +1,7 @@
 """JSON as it arrives from shells, word processors and editors.
 
 Beyond JSON: angle brackets for braces, single, curly or no quotes, comments, trailing commas and
-Python's True, False and None. Unlike JSON, a key given twice is an error.
+true, false and null (or None) in any case. Unlike JSON, a key given twice is an error.
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from qtool.bounds import NESTING
 from qtool.errors import InputError
 
 _BLANK = re.compile(r"(?:[\s\ufeff]+|(?://|#)[^\n]*|/\*.*?\*/)*", re.DOTALL)
@@ -27,8 +28,7 @@ _BARE_KEY = re.compile(rf"{_LETTER}+(?::{_LETTER}+)*(?=\s*:\s*[{{<])|{_LETTER}+"
 _BARE_VALUE = re.compile(rf"{_LETTER}(?:{_LETTER}|:|\[[^\[\]\s,]+\])*")
 _INTEGER = re.compile(r"-?[0-9]{1,18}")
 _NUMBER = re.compile(r"-?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
-_CONSTANTS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
-_MAX_DEPTH = 20
+_CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
 
 
 def parse_relaxed(text: str, source: str) -> Any:
@@ -107,7 +107,7 @@ class _Reader:
         return members
 
     def value(self, depth: int) -> Any:
-        if depth > _MAX_DEPTH:
+        if depth > NESTING:
             self.fail("less nesting")
         for opening, close in (("{", "}"), ("<", ">")):
             if self.take(opening):
@@ -119,4 +119,4 @@ class _Reader:
         word = self.bare(_BARE_VALUE, "a value")
         if _INTEGER.fullmatch(word):
             return int(word)
-        return float(word) if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, word)
+        return float(word) if _NUMBER.fullmatch(word) else _CONSTANTS.get(word.lower(), word)

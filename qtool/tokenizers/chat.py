@@ -9,9 +9,9 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from qtool.errors import InputError
+from qtool.tokenizers.sandbox import Sandbox
 
 _REMEDY = "Mend the template, or drop --chat."
 
@@ -40,14 +40,14 @@ def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        self._sandbox = environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         environment.filters["tojson"] = _tojson
         environment.globals.update(named_tokens, raise_exception=_raise_exception, tools=None, documents=None)
         try:
-            self._template = environment.from_string(source)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            self._template = environment.load(source)
+        except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError, MemoryError) as error:
             raise InputError(f"The model's chat template is not valid Jinja: {error} {_REMEDY}") from None
 
     def render(
@@ -55,7 +55,8 @@ class ChatTemplate:
     ) -> str:
         now = today or datetime.datetime.now()
         try:
-            return self._template.render(
+            return self._sandbox.render(
+                self._template,
                 messages=messages,
                 add_generation_prompt=add_generation_prompt,
                 strftime_now=lambda format: now.strftime(format),

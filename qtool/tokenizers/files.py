@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
+from qtool.bounds import TOKENIZER_BYTES
 from qtool.errors import InputError
-from qtool.text import decode_json, read_bytes, refuse_lfs_pointer
+from qtool.text import decode_json, decode_text, read_bytes, refuse_lfs_pointer, strict_json
 
 Kind = Literal["json", "sentencepiece", "tiktoken"]
 
@@ -54,8 +55,21 @@ def find_vocabulary(files: Mapping[str, bytes]) -> tuple[str, Kind]:
     return next(((name, "json") for name in names if _kind(files[name]) == "json"), (names[0], kind))
 
 
+def _cleaned(name: str, data: bytes) -> bytes:
+    """As other programs can read it, since outputs carry it. A file that is so already keeps its bytes."""
+    if name == "tokenizer.model" or (name in _VOCABULARY and re.match(rb"[{#][^\0]", data)):
+        return data
+    try:
+        text = decode_text(data, name)
+    except InputError:  # which is said when it is used
+        return data
+    clean = strict_json(text) if name.endswith(".json") and name not in _VOCABULARY else text
+    return data if clean.encode() == data.replace(b"\r\n", b"\n") else clean.encode()
+
+
 def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    return {name: read_bytes(folder / name) for name in names if (folder / name).is_file()}
+    files = (folder / name for name in names if (folder / name).is_file())
+    return {file.name: _cleaned(file.name, read_bytes(file, TOKENIZER_BYTES)) for file in files}
 
 
 def _read_replacement(path: Path) -> dict[str, bytes]:
@@ -66,16 +80,16 @@ def _read_replacement(path: Path) -> dict[str, bytes]:
                 f"{path} has no tokenizer.json or tokenizer.model. Give --tokenizer-path the file itself."
             )
         return files
-    data = read_bytes(path)
+    data = read_bytes(path, TOKENIZER_BYTES)
     if _require_kind(data, path) != "json":
         return {"tokenizer.model": data}
     if not isinstance(decode_json(data, path).get("model"), dict):
         raise InputError(f"{path} is JSON, but not a tokenizer. Give --tokenizer-path a tokenizer.json.")
-    return {"tokenizer.json": data}
+    return {"tokenizer.json": _cleaned("tokenizer.json", data)}
 
 
 def read_files(folder: Path, tokenizer_path: Path | None = None) -> dict[str, bytes]:
-    """All that `load` needs from a checkpoint folder, byte for byte, by standard name."""
+    """All that `load` needs from a checkpoint folder, by standard name."""
     names = _SETTINGS + _MODEL if tokenizer_path else _VOCABULARY + _SETTINGS + _MODEL
     return replace_files(_read(folder, names), tokenizer_path)
 

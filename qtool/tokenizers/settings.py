@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from qtool.bounds import VOCABULARY
 from qtool.errors import InputError
 from qtool.text import decode_json, decode_text
 
@@ -56,6 +57,12 @@ def _expect(value: Any, kind: type[T], key: str) -> T:
     return value
 
 
+def _id(value: Any, key: str) -> int:
+    if not 0 <= _expect(value, int, key) < VOCABULARY:
+        raise ValueError(f"'{key}' has the id {value}")
+    return value
+
+
 def _token(value: Any, key: str, token_id: int | None = None) -> AddedToken:
     if not isinstance(value, dict):
         return AddedToken(_expect(value, str, key))
@@ -84,14 +91,17 @@ def _template(config: Mapping[str, Any]) -> str | None:
 def _ids(config: Mapping[str, Any], key: str) -> list[int]:
     value = config.get(key)
     values = value if isinstance(value, list) else [value]
-    return [i for i in values if i is not None and _expect(i, int, key) >= 0]
+    return [_id(i, key) for i in values if i is not None and _expect(i, int, key) >= 0]
 
 
 def read_settings(files: Mapping[str, bytes]) -> Settings:
     settings = Settings(bare="tokenizer_config.json" not in files)
     with _reading(files, "tokenizer_config.json") as config:
         table = config.get("added_tokens_decoder")
-        added = [_token(value, "added_tokens_decoder", int(i)) for i, value in (table or {}).items()]
+        added = [
+            _token(value, "added_tokens_decoder", _id(int(i), "added_tokens_decoder"))
+            for i, value in (table or {}).items()
+        ]
         special = _special_tokens(config)
         settings.options = {key: value for key, value in config.items() if isinstance(value, bool)}
         settings.chat_template = _template(config)
@@ -100,8 +110,7 @@ def read_settings(files: Mapping[str, bytes]) -> Settings:
             special |= _special_tokens(config)
         with _reading(files, "added_tokens.json") as config:
             added = [
-                AddedToken(text, _expect(i, int, text), special=False, normalized=True)
-                for text, i in config.items()
+                AddedToken(text, _id(i, text), special=False, normalized=True) for text, i in config.items()
             ]
     settings.named = {key: token.content for key, token in special.items() if key.isidentifier()}
     tokens = {token.content: token for token in sorted(added, key=lambda token: token.id or 0)}

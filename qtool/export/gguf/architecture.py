@@ -14,7 +14,11 @@ from qtool.models.rope import stretch_factors
 
 log = logging.getLogger(__name__)
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}  # the others have their family's name
+ARCHITECTURES = {
+    **{name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "granite", "smollm3")},
+    "mistral": "llama",
+    "gemma3_text": "gemma3",
+}
 METAS_ORDER = ("llama", "granite", "smollm3")
 _PERIODS = {"gemma2": (2, 46), "gemma3": (6, 62)}  # of the layers without a window; and the 27B's depth
 _NAMES = {
@@ -33,7 +37,9 @@ _NAMES = {
 
 
 def architecture(c: DecoderConfig) -> str:
-    return ARCHITECTURES.get(c.family, c.family)
+    if c.family not in ARCHITECTURES:
+        raise InputError(f"qtool writes no GGUF of a {c.family} model. Export another format.")
+    return ARCHITECTURES[c.family]
 
 
 def tensor_name(c: DecoderConfig, name: str) -> str:

@@ -14,6 +14,8 @@ from torch import Tensor
 from qtool import memory
 from qtool.export import closeness
 from qtool.export.gguf import architecture, vocabulary
+from qtool.export.sizes import Contents
+from qtool.export.target import Settings, Target, Written
 from qtool.formats import artifact, gguf, manifest
 from qtool.formats.stored import rope_rows
 from qtool.models.config import HEAD
@@ -24,7 +26,7 @@ from qtool.progress import Progress
 from qtool.weight import Weight, row_chunks
 
 
-def check(model: Pretrained, tied: bool) -> None:
+def _check(model: Pretrained, tied: bool) -> None:
     gguf.library()
     architecture.check(model.config, tied)
     vocabulary.read(model)
@@ -35,7 +37,7 @@ def _tokenizer_files(model: Pretrained) -> dict[str, bytes]:
     return {name: data for name, data in model.tokenizer_files.items() if name not in twice}
 
 
-def header_size(model: Pretrained) -> int:
+def _header_size(model: Pretrained) -> int:
     """Nearly all of it is the tokenizer, in llama.cpp's form and in ours."""
     found = vocabulary.read(model)
     texts = [*(text for text, _, _ in found.pieces.values()), *(found.merges or ())]
@@ -85,9 +87,9 @@ def _encoded(weight: Weight, place: gguf.Place, tally: closeness.Tally) -> np.nd
     return data
 
 
-def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Progress) -> float:
+def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Progress) -> float:
     """Returns how far its weights are from the model's, as the gguf package reads them."""
-    check(model, model.tied)
+    _check(model, model.tied)
     c, library, places = model.config, gguf.library(), dict(_places(model))
     writer, tally = library.GGUFWriter(path, architecture.architecture(c)), closeness.Tally()
     kinds = Counter(
@@ -127,3 +129,27 @@ def write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Pr
         writer.close()
     progress("Exporting", len(shards), len(shards))
     return tally.report("GGUF's scales and offsets are float16")
+
+
+class Gguf(Target):
+    def size(self, contents: Contents) -> int:
+        def stored(module: str, weight: Weight) -> int:
+            return 60 + (4 * weight.shape[0] if len(weight.shape) == 1 else gguf.encode(weight).numel())
+
+        return contents.tensors(stored) + _header_size(contents.model)
+
+    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
+        _check(model, tied)
+
+    def write(
+        self,
+        model: Pretrained,
+        history: Mapping[str, Any],
+        path: Path,
+        settings: Settings,
+        progress: Progress,
+    ) -> Written:
+        model.check_within(self.limits)
+        record = {"format_version": manifest.FORMAT_VERSION, **history, "format": self.name}
+        record.pop("files", None)
+        return record, {"distance_weights": _write(model, record, path, progress)}

@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ import torch
 
 from qtool.errors import UnavailableError
 from qtool.output import cache_dir
+from qtool.programs import run_tool
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,7 @@ def _run(flags: tuple[str, ...]) -> bytes:
     log.info("Compiling the CUDA kernel, once for this GPU.")
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         command = [nvcc, *flags, str(SOURCES / "int4.cu"), "-o", "int4.cubin"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
-            cause = next((line for line in lines if "error" in line or "fatal" in line), lines[-1])
-            raise UnavailableError(f"{nvcc} failed ({cause}). Set CUDA_HOME to a toolkit for this GPU.")
+        run_tool(command, Path(folder), "Set CUDA_HOME to a toolkit for this GPU.")
         return Path(folder, "int4.cubin").read_bytes()
 
 

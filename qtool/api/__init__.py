@@ -1,0 +1,30 @@
+"""qtool for programs: five verbs, which the command line calls too. They print nothing.
+
+Importing this is quick, since torch is imported only when a verb runs.
+"""
+
+from qtool.api.evaluating import Evaluation, evaluate
+from qtool.api.generating import Generation, generate
+from qtool.api.model import Model, load
+from qtool.api.results import Planned, Written
+from qtool.api.writing import export, quantize
+from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
+from qtool.progress import Progress
+
+__all__ = [
+    "CheckError",
+    "Evaluation",
+    "Generation",
+    "InputError",
+    "Model",
+    "Planned",
+    "Progress",
+    "QtoolError",
+    "UnavailableError",
+    "Written",
+    "evaluate",
+    "export",
+    "generate",
+    "load",
+    "quantize",
+]

@@ -1,0 +1,81 @@
+"""quantize and export."""
+
+from typing import Literal, Unpack, overload
+
+from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, check_keywords
+from qtool.api.order import Order
+from qtool.api.results import Planned, Written
+from qtool.errors import InputError
+from qtool.progress import warnings_logged
+
+
+@overload
+def quantize(
+    model: Name | None,
+    quant: Spec,
+    output: Name | None = None,
+    *,
+    dry_run: Literal[False] = False,
+    **options: Unpack[QuantizeOptions],
+) -> Written: ...
+@overload
+def quantize(
+    model: Name | None,
+    quant: Spec,
+    output: Name | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Unpack[QuantizeOptions],
+) -> Planned: ...
+def quantize(
+    model: Name | None,
+    quant: Spec,
+    output: Name | None = None,
+    *,
+    dry_run: bool = False,
+    **options: Unpack[QuantizeOptions],
+) -> Written | Planned:
+    """Quantize a float model into a compressed-tensors folder."""
+    check_keywords(options, QuantizeOptions)
+    if quant is None:
+        raise InputError("There is no spec to quantize by. Give one, such as 'int4'.")
+    return _fill(Order(model, quant, output=output, own=True, **options), dry_run)
+
+
+@overload
+def export(
+    model: Name | None,
+    quant: Spec | None = None,
+    output: Name | None = None,
+    *,
+    dry_run: Literal[False] = False,
+    **options: Unpack[ExportOptions],
+) -> Written: ...
+@overload
+def export(
+    model: Name | None,
+    quant: Spec | None = None,
+    output: Name | None = None,
+    *,
+    dry_run: Literal[True],
+    **options: Unpack[ExportOptions],
+) -> Planned: ...
+def export(
+    model: Name | None,
+    quant: Spec | None = None,
+    output: Name | None = None,
+    *,
+    dry_run: bool = False,
+    **options: Unpack[ExportOptions],
+) -> Written | Planned:
+    """Write a model, quantized if there is a spec, as a compiled file or in a server's format."""
+    check_keywords(options, ExportOptions)
+    return _fill(Order(model, quant, output=output, **options), dry_run)
+
+
+def _fill(order: Order, dry_run: bool) -> Written | Planned:
+    from qtool.api.production import Production
+
+    with warnings_logged() as warnings:
+        production = Production(order)
+        return production.planned(warnings) if dry_run else production.write(warnings)

@@ -1,0 +1,35 @@
+"""Running other programs."""
+
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from qtool.errors import UnavailableError
+
+
+def run_tool(command: Sequence[str], folder: Path, remedy: str) -> None:
+    """A compiler, whose failure is reported by its most telling line."""
+    try:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        cause = str(error.strerror)
+    else:
+        if done.returncode == 0:
+            return
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        cause = next((line for line in lines if "error" in line or "fatal" in line), lines[-1])
+    raise UnavailableError(f"{command[0]} failed ({cause}). {remedy}")
+
+
+@contextmanager
+def environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
