@@ -33,6 +33,14 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return expanded
 
 
+def check_unicode(path: Path) -> None:
+    """safetensors and torch take a path as text."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.") from None
+
+
 def human_size(count: float) -> str:
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >= 1 << power:
@@ -58,7 +66,7 @@ def check_output(
 
     `temporary` bytes are needed in TMPDIR, which may be on the same disk.
     """
-    target = path.resolve()
+    check_unicode(target := path.resolve())
     for source in inputs:
         if source.resolve().is_relative_to(target) or source.absolute().is_relative_to(target):
             raise InputError(f"The output {path} would replace the input {source}. Choose another output.")

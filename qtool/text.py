@@ -132,7 +132,9 @@ def parse_json(text: str, name: object, strict: bool = True) -> Any:
 def decode_json(data: bytes, name: object) -> dict[str, Any]:
     """A file's bytes as a JSON object."""
     try:
-        value = parse_json(decode_text(data, name), name)
+        value = parse_json(text := decode_text(data, name), name)
+        if re.search(r"\\u[dD][89a-fA-F]", text):
+            json.dumps(value, ensure_ascii=False).encode()  # which fails for half of a character
     except ValueError as error:
         raise InputError(f"{name} is not valid JSON: {error}. Mend it, or download it again.") from None
     if not isinstance(value, dict):

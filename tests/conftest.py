@@ -1,10 +1,17 @@
 import json
 import os
+import signal
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would crawl on a busy machine
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 if not os.environ.get("QTOOL_TEST_GPU"):  # Triton reads its variable as it is imported
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
@@ -52,6 +59,27 @@ def qtool(capsys, tmp_path, monkeypatch):
         code = main([json.dumps(each) if isinstance(each, dict) else str(each) for each in arguments])
         return Result(code, *capsys.readouterr())
 
+    return run
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a line of bash in an empty folder, with the installed command on its path."""
+    (folder := tmp_path / "shell").mkdir()
+
+    def run(line, **variables):
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        environment = {
+            **os.environ,
+            "PATH": path,
+            "HF_HUB_OFFLINE": "1",
+            **{k: str(v) for k, v in variables.items()},
+        }
+        pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace"}
+        done = subprocess.run(["bash", "-c", line], cwd=folder, env=environment, timeout=600, **pipes)
+        return Result(done.returncode, done.stdout, done.stderr)
+
+    run.folder = folder
     return run
 
 

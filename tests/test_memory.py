@@ -1,6 +1,7 @@
 """Saving memory changes no result, and a run knows its needs before it starts."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -141,12 +142,29 @@ PEAK = "from qtool import cli; cli.main(); import qtool.runtime.timing as t; pri
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_depth(tmp_path):
-    peaks, spec = [], json.dumps({"linear:int8-sq": FEW})
+    """glibc is told to keep no freed tensor. How many it keeps varies by chance, by more than this limit."""
+    peaks, spec = (
+        [],
+        {"linear:int8-sq": FEW, "overrides": [{"match": "*.o_proj", "use": {"linear:gptq": FEW}}]},
+    )
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
     for layers in (4, 32):  # of 24 and 190 MB
         model = tiny.write(
             tmp_path / str(layers), num_hidden_layers=layers, hidden_size=512, intermediate_size=896
         )
-        command = [sys.executable, "-c", PEAK, "quantize", model, "--quant", spec, "-o", model / "out"]
-        peaks.append(int(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1]))
+        command = [
+            sys.executable,
+            "-c",
+            PEAK,
+            "quantize",
+            model,
+            "--quant",
+            json.dumps(spec),
+            "-o",
+            model / "out",
+        ]
+        peaks.append(
+            int(subprocess.run(command, capture_output=True, check=True, env=environment).stdout.split()[-1])
+        )
         assert (model / "out/qtool.json").exists()
-    assert peaks[1] - peaks[0] < 36 << 20  # the deeper one has 42 MB more of codes alone
+    assert peaks[1] - peaks[0] < 24 << 20  # the deeper one has 42 MB more of codes alone

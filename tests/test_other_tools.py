@@ -118,10 +118,16 @@ def test_what_auto_round_wrote(qtool, model, format, bits, symmetric):
     tuner().quantize_and_save("rounded", format="fake")
     folder, rounded = (next(Path(name).rglob("config.json")).parent for name in ("theirs", "rounded"))
     expected = tiny.logits(tiny.configure(rounded, quantization_config=None), IDS)
-    limit = (
-        0.02 if format == "auto_gptq" and not symmetric else 0.003
-    )  # there it writes a zero point of 0 as 1
-    assert distance(tiny.logits(folder, IDS), expected) < limit < distance(tiny.logits(model, IDS), expected)
+    if format == "auto_gptq" and not symmetric:  # there it writes a zero point of 0 as 1
+        assert (
+            distance(tiny.logits(folder, IDS), expected) < 0.02 < distance(tiny.logits(model, IDS), expected)
+        )
+    else:  # its floats are bfloat16 on some CPUs, and even so tell a small code from the next
+        ours, theirs = Pretrained(folder), Pretrained(rounded)
+        for module in ours.schemes:
+            assert_close(
+                ours.matrix(module).dequantize(), theirs.matrix(module).float(), rtol=0.01, atol=1e-4
+            )
     assert distance(tiny.logits(folder, IDS, fused=True), expected) < 0.03
     assert {scheme.bits for scheme in Pretrained(folder).schemes.values()} == {bits}
 

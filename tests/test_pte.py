@@ -199,6 +199,29 @@ def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkey
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize("command", [["quantize"], ["export", "--format", "compressed-tensors"]])
+def test_a_folder_that_they_ruin_is_too_unless_it_is_not_checked(qtool, tmp_path, command):
+    arguments = [*command, spiked(tmp_path / "m", 40), "--quant", {"linear:a8w4dq": {}}, "-o", "out"]
+    qtool(*arguments).refused(4, "ruins this model")
+    assert not list(Path().iterdir()) and qtool(*arguments, "--no-verify").code == 0
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "granite", "phi3"])
+def test_a_folders_check_measures_what_the_whole_model_gives(qtool, tmp_path, family):
+    spec = {"linear:a8w4dq": {"node_type": "*"}, "embedding": {"bitwidth": 8}}
+    measured = qtool(
+        "quantize", tiny.family(tmp_path / "m", family), "--quant", spec, "-o", "out", "--json"
+    ).json
+    ids, runner = (
+        verify.probe_calls(Pretrained(Path("out")), 256)[0][0][0].tolist(),
+        tiny.runner(Path("out"), capacity=24),
+    )
+    rounded = torch.cat(list(runner.every_logit(ids)))
+    with verify.unrounded(runner.decoder):
+        plain = torch.cat(list(runner.every_logit(ids)))
+    assert measured["verification"]["rounding_kl"] == pytest.approx(tiny.kl(plain, rounded), rel=0.1)
+
+
 @slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_gives_transformers_logits(qtool, tmp_path, family):

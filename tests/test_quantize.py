@@ -1,7 +1,6 @@
 """Quantized checkpoints: what transformers makes of them, and what the manifest says."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -160,28 +159,3 @@ def test_a_killed_run_leaves_nothing_that_the_next_one_uses(qtool, model):
         assert contents("out") == contents("clean")
         Path("out").rename(f"done-{len(spec)}")
     assert not list(Path().glob(".*"))
-
-
-PEAK = """
-import sys
-from qtool.cli import main
-from qtool.runtime.timing import peak_memory
-assert main(sys.argv[1:]) == 0
-print(peak_memory())
-"""
-
-
-@pytest.mark.slow
-def test_peak_memory_does_not_follow_the_depth(tmp_path):
-    peaks, sizes = [], []
-    for layers in (4, 32):
-        model = tiny.write(
-            tmp_path / f"m{layers}", num_hidden_layers=layers, hidden_size=512, intermediate_size=1024
-        )
-        arguments = ["quantize", model, "--quant", json.dumps(GPTQ), "-o", tmp_path / f"out{layers}"]
-        done = subprocess.run(
-            [sys.executable, "-c", PEAK, *arguments], capture_output=True, check=True, env=os.environ
-        )
-        peaks.append(int(done.stdout.split()[-1]))
-        sizes.append((model / "model.safetensors").stat().st_size)
-    assert peaks[1] - peaks[0] < 0.15 * (sizes[1] - sizes[0])

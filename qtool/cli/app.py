@@ -49,7 +49,7 @@ def _add(group: typer.Typer, command: Callable[..., None], shared: o.Group = {})
     ]
     more.append(Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context))
     invoke.__signature__ = Signature([*own, *more])  # type: ignore[attr-defined]
-    group.command(command.__name__.rstrip("_"))(invoke)
+    group.command(command.__name__.rstrip("_"), short_help=command.__doc__)(invoke)
 
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)

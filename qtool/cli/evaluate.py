@@ -15,7 +15,7 @@ from qtool.errors import CheckError
 def eval_(
     model: o.Model = None,
     text: Annotated[
-        list[Path] | None, Option(help="A text, JSONL or Parquet file to score; repeatable.")
+        list[Path] | None, Option(help="A text, JSONL or Parquet file to score; repeatable.", metavar="FILE")
     ] = None,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="Also give KL from this model.", autocompletion=o.MODELS)
@@ -32,7 +32,7 @@ def eval_(
     ] = None,
     report: Annotated[Path | None, Option(help="Write an HTML page with plots and samples.")] = None,
     prompts: Annotated[
-        list[str] | None, Option("--prompt", help="For a sample in the report; repeatable.")
+        list[str] | None, Option("--prompt", help="For a sample in the report; repeatable.", metavar="TEXT")
     ] = None,
     force: Annotated[bool, Option("--force", help="Replace the report if it exists.")] = False,
     tasks: Annotated[list[str] | None, Option(metavar="A,B", help="lm-eval's tasks to run.")] = None,

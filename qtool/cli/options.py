@@ -80,7 +80,7 @@ FINDING: Group = {
 }
 _READING: Group = {
     "calibration": _option(
-        list[Path], "A text, JSONL or Parquet file; repeatable. Default: the shipped corpus."
+        list[Path], "A text, JSONL or Parquet file; repeatable. Default: the shipped corpus.", metavar="FILE"
     ),
     "dtype": _option(
         str,

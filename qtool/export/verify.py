@@ -102,7 +102,8 @@ def check_rounding(plain: Tensor, rounded: Tensor) -> float:
     if not (added := divergence(plain, rounded)) <= RUINED:
         raise CheckError(
             f"Rounding its activations ruins this model: that alone adds a KL of {added:.2g}. Nothing was "
-            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ."
+            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ. "
+            "--no-verify writes it as it is."
         )
     return added
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.errors import InputError, suggestion
+from qtool.output import check_unicode
 
 # Each alias has an instruct model and, where one is published, a base model under ALIAS-base.
 _FAMILIES: dict[str, tuple[str, str | None]] = {
@@ -104,6 +105,7 @@ def local(model: str) -> Source | None:
     path = Path(expanded)
     # A file's link is kept: in the Hub cache its target has neither its name nor config.json beside it.
     path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    check_unicode(path)
     repo = path.parent.parent
     if COMMIT.fullmatch(path.name) and path.parent.name == "snapshots" and repo.name.startswith("models--"):
         return Source(path, repo_name(repo), path.name)

@@ -74,7 +74,9 @@ def run_compiler(*arguments: str, folder: Path) -> None:
 
 
 def _key() -> str:
-    digest = hashlib.sha256(repr((FLAGS, _UNITS, torch.__version__, platform.platform(), _TORCH)).encode())
+    digest = hashlib.sha256(
+        repr((FLAGS, PATHS, list(_UNITS), torch.__version__, platform.platform(), _TORCH.resolve())).encode()
+    )
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]

@@ -38,7 +38,7 @@ def as_object(value: object, where: str, example: str = "{}") -> dict[str, Any]:
 class Fields(BaseModel):
     """A JSON object whose faults are reported in the user's terms."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, defer_build=True)
 
     @classmethod
     def parse(cls, value: object, where: str, example: str = "{}") -> Self:

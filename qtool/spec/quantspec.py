@@ -27,7 +27,7 @@ class Override:
 class QuantSpec(BaseModel):
     """Made by `load_spec` or `parse_spec`. A rule of None keeps its part of the model float."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     rules: dict[str, Rule | None] = {}
     overrides: tuple[Override, ...] = ()

@@ -12,7 +12,7 @@ Activations = Literal["int8", "int8-asym", "fp8", "fp8-static"]
 class Scheme(BaseModel):
     """An integer grid, or E4M3 when `type` is "fp". A `groupsize` of None is one group a row."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     bits: int
     groupsize: int | None
