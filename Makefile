@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 TOGETHER := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test quick lint
+.PHONY: demo test thorough quick lint
 
 # From the Hub to an answer, in build/demo.
 demo: .venv/installed
@@ -13,11 +13,15 @@ demo: .venv/installed
 	cd build/demo && "$(BIN)/qtool" generate ./*.so --chat --prompt "What is the capital of France?"
 
 test: lint
-	.venv/bin/pytest $(TOGETHER)
+	.venv/bin/pytest $(TOGETHER) -m "not thorough"
+
+thorough: .venv/installed-dev
+	.venv/bin/pytest $(TOGETHER) -m thorough
+	QTOOL_FUZZ=30 .venv/bin/pytest -q -n 2 tests/test_fuzz.py
 
 # Everything that needs no artifact and no real model.
 quick: .venv/installed-dev
-	.venv/bin/pytest $(TOGETHER) -q -m "not slow"
+	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough"
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check

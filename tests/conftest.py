@@ -11,13 +11,16 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # spinning threads would crawl on a busy machine
 if "PYTEST_XDIST_WORKER" in os.environ:  # the other workers have the other cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 if not os.environ.get("QTOOL_TEST_GPU"):  # Triton reads its variable as it is imported
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 import torch
 
 from qtool.kernels import build, cpu, native, reference
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 
 def pytest_collection_modifyitems(items):
@@ -81,6 +84,38 @@ def shell(tmp_path):
 
     run.folder = folder
     return run
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """An empty Hub, with empty caches, no token and an empty current folder."""
+    from hub_server import HubServer
+    from huggingface_hub import constants
+
+    from qtool.hub import remote
+
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "QTOOL_", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    (tmp_path / "cwd").mkdir()
+    monkeypatch.chdir(tmp_path / "cwd")
+    monkeypatch.setattr(remote, "_RETRY_WAITS", (0, 0))
+    with HubServer() as server:
+        monkeypatch.setenv("QTOOL_CACHE", str(tmp_path / "qtool"))
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        # huggingface_hub reads the environment once, on import.
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
+            "HF_TOKEN_PATH": str(tmp_path / "hf" / "token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        yield server
 
 
 @pytest.fixture

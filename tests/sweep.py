@@ -107,15 +107,15 @@ def refusal(cell):
 
 
 @functools.cache
-def yardstick(family, spec):
+def yardstick(family, dtype, spec):
     """The KL that transformers finds in the weights of this spec."""
     with tempfile.TemporaryDirectory() as folder:
-        api.export(source(family), spec, folder, format="hf")
+        api.export(source(family), spec, folder, format="hf", dtype=dtype)
         return tiny.kl(original(family), tiny.transformers_logits(folder))
 
 
 def run(cell):
-    """Whether it works. One that does must be about as close to the original as its spec allows."""
+    """Whether it works. One that does must be about as close to the original as its spec and bits allow."""
     steps, spec = [], SCHEMES[cell.scheme]
     with tempfile.TemporaryDirectory() as folder:
         options = {"format": cell.format, "dtype": cell.dtype, "progress": lambda *step: steps.append(step)}
@@ -127,10 +127,12 @@ def run(cell):
             assert api.export(source(cell.family), advice, Path(folder, "out"), **options, dry_run=True).plan
             return False
         logits = torch.cat(list(api.load(written.path, max_seq_length=64).runner.every_logit(tiny.IDS)))
-    lost = yardstick(cell.family, json.dumps(written.manifest["spec"])) if spec else 0
+    lost = yardstick(cell.family, cell.dtype, json.dumps(written.manifest["spec"])) if spec else 0
     found = tiny.kl(original(cell.family), logits)
     rounds = cell.format == "pte" or re.search("-act-|kv_cache", str(written.manifest))
-    assert found < 1.5 * lost + (0.02 if rounds else 0.002), (found, lost)
+    layers = written.manifest.get("layers", {}).values()
+    bits = 4 if "fp8" in cell.scheme else min([8, *(int(layer["scheme"][3]) for layer in layers)])
+    assert found < min(1.5 * lost, 40 * 4**-bits) + (0.02 if rounds else 0.002), (found, lost)
     return True
 
 

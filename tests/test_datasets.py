@@ -8,7 +8,6 @@ import tiny
 from hub_server import MEMBER, STRANGER
 from huggingface_hub import constants
 from test_calibration import parquet, tokenizer  # noqa: F401
-from test_hub import server  # noqa: F401
 
 from qtool import hub
 from qtool.errors import InputError, UnavailableError
@@ -36,8 +35,8 @@ def choose(tokenizer):  # noqa: F811
 
 
 @pytest.fixture
-def remote(server):  # noqa: F811
-    return server
+def remote(stand_in):
+    return stand_in
 
 
 def test_wikitext_is_the_running_text_of_its_train_split(remote, choose, tmp_path):

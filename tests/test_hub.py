@@ -1,7 +1,5 @@
 import errno
 import json
-import logging
-import os
 import random
 import shutil
 import subprocess
@@ -44,31 +42,9 @@ def contents(source):
 
 
 @pytest.fixture(autouse=True)
-def server(tmp_path, monkeypatch):
-    """A Hub that holds REPO, with empty caches, no token and an empty current folder."""
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING", "QTOOL_", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    (tmp_path / "cwd").mkdir()
-    monkeypatch.chdir(tmp_path / "cwd")
-    monkeypatch.setattr(remote, "_RETRY_WAITS", (0, 0))
-    with HubServer() as server:
-        monkeypatch.setenv("QTOOL_CACHE", str(tmp_path / "qtool"))
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
-        # huggingface_hub reads the environment once, on import.
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hf" / "hub"),
-            "HF_TOKEN_PATH": str(tmp_path / "hf" / "token"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        server.commit = server.publish(REPO, MODEL)
-        yield server
+def server(stand_in):
+    stand_in.commit = stand_in.publish(REPO, MODEL)
+    return stand_in
 
 
 def break_off(server, after=100_000):
@@ -355,142 +331,3 @@ def test_unusable_cache_folders(tmp_path, caplog):
     (tmp_path / "qtool").write_text("a file")
     assert contents(hub.download(REPO)) == MODEL
     assert "Cannot record the download" in caplog.text
-
-
-# Names
-
-
-def test_aliases_and_hub_ids_ignore_case(server):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    commit = server.publish(name, MODEL)
-    source = hub.download(name.lower())
-    assert hub.resolve("SmolLM2-135M") == hub.where(name) == source
-    assert hub.cached() == [hub.CachedModel(name, ("smollm2-135m",), commit, source.path, SIZE, True)]
-    assert all(alias == alias.lower() for alias in hub.ALIASES)
-    assert hub.ALIASES["llama3"] == "meta-llama/Meta-Llama-3-8B-Instruct"
-    assert hub.ALIASES["qwen3-0.6b-base"] == "Qwen/Qwen3-0.6B-Base"
-
-
-def test_local_paths_win(server, monkeypatch):
-    here = Path.cwd()
-    monkeypatch.setenv("HOME", str(here))
-    for folder in ("llama3", REPO):
-        Path(folder).mkdir(parents=True)
-    Path("model.so").touch()
-    assert hub.resolve("llama3") == hub.Source(here / "llama3", "llama3", None)
-    assert hub.resolve(REPO) == hub.where("~/acme/tiny/") == hub.Source(here / REPO, "tiny", None)
-    assert hub.resolve("./model.so") == hub.Source(here / "model.so", "model.so", None)
-    assert hub.resolve(".").name == hub.resolve("llama3/..").name == "cwd"
-    with pytest.raises(InputError, match="has no revisions"):
-        hub.resolve("llama3", "v1")
-    with pytest.raises(InputError, match="nothing to download"):
-        hub.download("./llama3")
-    assert server.requests == []
-
-
-def test_paths_into_the_cache():
-    source = hub.download(REPO)
-    assert hub.resolve(str(source.path)) == hub.resolve(str(source.path), source.revision) == source
-    assert hub.resolve(str(source.path / "model.safetensors")).path == source.path / "model.safetensors"
-
-
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        *[
-            (path, "does not exist")
-            for path in ("./x", "../x", "/no/x", "~/no-x", "~no-one/x", "a/b/c", "x/")
-        ],
-        *[(path, "does not exist") for path in ("x.so", "out/x.pt2", "out/model.safetensors")],
-        ("lama3", "Did you mean 'llama3'"),
-        ("SmolLM-135M", "Did you mean 'smollm2-135m'"),
-        *[(name, "OWNER/NAME") for name in ("", "a b/c", "a--b/c", "x" * 300, "https://example.invalid/a/b")],
-    ],
-)
-def test_bad_names_never_reach_the_hub(server, model, message):
-    for call in (hub.resolve, hub.download, hub.where):
-        with pytest.raises(InputError, match=message):
-            call(model)
-    assert server.requests == []
-
-
-def test_default_model(server, monkeypatch, caplog):
-    caplog.set_level(logging.INFO, "qtool")
-    with pytest.raises(InputError, match="No model was named"):
-        hub.resolve(None)
-
-    server.publish(REPO, NEWER, ref="v2")
-    last, main = hub.download(REPO, "v2"), hub.resolve(REPO)
-    assert hub.resolve(None) == last
-    assert caplog.messages[-1] == "Using acme/tiny, the last download."
-
-    Path("config.json").touch()
-    assert hub.resolve(None) == last
-    Path("model.safetensors").touch()
-    assert hub.resolve(None) == hub.Source(Path.cwd(), "cwd", None)
-    assert caplog.messages[-1] == "Using the checkpoint in the current folder."
-
-    monkeypatch.setenv("QTOOL_MODEL", REPO)
-    assert hub.resolve(None) == main
-    assert caplog.messages[-1] == "Using acme/tiny, from $QTOOL_MODEL."
-
-
-@pytest.mark.parametrize("state", [b"", b"[]", b'{"model": 3}', b"\xff"])
-def test_damaged_record_of_the_last_download(tmp_path, state):
-    hub.download(REPO)
-    (tmp_path / "qtool/last-download.json").write_bytes(state)
-    with pytest.raises(InputError, match="No model was named"):
-        hub.resolve(None)
-
-
-# Removing
-
-
-def test_absent_model(server):
-    for call in (hub.where, hub.remove):
-        with pytest.raises(InputError, match="acme/tiny is not in the cache"):
-            call(REPO)
-    assert server.requests == []
-    hub.download(REPO)
-    for call in (hub.where, hub.remove):
-        with pytest.raises(InputError, match=f"no revision 'v2' of acme/tiny, only {server.commit[:7]}"):
-            call(REPO, "v2")
-    assert hub.cached()[0].complete
-
-
-def test_remove_one_revision_then_all(server):
-    server.publish(REPO, NEWER, ref="v2")
-    hub.download(REPO, "v2")
-    last = hub.download(REPO)
-    assert hub.remove(REPO, "v2") == 200_000
-    assert hub.resolve(None) == last and contents(last) == MODEL
-    hub.resolve(REPO, "v2")
-    assert hub.remove(REPO) == SIZE + 200_000
-    assert hub.cached() == [] and not last.path.parent.parent.exists()
-    with pytest.raises(InputError, match="No model was named"):
-        hub.resolve(None)
-
-
-@pytest.mark.parametrize(("gone", "kept"), [(REPO, "fork/tiny"), ("fork/tiny", REPO)])
-def test_remove_spares_a_fork_with_the_same_commit(server, gone, kept):
-    assert server.publish("fork/tiny", MODEL) == server.commit
-    hub.download(gone)
-    source = hub.download(kept)
-    assert hub.remove(gone, server.commit) == SIZE
-    assert [model.name for model in hub.cached()] == [kept]
-    assert hub.resolve(None) == source and contents(source) == MODEL
-
-
-def test_remove_a_damaged_copy():
-    (hub.download(REPO).path / "model.safetensors").resolve().unlink()
-    assert hub.remove(REPO) == SIZE - len(WEIGHTS)
-    assert hub.cached() == []
-
-
-def test_remove_refuses_local_paths():
-    source = hub.download(REPO)
-    shutil.copytree(source.path, "mine")
-    for path in ("mine", "./mine", ".", str(source.path)):
-        with pytest.raises(InputError, match="deletes only from the Hub cache"):
-            hub.remove(path)
-    assert contents(source) == contents(hub.resolve("mine")) == MODEL

@@ -9,6 +9,7 @@ import layouts
 import pytest
 import tiny
 import torch
+from test_manual import PAGES, commands
 from test_pte import stock_runner
 from torch.testing import assert_close
 
@@ -30,12 +31,7 @@ def source():
 def exported(source, tmp_path_factory):
     """The README's commands, as typed."""
     folder = tmp_path_factory.mktemp("real")
-    script = f"""
-        set -e
-        qtool download {MODEL}
-        qtool export --quant '<"linear:int4-gptq":<"groupsize":32>>'
-        qtool generate ./*.so --chat --prompt "What is the capital of France?" > answer
-    """
+    script = "\n".join(["set -e", *commands(PAGES["README.md"])]) + " > answer"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {
         name: value for name, value in os.environ.items() if name not in ("QTOOL_MODEL", "OMP_WAIT_POLICY")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.formats.manifest import layer_errors
+from qtool.formats.names import COMPILED
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Written:
         """Why a weaker method or a slower kernel was used, for each case."""
         layers = self.manifest.get("layers", {}).values()
         causes = [layer["fallback"] for layer in layers if "fallback" in layer]
-        return [*dict.fromkeys(map(str, causes)), *self.manifest.get("artifact", {}).get("fallbacks", ())]
+        kernels = self.manifest["artifact"].get("fallbacks", ()) if self.format in COMPILED else ()
+        return [*dict.fromkeys(map(str, causes)), *kernels]
 
 
 def worst_layers(manifest: dict[str, Any] | None) -> dict[str, float]:

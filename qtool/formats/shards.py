@@ -96,7 +96,7 @@ def _listed(index: Path) -> dict[str, str]:
     if not files or not isinstance(files, dict) or not all(isinstance(f, str) for f in files.values()):
         raise InputError(f"{index} has no usable weight_map. {_AGAIN}")
     for file in files.values():
-        if PurePath(file).is_absolute() or ".." in PurePath(file).parts:
+        if PurePath(file).is_absolute() or ".." in PurePath(file).parts or "\0" in file or len(file) > 255:
             raise InputError(f"{index} points outside its folder, at {file}. Use a copy that you trust.")
     return files
 
