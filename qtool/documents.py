@@ -112,11 +112,11 @@ def _parquet_rows(path: Path) -> Iterator[Document]:
 
 
 def _first_line(fragments: Iterator[str]) -> list[str]:
-    """Up to the first fragment that is not blank, and to the end of its line if that may be JSON."""
+    """Up to the first fragment that is not blank or a comment, and to the end of its line if that may be JSON."""
     head, length = [], 0
     for fragment in fragments:
         head.append(fragment)
-        if not length and fragment.isspace():
+        if not length and (fragment.isspace() or (len(head) < 20 and fragment.startswith(("//", "#")))):
             continue
         if not length and not fragment.lstrip().startswith("{"):
             break
@@ -159,6 +159,8 @@ def _parse(line: str, place: str) -> Document:
     try:
         row = parse_json(line, place, strict=False)
     except ValueError as error:
+        if strict_json(line).lstrip().startswith("/*"):
+            raise InputError(f"{place} starts a comment of several lines. Start each with //.") from None
         raise InputError(f"{place} is not valid JSON ({getattr(error, 'msg', error)}). {_ROW}") from None
     return _document(row, place)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qtool.errors import CheckError, InputError, UnavailableError
+from qtool.errors import InputError, UnavailableError
 
 MANIFEST = "qtool.json"
 
@@ -165,7 +165,7 @@ def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
         _check_replaceable(path, folder, force)  # something may have appeared there meanwhile
         _publish(draft, target, work / "old")
     except BaseException as error:
-        resumable = not isinstance(error, InputError | CheckError) and any(state_folder(path).glob("*.json"))
+        resumable = getattr(error, "resumable", True) and any(state_folder(path).glob("*.json"))
         raise
     finally:
         shutil.rmtree(work / "new" if resumable else work, ignore_errors=True)

@@ -25,7 +25,7 @@ _GZIP = b"\x1f\x8b"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _FRAGMENT = 1 << 20
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*.*?\*/|(/\*.*)", re.DOTALL)
 _LAST_COMMA = re.compile(rf"({_STRING}|[\[{{]\s*+,)|,(?=\s*+(?:[\]}}]|\Z))", re.DOTALL)
 
 
@@ -112,7 +112,9 @@ def read_lines(path: Path, size: int | None = None) -> Iterator[str]:
 def strict_json(text: str) -> str:
     """With blanks for comments and trailing commas, so that all else keeps its line and column."""
     for pattern in (_COMMENT, _LAST_COMMA):
-        text = pattern.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
+        text = pattern.sub(
+            lambda found: found[0] if found.lastindex else re.sub(r"[^\n]", " ", found[0]), text
+        )
     return text
 
 

@@ -135,3 +135,37 @@ def test_work_without_steps_reports_its_seconds_and_ends_at_its_total():
     with timed(lambda *call: (calls.append(call), call[1] and ticked.set()), "Waiting", 0.2):
         assert ticked.wait(60)
     assert calls[0] == ("Waiting", 0, 1) and 0 < calls[1][1] < calls[1][2] and calls[-1] == ("Waiting", 1, 1)
+
+
+def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp_path, text):
+    model = tiny.family(tmp_path / "m", "phi3", original_max_position_embeddings=32)
+    expected = api.evaluate(model, text, seq_length=32, limit=2).scores
+    assert api.evaluate(model, text, seq_length=32, limit=2, report=model / "r.html").scores == expected
+    assert (
+        api.evaluate(api.load(model), text, limit=2, report=model / "r.html", force=True).scores == expected
+    )
+
+
+def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model, monkeypatch):
+    monkeypatch.setattr("qtool.export.verify.RUINED", 0)
+    arguments = ["quantize", model, "--quant", {"linear:int8-sq": GPTQ["linear:int4-gptq"]}, "-o", "out"]
+    qtool(*arguments).refused(4, "ruins", "are kept")
+    assert not Path("out").exists() and "after 2 of 2 blocks" in qtool(*arguments, "--no-verify").err
+
+
+@pytest.mark.parametrize(
+    ("spec", "format", "bits"), [(None, "gguf", 16), ("int4", "awq", 4.5), ("int4", "hf", 16)]
+)
+def test_bits_are_those_of_the_output(qtool, model, spec, format, bits):
+    source = api.quantize(model, spec).path if spec else model
+    assert api.export(source, format=format, dtype="bf16", progress=None).block_bits_per_weight == bits
+
+
+def test_a_default_name_is_plain(qtool, model):
+    assert api.quantize(model.rename("My model (v2)"), "int4").path == Path("My-model-v2-int4-g32")
+
+
+def test_a_system_message_that_the_template_refuses_stops_chat_before_the_load(qtool, model):
+    (model / "chat_template.jinja").write_text("{{ raise_exception('no') if messages | length > 1 }}")
+    result = qtool("chat", model, "--system", "a")
+    assert result.code == 2 and "refuses these messages" in result.err and "Loading" not in result.err

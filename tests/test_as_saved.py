@@ -63,6 +63,11 @@ def test_a_setting_in_another_case_is_named_and_never_passed_over(qtool, model, 
     qtool("inspect", tiny.configure(model, **{key: 1})).refused(2, key, key.lower())
 
 
+def test_a_stop_token_in_another_case_too(qtool, model):
+    (model / "generation_config.json").write_text('{"EOS_token_id": 7}')
+    qtool("generate", model, "--prompt", "a").refused(2, "EOS_token_id", "eos_token_id")
+
+
 def test_a_spec_in_any_case():
     clean = json.dumps(
         {
@@ -91,6 +96,14 @@ ROWS = '{"text": "A // b, }"}\n{"messages": [{"role": "user", "content": "Hi"}]}
 def test_rows_of_text(tmp_path, data):
     (file := tmp_path / "rows.JSONL").write_bytes(data)
     assert list(read_documents(file)) == ["A // b, }", [{"role": "user", "content": "Hi"}]]
+
+
+def test_rows_after_a_comment_are_still_rows_and_a_long_comment_hides_none(tmp_path):
+    (file := tmp_path / "rows.txt").write_text('// mine\n{"text": "a"}\n')
+    assert list(read_documents(file)) == ["a"]
+    file.write_text('{"text": "a"}\n/* off\n{"text": "b"}\n// */\n')
+    with pytest.raises(api.InputError, match=r"Line 2 .* comment of several lines"):
+        list(read_documents(file))
 
 
 @pytest.mark.parametrize("how", SAVED)

@@ -84,7 +84,7 @@ def evaluate(
         raise InputError("--prompt is for the samples in a report. Add --report FILE, or leave it out.")
     _check_gate("--max-kl", max_kl, files, reference)
     _check_gate("--max-ppl-ratio", max_ppl_ratio, files, reference)
-    request, progress = request_for(model, options), options.get("progress", silent)
+    request, progress = request_for(model, options), options.get("progress") or silent
     shared: RunOptions = {
         "token": options.get("token"),
         "device": getattr(request, "device", None),
@@ -114,11 +114,10 @@ def evaluate(
         ]
         starts = []
         if page:
-            inputs = [*files, *(path for each in both for path in each.inputs())]
+            inputs = [*files, *(path for each in both for path in each.inputs() if path.suffix != ".html")]
             check_output(page, folder=False, force=force, inputs=inputs, size=1 << 20)
-            starts = reports.choose_prompts(asked, [ids for _, ids in windows], tokenizer, most)
-        capacity = max([length, *(len(start.ids) + reports.NEW_TOKENS for start in starts)])
-        (runner, manifest), baseline = request.load(capacity), other.load(capacity)[0] if other else None
+            starts = reports.choose_prompts(asked, [ids for _, ids in windows], tokenizer, length)
+        (runner, manifest), baseline = request.load(length), other.load(length)[0] if other else None
 
         result = Evaluation(runner.kernels, report=page, warnings=warnings)
         scored: dict[str, list[evaluation.Window]] = {}

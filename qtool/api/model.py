@@ -1,6 +1,7 @@
 """load."""
 
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
     from qtool.runtime.runner import Runner
     from qtool.tokenizers import Tokenizer
-
-DEFAULT_CONTEXT = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,19 +37,20 @@ class Model:
         return self.runner.kernels
 
 
-def load(model: Name | None = None, *, chat: bool = False, **options: Unpack[RunOptions]) -> Model:
+def load(
+    model: Name | None = None, *, trial: Sequence[Mapping[str, str]] = (), **options: Unpack[RunOptions]
+) -> Model:
     """Read a checkpoint or an artifact once, for many calls of `generate` and `evaluate`.
 
-    With `chat`, one whose chat template does not work is refused before its weights are read.
+    A model whose chat template fails on the messages in `trial` is refused before its weights are read.
     """
     check_keywords(options, RunOptions)
     with warnings_logged() as warnings:
         request = Request(model, **options)
-        if chat:
-            request.tokenizer.encode_chat([{"role": "user", "content": "Hello"}])
-        return Model(
-            request.source, request.tokenizer, *request.load(request.context(DEFAULT_CONTEXT)), warnings
-        )
+        if trial:
+            request.tokenizer.encode_chat(trial)
+        length = request.context(request.opened.usual_length)
+        return Model(request.source, request.tokenizer, *request.load(length), warnings)
 
 
 class _Loaded:

@@ -51,8 +51,8 @@ class Order(Request):
     def destination(self, label: str | None) -> Path:
         """The output, or else a name in the current folder, after the model and the scheme."""
         name = re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.source.name.rpartition("/")[2])
-        name += f"-{label}" if label and not name.endswith(f"-{label}") else ""
-        name = re.sub(r"[^\w.-]+", "-", name).strip(".-") or "model"
+        name, label = (re.sub(r"[^\w.-]+", "-", text or "").strip(".-") for text in (name, label))
+        name = (name or "model") + (f"-{label}" if label and not name.endswith(f"-{label}") else "")
         return self.path or Path(
             name if self.own else f"{name}{'.' if self.kind in FILES else '-'}{self.kind}"
         )

@@ -6,9 +6,10 @@ from collections import Counter
 
 from qtool.api.order import Order
 from qtool.api.results import Planned, Written
+from qtool.errors import CheckError
 from qtool.export.forecast import forecast
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings
+from qtool.export.target import Settings, Target
 from qtool.export.targets import OWN, TARGETS
 from qtool.models.config import EMBEDDING
 from qtool.models.layout import matrix_shapes
@@ -94,7 +95,15 @@ class Production:
                 history = self.job.write(folder, order.progress, state_folder(self.path))
                 model = Pretrained(folder, model.checkpoint.dtype)
             history = fresh | history | {key: fresh[key] for key in ("dtype", "adapter") if key in fresh}
-            written, distances = self.target.write(model, history, draft, self.settings, order.progress)
+            try:
+                written, distances = self.target.write(model, history, draft, self.settings, order.progress)
+            except CheckError as error:
+                if self.job and self.job.calibration:  # which may have taken hours
+                    error.resumable = True
+                    log.info(
+                        "The quantized blocks are kept in %s for another try.", state_folder(self.path).parent
+                    )
+                raise
         if order.own and EMBEDDING in model.schemes:
             log.info("transformers may not load its quantized embedding. 'qtool export --format' mends that.")
         if order.ranks > 1:
@@ -102,7 +111,7 @@ class Production:
                 "qtool runs these ranks' files. A server splits a plain folder itself, and cannot load them."
             )
         size, source = size_on_disk(self.path), order.pretrained
-        bits = 8 * size / source.parameters(), _block_bits(model, order.kind != "hf")
+        bits = 8 * size / source.parameters(), _block_bits(model, self.target)
         return Written(
             self.path,
             order.kind,
@@ -115,10 +124,13 @@ class Production:
         )
 
 
-def _block_bits(model: Pretrained, quantized: bool) -> float:
+def _block_bits(model: Pretrained, target: Target) -> float:
     shapes = {module: shape for module, shape in matrix_shapes(model.config).items() if ".layers." in module}
-    sizes = model.checkpoint.sizes()
-    weights = sum(map(math.prod, shapes.values()))
-    return 8 * (
-        sum(sizes[f"{m}.weight"] for m in shapes) / weights if quantized else model.checkpoint.dtype.itemsize
-    )
+    schemes, stored = {} if target.name == "hf" else model.schemes, model.checkpoint.sizes()
+
+    def size(module: str, shape: tuple[int, int]) -> int:
+        if module not in schemes:
+            return math.prod(shape) * model.checkpoint.dtype.itemsize
+        return schemes[module].bytes(shape, 2) if target.limits.scales else stored[f"{module}.weight"]
+
+    return 8 * sum(map(size, shapes, shapes.values())) / sum(map(math.prod, shapes.values()))

@@ -50,7 +50,7 @@ class Request:
         check_counts(
             threads=self.threads, tensor_parallel=self.tensor_parallel, max_seq_length=self.max_seq_length
         )
-        spec = None
+        spec, self.progress = None, self.progress or silent
         if (quant := self.quant) is not None:
             spec = parse_spec(dict(quant)) if isinstance(quant, Mapping) else load_spec(as_typed(quant))
         self.spec = spec

@@ -48,7 +48,7 @@ def chat(model: o.Model = None, max_new_tokens: o.MaxNewTokens = 512, **options:
 
     head = opening(options.pop("system"))
     settings = Sampling.of(*map(options.pop, ("temperature", "top_k", "top_p", "seed")))
-    loaded = api.load(model, chat=True, **options)
+    loaded = api.load(model, trial=[*head, {"role": "user", "content": "Hello"}], **options)
     runner, tokenizer = loaded.runner, loaded.tokenizer
     generator = Generator(runner, tokenizer, settings)
     room = runner.max_seq_length - min(max_new_tokens, runner.max_seq_length // 4)

@@ -1,6 +1,6 @@
 """An evaluation as one HTML page, which has no script and fetches nothing."""
 
 from qtool.report.page import Findings, write
-from qtool.report.samples import NEW_TOKENS, choose_prompts, sample
+from qtool.report.samples import choose_prompts, sample
 
-__all__ = ["NEW_TOKENS", "Findings", "choose_prompts", "sample", "write"]
+__all__ = ["Findings", "choose_prompts", "sample", "write"]

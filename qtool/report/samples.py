@@ -11,7 +11,7 @@ from qtool.runtime.runner import Runner
 from qtool.runtime.sampling import Sampling
 from qtool.tokenizers import Tokenizer
 
-NEW_TOKENS = 64
+_NEW_TOKENS = 64
 _START = 24  # the tokens of a window that serve as a prompt
 
 
@@ -61,7 +61,7 @@ def sample(
     )
 
     def answers(prompt: Prompt) -> list[str]:
-        count = min(NEW_TOKENS, most - len(prompt.ids) + 1)
+        count = min(_NEW_TOKENS, most - len(prompt.ids) + 1)
         return [each.complete(prompt.ids, count, continues=not prompt.chat).text for each in generators]
 
     return [Sample(prompt, answers(prompt)) for prompt in counted(progress, "Sampling", prompts)]

@@ -24,6 +24,8 @@ from qtool.spec import parse_device
 from qtool.spec.limits import ANY
 from qtool.team import check_devices
 
+USUAL_LENGTH = 8192  # of the cache, where the text is not known in advance
+
 
 class CheckpointModel:
     def __init__(
@@ -39,6 +41,8 @@ class CheckpointModel:
         self.device = choose_device(device)
         self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer, params, adapter)
         self.max_seq_length = self.pretrained.config.max_positions
+        rope = self.pretrained.config.rope  # LongRoPE turns all positions otherwise in a longer cache
+        self.usual_length = min(USUAL_LENGTH, rope.original_length if rope.long else USUAL_LENGTH)
         self.manifest, stored = self.pretrained.checkpoint.manifest, self.pretrained.checkpoint.ranks
         self.ranks = ranks or stored
         if stored not in (1, self.ranks):
@@ -73,7 +77,7 @@ class ArtifactModel:
             case {"artifact": {"max_seq_length": int(length), "vocab_size": int(rows)}} if (
                 min(length, rows) > 0
             ):
-                self.max_seq_length = length
+                self.max_seq_length = self.usual_length = length
             case _:
                 raise artifact.damaged(found.path)
 

@@ -46,7 +46,11 @@ class Settings:
 def _reading(files: Mapping[str, bytes], name: str) -> Iterator[dict[str, Any]]:
     """A file's JSON, empty if it is absent. A field of the wrong shape is blamed on that file."""
     try:
-        yield decode_json(files[name], name) if name in files else {}
+        values = decode_json(files[name], name) if name in files else {}
+        for key in values if name != "added_tokens.json" else ():  # whose keys are tokens
+            if key != key.lower() and key.lower().endswith(("_token", "_token_id", "_tokens", "_template")):
+                raise InputError(f"{name} has {key}, which no loader would read. Spell it {key.lower()}.")
+        yield values
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{name} has a malformed field: {error}. Mend it, or download it again.") from None
 
