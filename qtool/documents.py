@@ -112,7 +112,7 @@ def _parquet_rows(path: Path) -> Iterator[Document]:
 
 
 def _first_line(fragments: Iterator[str]) -> list[str]:
-    """Up to the first fragment that is not blank or a comment, and to the end of its line if that may be JSON."""
+    """Past blanks and comments to the first fragment, and to the end of its line if that may be JSON."""
     head, length = [], 0
     for fragment in fragments:
         head.append(fragment)
@@ -190,10 +190,11 @@ def _document(row: object, place: str) -> Document:
 
 
 def _message(turn: object, place: str) -> dict[str, Any]:
-    match _lowered(turn):
-        case {"role": str(role), **rest}:
-            content = _content(rest.get("content"), bool(rest.get("tool_calls")), place)
-            return {"role": role.lower(), **rest, "content": content}
+    fields: dict[str, Any] = _lowered(turn) if isinstance(turn, dict) else {}
+    match fields:
+        case {"role": str(role)}:
+            content = _content(fields.get("content"), bool(fields.get("tool_calls")), place)
+            return fields | {"role": role.lower(), "content": content}
         case {"from": str(speaker), "value": content}:
             role = _SHAREGPT_ROLES.get(speaker.lower(), speaker.lower())
             return {"role": role, "content": _content(content, False, place)}

@@ -20,6 +20,21 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qtool"
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    """A small file of a cache, which others may be reading or writing too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
 def user_path(path: str | os.PathLike[str]) -> Path:
     """A path as the user typed it, with ~ expanded. One that nothing could open is refused."""
     expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown user)

@@ -1,7 +1,8 @@
-"""Running other programs."""
+"""Running other programs and libraries."""
 
 import os
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,3 +34,17 @@ def environment(**values: str) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+@contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """For what a native library prints."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    kept = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        os.dup2(kept, descriptor)
+        os.close(kept)

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, distributed
 
 from qtool.errors import InputError, QtoolError, UnavailableError
-from qtool.programs import environment
+from qtool.programs import environment, redirected
 
 _PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
 _ARRIVAL = 300  # seconds
@@ -79,14 +79,8 @@ class Ranks(Team):
         self.rank, self.size, self.local_rank, self.busy = rank, size, local_rank, False
         self._store = distributed.PrefixStore("qtool", store)
         self._nccl: Any = None
-        sys.stdout.flush()
-        stdout = os.dup(1)
-        os.dup2(2, 1)  # some versions of gloo announce each connection
-        try:
+        with redirected(1, 2):  # some versions of gloo announce each connection
             self._gloo = distributed.ProcessGroupGloo(self._store, rank, size, _PATIENCE)
-        finally:
-            os.dup2(stdout, 1)
-            os.close(stdout)
 
     def use(self, first: torch.device) -> torch.device:
         if first.type != "cpu":

@@ -192,7 +192,7 @@ def test_sharegpt_turns_are_messages(tokenizer, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a"])
 def test_a_row_too_long_to_hold_is_refused(tokenizer, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(documents, "_LONGEST_ROW", 5000)
+    monkeypatch.setattr(documents, "ROW_CHARACTERS", 5000)
     assert choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 1000}])).tokens == 1000
     with pytest.raises(InputError, match=r"Line 1 .* longer than 5,000"):
         choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 9000}]))

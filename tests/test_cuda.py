@@ -50,6 +50,14 @@ def test_products_on_tile_edges_and_across_stripes(fake, monkeypatch, most, proc
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("columns", [96, 160, 352])
+def test_awkward_widths_and_strided_or_unaligned_input(fake, columns):
+    w = gpu.weight("int4-asym", 7, columns, 32, HALVES[0])
+    for x in (torch.randn(columns, 2).half().T, torch.randn(1 + 2 * columns).half()[1:].view(2, -1)):
+        assert_rounded_product(multiply(cuda, x, w), x, w)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("form, groupsize, dtype", [FORMS[8], FORMS[32]])
 def test_every_weight_is_converted_exactly(fake, form, groupsize, dtype):
     w, ids = gpu.weight(form, 130, 64, groupsize, dtype), torch.arange(130)[None]

@@ -41,7 +41,7 @@ FAMILIES = {
     "pt2": (
         "qwen3",
         torch.float32,
-        {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1},
+        {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1, "attention_bias": True},
     ),
 }
 

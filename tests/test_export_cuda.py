@@ -82,7 +82,7 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
 
     def run(model, tokens, positions):
-        return model.run([torch.tensor([tokens]), torch.tensor(list(positions))])[0][0]
+        return model.run([torch.tensor([tokens]).long(), torch.tensor(list(positions)).long()])[0][0]
 
     fake.variable("load_status").value = 209
     with pytest.raises(RuntimeError):
@@ -96,6 +96,8 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
         ([1], [-1]),
         ([1, 2], [0, 2]),
         ([1, 2], [0]),
+        ([], []),
+        ([1] * 131, range(131)),
     ]:
         with pytest.raises(RuntimeError):
             run(first, tokens, positions)
@@ -106,6 +108,8 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     eager = EagerRunner(decoder)
     eager.feed(ids[:9], 0)
     assert gpu.distance(logits, eager.feed(ids[9:], 9)) < 0.005
+    again = tiny.IDS[20:23]  # over the used cache
+    assert gpu.distance(run(first, again, range(3)), tiny.transformers_logits(folder, again)[-1]) < 0.01
 
 
 def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp_path):
@@ -129,10 +133,11 @@ def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp
 
 
 def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatch):
-    facts = {"device": "cuda", "cuda_arch": "sm_86", "max_seq_length": 8}
+    facts = {"device": "cuda", "cuda_arch": "sm_86", "max_seq_length": 8, "vocab_size": 8}
+    facts["platform"] = compiled.this_platform()
     found = artifact.Artifact(tmp_path / "a.so", "so", {"artifact": facts}, {})
     with pytest.raises(UnavailableError, match=r"sm_86, and torch .* sees no such GPU"):
-        compiled.choose_gpu(found, None)
+        compiled.CompiledRunner(found, 8)
     gpus = {torch.device("cuda", index): capability for index, capability in enumerate([80, 90, 89])}
     monkeypatch.setattr(compiled, "present_devices", lambda: list(gpus))
     monkeypatch.setattr(nvcc, "capability", gpus.get)

@@ -53,10 +53,19 @@ DAMAGE = {
 }
 
 
+ALSO = {  # the name and the remedy
+    "cut short": (WEIGHTS, "Download or copy it again"),
+    "git lfs pull": (WEIGHTS,),
+    "model-00002-of-00002.safetensors": ("Download or copy it again",),
+    f"{DOWN} in": (WEIGHTS, "download it again"),
+    "LoRA adapter": ("--adapter",),
+}
+
+
 @pytest.mark.parametrize("words", DAMAGE)
 def test_a_damaged_checkpoint_is_named(qtool, model, words):
     DAMAGE[words](model)
-    qtool("quantize", model, "--quant", "int4", "-o", "out").refused(2, words)
+    qtool("quantize", model, "--quant", "int4", "-o", "out").refused(2, words, *ALSO.get(words, ()))
     qtool("generate", model, "--prompt", "a").refused(2, words)
     assert list(Path().iterdir()) == []
 

@@ -70,10 +70,10 @@ def test_smoothing_beats_none(held_out, monkeypatch):
 
 
 @pytest.mark.parametrize("key", ["linear:int4-awq", "linear:int8-sq", "linear:int4-gptq"])
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text"])
 def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, key, family):
     model = tiny.write(tmp_path / "m", family, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-    tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())
+    tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].fill_(-("gemma" in family)))
     monkeypatch.setattr(hessian, "CORRECTION", 0)
     for module in (awq, gptq, smoothquant):
         method = module.METHOD
@@ -117,7 +117,7 @@ def layer():
 
 def test_the_sweep_equals_the_slow_definition(layer, monkeypatch):
     """Optimal brain quantization: round a column, then refit all that are left by least squares."""
-    (W, factored), H = layer, layer[1].H.double()
+    (W, factored), H = layer, damped(layer[1]).double()
     monkeypatch.setattr(gptq, "PASSES", 0)
     result = gptq.solve(W, factored, Scheme(bits=4, groupsize=8), torch.float32, blocksize=5)
     order, error = H.diagonal().argsort(descending=True), (W - result.dequantize()).double()
@@ -135,7 +135,9 @@ def test_each_pass_lowers_every_row_s_error(layer, monkeypatch, symmetric):
     for passes in range(3):
         monkeypatch.setattr(gptq, "PASSES", passes)
         results.append(gptq.solve(W, factored, scheme, torch.float32, blocksize=5))
-    rounded, none, one, two = (((E := W - each.dequantize()) @ factored.H * E).sum(1) for each in results)
+    rounded, none, one, two = (
+        ((E := W - each.dequantize()) @ damped(factored) * E).sum(1) for each in results
+    )
     assert (two <= one * 1.0001).all() and (one <= none * 1.0001).all()
     assert two.sum() < one.sum() < none.sum() < 0.7 * rounded.sum()
 
@@ -250,7 +252,7 @@ def test_bf16_products_calibrate_as_well_as_float32(qtool, tmp_path, monkeypatch
 def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
     z, weight, drift = torch.randn(900, 600) * torch.rand(600), torch.randn(5, 600), torch.randn(5, 600)
     solved = hessian.factorize(products := z.T @ z, 0.01, True)
-    inverse = solved.H.double().inverse()
+    inverse = damped(solved).double().inverse()
     torch.testing.assert_close(
         solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4
     )
@@ -258,3 +260,7 @@ def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
         solved.aim(weight, drift), weight + hessian.CORRECTION * drift @ inverse.float(), atol=1e-4, rtol=0
     )
     assert hessian.energy(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)
+
+
+def damped(factored):
+    return factored.rows(slice(0, len(factored.U)))

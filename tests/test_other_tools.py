@@ -72,6 +72,24 @@ def test_auto_round_loads_gptq(qtool, model, key):
     assert distance(auto_round_logits(folder), tiny.logits(folder, IDS)) < 0.02
 
 
+@pytest.mark.parametrize("format", ["gptq", "awq"])
+def test_one_sided_groups_are_exact_in_auto_rounds_layers(qtool, model, format):
+    from auto_round.export.export_to_awq.utils import WQLinear_GEMM
+    from auto_round_extension.torch.qlinear_torch import QuantLinear
+
+    folder = export(qtool, model, {"linear:int4": {"groupsize": 32, "symmetric": False}}, format)
+    tensors, module = load_file(folder / "model-00002-of-00004.safetensors"), "model.layers.0.mlp.up_proj"
+    layer = (
+        QuantLinear(4, 32, 256, 256, False)
+        if format == "gptq"
+        else WQLinear_GEMM(4, 32, 256, 256, False, "cpu")
+    )
+    layer.load_state_dict({part: tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")})
+    weight = Pretrained(folder).matrix(module)
+    assert weight.zeros[2, :2].tolist() == [0, 15]
+    assert layer(torch.eye(256).half()[None])[0].T.equal(weight.dequantize().half())
+
+
 def test_auto_rounds_awq_layer_gives_our_product(qtool, model, seed):
     from auto_round.export.export_to_awq.utils import WQLinear_GEMM
 

@@ -89,6 +89,7 @@ def test_every_length_and_no_stale_cache(built):
     ]:
         with pytest.raises(RuntimeError):  # for a caller without qtool
             runner.forward(tokens, torch.tensor(list(positions)))
+    assert tiny.kl(first[31], runner.feed(tiny.IDS[:32], 0)) < 1e-4
 
 
 STOCK = """

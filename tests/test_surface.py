@@ -61,7 +61,7 @@ def members(thing):
     if inspect.isclass(thing):
         fields = [each.name for each in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
         codes = [f"exit_code={thing.exit_code}"] if issubclass(thing, Exception) else []
-        return sorted({*fields, *codes, *(name for name in vars(thing) if not name.startswith("_"))})
+        return sorted(name for name in {*fields, *codes, *vars(thing)} if not name.startswith("_"))
     words = []
     for at, each in enumerate(
         inspect.signature(thing).parameters.values() if inspect.isfunction(thing) else ()

@@ -68,6 +68,18 @@ def test_every_tile_past_its_edges(tile, dtype, columns):
     assert_rounded_product(product(x, w, tile, bias, residual), x, w, bias, residual)
 
 
+@every_tile
+@pytest.mark.parametrize("columns", [96, 160, 352])
+def test_every_tile_on_awkward_widths(tile, columns):
+    w, x = gpu.weight("int4", 7, columns, 32, HALVES[0]), torch.randn(min(tile.tokens, 2), columns).half()
+    assert_rounded_product(product(x, w, tile), x, w)
+
+
+def test_a_strided_input():
+    w, x = gpu.weight("int4", 7, 96, 32, HALVES[0]), torch.randn(96, 3).half().T
+    assert_rounded_product(multiply(kernel, x, w), x, w)
+
+
 @pytest.mark.parametrize("tile", [tile for tile in kernel.TILES if tile.tokens > 1])
 @pytest.mark.parametrize(
     "form, activations, has_fp8",

@@ -49,6 +49,17 @@ def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, no
     assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < LIMITS[dtype]
 
 
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_attention_with_large_key_biases(dtype):
+    """A 16-bit cache loses some of a key beside its bias. The kernel must add little to that loss."""
+    layer = OnDevice(dim=64, dtype=dtype)
+    qkv = layer.input()
+    qkv[:, 4 * 64 + 31 : 6 * 64 : 32] += 300
+    y = layer.run(qkv := qkv.to(dtype), [70, 1, 4]).float()
+    exact = layer.expected(qkv)
+    assert (y - exact).norm() < 1.2 * (layer.expected(qkv, dtype) - exact).norm()
+
+
 @pytest.mark.parametrize("window", [0, 70])
 def test_one_token_splits_a_long_cache_and_reads_no_further_than_its_position(window):
     """The cache begins as NaN."""

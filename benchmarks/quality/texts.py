@@ -25,7 +25,7 @@ def prepare(
     """The model's folder, the calibration windows, and each domain's."""
     from qtool import hub
     from qtool.models.pretrained import Pretrained
-    from qtool.runtime.evaluation import windows
+    from qtool.runtime import evaluation
     from qtool.text import read_lines
 
     folder = hub.resolve(model).path.absolute()
@@ -33,7 +33,9 @@ def prepare(
 
     def spread(files: list[Path], count: int) -> Windows:
         text = "\n".join("".join(read_lines(file)) for file in files)
-        found = windows([tokenizer.encode(text, bos=False)], tokenizer.prefix, LENGTH, count)
+        found = evaluation.spread(
+            evaluation.windows(tokenizer.encode(text, bos=False), tokenizer.prefix, LENGTH), count
+        )
         if sum(map(len, found)) < count * LENGTH:
             raise ValueError(f"{', '.join(map(str, files))}: fewer than {count} x {LENGTH} tokens.")
         return found

@@ -173,7 +173,7 @@ def _windows(
     from qtool.documents import encode, prefix
     from qtool.runtime.evaluation import spread, windows
 
-    each = (windows([encode(d, tokenizer)], prefix(d, tokenizer), length, None) for d in documents)
+    each = (windows(encode(d, tokenizer), prefix(d, tokenizer), length) for d in documents)
     if not (chosen := spread([window for found in each for window in found], limit)):
         raise InputError(f"{file} holds too little text to predict any token. Give a longer one.")
     return chosen

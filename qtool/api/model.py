@@ -27,6 +27,7 @@ class Model:
     runner: "Runner" = field(repr=False)
     manifest: dict[str, Any] | None = field(repr=False)
     warnings: list[str]
+    _inputs: list["Path"] = field(repr=False)
 
     @property
     def max_seq_length(self) -> int:
@@ -50,7 +51,7 @@ def load(
         if trial:
             request.tokenizer.encode_chat(trial)
         length = request.context(request.opened.usual_length)
-        return Model(request.source, request.tokenizer, *request.load(length), warnings)
+        return Model(request.source, request.tokenizer, *request.load(length), warnings, request.inputs())
 
 
 class _Loaded:
@@ -63,8 +64,7 @@ class _Loaded:
         return min(default, self.model.max_seq_length)
 
     def inputs(self) -> list["Path"]:
-        path = self.source.path
-        return [path, *(path.iterdir() if path.is_dir() else ())]
+        return self.model._inputs
 
     def load(self, length: int) -> tuple["Runner", dict[str, Any] | None]:
         return self.model.runner, self.model.manifest

@@ -18,6 +18,7 @@ from qtool.models.pretrained import Pretrained
 from qtool.models.ranks import split_limits
 from qtool.output import check_output, human_size, human_time, size_on_disk, staged, state_folder
 from qtool.quantize.job import origin
+from qtool.spec.limits import in_block
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ class Production:
 
 
 def _block_bits(model: Pretrained, target: Target) -> float:
-    shapes = {module: shape for module, shape in matrix_shapes(model.config).items() if ".layers." in module}
+    shapes = {module: shape for module, shape in matrix_shapes(model.config).items() if in_block(module)}
     schemes, stored = {} if target.name == "hf" else model.schemes, model.checkpoint.sizes()
 
     def size(module: str, shape: tuple[int, int]) -> int:

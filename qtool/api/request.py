@@ -50,7 +50,7 @@ class Request:
         check_counts(
             threads=self.threads, tensor_parallel=self.tensor_parallel, max_seq_length=self.max_seq_length
         )
-        spec, self.progress = None, self.progress or silent
+        spec, self.progress = None, silent if self.progress is None else self.progress
         if (quant := self.quant) is not None:
             spec = parse_spec(dict(quant)) if isinstance(quant, Mapping) else load_spec(as_typed(quant))
         self.spec = spec
@@ -123,7 +123,7 @@ class Request:
             path.is_dir() or path.suffix.lower()[1:] in FILES
         )  # else its config and tokenizer lie beside it
         folders = [*filter(Path.is_dir, named), *[path.parent] * (not alone)]
-        return [*named, *(file for folder in folders for file in folder.iterdir())]
+        return [*map(Path.absolute, named), *(file for each in folders for file in each.absolute().iterdir())]
 
     def job(self, **options: Any) -> "Job":
         from qtool.models.placement import choose_device

@@ -23,7 +23,6 @@ from qtool.kernels.gpu import nvcc
 from qtool.models.config import EMBEDDING
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
-from qtool.output import check_space
 from qtool.runtime import pte
 from qtool.runtime.compiled import this_platform
 from qtool.weight import QuantizedWeight, rounding_of
@@ -43,7 +42,7 @@ class Builder(ABC):
 
     @staticmethod
     @abstractmethod
-    def check(size: int, device: torch.device) -> None: ...
+    def check(device: torch.device) -> None: ...
 
     @abstractmethod
     def load(self, verified: bool) -> None: ...
@@ -54,9 +53,11 @@ class Builder(ABC):
 
 
 class Cpu(Builder):
+    on_gpu = False
+
     @staticmethod
-    def check(size: int, device: torch.device) -> None:
-        _check_compiler(size)
+    def check(device: torch.device) -> None:
+        _check_compiler()
         if cause := native.missing():
             raise UnavailableError(cause)
         native.path()
@@ -66,7 +67,7 @@ class Cpu(Builder):
         self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform()}
 
     def _decoder(self, verified: bool) -> Decoder:
-        calls = verify.probe_calls(self.model, self.capacity, on_gpu := isinstance(self, Cuda))
+        calls = verify.probe_calls(self.model, self.capacity, on_gpu := self.on_gpu)
         plain = verify.run_plain(self.model, calls, self.device, self.capacity) if verified else None
         _release(self.device)
         backend = backend_for(self.model, self.device, self_contained=True)
@@ -89,9 +90,11 @@ class Cpu(Builder):
 
 
 class Cuda(Cpu):
+    on_gpu = True
+
     @staticmethod
-    def check(size: int, device: torch.device) -> None:
-        _check_compiler(size)
+    def check(device: torch.device) -> None:
+        _check_compiler()
         cuda.check_toolchain(device)
 
     def load(self, verified: bool) -> None:
@@ -110,11 +113,10 @@ class Cuda(Cpu):
         return cuda.compile_plan(vars(self).pop("plan"), vocabulary, self.device, self.format, payload, work)
 
 
-class Pte(Builder):
+class Xnnpack(Builder):
     @staticmethod
-    def check(size: int, device: torch.device) -> None:
+    def check(device: torch.device) -> None:
         pte.runtime()
-        check_space(Path(tempfile.gettempdir()), 2 * size)
 
     def load(self, verified: bool) -> None:
         self.model.check_within(LIMITS)
@@ -169,10 +171,10 @@ class Pte(Builder):
 
 
 def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
-    return Pte if format == "pte" else Cpu if device.type == "cpu" else Cuda
+    return Xnnpack if format == "pte" else Cpu if device.type == "cpu" else Cuda
 
 
-def _check_compiler(size: int) -> None:
+def _check_compiler() -> None:
     if sys.platform != "linux":
         raise UnavailableError("A .so or .pt2 is built only on Linux. Use 'qtool quantize' here.")
     build.compiler()
@@ -181,7 +183,6 @@ def _check_compiler(size: int) -> None:
         raise UnavailableError(
             f"torch cannot compile in '{temporary}'. Set TMPDIR to a path of plain characters."
         )
-    check_space(Path(temporary), 2 * size)
 
 
 def _release(device: torch.device) -> None:

@@ -1,5 +1,6 @@
 """The compiled targets. The constants in their estimates were measured on x86, with GCC 12 and torch 2.13."""
 
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -15,6 +16,7 @@ from qtool.formats import artifact
 from qtool.kernels import cpu
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
+from qtool.output import check_space
 from qtool.progress import Progress, timed
 from qtool.quantize.needs import Needs
 from qtool.weight import Weight
@@ -40,8 +42,8 @@ class Compiled(Target):
         return 40 + contents.weights * (5 + 25 * settings.verified) / 1e9
 
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
-        builder = builder_for(cast(artifact.Format, self.name), device)
-        builder.check(size * (3 if self.name == "pt2" else 2) // 2, device)
+        builder_for(cast(artifact.Format, self.name), device).check(device)
+        check_space(Path(tempfile.gettempdir()), size * (3 if self.name == "pt2" else 2))
 
     def write(
         self,

@@ -23,7 +23,7 @@ from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names
 from qtool.progress import Progress
 from qtool.quantize.needs import Needs
-from qtool.tokenizers.standard import standard_files
+from qtool.spec.limits import in_block
 from qtool.weight import Weight, dense, row_chunks
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
         log.warning("The hf format rounds neither activations nor the cache, as the quantized model does.")
     if format != "hf" and widened:
         log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
-    blocks = [scheme for module, scheme in schemes.items() if ".layers." in module]
+    blocks = [scheme for module, scheme in schemes.items() if in_block(module)]
     if format == "gptq" and any(each.bits < 4 or each.ordered or not each.symmetric for each in blocks):
         log.warning("vLLM loads the GPTQ format only with 4 or 8 bits, no zero points and no g_idx order.")
     if format == "gptq" and not all(each.symmetric for each in blocks):
@@ -91,7 +91,7 @@ def _write(
     writers = [
         FolderWriter(part, folder, codec, rank if ranks > 1 else None) for rank, part in enumerate(parts)
     ]
-    steps = [(rank, names) for names in shards for rank in range(ranks if ".layers." in names[0] else 1)]
+    steps = [(rank, names) for names in shards for rank in range(ranks if in_block(names[0]) else 1)]
 
     def read(part: Pretrained, name: str) -> Weight:
         weight, module = part.checkpoint[model.stored_name(name)], name.removesuffix(".weight")
@@ -107,13 +107,13 @@ def _write(
     _warn(model, format, widened)
     for writer in writers[1:]:
         writer.shards.finish()
-    files = standard_files(model.tokenizer_files, model.tokenizer) | {"README.md": _card(record, format)}
+    files = model.standard_files | {"README.md": _card(record, format)}
     written = writers[0].finish({**record, "tensor_parallel": ranks} if ranks > 1 else record, files)
 
     tally, results = Tally(), [Pretrained(folder, dtype, rank=rank).checkpoint for rank in range(ranks)]
     for done, (rank, names) in enumerate(steps, len(steps) + 1):
         for name in names:
-            given = (parts[rank] if ".layers." in name else model).checkpoint.chunks(model.stored_name(name))
+            given = (parts[rank] if in_block(name) else model).checkpoint.chunks(model.stored_name(name))
             for pair in zip(given, results[rank].chunks(name), strict=True):
                 tally.add(name, *pair)
         progress("Exporting", done, 2 * len(steps))
@@ -133,8 +133,7 @@ class Folder(Target):
                 return _LISTED + math.prod(weight.shape) * model.checkpoint.dtype.itemsize
             return 240 + sum(_LISTED + t.nbytes for t in codec.encode(f"{module}.weight", weight).values())
 
-        files = model.tokenizer_files
-        files = files if self.is_checkpoint else standard_files(files, model.tokenizer)
+        files = model.tokenizer_files if self.is_checkpoint else model.standard_files
         return contents.tensors(stored) + sum(map(len, (files | model.licences).values())) + 3000
 
     def seconds(self, contents: Contents, settings: Settings) -> float:

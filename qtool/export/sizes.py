@@ -14,6 +14,7 @@ from qtool.models.pretrained import Pretrained
 from qtool.models.ranks import rank_config
 from qtool.quantize.job import Job
 from qtool.spec import Scheme
+from qtool.spec.limits import in_block
 from qtool.weight import QuantizedWeight, Weight
 
 _ROWS = 32  # every format packs so many into whole words
@@ -37,7 +38,7 @@ class Contents:
         if job is None:
             return cls(model, model.schemes, model.config.tied, dtype, length, ranks)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
-        return cls(model, schemes, model.config.tied and job.shares_head(), job.scales, length, ranks)
+        return cls(model, schemes, job.shares_head(), job.scales, length, ranks)
 
     @property
     def weights(self) -> int:
@@ -63,7 +64,7 @@ class Contents:
             return [stored(kind, self._blank(scheme, (rows, *width))) for rows in (_ROWS, 2 * _ROWS)]
 
         for name, shape in shapes.items():
-            module, inside = name.removesuffix(".weight"), ".layers." in name
+            module, inside = name.removesuffix(".weight"), in_block(name)
             one, two = samples(_TYPICAL if inside else module, self.schemes.get(module), shape[1:])
             total += (one + (two - one) * (shape[0] / _ROWS - 1)) * (self.ranks if inside else 1)
         return math.ceil(total)

@@ -14,10 +14,11 @@ from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats import meta, shards
 from qtool.formats.stored import FLOATS, Stored
+from qtool.output import folder_of
 from qtool.text import read_json
 
 CONFIG = "adapter_config.json"
-_PAIR = ("model.embed_tokens.weight", "lm_head.weight")
+PAIR = ("model.embed_tokens.weight", "lm_head.weight")
 _HARMLESS = {  # any other setting that is on is a variant that the merge would get wrong
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias", "modules_to_save"),
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
@@ -40,7 +41,7 @@ def text_part(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 class Adapter:
     def __init__(self, path: Path) -> None:
-        self.folder = path if path.is_dir() else path.parent
+        self.folder = folder_of(path)
         if not path.exists() or not (self.folder / CONFIG).is_file():
             raise InputError(f"There is no {CONFIG} at {path}. Give --adapter the adapter's folder.")
         self.settings = read_json(self.folder / CONFIG)
@@ -96,13 +97,13 @@ class Adapter:
         }
         own = text_part(own)
         factors: dict[str, dict[str, Stored]] = {}
-        for name in _PAIR:  # a tied pair parts where the adapter changes one of them
+        for name in PAIR:  # a tied pair parts where the adapter changes one of them
             if any(key.startswith(name.removesuffix("weight")) for key in own) and config.get(
                 "tie_word_embeddings", True
             ):
                 found |= {
                     each: found[other]
-                    for each, other in (_PAIR, _PAIR[::-1])
+                    for each, other in (PAIR, PAIR[::-1])
                     if each not in found and other in found
                 }
         for key, stored in own.items():
@@ -110,7 +111,7 @@ class Adapter:
                 factors.setdefault(factor[1], {})[factor[3].lower()] = stored
             elif key not in found:
                 raise self._refusal(f"holds {key}")
-            elif key in _PAIR and stored.shape[0] != found[key].shape[0]:
+            elif key in PAIR and stored.shape[0] != found[key].shape[0]:
                 raise self._refusal("resizes the vocabulary")
             elif stored.shape != found[key].shape:
                 raise self._misfit(key)
@@ -128,7 +129,7 @@ class Adapter:
         )
 
     def _sum(self, module: str, base: Stored | None, pair: Mapping[str, Stored]) -> Stored:
-        rank, table = self._setting(module, "r", "rank_pattern"), f"{module}.weight" == _PAIR[0]
+        rank, table = self._setting(module, "r", "rank_pattern"), f"{module}.weight" == PAIR[0]
         if base is None or len(base.shape) != 2 or base.dtype not in FLOATS:
             raise self._misfit(module)
         outputs, inputs = base.shape[::-1] if table else base.shape

@@ -39,6 +39,16 @@ class Artifact:
     files: dict[str, bytes]
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """Of its vocabulary and its cache."""
+        match self.manifest:
+            case {"artifact": {"vocab_size": int(rows), "max_seq_length": int(length)}} if (
+                min(rows, length) > 0
+            ):
+                return rows, length
+        raise damaged(self.path)
+
+    @property
     def device(self) -> Literal["cpu", "cuda"]:
         facts = self.manifest.get("artifact")
         return "cuda" if isinstance(facts, dict) and facts.get("device") == "cuda" else "cpu"

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.gptq import group_size, misfit
 from qtool.formats.groups import Grouping, full_zeros, plain_g_idx
-from qtool.formats.stored import FLOATS, Quantized, Stored
+from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
+from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits, Shape, in_order, weights_only
 from qtool.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
@@ -67,23 +67,14 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
             f"{source} describes AWQ's {layout} layout of {bits} bits, and qtool reads only gemm of 4. "
             "Use the float model."
         )
-    modules = [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]
+    modules = packed_modules(stored)
     return {f"{module}.weight": _find(module, settings, stored, source) for module in modules}, False
 
 
 def _find(module: str, settings: Any, stored: Mapping[str, Stored], source: object) -> Quantized:
-    codes, zeros, scales = (stored.get(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
-    if not (codes and zeros and scales) or any(
-        len(t.shape) != 2 or 0 in t.shape for t in (codes, zeros, scales)
-    ):
-        raise misfit(module, source)
+    codes, zeros, scales = packed_parts(module, stored, source)
     (groups, rows), width = scales.shape, codes.shape[0]
-    if (8 * codes.shape[1], zeros.shape, codes.dtype, zeros.dtype) != (
-        rows,
-        (groups, rows // 8),
-        "I32",
-        "I32",
-    ) or scales.dtype not in FLOATS:
+    if (8 * codes.shape[1], zeros.shape) != (rows, (groups, rows // 8)):
         raise misfit(module, source)
     grouping = Grouping.of(plain_g_idx(width, group_size(settings, width, groups)), groups, module)
     scheme = grouping.scheme(4, _unpack(zeros.read()), settings.get("group_size") != width)

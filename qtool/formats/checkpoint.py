@@ -17,7 +17,7 @@ from qtool.formats.adapter import Adapter
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.shards import stem_of
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
-from qtool.output import MANIFEST
+from qtool.output import MANIFEST, folder_of
 from qtool.spec import Scheme
 from qtool.text import read_bytes
 from qtool.weight import Weight, row_chunks
@@ -45,7 +45,7 @@ class Checkpoint(Mapping[str, Weight]):
     ) -> None:
         """`rank` says which part to read, where the folder has one for each rank."""
         self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
-        self.folder = path if path.is_dir() else path.parent
+        self.folder = folder_of(path)
         self.format, self.kv_cache = "hf", False  # the second: whether it holds the scales of an FP8 cache
         self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
         self._quantized: dict[str, Quantized] = {}

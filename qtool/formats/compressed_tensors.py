@@ -11,6 +11,7 @@ from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats.groups import Grouping
 from qtool.formats.stored import Quantized, Stored
+from qtool.spec.keys import BITS
 from qtool.spec.limits import Limits, in_order
 from qtool.spec.scheme import Activations, Scheme
 from qtool.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
@@ -19,7 +20,6 @@ NAME = "compressed-tensors"
 LIMITS = Limits(NAME, lambda module, scheme, shape: in_order(scheme), tables=("lm_head",))
 PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
 KV_SCALES = (".k_scale", ".v_scale")  # after an attention module's name
-BITS = (2, 3, 4, 8)
 
 _TOKENS = {"num_bits": 8, "strategy": "token", "dynamic": True}
 _ACTIVATIONS: dict[Activations, dict[str, Any]] = {
@@ -149,9 +149,7 @@ def _regrouped(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> tuple
     if not scheme.ordered:
         return scheme, None
     grouping = Grouping.of(stored[f"{name}_g_idx"].read(), stored[f"{name}_scale"].shape[-1], name)
-    return scheme.model_copy(
-        update={"groupsize": grouping.size, "ordered": grouping.order is not None}
-    ), grouping
+    return grouping.regrouped(scheme), grouping
 
 
 def decode(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> QuantizedWeight:

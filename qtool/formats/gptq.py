@@ -8,7 +8,8 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.formats.groups import Grouping, full_zeros, is_scattered, plain_g_idx, runs
-from qtool.formats.stored import FLOATS, Quantized, Stored
+from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
+from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.keys import BITS
 from qtool.spec.limits import Limits, Shape, weights_only
@@ -62,18 +63,6 @@ def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"quantize_config.json": settings}
 
 
-def misfit(name: str, source: object) -> InputError:
-    return InputError(
-        f"The tensors of {name} do not fit together, or do not fit {source}. Download it again."
-    )
-
-
-def group_size(settings: Mapping[str, Any], width: int, groups: int) -> int:
-    """The config's, if it gives so many groups; a layer may have its own."""
-    size = settings.get("group_size", settings.get("q_group_size"))
-    return size if type(size) is int and size > 0 and -(-width // size) == groups else max(width // groups, 1)
-
-
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
     layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     layout = "marlin" if settings.get("is_marlin_format") else layout
@@ -85,30 +74,20 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
             raise InputError(
                 f"{source} describes the {key} {value}, which qtool cannot read. Use the float model."
             )
-    modules = [name.removesuffix(".qweight") for name in stored if name.endswith(".qweight")]
+    modules = packed_modules(stored)
     return {f"{m}.weight": _find(m, settings, layout == "gptq", stored, source) for m in modules}, False
 
 
 def _find(
     module: str, settings: Any, less_one: bool, stored: Mapping[str, Stored], source: object
 ) -> Quantized:
-    codes, zeros, scales, g_idx = (
-        stored.get(f"{module}.{part}") for part in ("qweight", "qzeros", "scales", "g_idx")
-    )
-    if not (codes and zeros and scales) or any(
-        len(t.shape) != 2 or 0 in t.shape for t in (codes, zeros, scales)
-    ):
-        raise misfit(module, source)
+    (codes, zeros, scales), g_idx = packed_parts(module, stored, source), stored.get(f"{module}.g_idx")
     groups, rows = scales.shape
     fitting = [bits for bits in BITS if zeros.shape == (groups, -(-rows * bits // 32))]
     said = settings.get("bits", settings.get("w_bit"))
     mixed = settings.get("dynamic") or settings.get("extra_config")
     bits = int(said) if said in fitting else fitting[0] if len(fitting) == 1 and mixed else 0
-    if (
-        not bits
-        or (codes.dtype, zeros.dtype, codes.shape[1]) != ("I32", "I32", rows)
-        or scales.dtype not in FLOATS
-    ):
+    if not bits or codes.shape[1] != rows:
         raise misfit(module, source)
     width = codes.shape[0] * 32 // bits
     if (g_idx and g_idx.shape != (width,)) or (settings.get("desc_act") and not g_idx):

@@ -34,6 +34,9 @@ class Grouping:
         symmetric = zeros is None or bool((zeros == middle(scheme)).all())
         return scheme.model_copy(update={"symmetric": symmetric, "ordered": self.order is not None})
 
+    def regrouped(self, scheme: Scheme) -> Scheme:
+        return scheme.model_copy(update={"groupsize": self.size, "ordered": self.order is not None})
+
     def weight(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme) -> QuantizedWeight:
         """From codes [N, K] in the inputs' order, and scales and zeros [N, G] in theirs."""
         codes = codes if self.order is None else codes[:, self.order]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import qtool
 from qtool.errors import InputError
-from qtool.formats.gptq import misfit
+from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits, Shape, in_order

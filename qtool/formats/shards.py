@@ -14,6 +14,7 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.formats import pickles
 from qtool.formats.stored import Stored
+from qtool.output import folder_of
 from qtool.text import read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
@@ -40,7 +41,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def find_tensors(path: Path) -> dict[str, Stored]:
     """Every tensor of a checkpoint folder or file, from the headers alone."""
-    folder = path if path.is_dir() else path.parent
+    folder = folder_of(path)
     indexes = [folder / name for name in _USUAL[1::2] if (folder / name).is_file()]
     if re.fullmatch(r"rank\d+\.safetensors\.index\.json", path.name):
         return _indexed(path)
@@ -70,7 +71,7 @@ def find_tensors(path: Path) -> dict[str, Stored]:
 
 def find_slices(path: Path) -> list[dict[str, Stored]]:
     """The same, for each of the files over which Meta splits every tensor."""
-    folder = path if path.is_dir() else path.parent
+    folder = folder_of(path)
     files = {int(found[1]): file for file in weight_files(folder) if (found := _SLICE.fullmatch(file.name))}
     whole = path.is_dir() or path.name in ("config.json", "params.json")
     if not files or not (

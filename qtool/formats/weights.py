@@ -9,6 +9,7 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.formats import adapter, meta, pickles, shards
 from qtool.formats.stored import Stored
+from qtool.output import folder_of
 from qtool.text import read_json
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _TUNED = ("hf_model_", "meta_model_", "torchtune_model_", "ft-model")
 
 def read(path: Path, params: Path | None = None, adapted: Path | None = None) -> Found:
     """`params` is a params.json or config.json to use in the place of the folder's; `adapted`, --adapter."""
-    folder = path if path.is_dir() else path.parent
+    folder = folder_of(path)
     file = params or next(
         (f for name in ("config.json", "params.json") if (f := folder / name).is_file()), None
     )
@@ -55,7 +56,7 @@ def _check_not_pefts(folder: Path, has_config: bool) -> None:
 
 def _check_tuned(path: Path, chosen: set[Path], beside: bool, adapted: Path | None) -> None:
     """torchtune may save into the base model's folder. Only names tell its weights from the base's."""
-    folder = path if path.is_dir() else path.parent
+    folder = folder_of(path)
     tuned = {file for file in shards.weight_files(folder) if file.name.startswith(_TUNED)}
     if path.is_dir() and tuned and not tuned & chosen:
         raise InputError(

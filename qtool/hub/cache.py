@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import shutil
-import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from pathlib import Path
 from qtool.errors import InputError, UnavailableError
 from qtool.hub.files import VOCABULARIES, File, select
 from qtool.hub.names import ALIASES, COMMIT, Source, folder_name, repo_name
+from qtool.output import write_whole
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,11 @@ def root() -> Path:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write by rename, and only a change, so that a read-only cache that is up to date still works."""
+    """Write only a change, so that a read-only cache that is up to date still works."""
     with suppress(OSError, ValueError):
         if path.read_text() == text:
             return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.write_text(text)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    write_whole(path, text.encode())
 
 
 def size_of(path: Path) -> int:

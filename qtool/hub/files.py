@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from qtool.errors import InputError
 from qtool.text import decode_json
+from qtool.tokenizers.files import NAMES as TOKENIZER_FILES
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -13,19 +14,11 @@ PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _COMPANIONS = (
-    CONFIG,
-    *VOCABULARIES,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
+    *TOKENIZER_FILES,
     "hf_quant_config.json",
-    "merges.txt",
     "qtool.json",
     "quant_config.json",
     "quantize_config.json",
-    "special_tokens_map.json",
-    "tokenizer_config.json",
 )
 _LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
 

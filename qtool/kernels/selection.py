@@ -42,6 +42,11 @@ def _emulation(scheme: Scheme, kernel: Kernel, device: torch.device) -> str | No
     )
 
 
+def _is_for(kernel: Kernel, scheme: Scheme | None) -> bool:
+    """One that has an `is_for` is passed over, with no notice, for other weights."""
+    return not hasattr(kernel, "is_for") or kernel.is_for(scheme)
+
+
 def ops_for(kind: str, device: torch.device) -> tuple[Ops, str | None]:
     """The norm, SwiGLU and attention for a kind of device, and why they cannot run if they cannot."""
     if kind not in FUSED:
@@ -119,7 +124,7 @@ class Backend:
         scheme, stored = scheme_of(weight), (weight if isinstance(weight, Tensor) else weight.scales).dtype
         if scheme is None and self.kind != "cpu" and not self.self_contained:
             return reference
-        kernels = [each for each in FUSED.get(self.kind, []) if each is not cuda or cuda.is_for(scheme)]
+        kernels = [each for each in FUSED.get(self.kind, []) if _is_for(each, scheme)]
         for place, kernel in enumerate(kernels):
             if (reason := self.obstacle(kernel, scheme, weight.shape[1], stored)) is None:
                 return kernel

@@ -108,9 +108,7 @@ def check_kernel(
             right = reference.matmul(x.float(), plain, bias.float(), residual.float())
             given = x.to(device), packed, bias.to(device), residual.to(device)
             yield kernel.matmul(*given), right
-            if (
-                tokens > 1 and kernel.NAME != "cpu"
-            ):  # a case this small is divided among the processors, where a large one is not
+            if tokens > 1:  # a case this small is divided among the processors, where a large one is not
                 with launch.undivided():
                     whole = kernel.matmul(*given)
                 yield whole, right

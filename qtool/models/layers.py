@@ -41,7 +41,7 @@ class Matrix(nn.Module):
 class Joined(nn.Module):
     """Linears of one input whose schemes differ, side by side."""
 
-    def __init__(self, parts: Iterable[Matrix], ops: Ops = reference) -> None:
+    def __init__(self, parts: Iterable[Matrix], ops: Ops) -> None:
         super().__init__()
         self.parts, self.ops = nn.ModuleList(parts), ops
 

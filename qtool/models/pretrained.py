@@ -13,24 +13,25 @@ import torch
 
 from qtool import hub, tokenizers
 from qtool.errors import InputError
+from qtool.formats.adapter import PAIR
 from qtool.formats.checkpoint import Checkpoint
 from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
-from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.config import HEAD
 from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.ranks import Cut, rank_config
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits
+from qtool.spec.limits import Limits, in_block
 from qtool.text import read_bytes
+from qtool.tokenizers.standard import standard_files
 from qtool.weight import Weight, dense
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
-_PAIR = (f"{EMBEDDING}.weight", f"{HEAD}.weight")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Pretrained:
         self._check_tensors()
 
     def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield from (each for each in tensor_shapes(self.config) if not self.rank or ".layers." in each[0])
+        yield from (each for each in tensor_shapes(self.config) if not self.rank or in_block(each[0]))
         for index in range(self.config.layers if self.checkpoint.kv_cache else 0):
             for branch in block_layout(self.config, index):
                 if branch.mixer == "attention":
@@ -88,11 +89,11 @@ class Pretrained:
     def _check_tensors(self) -> None:
         found, folder = self.checkpoint.shapes, self.checkpoint.folder
         remedy = "Check that config.json belongs to these weights, or download the model again."
-        shared = self.config.tied and any(name in found for name in _PAIR)
+        shared = self.config.tied and any(name in found for name in PAIR)
         known = set()
         for name, shape in self._expected():
             known.add(name)
-            if name not in found and not (shared and name in _PAIR):
+            if name not in found and not (shared and name in PAIR):
                 raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
             if found.get(name, shape) != shape:
                 raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
@@ -111,10 +112,10 @@ class Pretrained:
     @cached_property
     def tied(self) -> bool:
         """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
-        if not self.config.tied or not all(name in self.checkpoint for name in _PAIR):
+        if not self.config.tied or not all(name in self.checkpoint for name in PAIR):
             return self.config.tied
         if all(
-            torch.equal(dense(a), dense(b)) for a, b in zip(*map(self.checkpoint.chunks, _PAIR), strict=True)
+            torch.equal(dense(a), dense(b)) for a, b in zip(*map(self.checkpoint.chunks, PAIR), strict=True)
         ):
             return True
         log.warning("config.json ties the head to the embedding, but the stored ones differ. Both are used.")
@@ -156,7 +157,7 @@ class Pretrained:
 
     def stored_name(self, name: str) -> str:
         """Either half of a tied pair stands for the other."""
-        return _PAIR[name == _PAIR[0]] if name in _PAIR and name not in self.checkpoint else name
+        return PAIR[name == PAIR[0]] if name in PAIR and name not in self.checkpoint else name
 
     def matrix(self, module: str) -> Weight:
         return self.checkpoint[self.stored_name(f"{module}.weight")]
@@ -184,6 +185,11 @@ class Pretrained:
                 log.info("The adapter's own %s is used.", ", ".join(newer))
                 files |= newer
         return files
+
+    @cached_property
+    def standard_files(self) -> dict[str, bytes]:
+        """The tokenizer as servers expect it."""
+        return standard_files(self.tokenizer_files, self.tokenizer)
 
     @cached_property
     def licences(self) -> dict[str, bytes]:

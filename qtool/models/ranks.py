@@ -85,7 +85,7 @@ def _columns(weight: QuantizedWeight, columns: slice, name: str) -> QuantizedWei
         return replace(weight, codes=codes.contiguous())
     g_idx = weight.by_input(plain_g_idx(weight.shape[1], scheme.groupsize))[columns]
     grouping = Grouping.of(g_idx, weight.scales.shape[1], name)
-    scheme = scheme.model_copy(update={"groupsize": grouping.size, "ordered": grouping.order is not None})
+    scheme = grouping.regrouped(scheme)
     return replace(
         grouping.weight(codes, weight.scales, weight.zeros, scheme), input_scale=weight.input_scale
     )

@@ -14,7 +14,7 @@ Reader = Callable[[str, slice], Tensor]
 
 
 class Floats:
-    def __init__(self, group: InputGroup, weights: Mapping[str, Weight], read: Reader | None) -> None:
+    def __init__(self, group: InputGroup, weights: Mapping[str, Weight], read: Reader) -> None:
         """`read` gives the rows of a tensor that `weights` lacks: the embedding's, or the head's."""
         self.group, self._read = group, read
         self._held = {m: w for m in group.rows if isinstance(w := weights.get(f"{m}.weight"), Tensor)}
@@ -42,7 +42,6 @@ class Floats:
     def _rows(self, module: str, rows: slice) -> Tensor:
         if module in self._held:
             return self._held[module][rows]
-        assert self._read
         return self._read(f"{module}.weight", rows)
 
     def read(self, chunk: Chunk) -> Tensor:

@@ -27,10 +27,6 @@ class Hessian:
     def diagonal(self) -> Tensor:
         return self.products.diagonal() + self.damping * mean_energy(self.products)
 
-    @property
-    def H(self) -> Tensor:
-        return self.rows(slice(0, len(self.U)))
-
     def rows(self, span: slice) -> Tensor:
         rows = self.products[span] * (1 - SHRINKAGE)
         rows.diagonal(span.start).copy_(self.diagonal[span])

@@ -125,7 +125,8 @@ class Job:
         return chosen
 
     def shares_head(self) -> bool:
-        return self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
+        """Whether a tied pair stays one, as far as can be told without reading it."""
+        return self.model.config.tied and self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
 
     def recipes(self) -> dict[str, str]:
         """Each quantized module's recipe, in words."""
@@ -137,18 +138,18 @@ class Job:
         if self.plan.automatic:
             return auto.budget_bytes(self.model, self.spec, self.options.limits)
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
-        tied = self.model.config.tied and self.shares_head()
-        return stored_bytes(self.model.config, schemes, self.model.checkpoint.dtype.itemsize, [HEAD] * tied)
+        return stored_bytes(
+            self.model.config, schemes, self.model.checkpoint.dtype.itemsize, [HEAD] * self.shares_head()
+        )
 
     def _task(self, thrift: Thrift, tied: bool, state: tuple[Path, str] | None = None) -> Task:
         streamed = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
         sequences = self.calibration.sequences if self.calibration and streamed else ()
-        tied = tied and self.shares_head()
         rest = self.device, thrift, self.operands, self.scales, self.options.strict, tied, state
         return Task(self.plan, sequences, *rest)
 
     def estimate(self, thrift: Thrift | None = None) -> Estimate:
-        task = self._task(thrift or self.thrift, self.model.config.tied)
+        task = self._task(thrift or self.thrift, self.shares_head())
         if self.calibration and self.plan.automatic:
             task = replace(task, sequences=self.calibration.sequences)
         return Estimate(self.model.config, self.model.checkpoint.dtype, task, self.ranks)

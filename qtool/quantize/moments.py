@@ -77,9 +77,8 @@ class Moments:
         for s in strips(z.shape[1]):
             _accumulate(self._upper[s, s.start :], z[:, s], z[:, s.start :])
 
-    def finish(self, team: Team | None = None) -> Inputs:
+    def finish(self, team: Team) -> Inputs:
         """The sums over all the ranks' tokens."""
-        team = team or Team()
         team.gather(None)  # on gloo, which notices a dead rank at once
         peak = team.maximum(self._peak)
         if not self.products:

@@ -71,17 +71,17 @@ class Solver:
         recipes: Mapping[str, Recipe],
         dtype: torch.dtype,
         strict: bool,
-        scales: torch.dtype | None = None,
-        read: Reader | None = None,
-        chunk: int = CHUNK,
-        team: Team | None = None,
+        scales: torch.dtype,
+        read: Reader,
+        chunk: int,
+        team: Team,
     ) -> None:
-        """Floats are stored in `dtype`, and so are scales, unless `scales` names another.
+        """Floats are stored in `dtype`, and scales in `scales`.
 
         Rows are independent, so about `chunk` weights are solved at a time, and the ranks take turns.
         """
-        self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales or dtype
-        self.read, self.chunk, self.team = read, chunk, team or Team()
+        self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales
+        self.read, self.chunk, self.team = read, chunk, team
         self.records: dict[str, dict[str, Any]] = {}
 
     def _of(self, modules: Iterable[str]) -> list[Recipe]:

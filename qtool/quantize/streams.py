@@ -36,17 +36,17 @@ class Streams:
         sequences: Sequence[list[int]],
         batch_size: int,
         device: torch.device,
-        operands: torch.dtype = torch.float32,
-        team: Team | None = None,
-        scratch: Path | None = None,
-        offload: bool = False,
+        operands: torch.dtype,
+        team: Team,
+        scratch: Path | None,
+        offload: bool,
     ) -> None:
         """`embeddings` are the float one and the one that is stored. Streams and sums are always float32.
 
         Each rank of a team takes a share of the sequences.
         """
         self.config, self.operands, self.device, self.offload = config, operands, device, offload
-        self.backend, self.team = Backend(device, torch.float32, fused=False), team or Team()
+        self.backend, self.team = Backend(device, torch.float32, fused=False), team
         self.longest, sequences = max(map(len, sequences)), sequences[self.team.rank :: self.team.size]
         self.tokens = sum(map(len, sequences))
         self.ropes = rope_tables(config, self.longest).to(device).split(self.longest)

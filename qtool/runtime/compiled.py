@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.formats.artifact import Artifact, check_whole, damaged
+from qtool.formats.artifact import Artifact, damaged
 from qtool.kernels.gpu import nvcc
 from qtool.models.placement import present_devices
 from qtool.runtime.runner import Runner
@@ -60,13 +60,11 @@ def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
 
 class CompiledRunner(Runner):
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
-        check_whole(artifact)
+        self.vocab_size, self.max_seq_length = artifact.sizes[0], length
         try:
             check_platform(artifact)
             if artifact.device == "cuda":
                 self.device = choose_gpu(artifact, device)
-            facts = artifact.manifest["artifact"]
-            self.vocab_size, self.max_seq_length = facts["vocab_size"], min(length, facts["max_seq_length"])
         except (AttributeError, KeyError, TypeError, ValueError):
             raise damaged(artifact.path) from None
         self.kernels = [f"{artifact.device}, in the .{artifact.format}"]

@@ -1,7 +1,7 @@
 """Perplexity, and closeness to a reference model."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,13 +26,11 @@ class Scores:
     perplexity_ratio: float | None = None
 
 
-def windows(
-    documents: Iterable[list[int]], prefix: list[int], length: int, limit: int | None
-) -> list[list[int]]:
-    """Each document in windows that do not overlap, after `prefix`; or `limit` of them, evenly spread."""
+def windows(ids: list[int], prefix: list[int], length: int) -> list[list[int]]:
+    """A document in windows that do not overlap, each after `prefix`."""
     step = length - len(prefix)
-    found = [prefix + ids[start : start + step] for ids in documents for start in range(0, len(ids), step)]
-    return spread([window for window in found if len(window) > 1], limit)
+    found = (prefix + ids[start : start + step] for start in range(0, len(ids), step))
+    return [window for window in found if len(window) > 1]
 
 
 def spread(found: list[list[int]], limit: int | None) -> list[list[int]]:

@@ -44,8 +44,12 @@ class Generator:
         max_new_tokens: int,
         on_text: Callable[[str], object] = lambda text: None,
         continues: bool = True,
+        stops: Sequence[str] = (),
     ) -> Completion:
-        """`continues` is false for an answer, which is a text of its own and not the prompt's next words."""
+        """`continues` is false for an answer, which is a text of its own and not the prompt's next words.
+
+        It also ends once the text holds any of `stops`.
+        """
         check_prompt(prompt, self.runner.max_seq_length)
         shared, position = self.runner.shared(prompt[:-1]), len(prompt)
         stream = self.tokenizer.stream(prompt if continues else ())
@@ -58,6 +62,8 @@ class Generator:
             tokens.append(token)
             pieces.append(stream.push(token))
             on_text(pieces[-1])
+            if any(stop in "".join(pieces) for stop in stops):
+                break
             if len(tokens) >= max_new_tokens or position == self.runner.max_seq_length:
                 reason = "max_new_tokens" if len(tokens) >= max_new_tokens else "max_seq_length"
                 break

@@ -12,8 +12,9 @@ from qtool.errors import InputError
 from qtool.models.pretrained import check_ids
 from qtool.progress import Progress, counted, silent
 from qtool.runtime.evaluation import log_probabilities
+from qtool.runtime.generation import Generator
 from qtool.runtime.runner import Runner
-from qtool.runtime.sampling import Sampler, Sampling
+from qtool.runtime.sampling import Sampling
 from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -113,17 +114,9 @@ class RunnerLM(TemplateLM):
                 f"for its prompt. {_LONGER}"
             )
         ids = self._fit(self.tok_encode(prompt) or [self.prefix_token_id], self.max_length - most)
-        sample = Sampler(_sampling(options), self._tokenizer.vocab_size)
-        self._prefill(ids[:-1])
-        token, text, stream = ids[-1], "", self._tokenizer.stream()
-        for position in range(len(ids) - 1, len(ids) - 1 + most):
-            logits = self.runner.feed([token], position)
-            if (token := sample(logits)) in self._tokenizer.stop_ids:
-                break
-            text += stream.push(token)
-            if any(stop in text for stop in stops):
-                break
-        return postprocess_generated_text(text + stream.flush(), stops, None)
+        generator = Generator(self.runner, self._tokenizer, _sampling(options))
+        text = generator.complete(ids, most, continues=False, stops=stops).text if most > 0 else ""
+        return postprocess_generated_text(text, stops, None)
 
 
 def _sampling(options: dict[str, Any]) -> Sampling:

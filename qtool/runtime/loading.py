@@ -73,19 +73,15 @@ class ArtifactModel:
     def __init__(self, found: artifact.Artifact, tokenizer: Path | None, device: str | None = None) -> None:
         self.artifact, self._tokenizer_path, self._device = found, tokenizer, device
         self.manifest: dict[str, Any] = found.manifest
-        match found.manifest:
-            case {"artifact": {"max_seq_length": int(length), "vocab_size": int(rows)}} if (
-                min(length, rows) > 0
-            ):
-                self.max_seq_length = self.usual_length = length
-            case _:
-                raise artifact.damaged(found.path)
+        self.max_seq_length = self.usual_length = found.sizes[1]
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
         return tokenizers.load(tokenizers.replace_files(self.artifact.files, self._tokenizer_path))
 
     def load(self, length: int, progress: Progress = silent) -> Runner:
+        artifact.check_whole(self.artifact)
+        length = min(length, self.max_seq_length)
         if self.artifact.format == "pte":
             return PteRunner(self.artifact, length)
         return CompiledRunner(self.artifact, length, self._device)

@@ -4,7 +4,6 @@ import functools
 import importlib.metadata
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,8 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError, missing_extra
-from qtool.formats.artifact import Artifact, check_whole, damaged
+from qtool.formats.artifact import Artifact, damaged
+from qtool.programs import redirected
 from qtool.runtime.compiled import release
 from qtool.runtime.runner import Runner
 
@@ -56,24 +56,19 @@ def runtime() -> Any:
             f"executorch {installed} does not load beside torch {torch.__version__} ({error}). "
             "Install a matching pair: pip install --upgrade executorch"
         ) from error
-    sys.stderr.flush()
-    with Path(os.devnull).open("w") as nowhere:  # the pool's start reports each Android file that it misses
-        stderr = os.dup(2)
-        os.dup2(nowhere.fileno(), 2)
+    # The pool's start reports each Android file that it misses.
+    with Path(os.devnull).open("w") as nowhere, redirected(2, nowhere.fileno()):
         bindings._threadpool_get_thread_count()
         bindings._unsafe_reset_threadpool(torch.get_num_threads())
-        os.dup2(stderr, 2)
-        os.close(stderr)
     return bindings
 
 
 class PteRunner(Runner):
     def __init__(self, artifact: Artifact, length: int) -> None:
         bindings = runtime()
-        check_whole(artifact)
+        self.vocab_size, self.max_seq_length = artifact.sizes[0], length
         try:
             facts = artifact.manifest["artifact"]
-            self.vocab_size, self.max_seq_length = facts["vocab_size"], min(length, facts["max_seq_length"])
             newer = release(facts["executorch"]) > release(version())
         except (AttributeError, KeyError, TypeError, ValueError):
             raise damaged(artifact.path) from None

@@ -9,6 +9,11 @@ from qtool.spec.scheme import Scheme
 Shape = tuple[int, int]
 
 
+def in_block(name: str) -> bool:
+    """Whether a module or a tensor is one of the blocks'."""
+    return ".layers." in name
+
+
 @dataclass(frozen=True)
 class Limits:
     name: str = ""
@@ -26,7 +31,7 @@ class Limits:
 
     def holds(self, module: str) -> bool:
         """If not, the module is written as floats."""
-        return ".layers." in module or module in self.tables
+        return in_block(module) or module in self.tables
 
     def obstacle(self, module: str, scheme: Scheme, shape: Shape) -> str | None:
         return self.lacks(module, scheme, shape) if self.holds(module) else None
@@ -39,7 +44,7 @@ class Limits:
                 raise self.refusal(f"{lacking}, which {module} has ({scheme})", remedy)
         if kv_cache and not self.kv_cache:
             raise self.refusal("an FP8 cache", remedy)
-        kinds = {str(schemes.get(m, "float")).removesuffix("-ordered") for m in shapes if ".layers." in m}
+        kinds = {str(schemes.get(m, "float")).removesuffix("-ordered") for m in shapes if in_block(m)}
         if self.uniform and kinds == {"float"}:
             raise self.refusal("a model whose blocks are all float", remedy)
         if self.uniform and len(kinds := kinds - ({"float"} if self.floats else set())) > 1:

@@ -74,3 +74,20 @@ class AddedTokens:
                 part = part.rstrip()
             ids += self._encode_plain(part, before is None)
         return ids
+
+
+class WithAddedTokens:
+    """What the backends that use AddedTokens share."""
+
+    def _adopt(self, added: AddedTokens, named: Mapping[str, str], settings: Settings) -> None:
+        self._added, self.size, self.named = added, added.size, named
+        self.controls: Mapping[str, int] = added.controls
+        self.added: Mapping[int, str] = {i: token.content for i, token in added.by_id.items()}
+        self._before, self._after = added.frame(named, settings)
+
+    def encode(self, text: str, framed: bool) -> list[int]:
+        ids = self._added.encode(text)
+        return self._before + ids + self._after if framed else ids
+
+    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
+        return self._added.encode_parts(parts)

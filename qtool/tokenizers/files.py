@@ -24,6 +24,7 @@ _SETTINGS = (
 )
 _MODEL = ("generation_config.json", "config.json")
 
+NAMES = _VOCABULARY + _SETTINGS + _MODEL
 _SIGNATURES: dict[Kind, bytes] = {
     "json": rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
     "tiktoken": rb"[A-Za-z0-9+/]+=* \d+\r?\n",
@@ -74,7 +75,7 @@ def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 
 def _read_replacement(path: Path) -> dict[str, bytes]:
     if path.is_dir():
-        files = _read(path, _VOCABULARY + _SETTINGS + _MODEL)
+        files = _read(path, NAMES)
         if files.keys().isdisjoint(_LOADABLE):
             raise InputError(
                 f"{path} has no tokenizer.json or tokenizer.model. Give --tokenizer-path the file itself."
@@ -90,7 +91,7 @@ def _read_replacement(path: Path) -> dict[str, bytes]:
 
 def read_files(folder: Path, tokenizer_path: Path | None = None) -> dict[str, bytes]:
     """All that `load` needs from a checkpoint folder, by standard name."""
-    names = _SETTINGS + _MODEL if tokenizer_path else _VOCABULARY + _SETTINGS + _MODEL
+    names = _SETTINGS + _MODEL if tokenizer_path else NAMES
     return replace_files(_read(folder, names), tokenizer_path)
 
 

@@ -1,11 +1,11 @@
 """SentencePiece models, as Llama 2 and Mistral have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sentencepiece import SentencePieceProcessor
 
 from qtool.errors import InputError
-from qtool.tokenizers.added import AddedTokens
+from qtool.tokenizers.added import AddedTokens, WithAddedTokens
 from qtool.tokenizers.backend import fingerprint
 from qtool.tokenizers.files import REMEDY
 from qtool.tokenizers.settings import AddedToken, Settings
@@ -43,7 +43,7 @@ def _is_whole(data: bytes) -> bool:
     return position < len(data)
 
 
-class SentencePieceBackend:
+class SentencePieceBackend(WithAddedTokens):
     stop_ids: frozenset[int] = frozenset()
 
     def __init__(self, name: str, data: bytes, settings: Settings) -> None:
@@ -67,31 +67,20 @@ class SentencePieceBackend:
             for i, piece in enumerate(self._pieces)
             if model.is_control(i) or model.is_unknown(i)
         ]
-        self._added = AddedTokens(name, self.table(), own, settings, self._encode_plain)
-        self.size = self._added.size
-        self.controls: Mapping[str, int] = self._added.controls
-        self.added: Mapping[int, str] = {i: token.content for i, token in self._added.by_id.items()}
+        ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+        named = {key: self._pieces[i] for key, i in ids.items() if i >= 0}
+        self._adopt(AddedTokens(name, self.table(), own, settings, self._encode_plain), named, settings)
         # The library finds user-defined pieces in plain text, also those that the settings make special.
         self._spelt_out: dict[int, list[int]] = {
             i: [j for char in text for j in unspaced.encode(char)]
             for text, i in self.controls.items()
             if i != model.unk_id() and unspaced.encode(text) == [i]
         }
-        ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
-        self.named: Mapping[str, str] = {key: self._pieces[i] for key, i in ids.items() if i >= 0}
-        self._before, self._after = self._added.frame(self.named, settings)
         self.chat_template = _LLAMA2_CHAT if fingerprint(self.table()) == _LLAMA2_FINGERPRINT else None
 
     def _encode_plain(self, text: str, opening: bool) -> list[int]:
         ids = (self._opening if opening else self._following).encode(text)
         return [j for i in ids for j in self._spelt_out.get(i, (i,))]
-
-    def encode(self, text: str, framed: bool) -> list[int]:
-        ids = self._added.encode(text)
-        return self._before + ids + self._after if framed else ids
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        return self._added.encode_parts(parts)
 
     def token_bytes(self, token_id: int, first: bool) -> bytes | None:
         if added := self._added.by_id.get(token_id):

@@ -2,12 +2,12 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import tiktoken
 
 from qtool.errors import InputError
-from qtool.tokenizers.added import AddedTokens
+from qtool.tokenizers.added import AddedTokens, WithAddedTokens
 from qtool.tokenizers.files import REMEDY
 from qtool.tokenizers.settings import AddedToken, Settings
 
@@ -31,6 +31,7 @@ _SPECIAL = (
     "python_tag",
     *(f"reserved_special_token_{i}" for i in range(3, 248)),
 )
+_NAMED = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
 _CHAT = r"""
 {{- '<|begin_of_text|>' }}
 {%- for message in messages %}
@@ -62,8 +63,7 @@ def read_ranks(name: str, data: bytes) -> dict[bytes, int]:
     return ranks
 
 
-class TiktokenBackend:
-    named: Mapping[str, str] = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+class TiktokenBackend(WithAddedTokens):
     stop_ids = frozenset({128001, 128008, 128009})
     chat_template: str | None = _CHAT
 
@@ -73,11 +73,7 @@ class TiktokenBackend:
         special = {i: f"<|{text}|>" for i, text in enumerate(_SPECIAL, _RANKS)}
         self._table = {i: token for token, i in ranks.items()} | {i: t.encode() for i, t in special.items()}
         own = [AddedToken(text, i) for i, text in special.items()]
-        self._added = AddedTokens(name, self._table, own, settings, self._encode_plain)
-        self.size = self._added.size
-        self.controls: Mapping[str, int] = self._added.controls
-        self.added: Mapping[int, str] = {i: token.content for i, token in self._added.by_id.items()}
-        self._before, self._after = self._added.frame(self.named, settings)
+        self._adopt(AddedTokens(name, self._table, own, settings, self._encode_plain), _NAMED, settings)
 
     def _encode_plain(self, text: str, opening: bool) -> list[int]:
         cuts = [0]
@@ -85,13 +81,6 @@ class TiktokenBackend:
             cuts += range(run.start() + _LONGEST_RUN, run.end(), _LONGEST_RUN)
         chunks = (text[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True))
         return [i for chunk in chunks for i in self._encoding.encode_ordinary(chunk)]
-
-    def encode(self, text: str, framed: bool) -> list[int]:
-        ids = self._added.encode(text)
-        return self._before + ids + self._after if framed else ids
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        return self._added.encode_parts(parts)
 
     def token_bytes(self, token_id: int, first: bool) -> bytes | None:
         if added := self._added.by_id.get(token_id):

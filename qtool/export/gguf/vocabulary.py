@@ -7,7 +7,6 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.models.pretrained import Pretrained
 from qtool.text import decode_json
-from qtool.tokenizers.standard import standard_files
 from qtool.tokenizers.tiktoken_ranks import PATTERN
 
 log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ def _from_sentencepiece(data: bytes) -> Vocabulary:
 
 def read(model: Pretrained) -> Vocabulary:
     tokenizer = model.tokenizer
-    files = standard_files(model.tokenizer_files, tokenizer)
+    files = model.standard_files
     if "tokenizer.json" in files:
         found = _from_json(files["tokenizer.json"])
     else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 
 from qtool.errors import UnavailableError
-from qtool.output import cache_dir
+from qtool.output import cache_dir, write_whole
 from qtool.programs import run_tool
 
 log = logging.getLogger(__name__)
@@ -72,9 +72,7 @@ def _cubin(flags: tuple[str, ...]) -> bytes:
         return file.read_bytes()
     image = _run(flags)
     with suppress(OSError):  # it is then compiled by each process
-        file.parent.mkdir(parents=True, exist_ok=True)
-        (draft := file.with_suffix(f".{os.getpid()}")).write_bytes(image)
-        draft.replace(file)
+        write_whole(file, image)
     return image
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from qtool.kernels.gpu.launch import is_recording
-from qtool.output import cache_dir
+from qtool.output import cache_dir, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +32,7 @@ _known = functools.cache(_read)
 def _keep(file: Path, key: str, choice: str) -> None:
     _known(file)[key] = choice
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(_read(file) | {key: choice}, indent=1))
-        draft.replace(file)
+        write_whole(file, json.dumps(_read(file) | {key: choice}, indent=1).encode())
     except OSError as error:
         log.warning("Cannot keep the tuning in %s: %s. Set QTOOL_CACHE.", file, error.strerror)
 
