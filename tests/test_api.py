@@ -147,7 +147,7 @@ def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp
 
 
 def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model, monkeypatch):
-    monkeypatch.setattr("qtool.export.verify.RUINED", 0)
+    monkeypatch.setattr("qtool.export.baseline.RUINED", 0)
     arguments = ["quantize", model, "--quant", {"linear:int8-sq": GPTQ["linear:int4-gptq"]}, "-o", "out"]
     qtool(*arguments).refused(4, "ruins", "are kept")
     assert not Path("out").exists() and "after 2 of 2 blocks" in qtool(*arguments, "--no-verify").err

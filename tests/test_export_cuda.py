@@ -12,7 +12,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qtool.errors import CheckError, InputError, UnavailableError
-from qtool.export import aoti, cuda, plan, verify
+from qtool.export import aoti, baseline, cuda, plan, verify
 from qtool.formats import artifact
 from qtool.kernels import reference, trust
 from qtool.kernels.gpu import nvcc
@@ -154,10 +154,10 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
 
 def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
     model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
-    calls = verify.probe_calls(model, 512, on_gpu=True)
+    calls = baseline.probe_calls(model, 512, on_gpu=True)
     assert max(len(positions) for _, positions in calls) > max(plan.COUNTS)
-    assert int(verify.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
-    plain = verify.run_plain(model, calls)
+    assert int(baseline.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
+    plain = baseline.run_plain(model, calls)
 
     def check(logits):
         """The uncompiled kernels have the artifact's fault too."""

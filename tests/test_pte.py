@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from qtool.cli import main
 from qtool.errors import InputError
-from qtool.export import verify
+from qtool.export import baseline
 from qtool.export.pte import rounding
 from qtool.models.pretrained import Pretrained
 from qtool.runtime import pte
@@ -40,14 +40,14 @@ SPEC = {
 def built(tmp_path_factory):
     """A .pte of length 32 whose source is gone, beside the checkpoint that it was made from."""
     folder = tmp_path_factory.mktemp("pte") / "it's a (földer)"
-    model, export = tiny.family(folder / "source", "qwen2"), verify.run_plain
+    model, export = tiny.family(folder / "source", "qwen2"), baseline.run_plain
 
     def keep(model, *rest, **options):
         shutil.copytree(model.checkpoint.folder, folder / "quantized")
         return export(model, *rest, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(verify, "run_plain", keep)
+        patch.setattr(baseline, "run_plain", keep)
         options = ["--quant", json.dumps(SPEC), "--max-seq-length", "32"]
         assert main(["export", str(model), *options, "--output-pte-path", str(folder / "my model.pte")]) == 0
     shutil.rmtree(model)
@@ -214,11 +214,11 @@ def test_a_folders_check_measures_what_the_whole_model_gives(qtool, tmp_path, fa
         "quantize", tiny.family(tmp_path / "m", family), "--quant", spec, "-o", "out", "--json"
     ).json
     ids, runner = (
-        verify.probe_calls(Pretrained(Path("out")), 256)[0][0][0].tolist(),
+        baseline.probe_calls(Pretrained(Path("out")), 256)[0][0][0].tolist(),
         tiny.runner(Path("out"), capacity=24),
     )
     rounded = torch.cat(list(runner.every_logit(ids)))
-    with verify.unrounded(runner.decoder):
+    with baseline.unrounded(runner.decoder):
         plain = torch.cat(list(runner.every_logit(ids)))
     assert measured["verification"]["rounding_kl"] == pytest.approx(tiny.kl(plain, rounded), rel=0.1)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from qtool.errors import CheckError, InputError
-from qtool.export import pipeline, verify
+from qtool.export import baseline, pipeline, verify
 from qtool.formats import compressed_tensors
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import matrix_shapes
@@ -180,9 +180,9 @@ def test_damaged_tensors_are_named(model, change, words):
 def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
     folder = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16, num_hidden_layers=24)
     store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])
-    calls = verify.probe_calls(model := Pretrained(folder), 64)
-    plain, fused = verify.run_plain(model, calls), verify.run(tiny.runner(folder, True).decoder, calls)
-    assert verify.PLAIN_TORCH < plain.limit < verify.LOOSEST
+    calls = baseline.probe_calls(model := Pretrained(folder), 64)
+    plain, fused = baseline.run_plain(model, calls), baseline.run(tiny.runner(folder, True).decoder, calls)
+    assert baseline.PLAIN_TORCH < plain.limit < baseline.LOOSEST
     assert distance(fused, plain.logits) < plain.limit < distance(fused.roll(1, 0), plain.logits)
 
 
@@ -198,13 +198,13 @@ def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     assert_close(logits, tiny.logits(folder, fused=True))
     assert distance(logits, tiny.logits(folder)) < 0.1
 
-    calls = verify.probe_calls(model, 64)
-    same = verify.run(tiny.runner(folder, fused=True).decoder, calls)
+    calls = baseline.probe_calls(model, 64)
+    same = baseline.run(tiny.runner(folder, fused=True).decoder, calls)
     tiny.edit(folder, lambda t: t["model.layers.0.self_attn.v_scale"].div_(16))
     wrong = Pretrained(folder)
-    plain = verify.run_plain(wrong, calls)
+    plain = baseline.run_plain(wrong, calls)
     for expected, words in [
-        (verify.run(tiny.runner(folder, True).decoder, calls), "model's"),
+        (baseline.run(tiny.runner(folder, True).decoder, calls), "model's"),
         (same, "plain"),
     ]:
         with pytest.raises(CheckError, match=words):

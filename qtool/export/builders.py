@@ -13,7 +13,7 @@ import torch
 
 from qtool import memory
 from qtool.errors import UnavailableError
-from qtool.export import aoti, cuda, verify
+from qtool.export import aoti, baseline, cuda, verify
 from qtool.export.plan import make_plan
 from qtool.export.pte import rounding
 from qtool.export.pte.limits import LIMITS
@@ -67,15 +67,15 @@ class Cpu(Builder):
         self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform()}
 
     def _decoder(self, verified: bool) -> Decoder:
-        calls = verify.probe_calls(self.model, self.capacity, on_gpu := self.on_gpu)
-        plain = verify.run_plain(self.model, calls, self.device, self.capacity) if verified else None
+        calls = baseline.probe_calls(self.model, self.capacity, on_gpu := self.on_gpu)
+        plain = baseline.run_plain(self.model, calls, self.device, self.capacity) if verified else None
         _release(self.device)
         backend = backend_for(self.model, self.device, self_contained=True)
         decoder = Decoder(self.model, backend, self.capacity, one_op=True)
         if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
         if plain:
-            self.expected = verify.Expected(calls, verify.run(decoder, calls), plain, on_gpu)
+            self.expected = verify.Expected(calls, baseline.run(decoder, calls), plain, on_gpu)
         return decoder
 
     def _compile(self, payload: bytes, work: Path) -> Path:
@@ -152,9 +152,9 @@ class Xnnpack(Builder):
             "rounding_kl": choice.kl,
         }
         if verified:
-            calls = verify.probe_calls(self.model, self.capacity, on_gpu=True)
+            calls = baseline.probe_calls(self.model, self.capacity, on_gpu=True)
             simulate = partial(rounding.Simulation, split=self.split)
-            plain = verify.run_plain(self.model, calls, self.device, self.capacity, simulate)
+            plain = baseline.run_plain(self.model, calls, self.device, self.capacity, simulate)
             self.expected = verify.Expected(
                 calls, plain.logits, plain, True, None if linears else verify.FLOATS
             )

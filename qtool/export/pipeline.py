@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qtool.export import verify
+from qtool.export import baseline, verify
 from qtool.export.builders import builder_for
 from qtool.formats import artifact, manifest
 from qtool.models.pretrained import Pretrained
@@ -22,7 +22,7 @@ def export(
     format: artifact.Format,
     max_seq_length: int,
     verified: bool = True,
-    device: torch.device = verify.CPU,
+    device: torch.device = baseline.CPU,
 ) -> tuple[dict[str, Any], dict[str, float] | None]:
     """Write the artifact at `path`, and return its manifest (`history` and more) and what was verified."""
     builder = builder_for(format, device)(model, format, max_seq_length, device, verified)

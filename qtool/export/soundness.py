@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool import memory
-from qtool.export import verify
+from qtool.export import baseline
 from qtool.kernels import Backend, reference
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import Branch, read_norm
@@ -53,16 +53,16 @@ def check(model: Pretrained, progress: Progress) -> dict[str, float]:
     """Refuses a ruined model. Returns what was measured, which is nothing where no activation is rounded."""
     if not applies(model.schemes):
         return {}
-    config, backend = model.config, Backend(verify.CPU, model.checkpoint.dtype, fused=False)
-    tokens, positions = verify.probe_calls(model, config.max_positions)[0]
+    config, backend = model.config, Backend(baseline.CPU, model.checkpoint.dtype, fused=False)
+    tokens, positions = baseline.probe_calls(model, config.max_positions)[0]
     tables = rope_tables(config, len(positions)).split(len(positions))
     plain = rounded = _embed(model, tokens[0])
     for layout in counted(progress, "Checking", branch_layouts(config)):
         branch = Branch(config, layout, model.checkpoint, backend, len(positions))
         rounded = branch(rounded, positions, tables[layout.rope])
-        with verify.unrounded(branch):
+        with baseline.unrounded(branch):
             plain = branch(plain, positions, tables[layout.rope])
         del branch
         memory.release()
     norm = read_norm(config, FINAL_NORM, model.checkpoint, backend)
-    return {"rounding_kl": verify.check_rounding(*_logits(model, norm(plain), norm(rounded)))}
+    return {"rounding_kl": baseline.check_rounding(*_logits(model, norm(plain), norm(rounded)))}

@@ -14,7 +14,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from qtool.export.verify import divergence
+from qtool.export.baseline import divergence
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import Branch, Matrix
 from qtool.models.pretrained import Pretrained
