@@ -215,6 +215,7 @@ def test_a_float_model_equals_transformers(qtool, tmp_path):
     assert_close(logits, tiny.transformers_logits(model), atol=2e-3, rtol=0)
 
 
+@pytest.mark.thorough
 def test_constants_over_two_gigabytes(qtool, tmp_path):
     if shutil.disk_usage(tmp_path).free < 12 << 30 or os.sysconf("SC_PHYS_PAGES") * 4096 < 16 << 30:
         pytest.skip("needs 12 GiB of disk and 16 GiB of memory")

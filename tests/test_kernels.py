@@ -167,7 +167,7 @@ def test_an_fp8_result_does_not_depend_on_its_tile(path, bias, residual):
     assert torch.equal(whole, torch.cat([cpu.matmul(row[None], packed, *added) for row in x]))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", ["int4", "float"])
 def test_an_output_of_over_2_to_the_31_elements(form):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9:

@@ -106,10 +106,10 @@ def test_auto_rounds_awq_layer_gives_our_product(qtool, model, seed):
 @pytest.mark.parametrize(
     "format, bits, symmetric",
     [
-        ("auto_gptq", 2, True),
+        pytest.param("auto_gptq", 2, True, marks=pytest.mark.thorough),
         ("auto_gptq", 3, True),
         ("auto_gptq", 4, False),
-        ("auto_gptq", 8, True),
+        pytest.param("auto_gptq", 8, True, marks=pytest.mark.thorough),
         ("auto_awq", 4, False),
         ("auto_round", 4, True),
         ("auto_round", 4, False),

@@ -224,7 +224,13 @@ def test_a_folders_check_measures_what_the_whole_model_gives(qtool, tmp_path, fa
 
 
 @slow
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=pytest.mark.thorough) if name in ("mistral", "qwen2", "smollm3") else name
+        for name in tiny.FAMILIES
+    ],
+)
 def test_each_family_gives_transformers_logits(qtool, tmp_path, family):
     model, checks = tiny.family(tmp_path / "m", family), ["--no-verify"] * (family != "llama")
     assert qtool("export", model, "-o", "m.pte", "--max-seq-length", 64, *checks).code == 0

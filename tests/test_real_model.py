@@ -72,6 +72,7 @@ def test_metas_and_torchtunes_layouts_give_the_originals_logits(source, tmp_path
     )
 
 
+@pytest.mark.thorough
 def test_the_mobile_file_is_small_and_answers_in_executorchs_runner(qtool, source, tmp_path):
     spec = presets()["mobile"]
     spec["linear:int4-gptq"] |= {"calibration_limit": 6}  # which changes no size
