@@ -90,6 +90,8 @@ def test_torchtunes_adapter_equals_pefts(model, tmp_path):
         ({"a_later_idea": True}, "a_later_idea"),
         ({"r": 8}, "does not fit"),
         ({"lora_alpha": None}, "lora_alpha"),
+        ({"lora_alpha": True}, "lora_alpha"),
+        ({"use_rslora": "false"}, "use_rslora .* true or false"),
     ],
 )
 def test_a_variant_that_is_not_built_is_refused(model, tmp_path, change, words):

@@ -99,3 +99,19 @@ def test_presets_and_schema(qtool):
 
 def test_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2J\tb\r\n日") == "a\\x1b[2J\tb\\r\n日"
+
+
+def test_force_replaces_an_artifact_beside_the_model_unless_it_is_the_model(qtool, model):
+    (old := model / "model.so").write_text("old")
+    assert qtool("export", model, "-o", old, "--force", "--dry-run").code == 0
+    assert qtool("export", model, "--quant", "int8", "-o", model / "model.gguf").code == 0
+    qtool("export", model / "model.gguf", "-o", model / "model.gguf", "--force").refused(
+        2, "replace the input"
+    )
+
+
+def test_a_folder_with_a_files_suffix_is_pointed_out(qtool, model):
+    [warning] = qtool("quantize", model, "--quant", "int8", "-o", "a.gguf", "--dry-run", "--json").json[
+        "warnings"
+    ]
+    assert "qtool export" in warning

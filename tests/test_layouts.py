@@ -87,6 +87,7 @@ def test_params_may_lie_elsewhere_or_inside_the_pickle(qtool, model, tmp_path):
         ["--prompt", "The", "--max-new-tokens", 6],
     )
     qtool("generate", folder, *options).refused(2, "--params-path")
+    assert qtool("inspect", layouts.meta(model, tmp_path / "meta"), "--json").json["format"] == "meta"
     expected = qtool("generate", model, *options).out
     assert qtool("generate", folder, *options, "--params-path", params).out == expected
     assert qtool("generate", folder, *options, "--params-path", model / "config.json").out == expected
@@ -103,6 +104,10 @@ FAULTS = {
     "not a tensor": lambda f: torch.save({"a": "b"}, f / "consolidated.01.pth"),
     "sets moe": lambda f: set_params(f, moe={"num_experts": 8}),
     "n_heads .* 'four'": lambda f: set_params(f, n_heads="four"),
+    "use_scaled_rope in .*params.json is 'false'": lambda f: set_params(f, use_scaled_rope="false"),
+    "rope_scaling in .*params.json is 'none'": lambda f: set_params(f, rope_scaling="none"),
+    "norm_eps in .*params.json is 'n/a'": lambda f: set_params(f, norm_eps="n/a"),
+    "n_kv_heads in .*params.json is '2'": lambda f: set_params(f, n_kv_heads="2"),
 }
 
 

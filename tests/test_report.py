@@ -102,6 +102,17 @@ def test_a_failed_gate_still_writes_it_and_nothing_is_replaced_unasked(qtool, mo
     qtool("eval", model, "--text", text, "--prompt", "a").refused(2, "--report")
 
 
+def test_only_a_page_that_is_no_input_is_replaced(qtool, model, text):
+    (page := model / "page.html").write_bytes(text.read_bytes())
+    command = ["eval", model, "--text", text, "--limit", 1, "--report", page, "--force"]
+    qtool(*command, "--quant", {"linear:int4-gptq": {}}, "--calibration", page).refused(
+        2, "replace the input"
+    )
+    qtool(*command, "--seq-length", 8, "--prompt", " the" * 9).refused(2, "hold 8", "raise --seq-length")
+    assert page.read_bytes() == text.read_bytes()
+    assert qtool(*command).code == 0 and "Loss by text" in page.read_text()
+
+
 def test_without_a_reference_or_a_record_it_says_what_is_missing(qtool, tmp_path, text):
     model = tiny.write(tmp_path / "short", max_position_embeddings=8)
     assert qtool("eval", model, "--text", text, "--limit", 2, "--report", "r.html").code == 0

@@ -198,6 +198,9 @@ def test_sentencepiece_follows_its_config(spm):
     assert encode(" fox", add_prefix_space=False, add_bos_token=False, add_eos_token=True) == [*fox, EOS]
     table = {320: {"content": "<x>", "special": True, "lstrip": True, "rstrip": True}}
     assert encode("fox  <x>\nfox", added_tokens_decoder=table) == [BOS, *fox, 320, *fox]
+    assert encode("fox", add_bos_token=0, legacy=None) == fox
+    with pytest.raises(InputError, match=r"add_bos_token.* not true or false"):
+        encode("fox", add_bos_token="false")
     with pytest.raises(InputError, match="same model"):
         encode("fox", added_tokens_decoder={300: {"content": "<x>"}})
 

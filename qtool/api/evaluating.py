@@ -114,7 +114,7 @@ def evaluate(
         ]
         starts = []
         if page:
-            inputs = [*files, *(path for each in both for path in each.inputs() if path.suffix != ".html")]
+            inputs = [*files, *(path for each in both for path in each.inputs())]
             check_output(page, folder=False, force=force, inputs=inputs, size=1 << 20)
             starts = reports.choose_prompts(asked, [ids for _, ids in windows], tokenizer, length)
         (runner, manifest), baseline = request.load(length), other.load(length)[0] if other else None

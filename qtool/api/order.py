@@ -62,7 +62,9 @@ def _format(given: str | None, path: Path | None, ranks: int) -> str:
     suffix = path.suffix[1:].lower() if path else None
     named = {name for name in (given and given.lower(), suffix in FILES and suffix) if name}
     if len(named) > 1:
-        raise InputError(f"{path} and --format name different formats. Make them agree.")
+        raise InputError(
+            f"The name {path} and the request for {given} give different formats. Make them agree."
+        )
     if path and not named and ranks == 1:
         raise InputError(
             f"The name {path} does not tell a format. End it in .so, .pt2, .pte or .gguf, or pass --format."

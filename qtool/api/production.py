@@ -11,6 +11,7 @@ from qtool.export.forecast import forecast
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target
 from qtool.export.targets import OWN, TARGETS
+from qtool.formats.names import FILES
 from qtool.models.config import EMBEDDING
 from qtool.models.layout import matrix_shapes
 from qtool.models.placement import choose_device
@@ -45,6 +46,8 @@ class Production:
         room = {"size": ahead.disk, "temporary": ahead.temporary}
         check_output(self.path, folder=target.folder, force=order.force, inputs=order.inputs(), **room)
         target.check(model, contents.tied, ahead.size, self.settings.device)
+        if target.folder and (suffix := self.path.suffix.lower())[1:] in FILES:
+            log.warning("%s will be a folder. For a %s file, use 'qtool export'.", self.path, suffix)
         self._announce()
 
     def _announce(self) -> None:

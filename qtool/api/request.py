@@ -123,7 +123,12 @@ class Request:
             path.is_dir() or path.suffix.lower()[1:] in FILES
         )  # else its config and tokenizer lie beside it
         folders = [*filter(Path.is_dir, named), *[path.parent] * (not alone)]
-        return [*map(Path.absolute, named), *(file for each in folders for file in each.absolute().iterdir())]
+        listed = (file for each in folders for file in each.absolute().iterdir())
+        unread = (*FILES, "html")  # outputs, which count only where they are named
+        return [
+            *map(Path.absolute, named),
+            *(f for f in listed if f.suffix.lower()[1:] not in unread or f.is_dir()),
+        ]
 
     def job(self, **options: Any) -> "Job":
         from qtool.models.placement import choose_device

@@ -60,6 +60,10 @@ class Adapter:
             on = ["peft_type"]
         if self.settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
             on = ["init_lora_weights"]  # those change the base model too
+        if (rooted := self.settings.get("use_rslora")) not in (None, True, False):
+            raise InputError(
+                f"use_rslora in {self.folder / CONFIG} is {rooted!r:.40}. Set it to true or false."
+            )
         if on:
             raise self._refusal(f"sets {on[0]} to {self.settings[on[0]]!r:.40}")
 
@@ -76,12 +80,13 @@ class Adapter:
 
     def _setting(self, module: str, key: str, pattern: str) -> float:
         patterns = self.settings.get(pattern) or {}
+        value: Any
         if isinstance(patterns, dict):
             fitting = (v for p, v in patterns.items() if bounds.matches(rf"(.*\.)?({text_name(p)})$", module))
             value = next(fitting, self.settings.get(key))
         else:
             key, value = pattern, None
-        if not isinstance(value, int | float) or not abs(value) < 1e20:
+        if type(value) not in (int, float) or not abs(value) < 1e20:
             raise InputError(
                 f"{key} in {self.folder / CONFIG} is missing or malformed. Use the file that training wrote."
             )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import codecs, gguf, manifest, weights
+from qtool.formats import codecs, gguf, manifest, meta, weights
 from qtool.formats.adapter import Adapter
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.shards import stem_of
@@ -59,6 +59,8 @@ class Checkpoint(Mapping[str, Weight]):
             if self.ranks > 1:
                 path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
             self.config, self._stored = weights.read(path, params, adapter)
+            if meta.is_foreign(stored.name for stored in self._stored.values()):
+                self.format = "meta"
             self._find_quantized()
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter and self._quantized:

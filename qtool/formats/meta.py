@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
@@ -36,6 +36,22 @@ _KEY = re.compile(
 _IDLE = {  # in params.json: what the tensors' shapes say too, or what changes no logit
     *("vocab_size", "multiple_of", "ffn_dim_multiplier", "hidden_dim", "max_batch_size", "dropout"),
     *("use_tiktoken", "use_tokenizers", "model_type", "transformer_args_name"),
+}
+_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "use_scaled_rope": ("true or false", lambda v: v in (True, False)),
+    "rope_scaling": ("an object", lambda v: isinstance(v, dict)),
+    **dict.fromkeys(
+        ("norm_eps", "rope_theta", "rope_base", "rope_scale_factor"),
+        ("a positive number", lambda v: type(v) in (int, float) and 1e-20 <= v <= 1e20),
+    ),
+    **dict.fromkeys(
+        ("n_kv_heads", "n_local_heads"),
+        ("a whole number from 1", lambda v: type(v) is int and (v > 0 or v == -1)),
+    ),
+    **dict.fromkeys(
+        ("head_dim", "max_seq_len", "max_seq_length", "block_size"),
+        ("a whole number from 1", lambda v: type(v) is int and v > 0),
+    ),
 }
 
 
@@ -130,6 +146,9 @@ def _count(values: Mapping[str, Any], key: str, default: int | None = None) -> i
 def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> dict[str, Any]:
     """config.json for Meta's or torchchat's params, and renamed tensors."""
     left = {key: value for key, value in params.items() if key not in _IDLE and value is not None}
+    for key, (wanted, valid) in _KINDS.items():
+        if key in left and not valid(left[key]):
+            raise InputError(f"{key} in {source} is {left[key]!r:.40}. Set it to {wanted}.")
 
     def take(*keys: str, default: Any = None) -> Any:
         return next(iter([left.pop(key) for key in keys if key in left]), default)
@@ -142,7 +161,7 @@ def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> 
             f"The weights beside {source} lack the embedding or the first block. Download them again."
         )
     head, top = tensors.get("lm_head.weight"), slice(4)
-    hidden, heads = _count(left, "dim"), _count(left, "n_heads")
+    hidden, heads, _ = (_count(left, key) for key in ("dim", "n_heads", "n_layers"))
     kv_heads = take("n_kv_heads", "n_local_heads", default=-1)
     config = {
         "model_type": "mistral" if "sliding_window" in left else "llama",
@@ -165,7 +184,7 @@ def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> 
     )
     if scaled := take("use_scaled_rope") or given:
         usual = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-        usual |= {"original_max_position_embeddings": 8192, **(given if isinstance(given, dict) else {})}
+        usual |= {"original_max_position_embeddings": 8192, **(given or {})}
         config["rope_scaling"] = {"rope_type": "llama3", **usual}
         log.info("RoPE is stretched by %s, as in Llama 3.1 (8) or in 3.2's 1B and 3B (32).", usual["factor"])
     known = 131072 if scaled else 8192 if embedding.shape[0] >= 128000 else 4096

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from qtool.errors import InputError
 from qtool.progress import Progress, counted
 from qtool.runtime.evaluation import spread
 from qtool.runtime.generation import Generator, check_prompt
@@ -47,6 +48,11 @@ def choose_prompts(
         for text in asked
     ]
     for prompt in prompts:
+        if len(prompt.ids) > most:
+            raise InputError(
+                f"A --prompt has {len(prompt.ids)} tokens, and the windows hold {most}. "
+                "Shorten it, or raise --seq-length."
+            )
         check_prompt(prompt.ids, most)
     starts = [ids[: min(_START, max(most // 2, 1))] for ids in spread(windows, 3)]
     return prompts or [Prompt(tokenizer.decode(ids), ids, False) for ids in starts]

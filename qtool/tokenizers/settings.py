@@ -11,6 +11,7 @@ from qtool.text import decode_json, decode_text
 
 T = TypeVar("T")
 
+_OPTIONS = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 
 
@@ -67,10 +68,18 @@ def _id(value: Any, key: str) -> int:
     return value
 
 
+def _flag(value: Any, key: str) -> bool:
+    if value not in (None, True, False):
+        raise TypeError(f"'{key}' holds {value!r:.60}, which is not true or false")
+    return bool(value)
+
+
 def _token(value: Any, key: str, token_id: int | None = None) -> AddedToken:
     if not isinstance(value, dict):
         return AddedToken(_expect(value, str, key))
-    flags = {"special": token_id is None} | {flag: bool(value[flag]) for flag in _FLAGS if flag in value}
+    flags = {"special": token_id is None} | {
+        flag: _flag(value[flag], flag) for flag in _FLAGS if flag in value
+    }
     return AddedToken(_expect(value.get("content"), str, key), token_id, **flags)
 
 
@@ -107,7 +116,7 @@ def read_settings(files: Mapping[str, bytes]) -> Settings:
             for i, value in (table or {}).items()
         ]
         special = _special_tokens(config)
-        settings.options = {key: value for key, value in config.items() if isinstance(value, bool)}
+        settings.options = {key: _flag(config[key], key) for key in _OPTIONS if config.get(key) is not None}
         settings.chat_template = _template(config)
     if table is None:  # as in transformers, the table supersedes these two older files
         with _reading(files, "special_tokens_map.json") as config:
