@@ -106,12 +106,17 @@ def refusal(cell):
     return None
 
 
+def moved(family, logits):
+    """Steadier than KL, which on these models differs threefold between two equally good solves."""
+    return float((logits - original(family)).norm() / original(family).norm())
+
+
 @functools.cache
 def yardstick(family, dtype, spec):
-    """The KL that transformers finds in the weights of this spec."""
+    """How far transformers finds that the weights of this spec move the logits."""
     with tempfile.TemporaryDirectory() as folder:
         api.export(source(family), spec, folder, format="hf", dtype=dtype)
-        return tiny.kl(original(family), tiny.transformers_logits(folder))
+        return moved(family, tiny.transformers_logits(folder))
 
 
 def run(cell):
@@ -128,11 +133,15 @@ def run(cell):
             return False
         logits = torch.cat(list(api.load(written.path, max_seq_length=64).runner.every_logit(tiny.IDS)))
     lost = yardstick(cell.family, cell.dtype, json.dumps(written.manifest["spec"])) if spec else 0
-    found = tiny.kl(original(cell.family), logits)
+    found, kl = moved(cell.family, logits), tiny.kl(original(cell.family), logits)
     rounds = cell.format == "pte" or re.search("-act-|kv_cache", str(written.manifest))
     layers = written.manifest.get("layers", {}).values()
     bits = 4 if "fp8" in cell.scheme else min([8, *(int(layer["scheme"][3]) for layer in layers)])
-    assert found < min(1.5 * lost, 40 * 4**-bits) + (0.02 if rounds else 0.002), (found, lost)
+    assert found < 1.25 * lost + (0.15 if "kv_cache" in cell.scheme else 0.04 if rounds else 0.01), (
+        found,
+        lost,
+    )
+    assert kl < 40 * 4**-bits + (0.02 if rounds else 0.002), kl
     return True
 
 
