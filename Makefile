@@ -19,7 +19,7 @@ thorough: .venv/installed-dev
 	.venv/bin/pytest $(TOGETHER) -m thorough
 	QTOOL_FUZZ=30 .venv/bin/pytest -q -n 2 tests/test_fuzz.py
 
-# Everything that needs no artifact and no real model.
+# The fast tests, which need no artifact and no real model.
 quick: .venv/installed-dev
 	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough"
 

@@ -50,6 +50,7 @@ def merged(qtool, model, adapter):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_the_merge_is_pefts(qtool, tmp_path, variant):
     family, options = VARIANTS[variant]
     model = tiny.family(tmp_path / "m", family)

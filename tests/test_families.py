@@ -16,6 +16,7 @@ each_family = pytest.mark.parametrize("family", NEWER)
 
 
 @each_family
+@pytest.mark.slow
 def test_gptq_beats_rounding_and_transformers_reads_the_result(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
     ids = Pretrained(model).tokenizer.encode(tiny.prose()[:400])[:64]

@@ -77,6 +77,7 @@ def test_without_a_compiler_torch_runs_and_says_so(unbuilt, tmp_path, monkeypatc
 
 
 @pytest.mark.skipif("avx_vnni" not in build.PATHS, reason="needs x86")
+@pytest.mark.slow
 def test_a_toolchain_without_avx_vnni_builds_the_rest(tmp_path, monkeypatch, caplog):
     ready, cxx = build.built(), shlex.join(build.compiler())
     text = f"""#!/bin/sh
@@ -101,6 +102,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path, monke
     assert build.built().is_dir() and "Set QTOOL_CACHE" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_cached_build_needs_no_compiler_and_no_triton():
     build.built()
     code = "import sys; from qtool.kernels import native; print(native.missing(), 'triton' in sys.modules)"

@@ -41,6 +41,7 @@ def held_out(qtool, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4])
+@pytest.mark.slow
 def test_calibration_beats_rounding(held_out, bits):
     rounded = held_out(f"linear:int{bits}", False, symmetric=False)
     assert held_out(f"linear:int{bits}-gptq", symmetric=False) < 0.6 * rounded
@@ -172,6 +173,7 @@ def test_static_and_cache_scales_span_what_transformers_sees(qtool, model):
         ({"linear:a8w4dq": FEW | {"method": "awq"}}, 0.08),
     ],
 )
+@pytest.mark.slow
 def test_calibrated_activation_schemes_run_near_the_original(qtool, model, spec, most):
     quantize(qtool, model, spec)
     for fused in (False, True):

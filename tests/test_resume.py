@@ -60,6 +60,7 @@ def finish(qtool, arguments):
     ],
 )
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.slow
 def test_it_goes_on_from_the_last_block(qtool, model, owner, name, call, left, failure):
     stop(qtool, arguments := ("quantize", model, "--quant", GPTQ), owner, name, call, failure)
     assert finish(qtool, arguments) == left
@@ -100,6 +101,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_stale_or_damaged_state_is_never_used(qtool, model, change):
     stop(qtool, arguments := ("quantize", model, "--quant", GPTQ), ShardWriter, "write", 3)
     assert finish(qtool, [*arguments, *(CHANGES[change](model) or ())]) == [0, 1]

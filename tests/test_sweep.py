@@ -17,6 +17,7 @@ SAMPLE = [
 
 
 @pytest.mark.parametrize("cell", SAMPLE, ids="/".join)
+@pytest.mark.slow
 def test_a_cell_works_or_is_refused_early_as_the_page_says(cell):
     assert sweep.run(cell) == ((cell.scheme, cell.format) in WORKS)
 

@@ -60,6 +60,7 @@ def test_every_scheme(form, groupsize, rows, columns, tokens, dtype):
 
 @every_tile
 @pytest.mark.parametrize("dtype, columns", [(HALVES[0], 128), (HALVES[1], 544)])
+@pytest.mark.slow
 def test_every_tile_past_its_edges(tile, dtype, columns):
     tokens, rows = tile.tokens + (tile.tokens > 1), tile.rows + 5
     columns += 128 * tile.depth * (tile.depth > 1)
@@ -85,6 +86,7 @@ def test_a_strided_input():
     "form, activations, has_fp8",
     [("int8", "int8", False), ("fp8", "fp8", True), ("fp8", "fp8-static", False)],
 )
+@pytest.mark.slow
 def test_eight_bit_products(monkeypatch, tile, form, activations, has_fp8):
     if DEVICE == CPU:
         monkeypatch.setattr(kernel, "has_fp8", lambda device: has_fp8)

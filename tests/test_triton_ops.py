@@ -50,6 +50,7 @@ def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, no
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.slow
 def test_attention_with_large_key_biases(dtype):
     """A 16-bit cache loses some of a key beside its bias. The kernel must add little to that loss."""
     layer = OnDevice(dim=64, dtype=dtype)
@@ -61,6 +62,7 @@ def test_attention_with_large_key_biases(dtype):
 
 
 @pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.slow
 def test_one_token_splits_a_long_cache_and_reads_no_further_than_its_position(window):
     """The cache begins as NaN."""
     layer = OnDevice(2, 1, 16, window, capacity=300)
