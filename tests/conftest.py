@@ -134,6 +134,35 @@ def text(tmp_path):
 
 
 @pytest.fixture
+def oracle(tmp_path):
+    """Opens a tokenizer's files in transformers."""
+    from tiny_tokenizers import write
+    from transformers import PreTrainedTokenizerFast
+
+    return lambda files: PreTrainedTokenizerFast.from_pretrained(write(tmp_path / "oracle", files))
+
+
+@pytest.fixture(scope="session")
+def spm():
+    from tiny_tokenizers import sentencepiece_model
+
+    return sentencepiece_model()
+
+
+@pytest.fixture(scope="module", params=["bytes", "metaspace", "prepend", "sentencepiece"])
+def tokenizer(request, spm):
+    """Each kind of tokenizer in turn."""
+    from tiny_tokenizers import CHATML, SPECIAL, dump, make
+
+    from qtool.tokenizers import load
+
+    if request.param != "sentencepiece":
+        return load(make(request.param))
+    config = {"chat_template": CHATML, "additional_special_tokens": SPECIAL[3:], "legacy": False}
+    return load({"tokenizer.model": spm, "tokenizer_config.json": dump(config)})
+
+
+@pytest.fixture
 def seed():
     torch.manual_seed(0)
 

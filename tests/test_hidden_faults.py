@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from test_runtime import Scripted
-from test_tokenizers import make
+from tiny_tokenizers import make
 
 from qtool import api, tokenizers
 from qtool.export import aoti

@@ -152,7 +152,7 @@ def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "modelopt", "hf"])
-@pytest.mark.slow
+@slow
 def test_each_format_stores_each_ranks_own_weights(qtool, tmp_path, family, format):
     model = tiny.family(tmp_path / "m", family, torch.float16, num_attention_heads=8, intermediate_size=256)
     assert qtool("quantize", model, "--quant", {"linear:int4": {"groupsize": 16}}, "-o", "whole").code == 0

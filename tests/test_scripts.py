@@ -34,7 +34,7 @@ slow = pytest.mark.slow
         ("qtool export --quant /dev/zero", 2),
     ],
 )
-@pytest.mark.slow
+@slow
 def test_closed_full_and_endless_streams(shell, line, code):
     result = shell(line)
     result.refused(code)
@@ -123,7 +123,7 @@ def test_plain_lines_give_the_time_left_also_after_a_resume():
         ("generate llama3", ""),  # a file's name fits, which the shell then offers
     ],
 )
-@pytest.mark.slow
+@slow
 def test_bash_completes(shell, typed, offered):
     line = f"""touch llama3.so; eval "$(qtool completion bash)"
         COMP_WORDS=(qtool {typed}); COMP_CWORD={len(typed.split())}

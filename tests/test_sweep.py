@@ -11,8 +11,8 @@ GOOD = [cell for cell in sweep.cells() if (cell.scheme, cell.format) in WORKS]
 SAMPLE = [
     *sweep.covering([cell for cell in GOOD if cell.format not in COMPILED], 1),
     *sweep.covering([cell for cell in sweep.cells() if (cell.scheme, cell.format) not in WORKS], 1),
-    pytest.param(sweep.Cell("`w4a8-awq`", "float16", "so", "gemma3_text"), marks=pytest.mark.slow),
-    pytest.param(sweep.Cell("`auto`", "bfloat16", "pte", "phi3"), marks=pytest.mark.slow),
+    sweep.Cell("`w4a8-awq`", "float16", "so", "gemma3_text"),
+    sweep.Cell("`auto`", "bfloat16", "pte", "phi3"),
 ]
 
 
