@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 TOGETHER := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test thorough quick lint
+.PHONY: demo test thorough quick lint constraints
 
 # From the Hub to an answer, in build/demo.
 demo: .venv/installed
@@ -28,6 +28,11 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Pins what .venv holds now. Upgrade packages there and run the tests first.
+constraints:
+	sed -i '/^#/!d' constraints.txt
+	.venv/bin/python -m pip freeze --all --exclude-editable --exclude pip | sed 's/+cpu$$//' >>constraints.txt
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

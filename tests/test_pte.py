@@ -115,8 +115,8 @@ def stock_runner(path, prompt, tokens, folder):
 
 @slow
 def test_it_has_what_the_stock_runner_reads(qtool, built, tmp_path):
-    module = pte.runtime()._load_for_executorch(str(built))
-    found = {name: module.run_method(name) for name in module.method_names() if name != "forward"}
+    program = pte.runtime().load_program(built)
+    found = {name: program.load_method(name).execute([]) for name in program.method_names - {"forward"}}
     assert found["get_eos_ids"] == [tiny.END, tiny.SECOND_END] and found["get_max_seq_len"] == [32]
     ours = qtool("generate", "--pte-path", built, "--prompt", "The man", "--max-new-tokens", 1).out
     assert stock_runner(built, "The man", 1, tmp_path).startswith(ours.removesuffix("\n"))

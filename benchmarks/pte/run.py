@@ -43,11 +43,11 @@ def build(model: str, work: Path) -> dict[str, Path]:
 
 
 def load(path: Path) -> Forward:
-    module = pte.runtime()._load_for_executorch(str(path))
-    most = module.method_meta("forward").input_tensor_meta(1).sizes()[0]  # as the stock runner decides
+    method = pte.runtime().load_program(path).load_method("forward")
+    most = method.metadata.input_tensor_meta(1).sizes()[0]  # as the stock runner decides
 
     def forward(ids: list[int], start: int) -> Tensor:
-        return module.forward((torch.tensor([ids]), torch.arange(start, start + min(len(ids), most))))[0]
+        return method.execute((torch.tensor([ids]), torch.arange(start, start + min(len(ids), most))))[0]
 
     return forward
 

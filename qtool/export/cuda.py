@@ -4,6 +4,7 @@ import functools
 import os
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ def check_toolchain(device: torch.device) -> None:
 
 
 @functools.cache
-def replay() -> torch._ops.OpOverload:
+def replay() -> Any:
     _library.define("replay(Tensor tokens, Tensor input_pos, Tensor weights, int vocabulary) -> Tensor")
 
     def fake(tokens: Tensor, input_pos: Tensor, weights: Tensor, vocabulary: int) -> Tensor:

@@ -1,21 +1,18 @@
 """Run as a script, in a process that knows no qtool: probe.py FORMAT ARTIFACT CALLS RESULTS DEVICE."""
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 
 
 def run_pte(path: str, calls: list[Any]) -> list[torch.Tensor]:
-    from executorch.extension.pybindings import _portable_lib as bindings
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+    from executorch.runtime import Runtime
 
-    torch.ops.load_library(
-        next(Path(bindings.__file__).parents[1].glob("llm/custom_ops/*custom_ops_aot_lib.*"))
-    )
-    bindings._unsafe_reset_threadpool(torch.get_num_threads())
-    model = bindings._load_for_executorch(path)
-    return [model.forward(call)[0] for call in calls]
+    program = Runtime.get().load_program(path)
+    forward = program.load_method("forward")
+    return [forward.execute(call)[0] for call in calls]
 
 
 def main(format: str, path: str, calls: str, results: str, device: str = "cpu") -> None:

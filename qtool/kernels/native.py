@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from qtool.kernels import build
 _library = torch.library.Library("qtool", "DEF")
 
 
-def _define(schema: str) -> torch._ops.OpOverload:
+def _define(schema: str) -> Any:
     return getattr(torch.ops.qtool, _library.define(schema + " -> Tensor")).default
 
 
@@ -38,7 +39,7 @@ branches = _define(
     "float eps, int last_only)"
 )
 
-_SHAPES: dict[torch._ops.OpOverload, Callable[..., tuple[int, ...]]] = {
+_SHAPES: dict[Any, Callable[..., tuple[int, ...]]] = {
     linear: lambda x, *rest: (x.shape[0], rest[-1]),
     rows: lambda ids, *rest: (ids.shape[-1], rest[-1]),
     normalize: lambda x, *rest: x.shape,
@@ -54,7 +55,7 @@ OPS = list(_SHAPES)
 def make_traceable() -> None:
     """Give each op the fake implementation that an export needs."""
 
-    def fake(op: torch._ops.OpOverload, first: Tensor, *rest: object) -> Tensor:
+    def fake(op: Any, first: Tensor, *rest: object) -> Tensor:
         return first.new_empty(_SHAPES[op](first, *rest), dtype=torch.float32)
 
     for op in OPS:

@@ -215,5 +215,5 @@ def _stacked(group: InputGroup, weights: Weights, dtype: torch.dtype) -> Tensor:
 
 def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """For the products over the tokens. A bf16 model's own is three times as fast on a CPU that has it."""
-    has_bf16 = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return torch.bfloat16 if has_bf16 and model_dtype == torch.bfloat16 else torch.float32

@@ -19,6 +19,8 @@ from qtool.programs import redirected
 from qtool.runtime.compiled import release
 from qtool.runtime.runner import Runner
 
+log = logging.getLogger(__name__)
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
@@ -44,28 +46,38 @@ def version() -> str:
 
 @functools.cache
 def runtime() -> Any:
-    """The bindings and the attention op. Their usual imports take seconds, to load the exporter too."""
+    """Return ExecuTorch's runtime, with its attention op registered."""
     installed = version()
     try:
-        from executorch.extension.pybindings import _portable_lib as bindings
-
-        (library,) = Path(bindings.__file__).parents[1].glob("llm/custom_ops/*custom_ops_aot_lib.*")
-        torch.ops.load_library(library)
-    except (ImportError, OSError, ValueError) as error:
+        with quiet():
+            import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+            from executorch.runtime import Runtime
+    except (ImportError, OSError) as error:
         raise UnavailableError(
             f"executorch {installed} does not load beside torch {torch.__version__} ({error}). "
-            "Install a matching pair: pip install --upgrade executorch"
+            "Each executorch is built for one torch, so install the pair that qtool is tested with: "
+            "pip install executorch==1.4.1 torch==2.13.0"
         ) from error
-    # The pool's start reports each Android file that it misses.
+    _limit_threads(torch.get_num_threads())
+    return Runtime.get()
+
+
+def _limit_threads(count: int) -> None:
+    """ExecuTorch has no stable way to size its thread pool, so a version may lack this function."""
+    from executorch.extension.pybindings import portable_lib
+
+    resize = getattr(portable_lib, "_unsafe_reset_threadpool", None)
+    if resize is None:
+        log.warning("executorch %s chooses its own number of threads, and ignores --threads.", version())
+        return
+    # As the pool starts, it reports each Android system file that it cannot find.
     with Path(os.devnull).open("w") as nowhere, redirected(2, nowhere.fileno()):
-        bindings._threadpool_get_thread_count()
-        bindings._unsafe_reset_threadpool(torch.get_num_threads())
-    return bindings
+        resize(count)
 
 
 class PteRunner(Runner):
     def __init__(self, artifact: Artifact, length: int) -> None:
-        bindings = runtime()
+        executorch = runtime()
         self.vocab_size, self.max_seq_length = artifact.sizes[0], length
         try:
             facts = artifact.manifest["artifact"]
@@ -79,7 +91,8 @@ class PteRunner(Runner):
             )
         self.kernels = ["xnnpack, in the .pte"]
         try:
-            self._model = bindings._load_for_executorch(str(artifact.path))
+            self._program = executorch.load_program(artifact.path)
+            self._forward = self._program.load_method("forward")
             # It packs its weights at the first call, which must not count as the first token's time.
             self.forward(torch.zeros(1, 1, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
         except RuntimeError as error:
@@ -88,4 +101,4 @@ class PteRunner(Runner):
             ) from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        return self._model.forward((tokens, input_pos))[0]
+        return self._forward.execute((tokens, input_pos))[0]

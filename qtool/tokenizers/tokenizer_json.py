@@ -1,5 +1,6 @@
 """tokenizer.json, run as it is written, but for truncation, padding and dropout."""
 
+import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from functools import cached_property
 import tokenizers
 
 from qtool.errors import InputError
-from qtool.text import decode_json, decode_text
+from qtool.text import decode_text
 from qtool.tokenizers.files import REMEDY
 from qtool.tokenizers.settings import Settings
 
@@ -17,6 +18,16 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 0x100)
 }
+
+
+def _decoder_steps(model: tokenizers.Tokenizer) -> set[str]:
+    """Return the types of the decoder's steps. An empty tokenizer spells them without the vocabulary."""
+    if model.decoder is None:
+        return set()
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    empty.decoder = model.decoder
+    decoder = json.loads(empty.to_str())["decoder"]
+    return {step["type"] for step in decoder.get("decoders", [decoder])}
 
 
 class JsonBackend:
@@ -55,8 +66,7 @@ class JsonBackend:
         self.added: Mapping[int, str] = {i: token.content for i, token in self._added.items()}
         self.size: int = max(*self._vocabulary.values(), *self._added, 0) + 1
 
-        decoder = decode_json(model.decoder.__getstate__(), name) if model.decoder else {}
-        steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
+        steps = _decoder_steps(model)
         self._byte_level = "ByteLevel" in steps
         self._byte_fallback = "ByteFallback" in steps
 
