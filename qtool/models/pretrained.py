@@ -22,7 +22,7 @@ from qtool.models.families import read_config
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.ranks import Cut, rank_config
-from qtool.output import MANIFEST
+from qtool.models.tokenizer_files import read_tokenizer_files
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits, in_block
 from qtool.text import read_bytes
@@ -171,20 +171,7 @@ class Pretrained:
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
-        if carried := self.checkpoint.carried:
-            return tokenizers.replace_files(
-                {k: v for k, v in carried.items() if k != MANIFEST}, self._tokenizer_path
-            )
-        folder, adapter = self.checkpoint.folder, self.checkpoint.adapter
-        files = tokenizers.read_files(folder, self._tokenizer_path)
-        if adapter and not self._tokenizer_path:  # training may have changed the template or the stop token
-            saved = tokenizers.read_files(adapter.folder)
-            if "chat_template" in str(saved.get("tokenizer_config.json")):
-                files.pop("chat_template.jinja", None)
-            if newer := {n: data for n, data in saved.items() if n != "config.json" and files.get(n) != data}:
-                log.info("The adapter's own %s is used.", ", ".join(newer))
-                files |= newer
-        return files
+        return read_tokenizer_files(self.checkpoint, self._tokenizer_path)
 
     @cached_property
     def standard_files(self) -> dict[str, bytes]:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from qtool.formats import manifest
-from qtool.formats.checkpoint import dtype_name
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
 from qtool.formats.shards import ShardWriter
@@ -16,6 +15,7 @@ from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, branch_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.saved_config import config_for
 from qtool.output import MANIFEST
 from qtool.spec import Scheme
 from qtool.weight import Weight, scheme_of, stack
@@ -41,17 +41,6 @@ def restack(model: Pretrained, weights: MutableMapping[str, Weight]) -> None:
         if f"{next(iter(parts))}.weight" in weights:
             rows = torch.tensor([row for each in parts.values() for row in each]).argsort()
             weights[f"{module}.weight"] = stack([weights.pop(f"{part}.weight") for part in parts])[rows]
-
-
-def config_for(model: Pretrained, tied: bool) -> dict[str, Any]:
-    """config.json, less any quantization."""
-    dropped = ("quantization_config", "auto_map")  # the second names code, which is not copied
-    config = {key: value for key, value in model.checkpoint.config.items() if key not in dropped}
-    if not {"bos_token_id", "eos_token_id"} & config.keys():  # as from params.json
-        config |= {"bos_token_id": model.tokenizer.bos_id, "eos_token_id": sorted(model.tokenizer.stop_ids)}
-    dtype = dtype_name(model.checkpoint.dtype)
-    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
-    return config | {"tie_word_embeddings": tied}
 
 
 def json_bytes(value: object) -> bytes:

@@ -20,7 +20,8 @@ from qtool.formats import artifact, gguf, manifest
 from qtool.formats.stored import rope_rows
 from qtool.models.config import HEAD
 from qtool.models.pretrained import Pretrained
-from qtool.models.saving import config_for, json_bytes, restack, shard_names
+from qtool.models.saved_config import config_for
+from qtool.models.saving import json_bytes, restack, shard_names
 from qtool.output import MANIFEST
 from qtool.progress import Progress
 from qtool.weight import Weight, row_chunks
