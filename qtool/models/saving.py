@@ -1,12 +1,13 @@
 """Writing a model as a Hugging Face folder, with a shard for each block."""
 
 import json
-from collections.abc import Mapping, MutableMapping
-from pathlib import Path
+from collections.abc import Collection, Mapping, MutableMapping
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 
+from qtool.errors import InputError
 from qtool.formats import manifest
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
@@ -16,9 +17,12 @@ from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, branch_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
-from qtool.output import MANIFEST
+from qtool.output import MANIFEST, inventory
 from qtool.spec import Scheme
 from qtool.weight import Weight, scheme_of, stack
+
+_LONGEST_NAME = 255
+_WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 
 def shard_names(model: Pretrained) -> list[list[str]]:
@@ -96,8 +100,43 @@ class FolderWriter:
             )
             beside = self.codec.beside(settings)
         written = {name: json_bytes(value) for name, value in {"config.json": config, **beside}.items()}
-        for name, data in {**self.model.licences, **files, **written}.items():
-            (self.folder / name).write_bytes(data)
-        names = sorted(file.name for file in self.folder.iterdir())
-        (self.folder / MANIFEST).write_bytes(data := manifest.encode({**record, "files": names}))
-        return json.loads(data)
+        return _complete_folder(self.folder, record, {**self.model.licences, **files, **written})
+
+
+def update_folder(
+    folder: Path, fields: Mapping[str, Any] | None = None, files: Mapping[str, bytes] | None = None
+) -> dict[str, Any]:
+    """Add or replace files and manifest fields in a finished folder that is not published yet.
+
+    Returns the new manifest. Nothing else may change the folder, since the manifest describes its files.
+    """
+    record = json.loads((folder / MANIFEST).read_bytes())
+    return _complete_folder(folder, {**record, **(fields or {})}, files or {})
+
+
+def check_carried_names(names: Collection[str]) -> None:
+    """Refuse small files that would land outside a folder, or that a loader would take for its weights.
+
+    The names may come from a GGUF that somebody else made.
+    """
+    for name in names:
+        parts = name.split("/")
+        is_plain = name.isprintable() and "\\" not in name and len(name.encode()) <= _LONGEST_NAME
+        is_inside = not {"", ".", ".."} & set(parts)
+        is_below_a_file = any(str(parent) in (*names, MANIFEST) for parent in PurePosixPath(name).parents)
+        if not is_plain or not is_inside or is_below_a_file or parts[0].endswith(_WEIGHT_SUFFIXES):
+            raise InputError(
+                f"The model carries a file named {name!a}, which has no place in a model's folder. "
+                "Use a copy of the model that you trust."
+            )
+
+
+def _complete_folder(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """Write these files, and then the manifest that lists all of the folder's files."""
+    check_carried_names(files)
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    data = manifest.encode({**record, **inventory.listing(folder)})
+    (folder / MANIFEST).write_bytes(data)
+    return json.loads(data)

@@ -1,7 +1,5 @@
-"""Where qtool writes: its cache, and outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all."""
 
-import errno
-import json
 import os
 import shutil
 import tempfile
@@ -10,68 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qtool.errors import InputError, UnavailableError
-
-MANIFEST = "qtool.json"
-
-
-def cache_dir() -> Path:
-    if chosen := os.environ.get("QTOOL_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qtool"
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """A small file of a cache, which others may be reading or writing too."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def folder_of(path: Path) -> Path:
-    return path if path.is_dir() else path.parent
-
-
-def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path as the user typed it, with ~ expanded. One that nothing could open is refused."""
-    expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown user)
-    try:
-        expanded.stat()
-    except ValueError:
-        raise InputError(f"Cannot use {path!r}, which no file is called. Check the path.") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-            raise InputError(f"Cannot use {path}: {error.strerror}. Check the path.") from None
-    return expanded
-
-
-def check_unicode(path: Path) -> None:
-    """safetensors and torch take a path as text."""
-    try:
-        str(path).encode()
-    except UnicodeEncodeError:
-        raise InputError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.") from None
-
-
-def human_size(count: float) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if count >= 1 << power:
-            return f"{count / (1 << power):.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def human_time(seconds: float) -> str:
-    if seconds > 5400:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(seconds, 1):.0f} s"
-
-
-def size_on_disk(path: Path) -> int:
-    files = path.iterdir() if path.is_dir() else [path]
-    return sum(file.stat().st_size for file in files if file.is_file())
+from qtool.output import inventory
+from qtool.output.paths import check_unicode
+from qtool.output.units import human_size
 
 
 def check_output(
@@ -102,15 +41,6 @@ def check_space(folder: Path, size: int) -> None:
         )
 
 
-def _foreign(folder: Path) -> list[str]:
-    """What a folder holds beyond the files that its manifest lists."""
-    try:
-        own = {MANIFEST, *json.loads((folder / MANIFEST).read_bytes())["files"]}
-    except (OSError, ValueError, LookupError, TypeError):
-        own = set()
-    return sorted(entry.name for entry in folder.iterdir() if entry.name not in own or entry.is_dir())
-
-
 def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
     if not path.exists():
         return
@@ -121,7 +51,7 @@ def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
         raise InputError("The output cannot be the current folder. Name a new one with -o.")
     if folder and not any(path.iterdir()):
         return
-    if folder and (foreign := _foreign(path)):
+    if folder and (foreign := inventory.foreign_files(path)):
         raise InputError(
             f"{path} holds {foreign[0]}, which qtool did not write, so even --force leaves it alone. "
             "Move that away, or choose another folder."
@@ -188,7 +118,7 @@ def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
 
 
 def _publish(draft: Path, target: Path, aside: Path) -> None:
-    for file in draft.iterdir() if draft.is_dir() else [draft]:
+    for file in inventory.files_under(draft):
         with file.open("rb") as stream:
             os.fsync(stream.fileno())
     if not target.is_dir():
