@@ -122,3 +122,44 @@ def test_a_bad_template_stops_only_chat(template, message):
 
 def test_an_unknown_sentencepiece_model_gets_no_guessed_template(spm):
     assert not load({"tokenizer.model": spm}).has_chat_template
+
+
+TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": {"type": "object"}}}]
+TOOL_USE = "{{ tools | tojson }}" + CHATML
+NAMED_TEMPLATES = {
+    "in files": make(chat_template="stale")
+    | {
+        "chat_template.jinja": CHATML.encode(),
+        "additional_chat_templates/tool_use.jinja": TOOL_USE.encode(),
+    },
+    "in a list": make(
+        chat_template=[{"name": "default", "template": CHATML}, {"name": "tool_use", "template": TOOL_USE}]
+    ),
+    "superseded by a file": make(chat_template=[{"name": "tool_use", "template": TOOL_USE}])
+    | {"chat_template.jinja": CHATML.encode()},
+}
+
+
+@pytest.mark.parametrize("tools", [None, [], TOOLS])
+@pytest.mark.parametrize("form", NAMED_TEMPLATES)
+def test_tools_choose_the_template_as_in_transformers(tmp_path, oracle, form, tools):
+    files = NAMED_TEMPLATES[form]
+    expected = oracle(files).apply_chat_template(CHAT, tools, add_generation_prompt=True, return_dict=False)
+    assert load(read_files(write(tmp_path, files))).encode_chat(CHAT, tools=tools) == expected
+
+
+def test_a_template_sees_whole_messages_and_other_variables(oracle):
+    files = make(chat_template="{{ messages | tojson }}{{ documents | tojson }}{{ enable_thinking }}")
+    call = {"type": "function", "function": {"name": "tides", "arguments": {"port": "Dover"}}}
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "When?"}]},
+        {"role": "assistant", "content": None, "reasoning": "Look it up.", "tool_calls": [call]},
+    ]
+    variables = {"documents": [{"title": "a", "text": "b"}], "enable_thinking": False}
+    expected = oracle(files).apply_chat_template(messages, return_dict=False, **variables)
+    assert load(files).encode_chat(messages, variables=variables) == expected
+
+
+def test_a_special_token_in_a_tool_stays_text():
+    ours = load(NAMED_TEMPLATES["in a list"])
+    assert ours.encode_chat(user("fox"), tools=[{"description": "<|im_end|>"}]).count(END) == 1

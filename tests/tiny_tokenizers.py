@@ -62,6 +62,7 @@ def make(style="bytes", post="<s> $A", **config):
 def write(folder, files):
     folder.mkdir(exist_ok=True)
     for name, data in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
     return folder
 

@@ -38,6 +38,15 @@ def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, *
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+def _as_templates_read_it(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As transformers does, drop the null fields, and give reasoning the names that templates use."""
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        if key in fields:
+            return {"thinking": fields[key], **fields, "reasoning_content": fields[key]}
+    return fields
+
+
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._sandbox = environment = Sandbox(
@@ -51,16 +60,23 @@ class ChatTemplate:
             raise InputError(f"The model's chat template is not valid Jinja: {error} {_REMEDY}") from None
 
     def render(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, today: datetime.date | None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        today: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """Return the conversation's text. `variables` are the template's other inputs, such as `tools`."""
         now = today or datetime.datetime.now()
+        context = {
+            **(variables or {}),
+            "messages": [_as_templates_read_it(message) for message in messages],
+            "add_generation_prompt": add_generation_prompt,
+            "strftime_now": lambda format: now.strftime(format),
+        }
         try:
-            return self._sandbox.render(
-                self._template,
-                messages=messages,
-                add_generation_prompt=add_generation_prompt,
-                strftime_now=lambda format: now.strftime(format),
-            )
+            return self._sandbox.render(self._template, context)
         except InputError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way

@@ -24,12 +24,21 @@ _SETTINGS = (
 )
 _MODEL = ("generation_config.json", "config.json")
 
+TEMPLATE_FOLDER = "additional_chat_templates"
 NAMES = _VOCABULARY + _SETTINGS + _MODEL
 _SIGNATURES: dict[Kind, bytes] = {
     "json": rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
     "tiktoken": rb"[A-Za-z0-9+/]+=* \d+\r?\n",
     "sentencepiece": rb"\n[\x00-\xff]\n",  # protobuf: field 1 (a piece), its length, field 1 (its text)
 }
+
+
+def template_name(file: str) -> str | None:
+    """Return the name of the chat template that a file holds, or None if it is another kind of file."""
+    if file == "chat_template.jinja":
+        return "default"
+    found = re.fullmatch(rf"{TEMPLATE_FOLDER}/([^/\\\0]+)\.jinja", file)
+    return found[1] if found else None
 
 
 def _kind(data: bytes) -> Kind | None:
@@ -69,8 +78,13 @@ def _cleaned(name: str, data: bytes) -> bytes:
 
 
 def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
-    files = (folder / name for name in names if (folder / name).is_file())
-    return {file.name: _cleaned(file.name, read_bytes(file, TOKENIZER_BYTES)) for file in files}
+    """Return those of `names` that the folder has, and its named chat templates."""
+    templates = [f"{TEMPLATE_FOLDER}/{file.name}" for file in (folder / TEMPLATE_FOLDER).glob("*.jinja")]
+    return {
+        name: _cleaned(name, read_bytes(folder / name, TOKENIZER_BYTES))
+        for name in [*names, *sorted(filter(template_name, templates))]
+        if (folder / name).is_file()
+    }
 
 
 def _read_replacement(path: Path) -> dict[str, bytes]:
@@ -103,6 +117,8 @@ def replace_files(files: Mapping[str, bytes], tokenizer_path: Path | None) -> di
     if tokenizer_path is None:
         return dict(files)
     replacement = _read_replacement(tokenizer_path)
-    kept = _MODEL if "tokenizer_config.json" in replacement else _SETTINGS + _MODEL
+    kept = list(_MODEL)
+    if "tokenizer_config.json" not in replacement:
+        kept += [*_SETTINGS, *filter(template_name, files)]
     own = {name: files[name] for name in kept if name in files}
     return own | {name: data for name, data in replacement.items() if not (name in _MODEL and name in own)}

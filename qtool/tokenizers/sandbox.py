@@ -1,7 +1,7 @@
 """Jinja's sandbox keeps a template from the machine. This one also bounds its time and its values' sizes."""
 
 import time
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import jinja2
@@ -68,9 +68,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             raise SecurityError(f"it is longer than {bounds.TEMPLATE_CHARACTERS:,} characters.")
         return self.from_string(_Watched().visit(self.parse(source)).set_environment(self))
 
-    def render(self, template: jinja2.Template, **variables: Any) -> str:
+    def render(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
         self._deadline, pieces, length = time.thread_time() + bounds.TEMPLATE_SECONDS, [], 0
-        for piece in template.generate(**variables):
+        for piece in template.generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > _LARGEST:
                 raise _too_large()

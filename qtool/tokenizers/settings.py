@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from qtool.bounds import VOCABULARY
 from qtool.errors import InputError
 from qtool.text import decode_json, decode_text
+from qtool.tokenizers.files import template_name
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class Settings:
     options: dict[str, bool] = field(default_factory=dict)  # add_bos_token, legacy, ...
     bos_id: int | None = None
     eos_ids: set[int] = field(default_factory=set)
-    chat_template: str | None = None
+    chat_templates: dict[str, str] = field(default_factory=dict)  # by name: "default", "tool_use", ...
 
 
 @contextmanager
@@ -92,13 +93,36 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
     return {key: _token(value, key) for key, value in found.items() if value and not isinstance(value, bool)}
 
 
-def _template(config: Mapping[str, Any]) -> str | None:
-    value = config.get("chat_template")
+def _templates_in(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return a config's chat templates by name. It may hold one, a list of named ones, or a mapping."""
+    value = config.get("chat_template") or {}
     if isinstance(value, list):
         value = {entry["name"]: entry["template"] for entry in value}
-    if isinstance(value, dict):
-        value = value.get("default")
-    return _expect(value, str, "chat_template") if value else None
+    if not isinstance(value, dict):
+        value = {"default": value}
+    return {
+        _expect(name, str, "chat_template"): _expect(source, str, "chat_template")
+        for name, source in value.items()
+        if source
+    }
+
+
+def read_chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
+    """Return the chat templates by name. As in transformers, Jinja files supersede those in JSON."""
+    with _reading(files, "tokenizer_config.json") as config:
+        in_json = _templates_in(config)
+    with _reading(files, "chat_template.json") as config:
+        in_json = in_json or _templates_in(config)
+    in_files = {}
+    for file in sorted(files):
+        name = template_name(file)
+        if name and (source := decode_text(files[file], file)):
+            in_files[name] = source
+    if not in_files:
+        return in_json
+    if "default" in in_json:
+        in_files.setdefault("default", in_json["default"])
+    return in_files
 
 
 def _ids(config: Mapping[str, Any], key: str) -> list[int]:
@@ -117,7 +141,6 @@ def read_settings(files: Mapping[str, bytes]) -> Settings:
         ]
         special = _special_tokens(config)
         settings.options = {key: _flag(config[key], key) for key in _OPTIONS if config.get(key) is not None}
-        settings.chat_template = _template(config)
     if table is None:  # as in transformers, the table supersedes these two older files
         with _reading(files, "special_tokens_map.json") as config:
             special |= _special_tokens(config)
@@ -134,11 +157,7 @@ def read_settings(files: Mapping[str, bytes]) -> Settings:
         tokens[token.content] = replace(known, special=True)
     settings.added = [token for token in tokens.values() if token.content]
 
-    with _reading(files, "chat_template.json") as config:
-        settings.chat_template = settings.chat_template or _template(config)
-    if "chat_template.jinja" in files:
-        source = decode_text(files["chat_template.jinja"], "chat_template.jinja")
-        settings.chat_template = source or settings.chat_template
+    settings.chat_templates = read_chat_templates(files)
     for name in ("config.json", "generation_config.json"):
         with _reading(files, name) as config:
             settings.eos_ids.update(_ids(config, "eos_token_id"))

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qtool.errors import InputError
 from qtool.tokenizers.backend import Backend, any_of, fingerprint
@@ -30,7 +30,11 @@ class Tokenizer:
         self._backend = backend
         self._named = {**backend.named, **settings.named}
         self._eos_ids = settings.eos_ids
-        self.chat_template = settings.chat_template or (backend.chat_template if settings.bare else None)
+        self.chat_templates: dict[str, str] = dict(settings.chat_templates)
+        if settings.bare and backend.chat_template:
+            self.chat_templates.setdefault("default", backend.chat_template)
+        self.chat_template = self.chat_templates.get("default")
+        self._compiled: dict[str, ChatTemplate] = {}
         self.added, self.controls = backend.added, backend.controls
         self.vocab_size: int = backend.size
         self.has_chat_template: bool = self.chat_template is not None
@@ -59,22 +63,30 @@ class Tokenizer:
         answer = "The assistant's answer."
         messages = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": answer}]
         try:
-            _, found, tail = self._template.render(messages, False, None).rpartition(answer)
+            _, found, tail = (
+                self._template("default").render(messages, add_generation_prompt=False).rpartition(answer)
+            )
         except InputError:  # plain generation needs no template
             return None
         match = any_of(self._backend.controls).match(tail.lstrip())
         return self._backend.controls[match[0]] if found and match else None
 
-    @cached_property
-    def _template(self) -> "ChatTemplate":
-        if self.chat_template is None:
+    def _template(self, name: str) -> "ChatTemplate":
+        if not self.chat_templates:
             raise InputError(
                 "The model has no chat template, so it is probably a base model. "
                 "Drop --chat, or use its instruction-tuned version."
             )
-        from qtool.tokenizers.chat import ChatTemplate
+        if name not in self.chat_templates:
+            raise InputError(
+                f"The model has chat templates named {', '.join(self.chat_templates)}, but no default one. "
+                "Copy the one to use to chat_template.jinja in the model's folder."
+            )
+        if name not in self._compiled:
+            from qtool.tokenizers.chat import ChatTemplate
 
-        return ChatTemplate(self.chat_template, self._named)
+            self._compiled[name] = ChatTemplate(self.chat_templates[name], self._named)
+        return self._compiled[name]
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""
@@ -84,21 +96,34 @@ class Tokenizer:
 
     def encode_chat(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Sequence[Mapping[str, Any]],
         add_generation_prompt: bool = True,
         *,
         today: datetime.date | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """The ids of a conversation. `today` fixes the date that some templates write into it."""
+        """Return the ids of a conversation, as transformers' `apply_chat_template` does.
+
+        The template sees each message whole, with its tool calls, content parts and reasoning. With `tools`,
+        the template named `tool_use` is used if the model has one. `variables` are the template's other
+        inputs, such as `documents` or `enable_thinking`. `today` fixes the date that some templates write.
+        """
         if not messages or not all(
             isinstance(message, Mapping) and "role" in message for message in messages
         ):
             raise InputError("The conversation is empty or malformed. Give each message a role and content.")
+        inputs = dict(variables or {})
+        if tools is not None:
+            inputs["tools"] = tools
+        uses_tools = inputs.get("tools") is not None and "tool_use" in self.chat_templates
         mask = Mask(self._backend.controls)
-        present = [
-            {key: value for key, value in message.items() if value is not None} for message in messages
-        ]
-        text = self._template.render(mask.hide(present), add_generation_prompt, today)
+        text = self._template("tool_use" if uses_tools else "default").render(
+            mask.hide(messages),
+            add_generation_prompt=add_generation_prompt,
+            today=today,
+            variables=mask.hide(inputs),
+        )
         _require_unicode(text)
         ids = (
             self._backend.encode_parts(mask.split(text)) if mask.hidden else self._backend.encode(text, False)
