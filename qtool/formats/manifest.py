@@ -8,6 +8,7 @@ from qtool.errors import InputError
 from qtool.text import decode_json
 
 FORMAT_VERSION = 1
+DEFAULT_MAX_KL = 1.0
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
@@ -50,3 +51,24 @@ def layer_errors(manifest: Mapping[str, Any] | None) -> tuple[str, dict[str, flo
         if 2 * len(errors) > len(layers):
             return kind, errors
     return "weight_error", {}
+
+
+def recorded_kl(manifest: Mapping[str, Any] | None) -> float | None:
+    """Return the KL from the original that was measured when the model was written, if there is one."""
+    match manifest:
+        case {"verification": {"kl": float(kl) | int(kl)}} if kl >= 0:
+            return float(kl)
+    return None
+
+
+def describe_kl(kl: float) -> str:
+    """Say in a few words what a mean KL from the original, in nats a token, means in use."""
+    if kl < 0.01:
+        return "practically the original"
+    if kl < 0.1:
+        return "close, as a good 4-bit model is"
+    if kl < 0.3:
+        return "a noticeable loss"
+    if kl <= DEFAULT_MAX_KL:
+        return "a heavy loss"
+    return "a ruined model"
