@@ -133,7 +133,9 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, name, data, headers=None):
         hub, status, limit = self.server, 200, None
         if (wanted := self.headers.get("Range")) and hub.honour_ranges:
-            data, status = data[int(wanted.removeprefix("bytes=").rstrip("-")) :], 206
+            first, _, last = wanted.removeprefix("bytes=").partition("-")
+            data = data[int(first) : int(last) + 1 if last else None]
+            status = 206
         if self.command == "GET":
             if is_large(name):
                 limit = hub.cuts.pop(0) if hub.cuts else None

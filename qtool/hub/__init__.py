@@ -3,30 +3,50 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from qtool.errors import InputError
 from qtool.hub.cache import CachedModel, Repository, cached, write_text
 from qtool.hub.names import ALIASES, Source, checked_revision, hub_id, local, looks_like_path
+from qtool.hub.preview import Preview
 from qtool.output import cache_dir
 from qtool.progress import Progress, silent
 
-__all__ = ["ALIASES", "CachedModel", "Source", "cached", "download", "remove", "resolve", "where"]
+__all__ = [
+    "ALIASES",
+    "CachedModel",
+    "Preview",
+    "Source",
+    "cached",
+    "complete",
+    "download",
+    "remove",
+    "resolve",
+    "where",
+]
 
 log = logging.getLogger(__name__)
 
 
 def download(
-    model: str, revision: str | None = None, token: str | None = None, progress: Progress = silent
+    model: str,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress = silent,
+    check: Callable[[Preview], None] | None = None,
 ) -> Source:
-    """Fetch or update a Hub model, and make it the one that is used when none is named."""
+    """Fetch or update a Hub model, and make it the one that is used when none is named.
+
+    `check` sees the model before any weight is fetched, and may refuse it by raising.
+    """
     from qtool.hub import remote  # imports huggingface_hub's client, which a cached model does not need
 
     if looks_like_path(model) and local(model):
         raise InputError(f"{model} is a local path, so there is nothing to download. Use it as it is.")
     repo, revision = Repository(hub_id(model)), checked_revision(revision)
     try:
-        source = remote.fetch(repo, revision, token, progress)
+        source = remote.fetch(repo, revision, token, progress, check=check)
     except remote.UnreachableError:
         if (found := repo.find(revision)) is None:
             raise
@@ -37,9 +57,16 @@ def download(
 
 
 def resolve(
-    model: str | None, revision: str | None = None, token: str | None = None, progress: Progress = silent
+    model: str | None,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress = silent,
+    *,
+    weights: bool = True,
 ) -> Source:
-    """A local path as it is; else the cached copy; else a fresh download."""
+    """A local path as it is; else the cached copy; else a fresh download, or without `weights` a preview."""
+    if model is not None and not model.strip():
+        raise InputError("The model's name is empty. If it comes from a variable, check that it is set.")
     model, last_commit = _default() if model is None else (model, None)
     if not last_commit and (source := _local(model, revision)):
         return source
@@ -48,7 +75,18 @@ def resolve(
         return source
     from qtool.hub import remote
 
+    if not weights:
+        return remote.preview(repo, revision, token)
     return remote.fetch(repo, revision, token, progress)
+
+
+def complete(source: Source, token: str | None = None, progress: Progress = silent) -> Source:
+    """Download the very commit that a preview shows. Any other source is whole already, and is returned."""
+    if not isinstance(source, Preview):
+        return source
+    from qtool.hub import remote
+
+    return remote.complete(source, token, progress)
 
 
 def where(model: str, revision: str | None = None) -> Source:

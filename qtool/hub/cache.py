@@ -124,7 +124,8 @@ class Repository:
             return all(self.holds(commit, file) for file in files)
         # Another program fetched it. snapshot_download leaves a listing; failing that, go by what is there.
         snapshot = self.snapshot(commit)
-        present = {path.name: size_of(path) for path in snapshot.glob("*") if path.is_file()}
+        files_there = (path for path in snapshot.rglob("*") if path.is_file())
+        present = {path.relative_to(snapshot).as_posix(): size_of(path) for path in files_there}
         sizes = self._listing(commit)
         if not sizes and not any(name in present for name in VOCABULARIES):
             return False

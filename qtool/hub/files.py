@@ -1,5 +1,6 @@
 """Which of a repository's files make up the model."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ _COMPANIONS = (
     "quant_config.json",
     "quantize_config.json",
 )
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/\\:]+\.jinja")
 _LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
 
 
@@ -39,7 +41,7 @@ def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> l
         raise InputError(f"{repo} {_instead_of_weights(names)}")
     if CONFIG not in names:
         raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
-    small = sorted(name for name in names if name in _COMPANIONS or is_licence(name))
+    small = sorted(name for name in names if _is_small(name))
     if first in (WEIGHTS, PICKLED):
         return [*small, first]
     shards = _shards(repo, first, read(first))
@@ -47,6 +49,14 @@ def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> l
         if shard not in names:
             raise InputError(f"{repo} lacks {shard}, which its {first} names. Try another --revision.")
     return [*small, first, *shards]
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin"))
+
+
+def _is_small(name: str) -> bool:
+    return name in _COMPANIONS or is_licence(name) or bool(_NAMED_TEMPLATE.fullmatch(name))
 
 
 def is_licence(name: str) -> bool:

@@ -4,6 +4,7 @@ huggingface_hub lists, authenticates and connects. The bytes are streamed here, 
 download deletes a partial file when interrupted, and so starts a 5 GB shard again from nothing.
 """
 
+import functools
 import hashlib
 import logging
 import os
@@ -11,6 +12,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,24 +22,52 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
+from qtool import bounds
 from qtool.errors import InputError, UnavailableError
 from qtool.hub.cache import Repository, quiet, root, size_of
 from qtool.hub.failures import TOKEN_HELP, UnreachableError, explain, host, is_transient
-from qtool.hub.files import CONFIG, File, select
+from qtool.hub.files import CONFIG, File, is_weights, select
 from qtool.hub.names import COMMIT, Source
+from qtool.hub.preview import Preview, RemoteFile, new_preview, read_header
 from qtool.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _RETRY_WAITS = (1, 2, 4)  # seconds; the count starts again whenever the file has grown
 _REPORT_INTERVAL = 0.1
+_PARALLEL_REQUESTS = 8
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-def fetch(repo: Repository, revision: str, token: str | None, progress: Progress) -> Source:
-    """Bring the cached copy of a model's revision up to date."""
+def fetch(
+    repo: Repository,
+    revision: str,
+    token: str | None,
+    progress: Progress,
+    *,
+    check: Callable[[Preview], None] | None = None,
+) -> Source:
+    """Bring the cached copy of a model's revision up to date. `check` may refuse it before any weight."""
     with connect(repo, revision, token) as download:
-        return download.model(revision, progress)
+        files = download.model_files(revision)
+        if check and not all(repo.holds(download.commit, file) for file in files):
+            download.seen = download.preview(files, revision)
+            check(download.seen)
+        return download.model(files, revision, progress)
+
+
+def preview(repo: Repository, revision: str, token: str | None) -> Preview:
+    """A model's small files and headers. The cache is left as it is."""
+    with connect(repo, revision, token) as download:
+        return download.preview(download.model_files(revision), revision)
+
+
+def complete(seen: Preview, token: str | None, progress: Progress) -> Source:
+    """Fetch a preview's commit, even if its branch has moved since."""
+    assert seen.revision is not None
+    with connect(Repository(seen.name), seen.ref, token) as download:
+        download.seen = seen
+        return download.model(download.model_files(seen.revision), seen.ref, progress)
 
 
 @contextmanager
@@ -90,11 +120,34 @@ class Download:
         self.headers = headers | {"Accept-Encoding": "identity"}  # ranges count the file's own bytes
         self.commit = ""
         self.files: dict[str, File] = {}
+        self.seen: Preview | None = None  # Its small files need not be fetched again.
 
-    def model(self, revision: str, progress: Progress) -> Source:
-        repo = self.repo
+    def model_files(self, revision: str) -> list[File]:
         self.open(revision)
-        files = [self.files[name] for name in select(repo.name, self.listing(), self._read)]
+        return [self.files[name] for name in select(self.repo.name, self.listing(), self._read)]
+
+    def preview(self, files: list[File], revision: str) -> Preview:
+        preview = new_preview(self.repo.name, self.commit, revision)
+
+        def add(file: File) -> None:
+            path = preview.path / file.name
+            path.parent.mkdir(exist_ok=True)
+            if not is_weights(file.name):
+                path.write_bytes(self._read(file.name))
+                return
+            path.touch()
+            read = functools.partial(self._read_range, file)
+            tensors = None
+            if file.name.endswith(".safetensors"):
+                tensors = read_header(read, file.size, f"{file.name} of {self.repo.name}")
+            preview.files[file.name] = RemoteFile(tensors, read)
+
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(add, files))
+        return preview
+
+    def model(self, files: list[File], revision: str, progress: Progress) -> Source:
+        repo = self.repo
         self.check(files, CONFIG)
         repo.expect(self.commit, files)
         if repo.find(revision) is None:  # else the name stays on the older, whole copy until this one is
@@ -159,11 +212,37 @@ class Download:
         """A small file, without adding it to the cache."""
         if self.repo.holds(self.commit, self.files[name]):
             return (self.repo.snapshot(self.commit) / name).read_bytes()
+        if self.seen and (self.seen.path / name).is_file():
+            return (self.seen.path / name).read_bytes()
+        if self.files[name].size > bounds.TOKENIZER_BYTES:
+            raise bounds.too_large(f"{name} of {self.repo.name}", bounds.TOKENIZER_BYTES)
         response = hf.get_session().get(
             self._url(name), headers=self.headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         )
         hf_raise_for_status(response)
         return response.content
+
+    def _read_range(self, file: File, start: int, end: int) -> bytes:
+        """Some of a file's bytes. A preview may ask for them after `connect` has ended."""
+        data = bytearray()
+        headers = self.headers | {"Range": f"bytes={start}-{end - 1}"}
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        try:
+            with hf.get_session().stream(
+                "GET", self._url(file.name), headers=headers, timeout=timeout
+            ) as reply:
+                hf_raise_for_status(reply)
+                position = start if reply.status_code == 206 else 0  # A mirror may ignore the range.
+                for chunk in reply.iter_bytes():
+                    data += chunk[max(start - position, 0) : end - position]
+                    position += len(chunk)
+                    if position >= end:
+                        break
+        except errors.HTTPError as error:
+            raise explain(error, self.repo, self.commit, str(self.token or "")) from None
+        if len(data) != end - start:
+            raise UnreachableError(f"{host()} sent too little of {file.name}. Try again later.")
+        return bytes(data)
 
     def _check_disk(self, files: list[File]) -> None:
         repo = self.repo
@@ -213,6 +292,8 @@ class Download:
         """Grow the partial file until it is whole, and check it."""
         partial = self.repo.partial(file)
         partial.touch()
+        if self.seen and not is_weights(file.name):
+            partial.write_bytes(self._read(file.name))
         waits, furthest = iter(_RETRY_WAITS), size_of(partial)
         while size_of(partial) < file.size:
             try:

@@ -1,0 +1,69 @@
+"""Finding a model without downloading its weights, so that every check can come before them."""
+
+from qtool import hub
+from qtool.errors import InputError
+from qtool.hub.files import CONFIG, PICKLED, PICKLED_INDEX
+from qtool.hub.preview import Preview, RemoteTensor
+from qtool.progress import Progress, silent
+from qtool.text import read_json
+
+_HEADER_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
+
+
+def find_source(
+    model: str | None,
+    revision: str | None = None,
+    token: str | None = None,
+    progress: Progress = silent,
+    *,
+    dry_run: bool = False,
+) -> hub.Source:
+    """A local or cached model, or else a preview of one on the Hub.
+
+    A preview opens as the model does, for checks and plans. Before any weight is used, pass it to
+    `hub.complete` and open the result. Keep the preview while it is open: its folder goes with it.
+    """
+    source = hub.resolve(model, revision, token, progress, weights=False)
+    if not isinstance(source, Preview) or _describe_pickles(source):
+        return source
+    if dry_run:
+        raise InputError(
+            f"{source.name} has only pickled weights, and its {CONFIG} does not say what they hold. "
+            f"A dry run downloads no weights, so run 'qtool download {source.name}' first."
+        )
+    return hub.complete(source, token, progress)
+
+
+def check_preview(preview: Preview) -> None:
+    """Refuse a model that no command could open."""
+    from qtool.models.pretrained import Pretrained
+
+    if _describe_pickles(preview):
+        Pretrained(preview.path)
+
+
+def _describe_pickles(preview: Preview) -> bool:
+    """Pickles have no header, so take their tensors to be those that the config calls for.
+
+    Returns whether every file's tensors are now known. The real ones are checked after the download.
+    """
+    from qtool.models.families import read_config
+    from qtool.models.layout import tensor_shapes
+
+    pickles = [file for file in preview.files.values() if file.tensors is None]
+    if not pickles:
+        return True
+    values = read_json(preview.path / CONFIG)
+    if values.get("model_type") == "gemma3":  # The text model's tensors have several possible prefixes.
+        return False
+    config = read_config(values)
+    if values.get("quantization_config") or values.get("compression_config"):
+        return False
+    dtype = _HEADER_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), "F32")
+    for name in [*preview.files, PICKLED_INDEX]:
+        (preview.path / name).unlink(missing_ok=True)
+    (preview.path / PICKLED).touch()
+    pickles[0].tensors = {name: RemoteTensor(dtype, shape) for name, shape in tensor_shapes(config)}
+    preview.files.clear()
+    preview.files[PICKLED] = pickles[0]
+    return True
