@@ -65,8 +65,6 @@ def resolve(
     weights: bool = True,
 ) -> Source:
     """A local path as it is; else the cached copy; else a fresh download, or without `weights` a preview."""
-    if model is not None and not model.strip():
-        raise InputError("The model's name is empty. If it comes from a variable, check that it is set.")
     model, last_commit = _default() if model is None else (model, None)
     if not last_commit and (source := _local(model, revision)):
         return source

@@ -116,6 +116,11 @@ def hub_id(model: str) -> str:
     """The repository that an alias or Hub id names."""
     if model.lower() in ALIASES:
         return ALIASES[model.lower()]
+    if not model.strip():
+        raise InputError(
+            "The model's name is empty. Give a path, an alias or a Hub id, as OWNER/NAME. "
+            "If it comes from a variable, check that the variable is set."
+        )
     if "://" in model:
         raise InputError("A URL does not name a model. Give its Hub id, as OWNER/NAME.")
     if looks_like_path(model):
