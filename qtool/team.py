@@ -60,6 +60,10 @@ class Team:
     def gather(self, message: _T) -> list[_T]:
         return [self.tell(message, source) for source in range(self.size)]
 
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.gather(None)
+
 
 def _wait(work: Any, queued: bool) -> None:
     """gloo's own wait is deaf to signals. NCCL's only orders the GPU's streams."""

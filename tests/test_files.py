@@ -145,7 +145,8 @@ def test_a_run_that_stops_keeps_the_old_output(qtool, model, monkeypatch, failur
     monkeypatch.setattr(shards.ShardWriter, "finish", fail)
     qtool("quantize", model, "--quant", "int8", "-o", "out", "--force").refused(code)
     assert contents("out") == before
-    assert {path.name for path in Path().iterdir()} == {"out", ".out.partial"}
+    kept = [".out.partial"] if code == 130 else []
+    assert sorted(path.name for path in Path().iterdir()) == [*kept, "out"]
 
 
 def test_two_runs_cannot_write_one_output(qtool, model):

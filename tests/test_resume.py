@@ -94,9 +94,9 @@ CHANGES = {
     "dtype": lambda model: ["--dtype", "bf16"],
     "weights": lambda model: flip(model / "model.safetensors"),
     "config": lambda model: tiny.configure(model, rope_theta=99) and None,
-    "streams": lambda model: flip(next(STATE.glob("*.streams"))),
-    "shard": lambda model: flip(next(STATE.glob("*.safetensors"))),
-    "entry": lambda model: flip(next(STATE.glob("*.json"))),
+    "streams": lambda model: flip(next(STATE.glob("*/*.streams"))),
+    "shard": lambda model: flip(next(STATE.glob("*/*.safetensors"))),
+    "entry": lambda model: flip(next(STATE.glob("*/*.json"))),
 }
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from qtool.errors import InputError
-from qtool.formats import manifest
+from qtool.formats import channel_scales, manifest
+from qtool.formats.channel_scales import ChannelScales, Fold
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
 from qtool.formats.shards import ShardWriter
@@ -45,6 +46,23 @@ def restack(model: Pretrained, weights: MutableMapping[str, Weight]) -> None:
         if f"{next(iter(parts))}.weight" in weights:
             rows = torch.tensor([row for each in parts.values() for row in each]).argsort()
             weights[f"{module}.weight"] = stack([weights.pop(f"{part}.weight") for part in parts])[rows]
+
+
+def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales | None:
+    """The scales that a model has already, and then `folds`. None means that its own are not on record."""
+    checkpoint = model.checkpoint
+    earlier = channel_scales.read(None if checkpoint.carried else checkpoint.folder, checkpoint.manifest)
+    if earlier is None or not folds:
+        return earlier
+    stacks = {
+        module: {part: len(rows) for part, rows in parts.items()} for module, parts in model.stacks.items()
+    }
+    return earlier.followed_by(ChannelScales(folds, stacks))
+
+
+def scales_files(scales: ChannelScales | None) -> dict[str, bytes]:
+    """The file that records these scales, by its name, if there is anything to record."""
+    return {channel_scales.FILE_NAME: scales.encode()} if scales and scales.folds else {}
 
 
 def json_bytes(value: object) -> bytes:
@@ -88,8 +106,13 @@ class FolderWriter:
             tensors |= (self.codec.encode if self.codec else encode)(name, weight)
         return self.shards.write(tensors)
 
-    def finish(self, record: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
-        """Add the config, these files and the manifest, and return the last."""
+    def finish(
+        self, record: Mapping[str, Any], files: Mapping[str, bytes], folds: Mapping[str, Fold] | None = None
+    ) -> dict[str, Any]:
+        """Add the config, these files and the manifest, and return the last.
+
+        `folds` are the channel scales that were folded since the weights were read from the model.
+        """
         self.shards.finish()
         config, beside = config_for(self.model, HEAD not in self.schemes), {}
         if self.codec:
@@ -100,6 +123,10 @@ class FolderWriter:
             )
             beside = self.codec.beside(settings)
         written = {name: json_bytes(value) for name, value in {"config.json": config, **beside}.items()}
+        scales = folded_scales(self.model, folds or {})
+        if scales is None or scales.folds:
+            record = {**record, channel_scales.MANIFEST_FIELD: True}
+        written |= scales_files(scales)
         return _complete_folder(self.folder, record, {**self.model.licences, **files, **written})
 
 

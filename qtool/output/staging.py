@@ -110,7 +110,7 @@ def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
         _check_replaceable(path, folder, force)  # something may have appeared there meanwhile
         _publish(draft, target, work / "old")
     except BaseException as error:
-        resumable = getattr(error, "resumable", True) and any(state_folder(path).glob("*.json"))
+        resumable = getattr(error, "resumable", True) and any(state_folder(path).glob("*/*.json"))
         raise
     finally:
         shutil.rmtree(work / "new" if resumable else work, ignore_errors=True)

@@ -1,14 +1,17 @@
 """The block loop: read, calibrate, solve, write, forget. Every rank runs it, and rank 0 writes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
 
 from qtool import memory
+from qtool.formats import channel_scales
+from qtool.formats.channel_scales import ChannelScales
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layout import block_layout, branch_shapes, table_group
@@ -38,7 +41,7 @@ class Task:
     scales: torch.dtype
     strict: bool
     tied: bool
-    state: tuple[Path, str] | None  # the journal's folder and key
+    state: tuple[Path, str] | None  # the journal's state folder and key
 
 
 def assist(address: Address, task: Task, team: Team) -> None:
@@ -47,7 +50,7 @@ def assist(address: Address, task: Task, team: Team) -> None:
     loop.run(None)
     if loop.journal:
         loop.journal.leave(team)
-    team.gather(None)
+    team.barrier()
 
 
 class BlockLoop:
@@ -69,19 +72,29 @@ class BlockLoop:
     def run(self, writer: FolderWriter | None, progress: Progress = silent) -> None:
         count, self.scratch = self.model.config.layers + 2, writer.folder if writer else None
         if self.journal:
-            self.journal.folder.mkdir(parents=True, exist_ok=True)
+            self.journal.create()
             self.scratch = self.journal.folder
         progress("Quantizing", first := self._resume(writer, count), count)
         for index in range(first, count):
             weights = self._block(index - 1) if 0 < index < count - 1 else self._table(last=index > 0)
             shard = writer.write(weights) if writer else None
             del weights
-            if self.journal:
-                notes = {"layers": self.solver.records, "writer": writer.state()} if writer else {}
-                streams = self.streams.batches.save if self.streams and index < count - 1 else None
-                self.journal.record(self.team, index + 1, notes, shard, streams)
+            self._record(index + 1, writer, shard)
             memory.release()
             progress("Quantizing", index + 1, count)
+
+    def _record(self, done: int, writer: FolderWriter | None, shard: Path | None) -> None:
+        if not self.journal:
+            return
+        notes = {}
+        attachments: dict[str, Callable[[IO[bytes]], object]] = {}
+        if writer:
+            notes = {"layers": self.solver.records, "writer": writer.state()}
+            attachments["scales"] = lambda stream: stream.write(ChannelScales(self.solver.folds).encode())
+        is_finished = done == self.model.config.layers + 2
+        if self.streams and not is_finished:
+            attachments["streams"] = self.streams.batches.save
+        self.journal.record(self.team, done, notes, shard, attachments)
 
     def _resume(self, writer: FolderWriter | None, count: int) -> int:
         if not self.journal:
@@ -93,13 +106,15 @@ class BlockLoop:
                 *(min(done - 1, count - 2), count - 2),
             )
             self.solver.records = notes["layers"]
+            scales = channel_scales.read_file(self.journal.attachment(self.team, done, "scales"))
+            self.solver.folds = dict(scales.folds)
             for name in writer.restore(notes["writer"]):
                 link(self.journal.folder / name, writer.folder / name)
         if 0 < done < count and self.task.sequences:
             blank = torch.zeros(1, self.model.config.hidden)
             self._start((blank, blank), [[0] * len(each) for each in self.task.sequences])
             assert self.streams
-            with self.journal.streams(self.team, done).open("rb") as stream:
+            with self.journal.attachment(self.team, done, "streams").open("rb") as stream:
                 self.streams.batches.load(stream)
         return done
 

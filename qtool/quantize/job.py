@@ -18,18 +18,18 @@ from qtool.formats import compressed_tensors
 from qtool.formats.checkpoint import dtype_name
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import matrix_shapes, stored_bytes
+from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes, table_group
 from qtool.models.pretrained import Pretrained, check_ids
-from qtool.models.saving import FolderWriter
+from qtool.models.saving import FolderWriter, check_carried_names, folded_scales, scales_files
 from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
-from qtool.quantize import auto, calibration
+from qtool.quantize import auto, calibration, scaling
 from qtool.quantize.blocks import BlockLoop, Task, assist
 from qtool.quantize.journal import Journal
 from qtool.quantize.method import method_named
 from qtool.quantize.needs import Estimate
 from qtool.quantize.plan import make_plan, module_owners
-from qtool.quantize.solver import Solver
+from qtool.quantize.solver import Solver, scaling_recipes
 from qtool.quantize.streams import operand_dtype
 from qtool.quantize.thrift import Thrift
 from qtool.spec import QuantSpec, parse_spec
@@ -88,6 +88,7 @@ class Job:
                 "Use linear:int4-gptq, or leave it out."
             )
         _ = model.tokenizer  # an output without a working tokenizer would be of no use
+        check_carried_names(model.tokenizer_files)
         self.thrift, self.ranks = Thrift.usual(options.batch_size, self.device), self._count_ranks()
 
     def _count_ranks(self) -> int:
@@ -142,6 +143,19 @@ class Job:
             self.model.config, schemes, self.model.checkpoint.dtype.itemsize, [HEAD] * self.shares_head()
         )
 
+    def channel_scales_bytes(self) -> int:
+        """The size of the file in which a folder will record the folded channel scales."""
+        config = self.model.config
+        groups = [group for branch in branch_layouts(config) for group in branch.groups]
+        if not self.shares_head():
+            groups.append(table_group(config, HEAD))
+        folds = {
+            group.producer: scaling.fold_record(torch.ones(group.width), group)
+            for group in groups
+            if scaling_recipes(group, self.plan.recipes)
+        }
+        return sum(map(len, scales_files(folded_scales(self.model, folds)).values()))
+
     def _task(self, thrift: Thrift, tied: bool, state: tuple[Path, str] | None = None) -> Task:
         streamed = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
         sequences = self.calibration.sequences if self.calibration and streamed else ()
@@ -172,19 +186,33 @@ class Job:
         )
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
-    def write(self, folder: Path, progress: Progress = silent, state: Path | None = None) -> dict[str, Any]:
-        """Fill an empty folder, and return its manifest. With a `state` folder, it can be resumed."""
+    def write(
+        self, folder: Path, progress: Progress = silent, state: Path | None = None, *, force: bool = False
+    ) -> dict[str, Any]:
+        """Fill an empty folder, and return its manifest.
+
+        With a `state` folder, the run can be resumed. What runs with other inputs have left there is kept,
+        unless `force` is set.
+        """
         journal = Journal(state, self._key()) if state else None
+        if journal and force:
+            journal.discard_other_runs()
+        elif journal:
+            journal.report_other_runs()
         try:
             if self.plan.automatic:
                 choose = partial(self._choose, folder, progress)
                 self._adopt(journal.remember("auto", choose) if journal else choose())
             return self._write(folder, progress, journal)
-        except torch.OutOfMemoryError as error:
-            raise UnavailableError(
-                f"{self.device} has no room to quantize one block of this model. "
-                "Close other programs that use it, lower --max-memory, or pass --device cpu."
-            ) from error
+        except Exception as error:
+            if journal and not self.calibration:  # Half of a plain rounding is not worth its disk space.
+                journal.discard()
+            if isinstance(error, torch.OutOfMemoryError):
+                raise UnavailableError(
+                    f"{self.device} has no room to quantize one block of this model. "
+                    "Close other programs that use it, lower --max-memory, or pass --device cpu."
+                ) from error
+            raise
 
     def _choose(self, scratch: Path, progress: Progress) -> dict[str, Any]:
         assert self.calibration
@@ -199,18 +227,18 @@ class Job:
 
     def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> dict[str, Any]:
         tied = self.shares_head() and self.model.tied
-        task = self._task(self.thrift, tied, (journal.folder, journal.key) if journal else None)
+        task = self._task(self.thrift, tied, (journal.state, journal.key) if journal else None)
         writer = FolderWriter(self.model, folder, compressed_tensors)
         alone = not task.sequences or (journal and journal.reached(writer.shards.count))
         with assemble(1 if alone else self.ranks) as team:
             team.tell(partial(assist, self.model.address, task))
             (loop := BlockLoop(self.model, task, team, journal)).run(writer, progress)
-            team.gather(None)
+            team.barrier()
         if raised := loop.solver.raised_damping():
             log.warning(
                 "The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST
             )
-        return writer.finish(self._manifest(loop.solver), self.model.tokenizer_files)
+        return writer.finish(self._manifest(loop.solver), self.model.tokenizer_files, loop.solver.folds)
 
     def _manifest(self, solver: Solver) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qtool.formats.channel_scales import Fold
 from qtool.models.layout import InputGroup
 from qtool.quantize.hessian import mean_energy
 from qtool.quantize.moments import Inputs
@@ -58,6 +59,12 @@ def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]
     if isinstance(offsets := weights.get(bias), Tensor):
         weights[bias] = _divide(offsets, own)
     return scales
+
+
+def fold_record(scales: Tensor, group: InputGroup) -> Fold:
+    """What a folder keeps of the scales that `fold` returned."""
+    shaped = scales.to("cpu", torch.float32, copy=True).reshape(-1, *group.sharing)
+    return Fold(shaped, tuple(group.rows), group.offset)
 
 
 def _divide(values: Tensor, scales: Tensor) -> Tensor:

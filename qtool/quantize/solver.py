@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, InputError
+from qtool.formats.channel_scales import Fold
 from qtool.models.layout import InputGroup
 from qtool.quantize import scaling
 from qtool.quantize.floats import Chunk, Floats, Reader, places
@@ -65,6 +66,20 @@ def fp8_scale(peak: Tensor) -> Tensor:
     return (peak.max() / FP8_MAX).clamp(min=1e-12).reshape(1)
 
 
+def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
+    """The recipes that want to choose a group's channel scales. The first one does.
+
+    They are those of its AWQ and SmoothQuant layers, or else of its GPTQ layers if no layer would rather not.
+    """
+    own = [recipes[module] for module in group.rows if module in recipes]
+    able = [recipe for recipe in own if method_named(recipe.method).scales]
+    if needing := [recipe for recipe in able if method_named(recipe.method).needs_scales]:
+        return needing
+    touched = [*group.rows, *([] if "norm" in group.producer else [group.producer])]
+    willing = all(module in recipes and recipes[module].equalize for module in touched)
+    return able if willing else []
+
+
 class Solver:
     def __init__(
         self,
@@ -83,6 +98,7 @@ class Solver:
         self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales
         self.read, self.chunk, self.team = read, chunk, team
         self.records: dict[str, dict[str, Any]] = {}
+        self.folds: dict[str, Fold] = {}
 
     def _of(self, modules: Iterable[str]) -> list[Recipe]:
         return [self.recipes[module] for module in modules if module in self.recipes]
@@ -116,34 +132,30 @@ class Solver:
                 self.records[module] = {**solved[0].record, "scaled": floats.scales is not None, **errors}
         return floats.scales
 
-    def _scaling_recipe(self, group: InputGroup) -> Recipe | None:
-        """That of the group's first AWQ or SmoothQuant layer; else GPTQ's, if no layer would rather not."""
-        able = [recipe for recipe in self._of(group.rows) if method_named(recipe.method).scales]
-        if needing := [recipe for recipe in able if method_named(recipe.method).needs_scales]:
-            if len({(recipe.method, recipe.alpha) for recipe in needing}) > 1:
-                log.warning(
-                    "Layers with one input share their channel scales, "
-                    "so where their methods or alphas differ, the first layer's are used."
-                )
-            return needing[0]
-        touched = [*group.rows, *([] if "norm" in group.producer else [group.producer])]
-        willing = all(module in self.recipes and self.recipes[module].equalize for module in touched)
-        return able[0] if able and willing else None
-
     def _scale(self, floats: Floats, weights: Weights, inputs: Inputs) -> Tensor | None:
         """Choose and fold the one set of channel scales that a group can have."""
         group = floats.group
         check_finite(inputs.peak, next(iter(group.rows)))
-        recipe = self._scaling_recipe(group)
-        if recipe is None or (choose := method_named(recipe.method).scales) is None:
+        candidates = scaling_recipes(group, self.recipes)
+        if not candidates:
             return None
+        recipe = candidates[0]
+        method = method_named(recipe.method)
+        assert method.scales
+        if method.needs_scales and len({(each.method, each.alpha) for each in candidates}) > 1:
+            log.warning(
+                "Layers with one input share their channel scales, "
+                "so where their methods or alphas differ, the first layer's are used."
+            )
         modules = [module for module in group.rows if self.recipes.get(module) == recipe]
         rows = Rows(floats.sample(modules, CHUNK), self.scales, recipe)
         try:
-            scales = choose(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
+            scales = method.scales(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
             return None
-        return scaling.fold(self.team.share(scales), group, weights)  # ranks' CPUs may choose differently
+        folded = scaling.fold(self.team.share(scales), group, weights)  # ranks' CPUs may choose differently
+        self.folds[group.producer] = scaling.fold_record(folded, group)
+        return folded
 
     def _run(
         self,
