@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import pickles
+from qtool.formats import pickles, previews
 from qtool.formats.stored import Stored
 from qtool.output import folder_of
 from qtool.text import read_json, refuse_lfs_pointer
@@ -115,6 +115,8 @@ def is_pickle(file: Path) -> bool:
 
 
 def header(file: Path) -> dict[str, Stored]:
+    if previews.is_placeholder(file):
+        return previews.remote_header(file)
     if is_pickle(file):
         return pickles.header(file)
     try:
