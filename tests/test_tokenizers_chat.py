@@ -18,7 +18,7 @@ def test_a_second_eos_only_in_generation_config():
         "generation_config.json": dump({"eos_token_id": [2, 9]}),
         "config.json": dump({"eos_token_id": 7}),
     }
-    assert load(files).stop_ids == {EOS, 7, 9}
+    assert load(files).stop_ids == {EOS, 9}
 
 
 def test_the_end_of_a_turn_stops(tokenizer):

@@ -83,6 +83,7 @@ class WithAddedTokens:
         self._added, self.size, self.named = added, added.size, named
         self.controls: Mapping[str, int] = added.controls
         self.added: Mapping[int, str] = {i: token.content for i, token in added.by_id.items()}
+        self.added_tokens: Mapping[int, AddedToken] = added.by_id
         self._before, self._after = added.frame(named, settings)
 
     def encode(self, text: str, framed: bool) -> list[int]:

@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+from qtool.tokenizers.settings import AddedToken
+
 
 class Backend(Protocol):
     size: int  # highest id + 1
     controls: Mapping[str, int]  # the special tokens, by their text
     added: Mapping[int, str]  # those, and the others that are matched whole
+    added_tokens: Mapping[int, AddedToken]  # the same, with their flags
     named: Mapping[str, str]  # bos_token and eos_token, where the format itself has them
     stop_ids: frozenset[int]
     chat_template: str | None  # the published format, where the vocabulary shows the model's family

@@ -13,8 +13,8 @@ Kind = Literal["json", "sentencepiece", "tiktoken"]
 
 REMEDY = "Download it again, or name another with --tokenizer-path."
 
-_LOADABLE = ("tokenizer.json", "tokenizer.model")
-_VOCABULARY = (*_LOADABLE, "vocab.json", "merges.txt")
+LOADABLE = ("tokenizer.json", "tokenizer.model")
+VOCABULARY_FILES = (*LOADABLE, "vocab.json", "merges.txt")
 _SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -22,10 +22,12 @@ _SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_MODEL = ("generation_config.json", "config.json")
+MODEL_CONFIGS = ("generation_config.json", "config.json")
 
 TEMPLATE_FOLDER = "additional_chat_templates"
-NAMES = _VOCABULARY + _SETTINGS + _MODEL
+# Where a .pte keeps the model's own vocabulary file, if its tokenizer.json was rewritten for apps.
+ORIGINAL_FOLDER = "original/"
+NAMES = VOCABULARY_FILES + _SETTINGS + MODEL_CONFIGS
 _SIGNATURES: dict[Kind, bytes] = {
     "json": rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{",
     "tiktoken": rb"[A-Za-z0-9+/]+=* \d+\r?\n",
@@ -39,6 +41,10 @@ def template_name(file: str) -> str | None:
         return "default"
     found = re.fullmatch(rf"{TEMPLATE_FOLDER}/([^/\\\0]+)\.jinja", file)
     return found[1] if found else None
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return name in NAMES or template_name(name) is not None
 
 
 def _kind(data: bytes) -> Kind | None:
@@ -55,7 +61,7 @@ def _require_kind(data: bytes, name: object) -> Kind:
 
 def find_vocabulary(files: Mapping[str, bytes]) -> tuple[str, Kind]:
     """The name and format of the file to load. A broken tokenizer.json is never passed over."""
-    names = [name for name in _LOADABLE if name in files]
+    names = [name for name in LOADABLE if name in files]
     if not names:
         cause = "The model has no tokenizer.json or tokenizer.model"
         if "vocab.json" in files:
@@ -67,13 +73,13 @@ def find_vocabulary(files: Mapping[str, bytes]) -> tuple[str, Kind]:
 
 def _cleaned(name: str, data: bytes) -> bytes:
     """As other programs can read it, since outputs carry it. A file that is so already keeps its bytes."""
-    if name == "tokenizer.model" or (name in _VOCABULARY and re.match(rb"[{#][^\0]", data)):
+    if name == "tokenizer.model" or (name in VOCABULARY_FILES and re.match(rb"[{#][^\0]", data)):
         return data
     try:
         text = decode_text(data, name)
     except InputError:  # which is said when it is used
         return data
-    clean = strict_json(text) if name.endswith(".json") and name not in _VOCABULARY else text
+    clean = strict_json(text) if name.endswith(".json") and name not in VOCABULARY_FILES else text
     return data if clean.encode() == data.replace(b"\r\n", b"\n") else clean.encode()
 
 
@@ -90,7 +96,7 @@ def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 def _read_replacement(path: Path) -> dict[str, bytes]:
     if path.is_dir():
         files = _read(path, NAMES)
-        if files.keys().isdisjoint(_LOADABLE):
+        if files.keys().isdisjoint(LOADABLE):
             raise InputError(
                 f"{path} has no tokenizer.json or tokenizer.model. Give --tokenizer-path the file itself."
             )
@@ -105,20 +111,30 @@ def _read_replacement(path: Path) -> dict[str, bytes]:
 
 def read_files(folder: Path, tokenizer_path: Path | None = None) -> dict[str, bytes]:
     """All that `load` needs from a checkpoint folder, by standard name."""
-    names = _SETTINGS + _MODEL if tokenizer_path else NAMES
-    return replace_files(_read(folder, names), tokenizer_path)
+    names = _SETTINGS + MODEL_CONFIGS if tokenizer_path else NAMES
+    return with_replacement(_read(folder, names), tokenizer_path)
 
 
-def replace_files(files: Mapping[str, bytes], tokenizer_path: Path | None) -> dict[str, bytes]:
+def _with_original_vocabulary(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    originals = {name: files[ORIGINAL_FOLDER + name] for name in LOADABLE if ORIGINAL_FOLDER + name in files}
+    if not originals:
+        return dict(files)
+    others = {name: data for name, data in files.items() if is_tokenizer_file(name) and name not in LOADABLE}
+    return others | originals
+
+
+def with_replacement(files: Mapping[str, bytes], tokenizer_path: Path | None) -> dict[str, bytes]:
     """`tokenizer_path`, a file of any name or a folder, replaces the vocabulary.
 
     A folder that has a tokenizer_config.json replaces the settings too. The model's own config files stay.
     """
     if tokenizer_path is None:
-        return dict(files)
+        return _with_original_vocabulary(files)
     replacement = _read_replacement(tokenizer_path)
-    kept = list(_MODEL)
+    kept = list(MODEL_CONFIGS)
     if "tokenizer_config.json" not in replacement:
         kept += [*_SETTINGS, *filter(template_name, files)]
     own = {name: files[name] for name in kept if name in files}
-    return own | {name: data for name, data in replacement.items() if not (name in _MODEL and name in own)}
+    return own | {
+        name: data for name, data in replacement.items() if not (name in MODEL_CONFIGS and name in own)
+    }

@@ -40,7 +40,7 @@ class Settings:
     added: list[AddedToken] = field(default_factory=list)
     options: dict[str, bool] = field(default_factory=dict)  # add_bos_token, legacy, ...
     bos_id: int | None = None
-    eos_ids: set[int] = field(default_factory=set)
+    eos_ids: list[int] = field(default_factory=list)
     chat_templates: dict[str, str] = field(default_factory=dict)  # by name: "default", "tool_use", ...
 
 
@@ -125,10 +125,23 @@ def read_chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     return in_files
 
 
-def _ids(config: Mapping[str, Any], key: str) -> list[int]:
+def token_ids(config: Mapping[str, Any], key: str) -> list[int]:
+    """Return the ids in a field that may hold one, a list, or none."""
     value = config.get(key)
     values = value if isinstance(value, list) else [value]
     return [_id(i, key) for i in values if i is not None and _expect(i, int, key) >= 0]
+
+
+def _model_ids(files: Mapping[str, bytes], key: str) -> list[int]:
+    """Return the ids that the model's configs give. As in transformers, generation_config.json wins."""
+    with _reading(files, "config.json") as config:
+        in_config = token_ids(config, key) or token_ids(config.get("text_config") or {}, key)
+    with _reading(files, "generation_config.json") as config:
+        return token_ids(config, key) or in_config
+
+
+def read_stop_ids(files: Mapping[str, bytes]) -> list[int]:
+    return list(dict.fromkeys(_model_ids(files, "eos_token_id")))
 
 
 def read_settings(files: Mapping[str, bytes]) -> Settings:
@@ -158,8 +171,6 @@ def read_settings(files: Mapping[str, bytes]) -> Settings:
     settings.added = [token for token in tokens.values() if token.content]
 
     settings.chat_templates = read_chat_templates(files)
-    for name in ("config.json", "generation_config.json"):
-        with _reading(files, name) as config:
-            settings.eos_ids.update(_ids(config, "eos_token_id"))
-            settings.bos_id = next(iter(_ids(config, "bos_token_id")), settings.bos_id)
+    settings.eos_ids = read_stop_ids(files)
+    settings.bos_id = next(iter(_model_ids(files, "bos_token_id")), None)
     return settings

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 
 from qtool.tokenizers.files import find_vocabulary
+from qtool.tokenizers.portable import template_field
 from qtool.tokenizers.tokenizer import Tokenizer
 
 
 def standard_files(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str, bytes]:
     """`files`, and any that are missing."""
     name, kind = find_vocabulary(files)
-    stops = {"bos_token_id": tokenizer.bos_id, "eos_token_id": sorted(tokenizer.stop_ids)}
+    stops = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.ordered_stop_ids}
     named = {
         key: tokenizer.added[i]
         for key in ("bos_token", "eos_token")
@@ -18,6 +19,8 @@ def standard_files(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str
     }
     reader = "LlamaTokenizer" if kind == "sentencepiece" else "PreTrainedTokenizerFast"
     settings = {"tokenizer_class": reader, "add_bos_token": bool(tokenizer.prefix), "legacy": True, **named}
+    if tokenizer.chat_templates:
+        settings["chat_template"] = template_field(tokenizer.chat_templates)
     made = {
         "generation_config.json": json.dumps(stops, indent=2),
         "tokenizer_config.json": json.dumps(settings, indent=2),

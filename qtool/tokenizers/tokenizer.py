@@ -30,6 +30,8 @@ class Tokenizer:
         self._backend = backend
         self._named = {**backend.named, **settings.named}
         self._eos_ids = settings.eos_ids
+        self.options: Mapping[str, bool] = settings.options
+        self.added_tokens = backend.added_tokens
         self.chat_templates: dict[str, str] = dict(settings.chat_templates)
         if settings.bare and backend.chat_template:
             self.chat_templates.setdefault("default", backend.chat_template)
@@ -55,9 +57,28 @@ class Tokenizer:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """Every id that ends a generation."""
+        """The ids that end a generation, here and in every output: those that transformers would use.
+
+        Only for a model whose configs name none, such as Meta's, are they inferred from the tokenizer.
+        """
+        return frozenset(self._eos_ids) or self.chat_stop_ids
+
+    @cached_property
+    def chat_stop_ids(self) -> frozenset[int]:
+        """The ids that end an answer in a chat: the stop tokens, EOS, and the template's end of a turn."""
         ids = {*self._eos_ids, *self._backend.stop_ids, self.named_id("eos_token"), self._end_of_turn()}
         return frozenset(i for i in ids if i is not None)
+
+    @property
+    def ordered_stop_ids(self) -> list[int]:
+        """The stop ids with the tokenizer's EOS first, since some programs read only the first."""
+        ids = self._eos_ids or sorted(self.stop_ids, reverse=True)
+        return sorted(ids, key=lambda i: i != self.named_id("eos_token"))
+
+    @property
+    def appends_eos(self) -> bool:
+        """Whether the tokenizer puts EOS after every text."""
+        return self.encode("a")[-1:] == [self.named_id("eos_token")]
 
     def _end_of_turn(self) -> int | None:
         answer = "The assistant's answer."

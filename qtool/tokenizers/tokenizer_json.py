@@ -11,7 +11,7 @@ import tokenizers
 from qtool.errors import InputError
 from qtool.text import decode_text
 from qtool.tokenizers.files import REMEDY
-from qtool.tokenizers.settings import Settings
+from qtool.tokenizers.settings import AddedToken, Settings
 
 # Byte-level vocabularies spell a printable byte as itself, and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -64,6 +64,18 @@ class JsonBackend:
         self._added = model.get_added_tokens_decoder()
         self.controls: Mapping[str, int] = {t.content: i for i, t in self._added.items() if t.special}
         self.added: Mapping[int, str] = {i: token.content for i, token in self._added.items()}
+        self.added_tokens: Mapping[int, AddedToken] = {
+            i: AddedToken(
+                token.content,
+                i,
+                special=token.special,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                single_word=token.single_word,
+                normalized=token.normalized,
+            )
+            for i, token in self._added.items()
+        }
         self.size: int = max(*self._vocabulary.values(), *self._added, 0) + 1
 
         steps = _decoder_steps(model)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 ARCHITECTURES = {
     **{name: name for name in ("llama", "qwen2", "qwen3", "gemma2", "phi3", "granite", "smollm3")},
     "mistral": "llama",
+    "ministral": "llama",
     "gemma3_text": "gemma3",
 }
 METAS_ORDER = ("llama", "granite", "smollm3")
