@@ -115,10 +115,12 @@ class Ops(Hashable, Protocol):
         eps: float,
         kv_scales: Tensor | None = None,
         cap: float = 0.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Normalise and rotate q and k, store k and v at consecutive `input_pos`, and attend.
 
         `rope` is [capacity, dim], cosines then sines. A `window` of 0 is no window.
         With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales. `cap` is for the
-        scores, as in `rescale`.
+        scores, as in `rescale`. A float32 `bias`, which is given only with 16-bit activations, is first added
+        to `qkv`, with no rounding to 16 bits.
         """

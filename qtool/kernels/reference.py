@@ -124,7 +124,11 @@ def attention(
     eps: float,
     kv_scales: Tensor | None = None,
     cap: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
+    if bias is not None:  # The sum is float32, and the cache must be too.
+        settings = heads, kv_heads, window, eps, kv_scales, cap
+        return attention(qkv + bias, input_pos, rope, cache, q_norm, k_norm, *settings).to(qkv.dtype)
     q, k, v = rotated(qkv, input_pos, rope, q_norm, k_norm, heads, kv_heads, eps)
     if kv_scales is not None:
         k = round_activations(k, "fp8-static", kv_scales[:1])

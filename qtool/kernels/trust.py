@@ -37,6 +37,7 @@ class AttentionForm(NamedTuple):
     fp8: bool = False
     cap: float = 0.0
     extras: bool = False  # whether the model needs GeGLU, `add`, `rescale` or `reorder`
+    bias: bool = False  # whether q, k and v have biases
 
 
 USUAL = AttentionForm()
@@ -133,10 +134,12 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
         rope = torch.cat([angles.cos(), angles.sin()], 1)
         cache = ops.new_cache(1, len(rope), form.dim, wide, device, form.fp8)
         scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
+        # Only 16-bit activations leave their bias to attention.
+        bias = {"bias": noise(width).to(device) / 2} if form.bias and dtype != torch.float32 else {}
         for at in (slice(0, 132), slice(132, 135), slice(135, 136)):
             sizes = form.share, 1, 100 * form.window
             yield ops.attention(
-                x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap
+                x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap, **bias
             )
 
     def pairs() -> Pairs:

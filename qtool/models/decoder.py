@@ -29,6 +29,7 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
     form = AttentionForm(
         share, config.head_dim, norms, window, checkpoint.kv_cache, config.attention_cap, extras
     )
+    form = form._replace(bias=any(each.mixer == "attention" and each.inward.bias for each in layouts))
     return Backend(device, checkpoint.dtype, attention=form, **options)
 
 

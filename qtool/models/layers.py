@@ -1,6 +1,7 @@
 """A decoder's layers. They hold weights and order the work; the arithmetic is the backend's."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -92,6 +93,14 @@ def kv_scale_names(layout: BranchLayout) -> tuple[str, str]:
     return f"{module}.k_scale", f"{module}.v_scale"
 
 
+def _attention_adds_bias(layout: BranchLayout, backend: Backend) -> bool:
+    """Whether the biases of q, k and v are added by attention, in float32, and not by their product.
+
+    Qwen2's keys have biases in the hundreds, beside which a 16-bit sum would keep little of the key.
+    """
+    return layout.mixer == "attention" and layout.inward.bias and backend.activations != torch.float32
+
+
 class Attention(nn.Module):
     def __init__(
         self, c: DecoderConfig, layout: BranchLayout, weights: Weights, backend: Backend, capacity: int
@@ -111,14 +120,24 @@ class Attention(nn.Module):
             torch.cat([scales[0] * self.key_gain, scales[1]]).to(backend.device) if scales else None
         )
         self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
+        self.bias: Tensor | None = None
+        if _attention_adds_bias(layout, backend):
+            biases = [dense(weights[f"{module}.bias"]) for module in layout.inward.rows]
+            self.bias = torch.cat(biases).to(backend.device)
+            if self.ops is reference:  # Plain torch keeps the bias in the cached keys.
+                self.cache = self.cache.float()
 
     def forward(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
         rest = self.cache, self.q_norm, self.k_norm, *self.settings, self.kv_scales, self.cap
-        return self.ops.attention(qkv, input_pos, rope, *rest)
+        if self.bias is None:
+            return self.ops.attention(qkv, input_pos, rope, *rest)
+        return self.ops.attention(qkv, input_pos, rope, *rest, bias=self.bias)
 
     def keys_and_values(self, qkv: Tensor, input_pos: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         """The model's own, before any rounding: each [kv_heads, S, dim]."""
         heads, kv_heads, _, eps = self.settings
+        if self.bias is not None:
+            qkv = qkv + self.bias
         _, k, v = reference.rotated(qkv, input_pos, rope, self.q_norm, self.k_norm, heads, kv_heads, eps)
         return k / self.key_gain, v
 
@@ -148,7 +167,10 @@ class Branch(nn.Module):
     ) -> None:
         super().__init__()
         self.norm = read_norm(config, layout.norm, weights, backend)
-        self.inward = projection(layout.inward, weights, backend)
+        inward = (
+            replace(layout.inward, bias=False) if _attention_adds_bias(layout, backend) else layout.inward
+        )
+        self.inward = projection(inward, weights, backend)
         self.mixer = mixer(config, layout, weights, backend, capacity)
         self.outward = projection(layout.outward, weights, backend)
         self.post_norm = read_norm(config, layout.post_norm, weights, backend) if layout.post_norm else None
