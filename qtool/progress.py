@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 Progress = Callable[[str, int, int], None]
@@ -45,19 +46,31 @@ def timed(progress: Progress, task: str, seconds: float) -> Iterator[None]:
     progress(task, total, total)
 
 
+class _Gatherer(logging.Handler):
+    """Adds each warning to the lists that are open in the context that logged it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        for found in _gathering.get():
+            if message not in found:
+                found.append(message)
+
+
+_GATHERER = _Gatherer(logging.WARNING)
+_gathering: ContextVar[tuple[list[str], ...]] = ContextVar("gathering", default=())
+
+
 @contextmanager
 def warnings_logged() -> Iterator[list[str]]:
-    """A list that gathers qtool's warnings, so that a program without logging still learns of a fallback."""
+    """A list that gathers qtool's warnings, so that a program without logging still learns of a fallback.
+
+    It gets those of this thread alone. A worker thread that warns on its behalf must run in a copy of its
+    context (`contextvars.copy_context`).
+    """
     found: list[str] = []
-
-    class Gather(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage() not in found:
-                found.append(record.getMessage())
-
-    logger, handler = logging.getLogger("qtool"), Gather(logging.WARNING)
-    logger.addHandler(handler)
+    token = _gathering.set((*_gathering.get(), found))
+    logging.getLogger("qtool").addHandler(_GATHERER)  # It stays, since other threads may need it.
     try:
         yield found
     finally:
-        logger.removeHandler(handler)
+        _gathering.reset(token)

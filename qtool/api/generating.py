@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Unpack
 
-from qtool.api.model import Model, request_for
+from qtool.api.model import Model, request_for, taking_turns
 from qtool.api.options import Name, RunOptions, check_counts
 from qtool.errors import InputError
 from qtool.progress import warnings_logged
@@ -65,7 +65,7 @@ def generate(
     from qtool.runtime.sampling import Sampling
 
     settings = Sampling.of(temperature, top_k, top_p, seed, num_samples)
-    with warnings_logged() as warnings:
+    with taking_turns(model), warnings_logged() as warnings:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         tokenizer = request.tokenizer
         ids = tokenizer.encode_chat([*opening(system), *turns]) if chat else tokenizer.encode(str(prompt))

@@ -1,7 +1,9 @@
 """load."""
 
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A model in memory, with one cache. Use it from one thread at a time."""
+    """A model in memory, with one cache. Calls from several threads take turns."""
 
     source: Source
     tokenizer: "Tokenizer" = field(repr=False)
@@ -28,6 +30,7 @@ class Model:
     manifest: dict[str, Any] | None = field(repr=False)
     warnings: list[str]
     _inputs: list["Path"] = field(repr=False)
+    _lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
 
     @property
     def max_seq_length(self) -> int:
@@ -36,6 +39,19 @@ class Model:
     @property
     def kernels(self) -> list[str]:
         return self.runner.kernels
+
+
+@contextmanager
+def taking_turns(*models: object) -> Iterator[None]:
+    """Keep other threads from using these Models meanwhile. Anything that is not a Model is ignored.
+
+    Every thread takes the locks in the same order, so two that compare the same pair cannot deadlock.
+    """
+    loaded = [model for model in models if isinstance(model, Model)]
+    with ExitStack() as locks:
+        for model in sorted(loaded, key=id):
+            locks.enter_context(model._lock)
+        yield
 
 
 def load(
