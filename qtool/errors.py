@@ -8,7 +8,6 @@ class QtoolError(Exception):
     """A failure that is not a bug in qtool."""
 
     exit_code = 1
-    resumable = True  # whether a run's finished blocks are kept for the next
 
     def __init__(self, message: str) -> None:
         """A message may quote input of any length, so a long one loses its middle."""
@@ -19,7 +18,6 @@ class InputError(QtoolError):
     """Bad usage or input."""
 
     exit_code = 2
-    resumable = False
 
 
 class UnavailableError(QtoolError):
@@ -32,7 +30,6 @@ class CheckError(QtoolError):
     """A quality gate, --strict or an artifact's verification failed."""
 
     exit_code = 4
-    resumable = False
 
     def __init__(self, message: str, found: Mapping[str, object] | None = None) -> None:
         """`found` holds the results that were checked, which --json gives beside the error."""

@@ -164,6 +164,7 @@ def _complete_folder(folder: Path, record: Mapping[str, Any], files: Mapping[str
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
-    data = manifest.encode({**record, **inventory.listing(folder)})
+    fields = json.loads(manifest.encode(record))
+    data = manifest.encode(inventory.sealed(fields, folder))
     (folder / MANIFEST).write_bytes(data)
     return json.loads(data)

@@ -1,8 +1,9 @@
 """Where qtool writes: its cache, and outputs that appear whole or not at all."""
 
+from qtool.output.checks import check_output, check_space
 from qtool.output.inventory import MANIFEST, size_on_disk
 from qtool.output.paths import cache_dir, check_unicode, folder_of, user_path, write_whole
-from qtool.output.staging import check_output, check_space, staged, state_folder
+from qtool.output.staging import staged, state_folder
 from qtool.output.units import human_size, human_time
 
 __all__ = [

@@ -1,133 +1,127 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all, and the work folder in which they are made."""
 
+import errno
 import os
 import shutil
+import stat
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qtool.errors import InputError, UnavailableError
-from qtool.output import inventory
-from qtool.output.paths import check_unicode
+from qtool.output.checks import check_replaceable
+from qtool.output.destination import Destination
+from qtool.output.inventory import size_on_disk
+from qtool.output.publishing import flush_to_disk, publish
 from qtool.output.units import human_size
 
-
-def check_output(
-    path: Path, *, folder: bool, force: bool, inputs: Iterable[Path], size: int, temporary: int = 0
-) -> None:
-    """Refuse, before any work, an output that would lose data or that cannot be written.
-
-    `temporary` bytes are needed in TMPDIR, which may be on the same disk.
-    """
-    check_unicode(target := path.resolve())
-    for source in inputs:
-        if source.resolve().is_relative_to(target) or source.absolute().is_relative_to(target):
-            raise InputError(f"The output {path} would replace the input {source}. Choose another output.")
-    _check_replaceable(path, folder, force)
-    parent = next(parent for parent in target.parents if parent.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write {path}: {parent} is not a writable folder. Choose another output.")
-    size += temporary * (Path(tempfile.gettempdir()).stat().st_dev == parent.stat().st_dev)
-    left = {found.st_ino: found.st_size for found in map(Path.lstat, _work_folder(path).rglob("*"))}
-    check_space(parent, size - sum(left.values()))  # what an earlier run left is used, or deleted
-
-
-def check_space(folder: Path, size: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
-        raise UnavailableError(
-            f"This needs about {human_size(size)} of disk in {folder}, which has {human_size(free)} free. "
-            "Free some space, or use another disk (-o for outputs, TMPDIR for temporary files)."
-        )
-
-
-def _check_replaceable(path: Path, folder: bool, force: bool) -> None:
-    if not path.exists():
-        return
-    if not (path.is_dir() if folder else path.is_file()):
-        wanted = "folder" if folder else "plain file"
-        raise InputError(f"{path} exists and is not a {wanted}. Choose another name.")
-    if folder and path.resolve() == Path.cwd():
-        raise InputError("The output cannot be the current folder. Name a new one with -o.")
-    if folder and not any(path.iterdir()):
-        return
-    if folder and (foreign := inventory.foreign_files(path)):
-        raise InputError(
-            f"{path} holds {foreign[0]}, which qtool did not write, so even --force leaves it alone. "
-            "Move that away, or choose another folder."
-        )
-    if not force:
-        raise InputError(f"{path} already exists. Pass --force to replace it, or choose another output.")
-
-
-def _work_folder(path: Path) -> Path:
-    return (target := path.resolve()).with_name(f".{target.name}.partial")
+_FINISHED = "finished-"  # This starts the name of a folder with an output that could not be published.
 
 
 def state_folder(path: Path) -> Path:
     """Where a run for this output keeps what a later one can go on from."""
-    return _work_folder(path) / "resume"
+    return Destination.of(path).state
 
 
-def _lock(work: Path, path: Path) -> int:
+@contextmanager
+def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
+    """Yield a path to write at, in a private folder, and move it to `path` if the block succeeds.
+
+    The draft's folder may hold other scratch files, and what a killed run left there is cleared. The journals
+    in `state_folder`, and a finished output that could not be moved, stay until a run succeeds. An error that
+    leaves them behind gets a note that says where they are.
+    """
+    destination = Destination.of(path)
+    with _work_folder(destination):
+        shutil.rmtree(destination.drafts, ignore_errors=True)
+        destination.drafts.mkdir(mode=stat.S_IRWXU)
+        draft = destination.drafts / destination.target.name
+        if folder:
+            draft.mkdir()
+        version = _file_version(destination.target)
+        yield draft
+        flush_to_disk(draft)
+        try:
+            if _file_version(destination.target) not in (None, version):
+                raise InputError(f"Something else wrote {path} during the run, and it is left as it is.")
+            check_replaceable(destination, folder=folder, force=force)
+            publish(draft, destination)
+        except OSError as error:
+            failure = UnavailableError(f"Cannot put the output at {path}: {error.strerror}.")
+            failure.add_note(_keep_finished(draft, destination))
+            raise failure from error
+        except Exception as error:
+            error.add_note(_keep_finished(draft, destination))
+            raise
+
+
+def _file_version(path: Path) -> tuple[int, ...] | None:
+    """--force is meant for the file that was there at the start. A folder's files have their checksums."""
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _keep_finished(draft: Path, destination: Destination) -> str:
+    """Move the draft out of the way of the next run, and return a sentence that names it."""
+    holder = Path(tempfile.mkdtemp(prefix=_FINISHED, dir=destination.work))
+    kept = draft.rename(holder / draft.name)
+    return f"The finished output is kept as {kept}. Move it to where you want it."
+
+
+@contextmanager
+def _work_folder(destination: Destination) -> Iterator[None]:
+    """Hold the work folder for one run. It is deleted afterwards, unless a failure leaves work in it."""
+    work = destination.work
+    new_parents = [parent for parent in work.parents if not parent.exists()]
+    lock = _lock(destination)
+    try:
+        yield
+    except BaseException as error:
+        shutil.rmtree(destination.drafts, ignore_errors=True)
+        if any(destination.state.rglob("*.json")):
+            error.add_note(
+                f"The quantized blocks are kept in {work} ({human_size(size_on_disk(destination.state))}), "
+                "and a run with the same model, spec and calibration goes on from them. "
+                "Delete that folder to give them up."
+            )
+        elif not any(work.glob(f"{_FINISHED}*/*")):
+            shutil.rmtree(work, ignore_errors=True)
+            with suppress(OSError):
+                for parent in new_parents:
+                    parent.rmdir()
+        raise
+    else:
+        shutil.rmtree(work, ignore_errors=True)
+    finally:
+        os.close(lock)
+
+
+def _lock(destination: Destination) -> int:
+    """Make the work folder, which only its owner may enter, and return a descriptor that locks it."""
     import fcntl
 
+    work = destination.work
     while True:
         try:
-            work.mkdir(parents=True, exist_ok=True)
+            work.mkdir(mode=stat.S_IRWXU, parents=True, exist_ok=True)
             lock = os.open(work, os.O_RDONLY)
         except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another output.") from None
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise InputError(
+                f"Cannot write {destination.path}: {error.strerror}. Choose another output."
+            ) from None
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(lock)
             raise InputError(
-                f"Another run is writing {path}. Wait for it, or choose another output."
+                f"Another run is writing {destination.path}. Wait for it, or choose another output."
             ) from None
-        with suppress(FileNotFoundError):  # a run that was just ending may have removed the folder
+        with suppress(FileNotFoundError):  # A run that was just ending may have removed the folder.
             if os.path.samestat(os.fstat(lock), work.stat()):
                 return lock
         os.close(lock)
-
-
-@contextmanager
-def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
-    """Yield a path to write at, in a private folder, and rename it to `path` if the block succeeds.
-
-    The private folder may hold other scratch files, and what a killed run left there is cleared. But
-    `state_folder` outlives any failure that the same command might not meet again.
-    """
-    target, work, resumable = path.resolve(), _work_folder(path), False
-    lock = _lock(work, path)
-    try:
-        shutil.rmtree(work / "new", ignore_errors=True)
-        (work / "new").mkdir()
-        draft = work / "new" / target.name
-        if folder:
-            draft.mkdir()
-        yield draft
-        _check_replaceable(path, folder, force)  # something may have appeared there meanwhile
-        _publish(draft, target, work / "old")
-    except BaseException as error:
-        resumable = getattr(error, "resumable", True) and any(state_folder(path).glob("*/*.json"))
-        raise
-    finally:
-        shutil.rmtree(work / "new" if resumable else work, ignore_errors=True)
-        os.close(lock)
-
-
-def _publish(draft: Path, target: Path, aside: Path) -> None:
-    for file in inventory.files_under(draft):
-        with file.open("rb") as stream:
-            os.fsync(stream.fileno())
-    if not target.is_dir():
-        draft.replace(target)
-        return
-    shutil.rmtree(aside, ignore_errors=True)
-    try:
-        target.rename(aside)
-        draft.rename(target)
-    finally:
-        if not target.exists():
-            aside.rename(target)
