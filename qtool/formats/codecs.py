@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, gptq, modelopt, names
+from qtool.formats import awq, compressed_tensors, gptq, modelopt, names
 from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits
@@ -68,6 +68,9 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Cod
         packing = str(settings.get("packing_format") or "auto")
         method, layout = _PACKINGS.get(packing.removeprefix("auto_round:"), (f"auto-round as {packing}", ""))
         settings = settings | {"checkpoint_format": layout}
+    if method == names.PRIVATE_METHOD:
+        method = compressed_tensors.NAME
+        settings = settings | {"quant_method": method}
     if method not in CODECS:
         found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
         raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
