@@ -1,11 +1,12 @@
 """GGUF's blocks of 32, to and from QuantizedWeight; and reading back a file that qtool wrote.
 
 Such a file has a zip under the key `qtool.files`: the manifest, config.json, the tokenizer, and a `Place`
-for each tensor.
+for each tensor. The zip is in base64, cut into an array of short strings. Early files have one string.
 """
 
 import base64
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError, missing_extra
-from qtool.formats.artifact import damaged, unzip
+from qtool.formats.artifact import bundle, damaged, unzip
 from qtool.formats.groups import full_zeros
 from qtool.formats.stored import Quantized, Stored, rope_rows
 from qtool.spec import Scheme
@@ -23,6 +24,8 @@ from qtool.text import decode_json
 from qtool.weight import QuantizedWeight, Weight, middle
 
 KEY, PLACES = "qtool.files", "tensors.json"
+# Hugging Face's parser fails on a string much over 500 kB, and Ollama on one over 16 MiB.
+_STRING_LENGTH = 1 << 15
 BLOCK = 32
 BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "F32": 128, "F16": 64, "BF16": 64}
 FLOAT_KINDS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -112,26 +115,58 @@ def is_gguf(path: Path) -> bool:
         return False
 
 
+def as_strings(files: Mapping[str, bytes]) -> list[str]:
+    """Return the value of `KEY` that carries these files."""
+    text = base64.b64encode(bundle(files)).decode()
+    return [text[start : start + _STRING_LENGTH] for start in range(0, len(text), _STRING_LENGTH)]
+
+
+def _start_of(place: Place, tensors: Mapping[str, Any], path: Path) -> int:
+    """Return a tensor's offset. llama.cpp's tools keep our key while they change the tensors under it."""
+    remedy = "qtool reads only its own GGUFs as it wrote them. Name that file, or the original model."
+    tensor = tensors.get(place.name)
+    if tensor is None:
+        raise InputError(
+            f"{path} lacks the tensor {place.name}, so another program, such as llama-gguf-split, has "
+            f"rewritten it. {remedy}"
+        )
+    if tensor.tensor_type.name != place.kind:
+        raise InputError(
+            f"{path} was quantized again by another program, such as llama-quantize: {place.name} is "
+            f"{tensor.tensor_type.name}, and qtool wrote {place.kind}. {remedy}"
+        )
+    if tensor.shape.tolist()[::-1] != list(place.shape):
+        raise damaged(path)
+    return int(tensor.data_offset)
+
+
 def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored], dict[str, Quantized]]:
     """Its config, its small files, and its float and quantized tensors."""
     try:
         reader = library().GGUFReader(path)
         if (field := reader.get_field(KEY)) is None:
             raise InputError(f"{path} was not written by qtool. Name the model that it was converted from.")
-        files = unzip(io.BytesIO(base64.b64decode(field.contents())), path)
-        starts, floats, quantized = {t.name: int(t.data_offset) for t in reader.tensors}, {}, {}
+        files = unzip(io.BytesIO(base64.b64decode("".join(field.contents()))), path)
+        tensors = {tensor.name: tensor for tensor in reader.tensors}
+        floats = {}
+        quantized = {}
         for name, fields in decode_json(files.pop(PLACES), path).items():
             place = Place(
                 **fields
                 | {"shape": tuple(fields["shape"]), "scheme": fields["scheme"] and Scheme(**fields["scheme"])}
             )
-            stored = _stored(path, place, starts[place.name])
+            stored = _stored(path, place, _start_of(place, tensors, path))
             if place.scheme:
                 quantized[name] = _quantized(stored, place.scheme)
             else:
                 floats[name] = stored
         return decode_json(files["config.json"], path), files, floats, quantized
-    except (ValueError, LookupError, TypeError, OverflowError):
+    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        if "GGMLQuantizationType" in str(error):
+            raise InputError(
+                f"{path} has a tensor type that qtool does not write, so another program, such as "
+                "llama-quantize, made it. Name the model that it was made from."
+            ) from None
         raise damaged(path) from None
 
 

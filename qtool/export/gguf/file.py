@@ -1,11 +1,11 @@
 """Writing the file, a block at a time."""
 
-import base64
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from qtool import memory
 from qtool.export import closeness
 from qtool.export.gguf import architecture, vocabulary
+from qtool.export.gguf.name import general_name
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target, Written
-from qtool.formats import artifact, gguf, manifest
+from qtool.formats import gguf, manifest
 from qtool.formats.stored import rope_rows
 from qtool.models.config import HEAD
 from qtool.models.pretrained import Pretrained
@@ -25,6 +26,8 @@ from qtool.models.saving import json_bytes, restack, shard_names
 from qtool.output import MANIFEST
 from qtool.progress import Progress
 from qtool.weight import Weight, row_chunks
+
+_ENTRY_BYTES = 60  # A tensor's name, shape, type and offset take about this much of the header.
 
 
 def _check(model: Pretrained, tied: bool) -> None:
@@ -45,8 +48,9 @@ def _header_size(model: Pretrained) -> int:
     rows = model.config.vocab_size * (12 if found.merges else 16) + 10 * (
         model.config.vocab_size - len(found.pieces)
     )
-    own = len(artifact.bundle(_tokenizer_files(model))) + 400 * model.config.layers
-    return rows + len("".join(texts).encode()) + 8 * len(found.merges or ()) + 4 * own // 3 + 3000
+    own = sum(8 + len(text) for text in gguf.as_strings(_tokenizer_files(model))) + 540 * model.config.layers
+    texts += model.tokenizer.chat_templates.values()
+    return rows + len("".join(texts).encode()) + 8 * len(found.merges or ()) + own + 3000
 
 
 def _places(model: Pretrained) -> Iterator[tuple[str, gguf.Place]]:
@@ -88,6 +92,13 @@ def _encoded(weight: Weight, place: gguf.Place, tally: closeness.Tally) -> np.nd
     return data
 
 
+def _append(stream: IO[bytes], data: np.ndarray, alignment: int) -> None:
+    """Write a tensor. The gguf package uses numpy's tofile, whose errors do not say that the disk is full."""
+    stream.write(bytes(-stream.tell() % alignment))
+    stream.write(np.ascontiguousarray(data).data)
+    stream.write(bytes(-stream.tell() % alignment))
+
+
 def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Progress) -> float:
     """Returns how far its weights are from the model's, as the gguf package reads them."""
     _check(model, model.tied)
@@ -97,7 +108,7 @@ def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: P
         place.kind for name, place in places.items() if len(place.shape) == 2 and HEAD not in name
     )
     [(kind, _)] = kinds.most_common(1)
-    writer.add_name(str(record["source"]))
+    writer.add_name(general_name(str(record["source"]), model.tokenizer))
     writer.add_file_type(library.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(library.GGML_QUANT_VERSION)
     architecture.write_settings(writer, library, c, model.checkpoint.config)
@@ -105,7 +116,7 @@ def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: P
     table = {name: vars(p) | {"scheme": p.scheme and p.scheme.model_dump()} for name, p in places.items()}
     own = {"config.json": json_bytes(config_for(model, model.tied)), gguf.PLACES: json_bytes(table)}
     files = _tokenizer_files(model) | own | {MANIFEST: manifest.encode(record)}
-    writer.add_string(gguf.KEY, base64.b64encode(artifact.bundle(files)).decode())
+    writer.add_array(gguf.KEY, gguf.as_strings(files))
 
     ropes = architecture.rope_tensors(c)
     for place in [*(gguf.Place(name, "F32", tuple(t.shape)) for name, t in ropes.items()), *places.values()]:
@@ -117,26 +128,32 @@ def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: P
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    shards = shard_names(model)
+    with path.open("ab") as stream:
         for tensor in ropes.values():
-            writer.write_tensor_data(tensor.numpy())
-        for done, names in enumerate(shards := shard_names(model)):
+            _append(stream, tensor.numpy(), writer.data_alignment)
+        for done, names in enumerate(shards):
             progress("Exporting", done, len(shards))
             weights = {name: model.checkpoint[model.stored_name(name)] for name in names}
             restack(model, weights)
             for name in [name for name in places if name in weights]:
-                writer.write_tensor_data(_encoded(weights.pop(name), places[name], tally))
+                _append(stream, _encoded(weights.pop(name), places[name], tally), writer.data_alignment)
             memory.release()
-    finally:
-        writer.close()
     progress("Exporting", len(shards), len(shards))
     return tally.report("GGUF's scales and offsets are float16")
 
 
 class Gguf(Target):
-    def size(self, contents: Contents) -> int:
-        def stored(module: str, weight: Weight) -> int:
-            return 60 + (4 * weight.shape[0] if len(weight.shape) == 1 else gguf.encode(weight).numel())
+    def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
+        """The bytes that this module's weight, or this vector, takes in the output, with its entry."""
+        if len(weight.shape) == 1:
+            return _ENTRY_BYTES + 4 * weight.shape[0]
+        return _ENTRY_BYTES + gguf.encode(weight).numel()
 
+    def size(self, contents: Contents) -> int:
+        stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         return contents.tensors(stored) + _header_size(contents.model)
 
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
@@ -153,4 +170,5 @@ class Gguf(Target):
         model.check_within(self.limits)
         record = {"format_version": manifest.FORMAT_VERSION, **history, "format": self.name}
         record.pop("files", None)
+        record.pop("checksums", None)
         return record, {"distance_weights": _write(model, record, path, progress)}

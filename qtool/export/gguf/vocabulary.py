@@ -1,12 +1,14 @@
 """A tokenizer in llama.cpp's terms. It names its ways to split text, so ours must be one of them exactly."""
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.models.pretrained import Pretrained
 from qtool.text import decode_json
+from qtool.tokenizers import Tokenizer
 from qtool.tokenizers.tiktoken_ranks import PATTERN
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,19 @@ _SPLITS = {  # by the steps, and whether a word that is a token skips the merges
     ((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), False): "gpt-4o",
     ((_by_case("", r"\p{N}"),), True): "tekken",
 }
+
+# llama.cpp's converter makes these control tokens, even where the tokenizer does not call them special.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+# llama.cpp stops at these by their text alone, so they need none of the file's three stop ids.
+_STOPS_BY_TEXT = (
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|end|>",
+    "<end_of_turn>",
+)
 
 
 @dataclass
@@ -100,14 +115,62 @@ def read(model: Pretrained) -> Vocabulary:
     else:
         data = files["tokenizer.model"]
         found = _from_json(data) if data.lstrip().startswith(b"{") else _from_sentencepiece(data)
+    taken = {text for text, _, _ in found.pieces.values()} | set(tokenizer.added.values())
     for i, text in tokenizer.added.items():
-        if found.pieces.get(i, ("", 0, 0))[1] != UNKNOWN:
-            found.pieces[i] = (
-                (text, CONTROL, 0.0)
-                if text in tokenizer.controls
-                else (text.replace("▁", " "), USER_DEFINED, 0.0)
-            )
+        if found.pieces.get(i, ("", 0, 0))[1] == UNKNOWN:
+            continue
+        if text in tokenizer.controls or _LOOKS_SPECIAL.fullmatch(text):
+            found.pieces[i] = (text, CONTROL, 0.0)
+            continue
+        spelling = text if found.merges else _with_leading_spaces(text)
+        found.pieces[i] = (text if spelling in taken else spelling, USER_DEFINED, 0.0)
     return found
+
+
+def _with_leading_spaces(text: str) -> str:
+    """SentencePiece spells a space as a low bar, but llama.cpp looks for added tokens in the raw text.
+
+    Gemma's runs of spaces are such tokens. A bar inside a marker is a character like any other.
+    """
+    rest = text.lstrip("▁")
+    return " " * (len(text) - len(rest)) + rest
+
+
+def _write_framing(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
+    """Say what goes around a text. As in llama.cpp's converter, tokenizer_config.json's flags win."""
+    has_bos = tokenizer.bos_id is not None and tokenizer.bos_id < rows
+    if has_bos:
+        writer.add_bos_token_id(tokenizer.bos_id)
+    adds_bos = tokenizer.options.get("add_bos_token", tokenizer.prefix == [tokenizer.bos_id])
+    writer.add_add_bos_token(has_bos and adds_bos)
+    adds_eos = tokenizer.options.get("add_eos_token", tokenizer.appends_eos)
+    writer.add_add_eos_token(adds_eos and tokenizer.named_id("eos_token") in tokenizer.stop_ids)
+
+
+def _write_stops(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
+    stops = [i for i in tokenizer.ordered_stop_ids if i < rows]
+    if not stops:
+        return
+    writer.add_eos_token_id(stops[0])
+    writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama reads this list.
+    others = stops[1:]
+    if len(others) > 2:
+        others = [i for i in others if tokenizer.added.get(i) not in _STOPS_BY_TEXT]
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(token)
+    if others[2:]:
+        log.warning("GGUF names three stop tokens, so llama.cpp may not stop at the ids %s.", others[2:])
+
+
+def _write_chat_templates(writer: Any, tokenizer: Tokenizer) -> None:
+    """The gguf package would list the names in an order that changes from run to run."""
+    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in tokenizer.chat_templates.items()}
+    if default := named.pop("default", None):
+        writer.add_chat_template(default)
+    for name in sorted(named):
+        writer.add_string(f"tokenizer.chat_template.{name}", named[name])
+    if named:
+        writer.add_array("tokenizer.chat_templates", sorted(named))
 
 
 def write(writer: Any, model: Pretrained) -> None:
@@ -126,17 +189,6 @@ def write(writer: Any, model: Pretrained) -> None:
         writer.add_add_space_prefix(texts[tokenizer.encode("a", bos=False)[0]].startswith("▁"))
     if UNKNOWN in kinds:
         writer.add_unk_token_id(kinds.index(UNKNOWN))
-    if tokenizer.bos_id is not None and tokenizer.bos_id < rows:
-        writer.add_bos_token_id(tokenizer.bos_id)
-    writer.add_add_bos_token(bool(tokenizer.prefix))
-    stops = sorted(
-        (i for i in tokenizer.stop_ids if i < rows), key=lambda i: (i != tokenizer.named_id("eos_token"), -i)
-    )
-    for add, token in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stops, strict=False
-    ):
-        add(token)
-    if stops[3:]:
-        log.warning("GGUF names three stop tokens, so llama.cpp may not stop at the ids %s.", stops[3:])
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.chat_template)
+    _write_framing(writer, tokenizer, rows)
+    _write_stops(writer, tokenizer, rows)
+    _write_chat_templates(writer, tokenizer)
