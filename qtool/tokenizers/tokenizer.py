@@ -109,6 +109,10 @@ class Tokenizer:
             self._compiled[name] = ChatTemplate(self.chat_templates[name], self._named)
         return self._compiled[name]
 
+    def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        """Return the text of a prompt, as an app without qtool would write it."""
+        return self._template("default").render(messages, add_generation_prompt=True)
+
     def encode(self, text: str, bos: bool = True) -> list[int]:
         """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""
         _require_unicode(text)
