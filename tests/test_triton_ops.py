@@ -19,15 +19,17 @@ LIMITS = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class OnDevice(Layer):
-    def __init__(self, *sizes, dtype=torch.float32, **options):
+    def __init__(self, *sizes, dtype=torch.float32, bias=None, **options):
         super().__init__(ops, *sizes, dtype=dtype, **options)
         self.dtype, self.cache = dtype, self.cache.to(DEVICE)
+        self.bias = None if bias is None else bias.to(DEVICE)
 
     def at(self, qkv, positions):
         norms = [None if each is None else each.to(DEVICE) for each in self.norms]
         scales = None if self.scales is None else self.scales.to(DEVICE)
         given = qkv.to(DEVICE, self.dtype), positions.to(DEVICE), self.rope.to(DEVICE), self.cache
-        return ops.attention(*given, *norms, self.heads, self.kv_heads, self.window, EPS, scales).cpu()
+        sizes = self.heads, self.kv_heads, self.window
+        return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias).cpu()
 
 
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
@@ -49,16 +51,25 @@ def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, no
     assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < LIMITS[dtype]
 
 
-@pytest.mark.parametrize("dtype", HALVES, ids=str)
-@pytest.mark.slow
-def test_attention_with_large_key_biases(dtype):
-    """A 16-bit cache loses some of a key beside its bias. The kernel must add little to that loss."""
-    layer = OnDevice(dim=64, dtype=dtype)
-    qkv = layer.input()
-    qkv[:, 4 * 64 + 31 : 6 * 64 : 32] += 300
-    y = layer.run(qkv := qkv.to(dtype), [70, 1, 4]).float()
-    exact = layer.expected(qkv)
-    assert (y - exact).norm() < 1.2 * (layer.expected(qkv, dtype) - exact).norm()
+@pytest.mark.parametrize(
+    "dim, window, norm, dtype",
+    [(64, 0, False, torch.bfloat16), (22, 9, False, torch.float16), (16, 0, True, torch.bfloat16)],
+)
+def test_large_key_biases_cost_attention_no_precision(dim, window, norm, dtype):
+    """The biases lie on the pairs that turn slowest, as Qwen2's do, and differ between heads."""
+    bias = torch.randn(8, dim)
+    bias[4:6, dim // 2 - 1 :: dim // 2] += torch.tensor([[400, -250], [-300, 180]])
+    layer = OnDevice(4, 2, dim, window, norm, dtype=dtype, bias=bias.flatten(), capacity=24)
+    qkv = layer.input().to(dtype)
+    assert distance(layer.run(qkv, [19, 1, 4]), layer.expected(qkv + bias.flatten())) < LIMITS[dtype] / 2
+
+
+def test_an_fp8_cache_rounds_keys_with_their_bias():
+    bias = torch.randn(64)
+    layer = OnDevice(2, 1, 16, dtype=torch.float16, bias=bias, scales=[0.02, 0.5], capacity=8)
+    plain = Layer(reference, 2, 1, 16, scales=[0.02, 0.5], capacity=8)
+    qkv = layer.input().half()
+    assert distance(layer.run(qkv, [7, 1]), plain.run(qkv + bias, [7, 1])) < LIMITS[torch.float16]
 
 
 @pytest.mark.parametrize("window", [0, 70])

@@ -10,14 +10,16 @@ from qtool.kernels.gpu.launch import Launch, ceil_div
 
 NAME = "triton-ops"
 BLOCK = 1024
+MOST_SPLITS = 32
 
 
 class Heads(NamedTuple):
+    """What the attention kernels are compiled for. None of it depends on a prompt or the cache's size."""
+
     heads: int
     kv_heads: int
     dim: int
     block: int  # dim, as a size that Triton takes
-    capacity: int
     window: int
     cap: float = 0.0
 
@@ -104,31 +106,53 @@ def attention(
     eps: float,
     kv_scales: Tensor | None = None,
     cap: float = 0.0,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    tokens, (capacity, dim) = len(qkv), cache.shape[2:]
+    tokens = len(qkv)
+    capacity, dim = cache.shape[2:]
     if qkv.shape != (len(input_pos), (heads + 2 * kv_heads) * dim) or len(rope) < capacity:
         raise ValueError(f"qkv has the shape {tuple(qkv.shape)}, which its positions or cache do not fit")
-    shape = Heads(heads, kv_heads, dim, max(16, _power_of_two(dim)), capacity, window, cap)
-    q, y, input_pos = (
-        qkv.new_empty(tokens, heads * dim),
-        qkv.new_empty(tokens, heads * dim),
-        input_pos.contiguous(),
-    )
-    arguments = qkv.contiguous(), input_pos, rope, cache, q_norm, k_norm, kv_scales, q, float(eps)
-    Launch("attention.rotate_and_store", (tokens, heads + 2 * kv_heads), arguments, {"A": shape}, warps=1)()
+    if bias is not None and (bias.shape != qkv.shape[1:] or bias.dtype != torch.float32):
+        raise ValueError(f"expected a float32 bias as wide as qkv, not {bias.dtype} {tuple(bias.shape)}")
+    shape = Heads(heads, kv_heads, dim, block=max(16, _power_of_two(dim)), window=window, cap=cap)
+    input_pos = input_pos.contiguous()
+    q = qkv.new_empty(tokens, heads * dim)
+    y = qkv.new_empty(tokens, heads * dim)
+
+    # The keys' bias is kept out of the cache, unless a norm or FP8's rounding has to see the whole key.
+    bias_apart = bias is not None and k_norm is None and kv_scales is None
+    bias_terms = q.new_empty(q.shape, dtype=torch.float32) if bias_apart else None
+    inputs = qkv.contiguous(), input_pos, rope, cache, q_norm, k_norm, kv_scales, bias
+    Launch(
+        "attention.rotate_and_store",
+        grid=(tokens, heads + 2 * kv_heads),
+        arguments=(*inputs, q, bias_terms, float(eps), capacity),
+        constants={"A": shape},
+        warps=1,
+    )()
 
     # One token has too few queries to fill a GPU, so its positions are split (Dao et al., 2023).
-    splits = min(_power_of_two(ceil_div(capacity, 128)), 32) if tokens == 1 else 1
+    splits = 1
+    parts = y
+    sizes = None
+    if tokens == 1:
+        splits = min(_power_of_two(ceil_div(capacity, 128)), MOST_SPLITS)
+        parts = qkv.new_empty(heads, splits, dim, dtype=torch.float32)
+        sizes = qkv.new_empty(heads, splits, dtype=torch.float32)
     roomy = shape.block * qkv.itemsize <= 256
-    queries, keys = (64 if tokens > 16 and roomy else 16), (32 if roomy else 16)
-    parts, sizes = y, None
-    if splits > 1:
-        parts, sizes = (qkv.new_empty(heads, splits, width, dtype=torch.float32) for width in (dim, 1))
-    grid = ceil_div(tokens * (heads // kv_heads), queries), kv_heads, splits
-    constants = {"A": shape, "QUERIES": queries, "KEYS": keys}
+    # The bias terms and the rotary table take registers and shared memory too, so their tiles are halved.
+    most_queries, most_keys = (32, 16) if bias_apart else (64, 32)
+    queries = most_queries if tokens > 16 and roomy else 16
+    keys = most_keys if roomy else 16
     Launch(
-        "attention.attend", grid, (q, input_pos, cache, kv_scales, parts, sizes, tokens), constants, stages=3
+        "attention.attend",
+        grid=(ceil_div(tokens * (heads // kv_heads), queries), kv_heads, splits),
+        arguments=(q, bias_terms, input_pos, rope, cache, kv_scales, parts, sizes, tokens, capacity),
+        constants={"A": shape, "QUERIES": queries, "KEYS": keys},
+        stages=3,
+        registers=255 if bias_apart else None,
     )()
-    if splits > 1:
-        Launch("attention.merge", (heads,), (parts, sizes, y), {"A": shape, "SPLITS": splits})()
+    if tokens == 1:
+        constants = {"A": shape, "MOST_SPLITS": MOST_SPLITS}
+        Launch("attention.merge", (heads,), (parts, sizes, y, splits), constants)()
     return y
