@@ -163,24 +163,41 @@ def test_sampling_on_a_device_draws_what_the_host_draws_and_waits_once(seed, set
 
 
 @pytest.mark.parametrize("fault", [None, "operation not permitted", "it gave other logits"])
-def test_single_tokens_replay_one_graph_or_say_why_not(model, monkeypatch, caplog, fault):
-    runner, replays = GraphRunner(tiny.runner(model).decoder), []
+def test_single_tokens_replay_a_graph_that_was_captured_at_loading_or_say_why_not(
+    model, monkeypatch, caplog, fault
+):
+    decoder = tiny.runner(model).decoder
+    captures = []
+    replays = []
 
     class Graph:
         def replay(self):
-            replays.append(
-                runner._logits.copy_(runner.decoder(runner._tokens, runner._position) + bool(fault))
-            )
+            replays.append(self)
+            # The faulty graph keeps the position of its capture.
+            position = torch.zeros_like(self.position) if fault else self.position
+            self.logits.copy_(decoder(self.tokens, position))
 
+    @contextlib.contextmanager
     def capture(graph, stream):
-        if fault and "permitted" in fault:
+        def keep(module, inputs, logits):
+            graph.tokens, graph.position = inputs
+            graph.logits = logits
+
+        captures.append(graph)
+        if fault == "operation not permitted":
             raise RuntimeError(fault)
-        return contextlib.nullcontext()
+        with decoder.register_forward_hook(keep):
+            yield
 
     for name, value in {"CUDAGraph": Graph, "graph": capture, "Stream": object}.items():
         monkeypatch.setattr(torch.cuda, name, value)
+    runner = GraphRunner(decoder)
+    assert len(captures) == 1
+    assert ("cuda-graph" in runner.kernels) == (fault is None)
+    assert fault is None or fault in caplog.text
+    replays.clear()
     spans = [(0, 3), (3, 4), (4, 5), (5, 8), (8, 9), (2, 3)]
     found = torch.stack([runner.feed(tiny.IDS[start:end], start) for start, end in spans])
     torch.testing.assert_close(found, tiny.logits(model)[[end - 1 for _, end in spans]], atol=1e-4, rtol=0)
-    assert ("cuda-graph" in runner.kernels, len(replays) == 4) == (not fault, not fault)
-    assert not fault or fault in caplog.text
+    assert len(captures) == 1
+    assert len(replays) == (0 if fault else 4)

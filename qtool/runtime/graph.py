@@ -12,17 +12,21 @@ log = logging.getLogger(__name__)
 
 
 class GraphRunner(EagerRunner):
-    """For a decoder whose ops never wait for the device. The first single token is the one captured."""
+    """For a decoder whose ops never wait for the device.
+
+    The step is compiled and captured as the runner is made, so that no timed token pays for that.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder)
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._tried = False
+        if cause := self._capture():
+            log.warning("Decoding without a CUDA graph, which is slower: %s.", cause)
+        else:
+            self.kernels = [*self.kernels, "cuda-graph"]
 
     @torch.inference_mode()
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        if tokens.shape[1] == 1 and not self._tried:
-            return self._capture(tokens, input_pos)
         if tokens.shape[1] > 1 or self._graph is None:
             return self.decoder(tokens, input_pos)
         self._tokens.copy_(tokens)
@@ -30,19 +34,25 @@ class GraphRunner(EagerRunner):
         self._graph.replay()
         return self._logits.clone()
 
-    def _capture(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        self._tried, self._tokens, self._position = True, tokens.clone(), input_pos.clone()
-        logits = self.decoder(self._tokens, self._position)  # compiles and tunes, which a capture may not
+    @torch.inference_mode()
+    def _capture(self) -> str | None:
+        """Keep a graph of the step, or return why not. A prompt overwrites what this leaves in the cache."""
+        self._tokens = torch.zeros(1, 1, dtype=torch.int64, device=self.device)
+        self._position = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.decoder(self._tokens, self._position)  # This compiles and tunes, which a capture may not.
         try:
             with torch.accelerator.device_index(self.device.index):
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
                     self._logits = self.decoder(self._tokens, self._position)
-                graph.replay()  # the same token at the same position, which changes nothing
-            cause = None if self._logits.allclose(logits, 0.01, 0.01, True) else "it gave other logits"
+                # Another token at another position shows that the graph has fixed neither.
+                self._tokens.fill_(self.vocab_size // 2)
+                self._position.fill_(min(1, self.max_seq_length - 1))
+                expected = self.decoder(self._tokens, self._position)
+                graph.replay()
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-        if cause:
-            log.warning("Decoding without a CUDA graph, which is slower: %s.", cause)
-        else:
-            self._graph, self.kernels = graph, [*self.kernels, "cuda-graph"]
-        return logits
+            return str(error).partition("\n")[0]
+        if not self._logits.allclose(expected, rtol=0.01, atol=0.01, equal_nan=True):
+            return "it gave other logits"
+        self._graph = graph
+        return None
