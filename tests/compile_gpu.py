@@ -19,7 +19,7 @@ import triton as compiler
 
 from qtool.kernels import cuda, triton
 from qtool.kernels.gpu import ops
-from qtool.kernels.gpu.launch import recording
+from qtool.kernels.gpu.launch import recording, without_source_paths
 from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight
 
@@ -109,6 +109,17 @@ def between(turn, everything):
             ops.attention(
                 *given, cache, norm, norm, 32, 8, 512 * fp8, 1e-5, torch.ones(2) if fp8 else None, 50.0 * fp8
             )
+    for dim in (128, 64, 256) if everything else [(128, 64)[turn % 2]]:
+        attention_with_biases(dim, dtype)
+
+
+def attention_with_biases(dim, dtype):
+    cache = ops.new_cache(8, 2048, dim, dtype, torch.device("cpu"))
+    rope = empty(2048, dim, dtype=torch.float32)
+    bias = empty(48 * dim, dtype=torch.float32)
+    for tokens in (1, 64):
+        qkv = empty(tokens, 48 * dim, dtype=dtype)
+        ops.attention(qkv, torch.arange(tokens), rope, cache, None, None, 32, 8, 0, 1e-5, bias=bias)
 
 
 def facts(launch, capability):
@@ -133,6 +144,7 @@ def facts(launch, capability):
             name: value._asdict() if isinstance(value, tuple) else value
             for name, value in launch.constants.items()
         },
+        "names_our_folder": bytes(Path(ops.__file__).parent) in binary.image,
         "registers": int(numbers["REG"]),
         "stack": int(numbers["STACK"]),
         "shared": int(numbers["SHARED"]) + binary.shared,
@@ -187,4 +199,5 @@ def main(capability, everything=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with without_source_paths():
+        main(*sys.argv[1:])

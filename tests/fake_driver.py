@@ -12,7 +12,7 @@ import torch
 import triton
 
 from qtool.kernels import build, cuda
-from qtool.kernels.gpu import driver, nvcc
+from qtool.kernels.gpu import driver, nvcc, nvrtc
 from qtool.kernels.gpu.launch import Launch
 
 NATIVE = Path(__file__).parent / "native"
@@ -31,7 +31,7 @@ def _library(source, *flags):
 @functools.cache
 def _host_build(constants):
     defines = (f"-D{name}={int(value)}" for name, value in constants)
-    return _library("cuda_host.cpp", f"-I{nvcc.SOURCES}", "-ffp-contract=off", *defines)
+    return _library("cuda_host.cpp", f"-I{nvrtc.SOURCES}", "-ffp-contract=off", *defines)
 
 
 def _argument(example, value):
@@ -62,7 +62,7 @@ class FakeDriver:
             self.launches.append(launch)
             name = launch.kernel.partition(".")[2]
             image = f"{len(launch.passed())} {len(self.launches) - 1} {name}\0".encode()
-        return nvcc.Binary(image, name, 32 * launch.warps, 0 if launch.in_cuda else 20000 * launch.stages)
+        return nvrtc.Binary(image, name, 32 * launch.warps, 0 if launch.in_cuda else 20000 * launch.stages)
 
     def _run(self, image, grid, values):
         count, index, name = image.split()

@@ -1,5 +1,6 @@
 """The CUDA int4 kernel, whole, on the host: through the real packing and launch, against float64."""
 
+import sys
 from types import SimpleNamespace
 
 import fake_driver
@@ -12,11 +13,13 @@ from test_triton import assert_rounded_product
 
 from qtool.errors import UnavailableError
 from qtool.kernels import cuda
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import nvcc, nvrtc
+from qtool.kernels.gpu.launch import Launch
 from qtool.spec import Scheme
 from qtool.weight import dense
 
 pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
+needs_nvrtc = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
 FORMS = {
     8: ("int4-asym", 32, HALVES[0]),
     16: ("int4", 64, HALVES[1]),
@@ -89,18 +92,39 @@ def test_supports_gives_its_reasons(monkeypatch):
     assert "has 7.5" in cuda.supports(scheme, 96, device)
 
 
-def test_a_build_is_kept_and_a_failed_one_gives_its_cause(tmp_path, monkeypatch):
-    (program := tmp_path / "bin" / "nvcc").parent.mkdir()
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+@pytest.fixture
+def compile_kernel(tmp_path, monkeypatch):
+    """Compiles as a new process would, on a machine that has no toolkit."""
     monkeypatch.setenv("QTOOL_CACHE", str(tmp_path))
-    monkeypatch.setattr(nvcc, "_cubin", nvcc._cubin.__wrapped__)
-    program.touch(0o755)
-    program.write_text('#!/bin/sh\nprintf %s "$3" > int4.cubin')
-    assert nvcc.compile("int4_matmul", 86, 4).image == b"-arch=sm_86"
-    program.write_text("#!/bin/sh\necho 'nvcc fatal: Unsupported gpu' >&2; exit 1")
-    assert nvcc.compile("int4_matmul", 86, 4).image == b"-arch=sm_86"
-    with pytest.raises(UnavailableError, match="Unsupported gpu"):
-        nvcc.compile("int4_matmul", 89, 4)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(nvcc, "program", lambda: None)
+    monkeypatch.setattr(nvrtc, "_cubin", nvrtc._cubin.__wrapped__)
+    constants = {"TOKENS": 8, "BF16": True, "ZEROS": False, "GROUP": 128}
+    return Launch("cuda.int4_matmul", (1,), (), constants).compile
+
+
+@needs_nvrtc
+def test_the_kernel_is_built_without_nvcc_and_kept_unless_its_file_is_cut(compile_kernel, tmp_path):
+    image = compile_kernel(86).image
+    assert image.startswith(b"\x7fELF") and b".text.int4_matmul" in image
+    (file,) = tmp_path.glob("kernels/*.cubin")
+    written = file.stat().st_ino
+    assert compile_kernel(86).image == image and file.stat().st_ino == written
+    file.write_bytes(file.read_bytes()[:-100])
+    assert compile_kernel(86).image == image and file.read_bytes().endswith(image)
+
+
+@needs_nvrtc
+def test_a_failed_build_gives_its_cause(compile_kernel):
+    with pytest.raises(UnavailableError, match="invalid value for --gpu-architecture"):
+        compile_kernel(10)
+
+
+def test_without_nvrtc_the_remedy_is_named(compile_kernel, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    assert nvrtc.version() is None
+    with pytest.raises(UnavailableError, match=r"NVRTC cannot be loaded.*CUDA build of torch"):
+        compile_kernel(86)
 
 
 @pytest.mark.parametrize("shared, resident", [(228 << 10, [4, 4, 3, 2]), (100 << 10, [3, 2, 2, 2])])

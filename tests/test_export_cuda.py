@@ -1,6 +1,10 @@
 """CUDA artifacts without a GPU: the traced graph, the plan, and an artifact on a stand-in driver."""
 
+import gc
+import operator
+import os
 import subprocess
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,8 +17,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qtool.errors import CheckError, InputError, UnavailableError
 from qtool.export import aoti, baseline, cuda, plan, verify
+from qtool.export.compiled import Compiled
+from qtool.export.sizes import Contents
+from qtool.export.target import Settings
 from qtool.formats import artifact
-from qtool.kernels import reference, trust
+from qtool.kernels import build, reference, trust
 from qtool.kernels.gpu import nvcc
 from qtool.models.pretrained import Pretrained
 from qtool.runtime import compiled, loading
@@ -67,9 +74,61 @@ def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
         *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
         *("rms_norm", "int4_matmul", "swiglu", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
     ]
-    decoder.norm.ops = reference
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        reference.rms_norm,
+        lambda x, weight, eps: x.mul_(2),
+        lambda x, weight, eps: operator.iadd(x, 1),
+        lambda x, weight, eps: torch.neg(x, out=x),
+        lambda x, weight, eps: operator.setitem(x, 0, 1) or x,
+        lambda x, weight, eps: x.T.contiguous().T,
+    ],
+    ids=["reference", "in place", "+=", "out", "assignment", "copy"],
+)
+def test_arithmetic_by_torch_is_refused_since_a_plan_would_lack_it(fake, tmp_path, norm):
+    decoder = gpu.decoder(tiny.write(tmp_path / "tiny", num_hidden_layers=1), 16, self_contained=True)
+    decoder.branches[0].norm.ops = SimpleNamespace(rms_norm=norm)
     with pytest.raises(UnavailableError, match="cannot hold torch's"):
-        plan.record(decoder, 1)
+        plan.record(decoder, 4)
+
+
+def test_no_kernel_is_compiled_anew_for_another_size_of_cache(fake, folder):
+    def variants(capacity):
+        decoder = gpu.decoder(folder, capacity, "cuda", self_contained=True)
+        return {launch.variant() for tokens in (1, 5) for launch in plan.record(decoder, tokens).launches}
+
+    assert variants(7) == variants(208) == variants(5000)
+
+
+def test_an_artifacts_kernels_are_compiled_without_the_paths_of_their_source(fake, folder):
+    def compile_kernel(launch):
+        assert os.environ.get("TRITON_DISABLE_LINE_INFO") == "1"
+        return fake.compile(launch)
+
+    assert plan.make_plan(gpu.decoder(folder, 1, "cuda", self_contained=True), compile_kernel).kernels
+
+
+def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp_path, monkeypatch):
+    made = plan.Plan(b"", torch.zeros(64, dtype=torch.uint8), [])
+    on_host = weakref.ref(made.weights)
+    alive = []
+    monkeypatch.setattr(build, "run_compiler", lambda *arguments, folder: None)
+    monkeypatch.setattr(aoti, "compile_module", lambda *arguments: alive.append(on_host() is not None))
+    cuda.compile_plan(made, 512, torch.device("meta"), "so", b"", tmp_path)
+    assert alive == [False]
+
+
+def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
+    def needs(size, length=0):
+        contents = Contents.of(Pretrained(model), None, length)
+        return Compiled("so").needs(contents, size, Settings(length, device=torch.device("cuda:0")))
+
+    assert needs(5 << 30).host - needs(4 << 30).host == 2 << 30
+    cached_values = 2 * 2 * 2 * 16 * 1000  # Keys and values, layers, heads, their width, and positions.
+    assert needs(1 << 30, 1000).device - needs(1 << 30).device >= 2 * cached_values
 
 
 @pytest.mark.slow
@@ -79,6 +138,8 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     made, expected = plan.make_plan(decoder, fake.compile), tiny.transformers_logits(folder, ids)
     (work := tmp_path / "build").mkdir()
     path = cuda.compile_plan(made, 512, gpu.DEVICE, "so", b"", work)
+    # Inductor's code for CUDA calls the driver, and cannot be loaded unless the file names that library.
+    assert "[libcuda.so.1]" in subprocess.check_output(["readelf", "--dynamic", path], text=True)
     first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
 
     def run(model, tokens, positions):
@@ -110,6 +171,13 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     assert gpu.distance(logits, eager.feed(ids[9:], 9)) < 0.005
     again = tiny.IDS[20:23]  # over the used cache
     assert gpu.distance(run(first, again, range(3)), tiny.transformers_logits(folder, again)[-1]) < 0.01
+
+    held = fake.variable("allocations").value
+    del first
+    gc.collect()
+    assert fake.variable("allocations").value == held - 1
+    with pytest.raises(RuntimeError):  # A new copy may lie where the dropped one did, but starts empty.
+        run(torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1), ids[3:4], [3])
 
 
 def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp_path):

@@ -10,12 +10,12 @@ import compile_gpu
 import pytest
 
 from qtool.kernels import cuda, triton
-from qtool.kernels.gpu import attention, matmul, nvcc, pointwise
+from qtool.kernels.gpu import attention, matmul, nvrtc, pointwise
 
 pytestmark = [
     pytest.mark.gpu_offline,
     pytest.mark.slow,
-    pytest.mark.skipif(not nvcc.program(), reason="needs nvcc"),
+    pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC"),
     pytest.mark.parametrize("capability", compile_gpu.CAPABILITIES),
 ]
 PRODUCTS = ("matmul.gemm", "matmul.byte_gemm", "cuda.int4_matmul", "attention.attend")
@@ -63,6 +63,10 @@ def test_nothing_spills_or_overfills_shared_memory(compiled, capability):
     for kernel in compiled[capability]:
         assert kernel["stack"] == 0 and not has(kernel, "STL"), kernel
         assert kernel["shared"] <= 99 << 10, kernel  # what sm_86 and sm_89 give a block
+
+
+def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
+    assert not [kernel["kernel"] for kernel in compiled[capability] if kernel["names_our_folder"]]
 
 
 def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, capability):

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from qtool.export import pipeline
 from qtool.export.builders import builder_for
+from qtool.export.pte import app_tokenizer
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target, Written
 from qtool.formats import artifact
@@ -21,22 +23,32 @@ from qtool.progress import Progress, timed
 from qtool.quantize.needs import Needs
 from qtool.weight import Weight
 
+_CUDA_HOST = 900 << 20  # Triton, Inductor and a compiler, as measured with a stand-in for NVIDIA's driver.
+
 
 class Compiled(Target):
     """A `.so` or `.pt2`."""
 
-    def size(self, contents: Contents) -> int:
-        def stored(module: str, weight: Weight) -> int:
-            if len(weight.shape) == 1:
-                return 4 * weight.shape[0]
-            return sum(t.nbytes for t in vars(cpu.pack(weight)).values() if isinstance(t, Tensor))
+    def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
+        """The bytes that this module's weight, or this vector, takes in the file. `dtype` is the model's."""
+        if len(weight.shape) == 1:
+            return 4 * weight.shape[0]
+        return sum(t.nbytes for t in vars(cpu.pack(weight)).values() if isinstance(t, Tensor))
 
+    def size(self, contents: Contents) -> int:
+        stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         return contents.tensors(stored) + _rope(contents) + contents.carried() + 3_700_000
 
     def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
-        """The model once, beside Inductor and then a compiler or the process that verifies."""
-        host = max(size, contents.table()) + (540 << 20)
-        return Needs(host, size * (settings.device.type != "cpu"), size * (1 + (self.name == "pt2")))
+        """For a CPU, the model once, beside Inductor and then a compiler or the process that verifies."""
+        disk = 2 * size if self.name == "pt2" else size
+        if settings.device.type == "cpu":
+            return Needs(host=max(size, contents.table()) + (540 << 20), disk=disk)
+        # Inductor fetches the weights from the GPU, and copies them again into the bytes that it writes.
+        host = max(2 * size, contents.table()) + _CUDA_HOST
+        # Beside the weights, the GPU holds the cache, and two copies of the table that is being packed.
+        device = size + _gpu_cache(contents) + 2 * contents.table()
+        return Needs(host=host, device=device, disk=disk)
 
     def seconds(self, contents: Contents, settings: Settings) -> float:
         return 40 + contents.weights * (5 + 25 * settings.verified) / 1e9
@@ -63,18 +75,31 @@ def _rope(contents: Contents) -> int:
     return 4 * contents.length * config.head_dim * (1 + any(config.rope_choices))
 
 
-class Pte(Compiled):
-    def size(self, contents: Contents) -> int:
-        def stored(module: str, weight: Weight) -> int:
-            if isinstance(weight, Tensor):
-                return weight.nbytes if module == EMBEDDING else 4 * weight.numel()
-            codes, scales = weight.codes.numel() // (1 + (weight.scheme.bits <= 4)), weight.scales.numel()
-            if module == EMBEDDING:
-                return codes + weight.scales.nbytes + scales * (weight.zeros is not None)
-            return codes + scales * (2 if weight.scheme.groupsize else 4)
+def _gpu_cache(contents: Contents) -> int:
+    """Keys and values at their widest, which is float32 in the run on plain torch that verifies."""
+    config = contents.model.config
+    return 2 * 4 * contents.length * config.layers * config.kv_heads * config.head_dim
 
+
+class Pte(Compiled):
+    def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
+        if isinstance(weight, Tensor):
+            return weight.nbytes if module == EMBEDDING else 4 * weight.numel()
+        codes = weight.codes.numel() // 2 if weight.scheme.bits <= 4 else weight.codes.numel()
+        scales = weight.scales.numel()
+        if module == EMBEDDING:
+            return codes + weight.scales.nbytes + (0 if weight.zeros is None else scales)
+        return codes + scales * (2 if weight.scheme.groupsize else 4)
+
+    def size(self, contents: Contents) -> int:
+        stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         program = 100_000 + 17_000 * contents.model.config.layers
-        return contents.tensors(stored, tied=False) + _rope(contents) + contents.carried() + program
+        carried = contents.carried() + app_tokenizer.extra_size(contents.model)
+        return contents.tensors(stored, tied=False) + _rope(contents) + carried + program
+
+    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
+        super().check(model, tied, size, device)
+        app_tokenizer.check(model)
 
     def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
         """To verify it, ExecuTorch holds the file, XNNPACK's copy of the weights, and the whole cache."""

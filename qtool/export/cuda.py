@@ -14,7 +14,7 @@ from qtool.export import aoti
 from qtool.export.plan import Plan
 from qtool.formats import artifact
 from qtool.kernels import build, triton
-from qtool.kernels.gpu import driver, nvcc
+from qtool.kernels.gpu import driver, nvcc, nvrtc
 
 _library = torch.library.Library("qtool", "FRAGMENT")
 _DECLARATION = (
@@ -59,16 +59,24 @@ class Player(nn.Module):
 def compile_plan(
     plan: Plan, vocabulary: int, device: torch.device, format: artifact.Format, payload: bytes, work: Path
 ) -> Path:
-    """Build the artifact in the empty folder `work`."""
+    """Build the artifact in the empty folder `work`. The plan's weights move to the device."""
+    plan.upload(device)
     (work / "plan.bin").write_bytes(plan.data)
-    shutil.copyfile(nvcc.SOURCES / "player.cpp", work / "player.cpp")
+    shutil.copyfile(nvrtc.SOURCES / "player.cpp", work / "player.cpp")
     flags = [*build.FLAGS, "-O1", build.TORCH_HEADERS, f"-DREPLAY=aoti_torch_{device.type}_replay"]
     flags += ["-DUSE_CUDA"] * (device.type == "cuda")
     build.run_compiler(*flags, "-c", "player.cpp", "-o", "player.o", folder=work)
-    # Inductor links with -lcuda, and a driver may come without that name. The player opens it by itself.
+    # Inductor links with -lcuda, and a driver may come without that name, so an empty library stands in.
     build.run_compiler(
         "-shared", "-x", "c++", os.devnull, f"-Wl,-soname,{driver.LIBRARY}", "-o", "libcuda.so", folder=work
     )
-    player = Player(plan.weights.to(device), vocabulary)
+    # Inductor has no option for linker flags, but it splits the names of libraries into words.
+    free = "cudaFree" if device.type == "cuda" else "free"
+    libraries = [
+        f":player.o -Wl,--wrap={free}",  # player.cpp says why.
+        # Inductor's own code calls the driver, and the linker would drop a stand-in that defines nothing.
+        "dl -Wl,--push-state,--no-as-needed -lcuda -Wl,--pop-state",
+    ]
+    player = Player(plan.weights, vocabulary)
     shims = {replay(): [_DECLARATION.format(device.type)]}
-    return aoti.compile_module(player, device, shims, [":player.o", "dl"], format, payload, work)
+    return aoti.compile_module(player, device, shims, libraries, format, payload, work)

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
 
 from qtool.errors import UnavailableError
 from qtool.kernels.arena import Arena
 from qtool.kernels.gpu import driver, ops
-from qtool.kernels.gpu.launch import Launch, recording
-from qtool.kernels.gpu.nvcc import Binary
+from qtool.kernels.gpu.launch import Launch, recording, without_source_paths
+from qtool.kernels.gpu.nvrtc import Binary
 from qtool.models.decoder import Decoder
 from qtool.models.layers import Attention
 
@@ -34,20 +34,31 @@ class Program:
     launches: list[Launch]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     data: bytes  # a table of int64, then the kernels' names and code
-    weights: Tensor  # bytes, on the CPU
+    weights: Tensor  # bytes, on the CPU until `upload`
     kernels: list[str]
 
+    def upload(self, device: torch.device) -> None:
+        """Move the weights, and so free the host's copy. Inductor will make two of its own there."""
+        self.weights = self.weights.to(device)
 
-class _OnlyLaunches(TorchDispatchMode):
-    """Arithmetic by torch would be missing from the plan."""
 
-    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if not op.is_view and "empty" not in op.name():
-            raise UnavailableError(f"A CUDA artifact cannot hold torch's {op.name()}. See 'qtool doctor'.")
-        return op(*args, **kwargs or {})
+class _OnlyLaunches(TorchFunctionMode):
+    """Lets torch allocate tensors and take views of them. Its arithmetic would be missing from the plan."""
+
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        name = function.__name__
+        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        given = {_identity(each) for each in args if isinstance(each, Tensor)}
+        results = result if isinstance(result, tuple | list) else [result]
+        is_new = any(isinstance(each, Tensor) and _identity(each) not in given for each in results)
+        if in_place or "out" in kwargs or (is_new and "empty" not in name):
+            raise UnavailableError(f"A CUDA artifact cannot hold torch's {name}. See 'qtool doctor'.")
+        return result
 
 
 @torch.no_grad()
@@ -64,7 +75,8 @@ def record(decoder: Decoder, tokens: int) -> Program:
 
 
 def _identity(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    """A number for a tensor's storage, which its views share. A meta tensor has no address to go by."""
+    return id(tensor.untyped_storage())
 
 
 def _size(tensor: Tensor) -> int:
@@ -125,7 +137,7 @@ def make_plan(decoder: Decoder, build: Callable[[Launch], Binary]) -> Plan:
     programs = [record(decoder, count) for count in counts]
     memory = _Memory(decoder, programs)
     variants = {launch.variant(): launch for program in programs for launch in program.launches}
-    with ThreadPoolExecutor() as pool:
+    with without_source_paths(), ThreadPoolExecutor() as pool:
         built = dict(zip(variants, pool.map(build, variants.values()), strict=True))
     binaries = list(dict.fromkeys(built.values()))
 

@@ -20,7 +20,7 @@ struct CUgraphExec_st : std::vector<Launch> {};
 
 extern "C" {
 void (*on_launch)(const char* image, const unsigned* grid, const long long* values);
-int load_status, graph_launches;
+int load_status, graph_launches, allocations;
 }
 
 static CUgraphExec capturing;
@@ -43,9 +43,14 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int
 }
 CUresult cuMemAlloc(CUdeviceptr* place, size_t size) {
   *place = reinterpret_cast<CUdeviceptr>(memset(aligned_alloc(256, size), 0xff, size));
+  ++allocations;
   return CUDA_SUCCESS;
 }
-CUresult cuMemFree(CUdeviceptr place) { return free(reinterpret_cast<void*>(place)), CUDA_SUCCESS; }
+CUresult cuMemFree(CUdeviceptr place) {
+  free(reinterpret_cast<void*>(place));
+  --allocations;
+  return CUDA_SUCCESS;
+}
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) {
   return memcpy(reinterpret_cast<void*>(to), from, size), CUDA_SUCCESS;
 }

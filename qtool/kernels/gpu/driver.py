@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu.nvcc import Binary
+from qtool.kernels.gpu.nvrtc import Binary
 
 LIBRARY = "libcuda.so.1"
 

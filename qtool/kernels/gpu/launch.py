@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu import driver, nvcc
-from qtool.kernels.gpu.nvcc import Binary
+from qtool.kernels.gpu import driver, nvcc, nvrtc
+from qtool.kernels.gpu.nvrtc import Binary
+from qtool.programs import environment
 
 Argument = Tensor | int | float | None
 
@@ -77,7 +78,7 @@ class Launch:
     def compile(self, capability: int) -> Binary:
         """For an NVIDIA GPU, which need not be present."""
         if self.in_cuda:
-            return nvcc.compile(self.kernel.removeprefix("cuda."), capability, self.warps, **self.constants)
+            return nvrtc.compile(self.kernel.removeprefix("cuda."), capability, self.warps, **self.constants)
         compiled = self.compile_triton("cuda", capability, 32)
         facts = compiled.metadata
         if facts.global_scratch_size or facts.profile_scratch_size:
@@ -136,6 +137,11 @@ def undivided() -> Iterator[None]:
         yield
     finally:
         _undivided.reset(token)
+
+
+def without_source_paths() -> AbstractContextManager[None]:
+    """Meanwhile Triton leaves out its line tables, which name the folder that qtool is installed in."""
+    return environment(TRITON_DISABLE_LINE_INFO="1")
 
 
 def ceil_div(a: int, b: int) -> int:

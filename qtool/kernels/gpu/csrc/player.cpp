@@ -193,10 +193,12 @@ class Model {
   std::vector<Program> programs_;
 };
 
-// Each loaded copy of an artifact has weights of its own, and so a cache of its own.
+// Each loaded copy of an artifact has weights of its own, and so a cache of its own. The map is never
+// destroyed, since a copy may be dropped late in the process's exit.
+std::mutex mutex;
+auto& models = *new std::map<Address, std::unique_ptr<Model>>;
+
 Model& model_of(Address weights) {
-  static std::mutex mutex;
-  static std::map<Address, std::unique_ptr<Model>> models;
   const std::lock_guard<std::mutex> lock(mutex);
   if (!models[weights]) {
     auto model = std::make_unique<Model>();
@@ -206,7 +208,29 @@ Model& model_of(Address weights) {
   return *models[weights];
 }
 
+std::unique_ptr<Model> take_model(void* weights) {
+  const std::lock_guard<std::mutex> lock(mutex);
+  auto entry = models.extract(reinterpret_cast<Address>(weights));
+  return entry ? std::move(entry.mapped()) : nullptr;
+}
+
 }  // namespace
+
+// Inductor frees the weights when a copy is dropped, and the linker's --wrap sends that call here. The cache
+// goes with them, or it would stay on the GPU and pass to the next copy that gets the same address.
+#ifdef USE_CUDA
+extern "C" int __real_cudaFree(void*);
+extern "C" __attribute__((visibility("hidden"))) int __wrap_cudaFree(void* memory) {
+  const auto model = take_model(memory);
+  return __real_cudaFree(memory);  // This waits for the device, so the model is idle when it is destroyed.
+}
+#else
+extern "C" void __real_free(void*);
+extern "C" __attribute__((visibility("hidden"))) void __wrap_free(void* memory) {
+  const auto model = take_model(memory);
+  __real_free(memory);
+}
+#endif
 
 extern "C" AOTITorchError REPLAY(AtenTensorHandle tokens, AtenTensorHandle input_pos, AtenTensorHandle weights,
                                  int64_t vocabulary, AtenTensorHandle* result) {
