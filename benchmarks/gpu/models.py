@@ -26,7 +26,7 @@ def one_block(folder: Path, config: dict, device: torch.device) -> Path:
     """In bf16, with a token for each byte."""
     if (folder / "config.json").exists():
         return folder
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     config = config | {"num_hidden_layers": 1, "rms_norm_eps": 1e-5, "tie_word_embeddings": False}
     torch.manual_seed(0)
     tensors = {
@@ -45,7 +45,7 @@ def one_block(folder: Path, config: dict, device: torch.device) -> Path:
 
 def deepen(source: Path, folder: Path, layers: int) -> Path:
     """A quantized checkpoint with its one block repeated, which is as much work to run as a real one."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     tensors = {
         name: value for file in source.glob("*.safetensors") for name, value in load_file(file).items()
     }

@@ -1,93 +1,157 @@
-"""The first run on a GPU: correctness, kernel timings, and GPTQ, decode and export at Llama-3-8B's shape.
+"""The first run on a GPU: a tiny export, then kernels, GPTQ, decode and export at the shape of Llama-3-8B.
 
-    python benchmarks/gpu/run.py [--toy] [--only STEP,...] [--work FOLDER]
+    python benchmarks/gpu/run.py --out FOLDER [--toy] [--only STEP,...]
 
-It needs no network and ends within 8 minutes. Each step has its own process and time limit, so one that fails
-leaves the rest. --toy runs tiny sizes on the CPU, where the figures mean nothing. Needs 20 GB of disk.
+It runs the qtool of this checkout, which need not be installed. It needs no network, ends within 10 minutes,
+and gives a row for each failure. --toy runs tiny sizes on the CPU, where the figures mean nothing.
 """
 
 import argparse
 import json
 import os
+import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from pathlib import Path
 
-from qtool.errors import cause_in
+import packages
 
-# Seconds. What a step leaves unused goes to the next.
-STEPS = {"machine": 30, "correctness": 80, "timings": 80, "gptq": 80, "decode": 90, "export": 110}
-
-
-def run_step(name: str, limit: float, work: Path, toy: bool) -> dict:
-    """A step prints its rows as it goes, so those before a failure are kept."""
-    command = [sys.executable, Path(__file__).with_name("steps.py"), name, work, *["--toy"] * toy]
-    environment = os.environ | ({"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""} if toy else {})
-    started, error = time.monotonic(), None
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, stdout=out, stderr=log, env=environment, start_new_session=True)
-        try:
-            process.wait(limit)
-        except subprocess.TimeoutExpired:
-            error = f"stopped after {limit:.0f} s"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-        out.seek(0), log.seek(0)
-        rows, lines = (
-            [json.loads(line) for line in out if line[0] == "{" and line[-2:] == "}\n"],
-            log.readlines(),
-        )
-    if process.returncode and not error:
-        error = cause_in("".join(lines)) or f"exit status {process.returncode}"
-    if not error and (failed := sum("failure" in row for row in rows)):
-        error = f"{failed} of {len(rows)} rows failed"
-    return {"seconds": time.monotonic() - started, "error": error, "rows": rows, "log": "".join(lines[-40:])}
+PROJECT = Path(__file__).resolve().parents[2]
+# Each step's share of the time, in seconds. What a step leaves unused goes to the next.
+STEPS = {
+    "machine": 20,
+    "tiny-export": 140,
+    "correctness": 70,
+    "timings": 70,
+    "gptq": 70,
+    "decode": 80,
+    "export": 110,
+}
 
 
 def table(rows: list[dict]) -> str:
+    def cell(value: object) -> str:
+        return (
+            f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).replace("|", "\\|").split())
+        )
+
     names = list(dict.fromkeys(name for row in rows for name in row))
-    cells = [
-        [f"{v:.4g}" if isinstance(v := row.get(name, ""), float) else str(v) for name in names]
-        for row in rows
-    ]
-    return (
-        "\n".join(f"| {' | '.join(line)} |" for line in [names, ["---"] * len(names), *cells]) if rows else ""
+    lines = [names, ["---"] * len(names), *([cell(row.get(name, "")) for name in names] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+class Results:
+    """The rows so far. Both files are written after each one, so a run that is killed keeps what it found."""
+
+    def __init__(self, folder: Path, toy: bool, lacking: dict[str, str]) -> None:
+        self.folder = folder
+        self.toy = toy
+        self.lacking = lacking
+        self.steps: dict[str, dict] = {}
+        self.log = folder / "log.txt"
+        self.log.write_text("")
+        self.save()
+
+    def add(self, name: str, row: dict, seconds: float = 0.0) -> None:
+        step = self.steps.setdefault(name, {"seconds": 0.0, "error": None, "rows": []})
+        step["seconds"] = seconds
+        step["rows"].append(row)
+        if failed := sum("failure" in each for each in step["rows"]):
+            step["error"] = f"{failed} of {len(step['rows'])} rows failed"
+        if "failure" in row or "lacks" in row:
+            print(f"  {name}: {', '.join(map(str, row.values()))}", file=sys.stderr)
+        self.save()
+
+    def markdown(self) -> str:
+        parts = ["Toy sizes on the CPU."] if self.toy else []
+        parts += [f"Lacking {requirement}: {found}." for requirement, found in self.lacking.items()]
+        for name, step in self.steps.items():
+            outcome = f"FAILED: {step['error']}" if step["error"] else "ok"
+            parts += [f"## {name}: {outcome} ({step['seconds']:.0f} s)", table(step["rows"])]
+        return "\n\n".join(parts) + "\n"
+
+    def save(self) -> None:
+        record = {"toy": self.toy, "lacking": self.lacking, "steps": self.steps}
+        (self.folder / "results.json").write_text(json.dumps(record, indent=1))
+        (self.folder / "results.md").write_text(self.markdown())
+
+
+def run_steps(names: list[str], results: Results, work: Path, patience: float) -> None:
+    deadline = time.monotonic()
+    try:
+        import steps
+        import workers
+    except Exception as error:
+        results.log.write_text(traceback.format_exc())
+        for name in names:
+            results.add(name, {"failure": f"not run, since qtool cannot be imported: {error!r}"})
+        return
+    setting = steps.Setting(work, results.toy)
+    for name in names:
+        if results.steps.get("machine", {}).get("error"):
+            results.add(name, {"failure": "not run, since the machine cannot be used"})
+            continue
+        print(f"Running {name}", file=sys.stderr)
+        started = time.monotonic()
+        deadline += STEPS[name] * patience
+        step = steps.STEPS[name](setting)
+        rows = workers.run_cases(
+            step.cases,
+            workers=step.workers,
+            seconds=deadline - started,
+            case_seconds=step.case_seconds * patience,
+            log=results.log,
+        )
+        for row in step.annotate(rows):
+            results.add(name, row, time.monotonic() - started)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--out", type=Path, default=Path("build/gpu"), help="gets results.json, .md and log.txt"
     )
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU")
+    parser.add_argument("--only", default=",".join(STEPS), help="some of " + ",".join(STEPS))
+    parser.add_argument("--work", type=Path, help="holds 30 GB of models meanwhile (default: TMPDIR)")
+    parser.add_argument(
+        "--patience", type=float, help="multiplies the time limits (default: 1, or 5 with --toy)"
+    )
+    arguments = parser.parse_args()
+    arguments.only = arguments.only.split(",")
+    if unknown := set(arguments.only) - set(STEPS):
+        parser.error(f"no step is named '{unknown.pop()}'")
+    if arguments.patience is None:
+        arguments.patience = 5 if arguments.toy else 1
+    for folder in filter(None, [arguments.out, arguments.work]):
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            parser.error(f"cannot make the folder {folder}: {error.strerror}")
+    return arguments
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--toy", action="store_true")
-    parser.add_argument(
-        "--only", type=lambda text: text.split(","), default=list(STEPS), help=",".join(STEPS)
-    )
-    parser.add_argument(
-        "--work", type=Path, default=Path("build/gpu"), help="gets results.json and results.md"
-    )
-    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.only) - set(STEPS):
-        parser.error(f"no step is named {unknown.pop()}")
-    arguments.work.mkdir(parents=True, exist_ok=True)
-    deadline, results, text = time.monotonic(), {}, "Toy sizes on the CPU.\n\n" * arguments.toy
-    with tempfile.TemporaryDirectory(dir=arguments.work) as models:
-        for name in (name for name in STEPS if name in arguments.only):
-            print(f"Running {name}", file=sys.stderr)
-            deadline += STEPS[name] * arguments.patience
-            results[name] = step = run_step(name, deadline - time.monotonic(), Path(models), arguments.toy)
-            outcome = f"FAILED: {step['error']}" if step["error"] else "ok"
-            text += f"## {name}: {outcome} ({step['seconds']:.0f} s)\n\n{table(step['rows'])}\n\n"
-            (arguments.work / "results.md").write_text(text)
-            (arguments.work / "results.json").write_text(
-                json.dumps({"toy": arguments.toy, "steps": results}, indent=1)
-            )
-    print(text, end="")
-    return int(any(step["error"] for step in results.values()))
+    arguments = parse_arguments()
+    if lacking := packages.lacking(PROJECT):
+        for requirement, found in lacking.items():
+            print(f"Lacking {requirement}: {found}.", file=sys.stderr)
+        print(f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *lacking])}", file=sys.stderr)
+    results = Results(arguments.out, arguments.toy, lacking)
+
+    sys.path.insert(1, str(PROJECT))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+    if arguments.toy:
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Workers and models are then cleaned up.
+    names = [name for name in STEPS if name in arguments.only]
+    with tempfile.TemporaryDirectory(prefix="qtool-gpu-", dir=arguments.work) as work:
+        run_steps(names, results, Path(work), arguments.patience)
+    print(results.markdown(), end="")
+    return int(any(step["error"] for step in results.steps.values()))
 
 
 if __name__ == "__main__":

@@ -1,30 +1,36 @@
-"""One step of run.py: steps.py NAME WORK [--toy]. It prints a line of JSON for each row."""
+"""The steps of run.py. Each lists its cases, which touch the GPU only once a worker runs them."""
 
 import json
-import multiprocessing
+import math
+import os
+import platform
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import models
 import timings
 import torch
+from workers import Case
 
-from qtool import hub
+from qtool import api
 from qtool.kernels import cuda, selection, triton, trust
+from qtool.kernels.base import Kernel
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.job import Job, Options
 from qtool.runtime import health
-from qtool.spec import Scheme, load_spec
+from qtool.spec import Scheme
+from qtool.spec.load import presets
 
-TOY, WORK = "--toy" in sys.argv, Path(sys.argv[2])
-CONFIG, DEVICE = (models.TOY, choose_device("cpu")) if TOY else (models.LLAMA_3_8B, choose_device("cuda:0"))
+PRESET = "cuda"
+INT4 = [timings.SCHEME, Scheme(bits=4, groupsize=32, symmetric=False)]
 SCHEMES = [
-    timings.SCHEME,
-    Scheme(bits=4, groupsize=32, symmetric=False),
+    *INT4,
     Scheme(bits=2, groupsize=64, symmetric=False),
     Scheme(bits=3, groupsize=128),
     Scheme(bits=8, groupsize=32),
@@ -33,112 +39,209 @@ SCHEMES = [
     Scheme(bits=8, groupsize=None, type="fp", activations="fp8"),
     None,
 ]
+ATTENTIONS = {
+    "plain": trust.AttentionForm(share=4, dim=128),
+    "biases": trust.AttentionForm(share=7, dim=128, bias=True),
+    "head norms, window, FP8 cache": trust.AttentionForm(share=4, dim=128, norms=True, window=True, fp8=True),
+}
+# Those of `qtool doctor`'s tools that these steps use.
+TOOLS = ("torch", "triton", "C++ compiler", "Python headers", "NVRTC", "CUDA headers")
 
 
-def qtool(*arguments: object) -> dict:
-    command = [sys.executable, "-m", "qtool", *map(str, arguments), "--device", str(DEVICE), "--json"]
-    result = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+@dataclass(frozen=True)
+class Setting:
+    work: Path
+    toy: bool
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu" if self.toy else "cuda:0")
+
+    @property
+    def config(self) -> dict:
+        return models.TOY if self.toy else models.LLAMA_3_8B
+
+
+@dataclass(frozen=True)
+class Step:
+    """`annotate` adds the columns that compare a row with earlier ones."""
+
+    cases: list[Case]
+    workers: int = 1
+    case_seconds: float = math.inf
+    annotate: Callable[[Iterable[dict]], Iterable[dict]] = iter
+
+
+def _qtool(setting: Setting, *arguments: object) -> dict:
+    """The command line's result. What it says on the way goes to the log."""
+    command = [sys.executable, "-P", "-m", "qtool", *map(str, arguments)]
+    done = subprocess.run([*command, "--device", str(setting.device), "--json"], stdout=subprocess.PIPE)
+    if not done.stdout:
+        raise RuntimeError(f"qtool {arguments[0]} ended with status {done.returncode}. See log.txt.")
+    result = json.loads(done.stdout)
     if not result["ok"]:
-        sys.exit(result["error"]["message"])
+        raise RuntimeError(result["error"]["message"])
     return result
 
 
-def machine() -> Iterator[dict]:
-    yield {"name": str(DEVICE), "found": health.describe(DEVICE)}
-    yield from ({"name": tool.name, "found": tool.found} for tool in health.tools())
+def machine(setting: Setting) -> Step:
+    def device() -> dict:
+        return {"found": health.describe(choose_device(str(setting.device)))}
 
-
-def _check(case: tuple[str, Scheme | bool | None, torch.dtype]) -> dict:
-    name, what, dtype = case
-    if name == "ops":
-        failure = trust.check_ops(
-            selection.gpu_ops, dtype, DEVICE, trust.AttentionForm(4, 128, what, what, what)
+    def tool(name: str) -> dict:
+        (found,) = (each for each in health.tools() if each.name == name)
+        return (
+            {"found": found.found}
+            if found.found
+            else {"lacks": f"needed for {found.purpose}. {found.remedy}"}
         )
-        what = "head norms, window, FP8 cache" if what else "plain"
-    else:
-        failure = trust.check_kernel({"cuda": cuda, "triton": triton}[name], what, dtype, dtype, DEVICE)
-    return {"kernel": name, "case": str(what or "float"), "dtype": str(dtype)} | (
-        {"failure": failure} if failure else {}
-    )
+
+    cases = [Case({"name": "Python"}, lambda: {"found": platform.python_version()})]
+    cases += [Case({"name": name}, partial(tool, name)) for name in TOOLS]
+    return Step([*cases, Case({"name": str(setting.device)}, device)])
 
 
-def correctness() -> Iterator[dict]:
-    """Each case has a process, since a bad address ends a process's use of the GPU."""
-    kinds = [
-        ("ops", False),
-        ("ops", True),
-        *(("cuda", s) for s in SCHEMES[:2]),
-        *(("triton", s) for s in SCHEMES),
-    ]
-    cases = [(*kind, dtype) for dtype in (torch.bfloat16, torch.float16) for kind in kinds]
-    if TOY:
-        return (yield _check(("triton", SCHEMES[4], torch.float16)))
-    with multiprocessing.get_context("spawn").Pool(
-        min(8, multiprocessing.cpu_count()), maxtasksperchild=1
-    ) as pool:
-        yield from pool.imap_unordered(_check, cases)
+def _passes(check: Callable[..., str | None], *arguments: object) -> dict:
+    failure = check(*arguments)
+    return {"failure": failure} if failure else {}
 
 
-def time_kernels() -> Iterator[dict]:
-    hidden, inner = CONFIG["hidden_size"], CONFIG["intermediate_size"]
-    shapes = [(2 * inner, hidden), (hidden, inner), (hidden * 3 // 2, hidden), (hidden, hidden)]
-    return timings.rows(*((shapes[3:], [1, 4]) if TOY else (shapes, [1, 4, 16, 32, 64, 128, 512])), DEVICE)
+def correctness(setting: Setting) -> Step:
+    """Compiling takes most of the time, so several workers share the GPU."""
+
+    def ops_case(name: str, dtype: torch.dtype) -> Case:
+        check = partial(_passes, trust.check_ops, selection.gpu_ops, dtype, setting.device, ATTENTIONS[name])
+        return Case({"kernel": "ops", "case": name, "dtype": str(dtype)}, check)
+
+    def product_case(kernel: Kernel, scheme: Scheme | None, dtype: torch.dtype) -> Case:
+        check = partial(_passes, trust.check_kernel, kernel, scheme, dtype, dtype, setting.device)
+        return Case({"kernel": kernel.NAME, "case": str(scheme or "float"), "dtype": str(dtype)}, check)
+
+    if setting.toy:
+        return Step([product_case(triton, Scheme(bits=8, groupsize=32), torch.float16)])
+    cases = []
+    for dtype in (torch.bfloat16, torch.float16):
+        cases += [ops_case(name, dtype) for name in ATTENTIONS]
+        cases += [product_case(cuda, scheme, dtype) for scheme in INT4]
+        cases += [product_case(triton, scheme, dtype) for scheme in SCHEMES]
+    return Step(cases, workers=min(14, len(os.sched_getaffinity(0))))
 
 
-def gptq() -> Iterator[dict]:
+def time_products(setting: Setting) -> Step:
+    hidden = setting.config["hidden_size"]
+    inner = setting.config["intermediate_size"]
+    shapes = [(hidden, hidden), (hidden * 3 // 2, hidden), (2 * inner, hidden), (hidden, inner)]
+    batches = [1, 4, 16, 32, 64, 128, 512]
+    if setting.toy:
+        shapes = shapes[:1]
+        batches = batches[:2]
+    return Step(timings.cases(shapes, batches, setting.device), case_seconds=30, annotate=timings.with_ratios)
+
+
+def _stored(folder: Path) -> dict:
+    """How a checkpoint holds its blocks, head and embedding, for a row to say what was measured."""
+    schemes = dict(Pretrained(folder).schemes)
+    tables = {"head": schemes.pop(HEAD, "float"), "embedding": schemes.pop(EMBEDDING, "float")}
+    blocks = ", ".join(sorted({str(scheme) for scheme in schemes.values()}))
+    return {"blocks": blocks, **{name: str(scheme) for name, scheme in tables.items()}}
+
+
+def _time_gptq(setting: Setting) -> dict:
     """One block, on the default number of tokens. Every block of a model takes the same time and memory."""
-    source, times = models.one_block(WORK / "float", CONFIG, DEVICE), []
-    spec = {"linear:int4-gptq": {"groupsize": 128, **({"calibration_limit": 1} if TOY else {})}}
-    job = Job(
-        Pretrained(source), hub.resolve(str(source)), load_spec(json.dumps(spec)), Options(device=str(DEVICE))
-    )
-    (folder := WORK / "gptq").mkdir()
-    if not TOY:
+    source = models.one_block(setting.work / "float", setting.config, setting.device)
+    spec = presets()[PRESET]
+    if setting.toy:
+        spec["linear:int4-gptq"] |= {"calibration_limit": 2}
+    else:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-    manifest = job.write(folder, lambda *progress: times.append(time.monotonic()))
-    block, layers = times[2] - times[1], CONFIG["num_hidden_layers"]
-    yield {
-        "tokens": manifest["calibration"]["tokens"],
+    ended = {}
+
+    def progress(task: str, done: int, total: int) -> None:
+        if task == "Quantizing":
+            ended[done] = time.monotonic()
+
+    started = time.monotonic()
+    written = api.quantize(source, spec, setting.work / "gptq", device=str(setting.device), progress=progress)
+    whole = time.monotonic() - started
+    block = ended[2] - ended[1]  # The embedding is the first part, and the block the second.
+    layers = setting.config["num_hidden_layers"]
+    return {
+        **_stored(written.path),
+        "tokens": written.manifest["calibration"]["tokens"],
         "seconds a block": block,
-        f"minutes for {layers}, projected": (times[-1] - times[0] + (layers - 1) * block) / 60,
-        "peak GiB on the GPU": None if TOY else torch.cuda.max_memory_reserved() / 2**30,
-        "worst output error": max(layer.get("output_error", 1.0) for layer in manifest["layers"].values()),
+        f"minutes for {layers}, projected": (whole + (layers - 1) * block) / 60,
+        "peak GiB on the GPU": None if setting.toy else torch.cuda.max_memory_reserved() / 2**30,
+        "worst output error": max(layer["output_error"] for layer in written.manifest["layers"].values()),
     }
 
 
-def _whole_model() -> Path:
-    """int4 in groups of 128, the head too."""
-    if not (WORK / "whole" / "config.json").exists():
-        spec = {"linear:int4": {"groupsize": 128}, "head": {"bitwidth": 4, "groupsize": 128}}
-        source = models.one_block(WORK / "float", CONFIG, DEVICE)
-        qtool("quantize", source, "--quant", json.dumps(spec), "-o", WORK / "rounded", "--force")
-        models.deepen(WORK / "rounded", WORK / "whole", CONFIG["num_hidden_layers"])
-    return WORK / "whole"
+def gptq(setting: Setting) -> Step:
+    return Step([Case({"preset": PRESET}, partial(_time_gptq, setting))])
 
 
-def _bench(path: Path) -> dict:
-    result = qtool("bench", path, "--repeats", 3)
-    rates = {f"{name} tokens/s": result[f"{name}_tokens_per_second"] for name in ("prefill", "decode")}
-    return rates | {"kernels": ", ".join(result["kernels"]), "warnings": " ".join(result.get("warnings", []))}
+def _preset_model(setting: Setting, config: dict, folder: Path) -> Path:
+    """A model as the preset stores it. Its codes are plainly rounded, which costs the same to run."""
+    whole = folder / "whole"
+    if not (whole / "config.json").exists():
+        spec = {key.removesuffix("-gptq"): options for key, options in presets()[PRESET].items()}
+        source = models.one_block(folder / "float", config, setting.device)
+        _qtool(setting, "quantize", source, "--quant", json.dumps(spec), "-o", folder / "rounded", "--force")
+        models.deepen(folder / "rounded", whole, config["num_hidden_layers"])
+    return whole
 
 
-def decode() -> Iterator[dict]:
-    yield _bench(_whole_model())
-
-
-def export() -> Iterator[dict]:
-    source, started = _whole_model(), time.monotonic()
-    result = qtool("export", source, "-o", WORK / "model.so")
-    yield {
-        "seconds": time.monotonic() - started,
-        "GiB": result["size_bytes"] / 2**30,
-        **result["verification"],
+def _bench(setting: Setting, path: Path) -> dict:
+    result = _qtool(setting, "bench", path, "--repeats", 3)
+    return {
+        "prefill tokens/s": result["prefill_tokens_per_second"],
+        "decode tokens/s": result["decode_tokens_per_second"],
+        "kernels": ", ".join(result["kernels"]),
+        "warnings": " ".join(result.get("warnings", [])),
     }
-    yield _bench(WORK / "model.so")
 
 
-if __name__ == "__main__":
-    steps = {step.__name__: step for step in (machine, correctness, gptq, decode, export)}
-    for row in (steps | {"timings": time_kernels})[sys.argv[1]]():
-        print(json.dumps(row), flush=True)
+def decode(setting: Setting) -> Step:
+    def run() -> dict:
+        model = _preset_model(setting, setting.config, setting.work)
+        return _stored(model) | _bench(setting, model)
+
+    return Step([Case({"preset": PRESET}, run)])
+
+
+def _export_and_bench(setting: Setting, config: dict, folder: Path) -> Step:
+    artifact = folder / "model.so"
+
+    def build() -> dict:
+        model = _preset_model(setting, config, folder)
+        started = time.monotonic()
+        result = _qtool(setting, "export", model, "-o", artifact)
+        return {
+            "seconds": time.monotonic() - started,
+            "GiB": result["size_bytes"] / 2**30,
+            **result["verification"],
+            "warnings": " ".join(result["warnings"]),
+        }
+
+    bench = partial(_bench, setting, artifact)
+    return Step([Case({"case": "export"}, build), Case({"case": "bench"}, bench)])
+
+
+def tiny_export(setting: Setting) -> Step:
+    """The whole way to a running artifact, before any time is spent on large models."""
+    return _export_and_bench(setting, models.TOY, setting.work / "tiny")
+
+
+def export(setting: Setting) -> Step:
+    return _export_and_bench(setting, setting.config, setting.work)
+
+
+STEPS = {
+    "machine": machine,
+    "tiny-export": tiny_export,
+    "correctness": correctness,
+    "timings": time_products,
+    "gptq": gptq,
+    "decode": decode,
+    "export": export,
+}
