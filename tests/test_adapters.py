@@ -78,15 +78,23 @@ def test_torchtunes_adapter_equals_pefts(model, tmp_path):
     for base in (model, folder):
         found = Checkpoint(base, adapter=folder)
         assert all(found[name].equal(expected[name]) for name in expected)
-    assert tiny.logits(folder).equal(tiny.logits(model))
+    with pytest.raises(InputError, match=r"add --adapter .* name .*consolidated\.00\.pth"):
+        Pretrained(folder)
+    assert tiny.logits(folder / "consolidated.00.pth").equal(tiny.logits(model))
+    assert tiny.logits(folder.rename(tmp_path / "epoch_0")).equal(tiny.logits(model))
 
 
 @pytest.mark.parametrize(
     "change, words",
     [
         ({"use_dora": True}, "use_dora"),
-        ({"peft_type": "IA3"}, "peft_type"),
-        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"peft_type": "IA3"}, "does not fit"),
+        ({"peft_type": "VERA"}, "peft_type"),
+        ({"peft_type": "PREFIX_TUNING"}, "virtual tokens"),
+        ({"task_type": "SEQ_CLS"}, "task_type"),
+        ({"alora_invocation_tokens": [5]}, "only after some tokens"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights .* changed the base"),
+        ({"init_lora_weights": "loftq"}, "init_lora_weights .* changed the base"),
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication"),
         ({"a_later_idea": True}, "a_later_idea"),
         ({"r": 8}, "does not fit"),
@@ -103,12 +111,10 @@ def test_a_variant_that_is_not_built_is_refused(model, tmp_path, change, words):
         Pretrained(model, adapter=folder)
 
 
-def test_it_is_merged_before_quantizing_and_never_after(qtool, model, tmp_path):
+def test_it_is_merged_before_quantizing(qtool, model, tmp_path):
     expected = train(model, folder := tmp_path / "lora")(torch.tensor([tiny.IDS])).logits[0]
     assert qtool("quantize", model, "--adapter", folder, "--quant", "int8", "-o", "int8").code == 0
     assert tiny.kl(expected, tiny.logits(tmp_path / "work/int8")) < tiny.kl(expected, tiny.logits(model)) / 20
-    qtool("generate", "int8", "--adapter", folder, "--prompt", "a").refused(2, "float model")
-    qtool("generate", folder, "--prompt", "a").refused(2, "--adapter")
     qtool(
         "generate", tiny.write(tmp_path / "other", hidden_size=64), "--adapter", folder, "--prompt", "a"
     ).refused(2, "does not fit")

@@ -13,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from qtool.errors import InputError
+from qtool.formats import meta
 from qtool.formats.checkpoint import Checkpoint
+from qtool.formats.stored import Stored
 from qtool.models.pretrained import Pretrained
 
 GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 6, "calibration_seq_length": 64}}
@@ -68,16 +70,24 @@ def test_pickled_weights(model, form):
     assert tiny.logits(model).equal(expected)
 
 
-@pytest.mark.parametrize("hidden, factor", [(96, 8.0), (2048, 32.0)])
-def test_scaled_rope_has_its_releases_factor(tmp_path, hidden, factor):
-    scaling = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+@pytest.mark.parametrize("hidden, layers, factor", [(4096, 32, 8.0), (2048, 16, 32.0), (3072, 28, 32.0)])
+def test_scaled_rope_has_its_releases_factor(hidden, layers, factor):
+    table = Stored(Path("consolidated.00.pth"), "table", (128256, hidden), "BF16")
+    tensors = {"model.embed_tokens.weight": table, "model.layers.0.mlp.gate_proj.weight": table}
+    params = {"dim": hidden, "n_layers": layers, "n_heads": 32, "use_scaled_rope": True}
+    assert meta.config_from(params, tensors, "params.json")["rope_scaling"]["factor"] == factor
+
+
+def test_scaled_rope_of_another_size_needs_its_factor(tmp_path):
+    scaling = {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling["original_max_position_embeddings"] = 8192
-    sizes = {"hidden_size": hidden, "num_hidden_layers": 1, "max_position_embeddings": 131072}
     model = tiny.write(
-        tmp_path / "m", rope_theta=5e5, rope_scaling=scaling, tie_word_embeddings=True, **sizes
+        tmp_path / "m", rope_scaling=scaling, tie_word_embeddings=True, max_position_embeddings=131072
     )
     folder = set_params(layouts.meta(model, tmp_path / "meta"), use_scaled_rope=True)
-    assert Pretrained(folder).config == Pretrained(model).config
+    with pytest.raises(InputError, match="Add rope_scale_factor"):
+        Pretrained(folder)
+    assert Pretrained(set_params(folder, rope_scale_factor=16.0)).config == Pretrained(model).config
 
 
 def test_params_may_lie_elsewhere_or_inside_the_pickle(qtool, model, tmp_path):

@@ -119,7 +119,7 @@ def test_tensors_are_cast_as_they_are_read(model):
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"intermediate_size": 128}, r"gate_proj.* is \[160, 96\], not \[128, 96\]"),
-        ({"quantization_config": {"quant_method": "eetq"}}, "quantized by eetq"),
+        ({"quantization_config": {"quant_method": "bitnet"}}, "quantized by bitnet"),
     ],
 )
 def test_a_config_that_would_give_a_wrong_model_is_refused(model, changes, words):

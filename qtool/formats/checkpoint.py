@@ -1,9 +1,11 @@
 """Checkpoint: a lazy map from Hugging Face's names to weights, cast one tensor at a time."""
 
 import copy
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -12,15 +14,18 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import codecs, gguf, manifest, meta, weights
-from qtool.formats.adapter import Adapter
+from qtool.formats import codecs, gguf, manifest, meta, previews, weights
+from qtool.formats.adapter import Adapter, rescaled
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.shards import stem_of
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
+from qtool.formats.versions import FileVersion
 from qtool.output import MANIFEST, folder_of
 from qtool.spec import Scheme
 from qtool.text import read_bytes
 from qtool.weight import Weight, row_chunks
+
+log = logging.getLogger(__name__)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,9 +55,10 @@ class Checkpoint(Mapping[str, Weight]):
         self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
         self._quantized: dict[str, Quantized] = {}
         self.manifest: dict[str, Any] | None = None
+        self.config: dict[str, Any]
+        self._stored: dict[str, Stored]
         if gguf.is_gguf(path):
-            self.format, (self.config, self.carried, self._stored, self._quantized) = "gguf", gguf.read(path)
-            self.manifest = manifest.decode(self.carried[MANIFEST], path)
+            self._open_gguf(path)
         else:
             if (file := self.folder / MANIFEST).is_file():
                 self.manifest = manifest.decode(read_bytes(file), file)
@@ -62,15 +68,53 @@ class Checkpoint(Mapping[str, Weight]):
             if meta.is_foreign(stored.name for stored in self._stored.values()):
                 self.format = "meta"
             self._find_quantized()
+        own_dtype = self._own_dtype()
+        self.dtype = dtype or own_dtype
+        files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
-        if self.adapter and self._quantized:
-            raise InputError(
-                "An adapter cannot be merged into quantized weights. Name the float model, with --quant."
-            )
         if self.adapter:
-            self._stored = self.adapter.merged(self._stored, self.config)
-        self.dtype = dtype or self._own_dtype()
+            self._merge(self.adapter, path if self.carried else self.folder, own_dtype)
+            files.add(self.adapter.file)
+        self._files = sorted(files)
         self._index()
+
+    def _open_gguf(self, path: Path) -> None:
+        version = FileVersion(path)
+        with version.unchanged():
+            self.config, self.carried, floats, quantized = gguf.read(path)
+        self.format = "gguf"
+        self.manifest = manifest.decode(self.carried[MANIFEST], path)
+        self._stored = {name: replace(each, version=version) for name, each in floats.items()}
+        self._quantized = {
+            name: replace(each, read=version.unchanged()(each.read)) for name, each in quantized.items()
+        }
+
+    def _merge(self, adapter: Adapter, path: Path, own_dtype: torch.dtype) -> None:
+        """A quantized weight that the adapter changes becomes a float one."""
+        if self.ranks > 1:
+            raise InputError(f"{path} is split for {self.ranks} ranks. Give --adapter the original model.")
+        factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
+        label = next(name for name, dtype in FLOATS.items() if dtype == own_dtype)
+        floats = {name: rescaled.dequantized(each, name, label) for name, each in self._quantized.items()}
+        originals = {
+            name: rescaled.unfolded(each, factors.get(name)) for name, each in (self._stored | floats).items()
+        }
+        was_tied = bool((self.manifest or {}).get("source_tied"))
+        changed, entries = adapter.merge(originals, self.config, was_tied=was_tied)
+        self.config = self.config | entries
+        self._stored |= {name: rescaled.folded(each, factors.get(name)) for name, each in changed.items()}
+        widened = changed.keys() & self._quantized.keys()
+        if widened:
+            log.warning(
+                "The adapter changes %d quantized weights, which are kept as floats. For a smaller model, "
+                "name the float one, with --adapter and --quant.",
+                len(widened),
+            )
+            self._quantized = {name: each for name, each in self._quantized.items() if name not in widened}
+        if widened and self.manifest:
+            layers = self.manifest.get("layers", {})
+            kept = {module: record for module, record in layers.items() if f"{module}.weight" not in widened}
+            self.manifest = self.manifest | {"layers": kept}
 
     def _find_quantized(self) -> None:
         def packed() -> Iterator[Stored]:
@@ -129,8 +173,16 @@ class Checkpoint(Mapping[str, Weight]):
 
     def files(self) -> list[Path]:
         """Those that its tensors may come from."""
+        return self._files
+
+    def _tensor_files(self) -> set[Path]:
         tensors = (*self._stored.values(), *(t for each in self._quantized.values() for t in each.tensors))
-        return sorted({*(tensor.file for tensor in tensors), *self.folder.glob("consolidated.*.pth")})
+        return {tensor.file for tensor in tensors}
+
+    @property
+    def is_preview(self) -> bool:
+        """Whether its weights are still on the Hub."""
+        return any(map(previews.is_placeholder, self.files()))
 
     @property
     def quantized(self) -> bool:
@@ -181,7 +233,8 @@ class Checkpoint(Mapping[str, Weight]):
             return _divisor(name, self._stored[name].file, self._stored[name].read(torch.float32).reshape(1))
         if name not in self._quantized:
             return self.tensor(name)
-        weight, file = self._quantized[name].read(), self._quantized[name].tensors[0].file
+        weight = self._quantized[name].read()
+        file = self._quantized[name].tensors[0].file
         if weight.scales.dtype not in FLOATS.values() or not is_finite(weight.scales):
             raise _damaged(f"{name}_scale", file)
         if weight.scheme.type == "fp" and int((weight.codes & 0x7F).max()) == 0x7F:  # E4M3's NaN

@@ -1,6 +1,5 @@
 """Meta's layout of a Llama, which torchchat keeps, and torchtune's: from their keys to Hugging Face's."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,8 +11,6 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.formats.stored import Stored, rope_rows
-
-log = logging.getLogger(__name__)
 
 Tensors = dict[str, Stored]
 
@@ -30,9 +27,7 @@ _BLOCK = {
     **dict.fromkeys(("attention_norm", "sa_norm"), "input_layernorm"),
     **dict.fromkeys(("ffn_norm", "mlp_norm"), "post_attention_layernorm"),
 }
-_KEY = re.compile(
-    r"(?:_orig_mod\.)?(?:model\.)?(layers\.\d+\.)?(.+?)\.(weight|scale|bias|lora_[ab]\.weight|magnitude)"
-)
+_KEY = re.compile(r"(?:model\.)?(layers\.\d+\.)?(.+?)\.(weight|scale|bias|lora_[ab]\.weight|magnitude)")
 _IDLE = {  # in params.json: what the tensors' shapes say too, or what changes no logit
     *("vocab_size", "multiple_of", "ffn_dim_multiplier", "hidden_dim", "max_batch_size", "dropout"),
     *("use_tiktoken", "use_tokenizers", "model_type", "transformer_args_name"),
@@ -53,6 +48,8 @@ _KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
         ("a whole number from 1", lambda v: type(v) is int and v > 0),
     ),
 }
+# Meta's params.json says only that RoPE is scaled. The factor is that of the release, by width and blocks.
+_ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0, (4096, 32): 8.0, (8192, 80): 8.0, (16384, 126): 8.0}
 
 
 def rename(key: str) -> str | None:
@@ -63,7 +60,11 @@ def rename(key: str) -> str | None:
 
 
 def is_foreign(keys: Iterable[str]) -> bool:
-    return any(rename(key) for key in keys if not key.endswith("norm.weight"))
+    """Whether these are Meta's or torchtune's keys. Some of Hugging Face's families borrow a few."""
+    keys = list(keys)
+    if any("embed_tokens." in key for key in keys):
+        return False
+    return any(rename(key) for key in keys if not key.endswith(("norm.weight", "norm.bias")))
 
 
 def join(slices: Sequence[Tensors]) -> Tensors:
@@ -112,7 +113,7 @@ def renamed(tensors: Tensors) -> Tensors:
 
 def reordered(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
     """Renamed tensors with q, k and v apart, and the rows of q and k in Hugging Face's order."""
-    if config.get("model_type") not in ("llama", "mistral"):
+    if config.get("model_type") not in ("llama", "mistral", "ministral"):
         raise InputError(
             f"These weights have Meta's or torchtune's keys, which qtool reads only for Llama and Mistral, "
             f"and the model_type is {config.get('model_type')!r}. Save them under Hugging Face's keys."
@@ -129,7 +130,10 @@ def reordered(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
                 for i, x in enumerate("qkv")
             }
         for key, part in parts.items():
-            turns = re.search(r"[qk]_proj\.(weight|bias|lora_b)", key) and dim % 2 == part.shape[0] % dim == 0
+            turns = (
+                re.search(r"[qk]_proj\.(weight|bias|lora_b|magnitude)", key)
+                and dim % 2 == part.shape[0] % dim == 0
+            )
             found[key] = part.picked(rope_rows(part.shape[0], dim)) if turns else part
     return found
 
@@ -161,7 +165,7 @@ def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> 
             f"The weights beside {source} lack the embedding or the first block. Download them again."
         )
     head, top = tensors.get("lm_head.weight"), slice(4)
-    hidden, heads, _ = (_count(left, key) for key in ("dim", "n_heads", "n_layers"))
+    hidden, heads, layers = (_count(left, key) for key in ("dim", "n_heads", "n_layers"))
     kv_heads = take("n_kv_heads", "n_local_heads", default=-1)
     config = {
         "model_type": "mistral" if "sliding_window" in left else "llama",
@@ -178,15 +182,18 @@ def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> 
         "tie_word_embeddings": not head or head.read(rows=top).equal(embedding.read(rows=top)),
         **({"sliding_window": take("sliding_window")} if "sliding_window" in left else {}),
     }
-    factor, given = (
-        take("rope_scale_factor", default=32.0 if hidden in (2048, 3072) else 8.0),
-        take("rope_scaling"),
-    )
+    factor = take("rope_scale_factor", default=_ROPE_FACTORS.get((hidden, layers)))
+    given = take("rope_scaling")
     if scaled := take("use_scaled_rope") or given:
         usual = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
         usual |= {"original_max_position_embeddings": 8192, **(given or {})}
+        if usual["factor"] is None:
+            raise InputError(
+                f"{source} scales RoPE without saying by how much, and no Llama release has these sizes. "
+                "Add rope_scale_factor to it: 8 for a model made from Llama 3.1 or 3.3, and 32 for one "
+                "from Llama 3.2 1B or 3B."
+            )
         config["rope_scaling"] = {"rope_type": "llama3", **usual}
-        log.info("RoPE is stretched by %s, as in Llama 3.1 (8) or in 3.2's 1B and 3B (32).", usual["factor"])
     known = 131072 if scaled else 8192 if embedding.shape[0] >= 128000 else 4096
     config["max_position_embeddings"] = take("max_seq_len", "max_seq_length", "block_size", default=known)
     if unknown := [key for key, value in left.items() if value]:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path, PurePath
 
 from safetensors import SafetensorError, safe_open
@@ -12,19 +13,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import pickles, previews
+from qtool.formats import copies, pickles, previews
+from qtool.formats.names import PRIVATE_INDEX
 from qtool.formats.stored import Stored
+from qtool.formats.versions import FileVersion
 from qtool.output import folder_of
 from qtool.text import read_json, refuse_lfs_pointer
 
 INDEX = "model.safetensors.index.json"
 _AGAIN = "Download or copy it again."
-_USUAL = (
-    "model.safetensors",
-    INDEX,
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)  # as transformers prefers
+# These are in the order that transformers prefers.
+_USUAL = ("model.safetensors", INDEX, PRIVATE_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SLICE = re.compile(r"consolidated\.(\d+)\.pth")
 _NOT_WEIGHTS = ("adapter", "recipe_state", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
 
@@ -39,18 +38,31 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(file for file in files if not file.name.startswith(".") and not file.is_dir())
 
 
+def model_files(folder: Path) -> list[Path]:
+    """The files of weights that are not an adapter's or a trainer's own state."""
+    return [file for file in weight_files(folder) if not file.name.startswith(_NOT_WEIGHTS)]
+
+
+def names_folder(path: Path) -> bool:
+    """Whether a path leaves it to qtool to choose among the folder's weights."""
+    return path.is_dir() or path.name in ("config.json", "params.json")
+
+
 def find_tensors(path: Path) -> dict[str, Stored]:
     """Every tensor of a checkpoint folder or file, from the headers alone."""
     folder = folder_of(path)
-    indexes = [folder / name for name in _USUAL[1::2] if (folder / name).is_file()]
-    if re.fullmatch(r"rank\d+\.safetensors\.index\.json", path.name):
+    usual = [folder / name for name in _USUAL if (folder / name).exists()]
+    if path.name.endswith(".index.json"):
         return _indexed(path)
-    if path.is_file() and path.name not in ("config.json", "params.json"):
-        index = next((each for each in indexes if path == each or path.name in _listed(each).values()), None)
-        return _indexed(index) if index else header(path)
-    if usual := next((folder / name for name in _USUAL if (folder / name).exists()), None):
-        return _indexed(usual) if usual in indexes else header(usual)
-    files = [file for file in weight_files(folder) if not file.name.startswith(_NOT_WEIGHTS)]
+    if path.is_file() and not names_folder(path):
+        indexes = (each for each in usual if each.suffix == ".json" and path.name in _listed(each).values())
+        return _open(next(indexes, path))
+    if usual:
+        tensors = _open(usual[0])
+        for other in usual[1:]:
+            _check_same_save(usual[0], tensors, other)
+        return tensors
+    files = model_files(folder)
     files = [file for file in files if file.suffix == ".safetensors"] or files
     if not files:
         raise InputError(
@@ -69,14 +81,32 @@ def find_tensors(path: Path) -> dict[str, Stored]:
     return found
 
 
+def _open(file: Path) -> dict[str, Stored]:
+    return _indexed(file) if file.name.endswith(".index.json") else header(file)
+
+
+def _check_same_save(chosen: Path, tensors: Mapping[str, Stored], other: Path) -> None:
+    """Saving into a used folder leaves the older files of another form, and transformers may load those."""
+    try:
+        if copies.same_weights(tensors, _open(other)):
+            return
+    except InputError:
+        # An index may outlive its shards, and a clone may hold only pointers to the pickles.
+        shards = _listed(other).values() if other.name == INDEX else ()
+        if not any((other.parent / name).exists() for name in shards):
+            return
+    raise InputError(
+        f"{chosen.parent} holds both {chosen.name} and {other.name}, and their weights differ. "
+        "Name the file to use, or move the other away."
+    )
+
+
 def find_slices(path: Path) -> list[dict[str, Stored]]:
     """The same, for each of the files over which Meta splits every tensor."""
     folder = folder_of(path)
     files = {int(found[1]): file for file in weight_files(folder) if (found := _SLICE.fullmatch(file.name))}
-    whole = path.is_dir() or path.name in ("config.json", "params.json")
-    if not files or not (
-        path in files.values() or (whole and not any((folder / name).exists() for name in _USUAL))
-    ):
+    only_slices = names_folder(path) and not any((folder / name).exists() for name in _USUAL)
+    if not files or not (path in files.values() or only_slices):
         return [find_tensors(path)]
     if missing := sorted(set(range(max(files))) - files.keys()):
         raise InputError(f"{folder} lacks consolidated.{missing[0]:02}.pth. {_AGAIN}")
@@ -89,7 +119,8 @@ def _indexed(index: Path) -> dict[str, Stored]:
     for name, file in listed.items():
         if name not in headers[file]:
             raise InputError(f"{index.parent / file} lacks {name}, which {index.name} places in it. {_AGAIN}")
-    return {name: headers[file][name] for name, file in listed.items()}
+    unlisted = {name: stored for each in headers.values() for name, stored in each.items()}
+    return unlisted | {name: headers[file][name] for name, file in listed.items()}
 
 
 def _listed(index: Path) -> dict[str, str]:
@@ -117,8 +148,14 @@ def is_pickle(file: Path) -> bool:
 def header(file: Path) -> dict[str, Stored]:
     if previews.is_placeholder(file):
         return previews.remote_header(file)
-    if is_pickle(file):
-        return pickles.header(file)
+    pickled = is_pickle(file)
+    version = FileVersion(file)
+    with version.unchanged():
+        tensors = pickles.header(file) if pickled else _safetensors_header(file)
+    return {name: replace(stored, version=version) for name, stored in tensors.items()}
+
+
+def _safetensors_header(file: Path) -> dict[str, Stored]:
     try:
         with safe_open(file, "pt") as shard:
             slices = {name: shard.get_slice(name) for name in shard.keys()}  # noqa: SIM118
@@ -153,8 +190,7 @@ class ShardWriter:
         self.files |= dict.fromkeys(tensors, file.name)
         return file
 
-    def finish(self) -> None:
+    def finish(self, index_name: str | None = None) -> None:
         index = {"metadata": {"total_size": self.size}, "weight_map": self.files}
-        (self.folder / f"{self.stem}.safetensors.index.json").write_text(
-            json.dumps(index, indent=2, sort_keys=True) + "\n"
-        )
+        file = self.folder / (index_name or f"{self.stem}.safetensors.index.json")
+        file.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

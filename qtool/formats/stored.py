@@ -1,6 +1,7 @@
 """Stored: one tensor of a file, or one that is derived from such tensors as it is read."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from qtool.formats.versions import FileVersion
 from qtool.spec import Scheme
 from qtool.weight import QuantizedWeight
 
@@ -24,16 +26,21 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     fetch: Callable[[slice], Tensor] | None = None
+    version: FileVersion | None = None  # Reading fails once the file is no longer this.
 
     def read(self, dtype: torch.dtype | None = None, rows: slice = ALL) -> Tensor:
-        # The file is opened for each tensor, because pages of an open mapping stay resident.
+        with self.version.unchanged() if self.version else nullcontext():
+            tensor = self.view(rows)
+            return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def view(self, rows: slice) -> Tensor:
+        """Rows that may still lie in the file. This serves another's `fetch`, which `read` then copies."""
         if self.fetch:
-            tensor = self.fetch(rows)
-        else:
-            with safe_open(self.file, "pt") as shard:
-                tensor = shard.get_tensor(self.name)
-                tensor = tensor if rows == ALL else tensor[rows]
-        return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+            return self.fetch(rows)
+        # The file is opened for each tensor, because pages of an open mapping stay resident.
+        with safe_open(self.file, "pt") as shard:
+            tensor = shard.get_tensor(self.name)
+            return tensor if rows == ALL else tensor[rows]
 
     def picked(self, index: Tensor) -> "Stored":
         """These of its rows, in this order."""

@@ -2,12 +2,12 @@
 
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.formats import adapter, meta, pickles, shards
+from qtool.formats import holes, leftovers, meta, pickles, shards, tensor_names
+from qtool.formats.adapter import folders
 from qtool.formats.stored import Stored
 from qtool.output import folder_of
 from qtool.text import read_json
@@ -15,59 +15,63 @@ from qtool.text import read_json
 log = logging.getLogger(__name__)
 
 Found = tuple[dict[str, Any], dict[str, Stored]]
-_TUNED = ("hf_model_", "meta_model_", "torchtune_model_", "ft-model")
+
+
+def stated_config(path: Path, params: Path | None = None) -> dict[str, Any] | None:
+    """The model's config.json as it is, or None if it has only Meta's params or nothing."""
+    file = _config_file(path, params)
+    values = read_json(file) if file else None
+    return None if values is None or _are_params(values) else values
 
 
 def read(path: Path, params: Path | None = None, adapted: Path | None = None) -> Found:
     """`params` is a params.json or config.json to use in the place of the folder's; `adapted`, --adapter."""
-    folder = folder_of(path)
-    file = params or next(
-        (f for name in ("config.json", "params.json") if (f := folder / name).is_file()), None
-    )
-    beside = (folder / adapter.CONFIG).is_file()
-    if beside and path.is_dir() and not adapted:
-        _check_not_pefts(folder, file is not None)
+    file = _config_file(path, params)
+    folders.check_holds_model(path, has_config=file is not None)
     values = read_json(file) if file else None
-    tensors = meta.join(shards.find_slices(path))
-    _check_tuned(path, {tensor.file for tensor in tensors.values()}, beside, adapted)
-    if foreign := meta.is_foreign(tensors):
+    gemma = str((values or {}).get("model_type")).startswith("gemma")
+    slices = [
+        holes.guarded(tensor_names.without_wrappers(each), zero_centered_norms=gemma)
+        for each in shards.find_slices(_named_by_config(path, values or {}))
+    ]
+    tensors = folders.base_tensors(path, meta.join(slices), adapted)
+    foreign = meta.is_foreign(tensors)
+    if foreign:
         values = values or _own_params(next(iter(tensors.values())).file)
         tensors = meta.renamed(tensors)
+    else:
+        tensors = tensor_names.standard(tensors)
     if values is None:
-        raise InputError(f"{folder} has no config.json or params.json. Name one with --params-path.")
-    config = (
-        meta.config_from(values, tensors, file or path)
-        if "dim" in values and "hidden_size" not in values
-        else values
-    )
+        raise InputError(f"{folder_of(path)} has no config.json or params.json. Name one with --params-path.")
+    config = meta.config_from(values, tensors, file or path) if _are_params(values) else values
     if config.get("model_type") == "gemma3":
-        return _text_model(config, tensors)
-    return config, meta.reordered(tensors, config) if foreign else tensors
+        config, tensors = _text_model(config, tensors)
+    if foreign:
+        tensors = meta.reordered(tensors, config)
+    return leftovers.without_leftovers(config, tensors), tensors
 
 
-def _check_not_pefts(folder: Path, has_config: bool) -> None:
-    """torchtune saves the adapter beside the merged weights. What PEFT saves is never merged."""
-    whole = has_config and any(not file.name.startswith("adapter") for file in shards.weight_files(folder))
-    if not whole or "inference_mode" in read_json(folder / adapter.CONFIG):
+def _config_file(path: Path, params: Path | None) -> Path | None:
+    own = (folder_of(path) / name for name in ("config.json", "params.json"))
+    return params or next((file for file in own if file.is_file()), None)
+
+
+def _are_params(values: dict[str, Any]) -> bool:
+    return "dim" in values and "hidden_size" not in values
+
+
+def _named_by_config(path: Path, values: dict[str, Any]) -> Path:
+    """A config may tell transformers which of a folder's files to load."""
+    name = values.get("transformers_weights")
+    if not name or not shards.names_folder(path):
+        return path
+    file = next((each for each in folder_of(path).iterdir() if each.name == name), None)
+    if file is None:
         raise InputError(
-            f"{folder} holds a LoRA adapter. Name its base model, and give this folder to --adapter."
+            f"transformers_weights in config.json names {name}, which is not beside it. "
+            "Fetch that file, or name the file to use."
         )
-
-
-def _check_tuned(path: Path, chosen: set[Path], beside: bool, adapted: Path | None) -> None:
-    """torchtune may save into the base model's folder. Only names tell its weights from the base's."""
-    folder = folder_of(path)
-    tuned = {file for file in shards.weight_files(folder) if file.name.startswith(_TUNED)}
-    if path.is_dir() and tuned and not tuned & chosen:
-        raise InputError(
-            f"{folder} holds both {min(chosen).name} and a fine-tune, {min(tuned).name}. "
-            "Name the file to use, or move the others away."
-        )
-    merged = bool(tuned & chosen) or re.fullmatch(r"epoch_\d+", folder.resolve().name)
-    if beside and merged and adapted and folder.resolve() in (adapted.resolve(), adapted.resolve().parent):
-        raise InputError(f"torchtune has merged the adapter in {folder} already. Leave out --adapter.")
-    if beside and not merged and not adapted and path.is_dir():
-        log.warning("The adapter in %s is taken to be merged already. If it is not, add --adapter.", folder)
+    return file
 
 
 def _own_params(file: Path) -> dict[str, Any] | None:
@@ -79,10 +83,13 @@ def _own_params(file: Path) -> dict[str, Any] | None:
 def _text_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Found:
     if not isinstance(text := config.get("text_config"), dict):
         raise InputError("config.json of this Gemma 3 has no text_config. Download the model again.")
-    log.info("Only the text model is read, without the part for images.")
-    shared = ("eos_token_id", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+    kept = {name: stored for name, stored in tensors.items() if not tensor_names.is_for_images(name)}
+    if len(kept) < len(tensors):
+        log.warning("This Gemma 3's vision tower is left out, so the result takes text and no images.")
+    shared = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", *leftovers.KEYS)
     own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     found = text | {key: config[key] for key in shared if config.get(key) is not None} | own
-    if isinstance(settings := found.get("quantization_config"), dict):
-        found["quantization_config"] = json.loads(adapter.text_name(json.dumps(settings)))
-    return found, adapter.text_part(tensors)
+    for key in leftovers.KEYS:
+        if isinstance(found.get(key), dict):
+            found[key] = json.loads(tensor_names.text_name(json.dumps(found[key])))
+    return found, kept

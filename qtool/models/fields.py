@@ -65,7 +65,14 @@ class Fields:
 
 
 def rope_fields(fields: Fields) -> Fields:
-    return fields.part("rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters")
+    key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
+    given = fields.part(key)
+    if given.values.keys() & {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"{key} in config.json has settings for each type of layer, which qtool runs only in "
+            "Gemma 3's rope_parameters. Give one setting for all layers."
+        )
+    return given
 
 
 def read_rope(fields: Fields, given: Fields, positions: int, dim: int) -> Rope:

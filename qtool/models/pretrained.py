@@ -13,25 +13,29 @@ import torch
 
 from qtool import hub, tokenizers
 from qtool.errors import InputError
-from qtool.formats.adapter import PAIR
+from qtool.formats import gguf, weights
 from qtool.formats.checkpoint import Checkpoint
+from qtool.formats.tensor_names import PAIR
 from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
 from qtool.models.config import HEAD
-from qtool.models.families import read_config
+from qtool.models.families import check_architecture, read_config
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.ranks import Cut, rank_config
+from qtool.models.surplus import check_surplus
 from qtool.models.tokenizer_files import read_tokenizer_files
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits, in_block
 from qtool.text import read_bytes
+from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
 from qtool.weight import Weight, dense
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
+_PADDING_ROWS = 1024  # An embedding may have so many rows without tokens, or a quarter of its rows.
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,9 @@ class Pretrained:
         rank: int = 0,
     ) -> None:
         """Of a folder that has a part for each rank, it is `rank`'s part, and `config` is that part's."""
+        stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
+        if stated is not None:
+            check_architecture(stated)
         stored = Checkpoint(path, dtype, params, adapter, rank)
         self.config, self.rank = (
             rank_config(read_config(stored.config), stored.ranks),
@@ -93,32 +100,35 @@ class Pretrained:
         known = set()
         for name, shape in self._expected():
             known.add(name)
+            if name == PAIR[1] and name not in found and not shared:
+                raise InputError(
+                    f"{folder} lacks the tensor {name}, and config.json does not tie it to the embedding. "
+                    "If it is a classifier or a bare decoder, name the language model that it was made from. "
+                    "If its head is the embedding, set tie_word_embeddings to true."
+                )
             if name not in found and not (shared and name in PAIR):
                 raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
             if found.get(name, shape) != shape:
                 raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
-        for name in found:
-            if (
-                name not in known
-                and not name.endswith("rotary_emb.inv_freq")
-                and not self._is_idle_bias(name)
-            ):
-                raise InputError(f"{folder} holds {name}, for which its config.json has no place. {remedy}")
-
-    def _is_idle_bias(self, name: str) -> bool:
-        """AutoGPTQ gave every linear a bias, of zeros where the model has none."""
-        return name.endswith(".bias") and self.checkpoint.quantized and not self.checkpoint.tensor(name).any()
+        check_surplus(self.checkpoint, known, self.config.layers)
 
     @cached_property
     def tied(self) -> bool:
         """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
         if not self.config.tied or not all(name in self.checkpoint for name in PAIR):
             return self.config.tied
+        if self.checkpoint.is_preview:  # The real files are opened and compared later.
+            return True
         if all(
             torch.equal(dense(a), dense(b)) for a, b in zip(*map(self.checkpoint.chunks, PAIR), strict=True)
         ):
             return True
-        log.warning("config.json ties the head to the embedding, but the stored ones differ. Both are used.")
+        if self.checkpoint.adapter:
+            log.info("With the adapter, the head differs from the embedding, so the two are not tied.")
+        else:
+            log.warning(
+                "config.json ties the head to the embedding, but the stored ones differ. Both are used."
+            )
         return False
 
     @property
@@ -170,8 +180,13 @@ class Pretrained:
         return length or min(default, most)
 
     @cached_property
-    def tokenizer_files(self) -> dict[str, bytes]:
+    def _source_tokenizer_files(self) -> dict[str, bytes]:
         return read_tokenizer_files(self.checkpoint, self._tokenizer_path)
+
+    @cached_property
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """The tokenizer's files as an output carries them."""
+        return portable_files(self._source_tokenizer_files, self.tokenizer)
 
     @cached_property
     def standard_files(self) -> dict[str, bytes]:
@@ -185,13 +200,18 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer, rows = tokenizers.load(self.tokenizer_files), self.config.vocab_size
-        if (
-            tokenizer.vocab_size > 1.01 * rows
-        ):  # a few added tokens without rows are refused where they are used
+        tokenizer = tokenizers.load(self._source_tokenizer_files)
+        tokens = tokenizer.vocab_size
+        rows = self.config.vocab_size
+        remedy = "Name the model's own tokenizer with --tokenizer-path."
+        if tokens > 1.01 * rows:  # A few added tokens without rows are refused where they are used.
             raise InputError(
-                f"The tokenizer has {tokenizer.vocab_size} tokens, but the embedding has only {rows} rows. "
-                "Name the model's own tokenizer with --tokenizer-path."
+                f"The tokenizer has {tokens} tokens, but the embedding has only {rows} rows. {remedy}"
+            )
+        if rows - tokens > max(_PADDING_ROWS, rows // 4):
+            raise InputError(
+                f"The tokenizer has only {tokens} tokens, but the embedding has {rows} rows, "
+                f"so it is another model's. {remedy}"
             )
         return tokenizer
 

@@ -1,17 +1,38 @@
-"""The config.json that an output carries."""
+"""The config.json that an output carries. transformers 4 and 5 both read it, and read it alike."""
 
 from typing import Any
 
+from qtool.formats import leftovers
 from qtool.formats.checkpoint import dtype_name
 from qtool.models.pretrained import Pretrained
+from qtool.models.rope_spellings import both_spellings
+from qtool.tokenizers.portable import portable_config
+
+# These describe the source's files, or name code that is not copied.
+_DROPPED = (*leftovers.KEYS, "auto_map", "transformers_weights", "num_nextn_predict_layers")
+_CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 
 def config_for(model: Pretrained, tied: bool) -> dict[str, Any]:
     """config.json, less any quantization."""
-    dropped = ("quantization_config", "auto_map")  # the second names code, which is not copied
-    config = {key: value for key, value in model.checkpoint.config.items() if key not in dropped}
-    if not {"bos_token_id", "eos_token_id"} & config.keys():  # as from params.json
+    config = {key: value for key, value in model.checkpoint.config.items() if key not in _DROPPED}
+    if not {"bos_token_id", "eos_token_id"} & config.keys():  # Meta's params.json has neither.
         config |= {"bos_token_id": model.tokenizer.bos_id, "eos_token_id": sorted(model.tokenizer.stop_ids)}
+    config = portable_config(config, model.tokenizer)
     dtype = dtype_name(model.checkpoint.dtype)
-    config |= {key: dtype for key in ("dtype", "torch_dtype") if key in config} or {"dtype": dtype}
-    return config | {"tie_word_embeddings": tied}
+    return {
+        **config,
+        **both_spellings(config, model.config),
+        "architectures": _architectures(config),
+        "dtype": dtype,
+        "torch_dtype": dtype,
+        "tie_word_embeddings": tied,
+    }
+
+
+def _architectures(config: dict[str, Any]) -> list[str]:
+    """Servers choose their code by this name, and a trainer may have left its own wrapper's here."""
+    family = config["model_type"]
+    if family == "ministral" and config.get("architectures") == ["MistralForCausalLM"]:
+        return ["MistralForCausalLM"]  # More servers know this name, under which Mistral publishes it.
+    return [f"{_CLASS_PREFIXES.get(family, family.capitalize())}ForCausalLM"]

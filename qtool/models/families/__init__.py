@@ -6,22 +6,45 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.models.config import DecoderConfig
 from qtool.models.families.gemma import gemma2, gemma3_text
-from qtool.models.families.llamas import granite, llama, mistral, smollm3
+from qtool.models.families.llamas import granite, llama, ministral, mistral, smollm3
 from qtool.models.families.phi import phi3
 from qtool.models.families.qwen import qwen2, qwen3
 from qtool.models.fields import Fields
+from qtool.models.rope_spellings import reconciled
 
 FAMILIES = {
     family.__name__: family
-    for family in (llama, mistral, qwen2, qwen3, gemma2, gemma3_text, phi3, granite, smollm3)
+    for family in (llama, mistral, ministral, qwen2, qwen3, gemma2, gemma3_text, phi3, granite, smollm3)
 }
+
+# Microsoft's Phi repositories still name the code that has since become transformers' own.
+_UPSTREAMED = {"phi3": ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")}
 
 
 def read_config(values: Mapping[str, Any]) -> DecoderConfig:
+    _check_known(values.get("model_type"))
+    return FAMILIES[values["model_type"]](Fields(reconciled(values)))
+
+
+def check_architecture(values: Mapping[str, Any]) -> None:
+    """Refuse a config.json that describes a model of no family, before its tensors can mislead."""
     family = values.get("model_type")
+    if family != "gemma3":  # Its text model is a gemma3_text.
+        _check_known(family)
+    classes = Fields(values).part("auto_map").values
+    loader = "AutoModelForCausalLM" if "AutoModelForCausalLM" in classes else "AutoModel"
+    for key in (loader, "AutoConfig"):
+        code = classes.get(key)
+        if code and str(code).rpartition("--")[2] not in _UPSTREAMED.get(str(family), ()):
+            raise InputError(
+                f"auto_map in config.json names the model's own code, {code}, which qtool does not run. "
+                f"If that code computes what transformers' {family} does, delete auto_map from config.json."
+            )
+
+
+def _check_known(family: object) -> None:
     if not isinstance(family, str) or family not in FAMILIES:
         raise InputError(
             f"config.json has the model_type {family!r}, an architecture that qtool does not know. "
             f"Use a model of one of these: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[family](Fields(values))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from qtool.models.config import DecoderConfig
 from qtool.models.families.common import common, read_windows
 from qtool.models.fields import Fields, read_rope
+from qtool.models.rope_spellings import with_scaling
 
 
 def _gemma(fields: Fields, vocabulary: int, positions: int, period: int) -> DecoderConfig:
@@ -46,7 +47,7 @@ def gemma2(fields: Fields) -> DecoderConfig:
 def gemma3_text(fields: Fields) -> DecoderConfig:
     fields.refuse("attn_logit_softcapping")
     both = fields.part("rope_parameters")
-    whole = {**both.part("full_attention").values, **fields.part("rope_scaling").values}
+    whole = with_scaling(both.part("full_attention").values, fields.part("rope_scaling").values)
     flat = Fields({"rope_theta": 1e6, **fields.values, "rope_scaling": whole, "rope_parameters": None})
     config = _gemma(flat, 262208, 131072, fields.count("sliding_window_pattern", 6))
     base = Fields({"rope_theta": fields.number("rope_local_base_freq", 1e4)})

@@ -19,6 +19,11 @@ def mistral(fields: Fields) -> DecoderConfig:
     return replace(config, windows=read_windows(fields, fields.window(), [True] * config.layers))
 
 
+def ministral(fields: Fields) -> DecoderConfig:
+    """transformers' name for a Mistral in which only some layers have the window."""
+    return mistral(fields)
+
+
 def granite(fields: Fields) -> DecoderConfig:
     # Its branches add a share of their output. Here the stream is divided instead, which only eps feels.
     config, share = llama(fields), fields.number("residual_multiplier", 1)

@@ -1,0 +1,98 @@
+"""From the names under which trainers save a model's tensors to those of the bare model."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+
+from qtool.errors import InputError
+from qtool.formats.stored import Stored
+
+log = logging.getLogger(__name__)
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+PAIR = (EMBEDDING, HEAD)
+
+# torch.compile, FSDP, activation checkpointing, Lightning and DistributedDataParallel each add one of these.
+_WRAPPER = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\."
+)
+_IMAGES = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+_FIRST_NORM = "layers.0.input_layernorm.weight"
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPER.sub("", name)
+
+
+def text_name(name: str) -> str:
+    """A name in a model with images, as a text model has it. This works on patterns too."""
+    return re.sub(r"language_model\\*\.", "", name)
+
+
+def is_for_images(name: str) -> bool:
+    return _IMAGES.match(name) is not None
+
+
+def add_once(tensors: dict[str, Stored], name: str, stored: Stored) -> None:
+    """Add a tensor under its new name, which no other may have taken."""
+    if name in tensors:
+        raise InputError(
+            f"{stored.file} holds both {tensors[name].name} and {stored.name}, and either could be {name}. "
+            "Save the model again with only the one that is meant."
+        )
+    tensors[name] = stored
+
+
+def without_wrappers(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for name, stored in tensors.items():
+        add_once(found, unwrapped(name), stored)
+    return found
+
+
+def standard(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """The tensors with the decoder under `model.` and the head at the top, wherever a trainer put them.
+
+    Others, such as a value head, keep their names.
+    """
+    plain: dict[str, Stored] = {}
+    for name, stored in tensors.items():
+        add_once(plain, name.replace(".base_layer.", "."), stored)
+    prefix = _decoder_prefix(plain)
+    if prefix is None:
+        return plain
+    decoder = re.compile(rf"{re.escape(prefix)}(?=(layers|embed_tokens|norm|rotary_emb)\.)")
+    found: dict[str, Stored] = {}
+    for name, stored in plain.items():
+        owner, head, parameter = name.partition("lm_head.")
+        if head and prefix.startswith(owner):
+            add_once(found, head + parameter, stored)
+        elif match := decoder.match(name):
+            add_once(found, "model." + name[match.end() :], stored)
+        else:
+            add_once(found, name, stored)
+    return found
+
+
+def _decoder_prefix(tensors: Mapping[str, Stored]) -> str | None:
+    prefixes = sorted(name.removesuffix(_FIRST_NORM) for name in tensors if name.endswith(_FIRST_NORM))
+    if len(prefixes) > 1:  # A draft head has blocks too, but no embedding of its own.
+        prefixes = [each for each in prefixes if f"{each}embed_tokens.weight" in tensors] or prefixes
+    if len(prefixes) > 1:
+        raise InputError(
+            f"{tensors[prefixes[0] + _FIRST_NORM].file} holds two models, under the prefixes "
+            f"'{prefixes[0]}' and '{prefixes[1]}'. Save the one that is meant by itself."
+        )
+    return prefixes[0] if prefixes else None
+
+
+def report_left_out(names: Iterable[str], owner: str) -> None:
+    """Warn of tensors that the language model does not use."""
+    kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})
+    if kinds:
+        more = f" and {len(kinds) - 4} more" if len(kinds) > 4 else ""
+        listed = ", ".join(kinds[:4]) + more
+        log.warning(
+            "%s has tensors that are no part of the language model, and are left out: %s.", owner, listed
+        )
