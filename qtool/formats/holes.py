@@ -6,6 +6,7 @@ projections of blocks that were added for later training. Those are whole rows, 
 wherever a piece of the file did.
 """
 
+import os
 import re
 from dataclasses import replace
 
@@ -88,13 +89,20 @@ class _MatrixGuard:
         height = stored.shape[0]
         zero = torch.cat([_zero_rows(stored.read(rows=rows)) for rows in row_chunks(stored.shape, 1 << 22)])
         padding = -(-height // 3)  # No vocabulary or width is padded by as much as this.
-        if zero[-padding:].all() and not _MAY_BE_ZERO.search(stored.name):
+        if zero[-padding:].all() and not self._may_be_zero():
             return True
         for row in (zero[:-1] != zero[1:]).nonzero().flatten().tolist():
             starts = bool(zero[row + 1])
             if self._is_torn(row, -1) if starts else self._is_torn(row + 1, 1):
                 return True
         return False
+
+    def _may_be_zero(self) -> bool:
+        if "scale" in self._stored.name:  # Scales may underflow, but then the file does not end in zeros.
+            with self._stored.file.open("rb") as stream:
+                stream.seek(-4 * _RUN, os.SEEK_END)
+                return any(stream.read())
+        return _MAY_BE_ZERO.search(self._stored.name) is not None
 
     def _is_torn(self, row: int, away: int) -> bool:
         """Whether a run of zeros reaches into this row of a dense matrix. `away` is the step from the run."""
