@@ -78,9 +78,27 @@ def test_one_copy_of_the_weights(server, sharded):
     wanted = SMALL | shards | {INDEX: index(*shards, "a.safetensors")} if sharded else MODEL
     others = ["consolidated.safetensors", "original/consolidated.00.pth", "original/tokenizer.model"]
     others += ["onnx/model.onnx", "onnx/config.json", "pytorch_model.bin", "q4.gguf", "LICENSES/big.bin"]
-    server.publish(REPO, MODEL | wanted | {name: name.encode() for name in others})
+    server.publish(REPO, wanted | {name: name.encode() for name in others})
     assert contents(hub.download(REPO)) == wanted
     assert set(server.sent) == set(wanted)
+
+
+def test_named_templates_and_qtools_own_files_are_fetched(server):
+    wanted = MODEL | {"additional_chat_templates/tool_use.jinja": b"{{ tools }}", "qtool.scales": b"scales"}
+    server.publish(REPO, wanted | {"additional_chat_templates/deeper/other.jinja": b"x"})
+    assert contents(hub.download(REPO)) == wanted == contents(hub.where(REPO))
+
+
+def test_a_folder_that_only_qtool_loads_is_fetched(server):
+    wanted = SMALL | {"qtool.safetensors.index.json": index("a.safetensors"), "a.safetensors": WEIGHTS}
+    server.publish(REPO, wanted)
+    assert contents(hub.download(REPO)) == wanted
+
+
+def test_an_adapter_is_fetched_with_its_tokenizer(server):
+    wanted = {"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS, "tokenizer.json": b"{}"}
+    server.publish(REPO, wanted | {"training_args.bin": b"x", "checkpoint-1/adapter_config.json": b"{}"})
+    assert contents(hub.download(REPO)) == wanted == contents(hub.where(REPO))
 
 
 def test_pickles_are_fetched_where_there_is_nothing_else(server):
@@ -92,7 +110,7 @@ def test_pickles_are_fetched_where_there_is_nothing_else(server):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"adapter_config.json": b"{}", "adapter_model.safetensors": WEIGHTS}, "only an adapter.*Merge"),
+        (MODEL | {INDEX: index("a.safetensors"), "a.safetensors": WEIGHTS}, "both model.safetensors and"),
         ({"q4.gguf": WEIGHTS}, r"only GGUF weights \(q4.gguf\).*original model"),
         (SMALL | {"consolidated.00.pth": WEIGHTS}, "only weights such as consolidated.00.pth"),
         (SMALL | {"consolidated.safetensors": WEIGHTS}, "only others such as consolidated.safetensors"),

@@ -2,7 +2,7 @@
 
 from qtool import hub
 from qtool.errors import InputError
-from qtool.hub.files import CONFIG, PICKLED, PICKLED_INDEX
+from qtool.hub.files import ADAPTER_CONFIG, CONFIG, PICKLED, PICKLED_INDEX
 from qtool.hub.preview import Preview, RemoteTensor
 from qtool.progress import Progress, silent
 from qtool.text import read_json
@@ -24,11 +24,16 @@ def find_source(
     `hub.complete` and open the result. Keep the preview while it is open: its folder goes with it.
     """
     source = hub.resolve(model, revision, token, progress, weights=False)
-    if not isinstance(source, Preview) or _describe_pickles(source):
+    if not isinstance(source, Preview):
+        return source
+    if _is_adapter(source) and not dry_run:  # Its base model, which is the large part, is previewed next.
+        check_preview(source)
+        return hub.complete(source, token, progress)
+    if _describe_pickles(source):
         return source
     if dry_run:
         raise InputError(
-            f"{source.name} has only pickled weights, and its {CONFIG} does not say what they hold. "
+            f"{source.name} has only pickled weights, and its config does not say what they hold. "
             f"A dry run downloads no weights, so run 'qtool download {source.name}' first."
         )
     return hub.complete(source, token, progress)
@@ -36,10 +41,17 @@ def find_source(
 
 def check_preview(preview: Preview) -> None:
     """Refuse a model that no command could open."""
+    from qtool.formats.adapter import Adapter
     from qtool.models.pretrained import Pretrained
 
-    if _describe_pickles(preview):
+    if _is_adapter(preview):
+        Adapter(preview.path)
+    elif _describe_pickles(preview):
         Pretrained(preview.path)
+
+
+def _is_adapter(preview: Preview) -> bool:
+    return (preview.path / ADAPTER_CONFIG).is_file()
 
 
 def _describe_pickles(preview: Preview) -> bool:
@@ -53,6 +65,8 @@ def _describe_pickles(preview: Preview) -> bool:
     pickles = [file for file in preview.files.values() if file.tensors is None]
     if not pickles:
         return True
+    if _is_adapter(preview):
+        return False
     values = read_json(preview.path / CONFIG)
     if values.get("model_type") == "gemma3":  # The text model's tensors have several possible prefixes.
         return False

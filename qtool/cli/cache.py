@@ -1,6 +1,7 @@
 """download, list, where and remove."""
 
 from qtool import hub
+from qtool.api.sources import check_preview
 from qtool.cli import options as o
 from qtool.cli.console import console, table
 from qtool.output import human_size
@@ -14,7 +15,7 @@ def _show(source: hub.Source) -> None:
 
 def download(model: o.RequiredModel, revision: o.Revision = None, token: o.Token = None) -> None:
     """Fetch a model into the Hub cache, and print its folder."""
-    _show(hub.download(model, revision, token, console.progress))
+    _show(hub.download(model, revision, token, console.progress, check_preview))
 
 
 def where(model: o.RequiredModel, revision: o.Revision = None) -> None:

@@ -10,14 +10,18 @@ from qtool.tokenizers.files import NAMES as TOKENIZER_FILES
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
+OWN_INDEX = "qtool.safetensors.index.json"  # A folder that only qtool can load has this one.
 WEIGHTS = "model.safetensors"
 PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _COMPANIONS = (
     *TOKENIZER_FILES,
     "hf_quant_config.json",
     "qtool.json",
+    "qtool.scales",
     "quant_config.json",
     "quantize_config.json",
 )
@@ -35,16 +39,24 @@ class File:
 
 def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The small files, then one copy of the weights. Only the index is read."""
-    if not (
-        first := next((name for name in (INDEX, WEIGHTS, PICKLED_INDEX, PICKLED) if name in names), None)
-    ):
+    small = sorted(name for name in names if _is_small(name))
+    first = next((name for name in (INDEX, OWN_INDEX, WEIGHTS, PICKLED_INDEX, PICKLED) if name in names), None)
+    if first is None:
+        adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
+        if adapter and ADAPTER_CONFIG in names:
+            return [*small, ADAPTER_CONFIG, adapter]
         raise InputError(f"{repo} {_instead_of_weights(names)}")
     if CONFIG not in names:
         raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
-    small = sorted(name for name in names if _is_small(name))
     if first in (WEIGHTS, PICKLED):
         return [*small, first]
     shards = _shards(repo, first, read(first))
+    single = PICKLED if first == PICKLED_INDEX else WEIGHTS
+    if single in names and single not in shards:
+        raise InputError(
+            f"{repo} holds both {single} and the shards that {first} names, and either may be the older. "
+            "Give a --revision that has only one, or fetch the right one with 'hf download'."
+        )
     for shard in shards:
         if shard not in names:
             raise InputError(f"{repo} lacks {shard}, which its {first} names. Try another --revision.")
@@ -84,11 +96,6 @@ def _instead_of_weights(names: Collection[str]) -> str:
     def first(*suffixes: str) -> str | None:
         return min((name for name in names if name.lower().endswith(suffixes)), default=None)
 
-    if "adapter_config.json" in names:
-        return (
-            "holds only an adapter, not a whole model. "
-            "Fetch it with 'hf download'. Merge it by giving that folder to --adapter, beside its base model."
-        )
     if name := first(".safetensors"):
         return (
             f"has no {WEIGHTS} or {INDEX} at its top level, only others such as {name}. "

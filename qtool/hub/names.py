@@ -43,6 +43,16 @@ ALIASES |= {  # torchchat's other names, with its meanings
     "codellama": "meta-llama/CodeLlama-7b-Python-hf",
     "codellama-7b": "meta-llama/CodeLlama-7b-Python-hf",
     "codellama-34b": "meta-llama/CodeLlama-34b-Python-hf",
+    "deepseek-r1:8b": "deepseek-ai/DeepSeek-R1-Distill-Llama-8B",
+    "granite-code": "ibm-granite/granite-3b-code-instruct-128k",
+    "granite-code-3b": "ibm-granite/granite-3b-code-instruct-128k",
+    "granite-code-8b": "ibm-granite/granite-8b-code-instruct-128k",
+    "granite3": "ibm-granite/granite-3.0-2b-instruct",
+    "granite3-2b": "ibm-granite/granite-3.0-2b-instruct",
+    "granite3-8b": "ibm-granite/granite-3.0-8b-instruct",
+    "granite3.1": "ibm-granite/granite-3.1-2b-instruct",
+    "granite3.1-2b": "ibm-granite/granite-3.1-2b-instruct",
+    "granite3.1-8b": "ibm-granite/granite-3.1-8b-instruct",
     "llama2-7b": ALIASES["llama2-base"],
     "llama2-chat": ALIASES["llama2"],
     "llama2-7b-chat": ALIASES["llama2"],
@@ -50,6 +60,12 @@ ALIASES |= {  # torchchat's other names, with its meanings
     "llama2-70b-chat": ALIASES["llama2-70b"],
     "llama3-chat": ALIASES["llama3"],
     "llama3-instruct": ALIASES["llama3"],
+    "llama3-1b-guard": "meta-llama/Llama-Guard-3-1B",
+    "llama3.1-tune": ALIASES["llama3.1"],
+    "llama3.1-chat-tune": ALIASES["llama3.1"],
+    "llama3.1-instruct-tune": ALIASES["llama3.1"],
+    "llama3.1-70b-tune": ALIASES["llama3.1-70b"],
+    "llama3.2-1b-guard": "meta-llama/Llama-Guard-3-1B",
     "llama3.1-chat": ALIASES["llama3.1"],
     "llama3.1-instruct": ALIASES["llama3.1"],
     "llama3.2-1b-chat": ALIASES["llama3.2-1b"],
@@ -60,7 +76,27 @@ ALIASES |= {  # torchchat's other names, with its meanings
     "mistral-7b-instruct": ALIASES["mistral"],
     "mistral-7b-v01-base": ALIASES["mistral-base"],
     "mistral-7b-v01-instruct": "mistralai/Mistral-7B-Instruct-v0.1",
+    "open-llama": "openlm-research/open_llama_7b",
+    "open-llama-7b": "openlm-research/open_llama_7b",
 }
+
+# torchchat also takes its table's keys. These ones are not the ids of the repositories that it fetches.
+_TORCHCHAT_IDS = {
+    "meta-llama/meta-llama-3.1-8b-instruct-tune": ALIASES["llama3.1"],
+    "meta-llama/meta-llama-3.1-70b-instruct-tune": ALIASES["llama3.1-70b"],
+    "meta-llama/meta-llama-3.2-1b": ALIASES["llama3.2-1b-base"],
+    "meta-llama/meta-llama-3.2-1b-instruct": ALIASES["llama3.2-1b"],
+    "meta-llama/meta-llama-3.2-3b": ALIASES["llama3.2-3b-base"],
+    "meta-llama/meta-llama-3.2-3b-instruct": ALIASES["llama3.2-3b"],
+}
+_TORCHCHAT_VISION = (
+    "llama3.2-11b",
+    "llama3.2-11b-base",
+    "llama-3.2-11b-vision",
+    "llama-3.2-11b-vision-base",
+    "llama-3.2-mm",
+)
+_TORCHCHAT_STORIES = ("stories15m", "stories42m", "stories110m")
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 HUB_ID = re.compile(r"(?!.*(--|\.\.))\w([\w.-]*\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
@@ -116,6 +152,20 @@ def hub_id(model: str) -> str:
     """The repository that an alias or Hub id names."""
     if model.lower() in ALIASES:
         return ALIASES[model.lower()]
+    if model.lower() in _TORCHCHAT_IDS:
+        return _TORCHCHAT_IDS[model.lower()]
+    if model.lower() in _TORCHCHAT_VISION:
+        raise InputError(
+            f"{model} is torchchat's name for Llama 3.2 Vision, an architecture that qtool does not know. "
+            "Use llama3.1, the text model that it was built on."
+        )
+    if model.lower() in _TORCHCHAT_STORIES:
+        file = f"{model.lower()[:-1]}M.pt"
+        raise InputError(
+            f"{model} is torchchat's name for a file that has no tokenizer beside it. Fetch it with "
+            f"'hf download karpathy/tinyllamas {file}', name that file, and give Llama 2's tokenizer.model "
+            "to --tokenizer-path."
+        )
     if not model.strip():
         raise InputError(
             "The model's name is empty. Give a path, an alias or a Hub id, as OWNER/NAME. "

@@ -148,7 +148,7 @@ class Download:
 
     def model(self, files: list[File], revision: str, progress: Progress) -> Source:
         repo = self.repo
-        self.check(files, CONFIG)
+        self.check(files, CONFIG if CONFIG in self.files else files[-1].name)
         repo.expect(self.commit, files)
         if repo.find(revision) is None:  # else the name stays on the older, whole copy until this one is
             repo.point(revision, self.commit)
