@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from test_quantize import GPTQ, contents
 
 from qtool import api
-from qtool.documents import read_documents
+from qtool.documents import Conversation, read_documents
 from qtool.spec import load_spec
 from qtool.text import strict_json
 
@@ -41,7 +41,8 @@ def test_a_models_small_files_give_the_same_model_and_an_output_that_others_can_
             file.write_bytes((SAVED | EDITED)[how](text))
     if how in SAVED:
         (model / "chat_template.jinja").write_bytes(SAVED[how](tiny.TEMPLATE))
-    assert api.quantize(model, "int4", "out").manifest == clean.manifest
+    apart = {"checksums": None}  # A small file that others can read as it is keeps its bytes.
+    assert api.quantize(model, "int4", "out").manifest | apart == clean.manifest | apart
     for name, data in contents("out").items():
         expected = Path("clean", name).read_bytes()
         assert name.endswith("jinja") or (
@@ -95,14 +96,16 @@ ROWS = '{"text": "A // b, }"}\n{"messages": [{"role": "user", "content": "Hi"}]}
 )
 def test_rows_of_text(tmp_path, data):
     (file := tmp_path / "rows.JSONL").write_bytes(data)
-    assert list(read_documents(file)) == ["A // b, }", [{"role": "user", "content": "Hi"}]]
+    assert list(read_documents(file)) == ["A // b, }", Conversation([{"role": "user", "content": "Hi"}])]
 
 
 def test_rows_after_a_comment_are_still_rows_and_a_long_comment_hides_none(tmp_path):
     (file := tmp_path / "rows.txt").write_text('// mine\n{"text": "a"}\n')
     assert list(read_documents(file)) == ["a"]
     file.write_text('{"text": "a"}\n/* off\n{"text": "b"}\n// */\n')
-    with pytest.raises(api.InputError, match=r"Line 2 .* comment of several lines"):
+    assert list(read_documents(file)) == ["a"]
+    file.write_text('{"text": "a"}\n/* off\n{"text": "b"}\n')
+    with pytest.raises(api.InputError, match=r"Line 2 .* comment that never ends"):
         list(read_documents(file))
 
 

@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 
-from qtool import documents
+from qtool import bounds, documents
 from qtool.errors import InputError, UnavailableError
 from qtool.models.pretrained import Pretrained
 from qtool.quantize import calibration, moments
@@ -97,11 +97,12 @@ def test_a_large_file_is_sampled_throughout_in_little_memory(tokenizer, tmp_path
         (b"", "holds no text"),
         (b'{"text": " "}\n', "holds no text"),
         (b'{"text": "a"}\n\n{"text": \n', "Line 3 of .* is not valid JSON"),
-        (b'{"prompt": "a"}\n', r"Line 1 .*\['prompt'\]"),
+        (b'{"body": "a"}\n', r"Line 1 .*\['body'\]"),
         (b'{"messages": ["a"]}\n', "without a role"),
         (b'{"messages": [{"role": "user", "text": "a"}]}', "Line 1 .* content is missing"),
         (b'{"text": "\\ud83d"}', "Line 1 .* half of a character"),
-        (b'[\n  {"text": "a"}\n]\n', "starts an array"),
+        (b'[\n  {"text": "a"},\n', "cut short"),
+        (b'[\n{"text": "a"},\n{"text": a}]', r"Row 2 \(line 3\) of .* not valid JSON"),
         (b"[1]\n", "not a JSON object"),
         (b'{"text": "caf\xe9"}\n', "not UTF-8"),
         (b"PAR1 and a long header\0", "binary"),
@@ -192,7 +193,7 @@ def test_sharegpt_turns_are_messages(tokenizer, tmp_path):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a"])
 def test_a_row_too_long_to_hold_is_refused(tokenizer, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(documents, "ROW_CHARACTERS", 5000)
+    monkeypatch.setattr(bounds, "ROW_CHARACTERS", 5000)
     assert choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 1000}])).tokens == 1000
     with pytest.raises(InputError, match=r"Line 1 .* longer than 5,000"):
         choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 9000}]))

@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 
 from qtool import api, tokenizers
-from qtool.documents import encode, read_documents
+from qtool.documents import read_documents, sequences
 from qtool.errors import QtoolError
 from qtool.formats import artifact
 from qtool.models.families import read_config
@@ -254,11 +254,14 @@ def test_rows(model, tmp_path):
         {"messages": [{"role": "user", "content": [{"text": "a"}], "name": "b"}]},
         {"conversations": [{"from": "gpt", "value": "a"}]},
         {"input_ids": [1, 2], "attention_mask": [1, 0]},
+        {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "system": "f"},
+        {"prompt": [{"role": "user", "content": "a"}], "chosen": "b", "chat_template_kwargs": {"c": 1}},
+        {"conversations": [{"from": "function_call", "value": '{"name": "a"}'}], "tools": '[{"name": "a"}]'},
     ]
 
     def use(data):
         file.write_bytes(data)
-        [encode(document, tokenizer) for document in read_documents(file, 64)]
+        [list(sequences(document, tokenizer, 8)) for document in read_documents(file, 64)]
 
     def saved(rows):
         return "\n".join(map(json.dumps, rows)).encode()

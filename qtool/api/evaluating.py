@@ -2,21 +2,26 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from tempfile import TemporaryFile
+from typing import IO, TYPE_CHECKING, Any, Unpack
 
-from qtool.api.model import Model, request_for
+from qtool.api.model import Model, taking_turns
 from qtool.api.options import Name, Names, RunOptions, check_counts, paths
+from qtool.api.pairing import Pair
 from qtool.errors import CheckError, InputError
 from qtool.output import check_output, user_path
-from qtool.progress import counted, silent, warnings_logged
+from qtool.progress import Progress, silent, warnings_logged
 
 if TYPE_CHECKING:
     from qtool.documents import Document
-    from qtool.runtime.evaluation import Scores
+    from qtool.runtime.evaluation import Scores, Window
+    from qtool.runtime.runner import Runner
     from qtool.runtime.tasks import Metrics
+    from qtool.runtime.windows import WindowFile
     from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -71,7 +76,9 @@ def evaluate(
 
     A gate that fails raises a CheckError whose `found` holds the results. The report is written first.
     """
-    files, names, asked = list(dict.fromkeys(paths(text))), _task_names(tasks), _listed(prompts)
+    files = list(dict.fromkeys(paths(text)))
+    names = _task_names(tasks)
+    asked = _listed(prompts)
     page = None if report is None else user_path(report)
     check_counts(limit=limit)
     check_counts(2, seq_length=seq_length)
@@ -84,60 +91,68 @@ def evaluate(
         raise InputError("--prompt is for the samples in a report. Add --report FILE, or leave it out.")
     _check_gate("--max-kl", max_kl, files, reference)
     _check_gate("--max-ppl-ratio", max_ppl_ratio, files, reference)
-    request, progress = request_for(model, options), options.get("progress") or silent
-    shared: RunOptions = {
-        "token": options.get("token"),
-        "device": getattr(request, "device", None),
-        "progress": progress,
-    }
-    other = (
-        None if reference is None else request_for(reference, {} if isinstance(reference, Model) else shared)
-    )
+    pair = Pair(model, reference, options)
+    progress = options.get("progress") or silent
 
     from qtool import report as reports
-    from qtool.documents import read_documents
+    from qtool.documents import split_column
     from qtool.runtime import evaluation
     from qtool.runtime.tasks import Tasks
 
-    with warnings_logged() as warnings:
-        documents = {file: list(read_documents(file)) for file in files}
+    with taking_turns(model, reference), warnings_logged() as warnings, TemporaryFile() as scratch:
+        documents = {file: _opened(file) for file in files}
         suite = Tasks(names, next(iter(paths(include_path)), None), num_fewshot) if names else None
-        both, tokenizer = [each for each in (request, other) if each], request.tokenizer
+        pair.settle(gated=max_kl is not None or max_ppl_ratio is not None)
+        request = pair.model
+        other = pair.reference
+        both = [request, other] if other else [request]
+        tokenizer = request.tokenizer
         if other:
             evaluation.check_comparable(tokenizer, other.tokenizer)
-        if (most := min(each.context() for each in both)) < (seq_length or 0):
+        most = min(each.context() for each in both)
+        if most < (seq_length or 0):
             raise InputError(f"--seq-length is {seq_length}, but the model holds {most} tokens. Lower it.")
         text_length = seq_length or max(2, min(_TEXT_LENGTH, most))
         length = (seq_length or min(_TASK_LENGTH, most)) if suite else text_length
-        windows = [
-            (f, ids) for f in files for ids in _windows(f, documents[f], tokenizer, text_length, limit)
-        ]
+        windows = {
+            str(file): _windows(
+                file, documents[file], tokenizer, length=text_length, limit=limit, scratch=scratch
+            )
+            for file in files
+        }
         starts = []
         if page:
-            inputs = [*files, *(path for each in both for path in each.inputs())]
+            inputs = [split_column(file)[0] for file in files]
+            inputs += [path for each in both for path in each.inputs()]
             check_output(page, folder=False, force=force, inputs=inputs, size=1 << 20)
-            starts = reports.choose_prompts(asked, [ids for _, ids in windows], tokenizer, length)
-        (runner, manifest), baseline = request.load(length), other.load(length)[0] if other else None
+            starts = reports.choose_prompts(asked, _spread_over(windows.values(), 3), tokenizer, length)
+        runner, manifest = request.load(length)
+        baseline = other.load(length)[0] if other else None
 
         result = Evaluation(runner.kernels, report=page, warnings=warnings)
-        scored: dict[str, list[evaluation.Window]] = {}
-        if files:
-            for file, ids in counted(progress, "Evaluating", windows):
-                scored.setdefault(str(file), []).append(evaluation.score(runner, ids, baseline))
+        scored = _score(windows, runner, baseline, progress)
+        if scored:
             texts = {name: evaluation.summarize(each, bool(other)) for name, each in scored.items()}
             scores = evaluation.summarize([w for each in scored.values() for w in each], bool(other))
             result = replace(result, scores=scores, texts=texts, seq_length=text_length)
         if suite:
-            ours, theirs = (
-                suite.run(r, tokenizer, length, limit, progress) if r else None for r in (runner, baseline)
-            )
+            ours = suite.run(runner, tokenizer, length, limit, progress)
+            theirs = suite.run(baseline, tokenizer, length, limit, progress) if baseline else None
             result = replace(result, tasks=ours, reference_tasks=theirs, task_seq_length=length)
         failures = evaluation.failed_gates(result.scores, max_kl, max_ppl_ratio) if result.scores else []
         if page:
-            runners = [each for each in (runner, baseline) if each]
-            samples = reports.sample(starts, runners, tokenizer, progress)
-            facts = [each.source.name for each in both], result.data(), manifest, scored, samples, failures
-            reports.write(page, reports.Findings(*facts, warnings), tokenizer, force)
+            runners = [runner, baseline] if baseline else [runner]
+            findings = reports.Findings(
+                names=[each.source.name for each in both],
+                results=result.data(),
+                manifest=manifest,
+                windows=scored,
+                samples=reports.sample(starts, runners, tokenizer, progress),
+                failures=failures,
+                warnings=warnings,
+                inputs=inputs,
+            )
+            reports.write(page, findings, tokenizer, force)
             log.info("Wrote %s.", page)
     if failures:
         remedy = "Use more bits, smaller groups or a calibrated method."
@@ -167,13 +182,53 @@ def _check_gate(flag: str, limit: float | None, files: Sequence[Path], reference
         raise InputError(f"{flag} is measured on a text, not on tasks. Give one with --text.")
 
 
-def _windows(
-    file: Path, documents: Sequence["Document"], tokenizer: "Tokenizer", length: int, limit: int | None
-) -> list[list[int]]:
-    from qtool.documents import encode, prefix
-    from qtool.runtime.evaluation import spread, windows
+def _opened(file: Path) -> Iterator["Document"]:
+    """A file's documents. The first is read now, so that a wrong name or form does not wait for the model."""
+    from qtool.documents import read_documents
 
-    each = (windows(encode(d, tokenizer), prefix(d, tokenizer), length) for d in documents)
-    if not (chosen := spread([window for found in each for window in found], limit)):
+    documents = read_documents(file)
+    return chain(list(islice(documents, 1)), documents)
+
+
+def _windows(
+    file: Path,
+    documents: Iterable["Document"],
+    tokenizer: "Tokenizer",
+    *,
+    length: int,
+    limit: int | None,
+    scratch: IO[bytes],
+) -> "WindowFile":
+    from qtool.documents import sequences
+    from qtool.runtime.windows import WindowFile
+
+    every = (ids for document in documents for ids in sequences(document, tokenizer, length))
+    windows = WindowFile((ids for ids in every if len(ids) > 1), limit, scratch)
+    if not windows:
         raise InputError(f"{file} holds too little text to predict any token. Give a longer one.")
-    return chosen
+    return windows
+
+
+def _spread_over(texts: Collection["WindowFile"], count: int) -> list[list[int]]:
+    """Up to `count` windows, evenly spread over those of all the texts."""
+    total = sum(map(len, texts))
+    wanted = {index * total // count for index in range(count)}
+    return [ids for index, ids in enumerate(chain.from_iterable(texts)) if index in wanted]
+
+
+def _score(
+    texts: Mapping[str, "WindowFile"], runner: "Runner", reference: "Runner | None", progress: Progress
+) -> dict[str, list["Window"]]:
+    from qtool.runtime.evaluation import score
+
+    scored: dict[str, list[Window]] = {name: [] for name in texts}
+    total = sum(map(len, texts.values()))
+    done = 0
+    for name, windows in texts.items():
+        for ids in windows:
+            progress("Evaluating", done, total)
+            scored[name].append(score(runner, ids, reference))
+            done += 1
+    if total:
+        progress("Evaluating", total, total)
+    return scored

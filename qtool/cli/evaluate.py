@@ -15,7 +15,8 @@ from qtool.errors import CheckError
 def eval_(
     model: o.Model = None,
     text: Annotated[
-        list[Path] | None, Option(help="A text, JSONL or Parquet file to score; repeatable.", metavar="FILE")
+        list[Path] | None,
+        Option(help="Text, JSON, CSV or Parquet to score, or FILE#COLUMN; repeatable.", metavar="FILE"),
     ] = None,
     reference: Annotated[
         str | None, Option(metavar="MODEL", help="Also give KL from this model.", autocompletion=o.MODELS)

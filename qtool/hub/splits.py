@@ -8,7 +8,13 @@ from typing import Any
 
 from qtool.errors import InputError, suggestion
 
-_FORMATS = ((".parquet",), (".jsonl", ".ndjson", ".jsonl.gz", ".json.gz"), (".json",), (".txt", ".txt.gz"))
+_FORMATS = (
+    (".parquet",),
+    (".jsonl", ".ndjson", ".jsonl.gz", ".json.gz"),
+    (".json",),
+    (".csv", ".tsv", ".csv.gz", ".tsv.gz"),
+    (".txt", ".txt.gz"),
+)
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id|idation)?|eval(uation)?|dev)(?![a-z])", re.IGNORECASE)
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "requirements.txt", "state.json")
@@ -33,7 +39,7 @@ def train_split(
     for suffixes in _FORMATS:
         if found := sorted(name for name in names if name.lower().endswith(suffixes)):
             return found
-    raise InputError(f"{repo} has no train split in Parquet, JSONL or text files. {_BY_HAND}")
+    raise InputError(f"{repo} has no train split in Parquet, JSON, CSV or text files. {_BY_HAND}")
 
 
 def _listed(value: object) -> list[Any]:

@@ -4,12 +4,13 @@ import hashlib
 import heapq
 import json
 import random
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qtool.documents import Document, Tokens, encode, prefix, read_documents
+from qtool.documents import Completion, Conversation, Document, Tokens, read_documents, sequences
 from qtool.errors import InputError
 from qtool.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
@@ -17,13 +18,15 @@ from qtool.tokenizers import Tokenizer
 CORPUS = Path(__file__).parent / "corpus"
 DEFAULT_LENGTH = 512
 
+_LOCAL_FILE = "a local file"
 _CHARACTERS = 16  # a token's, at the very most, on average over a file
 
 
 @dataclass(frozen=True)
 class Calibration:
     sequences: list[list[int]]
-    files: list[str]  # and Hub data sets; empty for the shipped corpus
+    files: list[str]
+    """The names of the files and Hub data sets, for the terminal. It is empty for the shipped corpus."""
     seed: int
 
     @property
@@ -31,13 +34,26 @@ class Calibration:
         return sum(map(len, self.sequences))
 
     def record(self) -> dict[str, Any]:
+        """What an output says of its calibration."""
         return {
-            "source": self.files or "shipped corpus (model-written)",
+            "source": public_source(self.files) or "shipped corpus (model-written)",
             "sequences": len(self.sequences),
             "tokens": self.tokens,
             "seed": self.seed,
             "sha256": hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest(),
         }
+
+
+def public_source(source: Any) -> Any:
+    """A record's source without the names of local files, which an output that is shared must not reveal."""
+    if not isinstance(source, list):
+        return source
+    return [name if _is_hub_name(str(name)) else _LOCAL_FILE for name in source]
+
+
+def _is_hub_name(name: str) -> bool:
+    """A file is known by its last part alone, which holds no slash."""
+    return "/" in name.partition("#")[0] or re.fullmatch(r"(?i)wikitext([:#].*)?", name) is not None
 
 
 def default_limit(widest: int, length: int) -> int:
@@ -68,14 +84,14 @@ def choose(
     queues = [
         _queue(name, _sample(each, enough, rng), tokenizer, length, left, rng) for name, each in sources
     ]
-    sequences = []
+    chosen = []
     taken = [0] * len(queues)
     while left and (open_queues := [index for index, queue in enumerate(queues) if queue]):
         index = min(open_queues, key=taken.__getitem__)
-        sequences.append(queues[index].pop()[:left])
-        taken[index] += len(sequences[-1])
-        left -= len(sequences[-1])
-    return Calibration(sequences, [*(path.name for path in files), *tasks], seed)
+        chosen.append(queues[index].pop()[:left])
+        taken[index] += len(chosen[-1])
+        left -= len(chosen[-1])
+    return Calibration(chosen, [*(path.name for path in files), *tasks], seed)
 
 
 def _read_task(
@@ -84,9 +100,10 @@ def _read_task(
     """The documents of a data set's first files. The next file is fetched only while they are too few."""
     from qtool.hub.datasets import Dataset
 
-    dataset = Dataset(task)
+    name, mark, column = task.partition("#")
+    dataset = Dataset(name)
     for path in dataset.train_files(token, progress):
-        for document in read_documents(path, part, dataset.rows_are_lines):
+        for document in read_documents(Path(f"{path}{mark}{column}"), part, dataset.rows_are_lines):
             enough -= _size(document)
             yield document
         if enough <= 0:
@@ -94,7 +111,16 @@ def _read_task(
 
 
 def _size(document: Document) -> int:
-    return len(document.ids) * _CHARACTERS if isinstance(document, Tokens) else len(str(document))
+    """About how many characters the document takes to hold."""
+    match document:
+        case Tokens():
+            return len(document.ids) * _CHARACTERS
+        case Conversation():
+            parts = (document.messages, document.tools, document.variables)
+            return sum(len(str(part)) for part in parts if part)
+        case Completion():
+            return len(document.text)
+    return len(str(document))
 
 
 def _sample(documents: Iterator[Document], characters: int, rng: random.Random) -> dict[int, Document]:
@@ -116,16 +142,10 @@ def _queue(
     """A source's sequences, to be taken from the end. Given ids that all fit keep their order."""
     given = all(isinstance(document, Tokens) for document in sample.values())
     order = sorted(sample) if given else sample
-    pieces = [piece for index in order for piece in _pieces(sample[index], tokenizer, length)]
+    pieces = [piece for index in order for piece in sequences(sample[index], tokenizer, length)]
     if not pieces:
         raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
     if given and sum(map(len, pieces)) <= budget:
         return pieces[::-1]
     rng.shuffle(pieces)
     return pieces
-
-
-def _pieces(document: Document, tokenizer: Tokenizer, length: int) -> list[list[int]]:
-    ids, first = encode(document, tokenizer), prefix(document, tokenizer)
-    step = max(1, length - len(first))
-    return [(first + ids[start : start + step])[-length:] for start in range(0, len(ids), step)]

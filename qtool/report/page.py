@@ -1,7 +1,7 @@
 """The page. Jinja escapes every value, since names, texts and samples may hold markup."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import qtool
 from qtool.formats.manifest import layer_errors
 from qtool.output import staged
 from qtool.report import plots
+from qtool.report.paths import short_names, without_folders
 from qtool.report.samples import Sample
 from qtool.runtime.evaluation import Window
 from qtool.tokenizers import Tokenizer
@@ -28,20 +29,34 @@ class Findings:
     samples: Sequence[Sample]
     failures: Sequence[str]
     warnings: Sequence[str]
+    inputs: Sequence[Path]  # The page must not say where these lie.
 
 
 def _number(value: object) -> object:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else value
 
 
+def _without_paths(findings: Findings) -> Findings:
+    names = short_names(findings.windows)
+    texts = {names[text]: scores for text, scores in findings.results.get("texts", {}).items()}
+    return replace(
+        findings,
+        results={**findings.results, "texts": texts},
+        windows={names[text]: windows for text, windows in findings.windows.items()},
+        warnings=[without_folders(warning, findings.inputs) for warning in findings.warnings],
+    )
+
+
 def render(findings: Findings, tokenizer: Tokenizer) -> str:
-    compared, places = len(findings.names) > 1, count()
+    findings = _without_paths(findings)
+    compared = len(findings.names) > 1
+    places = count()
     scored = [
         (
             name,
             next(places),
-            max(window.kl if compared else window.loss, 0) / (len(window.ids) - 1),
-            window.ids,
+            max(window.kl if compared else window.loss, 0) / window.tokens,
+            window.start,
         )
         for name, windows in findings.windows.items()
         for window in windows
@@ -64,7 +79,7 @@ def render(findings: Findings, tokenizer: Tokenizer) -> str:
         worst_layers=sorted(errors.items(), key=lambda item: -item[1])[:_WORST],
         by_text=plots.plot(bars),
         worst_windows=[
-            (name, at, value, tokenizer.decode(ids[:60]))
+            (name, at, value, tokenizer.decode(ids))
             for name, at, value, ids in sorted(scored, key=lambda each: -each[2])[:_WORST]
         ],
         width=plots.WIDTH,

@@ -1,6 +1,7 @@
 """Perplexity, and closeness to a reference model."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from qtool.errors import CheckError, InputError
 from qtool.models.pretrained import check_ids
 from qtool.runtime.runner import Runner
 from qtool.tokenizers import Tokenizer
+
+_QUOTED = 60
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,11 @@ def _exp(loss: float) -> float:
 
 @dataclass(frozen=True)
 class Window:
-    """One sequence, and the sums over its predicted tokens. All but `loss` need a reference."""
+    """The sums over one sequence's predicted tokens. All but `loss` need a reference."""
 
-    ids: list[int]
+    start: Sequence[int]
+    """Its first ids, for a report to quote."""
+    tokens: int
     loss: float
     reference_loss: float
     kl: float
@@ -84,11 +89,18 @@ def score(runner: Runner, ids: list[int], reference: Runner | None = None) -> Wi
             reference_loss -= float(p.gather(1, target).sum())
             agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
             kl += float((p - q).mul_(p.exp()).sum())
-    return Window(ids, loss, reference_loss, kl, agreed)
+    return Window(
+        start=array("i", ids[:_QUOTED]),
+        tokens=len(ids) - 1,
+        loss=loss,
+        reference_loss=reference_loss,
+        kl=kl,
+        agreed=agreed,
+    )
 
 
 def summarize(scored: Sequence[Window], compared: bool) -> Scores:
-    count = sum(len(window.ids) - 1 for window in scored)
+    count = sum(window.tokens for window in scored)
     loss, reference_loss, kl, agreed = (
         sum(getattr(window, name) for window in scored) / count
         for name in ("loss", "reference_loss", "kl", "agreed")
