@@ -210,6 +210,7 @@ def test_a_file_whose_name_holds_the_mark_is_taken_whole(tokenizer, judge, tmp_p
     ("name", "data", "words"),
     [
         ("a.csv", "id,body\n1,a\n", r"\['id', 'body'\].*#body"),
+        ("a.csv", "id,kind,body\n1,text,a\n2,code,b\n", "none that qtool knows"),
         ("a.csv", "Just a line of prose.\n", "none that qtool knows"),
         ("a.csv", "id,text\n1,a\n2,b, c\n", "Line 3 .* 3 cells"),
         ("a.csv", "id,text\n1\n", "Line 2 .* 1 cells"),
@@ -296,6 +297,18 @@ def test_a_conversation_has_no_bos_that_its_template_does_not_write(folder, judg
     tokenizer.chat_templates["default"] = tiny.TEMPLATE
     save_lines(tmp_path / "a.jsonl", [{"messages": TALK}])
     assert read(tmp_path / "a.jsonl", tokenizer) == [chat_ids(judge, TALK, chat_template=tiny.TEMPLATE)]
+
+
+def test_a_role_that_the_template_leaves_out_is_refused(folder, tmp_path):
+    tokenizer = Pretrained(folder).tokenizer
+    tokenizer.chat_templates["default"] = (
+        "{% for m in messages if m.role != 'bing' %}{{ m.content }}{% endfor %}"
+    )
+    save_lines(
+        tmp_path / "a.jsonl", [{"conversations": [HUMAN, GPT | {"from": name}]} for name in ("ada", "bing")]
+    )
+    with pytest.raises(InputError, match=r"Line 2 .* 'bing'"):
+        read(tmp_path / "a.jsonl", tokenizer)
 
 
 def test_no_output_names_a_calibration_file(qtool, model, text):

@@ -75,7 +75,8 @@ def _row(names: list[str], cells: list[str], place: str) -> dict[str, str]:
 def _find_header(head: list[str], path: Path, column: str | None) -> tuple[int, _Header]:
     """The header, and the number of lines above it, such as a title or Excel's sep= line."""
     for above, line in enumerate(head):
-        if header := _header(line, column):
+        header = _header(line, column)
+        if header and not any(_is_full_row(earlier, header) for earlier in head[:above]):
             lowered = [name.lower() for name in header.names]
             for name in lowered:
                 if lowered.count(name) > 1 and (name in COLUMNS or name == (column or "").lower()):
@@ -83,6 +84,13 @@ def _find_header(head: list[str], path: Path, column: str | None) -> tuple[int, 
             return above, header
     first = next(line for line in head if line.strip())
     raise no_document(path, max((_cells(first, each) for each in _DELIMITERS), key=len), column)
+
+
+def _is_full_row(line: str, header: _Header) -> bool:
+    """A title has fewer cells than the header. Below a full row, a cell that says "text" is only data."""
+    filled = [cell for cell in _cells(line, header.delimiter) if cell]
+    is_comment = line.startswith(("# ", "//"))
+    return not is_comment and len(filled) >= max(2, len([name for name in header.names if name]))
 
 
 def _header(line: str, column: str | None) -> _Header | None:

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import chain, islice
 
 from qtool.documents.kinds import Completion, Conversation, Document, RunningText, Tokens
@@ -14,6 +15,7 @@ _CHUNK = 1 << 15  # Tokenizers hold over a hundred bytes for each character that
 _CONTEXT = 256  # The characters on either side of a cut that may bear on the tokens beside it.
 _WORD_END = re.compile(r"(?<=\w)\s")
 _TRIES = 32
+_USUAL_ROLES = {"system", "user", "assistant", "tool"}
 
 
 def sequences(document: Document, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
@@ -37,6 +39,7 @@ def _encode(document: Document, tokenizer: Tokenizer) -> tuple[Iterator[int], li
             return iter(document.ids), []
         case Conversation() if tokenizer.has_chat_template:
             ids = _chat_ids(document, tokenizer)
+            _check_roles(document, ids, tokenizer)
             return iter(ids), tokenizer.prefix if ids[:1] == tokenizer.prefix else []
         case Conversation(plain=str(text)) | Completion(text=text):
             return _with_eos(_text_ids([text], tokenizer), tokenizer), tokenizer.prefix
@@ -70,6 +73,18 @@ def _chat_ids(conversation: Conversation, tokenizer: Tokenizer) -> list[int]:
         )
     except InputError as error:
         raise InputError(f"{conversation.place}: {error}") from None
+
+
+def _check_roles(conversation: Conversation, ids: list[int], tokenizer: Tokenizer) -> None:
+    """Many templates silently leave out a turn whose role they do not know."""
+    messages = conversation.messages
+    for role in sorted({message["role"] for message in messages if message["content"]} - _USUAL_ROLES):
+        changed = [message | {"content": ""} if message["role"] == role else message for message in messages]
+        if _chat_ids(replace(conversation, messages=changed), tokenizer) == ids:
+            raise InputError(
+                f"{conversation.place} has the role {role!r:.40}, which the model's chat template leaves "
+                "out. Rename it to system, user, assistant or tool."
+            )
 
 
 def _with_eos(ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[int]:

@@ -78,7 +78,7 @@ def _message(turn: object, place: str) -> Message:
         fields["content"] = fields.pop("value", fields.get("content"))
     if not isinstance(fields.get("role"), str):
         raise InputError(f"{place} has a message without a role. {_REMEDY}")
-    role = fields["role"].lower()
+    role = fields["role"].strip().lower()
     if role == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _function_calls(fields, place)}
     fields["role"] = _ROLES.get(role, role)

@@ -16,6 +16,7 @@ PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
+_BY_PREFERENCE = (INDEX, OWN_INDEX, WEIGHTS, PICKLED_INDEX, PICKLED)
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _COMPANIONS = (
     *TOKENIZER_FILES,
@@ -40,7 +41,7 @@ class File:
 def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
     """The small files, then one copy of the weights. Only the index is read."""
     small = sorted(name for name in names if _is_small(name))
-    first = next((name for name in (INDEX, OWN_INDEX, WEIGHTS, PICKLED_INDEX, PICKLED) if name in names), None)
+    first = next((name for name in _BY_PREFERENCE if name in names), None)
     if first is None:
         adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
         if adapter and ADAPTER_CONFIG in names:

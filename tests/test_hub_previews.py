@@ -1,0 +1,104 @@
+"""A dry run, and a refusal that config and headers allow, download no weights."""
+
+import gc
+import tempfile
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from qtool import api, hub
+from qtool.api.sources import find_source
+from qtool.models.pretrained import Pretrained
+
+REPO = "acme/tiny"
+GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 4}}
+
+
+@pytest.fixture
+def publish(stand_in, qtool, tmp_path, monkeypatch):
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    return lambda folder, name=REPO: stand_in.publish(
+        name, {f.name: f.read_bytes() for f in folder.iterdir()}
+    )
+
+
+def share_sent(server):
+    """The share of the published weights' bytes that has been served."""
+    sizes = {
+        name: len(data) for name, data in server.blobs.values() if name.endswith((".safetensors", ".bin"))
+    }
+    return sum(server.sent.get(name, 0) for name in sizes) / sum(sizes.values())
+
+
+def pickled(folder):
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
+def test_a_preview_opens_as_the_model_does_and_leaves_nothing(stand_in, publish, model, tmp_path):
+    publish(model)
+    preview = find_source(REPO)
+    assert Pretrained(preview.path).checkpoint.shapes == Pretrained(model).checkpoint.shapes
+    assert share_sent(stand_in) < 0.01 and not hub.cached()
+    assert (preview.path / "model.safetensors").stat().st_size == 0
+    del preview
+    gc.collect()
+    assert not list((tmp_path / "scratch").iterdir())
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_tensor_that_is_read_from_a_preview_is_the_true_one(stand_in, publish, model, ranges):
+    publish(model)
+    stand_in.honour_ranges = ranges
+    preview = find_source(REPO)
+    name = "model.layers.1.mlp.up_proj.weight"
+    assert torch.equal(
+        Pretrained(preview.path).checkpoint[name], load_file(model / "model.safetensors")[name]
+    )
+
+
+def test_the_commit_that_was_checked_is_the_one_downloaded(stand_in, publish, model):
+    commit = publish(model)
+    preview = find_source(REPO)
+    wanted = {file.name: file.read_bytes() for file in model.iterdir()}
+    publish(tiny.configure(model, rope_theta=5.0))
+    whole = hub.complete(preview)
+    assert whole.revision == commit and whole == hub.where(REPO)
+    assert {file.name: file.read_bytes() for file in whole.path.iterdir()} == wanted
+    assert stand_in.sent["tokenizer.json"] == len(wanted["tokenizer.json"])
+
+
+@pytest.mark.parametrize("save", [Path, pickled])
+def test_download_refuses_a_family_that_cannot_be_read(stand_in, publish, qtool, model, save):
+    publish(save(tiny.configure(model, model_type="mamba")))
+    qtool("download", REPO).refused(2, "mamba")
+    assert share_sent(stand_in) < 0.01 and not hub.cached()
+
+
+def test_download_refuses_what_the_headers_show(stand_in, publish, qtool, model):
+    publish(tiny.edit(model, lambda tensors: tensors.pop("model.norm.weight")))
+    qtool("download", REPO).refused(2, REPO, "model.norm.weight")
+    (model / "model.safetensors").write_bytes((model / "model.safetensors").read_bytes()[:-100])
+    publish(model)
+    qtool("download", REPO).refused(2, REPO, "cut short")
+    assert share_sent(stand_in) < 0.02
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+def test_good_pickles_are_downloaded(publish, qtool, tmp_path, family):
+    folder = pickled(tiny.family(tmp_path / "source", family))
+    publish(folder)
+    assert torch.equal(tiny.logits(Path(qtool("download", REPO, "--json").json["path"])), tiny.logits(folder))
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
+def test_a_quantized_model_is_previewed_from_its_bookkeeping_alone(stand_in, publish, model, format):
+    publish(api.export(model, {"linear:int4": {"groupsize": 32}}, "out", format=format).path)
+    preview = find_source(REPO)
+    assert Pretrained(preview.path).schemes == Pretrained(Path("out")).schemes
+    assert share_sent(stand_in) < 0.05
