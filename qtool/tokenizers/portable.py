@@ -17,9 +17,9 @@ from qtool.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_TEXT_KEY = re.compile(r"(tokens?|tokens_decoder|template|stop_strings)$")
+_TEXT_KEY = re.compile(r"(tokens?|tokens_decoder|template|schema|stop_strings)$")
 _PATH_KEY = re.compile(r"(^|_)(path|files?|dir)$")
-_ABSOLUTE_PATH = re.compile(r"(~|[A-Za-z]:)?[/\\].")
+_PATH_START = re.compile(r"(~|\.{1,2})?/.|[A-Za-z]:[/\\]|\\\\\w")
 _CLASSES_OF_VERSION_5 = ("TokenizersBackend", "SentencePieceBackend", "PythonBackend")
 # In transformers 4, these classes add BOS unless add_bos_token is false, whatever tokenizer.json says.
 _CLASSES_THAT_ADD_BOS = ("LlamaTokenizer", "GemmaTokenizer")
@@ -32,7 +32,13 @@ def json_file(values: Mapping[str, Any]) -> bytes:
 def _is_path(key: str, value: Any) -> bool:
     if isinstance(value, list):
         return any(_is_path(key, item) for item in value)
-    return isinstance(value, str) and bool(_PATH_KEY.search(key) or _ABSOLUTE_PATH.match(value))
+    return isinstance(value, str) and bool(_PATH_KEY.search(key) or _PATH_START.match(value))
+
+
+def _without_inner_paths(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_inner_paths(item) for item in value]
+    return without_local_paths(value) if isinstance(value, dict) else value
 
 
 def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,10 +47,8 @@ def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in config.items():
         if _TEXT_KEY.search(key):  # A token such as "/think" only looks like a path.
             kept[key] = value
-        elif isinstance(value, dict):
-            kept[key] = without_local_paths(value)
         elif not _is_path(key, value):
-            kept[key] = value
+            kept[key] = _without_inner_paths(value)
     return kept
 
 
