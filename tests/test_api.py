@@ -23,7 +23,7 @@ def test_the_verbs_work_together_and_print_nothing(model, text, capfd, tmp_path,
     answer = api.generate(exported.path, "The man", chat=True, max_new_tokens=6)
     scores = api.evaluate("mine", text, reference=model, limit=2)
     assert capfd.readouterr() == ("", "")
-    assert calls == [("Quantizing", done, 4) for done in range(5)]
+    assert calls == [(task, done, 4) for task in ("Quantizing", "Measuring") for done in range(5)]
 
     done = api.quantize(str(model), json.dumps(GPTQ), "again")
     assert contents("again") == contents("mine") and done.manifest == json.loads(
@@ -146,10 +146,9 @@ def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp
     )
 
 
-def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model, monkeypatch):
-    monkeypatch.setattr("qtool.export.baseline.RUINED", 0)
+def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model):
     arguments = ["quantize", model, "--quant", {"linear:int8-sq": GPTQ["linear:int4-gptq"]}, "-o", "out"]
-    qtool(*arguments).refused(4, "ruins", "are kept")
+    qtool(*arguments, "--max-kl", 0).refused(4, "over --max-kl 0", "are kept")
     assert not Path("out").exists() and "after 2 of 2 blocks" in qtool(*arguments, "--no-verify").err
 
 

@@ -133,7 +133,7 @@ def test_a_model_passes_through_every_format(qtool, tmp_path, family):
     original = Pretrained(last := Path("first")).checkpoint
     for format in [*FOLDERS[1:4], FOLDERS[0], "gguf"]:
         result = qtool("export", last, "--format", format, "--json").json
-        assert result["verification"] == {"distance_weights": 0}
+        assert result["verification"]["distance_weights"] == 0
         read = Pretrained(last := Path(result["path"])).checkpoint
         assert read.format == qtool("inspect", last, "--json").json["format"] == format
         assert read.schemes == original.schemes and all(

@@ -194,33 +194,23 @@ def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
 @pytest.mark.parametrize("name, key", [("a.pte", "linear:int8"), ("a.so", "linear:a8w4dq")])
 def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkeypatch, name, key):
     monkeypatch.setattr(rounding, "ENOUGH", 1e9)
-    qtool("export", spiked(tmp_path / "m", 40), "--quant", {key: {}}, "-o", name).refused(
-        4, "ruins this model"
-    )
-    assert not list(Path().iterdir())
+    result = qtool("export", spiked(tmp_path / "m", 40), "--quant", {key: {}}, "-o", name)
+    result.refused(4, "over --max-kl 1", "Rounding its activations")
+    assert not Path(name).exists()
 
 
 @pytest.mark.parametrize("command", [["quantize"], ["export", "--format", "compressed-tensors"]])
 def test_a_folder_that_they_ruin_is_too_unless_it_is_not_checked(qtool, tmp_path, command):
     arguments = [*command, spiked(tmp_path / "m", 40), "--quant", {"linear:a8w4dq": {}}, "-o", "out"]
-    qtool(*arguments).refused(4, "ruins this model")
-    assert not list(Path().iterdir()) and qtool(*arguments, "--no-verify").code == 0
+    qtool(*arguments).refused(4, "Rounding its activations")
+    assert not Path("out").exists()
+    assert qtool(*arguments, "--no-verify").code == 0
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "granite", "phi3"])
-def test_a_folders_check_measures_what_the_whole_model_gives(qtool, tmp_path, family):
-    spec = {"linear:a8w4dq": {"node_type": "*"}, "embedding": {"bitwidth": 8}}
-    measured = qtool(
-        "quantize", tiny.family(tmp_path / "m", family), "--quant", spec, "-o", "out", "--json"
-    ).json
-    ids, runner = (
-        baseline.probe_calls(Pretrained(Path("out")), 256)[0][0][0].tolist(),
-        tiny.runner(Path("out"), capacity=24),
-    )
-    rounded = torch.cat(list(runner.every_logit(ids)))
-    with baseline.unrounded(runner.decoder):
-        plain = torch.cat(list(runner.every_logit(ids)))
-    assert measured["verification"]["rounding_kl"] == pytest.approx(tiny.kl(plain, rounded), rel=0.1)
+@pytest.mark.parametrize("command", [["generate", "--prompt", "a"], ["chat"], ["bench"]])
+def test_running_a_model_that_they_ruin_is_exit_4_too(qtool, tmp_path, command):
+    result = qtool(*command, spiked(tmp_path / "m", 40), "--quant", {"linear:a8w4dq": {}})
+    result.refused(4, "Rounding its activations")
 
 
 @slow

@@ -30,6 +30,7 @@ _BY_NAME = (
     "schema",
     "devices",
     "schemes",
+    "checksums",
 )
 
 

@@ -67,7 +67,15 @@ def load(
         if trial:
             request.tokenizer.encode_chat(trial)
         length = request.context(request.opened.usual_length)
-        return Model(request.source, request.tokenizer, *request.load(length), warnings, request.inputs())
+        runner, manifest = request.load(length)
+        return Model(
+            source=request.source,
+            tokenizer=request.tokenizer,
+            runner=runner,
+            manifest=manifest,
+            warnings=warnings,
+            _inputs=request.inputs(),
+        )
 
 
 class _Loaded:
@@ -78,6 +86,9 @@ class _Loaded:
 
     def context(self, default: int = sys.maxsize) -> int:
         return min(default, self.model.max_seq_length)
+
+    def check_dtype(self) -> None:
+        """A loaded model has no checkpoint left to measure."""
 
     def inputs(self) -> list["Path"]:
         return self.model._inputs

@@ -1,4 +1,4 @@
-"""The keywords that the verbs share. Each means what the flag of its name does."""
+"""The keywords that the verbs share. Each means what the flag of its name does, and `consumer` is --for."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,7 @@ class SourceOptions(TypedDict, total=False):
     params_path: Name | None
     adapter: Name | None
     calibration: Names
+    max_kl: float | None
     progress: Progress
 
 
@@ -34,6 +35,7 @@ class RunOptions(SourceOptions, total=False):
 
 
 class QuantizeOptions(SourceOptions, total=False):
+    consumer: str | None
     batch_size: int
     seed: int
     strict: bool

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from qtool.api.options import Name, check_counts
 from qtool.api.request import Request
-from qtool.errors import InputError, suggestion
-from qtool.formats.names import CODECS, COMPILED, FILES, FORMATS
+from qtool.errors import InputError
+from qtool.formats.consumers import choose_format, consumer_named
+from qtool.formats.names import CODECS, COMPILED, FILES
 from qtool.output import user_path
 
 
@@ -16,12 +17,12 @@ from qtool.output import user_path
 class Order(Request):
     output: Name | None = None
     format: str | None = None
+    consumer: str | None = None
     own: bool = False  # whether it is for `quantize`'s folder
     batch_size: int = 2
     seed: int = 0
     strict: bool = False
     force: bool = False
-    verify: bool = True
     max_memory: int | str | None = None
     devices: int | None = None
 
@@ -30,7 +31,9 @@ class Order(Request):
         check_counts(batch_size=self.batch_size, devices=self.devices)
         self.ranks, self.cap = self.tensor_parallel or 1, _memory_cap(self.max_memory)
         self.path = None if self.output is None else user_path(self.output)
-        self.kind = kind = CODECS[0] if self.own else _format(self.format, self.path, self.ranks)
+        self.named_consumer = consumer_named(self.consumer)
+        self.own = self.own and self.named_consumer is None
+        kind = self.output_format(quantized=self.quantizes)
         if self.ranks > 1 and kind in FILES:
             raise InputError(
                 f"A .{kind} holds one rank. Leave out --tensor-parallel, or name a folder's --format."
@@ -48,32 +51,31 @@ class Order(Request):
                 "Pass --device cpu or cuda, or use 'qtool quantize'."
             )
 
-    def destination(self, label: str | None) -> Path:
+    def output_format(self, *, quantized: bool) -> str:
+        """The format to write. A server's depends on whether any weight is `quantized`."""
+        if self.own:
+            return CODECS[0]
+        return choose_format(
+            self.format, self.path, consumer=self.named_consumer, ranks=self.ranks, quantized=quantized
+        )
+
+    def destination(self, format: str, label: str | None) -> Path:
         """The output, or else a name in the current folder, after the model and the scheme."""
-        name = re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.source.name.rpartition("/")[2])
-        name, label = (re.sub(r"[^\w.-]+", "-", text or "").strip(".-") for text in (name, label))
-        name = (name or "model") + (f"-{label}" if label and not name.endswith(f"-{label}") else "")
-        return self.path or Path(
-            name if self.own else f"{name}{'.' if self.kind in FILES else '-'}{self.kind}"
-        )
+        if self.path:
+            is_folder_for_file = format in FILES and self.path.is_dir()
+            if not is_folder_for_file or self.path.suffix.lower() == f".{format}":
+                return self.path
+        name = _plain(re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.name.rpartition("/")[2])) or "model"
+        label = _plain(label or "")
+        if label and not name.endswith(f"-{label}"):
+            name += f"-{label}"
+        if not self.own:
+            name += f".{format}" if format in FILES else f"-{format}"
+        return (self.path or Path()) / name
 
 
-def _format(given: str | None, path: Path | None, ranks: int) -> str:
-    suffix = path.suffix[1:].lower() if path else None
-    named = {name for name in (given and given.lower(), suffix in FILES and suffix) if name}
-    if len(named) > 1:
-        raise InputError(
-            f"The name {path} and the request for {given} give different formats. Make them agree."
-        )
-    if path and not named and ranks == 1:
-        raise InputError(
-            f"The name {path} does not tell a format. End it in .so, .pt2, .pte or .gguf, or pass --format."
-        )
-    if (name := named.pop() if named else "so" if ranks == 1 else CODECS[0]) not in FORMATS:
-        raise InputError(
-            f"The format '{name}' is unknown.{suggestion(name, FORMATS)} Use one of: {', '.join(FORMATS)}."
-        )
-    return name
+def _plain(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", text).strip(".-")
 
 
 def _memory_cap(given: int | str | None) -> int | None:

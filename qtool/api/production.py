@@ -1,24 +1,26 @@
-"""From an order to an output: all the checks, and then the work."""
+"""This module turns an order into an output. It makes all the checks first, and then does the work."""
 
 import logging
 import math
 from collections import Counter
 
+from qtool.api import pipeline
 from qtool.api.order import Order
 from qtool.api.results import Planned, Written
-from qtool.errors import CheckError
+from qtool.errors import InputError
+from qtool.export.delivery import Delivery
 from qtool.export.forecast import forecast
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target
 from qtool.export.targets import OWN, TARGETS
+from qtool.formats.consumers import serve_command
+from qtool.formats.manifest import DEFAULT_MAX_KL
 from qtool.formats.names import FILES
-from qtool.models.config import EMBEDDING
 from qtool.models.layout import matrix_shapes
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.models.ranks import split_limits
 from qtool.output import check_output, human_size, human_time, size_on_disk, staged, state_folder
-from qtool.quantize.job import origin
+from qtool.quantize.job import Job
 from qtool.spec.limits import in_block
 
 log = logging.getLogger(__name__)
@@ -28,29 +30,67 @@ class Production:
     """Making one reads no weight, and refuses all that can be refused before the work starts."""
 
     def __init__(self, order: Order) -> None:
-        self.order, model = order, order.pretrained
-        self.target = target = OWN if order.own else TARGETS[order.kind]
+        self.order = order
+        model = order.pretrained
+        self.format = order.output_format(quantized=order.quantizes or model.checkpoint.quantized)
+        self.target = OWN if order.own else TARGETS[self.format]
         length = model.context(order.max_seq_length, "--max-seq-length")
-        self.settings = Settings(length, order.verify, choose_device(order.runs_on), order.ranks)
-        limits, self.job = split_limits(target.limits, model.config, order.ranks), None
-        if order.quantizes or order.own:
-            options = {"batch_size": order.batch_size, "seed": order.seed, "strict": order.strict}
-            self.job = order.job(**options, limits=limits, devices=order.devices or 1)
-        else:
-            model.check_within(limits)
-            _ = model.tokenizer
-        contents = Contents.of(model, self.job, length, order.ranks)
-        self.ahead = ahead = forecast(self.job, target, contents, self.settings, order.cap)
-        self.history = model.checkpoint.manifest or {}
-        self.path = order.destination(self.job.plan.label if self.job else self.history.get("label"))
-        room = {"size": ahead.disk, "temporary": ahead.temporary}
-        check_output(self.path, folder=target.folder, force=order.force, inputs=order.inputs(), **room)
-        target.check(model, contents.tied, ahead.size, self.settings.device)
-        if target.folder and (suffix := self.path.suffix.lower())[1:] in FILES:
-            log.warning("%s will be a folder. For a %s file, use 'qtool export'.", self.path, suffix)
-        self._announce()
+        self.settings = Settings(
+            max_seq_length=length,
+            verified=order.verify,
+            device=choose_device(order.runs_on),
+            ranks=order.ranks,
+        )
+        delivery = Delivery(model, self.target, self.settings, named=order.named_consumer)
+        self.limits = delivery.limits
+        self.job = self._plan()
+        contents = Contents.of(model, self.job, length)
+        self.consumer = delivery.consumer(contents)
+        self.ahead = forecast(self.job, self.target, contents, self.settings, order.cap)
 
-    def _announce(self) -> None:
+        label = self.job.plan.label if self.job else (model.checkpoint.manifest or {}).get("label")
+        self.path = order.destination(self.format, label)
+        check_output(
+            self.path,
+            folder=self.target.folder,
+            force=order.force,
+            inputs=order.inputs(),
+            size=self.ahead.disk,
+            temporary=self.ahead.temporary,
+        )
+        self.target.check(model, contents.tied, self.ahead.size, self.settings.device)
+        suffix = self.path.suffix.lower()
+        if self.target.folder and suffix[1:] in FILES:
+            log.warning("%s will be a folder. For a %s file, use 'qtool export'.", self.path, suffix)
+
+    def _plan(self) -> Job | None:
+        """Return the quantization to run. Without one, the model must suit the format as it is."""
+        order = self.order
+        if order.quantizes or order.own:
+            return order.job(
+                batch_size=order.batch_size,
+                seed=order.seed,
+                strict=order.strict,
+                limits=self.limits,
+                devices=order.devices or 1,
+            )
+        order.pretrained.check_within(self.limits)
+        _ = order.pretrained.tokenizer
+        self._check_measurable()
+        return None
+
+    def _check_measurable(self) -> None:
+        """Refuse a limit that the user chose and that nothing could be held against."""
+        model = self.order.pretrained
+        if self.order.max_kl in (None, DEFAULT_MAX_KL):
+            return
+        if not pipeline.is_original(model) and pipeline.known_kl(model) is None:
+            raise InputError(
+                f"{self.order.source.name} is quantized already and records no KL, so --max-kl has nothing "
+                "to judge. Leave it out, and measure the model with 'qtool eval --reference'."
+            )
+
+    def announce(self) -> None:
         job, ahead = self.job, self.ahead
         if job:
             layers = [f"{count} x {name}" for name, count in Counter(job.recipes().values()).items()]
@@ -77,6 +117,8 @@ class Production:
         job, ahead = self.job, self.ahead
         return Planned(
             path=self.path,
+            format=self.format,
+            consumer=self.consumer.name if self.consumer else None,
             estimated_bytes=ahead.size,
             host_memory_bytes=ahead.host,
             device_memory_bytes=ahead.device,
@@ -90,41 +132,37 @@ class Production:
         )
 
     def write(self, warnings: list[str]) -> Written:
-        order, model, history = self.order, self.order.pretrained, self.history
-        fresh = origin(model, order.source)
+        order = self.order
         with staged(self.path, folder=self.target.folder, force=order.force) as draft:
-            if self.job:
-                folder = draft if order.own else draft.with_name(f"{draft.name}.checkpoint")
-                folder.mkdir(exist_ok=True)
-                history = self.job.write(folder, order.progress, state_folder(self.path))
-                model = Pretrained(folder, model.checkpoint.dtype)
-            history = fresh | history | {key: fresh[key] for key in ("dtype", "adapter") if key in fresh}
-            try:
-                written, distances = self.target.write(model, history, draft, self.settings, order.progress)
-            except CheckError as error:
-                if self.job and self.job.calibration:  # which may have taken hours
-                    error.resumable = True
-                    log.info(
-                        "The quantized blocks are kept in %s for another try.", state_folder(self.path).parent
-                    )
-                raise
-        if order.own and EMBEDDING in model.schemes:
-            log.info("transformers may not load its quantized embedding. 'qtool export --format' mends that.")
-        if order.ranks > 1:
-            log.info(
-                "qtool runs these ranks' files. A server splits a plain folder itself, and cannot load them."
+            checked = pipeline.quantize_and_check(
+                order,
+                self.job,
+                folder=draft if order.own else draft.with_name(f"{draft.name}.checkpoint"),
+                format=self.format,
+                limits=self.limits,
+                state=state_folder(self.path),
+                force=order.force,
             )
-        size, source = size_on_disk(self.path), order.pretrained
-        bits = 8 * size / source.parameters(), _block_bits(model, self.target)
+            model = checked.model
+            written, distances = self.target.write(
+                model, checked.history, draft, self.settings, order.progress
+            )
+        verification = (distances or {}) | checked.history.get("verification", {})
+        size = size_on_disk(self.path)
+        source = order.pretrained
         return Written(
-            self.path,
-            order.kind,
-            size,
-            sum(source.checkpoint.sizes().values()),
-            *bits,
-            written,
-            distances,
-            warnings,
+            path=self.path,
+            format=self.format,
+            size_bytes=size,
+            source_bytes=sum(source.checkpoint.sizes().values()),
+            bits_per_weight=8 * size / source.parameters(),
+            block_bits_per_weight=_block_bits(model, self.target),
+            manifest=written,
+            verification=verification or None,
+            warnings=warnings,
+            consumer=self.consumer.name if self.consumer else None,
+            serve_command=serve_command(self.consumer, self.path, order.ranks) if self.consumer else None,
+            is_chat_model=bool(source.tokenizer.chat_template),
         )
 
 

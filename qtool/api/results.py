@@ -13,6 +13,8 @@ class Planned:
     """What a run would write and take. `plan` gives each quantized module's recipe."""
 
     path: Path
+    format: str
+    consumer: str | None
     estimated_bytes: int
     host_memory_bytes: int
     device_memory_bytes: int
@@ -27,7 +29,11 @@ class Planned:
 
 @dataclass(frozen=True)
 class Written:
-    """`verification` holds the distances that were measured, and `source_bytes` counts only weights."""
+    """An output that has been written.
+
+    `verification` holds the KL from the original and other distances. `source_bytes` counts only weights.
+    `consumer` is the program that the output is for, and None where qtool itself runs it.
+    """
 
     path: Path
     format: str
@@ -36,8 +42,11 @@ class Written:
     bits_per_weight: float  # of the whole output
     block_bits_per_weight: float  # of the schemes of the blocks' linears, with their scales and zeros
     manifest: dict[str, Any]
-    verification: dict[str, float] | None
+    verification: dict[str, Any] | None
     warnings: list[str]
+    consumer: str | None
+    serve_command: str | None
+    is_chat_model: bool
 
     @property
     def worst_layers(self) -> dict[str, float]:

@@ -35,11 +35,11 @@ def quantize(
     dry_run: bool = False,
     **options: Unpack[QuantizeOptions],
 ) -> Written | Planned:
-    """Quantize a float model into a compressed-tensors folder."""
+    """Quantize a float model into a compressed-tensors folder, or into the format of `consumer`."""
     check_keywords(options, QuantizeOptions)
     if quant is None:
         raise InputError("There is no spec to quantize by. Give one, such as 'int4'.")
-    return _fill(Order(model, quant, output=output, own=True, **options), dry_run)
+    return _fill(Order(model, quant, output=output, own=True, dry_run=dry_run, **options))
 
 
 @overload
@@ -70,12 +70,18 @@ def export(
 ) -> Written | Planned:
     """Write a model, quantized if there is a spec, as a compiled file or in a server's format."""
     check_keywords(options, ExportOptions)
-    return _fill(Order(model, quant, output=output, **options), dry_run)
+    return _fill(Order(model, quant, output=output, dry_run=dry_run, **options))
 
 
-def _fill(order: Order, dry_run: bool) -> Written | Planned:
+def _fill(order: Order) -> Written | Planned:
     from qtool.api.production import Production
 
     with warnings_logged() as warnings:
         production = Production(order)
-        return production.planned(warnings) if dry_run else production.write(warnings)
+        production.announce()
+        if order.dry_run:
+            return production.planned(warnings)
+        if order.is_preview:
+            order.fetch_weights()
+            production = Production(order)
+        return production.write(warnings)

@@ -4,12 +4,14 @@ import functools
 import logging
 import os
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 import qtool
 from qtool.cli import (
@@ -30,7 +32,23 @@ from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.cli.failures import explain
 from qtool.cli.process import PIPE_CLOSED
-from qtool.errors import CheckError
+from qtool.errors import CheckError, InputError
+
+
+class _Command(TyperCommand):
+    """A command that refuses a second value for an option, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            takes_one_value = isinstance(option, TyperOption) and not option.multiple and not option.is_flag
+            if count > 1 and takes_one_value and not ctx.resilient_parsing:
+                name = next(name for name in option.opts if name.startswith("--"))
+                raise InputError(
+                    f"{name} was given {count} times, but it takes one value. "
+                    f"Give it once, or run '{ctx.command_path}' once for each."
+                )
+        return super().parse_args(ctx, args)
 
 
 def _add(group: typer.Typer, command: Callable[..., None], shared: o.Group = {}) -> None:  # noqa: B006
@@ -49,7 +67,7 @@ def _add(group: typer.Typer, command: Callable[..., None], shared: o.Group = {})
     ]
     more.append(Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context))
     invoke.__signature__ = Signature([*own, *more])  # type: ignore[attr-defined]
-    group.command(command.__name__.rstrip("_"), short_help=command.__doc__)(invoke)
+    group.command(command.__name__.rstrip("_"), cls=_Command, short_help=command.__doc__)(invoke)
 
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
@@ -61,7 +79,7 @@ _add(app, quantize.quantize, o.WRITING)
 _add(app, export.export, o.WRITING)
 _add(app, generate.generate, o.GENERATING)
 _add(app, chat.chat, o.GENERATING)
-_add(app, evaluate.eval_, o.RUNNING)
+_add(app, evaluate.eval_, o.EVALUATING)
 _add(app, bench.bench, o.RUNNING)
 _add(app, inspect.inspect, o.FINDING)
 _add(app, doctor.doctor)

@@ -9,6 +9,8 @@ from typer import Argument, Option
 from qtool import hub
 from qtool.cli.completion import among
 from qtool.errors import InputError
+from qtool.formats.consumers import CONSUMERS
+from qtool.formats.manifest import DEFAULT_MAX_KL
 from qtool.output import user_path
 
 Group = Mapping[str, tuple[Any, Any]]  # each option's annotation and default
@@ -80,7 +82,9 @@ FINDING: Group = {
 }
 _READING: Group = {
     "calibration": _option(
-        list[Path], "A text, JSONL or Parquet file; repeatable. Default: the shipped corpus.", metavar="FILE"
+        list[Path],
+        "A text, JSON, CSV or Parquet file; repeatable. Default: the shipped corpus.",
+        metavar="FILE",
     ),
     "dtype": _option(
         str,
@@ -94,11 +98,27 @@ _READING: Group = {
     **FINDING,
     "checkpoint_path": _option(str, "torchchat's.", hidden=True),
 }
+_GATING: Group = {
+    "max_kl": _option(
+        str,
+        "Exit 4 if the KL from the original is over this; none for no limit.",
+        metavar="X",
+        default=str(DEFAULT_MAX_KL),
+    ),
+}
 WRITING: Group = {
+    "consumer": _option(
+        str,
+        f"The program that will run it, which picks the format: {', '.join(CONSUMERS)}.",
+        "--for",
+        metavar="CONSUMER",
+        autocompletion=among(lambda: CONSUMERS),
+    ),
+    **_GATING,
     "dry_run": _flag("--dry-run", "Check everything and show the plan, but write nothing."),
     "force": _flag("--force", "Replace the output if it exists."),
     "strict": _flag("--strict", "Exit 4 rather than use a weaker method for any layer."),
-    "no_verify": _flag("--no-verify", "Do not run the result to check it."),
+    "no_verify": _flag("--no-verify", "Do not run the result to measure and check it."),
     "batch_size": _option(int, "Calibration sequences to run at a time.", default=2, min=1),
     "seed": _option(int, "Chooses the calibration text.", default=0),
     "max_memory": _option(
@@ -107,7 +127,7 @@ WRITING: Group = {
     "devices": _option(int, "Calibrate on so many GPUs, or CPU processes.", min=1, max=1024),
     **_READING,
 }
-RUNNING: Group = {
+EVALUATING: Group = {
     "quant": (Quant, None),
     **_READING,
     "tensor_parallel": (TensorParallel, None),
@@ -115,6 +135,7 @@ RUNNING: Group = {
         str, "torchchat's.", "--dso-path", "--aoti-package-path", "--pte-path", hidden=True
     ),
 }
+RUNNING: Group = {**EVALUATING, **_GATING}
 GENERATING: Group = {
     "system": _option(str, "A system message for the chat template."),
     "temperature": _option(
@@ -138,4 +159,15 @@ def keywords(arguments: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"{found['model']} does not exist. Check the path.")
     if "no_verify" in found:
         found["verify"] = not found.pop("no_verify")
+    if isinstance(found.get("max_kl"), str):
+        found["max_kl"] = _limit(found["max_kl"])
     return found
+
+
+def _limit(text: str) -> float | None:
+    if text.strip().lower() == "none":
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"--max-kl is '{text}'. Give a number from 0 up, or none for no limit.") from None

@@ -7,7 +7,7 @@ from typing import Any
 from qtool.api import Planned, Written
 from qtool.api.results import worst_layers
 from qtool.cli.console import console, table
-from qtool.formats.manifest import layer_errors
+from qtool.formats.manifest import describe_kl, layer_errors, recorded_kl
 from qtool.formats.names import COMPILED
 from qtool.output import human_size
 
@@ -21,39 +21,67 @@ def describe_worst(manifest: dict[str, Any] | None) -> list[tuple[str, str]]:
 
 
 def show(result: Planned | Written) -> None:
-    path = {"path": str(result.path.absolute())}
     if isinstance(result, Planned):
         console.result(
-            {"dry_run": True, **asdict(result), **path},
+            {"dry_run": True, **asdict(result), "path": str(result.path.absolute())},
             f"Would write {result.path}, about {human_size(result.estimated_bytes)}.",
         )
         return
-    name = f"./{result.path}" if str(result.path).startswith(("-", "~")) else str(result.path)
-    summary = {
-        "source_bytes": result.source_bytes,
-        "bits_per_weight": round(result.bits_per_weight, 3),
-        "block_bits_per_weight": round(result.block_bits_per_weight, 3),
-        "worst_layers": result.worst_layers,
-        "fallbacks": result.fallbacks,
-        "next_command": shlex.join(["qtool", "generate", name, "--prompt", "Once upon a time"]),
+    verified = " Verified in a fresh process." if result.verification and result.format in COMPILED else ""
+    console.note(f"Wrote {result.path}.{verified}\n" + table([("", *row) for row in _rows(result)]))
+    fields = {
+        "path": str(result.path.absolute()),
+        "size_bytes": result.size_bytes,
+        "format": result.format,
+        "consumer": result.consumer,
+        "verification": result.verification,
+        "summary": {
+            "source_bytes": result.source_bytes,
+            "bits_per_weight": round(result.bits_per_weight, 3),
+            "block_bits_per_weight": round(result.block_bits_per_weight, 3),
+            "worst_layers": result.worst_layers,
+            "fallbacks": result.fallbacks,
+            "next_command": _next_command(result),
+            "serve_command": result.serve_command,
+        },
+        "manifest": result.manifest,
     }
-    rounded = result.manifest.get("fallbacks")
+    console.result(fields, str(result.path))
+
+
+def _rows(result: Written) -> list[tuple[str, str]]:
+    bits = f"{result.bits_per_weight:.2f} in all, {result.block_bits_per_weight:.2f} in the blocks' linears"
     rows = [
         ("size", f"{human_size(result.source_bytes)} before, {human_size(result.size_bytes)} after"),
-        (
-            "bits a weight",
-            f"{result.bits_per_weight:.2f} in all, {result.block_bits_per_weight:.2f} in the blocks' linears",
-        ),
+        ("bits a weight", bits),
+        ("KL", _describe_distance(result)),
         *describe_worst(result.manifest),
-        (
-            "fallbacks",
-            f"{rounded} layers were rounded because their method could not solve them"
-            if rounded
-            else "; ".join(result.fallbacks) or "none",
-        ),
-        ("next", summary["next_command"]),
+        ("fallbacks", _describe_fallbacks(result)),
+        ("next", _next_command(result)),
     ]
-    verified = " Verified in a fresh process." if result.verification and result.format in COMPILED else ""
-    console.note(f"Wrote {result.path}.{verified}\n" + table([("", *row) for row in rows]))
-    fields = {name: getattr(result, name) for name in ("size_bytes", "format", "verification")}
-    console.result({**path, **fields, "summary": summary, "manifest": result.manifest}, str(result.path))
+    if result.serve_command:
+        rows.append(("serve", result.serve_command))
+    return rows
+
+
+def _describe_distance(result: Written) -> str:
+    kl = recorded_kl(result.manifest)
+    if kl is not None:
+        return f"{kl:.3g} from the original: {describe_kl(kl)}"
+    if "verification" in result.manifest:
+        return "unknown, since the source was quantized already. 'qtool eval --reference' measures it"
+    return "not measured, because of --no-verify"
+
+
+def _describe_fallbacks(result: Written) -> str:
+    rounded = result.manifest.get("fallbacks")
+    if rounded:
+        return f"{rounded} layers were rounded because their method could not solve them"
+    return "; ".join(result.fallbacks) or "none"
+
+
+def _next_command(result: Written) -> str:
+    name = f"./{result.path}" if str(result.path).startswith(("-", "~")) else str(result.path)
+    if result.is_chat_model:
+        return shlex.join(["qtool", "generate", name, "--chat", "--prompt", "What is the capital of France?"])
+    return shlex.join(["qtool", "generate", name, "--prompt", "Once upon a time"])

@@ -8,7 +8,6 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from qtool.errors import CheckError
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
 from qtool.models.layers import Matrix
@@ -18,7 +17,6 @@ from qtool.runtime.sampling import not_finite
 # Bounds on `distances`.
 PLAIN_TORCH = 0.25  # the kernels round their activations, and plain torch does not
 LOOSEST = 0.8  # for a model whose own rounding makes its logits unsteady
-RUINED = 1.0  # a KL; int4 weights add a tenth of it
 
 _TEXT = (
     "A lighthouse keeper wrote down the weather each morning, and in 40 years the notebooks filled a wall. "
@@ -75,17 +73,6 @@ def unrounded(model: nn.Module) -> Iterator[None]:
         packed.scheme = scheme
 
 
-def check_rounding(plain: Tensor, rounded: Tensor) -> float:
-    """The KL that rounding activations adds to these logits."""
-    if not (added := divergence(plain, rounded)) <= RUINED:
-        raise CheckError(
-            f"Rounding its activations ruins this model: that alone adds a KL of {added:.2g}. Nothing was "
-            "written. Use a scheme with float activations, or fold its large channels away with GPTQ or AWQ. "
-            "--no-verify writes it as it is."
-        )
-    return added
-
-
 def run_plain(
     model: Pretrained,
     calls: list[Call],
@@ -104,15 +91,17 @@ def run_plain(
     rounds = any(rounding or scheme.activations for each in matrices if (scheme := each.packed.scheme))
     with unrounded(decoder):
         logits = run(decoder, calls)
-    if not rounds and not checkpoint.kv_cache:
+    coarse = any(scheme.bits < 4 for scheme in model.schemes.values())
+    if not rounds and not coarse and not checkpoint.kv_cache:
         return Plain(logits, PLAIN_TORCH)
     if rounding:
         rounding(decoder)
     if rounds:
-        check_rounding(logits, logits := run(decoder, calls))
+        logits = run(decoder, calls)
 
-    # A tiny difference flips a rounding, and each layer enlarges that. So the limit follows how far plain
-    # torch strays from itself when its products are disturbed by about as much as the kernels round.
+    # A tiny difference flips a rounding, and each layer enlarges that. Very coarse weights make a model
+    # as unsteady. So the limit follows how far plain torch strays from itself when its products are disturbed
+    # by about as much as the kernels round.
     generator = torch.Generator().manual_seed(0)
 
     def disturb(module: object, inputs: object, y: Tensor) -> Tensor:

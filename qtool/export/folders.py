@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from qtool import memory
-from qtool.export import soundness
 from qtool.export.closeness import Tally
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target, Written
@@ -20,7 +19,7 @@ from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.models.saving import FolderWriter, shard_names
+from qtool.models.saving import FolderWriter, shard_names, update_folder
 from qtool.progress import Progress
 from qtool.quantize.needs import Needs
 from qtool.spec.limits import in_block
@@ -137,8 +136,7 @@ class Folder(Target):
         return contents.tensors(stored) + sum(map(len, (files | model.licences).values())) + 3000
 
     def seconds(self, contents: Contents, settings: Settings) -> float:
-        checked = settings.verified and soundness.applies(contents.schemes)
-        return (15 * (not self.is_checkpoint) + 8 * checked) * contents.weights / 1e9
+        return 0 if self.is_checkpoint else 15 * contents.weights / 1e9
 
     def write(
         self,
@@ -149,10 +147,9 @@ class Folder(Target):
         progress: Progress,
     ) -> Written:
         model.check_within(self.limits)
-        sound = soundness.check(model, progress) if settings.verified and self.name in CODECS else {}
         record = {**history, "format": self.name}
         written, distance = _write(model, record, path, self.name, progress, settings.ranks)
-        return written, {"distance_weights": distance, **sound}
+        return written, {"distance_weights": distance}
 
 
 class Own(Folder):
@@ -171,4 +168,4 @@ class Own(Folder):
         settings: Settings,
         progress: Progress,
     ) -> Written:
-        return dict(history), (soundness.check(model, progress) or None) if settings.verified else None
+        return update_folder(path, history), None

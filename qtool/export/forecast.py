@@ -3,13 +3,14 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from qtool import memory
 from qtool.errors import UnavailableError
+from qtool.export.fidelity import measure
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target
 from qtool.output import human_size
@@ -94,13 +95,17 @@ def forecast(
     size = job.size() if job and job.plan.automatic else target.size(contents)
     devices = [*([job.device] if job else []), settings.device]
     gpu = next((device for device in devices if device.type != "cpu"), None)
-    thrift, host, device = _choose(
-        list(_ways(job, writing := target.needs(contents, size, settings))), gpu, cap
-    )
+    writing = target.needs(contents, size, settings)
+    config = contents.model.config
+    if settings.verified:
+        writing = replace(writing, host=max(writing.host, measure.memory_needed(config, contents.schemes)))
+    thrift, host, device = _choose(list(_ways(job, writing)), gpu, cap)
     if job and thrift and thrift != job.thrift:
         log.info("To fit, activations are offloaded and the batch size is %d.", thrift.batch_size)
         job.thrift = thrift
     disk, seconds = size, target.seconds(contents, settings)
+    if settings.verified:
+        seconds += measure.seconds_needed(config, gpu or settings.device)
     if job:
         estimate, checkpoint = job.estimate(), 0 if target.is_checkpoint else job.size()
         disk = max(size + checkpoint, job.size() + local_size(job.ranks) * estimate.needs().disk)

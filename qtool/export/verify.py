@@ -17,6 +17,10 @@ from qtool.formats.artifact import Format
 SAME_KERNELS = 1e-4
 FLOATS = 2e-3  # float32 products that add in another order
 
+_COMPILER_REMEDY = (
+    "Run the quantized folder with 'qtool generate', or for a .so or .pt2, try another compiler (CXX)."
+)
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -61,15 +65,16 @@ def check(
             f"its logits are {same:.2g} from the model's, and the limit is {expected.same_limit:.2g}"
         )
     if not plain <= limit:
-        raise _failed(f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}")
+        raise _failed(
+            f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}",
+            "It does match qtool's uncompiled kernels, so the model is too sensitive to their rounding. "
+            "Use more bits or a calibrated method.",
+        )
     return {
         "distance_worst_call" if format == "pte" else "distance_same_kernels": same,
         "distance_plain_torch": plain,
     }
 
 
-def _failed(cause: str) -> CheckError:
-    return CheckError(
-        f"The artifact failed verification, and was not kept: {cause}. "
-        "Run the quantized folder with 'qtool generate', or for a .so or .pt2, try another compiler (CXX)."
-    )
+def _failed(cause: str, remedy: str = _COMPILER_REMEDY) -> CheckError:
+    return CheckError(f"The artifact failed verification, and was not kept: {cause}. {remedy}")

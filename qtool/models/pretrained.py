@@ -161,6 +161,13 @@ class Pretrained:
         )
         return view
 
+    def at_dtype(self, dtype: torch.dtype) -> "Pretrained":
+        """A view whose float weights are read at another dtype."""
+        view = copy.copy(self)
+        view.checkpoint = copy.copy(self.checkpoint)
+        view.checkpoint.dtype = dtype
+        return view
+
     def check_within(self, limits: Limits) -> None:
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
         limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy)

@@ -25,6 +25,7 @@ from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
 from qtool.quantize import auto, calibration, scaling
 from qtool.quantize.blocks import BlockLoop, Task, assist
+from qtool.quantize.calibration import Calibration
 from qtool.quantize.journal import Journal
 from qtool.quantize.method import method_named
 from qtool.quantize.needs import Estimate
@@ -50,6 +51,7 @@ class Options:
     token: str | None = field(default=None, repr=False)  # the Hub's, for data sets
     limits: Limits = ANY  # of the format that the result is for
     devices: int = 1
+    chosen_tokens: Calibration | None = None  # An earlier job may have read the calibration text already.
 
 
 class Job:
@@ -81,7 +83,9 @@ class Job:
                 )
         if self.plan.automatic:
             auto.check(model, spec, options.limits)
-        self.calibration = self._choose_tokens(progress) if self.plan.calibrated else None
+        self.calibration = options.chosen_tokens
+        if self.plan.calibrated and self.calibration is None:
+            self.calibration = self._choose_tokens(progress)
         if options.calibration and not self.plan.calibrated:
             raise InputError(
                 "--calibration was given, but nothing in the spec is calibrated. "

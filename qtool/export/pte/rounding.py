@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -97,9 +98,19 @@ def _worst(found: Tensor, exact: Tensor) -> float:
     return float(((found - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-20)).max())
 
 
-@torch.no_grad()
+_choices: WeakKeyDictionary[Pretrained, Choice] = WeakKeyDictionary()
+
+
 def choose(model: Pretrained) -> Choice:
-    """The most harmful groups, in doubling numbers, until the rounding adds little enough."""
+    """Return the inputs to split. The KL check and the export both ask, and the search runs once."""
+    if model not in _choices:
+        _choices[model] = _search(model)
+    return _choices[model]
+
+
+@torch.no_grad()
+def _search(model: Pretrained) -> Choice:
+    """Split the most harmful groups, in doubling numbers, until the rounding adds little enough."""
     if not model.schemes:
         return Choice(frozenset(), 0.0, 0.0)
     probe = _probe(model, min(_LENGTH, model.config.max_positions))

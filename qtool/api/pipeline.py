@@ -1,0 +1,131 @@
+"""The steps that every command with a spec shares: quantize, measure against the original, and gate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from qtool.export.fidelity import gate
+from qtool.export.fidelity.measure import measure
+from qtool.export.fidelity.rounding import rounding_for
+from qtool.formats.manifest import recorded_kl
+from qtool.models.placement import choose_device
+from qtool.models.pretrained import Pretrained
+from qtool.quantize.job import Job, origin
+from qtool.spec.limits import Limits
+
+if TYPE_CHECKING:
+    from qtool.api.request import Request
+
+# These describe the folder or file that a manifest came from, and not the model in it.
+_CONTAINER_FIELDS = ("files", "checksums", "tensor_parallel")
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A model that has passed the gate. `history` is the manifest that its output starts from."""
+
+    model: Pretrained
+    history: dict[str, Any]
+
+
+def quantize_and_check(
+    request: "Request",
+    job: Job | None,
+    *,
+    folder: Path,
+    format: str,
+    limits: Limits,
+    state: Path | None = None,
+    force: bool = False,
+) -> Checked:
+    """Run the job into `folder`, if there is a job, and measure the result as `format` will run it.
+
+    `state` is the folder from which an interrupted job goes on. `force` gives up what other jobs left there.
+    """
+    source = request.pretrained
+    model = source
+    history = source.checkpoint.manifest or {}
+    if job:
+        folder.mkdir(exist_ok=True)
+        history = job.write(folder, request.progress, state, force=force)
+        model = Pretrained(folder, source.checkpoint.dtype)
+
+    now = origin(source, request.source)
+    history = now | history | {key: now[key] for key in ("dtype", "adapter") if key in now}
+    history = {key: value for key, value in history.items() if key not in _CONTAINER_FIELDS}
+    if request.verify:
+        history["verification"] = _verify(request, model, format, limits)
+    elif known_kl(source) is None or job:
+        history.pop("verification", None)
+    return Checked(model, history)
+
+
+def known_kl(model: Pretrained) -> float | None:
+    """Return the KL that a model's manifest records, unless an adapter has changed the model since."""
+    return None if model.checkpoint.adapter else recorded_kl(model.checkpoint.manifest)
+
+
+def is_original(model: Pretrained) -> bool:
+    """Tell whether the weights were never quantized. A quantized model may have been exported as floats."""
+    checkpoint = model.checkpoint
+    if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
+        return False  # An adapter turns the quantized weights that it changes into floats.
+    return not checkpoint.quantized and not (checkpoint.manifest or {}).get("layers")
+
+
+def measuring_device(request: "Request") -> torch.device:
+    """Return the device that measures. The measurement needs FP8 casts, which some accelerators lack."""
+    device = choose_device(request.device)
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def check_dtype(request: "Request", model: Pretrained) -> None:
+    """Refuse a model whose activations overflow its dtype."""
+    device = measuring_device(request)
+    measured = measure(model, None, rounding=None, device=device, progress=request.progress)
+    gate.check_range(measured, model.checkpoint.dtype)
+
+
+def _verify(request: "Request", model: Pretrained, format: str, limits: Limits) -> dict[str, Any]:
+    source = request.pretrained
+    comparable = request.quantizes or is_original(source)
+    measured = measure(
+        model,
+        source if comparable else None,
+        rounding=rounding_for(format, model),
+        device=measuring_device(request),
+        progress=request.progress,
+    )
+    gate.check_range(measured, model.checkpoint.dtype)
+
+    verification: dict[str, Any]
+    if measured.kl is not None and measured.top1_agreement is not None:
+        kl = _shortened(measured.kl)
+        verification = {
+            "kl": kl,
+            "top1_agreement": _shortened(measured.top1_agreement),
+            "tokens": measured.tokens,
+        }
+    else:
+        # The original is not at hand. The figure from the run that had it stands, and this format's own
+        # rounding must not pass the limit either.
+        verification = _recorded_verification(source)
+        kl = max(verification["kl"] or 0.0, measured.rounding_kl or 0.0)
+    if measured.rounding_kl is not None:
+        verification["rounding_kl"] = _shortened(measured.rounding_kl)
+    gate.check_kl(kl, verification, max_kl=request.max_kl, model=model, limits=limits)
+    return verification
+
+
+def _recorded_verification(source: Pretrained) -> dict[str, Any]:
+    if source.checkpoint.manifest is None or known_kl(source) is None:
+        return {"kl": None}
+    recorded = source.checkpoint.manifest["verification"]
+    return {key: recorded[key] for key in ("kl", "top1_agreement", "tokens") if key in recorded}
+
+
+def _shortened(value: float) -> float:
+    """Keep four digits. The text is too short to support more, and later ones vary with the thread count."""
+    return float(f"{value:.4g}")

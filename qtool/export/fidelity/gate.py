@@ -1,0 +1,83 @@
+"""Refusing a model that is too far from its original, or that overflows its dtype."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from qtool.errors import CheckError, InputError
+from qtool.export.fidelity.measure import Measurement
+from qtool.formats.checkpoint import dtype_name
+from qtool.formats.manifest import DEFAULT_MAX_KL, describe_kl
+from qtool.models.layout import matrix_shapes
+from qtool.models.pretrained import Pretrained
+from qtool.quantize.plan import make_plan
+from qtool.spec import parse_spec
+from qtool.spec.limits import Limits
+
+log = logging.getLogger(__name__)
+
+
+def check_range(measured: Measurement, dtype: torch.dtype) -> None:
+    """Refuse activations that a runtime could not hold in the model's dtype."""
+    largest = torch.finfo(dtype).max
+    if dtype == torch.float16 and measured.peak > largest:
+        raise CheckError(
+            f"This model's activations reach {measured.peak:.3g} at {measured.peak_module}, and "
+            f"{dtype_name(dtype)} ends at {largest:,.0f}, so a runtime would give infinite logits. "
+            "Use --dtype bf16 (bfloat16), which has the same size and float32's range."
+        )
+    if not measured.finite:
+        raise CheckError(
+            "The model's logits are not finite, even in float32, so its weights are damaged. "
+            "Download it again, or use an earlier save."
+        )
+
+
+def check_kl(
+    kl: float, verification: Mapping[str, Any], *, max_kl: float | None, model: Pretrained, limits: Limits
+) -> None:
+    """Refuse a KL over `max_kl`. The advice names a spec that a format with these limits can hold."""
+    finding = f"The model's KL from the original is {kl:.3g} ({describe_kl(kl)})"
+    if max_kl is None and kl > DEFAULT_MAX_KL:
+        log.warning("%s.", finding)
+    if max_kl is None or kl <= max_kl:
+        return
+    sentences = [f"{finding}, over --max-kl {max_kl:g}."]
+    rounding_kl = verification.get("rounding_kl", 0.0)
+    from_rounding = rounding_kl > kl / 2
+    if from_rounding:
+        sentences.append(f"Rounding its activations or its cache adds {rounding_kl:.3g} by itself.")
+    sentences.append(_advice(model, limits, from_rounding))
+    sentences.append("To accept it as it is, pass --max-kl none.")
+    raise CheckError(" ".join(sentences), {"verification": dict(verification)})
+
+
+def _advice(model: Pretrained, limits: Limits, from_rounding: bool) -> str:
+    for spec in _closer_specs(model, from_rounding):
+        try:
+            make_plan(parse_spec(spec), matrix_shapes(model.config), limits)
+        except InputError:
+            continue
+        return f"Quantizing the float model with --quant '{json.dumps(spec)}' would lose less."
+    if model.checkpoint.quantized:
+        return "No closer spec fits here: choose another --format, or leave out --quant."
+    return "Leave out --dtype, or use --dtype float32."
+
+
+def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, Any]]:
+    """Yield the specs that should lose less than the model's own, from the smallest to the largest."""
+    schemes = model.schemes.values()
+    bits = min((scheme.bits for scheme in schemes), default=16)
+    layers = (model.checkpoint.manifest or {}).get("layers", {}).values()
+    calibrated = any("output_error" in layer for layer in layers)
+    if bits < 4 or (bits == 4 and (from_rounding or not calibrated)):
+        yield {"linear:int4-gptq": {"groupsize": 32}}
+        yield {"linear:int4-gptq": {}}
+        yield {"linear:int4-awq": {}}
+    if bits < 8 or from_rounding or any(scheme.type == "fp" for scheme in schemes):
+        yield {"linear:int8": {}}
+    if bits < 8 and not from_rounding:
+        yield {"linear:fp8": {}}

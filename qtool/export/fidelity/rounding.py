@@ -1,0 +1,45 @@
+"""How the runtime of each format rounds a quantized linear's input."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from qtool.export.pte import rounding as xnnpack
+from qtool.models.config import HEAD
+from qtool.models.layout import branch_layouts
+from qtool.models.pretrained import Pretrained
+from qtool.weight import QuantizedWeight, round_activations
+
+InputRounding = Callable[[str, Tensor, QuantizedWeight], Tensor]
+"""It takes a linear's name, its input and its weight, and returns the rounded input."""
+
+
+def rounding_for(format: str, model: Pretrained) -> InputRounding | None:
+    """Return None where the output rounds neither its activations nor its KV cache."""
+    if format == "hf":
+        return None
+    if format == "pte":
+        return _xnnpack_rounding(model) if model.schemes else None
+    if model.checkpoint.kv_cache or any(scheme.activations for scheme in model.schemes.values()):
+        return _scheme_rounding
+    return None
+
+
+def _scheme_rounding(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:
+    input_scale = None if weight.input_scale is None else weight.input_scale.to(x.device)
+    return round_activations(x, weight.scheme.activations, input_scale)
+
+
+def _xnnpack_rounding(model: Pretrained) -> InputRounding:
+    """XNNPACK rounds every quantized linear's input to int8, in two parts where the export splits it."""
+    # The split inputs are named after the decoder's modules, of which each holds one input group.
+    decoder_names = {HEAD: "head"}
+    for index, layout in enumerate(branch_layouts(model.config)):
+        decoder_names |= dict.fromkeys(layout.inward.rows, f"branches.{index}.inward")
+        decoder_names |= dict.fromkeys(layout.outward.rows, f"branches.{index}.outward")
+    split_groups = {name.partition(".parts.")[0] for name in xnnpack.choose(model).split}
+
+    def round_input(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:
+        return xnnpack.rounded(x, split=decoder_names[module] in split_groups)
+
+    return round_input
