@@ -1,10 +1,11 @@
 """Processes that work together, one for each device, on torch.distributed.
 
-Rank 0 runs the command. The others only serve: they wait for a task from it, and run that.
+Rank 0 runs the command. The others only serve: they run the tasks that it names from a fixed table.
+Ranks exchange only JSON and tensors, and never a pickle, since nothing authenticates the sender.
 Messages and CPU tensors go by gloo, and CUDA tensors by NCCL.
 """
 
-import io
+import json
 import logging
 import os
 import subprocess
@@ -12,12 +13,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
@@ -26,6 +28,8 @@ from qtool.programs import environment, redirected
 
 _PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
 _ARRIVAL = 300  # seconds
+_DISMISSAL = -1  # Rank 0 ends the others' service by sending this in the place of a message's size.
+_RANK_PROGRAM = "qtool.api.rank_tasks"
 _T = TypeVar("_T")
 
 
@@ -54,8 +58,16 @@ class Team:
         return tensor
 
     def tell(self, message: _T, source: int = 0) -> _T:
-        """Every rank gets the source's message."""
+        """Every rank gets the source's message, which must be JSON data."""
         return message
+
+    def tell_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
+        """Every rank gets the source's tensors on its own device, without knowing their shapes before."""
+        return dict(tensors)
+
+    def assign(self, task: str, arguments: Mapping[str, Any]) -> None:
+        """Have the other ranks start the task of this name."""
+        self.tell({"task": task, "arguments": arguments})
 
     def gather(self, message: _T) -> list[_T]:
         return [self.tell(message, source) for source in range(self.size)]
@@ -63,6 +75,10 @@ class Team:
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
         self.gather(None)
+
+
+RankTask = Callable[[Mapping[str, Any], Team], None]
+"""What a rank other than 0 does, given the task's arguments as JSON data."""
 
 
 def _wait(work: Any, queued: bool) -> None:
@@ -127,27 +143,40 @@ class Ranks(Team):
     def share(self, tensor: Tensor, source: int = 0) -> Tensor:
         return self._exchange(tensor, lambda group, piece: group.broadcast(piece, source))
 
-    def tell(self, message: _T, source: int = 0) -> _T:
-        buffer = io.BytesIO()
-        if self.rank == source:
-            torch.save(message, buffer)
-        size = int(self.share(torch.tensor([buffer.tell()]), source))
-        if self.rank != source:
-            buffer.write(bytes(size))
-        self.share(torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8), source)
-        if self.rank == source:
-            return message
-        buffer.seek(0)
-        if (heard := torch.load(buffer, self.device, weights_only=False)) is _DismissedError:
+    def _broadcast_bytes(self, data: bytes, source: int) -> bytes:
+        size = int(self.share(torch.tensor([len(data)]), source))
+        if size == _DISMISSAL:
             raise _DismissedError
-        return heard
+        buffer = bytearray(data) if self.rank == source else bytearray(size)
+        self.share(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        return bytes(buffer)
 
-    def serve(self) -> None:
+    def tell(self, message: _T, source: int = 0) -> _T:
+        data = json.dumps(message).encode() if self.rank == source else b""
+        return json.loads(self._broadcast_bytes(data, source))
+
+    def tell_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
+        if self.rank == source:
+            on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+            self._broadcast_bytes(safetensors.torch.save(on_host), source)
+            return dict(tensors)
+        received = safetensors.torch.load(self._broadcast_bytes(b"", source))
+        return {name: tensor.to(self.device) for name, tensor in received.items()}
+
+    def dismiss(self) -> None:
+        self.share(torch.tensor([_DISMISSAL]))
+
+    def serve(self, tasks: Mapping[str, RankTask]) -> None:
+        """Run the tasks that rank 0 names, until it dismisses the team."""
         logging.getLogger("qtool").setLevel(logging.ERROR)  # rank 0 says the same
         try:
             while True:
-                task: Any = self.tell(None)
-                task(self)
+                order: dict[str, Any] = self.tell({})
+                if order["task"] not in tasks:
+                    raise InputError(
+                        f"Rank 0 named the unknown task {order['task']!r}. Run the same qtool on all ranks."
+                    )
+                tasks[order["task"]](order["arguments"], self)
         except _DismissedError:
             return
         except Exception as error:
@@ -181,7 +210,7 @@ def joined() -> Iterator[Ranks]:
     try:
         yield team
         if rank == 0:
-            team.tell(_DismissedError)
+            team.dismiss()
     finally:
         _joined = None
 
@@ -232,7 +261,7 @@ def _started(folder: Path, size: int) -> Iterator[Ranks]:
     others = []
     try:
         for rank in range(1, size):
-            command = [sys.executable, "-P", "-m", __name__, str(folder), str(rank), str(size)]
+            command = [sys.executable, "-P", "-m", _RANK_PROGRAM, str(folder), str(rank), str(size)]
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
             others.append(subprocess.Popen(command, env=variables, start_new_session=True, **pipes))
         while len(list(folder.glob("ready-*"))) < len(others):
@@ -248,7 +277,9 @@ def _started(folder: Path, size: int) -> Iterator[Ranks]:
             other.communicate()
 
 
-def _serve_parent(folder: Path, rank: int, size: int) -> None:
+def serve_parent(tasks: Mapping[str, RankTask], *, folder: Path, rank: int, size: int) -> None:
+    """Be one of the ranks that `assemble` starts, and end when its process does."""
+
     def watch() -> None:
         os.read(0, 1)  # returns when the parent has gone
         os._exit(1)
@@ -256,9 +287,5 @@ def _serve_parent(folder: Path, rank: int, size: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
     (folder / f"ready-{rank}").touch()
     with suppress(Exception):  # the parent reports it
-        Ranks(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve()
+        Ranks(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve(tasks)
     os._exit(1)
-
-
-if __name__ == "__main__":
-    _serve_parent(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

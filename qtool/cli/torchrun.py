@@ -18,17 +18,16 @@ def _is_parent() -> bool:
 
 def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
     """A training job's variables reach all that it starts, so they alone do not mean that ranks will come."""
-    option, size = (
-        next((name for name in _COUNTS if name in arguments), None),
-        os.environ.get("WORLD_SIZE", ""),
-    )
+    option = next((name for name in _COUNTS if name in arguments), None)
+    size = os.environ.get("WORLD_SIZE", "")
     ranked = size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
     if not (option and ranked and ((arguments[option] or 1) > 1 or _is_parent())):
         return command(**arguments)
 
+    from qtool.api.rank_tasks import TASKS
     from qtool.team import joined
 
     with joined() as team:
         if team.rank:
-            return team.serve()
+            return team.serve(TASKS)
         command(**arguments | {option: arguments[option] or team.size})

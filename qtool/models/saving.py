@@ -12,6 +12,8 @@ from qtool.formats import channel_scales, manifest
 from qtool.formats.channel_scales import ChannelScales, Fold
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
+from qtool.formats.fused_scales import share_fused_scales
+from qtool.formats.names import PRIVATE_INDEX
 from qtool.formats.shards import ShardWriter
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names
@@ -104,6 +106,7 @@ class FolderWriter:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.kv_cache |= name.endswith(KV_SCALES)
             tensors |= (self.codec.encode if self.codec else encode)(name, weight)
+        share_fused_scales(tensors)
         return self.shards.write(tensors)
 
     def finish(
@@ -113,7 +116,7 @@ class FolderWriter:
 
         `folds` are the channel scales that were folded since the weights were read from the model.
         """
-        self.shards.finish()
+        self.shards.finish(PRIVATE_INDEX if self.schemes.get(EMBEDDING) else None)
         config, beside = config_for(self.model, HEAD not in self.schemes), {}
         if self.codec:
             schemes = {module: scheme for module, scheme in self.schemes.items() if scheme}

@@ -1,21 +1,24 @@
 """The block loop: read, calibrate, solve, write, forget. Every rank runs it, and rank 0 writes."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from qtool import memory
 from qtool.formats import channel_scales
 from qtool.formats.channel_scales import ChannelScales
+from qtool.formats.checkpoint import dtype_name
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layout import block_layout, branch_shapes, table_group
-from qtool.models.pretrained import Address, Pretrained
+from qtool.models.messages import decode_address, dtype_named, encode_address
+from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter
 from qtool.progress import Progress, silent
 from qtool.quantize.journal import Journal, link
@@ -27,6 +30,8 @@ from qtool.team import Team
 from qtool.weight import Weight, row_chunks
 
 log = logging.getLogger(__name__)
+
+TASK_NAME = "quantize"
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,47 @@ class Task:
     tied: bool
     state: tuple[Path, str] | None  # the journal's state folder and key
 
+    def encode(self) -> dict[str, Any]:
+        """The task as JSON data, for the other ranks."""
+        return {
+            "plan": TypeAdapter(Plan).dump_python(self.plan, mode="json"),
+            "sequences": self.sequences,
+            "device": str(self.device),
+            "thrift": asdict(self.thrift),
+            "operands": dtype_name(self.operands),
+            "scales": dtype_name(self.scales),
+            "strict": self.strict,
+            "tied": self.tied,
+            "state": [str(part) for part in self.state] if self.state else None,
+        }
 
-def assist(address: Address, task: Task, team: Team) -> None:
+    @classmethod
+    def decode(cls, data: Mapping[str, Any]) -> "Task":
+        state = data["state"]
+        return cls(
+            plan=TypeAdapter(Plan).validate_python(data["plan"]),
+            sequences=data["sequences"],
+            device=torch.device(data["device"]),
+            thrift=Thrift(**data["thrift"]),
+            operands=dtype_named(data["operands"]),
+            scales=dtype_named(data["scales"]),
+            strict=data["strict"],
+            tied=data["tied"],
+            state=(Path(state[0]), state[1]) if state else None,
+        )
+
+
+def ask_for_help(model: Pretrained, task: Task, team: Team) -> None:
+    """Have the other ranks, if there are any, run `assist`."""
+    if team.size > 1:
+        team.assign(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
+
+
+def assist(arguments: Mapping[str, Any], team: Team) -> None:
     """The part of a rank other than 0."""
-    loop = BlockLoop(address.open(), task, team, Journal(*task.state) if task.state else None)
+    model = decode_address(arguments["model"]).open()
+    task = Task.decode(arguments["task"])
+    loop = BlockLoop(model, task, team, Journal(*task.state) if task.state else None)
     loop.run(None)
     if loop.journal:
         loop.journal.leave(team)

@@ -24,7 +24,7 @@ from qtool.models.saving import FolderWriter, check_carried_names, folded_scales
 from qtool.output import MANIFEST
 from qtool.progress import Progress, silent
 from qtool.quantize import auto, calibration, scaling
-from qtool.quantize.blocks import BlockLoop, Task, assist
+from qtool.quantize.blocks import BlockLoop, Task, ask_for_help
 from qtool.quantize.calibration import Calibration
 from qtool.quantize.journal import Journal
 from qtool.quantize.method import method_named
@@ -32,6 +32,7 @@ from qtool.quantize.needs import Estimate
 from qtool.quantize.plan import make_plan, module_owners
 from qtool.quantize.solver import Solver, scaling_recipes
 from qtool.quantize.streams import operand_dtype
+from qtool.quantize.sufficiency import check_enough_tokens
 from qtool.quantize.thrift import Thrift
 from qtool.spec import QuantSpec, parse_spec
 from qtool.spec.keys import AUTO
@@ -121,12 +122,7 @@ class Job:
         widest = max(
             (shapes[m][1] for m, r in plan.recipes.items() if method_named(r.method).solve), default=0
         )
-        if chosen.tokens < 2 * widest:
-            log.warning(
-                "%d calibration tokens are too few for layers %d wide, "
-                "and the result may be worse than rounding. Give at least %d.",
-                *(chosen.tokens, widest, 2 * widest),
-            )
+        check_enough_tokens(chosen.sequences, widest)
         return chosen
 
     def shares_head(self) -> bool:
@@ -208,14 +204,14 @@ class Job:
                 choose = partial(self._choose, folder, progress)
                 self._adopt(journal.remember("auto", choose) if journal else choose())
             return self._write(folder, progress, journal)
-        except Exception as error:
-            if journal and not self.calibration:  # Half of a plain rounding is not worth its disk space.
-                journal.discard()
-            if isinstance(error, torch.OutOfMemoryError):
-                raise UnavailableError(
-                    f"{self.device} has no room to quantize one block of this model. "
-                    "Close other programs that use it, lower --max-memory, or pass --device cpu."
-                ) from error
+        except torch.OutOfMemoryError as error:
+            raise UnavailableError(
+                f"{self.device} has no room to quantize one block of this model. "
+                "Close other programs that use it, lower --max-memory, or pass --device cpu."
+            ) from error
+        except InputError:
+            if journal and not self.calibration:
+                journal.discard()  # The source was refused, so no run can finish this rounding of it.
             raise
 
     def _choose(self, scratch: Path, progress: Progress) -> dict[str, Any]:
@@ -235,8 +231,9 @@ class Job:
         writer = FolderWriter(self.model, folder, compressed_tensors)
         alone = not task.sequences or (journal and journal.reached(writer.shards.count))
         with assemble(1 if alone else self.ranks) as team:
-            team.tell(partial(assist, self.model.address, task))
-            (loop := BlockLoop(self.model, task, team, journal)).run(writer, progress)
+            ask_for_help(self.model, task, team)
+            loop = BlockLoop(self.model, task, team, journal)
+            loop.run(writer, progress)
             team.barrier()
         if raised := loop.solver.raised_damping():
             log.warning(
@@ -263,5 +260,6 @@ def origin(model: Pretrained, source: Source) -> dict[str, Any]:
         "revision": source.revision,
         **({"adapter": adapter.record()} if (adapter := model.checkpoint.adapter) else {}),
         "dtype": dtype_name(model.checkpoint.dtype),
+        "source_tied": (model.checkpoint.manifest or {}).get("source_tied", model.tied),
         "versions": {"qtool": qtool.__version__, "torch": str(torch.__version__)},
     }

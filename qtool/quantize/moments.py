@@ -79,7 +79,7 @@ class Moments:
 
     def finish(self, team: Team) -> Inputs:
         """The sums over all the ranks' tokens."""
-        team.gather(None)  # on gloo, which notices a dead rank at once
+        team.barrier()  # on gloo, which notices a dead rank at once
         peak = team.maximum(self._peak)
         if not self.products:
             return Inputs(peak, self._upper, self.weight[:, :0])

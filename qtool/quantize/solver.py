@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -20,6 +20,7 @@ from qtool.quantize.floats import Chunk, Floats, Reader, places
 from qtool.quantize.hessian import Hessian, UnsolvableError, energy, factorize
 from qtool.quantize.method import Recipe, Rows, method_named
 from qtool.quantize.moments import Inputs
+from qtool.quantize.solved import Solved, broadcast
 from qtool.quantize.thrift import CHUNK
 from qtool.team import Team
 from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 Weights = dict[str, Weight]
 
 
-def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> np.ndarray:
+def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> list[float]:
     """|W - Q|^2 and |W|^2; with a Hessian, the same for the outputs on the calibration tokens."""
     sums = np.zeros(2)
     for rows in row_chunks(weight.shape, 1 << 20 if hessian is None else 1 << 22):
@@ -38,20 +39,11 @@ def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> n
             float(M.square().sum(dtype=torch.float64)) if hessian is None else energy(M, hessian)
             for M in (W - dense(result[rows]), W)
         ]
-    return sums
+    return sums.tolist()
 
 
 def _ratio(lost: float, whole: float) -> float:
     return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
-
-
-@dataclass(frozen=True)
-class _Solved:
-    """One chunk."""
-
-    weight: Weight
-    squares: dict[str, dict[str, np.ndarray]]  # by module, and by the error's name
-    record: dict[str, Any]
 
 
 def check_finite(peak: Tensor, module: str) -> None:
@@ -164,14 +156,14 @@ class Solver:
         recipe: Recipe,
         inputs: Inputs | None,
         hessians: Callable[[float, bool], Hessian] | None,
-    ) -> list[_Solved]:
+    ) -> list[Solved]:
         chunks, ends = floats.chunks(modules, self.chunk, self.team.size), None
         if recipe.one_scale:
             ends = torch.stack(
                 torch.stack([e for c in chunks for e in floats.read(c).aminmax()]).aminmax()
             ).float()
 
-        def solve(chunk: Chunk, record: dict[str, Any]) -> _Solved:
+        def solve(chunk: Chunk, record: dict[str, Any]) -> Solved:
             rows, method = Rows(floats.read(chunk), self.scales, recipe, ends), method_named(record["method"])
             measures: dict[str, Tensor | None] = {"weight_error": None}
             if method.round:
@@ -189,7 +181,7 @@ class Solver:
                 module: {name: _squares(rows.W[at], result[at], H) for name, H in measures.items()}
                 for module, at in places(chunk).items()
             }
-            return _Solved(result, squares, record)
+            return Solved(result, squares, record)
 
         record = {"method": recipe.method, "scheme": str(recipe.scheme)}
         try:
@@ -201,18 +193,23 @@ class Solver:
         log.warning("%s Rounding instead.", cause)
         return self._divide(chunks, partial(solve, record=record | {"method": "rtn", "fallback": cause}))
 
-    def _divide(self, chunks: list[Chunk], solve: Callable[[Chunk], _Solved]) -> list[_Solved]:
+    def _divide(self, chunks: list[Chunk], solve: Callable[[Chunk], Solved]) -> list[Solved]:
         """Every rank gets all the results, or the same failure."""
-        solved: list[_Solved] = []
-        for start in range(0, len(chunks), self.team.size):
+        team = self.team
+        solved: list[Solved] = []
+        for start in range(0, len(chunks), team.size):
+            turn = chunks[start : start + team.size]
+            own = None
+            failure = None
             try:
-                own: list[_Solved] | str = list(map(solve, chunks[start + self.team.rank :][:1]))
+                if team.rank < len(turn):
+                    own = solve(turn[team.rank])
             except UnsolvableError as error:
-                own = str(error)
-            for each in self.team.gather(own):
-                if isinstance(each, str):
-                    raise UnsolvableError(each)
-                solved += each
+                failure = str(error)
+            for cause in team.gather(failure):
+                if cause is not None:
+                    raise UnsolvableError(cause)
+            solved += [broadcast(own, source, team) for source in range(len(turn))]
         return solved
 
     def raised_damping(self) -> list[str]:

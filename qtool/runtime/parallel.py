@@ -3,10 +3,9 @@
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +17,15 @@ from qtool.models.chain import Stepwise
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import Branch
 from qtool.models.layout import branch_layouts
-from qtool.models.pretrained import Address, Pretrained
+from qtool.models.messages import decode_address, encode_address
+from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_tables
 from qtool.progress import Progress, counted, silent
 from qtool.runtime.runner import EagerRunner
 from qtool.team import Team, assemble
 from qtool.weight import Weight
+
+TASK_NAME = "run"
 
 
 class _Summed(nn.Module):
@@ -96,9 +98,11 @@ def _load(
 
 
 @torch.inference_mode()
-def _follow(address: Address, device: torch.device, capacity: int, team: Team) -> None:
-    """Until rank 0 dismisses the team."""
-    branches, backend = _load(model := address.open(team.rank), device, capacity, team)
+def follow(arguments: Mapping[str, Any], team: Team) -> None:
+    """The part of a rank other than 0, which lasts until rank 0 dismisses the team."""
+    model = decode_address(arguments["model"]).open(team.rank)
+    capacity = arguments["capacity"]
+    branches, backend = _load(model, torch.device(arguments["device"]), capacity, team)
     rope = rope_tables(model.config, capacity).to(backend.device)
     while True:
         start, count = team.tell((0, 0))
@@ -114,7 +118,8 @@ class ParallelRunner(EagerRunner):
     ) -> None:
         with ExitStack() as stack:
             team = stack.enter_context(assemble(ranks))
-            team.tell(partial(_follow, model.address, device, capacity))
+            arguments = {"model": encode_address(model.address), "device": str(device), "capacity": capacity}
+            team.assign(TASK_NAME, arguments)
             branches, backend = _load(model, device, capacity, team, progress)
             super().__init__(Decoder(model, backend, capacity, branches=_Leading(branches, team)))
             self.close = weakref.finalize(self, stack.pop_all().close)
