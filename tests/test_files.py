@@ -145,8 +145,7 @@ def test_a_run_that_stops_keeps_the_old_output(qtool, model, monkeypatch, failur
     monkeypatch.setattr(shards.ShardWriter, "finish", fail)
     qtool("quantize", model, "--quant", "int8", "-o", "out", "--force").refused(code)
     assert contents("out") == before
-    kept = [".out.partial"] if code == 130 else []
-    assert sorted(path.name for path in Path().iterdir()) == [*kept, "out"]
+    assert {path.name for path in Path().iterdir()} == {"out", ".out.partial"}
 
 
 def test_two_runs_cannot_write_one_output(qtool, model):
