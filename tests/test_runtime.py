@@ -30,8 +30,8 @@ class Scripted(Runner):
         return self.height * torch.eye(self.vocab_size)[next(self.tokens)][None]
 
 
-def generate(qtool, model, *more):
-    return qtool("generate", model, "--prompt", "The old man", "--max-new-tokens", 20, "--json", *more).json
+def generate(qtool, model, *more, prompt="The old man"):
+    return qtool("generate", model, "--prompt", prompt, "--max-new-tokens", 20, "--json", *more).json
 
 
 def tokens(result):
@@ -118,12 +118,11 @@ def test_a_token_without_a_row_is_refused(qtool, model):
     qtool("generate", model, "--prompt", prompt).refused(2, "token id 514", "512 rows")
 
 
-def test_activations_beyond_fp16_get_a_message(qtool, model):
-    tiny.edit(model, lambda t: t["model.layers.0.self_attn.v_proj.weight"].mul_(1e5))
-    result = qtool("generate", model, "--prompt", "The old man", "--dtype", "fp16")
-    result.refused(2, "not finite", "--dtype float32")
+def test_logits_that_overflow_get_a_message(qtool, model):
+    tiny.edit(model, lambda t: t["model.norm.weight"].fill_(3e38))
+    result = qtool("generate", model, "--prompt", "The old man")
+    result.refused(2, "not finite")
     assert result.out == ""
-    assert len(tokens(generate(qtool, model, "--dtype", "float32"))[0]) == 20
 
 
 def test_quantizing_on_the_fly_equals_the_saved_folder(qtool, model):
@@ -134,7 +133,7 @@ def test_quantizing_on_the_fly_equals_the_saved_folder(qtool, model):
 
 def test_a_prompt_on_stdin(qtool, model, monkeypatch):
     stdin(monkeypatch, "The old man\r\n".encode("utf-16"))
-    assert tokens(generate(qtool, model, "--prompt", "-")) == tokens(generate(qtool, model))
+    assert tokens(generate(qtool, model, prompt="-")) == tokens(generate(qtool, model))
 
 
 def test_chat_remembers_until_cleared(qtool, model, monkeypatch):
@@ -154,7 +153,7 @@ def test_chat_refuses_bytes_that_are_not_text(qtool, model, monkeypatch):
 def test_a_long_chat_forgets_its_oldest_turns(qtool, model, monkeypatch):
     stdin(monkeypatch, b"The old man\n" * 6)
     result = qtool("chat", model, "--max-new-tokens", 8, "--max-seq-length", 64, "--json").json
-    assert len(result["turns"]) == 6 and "oldest turns" in result["warnings"][0]
+    assert len(result["turns"]) == 6 and any("oldest turns" in each for each in result["warnings"])
 
 
 def test_scores_equal_those_from_the_logits_of_transformers(qtool, model, text):

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CUT_SHORT = "The text was cut short, because it reached the maximum sequence length."
+CUT_SHORT = {
+    "max_new_tokens": "The text was cut short by --max-new-tokens. Raise that for more of it.",
+    "max_seq_length": "The text was cut short, because it reached the maximum sequence length.",
+}
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,16 @@ def generate(
         tokenizer = request.tokenizer
         ids = tokenizer.encode_chat([*opening(system), *turns]) if chat else tokenizer.encode(str(prompt))
         check_prompt(ids, length := request.context(len(ids) + max_new_tokens))
-        generator, samples = Generator(request.load(length)[0], tokenizer, settings), []
+        runner, _ = request.load(length)
+        generator = Generator(runner, tokenizer, settings, chat=chat)
+        samples = []
         for index in range(num_samples):
             if num_samples > 1:
                 log.info("Sample %d of %d:", index + 1, num_samples)
             samples.append(sample := generator.complete(ids, max_new_tokens, on_text, continues=not chat))
             on_sample(sample)
             if sample.stop_reason == "max_seq_length":
-                log.warning(CUT_SHORT)
+                log.warning(CUT_SHORT[sample.stop_reason])
+            elif sample.stop_reason == "max_new_tokens":  # The caller set that limit, so it is only a notice.
+                log.info(CUT_SHORT[sample.stop_reason])
     return Generation(len(ids), samples, generator.runner.kernels, warnings)

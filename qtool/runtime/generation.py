@@ -10,12 +10,14 @@ from qtool.runtime.runner import Runner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.tokenizers import Tokenizer
 
+StopReason = Literal["stop_token", "max_new_tokens", "max_seq_length"]
+
 
 @dataclass(frozen=True)
 class Completion:
     text: str
     tokens: list[int]  # without the stop token
-    stop_reason: Literal["stop_token", "max_new_tokens", "max_seq_length"]
+    stop_reason: StopReason
     seconds_to_first_token: float
     tokens_per_second: float | None  # of those after the first
 
@@ -33,10 +35,14 @@ def check_prompt(prompt: Sequence[int], max_seq_length: int) -> None:
 class Generator:
     """Completes prompts one after another, and runs only the part of each that the cache does not hold."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, sampling: Sampling) -> None:
-        self.runner, self.tokenizer = runner, tokenizer
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, sampling: Sampling, *, chat: bool = False
+    ) -> None:
+        """In a `chat`, the template's end of a turn also ends an answer."""
+        self.runner = runner
+        self.tokenizer = tokenizer
         self.sample = Sampler(sampling, tokenizer.vocab_size)
-        self.stop_ids = tokenizer.stop_ids
+        self.stop_ids = tokenizer.chat_stop_ids if chat else tokenizer.stop_ids
 
     def complete(
         self,
@@ -51,25 +57,31 @@ class Generator:
         It also ends once the text holds any of `stops`.
         """
         check_prompt(prompt, self.runner.max_seq_length)
-        shared, position = self.runner.shared(prompt[:-1]), len(prompt)
+        sequence = list(prompt)
         stream = self.tokenizer.stream(prompt if continues else ())
         pieces, tokens = [], []
         started = time.perf_counter()
-        token = self.sample(self.runner.advance(prompt[shared:], shared))
+        token = self._next_token(sequence[:-1], sequence[-1])
         first = time.perf_counter()
-        reason: Literal["stop_token", "max_new_tokens", "max_seq_length"] = "stop_token"
+        reason: StopReason = "stop_token"
         while token not in self.stop_ids:
             tokens.append(token)
             pieces.append(stream.push(token))
             on_text(pieces[-1])
             if any(stop in "".join(pieces) for stop in stops):
                 break
-            if len(tokens) >= max_new_tokens or position == self.runner.max_seq_length:
+            if len(tokens) >= max_new_tokens or len(sequence) == self.runner.max_seq_length:
                 reason = "max_new_tokens" if len(tokens) >= max_new_tokens else "max_seq_length"
                 break
-            token, position = self.sample(self.runner.advance([token], position)), position + 1
-        steps = position - len(prompt)
+            token = self._next_token(sequence, token)
+            sequence.append(tokens[-1])
+        steps = len(sequence) - len(prompt)
         rate = steps / (time.perf_counter() - first) if steps else None
         pieces.append(stream.flush())
         on_text(pieces[-1])
         return Completion("".join(pieces), tokens, reason, first - started, rate)
+
+    def _next_token(self, earlier: list[int], last: int) -> int:
+        """The cache is looked at anew each time, since `on_text` may have run this model on another text."""
+        shared = self.runner.shared(earlier)
+        return self.sample(self.runner.advance([*earlier[shared:], last], shared))
