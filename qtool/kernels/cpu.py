@@ -81,7 +81,8 @@ def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
 def new_cache(
     kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device, fp8: bool = False
 ) -> Tensor:
-    # Keys with large biases need fp16's three extra bits more than they need bf16's range.
+    # Keys with large biases need fp16's three extra bits more than they need bf16's range. A layer that
+    # could leave fp16's range asks for float32 (models/cache_range.py).
     dtype = torch.uint8 if fp8 else torch.float32 if dtype == torch.float32 else torch.float16
     header = CACHE_HEADER // dtype.itemsize
     elements = kv_heads * (capacity + -capacity % PANEL) * (2 * dim + -dim % PANEL)

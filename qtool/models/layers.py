@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, Ops, reference
+from qtool.models.cache_range import fits_fp16
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.weight import Weight, dense, stack
@@ -120,6 +121,8 @@ class Attention(nn.Module):
             torch.cat([scales[0] * self.key_gain, scales[1]]).to(backend.device) if scales else None
         )
         self.cache = backend.new_cache(c.kv_heads, capacity, c.head_dim, fp8=bool(scales))
+        if backend.native and self.cache.dtype == torch.float16 and not fits_fp16(c, layout, weights):
+            self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, torch.float32, backend.device)
         self.bias: Tensor | None = None
         if _attention_adds_bias(layout, backend):
             biases = [dense(weights[f"{module}.bias"]) for module in layout.inward.rows]
