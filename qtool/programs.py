@@ -24,6 +24,16 @@ def run_tool(command: Sequence[str], folder: Path, remedy: str) -> None:
     raise UnavailableError(f"{command[0]} failed ({cause}). {remedy}")
 
 
+def is_noexec(path: Path) -> bool:
+    """Whether this file or folder lies on a disk from which no code may run. Only Linux tells."""
+    return sys.platform == "linux" and bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+
+
+def check_executable(path: Path, remedy: str) -> None:
+    if is_noexec(path):
+        raise UnavailableError(f"{path} is on a disk that is mounted noexec, where no code can run. {remedy}")
+
+
 @contextmanager
 def environment(**values: str) -> Iterator[None]:
     before = {name: os.environ[name] for name in values if name in os.environ}

@@ -142,7 +142,10 @@ def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp
     expected = api.evaluate(model, text, seq_length=32, limit=2).scores
     assert api.evaluate(model, text, seq_length=32, limit=2, report=model / "r.html").scores == expected
     assert (
-        api.evaluate(api.load(model), text, limit=2, report=model / "r.html", force=True).scores == expected
+        api.evaluate(
+            api.load(model), text, seq_length=32, limit=2, report=model / "r.html", force=True
+        ).scores
+        == expected
     )
 
 

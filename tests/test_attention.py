@@ -168,6 +168,15 @@ def test_a_cache_stub_grows_its_own_memory(path):
         assert_close(layer.run(qkv, [35], 40), layer.expected(qkv)[40:])
 
 
+def test_a_new_stub_at_an_old_address_has_an_empty_cache():
+    layer = Layer(cpu)
+    layer.cache = cpu.cache_stub(layer.cache)
+    layer.run(layer.input(), [40])
+    layer.cache.zero_()
+    with pytest.raises(ValueError, match="go on from"):
+        layer.run(layer.input(), [1], 40)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_the_reference_in_a_gpus_dtypes(dtype):
     layer = Layer(reference, window=20, norm=True)

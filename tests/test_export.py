@@ -1,11 +1,14 @@
 """Artifacts, really compiled and really loaded."""
 
+import gc
 import json
 import os
 import shutil
 import struct
 import subprocess
 import sys
+import tempfile
+import types
 from pathlib import Path
 
 import pytest
@@ -108,6 +111,72 @@ def test_every_length_and_no_stale_cache(built):
             runner.feed(tiny.IDS[:length], 0)
 
 
+def plain_loader(path):
+    """torch's own loader, as a program without qtool has it."""
+    if path.suffix == ".so":
+        return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
+    return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+
+
+def test_a_dropped_copy_leaves_no_cache_to_the_next(built):
+    tokens = torch.tensor([[5, 6, 7]])
+    for _ in range(5):
+        model = plain_loader(built)
+        with pytest.raises(RuntimeError):
+            model.run([tokens, torch.arange(3, 6)])
+        model.run([tokens, torch.arange(3)])
+        del model
+        gc.collect()
+
+
+def test_a_dropped_copy_unmaps_its_cache_and_its_file(built):
+    def run_a_copy():
+        plain_loader(built).run([torch.tensor([[5]]), torch.arange(1)])
+
+    def mapped_data():
+        """The bytes of writable mappings, less the heap and each library's own few pages."""
+        sizes = []
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            span, mode, *_ = line.split()
+            start, end = (int(address, 16) for address in span.split("-"))
+            is_library = ".so" in line and end - start < 100_000
+            if mode == "rw-p" and "[heap]" not in line and not is_library:
+                sizes.append(end - start)
+        return sum(sizes)
+
+    run_a_copy()
+    before = mapped_data()
+    for _ in range(20):
+        run_a_copy()
+    cache = 2 * 2 * 2 * 32 * 16 * 2  # Layers, keys and values, heads, positions, width, and bytes.
+    assert mapped_data() - before < 20 * cache
+
+
+def test_it_names_none_of_the_builders_folders(built):
+    data = built.read_bytes()
+    folders = [Path.home(), sys.prefix, Path(aoti.__file__).parents[2], tempfile.gettempdir(), built.parent]
+    for folder in {*map(Path, folders), Path(torch.__file__).parent} - {Path("/")}:
+        assert os.fsencode(f"{folder}/") not in data
+
+
+@pytest.mark.skipif(not shutil.which("strip"), reason="needs binutils")
+@pytest.mark.parametrize("built", ["so"], indirect=True)
+@pytest.mark.parametrize("option", ["--strip-all", "--strip-debug"])
+def test_a_stripped_library_says_so_in_any_loader(qtool, built, option, tmp_path):
+    stripped = tmp_path / "stripped.so"
+    subprocess.run(["strip", option, built, "-o", stripped], check=True)
+    qtool("generate", stripped, "--prompt", "a").refused(2, "strip removes")
+    with pytest.raises(RuntimeError):
+        plain_loader(stripped)
+
+
+def test_a_noexec_disk_is_named(qtool, built, monkeypatch):
+    assert native.missing() is None
+    monkeypatch.setattr(os, "statvfs", lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
+    place = built if built.suffix == ".so" else "TMPDIR"
+    qtool("generate", built, "--prompt", "a").refused(3, "noexec", place)
+
+
 def test_every_cpu_path_is_inside(built, monkeypatch):
     expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32])
     for path in native.runnable_paths():
@@ -203,16 +272,25 @@ def test_a_wrong_artifact_is_exit_4_and_is_not_kept(qtool, model, monkeypatch):
     monkeypatch.setattr(aoti, "compile_decoder", spoil)
     Path("old.so").write_text("kept")
     qtool("export", model, "--quant", "int8", "-o", "old.so", "--force").refused(4, "failed verification")
-    assert {file.name: file.read_text() for file in Path().iterdir()} == {"old.so": "kept"}
+    assert Path("old.so").read_text() == "kept"
+    assert list(Path().rglob("*.so")) == [Path("old.so")]
 
 
-def test_a_float_model_equals_transformers(qtool, tmp_path):
+@pytest.mark.parametrize("built", ["so"], indirect=True)
+def test_a_float_model_equals_transformers_under_a_name_that_was_loaded_before(qtool, tmp_path, built):
+    earlier = load(Path(shutil.copy(built, "tiny.so")))
+    earlier_logits = earlier.feed([5, 6, 7], 0)
     model = tiny.write(tmp_path / "tiny", "mistral", sliding_window=9)
-    result = qtool("export", model, "--json").json
+    result = qtool("export", model, "--force", "--json").json
     assert result["path"].endswith("/tiny.so") and result["verification"]["distance_plain_torch"] < 1e-4
     assert artifact.read(Path("tiny.so")).manifest["artifact"]["max_seq_length"] == 256
     logits = torch.cat(list(load(Path("tiny.so")).every_logit(tiny.IDS)))
     assert_close(logits, tiny.transformers_logits(model), atol=2e-3, rtol=0)
+    assert built.read_bytes()[-8:] != Path("tiny.so").read_bytes()[-8:]  # Code knows its weights by these.
+
+    shutil.copyfile(built, "tiny.so")  # This keeps the inode, as cp does.
+    for runner in (earlier, load(Path("tiny.so"))):
+        assert torch.equal(runner.feed([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.thorough

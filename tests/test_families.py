@@ -85,10 +85,20 @@ def test_gemma_3_with_images_gives_its_text_model(tmp_path):
 @each_family
 def test_a_library_gives_transformers_logits(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
-    assert qtool("export", model, "-o", "m.so", "--max-seq-length", 64, "--no-verify").code == 0
-    runner, expected = open_model(tmp_path / "work/m.so").load(64), tiny.transformers_logits(model)
-    for start, end in [(0, 20), (20, 21), (21, 64)]:
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
+    checks = [] if family == "phi3" else ["--no-verify"]
+    assert qtool("export", model, "-o", "m.so", "--max-seq-length", 64, *checks).code == 0
+    runner = open_model(tmp_path / "work/m.so").load(64)
+    alone = torch._C._aoti.AOTIModelContainerRunnerCpu(str(tmp_path / "work/m.so"), 1)
+    judge = tiny.transformers_model(model).requires_grad_(False)
+    # Phi's LongRoPE changes its factors after 16 tokens, and back.
+    for start, end in [(0, 20), (20, 21), (21, 64), (5, 9), (9, 16), (16, 17)]:
+        ids = tiny.IDS[start:end]
+        expected = judge(torch.tensor([tiny.IDS[:end]])).logits[0, -1]
+        assert_close(runner.feed(ids, start), expected, atol=2e-3, rtol=0)
+        logits = alone.run([torch.tensor([ids]), torch.arange(start, end)])[0][0]
+        assert_close(logits, expected, atol=2e-3, rtol=0)
+    expected = judge(torch.tensor([tiny.IDS])).logits[0]
+    assert_close(torch.cat(list(runner.every_logit(tiny.IDS))), expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 """Compiling and choosing the kernels, and the fallback."""
 
+import ctypes
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 from test_kernels import CPU, assert_product, make_weight
 
 from qtool.errors import InputError, UnavailableError
+from qtool.formats import elf
 from qtool.kernels import Backend, build, cpu, native, reference
 from qtool.spec import Scheme
 
@@ -94,6 +97,47 @@ def test_a_toolchain_without_avx_vnni_builds_the_rest(tmp_path, monkeypatch, cap
     code = "from qtool.kernels import native; print(*native.runnable_paths())"
     printed = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert printed == [name for name in native.runnable_paths() if name != "avx_vnni"]
+
+
+@pytest.fixture
+def copied(tmp_path, monkeypatch):
+    """A copy of the finished build in a new cache, and a compiler that copies the same files again."""
+    ready = build.built()
+    text = f"#!/bin/sh\nfor last; do :; done\ncp {shlex.quote(str(ready))}/$last .\n"
+    monkeypatch.setenv("CXX", shlex.quote(str(script(tmp_path / "cxx", text))))
+    monkeypatch.setenv("QTOOL_CACHE", str(tmp_path))
+    monkeypatch.setattr(build, "built", build.built.__wrapped__)
+    return Path(shutil.copytree(ready, tmp_path / "kernels" / ready.name))
+
+
+@pytest.mark.parametrize("name", [build.LIBRARY, "portable.o"])
+@pytest.mark.parametrize("damage", ["cut", "zeroed", "deleted"])
+def test_a_damaged_build_is_made_again(copied, caplog, name, damage):
+    assert build.built() == copied and not caplog.text
+    whole = (copied / name).read_bytes()
+    half = len(whole) // 2
+    (copied / name).unlink()
+    if damage != "deleted":
+        (copied / name).write_bytes(whole[:half].ljust(len(whole) if damage == "zeroed" else half, b"\0"))
+    assert build.built() == copied and (copied / name).read_bytes() == whole
+    assert "damaged" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of noexec")
+def test_a_cache_on_a_noexec_disk_is_named(copied, monkeypatch):
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    monkeypatch.setattr(os, "statvfs", lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
+    assert "noexec" in native.missing() and "QTOOL_CACHE" in native.missing()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs ELF")
+def test_a_library_still_loads_without_the_folders_that_its_linker_added(tmp_path):
+    (tmp_path / "a.cpp").write_text('#include <cmath>\nextern "C" int root(int x) { return std::cbrt(x); }')
+    build.run_compiler("-shared", "-fPIC", "a.cpp", "-Wl,-rpath,/home/ada/lib", "-o", "a.so", folder=tmp_path)
+    with (tmp_path / "a.so").open("r+b") as stream:
+        elf.clear_search_paths(stream)
+    assert b"/home/ada" not in (tmp_path / "a.so").read_bytes()
+    assert ctypes.CDLL(str(tmp_path / "a.so")).root(9) == 2
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path, monkeypatch, caplog):

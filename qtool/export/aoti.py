@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import threading
 import warnings
 from collections.abc import Iterator
@@ -19,13 +20,18 @@ from torch import Tensor, nn
 
 from qtool import memory
 from qtool.errors import UnavailableError
+from qtool.export import private_paths
 from qtool.formats import artifact
 from qtool.kernels import build, native
 from qtool.kernels.gpu import nvcc
+from qtool.models.chain import Fused
 from qtool.models.decoder import Decoder
-from qtool.programs import environment
+from qtool.models.rope import long_rope_after, rope_tables
+from qtool.programs import check_executable, environment
 
-_WRAPPED = ("malloc", "memcpy", "mmap", "mmap64", "munmap")  # csrc/loading.cpp says why
+# csrc/loading.cpp says why these are wrapped.
+_WRAPPED = ("free", "lseek", "lseek64", "malloc", "memcpy", "mmap", "mmap64", "munmap")
+_compiling = threading.Lock()  # Inductor's settings and the environment belong to the whole process.
 
 
 def _declarations() -> dict[Any, list[str]]:
@@ -46,18 +52,20 @@ def _payload(payload: bytes, work: Path) -> str:
     build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
     # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
     # It has no option for linker flags, but splits these names into words.
-    return ":payload.o -Wl,-z,noexecstack"
+    return f":payload.o -Wl,-z,noexecstack {private_paths.LINKER_FLAGS}"
 
 
 def _compiler_options(work: Path) -> dict[str, Any]:
     """The kernels choose their instructions at run time. The code around them must run anywhere."""
-    from torch._inductor import config
+    from torch._inductor import list_options
 
-    command, oldest = build.compiler(), "x86-64" if "avx2" in build.PATHS else "armv8-a"
-    options: dict[str, Any] = (
-        {"cpp.march": oldest} if hasattr(config.cpp, "march") else {}
-    )  # not in older torch
+    command = build.compiler()
+    oldest = "x86-64" if "avx2" in build.PATHS else "armv8-a"
+    options: dict[str, Any] = {}
+    if "cpp.march" in list_options():  # torch 2.11 lacks it.
+        options["cpp.march"] = oldest
     if len(command) > 1 or not options:  # Inductor takes one word
+        check_executable(work.parent, "Set TMPDIR to a folder on another disk.")
         script, last = work / "cxx", "" if options else f" -march={oldest}"
         script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"{last}\n')
         script.chmod(0o700)
@@ -90,8 +98,20 @@ def _paged_out(module: nn.Module, work: Path) -> Iterator[None]:
         done.set()
 
 
+def _follow_long_rope(decoder: Decoder) -> None:
+    """An artifact has no runner to change its table, so it gets both of LongRoPE's, and its op chooses."""
+    config = decoder.config
+    original_length = long_rope_after(config, decoder.capacity)
+    if original_length is None:
+        return
+    assert isinstance(decoder.branches, Fused)
+    decoder.branches.follow_long_rope(original_length, config.hidden)
+    decoder.rope = torch.cat([rope_tables(config, decoder.capacity, long) for long in (False, True)])
+
+
 def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
     """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
+    _follow_long_rope(decoder)
     decoder.branches.drop_caches()
     native.make_traceable()
     for name in (*build.ARTIFACT_OBJECTS, "loading.o"):
@@ -117,7 +137,8 @@ def compile_module(
         "aot_inductor.custom_op_libs": [*libraries, _payload(payload, work)],
         "aot_inductor.force_mmap_weights": True,  # also what lets constants pass 2 GB
         "aot_inductor.precompile_headers": False,
-        "aot_inductor.compile_wrapper_opt_level": "O0",
+        # Inductor has no option for the compiler's flags either, but splits this one into words.
+        "aot_inductor.compile_wrapper_opt_level": f"O0 {private_paths.compiler_flags(work)}",
         **_compiler_options(work),
         "compile_threads": 1,
     }
@@ -128,9 +149,19 @@ def compile_module(
 
         # Inductor takes its headers from the one, and finds a driver to link against only by the other.
         cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(nvcc.toolkit())
-    with environment(**variables), warnings.catch_warnings():
+    path = work / f"model.{format}"
+    with _compiling, environment(**variables), warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", FutureWarning)
-        return _compile(module, device, format, options, work / f"model.{format}")
+        # Inductor draws a number by which the code knows its own weights. With a new one for each artifact,
+        # code that is still loaded refuses those of a file that has replaced its own.
+        torch.default_generator.seed()
+        _compile(module, device, format, options, path)
+    shutil.rmtree(work / "cache", ignore_errors=True)  # For a .pt2, it holds another copy of the weights.
+    if format == "pt2":
+        private_paths.clean_package(path)
+    else:
+        private_paths.clean_library(path)
+    return path
 
 
 def trace(
@@ -143,8 +174,8 @@ def trace(
 
 def _compile(
     module: nn.Module, device: torch.device, format: artifact.Format, options: dict[str, Any], path: Path
-) -> Path:
-    from torch._inductor import aot_compile, aoti_compile_and_package, exc
+) -> None:
+    from torch._inductor import aot_compile, aoti_compile_and_package
 
     try:
         with torch.no_grad():
@@ -155,16 +186,24 @@ def _compile(
                 aot_compile(
                     program.module(), example, options=options | {"aot_inductor.output_path": str(path)}
                 )
-    except (exc.InductorError, exc.CppCompileError) as error:
-        cause = getattr(error, "inner_exception", error)
-        if isinstance(cause, OSError):
-            raise cause from error
-        if not isinstance(cause, exc.CppCompileError):
+    except RuntimeError as error:
+        cause = _system_failure(error)
+        if cause is None:
             raise
-        telling = (line for line in cause.output.splitlines() if "error" in line or "cannot find" in line)
-        line = next(telling, "it gave no reason")
+        if isinstance(cause, OSError):
+            raise cause from None
+        lines = (cause.output or b"").decode(errors="replace").splitlines()
+        line = next((line for line in lines if "error" in line or "cannot find" in line), "it gave no reason")
         raise UnavailableError(
             f"The C++ compiler failed ({line.strip()}). Check the disk space in TMPDIR, and that Python's "
             "headers are installed (python3-dev), or set CXX to another C++20 compiler."
         ) from error
-    return path
+
+
+def _system_failure(error: BaseException | None) -> OSError | subprocess.CalledProcessError | None:
+    """The failure of a file or of a program that Inductor has wrapped in errors of its own."""
+    while error is not None:
+        if isinstance(error, OSError | subprocess.CalledProcessError):
+            return error
+        error = error.__cause__ or error.__context__
+    return None

@@ -12,17 +12,19 @@ from typing import Any
 import torch
 
 from qtool import memory
-from qtool.errors import UnavailableError
+from qtool.errors import InputError, UnavailableError
 from qtool.export import aoti, baseline, cuda, verify
 from qtool.export.plan import make_plan
-from qtool.export.pte import rounding
+from qtool.export.pte import app_tokenizer, rounding
 from qtool.export.pte.limits import LIMITS
 from qtool.formats import artifact
 from qtool.kernels import build, native, reference
 from qtool.kernels.gpu import nvcc
-from qtool.models.config import EMBEDDING
+from qtool.models.chain import Fused
+from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
+from qtool.models.rope import long_rope_after
 from qtool.runtime import pte
 from qtool.runtime.compiled import this_platform
 from qtool.weight import QuantizedWeight, rounding_of
@@ -33,11 +35,14 @@ log = logging.getLogger(__name__)
 class Builder(ABC):
     facts: dict[str, Any]  # for the manifest
     expected: verify.Expected | None = None
+    follows_long_rope = False  # Whether the artifact can change LongRoPE's factors as its sequence grows.
 
     def __init__(
         self, model: Pretrained, format: artifact.Format, capacity: int, device: torch.device, verified: bool
     ) -> None:
         self.model, self.format, self.capacity, self.device = model, format, capacity, device
+        if not self.follows_long_rope:
+            _check_fixed_rope(model.config, capacity)
         self.load(verified)
 
     @staticmethod
@@ -54,6 +59,7 @@ class Builder(ABC):
 
 class Cpu(Builder):
     on_gpu = False
+    follows_long_rope = True
 
     @staticmethod
     def check(device: torch.device) -> None:
@@ -65,15 +71,22 @@ class Cpu(Builder):
     def load(self, verified: bool) -> None:
         self.decoder = self._decoder(verified)
         self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform()}
+        if original_length := long_rope_after(self.model.config, self.capacity):
+            self.facts["long_rope_after"] = original_length
 
     def _decoder(self, verified: bool) -> Decoder:
-        calls = baseline.probe_calls(self.model, self.capacity, on_gpu := self.on_gpu)
+        on_gpu = self.on_gpu
+        # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
+        length = long_rope_after(self.model.config, self.capacity) or self.capacity
+        calls = baseline.probe_calls(self.model, length, on_gpu)
         plain = baseline.run_plain(self.model, calls, self.device, self.capacity) if verified else None
         _release(self.device)
         backend = backend_for(self.model, self.device, self_contained=True)
         decoder = Decoder(self.model, backend, self.capacity, one_op=True)
         if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
+        if not isinstance(decoder.branches, Fused):
+            _check_fixed_rope(self.model.config, self.capacity)
         if plain:
             self.expected = verify.Expected(calls, baseline.run(decoder, calls), plain, on_gpu)
         return decoder
@@ -91,6 +104,7 @@ class Cpu(Builder):
 
 class Cuda(Cpu):
     on_gpu = True
+    follows_long_rope = False
 
     @staticmethod
     def check(device: torch.device) -> None:
@@ -166,12 +180,32 @@ class Xnnpack(Builder):
 
             program.write(self.model, self.capacity, path := work / "model.pte", self.split)
         _release(self.device)
-        artifact.append(path, files)
+        artifact.append(path, {**files, **app_tokenizer.files_for_apps(self.model)})
         return path
 
 
 def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
     return Xnnpack if format == "pte" else Cpu if device.type == "cpu" else Cuda
+
+
+def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
+    """The length of an artifact's cache: as asked, or else the default, within what it runs rightly."""
+    length = model.context(asked, "--max-seq-length")
+    if builder_for(format, device).follows_long_rope:
+        return length
+    if asked:
+        _check_fixed_rope(model.config, length)
+    return long_rope_after(model.config, length) or length
+
+
+def _check_fixed_rope(config: DecoderConfig, capacity: int) -> None:
+    """Refuse a cache that one rotary table cannot serve."""
+    if original_length := long_rope_after(config, capacity):
+        raise InputError(
+            f"This model's LongRoPE changes its factors after {original_length} tokens, and only a .so or "
+            f".pt2 on qtool's CPU kernels can follow that. Pass --max-seq-length {original_length}, "
+            "or run the quantized folder."
+        )
 
 
 def _check_compiler() -> None:

@@ -18,6 +18,7 @@ from qtool.formats import artifact
 from qtool.kernels import cpu
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
+from qtool.models.rope import long_rope_after
 from qtool.output import check_space
 from qtool.progress import Progress, timed
 from qtool.quantize.needs import Needs
@@ -72,7 +73,10 @@ class Compiled(Target):
 
 def _rope(contents: Contents) -> int:
     config = contents.model.config
-    return 4 * contents.length * config.head_dim * (1 + any(config.rope_choices))
+    tables = 2 if any(config.rope_choices) else 1
+    if long_rope_after(config, contents.length):
+        tables *= 2
+    return 4 * contents.length * config.head_dim * tables
 
 
 def _gpu_cache(contents: Contents) -> int:

@@ -18,7 +18,7 @@ from typing import IO, Any, Literal
 
 from qtool import bounds
 from qtool.errors import InputError
-from qtool.formats import manifest
+from qtool.formats import elf, manifest
 from qtool.output import MANIFEST
 from qtool.text import refuse_lfs_pointer
 
@@ -110,7 +110,7 @@ def damaged(path: Path) -> InputError:
 
 
 def _unbundle(path: Path, format: Format, stream: IO[bytes], start: int) -> Artifact:
-    if (found := _section(stream, SECTION, start)) is None:
+    if (found := elf.section(stream, SECTION, start)) is None:
         raise InputError(f"{path} was not written by qtool. Make one with 'qtool export'.")
     return _unzip(path, format, io.BytesIO(found[1]))
 
@@ -137,23 +137,6 @@ def _unzip(path: Path, format: Format, stream: IO[bytes]) -> Artifact:
     return Artifact(path, format, manifest.decode(files.pop(MANIFEST), path), files)
 
 
-def _section(stream: IO[bytes], wanted: str, start: int = 0) -> tuple[int, bytes] | None:
-    """The offset and bytes of a section of the little-endian ELF64 file that begins at `start`."""
-    end = stream.seek(0, io.SEEK_END)
-
-    def at(offset: int, size: int) -> bytes:
-        stream.seek(min(start + offset, end))
-        return stream.read(min(size, end, bounds.TOKENIZER_BYTES))
-
-    table, entry, count, names_index = struct.unpack("<Q10xHHH", at(0x28, 24))
-    sections = [struct.unpack("<I20xQQ", at(table + index * entry, 40)) for index in range(count)]
-    names = at(*sections[names_index][1:])
-    for name, offset, size in sections:
-        if names.startswith(wanted.encode() + b"\0", name):
-            return offset, at(offset, size)
-    return None
-
-
 def _checksum(stream: IO[bytes], skipped: int | None = None, end: int = sys.maxsize) -> bytes:
     """Of all before `end`, less the four bytes at `skipped`."""
     crc = 0
@@ -167,7 +150,7 @@ def _checksum(stream: IO[bytes], skipped: int | None = None, end: int = sys.maxs
 def seal(path: Path) -> None:
     """Fill in a new .so's checksum."""
     with path.open("r+b") as stream:
-        found = _section(stream, CHECKSUM)
+        found = elf.section(stream, CHECKSUM)
         assert found is not None
         checksum = _checksum(stream, found[0])
         stream.seek(found[0])
@@ -176,7 +159,7 @@ def seal(path: Path) -> None:
 
 def _is_whole(artifact: Artifact, stream: IO[bytes]) -> bool:
     if artifact.format == "so":
-        found = _section(stream, CHECKSUM)
+        found = elf.section(stream, CHECKSUM)
         return found is not None and found[1] == _checksum(stream, found[0])
     with zipfile.ZipFile(stream) as archive:
         if artifact.format == "pt2":
@@ -190,4 +173,9 @@ def check_whole(artifact: Artifact) -> None:
     with artifact.path.open("rb") as stream, suppress(*_DAMAGE, OSError):
         if _is_whole(artifact, stream):
             return
+        if artifact.format == "so" and elf.ends_with_section_table(stream):
+            raise InputError(
+                f"{artifact.path} has lost its weights, which strip removes. "
+                "Copy or export it again, and do not strip it."
+            )
     raise damaged(artifact.path)

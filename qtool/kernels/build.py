@@ -22,7 +22,20 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = "eager.so"
-FLAGS = ["-std=c++20", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
+_DIGEST = "sha256"  # The file that holds the digest of a finished build.
+
+_TORCH = Path(torch.__file__).parent
+TORCH_HEADERS = f"-I{_TORCH / 'include'}"
+HIDE_TORCH_FOLDER = f"-fmacro-prefix-map={_TORCH}=torch"
+FLAGS = [
+    "-std=c++20",
+    "-O3",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    HIDE_TORCH_FOLDER,
+]
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
@@ -45,11 +58,10 @@ def paths(machine: str) -> dict[str, list[str]]:
 
 PATHS = paths(platform.machine())
 
-_TORCH = Path(torch.__file__).parent
-TORCH_HEADERS = f"-I{_TORCH / 'include'}"
 _UNITS = {
     **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
     **{name: [f"{name}.cpp", TORCH_HEADERS] for name in ("eager", "ops", "branches", "team", "dispatch")},
+    "attached": ["attached.cpp"],
     "loading": ["loading.cpp"],
 }
 LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS if name != "loading"]
@@ -87,6 +99,8 @@ def link(inputs: list[str], folder: Path) -> None:
 
 
 def _compile(folder: Path) -> None:
+    left_out: dict[str, UnavailableError] = {}
+
     def unit(name: str) -> None:
         source, *flags = _UNITS[name]
         try:
@@ -98,13 +112,33 @@ def _compile(folder: Path) -> None:
                 *FLAGS, flags[0], "-c", str(SOURCES / "absent.cpp"), "-o", f"{name}.o", folder=folder
             )
             (folder / f"{name}.absent").touch()
-            log.warning(
-                "The %s kernels are left out, so CPUs that have them run slower ones. %s", name, error
-            )
+            left_out[name] = error
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(unit, _UNITS))
+    for name, error in left_out.items():
+        log.warning("The %s kernels are left out, so CPUs that have them run slower ones. %s", name, error)
     link(LIBRARY_OBJECTS, folder)
+    (folder / _DIGEST).write_bytes(_digest(folder))
+
+
+def _digest(folder: Path) -> bytes:
+    """Of the files that a build makes, and of which of them are there."""
+    names = [LIBRARY, *(f"{name}.o" for name in _UNITS), *(f"{name}.absent" for name in _RECENT)]
+    digest = hashlib.sha256()
+    for name in names:
+        if (folder / name).exists():
+            digest.update(name.encode())
+            digest.update((folder / name).read_bytes())
+    return digest.hexdigest().encode()
+
+
+def _is_whole(folder: Path) -> bool:
+    """Loading a library that is cut short kills the process, and a damaged one may compute anything."""
+    try:
+        return (folder / _DIGEST).read_bytes() == _digest(folder)
+    except OSError:
+        return False
 
 
 def built_paths() -> list[str]:
@@ -115,8 +149,11 @@ def built_paths() -> list[str]:
 def built() -> Path:
     """The folder that holds LIBRARY and the objects that an artifact links."""
     folder = cache_dir() / "kernels" / _key()
-    if folder.is_dir():
+    was_built = folder.is_dir()
+    if _is_whole(folder):
         return folder
+    if was_built:
+        log.warning("The compiled kernels in %s are damaged, and must be compiled again.", folder)
     compiler()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -127,6 +164,8 @@ def built() -> Path:
     atexit.register(shutil.rmtree, draft, ignore_errors=True)
     log.info("Compiling the CPU kernels, once for this machine.")
     _compile(draft)
+    if was_built and not _is_whole(folder):
+        shutil.rmtree(folder, ignore_errors=True)
     try:
         return draft.rename(folder)
     except OSError:  # another process finished first, or there is no cache to keep them in

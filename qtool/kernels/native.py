@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from qtool.errors import InputError, UnavailableError
 from qtool.kernels import build
+from qtool.programs import check_executable
 
 # `custom_op` would do the same, at the cost of importing torch's compiler at every start.
 _library = torch.library.Library("qtool", "DEF")
+_loading = threading.Lock()
 
 
 def _define(schema: str) -> Any:
@@ -65,6 +68,7 @@ def make_traceable() -> None:
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     try:
+        check_executable(build.built(), "Set QTOOL_CACHE to a folder on another disk.")
         return ctypes.CDLL(str(build.built() / build.LIBRARY))
     except UnavailableError as error:
         return str(error)
@@ -72,15 +76,21 @@ def _load() -> ctypes.CDLL | str:
         return f"The compiled kernels did not load ({error}). Delete {build.built()} to compile them again."
 
 
+def _loaded() -> ctypes.CDLL | str:
+    """The library, or why there is none. Two threads must not each build one, and register its ops twice."""
+    with _loading:
+        return _load()
+
+
 def missing() -> str | None:
     """Why the ops cannot run, or None once they are loaded."""
-    library = _load()
+    library = _loaded()
     return library if isinstance(library, str) else None
 
 
 def runnable_paths() -> list[str]:
     """The instruction sets that this CPU runs, best first."""
-    library = _load()
+    library = _loaded()
     if isinstance(library, str):
         raise UnavailableError(library)
     library.qtool_runs_here.restype = ctypes.c_bool

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from qtool.kernels import Backend, arena, cpu, native
 from qtool.models.layers import Attention, Branch, Matrix, SwiGLU
 
+_ABSENT = -1  # What the layout gives for an array that is not there.
+
 
 class Stepwise(nn.ModuleList):
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
@@ -37,7 +39,7 @@ class Fused(nn.Module):
         super().__init__()
         self._arena, self._cache_bytes, self._tables = arena.Arena(), 0, 1
         numbers = [number for branch in branches for number in self._describe(branch)]
-        self.layout, self.eps = torch.tensor([self._cache_bytes, self._tables, *numbers]), eps
+        self.layout, self.eps = torch.tensor([self._cache_bytes, self._tables, _ABSENT, *numbers]), eps
         self.weights, self.cache = self._arena.tensor(), arena.zeros(self._cache_bytes)
         del self._arena
 
@@ -47,6 +49,17 @@ class Fused(nn.Module):
 
     def drop_caches(self) -> None:
         self.cache = cpu.cache_stub(self.cache)
+
+    def follow_long_rope(self, original_length: int, width: int) -> None:
+        """Make the op choose LongRoPE's factors by itself, as csrc/long_rope.h describes.
+
+        Its `rope` must then hold the tables of the short factors, and after them those of the long ones.
+        """
+        cache_bytes, tables, _, *numbers = self.layout.tolist()
+        history_bytes = cpu.CACHE_HEADER + original_length * width * torch.float32.itemsize
+        history = [cache_bytes, history_bytes, cpu.FLOATS[torch.float32]]
+        self.layout = torch.tensor([cache_bytes + history_bytes, tables, *history, *numbers])
+        self.cache = arena.zeros(cache_bytes + history_bytes)
 
     def _describe(self, branch: Branch) -> Iterator[int]:
         inward, mixer = _matrices(branch.inward), branch.mixer
@@ -79,7 +92,7 @@ class Fused(nn.Module):
 
     def _store(self, *tensors: Tensor | None) -> Iterator[int]:
         for tensor in tensors:
-            yield from [-1] if tensor is None else _place(self._arena.add(tensor), tensor)
+            yield from [_ABSENT] if tensor is None else _place(self._arena.add(tensor), tensor)
 
 
 class _NotOnCpuError(Exception):

@@ -57,7 +57,7 @@ class Decoder(nn.Module):
         tied = not embedding and model.tied
         self.head = Matrix(model.matrix(HEAD), None, backend)
         self.embedding = self.head if tied else embedding or Matrix(model.matrix(EMBEDDING), None, backend)
-        self.rope = rope_tables(config, capacity).to(backend.device)
+        self.rope = rope_tables(config, capacity, long=False).to(backend.device)
 
         def read() -> Iterator[Branch]:
             for layout in counted(progress, "Loading", branch_layouts(config)):
@@ -66,6 +66,14 @@ class Decoder(nn.Module):
 
         self.branches = branches or (connect(read, backend, config.eps) if one_op else Stepwise(read()))
         self.norm = read_norm(config, FINAL_NORM, weights, backend)
+
+    @torch.inference_mode()
+    def use_long_rope(self, long: bool) -> None:
+        """Take LongRoPE's long factors or its short ones. The cache must then be filled again from the start.
+
+        The table keeps its address, which a CUDA graph has recorded.
+        """
+        self.rope.copy_(rope_tables(self.config, self.capacity, long))
 
     def embed(self, tokens: Tensor) -> Tensor:
         x, gain = self.embedding.rows(tokens), self.config.embedding_gain

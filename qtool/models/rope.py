@@ -36,12 +36,15 @@ def stretch_factors(rope: Rope, width: int) -> Tensor:
     return 1 / (1 + (1 / rope.factor - 1) * _stretched(rope, _frequencies(rope, width)))
 
 
-def rope_table(rope: Rope, dim: int, capacity: int) -> Tensor:
-    """[capacity, dim]: each position's cosines, then its sines. Pairs that do not turn come last in each."""
+def rope_table(rope: Rope, dim: int, capacity: int, long: bool = False) -> Tensor:
+    """[capacity, dim]: each position's cosines, then its sines. Pairs that do not turn come last in each.
+
+    `long` chooses LongRoPE's long factors.
+    """
     width = dim if rope.width is None else rope.width
     frequencies = _frequencies(rope, width)
     if rope.type == "longrope":
-        frequencies /= torch.tensor(rope.long if capacity > rope.original_length else rope.short)
+        frequencies /= torch.tensor(rope.long if long else rope.short)
     else:
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretched(rope, frequencies))
     angles, still = (
@@ -52,10 +55,39 @@ def rope_table(rope: Rope, dim: int, capacity: int) -> Tensor:
     return torch.cat([F.pad(cos, still, value=1), F.pad(sin, still)], -1)
 
 
-def rope_tables(config: DecoderConfig, capacity: int) -> Tensor:
-    """A model's one or two, end to end. They turn both q and k, so they also carry the scores' gain."""
-    ropes = [config.rope, *([config.second_rope] if config.second_rope and any(config.rope_choices) else [])]
-    return (
-        torch.cat([rope_table(rope, config.head_dim, capacity) for rope in ropes])
-        * config.attention_gain**0.5
-    )
+def long_rope_after(config: DecoderConfig, capacity: int) -> int | None:
+    """The length beyond which LongRoPE turns a whole sequence by its long factors.
+
+    It is None if no sequence of up to `capacity` tokens takes them.
+    """
+    if config.rope.type == "longrope" and capacity > config.rope.original_length:
+        return config.rope.original_length
+    return None
+
+
+def rope_tables(config: DecoderConfig, length: int, long: bool | None = None) -> Tensor:
+    """A model's one or two, end to end. They turn both q and k, so they also carry the scores' gain.
+
+    Unless `long` chooses, LongRoPE's factors are those of a sequence that has `length` tokens.
+    """
+    if long is None:
+        long = long_rope_after(config, length) is not None
+    ropes = [config.rope]
+    if config.second_rope and any(config.rope_choices):
+        ropes.append(config.second_rope)
+    tables = [rope_table(rope, config.head_dim, length, long) for rope in ropes]
+    return torch.cat(tables) * config.attention_gain**0.5
+
+
+class SequenceRopes:
+    """The tables for whole sequences of different lengths, each with the factors of its own length."""
+
+    def __init__(self, config: DecoderConfig, longest: int, device: torch.device) -> None:
+        self._long_after = long_rope_after(config, longest)
+        self._short = rope_tables(config, longest, long=False).to(device).split(longest)
+        self._long = rope_tables(config, longest).to(device).split(longest)
+
+    def table(self, index: int, length: int) -> Tensor:
+        """The table that a layout's `rope` names, for a sequence of `length` tokens."""
+        is_long = self._long_after is not None and length > self._long_after
+        return self._long[index] if is_long else self._short[index]

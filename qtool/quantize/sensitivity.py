@@ -19,7 +19,7 @@ from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import Branch, Matrix, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts, branch_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_tables
+from qtool.models.rope import SequenceRopes
 from qtool.progress import Progress, silent
 from qtool.quantize.hessian import SHRINKAGE
 from qtool.spec import Scheme
@@ -91,7 +91,7 @@ class _Walk:
         self.model, self.config, self.sequences, self.device = model, model.config, sequences, device
         self.lengths = [len(sequence) for sequence in sequences]
         self.backend = Backend(device, torch.float32, fused=False)
-        self.ropes = rope_tables(self.config, LENGTH).to(device).split(LENGTH)
+        self.ropes = SequenceRopes(self.config, LENGTH, device)
 
     def groups(
         self, progress: Progress, seed: int
@@ -110,7 +110,7 @@ class _Walk:
             progress(task, done, steps)
             kept.append([spill.put(x.to("cpu", torch.bfloat16)) for x in streams])
             branch = Branch(self.config, layout, self._read(layout), self.backend, LENGTH)
-            streams = [branch(x, self._positions(x), self.ropes[layout.rope]) for x in streams]
+            streams = [branch(x, self._positions(x), self.ropes.table(layout.rope, len(x))) for x in streams]
         del branch
         gradients = self._head_gradients(streams, seed)
         for done, layout in enumerate(reversed(layouts), len(layouts)):
@@ -169,7 +169,7 @@ class _Walk:
             normed = branch.norm(x)
             inner = branch.inward(normed)
             mix = mixer(self.config, layout, weights, self.backend, len(x))  # a used cache holds its graph
-            mixed = mix(inner, self._positions(x), self.ropes[layout.rope])
+            mixed = mix(inner, self._positions(x), self.ropes.table(layout.rope, len(x)))
             outer = gradient
             if branch.post_norm:
                 y = branch.outward(mixed.detach()).requires_grad_()

@@ -13,7 +13,7 @@ from qtool.kernels import Backend
 from qtool.models.config import DecoderConfig
 from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup
-from qtool.models.rope import rope_tables
+from qtool.models.rope import SequenceRopes
 from qtool.quantize.batches import Batch, Batches
 from qtool.quantize.moments import Inputs, Moments
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
@@ -49,7 +49,7 @@ class Streams:
         self.backend, self.team = Backend(device, torch.float32, fused=False), team
         self.longest, sequences = max(map(len, sequences)), sequences[self.team.rank :: self.team.size]
         self.tokens = sum(map(len, sequences))
-        self.ropes = rope_tables(config, self.longest).to(device).split(self.longest)
+        self.ropes = SequenceRopes(config, self.longest, device)
         self.positions = torch.arange(self.longest, device=device)
         self.batches = Batches(
             embeddings, sequences, batch_size, device, config.embedding_gain, scratch, offload
@@ -176,13 +176,14 @@ class Streams:
             if peaks is not None:
                 torch.maximum(peaks, inner.amax(0).maximum(-inner.amin(0)), out=peaks)
             if layout.mixer != "attention":  # each token stands alone
-                return mix(inner, self.positions, self.ropes[layout.rope])
-            parts = inner.split(lengths)
-            return torch.cat(
-                [mix(part, self.positions[: len(part)], self.ropes[layout.rope]) for part in parts]
-            )
+                return mix(inner, *self._placing(layout, self.longest))
+            return torch.cat([mix(part, *self._placing(layout, len(part))) for part in inner.split(lengths)])
 
         return run
+
+    def _placing(self, layout: BranchLayout, length: int) -> tuple[Tensor, Tensor]:
+        """The positions and the rotary table of a sequence that has `length` tokens."""
+        return self.positions[:length], self.ropes.table(layout.rope, length)
 
     def _kv_scales(self, layout: BranchLayout, weights: Weights) -> dict[str, Weight]:
         norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
@@ -191,7 +192,7 @@ class Streams:
 
         def gather(batch: Batch) -> None:
             for qkv in inward(norm(batch.z.to(self.device))).split(batch.lengths):
-                pair = attention.keys_and_values(qkv, self.positions[: len(qkv)], self.ropes[layout.rope])
+                pair = attention.keys_and_values(qkv, *self._placing(layout, len(qkv)))
                 torch.maximum(peaks, torch.stack([each.abs().max() for each in pair]), out=peaks)
 
         self.batches.each(gather)

@@ -3,18 +3,24 @@
 import logging
 import platform
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.formats.artifact import Artifact, damaged
+from qtool.formats.artifact import Artifact, Format, damaged
 from qtool.kernels.gpu import nvcc
 from qtool.models.placement import present_devices
+from qtool.programs import check_executable
+from qtool.runtime.library import private_name
 from qtool.runtime.runner import Runner
 
 log = logging.getLogger(__name__)
+
+LONG_SEQUENCE = 1 << 32  # Added to the positions, it asks for LongRoPE's long factors (csrc/long_rope.h).
 
 
 def this_platform() -> dict[str, str]:
@@ -58,31 +64,56 @@ def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
     )
 
 
+def check_disk(path: Path, format: Format) -> None:
+    """Refuse an artifact whose code would have to run from a disk that allows none."""
+    if format == "so":
+        check_executable(path, "Keep the file on another disk.")
+    elif format == "pt2":
+        remedy = "torch unpacks a .pt2 there, so set TMPDIR to a folder on another disk."
+        check_executable(Path(tempfile.gettempdir()), remedy)
+
+
+def _load(artifact: Artifact, device: torch.device) -> Any:
+    """torch's loader for the artifact.
+
+    These are the bindings of AOTInductor's C++ loaders. A .so has no other, and `aoti_load_package`, which
+    wraps that of a .pt2, imports torch's compiler and runs the C++ one.
+    """
+    aoti: Any = torch._C._aoti
+    if artifact.format == "pt2":  # It is unpacked under a new name each time.
+        index = -1 if device.index is None else device.index
+        return aoti.AOTIModelPackageLoader(str(artifact.path.absolute()), "model", False, 1, index)
+    with private_name(artifact.path) as name:
+        if artifact.device == "cuda":
+            return aoti.AOTIModelContainerRunnerCuda(name, 1, str(device))
+        return aoti.AOTIModelContainerRunnerCpu(name, 1)
+
+
 class CompiledRunner(Runner):
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
-        self.vocab_size, self.max_seq_length = artifact.sizes[0], length
+        self.vocab_size = artifact.sizes[0]
+        self.max_seq_length = length
         try:
             check_platform(artifact)
             if artifact.device == "cuda":
                 self.device = choose_gpu(artifact, device)
+            if original_length := artifact.manifest["artifact"].get("long_rope_after"):
+                self.long_rope_after = int(original_length)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise damaged(artifact.path) from None
         self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
-        path = str(artifact.path.absolute())
-        aoti: Any = torch._C._aoti
+        check_disk(artifact.path, artifact.format)
         try:
-            index = -1 if self.device.index is None else self.device.index
-            if artifact.format == "pt2":
-                self._model = aoti.AOTIModelPackageLoader(path, "model", False, 1, index)
-            elif artifact.device == "cuda":
-                self._model = aoti.AOTIModelContainerRunnerCuda(path, 1, str(self.device))
-            else:
-                self._model = aoti.AOTIModelContainerRunnerCpu(path, 1)
-        except RuntimeError as error:
+            self._model = _load(artifact, self.device)
+        except (OSError, RuntimeError) as error:
             cause = str(error).splitlines()[0]
-            raise UnavailableError(f"torch cannot load {path} ({cause}). Export it again here.") from error
+            raise UnavailableError(
+                f"torch cannot load {artifact.path.absolute()} ({cause}). Export it again here."
+            ) from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        if self.long_rope:
+            input_pos = input_pos + LONG_SEQUENCE
         if self.device.index is None:
             return self._model.run([tokens, input_pos])[0]
         with torch.accelerator.device_index(self.device.index):

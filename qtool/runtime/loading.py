@@ -41,8 +41,7 @@ class CheckpointModel:
         self.device = choose_device(device)
         self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer, params, adapter)
         self.max_seq_length = self.pretrained.config.max_positions
-        rope = self.pretrained.config.rope  # LongRoPE turns all positions otherwise in a longer cache
-        self.usual_length = min(USUAL_LENGTH, rope.original_length if rope.long else USUAL_LENGTH)
+        self.usual_length = USUAL_LENGTH
         self.manifest, stored = self.pretrained.checkpoint.manifest, self.pretrained.checkpoint.ranks
         self.ranks = ranks or stored
         if stored not in (1, self.ranks):

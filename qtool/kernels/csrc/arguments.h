@@ -3,11 +3,9 @@
 
 #include <sys/mman.h>
 
-#include <cstdlib>
-#include <map>
-#include <memory>
-#include <mutex>
+#include <new>
 
+#include "attached.h"
 #include "tensor.h"
 
 namespace qtool {
@@ -45,36 +43,34 @@ constexpr int64_t kHeader = 64;
 
 int64_t& filled(const Attention& op) { return *reinterpret_cast<int64_t*>(op.cache - kHeader); }
 
-// An artifact would store a cache that is one of its tensors, as hundreds of megabytes of zeros. So it
-// holds only the header, and the memory for that header's address is kept here. Each loaded copy of an
-// artifact maps its tensors afresh, and so has a cache of its own.
+// An artifact would store a cache that is one of its tensors, as hundreds of megabytes of zeros. So it holds only a
+// stub of zeros, to which the memory is attached on first use. The stub is marked then, since a later copy of the
+// artifact may get the same address, and must have a cache of its own.
 uint8_t* cache_memory(Array cache, int64_t size) {
   if (cache.size != kHeader || size <= kHeader) return cache.bytes(size);
-  struct Unmap {
-    int64_t size;
-    void operator()(uint8_t* memory) const { munmap(memory, size); }
-  };
-  static std::map<std::pair<void*, int64_t>, std::unique_ptr<uint8_t, Unmap>> kept;
-  static std::mutex mutex;
-  std::lock_guard<std::mutex> lock(mutex);
-  auto& memory = kept.try_emplace({cache.bytes(kHeader), size}, nullptr, Unmap{size}).first->second;
+  uint8_t& in_use = *cache.data;
+  void* memory = in_use ? attached(cache.data, size) : nullptr;
   if (!memory) {  // pages count only as positions reach them, so the whole may exceed the machine's memory
-    void* const fresh = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (fresh == MAP_FAILED) throw std::bad_alloc();
-    memory.reset(static_cast<uint8_t*>(fresh));
+    memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+    attach(cache.data, memory, size);
+    in_use = 1;
   }
-  return memory.get();
+  return static_cast<uint8_t*>(memory);
 }
 
-// What all the attention layers of a call share.
-Attention attention_call(const Tensor& positions, int64_t tokens, const Tensor& rope, double eps, int64_t tables = 1) {
+// What all the attention layers of a call share. The caller has added `offset` to each position.
+Attention attention_call(const Tensor& positions, int64_t tokens, const Tensor& rope, double eps, int64_t tables = 1,
+                         int64_t offset = 0) {
   require(tables > 0, "there is no rotary table");
   Attention op{nullptr, rope.matrix()};
   op.tokens = tokens, op.capacity = rope.sizes[0] / tables, op.dim = rope.sizes[1], op.eps = eps;
   require(positions.is_index_row() && positions.count == op.tokens, "input_pos must be int64, one for each token");
-  op.start = positions.index(0);
+  op.start = positions.index(0) - offset;
   require(op.start >= 0 && op.start <= op.capacity - op.tokens, "a position lies outside the maximum sequence length");
-  for (int64_t i = 0; i < op.tokens; ++i) require(positions.index(i) == op.start + i, "positions must be consecutive");
+  for (int64_t i = 0; i < op.tokens; ++i) {
+    require(positions.index(i) == offset + op.start + i, "positions must be consecutive");
+  }
   return op;
 }
 

@@ -16,9 +16,11 @@ class Layout {
     caches_.size = number();
     caches_.data = cache_memory(cache, caches_.size);
     tables = number();
+    history = array(caches_);
   }
 
   int64_t tables;  // of rotary angles, one after another
+  Array history;   // for LongRope
 
   bool done() const { return at_ == table_.count; }
 

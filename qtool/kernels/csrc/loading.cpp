@@ -1,12 +1,19 @@
 // AOTInductor's loader maps an artifact's weights, allocates as much again, copies them over, and keeps both.
+// It never unmaps them, and tells no op when a model is dropped.
 // It has no option for any of that, so an artifact is linked with --wrap, and its own calls come here.
 // Nothing else in the process is affected. Python's library leaves this file out.
+#include <elf.h>
+#include <malloc.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
+
+#include "attached.h"
 
 namespace {
 
@@ -15,6 +22,7 @@ constexpr size_t kHugePage = 2 << 20;
 // The file that was mapped last. The loader never writes to it.
 struct Range {
   uintptr_t begin = 0, end = 0;
+  bool attached = false;  // to the block that it is copied into
 } mapped;
 std::mutex mutex;
 
@@ -28,10 +36,27 @@ Range recall() {
   return mapped;
 }
 
+// True for the first caller that names the mapped file, who is then to attach it.
+bool claim(Range file) {
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (mapped.begin != file.begin || mapped.attached) return false;
+  mapped.attached = true;
+  return true;
+}
+
+// The weights follow the section table, and `strip` writes a library that ends with it.
+bool is_stripped(int file, off_t size) {
+  Elf64_Ehdr header;
+  if (pread(file, &header, sizeof header, 0) != sizeof header) return false;
+  return header.e_shoff + header.e_shnum * header.e_shentsize == static_cast<uint64_t>(size);
+}
+
 }  // namespace
 
 extern "C" {
 
+void __real_free(void* memory);
+off_t __real_lseek(int file, off_t offset, int whence);
 int __real_munmap(void* place, size_t size);
 void* __real_malloc(size_t size);
 void* __real_memcpy(void* to, const void* from, size_t size);
@@ -52,6 +77,22 @@ int __wrap_munmap(void* place, size_t size) {
 
 void* __wrap_mmap64(void*, size_t, int, int, int, off_t) __attribute__((alias("__wrap_mmap")));
 
+// The loader seeks to the end of its own file for the weights. It raises an error if that fails.
+off_t __wrap_lseek(int file, off_t offset, int whence) {
+  const off_t result = __real_lseek(file, offset, whence);
+  if (whence != SEEK_END || !is_stripped(file, result)) return result;
+  fputs("qtool: this model's weights were removed by strip. Copy or export it again, and do not strip it.\n", stderr);
+  return -1;
+}
+
+off_t __wrap_lseek64(int, off_t, int) __attribute__((alias("__wrap_lseek")));
+
+// A model that is dropped frees the block of its tensors. Its cache and the mapping of its file go with that.
+void __wrap_free(void* memory) {
+  if (memory) qtool::unmap_attached(memory, malloc_usable_size(memory));
+  __real_free(memory);
+}
+
 // Aligned, so that no load spans two cache lines. On huge pages, since decoding reads every weight once a
 // token, and would otherwise miss the TLB every 4 KB.
 void* __wrap_malloc(size_t size) {
@@ -67,6 +108,7 @@ void* __wrap_memcpy(void* to, const void* from, size_t size) {
   const auto source = reinterpret_cast<uintptr_t>(from);
   const Range file = size < kHugePage / 32 ? Range{} : recall();
   if (source < file.begin || source + size > file.end) return __real_memcpy(to, from, size);
+  if (claim(file)) qtool::attach(to, reinterpret_cast<void*>(file.begin), file.end - file.begin);
   for (size_t done = 0; done < size; done += kHugePage) {
     const size_t count = std::min(kHugePage, size - done);
     __real_memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, count);

@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "layout.h"
+#include "long_rope.h"
 
 namespace qtool {
 
@@ -33,12 +34,20 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle input, AtenTensorHandle 
   const float* values = x.matrix();
   const int64_t tokens = x.sizes[0], width = x.sizes[1];
   Layout layout(Tensor(table), array_of(weights), array_of(cache));
-  const Attention call = attention_call(Tensor(input_pos), tokens, Tensor(rope), eps, layout.tables);
+  const Tensor positions(input_pos);
+  const LongRope long_rope(layout.history, width);
+  const int64_t offset = long_rope.offset(positions);
+  const int64_t tables = long_rope.switches() ? 2 * layout.tables : layout.tables;
+  Attention call = attention_call(positions, tokens, Tensor(rope), eps, tables, offset);
+  const bool is_long = long_rope.is_long(call.start + tokens, offset);
+  if (is_long) call.rope += layout.tables * call.capacity * call.dim;
   std::vector<Branch> branches;
   while (!layout.done()) branches.push_back(layout.branch(call, width));
   const Kernels& path = kernels();
   float* y = Tensor::create(last_only ? 1 : tokens, width, result);
-  run_branches(path, branches, {values, y, tokens, width, call.start, call.eps, last_only != 0});
+  const Stream stream{values, y, tokens, width, call.start, call.eps, last_only != 0};
+  long_rope.follow(path, branches, stream, is_long);
+  run_branches(path, branches, stream);
   for (const Branch& branch : branches) {
     if (branch.attention.heads) filled(branch.attention) = call.start + tokens;
   }
