@@ -25,7 +25,14 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
-    longest = ("test_real_model", "test_pte", "test_gpu_compiled", "test_families", "test_other_tools")
+    longest = (
+        "test_fresh_install",
+        "test_real_model",
+        "test_pte",
+        "test_gpu_compiled",
+        "test_families",
+        "test_other_tools",
+    )
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))
 
 

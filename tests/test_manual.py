@@ -81,7 +81,7 @@ def kernels():
     "page", [name for name, text in PAGES.items() if commands(text) and name != "README.md"]
 )
 def test_a_pages_commands(qtool, furnished, page):
-    """The README's run on the real model, in test_real_model.py."""
+    """The README's run on the real model, in test_fresh_install.py."""
     for line in commands(PAGES[page]):
         for written, here in HERE.items():
             line = line.replace(written, here)

@@ -1,15 +1,11 @@
-"""The main job on a real model: download, GPTQ, export, generate."""
+"""Checks on a real model. The README's commands run on it in test_fresh_install.py."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import layouts
 import pytest
 import tiny
 import torch
-from test_manual import PAGES, commands
 from test_pte import stock_runner
 from torch.testing import assert_close
 
@@ -27,32 +23,11 @@ def source():
     return hub.resolve(MODEL).path
 
 
-@pytest.fixture(scope="module")
-def exported(source, tmp_path_factory):
-    """The README's commands, as typed."""
-    folder = tmp_path_factory.mktemp("real")
-    script = "\n".join(["set -e", *commands(PAGES["README.md"])]) + " > answer"
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {
-        name: value for name, value in os.environ.items() if name not in ("QTOOL_MODEL", "OMP_WAIT_POLICY")
-    }
-    environment |= {"PATH": path, "QTOOL_CACHE": str(folder / "cache")}
-    subprocess.run(["sh", "-c", script], cwd=folder, env=environment, check=True)
-    return folder / "SmolLM2-135M-Instruct-int4-gptq-g32.so"
-
-
-def test_the_answer_names_paris(exported):
-    assert "Paris" in exported.with_name("answer").read_text()
-
-
-def test_gptq_is_closer_than_rounding_on_unlike_text(qtool, source, exported):
-    if not os.environ.get("QTOOL_TEST_DATA"):
-        pytest.skip("QTOOL_TEST_DATA is not set")
-    text = Path(os.environ["QTOOL_TEST_DATA"]) / "wiki.test.raw"
-    options = ["--reference", source, "--text", text, "--limit", 6, "--seq-length", 256, "--json"]
-    gptq = qtool("eval", exported, *options).json["kl"]
-    rounded = qtool("eval", source, "--quant", "int4", *options).json["kl"]
-    assert gptq < 0.4 * rounded
+@pytest.mark.parametrize("key", ["linear:int2", pytest.param("linear:int3", marks=pytest.mark.thorough)])
+def test_rounding_to_two_or_three_bits_is_measured_and_refused(qtool, source, key):
+    result = qtool("export", source, "--quant", {key: {"groupsize": 32}}, "-o", "out.so")
+    result.refused(4, "a ruined model", "linear:int4-gptq")
+    assert not Path("out.so").exists()
 
 
 def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):
