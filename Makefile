@@ -31,8 +31,9 @@ lint: .venv/installed-dev
 
 # Pins what .venv holds now. Upgrade packages there and run the tests first.
 constraints:
-	sed -i '/^#/!d' constraints.txt
-	.venv/bin/python -m pip freeze --all --exclude-editable --exclude pip | sed 's/+cpu$$//' >>constraints.txt
+	sed -i '/writes the rest/q' constraints.txt
+	.venv/bin/python -m pip freeze --all --exclude-editable --exclude pip \
+		| sed -E 's/\+cpu$$//; /^(nvidia|cuda)-/d' >>constraints.txt
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

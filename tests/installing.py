@@ -52,7 +52,8 @@ class Environment:
 
     def install(self, *arguments):
         pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python"]
-        run(*pip, "install", "--no-compile", *arguments, cwd=self.folder, env=self._variables())
+        pins = [] if os.environ.get("QTOOL_TEST_NEWEST") else ["--constraint", ROOT / "constraints.txt"]
+        run(*pip, "install", "--no-compile", *pins, *arguments, cwd=self.folder, env=self._variables())
 
     def clone(self, folder):
         """Return an environment with the same packages. Hard links spare the gigabytes of torch."""

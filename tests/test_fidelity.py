@@ -36,14 +36,14 @@ def fragile(folder):
     return tiny.edit(tiny.write(folder), lambda tensors: tensors["lm_head.weight"].mul_(8))
 
 
-def overflowing(folder):
+def overflowing(folder, dtype=torch.bfloat16):
     """A model whose weights all fit float16, and whose last feed-forward activations do not."""
 
     def change(tensors):
         for name in ("gate_proj", "up_proj"):
             tensors[f"model.layers.1.mlp.{name}.weight"].mul_(400)
 
-    return tiny.edit(tiny.write(folder, dtype=torch.bfloat16), change)
+    return tiny.edit(tiny.write(folder, dtype=dtype), change)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -133,7 +133,8 @@ def test_running_a_spec_has_the_same_gate(qtool, tmp_path):
         ["quantize", "--quant", "int8"],
         ["export", "--format", "hf"],
         ["export", "--format", "gguf"],
-        ["generate", "--quant", "int8", "--prompt", "a"],
+        ["generate", "--quant", "int8", "--prompt", "a", "--max-new-tokens", 1],
+        ["generate", "--prompt", "a", "--max-new-tokens", 1],
         ["eval", "--text", "text.txt", "--quant", "int8"],
         ["eval", "--text", "text.txt"],
     ],
@@ -143,6 +144,10 @@ def test_activations_that_overflow_float16_are_refused(qtool, tmp_path, command)
     model = overflowing(tmp_path / "m")
     qtool(*command, model, "--dtype", "fp16").refused(4, "65,504", "bf16", "layers.1.mlp")
     assert qtool(*command, model, "--dtype", "bf16", "--json").code == 0
+
+
+def test_eval_refuses_a_checkpoint_that_is_stored_so(qtool, tmp_path, text):
+    qtool("eval", overflowing(tmp_path / "m", torch.float16), "--text", text).refused(4, "65,504", "bf16")
 
 
 def test_transformers_overflows_on_that_model_too(tmp_path):

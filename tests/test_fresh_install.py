@@ -1,6 +1,7 @@
-"""The wheel in an empty environment, with the newest dependencies that it allows and no constraints file.
+"""The wheel in an empty environment, alone and with each extra.
 
-The other tests run beside transformers and the rest of the dev extra, which hold some dependencies back.
+The other tests run beside the dev extra, which hides a missing dependency and holds others back. With
+QTOOL_TEST_NEWEST set, as in CI, these take the newest versions that qtool allows in place of the pinned ones.
 """
 
 import json

@@ -88,7 +88,7 @@ class _Loaded:
         return min(default, self.model.max_seq_length)
 
     def check_dtype(self) -> None:
-        """A loaded model has no checkpoint left to measure."""
+        """A loaded model has no checkpoint left to measure, and loading has checked any conversion."""
 
     def inputs(self) -> list["Path"]:
         return self.model._inputs

@@ -12,6 +12,7 @@ from qtool.export.fidelity.rounding import rounding_for
 from qtool.formats.manifest import recorded_kl
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
+from qtool.quantize.calibration import public_source
 from qtool.quantize.job import Job, origin
 from qtool.spec.limits import Limits
 
@@ -55,6 +56,9 @@ def quantize_and_check(
     now = origin(source, request.source)
     history = now | history | {key: now[key] for key in ("dtype", "adapter") if key in now}
     history = {key: value for key, value in history.items() if key not in _CONTAINER_FIELDS}
+    calibration = history.get("calibration")
+    if isinstance(calibration, dict):  # A stored manifest may name its maker's calibration files.
+        history["calibration"] = calibration | {"source": public_source(calibration.get("source"))}
     if request.verify:
         history["verification"] = _verify(request, model, format, limits)
     elif known_kl(source) is None or job:

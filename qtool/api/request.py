@@ -210,6 +210,7 @@ class Request:
         self._check_load()
         self.fetch_weights()
         if not self.quantizes:
+            self._check_range(converted=True)
             return self.opened.load(length, self.progress), self.opened.manifest
         with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
             quantized = self._quantized(Path(folder))
@@ -227,19 +228,23 @@ class Request:
             )
 
     def check_dtype(self) -> None:
-        """Refuse a float16 checkpoint whose activations overflow, which a CPU's float32 arithmetic hides."""
+        """Refuse a checkpoint that is stored as float16 and overflows it. `load` checks every other case."""
+        if not self.quantizes:
+            self.fetch_weights()
+            self._check_range(converted=False)
+
+    def _check_range(self, *, converted: bool) -> None:
+        """Refuse activations that overflow float16, which a CPU's float32 arithmetic would hide."""
         import torch
 
         from qtool.api import pipeline
         from qtool.runtime.loading import CheckpointModel
 
-        if self.quantizes:  # Loading makes this check on the quantized model.
-            return
-        self.fetch_weights()
         if not isinstance(self.opened, CheckpointModel):
             return
         checkpoint = self.opened.pretrained.checkpoint
-        if checkpoint.dtype == torch.float16 and checkpoint.ranks == 1:
+        is_converted = checkpoint.stored_dtype != checkpoint.dtype
+        if checkpoint.dtype == torch.float16 and checkpoint.ranks == 1 and is_converted == converted:
             pipeline.check_dtype(self, self.opened.pretrained)
 
     def _running_limits(self) -> "Limits":

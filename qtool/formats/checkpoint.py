@@ -68,12 +68,12 @@ class Checkpoint(Mapping[str, Weight]):
             if meta.is_foreign(stored.name for stored in self._stored.values()):
                 self.format = "meta"
             self._find_quantized()
-        own_dtype = self._own_dtype()
-        self.dtype = dtype or own_dtype
+        self.stored_dtype = self._own_dtype()
+        self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter:
-            self._merge(self.adapter, path if self.carried else self.folder, own_dtype)
+            self._merge(self.adapter, path if self.carried else self.folder, self.stored_dtype)
             files.add(self.adapter.file)
         self._files = sorted(files)
         self._index()
