@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from qtool.errors import InputError
+from qtool.formats import channel_scales
 from qtool.formats.adapter import BaseModel, base_of
 from qtool.formats.checkpoint import Checkpoint
 from qtool.kernels import Backend
@@ -90,6 +91,14 @@ KINDS = {
     ),
     "LoHa": ("llama", peft.LoHaConfig(r=4, alpha=20, target_modules=["v_proj"], init_weights=False)),
     "LoKr": ("llama", peft.LoKrConfig(r=2, alpha=6, target_modules=["v_proj", "up_proj"])),
+    "VeRA": ("llama", peft.VeraConfig(r=8, target_modules=["v_proj", "up_proj", "down_proj"], d_initial=2.0)),
+    "OFT": ("llama", peft.OFTConfig(oft_block_size=8, target_modules=["v_proj", "down_proj"])),
+    "OFT, exact and shared": (
+        "phi3",
+        peft.OFTConfig(
+            oft_block_size=8, target_modules=["qkv_proj"], block_share=True, use_cayley_neumann=False
+        ),
+    ),
     "norms": ("gemma2", peft.LNTuningConfig(target_modules=["input_layernorm", "norm"])),
 }
 
@@ -106,6 +115,26 @@ def test_each_kind_gives_pefts_logits(tmp_path, kind):
         assert_close(merged.tensor(name, slice(5, 30)), merged[name][5:30])
     if "stays tied" in kind:
         assert Pretrained(model, adapter=tmp_path / "lora").tied
+
+
+def test_adalora_with_ranks_that_training_has_pruned(model, tmp_path):
+    config = peft.AdaLoraConfig(init_r=4, lora_alpha=400, total_step=9, target_modules=["v_proj"])
+    adapted = train(model, config, folder := tmp_path / "lora")
+    kept = [[True, False, True, False], [False] * 4]
+    config.rank_pattern = {f"model.layers.{i}.self_attn.v_proj.lora_E": mask for i, mask in enumerate(kept)}
+    assert_same(our_logits(model, folder), their_logits(adapted))
+    adapted.peft_config["default"].rank_pattern = config.rank_pattern
+    adapted.save_pretrained(folder)
+    expected = their_logits(peft.PeftModel.from_pretrained(tiny.transformers_model(model), folder))
+    assert (expected - their_logits(adapted)).abs().max() > 0.03
+    assert_same(our_logits(model, folder), expected)
+
+
+def test_an_adapter_that_repeats_blocks(model, tmp_path):
+    adapted = train(model, lora(layer_replication=[[1, 2], [0, 2]]), tmp_path / "lora")
+    assert_same(our_logits(model, tmp_path / "lora"), their_logits(adapted))
+    with pytest.raises(InputError, match=r"layer_replication.* settings for each layer"):
+        Pretrained(tiny.family(tmp_path / "gemma", "gemma2"), adapter=tmp_path / "lora")
 
 
 NEW_ROWS = {
@@ -185,8 +214,6 @@ def test_a_stale_adapter_beside_a_newer_one_is_refused(model, tmp_path):
 
 def unfolded_copy(original, folded, folder):
     """The rounded model in the original's terms, by ratios of tensors that are not rounded."""
-    from qtool.formats import channel_scales
-
     factors = channel_scales.read_file(Path(folded, channel_scales.FILE_NAME)).factors()
     stored = Checkpoint(Path(folded))
 
@@ -223,6 +250,11 @@ def test_what_was_folded_must_be_known(qtool, model, tmp_path):
     folded = Path("folded").resolve()
     expected = their_logits(train(folded, lora(), tmp_path / "on-folded"))
     assert_same(our_logits(folded, tmp_path / "on-folded"), expected)
+
+    settings = tmp_path / "on-folded/adapter_config.json"
+    settings.write_text(settings.read_text().replace(str(folded), "someone/folded"))
+    with pytest.raises(InputError, match=r"someone/folded, which could be"):
+        Pretrained(folded, adapter=settings.parent)
 
     train(model, lora(), tmp_path / "lora")
     (folded / "qtool.scales").unlink()

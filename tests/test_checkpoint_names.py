@@ -40,6 +40,14 @@ def test_a_wrappers_names_give_the_same_model(model, trainer):
     assert tiny.logits(rename(model, RENAMED[trainer])).equal(expected)
 
 
+@pytest.mark.parametrize("key", ["model_state_dict", "module"])
+def test_weights_inside_a_trainers_pickle(model, key):
+    expected = tiny.logits(model)
+    state = load_file(model / "model.safetensors") | {"model.norm._extra_state": None}
+    torch.save({key: state, "epoch": 3, "optimizer": {"lr": 0.1}}, model / "last.pt")
+    assert tiny.logits(model / "last.pt").equal(expected)
+
+
 @pytest.mark.parametrize("prefix, words", [("_orig_mod.", "either could be"), ("ema.", "two models")])
 def test_two_models_in_one_file_are_refused(model, prefix, words):
     tiny.edit(model, lambda tensors: tensors.update({prefix + name: t * 2 for name, t in tensors.items()}))

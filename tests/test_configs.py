@@ -95,13 +95,14 @@ def test_custom_code_under_a_known_model_type_is_refused(model, classes):
         Pretrained(tiny.configure(model, auto_map=classes))
 
 
-def test_phis_published_code_is_transformers_own(tmp_path):
+def test_phis_published_code_is_transformers_own(tmp_path, caplog):
     classes = {
         "AutoConfig": "configuration_phi3.Phi3Config",
         "AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM",
     }
     model = Pretrained(tiny.family(tmp_path / "m", "phi3", auto_map=classes))
     assert "auto_map" not in config_for(model, tied=False)
+    assert "auto_map in config.json names" in caplog.text
 
 
 @pytest.mark.parametrize("family", ["lfm2", "internlm2"])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.formats import codecs, gguf, manifest, meta, previews, weights
-from qtool.formats.adapter import Adapter, rescaled
+from qtool.formats.adapter import Adapter, blocks, rescaled
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.shards import stem_of
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
@@ -94,6 +94,7 @@ class Checkpoint(Mapping[str, Weight]):
         if self.ranks > 1:
             raise InputError(f"{path} is split for {self.ranks} ranks. Give --adapter the original model.")
         factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
+        self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)
         label = next(name for name, dtype in FLOATS.items() if dtype == own_dtype)
         floats = {name: rescaled.dequantized(each, name, label) for name, each in self._quantized.items()}
         originals = {

@@ -20,7 +20,7 @@ from qtool.weight import row_chunks
 _RUN = 8  # So many zeros in a row are no accident in a dense row.
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MATRIX = re.compile(r".*\.(weight|weight_packed|qweight|scales|weight_scale)")
-_MAY_BE_ZERO = re.compile(r"\.(o_proj|down_proj|output_proj|wo|w2|lora_[ab])\.", re.IGNORECASE)
+_MAY_BE_ZERO = re.compile(r"\.(o_proj|down_proj|output_proj|wo|w2|lora_[ab]|oft_r)\.", re.IGNORECASE)
 _FINAL_NORM = re.compile(r"(.*\.)?norm\.(weight|scale)")
 
 

@@ -13,27 +13,9 @@ KEYS = ("quantization_config", "compression_config")
 
 # These methods change how weights are stored, and nothing else. With BitNet, say, floats are not the model.
 _STORAGE_ONLY = {
-    *(
-        "bitsandbytes",
-        "bitsandbytes_4bit",
-        "bitsandbytes_8bit",
-        "gptq",
-        "awq",
-        "auto-round",
-        "intel/auto-round",
-    ),
-    *(
-        "compressed-tensors",
-        "modelopt",
-        "fp8",
-        "fbgemm_fp8",
-        "mxfp4",
-        "hqq",
-        "eetq",
-        "quanto",
-        "torchao",
-        "aqlm",
-    ),
+    *("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit", "gptq", "awq", "hqq", "eetq", "aqlm"),
+    *("auto-round", "intel/auto-round", "compressed-tensors", "modelopt", "quanto", "torchao"),
+    *("fp8", "fbgemm_fp8", "mxfp4"),
 }
 _QUANTIZER_TENSOR = re.compile(r"scale|zero|qweight|packed|absmax|quant_|codes|\.SCB$|\.W_q$|\._data$")
 

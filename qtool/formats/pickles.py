@@ -29,6 +29,8 @@ _NAMES = {
     torch.uint8: "U8",
 }
 _TOUCHED = 32 << 20
+# A trainer's checkpoint keeps the weights under one of these, beside the optimizer's state.
+_STATE_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def _check_size(file: Path) -> None:
@@ -60,7 +62,8 @@ def load(file: Path) -> dict[str, Any]:
 
 def _tensors(file: Path) -> dict[str, Tensor]:
     found = load(file)
-    found = next((found[key] for key in ("model", "state_dict") if isinstance(found.get(key), dict)), found)
+    found = next((found[key] for key in _STATE_KEYS if isinstance(found.get(key), dict)), found)
+    found = {name: value for name, value in found.items() if not str(name).endswith("._extra_state")}
     for name, value in found.items():
         if not (isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided):
             raise InputError(f"{file} holds {name!r}, which is not a tensor. Name the model's weights.")

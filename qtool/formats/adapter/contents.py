@@ -15,10 +15,11 @@ _IN_DECODER = re.compile(r"(?:.*?\.)??((?:layers\.\d+|embed_tokens|norm|lm_head)
 _BUFFER = re.compile(r"rotary_emb\.|trainable_tokens_original")
 _PART = re.compile(
     r"(?P<module>.+?)(\.base_layer|\.token_adapter)*"
-    r"\.(?P<part>lora_(embedding_)?[ab]|(lora_)?magnitude(_vector)?|ia3_l|hada_w[12]_[ab]|lokr_w[12](_[ab])?"
-    r"|trainable_tokens_delta)(\.default)?(\.weight|(?P<bias>\.bias))?",
+    r"\.(?P<part>lora_(embedding_)?[abe]|(lora_)?magnitude(_vector)?|ia3_l|hada_w[12]_[ab]|lokr_w[12](_[ab])?"
+    r"|vera_lambda_[bd]|oft_r|trainable_tokens_delta)(\.default)?(\.weight|(?P<bias>\.bias))?",
     re.IGNORECASE,
 )
+_SHARED = re.compile(r"base_model\.(vera_[AB])")
 _WHOLE = re.compile(
     r"(?P<module>.+?)(?P<original>(\.base_layer|\.token_adapter|\.original_module)*)"
     r"(?P<copy>\.(modules_to_save|ln_tuning_layers)(\.default)?)?\.(?P<parameter>weight|bias)"
@@ -30,12 +31,14 @@ class AdapterContents:
     """`parts` has each module's factors under short names, such as lora_a, lora_b_bias and magnitude.
 
     `originals` are the base model's own tensors as training left them, and `copies` those of modules that
-    were trained in their place. The difference matters where two modules share one tensor.
+    were trained in their place. The difference matters where two modules share one tensor. `shared` are
+    the factors that all modules have in common.
     """
 
     parts: dict[str, dict[str, Stored]] = field(default_factory=lambda: defaultdict(dict))
     originals: dict[str, Stored] = field(default_factory=dict)
     copies: dict[str, Stored] = field(default_factory=dict)
+    shared: dict[str, Stored] = field(default_factory=dict)
 
 
 def sort_tensors(
@@ -49,6 +52,9 @@ def sort_tensors(
     left_out = []
     for key, stored in tensors.items():
         if tensor_names.is_for_images(key) or _BUFFER.search(key):
+            continue
+        if shared := _SHARED.fullmatch(key):
+            contents.shared[shared[1].lower()] = stored
             continue
         inner = _IN_DECODER.fullmatch(key)
         if inner is None:
@@ -65,7 +71,8 @@ def sort_tensors(
 
 
 def _place(contents: AdapterContents, name: str, stored: Stored, settings: AdapterSettings) -> None:
-    if stored.dtype not in FLOATS or not stored.shape or 0 in stored.shape:
+    pruned = settings.kind == "ADALORA" and len(stored.shape) == 2 and ".lora_" in name
+    if stored.dtype not in FLOATS or not stored.shape or (0 in stored.shape and not pruned):
         raise InputError(
             f"{stored.name} in {stored.file} is empty or is not a float tensor. If training was sharded or "
             "quantized, save the adapter again with its tensors gathered as floats."

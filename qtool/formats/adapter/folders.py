@@ -16,7 +16,7 @@ CONFIG = "adapter_config.json"
 _TORCHTUNE_FILES = ("hf_model_", "meta_model_", "torchtune_model_", "ft-model")
 _TORCHTUNE_FOLDER = re.compile(r"(epoch|step)_\d+")
 _PEFT_TENSOR = re.compile(
-    r"\.(lora_|modules_to_save\.|original_module\.|token_adapter\.|ia3_l|hada_w|lokr_w)"
+    r"\.(lora_|modules_to_save\.|original_module\.|token_adapter\.|ia3_l|hada_w|lokr_w|vera_|oft_R)"
 )
 
 

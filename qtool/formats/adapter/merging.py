@@ -8,7 +8,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.formats import shards
-from qtool.formats.adapter import folders, tables, updates
+from qtool.formats.adapter import folders, kinds, tables, updates
 from qtool.formats.adapter.contents import AdapterContents, sort_tensors
 from qtool.formats.adapter.settings import AdapterSettings
 from qtool.formats.stored import FLOATS, Stored
@@ -66,16 +66,13 @@ class Adapter:
                 entries |= self._add_biases(merged, module, config)
             if "lora_a" in parts and f"{module}.weight" not in contents.originals:
                 self._repeat_init(merged, module, tied)
-            self._update(
-                merged, module, {part: each for part, each in parts.items() if part != tables.TOKENS}
-            )
+            own = {part: each for part, each in parts.items() if part != tables.TOKENS}
+            self._update(merged, module, own | contents.shared)
         return {name: stored for name, stored in merged.items() if stored is not base.get(name)}, entries
 
     def _check_fit(self, name: str, fits: bool) -> None:
         if not fits:
-            raise InputError(
-                f"{name} of the adapter in {self.folder} does not fit this model. Name its own base model."
-            )
+            raise self.settings.misfit(name)
 
     def _matrix(self, tensors: Mapping[str, Stored], module: str) -> Stored:
         weight = tensors.get(f"{module}.weight")
@@ -136,67 +133,15 @@ class Adapter:
         if not parts:
             self._check_fit(module, f"{module}.weight" in PAIR)
             return
-        name = f"{module}.weight"
-        weight = self._matrix(tensors, module)
-        shapes = {part: stored.shape for part, stored in parts.items()}
-        outputs, inputs = weight.shape
-        if self.settings.kind == "IA3":
-            self._check_fit(module, shapes in ({"ia3_l": (outputs, 1)}, {"ia3_l": (1, inputs)}))
-            tensors[name] = updates.ia3(weight, parts["ia3_l"])
-            if shapes["ia3_l"] == (outputs, 1) and f"{module}.bias" in tensors:
-                tensors[f"{module}.bias"] = updates.ia3(tensors[f"{module}.bias"], parts["ia3_l"])
-        elif self.settings.kind == "LOHA":
-            rank = self.settings.rank(module)
-            wanted = {f"hada_w{index}_a": (outputs, rank) for index in (1, 2)}
-            wanted |= {f"hada_w{index}_b": (rank, inputs) for index in (1, 2)}
-            self._check_fit(module, shapes == wanted)
-            tensors[name] = updates.loha(weight, parts, self.settings.scaling(module))
-        elif self.settings.kind == "LOKR":
-            self._check_fit(module, _kronecker_shape(shapes) == weight.shape)
-            tensors[name] = updates.lokr(weight, parts, self.settings.scaling(module))
-        else:
-            self._update_lora(tensors, module, parts)
-
-    def _update_lora(self, tensors: dict[str, Stored], module: str, parts: Mapping[str, Stored]) -> None:
-        name = f"{module}.weight"
-        embedding = name == EMBEDDING
-        outputs, inputs = tensors[name].shape[::-1] if embedding else tensors[name].shape
-        rank = self.settings.rank(module)
-        scaling = self.settings.scaling(module)
-        use_dora = self.settings.values.get("use_dora")  # torchtune leaves it out.
-        if use_dora is not None and use_dora != ("magnitude" in parts):
-            raise InputError(
-                f"use_dora in {self.folder / folders.CONFIG} disagrees with the tensors of {module}. "
-                "Use the file that training wrote."
-            )
-        wanted: dict[str, tuple[int, ...]] = {"lora_a": (rank, inputs), "lora_b": (outputs, rank)}
-        wanted |= {part: (outputs,) for part in ("magnitude", "lora_b_bias") if part in parts}
-        self._check_fit(module, wanted == {part: stored.shape for part, stored in parts.items()})
-        tensors[name] = updates.lora(tensors[name], parts, scaling, embedding=embedding)
-        if "magnitude" in parts:
-            tensors[name] = updates.dora(tensors[name], parts["magnitude"], embedding=embedding)
-        if "lora_b_bias" in parts:
-            tensors[f"{module}.bias"] = updates.added(
-                tensors[f"{module}.bias"], parts["lora_b_bias"], scaling
-            )
+        target = kinds.Target(
+            module=module,
+            weight=self._matrix(tensors, module),
+            bias=tensors.get(f"{module}.bias"),
+            parts=parts,
+            settings=self.settings,
+        )
+        tensors |= kinds.updated(target)
 
 
 def _weights_named(contents: AdapterContents) -> list[str]:
     return [*contents.originals, *contents.copies, *(f"{module}.weight" for module in contents.parts)]
-
-
-def _kronecker_shape(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, int] | None:
-    """The shape of LoKr's update, or None if these tensors make none."""
-    height = 1
-    width = 1
-    for name in ("lokr_w1", "lokr_w2"):
-        match shapes.get(name), shapes.get(f"{name}_a"), shapes.get(f"{name}_b"):
-            case (rows, columns), None, None:
-                pass
-            case None, (rows, rank), (same, columns) if rank == same:
-                pass
-            case _:
-                return None
-        height *= rows
-        width *= columns
-    return height, width

@@ -14,6 +14,7 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.formats import channel_scales
 from qtool.formats.adapter import updates
+from qtool.formats.adapter.folders import CONFIG
 from qtool.formats.adapter.merging import Adapter
 from qtool.formats.channel_scales import Factors
 from qtool.formats.stored import Quantized, Stored
@@ -26,6 +27,8 @@ def factors_for(
     adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None, *, quantized: bool
 ) -> dict[str, Factors]:
     """How the tensors at `path`, a folder or a GGUF, differ from those that the adapter was trained on."""
+    if adapter.settings.values.get("layer_replication") and (quantized or _is_folded(path, manifest)):
+        raise InputError(f"The adapter's layer_replication needs the blocks before quantizing. {_REMEDY}")
     if _was_trained_on(adapter, path, manifest):
         return {}
     if quantized and not (manifest or {}).get("layers"):
@@ -42,6 +45,11 @@ def factors_for(
             f"so an adapter cannot be merged into it. {_REMEDY}"
         )
     return scales.factors()
+
+
+def _is_folded(path: Path, manifest: Mapping[str, Any] | None) -> bool:
+    scales = channel_scales.read(path if path.is_dir() else None, manifest)
+    return scales is None or bool(scales.folds)
 
 
 def _was_trained_on(adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None) -> bool:
@@ -66,7 +74,14 @@ def _was_trained_on(adapter: Adapter, path: Path, manifest: Mapping[str, Any] | 
     here = names.local(str(path))
     name = _last_part(stated)
     source = _last_part(str((manifest or {}).get("source")))
-    return here is not None and name == _last_part(here.name) and name != source
+    if here is None or name != _last_part(here.name) or name == source:
+        return False
+    if here.name != stated and _is_folded(path, manifest):
+        raise InputError(
+            f"The adapter was trained on {stated}, which could be {path} or the model that it was made from. "
+            f"Set base_model_name_or_path in its {CONFIG} to the folder of the one that is meant."
+        )
+    return True
 
 
 def _last_part(name: str) -> str:

@@ -9,7 +9,7 @@ from qtool.formats import tensor_names
 from qtool.formats.adapter.folders import CONFIG
 from qtool.text import read_json
 
-_TYPES = ("LORA", "IA3", "LOHA", "LOKR", "LN_TUNING", "TRAINABLE_TOKENS")
+_TYPES = ("LORA", "ADALORA", "VERA", "OFT", "IA3", "LOHA", "LOKR", "LN_TUNING", "TRAINABLE_TOKENS")
 _PROMPT_TYPES = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "ADAPTION_PROMPT")
 _INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
 
@@ -18,22 +18,24 @@ _MERGED = {
     *("r", "lora_alpha", "alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias"),
     *("bias", "modules_to_save", "trainable_token_indices", "token_indices", "init_lora_weights"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie", "peft_type", "task_type"),
+    *("layer_replication", "init_r", "block_share", "use_cayley_neumann", "num_cayley_neumann_terms"),
 }
 _SHOWN_BY_TENSORS = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("feedforward_modules", "decompose_both", "decompose_factor"),
+    *("feedforward_modules", "decompose_both", "decompose_factor", "oft_block_size", "save_projection"),
 }
 _WITHOUT_EFFECT = {
     *("peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "rank_dropout", "rank_dropout_scale", "module_dropout", "runtime_config"),
     *("init_weights", "init_ia3_weights", "eva_config", "loftq_config", "corda_config"),
     *("megatron_core", "qalora_group_size", "fan_in_fan_out", "use_effective_conv2d"),
+    *("target_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step"),
+    *("projection_prng_key", "vera_dropout", "d_initial", "eps"),
 }
 _MERGE_ELSEWHERE = "Merge it with the tool that trained it, and name the result."
 _CAUSES = {
     "alora_invocation_tokens": "it acts only after some tokens, which no weights can do. Run it with PEFT.",
     "arrow_config": "it chooses among adapters for each token, which no weights can do. Run it with PEFT.",
-    "layer_replication": f"it repeats the base model's blocks, which qtool does not do. {_MERGE_ELSEWHERE}",
 }
 
 
@@ -62,7 +64,9 @@ class AdapterSettings:
                 "init_lora_weights",
                 f"training changed the base model too, in a way that qtool cannot repeat. {_MERGE_ELSEWHERE}",
             )
-        for key in ("use_rslora", "use_dora", "ensure_weight_tying"):
+        if self.values.get("save_projection") is False:
+            raise self._refusal("save_projection", f"its random matrices are not saved. {_MERGE_ELSEWHERE}")
+        for key in ("use_rslora", "use_dora", "ensure_weight_tying", "block_share", "use_cayley_neumann"):
             if self.values.get(key) not in (None, True, False):
                 raise InputError(
                     f"{key} in {self.folder / CONFIG} is {self.values[key]!r:.40}. Set it to true or false."
@@ -78,6 +82,40 @@ class AdapterSettings:
         return InputError(
             f"{key} in {self.folder / CONFIG} is missing or malformed. Use the file that training wrote."
         )
+
+    def misfit(self, name: str) -> InputError:
+        return InputError(
+            f"{name} of the adapter in {self.folder} does not fit this model. Name its own base model."
+        )
+
+    def number(self, key: str) -> float:
+        """A positive setting that all modules share."""
+        value: Any = self.values.get(key)
+        if type(value) not in (int, float) or not 0 < value < 1e20:
+            raise self._malformed(key)
+        return value
+
+    def count(self, key: str, most: int = bounds.POSITIONS) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 < value <= most:
+            raise self._malformed(key)
+        return value
+
+    def block_order(self, layers: int) -> list[int] | None:
+        """For each block of the trained model, the base's block that it repeats. None means no change."""
+        spans = self.values.get("layer_replication")
+        if not spans:
+            return None
+        if not isinstance(spans, list) or len(spans) > layers * 16:
+            raise self._malformed("layer_replication")
+        order: list[int] = []
+        for span in spans:
+            match span:
+                case [int(start), int(stop)] if 0 <= start < stop <= layers:
+                    order += range(start, stop)
+                case _:
+                    raise self.misfit("layer_replication")
+        return order
 
     def rank(self, module: str) -> int:
         rank = self._number(module, "r", "rank_pattern")

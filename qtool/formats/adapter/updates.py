@@ -87,6 +87,56 @@ def olora_residual(base: Stored, rank: int, scaling: float) -> Stored:
     return changed(base, lambda weight, rows: weight.addmm_(factors()[0][rows], factors()[1], alpha=-scaling))
 
 
+def adalora(base: Stored, parts: Parts, scaling: float) -> Stored:
+    """W + scaling * B diag(E) A (Zhang et al., 2023)."""
+
+    def change(weight: Tensor, rows: slice) -> Tensor:
+        down = _values(parts["lora_a"]) * _values(parts["lora_e"])
+        return weight.addmm_(_values(parts["lora_b"], rows), down, alpha=scaling)
+
+    return changed(base, change)
+
+
+def vera(base: Stored, parts: Parts) -> Stored:
+    """W + diag(b) B diag(d) A, where only the vectors b and d were trained (Kopiczko et al., 2024)."""
+    outputs, inputs = base.shape
+
+    def change(weight: Tensor, rows: slice) -> Tensor:
+        down = _values(parts["vera_lambda_d"])[:, None] * _values(parts["vera_a"])[:, :inputs]
+        up = _values(parts["vera_lambda_b"])[:, None] * _values(parts["vera_b"])[:outputs]
+        return weight.addmm_(up[rows], down)
+
+    return changed(base, change)
+
+
+def oft(base: Stored, triangles: Stored, *, size: int, terms: int | None) -> Stored:
+    """W R^T, where R turns each run of `size` inputs by the Cayley transform of a skew-symmetric Q.
+
+    That is (I - Q) (I + Q)^-1. With `terms`, it is PEFT's series I + 2 Q + 2 Q^2 + ... + Q^(terms - 1).
+    """
+
+    def rotations() -> Tensor:
+        upper = torch.zeros(triangles.shape[0], size, size)
+        upper[:, *torch.triu_indices(size, size, 1)] = _values(triangles)
+        skew = upper - upper.mT
+        identity = torch.eye(size).expand_as(skew)
+        if terms is None:
+            return torch.linalg.solve(identity + skew, identity - skew)
+        coefficients = [2.0] * (terms - 1)
+        if terms > 2:  # PEFT takes three terms to mean four.
+            coefficients = [2.0] * max(terms - 2, 2) + [1.0]
+        series = identity.clone()
+        for power, coefficient in enumerate(coefficients, 1):
+            series += coefficient * skew.matrix_power(power)
+        return series
+
+    def change(weight: Tensor, _: slice) -> Tensor:
+        runs = weight.view(len(weight), -1, size).transpose(0, 1)
+        return (runs @ rotations().mT).transpose(0, 1).flatten(1)
+
+    return changed(base, change)
+
+
 def loha(base: Stored, parts: Parts, scaling: float) -> Stored:
     """W plus the elementwise product of two low-rank matrices."""
 

@@ -1,5 +1,6 @@
 """A family is a function from config.json to a DecoderConfig. Defaults are those of transformers."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from qtool.models.families.phi import phi3
 from qtool.models.families.qwen import qwen2, qwen3
 from qtool.models.fields import Fields
 from qtool.models.rope_spellings import reconciled
+
+log = logging.getLogger(__name__)
 
 FAMILIES = {
     family.__name__: family
@@ -40,6 +43,13 @@ def check_architecture(values: Mapping[str, Any]) -> None:
                 f"auto_map in config.json names the model's own code, {code}, which qtool does not run. "
                 f"If that code computes what transformers' {family} does, delete auto_map from config.json."
             )
+    if classes.get(loader):
+        log.warning(
+            "auto_map in config.json names %s, which is not run. The model is read as transformers' own %s, "
+            "so any edit to that code is left out.",
+            classes[loader],
+            family,
+        )
 
 
 def _check_known(family: object) -> None:
