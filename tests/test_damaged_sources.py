@@ -83,11 +83,13 @@ def test_a_quantized_shard_and_an_adapter_that_were_cut_off(qtool, model, tmp_pa
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_zeros_that_real_models_have_are_read(tmp_path, family):
+    wholly_zero = ("bias", "1.self_attn.o_proj.weight", "1.mlp.down_proj.weight")
+    if family == "gemma2":
+        wholly_zero += ("norm.weight",)
+
     def change(tensors):
         for name, tensor in tensors.items():
-            if name.endswith(("bias", "1.self_attn.o_proj.weight", "1.mlp.down_proj.weight")):
-                tensor.zero_()
-            elif name.endswith("norm.weight") and family == "gemma2":
+            if name.endswith(wholly_zero):
                 tensor.zero_()
             elif name.endswith(("embed_tokens.weight", "lm_head.weight", "up_proj.weight")):
                 tensor[-40:] = 0
