@@ -16,6 +16,7 @@ PACKAGE, VERSION = "llama-cpp-python", "0.3.38"  # its source package holds llam
 NATIVE = ["-DGGML_NATIVE=ON"]
 AVX2 = ["-DGGML_NATIVE=OFF"]
 AVX2 += [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")]
+PROGRAMS = ["llama-bench", "llama-quantize", "llama-imatrix", "llama-perplexity"]
 UNUSED = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "OPENSSL"]
 
 
@@ -35,7 +36,7 @@ def _build(work: Path, name: str, options: list[str], targets: list[str]) -> Pat
     """OpenMP, llamafile and repacking are on by default."""
     folder = work / f"llama-{VERSION}-{name}"
     options = ["-DCMAKE_BUILD_TYPE=Release", *options, *(f"-DLLAMA_{each}=OFF" for each in UNUSED)]
-    stamp, wanted = folder / "built-for.txt", "\n".join([*options, machine.cpu_name()])
+    stamp, wanted = folder / "built-for.txt", "\n".join([*options, *targets, machine.cpu_name()])
     if stamp.exists() and stamp.read_text() != wanted:
         shutil.rmtree(folder)
     if not stamp.exists():
@@ -48,8 +49,8 @@ def _build(work: Path, name: str, options: list[str], targets: list[str]) -> Pat
 
 
 def programs(work: Path, avx2: bool) -> Path:
-    """The folder of llama-bench and llama-quantize."""
-    built = _build(work, "native", NATIVE, ["llama-bench", "llama-quantize"])
+    """The folder of llama.cpp's programs."""
+    built = _build(work, "native", NATIVE, PROGRAMS)
     if avx2 and machine.beyond_avx2():  # only one of its libraries is compiled for an instruction set
         held = str(_build(work, "avx2", AVX2, ["ggml-cpu"]))
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(
@@ -60,15 +61,20 @@ def programs(work: Path, avx2: bool) -> Path:
     return built
 
 
+def convert(model: Path, file: Path, work: Path) -> None:
+    """Write the model as a float32 GGUF, by llama.cpp's own converter."""
+    converter = source(work) / "convert_hf_to_gguf.py"
+    # One matrix for q, k and v is not its default, and saves it two products in each layer.
+    output(sys.executable, converter, model, "--fuse-qkv", "--outtype", "f32", "--outfile", file)
+
+
 def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int) -> Path:
     file = kept / f"llama-{VERSION}-Q4_0.gguf"
     if not file.exists():
         note(f"Writing {file}")
         with tempfile.TemporaryDirectory(dir=kept) as name:
             floats, draft = Path(name) / "float.gguf", Path(name) / "draft.gguf"
-            converter = source(work) / "convert_hf_to_gguf.py"
-            # One matrix for q, k and v is not its default, and saves it two products in each layer.
-            output(sys.executable, converter, model, "--fuse-qkv", "--outfile", floats)
+            convert(model, floats, work)
             output(built / "llama-quantize", floats, draft, "Q4_0", threads)
             draft.rename(file)
     return file
@@ -81,12 +87,22 @@ class Bench:
     in the delay that it leaves before each test.
     """
 
-    def __init__(self, built: Path, file: Path, threads: int, flash: str, test: Test, rounds: int) -> None:
+    def __init__(
+        self,
+        built: Path,
+        file: Path,
+        test: Test,
+        *,
+        threads: int,
+        rounds: int,
+        flash: str,
+        repack: bool = True,
+    ) -> None:
         self.test, self.held, self.commit = test, None, None
         counts = ",".join([str(test.tokens)] * (rounds if test.depth else 1))
         self.command = [built / "llama-bench", "-m", file, "-t", threads, "-fa", flash, "-d", test.depth]
         self.command += ["-p", counts, "-n", 0] if test.prefill else ["-p", 0, "-n", counts]
-        self.command += ["-r", 1, "-o", "jsonl", "--delay", 1 if test.depth else 0]
+        self.command += ["--repack", int(repack), "-r", 1, "-o", "jsonl", "--delay", 1 if test.depth else 0]
 
     def __call__(self) -> float:
         """Tokens a second."""

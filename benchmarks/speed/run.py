@@ -109,7 +109,8 @@ def llama_turns(
     turns = []
     for name, test in chosen_tests(arguments).items():
         for flash in arguments.flash:
-            bench = stack.enter_context(closing(llama.Bench(built, file, threads, flash, test, rounds)))
+            bench = llama.Bench(built, file, test, threads=threads, rounds=rounds, flash=flash)
+            stack.enter_context(closing(bench))
             turns.append(Turn(name, f"{LLAMA}, flash attention {flash}", rounds, bench))
     return turns
 

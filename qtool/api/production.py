@@ -3,16 +3,20 @@
 import logging
 import math
 from collections import Counter
+from typing import cast
 
 from qtool.api import pipeline
 from qtool.api.order import Order
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
+from qtool.export.builders import cache_length
+from qtool.export.compiled import Compiled
 from qtool.export.delivery import Delivery
 from qtool.export.forecast import forecast
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target
 from qtool.export.targets import OWN, TARGETS
+from qtool.formats import artifact
 from qtool.formats.consumers import serve_command
 from qtool.formats.manifest import DEFAULT_MAX_KL
 from qtool.formats.names import FILES
@@ -34,11 +38,15 @@ class Production:
         model = order.pretrained
         self.format = order.output_format(quantized=order.quantizes or model.checkpoint.quantized)
         self.target = OWN if order.own else TARGETS[self.format]
-        length = model.context(order.max_seq_length, "--max-seq-length")
+        device = choose_device(order.runs_on)
+        if isinstance(self.target, Compiled):
+            length = cache_length(model, cast(artifact.Format, self.format), device, order.max_seq_length)
+        else:
+            length = model.context(order.max_seq_length, "--max-seq-length")
         self.settings = Settings(
             max_seq_length=length,
             verified=order.verify,
-            device=choose_device(order.runs_on),
+            device=device,
             ranks=order.ranks,
         )
         delivery = Delivery(model, self.target, self.settings, named=order.named_consumer)

@@ -12,7 +12,7 @@ from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_tables
+from qtool.models.rope import SequenceRopes
 from qtool.weight import QuantizedWeight, Weight, dense
 
 ROWS_AT_ONCE = 512
@@ -45,10 +45,9 @@ class StreamingForward:
 
     def branches(self) -> Iterator[None]:
         """Move the stream through one residual branch at each step."""
-        longest = max(self.lengths)
-        rope = rope_tables(self.config, longest).to(self.device).split(longest)
+        ropes = SequenceRopes(self.config, max(self.lengths), self.device)
         for layout in branch_layouts(self.config):
-            self._run_branch(layout, rope[layout.rope])
+            self._run_branch(layout, ropes)
             memory.release()
             yield
 
@@ -69,12 +68,12 @@ class StreamingForward:
             start += chunk.shape[0]
         return self._watch(EMBEDDING, rows.to(self.device) * self.config.embedding_gain)
 
-    def _run_branch(self, layout: BranchLayout, rope: Tensor) -> None:
+    def _run_branch(self, layout: BranchLayout, ropes: SequenceRopes) -> None:
         projected = self._project(layout.inward, self._norm(layout.norm, self.stream))
         mix = mixer(self.config, layout, self._mixer_weights(layout), self.backend, max(self.lengths))
         mixed = [
-            mix(sequence, torch.arange(len(sequence), device=self.device), rope)
-            for sequence in projected.split(self.lengths)
+            mix(rows, torch.arange(len(rows), device=self.device), ropes.table(layout.rope, len(rows)))
+            for rows in projected.split(self.lengths)
         ]
         del projected
         [last_module] = layout.outward.rows
