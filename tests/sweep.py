@@ -79,9 +79,8 @@ def source(family):
         "phi3": {"partial_rotary_factor": 0.375},
         "smollm3": {"no_rope_layers": [1, 1]},
     }
-    return tiny.family(
-        Path(_SCRATCH.name, family), family, hidden_size=128, head_dim=32, **usual.get(family, {})
-    )
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}
+    return tiny.family(Path(_SCRATCH.name, family), family, **sizes, **usual.get(family, {}))
 
 
 @functools.cache

@@ -4,17 +4,23 @@ import itertools
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 
 from qtool.errors import InputError
+from qtool.export.delivery import Delivery
+from qtool.export.target import Settings
+from qtool.export.targets import TARGETS
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.output import size_on_disk
 from qtool.quantize import auto, rtn, sensitivity
 from qtool.quantize.plan import HEAD, make_plan
 from qtool.spec import Scheme, load_spec, parse_spec
+from qtool.spec.options import parse_size
 
 CPU = torch.device("cpu")
 SEQUENCES = torch.randint(3, tiny.TOKENS, (8, 48), generator=torch.Generator().manual_seed(2)).tolist()
@@ -197,3 +203,35 @@ def test_the_recorded_spec_gives_the_same_weights(method, model, qtool, tmp_path
     assert qtool("quantize", model, "--quant", chosen, "-o", second).code == 0
     files = [[file.read_bytes() for file in sorted(each.glob("*.safetensors"))] for each in (first, second)]
     assert len(files[0]) == 4 and files[0] == files[1]
+
+
+def size_spec(qtool, model, format, share):
+    """A spec whose size lies this share of the way from the least that the format allows to the most."""
+    spec = {"linear:auto": {"size": 1, "method": "rtn", "calibration_limit": 2, "calibration_seq_length": 64}}
+    refusal = qtool("export", model, "--quant", spec, "--format", format).err
+    least, most = map(parse_size, re.search(r"from (\S+) to (\S+)\. ", refusal).groups())
+    return {"linear:auto": spec["linear:auto"] | {"size": round(least + share * (most - least))}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "format",
+    [
+        "compressed-tensors",
+        "gguf",
+        *(pytest.param(format, marks=pytest.mark.thorough) for format in ("so", "pt2", "pte")),
+    ],
+)
+def test_a_size_holds_for_the_real_output(qtool, tmp_path, format):
+    model = tiny.write(tmp_path / "m", hidden_size=256, intermediate_size=512, head_dim=64)
+    spec = size_spec(qtool, model, format, 0.2)
+    options = ["--format", format, "--max-kl", "none", "-o", "out", "--json"]
+    output = Path(qtool("export", model, "--quant", spec, *options).json["path"])
+    assert 0.8 < size_on_disk(output) / spec["linear:auto"]["size"] <= 1
+
+
+@pytest.mark.parametrize("format", ["so", "pt2", "pte", "gguf"])
+def test_a_size_counts_int3_as_int4_where_the_format_stores_it_so(model, format):
+    sizing = Delivery(Pretrained(model), TARGETS[format], Settings()).limits.sizing
+    int3, int4, int8 = (sizing.weight_bytes(DOWN[0], Scheme(bits=bits, groupsize=32)) for bits in (3, 4, 8))
+    assert int3 == int4 < int8

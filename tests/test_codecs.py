@@ -127,9 +127,10 @@ FOLDERS = ["compressed-tensors", "gptq", "awq", "modelopt", "hf"]
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_a_model_passes_through_every_format(qtool, tmp_path, family):
-    model = tiny.family(tmp_path / "m", family, torch.float16)
+    sizes = {"hidden_size": 192, "intermediate_size": 128, "num_attention_heads": 8}  # for groups of 64
+    model = tiny.family(tmp_path / "m", family, torch.float16, **sizes)
     (model / "LICENSE.txt").write_text("Terms")
-    assert qtool("quantize", model, "--quant", "int4", "-o", "first").code == 0
+    assert qtool("quantize", model, "--quant", "linear:int4", "-o", "first").code == 0
     original = Pretrained(last := Path("first")).checkpoint
     for format in [*FOLDERS[1:4], FOLDERS[0], "gguf"]:
         result = qtool("export", last, "--format", format, "--json").json
@@ -228,7 +229,8 @@ def test_modelopts_static_fp8_has_one_scale_and_the_caches(qtool, model):
     ],
 )
 def test_settings_that_would_be_misread_are_refused(qtool, model, format, change, words):
-    assert qtool("export", model, "--quant", "int4", "--format", format, "-o", "out").code == 0
+    spec = "fp8" if format == "modelopt" else "int4"
+    assert qtool("export", model, "--quant", spec, "--format", format, "-o", "out").code == 0
     for file in ("quantize_config.json", "hf_quant_config.json"):
         Path("out", file).unlink(missing_ok=True)
     found = json.loads(Path("out/config.json").read_text())["quantization_config"]
@@ -236,13 +238,73 @@ def test_settings_that_would_be_misread_are_refused(qtool, model, format, change
         Pretrained(tiny.configure(Path("out"), quantization_config=found | change))
 
 
-@pytest.mark.parametrize("packing", [None, "auto", "auto_round:gptq", "auto_round:auto_gptq"])
-def test_auto_rounds_default_packing_is_version_one(qtool, model, packing):
-    assert qtool("export", model, "--quant", "int4", "--format", "gptq", "-o", "out").code == 0
-    expected, settings = tiny.logits(folder := Path("out")), {"bits": 4, "group_size": 32, "sym": False}
-    (folder / "quantize_config.json").unlink()
-    settings |= {"quant_method": "auto-round", "packing_format": packing}
+@pytest.mark.parametrize(
+    "format, fields",
+    [
+        ("gptq", {"packing_format": None}),
+        ("gptq", {"packing_format": "auto"}),
+        ("gptq", {"packing_format": "auto_round:gptq"}),
+        ("gptq", {"packing_format": "auto_round:auto_gptq"}),
+        ("gptq", {"quant_method": "intel/auto-round", "backend": "auto_round:gptq:exllamav2"}),
+        ("awq", {"quant_method": "intel/auto-round", "backend": "auto_round:awq:gemm"}),
+    ],
+)
+def test_auto_rounds_packing_is_read_as_it_is_named(qtool, model, format, fields):
+    assert qtool("export", model, "--quant", "int4", "--format", format, "-o", "out").code == 0
+    folder = Path("out")
+    expected = tiny.logits(folder)
+    (folder / "quantize_config.json").unlink(missing_ok=True)
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False} | fields
     assert tiny.logits(tiny.configure(folder, quantization_config=settings)).equal(expected)
+
+
+def test_compressed_tensors_settings_under_their_early_name(qtool, model):
+    assert qtool("quantize", model, "--quant", "int4", "-o", "early").code == 0
+    folder = Path("early")
+    expected = tiny.logits(folder)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    tiny.configure(folder, quantization_config=None, compression_config=settings)
+    assert tiny.logits(folder).equal(expected)
+    assert qtool("export", folder, "--format", "hf", "-o", "out").code == 0
+    assert tiny.kl(tiny.transformers_logits("out"), expected) < 1e-6
+
+
+def as_fp8(tensors, scale_name, static):
+    """Round the blocks' linears as AutoFP8 does, with one scale for each."""
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[name].abs().max() / 448
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        tensors[name.removesuffix("weight") + scale_name] = scale
+        if static:
+            tensors[name.removesuffix("weight") + "input_scale"] = torch.tensor(0.1)
+
+
+@pytest.mark.parametrize(
+    "family, scale_name, activations",
+    [
+        ("llama", "weight_scale", "static"),
+        ("phi3", "weight_scale", "dynamic"),
+        ("llama", "weight_scale_inv", "dynamic"),
+    ],
+)
+def test_fp8_with_a_scale_for_each_tensor(qtool, tmp_path, family, scale_name, activations):
+    folder = tiny.family(tmp_path / "m", family)
+    tiny.edit(folder, lambda tensors: as_fp8(tensors, scale_name, activations == "static"))
+    settings = {"quant_method": "fp8", "activation_scheme": activations, "ignored_layers": ["lm_head"]}
+    tiny.configure(folder, quantization_config=settings)
+    assert {scheme.static for scheme in Pretrained(folder).schemes.values()} == {activations == "static"}
+
+    assert qtool("export", folder, "--format", "hf", "--dtype", "fp32", "-o", "out").code == 0
+    given = load_file(folder / "model.safetensors")
+    module = "model.layers.0.mlp." + ("gate_up_proj" if family == "phi3" else "up_proj")
+    floats = load_file("out/model-00002-of-00004.safetensors")[f"{module}.weight"]
+    assert floats.equal(given[f"{module}.weight"].float() * given[f"{module}.{scale_name}"])
+    assert tiny.kl(tiny.transformers_logits("out"), tiny.logits(folder)) < 0.02
+    assert qtool("export", folder, "--for", "vllm", "-o", "served").code == 0
+    assert tiny.logits(Path("served")).equal(tiny.logits(folder))
+
+    tiny.configure(folder, quantization_config=settings | {"weight_block_size": [128, 128]})
+    qtool("inspect", folder).refused(2, "scaled by blocks")
 
 
 def test_a_folder_names_no_code_that_it_lacks(qtool, model):

@@ -12,7 +12,6 @@ import gpu
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
 from test_ordered import upload
 from test_quantize import contents
 from torch.testing import assert_close
@@ -94,7 +93,8 @@ def test_torchruns_ranks_are_joined(qtool, model):
     torchrun("export", str(model), "--quant", json.dumps(spec), *options, "out")
     assert qtool("export", model, "--quant", spec, "--devices", 2, *options, "own").code == 0
     assert contents("out") == contents("own")
-    assert "2 ranks" in torchrun("generate", "out", "--prompt", "The", "--max-new-tokens", "2")["kernels"]
+    answer = torchrun("generate", "out", "--tensor-parallel", "2", "--prompt", "The", "--max-new-tokens", "2")
+    assert "2 ranks" in answer["kernels"]
 
 
 @slow
@@ -144,39 +144,35 @@ def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
         assert qtool("export", model, "--quant", spec, "--format", "awq", "-o", folder).code == 0
     else:
         folder = upload(model, tmp_path / "upload")
-    expected, format = tiny.logits(folder), "awq" if kind == "awq" else "gptq"
-    if ranks == 2:  # stored so; four are cut as they load
-        assert qtool("export", folder, "--format", format, "--tensor-parallel", 2, "-o", "out").code == 0
-    assert tiny.kl(expected, split_logits("out" if ranks == 2 else folder, ranks)) < 1e-3
+    assert tiny.kl(tiny.logits(folder), split_logits(folder, ranks)) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
-@pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "modelopt", "hf"])
-@slow
-def test_each_format_stores_each_ranks_own_weights(qtool, tmp_path, family, format):
+def test_each_rank_has_its_own_part_of_the_weights(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family, torch.float16, num_attention_heads=8, intermediate_size=256)
-    assert qtool("quantize", model, "--quant", {"linear:int4": {"groupsize": 16}}, "-o", "whole").code == 0
-    result = qtool("export", "whole", "--format", format, "--tensor-parallel", 4, "-o", "out", "--json").json
-    assert result["manifest"]["tensor_parallel"] == 4 and "tensor_parallel" in qtool("inspect", "out").out
-    whole, parts = Pretrained(Path("whole")), [Pretrained(Path("out"), rank=rank) for rank in range(4)]
+    spec = {"linear:int4": {"groupsize": 16}}
+    assert qtool("export", model, "--quant", spec, "--tensor-parallel", 4, "-o", "out").code == 0
+    whole = Pretrained(Path("out"))
+    parts = [whole.part(rank, 4) for rank in range(4)]
     for name, dim, order in [("mlp.up", 0, range(4)), ("mlp.down", 1, range(4)), ("self_attn.k", 0, (1, 2))]:
         module = f"model.layers.1.{name}_proj"
         joined = torch.cat([dense(parts[rank].matrix(module)) for rank in order], dim)
-        assert_close(joined, dense(whole.matrix(module)), rtol=1e-3 * (format == "hf"), atol=1e-7)
-    qtool("export", "out", "--format", "hf").refused(2, "split for 4 ranks")
-    qtool("generate", "out", "--prompt", "a", "--tensor-parallel", 2).refused(2, "split for 4 ranks")
+        assert joined.equal(dense(whole.matrix(module)))
 
 
-def test_activation_order_keeps_its_scales_whole_and_plain_groups_split_them(qtool, model, tmp_path):
-    command = ("--format", "gptq", "--tensor-parallel", 2, "-o")
-    assert qtool("export", model, "--quant", "int4", *command, "plain").code == 0
-    folder = upload(model, tmp_path / "upload")
-    assert qtool("export", folder, *command, "ordered").code == 0
-    plain, ordered = (load_file(f"{n}/rank1-00002-of-00002.safetensors") for n in ("plain", "ordered"))
-    assert plain[f"{DOWN}.g_idx"].equal(torch.arange(128).int() // 32) and len(plain[f"{DOWN}.scales"]) == 4
-    whole = load_file(folder / "model.safetensors")
-    assert ordered[f"{DOWN}.g_idx"].equal(whole[f"{DOWN}.g_idx"][128:])
-    assert ordered[f"{DOWN}.scales"].equal(whole[f"{DOWN}.scales"].half())
+@slow
+def test_a_stored_folder_with_files_for_each_rank_still_runs(qtool):
+    stored = Path(__file__).parent / "stored/v1"
+    known = json.loads((stored / "logits.json").read_text())
+    runner = open_model(stored / "ranks").load(32)
+    logits = runner.feed(known["ids"], 0)
+    runner.close()
+    assert_close(logits, torch.tensor(known["logits"]), atol=0.1, rtol=0)
+    assert "tensor_parallel" in qtool("inspect", stored / "ranks").out
+    qtool("export", stored / "ranks", "--format", "hf").refused(2, "split for 2 ranks")
+    qtool("generate", stored / "ranks", "--prompt", "a", "--tensor-parallel", 4).refused(
+        2, "split for 2 ranks"
+    )
 
 
 @pytest.mark.gpu_offline

@@ -221,7 +221,6 @@ def test_bad_values_are_refused_by_name(option, value):
         ("{head:{}} {}", "expected the end"),
         pytest.param("{head:" + "[" * 5000, "less nesting", id="deep"),
         ("[{}]", "Expected an object for the spec"),
-        ("linear:int4", '{"linear:int4": {}}'),
         ("moblie", "Did you mean 'mobile'?"),
         ("config/data/desktop.json", "Did you mean 'desktop'?"),
         ("", "The presets are: cuda, "),

@@ -1,29 +1,225 @@
-"""Who an output is for: a format's limits narrowed to what its consumer runs."""
+"""Who an output is for: a format's limits, narrowed to what its consumer runs."""
 
-from dataclasses import dataclass
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
+import torch
+
+from qtool.errors import InputError
 from qtool.export.sizes import Contents
 from qtool.export.target import Settings, Target
 from qtool.formats.consumers import Consumer, readers_of
+from qtool.formats.names import CODECS
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.ranks import split_limits
-from qtool.spec.limits import Limits
+from qtool.models.ranks import rank_config, split_limits
+from qtool.spec import Scheme, parse_spec
+from qtool.spec.limits import Limits, Shape, Sizing, in_block
+
+log = logging.getLogger(__name__)
+
+# What a size budget sets aside for what the estimate cannot know: the manifest's record of each layer and of
+# the chosen spec, and in a compiled file, the code of another compiler or CPU.
+_RESERVE = 4096
+_RESERVE_PER_MATRIX = 768
+_RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
+
+
+def _example_specs(format: str) -> list[dict[str, dict[str, object]]]:
+    """The specs that a refusal may offer, best first."""
+    int4 = "linear:int4-awq" if format == "awq" else "linear:int4-gptq"
+    return [
+        *({int4: {"groupsize": size, "symmetric": format != "awq"}} for size in (128, 64, 32, 16)),
+        {"linear:fp8": {}},
+        {"linear:fp8": {"activations": "static"}},
+        {"linear:int8": {}},
+    ]
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """A model on its way to a target. `named` is the consumer that --for gave, if any."""
+    """A model on its way to a target. `named` is the consumer that --for gave, if any.
+
+    With one, the output is held to what that consumer runs. Without, options that were left out suit the
+    format's default consumer, and those that were given must suit some consumer of the format.
+    """
 
     model: Pretrained
     target: Target
     settings: Settings
     named: Consumer | None = None
 
-    @property
+    @cached_property
     def limits(self) -> Limits:
         """What a plan must keep within, and what a quantized checkpoint is held to."""
-        return split_limits(self.target.limits, self.model.config, self.settings.ranks)
+        sizing = self._sizing()
+        if self.named:
+            return replace(self._limits_of(self.named), sizing=sizing)
+        preferred = [self._limits_of(reader) for reader in self._readers]
+        examples = [limits.example for limits in preferred if limits.example]
+        example = examples[0] if examples else self._format_limits.example
+        return replace(self._format_limits, example=example, preferred=preferred, sizing=sizing)
 
     def consumer(self, contents: Contents) -> Consumer | None:
         """The consumer that will run these contents, or None if only qtool does. It may refuse them."""
-        return self.named or next(iter(readers_of(self.target.name)), None)
+        if not self._readers:
+            return None
+        if self.target.is_checkpoint and EMBEDDING in contents.schemes:
+            log.info("Only qtool loads a folder with a quantized embedding. 'qtool export' converts it.")
+            return None
+        if self.named is None:
+            self._check_head_is_read(contents)
+        faults = {reader.name: self._fault(reader, contents) for reader in self._readers}
+        able = [reader for reader in self._readers if faults[reader.name] is None]
+        first = self._readers[0]
+        fault = faults[first.name]
+        if fault and not able:
+            raise self._refusal(first, fault)
+        if fault:
+            # A checkpoint of qtool's own is often only a step toward another format.
+            level = logging.INFO if self.target.is_checkpoint else logging.WARNING
+            titles = " and ".join(reader.title for reader in able)
+            log.log(level, "%s cannot run %s. This output is only for %s.", first.title, fault, titles)
+        return able[0]
+
+    @cached_property
+    def _readers(self) -> list[Consumer]:
+        if self.named:
+            return [self.named]
+        readers = readers_of(self.target.name)
+        if self.settings.ranks > 1:
+            readers.sort(key=lambda reader: reader.rank_flag is None)
+        return readers
+
+    @cached_property
+    def _format_limits(self) -> Limits:
+        return split_limits(self.target.limits, self.model.config, self.settings.ranks)
+
+    @cached_property
+    def _served_shapes(self) -> dict[str, Shape]:
+        """For each linear, the shape of the matrix that a server multiplies: a rank's part, after fusing."""
+        config = rank_config(self.model.config, self.settings.ranks)
+        shapes = {HEAD: matrix_shapes(config)[HEAD]}
+        for branch in branch_layouts(config):
+            for group in branch.groups:
+                shapes |= dict.fromkeys(group.rows, (sum(group.rows.values()), group.width))
+        return shapes
+
+    def _limits_of(self, consumer: Consumer) -> Limits:
+        """The format's limits, with this consumer's added."""
+        base = self._format_limits
+        if self.target.name not in CODECS:
+            return base
+        support = consumer.formats[self.target.name]
+
+        # A tied head may be left out of the folder, and that of qtool's own folder may follow a quantized
+        # embedding. Those are judged when the whole plan is known.
+        limits_head = not self.model.config.tied and not self.target.is_checkpoint
+
+        def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
+            lacking = base.lacks(module, scheme, shape)
+            if lacking or not (in_block(module) or limits_head):
+                return lacking
+            return self._obstacle(consumer, module, scheme)
+
+        ranks = self.settings.ranks
+        fused = [tuple(branch.inward.rows) for branch in branch_layouts(self.model.config)]
+        limits = replace(
+            base,
+            name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
+            verb="run",
+            lacks=lacks,
+            fused=() if support.mixes == "any" else fused,
+        )
+        if support.mixes == "none" and not base.uniform:
+            limits = replace(limits, uniform=True, floats=True)
+        return replace(limits, example=self._example(limits))
+
+    def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme) -> str | None:
+        support = consumer.formats[self.target.name]
+        if module == HEAD and not support.quantized_head:
+            return "a quantized head"
+        return support.obstacle(scheme, self._served_shapes[module])
+
+    def _example(self, limits: Limits) -> str | None:
+        """A spec that these limits allow for this very model."""
+        shapes = {name: shape for name, shape in matrix_shapes(self.model.config).items() if in_block(name)}
+        for data in _example_specs(self.target.name):
+            [rule] = parse_spec(data).rules.values()
+            assert rule is not None
+            scheme = rule.with_groupsize(rule.options.groupsize or 0).scheme
+            divides = all(width % scheme.group(width) == 0 for _, width in shapes.values())
+            if divides and not any(limits.obstacle(name, scheme, shape) for name, shape in shapes.items()):
+                return json.dumps(rule.data(brief=True))
+        return None
+
+    def _fault(self, consumer: Consumer, contents: Contents) -> str | None:
+        """What keeps a consumer from running these contents rightly, if anything."""
+        family = self.model.config.family
+        if family in consumer.unknown_families:
+            return f"a {family} model"
+        if self._misses_head(consumer, contents):
+            return f"a {family} model whose head is not its embedding"
+        if self.target.name not in CODECS:
+            return None
+        stored = {
+            module: scheme
+            for module, scheme in contents.schemes.items()
+            if self.target.limits.holds(module) and not (module == HEAD and contents.tied)
+        }
+        support = consumer.formats[self.target.name]
+        for module, scheme in stored.items():
+            lacking = self._obstacle(consumer, module, scheme)
+            if lacking:
+                return f"{lacking}, which {module} has ({scheme})"
+            kernel = support.kernel_for(scheme, self._served_shapes[module])
+            if kernel and not kernel.float16 and self.model.checkpoint.dtype == torch.float16:
+                return f"{scheme} in a float16 model, which --dtype bfloat16 would avoid"
+        return self._limits_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
+
+    def _misses_head(self, consumer: Consumer, contents: Contents) -> bool:
+        if self.model.config.family not in consumer.always_tied:
+            return False
+        return not (contents.tied and self.model.tied)
+
+    def _check_head_is_read(self, contents: Contents) -> None:
+        """Refuse to untie a head that servers would replace by the embedding, some without a word."""
+        missing = [reader for reader in self._readers if self._misses_head(reader, contents)]
+        if missing and {EMBEDDING, HEAD} & contents.schemes.keys() and not contents.tied:
+            titles = " and ".join(reader.title for reader in missing)
+            raise InputError(
+                f"{titles} would not read the head of this {self.model.config.family} model, whose scheme is "
+                f"not its embedding's. Keep them tied, with a spec such as --quant '{self.limits.example}', "
+                "or pass --for transformers."
+            )
+
+    def _refusal(self, consumer: Consumer, fault: str) -> InputError:
+        family = self.model.config.family
+        is_beyond_a_spec = family in consumer.unknown_families or (
+            family in consumer.always_tied and not self.model.tied and not self.model.checkpoint.quantized
+        )
+        if is_beyond_a_spec:
+            return InputError(f"{consumer.title} cannot run {fault}. Pass --for transformers.")
+        limits = replace(self._limits_of(consumer), name=consumer.title, verb="run")
+        remedy = "Export the float model with" if self.model.checkpoint.quantized else "Use"
+        return limits.refusal(fault, remedy)
+
+    def _sizing(self) -> Sizing:
+        dtype = self.model.checkpoint.dtype
+        shapes = matrix_shapes(self.model.config)
+        scales = getattr(torch, self.target.limits.scales) if self.target.limits.scales else dtype
+        blank = Contents(self.model, {}, tied=False, scales=scales, length=self.settings.max_seq_length)
+        measure = blank.measurer(partial(self.target.stored_bytes, dtype=dtype))
+        reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.target.name, 0)
+        if self.target.folder:  # It records the channel scales that GPTQ folds, one for each input.
+            groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
+            reserve += sum(4 * group.width for group in groups)
+
+        def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
+            return self.target.size(replace(blank, schemes=schemes, tied=tied)) + reserve
+
+        return Sizing(lambda module, scheme: measure(module, scheme, shapes[module]), output_bytes)

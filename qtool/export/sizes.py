@@ -11,7 +11,6 @@ from qtool.formats import artifact
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import tensor_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.ranks import rank_config
 from qtool.quantize.job import Job
 from qtool.spec import Scheme
 from qtool.spec.limits import in_block
@@ -30,15 +29,14 @@ class Contents:
     tied: bool
     scales: torch.dtype
     length: int = 0  # of a compiled file's cache
-    ranks: int = 1
 
     @classmethod
-    def of(cls, model: Pretrained, job: Job | None, length: int = 0, ranks: int = 1) -> "Contents":
+    def of(cls, model: Pretrained, job: Job | None, length: int = 0) -> "Contents":
         dtype = model.checkpoint.dtype
         if job is None:
-            return cls(model, model.schemes, model.config.tied, dtype, length, ranks)
+            return cls(model, model.schemes, model.config.tied, dtype, length)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
-        return cls(model, schemes, job.shares_head(), job.scales, length, ranks)
+        return cls(model, schemes, job.shares_head(), job.scales, length)
 
     @property
     def weights(self) -> int:
@@ -55,19 +53,27 @@ class Contents:
 
     def tensors(self, stored: Callable[[str, Weight], int], tied: bool | None = None) -> int:
         """`stored` gives the bytes of a module's weight, or of a vector."""
-        shapes, total = dict(tensor_shapes(rank_config(self.model.config, self.ranks))), 0.0
+        shapes = dict(tensor_shapes(self.model.config))
         if self.tied if tied is None else tied:
             del shapes[f"{HEAD}.weight"]
+        measure = self.measurer(stored)
+        modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
+        return sum(measure(module, self.schemes.get(module), shape) for module, shape in modules.items())
+
+    def measurer(
+        self, stored: Callable[[str, Weight], int]
+    ) -> Callable[[str, Scheme | None, tuple[int, ...]], int]:
+        """A function that gives a tensor's bytes from its module, scheme and shape."""
 
         @functools.cache
         def samples(kind: str, scheme: Scheme | None, width: tuple[int, ...]) -> list[int]:
             return [stored(kind, self._blank(scheme, (rows, *width))) for rows in (_ROWS, 2 * _ROWS)]
 
-        for name, shape in shapes.items():
-            module, inside = name.removesuffix(".weight"), in_block(name)
-            one, two = samples(_TYPICAL if inside else module, self.schemes.get(module), shape[1:])
-            total += (one + (two - one) * (shape[0] / _ROWS - 1)) * (self.ranks if inside else 1)
-        return math.ceil(total)
+        def measure(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
+            single, double = samples(_TYPICAL if in_block(module) else module, scheme, shape[1:])
+            return math.ceil(single + (double - single) * (shape[0] / _ROWS - 1))
+
+        return measure
 
     def _blank(self, scheme: Scheme | None, shape: tuple[int, ...]) -> Weight:
         if scheme is None:

@@ -13,6 +13,7 @@ from qtool.models.pretrained import Pretrained
 from qtool.progress import Progress
 from qtool.quantize.needs import Needs
 from qtool.spec.limits import ANY, Limits
+from qtool.weight import Weight
 
 Written = tuple[dict[str, Any], dict[str, float] | None]  # the manifest, and what was verified
 
@@ -22,7 +23,7 @@ class Settings:
     max_seq_length: int = 0  # of a compiled file's cache
     verified: bool = True
     device: torch.device = torch.device("cpu")  # noqa: RUF009  (that a compiled file is for)
-    ranks: int = 1  # for which a folder has files
+    ranks: int = 1  # among which a server will split the model
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Target(ABC):
     limits: Limits = ANY
     folder = False
     is_checkpoint = False  # whether it is what a job writes, with no second step
+
+    @abstractmethod
+    def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
+        """The bytes that this module's weight, or this vector, takes. `dtype` is the model's."""
 
     @abstractmethod
     def size(self, contents: Contents) -> int: ...

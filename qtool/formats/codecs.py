@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, compressed_tensors, gptq, modelopt, names
+from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, names
 from qtool.formats.stored import Quantized, Stored
 from qtool.spec import Scheme
 from qtool.spec.limits import Limits
@@ -16,9 +16,8 @@ from qtool.text import read_json
 from qtool.weight import Weight
 
 
-class Codec(Protocol):
+class Reader(Protocol):
     NAME: str
-    LIMITS: Limits
 
     def find(
         self, settings: Any, stored: dict[str, Stored], source: object
@@ -27,6 +26,10 @@ class Codec(Protocol):
 
         It may rename others in `stored`.
         """
+
+
+class Codec(Reader, Protocol):
+    LIMITS: Limits
 
     def encode(self, name: str, weight: Weight) -> dict[str, Tensor]: ...
 
@@ -42,6 +45,7 @@ class Codec(Protocol):
 CODECS: dict[str, Codec] = {
     name: import_module(f"qtool.formats.{name.replace('-', '_')}") for name in names.CODECS
 }
+_READERS: dict[str, Reader] = {**CODECS, fp8.NAME: fp8}
 _FILES = {"quantize_config.json": gptq.NAME, "quant_config.json": awq.NAME, modelopt.FILE: modelopt.NAME}
 _PACKINGS = {
     **dict.fromkeys(("auto", "gptq", "auto_gptq"), (gptq.NAME, "gptq")),
@@ -50,28 +54,47 @@ _PACKINGS = {
 }
 
 
-def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Codec, Any, Path] | None:
-    """A quantized checkpoint's codec, its settings, and their file. `packed`: some weight is no float."""
-    settings, source = config.get("quantization_config"), folder / "config.json"
+def _auto_round_packing(settings: Mapping[str, Any]) -> str:
+    """auto-round packs as the GPTQ or the AWQ format. Early versions say which only through their backend."""
+    if settings.get("packing_format"):
+        return str(settings["packing_format"]).removeprefix("auto_round:")
+    backend = str(settings.get("backend") or "auto")
+    if "marlin" in backend and "gptq" not in backend:
+        return backend
+    for packing in ("gptqmodel", "awq", "gptq", "auto_round"):
+        if packing in backend:
+            return packing
+    return backend
+
+
+def _settings(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Any, Path]:
+    """The quantization's settings, from config.json or the file beside it, and the file to blame for them."""
+    settings = config.get("quantization_config")
+    source = folder / "config.json"
+    early = config.get("compression_config")  # Early versions of compressed-tensors use this key.
+    if not settings and isinstance(early, dict):
+        settings = early | {"quant_method": compressed_tensors.NAME}
     for name, method in _FILES.items():
         if packed and (folder / name).is_file() and isinstance(settings or {}, dict):
-            beside = read_json(folder / name)
-            settings, source = (
-                {"quant_method": method, **beside, **(settings or {})},
-                source if settings else folder / name,
-            )
-            break
+            merged = {"quant_method": method, **read_json(folder / name), **(settings or {})}
+            return merged, source if settings else folder / name
+    return settings, source
+
+
+def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Reader, Any, Path] | None:
+    """A quantized checkpoint's reader, its settings, and their file. `packed`: some weight is no float."""
+    settings, source = _settings(config, folder, packed)
     if not settings:
         return None
     method = str(settings.get("quant_method", "")).lower() if isinstance(settings, dict) else ""
-    if method == "auto-round":  # it packs as one of the two, and names which
-        packing = str(settings.get("packing_format") or "auto")
-        method, layout = _PACKINGS.get(packing.removeprefix("auto_round:"), (f"auto-round as {packing}", ""))
+    if method in ("auto-round", "auto_round", "intel/auto-round"):
+        packing = _auto_round_packing(settings)
+        method, layout = _PACKINGS.get(packing, (f"auto-round as {packing}", ""))
         settings = settings | {"checkpoint_format": layout}
     if method == names.PRIVATE_METHOD:
         method = compressed_tensors.NAME
         settings = settings | {"quant_method": method}
-    if method not in CODECS:
+    if method not in _READERS:
         found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
         raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
-    return CODECS[method], settings, source
+    return _READERS[method], settings, source

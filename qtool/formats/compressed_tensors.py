@@ -10,6 +10,7 @@ from torch import Tensor
 from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats.groups import Grouping
+from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
 from qtool.spec.keys import BITS
 from qtool.spec.limits import Limits, in_order
@@ -205,7 +206,7 @@ def describe(
     }
     formats = {format_of(scheme) for scheme in targets} or {"dense"}
     return {
-        "quant_method": "compressed-tensors",
+        "quant_method": PRIVATE_METHOD if embedding in schemes else NAME,
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,

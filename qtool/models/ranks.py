@@ -48,7 +48,7 @@ def split_limits(limits: Limits, config: DecoderConfig, ranks: int) -> Limits:
         return limits.lacks(module, scheme, shapes[module])
 
     size = math.gcd(32, *(width for _, width in shapes.values()))
-    example = limits.example.replace("32", str(size if size >= SMALLEST_GROUP else 0))
+    example = limits.example and limits.example.replace("32", str(size if size >= SMALLEST_GROUP else 0))
     return replace(limits, name=f"{limits.name or 'A model'} on {ranks} ranks", lacks=lacks, example=example)
 
 

@@ -13,16 +13,16 @@ import torch
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import block_layout, matrix_shapes, stored_bytes
+from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes
 from qtool.models.pretrained import Pretrained
 from qtool.progress import Progress, silent
 from qtool.quantize import sensitivity
-from qtool.quantize.plan import auto_rule, make_plan, module_owners
+from qtool.quantize.plan import Shapes, auto_rule, make_plan, module_owners
 from qtool.quantize.sensitivity import Losses, Unit
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.fields import Fields
 from qtool.spec.keys import AUTO, BITS
-from qtool.spec.limits import ANY, Limits
+from qtool.spec.limits import ANY, Limits, Sizing
 from qtool.spec.options import Calibration
 from qtool.spec.quantspec import Override
 from qtool.spec.rule import Rule
@@ -50,7 +50,7 @@ def check(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> None:
 
 
 def budget_bytes(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> int:
-    """The most that the checkpoint's folder will hold. Reads no weight."""
+    """The most that the output will hold. Reads no weight."""
     budget = _budget(model, spec, model.config.tied, limits)
     return budget.free + budget.fixed
 
@@ -86,32 +86,54 @@ def _candidates(width: int, only_symmetric: bool) -> list[Scheme]:
     ]
 
 
+def _unit_candidates(unit: Unit, shapes: Shapes, symmetric: bool, limits: Limits) -> list[Scheme]:
+    """The schemes that a unit may have: those within the most preferred limits that allow it any."""
+    shape = shapes[unit[0]]
+    useful = [scheme for scheme in _candidates(shape[1], symmetric) if scheme.bits >= limits.least_bits]
+    for wanted in (*limits.preferred, limits):
+        allowed = [scheme for scheme in useful if not wanted.obstacle(unit[0], scheme, shape)]
+        if allowed:
+            return allowed
+    raise limits.refusal(f"any scheme that '{AUTO}' could choose for {unit[0]}")
+
+
+def _checkpoint_sizing(model: Pretrained) -> Sizing:
+    """Weights at their nominal size, which is what qtool's own folder takes."""
+    itemsize = model.checkpoint.dtype.itemsize
+    shapes = matrix_shapes(model.config)
+
+    def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
+        records = _RECORDS + _RECORDS_PER_MATRIX * len(shapes) + len(str(model.checkpoint.config))
+        files = sum(map(len, (model.tokenizer_files | model.licences).values()))
+        return records + files + stored_bytes(model.config, schemes, itemsize, [HEAD] if tied else [])
+
+    return Sizing(lambda module, scheme: scheme.bytes(shapes[module], itemsize), output_bytes)
+
+
 def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY) -> _Budget:
     assert spec.auto
-    config, itemsize = model.config, model.checkpoint.dtype.itemsize
-    shapes = matrix_shapes(config)
+    shapes = matrix_shapes(model.config)
     recipes = make_plan(spec, shapes, limits).recipes
     governed = {module for module, owner in module_owners(spec, shapes).items() if owner == AUTO}
-    groups = [g for index in range(config.layers) for b in block_layout(config, index) for g in b.groups]
+    groups = [group for branch in branch_layouts(model.config) for group in branch.groups]
+    units = filter(None, (tuple(module for module in group.rows if module in governed) for group in groups))
+
+    # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
+    sizing = limits.sizing if spec.auto.size_bytes and limits.sizing else _checkpoint_sizing(model)
     costs = {
         unit: {
-            scheme: sum(scheme.bytes(shapes[module], itemsize) for module in unit)
-            for scheme in _candidates(group.width, spec.auto.symmetric)
-            if scheme.bits >= limits.least_bits and not limits.obstacle(unit[0], scheme, shapes[unit[0]])
+            scheme: sum(sizing.weight_bytes(module, scheme) for module in unit)
+            for scheme in _unit_candidates(unit, shapes, spec.auto.symmetric, limits)
         }
-        for group in groups
-        if (unit := tuple(module for module in group.rows if module in governed))
+        for unit in units
     }
 
-    fixed = (
-        _RECORDS
-        + _RECORDS_PER_MATRIX * len(shapes)
-        + sum(map(len, (model.tokenizer_files | model.licences).values()))
-    )
-    fixed += len(str(model.checkpoint.config))
-    shared = tied and limits.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
+    # What no choice changes is the size of any one choice, less the bytes of the units in it.
+    sample = {unit: next(iter(each)) for unit, each in costs.items()}
     schemes = {module: recipe.scheme for module, recipe in recipes.items()}
-    fixed += stored_bytes(config, schemes, itemsize, {*governed, *[HEAD] * shared})
+    schemes |= {module: scheme for unit, scheme in sample.items() for module in unit}
+    shared = tied and limits.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
+    fixed = sizing.output_bytes(schemes, shared) - sum(costs[unit][scheme] for unit, scheme in sample.items())
     least, most = (sum(bound(each.values()) for each in costs.values()) for bound in (min, max))
     if spec.auto.size_bytes:
         free = spec.auto.size_bytes - fixed

@@ -13,9 +13,10 @@ from typing import Any
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.quantize.method import Recipe
-from qtool.spec import QuantSpec, Scheme
+from qtool.spec import QuantSpec, Scheme, parse_spec
 from qtool.spec.keys import AUTO, KEYS
 from qtool.spec.limits import ANY, Limits
+from qtool.spec.names import q4_0_spec
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
 from qtool.spec.rule import Rule, parse_rule
 
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PARTS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
+_FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)  # The last is for ranks, and is still far better than per channel.
 
 Shapes = Mapping[str, tuple[int, int]]
 
@@ -43,8 +45,10 @@ class Plan:
         return self.kv_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
-def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
+def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY, *, tied: bool = False) -> Plan:
     """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
+    if spec.is_q4_0:
+        spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
     spec = _with_own_head(spec, shapes, limits)
     owners = module_owners(spec, shapes)
 
@@ -77,6 +81,8 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
     if spec.auto and limits.uniform:
         raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
     chosen = {name: recipe.scheme for name, recipe in recipes.items() if owners[name] != AUTO}
+    if spec.auto:  # Its layers have no scheme yet, and it gives each fused group one.
+        limits = replace(limits, fused=())
     limits.check(chosen, shapes, spec.kv_cache is not None)
     label = "auto" if spec.auto else _label(recipes, shapes) if recipes else ""
     return Plan(
@@ -92,36 +98,49 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY) -> Plan:
 
 
 def _fitted(rule: Rule, shapes: Shapes, where: str, limits: Limits) -> Rule:
-    """The rule with its defaults, or else with the nearest values for them that the format can hold."""
+    """The rule with its defaults, or else with the nearest values for them that are within the limits."""
     widths = {name: width for name, (_, width) in shapes.items()}
     usual = rule.with_groupsize(_groupsize(rule, widths, where))
-    sizes = [*(size for size in _DEFAULT_GROUPS if math.gcd(*widths.values()) % size == 0), PER_CHANNEL]
-    others: dict[str, list[Any]] = {"symmetric": [True], "activations": ["static"], "groupsize": sizes}
-    free = [
-        name
-        for name in others
-        if name in type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    sizes = [size for size in _FITTED_GROUPS if math.gcd(*widths.values()) % size == 0]
+    alternatives: dict[str, list[Any]] = {
+        "symmetric": [True],
+        "activations": ["static"],
+        "groupsize": [*sizes, PER_CHANNEL],
+    }
+    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    choices = {
+        name: [getattr(usual.options, name), *values]
+        for name, values in alternatives.items()
+        if name in left_out
+    }
+    variants = [
+        replace(rule, options=usual.options.model_copy(update=dict(zip(choices, values, strict=True))))
+        for values in product(*choices.values())
     ]
-    for values in product(*([getattr(usual.options, name), *others[name]] for name in free)):
-        tried = replace(rule, options=usual.options.model_copy(update=dict(zip(free, values, strict=True))))
-        if not any(limits.obstacle(name, tried.scheme, shape) for name, shape in shapes.items()):
-            return tried
+    for wanted in (*limits.preferred, limits):
+        for variant in variants:
+            scheme = variant.scheme
+            if not any(wanted.obstacle(name, scheme, shape) for name, shape in shapes.items()):
+                return variant
     return usual
 
 
 def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: Limits) -> QuantSpec:
-    """A head that only follows the embedding keeps just its bits, where the format needs that."""
+    """A head that only follows the embedding keeps just its bits, or stays float, if the limits need it."""
     rule = spec.rules.get("embedding")
     if rule is None or module_owners(spec, shapes).get(HEAD) != "embedding":
         return spec
     followed = _fitted(rule, {name: shapes[name] for name in _PARTS}, "'embedding'", ANY)
-    if not (lacking := limits.obstacle(HEAD, followed.scheme, shapes[HEAD])):
+    wanted = limits.preferred[0] if limits.preferred else limits
+    lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
+    if not lacking:
         return spec
-    head = _fitted(
-        parse_rule("head", {"bitwidth": rule.bits}, "'head'"), {HEAD: shapes[HEAD]}, "'head'", limits
-    )
-    log.info("%s cannot multiply by %s, so the head is %s.", limits.name, lacking, head.scheme)
-    return spec.model_copy(update={"rules": spec.rules | {"head": head}})
+    plain = parse_rule("head", {"bitwidth": rule.bits}, "'head'")
+    head = _fitted(plain, {HEAD: shapes[HEAD]}, "'head'", wanted)
+    stays_float = wanted.obstacle(HEAD, head.scheme, shapes[HEAD]) is not None
+    outcome = "float" if stays_float else head.scheme
+    log.info("%s cannot multiply by %s, so the head is %s.", wanted.name, lacking, outcome)
+    return spec.model_copy(update={"rules": spec.rules | {"head": None if stays_float else head}})
 
 
 def auto_rule(auto: Auto, scheme: Scheme) -> Rule:

@@ -1,6 +1,6 @@
 """Limits: what an output format can hold. A plan keeps within them, and a checkpoint is held to them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from qtool.errors import InputError
@@ -15,11 +15,22 @@ def in_block(name: str) -> bool:
 
 
 @dataclass(frozen=True)
+class Sizing:
+    """How large an output is, for a plan that must meet a size."""
+
+    weight_bytes: Callable[[str, Scheme], int]
+    """The bytes of one module's weight in a scheme."""
+    output_bytes: Callable[[Mapping[str, Scheme], bool], int]
+    """An upper bound on the whole output, given each quantized module's scheme and whether it is tied."""
+
+
+@dataclass(frozen=True)
 class Limits:
     name: str = ""
     lacks: Callable[[str, Scheme, Shape], str | None] = lambda module, scheme, shape: None
     """What the format lacks for a module of this name in this scheme, if anything."""
-    example: str = '{"linear:int4-gptq": {"groupsize": 32}}'
+    example: str | None = '{"linear:int4-gptq": {"groupsize": 32}}'
+    """A spec that is within these limits, or None if the model has none."""
     scales: str | None = None  # the dtype that it stores them in, if not the model's
     kv_cache: bool = True
     uniform: bool = False  # whether the blocks' linears must share one scheme
@@ -28,6 +39,11 @@ class Limits:
     least_bits: int = 2  # below which codes save no space
     ties: bool = True  # whether it stores a tied pair once
     one_static_scale: bool = False  # whether static FP8 has one scale for a whole weight
+    fused: Sequence[Sequence[str]] = ()  # groups of modules that must each share a scheme
+    verb: str = "hold"  # what a refusal says that it cannot do
+    preferred: Sequence["Limits"] = ()
+    """Narrower limits, best first, of which one must be met. Options that were left out suit the earliest."""
+    sizing: Sizing | None = None  # without it, the output is qtool's own folder
 
     def holds(self, module: str) -> bool:
         """If not, the module is written as floats."""
@@ -36,23 +52,43 @@ class Limits:
     def obstacle(self, module: str, scheme: Scheme, shape: Shape) -> str | None:
         return self.lacks(module, scheme, shape) if self.holds(module) else None
 
+    def fault(self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool) -> str | None:
+        """The first thing about a whole model that is outside these limits."""
+        for module, scheme in schemes.items():
+            if lacking := self.obstacle(module, scheme, shapes[module]):
+                return f"{lacking}, which {module} has ({scheme})"
+        if kv_cache and not self.kv_cache:
+            return "an FP8 cache"
+        kinds = {
+            module: str(schemes.get(module, "float")).removesuffix("-ordered")
+            for module in shapes
+            if in_block(module)
+        }
+        distinct = set(kinds.values())
+        if self.uniform and distinct == {"float"}:
+            return "a model whose blocks are all float"
+        if self.floats:
+            distinct.discard("float")
+        if self.uniform and len(distinct) > 1:
+            return " beside ".join(sorted(distinct)[:2])
+        for modules in self.fused:
+            if len({kinds[module] for module in modules}) > 1:
+                return f"different schemes among {', '.join(modules)}, which it fuses"
+        return None
+
     def check(
         self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool, remedy: str = "Use"
     ) -> None:
-        for module, scheme in schemes.items():
-            if lacking := self.obstacle(module, scheme, shapes[module]):
-                raise self.refusal(f"{lacking}, which {module} has ({scheme})", remedy)
-        if kv_cache and not self.kv_cache:
-            raise self.refusal("an FP8 cache", remedy)
-        kinds = {str(schemes.get(m, "float")).removesuffix("-ordered") for m in shapes if in_block(m)}
-        if self.uniform and kinds == {"float"}:
-            raise self.refusal("a model whose blocks are all float", remedy)
-        if self.uniform and len(kinds := kinds - ({"float"} if self.floats else set())) > 1:
-            raise self.refusal(" beside ".join(sorted(kinds)[:2]), remedy)
+        if fault := self.fault(schemes, shapes, kv_cache):
+            raise self.refusal(fault, remedy)
+        if self.preferred and all(each.fault(schemes, shapes, kv_cache) for each in self.preferred):
+            self.preferred[0].check(schemes, shapes, kv_cache, remedy)
 
     def refusal(self, what: str, remedy: str = "Use") -> InputError:
-        spec = f"--quant '{self.example}'"
-        return InputError(f"{self.name} cannot hold {what}. {remedy} a spec such as {spec}.")
+        cause = f"{self.name} cannot {self.verb} {what}."
+        if self.example is None:
+            return InputError(f"{cause} No spec fits this model there, so choose another --format or --for.")
+        return InputError(f"{cause} {remedy} a spec such as --quant '{self.example}'.")
 
 
 ANY = Limits()

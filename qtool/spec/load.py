@@ -1,13 +1,14 @@
-"""From the argument of --quant to a spec: inline JSON, a file, stdin or a preset."""
+"""From the argument of --quant to a spec: inline JSON, a file, stdin, a preset or a name."""
 
 import sys
 from pathlib import Path
 from typing import Any
 
 from qtool.bounds import SPEC_BYTES
-from qtool.errors import InputError, suggestion
+from qtool.errors import InputError
+from qtool.spec import names
 from qtool.spec.fields import show
-from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
+from qtool.spec.keys import AUTO
 from qtool.spec.quantspec import QuantSpec, parse_spec
 from qtool.spec.syntax import parse_relaxed
 from qtool.text import decode_text, read_json, read_stream, read_text
@@ -28,15 +29,28 @@ def load_spec(argument: str) -> QuantSpec:
         return _from_text(read_text(path, SPEC_BYTES), str(path))
     if "{" in argument or "<" in argument:
         return _from_text(argument, "the spec")
+    spec = parse_spec(_named(argument))
+    return spec.model_copy(update={"is_q4_0": names.normalized(argument) == names.Q4_0})
+
+
+def _named(argument: str) -> dict[str, Any]:
+    """The spec that a preset or a short name stands for. A preset wins, unless `linear:` marks a key."""
     shipped = presets()
-    if argument.lower() in shipped:
-        return parse_spec(shipped[argument.lower()])
-    if argument in {*KEYS, *ALIASES, AUTO, KV_CACHE}:
-        whole = {ALIASES.get(argument, argument): {"bits": 4.25} if argument == AUTO else {}}
-        raise InputError(f"'{argument}' is a key, not a whole spec. Write '{show(whole)}'.")
+    is_key = argument.strip().lower().startswith("linear:")
+    known = names.named_specs() if is_key else names.named_specs() | shipped
+    if names.normalized(argument) in known:
+        return known[names.normalized(argument)]
+    if names.is_auto(argument):
+        raise InputError(
+            f"'{argument}' needs a budget. Write, for example, '{show({AUTO: {'bits': 4.25}})}'."
+        )
+    if alternative := names.unbuilt_alternative(argument):
+        raise InputError(f"qtool cannot write {argument} yet. The nearest that it has is {alternative}.")
+    offer = names.safe_suggestion(argument.removesuffix(".json").rpartition("/")[2], known)
+    others = [name for name in known if name not in shipped]
     raise InputError(
-        f"The spec '{argument}' is not JSON, a file or a preset.{suggestion(Path(argument).stem, shipped)} "
-        f"The presets are: {', '.join(shipped)}."
+        f"The spec '{argument}' is not JSON, a file or a preset.{offer} "
+        f"The presets are: {', '.join(shipped)}. Other names are: {', '.join(others)}."
     )
 
 

@@ -35,6 +35,7 @@ class QuantSpec(BaseModel):
     kv_cache: KvCache | None = None
     dtype: str | None = None
     device: str | None = None
+    is_q4_0: bool = False  # whether it was named so, which leaves its embedding and head to the model's shape
 
     @property
     def quantizes(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.spec.fields import unknown_key
+from qtool.spec import names
 from qtool.spec.keys import ALIASES, KEYS
 from qtool.spec.options import Grid, Linear
 from qtool.spec.scheme import Scheme
@@ -55,7 +55,13 @@ def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
     key = ALIASES.get(name, name)
     if key in KEYS:
         return key
-    raise unknown_key(name, where, [*KEYS, *ALIASES, *others])
+    if alternative := names.unbuilt_alternative(name):
+        raise InputError(
+            f"qtool cannot write '{name}' yet. The nearest that it has is --quant {alternative}."
+        )
+    valid = [*KEYS, *ALIASES, *others]
+    offer = names.safe_suggestion(name, valid)
+    raise InputError(f"Unknown key '{name}' in {where}.{offer} Valid keys: {', '.join(valid)}.")
 
 
 def parse_rule(key: str, value: object, where: str) -> Rule:

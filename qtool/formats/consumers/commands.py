@@ -46,13 +46,7 @@ def serve_command(consumer: Consumer, path: Path, ranks: int = 1) -> str:
         "llama.cpp": ["llama-server", "-m", model],
         "executorch": ["python", "-c", _EXECUTORCH_SCRIPT, model, "Once upon a time"],
     }
-    rank_flags = {
-        "vllm": "--tensor-parallel-size",
-        "sglang": "--tp-size",
-        "tgi": "--num-shard",
-        "tensorrt-llm": "--tp_size",
-    }
     words = commands[consumer.name]
-    if ranks > 1 and consumer.name in rank_flags:
-        words += [rank_flags[consumer.name], str(ranks)]
+    if ranks > 1 and consumer.rank_flag:
+        words += [consumer.rank_flag, str(ranks)]
     return shlex.join(words)

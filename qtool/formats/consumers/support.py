@@ -1,18 +1,93 @@
 """The types in which the consumers' table is written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+from qtool.spec.limits import Shape
+from qtool.spec.scheme import Activations, Scheme
+
+ACTIVATION_NAMES: dict[Activations | None, str] = {
+    None: "float",
+    "int8": "int8",
+    "int8-asym": "asymmetric int8",
+    "fp8": "dynamic FP8",
+    "fp8-static": "static FP8",
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A family of schemes that a consumer multiplies. Each tuple lists the values that it takes."""
+
+    bits: tuple[int, ...]
+    groups: tuple[int | None, ...] | None = (None,)
+    """Group sizes, where None among them is one group a row. Without a tuple, any size works."""
+    symmetric: tuple[bool, ...] = (True,)
+    activations: tuple[Activations | None, ...] = (None,)
+    type: Literal["int", "fp"] = "int"
+    ordered: bool = False
+    """Whether it also takes groups in activation order."""
+    tiles: tuple[Shape, ...] = ((1, 1),)
+    """The rows and columns of a rank's matrix must be multiples of one of these pairs."""
+    float16: bool = True
+    """Whether it runs in a float16 model. A server runs a float32 one in bfloat16."""
+    hardware: str = ""
+
+    def takes_shape(self, shape: Shape) -> bool:
+        return any(shape[0] % rows == 0 and shape[1] % columns == 0 for rows, columns in self.tiles)
 
 
 @dataclass(frozen=True)
 class Support:
-    """What a consumer runs of one format."""
+    """What a consumer runs of one format. The defaults mean all that the format can hold."""
+
+    kernels: Sequence[Kernel] | None = None
+    mixes: Literal["any", "fused", "none"] = "any"
+    """With "fused", q, k and v share a scheme, and so do gate and up. With "none", all layers do."""
+    quantized_head: bool = True
+
+    def kernel_for(self, scheme: Scheme, shape: Shape) -> Kernel | None:
+        """The kernel that multiplies this scheme, if the table names one."""
+        return next(iter(self._narrow(scheme, shape)[0]), None)
+
+    def obstacle(self, scheme: Scheme, shape: Shape) -> str | None:
+        """What the consumer lacks for a matrix of this scheme, whose shape is that of one rank's part."""
+        return self._narrow(scheme, shape)[1]
+
+    def _narrow(self, scheme: Scheme, shape: Shape) -> tuple[list[Kernel], str | None]:
+        """The kernels that fit, or else the first property of the matrix that rules out all of them."""
+        if self.kernels is None:
+            return [], None
+        weights = "FP8" if scheme.type == "fp" else f"int{scheme.bits}"
+        if scheme.activations:
+            weights += f" with {ACTIVATION_NAMES[scheme.activations]} activations"
+        grouping = f"in groups of {scheme.groupsize}" if scheme.groupsize else "per channel"
+        conditions: list[tuple[str, Callable[[Kernel], bool]]] = [
+            (weights, lambda kernel: kernel.type == scheme.type and scheme.bits in kernel.bits),
+            (weights, lambda kernel: scheme.activations in kernel.activations),
+            (f"zero points in {weights}", lambda kernel: scheme.symmetric in kernel.symmetric),
+            ("groups in activation order (g_idx)", lambda kernel: kernel.ordered or not scheme.ordered),
+            (f"{weights} {grouping}", lambda kernel: not kernel.groups or scheme.groupsize in kernel.groups),
+            (f"{weights} in a matrix of {shape[0]} x {shape[1]}", lambda kernel: kernel.takes_shape(shape)),
+        ]
+        kernels = list(self.kernels)
+        for lacking, condition in conditions:
+            kernels = list(filter(condition, kernels))
+            if not kernels:
+                return [], lacking
+        return kernels, None
 
 
 @dataclass(frozen=True)
 class Consumer:
-    """A program that loads qtool's outputs."""
+    """A program that loads qtool's outputs. The first of its formats is the one that --for picks."""
 
     name: str
     title: str
     formats: Mapping[str, Support]
+    rank_flag: str | None = None
+    """The option with which its command splits a model among devices."""
+    always_tied: tuple[str, ...] = ()
+    """The families for which it takes the embedding as the head, whatever the checkpoint holds."""
+    unknown_families: tuple[str, ...] = ()

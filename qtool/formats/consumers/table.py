@@ -1,20 +1,138 @@
-"""What each consumer can run."""
+"""What each consumer can run on an NVIDIA GPU, as its source says.
 
-from qtool.formats.consumers.support import Consumer, Support
+The sources are those of vLLM 0.36, SGLang 1.0, TGI 3.3 and TensorRT-LLM's PyTorch back end. A test compares
+vLLM's rows with its own scheme chooser, and another compares docs/servers.md with this table.
+"""
 
-_FOLDERS = dict.fromkeys(("compressed-tensors", "gptq", "awq", "hf"), Support())
+from qtool.formats.consumers.support import Consumer, Kernel, Support
+
+_ALL = Support()
+_EITHER = (True, False)
+_MARLIN_GROUPS = (None, 32, 64, 128)
+_MARLIN_TILES = ((64, 128), (128, 64))
+_FP8 = Kernel(bits=(8,), type="fp", activations=(None, "fp8", "fp8-static"))
+_MODELOPT_FP8 = Kernel(bits=(8,), type="fp", activations=("fp8", "fp8-static"))
+_W8A8 = Kernel(bits=(8,), activations=("int8", "int8-asym"))
+
+# What Marlin does not take, vLLM gives to Humming, whose limits it does not check. So only the usual group
+# sizes are listed.
+_HUMMING_GROUPS = (None, 16, 32, 64, 128, 256)
+_VLLM = Consumer(
+    name="vllm",
+    title="vLLM",
+    formats={
+        "compressed-tensors": Support(
+            kernels=[
+                Kernel(bits=(2, 3, 4, 8), groups=_HUMMING_GROUPS, symmetric=_EITHER),
+                _FP8,
+                _W8A8,
+                Kernel(bits=(2, 3, 4), groups=_HUMMING_GROUPS, symmetric=_EITHER, activations=("int8",)),
+                Kernel(bits=(8,), groups=_HUMMING_GROUPS, symmetric=(False,), activations=("int8",)),
+                Kernel(
+                    bits=(4,),
+                    groups=(128,),
+                    activations=("fp8",),
+                    tiles=((128, 128),),
+                    float16=False,
+                    hardware="Hopper",
+                ),
+            ],
+            mixes="fused",
+        ),
+        "gptq": Support([Kernel(bits=(4, 8), groups=_MARLIN_GROUPS)], mixes="none"),
+        "awq": Support([Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER)], mixes="none"),
+        "modelopt": Support([_MODELOPT_FP8], mixes="none"),
+        "hf": _ALL,
+    },
+    rank_flag="--tensor-parallel-size",
+    always_tied=("gemma2",),
+)
+
+# SGLang ignores the activations of packed weights, and rounds all int8 activations symmetrically.
+_SGLANG_TILES = ((1, 128), (128, 64))
+_SGLANG = Consumer(
+    name="sglang",
+    title="SGLang",
+    formats={
+        "compressed-tensors": Support(
+            kernels=[
+                Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER, tiles=_SGLANG_TILES),
+                Kernel(bits=(8,), groups=_MARLIN_GROUPS, tiles=_SGLANG_TILES),
+                _FP8,
+                Kernel(bits=(8,), activations=("int8",)),
+            ],
+            mixes="fused",
+        ),
+        "gptq": Support(
+            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=((64, 128),))],
+            mixes="none",
+        ),
+        "awq": Support([Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER)], mixes="none"),
+        "modelopt": Support([Kernel(bits=(8,), type="fp", activations=("fp8-static",))], mixes="none"),
+        "hf": _ALL,
+    },
+    rank_flag="--tp-size",
+    always_tied=("gemma2", "gemma3_text"),
+)
+
+_TRANSFORMERS = Consumer(
+    name="transformers",
+    title="transformers",
+    formats={"compressed-tensors": _ALL, "gptq": _ALL, "awq": _ALL, "hf": _ALL},
+)
+
+# TGI adds one to every zero point of the GPTQ format, whatever its version, so only symmetric ones are right.
+_TGI = Consumer(
+    name="tgi",
+    title="TGI",
+    formats={
+        "compressed-tensors": Support(
+            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, tiles=_MARLIN_TILES), _FP8, _W8A8],
+            mixes="none",
+            quantized_head=False,
+        ),
+        "gptq": Support(
+            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=_MARLIN_TILES)],
+            mixes="none",
+        ),
+        "awq": Support(
+            kernels=[Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER, tiles=_MARLIN_TILES)],
+            mixes="none",
+        ),
+        "hf": _ALL,
+    },
+    rank_flag="--num-shard",
+    unknown_families=("smollm3", "ministral"),  # They came after its transformers, which is 4.51.
+)
+
+_TENSORRT_LLM = Consumer(
+    name="tensorrt-llm",
+    title="TensorRT-LLM",
+    formats={
+        "modelopt": Support(
+            kernels=[
+                _MODELOPT_FP8,
+                Kernel(bits=(4,), groups=(64, 128), activations=(None, "fp8-static")),
+                Kernel(bits=(8,)),
+            ],
+            mixes="none",
+        ),
+        "hf": _ALL,
+    },
+    rank_flag="--tp_size",
+)
 
 CONSUMERS = {
     consumer.name: consumer
     for consumer in (
-        Consumer("vllm", "vLLM", _FOLDERS | {"modelopt": Support()}),
-        Consumer("sglang", "SGLang", _FOLDERS | {"modelopt": Support()}),
-        Consumer("tgi", "TGI", _FOLDERS),
-        Consumer("tensorrt-llm", "TensorRT-LLM", {"modelopt": Support(), "hf": Support()}),
-        Consumer("transformers", "transformers", _FOLDERS),
-        Consumer("llama.cpp", "llama.cpp", {"gguf": Support()}),
-        Consumer("ollama", "Ollama", {"gguf": Support()}),
-        Consumer("executorch", "ExecuTorch", {"pte": Support()}),
+        _VLLM,
+        _SGLANG,
+        _TRANSFORMERS,
+        _TGI,
+        _TENSORRT_LLM,
+        Consumer("llama.cpp", "llama.cpp", {"gguf": _ALL}),
+        Consumer("ollama", "Ollama", {"gguf": _ALL}),
+        Consumer("executorch", "ExecuTorch", {"pte": _ALL}),
     )
 }
 UNWRITTEN = {"mlx": "MLX"}

@@ -1,0 +1,78 @@
+"""Reading `quant_method: fp8` with a scale for each tensor or row, as AutoFP8 and transformers write it."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from qtool.errors import InputError
+from qtool.formats.packed import misfit
+from qtool.formats.stored import Quantized, Stored
+from qtool.spec import Scheme
+from qtool.weight import QuantizedWeight
+
+NAME = "fp8"
+
+# Each pair has AutoFP8's name and then transformers'. `weight_scale_inv` multiplies, despite its name.
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
+_INPUT_SCALES = ("input_scale", "activation_scale")
+_CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:([kv])_proj\.(?:output|[kv])|(k|v|kv))_scale")
+
+
+def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
+    if settings.get("weight_block_size"):
+        raise InputError(
+            f"{source} describes FP8 scaled by blocks, which qtool cannot read. Use the float model."
+        )
+    activations = settings.get("activation_scheme") or "dynamic"
+    if activations not in ("dynamic", "static"):
+        raise InputError(
+            f"{source} describes the activation_scheme {activations}, which qtool cannot read. "
+            "Use the float model."
+        )
+    scheme = Scheme(
+        bits=8, groupsize=None, type="fp", activations="fp8-static" if activations == "static" else "fp8"
+    )
+    has_cache = _rename_cache_scales(stored)
+    names = [
+        name for name, tensor in stored.items() if name.endswith(".weight") and tensor.dtype == "F8_E4M3"
+    ]
+    return {name: _find(name.removesuffix(".weight"), scheme, stored, source) for name in names}, has_cache
+
+
+def _rename_cache_scales(stored: dict[str, Stored]) -> bool:
+    """Give an FP8 cache's scales our names. Early files have one, `kv_scale`, for keys and values alike."""
+    matches = [match for match in map(_CACHE_SCALE.fullmatch, stored) if match]
+    for match in matches:
+        scale = stored.pop(match[0])
+        for letter in match[2] or match[3]:
+            stored[f"{match[1]}.{letter}_scale"] = replace(scale)
+    return bool(matches)
+
+
+def _part(module: str, spellings: tuple[str, ...], stored: Mapping[str, Stored]) -> Stored | None:
+    return next((stored[f"{module}.{name}"] for name in spellings if f"{module}.{name}" in stored), None)
+
+
+def _find(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
+    codes = stored[f"{module}.weight"]
+    scales = _part(module, _WEIGHT_SCALES, stored)
+    input_scale = _part(module, _INPUT_SCALES, stored)
+    if len(codes.shape) != 2 or scales is None or scheme.static != (input_scale is not None):
+        raise misfit(module, source)
+    rows, width = codes.shape
+    if scales.shape not in ((), (1,), (1, 1), (rows,), (rows, 1)):
+        raise misfit(module, source)
+
+    def read() -> QuantizedWeight:
+        return QuantizedWeight(
+            codes=codes.read().view(torch.uint8),
+            scales=scales.read().reshape(-1, 1).expand(rows, 1).contiguous(),
+            zeros=None,
+            scheme=scheme,
+            input_scale=input_scale.read(torch.float32).reshape(-1) if input_scale else None,
+        )
+
+    return Quantized((rows, width), scheme, tuple(filter(None, (scales, codes, input_scale))), read)
