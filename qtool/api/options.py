@@ -24,17 +24,21 @@ class SourceOptions(TypedDict, total=False):
     params_path: Name | None
     adapter: Name | None
     calibration: Names
-    max_kl: float | None
     progress: Progress
 
 
-class RunOptions(SourceOptions, total=False):
+class EvaluateOptions(SourceOptions, total=False):
     quant: Spec | None
     tensor_parallel: int | None
     max_seq_length: int | None
 
 
+class RunOptions(EvaluateOptions, total=False):
+    max_kl: float | None  # `evaluate` has a limit of this name too, which is on the user's text.
+
+
 class QuantizeOptions(SourceOptions, total=False):
+    max_kl: float | None
     consumer: str | None
     batch_size: int
     seed: int
