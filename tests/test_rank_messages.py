@@ -8,10 +8,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from torch import distributed
+from torch.testing import assert_close
 
 from qtool.errors import InputError
+from qtool.runtime.loading import open_model
 from qtool.team import Ranks
 
 # Every Python that finds this on its path refuses to unpickle a class or a function, and says that it ran.
@@ -25,17 +28,33 @@ pathlib.Path(__file__).with_name(f"guarded-{os.getpid()}").touch()
 """
 
 
+@pytest.fixture
+def guard(tmp_path, monkeypatch):
+    """The folder in which each process that was started under GUARD leaves a file."""
+    folder = tmp_path / "guard"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(GUARD)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    return folder
+
+
 @pytest.mark.slow
-def test_a_rank_that_cannot_unpickle_calibrates_and_runs(qtool, model, tmp_path, monkeypatch):
-    guard = tmp_path / "guard"
-    guard.mkdir()
-    (guard / "sitecustomize.py").write_text(GUARD)
-    monkeypatch.setenv("PYTHONPATH", str(guard), prepend=os.pathsep)
+def test_a_rank_that_cannot_unpickle_calibrates(qtool, model, guard):
     spec = {"linear:int4-awq": {"calibration_limit": 4, "calibration_seq_length": 32, "groupsize": 16}}
     assert qtool("quantize", model, "--quant", spec, "--devices", 2, "-o", "out").code == 0
-    options = ("--prompt", "The", "--max-new-tokens", 2, "--tensor-parallel", 2, "--json")
-    assert "2 ranks" in qtool("generate", "out", *options).json["kernels"]
-    assert len(list(guard.glob("guarded-*"))) >= 2
+    assert list(guard.glob("guarded-*"))
+
+
+@pytest.mark.slow
+def test_a_rank_that_cannot_unpickle_runs_and_follows_long_rope(tmp_path, guard):
+    phi = tiny.family(tmp_path / "phi", "phi3")
+    judge = tiny.transformers_model(phi)
+    runner = open_model(phi, ranks=2).load(64)
+    for start, end in [(0, 9), (9, 17), (17, 30), (5, 12)]:  # The factors change beyond 16 tokens.
+        expected = judge(torch.tensor([tiny.IDS[:end]])).logits[0, -1].detach()
+        assert_close(runner.feed(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
+    runner.close()
+    assert list(guard.glob("guarded-*"))
 
 
 class Trap:

@@ -63,14 +63,17 @@ class _Leading(nn.Module):
 
     def __init__(self, branches: Stepwise, team: Team) -> None:
         super().__init__()
-        self.own, self.team, self.halfway = branches, team, False
+        self.own = branches
+        self.team = team
+        self.halfway = False
+        self.long_rope = False
 
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
         if self.halfway:
             raise UnavailableError("The ranks were stopped in the middle of a step. Start the command again.")
         with _interrupted_later():
             self.halfway = True
-            self.team.tell((int(input_pos[0]), len(input_pos)))
+            self.team.tell((int(input_pos[0]), len(input_pos), self.long_rope))
             x = self.own(self.team.share(x), input_pos, rope, last_only)
             self.halfway = False
         return x
@@ -103,9 +106,13 @@ def follow(arguments: Mapping[str, Any], team: Team) -> None:
     model = decode_address(arguments["model"]).open(team.rank)
     capacity = arguments["capacity"]
     branches, backend = _load(model, torch.device(arguments["device"]), capacity, team)
-    rope = rope_tables(model.config, capacity).to(backend.device)
+    long_rope = False
+    rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
     while True:
-        start, count = team.tell((0, 0))
+        start, count, long = team.tell((0, 0, False))
+        if long != long_rope:
+            long_rope = long
+            rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
         x = team.share(rope.new_empty(count, model.config.hidden, dtype=backend.activations))
         branches(x, torch.arange(start, start + count, device=backend.device), rope, True)
 
@@ -121,6 +128,11 @@ class ParallelRunner(EagerRunner):
             arguments = {"model": encode_address(model.address), "device": str(device), "capacity": capacity}
             team.assign(TASK_NAME, arguments)
             branches, backend = _load(model, device, capacity, team, progress)
-            super().__init__(Decoder(model, backend, capacity, branches=_Leading(branches, team)))
+            self._leading = _Leading(branches, team)
+            super().__init__(Decoder(model, backend, capacity, branches=self._leading))
             self.close = weakref.finalize(self, stack.pop_all().close)
         self.kernels.append(f"{ranks} ranks")
+
+    def use_long_rope(self, long: bool) -> None:
+        self._leading.long_rope = long
+        super().use_long_rope(long)
