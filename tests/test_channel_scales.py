@@ -17,6 +17,7 @@ from qtool.spec import parse_spec
 
 FEW = {"calibration_limit": 4, "calibration_seq_length": 32}
 SMOOTH = {"linear:int8-sq": FEW}
+WEIGHT_PATTERNS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")  # Servers load whatever these match.
 
 
 def tensors_of(folder):
@@ -50,6 +51,18 @@ def test_the_factors_give_the_stored_tensors(qtool, tmp_path, family):
     original = tiny.family(tmp_path / "original", family)
     export_hf(qtool, original, SMOOTH, "out")
     assert_factors_explain(original, "out")
+
+
+def test_the_record_follows_the_model_into_each_folder_and_is_no_weight(qtool, model):
+    spec = {"linear:int4-gptq": FEW | {"groupsize": 32}}
+    assert qtool("quantize", model, "--quant", spec, "-o", "own").code == 0
+    record = Path("own", channel_scales.FILE_NAME).read_bytes()
+    for format in ("compressed-tensors", "gptq", "awq", "hf"):
+        assert qtool("export", "own", "--format", format, "-o", format).code == 0
+        assert Path(format, channel_scales.FILE_NAME).read_bytes() == record
+        index = json.loads(Path(format, "model.safetensors.index.json").read_text())
+        found = {file.name for pattern in WEIGHT_PATTERNS for file in Path(format).rglob(pattern)}
+        assert found == set(index["weight_map"].values())
 
 
 def test_a_second_quantization_adds_its_scales_to_the_first(qtool, model):

@@ -122,7 +122,7 @@ def test_odd_paths(qtool, model, text, monkeypatch):
     plan = qtool(
         "quantize", model, "--quant", "desktop", f"--calibration=~/{text.name}", "--dry-run", "--json"
     )
-    assert plan.json["calibration"]["source"] == [text.name]
+    assert plan.json["calibration"]["source"] == ["a local file"]
 
 
 def test_a_full_disk_is_refused_early(qtool, model, monkeypatch):
@@ -139,7 +139,7 @@ def test_a_run_that_stops_keeps_the_old_output(qtool, model, monkeypatch, failur
     assert qtool("quantize", model, "--quant", "int4", "-o", "out").code == 0
     before = contents("out")
 
-    def fail(self):
+    def fail(*arguments):
         raise failure
 
     monkeypatch.setattr(shards.ShardWriter, "finish", fail)

@@ -45,7 +45,15 @@ def test_calibrated_blocks_outlive_any_failure(quantize, failure):
     assert list(Path().iterdir()) == [Path("out")]
 
 
-def test_a_rounding_that_fails_halfway_leaves_nothing(quantize):
+@pytest.mark.parametrize("spec", [GPTQ, "int4"], ids=["calibrated", "rounded"])
+def test_a_model_over_the_kl_limit_is_not_quantized_again(quantize, spec):
+    quantize("--max-kl", 1e-9, spec=spec)[0].refused(4, "blocks are kept in")
+    result, solved = quantize("--max-kl", "none", spec=spec)
+    assert (result.code, solved) == (0, [])
+    assert list(Path().iterdir()) == [Path("out")]
+
+
+def test_a_rounding_whose_source_is_refused_halfway_leaves_nothing(quantize):
     result, _ = quantize("-o", "a/b/out", spec="int8", stop=1, failure=InputError("Bad."))
     assert result.code == 2
     assert "kept" not in result.err

@@ -26,6 +26,37 @@ def test_a_link_stays_and_its_target_is_written(qtool, model, tmp_path):
     assert (tmp_path / "elsewhere/config.json").is_file()
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("int8", ["quantize"]), ("a/b", ["export", "--format", "gptq"]), ("model.gguf", ["export"])],
+)
+def test_force_replaces_our_own_output_inside_the_models_folder(qtool, model, name, options):
+    source = {file: file.read_bytes() for file in model.iterdir()}
+    command = [*options, model, "-o", model / name, "--json"]
+    first = qtool(*command, "--quant", "int8").json
+    qtool(*command, "--quant", "int4").refused(2, "--force")
+    second = qtool(*command, "--quant", "int4", "--force").json
+    assert second["size_bytes"] < first["size_bytes"]
+    assert source == {file: file.read_bytes() for file in source}
+
+
+def test_a_file_goes_into_the_folder_that_is_named(qtool, model):
+    Path("existing").mkdir()
+    Path("existing/notes").write_text("mine")
+    command = ["export", model, "--format", "gguf", "-o", "existing/"]
+    assert qtool(*command).code == 0
+    qtool(*command).refused(2, "existing/tiny.gguf", "--force")
+    assert qtool(*command, "--force").code == 0
+    assert sorted(file.name for file in Path("existing").iterdir()) == ["notes", "tiny.gguf"]
+    assert Path("existing/tiny.gguf").read_bytes().startswith(b"GGUF")
+
+
+@pytest.mark.parametrize("format", ["so", "pt2"])
+def test_a_compiled_file_is_planned_for_the_folder_that_is_named(qtool, model, format):
+    plan = qtool("export", model, "--format", format, "-o", f"{model}/", "--dry-run", "--json").json
+    assert Path(plan["path"]) == model / f"tiny.{format}"
+
+
 # This runs in a mount namespace of its own, where one process makes all the runs.
 MOUNTED = """
 import os, subprocess, sys
@@ -114,3 +145,16 @@ def test_a_write_that_finds_no_room_is_exit_3(tmp_path, writer):
     code, message = explain(failure.value)
     assert code == 3
     assert "no room on the disk" in message
+
+
+def test_a_disk_that_fills_is_exit_3_and_the_run_can_be_repeated(qtool, model):
+    command = ["export", model, "--quant", "int8", "--format", "gptq", "-o", "out"]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 14, limits[1]))
+    try:
+        result = qtool(*command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    result.refused(3, "no room on the disk")
+    assert not Path("out").exists()
+    assert qtool(*command).code == 0

@@ -89,7 +89,7 @@ def flip(file):
 
 
 CHANGES = {
-    "spec": lambda model: ["--quant", {"linear:int3-gptq": FEW}],
+    "spec": lambda model: None,  # The test gives another spec itself.
     "calibration": lambda model: ["--seed", 1],
     "dtype": lambda model: ["--dtype", "bf16"],
     "weights": lambda model: flip(model / "model.safetensors"),
@@ -103,8 +103,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.slow
 def test_stale_or_damaged_state_is_never_used(qtool, model, change):
-    stop(qtool, arguments := ("quantize", model, "--quant", GPTQ), ShardWriter, "write", 3)
-    assert finish(qtool, [*arguments, *(CHANGES[change](model) or ())]) == [0, 1]
+    stop(qtool, ["quantize", model, "--quant", GPTQ], ShardWriter, "write", 3)
+    spec = {"linear:int4-awq": FEW} if change == "spec" else GPTQ
+    options = CHANGES[change](model) or ()
+    assert finish(qtool, ["quantize", model, "--quant", spec, *options]) == [0, 1]
 
 
 KILLED = """
