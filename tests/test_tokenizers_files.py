@@ -55,6 +55,7 @@ def test_formats_are_told_by_content(spm):
         ({"tokenizer.model": b""}, "tokenizer.model is empty"),
         ({"tokenizer.model": b"<html>"}, "tokenizer.model is not a"),
         ({"tokenizer.json": b'{"model": {"vo'}, "tokenizer.json is truncated"),
+        ({"tokenizer.json": b'{"version": "2.0", "model": {}}'}, "format 2.0, which tokenizers 1.0"),
         ({"tokenizer.model": b"YQ== 0\nYg== 1\n"}, "2 tiktoken ranks.*split pattern is unknown"),
         ({"tokenizer.model": b"YQ== 0\nYg"}, "truncated or damaged tiktoken"),
     ],

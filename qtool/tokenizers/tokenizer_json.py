@@ -30,6 +30,19 @@ def _decoder_steps(model: tokenizers.Tokenizer) -> set[str]:
     return {step["type"] for step in decoder.get("decoders", [decoder])}
 
 
+def _refuse_later_format(source: str, name: str) -> None:
+    """tokenizers 1.0 saves a new format, which earlier releases take for a damaged file."""
+    try:
+        version = json.loads(source)["version"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return
+    if isinstance(version, str) and re.fullmatch(r"[2-9]\.\d+", version):
+        raise InputError(
+            f"{name} is in format {version}, which tokenizers 1.0 and later save. qtool and transformers 5 "
+            "read only format 1.0. Name the tokenizer.json that it was made from with --tokenizer-path."
+        )
+
+
 class JsonBackend:
     named: Mapping[str, str] = {}
     stop_ids: frozenset[int] = frozenset()
@@ -41,6 +54,7 @@ class JsonBackend:
         try:
             self._model = model = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
+            _refuse_later_format(source, name)
             raise InputError(f"{name} is truncated, damaged or not a tokenizer: {error}. {REMEDY}") from None
         model.no_truncation()
         model.no_padding()
