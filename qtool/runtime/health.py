@@ -14,7 +14,7 @@ import torch
 from qtool import memory
 from qtool.errors import UnavailableError
 from qtool.kernels import build, cuda, native, selection, triton, trust
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import nvcc, nvrtc
 from qtool.models.placement import choose_device, choose_dtype, present_devices
 from qtool.output import human_size
 from qtool.spec import Scheme
@@ -83,7 +83,7 @@ def tools() -> list[Tool]:
             str(headers) if (headers / "Python.h").is_file() else None,
             "Install python3-dev.",
         ),
-        Tool("nvcc", "the CUDA kernel", nvcc.program(), toolkit),
+        Tool("NVRTC", "the CUDA kernel", nvrtc.version(), nvrtc.REMEDY),
         Tool("CUDA headers", "CUDA export", str(home) if (home := nvcc.toolkit()) else None, toolkit),
     ]
 
