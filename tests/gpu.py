@@ -1,7 +1,9 @@
 """What the tests of GPU code share. They run in Triton's interpreter, or with QTOOL_TEST_GPU=1 on a GPU."""
 
 import os
+import runpy
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -39,6 +41,7 @@ def _teach_the_interpreter_bf16():
 
 
 _teach_the_interpreter_bf16()
+runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/gpu/interpreter.py"))["mend_loop_bounds"]()
 
 
 def weight(form, rows, columns, groupsize, dtype, activations=None):

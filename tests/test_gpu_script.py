@@ -9,11 +9,13 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import triton
 
 pytestmark = pytest.mark.gpu_offline
 PROJECT = Path(__file__).parents[1]
@@ -23,7 +25,9 @@ def run(tmp_path, *options, packages=True, **variables):
     """Without `site`, Python finds the dependencies, but not a qtool that is installed for editing."""
     out = tmp_path / "results"
     command = [sys.executable, "-S", PROJECT / "benchmarks/gpu/run.py", "--out", out, *options]
-    variables["PYTHONPATH"] = sysconfig.get_path("purelib") if packages else ""
+    # The first folder differs where another Triton has been put ahead of the installed one.
+    folders = [str(Path(triton.__file__).parents[1]), sysconfig.get_path("purelib")]
+    variables |= {"PYTHONPATH": os.pathsep.join(folders) if packages else "", "PIP_NO_INDEX": "1"}
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | variables)
     assert "Traceback" not in done.stderr
     assert done.stdout == (out / "results.md").read_text()
@@ -85,6 +89,31 @@ def test_it_begins_by_naming_the_packages_that_it_lacks(tmp_path):
 def test_a_package_that_is_too_old_is_named(script, tmp_path):
     (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["numpy>=1.26,<3", "torch>=2.100"]')
     assert script("packages").lacking(tmp_path) == {"torch>=2.100": f"{torch.__version__} is too old"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheels", "pip's own", "none"])
+def test_a_package_that_it_lacks_is_installed_for_the_run_alone(script, tmp_path, monkeypatch, capfd, source):
+    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["tiny-dependency>=2", "torch>=2"]')
+    with zipfile.ZipFile(tmp_path / "tiny_dependency-2.0-py3-none-any.whl", "w") as wheel:
+        info = "tiny_dependency-2.0.dist-info"
+        wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: tiny-dependency\nVersion: 2.0\n")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{info}/RECORD", "")
+        wheel.writestr("tiny_dependency.py", "")
+    monkeypatch.setenv("PYTHONPATH", "")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    if source == "pip's own":
+        monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    wheels = tmp_path if source == "wheels" else None
+    lacking = script("packages").supply(tmp_path, tmp_path / "packages", wheels)
+    if source == "none":
+        assert lacking == {"tiny-dependency>=2": "not installed"}
+        assert "pass --wheels the folder" in capfd.readouterr().err
+    else:
+        assert not lacking
+        command = [sys.executable, "-c", "import tiny_dependency; print(tiny_dependency.__file__)"]
+        assert subprocess.check_output(command, text=True).startswith(str(tmp_path / "packages"))
 
 
 @pytest.mark.parametrize("count", [1, 2])

@@ -1,15 +1,16 @@
 """The first run on a GPU: a tiny export, then kernels, GPTQ, decode and export at the shape of Llama-3-8B.
 
-    python benchmarks/gpu/run.py --out FOLDER [--toy] [--only STEP,...]
+    python benchmarks/gpu/run.py --out FOLDER [--toy] [--only STEP,...] [--wheels FOLDER]
 
-It runs the qtool of this checkout, which need not be installed. It needs no network, ends within 10 minutes,
-and gives a row for each failure. --toy runs tiny sizes on the CPU, where the figures mean nothing.
+It runs the qtool of this checkout, which need not be installed. Dependencies that this Python lacks, other
+than torch, are installed in a temporary folder: from --wheels, or else from pip's index. Nothing else needs a
+network. The steps end within 10 minutes, and each failure gets a row. --toy runs tiny sizes on the CPU, where
+the figures mean nothing.
 """
 
 import argparse
 import json
 import os
-import shlex
 import signal
 import sys
 import tempfile
@@ -84,6 +85,11 @@ def run_steps(names: list[str], results: Results, work: Path, patience: float) -
     try:
         import steps
         import workers
+
+        if results.toy:
+            import interpreter
+
+            interpreter.mend_loop_bounds()
     except Exception as error:
         results.log.write_text(traceback.format_exc())
         for name in names:
@@ -116,6 +122,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU")
     parser.add_argument("--only", default=",".join(STEPS), help="some of " + ",".join(STEPS))
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels to use, where there is no network")
     parser.add_argument("--work", type=Path, help="holds 30 GB of models meanwhile (default: TMPDIR)")
     parser.add_argument(
         "--patience", type=float, help="multiplies the time limits (default: 1, or 5 with --toy)"
@@ -124,6 +131,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments.only = arguments.only.split(",")
     if unknown := set(arguments.only) - set(STEPS):
         parser.error(f"no step is named '{unknown.pop()}'")
+    if arguments.wheels and not any(arguments.wheels.glob("*.whl")):
+        parser.error(f"there is no .whl file in {arguments.wheels}")
     if arguments.patience is None:
         arguments.patience = 5 if arguments.toy else 1
     for folder in filter(None, [arguments.out, arguments.work]):
@@ -136,20 +145,16 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    if lacking := packages.lacking(PROJECT):
-        for requirement, found in lacking.items():
-            print(f"Lacking {requirement}: {found}.", file=sys.stderr)
-        print(f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *lacking])}", file=sys.stderr)
-    results = Results(arguments.out, arguments.toy, lacking)
-
-    sys.path.insert(1, str(PROJECT))
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+    packages.put_first_on_path(PROJECT)
     if arguments.toy:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Workers and models are then cleaned up.
     names = [name for name in STEPS if name in arguments.only]
-    with tempfile.TemporaryDirectory(prefix="qtool-gpu-", dir=arguments.work) as work:
-        run_steps(names, results, Path(work), arguments.patience)
+    with tempfile.TemporaryDirectory(prefix="qtool-gpu-", dir=arguments.work) as folder:
+        work = Path(folder).absolute()
+        lacking = packages.supply(PROJECT, work / "packages", arguments.wheels)
+        results = Results(arguments.out, arguments.toy, lacking)
+        run_steps(names, results, work, arguments.patience)
     print(results.markdown(), end="")
     return int(any(step["error"] for step in results.steps.values()))
 
