@@ -134,13 +134,12 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
         rope = torch.cat([angles.cos(), angles.sin()], 1)
         cache = ops.new_cache(1, len(rope), form.dim, wide, device, form.fp8)
         scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
-        # Only 16-bit activations leave their bias to attention.
-        bias = {"bias": noise(width).to(device) / 2} if form.bias and dtype != torch.float32 else {}
+        attention = ops.attention
+        if form.bias and dtype != torch.float32:  # Only 16-bit activations leave their bias to attention.
+            attention = functools.partial(attention, bias=noise(width).to(device) / 2)
         for at in (slice(0, 132), slice(132, 135), slice(135, 136)):
             sizes = form.share, 1, 100 * form.window
-            yield ops.attention(
-                x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap, **bias
-            )
+            yield attention(x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap)
 
     def pairs() -> Pairs:
         return zip(results(ops, dtype, device), results(reference, torch.float32, _CPU), strict=True)
