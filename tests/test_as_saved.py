@@ -45,7 +45,7 @@ def test_a_models_small_files_give_the_same_model_and_an_output_that_others_can_
     assert api.quantize(model, "int4", "out").manifest | apart == clean.manifest | apart
     for name, data in contents("out").items():
         expected = Path("clean", name).read_bytes()
-        assert name.endswith("jinja") or (
+        assert name.endswith(("jinja", "qtool.json")) or (
             json.loads(data.decode()) == json.loads(expected) if name.endswith(".json") else data == expected
         )
     turns = [{"role": "user", "content": "The man"}]

@@ -143,3 +143,12 @@ def test_the_train_split_is_found(config, card, name):
 def test_no_other_split_or_config_stands_in(config, card, words):
     with pytest.raises(InputError, match=words):
         split(config, card)
+
+
+def test_a_data_set_may_be_a_table_whose_column_is_named(remote, choose, tmp_path):
+    table = "id,body\n" + f"1,{' the' * 30}\n" * 20
+    remote.publish("datasets/acme/table", {"train.csv": table.encode(), "test.csv": b"id,body\n1,held out\n"})
+    (tmp_path / "same.jsonl").write_bytes(shard("the"))
+    chosen = choose("acme/table#body")
+    assert chosen.sequences == choose(files=[tmp_path / "same.jsonl"]).sequences
+    assert chosen.record()["source"] == ["acme/table#body"]

@@ -1,13 +1,14 @@
 """A dry run, and a refusal that config and headers allow, download no weights."""
 
 import gc
+import json
 import tempfile
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from qtool import api, hub
 from qtool.api.sources import find_source
@@ -15,6 +16,7 @@ from qtool.models.pretrained import Pretrained
 
 REPO = "acme/tiny"
 GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 4}}
+UNEVEN = {"linear:int4": {"groupsize": 48}}
 
 
 @pytest.fixture
@@ -37,6 +39,17 @@ def share_sent(server):
 def pickled(folder):
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
+    return folder
+
+
+def lora(folder, base):
+    folder.mkdir()
+    rows, columns = load_file(base / "model.safetensors")["model.layers.0.self_attn.q_proj.weight"].shape
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+    tensors = {name.format("A"): torch.ones(2, columns) / 99, name.format("B"): torch.ones(rows, 2)}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "base_model_name_or_path": REPO}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder
 
 
@@ -102,3 +115,71 @@ def test_a_quantized_model_is_previewed_from_its_bookkeeping_alone(stand_in, pub
     preview = find_source(REPO)
     assert Pretrained(preview.path).schemes == Pretrained(Path("out")).schemes
     assert share_sent(stand_in) < 0.05
+
+
+@pytest.mark.parametrize("save", [Path, pickled])
+def test_a_dry_run_plans_from_headers_what_it_would_from_the_weights(stand_in, publish, qtool, model, save):
+    publish(save(model))
+    for command, *rest in (["quantize"], ["export", "--format", "gguf"]):
+        arguments = [*rest, "--quant", GPTQ, "-o", "out", "--dry-run", "--json"]
+        remote = qtool(command, REPO, *arguments).json
+        local = qtool(command, model, *arguments).json
+        for key in ("plan", "estimated_bytes", "calibration"):
+            assert remote[key] == local[key]
+    assert share_sent(stand_in) < 0.02 and not hub.cached()
+
+
+def test_a_dry_run_of_an_adapter_fetches_neither_it_nor_its_base(stand_in, publish, qtool, model, tmp_path):
+    publish(model)
+    publish(lora(tmp_path / "lora", model), "acme/lora")
+    assert qtool("quantize", "acme/lora", "--quant", "int8", "--dry-run", "--json").json["plan"]
+    assert share_sent(stand_in) < 0.02 and not hub.cached()
+    api.export("acme/lora", output="from-hub", format="hf")
+    api.export(model, output="from-disk", format="hf", adapter=tmp_path / "lora")
+    assert torch.equal(tiny.logits(Path("from-hub")), tiny.logits(Path("from-disk")))
+
+
+REFUSALS = {
+    "a group size": (["quantize", REPO, "--quant", UNEVEN], "48"),
+    "an output that exists": (["quantize", REPO, "--quant", "int8", "-o", "text.txt"], "text.txt"),
+    "a calibration file": (["quantize", REPO, "--quant", GPTQ, "--calibration", "no.csv"], "no.csv"),
+    "an adapter": (["quantize", REPO, "--quant", "int8", "--adapter", "no-lora"], "no-lora"),
+    "a format": (["export", REPO, "--quant", {"linear:fp8": {}}, "-o", "a.gguf"], "cannot hold FP8"),
+    "a context": (["export", REPO, "-o", "a.so", "--max-seq-length", 10**6], "--max-seq-length"),
+    "a prompt": (["generate", REPO, "--prompt", "the " * 5000], "prompt"),
+    "a spec to run": (["generate", REPO, "--prompt", "a", "--quant", UNEVEN], "48"),
+    "ranks": (["generate", REPO, "--prompt", "a", "--tensor-parallel", 3], "3"),
+    "a window": (["eval", REPO, "--text", "text.txt", "--seq-length", 10**6], "--seq-length"),
+    "a column": (["eval", REPO, "--text", "text.txt#body"], "body"),
+    "a report": (["eval", REPO, "--text", "text.txt", "--report", "text.txt"], "text.txt"),
+    "a spec to score": (
+        ["eval", "local", "--text", "text.txt", "--quant", UNEVEN, "--reference", REPO],
+        "48",
+    ),
+    "a reference": (["eval", REPO, "--text", "text.txt", "--reference", "./absent"], "absent"),
+    "a gate": (["eval", REPO, "--text", "text.txt", "--reference", REPO, "--max-kl", 1], "could not fail"),
+}
+
+
+@pytest.mark.parametrize("wrong", REFUSALS)
+def test_a_refusal_downloads_no_weights(stand_in, publish, qtool, model, text, wrong):
+    publish(model)
+    text.rename("text.txt")
+    Path("local").symlink_to(model)
+    arguments, word = REFUSALS[wrong]
+    qtool(*arguments).refused(2, word)
+    assert share_sent(stand_in) < 0.02 and not hub.cached()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["quantize", "generate", "eval"])
+def test_work_is_done_on_the_real_weights(stand_in, publish, qtool, model, text, command):
+    publish(model)
+    arguments, result = {
+        "quantize": (["--quant", "int8", "-o", "out", "--force"], lambda found: found["verification"]),
+        "generate": (["--prompt", "The", "--max-new-tokens", 8], lambda found: found["samples"][0]["text"]),
+        "eval": (["--text", text, "--limit", 1, "--reference", model], lambda found: found),
+    }[command]
+    remote = qtool(command, REPO, *arguments, "--json").json
+    assert result(remote) == result(qtool(command, model, *arguments, "--json").json)
+    assert 1 <= share_sent(stand_in) < 1.05

@@ -73,6 +73,15 @@ def test_an_adapter_is_never_given_twice(evaluate, made):
 
 
 @pytest.mark.slow
+def test_an_adapters_folder_stands_for_the_model_with_it(evaluate, made):
+    lora = made / "lora"
+    assert evaluate(made / "out", "--reference", lora).json["kl"] < 0.01
+    assert evaluate(lora, "--dtype", "bf16", "--reference", made / "base").json["kl"] < 0.01
+    assert evaluate(lora, "--dtype", "bf16", "--reference", made / "other").json["kl"] > 0.05
+    evaluate(lora, "--reference", lora, "--max-kl", 1).refused(2, "both lora")
+
+
+@pytest.mark.slow
 def test_an_adapter_alone_is_measured_against_its_base(evaluate, made):
     alone = [made / "base", "--adapter", made / "lora", "--reference", made / "base"]
     evaluate(*alone, "--max-kl", 0.01).refused(4, "--max-kl")
@@ -91,7 +100,13 @@ def test_a_gate_never_compares_a_model_with_itself(evaluate, model, monkeypatch,
     assert evaluate(model, "--dtype", "bf16", *gated).json["kl"] > 0
 
 
-def test_nor_a_loaded_one(model, text):
+def test_the_default_model_is_never_compared_with_itself(evaluate, model, monkeypatch):
+    monkeypatch.chdir(model)
+    evaluate("--reference", model).refused(2, "No MODEL was given", "nothing to compare")
+    assert evaluate(".", "--reference", model).json["kl"] == 0
+
+
+def test_a_gate_never_compares_a_loaded_model_with_itself(model, text):
     loaded = api.load(model)
     with pytest.raises(api.InputError, match="could not fail"):
         api.evaluate(loaded, text, reference=loaded, max_kl=1)

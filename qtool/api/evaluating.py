@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, Unpack
 
 from qtool.api.model import Model, taking_turns
 from qtool.api.options import Name, Names, RunOptions, check_counts, paths
-from qtool.api.pairing import Pair
+from qtool.api.pairing import Pair, name_of
 from qtool.errors import CheckError, InputError
 from qtool.output import check_output, user_path
 from qtool.progress import Progress, silent, warnings_logged
@@ -126,6 +126,7 @@ def evaluate(
             inputs += [path for each in both for path in each.inputs()]
             check_output(page, folder=False, force=force, inputs=inputs, size=1 << 20)
             starts = reports.choose_prompts(asked, _spread_over(windows.values(), 3), tokenizer, length)
+        request.check_dtype()
         runner, manifest = request.load(length)
         baseline = other.load(length)[0] if other else None
 
@@ -143,7 +144,7 @@ def evaluate(
         if page:
             runners = [runner, baseline] if baseline else [runner]
             findings = reports.Findings(
-                names=[each.source.name for each in both],
+                names=[name_of(each) for each in both],
                 results=result.data(),
                 manifest=manifest,
                 windows=scored,

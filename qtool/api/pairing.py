@@ -41,22 +41,25 @@ class Pair:
         self.reference = None if reference is None else self._open_reference(None)
 
     def settle(self, *, gated: bool) -> None:
-        """Give the adapter to the right model or models, and refuse a gate that could not fail."""
+        """Give the adapter to the right model or models, and refuse a comparison that means nothing."""
         if self.reference is None:
             return
         merged = _merged_adapter(_stored_manifest(self.model))
         if merged:
             self._match_merged_adapter(merged)
         self._share_adapter()
-        if gated and self._is_one_model():
-            unnamed = "No MODEL was given, so the default was used. " if self._names[0] is None else ""
+        unnamed = self._names[0] is None
+        if (gated or unnamed) and self._is_one_model():
+            cause = "No MODEL was given, so the default was used. " if unnamed else ""
+            effect = "the gate could not fail" if gated else "there is nothing to compare"
             raise InputError(
-                f"{unnamed}The model and the reference are both {self.model.source.name}, so the gate could "
-                "not fail. Name the quantized model as MODEL, or add --quant."
+                f"{cause}The model and the reference are both {name_of(self.model)}, so {effect}. "
+                "Name the quantized model as MODEL, or add --quant."
             )
 
     def _open_model(self, adapter: Path | None) -> Opened:
-        return request_for(self._names[0], {**self._options, "adapter": adapter})
+        # Loading sets no limit on KL, since a ruined model is one that the user may want to measure.
+        return request_for(self._names[0], {**self._options, "adapter": adapter, "max_kl": None})
 
     def _open_reference(self, adapter: Path | None) -> Opened:
         reference = self._names[1]
@@ -99,6 +102,9 @@ class Pair:
         checkpoint = _checkpoint(self.model)
         if not (checkpoint and checkpoint.adapter and isinstance(self.reference, Request)):
             return
+        theirs = _checkpoint(self.reference)
+        if theirs and theirs.adapter:  # The reference was named by an adapter, so the user has chosen it.
+            return
         adapter = checkpoint.adapter.file
         if _record_of(adapter).sha256 in _adapters_in(self.reference):
             return
@@ -135,6 +141,10 @@ class Pair:
         if not _same_source(self.model, self.reference) or self._runs_differently():
             return False
         return _adapters_in(self.model) == _adapters_in(self.reference)
+
+
+def name_of(opened: Opened) -> str:
+    return opened.name if isinstance(opened, Request) else opened.source.name
 
 
 def _checkpoint(opened: Opened) -> "Checkpoint | None":
