@@ -330,3 +330,12 @@ def test_no_output_names_a_calibration_file(qtool, model, text):
     assert result.code == 0 and secret.name in result.err
     assert [file.name for file in Path("out").iterdir() if b"acme" in file.read_bytes()] == []
     assert json.loads(Path("out/qtool.json").read_text())["calibration"]["source"] == ["a local file"]
+
+
+def test_file_names_in_an_older_manifest_are_not_passed_on(model, tmp_path):
+    manifest = api.quantize(model, "int8", tmp_path / "old", verify=False).manifest
+    manifest["calibration"] = {"source": ["acme-lawsuit.jsonl", "wikitext", "open/data"], "tokens": 512}
+    (tmp_path / "old" / "qtool.json").write_text(json.dumps(manifest))
+    written = api.export(tmp_path / "old", output=tmp_path / "new", format="compressed-tensors", verify=False)
+    assert written.manifest["calibration"]["source"] == ["a local file", "wikitext", "open/data"]
+    assert [file.name for file in written.path.iterdir() if b"acme" in file.read_bytes()] == []

@@ -63,8 +63,9 @@ def furnished(qtool, stand_in, tmp_path, text, monkeypatch):
     Path("chats.jsonl").write_text(
         json.dumps({"messages": [{"role": "user", "content": tiny.prose()[:999]}]})
     )
-    for name in ("MODEL", "ORIGINAL", "QUANTIZED"):
+    for name in ("MODEL", "ORIGINAL"):
         Path(name).symlink_to(model)
+    api.quantize(model, "int8", "QUANTIZED", verify=False)
     layouts.torchchat(model, Path("DIR"))
     layouts.torchtune(model, Path("epoch_0"))
     lora(Path("my-lora"))
