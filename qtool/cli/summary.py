@@ -27,7 +27,8 @@ def show(result: Planned | Written) -> None:
             f"Would write {result.path}, about {human_size(result.estimated_bytes)}.",
         )
         return
-    verified = " Verified in a fresh process." if result.verification and result.format in COMPILED else ""
+    has_run = result.format in COMPILED and result.manifest["artifact"]["verified"]
+    verified = " Verified in a fresh process." if has_run else ""
     console.note(f"Wrote {result.path}.{verified}\n" + table([("", *row) for row in _rows(result)]))
     fields = {
         "path": str(result.path.absolute()),
