@@ -8,6 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -130,6 +131,19 @@ def test_adalora_with_ranks_that_training_has_pruned(model, tmp_path):
     assert_same(our_logits(model, folder), expected)
 
 
+def test_an_adapter_of_gemma_3_with_images(tmp_path):
+    text = tiny.transformers_model(tiny.family(tmp_path / "text", "gemma3_text"))
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text.config, vision_config=tower, mm_tokens_per_image=4)
+    whole = transformers.Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path / "m")
+    adapted = peft.get_peft_model(whole, lora(target_modules="all-linear", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    assert_same(our_logits(tmp_path / "m", tmp_path / "lora"), their_logits(adapted.eval()))
+
+
 def test_an_adapter_that_repeats_blocks(model, tmp_path):
     adapted = train(model, lora(layer_replication=[[1, 2], [0, 2]]), tmp_path / "lora")
     assert_same(our_logits(model, tmp_path / "lora"), their_logits(adapted))
@@ -143,6 +157,7 @@ NEW_ROWS = {
     "whole tables": ("llama", 520, lora(modules_to_save=TABLES)),
     "a copy of the tied head": ("qwen2", 520, lora(modules_to_save=["lm_head"])),
     "a copy of the tied embedding": ("qwen2", 520, lora(modules_to_save=["embed_tokens"])),
+    "copies of both tied tables": ("qwen2", 520, lora(modules_to_save=TABLES)),
     "untrained tables": ("llama", 520, lora()),
     "fewer rows": ("llama", 504, lora()),
     "new tokens alone": ("qwen2", 514, lora(trainable_token_indices=[512, 513])),
@@ -233,6 +248,7 @@ FOLDED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FOLDED)
 def test_folded_channel_scales_are_applied_to_the_adapter(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
@@ -258,6 +274,9 @@ def test_what_was_folded_must_be_known(qtool, model, tmp_path):
 
     train(model, lora(), tmp_path / "lora")
     (folded / "qtool.scales").unlink()
+    manifest = json.loads((folded / "qtool.json").read_text())
+    del manifest["folded_scales"]  # The earliest folders say it only of each layer.
+    (folded / "qtool.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=r"no record of them.* original float model"):
         Pretrained(folded, adapter=tmp_path / "lora")
 
