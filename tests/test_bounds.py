@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 import pytest
 import tiny
+import torch
 
 from qtool import bounds
 from qtool.errors import InputError
@@ -32,6 +33,13 @@ def patterned(model, pattern):
         "config_groups": {"a": group},
     }
     tiny.configure(model, quantization_config=settings)
+    module = "model.layers.0.self_attn.q_proj"
+    packed = {
+        f"{module}.weight_packed": torch.ones(64, 12, dtype=torch.int32),
+        f"{module}.weight_scale": torch.ones(64, 1),
+        f"{module}.weight_shape": torch.tensor([64, 96]),
+    }
+    tiny.edit(model, lambda tensors: tensors.update(packed))
 
 
 def bomb(file, name, size):
@@ -117,7 +125,7 @@ def test_text(qtool, model):
 def test_a_chat_template(template, words, monkeypatch):
     monkeypatch.setattr(bounds, "TEMPLATE_SECONDS", 0.2 if words == "takes over" else 60)
     with pytest.raises(InputError, match=words):
-        ChatTemplate(template, {}).render([], True, None)
+        ChatTemplate(template, {}).render([], add_generation_prompt=True)
 
 
 def test_the_watch_on_a_template_changes_no_result():
@@ -129,7 +137,7 @@ def test_the_watch_on_a_template_changes_no_result():
         "{{ missing or none or '-' * 2 }}{{ 0 and missing.a }}{{ [1, 2] | map('string') | join }}"
     )
     assert (
-        ChatTemplate(source, {}).render([], True, None)
+        ChatTemplate(source, {}).render([], add_generation_prompt=True)
         == jinja2.Template(source).render()
         == "[16]Ab1221--012"
     )
@@ -141,7 +149,6 @@ def test_code_that_a_checkpoint_names_is_never_imported(qtool, model):
     (model / "tokenizer_config.json").write_text(
         json.dumps({"auto_map": {"AutoTokenizer": ["custom.T", None]}})
     )
-    assert (
-        qtool("generate", tiny.configure(model, auto_map=names), "--quant", "int8", "--prompt", "a").code == 0
-    )
+    assert qtool("generate", model, "--quant", "int8", "--prompt", "a").code == 0
+    qtool("generate", tiny.configure(model, auto_map=names), "--prompt", "a").refused(2, "auto_map")
     assert not Path("sprung").exists()

@@ -62,11 +62,13 @@ def test_float_logits_equal_those_of_transformers(tmp_path, name):
     folder = tiny.write(tmp_path / "m", family, **changes)
     ids = tiny.IDS * 3
     expected = tiny.transformers_logits(folder, ids)
+    short = tiny.transformers_logits(folder, ids[:5])  # LongRoPE gives a short text other factors.
     for fused in (False, True):
         assert_close(tiny.logits(folder, ids, fused), expected, atol=2e-3, rtol=0)
         runner = tiny.runner(folder, fused)
         for start, end in [(0, 20), (20, 21), (21, 22), (22, 150), (150, 151), (0, 1), (1, 5)]:
-            assert_close(runner.feed(ids[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
+            wanted = short if end <= len(short) else expected
+            assert_close(runner.feed(ids[start:end], start), wanted[end - 1], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

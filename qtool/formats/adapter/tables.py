@@ -50,7 +50,7 @@ def trained_tables(
             raise InputError(
                 f"The adapter in {settings.folder} was trained with {height} tokens, but {name} has "
                 f"{table.shape[0]} rows and the adapter does not hold the new ones. Name the resized "
-                "model as its base, or have PEFT save that table, by save_embedding_layers or modules_to_save."
+                "model as its base, or save that table too, by save_embedding_layers or modules_to_save."
             )
         if table.shape[0] != height:
             table = updates.resized(table, height)
