@@ -184,7 +184,7 @@ def test_configs(tmp_path, family):
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "modelopt"])
 def test_quantization_settings(model, tmp_path, format):
-    spec = {"linear:int4": {"symmetric": format == "modelopt"}}
+    spec = {"linear:fp8": {}} if format == "modelopt" else {"linear:int4": {"symmetric": False}}
     out = api.export(model, spec, tmp_path / "out", format=format).path
     for name in ("quantize_config.json", "hf_quant_config.json"):
         (out / name).unlink(missing_ok=True)

@@ -10,7 +10,7 @@ from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING, Any, Unpack
 
 from qtool.api.model import Model, taking_turns
-from qtool.api.options import Name, Names, RunOptions, check_counts, paths
+from qtool.api.options import EvaluateOptions, Name, Names, check_counts, paths
 from qtool.api.pairing import Pair, name_of
 from qtool.errors import CheckError, InputError
 from qtool.output import check_output, user_path
@@ -70,7 +70,7 @@ def evaluate(
     report: Name | None = None,
     prompts: str | Sequence[str] | None = None,
     force: bool = False,
-    **options: Unpack[RunOptions],
+    **options: Unpack[EvaluateOptions],
 ) -> Evaluation:
     """Score a model on text files and on lm-eval's tasks.
 

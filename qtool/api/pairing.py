@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool.api.model import Model, _Loaded, request_for
-from qtool.api.options import Name, RunOptions, paths
+from qtool.api.options import EvaluateOptions, Name, RunOptions, paths
 from qtool.api.request import Request
 from qtool.errors import InputError
 from qtool.output import MANIFEST, folder_of
@@ -30,7 +30,7 @@ class Pair:
     """A model and its reference. Making one checks only words; `settle` opens both, and reads no weight."""
 
     def __init__(
-        self, model: Model | Name | None, reference: Model | Name | None, options: RunOptions
+        self, model: Model | Name | None, reference: Model | Name | None, options: EvaluateOptions
     ) -> None:
         self._names = (model, reference)
         self._options = options

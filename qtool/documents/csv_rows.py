@@ -83,7 +83,8 @@ def _find_header(head: list[str], path: Path, column: str | None) -> tuple[int, 
                     raise InputError(f"{path} has two columns named {name}. Rename one of them.")
             return above, header
     first = next(line for line in head if line.strip())
-    raise no_document(path, max((_cells(first, each) for each in _DELIMITERS), key=len), column)
+    names = max((_cells(first, each) for each in _DELIMITERS), key=len)
+    raise no_document(path, names, column)
 
 
 def _is_full_row(line: str, header: _Header) -> bool:
