@@ -9,7 +9,7 @@ SPECS = [
     {"kv_cache": {}},
     {"linear:int8-sq": {}},
     {"linear:fp8": {"activations": "static"}},
-    {"linear:int4-gptq": {}},
+    {"linear:int4-gptq": {}, "kv_cache": {}},
     {"linear:int4-awq": {}},
     {"linear:auto": {"bits": 5}},
 ]
@@ -25,8 +25,10 @@ def test_too_few_tokens_are_refused(qtool, model, tmp_path, spec, text):
     assert list(Path().iterdir()) == []
 
 
-def test_a_spec_that_allows_one_token_is_refused(qtool, model):
-    spec = {"linear:int8-sq": {"calibration_limit": 1, "calibration_seq_length": 1}}
+@pytest.mark.parametrize("key", ["linear:int8-sq", "linear:int4-gptq"])
+@pytest.mark.parametrize(("limit", "length"), [(1, 1), (1, 7), (200, 1)])
+def test_a_spec_that_allows_too_few_tokens_is_refused(qtool, model, key, limit, length):
+    spec = {key: {"calibration_limit": limit, "calibration_seq_length": length}}
     qtool("quantize", model, "--quant", spec).refused(2, "too few", "calibration_limit")
 
 

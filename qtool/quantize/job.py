@@ -75,7 +75,8 @@ class Job:
         self.device = torch.device(options.device)
         self.operands = operand_dtype(model.checkpoint.dtype, self.device)
         self.scales = getattr(torch, name) if (name := options.limits.scales) else model.checkpoint.dtype
-        self.spec, self.plan = spec, make_plan(spec, matrix_shapes(model.config), options.limits)
+        self.spec = spec
+        self.plan = make_plan(spec, matrix_shapes(model.config), options.limits, tied=model.config.tied)
         for module, parts in model.stacks.items():
             if len({(recipe := self.plan.recipes.get(part)) and recipe.scheme for part in parts}) > 1:
                 raise InputError(
@@ -122,7 +123,7 @@ class Job:
         widest = max(
             (shapes[m][1] for m, r in plan.recipes.items() if method_named(r.method).solve), default=0
         )
-        check_enough_tokens(chosen.sequences, widest)
+        check_enough_tokens(chosen.sequences, plan, widest)
         return chosen
 
     def shares_head(self) -> bool:
