@@ -72,14 +72,13 @@ def json_bytes(value: object) -> bytes:
 
 
 class FolderWriter:
-    """Takes the embedding, each block, and then the rest. Without a codec, all must be floats.
+    """Takes the embedding, each block, and then the rest. Without a codec, all must be floats."""
 
-    With a `rank`, it writes that one's files. Ranks other than 0 have only the blocks.
-    """
-
-    def __init__(self, model: Pretrained, folder: Path, codec: Codec | None, rank: int | None = None) -> None:
-        self.model, self.folder, self.codec = model, folder, codec
-        self.shards = ShardWriter(folder, model.config.layers + 2 * (not rank), rank)
+    def __init__(self, model: Pretrained, folder: Path, codec: Codec | None) -> None:
+        self.model = model
+        self.folder = folder
+        self.codec = codec
+        self.shards = ShardWriter(folder, model.config.layers + 2)
         self.schemes: dict[str, Scheme | None] = {}  # of every matrix
         self.kv_cache = False
 

@@ -26,12 +26,12 @@ def broadcast(solved: Solved | None, source: int, team: Team) -> Solved:
         weight = solved.weight
         scheme = scheme_of(weight)
         fields = {"floats": weight} if isinstance(weight, Tensor) else vars(weight)
-        facts = {"scheme": scheme and scheme.model_dump(), "squares": solved.squares, "record": solved.record}
-        team.tell(facts, source)
+        sent = {"scheme": scheme and scheme.model_dump(), "squares": solved.squares, "record": solved.record}
+        team.tell(sent, source)
         team.tell_tensors({name: part for name, part in fields.items() if isinstance(part, Tensor)}, source)
         return solved
 
-    facts = team.tell({}, source)
+    facts: dict[str, Any] = team.tell({}, source)
     tensors = team.tell_tensors({}, source)
     if facts["scheme"] is None:
         return Solved(tensors["floats"], facts["squares"], facts["record"])
