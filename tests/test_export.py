@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 from qtool.cli import main
 from qtool.errors import InputError
-from qtool.export import aoti
+from qtool.export import aoti, verify
 from qtool.formats import artifact
 from qtool.kernels import native
 from qtool.models.pretrained import Pretrained
@@ -49,12 +49,21 @@ FAMILIES = {
 }
 
 
+def keys_beyond_fp16(tensors):
+    """The queries shrink as much as the keys grow, so the model is the same."""
+    for part in ("weight", "bias"):
+        tensors[f"model.layers.1.self_attn.k_proj.{part}"] *= 2.0**16
+        tensors[f"model.layers.1.self_attn.q_proj.{part}"] /= 2.0**16
+
+
 @pytest.fixture(scope="module", params=list(FAMILIES))
 def built(request, tmp_path_factory):
     """An artifact of length 32 whose source is gone, beside the quantized folder of the same spec."""
     folder = tmp_path_factory.mktemp("built") / "it's a (földer)"
     family, dtype, changes = FAMILIES[request.param]
     model = tiny.write(folder / "source", family, dtype, **changes)
+    if dtype == torch.bfloat16:
+        tiny.edit(model, keys_beyond_fp16)
     path, common = folder / f"my model.{request.param}", [str(model), "--quant", json.dumps(SPEC), "-o"]
     assert main(["quantize", *common, str(folder / "quantized")]) == 0
     assert main(["export", *common, str(path), "--max-seq-length", "32"]) == 0
@@ -177,6 +186,38 @@ def test_a_noexec_disk_is_named(qtool, built, monkeypatch):
     qtool("generate", built, "--prompt", "a").refused(3, "noexec", place)
 
 
+def test_an_export_is_verified_on_a_disk_where_code_can_run(qtool, model, built, tmp_path, monkeypatch):
+    assert native.missing() is None
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    statvfs = os.statvfs
+    noexec = [Path.cwd()]
+    verified = []
+
+    def mounted(path):
+        fields = list(statvfs(path))
+        if any(Path(path).absolute().is_relative_to(folder) for folder in noexec):
+            fields[8] |= os.ST_NOEXEC
+        return os.statvfs_result(fields)
+
+    def compile_decoder(decoder, format, payload, work):
+        return Path(shutil.copy(built, work))
+
+    def check(path, *rest):
+        verified.append(path)
+        return {"distance_same_kernels": 0.0, "distance_plain_torch": 0.0}
+
+    monkeypatch.setattr(os, "statvfs", mounted)
+    monkeypatch.setattr(aoti, "compile_decoder", compile_decoder)
+    monkeypatch.setattr(verify, "check", check)
+    output = Path(f"new{built.suffix}")
+    assert qtool("export", model, "-o", output).code == 0
+    assert output.stat().st_size == built.stat().st_size
+    assert verified[0].is_relative_to(tmp_path / "temporary") == (built.suffix == ".so")
+    noexec.append(tmp_path / "temporary")
+    qtool("export", model, "-o", output, "--force").refused(3, "noexec", "TMPDIR")
+
+
 def test_every_cpu_path_is_inside(built, monkeypatch):
     expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32])
     for path in native.runnable_paths():
@@ -291,6 +332,17 @@ def test_a_float_model_equals_transformers_under_a_name_that_was_loaded_before(q
     shutil.copyfile(built, "tiny.so")  # This keeps the inode, as cp does.
     for runner in (earlier, load(Path("tiny.so"))):
         assert torch.equal(runner.feed([5, 6, 7], 0), earlier_logits)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("built", ["pt2"], indirect=True)
+def test_a_package_under_a_name_that_was_loaded_before_is_the_new_model(qtool, model, built):
+    earlier = load(Path(shutil.copy(built, "a.pt2")))
+    earlier_logits = earlier.feed([5, 6, 7], 0)
+    assert qtool("export", model, "--dtype", "bf16", "-o", "a.pt2", "--force", "--no-verify").code == 0
+    logits = torch.cat(list(load(Path("a.pt2")).every_logit(tiny.IDS)))
+    assert tiny.kl(tiny.transformers_logits(model), logits) < 0.01
+    assert torch.equal(earlier.feed([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.thorough

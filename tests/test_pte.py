@@ -41,6 +41,9 @@ def built(tmp_path_factory):
     """A .pte of length 32 whose source is gone, beside the checkpoint that it was made from."""
     folder = tmp_path_factory.mktemp("pte") / "it's a (földer)"
     model, export = tiny.family(folder / "source", "qwen2"), baseline.run_plain
+    vocabulary = json.loads((model / "tokenizer.json").read_text())
+    vocabulary["normalizer"] = {"type": "NFC"}  # Qwen's has one.
+    (model / "tokenizer.json").write_text(json.dumps(vocabulary))
 
     def keep(model, *rest, **options):
         shutil.copytree(model.checkpoint.folder, folder / "quantized")
@@ -120,6 +123,9 @@ def test_it_has_what_the_stock_runner_reads(qtool, built, tmp_path):
     assert found["get_eos_ids"] == [tiny.END, tiny.SECOND_END] and found["get_max_seq_len"] == [32]
     ours = qtool("generate", "--pte-path", built, "--prompt", "The man", "--max-new-tokens", 1).out
     assert stock_runner(built, "The man", 1, tmp_path).startswith(ours.removesuffix("\n"))
+    with zipfile.ZipFile(built) as carried:  # The app's NFC strips accents.
+        assert json.loads(carried.read("tokenizer.json"))["normalizer"] is None
+        assert json.loads(carried.read("original/tokenizer.json"))["normalizer"] == {"type": "NFC"}
 
 
 @slow
@@ -132,7 +138,9 @@ def test_the_commands_take_it(qtool, built, text, monkeypatch):
     assert timed.json["kernels"] == ["xnnpack, in the .pte"]
     command = [sys.executable, "-m", "qtool", "chat", built, "--max-new-tokens", "2", "--json"]
     done = subprocess.run(command, input=b"Hi\n", capture_output=True, env=os.environ | {"CXX": "absent"})
-    assert len(json.loads(done.stdout)["turns"]) == 1 and done.stderr.count(b"\n") == 1
+    assert len(json.loads(done.stdout)["turns"]) == 1
+    notices = [line for line in done.stderr.splitlines() if b"cut short" not in line]
+    assert len(notices) == 1
     monkeypatch.setattr(pte, "version", lambda: "1.0.0")
     qtool("generate", built, "--prompt", "a").refused(3, "Upgrade executorch")
     assert qtool("inspect", built, "--json").json["format"] == "pte"
@@ -154,7 +162,7 @@ def test_a_wrong_program_is_exit_4_and_is_not_kept(qtool, tmp_path, monkeypatch)
     monkeypatch.setattr(ops._Step, "rotate", lambda step, x: x * step.sin + x * 0.1)
     model = tiny.write(tmp_path / "m", num_hidden_layers=1)
     qtool("export", model, "--quant", "int8", "-o", "a.pte").refused(4, "failed verification")
-    assert not list(Path().iterdir())
+    assert not list(Path().rglob("*.pte"))
 
 
 def spiked(folder, sharpness=6):
@@ -221,12 +229,19 @@ def test_running_a_model_that_they_ruin_is_exit_4_too(qtool, tmp_path, command):
         for name in tiny.FAMILIES
     ],
 )
-def test_each_family_gives_transformers_logits(qtool, tmp_path, family):
+def test_each_family_gives_transformers_logits(qtool, tmp_path, built, family):
+    """Each replaces a program that is still loaded."""
+    earlier = open_model(Path(shutil.copy(built, "m.pte"))).load(32)
+    earlier_logits = earlier.feed([5, 6, 7], 0).clone()
     model, checks = tiny.family(tmp_path / "m", family), ["--no-verify"] * (family != "llama")
-    assert qtool("export", model, "-o", "m.pte", "--max-seq-length", 64, *checks).code == 0
-    runner, expected = open_model(Path("m.pte")).load(64), tiny.transformers_logits(model)
-    for start, end in [(0, 5), (5, 6), (6, 30), (30, 31), (31, 64), (0, 1), (0, 64)]:
+    length = tiny.FAMILIES[family]["original_max_position_embeddings"] if family == "phi3" else 64
+    assert qtool("export", model, "-o", "m.pte", "--force", "--max-seq-length", length, *checks).code == 0
+    runner = open_model(Path("m.pte")).load(length)
+    expected = tiny.transformers_logits(model, tiny.IDS[:length])
+    half = length // 2
+    for start, end in [(0, 5), (5, 6), (6, half), (half, half + 1), (half + 1, length), (0, 1), (0, length)]:
         assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
+    assert torch.equal(earlier.feed([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.parametrize(

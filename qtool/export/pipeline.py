@@ -13,6 +13,7 @@ from qtool.export.builders import builder_for
 from qtool.formats import artifact, manifest
 from qtool.models.pretrained import Pretrained
 from qtool.output import MANIFEST
+from qtool.programs import check_executable, is_noexec
 
 
 def export(
@@ -25,6 +26,7 @@ def export(
     device: torch.device = baseline.CPU,
 ) -> tuple[dict[str, Any], dict[str, float] | None]:
     """Write the artifact at `path`, and return its manifest (`history` and more) and what was verified."""
+    verifies_in_place = not verified or _runs_at_destination(path, format)
     builder = builder_for(format, device)(model, format, max_seq_length, device, verified)
     facts = {
         "format": format,
@@ -39,7 +41,21 @@ def export(
     record = {"format_version": manifest.FORMAT_VERSION, **history, "artifact": facts}
     files = {MANIFEST: manifest.encode(record), **model.tokenizer_files}
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
-        shutil.move(builder.build(files, Path(folder)), path)
-        if builder.expected is None:
-            return record, None
-        return record, verify.check(path, format, builder.expected, Path(folder), device)
+        built = builder.build(files, Path(folder))
+        if verifies_in_place:
+            built = shutil.move(built, path)
+        distances = None
+        if builder.expected is not None:
+            distances = verify.check(built, format, builder.expected, Path(folder), device)
+        if not verifies_in_place:
+            shutil.move(built, path)
+    return record, distances
+
+
+def _runs_at_destination(path: Path, format: artifact.Format) -> bool:
+    """Whether the artifact can be verified at `path`. Otherwise it is verified where it is built."""
+    on_noexec_disk = format == "so" and is_noexec(path.parent)
+    if on_noexec_disk or format == "pt2":  # torch unpacks a .pt2 in the temporary folder.
+        remedy = "The artifact is run there to verify it, so set TMPDIR to a folder on another disk."
+        check_executable(Path(tempfile.gettempdir()), remedy)
+    return not on_noexec_disk
