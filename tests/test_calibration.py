@@ -34,8 +34,7 @@ def choose(tokenizer, *files, limit=128, length=64):
 def test_rows_of_every_length_are_used_and_padding_is_never_counted(
     qtool, model, tokenizer, monkeypatch, batch_size
 ):
-    short = [{"text": " the" * count} for count in (0, 3, 40)]
-    rows = jsonl(Path("rows.jsonl"), [*short, {"input_ids": list(range(50)) * 100}])
+    rows = jsonl(Path("rows.jsonl"), [{"text": " the" * count} for count in (0, 3, 40, 5000)])
     assert sorted(map(len, choose(tokenizer, rows, length=256).sequences))[:2] == [3, 40]
     seen, add = [], moments.Moments.add
     monkeypatch.setattr(
@@ -122,6 +121,12 @@ def test_bad_files_are_named(tokenizer, tmp_path, data, words):
     (tmp_path / "a.jsonl").write_bytes(data)
     with pytest.raises(InputError, match=words):
         choose(tokenizer, tmp_path / "a.jsonl")
+
+
+def test_too_few_tokens_are_warned_of(qtool, model):
+    Path("short.txt").write_text(" the" * 10)
+    result = qtool("quantize", model, "--quant", {"linear:gptq": {}}, "--calibration", "short.txt", "--json")
+    assert "10 calibration tokens are too few" in result.json["warnings"][0]
 
 
 def parquet(path, rows, **options):
