@@ -150,7 +150,8 @@ def add_splits(parts, bias, residual, y, M, splits, N: tl.constexpr, BLOCK: tl.c
     total = tl.full((BLOCK,), 0, tl.float32)
     for split in tl.range(splits, loop_unroll_factor=4):
         total += tl.load(parts + (split * M + m).to(tl.int64) * N + n, n < N, 0)
-    _write(total, bias, residual, y, m, n, M, N)
+    # The mask compares vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
+    _write(total, bias, residual, y, tl.broadcast_to(m, n.shape), n, M, N)
 
 
 @triton.jit
