@@ -22,11 +22,12 @@ import packages
 
 PROJECT = Path(__file__).resolve().parents[2]
 # Each step's share of the time, in seconds. What a step leaves unused goes to the next.
+# The first share is large: it includes importing torch from a cold disk, and no step runs if that one fails.
 STEPS = {
-    "machine": 20,
-    "tiny-export": 140,
-    "correctness": 70,
-    "timings": 70,
+    "machine": 120,
+    "tiny-export": 60,
+    "correctness": 60,
+    "timings": 60,
     "gptq": 70,
     "decode": 80,
     "export": 110,
