@@ -106,7 +106,7 @@ def test_a_tokenizer_that_is_far_too_small_is_refused(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", vocab_size=49152, hidden_size=64, num_hidden_layers=1)
     (model / "tokenizer.json").write_text(tiny.tokenizer_json(512), encoding="utf-8")
     qtool("quantize", model, "--quant", "int4").refused(2, "only 512 tokens", "49152 rows")
-    padded = tiny.write(tmp_path / "padded", vocab_size=1024)
+    padded = tiny.write(tmp_path / "padded", vocab_size=2048)
     assert Pretrained(padded).tokenizer.vocab_size == tiny.TOKENS
 
 

@@ -35,7 +35,7 @@ from qtool.weight import Weight, dense
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
-_PADDING_ROWS = 1024  # An embedding may have so many rows without tokens, or a quarter of its rows.
+_PADDING_ROWS = 8192  # An embedding may have so many rows without tokens, or a quarter of its rows.
 
 
 @dataclass(frozen=True)
