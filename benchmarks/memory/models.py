@@ -50,7 +50,10 @@ def write(folder: Path, shape: str, blocks: int) -> None:
         )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]  # GGUF wants a merge
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, [("t", "h")]))
+    tokens = [*alphabet, "<|end|>"]
+    # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
+    tokens += [f"<unused{index}>" for index in range(len(tokens), config["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("t", "h")]))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
