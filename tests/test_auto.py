@@ -227,7 +227,9 @@ def test_a_size_holds_for_the_real_output(qtool, tmp_path, format):
     spec = size_spec(qtool, model, format, 0.2)
     options = ["--format", format, "--max-kl", "none", "-o", "out", "--json"]
     output = Path(qtool("export", model, "--quant", spec, *options).json["path"])
-    assert 0.8 < size_on_disk(output) / spec["linear:auto"]["size"] <= 1
+    budget = spec["linear:auto"]["size"]
+    margin = 1_000_000 if format in ("so", "pt2") else 0  # Their code's size depends on the compiler.
+    assert 0.8 * budget - margin < size_on_disk(output) <= budget
 
 
 @pytest.mark.parametrize("format", ["so", "pt2", "pte", "gguf"])

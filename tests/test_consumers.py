@@ -159,6 +159,12 @@ def test_gemmas_head_stays_tied_or_is_refused(qtool, tmp_path, family):
     assert config_of("out")["tie_word_embeddings"] and not any("lm_head" in name for name in names)
 
 
+def test_q4_0_keeps_a_tied_model_tied(qtool, tmp_path):
+    model = tiny.write(tmp_path / "m", tie_word_embeddings=True)
+    plan = planned(qtool, model, "Q4_0", "--for", "llama.cpp").json["plan"]
+    assert plan["model.embed_tokens"] == plan["lm_head"] == "int8-g32"
+
+
 def test_fused_linears_share_modelopts_tensor_wide_scales(qtool, model):
     spec = {"linear:w4a8-awq": FEW}
     assert qtool("export", model, "--quant", spec, "--format", "modelopt", "-o", "out").code == 0

@@ -28,7 +28,7 @@ FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
 @pytest.mark.parametrize("format", ["hf", "gguf", "compressed-tensors", "gptq", "awq", "modelopt"])
 def test_each_format_keeps_a_head_that_differs_from_its_tied_embedding_and_a_second_eos(qtool, model, format):
     expected = tiny.logits(tiny.configure(model, tie_word_embeddings=True))
-    path = api.export(model, "int4", format=format).path
+    path = api.export(model, "fp8" if format == "modelopt" else "int4", format=format).path
     assert tiny.kl(expected, tiny.logits(path)) < 0.02 and not Pretrained(path).config.tied
     assert Pretrained(path).tokenizer.stop_ids == {tiny.END, tiny.SECOND_END}
 

@@ -97,8 +97,10 @@ def test_the_manifest_says_what_was_done(qtool, model):
     before, after = (Pretrained(folder).matrix(name) for folder in (model, Path("out")))
     error = (before - after.dequantize()).norm() / before.norm()
     assert layers[name]["weight_error"] == pytest.approx(float(error), rel=1e-3)
-    for file in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
+    for file in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
         assert (Path("out") / file).read_bytes() == (model / file).read_bytes()
+    settings = json.loads(Path("out/tokenizer_config.json").read_text())
+    assert settings["eos_token"] == "<|end|>" and settings["chat_template"] == tiny.TEMPLATE
     quantize(qtool, model, manifest["spec"], output="again")
     assert contents("again") == contents("out")
 

@@ -190,13 +190,13 @@ def test_uneven_groups_run_on_the_gpu_kernels(model, tmp_path, seed):
     "options, words",
     [
         (["--tensor-parallel", 3], "one of: 1, 2, 4."),
-        (["--tensor-parallel", 4, "--quant", {"linear:gptq": {"groupsize": 64}}], "a rank's 32 columns"),
+        (["--tensor-parallel", 4], "a rank's 32 columns"),
         (["--tensor-parallel", 2, "-o", "a.so"], "holds one rank"),
         (["--devices", 99], "99 devices cannot share"),
     ],
 )
 def test_a_split_that_cannot_work_is_refused_before_calibration(qtool, model, options, words):
-    result = qtool("export", model, "--quant", GPTQ, *options)
+    result = qtool("export", model, "--quant", {"linear:gptq": FEW | {"groupsize": 64}}, *options)
     result.refused(2, words)
     assert "Quantizing" not in result.err
 

@@ -55,6 +55,13 @@ class Case(NamedTuple):
             "capability": GPUS[self.gpu],
         }
 
+    def is_unchecked(self):
+        """Whether vLLM falls back to a kernel that it asks nothing. The table does not count on those."""
+        if self.format == "awq":
+            return self.scheme.groupsize in (16, 256)  # Marlin refuses these.
+        is_w4a8 = self.scheme.bits == 4 and self.scheme.activations == "fp8"
+        return is_w4a8 and self.dtype == "float16"  # CUTLASS refuses this.
+
     def is_in_the_table(self):
         kernel = CONSUMERS["vllm"].formats[self.format].kernel_for(self.scheme, self.shape)
         if kernel is None:
@@ -85,6 +92,4 @@ def test_the_table_says_what_vllm_says():
     assert mixed_error is None and CONSUMERS["vllm"].formats["compressed-tensors"].mixes == "fused"
     assert 0 < errors.count(None) < len(errors)
     for case, error in zip(cases, errors, strict=True):
-        # For these sizes vLLM falls back to its plain AWQ kernel, without asking whether that takes them.
-        is_unchecked = case.format == "awq" and case.scheme.groupsize in (16, 256)
-        assert case.is_in_the_table() == (error is None and not is_unchecked), (case, error)
+        assert case.is_in_the_table() == (error is None and not case.is_unchecked()), (case, error)

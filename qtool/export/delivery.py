@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ _RESERVE_PER_MATRIX = 768
 _RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
 
 
-def _example_specs(format: str) -> list[dict[str, dict[str, object]]]:
+def _example_specs(format: str) -> list[dict[str, Any]]:
     """The specs that a refusal may offer, best first."""
     int4 = "linear:int4-awq" if format == "awq" else "linear:int4-gptq"
     return [
