@@ -43,7 +43,7 @@ def export(
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         built = builder.build(files, Path(folder))
         if verifies_in_place:
-            built = shutil.move(built, path)
+            built = Path(shutil.move(built, path))
         distances = None
         if builder.expected is not None:
             distances = verify.check(built, format, builder.expected, Path(folder), device)
