@@ -158,3 +158,8 @@ def test_a_disk_that_fills_is_exit_3_and_the_run_can_be_repeated(qtool, model):
     result.refused(3, "no room on the disk")
     assert not Path("out").exists()
     assert qtool(*command).code == 0
+
+
+def test_a_final_slash_asks_for_a_folder_to_put_the_file_in(qtool, model):
+    assert qtool("export", model, "-o", "new/", "--format", "gguf").code == 0
+    assert [file.name for file in Path("new").iterdir()] == ["tiny.gguf"]

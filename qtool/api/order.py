@@ -61,10 +61,8 @@ class Order(Request):
 
     def destination(self, format: str, label: str | None) -> Path:
         """The output, or else a name in the current folder, after the model and the scheme."""
-        if self.path:
-            is_folder_for_file = format in FILES and self.path.is_dir()
-            if not is_folder_for_file or self.path.suffix.lower() == f".{format}":
-                return self.path
+        if self.path and not (format in FILES and self._names_folder(format)):
+            return self.path
         name = _plain(re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.name.rpartition("/")[2])) or "model"
         label = _plain(label or "")
         if label and not name.endswith(f"-{label}"):
@@ -72,6 +70,12 @@ class Order(Request):
         if not self.own:
             name += f".{format}" if format in FILES else f"-{format}"
         return (self.path or Path()) / name
+
+    def _names_folder(self, format: str) -> bool:
+        """Tell whether the output is a folder to put the file in. A name with the file's suffix never is."""
+        assert self.path
+        is_folder = self.path.is_dir() or str(self.output).endswith("/")
+        return is_folder and self.path.suffix.lower() != f".{format}"
 
 
 def _plain(text: str) -> str:

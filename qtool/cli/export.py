@@ -35,7 +35,8 @@ def export(
 ) -> None:
     """Write a model, quantized if asked, as a compiled file or in a server's format."""
     outputs = {None: output, "so": output_dso_path, "pt2": output_aoti_package_path, "pte": output_pte_path}
-    if len(given := [(kind, path) for kind, path in outputs.items() if path]) > 1:
+    given = [(kind, str(path)) for kind, path in outputs.items() if path is not None]
+    if len(given) > 1:
         raise InputError("More than one output was named. Export each in a command of its own.")
     kind, output = given[0] if given else (None, None)
     if kind and format and format.lower() != kind:

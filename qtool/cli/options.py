@@ -58,7 +58,16 @@ _SPEC = Option(
 )
 RequiredQuant = Annotated[str, _SPEC]
 Quant = Annotated[str | None, _SPEC]
-Output = Annotated[Path | None, Option("-o", "--output", help="Default: named after the model and scheme.")]
+Output = Annotated[
+    str | None,  # A Path would drop the final slash that asks for a folder.
+    Option(
+        "-o",
+        "--output",
+        metavar="PATH",
+        help="Default: named after the model and scheme.",
+        autocompletion=among(list, files=True),
+    ),
+]
 Revision = Annotated[str | None, Option(help="A branch, tag or commit on the Hub.")]
 Token = Annotated[str | None, Option("--hf-token", help="For gated and private models. Default: $HF_TOKEN.")]
 Device = Annotated[

@@ -93,6 +93,8 @@ def forecast(
 ) -> Forecast:
     """Refuses a run that would not fit, and makes the job fit under `cap`."""
     size = job.size() if job and job.plan.automatic else target.size(contents)
+    if job and target.folder and not job.plan.automatic:
+        size += job.channel_scales_bytes()
     devices = [*([job.device] if job else []), settings.device]
     gpu = next((device for device in devices if device.type != "cpu"), None)
     writing = target.needs(contents, size, settings)
