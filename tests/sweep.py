@@ -76,7 +76,7 @@ def source(family):
     usual = {
         "gemma2": {"query_pre_attn_scalar": 32},
         "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6},
-        "phi3": {"partial_rotary_factor": 0.375, "original_max_position_embeddings": 64},
+        "phi3": {"partial_rotary_factor": 0.375, "original_max_position_embeddings": len(tiny.IDS)},
         "smollm3": {"no_rope_layers": [1, 1]},
     }
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32}

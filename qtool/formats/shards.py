@@ -169,15 +169,16 @@ def _safetensors_header(file: Path) -> dict[str, Stored]:
 class ShardWriter:
     """Writes `count` shards, each as soon as it is given, and then their index."""
 
-    def __init__(self, folder: Path, count: int, rank: int | None = None) -> None:
-        self.folder, self.count, self.stem = folder, count, stem_of(rank)
+    def __init__(self, folder: Path, count: int) -> None:
+        self.folder = folder
+        self.count = count
         self.written = 0
         self.size = 0
         self.files: dict[str, str] = {}
 
     def write(self, tensors: Mapping[str, Tensor]) -> Path:
         self.written += 1
-        file = self.folder / f"{self.stem}-{self.written:05}-of-{self.count:05}.safetensors"
+        file = self.folder / f"model-{self.written:05}-of-{self.count:05}.safetensors"
         try:
             save_file({name: t.cpu().contiguous() for name, t in tensors.items()}, file, {"format": "pt"})
         except SafetensorError as error:
@@ -192,5 +193,5 @@ class ShardWriter:
 
     def finish(self, index_name: str | None = None) -> None:
         index = {"metadata": {"total_size": self.size}, "weight_map": self.files}
-        file = self.folder / (index_name or f"{self.stem}.safetensors.index.json")
+        file = self.folder / (index_name or INDEX)
         file.write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
