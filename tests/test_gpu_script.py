@@ -17,6 +17,8 @@ import pytest
 import torch
 import triton
 
+from qtool.models.pretrained import Pretrained
+
 pytestmark = pytest.mark.gpu_offline
 PROJECT = Path(__file__).parents[1]
 
@@ -75,6 +77,14 @@ def test_without_a_gpu_it_says_so_and_runs_nothing_else(tmp_path):
     assert done.returncode == 1
     assert "There is no cuda:0 device" in steps.pop("machine")["rows"][-1]["failure"]
     assert [step["rows"][0]["failure"][:7] for step in steps.values()] == ["not run"] * 6
+
+
+def test_qtool_accepts_the_tokenizer_of_the_full_size_model(script, tmp_path):
+    models = script("models")
+    narrow = models.LLAMA_3_8B | {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8}
+    model = Pretrained(models.one_block(tmp_path / "model", narrow, torch.device("cpu")))
+    assert model.tokenizer.vocab_size == 128256
+    assert set(model.tokenizer.stop_ids) == {256}
 
 
 def test_it_begins_by_naming_the_packages_that_it_lacks(tmp_path):

@@ -35,7 +35,10 @@ def one_block(folder: Path, config: dict, device: torch.device) -> Path:
     }
     save_file(tensors, folder / "model.safetensors")
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokens = [*alphabet, "<|end|>"]
+    # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
+    tokens += [f"<unused{index}>" for index in range(len(tokens), config["vocab_size"])]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
