@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from tiny_tokenizers import CHAT, CHATML, END, EOS, START, dump, make, user, vocabulary, write
 
 from qtool.models.pretrained import Pretrained
+from qtool.runtime.sampling import Sampler
 from qtool.tokenizers import load
 
 TOOLS = [{"type": "function", "function": {"name": "tides"}}]
@@ -98,6 +99,15 @@ def test_a_full_fine_tune_gains_no_stop_from_its_tokenizer_template_or_config(qt
     result = qtool("export", model, "--format", "hf", "-o", "again", "--json").json
     assert f"add {START} to eos_token_id" in " ".join(result["warnings"])
     assert Pretrained(model).tokenizer.chat_stop_ids == {EOS, START, END}
+
+
+def test_only_a_chat_also_stops_at_the_end_of_a_turn(qtool, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sampler, "__call__", lambda self, logits: END)
+    command = ["generate", model_with(tmp_path / "m", make() | stops(EOS)), "--prompt", "a", "--json"]
+    plain = qtool(*command, "--max-new-tokens", 2).json["samples"][0]
+    chat = qtool(*command, "--max-new-tokens", 2, "--chat").json["samples"][0]
+    assert (plain["tokens"], plain["stop_reason"]) == ([END, END], "max_new_tokens")
+    assert (chat["tokens"], chat["stop_reason"]) == ([], "stop_token")
 
 
 STALE = {
@@ -219,7 +229,7 @@ def test_transformers_4_gives_the_same_ids(qtool, tmp_path, kind):
     from transformers import AutoTokenizer
 
     if not (packages := os.environ.get("QTOOL_TEST_TRANSFORMERS4")):
-        pytest.skip("QTOOL_TEST_TRANSFORMERS4 is not set")
+        pytest.skip("Set QTOOL_TEST_TRANSFORMERS4 to a folder made by pip install --target 'transformers<5'")
     model = saved_by_version_5(tmp_path, kind)
     assert qtool("export", model, "--format", "hf", "-o", "out").code == 0
     printed = subprocess.check_output(

@@ -5,6 +5,7 @@ import random
 import resource
 import shutil
 import subprocess
+from base64 import b64encode
 from pathlib import Path
 
 import gguf
@@ -12,6 +13,7 @@ import pytest
 import tiny
 from tiny_tokenizers import BOS, CHATML, END, EOS, START, dump, make, vocabulary, write
 
+from qtool.formats.artifact import bundle
 from qtool.models.pretrained import Pretrained
 
 llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
@@ -122,6 +124,34 @@ def test_a_large_tokenizer_makes_no_long_string(qtool, model):
     values = [value if isinstance(value, list) else [value] for value in fields("m.gguf").values()]
     assert max(len(each) for value in values for each in value if isinstance(each, str)) < 500_000
     assert ballast.encode() in Pretrained(Path("m.gguf")).tokenizer_files["tokenizer_config.json"]
+
+
+def test_a_file_whose_zip_is_one_string_still_opens(qtool, model, monkeypatch):
+    """The first release wrote it so."""
+    monkeypatch.setattr("qtool.formats.gguf.as_strings", lambda files: [b64encode(bundle(files)).decode()])
+    add_array = gguf.GGUFWriter.add_array
+
+    def add_value(writer, key, values):
+        return writer.add_string(key, *values) if key == "qtool.files" else add_array(writer, key, values)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "add_array", add_value)
+    assert qtool("export", model, "-o", "m.gguf").code == 0
+    assert isinstance(fields("m.gguf")["qtool.files"], str)
+    assert Pretrained(Path("m.gguf")).tokenizer.fingerprint == Pretrained(model).tokenizer.fingerprint
+
+
+def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_path):
+    home = tmp_path / "someone"
+    model = tiny.write(home / "m", num_hidden_layers=1, _name_or_path=str(home / "base"))
+    text = home / "someones-notes.txt"
+    text.write_text(tiny.prose()[:20_000])
+    options = {"groupsize": 32, "calibration_limit": 8, "calibration_seq_length": 128}
+    spec = json.dumps({"linear:int4-gptq": options})
+    assert qtool("export", model, "--quant", spec, "--calibration", text, "-o", "m.gguf").code == 0
+    checkpoint = Pretrained(Path("m.gguf")).checkpoint
+    assert checkpoint.manifest["calibration"]["tokens"] == 1024
+    assert "someone" not in json.dumps(checkpoint.manifest)
+    assert not any(b"someone" in data for data in [Path("m.gguf").read_bytes(), *checkpoint.carried.values()])
 
 
 @llama_cpp

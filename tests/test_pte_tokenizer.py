@@ -76,7 +76,9 @@ def test_an_app_gets_our_ids_and_shows_spaces(tmp_path, spm, caplog, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release, rows", [("llama2", 32000), ("llama3", 128256)])
+@pytest.mark.parametrize(
+    "release, rows", [("llama2", 32000), pytest.param("llama3", 128256, marks=pytest.mark.thorough)]
+)
 def test_metas_tokenizers_in_an_app(tmp_path, caplog, release, rows):
     if not (data := os.environ.get("QTOOL_TEST_DATA")):
         pytest.skip("QTOOL_TEST_DATA is not set")

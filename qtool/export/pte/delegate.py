@@ -94,6 +94,10 @@ def _value(graph: Any, type: Any, dims: list[int], constant: int = 0, grid: obje
 class _Linear(NodeVisitor):
     target = "qtool.xnn_linear.default"
 
+    def __init__(self, exported_program: Any, external_ids: Any, named_data_store: Any) -> None:
+        super().__init__(exported_program, external_ids, named_data_store)
+        self.named_data_store = named_data_store
+
     def define_node(self, node: Any, graph: Any, ids: dict[Node, int], handle: int) -> None:
         self.define_nodes_tensor_inputs_outputs(node, graph, ids)
         x, w, grid = ids[node.args[0]], _filters[node.args[1]], None
@@ -118,7 +122,7 @@ class _Linear(NodeVisitor):
 
     def _store(self, graph: Any, data: bytes) -> int:
         key = hashlib.sha256(data).hexdigest()
-        self._named_data_store.add_named_data(key, data, alignment=64)
+        self.named_data_store.add_named_data(key, data, alignment=64)
         graph.constant_data.append(xnn.ConstantDataOffset(UINT64_MAX, len(data), key))
         return len(graph.constant_data) - 1
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 
@@ -48,7 +48,6 @@ def write(model: Pretrained, capacity: int, path: Path, split: Collection[str] =
         traced,
         partitioner=[delegate.partitioner()],
         constant_methods=metadata(model, capacity),
-        compile_config=EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True),
     )
     program = edge.to_executorch(
         ExecutorchBackendConfig(
