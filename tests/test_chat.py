@@ -15,10 +15,10 @@ from qtool.runtime.runner import EagerRunner
 
 @pytest.fixture
 def chat(qtool, model, monkeypatch):
-    def run(lines, *options):
+    def run(lines, *options, new_tokens=2):
         data = "".join(f"{line}\n" for line in lines).encode()
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
-        return qtool("chat", model, "--max-new-tokens", 2, "--json", *options)
+        return qtool("chat", model, "--max-new-tokens", new_tokens, "--json", *options)
 
     return run
 
@@ -42,8 +42,8 @@ def test_a_line_that_is_too_long_costs_only_itself(chat, line):
     def said(result):
         return [(turn["user"], turn["assistant"]) for turn in result.json["turns"]]
 
-    result = chat(["The old man", line, "And then?"], "--max-new-tokens", 12)
-    assert said(result) == said(chat(["The old man", "And then?"], "--max-new-tokens", 12))
+    result = chat(["The old man", line, "And then?"], new_tokens=12)
+    assert said(result) == said(chat(["The old man", "And then?"], new_tokens=12))
     assert result.err.count("too long") == 1 and "oldest turns" not in result.err
 
 
@@ -51,7 +51,7 @@ def test_each_answer_that_is_cut_short_is_said_to_be(chat, qtool, model):
     result = chat(["The old man", "And then?"])
     assert [turn["stop_reason"] for turn in result.json["turns"]] == ["max_new_tokens"] * 2
     assert result.err.count("cut short by --max-new-tokens") == 2
-    assert "maximum sequence length" in chat(["a"], "--max-new-tokens", 50, "--max-seq-length", 24).err
+    assert "maximum sequence length" in chat(["a"], "--max-seq-length", 24, new_tokens=50).err
     assert "cut short by" in qtool("generate", model, "--prompt", "a", "--max-new-tokens", 2).err
 
 

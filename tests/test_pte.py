@@ -215,7 +215,9 @@ def test_a_folder_that_they_ruin_is_too_unless_it_is_not_checked(qtool, tmp_path
     assert qtool(*arguments, "--no-verify").code == 0
 
 
-@pytest.mark.parametrize("command", [["generate", "--prompt", "a"], ["chat"], ["bench"]])
+@pytest.mark.parametrize(
+    "command", [["generate", "--prompt", "a"], ["chat"], ["bench", "--prompt-tokens", 8, "--new-tokens", 4]]
+)
 def test_running_a_model_that_they_ruin_is_exit_4_too(qtool, tmp_path, command):
     result = qtool(*command, spiked(tmp_path / "m", 40), "--quant", {"linear:a8w4dq": {}})
     result.refused(4, "Rounding its activations")
