@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,11 +56,16 @@ class Environment:
         pins = [] if os.environ.get("QTOOL_TEST_NEWEST") else ["--constraint", ROOT / "constraints.txt"]
         run(*pip, "install", "--no-compile", *pins, *arguments, cwd=self.folder, env=self._variables())
 
-    def clone(self, folder):
-        """Return an environment with the same packages. Hard links spare the gigabytes of torch."""
-        other = Environment.create(folder)
-        shutil.copytree(self.packages, other.packages, copy_function=os.link, dirs_exist_ok=True)
-        return other
+    @contextmanager
+    def restored_afterwards(self):
+        """Undo whatever is installed meanwhile. Hard links spare a copy of torch's gigabytes."""
+        before = self.folder.with_name(f"{self.folder.name}-before")
+        shutil.copytree(self.folder, before, symlinks=True, copy_function=os.link)
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.folder)
+            before.rename(self.folder)
 
     def shell(self, script, folder, **variables):
         """Run lines of sh in `folder`, with this environment's commands first on the path."""

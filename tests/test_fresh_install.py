@@ -113,9 +113,6 @@ def write_data(folder):
 
 @pytest.mark.parametrize("extra", sorted(EXTRAS - {"dev"}))
 def test_each_extra_alone_runs_the_main_job_and_its_own(scratch, wheel, base, model, text, tmp_path, extra):
-    environment = base.clone(scratch / extra)
-    environment.install("--no-deps", "--force-reinstall", wheel)  # This gives the clone its own command.
-    environment.install(f"{wheel}[{extra}]")
     write_data(tmp_path)
     job, field = EXTRA_JOBS[extra]
     variables = {
@@ -125,6 +122,8 @@ def test_each_extra_alone_runs_the_main_job_and_its_own(scratch, wheel, base, mo
         "HF_HOME": tmp_path / "hf",
         "QTOOL_CACHE": scratch / "cache",
     }
-    assert "Verified in a fresh process" in environment.shell(MAIN_JOB, tmp_path, **variables).stderr
-    assert json.loads((tmp_path / "main.json").read_text())["kernels"] == ["cpu, in the .so"]
-    assert json.loads(environment.shell(job, tmp_path, **variables).stdout)[field]
+    with base.restored_afterwards():
+        base.install(f"{wheel}[{extra}]")
+        assert "Verified in a fresh process" in base.shell(MAIN_JOB, tmp_path, **variables).stderr
+        assert json.loads((tmp_path / "main.json").read_text())["kernels"] == ["cpu, in the .so"]
+        assert json.loads(base.shell(job, tmp_path, **variables).stdout)[field]
