@@ -253,7 +253,7 @@ def test_the_toolkit_is_found_behind_a_link_and_cuda_home_wins(tmp_path, monkeyp
 
 
 def test_a_torch_without_the_march_option_still_builds_for_old_cpus(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config", SimpleNamespace(cpp=SimpleNamespace()))
+    monkeypatch.setattr("torch._inductor.list_options", lambda: ["cpp.cxx"])
     options = aoti._compiler_options(tmp_path)
     command = [options["cpp.cxx"][1], "-march=native", "-dM", "-E", "-x", "c++", "/dev/null"]
     macros = subprocess.check_output(command, text=True)
