@@ -349,19 +349,21 @@ def test_a_package_under_a_name_that_was_loaded_before_is_the_new_model(qtool, m
 def test_constants_over_two_gigabytes(qtool, tmp_path):
     if shutil.disk_usage(tmp_path).free < 12 << 30 or os.sysconf("SC_PHYS_PAGES") * 4096 < 16 << 30:
         pytest.skip("needs 12 GiB of disk and 16 GiB of memory")
-    rows = 3_000_000
-    model = tiny.configure(tiny.write(tmp_path / "big"), vocab_size=rows)
+    rows = 160_000
+    model = tiny.configure(tiny.write(tmp_path / "big", hidden_size=2048), vocab_size=rows)
     names = ("model.embed_tokens.weight", "lm_head.weight")
     tiny.edit(model, lambda t: t.update({name: t[name][:500].repeat(rows // 500, 1) for name in names}))
+    tokenizer = json.loads((model / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer["model"]["vocab"] |= {f"<unused{index}>": index for index in range(tiny.TOKENS, rows)}
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
     try:
         assert (size := qtool("export", model, "--json").json["size_bytes"]) > 2**31
         bench = [sys.executable, "-m", "qtool", "bench", "big.so", "--json", "--repeats", "1"]
         used = json.loads(subprocess.check_output([*bench, "--prompt-tokens", "2", "--new-tokens", "2"]))
         assert size < used["peak_memory_bytes"] < 1.25 * size  # the weights are held once
         logits = load(Path("big.so")).feed([rows - 1, 6], 0)
-        assert_close(
-            logits[-500:], tiny.logits(tiny.write(tmp_path / "small"), [499, 6])[-1, :500], atol=1e-3, rtol=0
-        )
+        expected = tiny.logits(tiny.write(tmp_path / "small", hidden_size=2048), [499, 6])
+        assert_close(logits[-500:], expected[-1, :500], atol=1e-3, rtol=0)
     finally:
         shutil.rmtree(model)
         Path("big.so").unlink(missing_ok=True)
