@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 TOGETHER := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test thorough quick lint constraints
+.PHONY: demo test thorough quick tritons lint constraints
 
 # From the Hub to an answer, in build/demo.
 demo: .venv/installed
@@ -22,6 +22,15 @@ thorough: .venv/installed-dev
 # The fast tests, which need no artifact and no real model.
 quick: .venv/installed-dev
 	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough"
+
+# Triton's interpreter changes between releases, so the oldest and the newest that qtool allows run the kernels.
+tritons: triton-oldest triton-newest
+triton-oldest: TRITON := triton==3.6.*
+triton-newest: TRITON := triton<4
+triton-%: .venv/installed-dev
+	.venv/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target build/$@ '$(TRITON)'
+	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow" tests/test_triton.py tests/test_triton_ops.py \
+		-k "every_scheme or pointwise or attention or padding or rounded_as"
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check
