@@ -93,6 +93,49 @@ def test_the_figure_is_in_the_summary_the_json_and_the_manifest_and_survives_a_c
     qtool("export", "first", "-o", "third.gguf", "--max-kl", kl / 2).refused(4, "over --max-kl")
 
 
+def test_a_second_quantization_counts_the_loss_of_the_first(qtool, model):
+    api.export(model, INT2, "floats", format="hf")
+    api.export("floats", "int4", "again", format="hf")
+    result = qtool("quantize", "again", "--quant", "int8", "-o", "out", "--json")
+    kl, _ = transformers_kl(model, Path("again"))
+    assert result.json["verification"]["kl"] == pytest.approx(kl, rel=0.1)
+    assert re.search(r"KL +about", result.err)
+    assert "is about" in Path("out/README.md").read_text()
+
+
+def test_a_conversion_that_rounds_no_activations_has_the_kl_of_the_weights(qtool, model):
+    first = api.quantize(model, {"linear:fp8": {}}, "first").verification
+    second = api.export("first", output="second", format="hf").verification
+    kl, _ = transformers_kl(model, Path("second"))
+    assert second["kl"] == pytest.approx(kl, rel=2e-3)
+    assert second["kl"] < 0.8 * first["kl"]
+    assert api.export("first", output="third", format="compressed-tensors").verification["kl"] == first["kl"]
+
+
+def test_a_conversion_to_pte_counts_its_rounding_and_no_advice_repeats_the_spec(qtool, model):
+    pytest.importorskip("executorch")
+    weights_kl = api.quantize(model, "int8", "first").verification["kl"]
+    arguments = ["-o", "out.pte", "--max-kl", 1.2 * weights_kl, "--json"]
+    converted = qtool("export", "first", *arguments)
+    direct = qtool("export", model, "--quant", "int8", *arguments)
+    for refusal in (converted, direct):
+        refusal.refused(4, "No closer spec fits")
+    kl = json.loads(direct.out)["verification"]["kl"]
+    assert json.loads(converted.out)["verification"]["kl"] == pytest.approx(kl, rel=0.15)
+
+
+def test_an_unverified_conversion_claims_no_kl(qtool, tmp_path):
+    api.export(overflowing(tmp_path / "m"), output="first", format="hf")
+    result = qtool("export", "first", "--format", "hf", "--dtype", "fp16", "--no-verify", "-o", "second")
+    assert "not measured" in result.err
+    assert "KL" not in Path("second/README.md").read_text()
+
+
+def test_the_advice_gives_the_linears_no_fewer_bits(qtool, model):
+    spec = {"linear:int8": {}, "embedding": {"bitwidth": 4}}
+    qtool("quantize", model, "--quant", spec, "--max-kl", 1e-4).refused(4, '{"linear:int8": {}}')
+
+
 @pytest.mark.parametrize("command", [["quantize", "-o", "out"], ["export", "-o", "out", "--format", "hf"]])
 def test_a_ruined_model_is_exit_4_with_a_better_spec_and_its_work_is_kept(qtool, tmp_path, text, command):
     model = fragile(tmp_path / "m")

@@ -1,13 +1,14 @@
 """The steps that every command with a spec shares: quantize, measure against the original, and gate."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from qtool.export.fidelity import gate
-from qtool.export.fidelity.measure import measure
+from qtool.export.fidelity import gate, record
+from qtool.export.fidelity.measure import Measurement, measure
 from qtool.export.fidelity.rounding import rounding_for
 from qtool.formats.manifest import recorded_kl
 from qtool.models.placement import choose_device
@@ -18,6 +19,8 @@ from qtool.spec.limits import Limits
 
 if TYPE_CHECKING:
     from qtool.api.request import Request
+
+log = logging.getLogger(__name__)
 
 # These describe the folder or file that a manifest came from, and not the model in it.
 _CONTAINER_FIELDS = ("files", "checksums", "tensor_parallel")
@@ -61,7 +64,7 @@ def quantize_and_check(
         history["calibration"] = calibration | {"source": public_source(calibration.get("source"))}
     if request.verify:
         history["verification"] = _verify(request, model, format, limits)
-    elif known_kl(source) is None or job:
+    else:
         history.pop("verification", None)
     return Checked(model, history)
 
@@ -103,33 +106,21 @@ def _verify(request: "Request", model: Pretrained, format: str, limits: Limits) 
         progress=request.progress,
     )
     gate.check_range(measured, model.checkpoint.dtype)
-
-    verification: dict[str, Any]
-    if measured.kl is not None and measured.top1_agreement is not None:
-        kl = _shortened(measured.kl)
-        verification = {
-            "kl": kl,
-            "top1_agreement": _shortened(measured.top1_agreement),
-            "tokens": measured.tokens,
-        }
-    else:
-        # The original is not at hand. The figure from the run that had it stands, and this format's own
-        # rounding must not pass the limit either.
-        verification = _recorded_verification(source)
-        kl = max(verification["kl"] or 0.0, measured.rounding_kl or 0.0)
-    if measured.rounding_kl is not None:
-        verification["rounding_kl"] = _shortened(measured.rounding_kl)
-    gate.check_kl(kl, verification, max_kl=request.max_kl, model=model, limits=limits)
+    verification = _verification(request, measured)
+    gate.check_kl(verification, max_kl=request.max_kl, model=model, format=format, limits=limits)
     return verification
 
 
-def _recorded_verification(source: Pretrained) -> dict[str, Any]:
-    if source.checkpoint.manifest is None or known_kl(source) is None:
-        return {"kl": None}
-    recorded = source.checkpoint.manifest["verification"]
-    return {key: recorded[key] for key in ("kl", "top1_agreement", "tokens") if key in recorded}
-
-
-def _shortened(value: float) -> float:
-    """Keep four digits. The text is too short to support more, and later ones vary with the thread count."""
-    return float(f"{value:.4g}")
+def _verification(request: "Request", measured: Measurement) -> dict[str, Any]:
+    """Return what to record, counting what the source had lost before this run."""
+    source = request.pretrained
+    manifest = source.checkpoint.manifest
+    if is_original(source):
+        return record.of_measurement(measured)
+    if manifest is None or known_kl(source) is None:
+        if request.quantizes:
+            log.warning("%s was quantized before. The KL counts only what this run loses.", request.name)
+        return record.of_measurement(measured)
+    if request.quantizes:
+        return record.of_second_quantization(measured, manifest["verification"])
+    return record.of_conversion(measured, manifest["verification"])

@@ -68,7 +68,8 @@ def _rows(result: Written) -> list[tuple[str, str]]:
 def _describe_distance(result: Written) -> str:
     kl = recorded_kl(result.manifest)
     if kl is not None:
-        return f"{kl:.3g} from the original: {describe_kl(kl)}"
+        figure = f"about {kl:.3g}" if result.manifest["verification"].get("estimated") else f"{kl:.3g}"
+        return f"{figure} from the original: {describe_kl(kl)}"
     if "verification" in result.manifest:
         return "unknown, since the source was quantized already. 'qtool eval --reference' measures it"
     return "not measured, because of --no-verify"

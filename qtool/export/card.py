@@ -28,7 +28,8 @@ def _quality(record: Mapping[str, Any]) -> list[str]:
     kl = recorded_kl(record)
     if kl is None:
         return []
-    sentences = [f"Its mean KL divergence from the original is {kl:.3g} nats a token: {describe_kl(kl)}."]
+    figure = f"about {kl:.3g}" if record["verification"].get("estimated") else f"{kl:.3g}"
+    sentences = [f"Its mean KL divergence from the original is {figure} nats a token: {describe_kl(kl)}."]
     match record["verification"]:
         case {"top1_agreement": float(share) | int(share), "tokens": int(tokens)}:
             sentences.append(

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,9 +16,11 @@ from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
-from qtool.spec.limits import Limits
+from qtool.spec.limits import Limits, in_block
 
 log = logging.getLogger(__name__)
+
+_FLOAT_BITS = 16
 
 
 def check_range(measured: Measurement, dtype: torch.dtype) -> None:
@@ -37,20 +40,23 @@ def check_range(measured: Measurement, dtype: torch.dtype) -> None:
 
 
 def check_kl(
-    kl: float, verification: Mapping[str, Any], *, max_kl: float | None, model: Pretrained, limits: Limits
+    verification: Mapping[str, Any], *, max_kl: float | None, model: Pretrained, format: str, limits: Limits
 ) -> None:
     """Refuse a KL over `max_kl`. The advice names a spec that a format with these limits can hold."""
+    rounding_kl = verification.get("rounding_kl", 0.0)
+    # Where the original is not at hand, the output's own rounding must still keep within the limit.
+    kl = rounding_kl if verification["kl"] is None else verification["kl"]
     finding = f"The model's KL from the original is {kl:.3g} ({describe_kl(kl)})"
     if max_kl is None and kl > DEFAULT_MAX_KL:
         log.warning("%s.", finding)
     if max_kl is None or kl <= max_kl:
         return
     sentences = [f"{finding}, over --max-kl {max_kl:g}."]
-    rounding_kl = verification.get("rounding_kl", 0.0)
     from_rounding = rounding_kl > kl / 2
     if from_rounding:
         sentences.append(f"Rounding its activations or its cache adds {rounding_kl:.3g} by itself.")
-    sentences.append(_advice(model, limits, from_rounding))
+    # A .pte rounds its activations whatever the spec says, so no other spec avoids that.
+    sentences.append(_advice(model, limits, from_rounding and format != "pte"))
     sentences.append("To accept it as it is, pass --max-kl none.")
     raise CheckError(" ".join(sentences), {"verification": dict(verification)})
 
@@ -70,10 +76,11 @@ def _advice(model: Pretrained, limits: Limits, from_rounding: bool) -> str:
 def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, Any]]:
     """Yield the specs that should lose less than the model's own, from the smallest to the largest."""
     schemes = model.schemes.values()
-    bits = min((scheme.bits for scheme in schemes), default=16)
+    bits = min((scheme.bits for scheme in schemes), default=_FLOAT_BITS)
+    usual_bits = _usual_bits(model)
     layers = (model.checkpoint.manifest or {}).get("layers", {}).values()
     calibrated = any("output_error" in layer for layer in layers)
-    if bits < 4 or (bits == 4 and (from_rounding or not calibrated)):
+    if usual_bits < 4 or (usual_bits == 4 and (bits < 4 or from_rounding or not calibrated)):
         yield {"linear:int4-gptq": {"groupsize": 32}}
         yield {"linear:int4-gptq": {}}
         yield {"linear:int4-awq": {}}
@@ -81,3 +88,10 @@ def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, 
         yield {"linear:int8": {}}
     if bits < 8 and not from_rounding:
         yield {"linear:fp8": {}}
+
+
+def _usual_bits(model: Pretrained) -> int:
+    """Return the median of the bits of the blocks' linears."""
+    schemes = model.schemes
+    linears = filter(in_block, matrix_shapes(model.config))
+    return statistics.median_low(schemes[name].bits if name in schemes else _FLOAT_BITS for name in linears)

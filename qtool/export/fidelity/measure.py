@@ -26,6 +26,7 @@ class Measurement:
     tokens: int
     kl: float | None  # It is None where the original is not at hand.
     top1_agreement: float | None
+    weights_kl: float | None  # The KL from the original if neither activations nor the cache were rounded.
     rounding_kl: float | None  # What rounding the activations and the cache adds to the weights' error.
     finite: bool
     peak: float
@@ -75,32 +76,39 @@ def measure(
     """Run the held-out text through `model`, with `rounding` on its inputs, and through its original."""
     sequences = held_out.sequences(model)
     output = StreamingForward(model, sequences, device=device, rounding=rounding)
-    baselines = {}
+    passes = {"output": output}
+    pairs = {}  # For each KL, the names of the pass that is the reference and of the one that is judged.
     if original:
         # Its weights are not narrowed to the output's dtype, so that what this loses is measured too.
         exact = original.at_dtype(torch.float32)
-        baselines["original"] = StreamingForward(exact, sequences, device=device, rounding=None)
+        passes["original"] = StreamingForward(exact, sequences, device=device, rounding=None)
+        pairs["whole"] = ("original", "output")
     if rounding:
-        baselines["unrounded"] = StreamingForward(model, sequences, device=device, rounding=None)
-    passes = [output, *baselines.values()]
+        passes["unrounded"] = StreamingForward(model, sequences, device=device, rounding=None)
+        pairs["rounding"] = ("unrounded", "output")
+    if original and rounding:
+        pairs["weights"] = ("original", "unrounded")
 
-    steps = [each.branches() for each in passes]
+    steps = [each.branches() for each in passes.values()]
     for _ in counted(progress, "Measuring", branch_layouts(model.config)):
         for step in steps:
             next(step)
 
-    divergences = {name: Divergence() for name in baselines}
+    divergences = {name: Divergence() for name in pairs}
     finite = True
-    for logits, *expected in zip(*(each.logits() for each in passes), strict=True):
-        finite = finite and bool(logits.isfinite().all())
-        for divergence, baseline_logits in zip(divergences.values(), expected, strict=True):
-            divergence.add(baseline_logits, logits)
+    for slices in zip(*(each.logits() for each in passes.values()), strict=True):
+        logits = dict(zip(passes, slices, strict=True))
+        finite = finite and bool(logits["output"].isfinite().all())
+        for name, (expected, found) in pairs.items():
+            divergences[name].add(logits[expected], logits[found])
 
+    kls = {name: divergence.kl() for name, divergence in divergences.items()}
     return Measurement(
         tokens=sum(map(len, sequences)),
-        kl=divergences["original"].kl() if original else None,
-        top1_agreement=divergences["original"].top1_agreement() if original else None,
-        rounding_kl=divergences["unrounded"].kl() if rounding else None,
+        kl=kls.get("whole"),
+        top1_agreement=divergences["whole"].top1_agreement() if original else None,
+        weights_kl=kls.get("weights"),
+        rounding_kl=kls.get("rounding"),
         finite=finite,
         peak=output.peak,
         peak_module=output.peak_module,
