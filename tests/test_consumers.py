@@ -231,3 +231,9 @@ def test_ollamas_command_writes_a_modelfile_that_names_the_file(shell):
 def test_the_docs_tables_are_current():
     page = consumer_tables.PAGE.read_text()
     assert page == consumer_tables.current_page(), "Run: python tests/consumer_tables.py"
+
+
+def test_a_folder_of_floats_claims_no_quantization(qtool, model):
+    result = qtool("export", model, "--format", "compressed-tensors", "-o", "out", "--json")
+    assert result.json["warnings"] == []
+    assert "quantization_config" not in config_of("out")

@@ -36,14 +36,14 @@ def fragile(folder):
     return tiny.edit(tiny.write(folder), lambda tensors: tensors["lm_head.weight"].mul_(8))
 
 
-def overflowing(folder, dtype=torch.bfloat16):
+def overflowing(folder, dtype=torch.bfloat16, **sizes):
     """A model whose weights all fit float16, and whose last feed-forward activations do not."""
 
     def change(tensors):
         for name in ("gate_proj", "up_proj"):
             tensors[f"model.layers.1.mlp.{name}.weight"].mul_(400)
 
-    return tiny.edit(tiny.write(folder, dtype=dtype), change)
+    return tiny.edit(tiny.write(folder, dtype=dtype, **sizes), change)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -110,6 +110,11 @@ def test_a_conversion_that_rounds_no_activations_has_the_kl_of_the_weights(qtool
     assert second["kl"] == pytest.approx(kl, rel=2e-3)
     assert second["kl"] < 0.8 * first["kl"]
     assert api.export("first", output="third", format="compressed-tensors").verification["kl"] == first["kl"]
+
+
+def test_a_rounded_cache_leaves_no_kl_in_a_float_folder(qtool, model, text):
+    assert api.quantize(model, {"kv_cache": {}}, "first", calibration=text).verification["kl"] > 0
+    assert api.export("first", output="second", format="hf").verification["kl"] == 0
 
 
 def test_a_conversion_to_pte_counts_its_rounding_and_no_advice_repeats_the_spec(qtool, model):
@@ -187,6 +192,13 @@ def test_activations_that_overflow_float16_are_refused(qtool, tmp_path, command)
     model = overflowing(tmp_path / "m")
     qtool(*command, model, "--dtype", "fp16").refused(4, "65,504", "bf16", "layers.1.mlp")
     assert qtool(*command, model, "--dtype", "bf16", "--json").code == 0
+
+
+def test_a_consumer_that_would_choose_float16_never_gets_that_model_in_it(qtool, tmp_path):
+    model = overflowing(tmp_path / "m", hidden_size=128, intermediate_size=256, head_dim=32)
+    arguments = ["export", model, "--quant", "int8", "--for", "tgi", "--json"]
+    qtool(*arguments, "--format", "gptq").refused(4, "65,504", "--format compressed-tensors")
+    assert qtool(*arguments).json["summary"]["serve_command"].endswith("--dtype bfloat16")
 
 
 def test_eval_refuses_a_checkpoint_that_is_stored_so(qtool, tmp_path, text):

@@ -105,7 +105,7 @@ def _verify(request: "Request", model: Pretrained, format: str, limits: Limits) 
         device=measuring_device(request),
         progress=request.progress,
     )
-    gate.check_range(measured, model.checkpoint.dtype)
+    gate.check_range(measured, model.checkpoint.dtype, limits)
     verification = _verification(request, measured)
     gate.check_kl(verification, max_kl=request.max_kl, model=model, format=format, limits=limits)
     return verification

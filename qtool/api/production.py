@@ -5,6 +5,8 @@ import math
 from collections import Counter
 from typing import cast
 
+import torch
+
 from qtool.api import pipeline
 from qtool.api.order import Order
 from qtool.api.results import Planned, Written
@@ -169,9 +171,16 @@ class Production:
             verification=verification or None,
             warnings=warnings,
             consumer=self.consumer.name if self.consumer else None,
-            serve_command=serve_command(self.consumer, self.path, order.ranks) if self.consumer else None,
+            serve_command=self._serve_command(),
             is_chat_model=bool(source.tokenizer.chat_template),
         )
+
+    def _serve_command(self) -> str | None:
+        if self.consumer is None:
+            return None
+        is_float16 = self.order.pretrained.checkpoint.dtype == torch.float16
+        runs_in_float16 = is_float16 or self.consumer.formats[self.format].always_float16
+        return serve_command(self.consumer, self.path, self.order.ranks, bfloat16=not runs_in_float16)
 
 
 def _block_bits(model: Pretrained, target: Target) -> float:

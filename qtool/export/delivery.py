@@ -134,6 +134,7 @@ class Delivery:
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
             verb="run",
             lacks=lacks,
+            float16=support.always_float16,
             fused=() if support.mixes == "any" else fused,
         )
         if support.mixes == "none" and not base.uniform:

@@ -52,6 +52,8 @@ def _write(
 ) -> tuple[dict[str, Any], float]:
     """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
     codec = CODECS.get(format)
+    if codec and not (model.checkpoint.kv_cache or any(map(codec.LIMITS.holds, model.schemes))):
+        codec = None  # Nothing stays quantized, so the config must not say that anything is.
     dtype = model.checkpoint.dtype
     widened: list[str] = []
     shards = [

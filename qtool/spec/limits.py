@@ -40,6 +40,7 @@ class Limits:
     ties: bool = True  # whether it stores a tied pair once
     one_static_scale: bool = False  # whether static FP8 has one scale for a whole weight
     fused: Sequence[Sequence[str]] = ()  # groups of modules that must each share a scheme
+    float16: bool = False  # whether the consumer computes in float16, whatever the model's dtype
     verb: str = "hold"  # what a refusal says that it cannot do
     preferred: Sequence["Limits"] = ()
     """Narrower limits, best first, of which one must be met. Options that were left out suit the earliest."""

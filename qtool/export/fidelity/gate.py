@@ -10,27 +10,31 @@ import torch
 
 from qtool.errors import CheckError, InputError
 from qtool.export.fidelity.measure import Measurement
-from qtool.formats.checkpoint import dtype_name
 from qtool.formats.manifest import DEFAULT_MAX_KL, describe_kl
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
-from qtool.spec.limits import Limits, in_block
+from qtool.spec.limits import ANY, Limits, in_block
 
 log = logging.getLogger(__name__)
 
 _FLOAT_BITS = 16
 
 
-def check_range(measured: Measurement, dtype: torch.dtype) -> None:
-    """Refuse activations that a runtime could not hold in the model's dtype."""
-    largest = torch.finfo(dtype).max
-    if dtype == torch.float16 and measured.peak > largest:
+def check_range(measured: Measurement, dtype: torch.dtype, limits: Limits = ANY) -> None:
+    """Refuse activations that a runtime could not hold in the dtype that it computes in."""
+    largest = torch.finfo(torch.float16).max
+    if measured.peak > largest and (dtype == torch.float16 or limits.float16):
+        remedy = "Use --dtype bf16 (bfloat16), which has the same size and float32's range."
+        if limits.float16:
+            remedy = (
+                f"{limits.name} runs this format only in float16, "
+                "so use --format compressed-tensors with --dtype bf16."
+            )
         raise CheckError(
             f"This model's activations reach {measured.peak:.3g} at {measured.peak_module}, and "
-            f"{dtype_name(dtype)} ends at {largest:,.0f}, so a runtime would give infinite logits. "
-            "Use --dtype bf16 (bfloat16), which has the same size and float32's range."
+            f"float16 ends at {largest:,.0f}, so a runtime would give infinite logits. {remedy}"
         )
     if not measured.finite:
         raise CheckError(

@@ -50,7 +50,7 @@ def of_second_quantization(measured: Measurement, earlier: Mapping[str, Any]) ->
 
 
 def _weights_kl(record: Mapping[str, Any]) -> float:
-    return _figure(record, "weights_kl") or _figure(record, "kl")
+    return _figure(record, "weights_kl" if "weights_kl" in record else "kl")
 
 
 def _figure(record: Mapping[str, Any], name: str) -> float:

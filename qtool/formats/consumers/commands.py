@@ -32,8 +32,11 @@ def _ollama(path: Path) -> str:
     return f"{write} > {shlex.quote(modelfile)} && {create} && {shlex.join(['ollama', 'run', name])}"
 
 
-def serve_command(consumer: Consumer, path: Path, ranks: int = 1) -> str:
-    """One line for a POSIX shell, which serves the output at `path` on `ranks` devices."""
+def serve_command(consumer: Consumer, path: Path, ranks: int = 1, *, bfloat16: bool = False) -> str:
+    """One line for a POSIX shell, which serves the output at `path` on `ranks` devices.
+
+    With `bfloat16`, a consumer that would choose float16 by itself is told not to.
+    """
     if consumer.name == "ollama":
         return _ollama(path)
     model = _argument(path)
@@ -49,4 +52,6 @@ def serve_command(consumer: Consumer, path: Path, ranks: int = 1) -> str:
     words = commands[consumer.name]
     if ranks > 1 and consumer.rank_flag:
         words += [consumer.rank_flag, str(ranks)]
+    if bfloat16:
+        words += consumer.bfloat16_option
     return shlex.join(words)

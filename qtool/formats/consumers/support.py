@@ -46,6 +46,8 @@ class Support:
     mixes: Literal["any", "fused", "none"] = "any"
     """With "fused", q, k and v share a scheme, and so do gate and up. With "none", all layers do."""
     quantized_head: bool = True
+    always_float16: bool = False
+    """Whether it computes in float16, whatever the model's dtype."""
 
     def kernel_for(self, scheme: Scheme, shape: Shape) -> Kernel | None:
         """The kernel that multiplies this scheme, if the table names one."""
@@ -88,6 +90,8 @@ class Consumer:
     formats: Mapping[str, Support]
     rank_flag: str | None = None
     """The option with which its command splits a model among devices."""
+    bfloat16_option: tuple[str, ...] = ()
+    """The words that keep its command from running a wider model in float16."""
     always_tied: tuple[str, ...] = ()
     """The families for which it takes the embedding as the head, whatever the checkpoint holds."""
     unknown_families: tuple[str, ...] = ()

@@ -94,14 +94,17 @@ _TGI = Consumer(
         "gptq": Support(
             kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=_MARLIN_TILES)],
             mixes="none",
+            always_float16=True,
         ),
         "awq": Support(
             kernels=[Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER, tiles=_MARLIN_TILES)],
             mixes="none",
+            always_float16=True,
         ),
         "hf": _ALL,
     },
     rank_flag="--num-shard",
+    bfloat16_option=("--dtype", "bfloat16"),
     unknown_families=("smollm3", "ministral"),  # They came after its transformers, which is 4.51.
 )
 
