@@ -103,6 +103,14 @@ def test_a_second_quantization_counts_the_loss_of_the_first(qtool, model):
     assert "is about" in Path("out/README.md").read_text()
 
 
+def test_floats_from_another_tools_checkpoint_never_pass_for_the_original(qtool, model):
+    api.export(model, "int4", "theirs", format="gptq")
+    Path("theirs/qtool.json").unlink()
+    assert api.export("theirs", output="floats", format="hf").verification["kl"] is None
+    assert api.export("floats", output="out.gguf").verification["kl"] is None
+    assert "counts only what this run loses" in qtool("quantize", "floats", "--quant", "int8").err
+
+
 def test_a_conversion_that_rounds_no_activations_has_the_kl_of_the_weights(qtool, model):
     first = api.quantize(model, {"linear:fp8": {}}, "first").verification
     second = api.export("first", output="second", format="hf").verification

@@ -62,6 +62,8 @@ def quantize_and_check(
     calibration = history.get("calibration")
     if isinstance(calibration, dict):  # A stored manifest may name its maker's calibration files.
         history["calibration"] = calibration | {"source": public_source(calibration.get("source"))}
+    if not is_original(source) and not history.get("layers"):
+        history["quantized_before"] = True  # Floats that another tool's codes gave are no original either.
     if request.verify:
         history["verification"] = _verify(request, model, format, limits)
     else:
@@ -79,7 +81,8 @@ def is_original(model: Pretrained) -> bool:
     checkpoint = model.checkpoint
     if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
         return False  # An adapter turns the quantized weights that it changes into floats.
-    return not checkpoint.quantized and not (checkpoint.manifest or {}).get("layers")
+    manifest = checkpoint.manifest or {}
+    return not (checkpoint.quantized or manifest.get("layers") or manifest.get("quantized_before"))
 
 
 def measuring_device(request: "Request") -> torch.device:
