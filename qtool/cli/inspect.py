@@ -7,8 +7,7 @@ from typing import Any
 from qtool.api.request import Request
 from qtool.cli import options as o
 from qtool.cli.console import console, printable, table
-from qtool.cli.summary import describe_worst
-from qtool.formats.manifest import describe_kl, recorded_kl
+from qtool.cli.summary import describe_recorded_kl, describe_worst
 from qtool.output import human_size, size_on_disk
 
 
@@ -51,8 +50,8 @@ def inspect(model: o.Model = None, **options: Any) -> None:
         for key in ("device", "platform", "cpu_paths", "cuda_arch", "executorch", "verified")
     }
     shown = [(k, v if isinstance(v, str) else json.dumps(v)) for k, v in rows.items() if v is not None]
-    if (kl := recorded_kl(manifest)) is not None:
-        shown.append(("KL", f"{kl:.3g} from the original: {describe_kl(kl)}"))
+    if kl := describe_recorded_kl(manifest):
+        shown.append(("KL", kl))
     done = Counter(f"{layer['scheme']} ({layer['method']})" for layer in records) if kind != "hf" else None
     counts = done or (schemes if isinstance(schemes, dict) else {})
     shown += [("layers", f"{count} x {name}") for name, count in counts.items()]

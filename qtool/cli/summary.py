@@ -20,6 +20,14 @@ def describe_worst(manifest: dict[str, Any] | None) -> list[tuple[str, str]]:
     ]
 
 
+def describe_recorded_kl(manifest: dict[str, Any]) -> str | None:
+    kl = recorded_kl(manifest)
+    if kl is None:
+        return None
+    figure = f"about {kl:.3g}" if manifest["verification"].get("estimated") else f"{kl:.3g}"
+    return f"{figure} from the original: {describe_kl(kl)}"
+
+
 def show(result: Planned | Written) -> None:
     if isinstance(result, Planned):
         console.result(
@@ -66,10 +74,8 @@ def _rows(result: Written) -> list[tuple[str, str]]:
 
 
 def _describe_distance(result: Written) -> str:
-    kl = recorded_kl(result.manifest)
-    if kl is not None:
-        figure = f"about {kl:.3g}" if result.manifest["verification"].get("estimated") else f"{kl:.3g}"
-        return f"{figure} from the original: {describe_kl(kl)}"
+    if recorded := describe_recorded_kl(result.manifest):
+        return recorded
     if "verification" in result.manifest:
         return "unknown, since the source was quantized already. 'qtool eval --reference' measures it"
     return "not measured, because of --no-verify"
