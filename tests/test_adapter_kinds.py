@@ -295,6 +295,30 @@ def test_only_the_adapted_weights_of_a_quantized_folder_become_floats(qtool, mod
     Path("int4/qtool.json").unlink()
     with pytest.raises(InputError, match="quantized by another tool"):
         Pretrained(Path("int4"), adapter=folder)
+    assert qtool("export", "int4", "--format", "hf", "-o", "converted", "--no-verify").code == 0
+    with pytest.raises(InputError, match="no record of them"):
+        Pretrained(Path("converted"), adapter=folder)
+
+
+def test_settings_that_only_training_reads_change_nothing(model, tmp_path):
+    expected = their_logits(train(model, lora(), folder := tmp_path / "lora"))
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    settings |= {"merge_weights": True, "lorap_emb_lr": 1e-6, "lora_dtype": "float32"}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    assert_same(our_logits(model, folder), expected)
+
+
+def test_an_adapter_is_not_merged_twice(qtool, model, tmp_path):
+    train(model, lora(), folder := tmp_path / "lora")
+    assert qtool("export", model, "--adapter", folder, "--format", "hf", "-o", "out", "--no-verify").code == 0
+    qtool("generate", "out", "--adapter", folder, "--prompt", "a").refused(2, "merged in already")
+
+
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "pytorch_model_fsdp.bin", "value_head.bin"])
+def test_a_trainers_other_files_do_not_hide_that_a_folder_is_an_adapter(model, tmp_path, name):
+    train(model, lora(), folder := tmp_path / "lora")
+    torch.save({"v_head.summary.weight": torch.ones(1, 96)}, folder / name)
+    assert base_of(folder) == BaseModel(str(model), revision=None)
 
 
 def test_new_rows_reach_a_head_that_quantizing_has_untied(qtool, tmp_path):

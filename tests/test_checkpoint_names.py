@@ -131,3 +131,27 @@ def test_a_pickle_of_another_save_is_refused_unless_the_config_chooses(model):
         Pretrained(model)
     tiny.configure(model, transformers_weights="model.safetensors")
     assert Checkpoint(model)["lm_head.weight"].equal(tensors["lm_head.weight"])
+
+
+@pytest.mark.parametrize("height", [0, 1000])
+def test_weights_that_were_not_gathered_are_refused_as_such(model, height):
+    tiny.edit(model, lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(height)}))
+    with pytest.raises(InputError, match="without gathering"):
+        Pretrained(model)
+
+
+@pytest.mark.parametrize(
+    "files, remedy",
+    [
+        (["pytorch_model_fsdp_0/__0_0.distcp"], "merge-weights"),
+        (["global_step9/zero_pp_rank_0_mp_rank_00_model_states.pt"], "zero_to_fp32"),
+        (["checkpoint-90/config.json", "checkpoint-100/config.json"], "checkpoint-100"),
+    ],
+)
+def test_a_folder_whose_weights_lie_below_it_says_what_to_do(model, files, remedy):
+    (model / "model.safetensors").unlink()
+    for name in files:
+        (model / name).parent.mkdir()
+        (model / name).touch()
+    with pytest.raises(InputError, match=remedy):
+        Pretrained(model)

@@ -110,6 +110,13 @@ def test_a_tokenizer_that_is_far_too_small_is_refused(qtool, tmp_path):
     assert Pretrained(padded).tokenizer.vocab_size == tiny.TOKENS
 
 
+def test_a_tokenizer_that_lacks_the_models_stop_tokens_is_refused(tmp_path):
+    model = tiny.write(tmp_path / "m", vocab_size=4096, hidden_size=64, num_hidden_layers=1)
+    (model / "generation_config.json").write_text('{"eos_token_id": [4000, 4002]}')
+    with pytest.raises(InputError, match="another model's"):
+        _ = Pretrained(model).tokenizer
+
+
 def other_model(model):
     return tiny.edit(Path(shutil.copytree(model, model.with_name("other"))), lambda t: t[QUERY].mul_(2))
 

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, processors
 
 from qtool import api
 from qtool.documents import read_documents, sequences
+from qtool.documents.rows import to_document
 from qtool.errors import InputError
 from qtool.models.pretrained import Pretrained
 from qtool.quantize import calibration
@@ -339,3 +340,10 @@ def test_file_names_in_an_older_manifest_are_not_passed_on(model, tmp_path):
     written = api.export(tmp_path / "old", output=tmp_path / "new", format="compressed-tensors", verify=False)
     assert written.manifest["calibration"]["source"] == ["a local file", "wikitext", "open/data"]
     assert [file.name for file in written.path.iterdir() if b"acme" in file.read_bytes()] == []
+
+
+@pytest.mark.parametrize("name", ["context", "input"])
+def test_the_text_that_a_question_is_about_is_kept(name):
+    row = {"question": "Which tide?", name: "A table of tides.", "answer": "The spring tide."}
+    contents = [message["content"] for message in to_document(row, "Row 1").messages]
+    assert contents == ["Which tide?\nA table of tides.", "The spring tide."]

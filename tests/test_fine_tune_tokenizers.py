@@ -241,3 +241,28 @@ def test_transformers_4_gives_the_same_ids(qtool, tmp_path, kind):
     source = AutoTokenizer.from_pretrained(model)
     chat = source.apply_chat_template(user("fox"), return_dict=False)
     assert json.loads(printed) == ["4", dict(source(TEXT)), chat]
+
+
+@pytest.mark.parametrize("name, add_bos", [("Qwen2Tokenizer", False), ("GPT2Tokenizer", True)])
+@pytest.mark.parametrize("owner", ["model", "adapter"])
+def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, name, add_bos, owner):
+    from transformers import AutoTokenizer
+
+    pieces = vocabulary()["model"]
+    added = {START: {"content": "<|im_start|>", "special": True}, len(pieces["vocab"]): {"content": "<tide>"}}
+    config = {"tokenizer_class": name, "add_bos_token": add_bos, "added_tokens_decoder": added}
+    config |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "</s>"}
+    files = {
+        "vocab.json": dump(pieces["vocab"]),
+        "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, pieces["merges"])]).encode(),
+        "tokenizer_config.json": dump(config),
+    }
+    theirs = AutoTokenizer.from_pretrained(write(tmp_path / "tokenizer", files))
+    if owner == "model":
+        model = Pretrained(model_with(tmp_path / "m", files))
+    else:
+        model = Pretrained(model_with(tmp_path / "m", make()), adapter=adapter_with(tmp_path / "lora", files))
+    text = "<|im_start|>The quick fox'S 12345 cafe\u0301s,\n\n  <tide> jumps</s>"
+    expected = theirs(text).input_ids
+    assert model.tokenizer.encode(text) == expected
+    assert load({"tokenizer.json": model.standard_files["tokenizer.json"]}).encode(text) == expected

@@ -139,6 +139,30 @@ def test_a_dry_run_of_an_adapter_fetches_neither_it_nor_its_base(stand_in, publi
     assert torch.equal(tiny.logits(Path("from-hub")), tiny.logits(Path("from-disk")))
 
 
+def test_a_pickled_adapter_is_downloaded(publish, qtool, model, tmp_path):
+    publish(model)
+    folder = lora(tmp_path / "lora", model)
+    torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    (folder / "adapter_model.safetensors").unlink()
+    publish(folder, "acme/lora")
+    assert Path(qtool("download", "acme/lora", "--json").json["path"], "adapter_model.bin").is_file()
+
+
+def test_an_adapter_beside_a_model_is_not_passed_over(stand_in, publish, qtool, model, tmp_path):
+    for file in lora(tmp_path / "lora", model).iterdir():
+        file.rename(model / file.name)
+    publish(model)
+    qtool("download", REPO).refused(2, "whether the adapter is merged")
+    assert share_sent(stand_in) == 0
+
+
+def test_an_index_that_outlived_its_shards_is_passed_over(publish, qtool, model):
+    index = {"weight_map": {"model.norm.weight": "model-00001-of-00002.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+    publish(model)
+    assert torch.equal(tiny.logits(Path(qtool("download", REPO, "--json").json["path"])), tiny.logits(model))
+
+
 REFUSALS = {
     "a group size": (["quantize", REPO, "--quant", UNEVEN], "48"),
     "an output that exists": (["quantize", REPO, "--quant", "int8", "-o", "text.txt"], "text.txt"),

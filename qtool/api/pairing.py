@@ -1,7 +1,6 @@
 """Opening a model and its reference so that comparing them measures what the user means."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ from qtool.api.model import Model, _Loaded, request_for
 from qtool.api.options import EvaluateOptions, Name, RunOptions, paths
 from qtool.api.request import Request
 from qtool.errors import InputError
+from qtool.formats.manifest import AdapterRecord, merged_adapter
 from qtool.output import MANIFEST, folder_of
 from qtool.progress import silent
 
@@ -18,12 +18,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Opened = Request | _Loaded
-
-
-@dataclass(frozen=True)
-class _AdapterRecord:
-    name: str
-    sha256: str
 
 
 class Pair:
@@ -36,7 +30,7 @@ class Pair:
         self._options = options
         self._adapter = next(iter(paths(options.get("adapter"))), None)
         # A loaded model takes no adapter, but its reference may need the one that is merged into it.
-        for_reference = isinstance(model, Model) and _merged_adapter(model.manifest) and reference is not None
+        for_reference = isinstance(model, Model) and merged_adapter(model.manifest) and reference is not None
         self.model = self._open_model(None if for_reference else self._adapter)
         self.reference = None if reference is None else self._open_reference(None)
 
@@ -44,7 +38,7 @@ class Pair:
         """Give the adapter to the right model or models, and refuse a comparison that means nothing."""
         if self.reference is None:
             return
-        merged = _merged_adapter(_stored_manifest(self.model))
+        merged = merged_adapter(_stored_manifest(self.model))
         if merged:
             self._match_merged_adapter(merged)
         self._share_adapter()
@@ -73,7 +67,7 @@ class Pair:
         }
         return request_for(reference, options)
 
-    def _match_merged_adapter(self, merged: _AdapterRecord) -> None:
+    def _match_merged_adapter(self, merged: AdapterRecord) -> None:
         """The model was made with an adapter, so the original that it is judged against has that one too."""
         assert self.reference is not None
         given = _record_of(self._adapter) if self._adapter else None
@@ -189,26 +183,18 @@ def _stored_manifest(opened: Opened) -> dict[str, Any] | None:
     return manifest.decode(read_bytes(file), file) if file.is_file() else None
 
 
-def _merged_adapter(manifest: dict[str, Any] | None) -> _AdapterRecord | None:
-    match manifest:
-        case {"adapter": {"name": str(name), "sha256": str(sha256)}}:
-            return _AdapterRecord(name, sha256)
-    return None
-
-
-def _record_of(path: Path) -> _AdapterRecord:
+def _record_of(path: Path) -> AdapterRecord:
     from qtool.formats.adapter import Adapter
 
-    record = Adapter(path).record()
-    return _AdapterRecord(record["name"], record["sha256"])
+    return Adapter(path).record()
 
 
 def _adapters_in(request: Request) -> set[str]:
     """The hashes of the adapter that is merged into a model, and of the one that it takes as it is opened."""
     hashes = set()
-    if merged := _merged_adapter(request.opened.manifest):
+    if merged := merged_adapter(request.opened.manifest):
         hashes.add(merged.sha256)
     checkpoint = _checkpoint(request)
     if checkpoint and checkpoint.adapter:
-        hashes.add(checkpoint.adapter.record()["sha256"])
+        hashes.add(checkpoint.adapter.record().sha256)
     return hashes

@@ -42,11 +42,15 @@ def find_source(
 def check_preview(preview: Preview) -> None:
     """Refuse a model that no command could open."""
     from qtool.formats.adapter import Adapter
+    from qtool.formats.adapter.settings import AdapterSettings
     from qtool.models.pretrained import Pretrained
 
-    if _is_adapter(preview):
+    has_headers = _describe_pickles(preview)
+    if _is_adapter(preview) and has_headers:
         Adapter(preview.path)
-    elif _describe_pickles(preview):
+    elif _is_adapter(preview):
+        AdapterSettings(preview.path)
+    elif has_headers:
         Pretrained(preview.path)
 
 

@@ -169,7 +169,11 @@ def _pair(fields: Row, request: str, answer: str, place: str) -> Document:
         return _continuation(fields, answer, place)
     if request == "instruction":
         return _alpaca(fields, answer, place)
-    messages = _joined(_turns(fields, request, "user", place), _turns(fields, answer, "assistant", place))
+    asked = _turns(fields, request, "user", place)
+    for name in ("input", "context"):  # Either holds what the request is about, as in Alpaca's rows.
+        if name != request and isinstance(fields.get(name), str) and fields[name] and len(asked) == 1:
+            asked[0]["content"] += "\n" + _field(fields, name, place)
+    messages = _joined(asked, _turns(fields, answer, "assistant", place))
     return _conversation(fields, [*_history(fields, place), *messages], place)
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from qtool.errors import InputError
 
 FILE_NAME = "qtool.scales"
-MANIFEST_FIELD = "folded_scales"  # It is true wherever the tensors differ from the original's by such scales.
+MANIFEST_FIELD = "folded_scales"  # It is true where such scales were folded, or another tool's may have been.
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ class Checkpoint(Mapping[str, Weight]):
             if meta.is_foreign(stored.name for stored in self._stored.values()):
                 self.format = "meta"
             self._find_quantized()
+        # Another tool may have folded channel scales into the weights, and keeps no record of them.
+        self.quantized_elsewhere = bool(self._quantized) and not (self.manifest or {}).get("layers")
         self.stored_dtype = self._own_dtype()
         self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
@@ -93,6 +95,9 @@ class Checkpoint(Mapping[str, Weight]):
         """A quantized weight that the adapter changes becomes a float one."""
         if self.ranks > 1:
             raise InputError(f"{path} is split for {self.ranks} ranks. Give --adapter the original model.")
+        merged = manifest.merged_adapter(self.manifest)
+        if merged and merged.sha256 == adapter.record().sha256:
+            raise InputError(f"{path} has the adapter {merged.name} merged in already. Leave out --adapter.")
         factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
         self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)
         label = next(name for name, dtype in FLOATS.items() if dtype == own_dtype)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
@@ -9,6 +10,14 @@ from qtool.text import decode_json
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_KL = 1.0
+
+
+@dataclass(frozen=True)
+class AdapterRecord:
+    """An adapter's name, and a digest of its settings and weights."""
+
+    name: str
+    sha256: str
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
@@ -58,6 +67,14 @@ def recorded_kl(manifest: Mapping[str, Any] | None) -> float | None:
     match manifest:
         case {"verification": {"kl": float(kl) | int(kl)}} if kl >= 0:
             return float(kl)
+    return None
+
+
+def merged_adapter(manifest: Mapping[str, Any] | None) -> AdapterRecord | None:
+    """Return the adapter that was merged into the model when it was written, if there is one."""
+    match manifest:
+        case {"adapter": {"name": str(name), "sha256": str(sha256)}}:
+            return AdapterRecord(name, sha256)
     return None
 
 

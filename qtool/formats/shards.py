@@ -25,7 +25,10 @@ _AGAIN = "Download or copy it again."
 # These are in the order that transformers prefers.
 _USUAL = ("model.safetensors", INDEX, PRIVATE_INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SLICE = re.compile(r"consolidated\.(\d+)\.pth")
-_NOT_WEIGHTS = ("adapter", "recipe_state", "training_args", "optimizer", "scheduler", "rng_state", "scaler")
+_NOT_WEIGHTS = (
+    *("adapter", "value_head", "recipe_state", "training_args"),
+    *("optimizer", "scheduler", "rng_state", "scaler"),
+)
 
 
 def stem_of(rank: int | None) -> str:
@@ -65,9 +68,7 @@ def find_tensors(path: Path) -> dict[str, Stored]:
     files = model_files(folder)
     files = [file for file in files if file.suffix == ".safetensors"] or files
     if not files:
-        raise InputError(
-            f"{folder} holds no .safetensors file, nor other weights. Fetch them with 'qtool download'."
-        )
+        raise _no_weights(folder)
     if files[0].suffix == ".safetensors" and "-of-" in files[0].name:
         raise InputError(f"{folder} has shards but no {INDEX}. Fetch that file, or name the one to use.")
     found: dict[str, Stored] = {}
@@ -79,6 +80,27 @@ def find_tensors(path: Path) -> dict[str, Stored]:
             )
         found |= tensors
     return found
+
+
+def _no_weights(folder: Path) -> InputError:
+    """A trainer may have left them in a folder below, or in a part for each process."""
+    if any(folder.glob("*.distcp")) or any(folder.glob("*/*.distcp")):
+        return InputError(
+            f"{folder} holds FSDP's sharded checkpoint. Gather it with 'accelerate merge-weights', "
+            "and put the result beside the model's config.json."
+        )
+    if any(folder.glob("*/*_model_states.pt")):
+        return InputError(
+            f"{folder} holds DeepSpeed's sharded checkpoint. Gather it with its zero_to_fp32.py, "
+            "and put the result beside the model's config.json."
+        )
+    saves = list(folder.glob("checkpoint-[0-9]*"))
+    if saves:
+        last = max(saves, key=lambda each: (len(each.name), each.name))
+        return InputError(f"{folder} holds no weights itself. Name one of its checkpoints, such as {last}.")
+    return InputError(
+        f"{folder} holds no .safetensors file, nor other weights. Fetch them with 'qtool download'."
+    )
 
 
 def _open(file: Path) -> dict[str, Stored]:

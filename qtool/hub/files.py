@@ -42,10 +42,15 @@ def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> l
     """The small files, then one copy of the weights. Only the index is read."""
     small = sorted(name for name in names if _is_small(name))
     first = next((name for name in _BY_PREFERENCE if name in names), None)
+    adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
+    if adapter and ADAPTER_CONFIG in names:
+        if first and CONFIG in names:
+            raise InputError(
+                f"{repo} holds a model and a LoRA adapter, and nothing says whether the adapter is merged. "
+                "Give a --revision that has only one, or fetch it with 'hf download' and name the folder."
+            )
+        return [*small, ADAPTER_CONFIG, adapter]
     if first is None:
-        adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
-        if adapter and ADAPTER_CONFIG in names:
-            return [*small, ADAPTER_CONFIG, adapter]
         raise InputError(f"{repo} {_instead_of_weights(names)}")
     if CONFIG not in names:
         raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
@@ -53,6 +58,8 @@ def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> l
         return [*small, first]
     shards = _shards(repo, first, read(first))
     single = PICKLED if first == PICKLED_INDEX else WEIGHTS
+    if single in names and not any(shard in names for shard in shards):  # The index outlived its shards.
+        return [*small, single]
     if single in names and single not in shards:
         raise InputError(
             f"{repo} holds both {single} and the shards that {first} names, and either may be the older. "

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
 _PADDING_ROWS = 8192  # An embedding may have so many rows without tokens, or a quarter of its rows.
+_ROUNDING_ROWS = 1024  # It may have only so many if the model's stop tokens are among them.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,12 @@ class Pretrained:
                 )
             if name not in found and not (shared and name in PAIR):
                 raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
+            if len(shape) == 2 and name in found and (len(found[name]) == 1 or 0 in found[name]):
+                raise InputError(
+                    f"{name} in {folder} is {list(found[name])}, not {list(shape)}, as when FSDP or "
+                    "DeepSpeed ZeRO-3 saves without gathering the weights. Gather them with "
+                    "'accelerate merge-weights' or zero_to_fp32.py, and name the result."
+                )
             if found.get(name, shape) != shape:
                 raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
         check_surplus(self.checkpoint, known, self.config.layers)
@@ -215,7 +222,9 @@ class Pretrained:
             raise InputError(
                 f"The tokenizer has {tokens} tokens, but the embedding has only {rows} rows. {remedy}"
             )
-        if rows - tokens > max(_PADDING_ROWS, rows // 4):
+        spare = rows - tokens
+        lacks_stops = bool(tokenizer.stop_ids) and all(tokens <= i < rows for i in tokenizer.stop_ids)
+        if spare > max(_PADDING_ROWS, rows // 4) or (lacks_stops and spare > _ROUNDING_ROWS):
             raise InputError(
                 f"The tokenizer has only {tokens} tokens, but the embedding has {rows} rows, "
                 f"so it is another model's. {remedy}"

@@ -53,6 +53,8 @@ def restack(model: Pretrained, weights: MutableMapping[str, Weight]) -> None:
 def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales | None:
     """The scales that a model has already, and then `folds`. None means that its own are not on record."""
     checkpoint = model.checkpoint
+    if checkpoint.quantized_elsewhere:
+        return None
     earlier = channel_scales.read(None if checkpoint.carried else checkpoint.folder, checkpoint.manifest)
     if earlier is None or not folds:
         return earlier

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -259,7 +259,7 @@ def origin(model: Pretrained, source: Source) -> dict[str, Any]:
     return {
         "source": source.name,
         "revision": source.revision,
-        **({"adapter": adapter.record()} if (adapter := model.checkpoint.adapter) else {}),
+        **({"adapter": asdict(adapter.record())} if (adapter := model.checkpoint.adapter) else {}),
         "dtype": dtype_name(model.checkpoint.dtype),
         "source_tied": (model.checkpoint.manifest or {}).get("source_tied", model.tied),
         "versions": {"qtool": qtool.__version__, "torch": str(torch.__version__)},

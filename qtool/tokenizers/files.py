@@ -65,7 +65,7 @@ def find_vocabulary(files: Mapping[str, bytes]) -> tuple[str, Kind]:
     if not names:
         cause = "The model has no tokenizer.json or tokenizer.model"
         if "vocab.json" in files:
-            cause += ", and vocab.json does not say how text is split"
+            cause += ", and neither vocab.json nor its tokenizer_class says how text is split"
         raise InputError(f"{cause}. Put one in its folder, or name one with --tokenizer-path.")
     kind = _require_kind(files[names[0]], names[0])
     return next(((name, "json") for name in names if _kind(files[name]) == "json"), (names[0], kind))
@@ -96,7 +96,7 @@ def _read(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
 def _read_replacement(path: Path) -> dict[str, bytes]:
     if path.is_dir():
         files = _read(path, NAMES)
-        if files.keys().isdisjoint(LOADABLE):
+        if files.keys().isdisjoint((*LOADABLE, "vocab.json")):
             raise InputError(
                 f"{path} has no tokenizer.json or tokenizer.model. Give --tokenizer-path the file itself."
             )

@@ -7,6 +7,7 @@ from pathlib import Path
 from qtool.errors import InputError
 from qtool.text import decode_json
 from qtool.tokenizers.files import LOADABLE, MODEL_CONFIGS, VOCABULARY_FILES, template_name, with_replacement
+from qtool.tokenizers.merges import with_tokenizer_json
 from qtool.tokenizers.portable import json_file, template_field
 from qtool.tokenizers.settings import read_chat_templates, read_settings, read_stop_ids
 from qtool.tokenizers.tokenizer import load
@@ -23,6 +24,7 @@ def with_adapter_files(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) 
     An adapter that holds a whole tokenizer gives what transformers would load from its folder, with nothing
     of the base's. One that holds a part takes the rest from the base.
     """
+    adapter = with_tokenizer_json(adapter)
     has_vocabulary = any(name in adapter for name in LOADABLE)
     has_config = "tokenizer_config.json" in adapter
     has_template = "default" in read_chat_templates(adapter)
@@ -46,12 +48,12 @@ def with_adapter_files(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) 
         own_stops = read_stop_ids({"generation_config.json": adapter["generation_config.json"]})
         if not own_stops and (stops := read_stop_ids(base)):
             files = _with_field(files, "generation_config.json", "eos_token_id", stops)
-    return _with_new_eos(files, base)
+    return _with_new_eos(with_tokenizer_json(files), base)
 
 
 def replace_files(files: Mapping[str, bytes], tokenizer_path: Path | None) -> dict[str, bytes]:
     """Return a model's tokenizer files, with the tokenizer that the user named, if any, in their place."""
-    replaced = with_replacement(files, tokenizer_path)
+    replaced = with_tokenizer_json(with_replacement(files, tokenizer_path))
     if tokenizer_path is None:
         return replaced
     if "generation_config.json" not in files and read_stop_ids(files):

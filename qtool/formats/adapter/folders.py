@@ -30,7 +30,7 @@ class BaseModel:
 
 def base_of(path: Path) -> BaseModel | None:
     """The base model of a folder that holds only an adapter. For anything else, None."""
-    if not path.is_dir() or not (path / CONFIG).is_file() or shards.model_files(path):
+    if not path.is_dir() or not (path / CONFIG).is_file() or _has_own_weights(path):
         return None
     settings = read_json(path / CONFIG)
     name = settings.get("base_model_name_or_path")
@@ -43,6 +43,14 @@ def base_of(path: Path) -> BaseModel | None:
         raise InputError(f"{path} holds a LoRA adapter for {name}, which is not on this machine. {remedy}")
     revision = settings.get("revision")
     return BaseModel(name, revision=str(revision) if revision else None)
+
+
+def _has_own_weights(folder: Path) -> bool:
+    """Beside an adapter, FSDP saves its state again for resuming, and TRL saves a value head."""
+    files = [file for file in shards.model_files(folder) if file.name != "pytorch_model_fsdp.bin"]
+    if [file.name for file in files] == ["pytorch_model.bin"] and not (folder / "config.json").is_file():
+        return not all(name.startswith("v_head.") for name in shards.header(files[0]))
+    return bool(files)
 
 
 def weights_file(path: Path) -> Path:
@@ -69,7 +77,7 @@ def weights_file(path: Path) -> Path:
 
 
 def check_holds_model(path: Path, *, has_config: bool) -> None:
-    if path.is_dir() and (path / CONFIG).is_file() and not (has_config and shards.model_files(path)):
+    if path.is_dir() and (path / CONFIG).is_file() and not (has_config and _has_own_weights(path)):
         raise InputError(
             f"{path} holds a LoRA adapter. Name its base model, and give this folder to --adapter."
         )

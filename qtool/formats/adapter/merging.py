@@ -11,6 +11,7 @@ from qtool.formats import shards
 from qtool.formats.adapter import folders, kinds, tables, updates
 from qtool.formats.adapter.contents import AdapterContents, sort_tensors
 from qtool.formats.adapter.settings import AdapterSettings
+from qtool.formats.manifest import AdapterRecord
 from qtool.formats.stored import FLOATS, Stored
 from qtool.formats.tensor_names import EMBEDDING, HEAD, PAIR
 from qtool.formats.versions import FileVersion
@@ -35,13 +36,12 @@ class Adapter:
         self._tensors = shards.find_tensors(self.file)
         self._versions = [FileVersion(self.folder / folders.CONFIG), FileVersion(self.file)]
 
-    def record(self) -> dict[str, str]:
-        """Its name, and a digest of its settings and weights."""
+    def record(self) -> AdapterRecord:
         digest = hashlib.sha256()
         for version in self._versions:
             with version.unchanged(), version.file.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: digest)
-        return {"name": self.folder.resolve().name, "sha256": digest.hexdigest()}
+        return AdapterRecord(self.folder.resolve().name, digest.hexdigest())
 
     def merge(
         self, base: Mapping[str, Stored], config: Mapping[str, Any], *, was_tied: bool = False

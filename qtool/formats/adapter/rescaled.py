@@ -41,7 +41,7 @@ def factors_for(
     scales = channel_scales.read(path if path.is_dir() else None, manifest)
     if scales is None:
         raise InputError(
-            f"{path} has channel scales folded into its weights and no record of them, "
+            f"{path} may have channel scales folded into its weights, and has no record of them, "
             f"so an adapter cannot be merged into it. {_REMEDY}"
         )
     return scales.factors()

@@ -31,6 +31,12 @@ _WITHOUT_EFFECT = {
     *("megatron_core", "qalora_group_size", "fan_in_fan_out", "use_effective_conv2d"),
     *("target_r", "tinit", "tfinal", "deltaT", "beta1", "beta2", "orth_reg_weight", "total_step"),
     *("projection_prng_key", "vera_dropout", "d_initial", "eps"),
+    *(
+        "merge_weights",
+        "lora_dtype",
+        "lorap_lr_ratio",
+        "lorap_emb_lr",
+    ),  # These are early PEFT's and swift's.
 }
 _MERGE_ELSEWHERE = "Merge it with the tool that trained it, and name the result."
 _CAUSES = {
