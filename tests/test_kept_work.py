@@ -111,3 +111,10 @@ def test_a_file_that_appears_is_not_the_one_that_force_was_for(tmp_path, force):
     [kept] = tmp_path.glob(".model.gguf.partial/*/model.gguf")
     assert (output.read_text(), kept.read_text()) == ("theirs", "ours")
     assert str(kept) in failure.value.__notes__[0]
+
+
+def test_blocks_that_were_solved_for_one_format_are_not_used_for_another(qtool, model):
+    spec = {"linear:fp8": {"activations": "static", "calibration_limit": 8, "calibration_seq_length": 64}}
+    arguments = ["export", model, "--quant", spec, "--for", "vllm", "-o", "out"]
+    qtool(*arguments, "--max-kl", 1e-9).refused(4, "blocks are kept in")
+    assert qtool(*arguments, "--format", "modelopt").code == 0

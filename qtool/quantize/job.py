@@ -176,7 +176,8 @@ class Job:
             (str(file), (found := file.stat()).st_size, found.st_mtime_ns) for file in checkpoint.files()
         ]
         calibration = self.calibration and self.calibration.record()
-        options = self.options.limits.name, self.options.strict, self.ranks
+        limits = self.options.limits
+        options = limits.name, limits.scales, limits.one_static_scale, self.options.strict, self.ranks
         facts = (
             origin(self.model, self.source),
             files,
