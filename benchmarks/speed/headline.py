@@ -32,7 +32,7 @@ sys.path.append(str(Path(__file__).parents[1] / "quality"))
 import texts
 
 OUR_SPECS = {"readme": '<"linear:int4-gptq":<"groupsize":32>>', "desktop": "desktop"}
-TYPES = ["IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"]
+TYPES = ["IQ4_XS", "IQ4_NL", "Q4_0", "Q4_K_M", "Q5_K_M"]
 # This one spends its bytes as the README's command does, on 4-bit linears and a float embedding.
 SAME_LAYOUT = "IQ4_NL-float-embedding"
 FASTEST = "Q4_0"
