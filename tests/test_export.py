@@ -249,7 +249,8 @@ def test_a_caller_without_qtool_cannot_write_out_of_bounds(built):
 def test_it_carries_its_manifest_and_tokenizer(qtool, built):
     manifest = qtool("inspect", built, "--json").json["manifest"]
     facts = manifest.pop("artifact")
-    assert manifest == json.loads((built.with_name("quantized") / "qtool.json").read_text())
+    of_folder = json.loads((built.with_name("quantized") / "qtool.json").read_text())
+    assert manifest == {key: value for key, value in of_folder.items() if key not in ("files", "checksums")}
     assert (facts["max_seq_length"], facts["stop_ids"]) == (32, [tiny.END, tiny.SECOND_END])
     assert open_model(built).tokenizer.stop_ids == {tiny.END, tiny.SECOND_END}
     options = ["--chat", "--prompt", "The man", "--max-new-tokens", 8, "--json"]

@@ -78,6 +78,12 @@ def test_the_readmes_commands_answer_paris(readme):
     assert "Paris" in (readme / "answer").read_text()
 
 
+def test_their_model_is_measured_as_close_to_the_original(base, readme):
+    manifest = json.loads(base.shell(f"qtool inspect {EXPORTED} --json", readme).stdout)["manifest"]
+    assert 0.01 < manifest["verification"]["kl"] < 0.12  # Plain rounding gives over twice this limit.
+
+
+@pytest.mark.thorough
 def test_their_gptq_is_closer_than_rounding_on_unlike_text(scratch, base, readme):
     if not os.environ.get("QTOOL_TEST_DATA"):
         pytest.skip("QTOOL_TEST_DATA is not set")

@@ -128,6 +128,7 @@ def test_newer_x86_paths_under_emulation(tmp_path):
     rerun_tests(tmp_path, flags, lacking, " or ".join(lacking))
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads the sanitizer's library")
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     libraries = [

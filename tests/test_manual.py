@@ -79,7 +79,12 @@ def kernels():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [name for name, text in PAGES.items() if commands(text) and name != "README.md"]
+    "page",
+    [
+        pytest.param(name, marks=[pytest.mark.thorough] if name == "large-models.md" else [])
+        for name, text in PAGES.items()
+        if commands(text) and name != "README.md"
+    ],
 )
 def test_a_pages_commands(qtool, furnished, page):
     """The README's run on the real model, in test_fresh_install.py."""

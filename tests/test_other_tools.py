@@ -112,7 +112,7 @@ def test_auto_rounds_awq_layer_gives_our_product(qtool, model, seed):
         pytest.param("auto_gptq", 8, True, marks=pytest.mark.thorough),
         ("auto_awq", 4, False),
         ("auto_round", 4, True),
-        ("auto_round", 4, False),
+        pytest.param("auto_round", 4, False, marks=pytest.mark.thorough),
     ],
 )
 def test_what_auto_round_wrote(qtool, model, format, bits, symmetric):

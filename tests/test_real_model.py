@@ -23,7 +23,8 @@ def source():
     return hub.resolve(MODEL).path
 
 
-@pytest.mark.parametrize("key", ["linear:int2", pytest.param("linear:int3", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("key", ["linear:int2", "linear:int3"])
 def test_rounding_to_two_or_three_bits_is_measured_and_refused(qtool, source, key):
     result = qtool("export", source, "--quant", {key: {"groupsize": 32}}, "-o", "out.so")
     result.refused(4, "a ruined model", "linear:int4-gptq")
