@@ -171,7 +171,7 @@ def test_tasks_beside_a_text_and_their_failures(qtool, model, tasks, text):
     qtool(*run, "write", "--seq-length", 8).refused(2, "up to 8 tokens", "--seq-length")
     qtool(*run, "pick", "--num-fewshot", 99).refused(2, "--num-fewshot")
     qtool(*run, "helaswag").refused(2, "Did you mean 'hellaswag'")
-    qtool(*run, "pick", "--include-path", "absent").refused(2, "not a folder")
+    qtool("eval", model, "--tasks", "pick", "--include-path", "absent").refused(2, "not a folder")
     risky = json.loads((tasks / "write.yaml").read_text()) | {"unsafe_code": True}
     (tasks / "write.yaml").write_text(json.dumps(risky))
     qtool(*run, "write").refused(2, "runs code")
