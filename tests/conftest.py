@@ -16,7 +16,8 @@ if not os.environ.get("QTOOL_TEST_GPU"):  # Triton reads its variable as it is i
 
 import torch
 
-from qtool.kernels import build, cpu, native, reference
+from qtool.kernels import reference
+from qtool.kernels.cpu import build, cpu_kernel, native
 
 
 def pytest_configure():
@@ -96,10 +97,10 @@ def shell(tmp_path):
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     """An empty Hub, with empty caches, no token and an empty current folder."""
-    from hub_server import HubServer
     from huggingface_hub import constants
 
     from qtool.hub import remote
+    from tests.helpers.hub_server import HubServer
 
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGING", "QTOOL_", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
@@ -127,14 +128,14 @@ def stand_in(tmp_path, monkeypatch):
 
 @pytest.fixture
 def model(tmp_path):
-    import tiny
+    from tests.helpers import tiny
 
     return tiny.write(tmp_path / "tiny")
 
 
 @pytest.fixture
 def text(tmp_path):
-    import tiny
+    from tests.helpers import tiny
 
     (tmp_path / "text.txt").write_text(tiny.prose()[:6000], encoding="utf-8")
     return tmp_path / "text.txt"
@@ -143,15 +144,16 @@ def text(tmp_path):
 @pytest.fixture
 def oracle(tmp_path):
     """Opens a tokenizer's files in transformers."""
-    from tiny_tokenizers import write
     from transformers import PreTrainedTokenizerFast
+
+    from tests.helpers.tiny_tokenizers import write
 
     return lambda files: PreTrainedTokenizerFast.from_pretrained(write(tmp_path / "oracle", files))
 
 
 @pytest.fixture(scope="session")
 def spm():
-    from tiny_tokenizers import sentencepiece_model
+    from tests.helpers.tiny_tokenizers import sentencepiece_model
 
     return sentencepiece_model()
 
@@ -159,9 +161,8 @@ def spm():
 @pytest.fixture(scope="module", params=["bytes", "metaspace", "prepend", "sentencepiece"])
 def tokenizer(request, spm):
     """Each kind of tokenizer in turn."""
-    from tiny_tokenizers import CHATML, SPECIAL, dump, make
-
     from qtool.tokenizers import load
+    from tests.helpers.tiny_tokenizers import CHATML, SPECIAL, dump, make
 
     if request.param != "sentencepiece":
         return load(make(request.param))
@@ -178,7 +179,7 @@ def _use_path(name, monkeypatch):
     if name not in native.runnable_paths():
         pytest.skip(f"this CPU cannot run {name}")
     monkeypatch.setenv("QTOOL_CPU_PATH", name)
-    return cpu
+    return cpu_kernel
 
 
 @pytest.fixture(params=build.PATHS)

@@ -18,12 +18,13 @@ import torch
 from workers import Case
 
 from qtool import api
-from qtool.kernels import cuda, selection, triton, trust
-from qtool.kernels.base import Kernel
+from qtool.kernels import dispatch, selftest
+from qtool.kernels.gpu import cuda_kernel, triton_kernel
+from qtool.kernels.interface import Kernel
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.runtime import health
+from qtool.runtime import doctor
 from qtool.spec import Scheme
 from qtool.spec.load import presets
 
@@ -40,9 +41,11 @@ SCHEMES = [
     None,
 ]
 ATTENTIONS = {
-    "plain": trust.AttentionForm(share=4, dim=128),
-    "biases": trust.AttentionForm(share=7, dim=128, bias=True),
-    "head norms, window, FP8 cache": trust.AttentionForm(share=4, dim=128, norms=True, window=True, fp8=True),
+    "plain": selftest.AttentionForm(share=4, dim=128),
+    "biases": selftest.AttentionForm(share=7, dim=128, bias=True),
+    "head norms, window, FP8 cache": selftest.AttentionForm(
+        share=4, dim=128, norms=True, window=True, fp8=True
+    ),
 }
 # Those of `qtool doctor`'s tools that these steps use.
 TOOLS = ("torch", "triton", "C++ compiler", "Python headers", "NVRTC", "CUDA headers")
@@ -86,10 +89,10 @@ def _qtool(setting: Setting, *arguments: object) -> dict:
 
 def machine(setting: Setting) -> Step:
     def device() -> dict:
-        return {"found": health.describe(choose_device(str(setting.device)))}
+        return {"found": doctor.describe(choose_device(str(setting.device)))}
 
     def tool(name: str) -> dict:
-        (found,) = (each for each in health.tools() if each.name == name)
+        (found,) = (each for each in doctor.tools() if each.name == name)
         return (
             {"found": found.found}
             if found.found
@@ -110,20 +113,22 @@ def correctness(setting: Setting) -> Step:
     """Compiling takes most of the time, so several workers share the GPU."""
 
     def ops_case(name: str, dtype: torch.dtype) -> Case:
-        check = partial(_passes, trust.check_ops, selection.gpu_ops, dtype, setting.device, ATTENTIONS[name])
+        check = partial(
+            _passes, selftest.check_ops, dispatch.gpu_ops, dtype, setting.device, ATTENTIONS[name]
+        )
         return Case({"kernel": "ops", "case": name, "dtype": str(dtype)}, check)
 
     def product_case(kernel: Kernel, scheme: Scheme | None, dtype: torch.dtype) -> Case:
-        check = partial(_passes, trust.check_kernel, kernel, scheme, dtype, dtype, setting.device)
+        check = partial(_passes, selftest.check_kernel, kernel, scheme, dtype, dtype, setting.device)
         return Case({"kernel": kernel.NAME, "case": str(scheme or "float"), "dtype": str(dtype)}, check)
 
     if setting.toy:
-        return Step([product_case(triton, Scheme(bits=8, groupsize=32), torch.float16)])
+        return Step([product_case(triton_kernel, Scheme(bits=8, groupsize=32), torch.float16)])
     cases = []
     for dtype in (torch.bfloat16, torch.float16):
         cases += [ops_case(name, dtype) for name in ATTENTIONS]
-        cases += [product_case(cuda, scheme, dtype) for scheme in INT4]
-        cases += [product_case(triton, scheme, dtype) for scheme in SCHEMES]
+        cases += [product_case(cuda_kernel, scheme, dtype) for scheme in INT4]
+        cases += [product_case(triton_kernel, scheme, dtype) for scheme in SCHEMES]
     return Step(cases, workers=min(14, len(os.sched_getaffinity(0))))
 
 

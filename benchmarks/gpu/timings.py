@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from workers import Case
 
-from qtool.kernels import cuda, triton
-from qtool.kernels.base import Kernel
+from qtool.kernels.gpu import cuda_kernel, triton_kernel
+from qtool.kernels.interface import Kernel
+from qtool.numerics.weight import QuantizedWeight, dense, rounded
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight, dense, rounded
 
 SCHEME = Scheme(bits=4, groupsize=128)
 LEAST_LAUNCHES = 100
@@ -89,8 +89,8 @@ def _ours(kernel: Kernel, weight: QuantizedWeight) -> Product:
 ENTRANTS = {
     "cuBLAS": _cublas,
     "torch int4": _torch_int4,
-    "triton": functools.partial(_ours, triton),
-    "cuda": functools.partial(_ours, cuda),
+    "triton": functools.partial(_ours, triton_kernel),
+    "cuda": functools.partial(_ours, cuda_kernel),
 }
 
 

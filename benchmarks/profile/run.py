@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from qtool.kernels import build, native
+from qtool.kernels.cpu import build, native
 from qtool.runtime.loading import open_model
 from qtool.runtime.sampling import Sampler, Sampling
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-import executorch.kernels.quantized  # noqa: F401  (the peer's embedding)
+import executorch.kernels.quantized
 import peer
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ from qtool import hub
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
 from qtool.models.pretrained import Pretrained
-from qtool.runtime import pte
-from qtool.runtime.runner import EagerRunner
+from qtool.runtime.runners import executorch
+from qtool.runtime.runners.base import EagerRunner
 
 sys.path.append(str(Path(__file__).parents[1] / "quality"))
 import texts
@@ -43,7 +43,7 @@ def build(model: str, work: Path) -> dict[str, Path]:
 
 
 def load(path: Path) -> Forward:
-    method = pte.runtime().load_program(path).load_method("forward")
+    method = executorch.runtime().load_program(path).load_method("forward")
     most = method.metadata.input_tensor_meta(1).sizes()[0]  # as the stock runner decides
 
     def forward(ids: list[int], start: int) -> Tensor:

@@ -24,17 +24,17 @@ def prepare(
 ) -> tuple[str, Windows, dict[str, Windows]]:
     """The model's folder, the calibration windows, and each domain's."""
     from qtool import hub
+    from qtool.evaluate import scores
     from qtool.models.pretrained import Pretrained
-    from qtool.runtime import evaluation
-    from qtool.text import read_lines
+    from qtool.system.text import read_lines
 
     folder = hub.resolve(model).path.absolute()
     tokenizer = Pretrained(folder).tokenizer
 
     def spread(files: list[Path], count: int) -> Windows:
         text = "\n".join("".join(read_lines(file)) for file in files)
-        found = evaluation.spread(
-            evaluation.windows(tokenizer.encode(text, bos=False), tokenizer.prefix, LENGTH), count
+        found = scores.spread(
+            scores.windows(tokenizer.encode(text, bos=False), tokenizer.prefix, LENGTH), count
         )
         if sum(map(len, found)) < count * LENGTH:
             raise ValueError(f"{', '.join(map(str, files))}: fewer than {count} x {LENGTH} tokens.")

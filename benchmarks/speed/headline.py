@@ -26,7 +26,7 @@ from tokenizers import Tokenizer
 from workload import Test
 
 from qtool.models.pretrained import Pretrained
-from qtool.quantize import calibration
+from qtool.quantize.calibration import selection
 
 sys.path.append(str(Path(__file__).parents[1] / "quality"))
 import texts
@@ -53,7 +53,7 @@ def importance_matrix(model: Path, floats: Path, programs: Path, threads: int) -
     matrix = floats.with_name("imatrix.gguf")
     if not matrix.exists():
         note(f"Writing {matrix}")
-        corpus = calibration.choose((), Pretrained(model).tokenizer, limit=1000, length=CHUNK, seed=0)
+        corpus = selection.choose((), Pretrained(model).tokenizer, limit=1000, length=CHUNK, seed=0)
         text = floats.with_name("corpus.txt")
         passages = Tokenizer.from_file(str(model / "tokenizer.json")).decode_batch(
             corpus.sequences, skip_special_tokens=False

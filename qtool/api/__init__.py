@@ -9,7 +9,7 @@ from qtool.api.model import Model, load
 from qtool.api.results import Planned, Written
 from qtool.api.writing import export, quantize
 from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
-from qtool.progress import Progress
+from qtool.system.progress import Progress
 
 __all__ = [
     "CheckError",

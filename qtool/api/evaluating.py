@@ -13,15 +13,15 @@ from qtool.api.model import Model, taking_turns
 from qtool.api.options import EvaluateOptions, Name, Names, check_counts, paths
 from qtool.api.pairing import Pair, name_of
 from qtool.errors import CheckError, InputError
-from qtool.output import check_output, user_path
-from qtool.progress import Progress, silent, warnings_logged
+from qtool.system.output import check_output, user_path
+from qtool.system.progress import Progress, silent, warnings_logged
 
 if TYPE_CHECKING:
-    from qtool.documents import Document
-    from qtool.runtime.evaluation import Scores, Window
-    from qtool.runtime.runner import Runner
-    from qtool.runtime.tasks import Metrics
-    from qtool.runtime.windows import WindowFile
+    from qtool.data import Document
+    from qtool.evaluate.lm_eval_tasks import Metrics
+    from qtool.evaluate.scores import Scores, Window
+    from qtool.evaluate.windows import WindowFile
+    from qtool.runtime.runners.base import Runner
     from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -94,10 +94,10 @@ def evaluate(
     pair = Pair(model, reference, options)
     progress = options.get("progress") or silent
 
-    from qtool import report as reports
-    from qtool.documents import split_column
-    from qtool.runtime import evaluation
-    from qtool.runtime.tasks import Tasks
+    from qtool.data import split_column
+    from qtool.evaluate import report as reports
+    from qtool.evaluate import scores as evaluation
+    from qtool.evaluate.lm_eval_tasks import Tasks
 
     with taking_turns(model, reference), warnings_logged() as warnings, TemporaryFile() as scratch:
         documents = {file: _opened(file) for file in files}
@@ -185,7 +185,7 @@ def _check_gate(flag: str, limit: float | None, files: Sequence[Path], reference
 
 def _opened(file: Path) -> Iterator["Document"]:
     """A file's documents. The first is read now, so that a wrong name or form does not wait for the model."""
-    from qtool.documents import read_documents
+    from qtool.data import read_documents
 
     documents = read_documents(file)
     return chain(list(islice(documents, 1)), documents)
@@ -200,8 +200,8 @@ def _windows(
     limit: int | None,
     scratch: IO[bytes],
 ) -> "WindowFile":
-    from qtool.documents import sequences
-    from qtool.runtime.windows import WindowFile
+    from qtool.data import sequences
+    from qtool.evaluate.windows import WindowFile
 
     every = (ids for document in documents for ids in sequences(document, tokenizer, length))
     windows = WindowFile((ids for ids in every if len(ids) > 1), limit, scratch)
@@ -220,7 +220,7 @@ def _spread_over(texts: Collection["WindowFile"], count: int) -> list[list[int]]
 def _score(
     texts: Mapping[str, "WindowFile"], runner: "Runner", reference: "Runner | None", progress: Progress
 ) -> dict[str, list["Window"]]:
-    from qtool.runtime.evaluation import score
+    from qtool.evaluate.scores import score
 
     scored: dict[str, list[Window]] = {name: [] for name in texts}
     total = sum(map(len, texts.values()))

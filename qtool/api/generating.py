@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 from qtool.api.model import Model, request_for, taking_turns
 from qtool.api.options import Name, RunOptions, check_counts
 from qtool.errors import InputError
-from qtool.progress import warnings_logged
+from qtool.system.progress import warnings_logged
 
 if TYPE_CHECKING:
     from qtool.runtime.generation import Completion

@@ -7,16 +7,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Unpack
 
+from qtool.api.model_request import Request
 from qtool.api.options import Name, RunOptions, check_keywords
-from qtool.api.request import Request
 from qtool.errors import InputError
 from qtool.hub import Source
-from qtool.progress import warnings_logged
+from qtool.system.progress import warnings_logged
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from qtool.runtime.runner import Runner
+    from qtool.runtime.runners.base import Runner
     from qtool.tokenizers import Tokenizer
 
 

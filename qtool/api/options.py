@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from qtool.errors import InputError
-from qtool.output import user_path
-from qtool.progress import Progress
+from qtool.system.output import user_path
+from qtool.system.progress import Progress
 
 Name = str | os.PathLike[str]
 Names = Name | Sequence[Name] | None

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool.api.model import Model, _Loaded, request_for
+from qtool.api.model_request import Request
 from qtool.api.options import EvaluateOptions, Name, RunOptions, paths
-from qtool.api.request import Request
 from qtool.errors import InputError
 from qtool.formats.manifest import AdapterRecord, merged_adapter
-from qtool.output import MANIFEST, folder_of
-from qtool.progress import silent
+from qtool.system.output import MANIFEST, folder_of
+from qtool.system.progress import silent
 
 if TYPE_CHECKING:
-    from qtool.formats.checkpoint import Checkpoint
+    from qtool.checkpoint.reader import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -168,9 +168,9 @@ def _weight_files(checkpoint: "Checkpoint") -> set[Path]:
 
 def _stored_manifest(opened: Opened) -> dict[str, Any] | None:
     """Read without opening the model, which may refuse an adapter that is meant for the reference."""
+    from qtool.checkpoint.reader import Checkpoint
     from qtool.formats import artifact, gguf, manifest
-    from qtool.formats.checkpoint import Checkpoint
-    from qtool.text import read_bytes
+    from qtool.system.text import read_bytes
 
     if isinstance(opened, _Loaded):
         return opened.model.manifest
@@ -184,7 +184,7 @@ def _stored_manifest(opened: Opened) -> dict[str, Any] | None:
 
 
 def _record_of(path: Path) -> AdapterRecord:
-    from qtool.formats.adapter import Adapter
+    from qtool.checkpoint.adapter import Adapter
 
     return Adapter(path).record()
 

@@ -13,12 +13,12 @@ from qtool.export.fidelity.rounding import rounding_for
 from qtool.formats.manifest import recorded_kl
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.calibration import public_source
+from qtool.quantize.calibration.selection import public_source
 from qtool.quantize.job import Job, origin
-from qtool.spec.limits import Limits
+from qtool.spec.constraints import Limits
 
 if TYPE_CHECKING:
-    from qtool.api.request import Request
+    from qtool.api.model_request import Request
 
 log = logging.getLogger(__name__)
 

@@ -8,16 +8,16 @@ from typing import cast
 import torch
 
 from qtool.api import pipeline
-from qtool.api.order import Order
+from qtool.api.export_request import Order
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
 from qtool.export.builders import cache_length
 from qtool.export.compiled import Compiled
 from qtool.export.delivery import Delivery
-from qtool.export.forecast import forecast
+from qtool.export.estimate import forecast
+from qtool.export.exporter import Settings, Target
+from qtool.export.exporters import OWN, TARGETS
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings, Target
-from qtool.export.targets import OWN, TARGETS
 from qtool.formats import artifact
 from qtool.formats.consumers import serve_command
 from qtool.formats.manifest import DEFAULT_MAX_KL
@@ -25,9 +25,9 @@ from qtool.formats.names import FILES
 from qtool.models.layout import matrix_shapes
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.output import check_output, human_size, human_time, size_on_disk, staged, state_folder
 from qtool.quantize.job import Job
-from qtool.spec.limits import in_block
+from qtool.spec.constraints import in_block
+from qtool.system.output import check_output, human_size, human_time, size_on_disk, staged, state_folder
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 import sys
 from pathlib import Path
 
-from qtool.quantize import blocks
-from qtool.runtime import parallel
-from qtool.team import RankTask, serve_parent
+from qtool.distributed.process_group import RankTask, serve_parent
+from qtool.quantize import loop
+from qtool.runtime.runners import tensor_parallel
 
 TASKS: dict[str, RankTask] = {
-    blocks.TASK_NAME: blocks.assist,
-    parallel.TASK_NAME: parallel.follow,
+    loop.TASK_NAME: loop.assist,
+    tensor_parallel.TASK_NAME: tensor_parallel.follow,
 }
 
 if __name__ == "__main__":

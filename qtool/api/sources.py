@@ -4,8 +4,8 @@ from qtool import hub
 from qtool.errors import InputError
 from qtool.hub.files import ADAPTER_CONFIG, CONFIG, PICKLED, PICKLED_INDEX
 from qtool.hub.preview import Preview, RemoteTensor
-from qtool.progress import Progress, silent
-from qtool.text import read_json
+from qtool.system.progress import Progress, silent
+from qtool.system.text import read_json
 
 _HEADER_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
 
@@ -41,8 +41,8 @@ def find_source(
 
 def check_preview(preview: Preview) -> None:
     """Refuse a model that no command could open."""
-    from qtool.formats.adapter import Adapter
-    from qtool.formats.adapter.settings import AdapterSettings
+    from qtool.checkpoint.adapter import Adapter
+    from qtool.checkpoint.adapter.settings import AdapterSettings
     from qtool.models.pretrained import Pretrained
 
     has_headers = _describe_pickles(preview)

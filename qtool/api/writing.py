@@ -2,11 +2,11 @@
 
 from typing import Literal, Unpack, overload
 
+from qtool.api.export_request import Order
 from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, check_keywords
-from qtool.api.order import Order
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
-from qtool.progress import warnings_logged
+from qtool.system.progress import warnings_logged
 
 
 @overload

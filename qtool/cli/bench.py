@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qtool.api.request import Request
+from qtool.api.model_request import Request
 from qtool.cli import options as o
 from qtool.cli.console import console, table
 from qtool.errors import InputError
-from qtool.output import human_size
-from qtool.progress import counted
+from qtool.system.output import human_size
+from qtool.system.progress import counted
 
 
 def bench(
@@ -25,7 +25,7 @@ def bench(
 
     import torch
 
-    from qtool.runtime.timing import measure, peak_memory
+    from qtool.evaluate.timing import measure, peak_memory
 
     if (length := prompt_tokens + new_tokens) > request.context():
         raise InputError(

@@ -4,7 +4,7 @@ from qtool import hub
 from qtool.api.sources import check_preview
 from qtool.cli import options as o
 from qtool.cli.console import console, table
-from qtool.output import human_size
+from qtool.system.output import human_size
 
 
 def _show(source: hub.Source) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from qtool.cli.console import console
-from qtool.text import stream_lines
+from qtool.system.text import stream_lines
 
 BYE = "/bye"
 CLEAR = "/clear"

@@ -4,12 +4,12 @@ from dataclasses import asdict
 
 from qtool.cli import options as o
 from qtool.cli.console import console, table
-from qtool.progress import counted
+from qtool.system.progress import counted
 
 
 def doctor(device: o.Device = None) -> None:
     """Show the compilers, devices and extras, and try each kernel against the reference."""
-    from qtool.runtime import health
+    from qtool.runtime import doctor as health
 
     tools, devices = health.tools(), health.devices(device)
     kernels: list[health.KernelState] = []

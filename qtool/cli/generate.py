@@ -11,8 +11,8 @@ from qtool import api
 from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.errors import InputError
-from qtool.output import human_size
-from qtool.text import decode_text, read_stream
+from qtool.system.output import human_size
+from qtool.system.text import decode_text, read_stream
 
 if TYPE_CHECKING:
     from qtool.runtime.generation import Completion
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def report(completions: Sequence["Completion"], kernels: list[str]) -> dict[str, object]:
     """Say the last line, and return it as data."""
-    from qtool.runtime.timing import peak_memory
+    from qtool.evaluate.timing import peak_memory
 
     rates = [each.tokens_per_second for each in completions if each.tokens_per_second]
     rate = sum(rates) / len(rates) if rates else None

@@ -4,17 +4,17 @@ import json
 from collections import Counter
 from typing import Any
 
-from qtool.api.request import Request
+from qtool.api.model_request import Request
 from qtool.cli import options as o
 from qtool.cli.console import console, printable, table
 from qtool.cli.summary import describe_recorded_kl, describe_worst
-from qtool.output import human_size, size_on_disk
+from qtool.system.output import human_size, size_on_disk
 
 
 def inspect(model: o.Model = None, **options: Any) -> None:
     """Show what a checkpoint or an artifact is, without loading its weights or code."""
+    from qtool.checkpoint.reader import dtype_name
     from qtool.formats.artifact import check_whole
-    from qtool.formats.checkpoint import dtype_name
     from qtool.runtime.loading import ArtifactModel
 
     request = Request(model, **options)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from qtool.output import human_time
+from qtool.system.output import human_time
 
 _QUIET_SECONDS = 10  # between plain lines
 

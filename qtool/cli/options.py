@@ -11,7 +11,7 @@ from qtool.cli.completion import among
 from qtool.errors import InputError
 from qtool.formats.consumers import CONSUMERS
 from qtool.formats.manifest import DEFAULT_MAX_KL
-from qtool.output import user_path
+from qtool.system.output import user_path
 
 Group = Mapping[str, tuple[Any, Any]]  # each option's annotation and default
 

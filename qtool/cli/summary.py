@@ -9,7 +9,7 @@ from qtool.api.results import worst_layers
 from qtool.cli.console import console, table
 from qtool.formats.manifest import describe_kl, layer_errors, recorded_kl
 from qtool.formats.names import COMPILED
-from qtool.output import human_size
+from qtool.system.output import human_size
 
 
 def describe_worst(manifest: dict[str, Any] | None) -> list[tuple[str, str]]:

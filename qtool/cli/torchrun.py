@@ -25,7 +25,7 @@ def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
         return command(**arguments)
 
     from qtool.api.rank_tasks import TASKS
-    from qtool.team import joined
+    from qtool.distributed.process_group import joined
 
     with joined() as team:
         if team.rank:

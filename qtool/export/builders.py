@@ -11,23 +11,26 @@ from typing import Any
 
 import torch
 
-from qtool import memory
 from qtool.errors import InputError, UnavailableError
-from qtool.export import aoti, baseline, cuda, verify
-from qtool.export.plan import make_plan
-from qtool.export.pte import app_tokenizer, rounding
-from qtool.export.pte.limits import LIMITS
+from qtool.export.aoti import compilation, cuda
+from qtool.export.aoti.launch_plan import make_plan
+from qtool.export.executorch import app_tokenizer, rounding
+from qtool.export.executorch.limits import LIMITS
+from qtool.export.verify import artifact as verify
+from qtool.export.verify import reference as baseline
 from qtool.formats import artifact
-from qtool.kernels import build, native, reference
+from qtool.kernels import reference
+from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import nvcc
 from qtool.models.chain import Fused
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
-from qtool.runtime import pte
-from qtool.runtime.compiled import this_platform
-from qtool.weight import QuantizedWeight, rounding_of
+from qtool.numerics.weight import QuantizedWeight, rounding_of
+from qtool.runtime.runners import executorch
+from qtool.runtime.runners.aoti import this_platform
+from qtool.system import memory
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +95,7 @@ class Cpu(Builder):
         return decoder
 
     def _compile(self, payload: bytes, work: Path) -> Path:
-        return aoti.compile_decoder(vars(self).pop("decoder"), self.format, payload, work)
+        return compilation.compile_decoder(vars(self).pop("decoder"), self.format, payload, work)
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
         built = self._compile(artifact.bundle(files), work)
@@ -130,7 +133,7 @@ class Cuda(Cpu):
 class Xnnpack(Builder):
     @staticmethod
     def check(device: torch.device) -> None:
-        pte.runtime()
+        executorch.runtime()
 
     def load(self, verified: bool) -> None:
         self.model.check_within(LIMITS)
@@ -159,7 +162,7 @@ class Xnnpack(Builder):
                 *(choice.kl_unsplit, len(choice.split), choice.kl),
             )
         self.facts = {
-            "executorch": pte.version(),
+            "executorch": executorch.version(),
             "delegated_linears": len(linears),
             "scales_moved": moved,
             "split_inputs": sorted(choice.split),
@@ -175,8 +178,8 @@ class Xnnpack(Builder):
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
         _release(self.device)
-        with pte.quiet():
-            from qtool.export.pte import program
+        with executorch.quiet():
+            from qtool.export.executorch import program
 
             program.write(self.model, self.capacity, path := work / "model.pte", self.split)
         _release(self.device)

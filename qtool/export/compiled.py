@@ -11,18 +11,18 @@ from torch import Tensor
 
 from qtool.export import pipeline
 from qtool.export.builders import builder_for
-from qtool.export.pte import app_tokenizer
+from qtool.export.executorch import app_tokenizer
+from qtool.export.exporter import Settings, Target, Written
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings, Target, Written
 from qtool.formats import artifact
-from qtool.kernels import cpu
+from qtool.kernels.cpu import cpu_kernel
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
-from qtool.output import check_space
-from qtool.progress import Progress, timed
-from qtool.quantize.needs import Needs
-from qtool.weight import Weight
+from qtool.numerics.weight import Weight
+from qtool.quantize.estimate import Needs
+from qtool.system.output import check_space
+from qtool.system.progress import Progress, timed
 
 _CUDA_HOST = 900 << 20  # Triton, Inductor and a compiler, as measured with a stand-in for NVIDIA's driver.
 
@@ -34,7 +34,7 @@ class Compiled(Target):
         """The bytes that this module's weight, or this vector, takes in the file. `dtype` is the model's."""
         if len(weight.shape) == 1:
             return 4 * weight.shape[0]
-        return sum(t.nbytes for t in vars(cpu.pack(weight)).values() if isinstance(t, Tensor))
+        return sum(t.nbytes for t in vars(cpu_kernel.pack(weight)).values() if isinstance(t, Tensor))
 
     def size(self, contents: Contents) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)

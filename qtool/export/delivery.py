@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from qtool.errors import InputError
+from qtool.export.exporter import Settings, Target
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings, Target
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.formats.names import CODECS
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.ranks import rank_config, split_limits
+from qtool.models.tensor_parallel import rank_config, split_limits
 from qtool.spec import Scheme, parse_spec
-from qtool.spec.limits import Limits, Shape, Sizing, in_block
+from qtool.spec.constraints import Limits, Shape, Sizing, in_block
 
 log = logging.getLogger(__name__)
 

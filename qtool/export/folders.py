@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool import memory
+from qtool.checkpoint.reader import dtype_name
 from qtool.export.card import CARD, model_card
-from qtool.export.closeness import Tally
+from qtool.export.exporter import Settings, Target, Written
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings, Target, Written
-from qtool.formats.checkpoint import dtype_name
+from qtool.export.verify.weights import Tally
 from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names, update_folder
-from qtool.progress import Progress
-from qtool.quantize.needs import Needs
-from qtool.weight import Weight, dense, row_chunks
+from qtool.numerics.weight import Weight, dense, row_chunks
+from qtool.quantize.estimate import Needs
+from qtool.system import memory
+from qtool.system.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from qtool.export import baseline, verify
 from qtool.export.builders import builder_for
+from qtool.export.verify import artifact as verify
+from qtool.export.verify import reference
 from qtool.formats import artifact, manifest
 from qtool.models.pretrained import Pretrained
-from qtool.output import MANIFEST
-from qtool.programs import check_executable, is_noexec
+from qtool.system.output import MANIFEST
+from qtool.system.programs import check_executable, is_noexec
 
 
 def export(
@@ -23,7 +24,7 @@ def export(
     format: artifact.Format,
     max_seq_length: int,
     verified: bool = True,
-    device: torch.device = baseline.CPU,
+    device: torch.device = reference.CPU,
 ) -> tuple[dict[str, Any], dict[str, float] | None]:
     """Write the artifact at `path`, and return its manifest (`history` and more) and what was verified."""
     verifies_in_place = not verified or _runs_at_destination(path, format)

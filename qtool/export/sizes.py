@@ -11,10 +11,10 @@ from qtool.formats import artifact
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import tensor_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.quantize.job import Job
 from qtool.spec import Scheme
-from qtool.spec.limits import in_block
-from qtool.weight import QuantizedWeight, Weight
+from qtool.spec.constraints import in_block
 
 _ROWS = 32  # every format packs so many into whole words
 _TYPICAL = "model.layers.10.self_attn.o_proj"

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from qtool import bounds
 from qtool.errors import InputError
 from qtool.formats import elf, manifest
-from qtool.output import MANIFEST
-from qtool.text import refuse_lfs_pointer
+from qtool.system import input_limits
+from qtool.system.output import MANIFEST
+from qtool.system.text import refuse_lfs_pointer
 
 SECTION = ".qtool"
 CHECKSUM = ".qtool_crc"
@@ -122,8 +122,8 @@ def unzip(stream: IO[bytes], path: Path) -> dict[str, bytes]:
             members = [member for member in archive.infolist() if member.filename != CHECKSUM]
             if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in members):
                 raise damaged(path)
-            if sum(member.file_size for member in members) > bounds.TOKENIZER_BYTES:
-                raise bounds.too_large(f"What {path} carries", bounds.TOKENIZER_BYTES)
+            if sum(member.file_size for member in members) > input_limits.TOKENIZER_BYTES:
+                raise input_limits.too_large(f"What {path} carries", input_limits.TOKENIZER_BYTES)
             files = {each.filename: archive.open(each).read(each.file_size + 1) for each in members}
     except (*_DAMAGE, OSError):
         raise damaged(path) from None

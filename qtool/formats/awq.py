@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.groups import Grouping, full_zeros, plain_g_idx
+from qtool.formats.group_index import Grouping, full_zeros, plain_g_idx
 from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits, Shape, in_order, weights_only
-from qtool.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
+from qtool.spec.constraints import Limits, Shape, in_order, weights_only
 
 NAME = "awq"
 

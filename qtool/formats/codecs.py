@@ -10,10 +10,10 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, names
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import Weight
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits
-from qtool.text import read_json
-from qtool.weight import Weight
+from qtool.spec.constraints import Limits
+from qtool.system.text import read_json
 
 
 class Reader(Protocol):

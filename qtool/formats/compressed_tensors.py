@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool import bounds
 from qtool.errors import InputError
-from qtool.formats.groups import Grouping
+from qtool.formats.group_index import Grouping
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
+from qtool.spec.constraints import Limits, in_order
 from qtool.spec.keys import BITS
-from qtool.spec.limits import Limits, in_order
 from qtool.spec.scheme import Activations, Scheme
-from qtool.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
+from qtool.system import input_limits
 
 NAME = "compressed-tensors"
 LIMITS = Limits(NAME, lambda module, scheme, shape: in_order(scheme), tables=("lm_head",))
@@ -229,7 +229,9 @@ class Description:
 
         def matches(target: str) -> bool:
             return (
-                bounds.matches(target[3:], module) if target.startswith("re:") else target in (module, kind)
+                input_limits.matches(target[3:], module)
+                if target.startswith("re:")
+                else target in (module, kind)
             )
 
         found = sorted(filter(matches, self.targets), key=lambda each: (each == kind, each != module, each))

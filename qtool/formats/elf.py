@@ -4,7 +4,7 @@ import io
 import struct
 from typing import IO
 
-from qtool import bounds
+from qtool.system import input_limits
 
 _PT_LOAD = 1
 _DT_RPATH = 15
@@ -15,7 +15,7 @@ def _read(stream: IO[bytes], offset: int, size: int) -> bytes:
     """A damaged header may give any offset and size, so both are held within the file."""
     end = stream.seek(0, io.SEEK_END)
     stream.seek(min(offset, end))
-    return stream.read(min(size, end, bounds.TOKENIZER_BYTES))
+    return stream.read(min(size, end, input_limits.TOKENIZER_BYTES))
 
 
 def _section_table(stream: IO[bytes], start: int = 0) -> tuple[int, ...]:

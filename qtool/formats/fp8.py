@@ -10,8 +10,8 @@ import torch
 from qtool.errors import InputError
 from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight
 
 NAME = "fp8"
 

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from qtool.errors import InputError, missing_extra
 from qtool.formats.artifact import bundle, damaged, unzip
-from qtool.formats.groups import full_zeros
+from qtool.formats.group_index import full_zeros
 from qtool.formats.stored import Quantized, Stored, rope_rows
+from qtool.numerics.weight import QuantizedWeight, Weight, middle
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits, Shape, in_order, weights_only
-from qtool.text import decode_json
-from qtool.weight import QuantizedWeight, Weight, middle
+from qtool.spec.constraints import Limits, Shape, in_order, weights_only
+from qtool.system.text import decode_json
 
 KEY, PLACES = "qtool.files", "tensors.json"
 # Hugging Face's parser fails on a string much over 500 kB, and Ollama on one over 16 MiB.

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.groups import Grouping, full_zeros, is_scattered, plain_g_idx, runs
+from qtool.formats.group_index import Grouping, full_zeros, is_scattered, plain_g_idx, runs
 from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
 from qtool.spec import Scheme
+from qtool.spec.constraints import Limits, Shape, weights_only
 from qtool.spec.keys import BITS
-from qtool.spec.limits import Limits, Shape, weights_only
-from qtool.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
 
 NAME = "gptq"
 

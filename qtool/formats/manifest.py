@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.text import decode_json
+from qtool.system.text import decode_json
 
 FORMAT_VERSION = 1
 DEFAULT_MAX_KL = 1.0

@@ -11,9 +11,9 @@ import qtool
 from qtool.errors import InputError
 from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
+from qtool.numerics.weight import FP8, FP8_MAX, QuantizedWeight, Weight
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits, Shape, in_order
-from qtool.weight import FP8, FP8_MAX, QuantizedWeight, Weight
+from qtool.spec.constraints import Limits, Shape, in_order
 
 NAME = "modelopt"
 FILE = "hf_quant_config.json"

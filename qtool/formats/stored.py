@@ -9,9 +9,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from qtool.formats.versions import FileVersion
+from qtool.formats.file_version import FileVersion
+from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight
 
 ALL = slice(None)
 FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -10,8 +10,8 @@ from qtool.errors import InputError
 from qtool.hub.cache import CachedModel, Repository, cached, write_text
 from qtool.hub.names import ALIASES, Source, checked_revision, hub_id, local, looks_like_path
 from qtool.hub.preview import Preview
-from qtool.output import cache_dir
-from qtool.progress import Progress, silent
+from qtool.system.output import cache_dir
+from qtool.system.progress import Progress, silent
 
 __all__ = [
     "ALIASES",

@@ -14,7 +14,7 @@ from pathlib import Path
 from qtool.errors import InputError, UnavailableError
 from qtool.hub.files import VOCABULARIES, File, select
 from qtool.hub.names import ALIASES, COMMIT, Source, folder_name, repo_name
-from qtool.output import write_whole
+from qtool.system.output import write_whole
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from qtool.hub.cache import Repository, write_text
 from qtool.hub.files import File
 from qtool.hub.names import COMMIT, HUB_ID
 from qtool.hub.splits import train_split
-from qtool.progress import Progress, silent
+from qtool.system.progress import Progress, silent
 
 _WIKITEXT = "Salesforce/wikitext"
 _WIKITEXT_CONFIG = "wikitext-2-raw-v1"

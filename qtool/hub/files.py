@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from qtool.errors import InputError
-from qtool.text import decode_json
+from qtool.system.text import decode_json
 from qtool.tokenizers.files import NAMES as TOKENIZER_FILES
 
 CONFIG = "config.json"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.errors import InputError, suggestion
-from qtool.output import check_unicode
+from qtool.system.output import check_unicode
 
 # Each alias has an instruct model and, where one is published, a base model under ALIAS-base.
 _FAMILIES: dict[str, tuple[str, str | None]] = {

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qtool import bounds
 from qtool.errors import InputError
 from qtool.hub.names import Source
-from qtool.text import decode_json
+from qtool.system import input_limits
+from qtool.system.text import decode_json
 
 RangeReader = Callable[[int, int], bytes]
 """Gives a file's bytes from a start up to an end."""
@@ -75,7 +75,7 @@ def read_header(read: RangeReader, size: int, name: str) -> dict[str, RemoteTens
     if size <= _LENGTH_BYTES:
         raise damaged
     data_start = _LENGTH_BYTES + int.from_bytes(read(0, _LENGTH_BYTES), "little")
-    if not _LENGTH_BYTES < data_start <= min(size, bounds.JSON_BYTES):
+    if not _LENGTH_BYTES < data_start <= min(size, input_limits.JSON_BYTES):
         raise damaged
     tensors = {}
     for key, entry in decode_json(read(_LENGTH_BYTES, data_start), f"The header of {name}").items():

@@ -22,14 +22,14 @@ from filelock import FileLock, Timeout
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-from qtool import bounds
 from qtool.errors import InputError, UnavailableError
 from qtool.hub.cache import Repository, quiet, root, size_of
 from qtool.hub.failures import TOKEN_HELP, UnreachableError, explain, host, is_transient
 from qtool.hub.files import CONFIG, File, is_weights, select
 from qtool.hub.names import COMMIT, Source
 from qtool.hub.preview import Preview, RemoteFile, new_preview, read_header
-from qtool.progress import Progress
+from qtool.system import input_limits
+from qtool.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -214,8 +214,8 @@ class Download:
             return (self.repo.snapshot(self.commit) / name).read_bytes()
         if self.seen and (self.seen.path / name).is_file():
             return (self.seen.path / name).read_bytes()
-        if self.files[name].size > bounds.TOKENIZER_BYTES:
-            raise bounds.too_large(f"{name} of {self.repo.name}", bounds.TOKENIZER_BYTES)
+        if self.files[name].size > input_limits.TOKENIZER_BYTES:
+            raise input_limits.too_large(f"{name} of {self.repo.name}", input_limits.TOKENIZER_BYTES)
         response = hf.get_session().get(
             self._url(name), headers=self.headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT
         )

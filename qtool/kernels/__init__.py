@@ -1,6 +1,6 @@
 """The arithmetic of a decoder, for each device: fused where possible, and plain torch last."""
 
-from qtool.kernels.base import Kernel, Ops, Packed
-from qtool.kernels.selection import Backend
+from qtool.kernels.dispatch import Backend
+from qtool.kernels.interface import Kernel, Ops, Packed
 
 __all__ = ["Backend", "Kernel", "Ops", "Packed"]

@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels.base import Packed
+from qtool.kernels.interface import Packed
+from qtool.numerics.weight import (
+    QuantizedWeight,
+    Weight,
+    pack_bits,
+    round_activations,
+    row_chunks,
+    unpack_bits,
+)
 from qtool.spec import Scheme
-from qtool.weight import QuantizedWeight, Weight, pack_bits, round_activations, row_chunks, unpack_bits
 
 NAME = "reference"
 REGIMES = (1,)

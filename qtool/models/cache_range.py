@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import BranchLayout
-from qtool.weight import Weight, dense, row_chunks
+from qtool.numerics.weight import Weight, dense, row_chunks
 
 _FP16 = torch.finfo(torch.float16)
 _ROUNDING_MARGIN = 2  # Rounding an activation to a grid that holds zero at most doubles it.

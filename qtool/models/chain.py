@@ -7,7 +7,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from qtool.kernels import Backend, arena, cpu, native
+from qtool.kernels import Backend
+from qtool.kernels.cpu import arena, cpu_kernel, native
 from qtool.models.layers import Attention, Branch, Matrix, SwiGLU
 
 _ABSENT = -1  # What the layout gives for an array that is not there.
@@ -26,7 +27,7 @@ class Stepwise(nn.ModuleList):
         """Leave the stubs that an artifact stores."""
         for module in self.modules():
             if isinstance(module, Attention):
-                module.cache = cpu.cache_stub(module.cache)
+                module.cache = cpu_kernel.cache_stub(module.cache)
 
 
 class Fused(nn.Module):
@@ -48,7 +49,7 @@ class Fused(nn.Module):
         return native.branches(x, input_pos, rope, *held, self.eps, int(last_only))
 
     def drop_caches(self) -> None:
-        self.cache = cpu.cache_stub(self.cache)
+        self.cache = cpu_kernel.cache_stub(self.cache)
 
     def follow_long_rope(self, original_length: int, width: int) -> None:
         """Make the op choose LongRoPE's factors by itself, as csrc/long_rope.h describes.
@@ -56,8 +57,8 @@ class Fused(nn.Module):
         Its `rope` must then hold the tables of the short factors, and after them those of the long ones.
         """
         cache_bytes, tables, _, *numbers = self.layout.tolist()
-        history_bytes = cpu.CACHE_HEADER + original_length * width * torch.float32.itemsize
-        history = [cache_bytes, history_bytes, cpu.FLOATS[torch.float32]]
+        history_bytes = cpu_kernel.CACHE_HEADER + original_length * width * torch.float32.itemsize
+        history = [cache_bytes, history_bytes, cpu_kernel.FLOATS[torch.float32]]
         self.layout = torch.tensor([cache_bytes + history_bytes, tables, *history, *numbers])
         self.cache = arena.zeros(cache_bytes + history_bytes)
 
@@ -82,12 +83,12 @@ class Fused(nn.Module):
         yield from self._linear(*_matrices(branch.outward))
 
     def _linear(self, matrix: Matrix) -> list[int]:
-        if matrix.kernel is not cpu:
+        if matrix.kernel is not cpu_kernel:
             raise _NotOnCpuError
         w = matrix.packed
         return [
             *self._store(w.data, w.scales, w.zeros, matrix.bias, w.input_scale, matrix.order),
-            *cpu.format_of(w),
+            *cpu_kernel.format_of(w),
         ]
 
     def _store(self, *tensors: Tensor | None) -> Iterator[int]:
@@ -111,7 +112,7 @@ def connect(branches: Callable[[], Iterable[Branch]], backend: Backend, eps: flo
 
 
 def _place(offset: int, tensor: Tensor) -> list[int]:
-    return [offset, tensor.nbytes, cpu.FLOATS.get(tensor.dtype, -1)]
+    return [offset, tensor.nbytes, cpu_kernel.FLOATS.get(tensor.dtype, -1)]
 
 
 def _matrices(module: nn.Module) -> list[Matrix]:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool import memory
 from qtool.kernels import Backend
-from qtool.kernels.trust import AttentionForm
+from qtool.kernels.selftest import AttentionForm
 from qtool.models.chain import Stepwise, connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import Branch, Matrix, read_norm
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_tables
-from qtool.progress import Progress, counted, silent
+from qtool.system import memory
+from qtool.system.progress import Progress, counted, silent
 
 
 def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:

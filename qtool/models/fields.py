@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qtool import bounds
 from qtool.errors import InputError
 from qtool.models.config import Rope
+from qtool.system import input_limits
 
 _REQUIRED: Any = object()
 # A setting in another letter case would be passed over, and its default would give another model.
@@ -40,7 +40,9 @@ class Fields:
             raise InputError(f"{key} in config.json {found}. Set it to {wanted}.")
         return value
 
-    def count(self, key: str, default: Any = _REQUIRED, least: int = 1, most: int = bounds.POSITIONS) -> int:
+    def count(
+        self, key: str, default: Any = _REQUIRED, least: int = 1, most: int = input_limits.POSITIONS
+    ) -> int:
         wanted = f"a whole number from {least} to {most:,}"
         return self.get(key, default, lambda v: type(v) is int and least <= v <= most, wanted)
 

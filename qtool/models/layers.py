@@ -11,7 +11,7 @@ from qtool.kernels import Backend, Ops, reference
 from qtool.models.cache_range import fits_fp16
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import BranchLayout, InputGroup
-from qtool.weight import Weight, dense, stack
+from qtool.numerics.weight import Weight, dense, stack
 
 Weights = Mapping[str, Weight]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from qtool.formats.checkpoint import dtype_name
+from qtool.checkpoint.reader import dtype_name
 from qtool.formats.stored import FLOATS
 from qtool.models.pretrained import Address
 

@@ -12,25 +12,26 @@ from typing import Any
 import torch
 
 from qtool import hub, tokenizers
+from qtool.checkpoint import weights
+from qtool.checkpoint.reader import Checkpoint
+from qtool.checkpoint.tensor_names import PAIR
 from qtool.errors import InputError
-from qtool.formats import gguf, weights
-from qtool.formats.checkpoint import Checkpoint
-from qtool.formats.tensor_names import PAIR
+from qtool.formats import gguf
 from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
 from qtool.models.config import HEAD
 from qtool.models.families import check_architecture, read_config
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
-from qtool.models.ranks import Cut, rank_config
 from qtool.models.surplus import check_surplus
+from qtool.models.tensor_parallel import Cut, rank_config
 from qtool.models.tokenizer_files import read_tokenizer_files
+from qtool.numerics.weight import Weight, dense
 from qtool.spec import Scheme
-from qtool.spec.limits import Limits, in_block
-from qtool.text import read_bytes
+from qtool.spec.constraints import Limits, in_block
+from qtool.system.text import read_bytes
 from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
-from qtool.weight import Weight, dense
 
 log = logging.getLogger(__name__)
 

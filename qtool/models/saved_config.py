@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from qtool.formats import leftovers
-from qtool.formats.checkpoint import dtype_name
+from qtool.checkpoint import stale_settings
+from qtool.checkpoint.reader import dtype_name
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope_spellings import both_spellings
 from qtool.tokenizers.portable import portable_config
 
 # These describe the source's files, or name code that is not copied.
-_DROPPED = (*leftovers.KEYS, "auto_map", "transformers_weights", "num_nextn_predict_layers")
+_DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights", "num_nextn_predict_layers")
 _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 

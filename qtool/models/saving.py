@@ -7,22 +7,23 @@ from typing import Any
 
 import torch
 
+from qtool.checkpoint import channel_scales
+from qtool.checkpoint.channel_scales import ChannelScales, Fold
+from qtool.checkpoint.shards import ShardWriter
 from qtool.errors import InputError
-from qtool.formats import channel_scales, manifest
-from qtool.formats.channel_scales import ChannelScales, Fold
+from qtool.formats import manifest
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.names import PRIVATE_INDEX
-from qtool.formats.shards import ShardWriter
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, branch_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
-from qtool.output import MANIFEST, inventory
+from qtool.numerics.weight import Weight, scheme_of, stack
 from qtool.spec import Scheme
-from qtool.weight import Weight, scheme_of, stack
+from qtool.system.output import MANIFEST, inventory
 
 _LONGEST_NAME = 255
 _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")

@@ -7,9 +7,9 @@ bias is more likely a sign that the config is another model's.
 import re
 from collections.abc import Collection
 
+from qtool.checkpoint import tensor_names
+from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
-from qtool.formats import tensor_names
-from qtool.formats.checkpoint import Checkpoint
 
 _BUFFER = re.compile(r".*(rotary_emb\.\w+|\._extra_state|\.masked_bias)")
 _IN_DECODER = re.compile(r"(model\.(layers|embed_tokens|norm)|lm_head)\.")

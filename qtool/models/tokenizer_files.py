@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from qtool import tokenizers
-from qtool.formats.checkpoint import Checkpoint
+from qtool.checkpoint.reader import Checkpoint
 from qtool.tokenizers.files import is_tokenizer_file
 from qtool.tokenizers.overlay import with_adapter_files
 

@@ -12,32 +12,34 @@ from typing import Any
 import torch
 
 import qtool
-from qtool import memory
+from qtool.checkpoint.reader import dtype_name
+from qtool.distributed.process_group import assemble, check_devices
 from qtool.errors import InputError, UnavailableError
 from qtool.formats import compressed_tensors
-from qtool.formats.checkpoint import dtype_name
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes, table_group
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import FolderWriter, check_carried_names, folded_scales, scales_files
-from qtool.output import MANIFEST
-from qtool.progress import Progress, silent
-from qtool.quantize import auto, calibration, scaling
-from qtool.quantize.blocks import BlockLoop, Task, ask_for_help
-from qtool.quantize.calibration import Calibration
-from qtool.quantize.journal import Journal
-from qtool.quantize.method import method_named
-from qtool.quantize.needs import Estimate
+from qtool.quantize.auto import allocation
+from qtool.quantize.calibration import selection as calibration
+from qtool.quantize.calibration.selection import Calibration
+from qtool.quantize.calibration.sufficiency import check_enough_tokens
+from qtool.quantize.estimate import Estimate
+from qtool.quantize.loop import BlockLoop, Task, ask_for_help
+from qtool.quantize.memory_settings import Thrift
+from qtool.quantize.methods import scaling
+from qtool.quantize.methods.interface import method_named
 from qtool.quantize.plan import make_plan, module_owners
+from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver, scaling_recipes
-from qtool.quantize.streams import operand_dtype
-from qtool.quantize.sufficiency import check_enough_tokens
-from qtool.quantize.thrift import Thrift
+from qtool.quantize.sources.native import operand_dtype
 from qtool.spec import QuantSpec, parse_spec
+from qtool.spec.constraints import ANY, Limits
 from qtool.spec.keys import AUTO
-from qtool.spec.limits import ANY, Limits
-from qtool.team import assemble, check_devices
+from qtool.system import memory
+from qtool.system.output import MANIFEST
+from qtool.system.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +86,7 @@ class Job:
                     "Make the overrides match all of them or none."
                 )
         if self.plan.automatic:
-            auto.check(model, spec, options.limits)
+            allocation.check(model, spec, options.limits)
         self.calibration = options.chosen_tokens
         if self.plan.calibrated and self.calibration is None:
             self.calibration = self._choose_tokens(progress)
@@ -138,7 +140,7 @@ class Job:
     def size(self) -> int:
         """About how many bytes the weights will take."""
         if self.plan.automatic:
-            return auto.budget_bytes(self.model, self.spec, self.options.limits)
+            return allocation.budget_bytes(self.model, self.spec, self.options.limits)
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
         return stored_bytes(
             self.model.config, schemes, self.model.checkpoint.dtype.itemsize, [HEAD] * self.shares_head()
@@ -219,7 +221,7 @@ class Job:
     def _choose(self, scratch: Path, progress: Progress) -> dict[str, Any]:
         assert self.calibration
         rest = self.device, progress, self.options.seed, self.options.limits, scratch
-        return auto.resolve(self.model, self.spec, self.calibration.sequences, *rest).data(brief=True)
+        return allocation.resolve(self.model, self.spec, self.calibration.sequences, *rest).data(brief=True)
 
     def _adopt(self, chosen: dict[str, Any]) -> None:
         plan = make_plan(parse_spec(chosen), matrix_shapes(self.model.config), self.options.limits)

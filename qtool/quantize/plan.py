@@ -12,10 +12,10 @@ from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.quantize.method import Recipe
+from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
+from qtool.spec.constraints import ANY, Limits
 from qtool.spec.keys import AUTO, KEYS
-from qtool.spec.limits import ANY, Limits
 from qtool.spec.names import q4_0_spec
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
 from qtool.spec.rule import Rule, parse_rule

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
+from qtool.distributed.process_group import Team
+from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
 from qtool.spec import Scheme
-from qtool.team import Team
-from qtool.weight import QuantizedWeight, Weight, scheme_of
 
 
 @dataclass(frozen=True)

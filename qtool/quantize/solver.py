@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qtool.checkpoint.channel_scales import Fold
+from qtool.distributed.process_group import Team
 from qtool.errors import CheckError, InputError
-from qtool.formats.channel_scales import Fold
 from qtool.models.layout import InputGroup
-from qtool.quantize import scaling
-from qtool.quantize.floats import Chunk, Floats, Reader, places
-from qtool.quantize.hessian import Hessian, UnsolvableError, energy, factorize
-from qtool.quantize.method import Recipe, Rows, method_named
-from qtool.quantize.moments import Inputs
+from qtool.numerics.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
+from qtool.quantize.calibration.input_statistics import Inputs
+from qtool.quantize.memory_settings import CHUNK
+from qtool.quantize.methods import scaling
+from qtool.quantize.methods.hessian import Hessian, UnsolvableError, energy, factorize
+from qtool.quantize.methods.interface import Recipe, Rows, method_named
+from qtool.quantize.methods.row_reader import Chunk, Floats, Reader, places
 from qtool.quantize.solved import Solved, broadcast
-from qtool.quantize.thrift import CHUNK
-from qtool.team import Team
-from qtool.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qtool.errors import InputError
-from qtool.runtime.runner import Runner
+from qtool.runtime.runners.base import Runner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.tokenizers import Tokenizer
 

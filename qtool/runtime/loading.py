@@ -7,22 +7,22 @@ from typing import Any
 import torch
 
 from qtool import tokenizers
+from qtool.distributed.process_group import check_devices
 from qtool.errors import InputError
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
-from qtool.models.ranks import split_limits
-from qtool.progress import Progress, silent
-from qtool.runtime.compiled import CompiledRunner
-from qtool.runtime.graph import GraphRunner
-from qtool.runtime.parallel import ParallelRunner
-from qtool.runtime.pte import PteRunner
-from qtool.runtime.runner import EagerRunner, Runner
+from qtool.models.tensor_parallel import split_limits
+from qtool.runtime.runners.aoti import CompiledRunner
+from qtool.runtime.runners.base import EagerRunner, Runner
+from qtool.runtime.runners.cuda_graph import GraphRunner
+from qtool.runtime.runners.executorch import PteRunner
+from qtool.runtime.runners.tensor_parallel import ParallelRunner
 from qtool.spec import parse_device
-from qtool.spec.limits import ANY
-from qtool.team import check_devices
+from qtool.spec.constraints import ANY
+from qtool.system.progress import Progress, silent
 
 USUAL_LENGTH = 8192  # of the cache, where the text is not known in advance
 

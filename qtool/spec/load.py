@@ -4,14 +4,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qtool.bounds import SPEC_BYTES
 from qtool.errors import InputError
 from qtool.spec import names
 from qtool.spec.fields import show
 from qtool.spec.keys import AUTO
 from qtool.spec.quantspec import QuantSpec, parse_spec
 from qtool.spec.syntax import parse_relaxed
-from qtool.text import decode_text, read_json, read_stream, read_text
+from qtool.system.input_limits import SPEC_BYTES
+from qtool.system.text import decode_text, read_json, read_stream, read_text
 
 
 def presets() -> dict[str, dict[str, Any]]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from qtool.bounds import OVERRIDES
 from qtool.errors import InputError
 from qtool.spec.fields import Fields, as_object, show
 from qtool.spec.keys import AUTO, KV_CACHE
 from qtool.spec.options import Auto, Calibration, KvCache
 from qtool.spec.rule import Rule, canonical_key, parse_rule
 from qtool.spec.target import parse_device, parse_dtype
+from qtool.system.input_limits import OVERRIDES
 
 _OVERRIDE = '{"match": "model.layers.0.*", "use": {"linear:int8": {}}}'
 _PARTS = {"blocks": "the blocks' linears", "embedding": "the embedding", "head": "the head"}

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from qtool.bounds import NESTING
 from qtool.errors import InputError
+from qtool.system.input_limits import NESTING
 
 _BLANK = re.compile(r"(?:[\s\ufeff]+|(?://|#)[^\n]*|/\*.*?\*/)*", re.DOTALL)
 _STRING = re.compile(

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
-from qtool.bounds import TOKENIZER_BYTES
 from qtool.errors import InputError
-from qtool.text import decode_json, decode_text, read_bytes, refuse_lfs_pointer, strict_json
+from qtool.system.input_limits import TOKENIZER_BYTES
+from qtool.system.text import decode_json, decode_text, read_bytes, refuse_lfs_pointer, strict_json
 
 Kind = Literal["json", "sentencepiece", "tiktoken"]
 

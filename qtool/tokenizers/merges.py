@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from qtool.errors import InputError
-from qtool.text import decode_json, decode_text
+from qtool.system.text import decode_json, decode_text
 from qtool.tokenizers.files import LOADABLE, REMEDY
 from qtool.tokenizers.settings import Settings, read_settings
 

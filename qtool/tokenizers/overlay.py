@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from qtool.errors import InputError
-from qtool.text import decode_json
+from qtool.system.text import decode_json
 from qtool.tokenizers.files import LOADABLE, MODEL_CONFIGS, VOCABULARY_FILES, template_name, with_replacement
 from qtool.tokenizers.merges import with_tokenizer_json
 from qtool.tokenizers.portable import json_file, template_field

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from qtool.text import decode_json
+from qtool.system.text import decode_json
 from qtool.tokenizers.files import find_vocabulary, template_name
 from qtool.tokenizers.settings import token_ids
 from qtool.tokenizers.tokenizer import Tokenizer

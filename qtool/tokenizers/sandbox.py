@@ -10,9 +10,9 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.visitor import NodeTransformer
 
-from qtool import bounds
+from qtool.system import input_limits
 
-_LARGEST = 2 * bounds.ROW_CHARACTERS
+_LARGEST = 2 * input_limits.ROW_CHARACTERS
 
 
 def _size(value: object) -> int:
@@ -51,7 +51,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         @jinja2.pass_context
         def watch(context: Context, value: object) -> object:
             if time.thread_time() > self._deadline:
-                raise SecurityError(f"it takes over {bounds.TEMPLATE_SECONDS} seconds")
+                raise SecurityError(f"it takes over {input_limits.TEMPLATE_SECONDS} seconds")
             if _size(value) > _LARGEST:
                 raise _too_large()
             return value
@@ -64,12 +64,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def load(self, source: str) -> jinja2.Template:
-        if len(source) > bounds.TEMPLATE_CHARACTERS:
-            raise SecurityError(f"it is longer than {bounds.TEMPLATE_CHARACTERS:,} characters.")
+        if len(source) > input_limits.TEMPLATE_CHARACTERS:
+            raise SecurityError(f"it is longer than {input_limits.TEMPLATE_CHARACTERS:,} characters.")
         return self.from_string(_Watched().visit(self.parse(source)).set_environment(self))
 
     def render(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-        self._deadline, pieces, length = time.thread_time() + bounds.TEMPLATE_SECONDS, [], 0
+        self._deadline, pieces, length = time.thread_time() + input_limits.TEMPLATE_SECONDS, [], 0
         for piece in template.generate(variables):
             pieces.append(piece)
             if (length := length + len(piece)) > _LARGEST:

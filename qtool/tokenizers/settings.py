@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from qtool.bounds import VOCABULARY
 from qtool.errors import InputError
-from qtool.text import decode_json, decode_text
+from qtool.system.input_limits import VOCABULARY
+from qtool.system.text import decode_json, decode_text
 from qtool.tokenizers.files import template_name
 
 T = TypeVar("T")

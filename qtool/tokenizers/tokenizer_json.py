@@ -9,7 +9,7 @@ from functools import cached_property
 import tokenizers
 
 from qtool.errors import InputError
-from qtool.text import decode_text
+from qtool.system.text import decode_text
 from qtool.tokenizers.files import REMEDY
 from qtool.tokenizers.settings import AddedToken, Settings
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from qtool import memory
 from qtool.export.fidelity.rounding import InputRounding
 from qtool.kernels import Backend, reference
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
@@ -13,7 +12,8 @@ from qtool.models.layers import kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import SequenceRopes
-from qtool.weight import QuantizedWeight, Weight, dense
+from qtool.numerics.weight import QuantizedWeight, Weight, dense
+from qtool.system import memory
 
 ROWS_AT_ONCE = 512
 

@@ -15,7 +15,7 @@ from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
-from qtool.spec.limits import ANY, Limits, in_block
+from qtool.spec.constraints import ANY, Limits, in_block
 
 log = logging.getLogger(__name__)
 

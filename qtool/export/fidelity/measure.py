@@ -13,8 +13,8 @@ from qtool.export.fidelity.rounding import InputRounding
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.progress import Progress, counted
 from qtool.spec import Scheme
+from qtool.system.progress import Progress, counted
 
 _MOST_TOKENS = held_out.PASSAGES * held_out.PASSAGE_TOKENS
 

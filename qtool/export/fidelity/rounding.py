@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from qtool.export.pte import rounding as xnnpack
+from qtool.export.executorch import rounding as xnnpack
 from qtool.models.config import HEAD
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.weight import QuantizedWeight, round_activations
+from qtool.numerics.weight import QuantizedWeight, round_activations
 
 InputRounding = Callable[[str, Tensor, QuantizedWeight], Tensor]
 """It takes a linear's name, its input and its weight, and returns the rounded input."""

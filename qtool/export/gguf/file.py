@@ -11,21 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtool import memory
-from qtool.export import closeness
+from qtool.export.exporter import Settings, Target, Written
 from qtool.export.gguf import architecture, vocabulary
 from qtool.export.gguf.name import general_name
 from qtool.export.sizes import Contents
-from qtool.export.target import Settings, Target, Written
+from qtool.export.verify import weights as closeness
 from qtool.formats import gguf, manifest
 from qtool.formats.stored import rope_rows
 from qtool.models.config import HEAD
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
 from qtool.models.saving import json_bytes, restack, shard_names
-from qtool.output import MANIFEST
-from qtool.progress import Progress
-from qtool.weight import Weight, row_chunks
+from qtool.numerics.weight import Weight, row_chunks
+from qtool.system import memory
+from qtool.system.output import MANIFEST
+from qtool.system.progress import Progress
 
 _ENTRY_BYTES = 60  # A tensor's name, shape, type and offset take about this much of the header.
 

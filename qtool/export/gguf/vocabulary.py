@@ -7,7 +7,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.models.pretrained import Pretrained
-from qtool.text import decode_json
+from qtool.system.text import decode_json
 from qtool.tokenizers import Tokenizer
 from qtool.tokenizers.tiktoken_ranks import PATTERN
 

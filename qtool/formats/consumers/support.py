@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from qtool.spec.limits import Shape
+from qtool.spec.constraints import Shape
 from qtool.spec.scheme import Activations, Scheme
 
 ACTIVATION_NAMES: dict[Activations | None, str] = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from qtool.errors import UnavailableError
 from qtool.kernels.gpu import driver, nvcc, nvrtc
 from qtool.kernels.gpu.nvrtc import Binary
-from qtool.programs import environment
+from qtool.system.programs import environment
 
 Argument = Tensor | int | float | None
 

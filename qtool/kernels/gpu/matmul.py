@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""y = x W' + bias + residual, where W is widened only in registers. kernels/triton.py describes its layout.
+"""y = x W' + bias + residual, where W is widened only in registers. triton_kernel.py describes its layout.
 
 W is its `Layout`. `zeros`, `bias` and `residual` may be None.
 """

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from qtool.errors import UnavailableError, cause_in
-from qtool.output import cache_dir, write_whole
+from qtool.system.output import cache_dir, write_whole
 
 SOURCES = Path(__file__).parent / "csrc"
 REMEDY = "Install a CUDA build of torch with pip, which brings NVRTC and cuda-bindings."

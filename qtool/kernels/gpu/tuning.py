@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from qtool.kernels.gpu.launch import is_recording
-from qtool.output import cache_dir, write_whole
+from qtool.system.output import cache_dir, write_whole
 
 log = logging.getLogger(__name__)
 

@@ -2,23 +2,25 @@
 
 from dataclasses import replace
 
-from qtool import bounds
 from qtool.errors import InputError
 from qtool.models.config import DecoderConfig
 from qtool.models.fields import Fields, read_rope, rope_fields
+from qtool.system import input_limits
 
 
 def common(
     fields: Fields, positions: int, kv_heads: int | None, head_dim: int | None = None, partial: bool = False
 ) -> DecoderConfig:
     fields.get("hidden_act", "silu", lambda v: v in ("silu", "swish"), "silu, the only one that qtool runs")
-    hidden, heads = (fields.count(key, most=bounds.WIDTH) for key in ("hidden_size", "num_attention_heads"))
-    layers = fields.count("num_hidden_layers", most=bounds.LAYERS)
+    hidden, heads = (
+        fields.count(key, most=input_limits.WIDTH) for key in ("hidden_size", "num_attention_heads")
+    )
+    layers = fields.count("num_hidden_layers", most=input_limits.LAYERS)
     positions = fields.count("max_position_embeddings", positions)
     fields.refuse("attention_chunk_size", "per_layer_config", "use_bidirectional_attention")
     fields.get("is_causal", True, lambda v: v is True, "true, since qtool runs only causal models")
     head_dim, given = (
-        fields.count("head_dim", head_dim or hidden // heads, most=bounds.WIDTH // heads),
+        fields.count("head_dim", head_dim or hidden // heads, most=input_limits.WIDTH // heads),
         rope_fields(fields),
     )
     share = given.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1))
@@ -31,9 +33,9 @@ def common(
     absent = "num_key_value_heads" not in fields.values
     config = DecoderConfig(
         family=fields.values["model_type"],
-        vocab_size=fields.count("vocab_size", most=bounds.VOCABULARY),
+        vocab_size=fields.count("vocab_size", most=input_limits.VOCABULARY),
         hidden=hidden,
-        intermediate=fields.count("intermediate_size", most=bounds.WIDTH),
+        intermediate=fields.count("intermediate_size", most=input_limits.WIDTH),
         layers=layers,
         heads=heads,
         kv_heads=fields.count("num_key_value_heads", kv_heads if absent and kv_heads else heads),

@@ -1,4 +1,4 @@
-// A CUDA artifact's one op. It replays the launches of export/plan.py, each program as one CUDA graph.
+// A CUDA artifact's one op. It replays the launches of export/aoti/launch_plan.py, each program as one CUDA graph.
 // It needs only NVIDIA's driver, which it opens itself.
 #include <dlfcn.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>

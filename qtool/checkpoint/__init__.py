@@ -1,0 +1,1 @@
+"""Reading a model's tensors, however they were saved, under Hugging Face's names."""

@@ -1,0 +1,121 @@
+"""Merging an adapter into a model that has been quantized, or has had channel scales folded in.
+
+An adapter is written in the terms of the model that it was trained on. So each tensor that it changes is
+turned back into those terms, changed, and scaled again. The other tensors stay exactly as they are stored.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from qtool.checkpoint import channel_scales
+from qtool.checkpoint.adapter import updates
+from qtool.checkpoint.adapter.folders import CONFIG
+from qtool.checkpoint.adapter.merging import Adapter
+from qtool.checkpoint.channel_scales import Factors
+from qtool.errors import InputError
+from qtool.formats.stored import Quantized, Stored
+from qtool.hub import names
+
+_REMEDY = "Name the original float model, with --adapter and --quant."
+
+
+def factors_for(
+    adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None, *, quantized: bool
+) -> dict[str, Factors]:
+    """How the tensors at `path`, a folder or a GGUF, differ from those that the adapter was trained on."""
+    if adapter.settings.values.get("layer_replication") and (quantized or _is_folded(path, manifest)):
+        raise InputError(f"The adapter's layer_replication needs the blocks before quantizing. {_REMEDY}")
+    if _was_trained_on(adapter, path, manifest):
+        return {}
+    if quantized and not (manifest or {}).get("layers"):
+        raise InputError(
+            f"{path} was quantized by another tool, which may have rescaled its channels without a record, "
+            f"and the adapter does not name it as its base. {_REMEDY}"
+        )
+    if quantized and adapter.settings.init in ("pissa", "olora"):
+        raise InputError(f"The adapter's init_lora_weights needs the weights before rounding. {_REMEDY}")
+    scales = channel_scales.read(path if path.is_dir() else None, manifest)
+    if scales is None:
+        raise InputError(
+            f"{path} may have channel scales folded into its weights, and has no record of them, "
+            f"so an adapter cannot be merged into it. {_REMEDY}"
+        )
+    return scales.factors()
+
+
+def _is_folded(path: Path, manifest: Mapping[str, Any] | None) -> bool:
+    scales = channel_scales.read(path if path.is_dir() else None, manifest)
+    return scales is None or bool(scales.folds)
+
+
+def _was_trained_on(adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None) -> bool:
+    """Whether the adapter's base is this very model, rather than the one that this was made from."""
+    stated = adapter.settings.values.get("base_model_name_or_path")
+    if not stated or not isinstance(stated, str):
+        return False
+    if base := names.local(stated):
+        if base.path.samefile(path):
+            return True
+        record = base.path / channel_scales.FILE_NAME
+        if not record.is_file() or not channel_scales.read_file(record).folds:
+            return False
+        own = path / channel_scales.FILE_NAME
+        if own.is_file() and own.read_bytes() == record.read_bytes():
+            return True
+        raise InputError(
+            f"The adapter was trained on {stated}, whose channels are scaled otherwise than those of {path}. "
+            "Name that model as its base."
+        )
+    # The base is on the Hub or on another machine, so only its name is left to go by.
+    here = names.local(str(path))
+    name = _last_part(stated)
+    source = _last_part(str((manifest or {}).get("source")))
+    if here is None or name != _last_part(here.name) or name == source:
+        return False
+    if here.name != stated and _is_folded(path, manifest):
+        raise InputError(
+            f"The adapter was trained on {stated}, which could be {path} or the model that it was made from. "
+            f"Set base_model_name_or_path in its {CONFIG} to the folder of the one that is meant."
+        )
+    return True
+
+
+def _last_part(name: str) -> str:
+    return name.rstrip("/").rpartition("/")[2]
+
+
+def dequantized(weight: Quantized, name: str, dtype: str) -> Stored:
+    return Stored(
+        file=weight.tensors[0].file,
+        name=name,
+        shape=weight.shape,
+        dtype=dtype,
+        fetch=lambda rows: weight.read()[rows].dequantize(),
+    )
+
+
+def unfolded(stored: Stored, factors: Factors | None) -> Stored:
+    """The tensor as it was before these factors were folded in."""
+    if factors is None:
+        return stored
+    rows = None if factors.rows is None else 1 / factors.rows
+    columns = None if factors.columns is None else 1 / factors.columns
+    return folded(stored, replace(factors, rows=rows, columns=columns))
+
+
+def folded(stored: Stored, factors: Factors | None) -> Stored:
+    if factors is None:
+        return stored
+    if not (_fits(factors.rows, stored.shape[:1]) and _fits(factors.columns, stored.shape[1:])):
+        raise InputError(
+            f"{channel_scales.FILE_NAME} does not fit {stored.name}. Copy it again from the same model."
+        )
+    return updates.changed(stored, factors.scale_tensor)
+
+
+def _fits(factors: Tensor | None, shape: tuple[int, ...]) -> bool:
+    return factors is None or factors.shape == shape

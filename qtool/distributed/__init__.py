@@ -1,0 +1,1 @@
+"""Several processes that quantize or run one model together."""

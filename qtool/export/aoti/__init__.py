@@ -1,0 +1,1 @@
+"""The decoder as a `.so` or `.pt2`, through AOTInductor."""

@@ -1,0 +1,21 @@
+"""The table of what `quantize` and `export` write."""
+
+from qtool.export.compiled import Compiled, Pte
+from qtool.export.executorch.limits import LIMITS as PTE_LIMITS
+from qtool.export.folders import Folder, Own
+from qtool.export.gguf.file import Gguf
+from qtool.formats import gguf
+from qtool.formats.codecs import CODECS
+
+OWN = Own("compressed-tensors")
+TARGETS = {
+    target.name: target
+    for target in (
+        Compiled("so"),
+        Compiled("pt2"),
+        Pte("pte", PTE_LIMITS),
+        Gguf("gguf", gguf.LIMITS),
+        *(Folder(name, codec.LIMITS) for name, codec in CODECS.items()),
+        Folder("hf"),
+    )
+}

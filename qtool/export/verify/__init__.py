@@ -1,0 +1,1 @@
+"""Checks that an output holds the model that it was made from."""

@@ -1,0 +1,1 @@
+"""Quantized weights, and the grids of values that they lie on."""

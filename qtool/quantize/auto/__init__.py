@@ -1,0 +1,1 @@
+"""`linear:auto`, which chooses each layer's scheme to meet a budget."""

@@ -1,0 +1,1 @@
+"""Choosing calibration tokens, and gathering statistics from their activations."""

@@ -1,0 +1,1 @@
+"""What carries the calibration tokens through a model's blocks."""

@@ -1,6 +1,0 @@
-"""An evaluation as one HTML page, which has no script and fetches nothing."""
-
-from qtool.report.page import Findings, write
-from qtool.report.samples import choose_prompts, sample
-
-__all__ = ["Findings", "choose_prompts", "sample", "write"]

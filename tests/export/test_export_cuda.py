@@ -1,0 +1,269 @@
+"""CUDA artifacts without a GPU: the traced graph, the plan, and an artifact on a stand-in driver."""
+
+import gc
+import operator
+import os
+import subprocess
+import weakref
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from qtool.errors import CheckError, InputError, UnavailableError
+from qtool.export.aoti import compilation, cuda, launch_plan
+from qtool.export.compiled import Compiled
+from qtool.export.exporter import Settings
+from qtool.export.sizes import Contents
+from qtool.export.verify import artifact as verify
+from qtool.export.verify import reference as baseline
+from qtool.formats import artifact
+from qtool.kernels import reference, selftest
+from qtool.kernels.cpu import build
+from qtool.kernels.gpu import nvcc
+from qtool.models.pretrained import Pretrained
+from qtool.runtime import loading
+from qtool.runtime.runners import aoti as compiled
+from qtool.runtime.runners.base import EagerRunner
+from tests.helpers import fake_driver, gpu, tiny
+
+pytestmark = [
+    pytest.mark.gpu_offline,
+    pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays the driver"),
+]
+SPEC = {
+    "linear:int4": {"groupsize": 32},
+    "overrides": [{"match": "*.k_proj", "use": {"linear:int8": {}}}],
+}
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    for name in ("check_kernel", "check_ops"):  # slow in the interpreter, and tested elsewhere
+        monkeypatch.setattr(selftest, name, lambda *arguments: None)
+    return fake_driver.install(monkeypatch)
+
+
+@pytest.fixture
+def folder(qtool, tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    source = tiny.write(tmp_path / "source", "qwen2", torch.float16, **sizes)
+    assert qtool("quantize", source, "--quant", SPEC, "-o", tmp_path / "quantized").code == 0
+    return tmp_path / "quantized"
+
+
+@pytest.mark.slow
+def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
+    device = torch.device("cuda:0")
+    with FakeTensorMode():
+        program, _ = compilation.trace(
+            cuda.Player(torch.empty(640, dtype=torch.uint8, device=device), 512), device
+        )
+    (call,) = (node for node in program.graph.nodes if node.op == "call_function")
+    logits = call.meta["val"]
+    assert call.target is cuda.replay() and (logits.shape, logits.dtype, logits.device) == (
+        (1, 512),
+        torch.float32,
+        device,
+    )
+
+
+def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
+    decoder = gpu.decoder(folder, 256, "cuda", self_contained=True)
+    names = [launch.kernel.partition(".")[2] for launch in launch_plan.record(decoder, 1).launches]
+    mixed_qkv = ["int4_matmul", "gemv", "int4_matmul", *["copy_rows"] * 3]
+    assert names == [
+        *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
+        *("rms_norm", "int4_matmul", "swiglu", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        reference.rms_norm,
+        lambda x, weight, eps: x.mul_(2),
+        lambda x, weight, eps: operator.iadd(x, 1),
+        lambda x, weight, eps: torch.neg(x, out=x),
+        lambda x, weight, eps: operator.setitem(x, 0, 1) or x,
+        lambda x, weight, eps: x.T.contiguous().T,
+    ],
+    ids=["reference", "in place", "+=", "out", "assignment", "copy"],
+)
+def test_arithmetic_by_torch_is_refused_since_a_plan_would_lack_it(fake, tmp_path, norm):
+    decoder = gpu.decoder(tiny.write(tmp_path / "tiny", num_hidden_layers=1), 16, self_contained=True)
+    decoder.branches[0].norm.ops = SimpleNamespace(rms_norm=norm)
+    with pytest.raises(UnavailableError, match="cannot hold torch's"):
+        launch_plan.record(decoder, 4)
+
+
+def test_no_kernel_is_compiled_anew_for_another_size_of_cache(fake, folder):
+    def variants(capacity):
+        decoder = gpu.decoder(folder, capacity, "cuda", self_contained=True)
+        return {
+            launch.variant() for tokens in (1, 5) for launch in launch_plan.record(decoder, tokens).launches
+        }
+
+    assert variants(7) == variants(208) == variants(5000)
+
+
+def test_an_artifacts_kernels_are_compiled_without_the_paths_of_their_source(fake, folder):
+    def compile_kernel(launch):
+        assert os.environ.get("TRITON_DISABLE_LINE_INFO") == "1"
+        return fake.compile(launch)
+
+    assert launch_plan.make_plan(gpu.decoder(folder, 1, "cuda", self_contained=True), compile_kernel).kernels
+
+
+def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp_path, monkeypatch):
+    made = launch_plan.Plan(b"", torch.zeros(64, dtype=torch.uint8), [])
+    on_host = weakref.ref(made.weights)
+    alive = []
+    monkeypatch.setattr(build, "run_compiler", lambda *arguments, folder: None)
+    monkeypatch.setattr(compilation, "compile_module", lambda *arguments: alive.append(on_host() is not None))
+    cuda.compile_plan(made, 512, torch.device("meta"), "so", b"", tmp_path)
+    assert alive == [False]
+
+
+def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
+    def needs(size, length=0):
+        contents = Contents.of(Pretrained(model), None, length)
+        return Compiled("so").needs(contents, size, Settings(length, device=torch.device("cuda:0")))
+
+    assert needs(5 << 30).host - needs(4 << 30).host == 2 << 30
+    cached_values = 2 * 2 * 2 * 16 * 1000  # Keys and values, layers, heads, their width, and positions.
+    assert needs(1 << 30, 1000).device - needs(1 << 30).device >= 2 * cached_values
+
+
+@pytest.mark.slow
+def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch_plan, "COUNTS", (1, 4, 6))
+    decoder, ids = gpu.decoder(folder, 130, "cuda", self_contained=True), tiny.IDS[:10]
+    made, expected = launch_plan.make_plan(decoder, fake.compile), tiny.transformers_logits(folder, ids)
+    (work := tmp_path / "build").mkdir()
+    path = cuda.compile_plan(made, 512, gpu.DEVICE, "so", b"", work)
+    # Inductor's code for CUDA calls the driver, and cannot be loaded unless the file names that library.
+    assert "[libcuda.so.1]" in subprocess.check_output(["readelf", "--dynamic", path], text=True)
+    first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
+
+    def run(model, tokens, positions):
+        return model.run([torch.tensor([tokens]).long(), torch.tensor(list(positions)).long()])[0][0]
+
+    fake.variable("load_status").value = 209
+    with pytest.raises(RuntimeError):
+        run(first, ids[:1], [0])
+    fake.variable("load_status").value = fake.variable("graph_launches").value = 0
+    assert gpu.distance(run(first, ids[:9], range(9)), expected[8]) < 0.01  # six tokens, then three of four
+    for tokens, positions in [
+        ([512], [0]),
+        ([-1], [0]),
+        ([1], [10]),
+        ([1], [-1]),
+        ([1, 2], [0, 2]),
+        ([1, 2], [0]),
+        ([], []),
+        ([1] * 131, range(131)),
+    ]:
+        with pytest.raises(RuntimeError):
+            run(first, tokens, positions)
+    with pytest.raises(RuntimeError):
+        run(second, ids[9:], [9])  # it has a cache of its own
+    logits = run(first, ids[9:], [9])
+    assert gpu.distance(logits, expected[9]) < 0.01 and fake.variable("graph_launches").value == 3
+    eager = EagerRunner(decoder)
+    eager.feed(ids[:9], 0)
+    assert gpu.distance(logits, eager.feed(ids[9:], 9)) < 0.005
+    again = tiny.IDS[20:23]  # over the used cache
+    assert gpu.distance(run(first, again, range(3)), tiny.transformers_logits(folder, again)[-1]) < 0.01
+
+    held = fake.variable("allocations").value
+    del first
+    gc.collect()
+    assert fake.variable("allocations").value == held - 1
+    with pytest.raises(RuntimeError):  # A new copy may lie where the dropped one did, but starts empty.
+        run(torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1), ids[3:4], [3])
+
+
+def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp_path):
+    decoder = gpu.decoder(tiny.write(tmp_path / "deep", num_hidden_layers=6), 64, self_contained=True)
+    program = launch_plan.record(decoder, 16)
+    offsets, end = launch_plan._place_activations(program, 512)
+    steps = [[program.control], *(launch.arguments for launch in program.launches), [program.logits]]
+    holders = torch.zeros(end, dtype=torch.int64)
+    seen = set()
+    for step in steps:
+        tensors = [each for each in step if isinstance(each, torch.Tensor) and each.is_meta]
+        places = {
+            launch_plan._identity(t): slice(
+                start := offsets[launch_plan._identity(t)], start + launch_plan._size(t)
+            )
+            for t in tensors
+        }
+        for identity in places.keys() - seen:
+            holders[places[identity]] = identity
+        seen |= places.keys()
+        assert all((holders[place] == identity).all() for identity, place in places.items())
+    assert min(offsets.values()) == 512 and end < 3 * 16 * 320 * 4
+
+
+def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatch):
+    facts = {"device": "cuda", "cuda_arch": "sm_86", "max_seq_length": 8, "vocab_size": 8}
+    facts["platform"] = compiled.this_platform()
+    found = artifact.Artifact(tmp_path / "a.so", "so", {"artifact": facts}, {})
+    with pytest.raises(UnavailableError, match=r"sm_86, and torch .* sees no such GPU"):
+        compiled.CompiledRunner(found, 8)
+    gpus = {torch.device("cuda", index): capability for index, capability in enumerate([80, 90, 89])}
+    monkeypatch.setattr(compiled, "present_devices", lambda: list(gpus))
+    monkeypatch.setattr(nvcc, "capability", gpus.get)
+    assert compiled.choose_gpu(found, None).index == 2
+    assert (
+        compiled.choose_gpu(replace(found, manifest={"artifact": {"cuda_arch": "sm_90"}}), "cuda").index == 1
+    )
+    with pytest.raises(UnavailableError, match=r"cuda:1 is sm_90. Export it again"):
+        compiled.choose_gpu(found, "cuda:1")
+    monkeypatch.setattr(artifact, "read", lambda path: found)
+    with pytest.raises(InputError, match="built for an NVIDIA GPU"):
+        loading.open_model(found.path, "cpu")
+
+
+def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
+    model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
+    calls = baseline.probe_calls(model, 512, on_gpu=True)
+    assert max(len(positions) for _, positions in calls) > max(launch_plan.COUNTS)
+    assert int(baseline.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
+    plain = baseline.run_plain(model, calls)
+
+    def check(logits):
+        """The uncompiled kernels have the artifact's fault too."""
+        torch.save(logits, tmp_path / "logits.pt")
+        return verify.check(tmp_path, "so", verify.Expected(calls, logits, plain, True), tmp_path)
+
+    monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: SimpleNamespace(returncode=0))
+    assert check(plain.logits)["distance_plain_torch"] == 0
+    with pytest.raises(CheckError, match="plain torch"):
+        check(torch.cat([plain.logits[:-2], plain.logits[-2:].flip(1)]))
+
+
+def test_the_toolkit_is_found_behind_a_link_and_cuda_home_wins(tmp_path, monkeypatch):
+    for home, headers in (("linked", "."), ("named", "."), ("conda", "targets/x86_64-linux")):
+        for name in ("bin/nvcc", f"{headers}/include/cuda_runtime.h"):
+            (file := tmp_path / home / name).parent.mkdir(parents=True)
+            file.touch(0o700)
+    (tmp_path / "nvcc").symlink_to(tmp_path / "linked/bin/nvcc")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_PATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    for home, found in (("absent", "linked"), ("named", "named"), ("conda", "conda/targets/x86_64-linux")):
+        monkeypatch.setenv("CUDA_HOME", home)
+        assert nvcc.toolkit() == tmp_path / found and nvcc.program().startswith(str(tmp_path))
+
+
+def test_a_torch_without_the_march_option_still_builds_for_old_cpus(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._inductor.list_options", lambda: ["cpp.cxx"])
+    options = compilation._compiler_options(tmp_path)
+    command = [options["cpp.cxx"][1], "-march=native", "-dM", "-E", "-x", "c++", "/dev/null"]
+    macros = subprocess.check_output(command, text=True)
+    assert "cpp.march" not in options and "__cplusplus" in macros
+    assert "__AVX__" not in macros and "__ARM_FEATURE_DOTPROD" not in macros

@@ -1,0 +1,204 @@
+"""Compiles the GPU kernels at Llama-3-8B's sizes, and prints what is in the machine code.
+
+    python -m tests.helpers.compile_gpu CAPABILITY [all]
+
+It is a script because Triton cannot both interpret and compile in one process. Without `all`, each tile
+is compiled for one scheme, which differs between capabilities.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton as compiler
+
+from qtool.kernels.gpu import cuda_kernel, ops, triton_kernel
+from qtool.kernels.gpu.launch import recording, without_source_paths
+from qtool.numerics.weight import QuantizedWeight
+from qtool.spec import Scheme
+
+CAPABILITIES = [80, 86, 89, 90]
+DTYPES = [torch.bfloat16, torch.float16]
+INT4 = [Scheme(bits=4, groupsize=128), Scheme(bits=4, groupsize=32, symmetric=False)]
+WEIGHT_ONLY = [
+    *INT4,
+    Scheme(bits=2, groupsize=64, symmetric=False),
+    Scheme(bits=3, groupsize=128),
+    Scheme(bits=8, groupsize=32),
+    Scheme(bits=8, groupsize=None, type="fp"),
+    None,
+]
+BYTES = [
+    Scheme(bits=8, groupsize=None, activations="int8"),
+    Scheme(bits=8, groupsize=None, type="fp", activations="fp8"),
+]
+ROWS, COLUMNS = 256, 4096
+
+
+def empty(*shape, dtype):
+    return torch.empty(shape, dtype=dtype)
+
+
+def packed(kernel, scheme, dtype):
+    if scheme is None:
+        return kernel.pack(empty(ROWS, COLUMNS, dtype=dtype))
+    groups = COLUMNS // scheme.group(COLUMNS)
+    zeros = None if scheme.symmetric else empty(ROWS, groups, dtype=torch.uint8)
+    codes = empty(ROWS, COLUMNS, dtype=torch.uint8)
+    return kernel.pack(QuantizedWeight(codes, empty(ROWS, groups, dtype=dtype), zeros, scheme))
+
+
+def products(turn, everything):
+    def some(choices, offset):
+        return choices if everything else [choices[(3 * turn + offset) % len(choices)]]
+
+    for regime, tokens in enumerate(triton_kernel.REGIMES):
+        dtype = DTYPES[(turn + regime) % 2]
+        x, residual = empty(tokens, COLUMNS, dtype=dtype), empty(tokens, ROWS, dtype=dtype)
+        for place in range(sum(tile.tokens == tokens for tile in triton_kernel.TILES)):
+            suiting = [s for s in WEIGHT_ONLY if tokens < 128 or not s or s.bits > 3]
+            schemes = some(suiting, 2 * regime + place)
+            for scheme in schemes + BYTES * (
+                tokens > 1 and (everything or (place, regime) == (0, 1 + turn % 3))
+            ):
+                w = packed(triton_kernel, scheme, dtype)
+                for tile in triton_kernel.tiles_for(tokens, w, dtype)[place : place + 1]:
+                    triton_kernel.product(x, w, residual[0], residual, tile)
+        for scheme in some(INT4, regime // 2):
+            cuda_kernel.matmul(
+                empty(list(cuda_kernel.SHAPES)[regime], COLUMNS, dtype=dtype),
+                packed(cuda_kernel, scheme, dtype),
+                None,
+                None,
+            )
+    for scheme in some(
+        [
+            Scheme(bits=4, groupsize=8, symmetric=False, activations="int8-asym"),
+            BYTES[1].model_copy(update={"groupsize": 32}),
+        ],
+        0,
+    ):
+        for tokens in some([1, 16], turn // 2):
+            triton_kernel.matmul(
+                empty(tokens, COLUMNS, dtype=dtype), packed(triton_kernel, scheme, dtype), None, None
+            )
+    triton_kernel.rows(empty(1, 2, dtype=torch.int64), packed(triton_kernel, INT4[1], dtype), dtype)
+
+
+def between(turn, everything):
+    dtype = DTYPES[turn % 2]
+    x = empty(2, 4096, dtype=dtype)
+    ops.join([ops.swiglu(ops.rms_norm(x, x[0], 1e-5))])
+    ops.add(x, ops.rescale(ops.reorder(x, empty(4096, dtype=torch.int32)), 2.0, 30.0))
+    if everything or turn == 2:
+        ops.geglu(x)
+    for dim, fp8 in [(128, False), (128, True), (64, False), (256, False)][:: 1 if everything else 4] + [
+        (128, True)
+    ] * (turn == 1):
+        cache, norm = ops.new_cache(8, 2048, dim, dtype, x.device, fp8), x[0, :dim] if fp8 else None
+        for tokens in (1, 64):
+            given = (
+                empty(tokens, 48 * dim, dtype=dtype),
+                torch.arange(tokens),
+                empty(2048, dim, dtype=torch.float32),
+            )
+            ops.attention(
+                *given, cache, norm, norm, 32, 8, 512 * fp8, 1e-5, torch.ones(2) if fp8 else None, 50.0 * fp8
+            )
+    for dim in (128, 64, 256) if everything else [(128, 64)[turn % 2]]:
+        attention_with_biases(dim, dtype)
+
+
+def attention_with_biases(dim, dtype):
+    cache = ops.new_cache(8, 2048, dim, dtype, torch.device("cpu"))
+    rope = empty(2048, dim, dtype=torch.float32)
+    bias = empty(48 * dim, dtype=torch.float32)
+    for tokens in (1, 64):
+        qkv = empty(tokens, 48 * dim, dtype=dtype)
+        ops.attention(qkv, torch.arange(tokens), rope, cache, None, None, 32, 8, 0, 1e-5, bias=bias)
+
+
+def facts(launch, capability):
+    binary, tool = launch.compile(capability), Path(compiler.__file__).parent / "backends/nvidia/bin"
+    tool /= "cuobjdump"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.image)
+        usage, code = (
+            subprocess.check_output([tool, flag, "-fun", binary.name, file.name], text=True)
+            for flag in ("-res-usage", "-sass")
+        )
+    numbers = dict(re.findall(r"([A-Z]+):(\d+)", usage[usage.index(binary.name) :].split("\n")[1]))
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)(.*?);", code)
+    loops = [
+        (int(to[1], 16), int(at, 16))
+        for at, name, rest in lines
+        if name.startswith("BRA") and (to := re.search(r"0x(\w+)", rest))
+    ]
+    return {
+        "kernel": launch.kernel,
+        "constants": {
+            name: value._asdict() if isinstance(value, tuple) else value
+            for name, value in launch.constants.items()
+        },
+        "names_our_folder": bytes(Path(ops.__file__).parent) in binary.image,
+        "registers": int(numbers["REG"]),
+        "stack": int(numbers["STACK"]),
+        "shared": int(numbers["SHARED"]) + binary.shared,
+        "loops": [
+            (end - start) // 16 + 1 for start, end in loops if start < end
+        ],  # their lengths, in instructions
+        "instructions": sorted({name for _, name, _ in lines}),
+    }
+
+
+def compile_as_a_launch_would(launch, capability):
+    """Triton's own way from arguments to code, which needs only a driver that names a GPU."""
+    target = compiler.backends.compiler.GPUTarget("cuda", capability, 32)
+    names = {"device": lambda: 0, "stream": lambda device: 0, "target": lambda: target}
+    compiler.runtime.driver.set_active(SimpleNamespace(**{f"get_current_{n}": f for n, f in names.items()}))
+    options = {"grid": launch.grid, **launch.options(nvidia=True)}
+    return launch.function().warmup(*launch.arguments, **launch.constants, **options)
+
+
+def parameters(ptx):
+    """The bits of each."""
+    return [
+        int(bits)
+        for bits in re.findall(r"\.param \.[a-z](\d+) ", ptx[ptx.index(".entry") :].partition(")")[0])
+    ]
+
+
+def check_calling_convention(launch, capability):
+    sizes = [32 if isinstance(each, int | float) else 64 for each in launch.passed()]
+    ours = launch.compile_triton("cuda", capability, 32)
+    assert parameters(ours.asm["ptx"]) == sizes, launch.kernel
+    assert compile_as_a_launch_would(launch, capability).asm["cubin"] == ours.asm["cubin"], launch.kernel
+
+
+def main(capability, everything=None):
+    capability, everything = int(capability), everything == "all"
+    triton_kernel.has_fp8 = lambda device: capability >= 89
+    with recording() as launches:
+        products(CAPABILITIES.index(capability), everything)
+        between(CAPABILITIES.index(capability), everything)
+    for launch in {launch.variant(): launch for launch in launches}.values():
+        print(json.dumps(facts(launch, capability)), flush=True)
+    if capability == CAPABILITIES[0]:
+        for launch in {launch.kernel: launch for launch in launches if not launch.in_cuda}.values():
+            check_calling_convention(launch, capability)
+    else:  # each of the other turns compiles a third of the kernels for AMD
+        portable = {launch.kernel: launch for launch in launches if not launch.constants.get("HAS_FP8")}
+        for name in sorted(name for name in portable if not name.startswith("cuda."))[
+            CAPABILITIES.index(capability) - 1 :: 3
+        ]:
+            assert portable[name].compile_triton("hip", "gfx942", 64).asm["hsaco"]
+
+
+if __name__ == "__main__":
+    with without_source_paths():
+        main(*sys.argv[1:])

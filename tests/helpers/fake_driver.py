@@ -1,0 +1,90 @@
+"""NVIDIA's driver, played by native/cuda_driver.cpp, with Triton's interpreter and a host build behind it."""
+
+import ctypes
+import functools
+import struct
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from qtool.kernels.cpu import build
+from qtool.kernels.gpu import cuda_kernel, driver, nvcc, nvrtc
+from qtool.kernels.gpu.launch import Launch
+
+NATIVE = Path(__file__).parent / "native"
+_CALLBACK = ctypes.CFUNCTYPE(
+    None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), ctypes.POINTER(ctypes.c_int64)
+)
+
+
+def _library(source, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["-std=c++20", "-O1", "-shared", "-fPIC", *flags, NATIVE / source, "-o", "library.so"]
+        build.run_compiler(*command, folder=Path(folder))
+        return ctypes.CDLL(f"{folder}/library.so")
+
+
+@functools.cache
+def _host_build(constants):
+    defines = (f"-D{name}={int(value)}" for name, value in constants)
+    return _library("cuda_host.cpp", f"-I{nvrtc.SOURCES}", "-ffp-contract=off", *defines)
+
+
+def _argument(example, value):
+    if isinstance(example, torch.Tensor):
+        memory = (ctypes.c_char * example.itemsize).from_address(
+            value
+        )  # the interpreter takes only its address
+        return torch.frombuffer(memory, dtype=example.dtype)
+    return struct.unpack("<f", struct.pack("<I", value))[0] if isinstance(example, float) else value
+
+
+class FakeDriver:
+    def __init__(self):
+        headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
+        self.library = _library("cuda_driver.cpp", f"-I{headers}", f"-Wl,-soname,{driver.LIBRARY}")
+        self.launches, self.backward, self._lock = [], False, threading.Lock()
+        self._callback = _CALLBACK(self._run)
+        ctypes.c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(
+            self._callback, ctypes.c_void_p
+        ).value
+
+    def variable(self, name):
+        return ctypes.c_int.in_dll(self.library, name)
+
+    def compile(self, launch):
+        """The image names the launch, whose constants and argument types stand for the compiled code."""
+        with self._lock:
+            self.launches.append(launch)
+            name = launch.kernel.partition(".")[2]
+            image = f"{len(launch.passed())} {len(self.launches) - 1} {name}\0".encode()
+        return nvrtc.Binary(image, name, 32 * launch.warps, 0 if launch.in_cuda else 20000 * launch.stages)
+
+    def _run(self, image, grid, values):
+        count, index, name = image.split()
+        launch, values = self.launches[int(index)], values[: int(count)]
+        if launch.in_cuda:
+            held = list(map(ctypes.c_int64, values))
+            places = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
+            return _host_build(tuple(launch.constants.items())).launch(name, *grid[:2], places, self.backward)
+        given = iter(values)
+        arguments = [None if each is None else _argument(each, next(given)) for each in launch.arguments]
+        launch.function()[tuple(grid[:3])](*arguments, **launch.constants)
+
+
+_one = functools.cache(FakeDriver)
+
+
+def install(patch: pytest.MonkeyPatch) -> FakeDriver:
+    """Make the CPU look like an sm_90 to the CUDA kernel."""
+    fake = _one()
+    fake.backward, fake.variable("load_status").value = False, 0
+    patch.setattr(cuda_kernel, "missing", lambda device: None)
+    patch.setattr(nvcc, "capability", lambda device: 90)
+    patch.setattr(driver, "stream", lambda device: 0)
+    patch.setattr(Launch, "compile", lambda launch, capability: fake.compile(launch))
+    return fake

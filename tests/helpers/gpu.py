@@ -1,0 +1,71 @@
+"""What the tests of GPU code share. They run in Triton's interpreter, or with QTOOL_TEST_GPU=1 on a GPU."""
+
+import os
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from qtool.models.decoder import Decoder, backend_for
+from qtool.models.pretrained import Pretrained
+from tests.helpers.kernel_cases import make_weight
+
+DEVICE = torch.device("cuda:0" if os.environ.get("QTOOL_TEST_GPU") else "cpu")
+HALVES = [torch.float16, torch.bfloat16]
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _teach_the_interpreter_bf16():
+    """It holds bf16 as integers, multiplies those, and truncates where a GPU rounds."""
+    builder = interpreter.InterpreterBuilder
+    dot, cast = builder.create_dot, builder.cast_impl
+
+    def rounding_cast(self, source, target):
+        source = _widened(source)
+        if target.scalar != tl.bfloat16:
+            return cast(self, source, target)
+        halves = torch.from_numpy(source.data.astype(np.float32)).bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(halves.numpy(), tl.bfloat16)
+
+    builder.cast_impl = rounding_cast
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+
+
+_teach_the_interpreter_bf16()
+runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu/interpreter.py"))["mend_loop_bounds"]()
+
+
+def weight(form, rows, columns, groupsize, dtype, activations=None):
+    w = make_weight(form, rows, columns, groupsize, dtype)
+    if activations is None:
+        return w
+    input_scale = torch.tensor([0.004]) if activations == "fp8-static" else None
+    return replace(
+        w, scheme=w.scheme.model_copy(update={"activations": activations}), input_scale=input_scale
+    )
+
+
+def multiply(kernel, x, w, bias=None, residual=None):
+    x, bias, residual = (None if each is None else each.to(DEVICE) for each in (x, bias, residual))
+    return kernel.matmul(x, kernel.pack(w.to(DEVICE)), bias, residual).cpu()
+
+
+def decoder(folder, capacity, kind="xpu", **options):
+    """On the GPU kernels. Those of an "xpu" are Triton's alone."""
+    model = Pretrained(folder)
+    backend = backend_for(model, DEVICE, kind=kind, **options)
+    return Decoder(model, backend, capacity)
+
+
+def distance(found, expected):
+    """The worst row's, relative."""
+    return float(((found.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

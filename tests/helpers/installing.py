@@ -1,0 +1,77 @@
+"""Building qtool's wheel, and installing it as a user would."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# These would lead an installed qtool back to the checkout, or change its defaults.
+_NOT_A_USERS = ("PYTHONPATH", "QTOOL_MODEL", "TRITON_INTERPRET", "PIP_CONSTRAINT")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def copy_sources(folder):
+    """Copy what a package is built from, with any uncommitted change."""
+    for name in ("qtool", "configs"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def build_wheel(sources, folder):
+    run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder, cwd=sources)
+    return next(folder.glob("*.whl"))
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A virtual environment, which starts with nothing in it, not even pip."""
+
+    folder: Path
+
+    @classmethod
+    def create(cls, folder):
+        venv.create(folder, symlinks=True)
+        return cls(folder)
+
+    @property
+    def packages(self):
+        return Path(sysconfig.get_path("purelib", "venv", {"base": self.folder, "platbase": self.folder}))
+
+    def install(self, *arguments):
+        pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python"]
+        pins = [] if os.environ.get("QTOOL_TEST_NEWEST") else ["--constraint", ROOT / "constraints.txt"]
+        run(*pip, "install", "--no-compile", *pins, *arguments, cwd=self.folder, env=self._variables())
+
+    @contextmanager
+    def restored_afterwards(self):
+        """Undo whatever is installed meanwhile. Hard links spare a copy of torch's gigabytes."""
+        before = self.folder.with_name(f"{self.folder.name}-before")
+        shutil.copytree(self.folder, before, symlinks=True, copy_function=os.link)
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.folder)
+            before.rename(self.folder)
+
+    def shell(self, script, folder, **variables):
+        """Run lines of sh in `folder`, with this environment's commands first on the path."""
+        variables = self._variables() | {name: str(value) for name, value in variables.items()}
+        return run("sh", "-ec", script, cwd=folder, env=variables)
+
+    def _variables(self):
+        variables = {name: value for name, value in os.environ.items() if name not in _NOT_A_USERS}
+        return variables | {"PATH": os.pathsep.join([str(self.folder / "bin"), os.environ["PATH"]])}

@@ -1,0 +1,87 @@
+"""What the compilers make of the GPU kernels, for four generations of NVIDIA's GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from qtool.kernels.gpu import attention, cuda_kernel, matmul, nvrtc, pointwise, triton_kernel
+from tests.helpers import compile_gpu
+from tests.helpers.paths import ROOT
+
+pytestmark = [
+    pytest.mark.gpu_offline,
+    pytest.mark.slow,
+    pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC"),
+    pytest.mark.parametrize("capability", compile_gpu.CAPABILITIES),
+]
+PRODUCTS = ("matmul.gemm", "matmul.byte_gemm", "cuda.int4_matmul", "attention.attend")
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    cache = str(tmp_path_factory.mktemp("compiled"))
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": cache, "QTOOL_CACHE": cache}
+
+    def run(capability):
+        command = [sys.executable, "-m", compile_gpu.__name__, str(capability)]
+        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return capability, [json.loads(line) for line in done.stdout.splitlines()]
+
+    with ThreadPoolExecutor(2) as pool:
+        return dict(pool.map(run, compile_gpu.CAPABILITIES))
+
+
+def has(kernel, *words):
+    return any(all(word in name for word in words) for name in kernel["instructions"])
+
+
+def test_every_kernel_is_compiled(compiled, capability):
+    written = {
+        f"{module.__name__.rpartition('.')[2]}.{name}"
+        for module in (attention, matmul, pointwise)
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
+    }
+    assert {kernel["kernel"] for kernel in compiled[capability]} == {*written, "cuda.int4_matmul"}
+    in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled[capability] if "cuda" in kernel["kernel"]]
+    assert in_cuda == list(cuda_kernel.SHAPES)
+    tiles = {
+        (c.get("TOKENS", 1), c.get("ROWS"), c.get("DEPTH", 1))
+        for k in compiled[capability]
+        if (c := k["constants"])
+    }
+    assert tiles >= {tile[:3] for tile in triton_kernel.TILES}
+
+
+def test_nothing_spills_or_overfills_shared_memory(compiled, capability):
+    for kernel in compiled[capability]:
+        assert kernel["stack"] == 0 and not has(kernel, "STL"), kernel
+        assert kernel["shared"] <= 99 << 10, kernel  # what sm_86 and sm_89 give a block
+
+
+def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
+    assert not [kernel["kernel"] for kernel in compiled[capability] if kernel["names_our_folder"]]
+
+
+def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, capability):
+    for kernel in compiled[capability]:
+        if kernel["kernel"] in (*PRODUCTS, "matmul.gemv"):
+            assert has(kernel, "LDG", ".128"), kernel
+        if kernel["kernel"] in PRODUCTS:
+            assert any(name.split(".")[0].endswith("MMA") for name in kernel["instructions"]), kernel
+        if kernel["kernel"] == "cuda.int4_matmul":
+            assert has(kernel, "LDGSTS", ".128") and has(kernel, "HMMA.16816.F32"), kernel
+
+
+def test_eight_bit_arithmetic_is_used_where_it_exists(compiled, capability):
+    by_type = {
+        k["constants"]["W"]["fp8"]: k for k in compiled[capability] if k["kernel"] == "matmul.byte_gemm"
+    }
+    assert has(by_type[False], "MMA", "S8.S8")
+    assert has(by_type[True], "MMA", "E4M3.E4M3") == (capability >= 89)

@@ -1,0 +1,132 @@
+"""The norm, SwiGLU and attention in Triton, and whole decoders on them."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from qtool.kernels import reference, selftest
+from qtool.kernels.gpu import ops
+from qtool.numerics.weight import FP8
+from qtool.runtime.runners.base import EagerRunner
+from tests.helpers import gpu, tiny
+from tests.helpers.attention_layer import Layer
+from tests.helpers.gpu import DEVICE, HALVES, distance
+from tests.helpers.kernel_cases import EPS, fp8_ties
+
+pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
+LIMITS = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class OnDevice(Layer):
+    def __init__(self, *sizes, dtype=torch.float32, bias=None, **options):
+        super().__init__(ops, *sizes, dtype=dtype, **options)
+        self.dtype, self.cache = dtype, self.cache.to(DEVICE)
+        self.bias = None if bias is None else bias.to(DEVICE)
+
+    def at(self, qkv, positions):
+        norms = [None if each is None else each.to(DEVICE) for each in self.norms]
+        scales = None if self.scales is None else self.scales.to(DEVICE)
+        given = qkv.to(DEVICE, self.dtype), positions.to(DEVICE), self.rope.to(DEVICE), self.cache
+        sizes = self.heads, self.kv_heads, self.window
+        return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias).cpu()
+
+
+@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+def test_pointwise(dtype):
+    x, gains = (torch.randn(shape).to(dtype) for shape in ((3, 2100), 2100))
+    normed = F.rms_norm(x.float(), (2100,), gains.float(), EPS)
+    assert distance(ops.rms_norm(x.to(DEVICE), gains.to(DEVICE), EPS), normed) < LIMITS[dtype] / 4
+    assert distance(ops.swiglu(x.to(DEVICE)), reference.swiglu(x.float())) < LIMITS[dtype] / 4
+    assert torch.equal(ops.join([part.contiguous().to(DEVICE) for part in x.split(1030, 1)]).cpu(), x)
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, dim, window, norm, dtype",
+    [(3, 1, 22, 0, False, torch.float32), (2, 2, 64, 9, True, HALVES[0]), (2, 1, 256, 0, True, HALVES[1])],
+)
+def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, norm, dtype):
+    layer = OnDevice(heads, kv_heads, dim, window, norm, dtype=dtype, capacity=42)
+    qkv = layer.input().to(dtype)
+    assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < LIMITS[dtype]
+
+
+@pytest.mark.parametrize(
+    "dim, window, norm, dtype",
+    [(64, 0, False, torch.bfloat16), (22, 9, False, torch.float16), (16, 0, True, torch.bfloat16)],
+)
+def test_large_key_biases_cost_attention_no_precision(dim, window, norm, dtype):
+    """The biases lie on the pairs that turn slowest, as Qwen2's do, and differ between heads."""
+    bias = torch.randn(8, dim)
+    bias[4:6, dim // 2 - 1 :: dim // 2] += torch.tensor([[400, -250], [-300, 180]])
+    layer = OnDevice(4, 2, dim, window, norm, dtype=dtype, bias=bias.flatten(), capacity=24)
+    qkv = layer.input().to(dtype)
+    assert distance(layer.run(qkv, [19, 1, 4]), layer.expected(qkv + bias.flatten())) < LIMITS[dtype] / 2
+
+
+def test_an_fp8_cache_rounds_keys_with_their_bias():
+    bias = torch.randn(64)
+    layer = OnDevice(2, 1, 16, dtype=torch.float16, bias=bias, scales=[0.02, 0.5], capacity=8)
+    plain = Layer(reference, 2, 1, 16, scales=[0.02, 0.5], capacity=8)
+    qkv = layer.input().half()
+    assert distance(layer.run(qkv, [7, 1]), plain.run(qkv + bias, [7, 1])) < LIMITS[torch.float16]
+
+
+@pytest.mark.parametrize("window", [0, 70])
+@pytest.mark.slow
+def test_one_token_splits_a_long_cache_and_reads_no_further_than_its_position(window):
+    """The cache begins as NaN."""
+    layer = OnDevice(2, 1, 16, window, capacity=300)
+    qkv = layer.input()
+    qkv[40] *= 30
+    found = layer.run(qkv, [1, 1, 125, 1, 1, 1])
+    assert distance(found, layer.expected(qkv)[:130]) < 1e-4
+    assert layer.cache[:, :, 130:].isnan().all()
+
+
+def test_padding_leaves_no_trace():
+    layer = OnDevice(2, 1, 16, 3, capacity=20)
+    qkv = layer.input()
+    layer.run(qkv, [6])
+    found = layer.at(qkv[6:12], torch.tensor([6, 7, 20, 20, 20, 20]))
+    assert distance(found[:2], layer.expected(qkv)[6:8]) < 1e-5 and layer.cache[:, :, 8:].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_fp8_cache_holds_one_byte_a_value():
+    layer, plain = (
+        kind(*given, 2, 1, 128, scales=[0.02, 0.5], capacity=20)
+        for kind, given in ((OnDevice, ()), (Layer, (reference,)))
+    )
+    qkv, ties = layer.input(), fp8_ties()
+    qkv[:, -128:] = ties.repeat(2560 // len(ties) + 1)[:2560].view(20, 128) * 0.5
+    assert distance(layer.run(qkv, [19, 1]), plain.run(qkv, [19, 1])) < 1e-5
+    assert torch.equal(layer.cache[1].cpu().view(FP8).float() * 0.5, plain.cache[1])
+    qkv[19, -1] = torch.nan
+    assert layer.run(qkv, [1], 19).isnan().any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family, dtype, changes",
+    [
+        ("qwen2", torch.float32, {"tie_word_embeddings": True}),
+        ("qwen3", torch.float16, {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
+    ],
+)
+def test_a_decoder_on_the_gpu_kernels_gives_the_logits_of_transformers(
+    qtool, tmp_path, monkeypatch, family, dtype, changes
+):
+    monkeypatch.setattr(selftest, "check_kernel", lambda *arguments: None)  # slow here, and tested elsewhere
+    overrides = [{"match": "*.0.self_attn.k_proj", "use": {"linear:int8": {}}}]
+    spec = {"linear:int4": {"groupsize": 32}, "overrides": overrides}
+    source = tiny.write(tmp_path / "source", family, dtype, **changes)
+    folder = qtool(
+        "quantize", source, "--quant", spec, "-o", tmp_path / "q", "--device", "cpu", "--json"
+    ).json["path"]
+    runner, expected = (
+        EagerRunner(gpu.decoder(tmp_path / "q", 16)),
+        tiny.transformers_logits(folder, tiny.IDS[:8]),
+    )
+    assert runner.kernels == ["reference", "triton"] and not runner.decoder.backend.fallbacks
+    found = torch.stack([runner.feed(tiny.IDS[:7], 0), runner.feed(tiny.IDS[7:8], 7)])
+    assert distance(found, expected[6:]) < 3 * LIMITS[dtype]

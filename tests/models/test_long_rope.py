@@ -1,0 +1,64 @@
+"""LongRoPE's factors follow the sequence, as in transformers, whatever the cache's length."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from qtool import api
+from qtool.export import builders
+from qtool.models.pretrained import Pretrained
+from qtool.models.rope import SequenceRopes, rope_tables
+from tests.helpers import tiny
+
+ORIGINAL = tiny.FAMILIES["phi3"]["original_max_position_embeddings"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def phi(tmp_path_factory):
+    return tiny.family(tmp_path_factory.mktemp("phi") / "model", "phi3")
+
+
+@pytest.fixture(scope="module")
+def judge(phi):
+    """transformers' logits after each of the ids, run as one sequence."""
+    model = tiny.transformers_model(phi)
+    return torch.no_grad()(lambda ids: model(torch.tensor([ids])).logits[0])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_logits_follow_the_sequence_over_the_original_length_and_back(phi, judge, fused):
+    runner = tiny.runner(phi, fused)
+    for start, end in [(0, 9), (9, ORIGINAL), (ORIGINAL, ORIGINAL + 1), (17, 40), (5, 12), (12, 30), (0, 3)]:
+        expected = judge(tiny.IDS[:end])[-1]
+        assert_close(runner.feed(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
+    for start, end in [(3, 64), (0, ORIGINAL)]:
+        logits = torch.cat(list(runner.every_logit(tiny.IDS[start:end], start)))
+        assert_close(logits, judge(tiny.IDS[:end])[start:], atol=2e-3, rtol=0)
+
+
+def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
+    prompt = "The man"
+    ids = Pretrained(phi).tokenizer.encode(prompt)
+    expected = []
+    for _ in range(30):
+        expected.append(int(judge(ids + expected)[-1, : tiny.TOKENS].argmax()))
+    loaded = api.load(phi)
+    for model, count in [(phi, 5), (phi, 30), (loaded, 30), (loaded, 5)]:
+        assert api.generate(model, prompt, max_new_tokens=count).samples[0].tokens == expected[:count]
+
+
+def test_each_of_many_sequences_has_the_factors_of_its_own_length(phi):
+    config = Pretrained(phi).config
+    ropes = SequenceRopes(config, 40, CPU)
+    for length in (ORIGINAL, ORIGINAL + 1):
+        assert_close(ropes.table(0, length)[:length], rope_tables(config, length))
+
+
+@pytest.mark.parametrize(("format", "device"), [("pte", "cpu"), ("so", "cuda")])
+def test_an_artifact_that_cannot_switch_ends_at_the_original_length(phi, format, device):
+    model = Pretrained(phi)
+    assert builders.cache_length(model, "so", CPU, asked=None) == 256
+    assert builders.cache_length(model, format, torch.device(device), asked=None) == ORIGINAL
+    with pytest.raises(api.InputError, match=f"LongRoPE.*--max-seq-length {ORIGINAL}"):
+        builders.cache_length(model, format, torch.device(device), asked=ORIGINAL + 1)

@@ -1,0 +1,202 @@
+"""Quantizing, sampling and stepping on a device that is not the CPU."""
+
+import contextlib
+import itertools
+import json
+
+import pytest
+import torch
+
+from qtool.errors import InputError, UnavailableError
+from qtool.hub import resolve
+from qtool.models.pretrained import Pretrained
+from qtool.quantize.calibration import activation_store
+from qtool.quantize.job import Job, Options
+from qtool.runtime.runners.cuda_graph import GraphRunner
+from qtool.runtime.sampling import Sampler, Sampling
+from qtool.spec import load_spec
+from tests.helpers import fake_device, tiny
+from tests.helpers.fake_device import DEVICE
+
+pytestmark = pytest.mark.gpu_offline
+FEW = {"calibration_limit": 8, "calibration_seq_length": 48}
+GPTQ = {"linear:int4-gptq": {"groupsize": 32, **FEW}}
+AWQ = {
+    "linear:int4-awq": {"groupsize": 32, **FEW},
+    "embedding": {"bitwidth": 8},
+    "kv_cache": {"dtype": "fp8"},
+}
+_names = itertools.count()
+
+
+@pytest.fixture
+def model(tmp_path):
+    return tiny.write(tmp_path / "tiny", "qwen2", num_hidden_layers=1, hidden_size=64, intermediate_size=96)
+
+
+def quantize(model, spec, device=DEVICE, batch_size=8):
+    (folder := model.with_name(f"quantized-{next(_names)}")).mkdir()
+    options = Options(device=str(device), batch_size=batch_size)
+    Job(Pretrained(model), resolve(str(model)), load_spec(json.dumps(spec)), options).write(folder)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "spec",
+    [
+        GPTQ,
+        AWQ,
+        {"linear:hqq": {}},
+        {"linear:int8-sq": FEW},
+        {"linear:fp8": {"activations": "static", **FEW}},
+        {"linear:auto": {"bits": 5, **FEW}},
+    ],
+)
+def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(model, monkeypatch, spec):
+    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    with fake_device.present() as memory:
+        folder = quantize(model, spec)
+    expected = tiny.logits(quantize(model, spec, "cpu"))
+    # Attention adds in another order there. That can flip a code, whose error GPTQ then moves onto others.
+    assert memory.peak and tiny.kl(expected, tiny.logits(folder)) < tiny.kl(tiny.logits(model), expected) / 4
+
+
+def test_out_of_memory_halves_the_batch_and_counts_each_token_once(model, caplog):
+    expected = tiny.logits(quantize(model, AWQ, "cpu", batch_size=1))
+    failures = iter([False, True, False, False, False, True, False, False, False, True, False, True])
+
+    def refuses(op, size):  # at late steps of a pass, when earlier batches have already been added
+        return op is torch.ops.aten.rsqrt.default and next(failures, False)
+
+    with fake_device.present(refuses):
+        folder = quantize(model, AWQ)
+    assert tiny.kl(expected, tiny.logits(folder)) < 1e-4
+    assert (
+        "halved, to 4" in caplog.text and "halved, to 1" in caplog.text and "move to the host" in caplog.text
+    )
+
+
+def test_activations_leave_before_a_solve_that_would_not_fit(model, monkeypatch, caplog):
+    free = iter([1 << 30, 1 << 30, 1 << 10])
+    monkeypatch.setattr(activation_store, "free_bytes", lambda device: next(free))
+    with fake_device.present():
+        quantize(model, AWQ)
+    assert caplog.text.count("move to the host") == 1
+
+
+def test_a_step_is_retried_on_exactly_the_tokens_that_are_left():
+    table, sequences = torch.arange(40.0)[:, None], [list(range(n, n + 4)) for n in range(0, 40, 4)]
+    held, seen, attempts = (
+        activation_store.Batches((table, table), sequences, 5, torch.device("cpu")),
+        [],
+        itertools.count(),
+    )
+
+    def step(batch):
+        if next(attempts) in (1, 3):
+            raise torch.OutOfMemoryError
+        seen.extend(batch.x.flatten().tolist())
+
+    held.each(step)
+    assert seen == list(range(40))
+
+
+@pytest.mark.parametrize(
+    "op, remedy",
+    [(torch.ops.aten.silu.default, "calibration_seq_length"), (torch.ops.aten.triu.default, "--device cpu")],
+)
+def test_when_nothing_helps_the_option_is_named(model, op, remedy):
+    with fake_device.present(lambda found, size: found is op), pytest.raises(UnavailableError, match=remedy):
+        quantize(model, AWQ)
+
+
+@pytest.mark.slow
+def test_gptq_of_llama_3_8b_would_fit_in_8_gib(tmp_path, monkeypatch):
+    """A sixteenth of every width, and of the sequences' length, is a 256th of every matrix."""
+    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    sizes = {"vocab_size": 8016, "hidden_size": 256, "intermediate_size": 896, "head_dim": 64}
+    model = tiny.write(
+        tmp_path / "8b", "llama", torch.bfloat16, num_hidden_layers=1, num_key_value_heads=1, **sizes
+    )
+    with fake_device.present() as memory:
+        quantize(
+            model, {"linear:int4-gptq": {"calibration_limit": 4, "calibration_seq_length": 32}}, batch_size=2
+        )
+    assert 256 * memory.peak < 8 << 30
+
+
+@pytest.mark.slow
+def test_device_memory_follows_one_block(tmp_path, monkeypatch):
+    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    peaks = []
+    for layers, sequences in ((1, 8), (3, 16)):
+        model = tiny.write(tmp_path / str(layers), num_hidden_layers=layers)
+        with fake_device.present() as memory:
+            quantize(model, {"linear:int4-awq": FEW | {"calibration_limit": sequences}}, batch_size=2)
+        peaks.append(memory.peak)
+    assert peaks[1] < 1.05 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0.8},
+        {"temperature": 2, "top_k": 7},
+        {"temperature": 1, "top_p": 0.8},
+        {"temperature": 1, "top_k": 900, "top_p": 0.3},
+        {"temperature": 1e-40},
+    ],
+)
+def test_sampling_on_a_device_draws_what_the_host_draws_and_waits_once(seed, settings):
+    host, device = (Sampler(Sampling(**settings, seed=3), 500) for _ in range(2))
+    rows = 3 * torch.randn(30, 512)
+    rows[:, 500:], rows[:, ::7] = 99, -torch.inf
+    expected = [host(row) for row in rows]
+    with fake_device.present() as memory:
+        assert [device(row.to(DEVICE)) for row in rows] == expected and memory.waits == len(rows)
+        rows[0, 5] = torch.nan
+        with pytest.raises(InputError, match="not finite"):
+            device(rows[0].to(DEVICE))
+
+
+@pytest.mark.parametrize("fault", [None, "operation not permitted", "it gave other logits"])
+def test_single_tokens_replay_a_graph_that_was_captured_at_loading_or_say_why_not(
+    model, monkeypatch, caplog, fault
+):
+    decoder = tiny.runner(model).decoder
+    captures = []
+    replays = []
+
+    class Graph:
+        def replay(self):
+            replays.append(self)
+            # The faulty graph keeps the position of its capture.
+            position = torch.zeros_like(self.position) if fault else self.position
+            self.logits.copy_(decoder(self.tokens, position))
+
+    @contextlib.contextmanager
+    def capture(graph, stream):
+        def keep(module, inputs, logits):
+            graph.tokens, graph.position = inputs
+            graph.logits = logits
+
+        captures.append(graph)
+        if fault == "operation not permitted":
+            raise RuntimeError(fault)
+        with decoder.register_forward_hook(keep):
+            yield
+
+    for name, value in {"CUDAGraph": Graph, "graph": capture, "Stream": object}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    runner = GraphRunner(decoder)
+    assert len(captures) == 1
+    assert ("cuda-graph" in runner.kernels) == (fault is None)
+    assert fault is None or fault in caplog.text
+    replays.clear()
+    spans = [(0, 3), (3, 4), (4, 5), (5, 8), (8, 9), (2, 3)]
+    found = torch.stack([runner.feed(tiny.IDS[start:end], start) for start, end in spans])
+    torch.testing.assert_close(found, tiny.logits(model)[[end - 1 for _, end in spans]], atol=1e-4, rtol=0)
+    assert len(captures) == 1
+    assert len(replays) == (0 if fault else 4)
