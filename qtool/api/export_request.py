@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from qtool.api.model_request import Request
+from qtool.api.model_request import ModelRequest
 from qtool.api.options import Name, check_counts
 from qtool.errors import InputError
 from qtool.formats.consumers import choose_format, consumer_named
@@ -14,7 +14,7 @@ from qtool.system.output import user_path
 
 
 @dataclass
-class Order(Request):
+class ExportRequest(ModelRequest):
     output: Name | None = None
     format: str | None = None
     consumer: str | None = None

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Unpack
 
-from qtool.api.model_request import Request
+from qtool.api.model_request import ModelRequest
 from qtool.api.options import Name, RunOptions, check_keywords
 from qtool.errors import InputError
 from qtool.hub import Source
@@ -63,7 +63,7 @@ def load(
     """
     check_keywords(options, RunOptions)
     with warnings_logged() as warnings:
-        request = Request(model, **options)
+        request = ModelRequest(model, **options)
         if trial:
             request.tokenizer.encode_chat(trial)
         length = request.context(request.opened.usual_length)
@@ -97,10 +97,10 @@ class _Loaded:
         return self.model.runner, self.model.manifest
 
 
-def request_for(model: Model | Name | None, options: RunOptions) -> Request | _Loaded:
+def request_for(model: Model | Name | None, options: RunOptions) -> ModelRequest | _Loaded:
     check_keywords(options, RunOptions)
     if not isinstance(model, Model):
-        return Request(model, **options)
+        return ModelRequest(model, **options)
     if late := [name for name, value in options.items() if name != "progress" and value is not None]:
         raise InputError(
             f"The model is loaded already, so {late[0]} would change nothing. Give it to load()."

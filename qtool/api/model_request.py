@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from qtool.quantize.job import Job
     from qtool.runtime import loading
     from qtool.runtime.runners.base import Runner
-    from qtool.spec.constraints import Limits
+    from qtool.spec.constraints import FormatConstraints
     from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _Found:
 
 
 @dataclass
-class Request:
+class ModelRequest:
     """Making one checks only words, so that a typing mistake never waits for torch or a download.
 
     A model on the Hub is first opened from its config and headers. Its weights come with `fetch_weights`.
@@ -247,7 +247,7 @@ class Request:
         if checkpoint.dtype == torch.float16 and checkpoint.ranks == 1 and is_converted == converted:
             pipeline.check_dtype(self, self.opened.pretrained)
 
-    def _running_limits(self) -> "Limits":
+    def _running_limits(self) -> "FormatConstraints":
         from qtool.models.tensor_parallel import split_limits
         from qtool.spec.constraints import ANY
 
@@ -258,13 +258,13 @@ class Request:
         from qtool.export.estimate import forecast
         from qtool.export.exporter import Settings
         from qtool.export.exporters import OWN
-        from qtool.export.sizes import Contents
+        from qtool.export.sizes import OutputDescription
         from qtool.models.saving import update_folder
         from qtool.runtime.loading import open_model
 
         limits = self._running_limits()
         job = self.job(limits=limits)
-        check_space(folder, forecast(job, OWN, Contents.of(job.model, job), Settings()).disk)
+        check_space(folder, forecast(job, OWN, OutputDescription.of(job.model, job), Settings()).disk)
         checked = quantize_and_check(self, job, folder=folder, format=OWN.name, limits=limits)
         kl = recorded_kl(update_folder(folder, checked.history))
         if kl is not None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qtool.api.model import Model, _Loaded, request_for
-from qtool.api.model_request import Request
+from qtool.api.model_request import ModelRequest
 from qtool.api.options import EvaluateOptions, Name, RunOptions, paths
 from qtool.errors import InputError
 from qtool.formats.manifest import AdapterRecord, merged_adapter
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Opened = Request | _Loaded
+Opened = ModelRequest | _Loaded
 
 
 class Pair:
@@ -61,7 +61,7 @@ class Pair:
             return request_for(reference, {})
         options: RunOptions = {
             "token": self._options.get("token"),
-            "device": self.model.device if isinstance(self.model, Request) else None,
+            "device": self.model.device if isinstance(self.model, ModelRequest) else None,
             "progress": self._options.get("progress") or silent,
             "adapter": adapter,
         }
@@ -94,7 +94,7 @@ class Pair:
     def _share_adapter(self) -> None:
         """An adapter that the model takes now goes to the model that it was made from as well."""
         checkpoint = _checkpoint(self.model)
-        if not (checkpoint and checkpoint.adapter and isinstance(self.reference, Request)):
+        if not (checkpoint and checkpoint.adapter and isinstance(self.reference, ModelRequest)):
             return
         theirs = _checkpoint(self.reference)
         if theirs and theirs.adapter:  # The reference was named by an adapter, so the user has chosen it.
@@ -119,7 +119,7 @@ class Pair:
 
     def _runs_differently(self) -> bool:
         """Whether an option other than the adapter sets the model apart from a reference of its source."""
-        assert isinstance(self.model, Request) and self.reference is not None
+        assert isinstance(self.model, ModelRequest) and self.reference is not None
         if self.model.quantizes:
             return True
         ours = _checkpoint(self.model)
@@ -130,7 +130,7 @@ class Pair:
         return is_split or ours.dtype != theirs.dtype or self.model.params_path is not None
 
     def _is_one_model(self) -> bool:
-        if not (isinstance(self.model, Request) and isinstance(self.reference, Request)):
+        if not (isinstance(self.model, ModelRequest) and isinstance(self.reference, ModelRequest)):
             return self._names[0] is self._names[1]
         if not _same_source(self.model, self.reference) or self._runs_differently():
             return False
@@ -138,13 +138,13 @@ class Pair:
 
 
 def name_of(opened: Opened) -> str:
-    return opened.name if isinstance(opened, Request) else opened.source.name
+    return opened.name if isinstance(opened, ModelRequest) else opened.source.name
 
 
 def _checkpoint(opened: Opened) -> "Checkpoint | None":
     from qtool.runtime.loading import CheckpointModel
 
-    if isinstance(opened, Request) and isinstance(opened.opened, CheckpointModel):
+    if isinstance(opened, ModelRequest) and isinstance(opened.opened, CheckpointModel):
         return opened.opened.pretrained.checkpoint
     return None
 
@@ -189,7 +189,7 @@ def _record_of(path: Path) -> AdapterRecord:
     return Adapter(path).record()
 
 
-def _adapters_in(request: Request) -> set[str]:
+def _adapters_in(request: ModelRequest) -> set[str]:
     """The hashes of the adapter that is merged into a model, and of the one that it takes as it is opened."""
     hashes = set()
     if merged := merged_adapter(request.opened.manifest):

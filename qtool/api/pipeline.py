@@ -15,10 +15,10 @@ from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration.selection import public_source
 from qtool.quantize.job import Job, origin
-from qtool.spec.constraints import Limits
+from qtool.spec.constraints import FormatConstraints
 
 if TYPE_CHECKING:
-    from qtool.api.model_request import Request
+    from qtool.api.model_request import ModelRequest
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ class Checked:
 
 
 def quantize_and_check(
-    request: "Request",
+    request: "ModelRequest",
     job: Job | None,
     *,
     folder: Path,
     format: str,
-    limits: Limits,
+    limits: FormatConstraints,
     state: Path | None = None,
     force: bool = False,
 ) -> Checked:
@@ -85,20 +85,22 @@ def is_original(model: Pretrained) -> bool:
     return not (checkpoint.quantized or manifest.get("layers") or manifest.get("quantized_before"))
 
 
-def measuring_device(request: "Request") -> torch.device:
+def measuring_device(request: "ModelRequest") -> torch.device:
     """Return the device that measures. The measurement needs FP8 casts, which some accelerators lack."""
     device = choose_device(request.device)
     return device if device.type == "cuda" else torch.device("cpu")
 
 
-def check_dtype(request: "Request", model: Pretrained) -> None:
+def check_dtype(request: "ModelRequest", model: Pretrained) -> None:
     """Refuse a model whose activations overflow its dtype."""
     device = measuring_device(request)
     measured = measure(model, None, rounding=None, device=device, progress=request.progress)
     gate.check_range(measured, model.checkpoint.dtype)
 
 
-def _verify(request: "Request", model: Pretrained, format: str, limits: Limits) -> dict[str, Any]:
+def _verify(
+    request: "ModelRequest", model: Pretrained, format: str, limits: FormatConstraints
+) -> dict[str, Any]:
     source = request.pretrained
     comparable = request.quantizes or is_original(source)
     measured = measure(
@@ -114,7 +116,7 @@ def _verify(request: "Request", model: Pretrained, format: str, limits: Limits) 
     return verification
 
 
-def _verification(request: "Request", measured: Measurement) -> dict[str, Any]:
+def _verification(request: "ModelRequest", measured: Measurement) -> dict[str, Any]:
     """Return what to record, counting what the source had lost before this run."""
     source = request.pretrained
     manifest = source.checkpoint.manifest

@@ -8,16 +8,16 @@ from typing import cast
 import torch
 
 from qtool.api import pipeline
-from qtool.api.export_request import Order
+from qtool.api.export_request import ExportRequest
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
 from qtool.export.builders import cache_length
 from qtool.export.compiled import Compiled
 from qtool.export.delivery import Delivery
 from qtool.export.estimate import forecast
-from qtool.export.exporter import Settings, Target
+from qtool.export.exporter import Exporter, Settings
 from qtool.export.exporters import OWN, TARGETS
-from qtool.export.sizes import Contents
+from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
 from qtool.formats.consumers import serve_command
 from qtool.formats.manifest import DEFAULT_MAX_KL
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 class Production:
     """Making one reads no weight, and refuses all that can be refused before the work starts."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: ExportRequest) -> None:
         self.order = order
         model = order.pretrained
         self.format = order.output_format(quantized=order.quantizes or model.checkpoint.quantized)
@@ -54,7 +54,7 @@ class Production:
         delivery = Delivery(model, self.target, self.settings, named=order.named_consumer)
         self.limits = delivery.limits
         self.job = self._plan()
-        contents = Contents.of(model, self.job, length)
+        contents = OutputDescription.of(model, self.job, length)
         self.consumer = delivery.consumer(contents)
         self.ahead = forecast(self.job, self.target, contents, self.settings, order.cap)
 
@@ -134,7 +134,7 @@ class Production:
             device_memory_bytes=ahead.device,
             disk_bytes=ahead.disk + ahead.temporary,
             seconds=round(ahead.seconds),
-            batch_size=job.thrift.batch_size if job else None,
+            batch_size=job.memory_settings.batch_size if job else None,
             spec=job.plan.spec if job else None,
             calibration=job.calibration.record() if job and job.calibration else None,
             plan=job.recipes() if job else {},
@@ -183,7 +183,7 @@ class Production:
         return serve_command(self.consumer, self.path, self.order.ranks, bfloat16=not runs_in_float16)
 
 
-def _block_bits(model: Pretrained, target: Target) -> float:
+def _block_bits(model: Pretrained, target: Exporter) -> float:
     shapes = {module: shape for module, shape in matrix_shapes(model.config).items() if in_block(module)}
     schemes, stored = {} if target.name == "hf" else model.schemes, model.checkpoint.sizes()
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, Unpack, overload
 
-from qtool.api.export_request import Order
+from qtool.api.export_request import ExportRequest
 from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, check_keywords
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
@@ -39,7 +39,7 @@ def quantize(
     check_keywords(options, QuantizeOptions)
     if quant is None:
         raise InputError("There is no spec to quantize by. Give one, such as 'int4'.")
-    return _fill(Order(model, quant, output=output, own=True, dry_run=dry_run, **options))
+    return _fill(ExportRequest(model, quant, output=output, own=True, dry_run=dry_run, **options))
 
 
 @overload
@@ -70,10 +70,10 @@ def export(
 ) -> Written | Planned:
     """Write a model, quantized if there is a spec, as a compiled file or in a server's format."""
     check_keywords(options, ExportOptions)
-    return _fill(Order(model, quant, output=output, dry_run=dry_run, **options))
+    return _fill(ExportRequest(model, quant, output=output, dry_run=dry_run, **options))
 
 
-def _fill(order: Order) -> Written | Planned:
+def _fill(order: ExportRequest) -> Written | Planned:
     from qtool.api.production import Production
 
     with warnings_logged() as warnings:

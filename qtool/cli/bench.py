@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from qtool.api.model_request import Request
+from qtool.api.model_request import ModelRequest
 from qtool.cli import options as o
 from qtool.cli.console import console, table
 from qtool.errors import InputError
@@ -21,7 +21,7 @@ def bench(
     **options: Any,
 ) -> None:
     """Measure prefill and decode speed, and peak memory."""
-    request = Request(model, **options)
+    request = ModelRequest(model, **options)
 
     import torch
 

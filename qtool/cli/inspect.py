@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from qtool.api.model_request import Request
+from qtool.api.model_request import ModelRequest
 from qtool.cli import options as o
 from qtool.cli.console import console, printable, table
 from qtool.cli.summary import describe_recorded_kl, describe_worst
@@ -17,7 +17,7 @@ def inspect(model: o.Model = None, **options: Any) -> None:
     from qtool.formats.artifact import check_whole
     from qtool.runtime.loading import ArtifactModel
 
-    request = Request(model, **options)
+    request = ModelRequest(model, **options)
     _ = request.opened  # A model that will be refused is not downloaded.
     request.fetch_weights()
     opened = request.opened

@@ -33,7 +33,7 @@ _RANK_PROGRAM = "qtool.api.rank_tasks"
 _T = TypeVar("_T")
 
 
-class Team:
+class ProcessGroup:
     """A team of one, which has nothing to exchange."""
 
     rank, size, local_rank = 0, 1, 0
@@ -46,38 +46,38 @@ class Team:
         self.device = first
         return first
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         """In place, the sum over the ranks."""
         return tensor
 
-    def maximum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def share(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor) -> Tensor:
         """In place, rank 0's."""
         return tensor
 
-    def tell(self, message: _T, source: int = 0) -> _T:
+    def broadcast_object(self, message: _T, source: int = 0) -> _T:
         """Every rank gets the source's message, which must be JSON data."""
         return message
 
-    def tell_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
+    def broadcast_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
         """Every rank gets the source's tensors on its own device, without knowing their shapes before."""
         return dict(tensors)
 
     def assign(self, task: str, arguments: Mapping[str, Any]) -> None:
         """Have the other ranks start the task of this name."""
-        self.tell({"task": task, "arguments": arguments})
+        self.broadcast_object({"task": task, "arguments": arguments})
 
     def gather(self, message: _T) -> list[_T]:
-        return [self.tell(message, source) for source in range(self.size)]
+        return [self.broadcast_object(message, source) for source in range(self.size)]
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
         self.gather(None)
 
 
-RankTask = Callable[[Mapping[str, Any], Team], None]
+RankTask = Callable[[Mapping[str, Any], ProcessGroup], None]
 """What a rank other than 0 does, given the task's arguments as JSON data."""
 
 
@@ -93,7 +93,7 @@ class _DismissedError(Exception):
     """Rank 0's last message."""
 
 
-class Ranks(Team):
+class DistributedGroup(ProcessGroup):
     def __init__(self, store: Any, rank: int, size: int, local_rank: int) -> None:
         super().__init__()
         self.rank, self.size, self.local_rank, self.busy = rank, size, local_rank, False
@@ -134,28 +134,28 @@ class Ranks(Team):
             "Another rank has died, perhaps for lack of memory. Run the same command to go on."
         )
 
-    def add(self, tensor: Tensor) -> Tensor:
+    def all_reduce_sum(self, tensor: Tensor) -> Tensor:
         return self._exchange(tensor, lambda group, piece: group.allreduce(piece))
 
-    def maximum(self, tensor: Tensor) -> Tensor:
+    def all_reduce_max(self, tensor: Tensor) -> Tensor:
         return self._exchange(tensor, lambda group, piece: group.allreduce(piece, distributed.ReduceOp.MAX))
 
-    def share(self, tensor: Tensor, source: int = 0) -> Tensor:
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         return self._exchange(tensor, lambda group, piece: group.broadcast(piece, source))
 
     def _broadcast_bytes(self, data: bytes, source: int) -> bytes:
-        size = int(self.share(torch.tensor([len(data)]), source))
+        size = int(self.broadcast(torch.tensor([len(data)]), source))
         if size == _DISMISSAL:
             raise _DismissedError
         buffer = bytearray(data) if self.rank == source else bytearray(size)
-        self.share(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
         return bytes(buffer)
 
-    def tell(self, message: _T, source: int = 0) -> _T:
+    def broadcast_object(self, message: _T, source: int = 0) -> _T:
         data = json.dumps(message).encode() if self.rank == source else b""
         return json.loads(self._broadcast_bytes(data, source))
 
-    def tell_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
+    def broadcast_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
         if self.rank == source:
             on_host = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
             self._broadcast_bytes(safetensors.torch.save(on_host), source)
@@ -164,14 +164,14 @@ class Ranks(Team):
         return {name: tensor.to(self.device) for name, tensor in received.items()}
 
     def dismiss(self) -> None:
-        self.share(torch.tensor([_DISMISSAL]))
+        self.broadcast(torch.tensor([_DISMISSAL]))
 
     def serve(self, tasks: Mapping[str, RankTask]) -> None:
         """Run the tasks that rank 0 names, until it dismisses the team."""
         logging.getLogger("qtool").setLevel(logging.ERROR)  # rank 0 says the same
         try:
             while True:
-                order: dict[str, Any] = self.tell({})
+                order: dict[str, Any] = self.broadcast_object({})
                 if order["task"] not in tasks:
                     raise InputError(
                         f"Rank 0 named the unknown task {order['task']!r}. Run the same qtool on all ranks."
@@ -187,11 +187,11 @@ class Ranks(Team):
             raise
 
 
-_joined: Ranks | None = None
+_joined: DistributedGroup | None = None
 
 
 @contextmanager
-def joined() -> Iterator[Ranks]:
+def joined() -> Iterator[DistributedGroup]:
     """The ranks that torchrun started, which `assemble` then gives."""
     global _joined
     store, rank, size = next(distributed.rendezvous("env://"))
@@ -206,7 +206,7 @@ def joined() -> Iterator[Ranks]:
                 "WORLD_SIZE so that it starts ranks of its own."
             )
         time.sleep(0.05)
-    _joined = team = Ranks(store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
+    _joined = team = DistributedGroup(store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
     try:
         yield team
         if rank == 0:
@@ -234,10 +234,10 @@ def check_devices(size: int, first: torch.device, option: str) -> None:
 
 
 @contextmanager
-def assemble(size: int) -> Iterator[Team]:
+def assemble(size: int) -> Iterator[ProcessGroup]:
     """This process as rank 0, with others that serve it."""
     if size == 1:
-        yield Team()
+        yield ProcessGroup()
     elif _joined:
         if _joined.busy:
             raise InputError("torchrun's ranks can hold only one model. Run this command without torchrun.")
@@ -255,7 +255,7 @@ def assemble(size: int) -> Iterator[Team]:
 
 
 @contextmanager
-def _started(folder: Path, size: int) -> Iterator[Ranks]:
+def _started(folder: Path, size: int) -> Iterator[DistributedGroup]:
     threads = torch.get_num_threads()
     variables = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
     others = []
@@ -269,7 +269,7 @@ def _started(folder: Path, size: int) -> Iterator[Ranks]:
                 raise UnavailableError("A rank died as it started. Use fewer, or free some memory.")
             time.sleep(0.05)
         torch.set_num_threads(share)
-        yield Ranks(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
+        yield DistributedGroup(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
     finally:
         torch.set_num_threads(threads)
         for other in others:
@@ -287,5 +287,5 @@ def serve_parent(tasks: Mapping[str, RankTask], *, folder: Path, rank: int, size
     threading.Thread(target=watch, daemon=True).start()
     (folder / f"ready-{rank}").touch()
     with suppress(Exception):  # the parent reports it
-        Ranks(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve(tasks)
+        DistributedGroup(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve(tasks)
     os._exit(1)

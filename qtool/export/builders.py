@@ -15,14 +15,14 @@ from qtool.errors import InputError, UnavailableError
 from qtool.export.aoti import compilation, cuda
 from qtool.export.aoti.launch_plan import make_plan
 from qtool.export.executorch import app_tokenizer, rounding
-from qtool.export.executorch.limits import LIMITS
+from qtool.export.executorch.limits import CONSTRAINTS
 from qtool.export.verify import artifact as verify
 from qtool.export.verify import reference as baseline
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import nvcc
-from qtool.models.chain import Fused
+from qtool.models.chain import FusedCpuDecoder
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
@@ -88,7 +88,7 @@ class Cpu(Builder):
         decoder = Decoder(self.model, backend, self.capacity, one_op=True)
         if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
-        if not isinstance(decoder.branches, Fused):
+        if not isinstance(decoder.branches, FusedCpuDecoder):
             _check_fixed_rope(self.model.config, self.capacity)
         if plain:
             self.expected = verify.Expected(calls, baseline.run(decoder, calls), plain, on_gpu)
@@ -136,14 +136,16 @@ class Xnnpack(Builder):
         executorch.runtime()
 
     def load(self, verified: bool) -> None:
-        self.model.check_within(LIMITS)
+        self.model.check_within(CONSTRAINTS)
         linears = {module: s for module, s in self.model.schemes.items() if module != EMBEDDING}
         moved = 0.0
         for module, scheme in linears.items():
             weight = self.model.matrix(module)
             assert isinstance(weight, QuantizedWeight)
             if weight.scales.min() < 0:
-                raise LIMITS.refusal(f"negative scales, which {module} has", "Export the float model with")
+                raise CONSTRAINTS.refusal(
+                    f"negative scales, which {module} has", "Export the float model with"
+                )
             moved = max(moved, rounding_of(weight.scales, torch.bfloat16) if scheme.groupsize else 0)
         if moved:
             log.warning(

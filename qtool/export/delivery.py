@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from qtool.errors import InputError
-from qtool.export.exporter import Settings, Target
-from qtool.export.sizes import Contents
+from qtool.export.exporter import Exporter, Settings
+from qtool.export.sizes import OutputDescription
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.formats.names import CODECS
 from qtool.models.config import EMBEDDING, HEAD
@@ -19,7 +19,7 @@ from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.models.tensor_parallel import rank_config, split_limits
 from qtool.spec import Scheme, parse_spec
-from qtool.spec.constraints import Limits, Shape, Sizing, in_block
+from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,12 @@ class Delivery:
     """
 
     model: Pretrained
-    target: Target
+    target: Exporter
     settings: Settings
     named: Consumer | None = None
 
     @cached_property
-    def limits(self) -> Limits:
+    def limits(self) -> FormatConstraints:
         """What a plan must keep within, and what a quantized checkpoint is held to."""
         sizing = self._sizing()
         if self.named:
@@ -65,7 +65,7 @@ class Delivery:
         example = examples[0] if examples else self._format_limits.example
         return replace(self._format_limits, example=example, preferred=preferred, sizing=sizing)
 
-    def consumer(self, contents: Contents) -> Consumer | None:
+    def consumer(self, contents: OutputDescription) -> Consumer | None:
         """The consumer that will run these contents, or None if only qtool does. It may refuse them."""
         if not self._readers:
             return None
@@ -97,7 +97,7 @@ class Delivery:
         return readers
 
     @cached_property
-    def _format_limits(self) -> Limits:
+    def _format_limits(self) -> FormatConstraints:
         return split_limits(self.target.limits, self.model.config, self.settings.ranks)
 
     @cached_property
@@ -110,7 +110,7 @@ class Delivery:
                 shapes |= dict.fromkeys(group.rows, (sum(group.rows.values()), group.width))
         return shapes
 
-    def _limits_of(self, consumer: Consumer) -> Limits:
+    def _limits_of(self, consumer: Consumer) -> FormatConstraints:
         """The format's limits, with this consumer's added."""
         base = self._format_limits
         if self.target.name not in CODECS:
@@ -128,7 +128,7 @@ class Delivery:
             return self._obstacle(consumer, module, scheme)
 
         ranks = self.settings.ranks
-        fused = [tuple(branch.inward.rows) for branch in branch_layouts(self.model.config)]
+        fused = [tuple(branch.in_proj.rows) for branch in branch_layouts(self.model.config)]
         limits = replace(
             base,
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
@@ -147,7 +147,7 @@ class Delivery:
             return "a quantized head"
         return support.obstacle(scheme, self._served_shapes[module])
 
-    def _example(self, limits: Limits) -> str | None:
+    def _example(self, limits: FormatConstraints) -> str | None:
         """A spec that these limits allow for this very model."""
         shapes = {name: shape for name, shape in matrix_shapes(self.model.config).items() if in_block(name)}
         for data in _example_specs(self.target.name):
@@ -159,7 +159,7 @@ class Delivery:
                 return json.dumps(rule.data(brief=True))
         return None
 
-    def _fault(self, consumer: Consumer, contents: Contents) -> str | None:
+    def _fault(self, consumer: Consumer, contents: OutputDescription) -> str | None:
         """What keeps a consumer from running these contents rightly, if anything."""
         family = self.model.config.family
         if family in consumer.unknown_families:
@@ -183,12 +183,12 @@ class Delivery:
                 return f"{scheme} in a float16 model, which --dtype bfloat16 would avoid"
         return self._limits_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
 
-    def _misses_head(self, consumer: Consumer, contents: Contents) -> bool:
+    def _misses_head(self, consumer: Consumer, contents: OutputDescription) -> bool:
         if self.model.config.family not in consumer.always_tied:
             return False
         return not (contents.tied and self.model.tied)
 
-    def _check_head_is_read(self, contents: Contents) -> None:
+    def _check_head_is_read(self, contents: OutputDescription) -> None:
         """Refuse to untie a head that servers would replace by the embedding, some without a word."""
         missing = [reader for reader in self._readers if self._misses_head(reader, contents)]
         if missing and {EMBEDDING, HEAD} & contents.schemes.keys() and not contents.tied:
@@ -214,7 +214,9 @@ class Delivery:
         dtype = self.model.checkpoint.dtype
         shapes = matrix_shapes(self.model.config)
         scales = getattr(torch, self.target.limits.scales) if self.target.limits.scales else dtype
-        blank = Contents(self.model, {}, tied=False, scales=scales, length=self.settings.max_seq_length)
+        blank = OutputDescription(
+            self.model, {}, tied=False, scales=scales, length=self.settings.max_seq_length
+        )
         measure = blank.measurer(partial(self.target.stored_bytes, dtype=dtype))
         reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.target.name, 0)
         if self.target.folder:  # It records the channel scales that GPTQ folds, one for each input.

@@ -10,13 +10,13 @@ import torch
 
 from qtool.distributed.process_group import local_size
 from qtool.errors import UnavailableError
-from qtool.export.exporter import Settings, Target
+from qtool.export.exporter import Exporter, Settings
 from qtool.export.fidelity import measure
-from qtool.export.sizes import Contents
+from qtool.export.sizes import OutputDescription
 from qtool.quantize.calibration.activation_store import free_bytes
-from qtool.quantize.estimate import Needs
+from qtool.quantize.estimate import ResourceEstimate
 from qtool.quantize.job import Job
-from qtool.quantize.memory_settings import Thrift
+from qtool.quantize.memory_settings import MemorySettings
 from qtool.system import memory
 from qtool.system.output import human_size
 
@@ -40,21 +40,21 @@ class Forecast:
 class _Way(NamedTuple):
     """One way to run, and its peaks."""
 
-    thrift: Thrift | None
+    memory_settings: MemorySettings | None
     host: int
     device: int
 
 
-def _ways(job: Job | None, writing: Needs) -> Iterator[_Way]:
+def _ways(job: Job | None, writing: ResourceEstimate) -> Iterator[_Way]:
     """From the usual to the leanest."""
     base = memory.resident()
     if job is None:
         yield _Way(None, base + writing.host, writing.device)
         return
-    for thrift in job.thrift.leaner():
-        needs = job.estimate(thrift).needs()
+    for memory_settings in job.memory_settings.leaner():
+        needs = job.estimate(memory_settings).needs()
         host = max(local_size(job.ranks) * (base + needs.host), base + writing.host)
-        yield _Way(thrift, host, max(needs.device, writing.device))
+        yield _Way(memory_settings, host, max(needs.device, writing.device))
 
 
 def _flag(count: float) -> str:
@@ -89,7 +89,7 @@ def _choose(ways: list[_Way], gpu: torch.device | None, cap: int | None) -> _Way
 
 
 def forecast(
-    job: Job | None, target: Target, contents: Contents, settings: Settings, cap: int | None = None
+    job: Job | None, target: Exporter, contents: OutputDescription, settings: Settings, cap: int | None = None
 ) -> Forecast:
     """Refuses a run that would not fit, and makes the job fit under `cap`."""
     size = job.size() if job and job.plan.automatic else target.size(contents)
@@ -101,10 +101,10 @@ def forecast(
     config = contents.model.config
     if settings.verified:
         writing = replace(writing, host=max(writing.host, measure.memory_needed(config, contents.schemes)))
-    thrift, host, device = _choose(list(_ways(job, writing)), gpu, cap)
-    if job and thrift and thrift != job.thrift:
-        log.info("To fit, activations are offloaded and the batch size is %d.", thrift.batch_size)
-        job.thrift = thrift
+    memory_settings, host, device = _choose(list(_ways(job, writing)), gpu, cap)
+    if job and memory_settings and memory_settings != job.memory_settings:
+        log.info("To fit, activations are offloaded and the batch size is %d.", memory_settings.batch_size)
+        job.memory_settings = memory_settings
     disk, seconds = size, target.seconds(contents, settings)
     if settings.verified:
         seconds += measure.seconds_needed(config, gpu or settings.device)

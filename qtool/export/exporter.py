@@ -1,4 +1,4 @@
-"""Target: a kind of output, which knows what it will take and how it is written."""
+"""Exporter: a kind of output, which knows what it will take and how it is written."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from qtool.export.sizes import Contents
+from qtool.export.sizes import OutputDescription
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight
-from qtool.quantize.estimate import Needs
-from qtool.spec.constraints import ANY, Limits
+from qtool.quantize.estimate import ResourceEstimate
+from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.system.progress import Progress
 
 Written = tuple[dict[str, Any], dict[str, float] | None]  # the manifest, and what was verified
@@ -27,11 +27,11 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Target(ABC):
+class Exporter(ABC):
     """The usual estimates are for one that is written a block at a time, with no compiler."""
 
     name: str
-    limits: Limits = ANY
+    limits: FormatConstraints = ANY
     folder = False
     is_checkpoint = False  # whether it is what a job writes, with no second step
 
@@ -40,14 +40,14 @@ class Target(ABC):
         """The bytes that this module's weight, or this vector, takes. `dtype` is the model's."""
 
     @abstractmethod
-    def size(self, contents: Contents) -> int: ...
+    def size(self, contents: OutputDescription) -> int: ...
 
-    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
+    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
         c = contents.model.config
         block = (contents.weights - 2 * c.vocab_size * c.hidden) // c.layers
-        return Needs(max(contents.table(), 3 * block) + (64 << 20))
+        return ResourceEstimate(max(contents.table(), 3 * block) + (64 << 20))
 
-    def seconds(self, contents: Contents, settings: Settings) -> float:
+    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
         return 15 * contents.weights / 1e9
 
     def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:  # noqa: B027

@@ -1,7 +1,7 @@
 """The table of what `quantize` and `export` write."""
 
 from qtool.export.compiled import Compiled, Pte
-from qtool.export.executorch.limits import LIMITS as PTE_LIMITS
+from qtool.export.executorch.limits import CONSTRAINTS as PTE_LIMITS
 from qtool.export.folders import Folder, Own
 from qtool.export.gguf.file import Gguf
 from qtool.formats import gguf
@@ -14,8 +14,8 @@ TARGETS = {
         Compiled("so"),
         Compiled("pt2"),
         Pte("pte", PTE_LIMITS),
-        Gguf("gguf", gguf.LIMITS),
-        *(Folder(name, codec.LIMITS) for name, codec in CODECS.items()),
+        Gguf("gguf", gguf.CONSTRAINTS),
+        *(Folder(name, codec.CONSTRAINTS) for name, codec in CODECS.items()),
         Folder("hf"),
     )
 }

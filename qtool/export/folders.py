@@ -12,8 +12,8 @@ from torch import Tensor
 
 from qtool.checkpoint.reader import dtype_name
 from qtool.export.card import CARD, model_card
-from qtool.export.exporter import Settings, Target, Written
-from qtool.export.sizes import Contents
+from qtool.export.exporter import Exporter, Settings, Written
+from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
@@ -21,7 +21,7 @@ from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names, update_folder
 from qtool.numerics.weight import Weight, dense, row_chunks
-from qtool.quantize.estimate import Needs
+from qtool.quantize.estimate import ResourceEstimate
 from qtool.system import memory
 from qtool.system.progress import Progress
 
@@ -52,7 +52,7 @@ def _write(
 ) -> tuple[dict[str, Any], float]:
     """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
     codec = CODECS.get(format)
-    if codec and not (model.checkpoint.kv_cache or any(map(codec.LIMITS.holds, model.schemes))):
+    if codec and not (model.checkpoint.kv_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
         codec = None  # Nothing stays quantized, so the config must not say that anything is.
     dtype = model.checkpoint.dtype
     widened: list[str] = []
@@ -63,7 +63,7 @@ def _write(
     def read(name: str) -> Weight:
         weight = model.checkpoint[model.stored_name(name)]
         module = name.removesuffix(".weight")
-        if isinstance(weight, Tensor) or (codec and codec.LIMITS.holds(module)):
+        if isinstance(weight, Tensor) or (codec and codec.CONSTRAINTS.holds(module)):
             return weight
         widened.append(module)
         return _floats(weight, dtype)
@@ -87,12 +87,12 @@ def _write(
     causes = []
     if widened:
         causes.append(f"floats are {dtype_name(dtype)}")
-    if codec and codec.LIMITS.scales:
+    if codec and codec.CONSTRAINTS.scales:
         causes.append(f"scales are {codec.LIMITS.scales}")
     return written, tally.report(" and ".join(causes) or "it reads back otherwise")
 
 
-class Folder(Target):
+class Folder(Exporter):
     folder = True
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
@@ -102,13 +102,13 @@ class Folder(Target):
         tensors = codec.encode(f"{module}.weight", weight).values()
         return _RECORDED + sum(_LISTED + tensor.nbytes for tensor in tensors)
 
-    def size(self, contents: Contents) -> int:
+    def size(self, contents: OutputDescription) -> int:
         model = contents.model
         files = model.tokenizer_files if self.is_checkpoint else model.standard_files
         weights = contents.tensors(partial(self.stored_bytes, dtype=model.checkpoint.dtype))
         return weights + sum(map(len, (files | model.licences).values())) + _SMALL_FILES
 
-    def seconds(self, contents: Contents, settings: Settings) -> float:
+    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
         return 0 if self.is_checkpoint else 15 * contents.weights / 1e9
 
     def write(
@@ -129,8 +129,8 @@ class Own(Folder):
 
     is_checkpoint = True
 
-    def needs(self, contents: Contents, size: int, settings: Settings) -> Needs:
-        return Needs()
+    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
+        return ResourceEstimate()
 
     def write(
         self,

@@ -21,7 +21,7 @@ _TYPICAL = "model.layers.10.self_attn.o_proj"
 
 
 @dataclass(frozen=True)
-class Contents:
+class OutputDescription:
     """What is to be written."""
 
     model: Pretrained  # or the float one that it will be made from
@@ -31,7 +31,7 @@ class Contents:
     length: int = 0  # of a compiled file's cache
 
     @classmethod
-    def of(cls, model: Pretrained, job: Job | None, length: int = 0) -> "Contents":
+    def of(cls, model: Pretrained, job: Job | None, length: int = 0) -> "OutputDescription":
         dtype = model.checkpoint.dtype
         if job is None:
             return cls(model, model.schemes, model.config.tied, dtype, length)

@@ -11,7 +11,7 @@ from qtool.formats.packed import group_size, misfit, packed_modules, packed_part
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape, in_order, weights_only
+from qtool.spec.constraints import FormatConstraints, Shape, in_order, weights_only
 
 NAME = "awq"
 
@@ -23,7 +23,9 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
 
 
 _EXAMPLE = '{"linear:int4-awq": {"groupsize": 32}}'
-LIMITS = Limits("The AWQ format", _obstacle, _EXAMPLE, "float16", kv_cache=False, uniform=True, tables=())
+CONSTRAINTS = FormatConstraints(
+    "The AWQ format", _obstacle, _EXAMPLE, "float16", kv_cache=False, uniform=True, tables=()
+)
 
 
 def _pack(codes: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, names
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import Weight
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits
+from qtool.spec.constraints import FormatConstraints
 from qtool.system.text import read_json
 
 
@@ -29,7 +29,7 @@ class Reader(Protocol):
 
 
 class Codec(Reader, Protocol):
-    LIMITS: Limits
+    CONSTRAINTS: FormatConstraints
 
     def encode(self, name: str, weight: Weight) -> dict[str, Tensor]: ...
 

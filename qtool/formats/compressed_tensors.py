@@ -12,13 +12,13 @@ from qtool.formats.group_index import Grouping
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
-from qtool.spec.constraints import Limits, in_order
+from qtool.spec.constraints import FormatConstraints, in_order
 from qtool.spec.keys import BITS
 from qtool.spec.scheme import Activations, Scheme
 from qtool.system import input_limits
 
 NAME = "compressed-tensors"
-LIMITS = Limits(NAME, lambda module, scheme, shape: in_order(scheme), tables=("lm_head",))
+CONSTRAINTS = FormatConstraints(NAME, lambda module, scheme, shape: in_order(scheme), tables=("lm_head",))
 PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
 KV_SCALES = (".k_scale", ".v_scale")  # after an attention module's name
 

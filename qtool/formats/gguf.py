@@ -20,7 +20,7 @@ from qtool.formats.group_index import full_zeros
 from qtool.formats.stored import Quantized, Stored, rope_rows
 from qtool.numerics.weight import QuantizedWeight, Weight, middle
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape, in_order, weights_only
+from qtool.spec.constraints import FormatConstraints, Shape, in_order, weights_only
 from qtool.system.text import decode_json
 
 KEY, PLACES = "qtool.files", "tensors.json"
@@ -39,7 +39,7 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return weights_only(scheme) or in_order(scheme)
 
 
-LIMITS = Limits("GGUF", _obstacle, scales="float16", kv_cache=False, least_bits=4)
+CONSTRAINTS = FormatConstraints("GGUF", _obstacle, scales="float16", kv_cache=False, least_bits=4)
 
 
 @dataclass(frozen=True)

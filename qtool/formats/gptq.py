@@ -12,7 +12,7 @@ from qtool.formats.packed import group_size, misfit, packed_modules, packed_part
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape, weights_only
+from qtool.spec.constraints import FormatConstraints, Shape, weights_only
 from qtool.spec.keys import BITS
 
 NAME = "gptq"
@@ -23,7 +23,9 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return weights_only(scheme) or (None if whole else "sizes whose codes do not fill whole words")
 
 
-LIMITS = Limits("The GPTQ format", _obstacle, scales="float16", kv_cache=False, uniform=True, tables=())
+CONSTRAINTS = FormatConstraints(
+    "The GPTQ format", _obstacle, scales="float16", kv_cache=False, uniform=True, tables=()
+)
 
 
 def encode(name: str, weight: Weight) -> dict[str, Tensor]:

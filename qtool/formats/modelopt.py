@@ -13,7 +13,7 @@ from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import FP8, FP8_MAX, QuantizedWeight, Weight
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape, in_order
+from qtool.spec.constraints import FormatConstraints, Shape, in_order
 
 NAME = "modelopt"
 FILE = "hf_quant_config.json"
@@ -44,7 +44,7 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return in_order(scheme) or (None if _algorithm(scheme) else others)
 
 
-LIMITS = Limits(
+CONSTRAINTS = FormatConstraints(
     "ModelOpt's format",
     _obstacle,
     '{"linear:fp8": {}}',
@@ -68,7 +68,7 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
         parts = {"weight": codes, "weight_scale": scales[:, 0]}
     if _algorithm(scheme) == "FP8":
         if (scales != scales[0]).any():
-            raise LIMITS.refusal(
+            raise CONSTRAINTS.refusal(
                 f"static FP8 with a scale for each row, which {name} has", "Export the float model with"
             )
         parts["weight_scale"] = scales[0, 0].clone()

@@ -20,14 +20,14 @@ def fits_fp16(config: DecoderConfig, layout: BranchLayout, weights: Mapping[str,
     An RMS norm of width n gives g * u, where |u| <= sqrt(n). So by the Cauchy-Schwarz inequality, a row w
     with the bias b gives at most |w * g| sqrt(n) + |b|, and for a random u about |w * g| + |b|.
     """
-    _, key_module, value_module = layout.inward.rows
+    _, key_module, value_module = layout.in_proj.rows
     gains = _gains(config, layout.norm, weights)
-    values, largest_value = _output_sizes(value_module, gains, layout.inward.bias, weights)
+    values, largest_value = _output_sizes(value_module, gains, layout.in_proj.bias, weights)
     if layout.head_norms:
         keys = _gains(config, layout.head_norms[1], weights).abs()
         largest_key = float(keys.max()) * math.sqrt(config.head_dim)
     else:
-        keys, largest_key = _output_sizes(key_module, gains, layout.inward.bias, weights)
+        keys, largest_key = _output_sizes(key_module, gains, layout.in_proj.bias, weights)
 
     # The rotary table scales the keys, and its rotation can move a whole pair into one element.
     rope = config.second_rope if layout.rope and config.second_rope else config.rope

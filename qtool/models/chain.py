@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.kernels.cpu import arena, cpu_kernel, native
-from qtool.models.layers import Attention, Branch, Matrix, SwiGLU
+from qtool.models.layers import Attention, Branch, PackedLinear, SwiGLU
 
 _ABSENT = -1  # What the layout gives for an array that is not there.
 
 
-class Stepwise(nn.ModuleList):
+class BranchList(nn.ModuleList):
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
         """The residual stream after the branches, [S, hidden], or its last row."""
         branches = cast(list[Branch], self)
@@ -30,7 +30,7 @@ class Stepwise(nn.ModuleList):
                 module.cache = cpu_kernel.cache_stub(module.cache)
 
 
-class Fused(nn.Module):
+class FusedCpuDecoder(nn.Module):
     """Gives the same bits as Stepwise, for branches that are all on the CPU kernels.
 
     Their tensors move into one block, and a table says where each lies. csrc/layout.h reads it.
@@ -63,12 +63,12 @@ class Fused(nn.Module):
         self.cache = arena.zeros(cache_bytes + history_bytes)
 
     def _describe(self, branch: Branch) -> Iterator[int]:
-        inward, mixer = _matrices(branch.inward), branch.mixer
+        in_proj, mixer = _matrices(branch.in_proj), branch.mixer
         yield from (
             *self._store(branch.norm.weight, branch.post_norm.weight if branch.post_norm else None),
-            len(inward),
+            len(in_proj),
         )
-        for matrix in inward:
+        for matrix in in_proj:
             yield from self._linear(matrix)
         if isinstance(mixer, Attention):
             cap, self._tables = (
@@ -80,9 +80,9 @@ class Fused(nn.Module):
             yield from self._store(mixer.q_norm, mixer.k_norm, mixer.kv_scales)
         else:
             yield from (0, int(isinstance(mixer, SwiGLU) and mixer.gelu))  # no heads
-        yield from self._linear(*_matrices(branch.outward))
+        yield from self._linear(*_matrices(branch.out_proj))
 
-    def _linear(self, matrix: Matrix) -> list[int]:
+    def _linear(self, matrix: PackedLinear) -> list[int]:
         if matrix.kernel is not cpu_kernel:
             raise _NotOnCpuError
         w = matrix.packed
@@ -100,20 +100,22 @@ class _NotOnCpuError(Exception):
     """A weight went to another kernel."""
 
 
-def connect(branches: Callable[[], Iterable[Branch]], backend: Backend, eps: float) -> Stepwise | Fused:
+def connect(
+    branches: Callable[[], Iterable[Branch]], backend: Backend, eps: float
+) -> BranchList | FusedCpuDecoder:
     """Which kernel a weight gets is known only once it is read, so `branches` may be called again."""
     if backend.native:
         before = backend.used.copy()
         try:
-            return Fused(branches(), eps)
+            return FusedCpuDecoder(branches(), eps)
         except _NotOnCpuError:
             backend.used = before
-    return Stepwise(branches())
+    return BranchList(branches())
 
 
 def _place(offset: int, tensor: Tensor) -> list[int]:
     return [offset, tensor.nbytes, cpu_kernel.FLOATS.get(tensor.dtype, -1)]
 
 
-def _matrices(module: nn.Module) -> list[Matrix]:
-    return [each for each in module.modules() if isinstance(each, Matrix)]
+def _matrices(module: nn.Module) -> list[PackedLinear]:
+    return [each for each in module.modules() if isinstance(each, PackedLinear)]

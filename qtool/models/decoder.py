@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.kernels.selftest import AttentionForm
-from qtool.models.chain import Stepwise, connect
+from qtool.models.chain import BranchList, connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import Branch, Matrix, read_norm
+from qtool.models.layers import Branch, PackedLinear, read_norm
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import rope_tables
@@ -29,7 +29,7 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
     form = AttentionForm(
         share, config.head_dim, norms, window, checkpoint.kv_cache, config.attention_cap, extras
     )
-    form = form._replace(bias=any(each.mixer == "attention" and each.inward.bias for each in layouts))
+    form = form._replace(bias=any(each.mixer == "attention" and each.in_proj.bias for each in layouts))
     return Backend(device, checkpoint.dtype, attention=form, **options)
 
 
@@ -55,8 +55,10 @@ class Decoder(nn.Module):
         config, weights = model.config, model.checkpoint
         self.config, self.backend, self.capacity = config, backend, capacity
         tied = not embedding and model.tied
-        self.head = Matrix(model.matrix(HEAD), None, backend)
-        self.embedding = self.head if tied else embedding or Matrix(model.matrix(EMBEDDING), None, backend)
+        self.head = PackedLinear(model.matrix(HEAD), None, backend)
+        self.embedding = (
+            self.head if tied else embedding or PackedLinear(model.matrix(EMBEDDING), None, backend)
+        )
         self.rope = rope_tables(config, capacity, long=False).to(backend.device)
 
         def read() -> Iterator[Branch]:
@@ -64,7 +66,7 @@ class Decoder(nn.Module):
                 yield Branch(config, layout, weights, backend, capacity)
                 memory.release()
 
-        self.branches = branches or (connect(read, backend, config.eps) if one_op else Stepwise(read()))
+        self.branches = branches or (connect(read, backend, config.eps) if one_op else BranchList(read()))
         self.norm = read_norm(config, FINAL_NORM, weights, backend)
 
     @torch.inference_mode()

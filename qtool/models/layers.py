@@ -20,7 +20,7 @@ def _vector(weight: Weight, backend: Backend) -> Tensor:
     return dense(weight).to(backend.device, backend.activations)
 
 
-class Matrix(nn.Module):
+class PackedLinear(nn.Module):
     """A weight, packed for the kernel that runs it."""
 
     def __init__(self, weight: Weight, bias: Weight | None, backend: Backend) -> None:
@@ -40,10 +40,10 @@ class Matrix(nn.Module):
         return self.kernel.rows(ids, self.packed, self.dtype)
 
 
-class Joined(nn.Module):
+class ConcatLinear(nn.Module):
     """Linears of one input whose schemes differ, side by side."""
 
-    def __init__(self, parts: Iterable[Matrix], ops: Ops) -> None:
+    def __init__(self, parts: Iterable[PackedLinear], ops: Ops) -> None:
         super().__init__()
         self.parts, self.ops = nn.ModuleList(parts), ops
 
@@ -67,12 +67,12 @@ def projection(group: InputGroup, weights: Weights, backend: Backend) -> nn.Modu
             weight.order is not None and weight.order.tolist(),
         )
 
-    def fuse(modules: Sequence[str]) -> Matrix:
+    def fuse(modules: Sequence[str]) -> PackedLinear:
         bias = stack([weights[f"{module}.bias"] for module in modules]) if group.bias else None
-        return Matrix(stack([read[module] for module in modules]), bias, backend)
+        return PackedLinear(stack([read[module] for module in modules]), bias, backend)
 
     parts = [fuse(list(modules)) for _, modules in groupby(read, storage)]
-    return parts[0] if len(parts) == 1 else Joined(parts, backend.ops)
+    return parts[0] if len(parts) == 1 else ConcatLinear(parts, backend.ops)
 
 
 class Norm(nn.Module):
@@ -90,7 +90,7 @@ def read_norm(c: DecoderConfig, name: str, weights: Weights, backend: Backend) -
 
 def kv_scale_names(layout: BranchLayout) -> tuple[str, str]:
     """Where an attention branch's FP8 cache keeps its scales."""
-    module = next(iter(layout.outward.rows)).rpartition(".")[0]
+    module = next(iter(layout.out_proj.rows)).rpartition(".")[0]
     return f"{module}.k_scale", f"{module}.v_scale"
 
 
@@ -99,7 +99,7 @@ def _attention_adds_bias(layout: BranchLayout, backend: Backend) -> bool:
 
     Qwen2's keys have biases in the hundreds, beside which a 16-bit sum would keep little of the key.
     """
-    return layout.mixer == "attention" and layout.inward.bias and backend.activations != torch.float32
+    return layout.mixer == "attention" and layout.in_proj.bias and backend.activations != torch.float32
 
 
 class Attention(nn.Module):
@@ -125,7 +125,7 @@ class Attention(nn.Module):
             self.cache = self.ops.new_cache(c.kv_heads, capacity, c.head_dim, torch.float32, backend.device)
         self.bias: Tensor | None = None
         if _attention_adds_bias(layout, backend):
-            biases = [dense(weights[f"{module}.bias"]) for module in layout.inward.rows]
+            biases = [dense(weights[f"{module}.bias"]) for module in layout.in_proj.rows]
             self.bias = torch.cat(biases).to(backend.device)
             if self.ops is reference:  # Plain torch keeps the bias in the cached keys.
                 self.cache = self.cache.float()
@@ -170,18 +170,20 @@ class Branch(nn.Module):
     ) -> None:
         super().__init__()
         self.norm = read_norm(config, layout.norm, weights, backend)
-        inward = (
-            replace(layout.inward, bias=False) if _attention_adds_bias(layout, backend) else layout.inward
+        in_proj = (
+            replace(layout.in_proj, bias=False) if _attention_adds_bias(layout, backend) else layout.in_proj
         )
-        self.inward = projection(inward, weights, backend)
+        self.in_proj = projection(in_proj, weights, backend)
         self.mixer = mixer(config, layout, weights, backend, capacity)
-        self.outward = projection(layout.outward, weights, backend)
+        self.out_proj = projection(layout.out_proj, weights, backend)
         self.post_norm = read_norm(config, layout.post_norm, weights, backend) if layout.post_norm else None
         self.ops, self.table = backend.ops, layout.rope
 
     def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor) -> Tensor:
         """`rope` is this branch's own table."""
-        mixed = self.mixer(self.inward(self.norm(x)), input_pos, rope)
+        mixed = self.mixer(self.in_proj(self.norm(x)), input_pos, rope)
         return (
-            self.ops.add(x, self.post_norm(self.outward(mixed))) if self.post_norm else self.outward(mixed, x)
+            self.ops.add(x, self.post_norm(self.out_proj(mixed)))
+            if self.post_norm
+            else self.out_proj(mixed, x)
         )

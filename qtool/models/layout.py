@@ -23,12 +23,12 @@ class InputGroup:
 
 @dataclass(frozen=True)
 class BranchLayout:
-    """x + post_norm(outward(mixer(inward(norm(x))))). A block is a list of these."""
+    """x + post_norm(out_proj(mixer(in_proj(norm(x))))). A block is a list of these."""
 
     norm: str
-    inward: InputGroup
+    in_proj: InputGroup
     mixer: Literal["attention", "swiglu", "geglu"]
-    outward: InputGroup
+    out_proj: InputGroup
     head_norms: tuple[str, ...] = ()
     window: int = 0
     post_norm: str = ""  # few have one
@@ -36,7 +36,7 @@ class BranchLayout:
 
     @property
     def groups(self) -> tuple[InputGroup, InputGroup]:
-        return self.inward, self.outward
+        return self.in_proj, self.out_proj
 
 
 def block_layout(c: DecoderConfig, index: int) -> list[BranchLayout]:
@@ -91,7 +91,7 @@ def stacked_rows(c: DecoderConfig) -> dict[str, dict[str, list[int]]]:
     ]
     for branch in branch_layouts(c) if c.stacked else ():
         parts, start = {}, 0
-        for module, count in branch.inward.rows.items():
+        for module, count in branch.in_proj.rows.items():
             turned = module.endswith(("q_proj", "k_proj"))
             parts[module] = [
                 start + (row - row % dim + dealt[row % dim] if turned else row) for row in range(count)

@@ -28,7 +28,7 @@ from qtool.models.tensor_parallel import Cut, rank_config
 from qtool.models.tokenizer_files import read_tokenizer_files
 from qtool.numerics.weight import Weight, dense
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, in_block
+from qtool.spec.constraints import FormatConstraints, in_block
 from qtool.system.text import read_bytes
 from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
@@ -176,7 +176,7 @@ class Pretrained:
         view.checkpoint.dtype = dtype
         return view
 
-    def check_within(self, limits: Limits) -> None:
+    def check_within(self, limits: FormatConstraints) -> None:
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
         limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy)
 

@@ -1,7 +1,7 @@
 """Tensor parallelism: which part of each weight a rank holds.
 
-A rank has a share of the heads and of the feed-forward's channels. So inward linears are cut by rows, and
-outward ones by columns, whose products the ranks add. Only rank 0 has the embedding and the head.
+A rank has a share of the heads and of the feed-forward's channels. So in_proj linears are cut by rows, and
+out_proj ones by columns, whose products the ranks add. Only rank 0 has the embedding and the head.
 """
 
 import math
@@ -16,7 +16,7 @@ from qtool.models.config import DecoderConfig
 from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape
+from qtool.spec.constraints import FormatConstraints, Shape
 from qtool.spec.options import SMALLEST_GROUP
 
 
@@ -36,7 +36,7 @@ def rank_config(c: DecoderConfig, ranks: int) -> DecoderConfig:
     return replace(c, **{name: count // ranks for name, count in shares.items()})  # type: ignore[arg-type]
 
 
-def split_limits(limits: Limits, config: DecoderConfig, ranks: int) -> Limits:
+def split_limits(limits: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
     """What a format holds when each rank has its own part."""
     if ranks == 1:
         return limits
@@ -59,11 +59,11 @@ class Cut:
         self.rank, self._rows, self._columns = rank, dict[str, slice](), dict[str, slice]()
         local = branch_layouts(rank_config(config, ranks))
         for whole, own in zip(branch_layouts(config), local, strict=True):
-            for module, count in own.inward.rows.items():
-                place = rank * whole.inward.rows[module] // count // ranks
+            for module, count in own.in_proj.rows.items():
+                place = rank * whole.in_proj.rows[module] // count // ranks
                 self._rows[module] = slice(place * count, (place + 1) * count)
-            width = own.outward.width
-            self._columns |= dict.fromkeys(own.outward.rows, slice(rank * width, (rank + 1) * width))
+            width = own.out_proj.width
+            self._columns |= dict.fromkeys(own.out_proj.rows, slice(rank * width, (rank + 1) * width))
 
     def __call__(self, name: str, weight: Weight) -> Weight:
         module, _, kind = name.rpartition(".")

@@ -20,7 +20,7 @@ _LIBRARIES = 48 << 20  # the code and buffers that torch first touches as it wor
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceEstimate:
     """In bytes, and for one rank. Memory is what comes on top of the process as it is before the work."""
 
     host: int = 0
@@ -33,7 +33,7 @@ class Estimate:
         self.config, self.itemsize, self.task, self.ranks = config, dtype.itemsize, task, ranks
         lengths = [len(each) for each in task.sequences[::ranks]]
         self.tokens = sum(lengths)
-        self.batch = min(self.tokens, task.thrift.batch_size * max(lengths, default=0))
+        self.batch = min(self.tokens, task.memory_settings.batch_size * max(lengths, default=0))
         self.blocks = [block_layout(config, index) for index in range(config.layers)]
         self.tables = [table_group(config, module) for module in (EMBEDDING, HEAD)[: 2 - task.tied]]
 
@@ -55,7 +55,7 @@ class Estimate:
         weights, hessian = _weights(group), self._hessian(group)
         if not self._recipes(group):
             return 0
-        chunk = weights // math.ceil(weights / (self.task.thrift.chunk * self.ranks)) // self.ranks
+        chunk = weights // math.ceil(weights / (self.task.memory_settings.chunk * self.ranks)) // self.ranks
         if not hessian:
             sample = (
                 8
@@ -69,23 +69,30 @@ class Estimate:
         )
 
     def _branch(self, branch: BranchLayout) -> int:
-        inward, outward = map(_weights, branch.groups)
-        floats = self.itemsize * (inward + outward)
-        solves = self._solve(branch.inward, True), inward + self._solve(branch.outward, False)
+        in_proj, out_proj = map(_weights, branch.groups)
+        floats = self.itemsize * (in_proj + out_proj)
+        solves = self._solve(branch.in_proj, True), in_proj + self._solve(branch.out_proj, False)
         if not self.tokens:
-            return max(floats + solves[0], self.itemsize * outward + solves[1])
+            return max(floats + solves[0], self.itemsize * out_proj + solves[1])
         width, hessian, streams = (
-            branch.outward.width,
-            self._hessian(branch.outward),
-            1 + self._calibrated(branch.outward),
+            branch.out_proj.width,
+            self._hessian(branch.out_proj),
+            1 + self._calibrated(branch.out_proj),
         )
-        kept = 4 * self.tokens * width * (streams > 1 and keeps(self.tokens, width, self.task.thrift.offload))
-        matrices = self.task.operands.itemsize * (streams * inward + outward)
+        kept = (
+            4
+            * self.tokens
+            * width
+            * (streams > 1 and keeps(self.tokens, width, self.task.memory_settings.offload))
+        )
+        matrices = self.task.operands.itemsize * (streams * in_proj + out_proj)
         narrow = self.task.operands != torch.float32
-        sums = hessian + (4 + 6 * narrow) * outward if hessian else 0
-        activations = 4 * self.batch * (sum(branch.inward.rows.values()) + 2 * width + 6 * self.config.hidden)
-        forward = floats + inward + matrices + sums + activations
-        return max(floats + solves[0], kept + max(forward, self.itemsize * outward + solves[1]))
+        sums = hessian + (4 + 6 * narrow) * out_proj if hessian else 0
+        activations = (
+            4 * self.batch * (sum(branch.in_proj.rows.values()) + 2 * width + 6 * self.config.hidden)
+        )
+        forward = floats + in_proj + matrices + sums + activations
+        return max(floats + solves[0], kept + max(forward, self.itemsize * out_proj + solves[1]))
 
     def _phases(self) -> Iterator[tuple[int, int]]:
         """The peak of each: where the work is done, and on the host alone."""
@@ -104,20 +111,20 @@ class Estimate:
             logits = 12 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
             yield self.itemsize * _weights(self.tables[0]) + logits, 0
             yield (
-                12 * sum(map(_weights, mlp.groups)) + 24 * tokens * (mlp.outward.width + self.config.hidden),
+                12 * sum(map(_weights, mlp.groups)) + 24 * tokens * (mlp.out_proj.width + self.config.hidden),
                 0,
             )
 
-    def needs(self) -> Needs:
+    def needs(self) -> ResourceEstimate:
         task, streams = self.task, 8 * self.tokens * self.config.hidden
-        where = activation_store.place(streams, task.device, task.thrift.offload)
+        where = activation_store.place(streams, task.device, task.memory_settings.offload)
         work, host = map(max, zip(*self._phases(), strict=True))
         disk = streams * ((where == "disk") + 2)  # and two entries of the journal
         if task.plan.automatic:
             disk = max(disk, 4 * self.config.layers * sensitivity.TOKENS * self.config.hidden)
         if task.device.type == "cpu":
-            return Needs(_LIBRARIES + max(work, host) + streams * (where == "host"), 0, disk)
-        return Needs(
+            return ResourceEstimate(_LIBRARIES + max(work, host) + streams * (where == "host"), 0, disk)
+        return ResourceEstimate(
             _LIBRARIES + host + streams * (where == "host"), work + streams * (where == "device"), disk
         )
 
@@ -136,7 +143,9 @@ class Estimate:
                 total += (
                     product * width**2 * (1.5 * self.tokens + width / 2 + 7 * weights / width / self.ranks)
                 )
-                total += launch * 30 * width * math.ceil(weights / self.task.thrift.chunk / self.ranks)
+                total += (
+                    launch * 30 * width * math.ceil(weights / self.task.memory_settings.chunk / self.ranks)
+                )
         return total
 
 

@@ -27,7 +27,7 @@ from qtool.quantize.calibration.selection import Calibration
 from qtool.quantize.calibration.sufficiency import check_enough_tokens
 from qtool.quantize.estimate import Estimate
 from qtool.quantize.loop import BlockLoop, Task, ask_for_help
-from qtool.quantize.memory_settings import Thrift
+from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.interface import method_named
 from qtool.quantize.plan import make_plan, module_owners
@@ -35,7 +35,7 @@ from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver, scaling_recipes
 from qtool.quantize.sources.native import operand_dtype
 from qtool.spec import QuantSpec, parse_spec
-from qtool.spec.constraints import ANY, Limits
+from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.spec.keys import AUTO
 from qtool.system import memory
 from qtool.system.output import MANIFEST
@@ -52,7 +52,7 @@ class Options:
     seed: int = 0
     strict: bool = False
     token: str | None = field(default=None, repr=False)  # the Hub's, for data sets
-    limits: Limits = ANY  # of the format that the result is for
+    limits: FormatConstraints = ANY  # of the format that the result is for
     devices: int = 1
     chosen_tokens: Calibration | None = None  # An earlier job may have read the calibration text already.
 
@@ -97,7 +97,10 @@ class Job:
             )
         _ = model.tokenizer  # an output without a working tokenizer would be of no use
         check_carried_names(model.tokenizer_files)
-        self.thrift, self.ranks = Thrift.usual(options.batch_size, self.device), self._count_ranks()
+        self.memory_settings, self.ranks = (
+            MemorySettings.usual(options.batch_size, self.device),
+            self._count_ranks(),
+        )
 
     def _count_ranks(self) -> int:
         ranks = self.options.devices
@@ -159,14 +162,16 @@ class Job:
         }
         return sum(map(len, scales_files(folded_scales(self.model, folds)).values()))
 
-    def _task(self, thrift: Thrift, tied: bool, state: tuple[Path, str] | None = None) -> Task:
+    def _task(
+        self, memory_settings: MemorySettings, tied: bool, state: tuple[Path, str] | None = None
+    ) -> Task:
         streamed = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
         sequences = self.calibration.sequences if self.calibration and streamed else ()
-        rest = self.device, thrift, self.operands, self.scales, self.options.strict, tied, state
+        rest = self.device, memory_settings, self.operands, self.scales, self.options.strict, tied, state
         return Task(self.plan, sequences, *rest)
 
-    def estimate(self, thrift: Thrift | None = None) -> Estimate:
-        task = self._task(thrift or self.thrift, self.shares_head())
+    def estimate(self, memory_settings: MemorySettings | None = None) -> Estimate:
+        task = self._task(memory_settings or self.memory_settings, self.shares_head())
         if self.calibration and self.plan.automatic:
             task = replace(task, sequences=self.calibration.sequences)
         return Estimate(self.model.config, self.model.checkpoint.dtype, task, self.ranks)
@@ -231,7 +236,7 @@ class Job:
 
     def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> dict[str, Any]:
         tied = self.shares_head() and self.model.tied
-        task = self._task(self.thrift, tied, (journal.state, journal.key) if journal else None)
+        task = self._task(self.memory_settings, tied, (journal.state, journal.key) if journal else None)
         writer = FolderWriter(self.model, folder, compressed_tensors)
         alone = not task.sequences or (journal and journal.reached(writer.shards.count))
         with assemble(1 if alone else self.ranks) as team:

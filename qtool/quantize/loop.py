@@ -13,7 +13,7 @@ from torch import Tensor
 from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales
 from qtool.checkpoint.reader import dtype_name
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layout import block_layout, branch_shapes, table_group
@@ -21,11 +21,11 @@ from qtool.models.messages import decode_address, dtype_named, encode_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter
 from qtool.numerics.weight import Weight, row_chunks
-from qtool.quantize.memory_settings import Thrift
+from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.plan import Plan
 from qtool.quantize.resume import Journal, link
 from qtool.quantize.solver import Solver, Weights
-from qtool.quantize.sources.native import Streams
+from qtool.quantize.sources.native import NativeSource
 from qtool.system import memory
 from qtool.system.progress import Progress, silent
 
@@ -41,7 +41,7 @@ class Task:
     plan: Plan
     sequences: Sequence[list[int]]  # none where nothing is calibrated
     device: torch.device
-    thrift: Thrift
+    memory_settings: MemorySettings
     operands: torch.dtype
     scales: torch.dtype
     strict: bool
@@ -54,7 +54,7 @@ class Task:
             "plan": TypeAdapter(Plan).dump_python(self.plan, mode="json"),
             "sequences": self.sequences,
             "device": str(self.device),
-            "thrift": asdict(self.thrift),
+            "memory_settings": asdict(self.memory_settings),
             "operands": dtype_name(self.operands),
             "scales": dtype_name(self.scales),
             "strict": self.strict,
@@ -69,7 +69,7 @@ class Task:
             plan=TypeAdapter(Plan).validate_python(data["plan"]),
             sequences=data["sequences"],
             device=torch.device(data["device"]),
-            thrift=Thrift(**data["thrift"]),
+            memory_settings=MemorySettings(**data["memory_settings"]),
             operands=dtype_named(data["operands"]),
             scales=dtype_named(data["scales"]),
             strict=data["strict"],
@@ -78,13 +78,13 @@ class Task:
         )
 
 
-def ask_for_help(model: Pretrained, task: Task, team: Team) -> None:
+def ask_for_help(model: Pretrained, task: Task, team: ProcessGroup) -> None:
     """Have the other ranks, if there are any, run `assist`."""
     if team.size > 1:
         team.assign(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
 
 
-def assist(arguments: Mapping[str, Any], team: Team) -> None:
+def assist(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
     """The part of a rank other than 0."""
     model = decode_address(arguments["model"]).open()
     task = Task.decode(arguments["task"])
@@ -96,17 +96,17 @@ def assist(arguments: Mapping[str, Any], team: Team) -> None:
 
 
 class BlockLoop:
-    def __init__(self, model: Pretrained, task: Task, team: Team, journal: Journal | None) -> None:
+    def __init__(self, model: Pretrained, task: Task, team: ProcessGroup, journal: Journal | None) -> None:
         self.model, self.task, self.team, self.journal = model, task, team, journal
         self.device = team.use(task.device)
-        self.streams: Streams | None = None
+        self.streams: NativeSource | None = None
         self.solver = Solver(
             task.plan.recipes,
             model.checkpoint.dtype,
             task.strict,
             task.scales,
             self._read,
-            task.thrift.chunk,
+            task.memory_settings.chunk,
             team,
         )
 
@@ -164,10 +164,17 @@ class BlockLoop:
         return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)
 
     def _start(self, embeddings: tuple[Weight, Weight], sequences: Sequence[list[int]]) -> None:
-        config, thrift = self.model.config, self.task.thrift
+        config, memory_settings = self.model.config, self.task.memory_settings
         embeddings = embeddings[0].to(self.device), embeddings[1].to(self.device)
-        rest = thrift.batch_size, self.device, self.task.operands, self.team, self.scratch, thrift.offload
-        self.streams = Streams(config, embeddings, sequences, *rest)
+        rest = (
+            memory_settings.batch_size,
+            self.device,
+            self.task.operands,
+            self.team,
+            self.scratch,
+            memory_settings.offload,
+        )
+        self.streams = NativeSource(config, embeddings, sequences, *rest)
 
     def _table(self, last: bool) -> Weights:
         """The embedding; or the last norm, and the head unless it is tied."""

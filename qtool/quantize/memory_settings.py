@@ -11,18 +11,18 @@ LEAST_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
-class Thrift:
+class MemorySettings:
     batch_size: int = 2
     chunk: int = CHUNK  # the weights that are solved at a time
     offload: bool = False  # whether activations always leave the device: a GPU's for the host, else for disk
 
     @classmethod
-    def usual(cls, batch_size: int, device: torch.device) -> "Thrift":
+    def usual(cls, batch_size: int, device: torch.device) -> "MemorySettings":
         return cls(batch_size, CHUNK if device.type == "cpu" else GPU_CHUNK)
 
-    def leaner(self) -> Iterator["Thrift"]:
+    def leaner(self) -> Iterator["MemorySettings"]:
         """Itself, and then ever leaner ones."""
         yield self
         yield (lean := replace(self, offload=True))
         while lean.batch_size > 1 or lean.chunk > LEAST_CHUNK:
-            yield (lean := Thrift(-(-lean.batch_size // 2), max(lean.chunk // 2, LEAST_CHUNK), True))
+            yield (lean := MemorySettings(-(-lean.batch_size // 2), max(lean.chunk // 2, LEAST_CHUNK), True))

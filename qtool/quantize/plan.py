@@ -14,7 +14,7 @@ from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
-from qtool.spec.constraints import ANY, Limits
+from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.spec.keys import AUTO, KEYS
 from qtool.spec.names import q4_0_spec
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
@@ -45,7 +45,9 @@ class Plan:
         return self.kv_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
-def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY, *, tied: bool = False) -> Plan:
+def make_plan(
+    spec: QuantSpec, shapes: Shapes, limits: FormatConstraints = ANY, *, tied: bool = False
+) -> Plan:
     """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
     if spec.is_q4_0:
         spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
@@ -97,7 +99,7 @@ def make_plan(spec: QuantSpec, shapes: Shapes, limits: Limits = ANY, *, tied: bo
     )
 
 
-def _fitted(rule: Rule, shapes: Shapes, where: str, limits: Limits) -> Rule:
+def _fitted(rule: Rule, shapes: Shapes, where: str, limits: FormatConstraints) -> Rule:
     """The rule with its defaults, or else with the nearest values for them that are within the limits."""
     widths = {name: width for name, (_, width) in shapes.items()}
     usual = rule.with_groupsize(_groupsize(rule, widths, where))
@@ -125,7 +127,7 @@ def _fitted(rule: Rule, shapes: Shapes, where: str, limits: Limits) -> Rule:
     return usual
 
 
-def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: Limits) -> QuantSpec:
+def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: FormatConstraints) -> QuantSpec:
     """A head that only follows the embedding keeps just its bits, or stays float, if the limits need it."""
     rule = spec.rules.get("embedding")
     if rule is None or module_owners(spec, shapes).get(HEAD) != "embedding":

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.system.output import human_size, size_on_disk
 
 log = logging.getLogger(__name__)
@@ -102,10 +102,10 @@ class Journal:
     def reached(self, done: int) -> bool:
         return self._read(self.folder / f"0-{done}.json") is not None
 
-    def attachment(self, team: Team, done: int, suffix: str) -> Path:
+    def attachment(self, team: ProcessGroup, done: int, suffix: str) -> Path:
         return self.folder / f"{team.rank}-{done}.{suffix}"
 
-    def latest(self, team: Team) -> tuple[int, Any]:
+    def latest(self, team: ProcessGroup) -> tuple[int, Any]:
         """How many shards all the ranks have done, and this one's notes. The folder's other files go."""
         files = list(self.folder.glob(f"{team.rank}-*.json"))
         entries = {int(file.stem.split("-")[1]): entry for file in files if (entry := self._read(file))}
@@ -117,7 +117,7 @@ class Journal:
         self._clear(team, done)
         return done, entries[done]["notes"] if done else None
 
-    def _clear(self, team: Team, done: int | None) -> None:
+    def _clear(self, team: ProcessGroup, done: int | None) -> None:
         for file in self.folder.glob(f"{team.rank}-*"):
             if not file.name.startswith(f"{team.rank}-{done}."):
                 file.unlink()
@@ -127,7 +127,7 @@ class Journal:
 
     def record(
         self,
-        team: Team,
+        team: ProcessGroup,
         done: int,
         notes: Mapping[str, Any],
         shard: Path | None,
@@ -147,7 +147,7 @@ class Journal:
         team.barrier()
         self._clear(team, done)
 
-    def leave(self, team: Team) -> None:
+    def leave(self, team: ProcessGroup) -> None:
         """For a rank other than 0, which on another machine has made the folders too."""
         self._clear(team, None)
         with suppress(OSError):

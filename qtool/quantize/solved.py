@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
 from qtool.spec import Scheme
 
@@ -19,7 +19,7 @@ class Solved:
     record: dict[str, Any]
 
 
-def broadcast(solved: Solved | None, source: int, team: Team) -> Solved:
+def broadcast(solved: Solved | None, source: int, team: ProcessGroup) -> Solved:
     """Every rank gets the source rank's result. What the others pass is ignored."""
     if team.rank == source:
         assert solved
@@ -27,12 +27,14 @@ def broadcast(solved: Solved | None, source: int, team: Team) -> Solved:
         scheme = scheme_of(weight)
         fields = {"floats": weight} if isinstance(weight, Tensor) else vars(weight)
         sent = {"scheme": scheme and scheme.model_dump(), "squares": solved.squares, "record": solved.record}
-        team.tell(sent, source)
-        team.tell_tensors({name: part for name, part in fields.items() if isinstance(part, Tensor)}, source)
+        team.broadcast_object(sent, source)
+        team.broadcast_tensors(
+            {name: part for name, part in fields.items() if isinstance(part, Tensor)}, source
+        )
         return solved
 
-    facts: dict[str, Any] = team.tell({}, source)
-    tensors = team.tell_tensors({}, source)
+    facts: dict[str, Any] = team.broadcast_object({}, source)
+    tensors = team.broadcast_tensors({}, source)
     if facts["scheme"] is None:
         return Solved(tensors["floats"], facts["squares"], facts["record"])
     zeros = tensors.pop("zeros", None)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qtool.checkpoint.channel_scales import Fold
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError
 from qtool.models.layout import InputGroup
 from qtool.numerics.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
@@ -22,7 +22,7 @@ from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.hessian import Hessian, UnsolvableError, energy, factorize
 from qtool.quantize.methods.interface import Recipe, Rows, method_named
-from qtool.quantize.methods.row_reader import Chunk, Floats, Reader, places
+from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, places
 from qtool.quantize.solved import Solved, broadcast
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Solver:
         scales: torch.dtype,
         read: Reader,
         chunk: int,
-        team: Team,
+        team: ProcessGroup,
     ) -> None:
         """Floats are stored in `dtype`, and scales in `scales`.
 
@@ -103,7 +103,7 @@ class Solver:
 
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
         """Quantize a group's linears in `weights`. Returns the scales that its inputs are now divided by."""
-        floats = Floats(group, weights, self.read)
+        floats = RowReader(group, weights, self.read)
         floats.scales = self._scale(floats, weights, inputs) if inputs else None
         if inputs and floats.scales is not None:
             inputs.divide(floats.scales)
@@ -124,7 +124,7 @@ class Solver:
                 self.records[module] = {**solved[0].record, "scaled": floats.scales is not None, **errors}
         return floats.scales
 
-    def _scale(self, floats: Floats, weights: Weights, inputs: Inputs) -> Tensor | None:
+    def _scale(self, floats: RowReader, weights: Weights, inputs: Inputs) -> Tensor | None:
         """Choose and fold the one set of channel scales that a group can have."""
         group = floats.group
         check_finite(inputs.peak, next(iter(group.rows)))
@@ -145,13 +145,15 @@ class Solver:
             scales = method.scales(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
             return None
-        folded = scaling.fold(self.team.share(scales), group, weights)  # ranks' CPUs may choose differently
+        folded = scaling.fold(
+            self.team.broadcast(scales), group, weights
+        )  # ranks' CPUs may choose differently
         self.folds[group.producer] = scaling.fold_record(folded, group)
         return folded
 
     def _run(
         self,
-        floats: Floats,
+        floats: RowReader,
         modules: list[str],
         recipe: Recipe,
         inputs: Inputs | None,

@@ -1,4 +1,4 @@
-"""Limits: what an output format can hold. A plan keeps within them, and a checkpoint is held to them."""
+"""What an output format can hold. A plan keeps within that, and a checkpoint is held to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Sizing:
 
 
 @dataclass(frozen=True)
-class Limits:
+class FormatConstraints:
     name: str = ""
     lacks: Callable[[str, Scheme, Shape], str | None] = lambda module, scheme, shape: None
     """What the format lacks for a module of this name in this scheme, if anything."""
@@ -42,7 +42,7 @@ class Limits:
     fused: Sequence[Sequence[str]] = ()  # groups of modules that must each share a scheme
     float16: bool = False  # whether the consumer computes in float16, whatever the model's dtype
     verb: str = "hold"  # what a refusal says that it cannot do
-    preferred: Sequence["Limits"] = ()
+    preferred: Sequence["FormatConstraints"] = ()
     """Narrower limits, best first, of which one must be met. Options that were left out suit the earliest."""
     sizing: Sizing | None = None  # without it, the output is qtool's own folder
 
@@ -92,7 +92,7 @@ class Limits:
         return InputError(f"{cause} {remedy} a spec such as --quant '{self.example}'.")
 
 
-ANY = Limits()
+ANY = FormatConstraints()
 
 
 def weights_only(scheme: Scheme) -> str | None:

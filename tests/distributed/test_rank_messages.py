@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 from torch.testing import assert_close
 
-from qtool.distributed.process_group import Ranks
+from qtool.distributed.process_group import DistributedGroup
 from qtool.errors import InputError
 from qtool.runtime.loading import open_model
 from tests.helpers import tiny
@@ -73,15 +73,15 @@ def served(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "qtool")  # This restores the level, which a serving rank changes.
     store = distributed.HashStore()
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: Ranks(store, 1, 2, 1).serve({}))
-        yield Ranks(store, 0, 2, 0), other
+        other = pool.submit(lambda: DistributedGroup(store, 1, 2, 1).serve({}))
+        yield DistributedGroup(store, 0, 2, 0), other
 
 
 def test_a_pickle_that_is_sent_is_not_loaded(served, tmp_path):
     first, other = served
     data = bytearray(pickle.dumps(Trap(tmp_path / "sprung")))
-    first.share(torch.tensor([len(data)]))
-    first.share(torch.frombuffer(data, dtype=torch.uint8))
+    first.broadcast(torch.tensor([len(data)]))
+    first.broadcast(torch.frombuffer(data, dtype=torch.uint8))
     assert isinstance(other.exception(), ValueError)
     assert not (tmp_path / "sprung").exists()
 

@@ -98,10 +98,12 @@ def test_torchruns_ranks_are_joined(qtool, model):
 
 @slow
 def test_ctrl_c_leaves_the_ranks_in_step(model, monkeypatch):
-    runner, add = open_model(model, ranks=2).load(8), process_group.Ranks.add
+    runner, add = open_model(model, ranks=2).load(8), process_group.DistributedGroup.all_reduce_sum
     expected, once = runner.feed(tiny.IDS[:4], 0), iter([signal.SIGINT])
     monkeypatch.setattr(
-        process_group.Ranks, "add", lambda *given: [*map(signal.raise_signal, once), add(*given)][-1]
+        process_group.DistributedGroup,
+        "add",
+        lambda *given: [*map(signal.raise_signal, once), add(*given)][-1],
     )
     with pytest.raises(KeyboardInterrupt):
         runner.feed(tiny.IDS[4:8], 4)

@@ -16,7 +16,7 @@ from qtool.errors import CheckError, InputError, UnavailableError
 from qtool.export.aoti import compilation, cuda, launch_plan
 from qtool.export.compiled import Compiled
 from qtool.export.exporter import Settings
-from qtool.export.sizes import Contents
+from qtool.export.sizes import OutputDescription
 from qtool.export.verify import artifact as verify
 from qtool.export.verify import reference as baseline
 from qtool.formats import artifact
@@ -129,7 +129,7 @@ def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp
 
 def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
     def needs(size, length=0):
-        contents = Contents.of(Pretrained(model), None, length)
+        contents = OutputDescription.of(Pretrained(model), None, length)
         return Compiled("so").needs(contents, size, Settings(length, device=torch.device("cuda:0")))
 
     assert needs(5 << 30).host - needs(4 << 30).host == 2 << 30

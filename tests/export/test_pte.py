@@ -161,7 +161,7 @@ def spiked(folder, sharpness=6):
 def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
     assert qtool("quantize", spiked(tmp_path / "m"), "--quant", "int8", "-o", "folder").code == 0
     result = qtool("export", "folder", "-o", "a.pte", "--max-seq-length", 64, "--json").json
-    assert "branches.1.inward" in result["manifest"]["artifact"]["split_inputs"]
+    assert "branches.1.in_proj" in result["manifest"]["artifact"]["split_inputs"]
     assert "split in two" in result["warnings"][-1] and b"aten::maximum" not in Path("a.pte").read_bytes()
     runner, expected = open_model(Path("a.pte")).load(64), tiny.logits(Path("folder"))
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 0.1

@@ -37,7 +37,7 @@ SCHEMES = [
     )
     if not (ordered and (rounding or not size))
 ] + [Scheme(bits=8, groupsize=None, type="fp", activations=each) for each in (None, "fp8", "fp8-static")]
-LIMITS = {name: codec.LIMITS for name, codec in CODECS.items()} | {"gguf": gguf.LIMITS}
+CONSTRAINTS = {name: codec.CONSTRAINTS for name, codec in CODECS.items()} | {"gguf": gguf.CONSTRAINTS}
 
 
 def random_weight(scheme, rows, width, seed):
@@ -75,12 +75,12 @@ def there_and_back(format, weight):
     return found[NAME].read()
 
 
-@pytest.mark.parametrize("format", LIMITS)
+@pytest.mark.parametrize("format", CONSTRAINTS)
 @settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(rows=st.sampled_from([32, 64, 7, 40]), width=st.sampled_from([128, 192]), seed=st.integers(0, 999))
 def test_every_scheme_comes_back_exactly(format, rows, width, seed):
-    assert any(not LIMITS[format].obstacle(MODULE, scheme, (32, width)) for scheme in SCHEMES)
-    for scheme in (each for each in SCHEMES if not LIMITS[format].obstacle(MODULE, each, (rows, width))):
+    assert any(not CONSTRAINTS[format].obstacle(MODULE, scheme, (32, width)) for scheme in SCHEMES)
+    for scheme in (each for each in SCHEMES if not CONSTRAINTS[format].obstacle(MODULE, each, (rows, width))):
         weight = random_weight(scheme, rows, width, seed)
         read = there_and_back(format, weight)
         assert read.scheme == scheme and read.codes.equal(weight.codes), scheme

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from qtool.models.chain import Fused
+from qtool.models.chain import FusedCpuDecoder
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners.base import EagerRunner
@@ -23,7 +23,7 @@ def test_they_run_on_the_fused_kernels(model, tmp_path, format, bits):
     folder = upload(model, tmp_path / "upload", format, bits)
     expected, runner = tiny.transformers_logits(model), open_model(folder).load(64)
     assert_close(tiny.logits(folder), expected, atol=2e-3, rtol=0)
-    assert isinstance(runner.decoder.branches, Fused) and "reference" not in runner.kernels
+    assert isinstance(runner.decoder.branches, FusedCpuDecoder) and "reference" not in runner.kernels
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 1e-3
 
 

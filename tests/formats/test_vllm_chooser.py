@@ -44,7 +44,9 @@ class Case(NamedTuple):
 
     def is_writable(self):
         whole_groups = self.shape[1] % self.scheme.group(self.shape[1]) == 0
-        return whole_groups and not CODECS[self.format].LIMITS.obstacle(FUSED[0], self.scheme, self.shape)
+        return whole_groups and not CODECS[self.format].CONSTRAINTS.obstacle(
+            FUSED[0], self.scheme, self.shape
+        )
 
     def question(self, schemes=None):
         schemes = schemes or dict.fromkeys(FUSED, self.scheme)

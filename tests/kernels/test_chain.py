@@ -7,7 +7,7 @@ import torch
 
 from qtool.kernels import Backend
 from qtool.kernels.cpu import arena
-from qtool.models.chain import Fused, Stepwise
+from qtool.models.chain import BranchList, FusedCpuDecoder
 from qtool.models.layers import Branch
 from qtool.models.layout import block_layout
 from qtool.models.pretrained import Pretrained
@@ -37,7 +37,11 @@ def chains(folder, name):
         weights |= {f"model.layers.0.self_attn.{each}_scale": torch.tensor([0.1]) for each in "kv"}
     layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
     branches = [Branch(config, layout, weights, backend, LENGTH) for layout in layouts]
-    return Fused(branches, config.eps), Stepwise(branches), rope_table(config.rope, config.head_dim, LENGTH)
+    return (
+        FusedCpuDecoder(branches, config.eps),
+        BranchList(branches),
+        rope_table(config.rope, config.head_dim, LENGTH),
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)

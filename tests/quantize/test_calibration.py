@@ -38,9 +38,11 @@ def test_rows_of_every_length_are_used_and_padding_is_never_counted(
 ):
     rows = jsonl(Path("rows.jsonl"), [{"text": " the" * count} for count in (0, 3, 40, 5000)])
     assert sorted(map(len, choose(tokenizer, rows, length=256).sequences))[:2] == [3, 40]
-    seen, add = [], input_statistics.Moments.add
+    seen, add = [], input_statistics.InputStatistics.add
     monkeypatch.setattr(
-        input_statistics.Moments, "add", lambda self, x, *rest: (seen.append(len(x)), add(self, x, *rest))
+        input_statistics.InputStatistics,
+        "add",
+        lambda self, x, *rest: (seen.append(len(x)), add(self, x, *rest)),
     )
     options = ["--calibration", rows, "--batch-size", batch_size, "--json"]
     result = qtool("quantize", model, "--quant", {"linear:gptq": {}}, *options)

@@ -88,7 +88,7 @@ def test_activations_leave_before_a_solve_that_would_not_fit(model, monkeypatch,
 def test_a_step_is_retried_on_exactly_the_tokens_that_are_left():
     table, sequences = torch.arange(40.0)[:, None], [list(range(n, n + 4)) for n in range(0, 40, 4)]
     held, seen, attempts = (
-        activation_store.Batches((table, table), sequences, 5, torch.device("cpu")),
+        activation_store.ActivationStore((table, table), sequences, 5, torch.device("cpu")),
         [],
         itertools.count(),
     )

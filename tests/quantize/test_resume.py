@@ -54,8 +54,8 @@ def finish(qtool, arguments):
     [
         (ShardWriter, "write", 1, [0, 1]),
         (ShardWriter, "write", 3, [1]),
-        (activation_store.Batches, "each", 11, [1]),  # with the streams half moved
-        (activation_store.Batches, "save", 3, [1]),
+        (activation_store.ActivationStore, "each", 11, [1]),  # with the streams half moved
+        (activation_store.ActivationStore, "save", 3, [1]),
         (Journal, "_clear", 4, []),  # with two entries
         (ShardWriter, "finish", 1, []),
     ],

@@ -23,7 +23,7 @@ from qtool.export.aoti import private_paths
 from qtool.formats import artifact
 from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import nvcc
-from qtool.models.chain import Fused
+from qtool.models.chain import FusedCpuDecoder
 from qtool.models.decoder import Decoder
 from qtool.models.rope import long_rope_after, rope_tables
 from qtool.system import memory
@@ -104,7 +104,7 @@ def _follow_long_rope(decoder: Decoder) -> None:
     original_length = long_rope_after(config, decoder.capacity)
     if original_length is None:
         return
-    assert isinstance(decoder.branches, Fused)
+    assert isinstance(decoder.branches, FusedCpuDecoder)
     decoder.branches.follow_long_rope(original_length, config.hidden)
     decoder.rope = torch.cat([rope_tables(config, decoder.capacity, long) for long in (False, True)])
 

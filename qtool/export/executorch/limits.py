@@ -2,7 +2,7 @@
 
 from qtool.models.config import EMBEDDING
 from qtool.spec import Scheme
-from qtool.spec.constraints import Limits, Shape
+from qtool.spec.constraints import FormatConstraints, Shape
 
 
 def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
@@ -17,4 +17,6 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     return "groups that are not a multiple of 32" if (scheme.groupsize or 0) % 32 else None
 
 
-LIMITS = Limits("A .pte", _obstacle, scales="bfloat16", kv_cache=False, least_bits=4, ties=False)
+CONSTRAINTS = FormatConstraints(
+    "A .pte", _obstacle, scales="bfloat16", kv_cache=False, least_bits=4, ties=False
+)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qtool.export.verify.reference import divergence
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.layers import Branch, Matrix
+from qtool.models.layers import Branch, PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import round_activations
 from qtool.quantize.calibration.selection import CORPUS
@@ -49,7 +49,7 @@ class Simulation:
         self.names = {
             each: name
             for name, each in decoder.named_modules()
-            if isinstance(each, Matrix) and each.packed.scheme and name != "embedding"
+            if isinstance(each, PackedLinear) and each.packed.scheme and name != "embedding"
         }
         self.rounding, self.split = set(self.names.values()), split
         for matrix in self.names:
@@ -57,7 +57,7 @@ class Simulation:
             matrix.packed.scheme = scheme and scheme.model_copy(update={"activations": None})
             matrix.register_forward_pre_hook(self._round)
 
-    def _round(self, matrix: Matrix, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _round(self, matrix: PackedLinear, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         name = self.names[matrix]
         return (rounded(inputs[0], name in self.split), *inputs[1:]) if name in self.rounding else inputs
 
@@ -83,7 +83,7 @@ def _harm(decoder: Decoder, simulation: Simulation, probe: list[Tensor]) -> Iter
 
     for branch in branches:
         exact = through(branch, set())
-        for group in (branch.inward, branch.outward):
+        for group in (branch.in_proj, branch.out_proj):
             if names := {simulation.names[each] for each in group.modules() if each in simulation.names}:
                 yield _worst(torch.cat(through(branch, names)), torch.cat(exact)), names
         streams = exact

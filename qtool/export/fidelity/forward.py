@@ -69,15 +69,15 @@ class StreamingForward:
         return self._watch(EMBEDDING, rows.to(self.device) * self.config.embedding_gain)
 
     def _run_branch(self, layout: BranchLayout, ropes: SequenceRopes) -> None:
-        projected = self._project(layout.inward, self._norm(layout.norm, self.stream))
+        projected = self._project(layout.in_proj, self._norm(layout.norm, self.stream))
         mix = mixer(self.config, layout, self._mixer_weights(layout), self.backend, max(self.lengths))
         mixed = [
             mix(rows, torch.arange(len(rows), device=self.device), ropes.table(layout.rope, len(rows)))
             for rows in projected.split(self.lengths)
         ]
         del projected
-        [last_module] = layout.outward.rows
-        update = self._project(layout.outward, self._watch(last_module, torch.cat(mixed)))
+        [last_module] = layout.out_proj.rows
+        update = self._project(layout.out_proj, self._watch(last_module, torch.cat(mixed)))
         if layout.post_norm:
             update = self._norm(layout.post_norm, update)
         self.stream = self._watch(last_module, self.stream + update)

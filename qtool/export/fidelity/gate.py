@@ -15,14 +15,14 @@ from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
-from qtool.spec.constraints import ANY, Limits, in_block
+from qtool.spec.constraints import ANY, FormatConstraints, in_block
 
 log = logging.getLogger(__name__)
 
 _FLOAT_BITS = 16
 
 
-def check_range(measured: Measurement, dtype: torch.dtype, limits: Limits = ANY) -> None:
+def check_range(measured: Measurement, dtype: torch.dtype, limits: FormatConstraints = ANY) -> None:
     """Refuse activations that a runtime could not hold in the dtype that it computes in."""
     largest = torch.finfo(torch.float16).max
     if measured.peak > largest and (dtype == torch.float16 or limits.float16):
@@ -44,7 +44,12 @@ def check_range(measured: Measurement, dtype: torch.dtype, limits: Limits = ANY)
 
 
 def check_kl(
-    verification: Mapping[str, Any], *, max_kl: float | None, model: Pretrained, format: str, limits: Limits
+    verification: Mapping[str, Any],
+    *,
+    max_kl: float | None,
+    model: Pretrained,
+    format: str,
+    limits: FormatConstraints,
 ) -> None:
     """Refuse a KL over `max_kl`. The advice names a spec that a format with these limits can hold."""
     rounding_kl = verification.get("rounding_kl", 0.0)
@@ -65,7 +70,7 @@ def check_kl(
     raise CheckError(" ".join(sentences), {"verification": dict(verification)})
 
 
-def _advice(model: Pretrained, limits: Limits, from_rounding: bool) -> str:
+def _advice(model: Pretrained, limits: FormatConstraints, from_rounding: bool) -> str:
     for spec in _closer_specs(model, from_rounding):
         try:
             make_plan(parse_spec(spec), matrix_shapes(model.config), limits)

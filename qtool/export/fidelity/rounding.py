@@ -35,8 +35,8 @@ def _xnnpack_rounding(model: Pretrained) -> InputRounding:
     # The split inputs are named after the decoder's modules, of which each holds one input group.
     decoder_names = {HEAD: "head"}
     for index, layout in enumerate(branch_layouts(model.config)):
-        decoder_names |= dict.fromkeys(layout.inward.rows, f"branches.{index}.inward")
-        decoder_names |= dict.fromkeys(layout.outward.rows, f"branches.{index}.outward")
+        decoder_names |= dict.fromkeys(layout.in_proj.rows, f"branches.{index}.in_proj")
+        decoder_names |= dict.fromkeys(layout.out_proj.rows, f"branches.{index}.out_proj")
     split_groups = {name.partition(".parts.")[0] for name in xnnpack.choose(model).split}
 
     def round_input(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.export.exporter import Settings, Target, Written
+from qtool.export.exporter import Exporter, Settings, Written
 from qtool.export.gguf import architecture, vocabulary
 from qtool.export.gguf.name import general_name
-from qtool.export.sizes import Contents
+from qtool.export.sizes import OutputDescription
 from qtool.export.verify import weights as closeness
 from qtool.formats import gguf, manifest
 from qtool.formats.stored import rope_rows
@@ -145,14 +145,14 @@ def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: P
     return tally.report("GGUF's scales and offsets are float16")
 
 
-class Gguf(Target):
+class Gguf(Exporter):
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         """The bytes that this module's weight, or this vector, takes in the output, with its entry."""
         if len(weight.shape) == 1:
             return _ENTRY_BYTES + 4 * weight.shape[0]
         return _ENTRY_BYTES + gguf.encode(weight).numel()
 
-    def size(self, contents: Contents) -> int:
+    def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         return contents.tensors(stored) + _header_size(contents.model)
 

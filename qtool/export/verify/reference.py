@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
-from qtool.models.layers import Matrix
+from qtool.models.layers import PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.sampling import not_finite
 
@@ -64,7 +64,9 @@ def run(decoder: Decoder, calls: list[Call]) -> Tensor:
 def unrounded(model: nn.Module) -> Iterator[None]:
     """Meanwhile, its products on plain torch leave their inputs as they are."""
     schemes = {
-        m.packed: scheme for m in model.modules() if isinstance(m, Matrix) and (scheme := m.packed.scheme)
+        m.packed: scheme
+        for m in model.modules()
+        if isinstance(m, PackedLinear) and (scheme := m.packed.scheme)
     }
     for packed, scheme in schemes.items():
         packed.scheme = scheme.model_copy(update={"activations": None})
@@ -87,7 +89,7 @@ def run_plain(
     checkpoint = model.checkpoint
     backend = Backend(device, checkpoint.dtype, fused=False)
     decoder = Decoder(model, backend, capacity or max(int(positions[-1]) + 1 for _, positions in calls))
-    matrices = [module for module in decoder.modules() if isinstance(module, Matrix)]
+    matrices = [module for module in decoder.modules() if isinstance(module, PackedLinear)]
     rounds = any(rounding or scheme.activations for each in matrices if (scheme := each.packed.scheme))
     with unrounded(decoder):
         logits = run(decoder, calls)

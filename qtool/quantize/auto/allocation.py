@@ -19,7 +19,7 @@ from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.sensitivity import Losses, Unit
 from qtool.quantize.plan import Shapes, auto_rule, make_plan, module_owners
 from qtool.spec import QuantSpec, Scheme
-from qtool.spec.constraints import ANY, Limits, Sizing
+from qtool.spec.constraints import ANY, FormatConstraints, Sizing
 from qtool.spec.fields import Fields
 from qtool.spec.keys import AUTO, BITS
 from qtool.spec.options import Calibration
@@ -44,12 +44,12 @@ class _Budget:
     fixed: int  # of all else in the checkpoint
 
 
-def check(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> None:
+def check(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = ANY) -> None:
     """Refuse a budget that no choice of schemes meets. Reads no weight."""
     _budget(model, spec, model.config.tied, limits)
 
 
-def budget_bytes(model: Pretrained, spec: QuantSpec, limits: Limits = ANY) -> int:
+def budget_bytes(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = ANY) -> int:
     """The most that the output will hold. Reads no weight."""
     budget = _budget(model, spec, model.config.tied, limits)
     return budget.free + budget.fixed
@@ -62,7 +62,7 @@ def resolve(
     device: torch.device,
     progress: Progress = silent,
     seed: int = 0,
-    limits: Limits = ANY,
+    limits: FormatConstraints = ANY,
     scratch: Path | None = None,
 ) -> QuantSpec:
     """The spec with ordinary keys in the place of linear:auto."""
@@ -86,7 +86,7 @@ def _candidates(width: int, only_symmetric: bool) -> list[Scheme]:
     ]
 
 
-def _unit_candidates(unit: Unit, shapes: Shapes, symmetric: bool, limits: Limits) -> list[Scheme]:
+def _unit_candidates(unit: Unit, shapes: Shapes, symmetric: bool, limits: FormatConstraints) -> list[Scheme]:
     """The schemes that a unit may have: those within the most preferred limits that allow it any."""
     shape = shapes[unit[0]]
     useful = [scheme for scheme in _candidates(shape[1], symmetric) if scheme.bits >= limits.least_bits]
@@ -110,7 +110,7 @@ def _checkpoint_sizing(model: Pretrained) -> Sizing:
     return Sizing(lambda module, scheme: scheme.bytes(shapes[module], itemsize), output_bytes)
 
 
-def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: Limits = ANY) -> _Budget:
+def _budget(model: Pretrained, spec: QuantSpec, tied: bool, limits: FormatConstraints = ANY) -> _Budget:
     assert spec.auto
     shapes = matrix_shapes(model.config)
     recipes = make_plan(spec, shapes, limits).recipes

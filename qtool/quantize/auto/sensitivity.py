@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from qtool.errors import CheckError
 from qtool.kernels import Backend
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import Branch, Matrix, mixer, read_norm
+from qtool.models.layers import Branch, PackedLinear, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts, branch_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import SequenceRopes
@@ -117,8 +117,8 @@ class _Walk:
             progress(task, done, steps)
             weights = self._read(layout)
             normed, inner, mixed, outer, earlier = self._backward(layout, weights, kept.pop(), gradients)
-            yield layout.outward, weights, mixed, outer
-            yield layout.inward, weights, normed, inner
+            yield layout.out_proj, weights, mixed, outer
+            yield layout.in_proj, weights, normed, inner
             gradients = earlier
             del weights, normed, inner, mixed, outer
             spill.rest()
@@ -136,7 +136,7 @@ class _Walk:
         generator = torch.Generator().manual_seed(seed % 2**64)
         norm = read_norm(self.config, FINAL_NORM, self.model.checkpoint, self.backend)
         weight = self.model.matrix(HEAD).to(self.device)
-        head = Matrix(weight, None, self.backend)
+        head = PackedLinear(weight, None, self.backend)
         gain, cap = self.config.logit_gain, self.config.logit_cap
         gradients: list[Tensor] = []
         for x in streams:
@@ -162,19 +162,19 @@ class _Walk:
     ) -> Iterator[Sequence[Tensor]]:
         """For all sequences: each group's input and gradient, and the stream's gradient."""
         branch = Branch(self.config, layout, weights, self.backend, LENGTH)
-        outward = torch.cat([weights[f"{module}.weight"] for module in layout.outward.rows])
+        out_proj = torch.cat([weights[f"{module}.weight"] for module in layout.out_proj.rows])
         results = []
         for stream, gradient in zip(streams, gradients, strict=True):
             x = stream.to(self.device).float().requires_grad_()
             normed = branch.norm(x)
-            inner = branch.inward(normed)
+            inner = branch.in_proj(normed)
             mix = mixer(self.config, layout, weights, self.backend, len(x))  # a used cache holds its graph
             mixed = mix(inner, self._positions(x), self.ropes.table(layout.rope, len(x)))
             outer = gradient
             if branch.post_norm:
-                y = branch.outward(mixed.detach()).requires_grad_()
+                y = branch.out_proj(mixed.detach()).requires_grad_()
                 (outer,) = torch.autograd.grad(branch.post_norm(y), y, gradient)
-            at_inner, at_x = torch.autograd.grad(mixed, (inner, x), outer @ outward)
+            at_inner, at_x = torch.autograd.grad(mixed, (inner, x), outer @ out_proj)
             results.append((normed.detach(), at_inner, mixed.detach(), outer, gradient + at_x))
         return zip(*results, strict=True)
 

@@ -28,7 +28,7 @@ class Batch:
     lengths: list[int]
     x: Tensor
     z: Tensor
-    mixed: Tensor | None = None  # the outward linear's input, where it is kept between passes
+    mixed: Tensor | None = None  # the out_proj linear's input, where it is kept between passes
 
     def halves(self) -> list["Batch"]:
         if not (count := len(self.lengths) // 2):
@@ -67,7 +67,7 @@ def place(size: int, device: torch.device, offload: bool) -> Literal["device", "
     return "disk" if size > _HOST_BYTES or (offload and device == _HOST) else "host"
 
 
-class Batches:
+class ActivationStore:
     def __init__(
         self,
         embeddings: tuple[Weight, Weight],

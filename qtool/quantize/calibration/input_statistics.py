@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.quantize.methods.hessian import strips
 
 
@@ -36,7 +36,7 @@ class Inputs:
                 self.drift /= scales[:, None]
 
 
-class Moments:
+class InputStatistics:
     """Adds up Inputs over batches. Without `products`, only the peaks; else by products in `operands`.
 
     `weight` needs rows only for the products of a layer that adds to the stream.
@@ -77,20 +77,22 @@ class Moments:
         for s in strips(z.shape[1]):
             _accumulate(self._upper[s, s.start :], z[:, s], z[:, s.start :])
 
-    def finish(self, team: Team) -> Inputs:
+    def finish(self, team: ProcessGroup) -> Inputs:
         """The sums over all the ranks' tokens."""
         team.barrier()  # on gloo, which notices a dead rank at once
-        peak = team.maximum(self._peak)
+        peak = team.all_reduce_max(self._peak)
         if not self.products:
             return Inputs(peak, self._upper, self.weight[:, :0])
-        hessian = team.add(self._upper)
+        hessian = team.all_reduce_sum(self._upper)
         for s in strips(len(hessian)):
             hessian[s, s].triu_().add_(hessian[s, s].triu(1).T)
             hessian[s.stop :, s] = hessian[s, s.stop :].T
         if self._wanted is not None:  # E = wanted - Z W'
-            return Inputs(peak, hessian, team.add(self._wanted).addmm_(self.weight, hessian, alpha=-1))
+            return Inputs(
+                peak, hessian, team.all_reduce_sum(self._wanted).addmm_(self.weight, hessian, alpha=-1)
+            )
         assert self._cross is not None
-        return Inputs(peak, hessian, team.add(self._cross), crossed=True)
+        return Inputs(peak, hessian, team.all_reduce_sum(self._cross), crossed=True)
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ Chunk = dict[str, slice]  # rows of one module, or of several that follow each o
 Reader = Callable[[str, slice], Tensor]
 
 
-class Floats:
+class RowReader:
     def __init__(self, group: InputGroup, weights: Mapping[str, Weight], read: Reader) -> None:
         """`read` gives the rows of a tensor that `weights` lacks: the embedding's, or the head's."""
         self.group, self._read = group, read

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.distributed.process_group import Team
+from qtool.distributed.process_group import ProcessGroup
 from qtool.kernels import Backend
 from qtool.models.config import DecoderConfig
 from qtool.models.layers import Attention, Norm, kv_scale_names, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup
 from qtool.models.rope import SequenceRopes
 from qtool.numerics.weight import Weight, dense, row_chunks
-from qtool.quantize.calibration.activation_store import Batch, Batches
-from qtool.quantize.calibration.input_statistics import Inputs, Moments
+from qtool.quantize.calibration.activation_store import ActivationStore, Batch
+from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics
 from qtool.quantize.memory_settings import GPU_CHUNK
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
 from qtool.system import memory
@@ -28,7 +28,7 @@ def keeps(tokens: int, width: int, offload: bool) -> bool:
     return not offload and 4 * tokens * width <= _KEEP_BYTES
 
 
-class Streams:
+class NativeSource:
     def __init__(
         self,
         config: DecoderConfig,
@@ -37,7 +37,7 @@ class Streams:
         batch_size: int,
         device: torch.device,
         operands: torch.dtype,
-        team: Team,
+        team: ProcessGroup,
         scratch: Path | None,
         offload: bool,
     ) -> None:
@@ -51,7 +51,7 @@ class Streams:
         self.tokens = sum(map(len, sequences))
         self.ropes = SequenceRopes(config, self.longest, device)
         self.positions = torch.arange(self.longest, device=device)
-        self.batches = Batches(
+        self.batches = ActivationStore(
             embeddings, sequences, batch_size, device, config.embedding_gain, scratch, offload
         )
 
@@ -61,15 +61,15 @@ class Streams:
         Each pass makes its own float32 matrices, so that none is held during a solve.
         """
         floats = dict(weights)
-        self.solve_normed(layout.inward, weights, solver)
-        self.batches.leave_room(_solve_bytes(layout.outward))
+        self.solve_normed(layout.in_proj, weights, solver)
+        self.batches.leave_room(_solve_bytes(layout.out_proj))
         inputs = self._advance_x(layout, floats, weights, solver)
         del floats
         memory.release()
         unfolded = {
-            name: w for name, w in weights.items() if name.removesuffix(".weight") not in layout.outward.rows
+            name: w for name, w in weights.items() if name.removesuffix(".weight") not in layout.out_proj.rows
         }
-        scales = solver.solve(layout.outward, weights, inputs)
+        scales = solver.solve(layout.out_proj, weights, inputs)
         del inputs
         if kv_cache and layout.mixer == "attention":
             weights |= self._kv_scales(layout, weights)
@@ -79,16 +79,16 @@ class Streams:
     def _advance_x(
         self, layout: BranchLayout, floats: Weights, weights: Weights, solver: Solver
     ) -> Inputs | None:
-        """Through the float branch. On the way, gathers the outward linear's inputs if it needs them."""
-        group, produced = layout.outward, torch.zeros(sum(layout.inward.rows.values()), device=self.device)
+        """Through the float branch. On the way, gathers the out_proj linear's inputs if it needs them."""
+        group, produced = layout.out_proj, torch.zeros(sum(layout.in_proj.rows.values()), device=self.device)
         mix_x, post_norm = self._mixing(layout, floats), self._post_norm(layout, weights)
         mix_z = self._mixing(layout, weights, produced) if solver.needs_inputs(group) else None
         products = solver.needs_products(group)
         matrix = _stacked(group, weights, torch.float32 if products else self.operands)
-        moments = Moments(
+        moments = InputStatistics(
             matrix if products else torch.empty_like(matrix[:0], dtype=torch.float32), products, self.operands
         )
-        outward, keep = (
+        out_proj, keep = (
             self._projection(group, weights, matrix),
             keeps(self.tokens, group.width, self.offload),
         )
@@ -96,7 +96,7 @@ class Streams:
 
         def advance(batch: Batch) -> None:
             x = mix_x(stream := batch.x.to(self.device), batch.lengths)
-            y = outward(x)
+            y = out_proj(x)
             after = stream + (post_norm(y) if post_norm else y)
             if mix_z:
                 z = mix_z(rounded := batch.z.to(self.device), batch.lengths)
@@ -110,8 +110,8 @@ class Streams:
         self.batches.each(advance)
         if not mix_z:
             return None
-        inputs, rows = moments.finish(self.team), layout.inward.rows
-        peaks = self.team.maximum(produced).split(list(rows.values()))
+        inputs, rows = moments.finish(self.team), layout.in_proj.rows
+        peaks = self.team.all_reduce_max(produced).split(list(rows.values()))
         inputs.produced = dict(zip(rows, peaks, strict=True))[group.producer]
         return inputs
 
@@ -120,12 +120,12 @@ class Streams:
     ) -> None:
         """`unfolded` are the weights before `scales` were folded into them."""
         mix = cache(lambda: self._mixing(layout, unfolded))
-        outward, post_norm = self._projection(layout.outward, weights), self._post_norm(layout, weights)
+        out_proj, post_norm = self._projection(layout.out_proj, weights), self._post_norm(layout, weights)
 
         def advance(batch: Batch) -> None:
             stream = batch.z.to(self.device)
             z = mix()(stream, batch.lengths) if batch.mixed is None else batch.mixed.to(self.device)
-            y = outward(z if scales is None else z / scales)
+            y = out_proj(z if scales is None else z / scales)
             batch.z.copy_((post_norm(y) if post_norm else y).add_(stream))
             batch.mixed = None
 
@@ -137,7 +137,7 @@ class Streams:
         inputs = None
         if solver.needs_inputs(group):
             norm, blank = self._norm(group, weights), torch.empty(0, group.width, device=self.device)
-            moments = Moments(blank, solver.needs_products(group), self.operands)
+            moments = InputStatistics(blank, solver.needs_products(group), self.operands)
             self.batches.each(lambda b: moments.add(norm(b.x.to(self.device)), norm(b.z.to(self.device))))
             inputs = moments.finish(self.team)
         solver.solve(group, weights, inputs)
@@ -164,15 +164,15 @@ class Streams:
     def _mixing(
         self, layout: BranchLayout, weights: Weights, peaks: Tensor | None = None
     ) -> Callable[[Tensor, list[int]], Tensor]:
-        """From a residual stream to the outward linear's input, by the weights as they are now.
+        """From a residual stream to the out_proj linear's input, by the weights as they are now.
 
-        `peaks` gathers the largest magnitude of each of the inward linears' outputs.
+        `peaks` gathers the largest magnitude of each of the in_proj linears' outputs.
         """
-        norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
+        norm, in_proj = self._norm(layout.in_proj, weights), self._projection(layout.in_proj, weights)
         mix = mixer(self.config, layout, weights, self.backend, self.longest)
 
         def run(stream: Tensor, lengths: list[int]) -> Tensor:
-            inner = inward(norm(stream))
+            inner = in_proj(norm(stream))
             if peaks is not None:
                 torch.maximum(peaks, inner.amax(0).maximum(-inner.amin(0)), out=peaks)
             if layout.mixer != "attention":  # each token stands alone
@@ -186,17 +186,17 @@ class Streams:
         return self.positions[:length], self.ropes.table(layout.rope, length)
 
     def _kv_scales(self, layout: BranchLayout, weights: Weights) -> dict[str, Weight]:
-        norm, inward = self._norm(layout.inward, weights), self._projection(layout.inward, weights)
+        norm, in_proj = self._norm(layout.in_proj, weights), self._projection(layout.in_proj, weights)
         attention = Attention(self.config, layout, weights, self.backend, 1)
         peaks = torch.zeros(2, device=self.device)
 
         def gather(batch: Batch) -> None:
-            for qkv in inward(norm(batch.z.to(self.device))).split(batch.lengths):
+            for qkv in in_proj(norm(batch.z.to(self.device))).split(batch.lengths):
                 pair = attention.keys_and_values(qkv, *self._placing(layout, len(qkv)))
                 torch.maximum(peaks, torch.stack([each.abs().max() for each in pair]), out=peaks)
 
         self.batches.each(gather)
-        check_finite(self.team.maximum(peaks), layout.outward.producer)
+        check_finite(self.team.all_reduce_max(peaks), layout.out_proj.producer)
         return dict(zip(kv_scale_names(layout), map(fp8_scale, peaks), strict=True))
 
 

@@ -10,11 +10,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from qtool.distributed.process_group import Team, assemble
+from qtool.distributed.process_group import ProcessGroup, assemble
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
-from qtool.models.chain import Stepwise
+from qtool.models.chain import BranchList
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import Branch
 from qtool.models.layout import branch_layouts
@@ -29,14 +29,14 @@ TASK_NAME = "run"
 
 
 class _Summed(nn.Module):
-    """An outward linear whose columns are spread over the ranks."""
+    """An out_proj linear whose columns are spread over the ranks."""
 
-    def __init__(self, part: nn.Module, team: Team) -> None:
+    def __init__(self, part: nn.Module, team: ProcessGroup) -> None:
         super().__init__()
         self.part, self.team = part, team
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.team.add(self.part(x, residual if self.team.rank == 0 else None))
+        return self.team.all_reduce_sum(self.part(x, residual if self.team.rank == 0 else None))
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def _interrupted_later() -> Iterator[None]:
 class _Leading(nn.Module):
     """Rank 0's branches, which set the others going."""
 
-    def __init__(self, branches: Stepwise, team: Team) -> None:
+    def __init__(self, branches: BranchList, team: ProcessGroup) -> None:
         super().__init__()
         self.own = branches
         self.team = team
@@ -73,8 +73,8 @@ class _Leading(nn.Module):
             raise UnavailableError("The ranks were stopped in the middle of a step. Start the command again.")
         with _interrupted_later():
             self.halfway = True
-            self.team.tell((int(input_pos[0]), len(input_pos), self.long_rope))
-            x = self.own(self.team.share(x), input_pos, rope, last_only)
+            self.team.broadcast_object((int(input_pos[0]), len(input_pos), self.long_rope))
+            x = self.own(self.team.broadcast(x), input_pos, rope, last_only)
             self.halfway = False
         return x
 
@@ -84,16 +84,16 @@ def _for_kernels(name: str, weight: Weight) -> Weight:
 
 
 def _load(
-    model: Pretrained, device: torch.device, capacity: int, team: Team, progress: Progress = silent
-) -> tuple[Stepwise, Backend]:
+    model: Pretrained, device: torch.device, capacity: int, team: ProcessGroup, progress: Progress = silent
+) -> tuple[BranchList, Backend]:
     own = model.part(team.rank, team.size)
     backend, weights = backend_for(own, team.use(device)), own.checkpoint.mapped(_for_kernels)
-    branches = Stepwise(
+    branches = BranchList(
         Branch(own.config, each, weights, backend, capacity)
         for each in counted(progress, "Loading", branch_layouts(own.config))
     )
     for branch in cast(list[Branch], branches):
-        branch.outward = _Summed(branch.outward, team)
+        branch.out_proj = _Summed(branch.out_proj, team)
     for rank, reasons in enumerate(team.gather(list(backend.fallbacks))):
         for reason in reasons:
             backend.fall_back(f"Rank {rank} uses a slower kernel.", reason)
@@ -101,7 +101,7 @@ def _load(
 
 
 @torch.inference_mode()
-def follow(arguments: Mapping[str, Any], team: Team) -> None:
+def follow(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
     """The part of a rank other than 0, which lasts until rank 0 dismisses the team."""
     model = decode_address(arguments["model"]).open(team.rank)
     capacity = arguments["capacity"]
@@ -109,11 +109,11 @@ def follow(arguments: Mapping[str, Any], team: Team) -> None:
     long_rope = False
     rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
     while True:
-        start, count, long = team.tell((0, 0, False))
+        start, count, long = team.broadcast_object((0, 0, False))
         if long != long_rope:
             long_rope = long
             rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
-        x = team.share(rope.new_empty(count, model.config.hidden, dtype=backend.activations))
+        x = team.broadcast(rope.new_empty(count, model.config.hidden, dtype=backend.activations))
         branches(x, torch.arange(start, start + count, device=backend.device), rope, True)
 
 

@@ -14,7 +14,7 @@ from tests.helpers.gpu import DEVICE, HALVES, distance
 from tests.helpers.kernel_cases import EPS, fp8_ties
 
 pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
-LIMITS = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+CONSTRAINTS = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
 class OnDevice(Layer):
@@ -31,12 +31,12 @@ class OnDevice(Layer):
         return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias).cpu()
 
 
-@pytest.mark.parametrize("dtype", LIMITS, ids=str)
+@pytest.mark.parametrize("dtype", CONSTRAINTS, ids=str)
 def test_pointwise(dtype):
     x, gains = (torch.randn(shape).to(dtype) for shape in ((3, 2100), 2100))
     normed = F.rms_norm(x.float(), (2100,), gains.float(), EPS)
-    assert distance(ops.rms_norm(x.to(DEVICE), gains.to(DEVICE), EPS), normed) < LIMITS[dtype] / 4
-    assert distance(ops.swiglu(x.to(DEVICE)), reference.swiglu(x.float())) < LIMITS[dtype] / 4
+    assert distance(ops.rms_norm(x.to(DEVICE), gains.to(DEVICE), EPS), normed) < CONSTRAINTS[dtype] / 4
+    assert distance(ops.swiglu(x.to(DEVICE)), reference.swiglu(x.float())) < CONSTRAINTS[dtype] / 4
     assert torch.equal(ops.join([part.contiguous().to(DEVICE) for part in x.split(1030, 1)]).cpu(), x)
 
 
@@ -47,7 +47,7 @@ def test_pointwise(dtype):
 def test_attention_in_chunks_and_token_by_token(heads, kv_heads, dim, window, norm, dtype):
     layer = OnDevice(heads, kv_heads, dim, window, norm, dtype=dtype, capacity=42)
     qkv = layer.input().to(dtype)
-    assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < LIMITS[dtype]
+    assert distance(layer.run(qkv, [1, 35, 1, 4, 1]), layer.expected(qkv)) < CONSTRAINTS[dtype]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_large_key_biases_cost_attention_no_precision(dim, window, norm, dtype):
     bias[4:6, dim // 2 - 1 :: dim // 2] += torch.tensor([[400, -250], [-300, 180]])
     layer = OnDevice(4, 2, dim, window, norm, dtype=dtype, bias=bias.flatten(), capacity=24)
     qkv = layer.input().to(dtype)
-    assert distance(layer.run(qkv, [19, 1, 4]), layer.expected(qkv + bias.flatten())) < LIMITS[dtype] / 2
+    assert distance(layer.run(qkv, [19, 1, 4]), layer.expected(qkv + bias.flatten())) < CONSTRAINTS[dtype] / 2
 
 
 def test_an_fp8_cache_rounds_keys_with_their_bias():
@@ -68,7 +68,7 @@ def test_an_fp8_cache_rounds_keys_with_their_bias():
     layer = OnDevice(2, 1, 16, dtype=torch.float16, bias=bias, scales=[0.02, 0.5], capacity=8)
     plain = Layer(reference, 2, 1, 16, scales=[0.02, 0.5], capacity=8)
     qkv = layer.input().half()
-    assert distance(layer.run(qkv, [7, 1]), plain.run(qkv + bias, [7, 1])) < LIMITS[torch.float16]
+    assert distance(layer.run(qkv, [7, 1]), plain.run(qkv + bias, [7, 1])) < CONSTRAINTS[torch.float16]
 
 
 @pytest.mark.parametrize("window", [0, 70])
@@ -129,4 +129,4 @@ def test_a_decoder_on_the_gpu_kernels_gives_the_logits_of_transformers(
     )
     assert runner.kernels == ["reference", "triton"] and not runner.decoder.backend.fallbacks
     found = torch.stack([runner.feed(tiny.IDS[:7], 0), runner.feed(tiny.IDS[7:8], 7)])
-    assert distance(found, expected[6:]) < 3 * LIMITS[dtype]
+    assert distance(found, expected[6:]) < 3 * CONSTRAINTS[dtype]

@@ -26,15 +26,15 @@ void project(const Kernels& path, Projection op) {
   path.linear(op);
 }
 
-// The outward linear's input.
+// The out_proj linear's input.
 const float* mix(const Kernels& path, const Branch& branch, const float* x, int64_t tokens, int64_t start, float eps) {
-  const int64_t width = branch.outward.w.columns;
+  const int64_t width = branch.out_proj.w.columns;
   const bool attends = branch.attention.heads;
-  const bool gated = !attends && !branch.gelu && !branch.post_norm && branch.inward.size() == 1 && width % kPanel == 0;
+  const bool gated = !attends && !branch.gelu && !branch.post_norm && branch.in_proj.size() == 1 && width % kPanel == 0;
   int64_t inner_width = 0;
-  for (const Linear& part : branch.inward) inner_width += part.w.rows >> gated;
+  for (const Linear& part : branch.in_proj) inner_width += part.w.rows >> gated;
   float *const inner = rows(Slot::inner, tokens, inner_width), *y = inner;
-  for (Projection op : branch.inward) {
+  for (Projection op : branch.in_proj) {
     op.x = x, op.tokens = tokens, op.norm = branch.norm, op.eps = eps;
     op.y = y, op.y_stride = inner_width, op.gated = gated;
     project(path, op);
@@ -61,7 +61,7 @@ void run_chunk(const Kernels& path, const std::vector<Branch>& branches, const S
   // After the last attention, no token depends on another.
   const auto last = std::find_if(branches.rbegin(), branches.rend(), [](auto& b) { return b.attention.heads > 0; });
   for (const Branch& branch : branches) {
-    Projection op = branch.outward;
+    Projection op = branch.out_proj;
     op.x = mix(path, branch, x, tokens, stream.start + first, stream.eps);
     if (stream.last_only && last != branches.rend() && &branch == &*last) {
       if (!final) return;

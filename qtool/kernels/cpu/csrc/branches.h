@@ -11,14 +11,14 @@ struct Projection : Linear {
   const uint32_t* order;  // for each column, the input that it reads; or null
 };
 
-// x + post_norm(outward(mixer(inward(norm(x))))), as `Branch` in models/layers.py defines it.
+// x + post_norm(out_proj(mixer(in_proj(norm(x))))), as `Branch` in models/layers.py defines it.
 // The ops' activations, tokens and positions are left for `run_branches` to fill in.
 struct Branch {
   const float *norm, *post_norm;   // the second may be null
-  std::vector<Projection> inward;  // side by side
+  std::vector<Projection> in_proj;  // side by side
   Attention attention;             // with no heads, the mixer is SwiGLU or GeGLU
   bool gelu;
-  Projection outward;
+  Projection out_proj;
 };
 
 struct Stream {

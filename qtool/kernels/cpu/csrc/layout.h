@@ -27,7 +27,7 @@ class Layout {
   Branch branch(const Attention& call, int64_t width) {
     Branch branch{array(weights_).floats(width), array(weights_).optional_floats(width)};
     int64_t inner = 0;
-    for (int64_t parts = number(); parts > 0; --parts) inner += branch.inward.emplace_back(linear(width)).w.rows;
+    for (int64_t parts = number(); parts > 0; --parts) inner += branch.in_proj.emplace_back(linear(width)).w.rows;
     if (const int64_t heads = number()) {
       const int64_t kv_heads = number(), window = number(), table = number(), cap = number();
       const Array cache = array(caches_), q_norm = array(weights_), k_norm = array(weights_), scales = array(weights_);
@@ -38,8 +38,8 @@ class Layout {
     } else {
       branch.gelu = number();
     }
-    branch.outward = linear(branch.attention.heads ? branch.attention.heads * call.dim : inner / 2);
-    require(inner % 2 == 0 && branch.outward.w.rows == width, "a branch's widths do not fit");
+    branch.out_proj = linear(branch.attention.heads ? branch.attention.heads * call.dim : inner / 2);
+    require(inner % 2 == 0 && branch.out_proj.w.rows == width, "a branch's widths do not fit");
     return branch;
   }
 
