@@ -88,7 +88,7 @@ def _write(
     if widened:
         causes.append(f"floats are {dtype_name(dtype)}")
     if codec and codec.CONSTRAINTS.scales:
-        causes.append(f"scales are {codec.LIMITS.scales}")
+        causes.append(f"scales are {codec.CONSTRAINTS.scales}")
     return written, tally.report(" and ".join(causes) or "it reads back otherwise")
 
 
