@@ -1,7 +1,8 @@
 """The errors that users see, each with its exit code. A message gives the cause, then the remedy."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 
 class QtoolError(Exception):
@@ -35,6 +36,35 @@ class CheckError(QtoolError):
         """`found` holds the results that were checked, which --json gives beside the error."""
         super().__init__(message)
         self.found = found or {}
+
+
+def _as_keyword(keyword: str, value: object) -> str:
+    return f"`{keyword}`" if value is ... else f"`{keyword}={value!r}`"
+
+
+# This belongs to the process and not to a context, because worker threads write messages too.
+_spell_option: Callable[[str, object], str] = _as_keyword
+
+
+def option(keyword: str, value: object = ...) -> str:
+    """Return an option's name for a message, with its value if one is given.
+
+    A program sees the keyword that it would pass, such as `dtype='bf16'`, and the command line shows
+    its flag. So call this as the message is made, and not while a module is imported.
+    """
+    return _spell_option(keyword, value)
+
+
+@contextmanager
+def options_spelled_by(spell: Callable[[str, object], str]) -> Iterator[None]:
+    """Make `option` return `spell(keyword, value)`. The value is `...` where there is none."""
+    global _spell_option
+    previous = _spell_option
+    _spell_option = spell
+    try:
+        yield
+    finally:
+        _spell_option = previous
 
 
 def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:

@@ -31,8 +31,9 @@ from qtool.cli import (
 from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.cli.failures import explain
+from qtool.cli.flags import as_flag
 from qtool.cli.process import PIPE_CLOSED
-from qtool.errors import CheckError, InputError
+from qtool.errors import CheckError, InputError, options_spelled_by
 
 
 class _Command(TyperCommand):
@@ -138,7 +139,8 @@ def run(arguments: list[str]) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(console)
     try:
-        return _dispatch(arguments or ["--help"])
+        with options_spelled_by(as_flag):
+            return _dispatch(arguments or ["--help"])
     finally:
         logger.removeHandler(console)
         logger.setLevel(level)
