@@ -67,6 +67,11 @@ def options_spelled_by(spell: Callable[[str, object], str]) -> Iterator[None]:
         _spell_option = previous
 
 
+def option_speller_name() -> str:
+    """Return the name by which a child process can import the function that spells options here."""
+    return f"{_spell_option.__module__}:{_spell_option.__qualname__}"
+
+
 def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:
     return UnavailableError(
         f"{purpose} needs {package}, which is not installed. Run: pip install 'qtool[{extra}]'"

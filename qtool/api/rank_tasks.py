@@ -1,7 +1,6 @@
 """All that rank 0 can ask of the other ranks. Running this module starts one such rank."""
 
 import sys
-from pathlib import Path
 
 from qtool.distributed.process_group import RankTask, serve_parent
 from qtool.quantize import loop
@@ -13,4 +12,4 @@ TASKS: dict[str, RankTask] = {
 }
 
 if __name__ == "__main__":
-    serve_parent(TASKS, folder=Path(sys.argv[1]), rank=int(sys.argv[2]), size=int(sys.argv[3]))
+    serve_parent(TASKS, sys.argv[1:])

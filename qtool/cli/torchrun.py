@@ -25,9 +25,9 @@ def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
         return command(**arguments)
 
     from qtool.api.rank_tasks import TASKS
-    from qtool.distributed.process_group import joined
+    from qtool.distributed.process_group import join_torchrun
 
-    with joined() as team:
+    with join_torchrun() as team:
         if team.rank:
             return team.serve(TASKS)
         command(**arguments | {option: arguments[option] or team.size})

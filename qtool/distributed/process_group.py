@@ -1,6 +1,6 @@
-"""Processes that work together, one for each device, on torch.distributed.
+"""The collective operations of processes that work together, one for each device, on torch.distributed.
 
-Rank 0 runs the command. The others only serve: they run the tasks that it names from a fixed table.
+Rank 0 runs the command. The other ranks only serve it: they run the tasks that it names from a fixed table.
 Ranks exchange only JSON and tensors, and never a pickle, since nothing authenticates the sender.
 Messages and CPU tensors go by gloo, and CUDA tensors by NCCL.
 """
@@ -8,13 +8,15 @@ Messages and CPU tensors go by gloo, and CUDA tensors by NCCL.
 import json
 import logging
 import os
+import pkgutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,133 +25,111 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from qtool.errors import InputError, QtoolError, UnavailableError
-from qtool.system.programs import environment, redirected
+from qtool.errors import InputError, QtoolError, UnavailableError, option_speller_name, options_spelled_by
+from qtool.system.programs import STDERR, STDIN, STDOUT, environment, redirected
 
-_PATIENCE = timedelta(days=7)  # a rank may wait for a download, or for a person's next question
-_ARRIVAL = 300  # seconds
-_DISMISSAL = -1  # Rank 0 ends the others' service by sending this in the place of a message's size.
-_RANK_PROGRAM = "qtool.api.rank_tasks"
+_TIMEOUT = timedelta(days=7)  # A rank may wait for a download, or for a person's next question.
+_CHUNK_ELEMENTS = 1 << 24  # A larger tensor is exchanged in several operations.
+_LONGEST_POLL_SECONDS = 0.02
+_STOP = -1  # Rank 0 stops the other ranks by sending this in the place of a message's size.
+_FAILURE_KEY = "failure"  # Under this key of the store, a rank that fails leaves its exit code and message.
+
 _T = TypeVar("_T")
 
 
 class ProcessGroup:
-    """A team of one, which has nothing to exchange."""
+    """A group of one process, which has nothing to exchange. `DistributedGroup` is a group of several.
 
-    rank, size, local_rank = 0, 1, 0
+    Code that is written for this interface needs no separate case for one process.
+    """
+
+    rank = 0
+    size = 1
+    local_rank = 0  # This is the process's rank among those on its machine.
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
 
-    def use(self, first: torch.device) -> torch.device:
-        """Take this rank's device. `first` is that of the first rank on each machine."""
+    def select_device(self, first: torch.device) -> torch.device:
+        """Choose and return this rank's device. `first` is the device of the first rank on each machine."""
         self.device = first
         return first
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
-        """In place, the sum over the ranks."""
+        """Overwrite the tensor with its sum over the ranks, and return it."""
         return tensor
 
     def all_reduce_max(self, tensor: Tensor) -> Tensor:
+        """Overwrite the tensor with its elementwise maximum over the ranks, and return it."""
         return tensor
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """In place, rank 0's."""
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Overwrite the tensor with that of the source rank, and return it."""
         return tensor
 
     def broadcast_object(self, message: _T, source: int = 0) -> _T:
-        """Every rank gets the source's message, which must be JSON data."""
+        """Return the source rank's message, which must be JSON data."""
         return message
 
     def broadcast_tensors(self, tensors: Mapping[str, Tensor], source: int = 0) -> dict[str, Tensor]:
-        """Every rank gets the source's tensors on its own device, without knowing their shapes before."""
+        """Return the source rank's tensors on this rank's device. Only the source need know their shapes."""
         return dict(tensors)
 
-    def assign(self, task: str, arguments: Mapping[str, Any]) -> None:
-        """Have the other ranks start the task of this name."""
-        self.broadcast_object({"task": task, "arguments": arguments})
-
-    def gather(self, message: _T) -> list[_T]:
+    def all_gather_object(self, message: _T) -> list[_T]:
+        """Return every rank's message, in the order of the ranks."""
         return [self.broadcast_object(message, source) for source in range(self.size)]
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
-        self.gather(None)
+        self.all_gather_object(None)
+
+    def start_task(self, task: str, arguments: Mapping[str, Any]) -> None:
+        """On rank 0, have the other ranks start the task of this name."""
+        self.broadcast_object({"task": task, "arguments": arguments})
 
 
 RankTask = Callable[[Mapping[str, Any], ProcessGroup], None]
 """What a rank other than 0 does, given the task's arguments as JSON data."""
 
 
-def _wait(work: Any, queued: bool) -> None:
-    """gloo's own wait is deaf to signals. NCCL's only orders the GPU's streams."""
-    started = time.monotonic()
-    while not queued and not work.is_completed():
-        time.sleep(min((time.monotonic() - started) / 16, 0.02))
-    work.wait()
-
-
-class _DismissedError(Exception):
-    """Rank 0's last message."""
+class _StoppedError(Exception):
+    """Rank 0 has told this rank to stop serving."""
 
 
 class DistributedGroup(ProcessGroup):
-    def __init__(self, store: Any, rank: int, size: int, local_rank: int) -> None:
+    """One process's place among several, which find each other through a torch.distributed store."""
+
+    def __init__(self, store: distributed.Store, *, rank: int, size: int, local_rank: int) -> None:
         super().__init__()
-        self.rank, self.size, self.local_rank, self.busy = rank, size, local_rank, False
+        self.rank = rank
+        self.size = size
+        self.local_rank = local_rank
         self._store = distributed.PrefixStore("qtool", store)
         self._nccl: Any = None
-        with redirected(1, 2):  # some versions of gloo announce each connection
-            self._gloo = distributed.ProcessGroupGloo(self._store, rank, size, _PATIENCE)
+        with redirected(STDOUT, STDERR):  # Some builds of gloo announce each connection.
+            self._gloo = distributed.ProcessGroupGloo(self._store, rank, size, _TIMEOUT)
 
-    def use(self, first: torch.device) -> torch.device:
-        if first.type != "cpu":
-            first = torch.device(first.type, (first.index or 0) + self.local_rank)
-            torch.accelerator.set_device_index(first.index)
-        if first.type == "cuda" and self._nccl is None:
+    def select_device(self, first: torch.device) -> torch.device:
+        device = first
+        if device.type != "cpu":
+            device = torch.device(first.type, (first.index or 0) + self.local_rank)
+            torch.accelerator.set_device_index(device.index)
+        if device.type == "cuda" and self._nccl is None:
             store = distributed.PrefixStore("nccl", self._store)
             options = distributed.ProcessGroupNCCL.Options()
             self._nccl = distributed.ProcessGroupNCCL(store, self.rank, self.size, options)
-        return super().use(first)
-
-    def _exchange(self, tensor: Tensor, start: Callable[[Any, Tensor], Any]) -> Tensor:
-        group = self._nccl if tensor.is_cuda else self._gloo
-        held = tensor.contiguous() if tensor.is_cuda else tensor.cpu().contiguous()
-        try:
-            for piece in held.view(-1).split(1 << 24) if held.numel() else ():
-                _wait(start(group, piece), tensor.is_cuda)
-        except RuntimeError as error:
-            raise self._loss() from error
-        return tensor if held is tensor else tensor.copy_(held)
-
-    def _loss(self) -> QtoolError:
-        """A rank that fails leaves its reason, unless it is killed."""
-        with suppress(RuntimeError):
-            if self.rank == 0 and self._store.check(["failure"]):
-                code, _, message = self._store.get("failure").decode().partition(" ")
-                error = QtoolError(message)
-                error.exit_code = int(code)
-                return error if error.exit_code != UnavailableError.exit_code else UnavailableError(message)
-        return UnavailableError(
-            "Another rank has died, perhaps for lack of memory. Run the same command to go on."
-        )
+        self.device = device
+        return device
 
     def all_reduce_sum(self, tensor: Tensor) -> Tensor:
-        return self._exchange(tensor, lambda group, piece: group.allreduce(piece))
+        return self._run_collective(tensor, lambda group, chunk: group.allreduce(chunk))
 
     def all_reduce_max(self, tensor: Tensor) -> Tensor:
-        return self._exchange(tensor, lambda group, piece: group.allreduce(piece, distributed.ReduceOp.MAX))
+        maximum = distributed.ReduceOp.MAX
+        return self._run_collective(tensor, lambda group, chunk: group.allreduce(chunk, maximum))
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        return self._exchange(tensor, lambda group, piece: group.broadcast(piece, source))
-
-    def _broadcast_bytes(self, data: bytes, source: int) -> bytes:
-        size = int(self.broadcast(torch.tensor([len(data)]), source))
-        if size == _DISMISSAL:
-            raise _DismissedError
-        buffer = bytearray(data) if self.rank == source else bytearray(size)
-        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
-        return bytes(buffer)
+        return self._run_collective(tensor, lambda group, chunk: group.broadcast(chunk, source))
 
     def broadcast_object(self, message: _T, source: int = 0) -> _T:
         data = json.dumps(message).encode() if self.rank == source else b""
@@ -163,69 +143,156 @@ class DistributedGroup(ProcessGroup):
         received = safetensors.torch.load(self._broadcast_bytes(b"", source))
         return {name: tensor.to(self.device) for name, tensor in received.items()}
 
-    def dismiss(self) -> None:
-        self.broadcast(torch.tensor([_DISMISSAL]))
-
     def serve(self, tasks: Mapping[str, RankTask]) -> None:
-        """Run the tasks that rank 0 names, until it dismisses the team."""
-        logging.getLogger("qtool").setLevel(logging.ERROR)  # rank 0 says the same
+        """On a rank other than 0, run the tasks that rank 0 names, until it calls `stop_others`."""
+        logging.getLogger("qtool").setLevel(logging.ERROR)  # Rank 0 logs the same notices.
         try:
             while True:
-                order: dict[str, Any] = self.broadcast_object({})
-                if order["task"] not in tasks:
+                message: dict[str, Any] = self.broadcast_object({})
+                name = message["task"]
+                if name not in tasks:
                     raise InputError(
-                        f"Rank 0 named the unknown task {order['task']!r}. Run the same qtool on all ranks."
+                        f"Rank 0 named the unknown task {name!r}. Run the same qtool on all ranks."
                     )
-                tasks[order["task"]](order["arguments"], self)
-        except _DismissedError:
+                tasks[name](message["arguments"], self)
+        except _StoppedError:
             return
         except Exception as error:
-            short = isinstance(error, OSError | MemoryError | torch.OutOfMemoryError)
-            code = getattr(error, "exit_code", UnavailableError.exit_code if short else 1)
-            with suppress(RuntimeError):  # the first reason stays
-                self._store.compare_set("failure", "", f"{code} Rank {self.rank} failed: {error}")
+            self._record_failure(error)
             raise
 
+    def stop_others(self) -> None:
+        """On rank 0, make `serve` return on the other ranks."""
+        self.broadcast(torch.tensor([_STOP]))
 
-_joined: DistributedGroup | None = None
+    def _broadcast_bytes(self, data: bytes, source: int) -> bytes:
+        size = int(self.broadcast(torch.tensor([len(data)]), source))
+        if size == _STOP:
+            raise _StoppedError
+        buffer = bytearray(data) if self.rank == source else bytearray(size)
+        self.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source)
+        return bytes(buffer)
+
+    def _run_collective(self, tensor: Tensor, start: Callable[[Any, Tensor], distributed.Work]) -> Tensor:
+        """Run an in-place operation, which `start` begins on gloo's or NCCL's group for each chunk."""
+        if tensor.numel() == 0:
+            return tensor
+        group = self._nccl if tensor.is_cuda else self._gloo
+        buffer = tensor.contiguous() if tensor.is_cuda else tensor.cpu().contiguous()
+        try:
+            for chunk in buffer.view(-1).split(_CHUNK_ELEMENTS):
+                work = start(group, chunk)
+                if not tensor.is_cuda:  # NCCL's wait only orders the GPU's streams, and returns at once.
+                    _poll_until_complete(work)
+                work.wait()
+        except RuntimeError as error:
+            raise self._failure_of_another_rank() from error
+        return tensor if buffer is tensor else tensor.copy_(buffer)
+
+    def _record_failure(self, error: Exception) -> None:
+        """Leave the error in the store for rank 0 to report, unless another rank has failed first."""
+        if isinstance(error, QtoolError):
+            exit_code = error.exit_code
+        elif isinstance(error, OSError | MemoryError | torch.OutOfMemoryError):
+            exit_code = UnavailableError.exit_code
+        else:
+            exit_code = QtoolError.exit_code
+        with suppress(RuntimeError):
+            self._store.compare_set(_FAILURE_KEY, "", f"{exit_code} Rank {self.rank} failed: {error}")
+
+    def _failure_of_another_rank(self) -> QtoolError:
+        """Return the error that explains a lost connection. A rank that was killed has recorded none."""
+        with suppress(RuntimeError):
+            if self.rank == 0 and self._store.check([_FAILURE_KEY]):
+                exit_code, _, message = self._store.get(_FAILURE_KEY).decode().partition(" ")
+                if int(exit_code) == UnavailableError.exit_code:
+                    return UnavailableError(message)
+                error = QtoolError(message)
+                error.exit_code = int(exit_code)
+                return error
+        return UnavailableError(
+            "Another rank has died, perhaps for lack of memory. Run the same command to go on."
+        )
+
+
+def _poll_until_complete(work: distributed.Work) -> None:
+    """Wait for gloo in a way that Ctrl-C can interrupt, which gloo's own wait cannot be.
+
+    Each sleep is a sixteenth of the time so far, so polling delays even a short operation by little.
+    """
+    started = time.monotonic()
+    while not work.is_completed():
+        waited = time.monotonic() - started
+        time.sleep(min(waited / 16, _LONGEST_POLL_SECONDS))
+
+
+_ARRIVAL_SECONDS = 300
+_POLL_SECONDS = 0.05
+_CHILD_MODULE = "qtool.api.rank_tasks"  # This module has the table of tasks, and calls `serve_parent`.
+
+
+@dataclass
+class _Torchrun:
+    group: DistributedGroup
+    in_use: bool = False
+
+
+_torchrun: _Torchrun | None = None
 
 
 @contextmanager
-def joined() -> Iterator[DistributedGroup]:
-    """The ranks that torchrun started, which `assemble` then gives."""
-    global _joined
+def join_torchrun() -> Iterator[DistributedGroup]:
+    """Join the ranks that torchrun started. Within the block, `start_ranks` uses those and starts none."""
+    global _torchrun
     store, rank, size = next(distributed.rendezvous("env://"))
+    # The store outlives a restart and a command, so each of those keeps its keys under a prefix of its own.
     store = distributed.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
-    store = distributed.PrefixStore(str(store.add(f"turn/{rank}", 1)), store)  # the store outlives a command
-    deadline = time.monotonic() + _ARRIVAL
-    store.add("arrived", 1)
-    while (arrived := store.add("arrived", 0)) < size:
+    command_number = store.add(f"turn/{rank}", 1)
+    store = distributed.PrefixStore(str(command_number), store)
+    _wait_for_all_ranks(store, size)
+
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    group = DistributedGroup(store, rank=rank, size=size, local_rank=local_rank)
+    _torchrun = _Torchrun(group)
+    try:
+        yield group
+        if rank == 0:
+            group.stop_others()
+    finally:
+        _torchrun = None
+
+
+def _wait_for_all_ranks(store: distributed.Store, size: int) -> None:
+    deadline = time.monotonic() + _ARRIVAL_SECONDS
+    arrived = store.add("arrived", 1)
+    while arrived < size:
         if time.monotonic() > deadline:
             raise UnavailableError(
                 f"Only {arrived} of torchrun's {size} ranks ran qtool. Run it on all of them, or unset "
                 "WORLD_SIZE so that it starts ranks of its own."
             )
-        time.sleep(0.05)
-    _joined = team = DistributedGroup(store, rank, size, int(os.environ.get("LOCAL_RANK", rank)))
-    try:
-        yield team
-        if rank == 0:
-            team.dismiss()
-    finally:
-        _joined = None
+        time.sleep(_POLL_SECONDS)
+        arrived = store.add("arrived", 0)
 
 
 def local_size(size: int) -> int:
-    """How many of so many ranks are on this machine."""
-    return min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size))) if _joined else size
+    """Return how many ranks of a group of this size are on this machine."""
+    if _torchrun is None:
+        return size
+    return min(size, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
 def check_devices(size: int, first: torch.device, option: str) -> None:
-    if _joined and size not in (1, _joined.size):
-        raise InputError(f"{option} is {size}, but torchrun started {_joined.size} ranks. Make them agree.")
-    if size > 1 and not distributed.is_available():
+    """Refuse a number of ranks that cannot be had. `option` is how messages spell the option that gave it."""
+    if size == 1:
+        return
+    if _torchrun and size != _torchrun.group.size:
+        raise InputError(
+            f"{option} is {size}, but torchrun started {_torchrun.group.size} ranks. Make them agree."
+        )
+    if not distributed.is_available():
         raise UnavailableError(f"This build of torch has no torch.distributed. Leave out {option}.")
-    if size > 1 and first.type != "cpu":
+    if first.type != "cpu":
         present = getattr(torch, first.type).device_count() - (first.index or 0)
         if local_size(size) > present:
             raise UnavailableError(
@@ -234,58 +301,74 @@ def check_devices(size: int, first: torch.device, option: str) -> None:
 
 
 @contextmanager
-def assemble(size: int) -> Iterator[ProcessGroup]:
-    """This process as rank 0, with others that serve it."""
+def start_ranks(size: int) -> Iterator[ProcessGroup]:
+    """Yield a group of this size, in which this process is rank 0 and the other ranks serve it."""
     if size == 1:
         yield ProcessGroup()
-    elif _joined:
-        if _joined.busy:
+    elif _torchrun:
+        torchrun = _torchrun
+        if torchrun.in_use:
             raise InputError("torchrun's ranks can hold only one model. Run this command without torchrun.")
-        _joined.busy = True
-        yield _joined
-        _joined.busy = False
+        torchrun.in_use = True
+        yield torchrun.group
+        torchrun.in_use = False  # After an error the ranks may be in the middle of a task, and stay in use.
     else:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"  # so that nothing is exposed
+        # The ranks listen only on the loopback interface, so that no other machine can reach them.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
         with (
             environment(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback),
             tempfile.TemporaryDirectory(prefix="qtool-") as folder,
-            _started(Path(folder), size) as team,
+            _child_ranks(Path(folder), size) as group,
         ):
-            yield team
+            yield group
 
 
 @contextmanager
-def _started(folder: Path, size: int) -> Iterator[DistributedGroup]:
-    threads = torch.get_num_threads()
-    variables = os.environ | {"OMP_NUM_THREADS": str(share := max(1, threads // size))}
-    others = []
+def _child_ranks(folder: Path, size: int) -> Iterator[DistributedGroup]:
+    """Start the other ranks as child processes, which meet in `folder` and share this process's threads."""
+    all_threads = torch.get_num_threads()
+    threads_per_rank = max(1, all_threads // size)
+    children = []
     try:
         for rank in range(1, size):
-            command = [sys.executable, "-P", "-m", _RANK_PROGRAM, str(folder), str(rank), str(size)]
-            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-            others.append(subprocess.Popen(command, env=variables, start_new_session=True, **pipes))
-        while len(list(folder.glob("ready-*"))) < len(others):
-            if any(other.poll() is not None for other in others):
+            arguments = [str(folder), str(rank), str(size), option_speller_name()]
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", _CHILD_MODULE, *arguments],
+                env=os.environ | {"OMP_NUM_THREADS": str(threads_per_rank)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C then reaches only rank 0.
+            )
+            children.append(child)
+        while len(list(folder.glob("ready-*"))) < len(children):
+            if any(child.poll() is not None for child in children):
                 raise UnavailableError("A rank died as it started. Use fewer, or free some memory.")
-            time.sleep(0.05)
-        torch.set_num_threads(share)
-        yield DistributedGroup(distributed.FileStore(str(folder / "store"), -1), 0, size, 0)
+            time.sleep(_POLL_SECONDS)
+        torch.set_num_threads(threads_per_rank)
+        yield _local_group(folder, rank=0, size=size)
     finally:
-        torch.set_num_threads(threads)
-        for other in others:
-            other.kill()
-            other.communicate()
+        torch.set_num_threads(all_threads)
+        for child in children:
+            child.kill()
+            child.communicate()
 
 
-def serve_parent(tasks: Mapping[str, RankTask], *, folder: Path, rank: int, size: int) -> None:
-    """Be one of the ranks that `assemble` starts, and end when its process does."""
+def _local_group(folder: Path, *, rank: int, size: int) -> DistributedGroup:
+    store = distributed.FileStore(str(folder / "store"))
+    return DistributedGroup(store, rank=rank, size=size, local_rank=rank)
 
-    def watch() -> None:
-        os.read(0, 1)  # returns when the parent has gone
-        os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
-    (folder / f"ready-{rank}").touch()
-    with suppress(Exception):  # the parent reports it
-        DistributedGroup(distributed.FileStore(str(folder / "store"), -1), rank, size, rank).serve(tasks)
+def serve_parent(tasks: Mapping[str, RankTask], arguments: Sequence[str]) -> None:
+    """Be one of the ranks that `start_ranks` starts, given its command line. This ends the process."""
+    folder, rank, size, speller_name = arguments
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    Path(folder, f"ready-{rank}").touch()
+    # Rank 0 reports this rank's errors, so their messages spell options in its way.
+    with options_spelled_by(pkgutil.resolve_name(speller_name)), suppress(Exception):
+        _local_group(Path(folder), rank=int(rank), size=int(size)).serve(tasks)
+    os._exit(1)
+
+
+def _exit_with_parent() -> None:
+    os.read(STDIN, 1)  # The parent writes nothing to this pipe, so the read returns when the parent has gone.
     os._exit(1)

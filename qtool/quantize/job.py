@@ -13,7 +13,7 @@ import torch
 
 import qtool
 from qtool.checkpoint.reader import dtype_name
-from qtool.distributed.process_group import assemble, check_devices
+from qtool.distributed.process_group import check_devices, start_ranks
 from qtool.errors import InputError, UnavailableError
 from qtool.formats import compressed_tensors
 from qtool.hub import Source
@@ -239,7 +239,7 @@ class Job:
         task = self._task(self.memory_settings, tied, (journal.state, journal.key) if journal else None)
         writer = FolderWriter(self.model, folder, compressed_tensors)
         alone = not task.sequences or (journal and journal.reached(writer.shards.count))
-        with assemble(1 if alone else self.ranks) as team:
+        with start_ranks(1 if alone else self.ranks) as team:
             ask_for_help(self.model, task, team)
             loop = BlockLoop(self.model, task, team, journal)
             loop.run(writer, progress)

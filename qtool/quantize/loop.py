@@ -81,7 +81,7 @@ class Task:
 def ask_for_help(model: Pretrained, task: Task, team: ProcessGroup) -> None:
     """Have the other ranks, if there are any, run `assist`."""
     if team.size > 1:
-        team.assign(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
+        team.start_task(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
 
 
 def assist(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
@@ -98,7 +98,7 @@ def assist(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
 class BlockLoop:
     def __init__(self, model: Pretrained, task: Task, team: ProcessGroup, journal: Journal | None) -> None:
         self.model, self.task, self.team, self.journal = model, task, team, journal
-        self.device = team.use(task.device)
+        self.device = team.select_device(task.device)
         self.streams: NativeSource | None = None
         self.solver = Solver(
             task.plan.recipes,

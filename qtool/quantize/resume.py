@@ -109,7 +109,7 @@ class Journal:
         """How many shards all the ranks have done, and this one's notes. The folder's other files go."""
         files = list(self.folder.glob(f"{team.rank}-*.json"))
         entries = {int(file.stem.split("-")[1]): entry for file in files if (entry := self._read(file))}
-        by_rank = team.gather(list(entries))
+        by_rank = team.all_gather_object(list(entries))
         done = max(set.intersection(*map(set, by_rank)), default=0)
         if files and not done:
             log.warning("This run starts afresh, since the files of its first try are damaged or missing.")

@@ -208,7 +208,7 @@ class Solver:
                     own = solve(turn[team.rank])
             except UnsolvableError as error:
                 failure = str(error)
-            for cause in team.gather(failure):
+            for cause in team.all_gather_object(failure):
                 if cause is not None:
                     raise UnsolvableError(cause)
             solved += [broadcast(own, source, team) for source in range(len(turn))]

@@ -9,6 +9,10 @@ from pathlib import Path
 
 from qtool.errors import UnavailableError
 
+STDIN = 0
+STDOUT = 1
+STDERR = 2
+
 
 def run_tool(command: Sequence[str], folder: Path, remedy: str) -> None:
     """A compiler, whose failure is reported by its most telling line."""

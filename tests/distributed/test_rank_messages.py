@@ -6,14 +6,17 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import distributed
 from torch.testing import assert_close
 
+from qtool.cli.flags import as_flag
+from qtool.distributed import process_group
 from qtool.distributed.process_group import DistributedGroup
-from qtool.errors import InputError
+from qtool.errors import InputError, option, options_spelled_by
 from qtool.runtime.loading import open_model
 from tests.helpers import tiny
 
@@ -73,8 +76,8 @@ def served(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "qtool")  # This restores the level, which a serving rank changes.
     store = distributed.HashStore()
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(lambda: DistributedGroup(store, 1, 2, 1).serve({}))
-        yield DistributedGroup(store, 0, 2, 0), other
+        other = pool.submit(lambda: DistributedGroup(store, rank=1, size=2, local_rank=1).serve({}))
+        yield DistributedGroup(store, rank=0, size=2, local_rank=0), other
 
 
 def test_a_pickle_that_is_sent_is_not_loaded(served, tmp_path):
@@ -88,5 +91,26 @@ def test_a_pickle_that_is_sent_is_not_loaded(served, tmp_path):
 
 def test_a_task_outside_the_table_is_refused(served):
     first, other = served
-    first.assign("os.getcwd", {})
+    first.start_task("os.getcwd", {})
     assert isinstance(other.exception(), InputError)
+
+
+def test_a_child_rank_spells_options_as_its_parent_does(tmp_path, monkeypatch):
+    """The child's side runs in this process, with the arguments that the parent gave it."""
+    commands = []
+    spellings = []
+
+    def refuse_to_start(command, **options):
+        commands.append(command)
+        raise InterruptedError
+
+    monkeypatch.setattr(process_group.subprocess, "Popen", refuse_to_start)
+    with options_spelled_by(as_flag), pytest.raises(InterruptedError), process_group.start_ranks(2):
+        pass
+
+    group = SimpleNamespace(serve=lambda tasks: spellings.append(option("dtype", "bf16")))
+    monkeypatch.setattr(process_group, "_local_group", lambda folder, **ranks: group)
+    monkeypatch.setattr(process_group, "_exit_with_parent", lambda: None)
+    monkeypatch.setattr(process_group.os, "_exit", lambda code: None)
+    process_group.serve_parent({}, [str(tmp_path), *commands[0][-3:]])
+    assert spellings == ["--dtype bf16"]

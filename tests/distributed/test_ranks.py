@@ -102,7 +102,7 @@ def test_ctrl_c_leaves_the_ranks_in_step(model, monkeypatch):
     expected, once = runner.feed(tiny.IDS[:4], 0), iter([signal.SIGINT])
     monkeypatch.setattr(
         process_group.DistributedGroup,
-        "add",
+        "all_reduce_sum",
         lambda *given: [*map(signal.raise_signal, once), add(*given)][-1],
     )
     with pytest.raises(KeyboardInterrupt):

@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from qtool.distributed.process_group import ProcessGroup, assemble
+from qtool.distributed.process_group import ProcessGroup, start_ranks
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
@@ -87,14 +87,14 @@ def _load(
     model: Pretrained, device: torch.device, capacity: int, team: ProcessGroup, progress: Progress = silent
 ) -> tuple[BranchList, Backend]:
     own = model.part(team.rank, team.size)
-    backend, weights = backend_for(own, team.use(device)), own.checkpoint.mapped(_for_kernels)
+    backend, weights = backend_for(own, team.select_device(device)), own.checkpoint.mapped(_for_kernels)
     branches = BranchList(
         Branch(own.config, each, weights, backend, capacity)
         for each in counted(progress, "Loading", branch_layouts(own.config))
     )
     for branch in cast(list[Branch], branches):
         branch.out_proj = _Summed(branch.out_proj, team)
-    for rank, reasons in enumerate(team.gather(list(backend.fallbacks))):
+    for rank, reasons in enumerate(team.all_gather_object(list(backend.fallbacks))):
         for reason in reasons:
             backend.fall_back(f"Rank {rank} uses a slower kernel.", reason)
     return branches, backend
@@ -124,9 +124,9 @@ class ParallelRunner(EagerRunner):
         self, model: Pretrained, device: torch.device, capacity: int, ranks: int, progress: Progress = silent
     ) -> None:
         with ExitStack() as stack:
-            team = stack.enter_context(assemble(ranks))
+            team = stack.enter_context(start_ranks(ranks))
             arguments = {"model": encode_address(model.address), "device": str(device), "capacity": capacity}
-            team.assign(TASK_NAME, arguments)
+            team.start_task(TASK_NAME, arguments)
             branches, backend = _load(model, device, capacity, team, progress)
             self._leading = _Leading(branches, team)
             super().__init__(Decoder(model, backend, capacity, branches=self._leading))
