@@ -1,4 +1,7 @@
-"""What a kernel is. Each is a module that has these functions."""
+"""What a kernel is, and what lies between a decoder's matrix products.
+
+`Kernel` and `Ops` are protocols that a module fulfils with its functions and constants.
+"""
 
 from collections.abc import Collection, Hashable, Sequence
 from typing import Protocol
@@ -11,7 +14,10 @@ from qtool.spec import Scheme
 
 
 class Packed(nn.Module):
-    """A weight in the layout of the kernel that packed it. It lives only in memory and in artifacts."""
+    """A weight in the layout of the kernel that packed it. It lives only in memory and in artifacts.
+
+    A float weight has no scheme, and its `bits` are 0.
+    """
 
     data: Tensor
     scales: Tensor | None
@@ -24,68 +30,82 @@ class Packed(nn.Module):
         super().__init__()
         self.rows, self.columns = weight.shape
         self.scheme = scheme_of(weight)
-        self.bits = weight.scheme.bits if isinstance(weight, QuantizedWeight) else 0
+        self.bits = self.scheme.bits if self.scheme else 0
         self.input_scale = weight.input_scale if isinstance(weight, QuantizedWeight) else None
-        self.data, self.scales, self.zeros = data, scales, zeros
+        self.data = data
+        self.scales = scales
+        self.zeros = zeros
 
 
 def check_shapes(
     x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """A product's operands, contiguous. On bare pointers, a wrong shape would be read out of bounds."""
-    for given, shape in ((x, (len(x), w.columns)), (bias, (w.rows,)), (residual, (len(x), w.rows))):
+    """Check a product's operands, and return them contiguous.
+
+    A kernel works on bare pointers, so it would read a tensor of the wrong shape out of bounds.
+    """
+    tokens = len(x)
+    for given, shape in ((x, (tokens, w.columns)), (bias, (w.rows,)), (residual, (tokens, w.rows))):
         if given is not None and (given.shape != shape or given.dtype != x.dtype):
             raise ValueError(f"expected {x.dtype} of shape {shape}, not {given.dtype} {tuple(given.shape)}")
-    bias, residual = (None if each is None else each.contiguous() for each in (bias, residual))
+    bias = None if bias is None else bias.contiguous()
+    residual = None if residual is None else residual.contiguous()
     return x.contiguous(), bias, residual
 
 
 class Kernel(Hashable, Protocol):
-    """Multiplies by packed weights. A scheme of None is a float weight."""
+    """Multiplies by packed weights. A scheme of None stands for a float weight."""
 
     NAME: str
 
     @property
+    def GRIDS(self) -> Collection[str]:
+        """The names of the grids whose codes it understands. It is never given a weight on another."""
+
+    @property
     def REGIMES(self) -> Sequence[int]:
-        """A count of tokens for each of its ways to multiply."""
+        """A number of tokens for each of its ways to multiply. The self-test tries them all."""
 
     def supports(
         self, scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
     ) -> str | None:
-        """None if it can run such a weight, else the reason why not. `dtypes` are its scales' and x's."""
+        """Return why it cannot run such a weight, or None if it can.
+
+        `dtypes` holds the dtypes of the weight's scales and of the activations.
+        """
 
     def pack(self, weight: Weight) -> Packed: ...
 
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        """x [S, K] W' + bias + residual, with x first rounded as the weight's scheme says."""
+        """Return x W' + bias + residual, where x [tokens, columns] is first rounded as the scheme says."""
 
     def rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
-        """Rows ids [1, S] of the weight, as [S, K]. A tied embedding shares the head's packing."""
+        """Look up the rows `ids` as [tokens, columns], so that a tied embedding can share the head's data."""
 
 
 class Ops(Hashable, Protocol):
-    """All that lies between a decoder's matrix products. Activations are [S, width]."""
+    """All that lies between a decoder's matrix products. Activations are [tokens, width]."""
 
     NAME: str
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        """Side by side."""
+        """Concatenate activations along their width."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     def swiglu(self, x: Tensor) -> Tensor:
-        """silu(gate) * up, where x holds the two side by side."""
+        """Return silu(gate) * up, where x holds the two side by side."""
 
     def geglu(self, x: Tensor) -> Tensor:
-        """The same with GELU, in its tanh form."""
+        """Return gelu(gate) * up, with GELU in its tanh form."""
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def rescale(self, x: Tensor, gain: float, cap: float) -> Tensor:
-        """x * gain, and then, unless `cap` is 0, cap * tanh(that / cap)."""
+        """Return y = x * gain, or cap * tanh(y / cap) if `cap` is not 0."""
 
     def reorder(self, x: Tensor, order: Tensor) -> Tensor:
-        """x[:, order], for int32 `order`."""
+        """Return x[:, order], for an int32 `order`."""
 
     def new_cache(
         self,

@@ -1,4 +1,7 @@
-"""Plain torch: the meaning of every other kernel, the last resort, and what calibration runs on."""
+"""The kernel and the ops in plain torch.
+
+They define what every other kernel must compute. They also serve where no other can, and in calibration.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -7,18 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.kernels.interface import Packed
-from qtool.numerics.weight import (
-    QuantizedWeight,
-    Weight,
-    pack_bits,
-    round_activations,
-    row_chunks,
-    unpack_bits,
-)
+from qtool.numerics import grids
+from qtool.numerics.activations import round_activations
+from qtool.numerics.packing import pack_bits, unpack_bits
+from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks
 from qtool.spec import Scheme
 
 NAME = "reference"
+GRIDS = grids.GRIDS.keys()
 REGIMES = (1,)
+
+_DEQUANTIZED_AT_ONCE_ON_CPU = 1 << 20
+_DEQUANTIZED_AT_ONCE_ON_GPU = 1 << 26
 
 
 def supports(
@@ -33,12 +36,16 @@ def pack(weight: Weight) -> Packed:
     return Packed(weight, pack_bits(weight.codes, weight.scheme.bits), weight.scales, weight.zeros)
 
 
-def _read(w: Packed, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
+def _float_rows(w: Packed, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
     if w.scheme is None or w.scales is None:
         return w.data[index].to(dtype)
-    codes = unpack_bits(w.data[index], w.bits, w.columns)
-    zeros = None if w.zeros is None else w.zeros[index]
-    return QuantizedWeight(codes, w.scales[index], zeros, w.scheme).dequantize().to(dtype)
+    part = QuantizedWeight(
+        codes=unpack_bits(w.data[index], w.bits, w.columns),
+        scales=w.scales[index],
+        zeros=None if w.zeros is None else w.zeros[index],
+        scheme=w.scheme,
+    )
+    return part.dequantize().to(dtype)
 
 
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
@@ -47,15 +54,16 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     if w.data.dtype == x.dtype:
         y = F.linear(x, w.data)
     else:
-        chunks = row_chunks((w.rows, w.columns), 1 << 20 if x.is_cpu else 1 << 26)
-        y = torch.cat([F.linear(x, _read(w, chunk, x.dtype)) for chunk in chunks], -1)
+        at_once = _DEQUANTIZED_AT_ONCE_ON_CPU if x.is_cpu else _DEQUANTIZED_AT_ONCE_ON_GPU
+        chunks = row_chunks((w.rows, w.columns), at_once)
+        y = torch.cat([F.linear(x, _float_rows(w, chunk, x.dtype)) for chunk in chunks], -1)
     if bias is not None:
         y += bias
     return y if residual is None else y.add_(residual)
 
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
-    return _read(w, ids.flatten(), dtype)
+    return _float_rows(w, ids.flatten(), dtype)
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

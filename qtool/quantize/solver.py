@@ -20,7 +20,7 @@ from qtool.numerics.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_c
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods import scaling
-from qtool.quantize.methods.hessian import Hessian, UnsolvableError, energy, factorize
+from qtool.quantize.methods.hessian import Hessian, UnsolvableError, squared_output, factorize
 from qtool.quantize.methods.interface import Recipe, Rows, method_named
 from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, places
 from qtool.quantize.solved import Solved, broadcast
@@ -36,7 +36,7 @@ def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> l
     for rows in row_chunks(weight.shape, 1 << 20 if hessian is None else 1 << 22):
         W = weight[rows].float()
         sums += [
-            float(M.square().sum(dtype=torch.float64)) if hessian is None else energy(M, hessian)
+            float(M.square().sum(dtype=torch.float64)) if hessian is None else squared_output(M, hessian)
             for M in (W - dense(result[rows]), W)
         ]
     return sums.tolist()
@@ -107,7 +107,7 @@ class Solver:
         floats.scales = self._scale(floats, weights, inputs) if inputs else None
         if inputs and floats.scales is not None:
             inputs.divide(floats.scales)
-        hessians = cache(partial(factorize, inputs.hessian)) if inputs else None
+        hessians = cache(partial(factorize, inputs.gram)) if inputs else None
         for recipe, run in groupby(group.rows, self.recipes.get):
             modules = list(run)
             if recipe is None:
@@ -142,7 +142,7 @@ class Solver:
         modules = [module for module in group.rows if self.recipes.get(module) == recipe]
         rows = Rows(floats.sample(modules, CHUNK), self.scales, recipe)
         try:
-            scales = method.scales(rows, inputs, partial(scaling.settle, group=group, inputs=inputs))
+            scales = method.scales(rows, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
         except UnsolvableError:  # the solve meets the same cause, and reports it
             return None
         folded = scaling.fold(
@@ -172,15 +172,15 @@ class Solver:
                 result = method.round(rows)
             else:
                 assert method.solve and hessians and inputs
-                hessian, W = hessians(recipe.percdamp, recipe.actorder), rows.W.float()
-                W = hessian.aim(W, inputs.drift_of(W, floats.span(chunk)))
+                hessian, W = hessians(recipe.percdamp, recipe.actorder), rows.weight.float()
+                W = hessian.corrected_target(W, inputs.error_correlation(W, floats.span(chunk)))
                 result, record = (
-                    method.solve(replace(rows, W=W), hessian),
+                    method.solve(replace(rows, weight=W), hessian),
                     record | {"damping": hessian.damping},
                 )
-                measures["output_error"] = inputs.hessian
+                measures["output_error"] = inputs.gram
             squares = {
-                module: {name: _squares(rows.W[at], result[at], H) for name, H in measures.items()}
+                module: {name: _squares(rows.weight[at], result[at], H) for name, H in measures.items()}
                 for module, at in places(chunk).items()
             }
             return Solved(result, squares, record)

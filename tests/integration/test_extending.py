@@ -22,7 +22,7 @@ from tests.helpers import tiny
 
 def test_a_method(qtool, model, monkeypatch):
     def clip(rows):
-        return rounded(rows.W.clamp(-0.01, 0.01), rows.recipe.scheme, rows.dtype)
+        return rounded(rows.weight.clamp(-0.01, 0.01), rows.recipe.scheme, rows.scale_dtype)
 
     monkeypatch.setitem(
         sys.modules, "qtool.quantize.methods.clip", SimpleNamespace(METHOD=Method(round=clip))

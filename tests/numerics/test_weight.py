@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from qtool.numerics.grids import grid_of
 from qtool.numerics.weight import (
     QuantizedWeight,
     dense,
-    fit_grid,
     pack_bits,
     round_activations,
     row_chunks,
@@ -51,8 +51,8 @@ def test_rounding_is_within_half_a_step(scheme, dtype):
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_shrinking_narrows_the_grid(symmetric):
     scheme, groups = Scheme(bits=4, groupsize=32, symmetric=symmetric), torch.linspace(-1, 2, 32)
-    (full, zeros), (half, same) = (fit_grid(groups, scheme, torch.float32, shrink) for shrink in (1, 0.5))
-    assert half == full / 2 and zeros == same
+    full, half = (grid_of(scheme, torch.float32).span(groups, shrink) for shrink in (1, 0.5))
+    assert half.scales == full.scales / 2 and half.zeros == full.zeros
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[:2], ids=str)

@@ -79,9 +79,9 @@ def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, 
     for module in (awq, gptq, smoothquant):
         method = module.METHOD
         exact = (
-            replace(method, solve=lambda rows, _: rows.W)
+            replace(method, solve=lambda rows, _: rows.weight)
             if method.solve
-            else replace(method, round=lambda rows: rows.W.clone())
+            else replace(method, round=lambda rows: rows.weight.clone())
         )
         monkeypatch.setattr(module, "METHOD", exact)
     # Some servers would not read Gemma's own head, but the judge here is transformers, which does.
@@ -255,16 +255,16 @@ def test_bf16_products_calibrate_as_well_as_float32(qtool, tmp_path, monkeypatch
 
 
 def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
-    z, weight, drift = torch.randn(900, 600) * torch.rand(600), torch.randn(5, 600), torch.randn(5, 600)
+    z, weight, correlation = torch.randn(900, 600) * torch.rand(600), torch.randn(5, 600), torch.randn(5, 600)
     solved = hessian.factorize(products := z.T @ z, 0.01, True)
     inverse = damped(solved).double().inverse()
     torch.testing.assert_close(
         solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4
     )
     torch.testing.assert_close(
-        solved.aim(weight, drift), weight + hessian.CORRECTION * drift @ inverse.float(), atol=1e-4, rtol=0
+        solved.corrected_target(weight, correlation), weight + hessian.CORRECTION * correlation @ inverse.float(), atol=1e-4, rtol=0
     )
-    assert hessian.energy(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)
+    assert hessian.squared_output(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)
 
 
 def damped(factored):

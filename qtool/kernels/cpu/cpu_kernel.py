@@ -11,8 +11,10 @@ from qtool.kernels.cpu import arena, native
 from qtool.kernels.interface import Packed
 from qtool.numerics.weight import Weight, middle
 from qtool.spec import Scheme
+from qtool.spec.grids import FLOAT8, INTEGER
 
 NAME = "cpu"
+GRIDS = (INTEGER, FLOAT8)
 REGIMES = (1, 8)
 PANEL = 16
 CACHE_HEADER = 64  # bytes
@@ -24,7 +26,7 @@ ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")
 def supports(
     scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
 ) -> str | None:
-    if scheme is not None and scheme.type == "fp" and scheme.group(columns) != columns:
+    if scheme is not None and scheme.type == FLOAT8 and scheme.group(columns) != columns:
         return f"The CPU kernels multiply FP8 weights only with a scale for each row, not {scheme}."
     return native.missing()
 
@@ -39,7 +41,8 @@ def _panels(matrix: Tensor) -> Tensor:
 def pack(weight: Weight) -> Packed:
     if isinstance(weight, Tensor):
         return Packed(weight, _panels(weight))
-    if weight.scheme.type == "fp":
+    assert weight.scheme.type in GRIDS
+    if weight.scheme.type == FLOAT8:
         return Packed(weight, _panels(weight.codes), _panels(weight.scales))
     groups = weight.codes.reshape(*weight.scales.shape, -1)
     if weight.scheme.bits < 4:
@@ -60,7 +63,7 @@ def pack(weight: Weight) -> Packed:
 
 def _bits(w: Packed) -> int:
     """The width of a packed integer code, or 0 for floats of any width."""
-    return 0 if w.scheme is None or w.scheme.type == "fp" else 4 if w.bits <= 4 else 8
+    return 0 if w.scheme is None or w.scheme.type == FLOAT8 else 4 if w.bits <= 4 else 8
 
 
 def format_of(w: Packed) -> tuple[int, int, int]:

@@ -11,8 +11,10 @@ from qtool.kernels.gpu.launch import Launch, ceil_div, processors
 from qtool.kernels.interface import Packed, check_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
+from qtool.spec.grids import INTEGER
 
 NAME = "cuda"
+GRIDS = (INTEGER,)
 STRIP, UNIT, WARPS = 64, 32, 4
 # By a tile's tokens: its strips, and the blocks that a multiprocessor's registers hold, as in int4.cu.
 SHAPES = {8: (1, 4), 16: (1, 4), 32: (2, 3), 64: (4, 2)}
@@ -30,7 +32,9 @@ def missing(device: torch.device) -> str | None:
 
 def is_for(scheme: Scheme | None) -> bool:
     """Whether it is the kernel of choice, so that using another is worth a notice."""
-    return scheme is not None and scheme.bits == 4 and not scheme.activations and not torch.version.hip
+    if scheme is None or scheme.type not in GRIDS:
+        return False
+    return scheme.bits == 4 and not scheme.activations and not torch.version.hip
 
 
 def supports(

@@ -1,4 +1,4 @@
-"""The Triton products, for every scheme and any maker's GPU. gpu/matmul.py has their source.
+"""The Triton products, for every integer or FP8 scheme and any maker's GPU. gpu/matmul.py has their source.
 
 A weight is [slabs, rows, 16] words. Plane p of a slab is the p-th code of each of its words, and holds 16
 neighbouring columns, so a mask makes it a tensor core's operand and nothing is shuffled. int8 codes are
@@ -20,9 +20,11 @@ from qtool.kernels.gpu import tuning
 from qtool.kernels.gpu.launch import Launch, ceil_div, processors
 from qtool.kernels.interface import Packed, check_shapes
 from qtool.numerics.weight import Weight
-from qtool.spec import Scheme
+from qtool.spec.grids import FLOAT8, INTEGER
+from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 
 NAME = "triton"
+GRIDS = (INTEGER, FLOAT8)
 REGIMES = (1, 16, 64, 128)  # the most tokens of each but the last
 PADDING = 128  # rows
 
@@ -67,7 +69,7 @@ def _layout(scheme: Scheme | None, rows: int, columns: int) -> Layout:
     group = scheme.group(columns) if scheme else columns
     group = slabs * planes * width if group == columns else group
     sizes = rows, columns, rows + -rows % PADDING, slabs, planes, width
-    return Layout(*sizes, bits, bool(scheme and scheme.type == "fp"), group, math.gcd(group, planes * width))
+    return Layout(*sizes, bits, bool(scheme and scheme.type == FLOAT8), group, math.gcd(group, planes * width))
 
 
 def missing(device: torch.device) -> str | None:
@@ -99,7 +101,7 @@ def multiplies_bytes(scheme: Scheme | None) -> bool:
     """Whether both sides of the product are 8-bit codes, with no scale that changes along a row."""
     if scheme is None or scheme.bits != 8 or scheme.groupsize or not scheme.symmetric:
         return False
-    return scheme.activations in (("fp8", "fp8-static") if scheme.type == "fp" else ("int8",))
+    return scheme.activations in (FP8_ACTIVATIONS if scheme.type == FLOAT8 else ("int8",))
 
 
 def pack(weight: Weight) -> Packed:
@@ -160,7 +162,7 @@ def _rounded(x: Tensor, w: Packed) -> tuple[Tensor, Tensor | None]:
 
 
 def _byte(w: Packed) -> torch.dtype:
-    return torch.uint8 if w.scheme and w.scheme.type == "fp" else torch.int8
+    return torch.uint8 if w.scheme and w.scheme.type == FLOAT8 else torch.int8
 
 
 def product(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None, tile: Tile) -> Tensor:

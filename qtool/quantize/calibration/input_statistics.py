@@ -1,6 +1,20 @@
-"""What calibration learns about an input group.
+"""What calibration learns about the input of a group of linears.
 
-X is the group's input in the float model, and Z in the model quantized so far. Both are [tokens, K].
+The names are those of `methods/hessian.py`:
+
+    X   [tokens, columns]   the group's input in the float model
+    Z   [tokens, columns]   its input in the model as quantized so far
+    W   [rows, columns]     its float weights
+    E   [tokens, rows]      the output that is wanted, minus Z W'
+
+A solver needs two sums over the tokens: the Gram matrix Z'Z, and the error's correlation E'Z. What output is
+wanted depends on the layer:
+
+- Most layers should give the float model's output, X W'. Then E'Z = W (X - Z)'Z. Only (X - Z)'Z is summed,
+  which is the smaller matrix, and rows of W multiply it as they are solved.
+- A layer that adds to the residual stream should also undo the stream's error R, which is the float model's
+  stream minus the quantized one's. It should give Y = R + X W', so E'Z = Y'Z - W Z'Z. Whatever reads the
+  stream normalizes it first, so each token's Y and Z are divided by the root mean square of its stream.
 """
 
 from dataclasses import dataclass
@@ -11,43 +25,57 @@ from torch import Tensor
 from qtool.distributed.process_group import ProcessGroup
 from qtool.quantize.methods.hessian import strips
 
+# A token whose stream is nearly zero would outweigh all the others, so a token's mean square counts as at
+# least this share of the median's.
+_SMALLEST_SHARE_OF_MEDIAN = 1 / 16
+_EPSILON = 1e-12
+
 
 @dataclass
 class Inputs:
-    """The two products have no columns where no method needs them."""
+    """The finished statistics. Where no method needs the two matrices, they have no columns."""
 
-    peak: Tensor  # [K]: each channel's largest magnitude in Z
-    hessian: Tensor  # Z'Z
-    drift: Tensor  # E'Z, [N, K]; E is the float model's output minus the float weights' on Z
-    produced: Tensor | None = None  # where a linear produces the inputs, the peaks of its own outputs
-    crossed: bool = False  # whether `drift` is only (X - Z)'Z, [K, K], which the weights have yet to multiply
+    peak: Tensor
+    """Each channel's largest magnitude in Z."""
+    gram: Tensor
+    """Z'Z."""
+    correlation: Tensor
+    """E'Z, or (X - Z)'Z if `lacks_weights`."""
+    lacks_weights: bool = False
+    produced: Tensor | None = None
+    """Where a linear produces the inputs, the largest magnitude of each of that linear's own outputs."""
 
-    def drift_of(self, W: Tensor, rows: slice) -> Tensor:
-        """For these of the group's rows, whose weights are W."""
-        return W @ self.drift if self.crossed else self.drift[rows]
+    def error_correlation(self, weight: Tensor, rows: slice) -> Tensor:
+        """Return E'Z for these rows of the group, whose float weights are `weight`."""
+        return weight @ self.correlation if self.lacks_weights else self.correlation[rows]
 
     def divide(self, scales: Tensor) -> None:
-        """The inputs are divided by `scales`, and the weights' columns multiplied."""
+        """Account for channel scales, which divide X and Z, and multiply the columns of W."""
         self.peak /= scales
-        if self.hessian.numel():
-            self.hessian.div_(scales).div_(scales[:, None])
-            self.drift /= scales
-            if self.crossed:
-                self.drift /= scales[:, None]
+        if self.gram.numel():
+            self.gram.div_(scales).div_(scales[:, None])
+            self.correlation /= scales
+            if self.lacks_weights:
+                self.correlation /= scales[:, None]
 
 
 class InputStatistics:
-    """Adds up Inputs over batches. Without `products`, only the peaks; else by products in `operands`.
-
-    `weight` needs rows only for the products of a layer that adds to the stream.
-    """
+    """Sums the statistics over batches of tokens."""
 
     def __init__(self, weight: Tensor, products: bool, operands: torch.dtype = torch.float32) -> None:
-        self.weight, self.products, self.operands = weight, products, operands
-        self._peak = weight.new_zeros(weight.shape[1])
-        self._upper = weight.new_zeros(weight.shape[1], weight.shape[1] * products)
-        self._wanted: Tensor | None = None
-        self._cross: Tensor | None = None
+        """Without `products`, only the peaks are kept. Matrices are multiplied in the dtype `operands`.
+
+        `weight` is W. It needs rows only for the products of a layer that adds to the residual stream.
+        """
+        self.weight = weight
+        self.products = products
+        self.operands = operands
+        columns = weight.shape[1]
+        self._peak = weight.new_zeros(columns)
+        # Z'Z is symmetric, so only the strips on and above its diagonal are summed.
+        self._gram = weight.new_zeros(columns, columns if products else 0)
+        self._wanted_correlation: Tensor | None = None  # Y'Z
+        self._input_error_correlation: Tensor | None = None  # (X - Z)'Z
 
     def add(
         self,
@@ -56,48 +84,63 @@ class InputStatistics:
         residuals: tuple[Tensor, Tensor] | None = None,
         output: Tensor | None = None,
     ) -> None:
-        """`residuals`, for a layer that adds to the stream, are the stream's error and its next value.
+        """Add a batch of X and Z.
 
-        `output` is X W', if that is at hand. No sum changes before the last allocation, so a batch that ran
-        out of memory can be added again.
+        For a layer that adds to the residual stream, `residuals` holds R and the stream's next value, and
+        `output` is X W', if the caller has it already.
+
+        No sum changes before the last allocation, so a batch that ran out of memory can be added again.
         """
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.products:
             return
-        if residuals is None:  # E'Z = W (X - Z)'Z, and W can wait
-            self._cross = _accumulate(self._cross, x - z, z := z.to(self.operands))
+        if residuals is None:
+            input_error = x - z
+            z = z.to(self.operands)
+            self._input_error_correlation = _accumulate(self._input_error_correlation, input_error, z)
+            del input_error
         else:
-            # Norms follow, so an error counts relative to its token's stream. A few tokens' are enormous.
-            error, stream = residuals
-            wanted = error + (x @ self.weight.T if output is None else output)  # what Z's stream should gain
-            energy = stream.square().mean(-1, keepdim=True)
-            share = energy.maximum(energy.median() / 16 + 1e-12).rsqrt_()
-            z = (z * share).to(self.operands)
-            self._wanted = _accumulate(self._wanted, wanted.mul_(share), z)
-        for s in strips(z.shape[1]):
-            _accumulate(self._upper[s, s.start :], z[:, s], z[:, s.start :])
+            stream_error, stream = residuals
+            wanted = stream_error + (x @ self.weight.T if output is None else output)
+            token_weights = _inverse_rms(stream)
+            z = (z * token_weights).to(self.operands)
+            self._wanted_correlation = _accumulate(self._wanted_correlation, wanted.mul_(token_weights), z)
+        for strip in strips(z.shape[1]):
+            _accumulate(self._gram[strip, strip.start :], z[:, strip], z[:, strip.start :])
 
-    def finish(self, team: ProcessGroup) -> Inputs:
-        """The sums over all the ranks' tokens."""
-        team.barrier()  # on gloo, which notices a dead rank at once
-        peak = team.all_reduce_max(self._peak)
+    def finish(self, process_group: ProcessGroup) -> Inputs:
+        """Return the sums over the tokens of all the ranks."""
+        process_group.barrier()  # The barrier runs on gloo, which notices a dead rank at once.
+        peak = process_group.all_reduce_max(self._peak)
         if not self.products:
-            return Inputs(peak, self._upper, self.weight[:, :0])
-        hessian = team.all_reduce_sum(self._upper)
-        for s in strips(len(hessian)):
-            hessian[s, s].triu_().add_(hessian[s, s].triu(1).T)
-            hessian[s.stop :, s] = hessian[s, s.stop :].T
-        if self._wanted is not None:  # E = wanted - Z W'
-            return Inputs(
-                peak, hessian, team.all_reduce_sum(self._wanted).addmm_(self.weight, hessian, alpha=-1)
-            )
-        assert self._cross is not None
-        return Inputs(peak, hessian, team.all_reduce_sum(self._cross), crossed=True)
+            return Inputs(peak=peak, gram=self._gram, correlation=self.weight[:, :0])
+        gram = process_group.all_reduce_sum(self._gram)
+        _mirror_upper_triangle(gram)
+        if self._wanted_correlation is not None:
+            correlation = process_group.all_reduce_sum(self._wanted_correlation)
+            correlation.addmm_(self.weight, gram, alpha=-1)  # E'Z = Y'Z - W Z'Z
+            return Inputs(peak=peak, gram=gram, correlation=correlation)
+        assert self._input_error_correlation is not None
+        correlation = process_group.all_reduce_sum(self._input_error_correlation)
+        return Inputs(peak=peak, gram=gram, correlation=correlation, lacks_weights=True)
 
 
-def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """total += a'b, where the total is float32 and the product is in b's dtype."""
-    if total is not None and total.dtype == b.dtype:
-        return total.addmm_(a.T, b)
-    product = a.to(b.dtype).T @ b
+def _inverse_rms(stream: Tensor) -> Tensor:
+    """Return one over each token's root mean square, as [tokens, 1]."""
+    mean_squares = stream.square().mean(-1, keepdim=True)
+    return mean_squares.maximum(mean_squares.median() * _SMALLEST_SHARE_OF_MEDIAN + _EPSILON).rsqrt_()
+
+
+def _mirror_upper_triangle(matrix: Tensor) -> None:
+    for strip in strips(len(matrix)):
+        on_diagonal = matrix[strip, strip].triu_()
+        on_diagonal.add_(on_diagonal.triu(1).T)
+        matrix[strip.stop :, strip] = matrix[strip, strip.stop :].T
+
+
+def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Add left' right to a float32 total, or start one. The product is computed in `right`'s dtype."""
+    if total is not None and total.dtype == right.dtype:
+        return total.addmm_(left.T, right)
+    product = left.to(right.dtype).T @ right
     return product.float() if total is None else total.add_(product)

@@ -1,99 +1,174 @@
-"""GPTQ (Frantar et al., 2022), then coordinate descent on its codes and scales.
+"""GPTQ (Frantar et al., 2022), followed by coordinate descent on its scales and codes.
 
-Groups are static: their grids are fixed before the solve, so activation order leaves no trace in the file.
-Inside, a weight is transposed, so that each step reads contiguous memory.
+For each row w of a weight, and its quantized row q, all three steps lower the error of the layer's output,
+
+    loss = (w - q) H (w - q)'
+
+where H is the Hessian of `hessian.py`. U is the upper Cholesky factor of its inverse, so that U'U = H^-1.
+
+Groups are static: their scales are chosen before the sweep, so activation order leaves no trace in the file.
+
+Inside `solve`, matrices are transposed to [columns, rows], so that the step for one column reads contiguous
+memory. W is the float weight, and `params[g]` holds the scales and zero points [rows] of group g.
 """
+
+import math
+from dataclasses import replace
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from qtool.numerics.weight import QuantizedWeight, from_grid, nearest
+from qtool.numerics.grids import Grid, GridParams, grid_of
+from qtool.numerics.weight import QuantizedWeight
+from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.methods import clipping, scaling
-from qtool.quantize.methods.hessian import Hessian, UnsolvableError
-from qtool.quantize.methods.interface import Method
+from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian, UnsolvableError
+from qtool.quantize.methods.interface import MakeFoldable, Method, Rows
 from qtool.spec import Scheme
 
-PASSES = 2
-EXPONENTS = (0.25, 0.75)  # of its channel scales
-_SPAN = 192  # rows of H to a product, which with fewer waits on memory
+PASSES = 2  # Coordinate descent refits the scales, and then the codes, this many times.
+
+# GPTQ's channel scales have fixed exponents, where AWQ searches for them.
+INPUT_EXPONENT = 0.25
+WEIGHT_EXPONENT = 0.75
 
 
-def solve(W: Tensor, hessian: Hessian, scheme: Scheme, dtype: torch.dtype, blocksize: int) -> QuantizedWeight:
-    size = scheme.group(W.shape[1])
-    importance = hessian.U.diagonal()[hessian.order.argsort()] ** -2
-    importance = (importance / importance.max()).reshape(-1, size)
-    grid = clipping.search(W, lambda error: error.square_().mul_(importance).sum(-1), scheme, dtype)
-    W, S, Z = (each.flatten(1).T.contiguous() for each in (W, *grid))
-    Q = _sweep(W, S, Z, hessian, scheme, blocksize)
+def solve(
+    weight: Tensor, hessian: Hessian, scheme: Scheme, scale_dtype: torch.dtype, *, blocksize: int
+) -> QuantizedWeight:
+    """Quantize a float32 matrix. `blocksize` affects only the speed."""
+    grid = grid_of(scheme, scale_dtype)
+    params = _split_by_group(_search_scales(weight, hessian, grid))
+    W = weight.T.contiguous()
+    levels = _sweep(W, params, hessian, grid, blocksize=blocksize)
     for _ in range(PASSES):
-        _refit_scales(W, Q, S, Z, hessian, dtype)
-        _refit_codes(W, Q, S, Z, hessian, scheme, blocksize)
-    if not (Q.isfinite().all() and S.isfinite().all()):
+        _refit_scales(_error(W, levels, params), levels, params, hessian=hessian, grid=grid)
+        _refit_levels(
+            _error(W, levels, params), levels, params, hessian=hessian, grid=grid, blocksize=blocksize
+        )
+    joined = GridParams.merge(params, lambda groups: torch.stack(groups, 1).unsqueeze(-1))
+    if not (levels.isfinite().all() and joined.scales.isfinite().all()):
         raise UnsolvableError("its solution is not finite")
-    Q, S, Z = (each.T.contiguous() for each in (Q, S, Z))
-    return from_grid(Q, S[..., None], Z[..., None], scheme, dtype)
+    return QuantizedWeight.from_levels(grid, levels.T.contiguous(), joined)
 
 
-def _sweep(W: Tensor, S: Tensor, Z: Tensor, hessian: Hessian, scheme: Scheme, blocksize: int) -> Tensor:
-    """Round each column in turn, and move its error onto those that are left."""
+def _search_scales(weight: Tensor, hessian: Hessian, grid: Grid) -> GridParams:
+    """Choose each group's clipping. In the sweep, an error e in column i adds (e / U_ii)^2 to the loss."""
+    importance = hessian.U.diagonal()[hessian.order.argsort()] ** -2
+    importance = (importance / importance.max()).reshape(-1, grid.scheme.group(weight.shape[1]))
+    return clipping.search(weight, lambda error: error.square_().mul_(importance).sum(-1), grid)
+
+
+def _split_by_group(params: GridParams) -> list[GridParams]:
+    """Turn parameters [rows, groups, 1] into a list of each group's parameters [rows]."""
+    transposed = params.map(lambda field: field.flatten(1).T.contiguous())
+    return [transposed.map(itemgetter(group)) for group in range(len(transposed.scales))]
+
+
+def _sweep(W: Tensor, params: list[GridParams], hessian: Hessian, grid: Grid, *, blocksize: int) -> Tensor:
+    """Round each column in turn, and move its error onto the columns that are left. Return the levels.
+
+    This is the paper's Algorithm 1. Once column i is rounded, every later column j becomes
+
+        w_j - (w_i - q_i) U_ij / U_ii
+
+    Updates are lazy. A column gets those from its own block just before it is rounded, and the columns
+    beyond a block get all of that block's in one product.
+    """
+    columns = len(W)
     W = W[hessian.order]
-    group = (hessian.order // scheme.group(len(W))).tolist()
-    Q = torch.empty_like(W)
-    for start in range(0, len(W), blocksize):
-        end = min(start + blocksize, len(W))
-        Err = torch.empty_like(W[start:end])
-        U = hessian.U[start:end, start:] / hessian.U.diagonal()[start:end, None]
-        for i in range(start, end):
-            w = torch.addmv(W[i], Err[: i - start].T, U[: i - start, i - start], alpha=-1)
-            s, z = S[group[i]], Z[group[i]]
-            Q[i] = q = nearest(w, s, z, scheme)
-            torch.addcmul(w, q.sub_(z), s, value=-1, out=Err[i - start])
-        W[end:].addmm_(U[:, end - start :].T, Err, alpha=-1)
-    return Q[hessian.order.argsort()]
+    group_of_column = (hessian.order // grid.scheme.group(columns)).tolist()
+    levels = torch.empty_like(W)
+    for start in range(0, columns, blocksize):
+        end = min(start + blocksize, columns)
+        errors = torch.empty_like(W[start:end])
+        shares = hessian.U[start:end, start:] / hessian.U.diagonal()[start:end, None]
+        for done, column in enumerate(range(start, end)):
+            updated = torch.addmv(W[column], errors[:done].T, shares[:done, done], alpha=-1)
+            group = params[group_of_column[column]]
+            nearest = grid.nearest(updated, group)
+            levels[column] = nearest
+            # errors[done] = updated - (nearest - zeros) * scales
+            torch.addcmul(updated, nearest.sub_(group.zeros), group.scales, value=-1, out=errors[done])
+        W[end:].addmm_(shares[:, end - start :].T, errors, alpha=-1)
+    return levels[hessian.order.argsort()]
 
 
-def _error(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor) -> Tensor:
-    return W - (Q.unflatten(0, (len(S), -1)) - Z[:, None]).mul_(S[:, None]).flatten(0, 1)
+def _error(W: Tensor, levels: Tensor, params: list[GridParams]) -> Tensor:
+    """Return the float weights minus the quantized ones."""
+    stacked = GridParams.merge(params, lambda groups: torch.stack(groups).unsqueeze(1))
+    groups = levels.unflatten(0, (len(params), -1))
+    return W - (groups - stacked.zeros).mul_(stacked.scales).flatten(0, 1)
 
 
-def _refit_scales(W: Tensor, Q: Tensor, S: Tensor, Z: Tensor, hessian: Hessian, dtype: torch.dtype) -> None:
-    """Give each group in turn its least-squares scale, as stored."""
-    error, size = _error(W, Q, S, Z), len(W) // len(S)
-    span = size * -(-_SPAN // size)
-    for start in range(0, len(W), span):
-        end = min(start + span, len(W))
-        pull = (H := hessian.rows(slice(start, end))) @ error
-        for g in range(start // size, end // size):
-            columns = slice(g * size, (g + 1) * size)
-            levels, own, H = Q[columns] - Z[g], H[:size, columns], H[size:]
-            step = (levels * pull[:size]).sum(0) / (levels * (own @ levels)).sum(0)
-            fitted = (S[g] + step).to(dtype).float()
-            fitted = fitted.where((fitted > 0) & fitted.isfinite(), S[g])
-            error[columns] -= levels.mul_(fitted - S[g])
-            pull = pull[size:].addmm_(H[:, columns], levels, alpha=-1)
-            S[g] = fitted
-
-
-def _refit_codes(
-    W: Tensor, Q: Tensor, S: Tensor, Z: Tensor, hessian: Hessian, scheme: Scheme, blocksize: int
+def _refit_scales(
+    error: Tensor, levels: Tensor, params: list[GridParams], *, hessian: Hessian, grid: Grid
 ) -> None:
-    """Give each column in turn its best codes, now that all the others are known."""
-    error, size, top = _error(W, Q, S, Z), len(W) // len(S), (1 << scheme.bits) - 1
-    for start in range(0, len(W), blocksize):
-        end = min(start + blocksize, len(W))
-        rows = hessian.rows(slice(start, end)).div_(hessian.diagonal[start:end, None])
-        wanted, moved = rows @ error, torch.empty_like(W[start:end])
-        for i in range(start, end):
-            at, s, old = i - start, S[i // size], Q[i]
-            step = torch.addmv(wanted[at], moved[:at].T, rows[at, start:i], alpha=-1)
-            new = torch.addcdiv(old, step, s).round_().clamp_(0, top)
-            torch.mul(new - old, s, out=moved[at])
+    """Give each group in turn the scale with the least loss. This changes `params` and `error`.
+
+    Let v be a group's levels minus its zero point, and e the row's error. The loss is least when the scale
+    grows by
+
+        v (H e)_g / (v H_gg v')
+
+    where the subscript g takes that group's columns.
+    """
+    columns = len(levels)
+    size = columns // len(params)
+    strip_width = size * math.ceil(STRIP_WIDTH / size)
+    for start in range(0, columns, strip_width):
+        end = min(start + strip_width, columns)
+        # Both of these lose their first rows as each group is done, so that the next group comes first.
+        H_rows = hessian.rows(slice(start, end))
+        H_error = H_rows @ error
+        for index in range(start // size, end // size):
+            group = params[index]
+            own = slice(index * size, (index + 1) * size)
+            centred = levels[own] - group.zeros
+            curvature = (centred * (H_rows[:size, own] @ centred)).sum(0)
+            step = (centred * H_error[:size]).sum(0) / curvature
+            scales = grid.snap(group.scales + step, group)
+            params[index] = replace(group, scales=scales)
+
+            change = centred.mul_(scales - group.scales)
+            error[own] -= change
+            H_rows = H_rows[size:]
+            H_error = H_error[size:].addmm_(H_rows[:, own], change, alpha=-1)
+
+
+def _refit_levels(
+    error: Tensor, levels: Tensor, params: list[GridParams], *, hessian: Hessian, grid: Grid, blocksize: int
+) -> None:
+    """Give each column in turn the levels with the least loss. This changes `levels` and `error`.
+
+    With all the other columns fixed, the loss is least when the weight in column i grows by (H e)_i / H_ii,
+    where e is the row's error. The loss is a parabola around that value, so the nearest level is the best.
+    """
+    columns = len(levels)
+    size = columns // len(params)
+    for start in range(0, columns, blocksize):
+        end = min(start + blocksize, columns)
+        H_rows = hessian.rows(slice(start, end)).div_(hessian.diagonal[start:end, None])
+        steps = H_rows @ error
+        changes = torch.empty_like(levels[start:end])
+        for done, column in enumerate(range(start, end)):
+            scales = params[column // size].scales
+            old = levels[column]
+            step = torch.addmv(steps[done], changes[:done].T, H_rows[done, start:column], alpha=-1)
+            new = grid.round(torch.addcdiv(old, step, scales))
+            torch.mul(new - old, scales, out=changes[done])
             old.copy_(new)
-        error[start:end] -= moved
+        error[start:end] -= changes
 
 
-METHOD = Method(
-    solve=lambda rows, hessian: solve(rows.W, hessian, rows.recipe.scheme, rows.dtype, rows.recipe.blocksize),
-    scales=lambda rows, inputs, settle: settle(scaling.Balance(rows.W, inputs.hessian).scales(*EXPONENTS)),
-    needs_scales=False,
-)
+def _solve_rows(rows: Rows, hessian: Hessian) -> QuantizedWeight:
+    return solve(rows.weight, hessian, rows.recipe.scheme, rows.scale_dtype, blocksize=rows.recipe.blocksize)
+
+
+def _channel_scales(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> Tensor:
+    magnitudes = scaling.Magnitudes(rows.weight, inputs.gram)
+    return make_foldable(magnitudes.scales(INPUT_EXPONENT, WEIGHT_EXPONENT))
+
+
+METHOD = Method(solve=_solve_rows, scales=_channel_scales, needs_scales=False)

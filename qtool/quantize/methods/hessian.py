@@ -1,4 +1,14 @@
-"""The Hessian Z'Z, made safe to invert, and the weights that it says to aim at."""
+"""The Hessian of a layer's output error, made safe to invert, and the weights that a solver should aim at.
+
+Z [tokens, columns] is a layer's input on the calibration text. If a row w of its weight becomes q, the
+squared error of that output is (w - q) Z'Z (w - q)'. So the Hessian is proportional to the Gram matrix Z'Z,
+which is called `gram` here. Solvers use a regularized form of it:
+
+    H_ij = (1 - SHRINKAGE) gram_ij                  for i != j
+    H_ii = gram_ii + damping * mean(diag(gram))
+
+These matrices are the largest things in memory, so the functions below work in place, or in strips.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,8 +16,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-SHRINKAGE = 0.5  # correlations are trusted less than variances, since other text has other ones
-CORRECTION = 0.5  # the share of earlier layers' error that a layer tries to undo
+SHRINKAGE = 0.5  # Correlations are trusted less than variances, since other text has other ones.
+CORRECTION = 0.5  # A layer tries to undo this share of the error that earlier layers made.
+STRIP_WIDTH = 192  # This is wide enough for a fast product, and narrow enough to skip most of a triangle.
+
+_FALLBACK_DAMPINGS = (0.01, 0.1, 1.0)
+_SMALLEST_PIVOT = 1e-10  # Below this share of the mean diagonal, float32 has lost a pivot to rounding.
+_LARGEST_DIRECT_INVERSE = 256
+_REVERSED_AT_ONCE = 1 << 20
 
 
 class UnsolvableError(Exception):
@@ -16,101 +32,139 @@ class UnsolvableError(Exception):
 
 @dataclass(frozen=True)
 class Hessian:
-    """H is Z'Z, shrunk and damped, and is never held whole. U'U is its inverse, with columns in `order`."""
+    """H, which is never held whole, and the factor of its inverse."""
 
-    products: Tensor
+    gram: Tensor
     U: Tensor
+    """The upper triangle for which U'U = H^-1, when H's rows and columns are taken in `order`."""
     order: Tensor
+    """The columns, in the order in which GPTQ rounds them."""
     damping: float
 
     @cached_property
     def diagonal(self) -> Tensor:
-        return self.products.diagonal() + self.damping * mean_energy(self.products)
+        return self.gram.diagonal() + self.damping * mean_diagonal(self.gram)
 
     def rows(self, span: slice) -> Tensor:
-        rows = self.products[span] * (1 - SHRINKAGE)
+        """Return these rows of H, in a new tensor."""
+        rows = self.gram[span] * (1 - SHRINKAGE)
         rows.diagonal(span.start).copy_(self.diagonal[span])
         return rows
 
-    def blocks(self, size: int) -> Tensor:
-        """Those on H's diagonal, [K / size, size, size]."""
-        tiles = self.products.unflatten(1, (-1, size)).unflatten(0, (-1, size))
+    def diagonal_blocks(self, size: int) -> Tensor:
+        """Return the squares on H's diagonal, as [columns / size, size, size]."""
+        tiles = self.gram.unflatten(1, (-1, size)).unflatten(0, (-1, size))
         blocks = (tiles.diagonal(dim1=0, dim2=2).permute(2, 0, 1) * (1 - SHRINKAGE)).contiguous()
         blocks.diagonal(dim1=1, dim2=2).copy_(self.diagonal.view(-1, size))
         return blocks
 
-    def aim(self, weight: Tensor, drift: Tensor) -> Tensor:
-        """Weights that move the output toward the float model's, after Qronos (Zhang et al., 2025)."""
-        drift, U = drift[:, self.order], self.U
-        half = torch.cat([drift[:, s.start :] @ U[s, s.start :].T for s in strips(len(U))], 1)
-        whole = torch.cat([half[:, : s.stop] @ U[: s.stop, s] for s in strips(len(U))], 1)
-        return weight + CORRECTION * whole[:, self.order.argsort()]
+    def corrected_target(self, weight: Tensor, error_correlation: Tensor) -> Tensor:
+        """Return float weights that move the output toward the float model's (Qronos; Zhang et al., 2025).
+
+        Earlier layers are quantized, so even with its float weights W, this layer's output Z W' misses the
+        float model's by an error E. The change D that undoes most of it minimises |E - Z D'|^2, so
+
+            D = E'Z (Z'Z)^-1
+
+        `error_correlation` is E'Z. The result is W + CORRECTION * E'Z H^-1, where H^-1 = U'U.
+        """
+        U = self.U
+        correlation = error_correlation[:, self.order]
+        column_strips = strips(len(U))
+        # Each product leaves out the part of U that is zero.
+        half = torch.cat([correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1)
+        change = torch.cat([half[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
+        return weight + CORRECTION * change[:, self.order.argsort()]
 
 
 def strips(width: int) -> list[slice]:
-    """Columns at a time: wide enough for a fast product, narrow enough to skip most of a triangle."""
-    return [slice(start, min(start + 192, width)) for start in range(0, width, 192)]
+    """Cover `width` columns with slices of `STRIP_WIDTH`."""
+    return [slice(start, min(start + STRIP_WIDTH, width)) for start in range(0, width, STRIP_WIDTH)]
 
 
-def energy(M: Tensor, products: Tensor) -> float:
-    """The trace of M Z'Z M', from one triangle of Z'Z."""
+def squared_output(weight: Tensor, gram: Tensor) -> float:
+    """Return |Z W'|^2 = trace(W gram W') for a weight W.
+
+    `gram` is symmetric, so the part above each diagonal block counts twice, and the part below is not read.
+    """
     total = 0.0
-    for s in strips(len(products)):
-        row = torch.addmm(M[:, s] @ products[s, s], M[:, : s.start], products[: s.start, s], alpha=2)
-        total += float(row.mul_(M[:, s]).sum(dtype=torch.float64))
+    for strip in strips(len(gram)):
+        before = slice(0, strip.start)
+        on_diagonal = weight[:, strip] @ gram[strip, strip]
+        product = torch.addmm(on_diagonal, weight[:, before], gram[before, strip], alpha=2)
+        total += float(product.mul_(weight[:, strip]).sum(dtype=torch.float64))
     return total
 
 
-def mean_energy(products: Tensor) -> float:
-    mean = float(products.diagonal().mean())
+def mean_diagonal(gram: Tensor) -> float:
+    """Return the mean of the diagonal, or raise `UnsolvableError` if nothing can be measured against it."""
+    mean = float(gram.diagonal().mean())
     if not 0 < mean < torch.inf:
         raise UnsolvableError("its inputs are all zero" if mean == 0 else "its inputs overflow")
     return mean
 
 
-def regularize(products: Tensor, damping: float) -> Tensor:
-    H = products * (1 - SHRINKAGE)
-    H.diagonal().copy_(products.diagonal() + damping * mean_energy(products))
+def regularize(gram: Tensor, damping: float) -> Tensor:
+    """Return the whole of H."""
+    H = gram * (1 - SHRINKAGE)
+    H.diagonal().copy_(gram.diagonal() + damping * mean_diagonal(gram))
     return H
 
 
-def factorize(products: Tensor, percdamp: float, actorder: bool) -> Hessian:
-    """Raises the damping for as long as float32 cannot invert the result."""
-    order = torch.arange(len(products), device=products.device)
+def factorize(gram: Tensor, percdamp: float, actorder: bool) -> Hessian:
+    """Compute U. The damping starts at `percdamp`, and rises for as long as float32 cannot factor H.
+
+    The usual way takes three cubic steps: factor H, invert it, and factor the inverse. This takes one, and
+    the inverse of a triangle. Let J be the matrix that reverses the order of the columns, and factor
+    J H J = L L'. Then H^-1 = (J L^-1 J)' (J L^-1 J), and J L^-1 J is upper triangular, so it is U.
+    """
     if actorder:
-        order = products.diagonal().argsort(descending=True, stable=True)
-    backward, L = order.flip(0), torch.empty_like(products).T  # in LAPACK's order, so that it makes no copy
-    for damping in [percdamp, *(more for more in (0.01, 0.1, 1.0) if more > percdamp)]:
-        hessian = Hessian(products, L, order, damping)
-        # Factoring H back to front gives the inverse of U, which saves two of three cubic steps.
-        for s in strips(len(L)):
-            L.T[s] = products[backward[s]][:, backward].mul_(1 - SHRINKAGE)
-        L.diagonal().copy_(hessian.diagonal[backward])
-        _, failed = torch.linalg.cholesky_ex(L, out=(L, L.new_empty((), dtype=torch.int32)))
-        if not failed and bool((L.diagonal().square() > 1e-10 * hessian.diagonal.mean()).all()):
-            _reverse(_invert(L).T.view(-1))
+        order = gram.diagonal().argsort(descending=True, stable=True)
+    else:
+        order = torch.arange(len(gram), device=gram.device)
+    backward = order.flip(0)
+    # This one buffer holds J H J, then L, and at last U. It is column-major, so that LAPACK makes no copy.
+    factor = torch.empty_like(gram).T
+    dampings = [percdamp, *(damping for damping in _FALLBACK_DAMPINGS if damping > percdamp)]
+    for damping in dampings:
+        hessian = Hessian(gram=gram, U=factor, order=order, damping=damping)
+        for strip in strips(len(factor)):
+            factor.T[strip] = gram[backward[strip]][:, backward].mul_(1 - SHRINKAGE)
+        factor.diagonal().copy_(hessian.diagonal[backward])
+        _, failed = torch.linalg.cholesky_ex(factor, out=(factor, factor.new_empty((), dtype=torch.int32)))
+        if not failed and (factor.diagonal().square() > _SMALLEST_PIVOT * hessian.diagonal.mean()).all():
+            _invert_lower_triangle(factor)
+            _reverse(factor.T.view(-1))  # Reversing a matrix's memory reverses both its rows and its columns.
             return hessian
     raise UnsolvableError("its Hessian cannot be inverted")
 
 
-def _reverse(values: Tensor, step: int = 1 << 20) -> None:
-    for start in range(0, half := len(values) // 2, step):
-        end = min(start + step, half)
-        front, back = values[start:end], values[len(values) - end : len(values) - start]
-        kept = front.flip(0)
+def _reverse(values: Tensor) -> None:
+    """Reverse a vector in place."""
+    length = len(values)
+    for start in range(0, length // 2, _REVERSED_AT_ONCE):
+        end = min(start + _REVERSED_AT_ONCE, length // 2)
+        front = values[start:end]
+        back = values[length - end : length - start]
+        reversed_front = front.flip(0)
         front.copy_(back.flip(0))
-        back.copy_(kept)
+        back.copy_(reversed_front)
 
 
-def _invert(L: Tensor) -> Tensor:
-    """A lower triangle's inverse, in place. By halves it takes a third of one solve's work."""
-    if len(L) <= 256:
-        return L.copy_(torch.linalg.solve_triangular(L, torch.eye(len(L), device=L.device), upper=False))
+def _invert_lower_triangle(L: Tensor) -> None:
+    """Invert L in place. Done by halves, it takes a third of the work of one triangular solve:
+
+    [A 0]^-1   [ A^-1          0   ]
+    [C B]    = [-B^-1 C A^-1   B^-1]
+    """
+    if len(L) <= _LARGEST_DIRECT_INVERSE:
+        L.copy_(torch.linalg.solve_triangular(L, torch.eye(len(L), device=L.device), upper=False))
+        return
     half = len(L) // 2
-    first, second = L[:half, :half], L[half:, half:]
-    corner = L[half:, :half]
-    corner.copy_(torch.linalg.solve_triangular(second, corner, upper=False))
-    corner.copy_(torch.linalg.solve_triangular(first, corner, upper=False, left=False).neg_())
-    _invert(first)
-    _invert(second)
-    return L
+    A = L[:half, :half]
+    B = L[half:, half:]
+    C = L[half:, :half]
+    C.copy_(torch.linalg.solve_triangular(B, C, upper=False))
+    C.copy_(torch.linalg.solve_triangular(A, C, upper=False, left=False).neg_())
+    _invert_lower_triangle(A)
+    _invert_lower_triangle(B)

@@ -1,59 +1,74 @@
-"""Half-quadratic quantization (Badri and Shaji, 2023), on a grid whose zero points are integers.
+"""Half-quadratic quantization (HQQ; Badri and Shaji, 2023), which needs no calibration.
 
-The original fits a fractional zero under a robust loss and leaves the scale alone. No format of ours holds
-such a zero, so here the scale is fitted instead, from several starts. Each group keeps the grid with the
-least squared error: judged by the robust loss, it would give up its largest weights.
+HQQ minimises the robust loss |W - W_q|_p with p < 1, by alternating two steps:
+
+    W_e = shrink(W - W_q)           the part of each error that the loss writes off as an outlier
+    fit W_q to W - W_e              by least squares
+
+The paper's second step fits a fractional zero point and leaves the scale alone. No format of ours holds such
+a zero point, so here it fits the scale instead, from several starts. Each group keeps the scale that gave the
+least squared error, because judged by the robust loss it would give up its largest weights.
 """
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qtool.numerics.weight import Weight, fit_grid, from_grid, nearest, row_chunks, stack
-from qtool.quantize.methods.interface import Method
+from qtool.numerics.grids import Grid, GridParams, grid_of
+from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks, stack
+from qtool.quantize.methods.interface import Method, Rows
 from qtool.spec import Scheme
 
-NORM = 0.7
-BETA = 4.0  # for errors measured in steps of the grid
+NORM = 0.7  # This is the paper's p.
+BETA = 4.0  # This is the paper's beta, for errors that are measured in units of the scale.
 STEPS = 2
-STARTS = (1.0, 0.95, 0.9, 1.05)
+STARTS = (1.0, 0.95, 0.9, 1.05)  # Each is a share of the scale that spans the group.
+_WEIGHTS_AT_ONCE = 1 << 17
 
 
-def solve(weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None) -> Weight:
-    """`dtype` is that of the stored scales; by default, the weight's."""
-    dtype = dtype or weight.dtype
+def solve(weight: Tensor, scheme: Scheme, scale_dtype: torch.dtype | None = None) -> Weight:
+    """Quantize a matrix. Scales are stored in the matrix's own dtype, unless `scale_dtype` is given."""
+    grid = grid_of(scheme, scale_dtype or weight.dtype)
     parts = []
-    for rows in row_chunks(weight.shape, 1 << 17):
-        groups = weight[rows].float().unflatten(1, (-1, scheme.group(weight.shape[1])))
-        scales, zeros = _fit(groups, scheme, dtype)
-        parts.append(from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype))
+    for rows in row_chunks(weight.shape, _WEIGHTS_AT_ONCE):
+        groups = grid.groups(weight[rows].float())
+        parts.append(QuantizedWeight.nearest(grid, groups, _fit(groups, grid)))
     return stack(parts)
 
 
-def _fit(groups: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    best_scales, best_zeros = fit_grid(groups, scheme, dtype)
-    least = torch.full_like(best_scales, torch.inf)
+def _fit(groups: Tensor, grid: Grid) -> GridParams:
+    best = grid.span(groups)
+    least_loss = torch.full_like(best.scales, torch.inf)
     for start in STARTS:
-        scales, zeros = fit_grid(groups, scheme, dtype, start)
+        params = grid.span(groups, start)
         for step in range(STEPS + 1):
-            levels = nearest(groups, scales, zeros, scheme).sub_(zeros)
-            error = groups - levels * scales
+            levels = grid.nearest(groups, params).sub_(params.zeros)
+            error = groups - levels * params.scales
             loss = error.square().sum(-1, keepdim=True)
-            better = loss < least
-            least = loss.where(better, least)
-            best_scales, best_zeros = scales.where(better, best_scales), zeros.where(better, best_zeros)
+            is_better = loss < least_loss
+            least_loss = loss.where(is_better, least_loss)
+            best = _choose(is_better, params, best)
             if step == STEPS:
                 break
-            target = groups - _shrink(error / scales) * scales
+            target = groups - _shrink(error / params.scales) * params.scales
             fitted = (target * levels).sum(-1, keepdim=True) / levels.square().sum(-1, keepdim=True)
-            fitted = fitted.to(dtype).float()
-            scales = fitted.where(fitted > 0, scales)
-    return best_scales, best_zeros
+            params = replace(params, scales=grid.snap(fitted, params))
+    return best
+
+
+def _choose(condition: Tensor, if_true: GridParams, if_false: GridParams) -> GridParams:
+    return GridParams.merge([if_true, if_false], lambda pair: torch.where(condition, pair[0], pair[1]))
 
 
 def _shrink(error: Tensor) -> Tensor:
-    """The part of each error that the robust loss writes off as an outlier."""
+    """Return sign(x) * max(|x| - |x|^(p - 1) / beta, 0) for each error x."""
     size = error.abs()
     return (size - size.pow(NORM - 1) / BETA).clamp_(min=0).copysign_(error)
 
 
-METHOD = Method(round=lambda rows: solve(rows.W, rows.recipe.scheme, rows.dtype))
+def _round_rows(rows: Rows) -> Weight:
+    return solve(rows.weight, rows.recipe.scheme, rows.scale_dtype)
+
+
+METHOD = Method(round=_round_rows)

@@ -1,4 +1,4 @@
-"""What a method is. Each is the module of its name in this package, which ends in a `METHOD`."""
+"""What a method is: a way to choose a weight's codes. Planning reads this module, so it needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from qtool.spec import Scheme
 from qtool.spec.keys import is_calibrated
 
-if TYPE_CHECKING:  # planning needs no torch
+if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
@@ -16,51 +16,64 @@ if TYPE_CHECKING:  # planning needs no torch
     from qtool.quantize.calibration.input_statistics import Inputs
     from qtool.quantize.methods.hessian import Hessian
 
+MakeFoldable = Callable[["Tensor"], "Tensor"]
+"""Maps the channel scales that a method wants to the nearest ones that can be folded into the model."""
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one module is quantized. `alpha` is SmoothQuant's, and the four before it are GPTQ's."""
+    """How one module is quantized. A spec's option that has the name of a field is copied into it."""
 
     scheme: Scheme
     method: str = "rtn"
     percdamp: float = 0.01
+    """What is added to the Hessian's diagonal, as a share of the diagonal's mean."""
     blocksize: int = 128
+    """How many columns GPTQ rounds before it updates the rest."""
     actorder: bool = True
+    """Whether GPTQ rounds the columns with the largest inputs first."""
     equalize: bool = True
+    """Whether GPTQ may fold channel scales."""
     alpha: float = 0.5
-    one_scale: bool = False  # for all rows, where the format has no more
+    """How much of the inputs' range SmoothQuant moves into the weights."""
+    one_scale: bool = False
+    """Whether all the rows share one scale, because the output's format stores no more."""
 
     @property
     def calibrated(self) -> bool:
         return is_calibrated(self.method) or self.scheme.static
 
     def __str__(self) -> str:
-        return str(self.scheme).replace("-", "-" if self.method == "rtn" else f"-{self.method}-", 1)
+        """Return a label such as "int4-gptq-g32". Plain rounding is not named."""
+        if self.method == "rtn":
+            return str(self.scheme)
+        grid, _, rest = str(self.scheme).partition("-")
+        return f"{grid}-{self.method}-{rest}"
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Linears of one input and one recipe, stacked. `dtype` is that of their stored scales."""
+    """What a method quantizes in one call: some rows of the linears that share an input and a recipe."""
 
-    W: "Tensor"
-    dtype: "torch.dtype"
+    weight: "Tensor"
+    scale_dtype: "torch.dtype"
     recipe: Recipe
-    ends: "Tensor | None" = (
-        None  # the least and greatest weight, where one scale serves these rows and others
-    )
+    value_range: "Tensor | None" = None
+    """Under `recipe.one_scale`, the least and the greatest weight of all the rows that share the scale."""
 
 
 @dataclass(frozen=True)
 class Method:
-    """Has `round` if it needs no Hessian, else `solve`. `scales` chooses the input channels' scales.
-
-    Its last argument gives the nearest scales that can be folded.
-    """
+    """A method has either `round` or `solve`."""
 
     round: "Callable[[Rows], Weight] | None" = None
+    """Quantizes rows from their weights alone."""
     solve: "Callable[[Rows, Hessian], Weight] | None" = None
-    scales: "Callable[[Rows, Inputs, Callable[[Tensor], Tensor]], Tensor] | None" = None
-    needs_scales: bool = True  # if not, it gives way to another method's, and to the option `equalize`
+    """Quantizes rows with the Hessian of their inputs."""
+    scales: "Callable[[Rows, Inputs, MakeFoldable], Tensor] | None" = None
+    """Chooses the channel scales (`scaling.py`), which are folded before anything is rounded."""
+    needs_scales: bool = True
+    """If False, its channel scales give way to another method's, and to the option `equalize`."""
 
 
 def method_named(name: str) -> Method:

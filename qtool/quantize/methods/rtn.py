@@ -1,20 +1,35 @@
-"""Rounding to the nearest point of a grid that spans each group."""
+"""Round to nearest (RTN): each group's scale just spans its weights, and each weight is rounded alone."""
 
 import torch
 from torch import Tensor
 
-from qtool.numerics.weight import Weight, rounded, row_chunks, stack
-from qtool.quantize.methods.interface import Method
+from qtool.numerics.grids import grid_of
+from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks, stack
+from qtool.quantize.methods.interface import Method, Rows
 from qtool.spec import Scheme
 
 
 def solve(
-    weight: Tensor, scheme: Scheme, dtype: torch.dtype | None = None, ends: Tensor | None = None
+    weight: Tensor,
+    scheme: Scheme,
+    scale_dtype: torch.dtype | None = None,
+    value_range: Tensor | None = None,
 ) -> Weight:
-    """`dtype` is that of the stored scales; by default, the weight's. `ends` gives all groups one grid."""
-    return stack(
-        [rounded(weight[rows], scheme, dtype or weight.dtype, ends) for rows in row_chunks(weight.shape)]
-    )
+    """Quantize a matrix. Scales are stored in the matrix's own dtype, unless `scale_dtype` is given.
+
+    With `value_range`, which holds a least and a greatest weight, every group's scale spans that instead.
+    """
+    grid = grid_of(scheme, scale_dtype or weight.dtype)
+    parts = []
+    for rows in row_chunks(weight.shape):
+        groups = grid.groups(weight[rows].float())
+        spanned = groups if value_range is None else value_range.expand(*groups.shape[:2], 2)
+        parts.append(QuantizedWeight.nearest(grid, groups, grid.span(spanned)))
+    return stack(parts)
 
 
-METHOD = Method(round=lambda rows: solve(rows.W, rows.recipe.scheme, rows.dtype, rows.ends))
+def _round_rows(rows: Rows) -> Weight:
+    return solve(rows.weight, rows.recipe.scheme, rows.scale_dtype, rows.value_range)
+
+
+METHOD = Method(round=_round_rows)

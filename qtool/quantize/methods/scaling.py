@@ -1,10 +1,15 @@
-"""Channel scales: a group's inputs are divided by them and its columns multiplied, which changes no output.
+"""Channel scales, which make a layer easier to quantize without changing what it computes.
 
-The division is folded into whatever produces the inputs, so the result is an ordinary checkpoint.
+For any positive s with an entry for each input channel,
+
+    x W' = (x / s) (W * s)'
+
+A larger s_j gives column j finer steps in effect, and the other columns coarser ones. The division is
+*folded* into the *producer*, which is the norm or linear whose outputs are these inputs. So the result is an
+ordinary checkpoint.
 """
 
 from collections.abc import MutableMapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,64 +18,79 @@ from qtool.checkpoint.channel_scales import Fold
 from qtool.models.layout import InputGroup
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.quantize.calibration.input_statistics import Inputs
-from qtool.quantize.methods.hessian import mean_energy
+from qtool.quantize.methods.hessian import mean_diagonal
 
-_LIMIT = 32
-_SAFE = 8192  # an eighth of fp16's range, which leaves room for text with larger activations
+_LARGEST_SCALE = 32
+_SAFE_IN_FLOAT16 = 8192  # An eighth of the range leaves room for text with larger activations.
+_SMALLEST_POWER = 0.01  # This keeps a dead channel from getting an extreme scale.
+_TINY = 1e-30
 
 
-class Balance:
-    """Scales from each channel's typical input and typical weight."""
+class Magnitudes:
+    """The root mean square of each channel's inputs and of its weights, relative to the average channel."""
 
-    def __init__(self, W: Tensor, products: Tensor) -> None:
-        self.inputs = (products.diagonal() / mean_energy(products) + 0.01).sqrt()
-        squares = W.square()
-        squares /= squares.mean(1, keepdim=True).clamp(min=1e-30)  # a row has scales of its own
-        self.weights = (squares.mean(0) + 0.01).sqrt()
+    def __init__(self, weight: Tensor, gram: Tensor) -> None:
+        self.inputs = (gram.diagonal() / mean_diagonal(gram) + _SMALLEST_POWER).sqrt()
+        squares = weight.square()
+        # Each row is quantized on scales of its own, so only sizes within a row matter.
+        squares /= squares.mean(1, keepdim=True).clamp(min=_TINY)
+        self.weights = (squares.mean(0) + _SMALLEST_POWER).sqrt()
 
     def scales(self, input_exponent: float, weight_exponent: float) -> Tensor:
         return self.inputs**input_exponent / self.weights**weight_exponent
 
 
-def settle(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
-    """The nearest scales that can be folded: equal where channels have one producer, and safe in fp16."""
-    shape, peak = (-1, *group.sharing), inputs.peak
+def make_foldable(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
+    """Return the nearest channel scales that can be folded, and that are safe in float16."""
+    # Under grouped-query attention, one output of the producer feeds a channel in each of several heads.
+    # Those channels lie along dimension 1 of this shape, and get the geometric mean of their scales.
+    shape = (-1, *group.sharing)
     logs = scales.log().reshape(shape).mean(1, keepdim=True)
-    scales = (logs - logs.mean()).exp().clamp(1 / _LIMIT, _LIMIT)
-    least = peak.reshape(shape).amax(1, keepdim=True) / peak.max().clamp(min=1e-30)  # no new largest input
+    scales = (logs - logs.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
+
+    # No input may grow beyond the largest that there was, and no output of the producer beyond what is safe.
+    least = inputs.peak.reshape(shape).amax(1, keepdim=True) / inputs.peak.max().clamp(min=_TINY)
     if inputs.produced is not None:
-        least = least.maximum((inputs.produced / _SAFE).clamp(max=1).reshape(least.shape))
+        least = least.maximum((inputs.produced / _SAFE_IN_FLOAT16).clamp(max=1).reshape(least.shape))
     return torch.maximum(scales, least).expand(-1, *group.sharing).flatten()
 
 
 def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]) -> Tensor:
-    """Divide the producer's outputs by settled `scales`. Returns those that rounding to its dtype leaves."""
-    name, bias = f"{group.producer}.weight", f"{group.producer}.bias"
-    own, old = scales.reshape(-1, *group.sharing)[:, 0].flatten(), weights[name]
-    if isinstance(old, QuantizedWeight):
-        weights[name] = replace(old, scales=_divide(old.scales, own[:, None]).maximum(_least(old.scales)))
-    elif old.dim() == 2:
-        weights[name] = _divide(old, own[:, None])
-    else:  # a norm's gains
-        gains = old.float() + group.offset
-        new = (gains / own - group.offset).to(old.dtype)
-        weights[name] = new = new.where(new != -group.offset, old)
-        return (gains / (new.float() + group.offset)).where(gains != 0, 1)
-    if isinstance(offsets := weights.get(bias), Tensor):
-        weights[bias] = _divide(offsets, own)
+    """Divide the producer's outputs by foldable `scales`. Return what the inputs are really divided by."""
+    weight_name = f"{group.producer}.weight"
+    bias_name = f"{group.producer}.bias"
+    divisors = scales.reshape(-1, *group.sharing)[:, 0].flatten()
+    weight = weights[weight_name]
+    if isinstance(weight, QuantizedWeight):
+        weights[weight_name] = weight.divide_rows(divisors)
+    elif weight.dim() == 2:
+        weights[weight_name] = _divide(weight, divisors[:, None])
+    else:
+        weights[weight_name], achieved = _fold_into_norm(weight, divisors, group.offset)
+        return achieved
+    bias = weights.get(bias_name)
+    if isinstance(bias, Tensor):
+        weights[bias_name] = _divide(bias, divisors)
     return scales
 
 
+def _fold_into_norm(stored: Tensor, divisors: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    """Return a norm's new stored weight, and the divisors that remain once it is rounded to its dtype.
+
+    The norm multiplies by `stored + offset`. A channel that would be rounded to zero is left as it was.
+    """
+    gains = stored.float() + offset
+    divided = (gains / divisors - offset).to(stored.dtype)
+    divided = divided.where(divided != -offset, stored)
+    achieved = (gains / (divided.float() + offset)).where(gains != 0, 1)
+    return divided, achieved
+
+
 def fold_record(scales: Tensor, group: InputGroup) -> Fold:
-    """What a folder keeps of the scales that `fold` returned."""
+    """Return what a folder keeps of the scales that `fold` returned."""
     shaped = scales.to("cpu", torch.float32, copy=True).reshape(-1, *group.sharing)
     return Fold(shaped, tuple(group.rows), group.offset)
 
 
-def _divide(values: Tensor, scales: Tensor) -> Tensor:
-    return (values.float() / scales).to(values.dtype)
-
-
-def _least(scales: Tensor) -> Tensor:
-    info = torch.finfo(scales.dtype)
-    return scales.new_tensor(info.smallest_normal * (info.eps if scales.dtype == torch.float16 else 1))
+def _divide(values: Tensor, divisors: Tensor) -> Tensor:
+    return (values.float() / divisors).to(values.dtype)

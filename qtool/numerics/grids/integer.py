@@ -1,0 +1,62 @@
+"""The integer grid. Its levels are 0, 1, ..., 2^bits - 1, and each level is its own code."""
+
+import torch
+from torch import Tensor
+
+from qtool.numerics.grids.interface import Grid, GridParams, extremes_of, range_with_zero
+from qtool.spec.scheme import Scheme
+
+
+def symmetric_zero(bits: int) -> int:
+    """Return the zero point that every group has on a symmetric integer grid, where none is stored."""
+    return 1 << (bits - 1)
+
+
+class IntegerGrid(Grid):
+    def __init__(self, scheme: Scheme, scale_dtype: torch.dtype) -> None:
+        super().__init__(scheme, scale_dtype)
+        self.top_level = (1 << scheme.bits) - 1
+
+    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        low, high = range_with_zero(groups)
+        width = 2 * torch.maximum(high, -low) if self.scheme.symmetric else high - low
+        scales = self.positive_scales(width * (shrink / self.top_level))
+        if self.scheme.symmetric:
+            return GridParams(scales, torch.full_like(scales, symmetric_zero(self.scheme.bits)))
+        return GridParams(scales, self.round(-low * shrink / scales))
+
+    def round(self, positions: Tensor) -> Tensor:
+        return positions.round_().clamp_(0, self.top_level)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        return levels.to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+    def nearest(self, values: Tensor, params: GridParams) -> Tensor:
+        return (values / params.scales).round_().add_(params.zeros).clamp_(0, self.top_level)
+
+    def candidates(self, groups: Tensor) -> list[GridParams]:
+        candidates = super().candidates(groups)
+        if self.scheme.symmetric:
+            return candidates
+        # The zero point that would centre the grid on the group is a fraction, so both neighbours are tried.
+        centres = extremes_of(groups).mean(-1, keepdim=True)
+        with_zeros = []
+        for params in candidates:
+            centring = self.top_level / 2 - centres / params.scales
+            for zeros in (centring.floor(), centring.ceil()):
+                with_zeros.append(GridParams(params.scales, zeros.clamp(0, self.top_level)))
+        return with_zeros
+
+    def store(self, params: GridParams) -> tuple[Tensor, Tensor | None]:
+        scales, _ = super().store(params)
+        zeros = None if self.scheme.symmetric else params.zeros.squeeze(-1).to(torch.uint8)
+        return scales, zeros
+
+    def expand(self, scales: Tensor, zeros: Tensor | None) -> GridParams:
+        scales = scales.float().unsqueeze(-1)
+        if zeros is None:
+            return GridParams(scales, scales.new_full((), symmetric_zero(self.scheme.bits)).expand_as(scales))
+        return GridParams(scales, zeros.float().unsqueeze(-1))

@@ -1,0 +1,157 @@
+"""What a grid is: the values that a quantized weight may take, and how they are chosen and stored.
+
+On every grid,
+
+    weight = (level - zero) * scale
+
+- A *level* is one of the grid's few fixed numbers: an integer from 0 to 15, an E4M3 float, or an entry of a
+  lookup table. Methods work on levels, which they hold in float32.
+- A *code* is the unsigned integer that stands for a level in a file.
+- A *group* is a run of neighbouring weights in a row. Each group has a *scale* and a *zero* point.
+
+Methods assume nothing else. Levels may be uneven, and a scale may be negative where the grid allows it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qtool.spec.scheme import Scheme
+
+Cost = Callable[[Tensor], Tensor]
+"""Maps rounding errors [rows, groups, group size], which it may overwrite, to costs [rows, groups]."""
+
+# The search for a group's scale tries this many ranges, as shares of the range that spans the group.
+# With fewer bits, clipping the largest weights gains more, so the narrowest range depends on the bits.
+_SEARCH_STEPS = 15
+_NARROWEST_BY_BITS = {2: 0.35, 3: 0.55, 4: 0.75, 8: 0.97}
+_WIDEST = 1.08
+_LONG_GROUP = 64  # A longer group has rarer extremes, so its search goes narrower.
+
+_SMALLEST_FLOAT16 = 2.0**-24
+_SMALLEST_SCALE = 2.0**-100
+
+
+@dataclass(frozen=True)
+class GridParams:
+    """Each group's scale and zero point, in float32, with exactly the values that will be stored.
+
+    All the fields have one shape, which is [rows, groups, 1] unless a method has rearranged them. A grid
+    that needs more for each group, such as the scale of its scale, adds fields in a subclass.
+    """
+
+    scales: Tensor
+    zeros: Tensor
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """Apply one function to every field."""
+        return type(self)(**{name: change(field) for name, field in vars(self).items()})
+
+    @staticmethod
+    def merge(parts: Sequence["GridParams"], join: Callable[[list[Tensor]], Tensor]) -> "GridParams":
+        """Make one set of parameters from several, by applying `join` to each field's tensors."""
+        first = parts[0]
+        return type(first)(**{name: join([getattr(part, name) for part in parts]) for name in vars(first)})
+
+
+class Grid(ABC):
+    """The arithmetic of one kind of quantized number.
+
+    A subclass must give the four abstract methods. The others suit a grid with no zero points and one
+    positive float scale for each group.
+    """
+
+    def __init__(self, scheme: Scheme, scale_dtype: torch.dtype) -> None:
+        self.scheme = scheme
+        self.scale_dtype = scale_dtype
+
+    @abstractmethod
+    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        """Return the parameters whose range is each group's own range times `shrink`.
+
+        `groups` is float32 [..., group size]. Only each group's least and greatest weight may matter.
+        """
+
+    @abstractmethod
+    def round(self, positions: Tensor) -> Tensor:
+        """Return the level that is nearest to each number. It may overwrite `positions`."""
+
+    @abstractmethod
+    def codes(self, levels: Tensor) -> Tensor:
+        """Return the uint8 code of each level."""
+
+    @abstractmethod
+    def levels(self, codes: Tensor) -> Tensor:
+        """Return the level of each code, in a new float32 tensor."""
+
+    def groups(self, matrix: Tensor) -> Tensor:
+        """View [rows, columns] as [rows, groups, group size]."""
+        return matrix.unflatten(1, (-1, self.scheme.group(matrix.shape[1])))
+
+    def nearest(self, values: Tensor, params: GridParams) -> Tensor:
+        """Return the level that comes nearest to each weight, in a new tensor."""
+        return self.round(values / params.scales)
+
+    def rounding_error(self, values: Tensor, params: GridParams) -> Tensor:
+        """Return each weight's nearest value on the grid, minus the weight."""
+        return self.nearest(values, params).sub_(params.zeros).mul_(params.scales).sub_(values)
+
+    def candidates(self, groups: Tensor) -> list[GridParams]:
+        """Return the parameters that `fit` chooses among."""
+        nearest_bits = min(_NARROWEST_BY_BITS, key=lambda bits: abs(bits - self.scheme.bits))
+        narrowest = _NARROWEST_BY_BITS[nearest_bits]
+        if groups.shape[-1] > _LONG_GROUP:
+            narrowest = narrowest**2
+        shrinks = torch.linspace(narrowest, _WIDEST, _SEARCH_STEPS).tolist()
+        extremes = extremes_of(groups)
+        return [self.span(extremes, shrink) for shrink in shrinks]
+
+    def fit(self, groups: Tensor, cost: Cost) -> GridParams:
+        """Search for the parameters under which each group's rounding error costs least."""
+        candidates = self.candidates(groups)
+        costs = [cost(self.rounding_error(groups, params)) for params in candidates]
+        best = torch.stack(costs, -1).argmin(-1, keepdim=True)
+        return GridParams.merge(candidates, lambda choices: torch.cat(choices, -1).gather(-1, best))
+
+    def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
+        """Return the storable scales nearest to `wanted`. Where there is none, the scale in `params` stays."""
+        scales = wanted.to(self.scale_dtype).float()
+        return scales.where((scales > 0) & scales.isfinite(), params.scales)
+
+    def positive_scales(self, wanted: Tensor) -> Tensor:
+        """Round scales to their stored dtype, and keep them above zero, since weights are divided by them."""
+        smallest = _SMALLEST_FLOAT16 if self.scale_dtype == torch.float16 else _SMALLEST_SCALE
+        return wanted.clamp(min=smallest).to(self.scale_dtype).float()
+
+    def store(self, params: GridParams) -> tuple[Tensor, Tensor | None]:
+        """Return the `scales` and `zeros` of a `QuantizedWeight`."""
+        return params.scales.squeeze(-1).to(self.scale_dtype), None
+
+    def expand(self, scales: Tensor, zeros: Tensor | None) -> GridParams:
+        """Undo `store`."""
+        scales = scales.float().unsqueeze(-1)
+        return GridParams(scales, scales.new_zeros(()).expand_as(scales))
+
+    def divide_rows(self, scales: Tensor, divisors: Tensor) -> Tensor:
+        """Return the stored scales under which each row's weights are divided by its positive divisor."""
+        divided = (scales.float() / divisors[:, None]).to(scales.dtype)
+        smallest = _SMALLEST_FLOAT16 if scales.dtype == torch.float16 else torch.finfo(scales.dtype).tiny
+        return divided.abs().clamp(min=smallest).copysign(scales)
+
+    def has_invalid_codes(self, codes: Tensor) -> bool:
+        """Return whether any code stands for no finite level, as in a damaged file."""
+        return False
+
+
+def extremes_of(groups: Tensor) -> Tensor:
+    """Return each group's least and greatest weight, as [..., 2]."""
+    return torch.cat([groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)], -1)
+
+
+def range_with_zero(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the two ends [..., 1] of the shortest range that holds both a group and zero."""
+    return groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
