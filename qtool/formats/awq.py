@@ -9,7 +9,8 @@ from qtool.errors import InputError
 from qtool.formats.group_index import Grouping, full_zeros, plain_g_idx
 from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
 from qtool.formats.stored import Quantized, Stored
-from qtool.numerics.weight import QuantizedWeight, Weight, pack_bits, unpack_bits
+from qtool.numerics.packing import pack_bits, unpack_bits
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, in_order, weights_only
 

@@ -11,7 +11,9 @@ from qtool.errors import InputError
 from qtool.formats.group_index import Grouping
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
-from qtool.numerics.weight import FP8, QuantizedWeight, Weight, pack_bits, unpack_bits
+from qtool.numerics.grids.fp8 import FP8
+from qtool.numerics.packing import pack_bits, unpack_bits
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec.constraints import FormatConstraints, in_order
 from qtool.spec.keys import BITS
 from qtool.spec.scheme import Activations, Scheme

@@ -18,7 +18,8 @@ from qtool.errors import InputError, missing_extra
 from qtool.formats.artifact import bundle, damaged, unzip
 from qtool.formats.group_index import full_zeros
 from qtool.formats.stored import Quantized, Stored, rope_rows
-from qtool.numerics.weight import QuantizedWeight, Weight, middle
+from qtool.numerics.grids.integer import symmetric_zero
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, in_order, weights_only
 from qtool.system.text import decode_json
@@ -85,7 +86,7 @@ def encode(weight: Weight) -> Tensor:
     )
     if scheme.bits == 8:
         return torch.cat([_bytes(scales), codes ^ 128], 2).flatten(1)
-    codes = codes + (8 - middle(scheme)) * scheme.symmetric
+    codes = codes + (8 - symmetric_zero(scheme.bits)) * scheme.symmetric
     floors = [] if scheme.symmetric else [_bytes((-scales.float() * zeros).half())]
     return torch.cat([_bytes(scales), *floors, codes[..., :16] | codes[..., 16:] << 4], 2).flatten(1)
 
@@ -97,7 +98,7 @@ def decode(data: Tensor, scheme: Scheme) -> QuantizedWeight:
     else:
         codes = (
             torch.cat([blocks[..., -16:] & 15, blocks[..., -16:] >> 4], 2)
-            - (8 - middle(scheme)) * scheme.symmetric
+            - (8 - symmetric_zero(scheme.bits)) * scheme.symmetric
         )
     firsts = blocks[:, :: scheme.group(BLOCK * blocks.shape[1]) // BLOCK, :4].clone(
         memory_format=torch.contiguous_format

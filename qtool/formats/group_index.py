@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.numerics.weight import QuantizedWeight, middle
+from qtool.numerics.grids.integer import symmetric_zero
+from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
 from qtool.spec.options import SMALLEST_GROUP
 
@@ -31,7 +32,7 @@ class Grouping:
 
     def scheme(self, bits: int, zeros: Tensor | None, per_channel: bool = True) -> Scheme:
         scheme = Scheme(bits=bits, groupsize=None if per_channel and len(self.sources) == 1 else self.size)
-        symmetric = zeros is None or bool((zeros == middle(scheme)).all())
+        symmetric = zeros is None or bool((zeros == symmetric_zero(scheme.bits)).all())
         return scheme.model_copy(update={"symmetric": symmetric, "ordered": self.order is not None})
 
     def regrouped(self, scheme: Scheme) -> Scheme:
@@ -52,7 +53,7 @@ def plain_g_idx(width: int, size: int) -> Tensor:
 
 def full_zeros(weight: QuantizedWeight) -> Tensor:
     """Also where the scheme implies them."""
-    implied = torch.full(weight.scales.shape, middle(weight.scheme), dtype=torch.uint8)
+    implied = torch.full(weight.scales.shape, symmetric_zero(weight.scheme.bits), dtype=torch.uint8)
     return implied if weight.zeros is None else weight.zeros
 
 

@@ -11,7 +11,8 @@ import qtool
 from qtool.errors import InputError
 from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
-from qtool.numerics.weight import FP8, FP8_MAX, QuantizedWeight, Weight
+from qtool.numerics.grids.fp8 import FP8, FP8_MAX
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, in_order
 

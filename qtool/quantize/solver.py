@@ -16,11 +16,12 @@ from qtool.checkpoint.channel_scales import Fold
 from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError
 from qtool.models.layout import InputGroup
-from qtool.numerics.weight import FP8_MAX, QuantizedWeight, Weight, dense, row_chunks, stack
+from qtool.numerics.grids.fp8 import FP8_MAX
+from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, stack
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods import scaling
-from qtool.quantize.methods.hessian import Hessian, UnsolvableError, squared_output, factorize
+from qtool.quantize.methods.hessian import Hessian, UnsolvableError, factorize, squared_output
 from qtool.quantize.methods.interface import Recipe, Rows, method_named
 from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, places
 from qtool.quantize.solved import Solved, broadcast

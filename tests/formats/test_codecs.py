@@ -16,7 +16,8 @@ from qtool.formats import awq, gguf, gptq
 from qtool.formats.codecs import CODECS
 from qtool.formats.stored import Stored
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import QuantizedWeight, dense, pack_bits
+from qtool.numerics.packing import pack_bits
+from qtool.numerics.weight import QuantizedWeight, dense
 from qtool.spec import Scheme
 from tests.helpers import tiny
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.numerics.weight import FP8, QuantizedWeight, Weight, dense
+from qtool.numerics.grids.fp8 import FP8
+from qtool.numerics.weight import QuantizedWeight, Weight, dense
 from qtool.spec import Scheme
 from tests.helpers.matrices import awkward_matrix, quantize
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qtool.numerics.weight import QuantizedWeight, fit_grid, from_grid, nearest
+from qtool.numerics.weight import QuantizedWeight, rounded
 from qtool.spec import Scheme
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -18,6 +18,4 @@ def awkward_matrix(rows: int, columns: int) -> Tensor:
 
 
 def quantize(w: Tensor, scheme: Scheme, dtype: torch.dtype = torch.float16) -> QuantizedWeight:
-    groups = w.unflatten(1, (-1, scheme.group(w.shape[1])))
-    scales, zeros = fit_grid(groups, scheme, dtype)
-    return from_grid(nearest(groups, scales, zeros, scheme), scales, zeros, scheme, dtype)
+    return rounded(w, scheme, dtype)

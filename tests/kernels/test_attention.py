@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference
 from qtool.kernels.cpu import cpu_kernel, native
-from qtool.numerics.weight import FP8
+from qtool.numerics.grids.fp8 import FP8
 from tests.helpers.attention_layer import Layer
 from tests.helpers.kernel_cases import CPU, assert_close, fp8_ties, threads
 from tests.helpers.matrices import DTYPES

@@ -12,15 +12,10 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference
 from qtool.kernels.cpu import cpu_kernel, native
-from qtool.numerics.weight import (
-    FP8,
-    QuantizedWeight,
-    Weight,
-    dense,
-    round_activations,
-    scheme_of,
-    unpack_bits,
-)
+from qtool.numerics.activations import round_activations
+from qtool.numerics.grids.fp8 import FP8
+from qtool.numerics.packing import unpack_bits
+from qtool.numerics.weight import QuantizedWeight, Weight, dense, scheme_of
 from qtool.spec import Scheme
 from tests.helpers.kernel_cases import (
     ACTIVATIONS,

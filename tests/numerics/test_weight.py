@@ -3,16 +3,10 @@
 import pytest
 import torch
 
+from qtool.numerics.activations import round_activations
 from qtool.numerics.grids import grid_of
-from qtool.numerics.weight import (
-    QuantizedWeight,
-    dense,
-    pack_bits,
-    round_activations,
-    row_chunks,
-    stack,
-    unpack_bits,
-)
+from qtool.numerics.packing import pack_bits, unpack_bits
+from qtool.numerics.weight import QuantizedWeight, dense, row_chunks, stack
 from qtool.quantize.methods import hqq, rtn
 from qtool.spec import Scheme
 from tests.helpers.matrices import DTYPES, awkward_matrix, quantize

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import FP8_MAX
+from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.quantize.methods import awq, gptq, hessian, rtn, smoothquant
 from qtool.spec import Scheme
 from tests.helpers import tiny
@@ -262,9 +262,14 @@ def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
         solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4
     )
     torch.testing.assert_close(
-        solved.corrected_target(weight, correlation), weight + hessian.CORRECTION * correlation @ inverse.float(), atol=1e-4, rtol=0
+        solved.corrected_target(weight, correlation),
+        weight + hessian.CORRECTION * correlation @ inverse.float(),
+        atol=1e-4,
+        rtol=0,
     )
-    assert hessian.squared_output(weight, products) == pytest.approx(float((z @ weight.T).square().sum()), rel=1e-4)
+    assert hessian.squared_output(weight, products) == pytest.approx(
+        float((z @ weight.T).square().sum()), rel=1e-4
+    )
 
 
 def damped(factored):

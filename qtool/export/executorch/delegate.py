@@ -23,7 +23,9 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import Tensor
 from torch.fx import Node
 
-from qtool.numerics.weight import Weight, middle, pack_bits
+from qtool.numerics.grids.integer import symmetric_zero
+from qtool.numerics.packing import pack_bits
+from qtool.numerics.weight import Weight
 
 _library = torch.library.Library("qtool", "FRAGMENT")
 _library.define("xnn_linear(Tensor x, int weight) -> Tensor")
@@ -61,7 +63,7 @@ def make_filter(weight: Weight) -> Filter:
             shape, _Type.xnn_datatype_qcint8, _bytes(weight.codes ^ 128), _bytes(weight.scales.float())
         )
     else:
-        nibbles = pack_bits(weight.codes + (8 - middle(weight.scheme)), 4).view(torch.uint8)
+        nibbles = pack_bits(weight.codes + (8 - symmetric_zero(weight.scheme.bits)), 4).view(torch.uint8)
         data, size = _bytes(nibbles[:, : -(-shape[1] // 2)]), weight.scheme.groupsize
         kind, dtype = (
             (_Type.xnn_datatype_qbint4, torch.bfloat16)

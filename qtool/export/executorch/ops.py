@@ -14,7 +14,9 @@ from torch.nn import functional as F
 from qtool.export.executorch.delegate import linear, make_filter, part
 from qtool.export.executorch.rounding import SPAN
 from qtool.kernels import Backend, Kernel, Ops, Packed, reference
-from qtool.numerics.weight import QuantizedWeight, Weight, middle, pack_bits, unpack_bits
+from qtool.numerics.grids.integer import symmetric_zero
+from qtool.numerics.packing import pack_bits, unpack_bits
+from qtool.numerics.weight import QuantizedWeight, Weight
 
 NAME = "xnnpack"
 
@@ -36,9 +38,9 @@ class Embedding(nn.Module):
             every = unpack_bits(
                 torch.arange(256, dtype=torch.uint8).view(1, -1).view(torch.int32), bits, 2048 // bits
             )
-            self.levels = (every.float() - (middle(weight.scheme) if weight.zeros is None else 0)).view(
-                256, -1
-            )
+            self.levels = (
+                every.float() - (symmetric_zero(weight.scheme.bits) if weight.zeros is None else 0)
+            ).view(256, -1)
             self.data = weight.codes if bits == 8 else pack_bits(weight.codes, 4).view(torch.uint8)
             self.scales, self.zeros = weight.scales, weight.zeros
 

@@ -19,7 +19,7 @@ from qtool.export.verify.reference import divergence
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import Branch, PackedLinear
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import round_activations
+from qtool.numerics.activations import round_activations
 from qtool.quantize.calibration.selection import CORPUS
 from qtool.runtime.sampling import not_finite
 

@@ -8,7 +8,8 @@ from qtool.export.executorch import rounding as xnnpack
 from qtool.models.config import HEAD
 from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import QuantizedWeight, round_activations
+from qtool.numerics.activations import round_activations
+from qtool.numerics.weight import QuantizedWeight
 
 InputRounding = Callable[[str, Tensor, QuantizedWeight], Tensor]
 """It takes a linear's name, its input and its weight, and returns the rounded input."""

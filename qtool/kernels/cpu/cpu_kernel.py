@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from qtool.kernels import reference
 from qtool.kernels.cpu import arena, native
 from qtool.kernels.interface import Packed
-from qtool.numerics.weight import Weight, middle
+from qtool.numerics.grids.integer import symmetric_zero
+from qtool.numerics.weight import Weight
 from qtool.spec import Scheme
 from qtool.spec.grids import FLOAT8, INTEGER
 
@@ -46,7 +47,9 @@ def pack(weight: Weight) -> Packed:
         return Packed(weight, _panels(weight.codes), _panels(weight.scales))
     groups = weight.codes.reshape(*weight.scales.shape, -1)
     if weight.scheme.bits < 4:
-        groups = groups + (8 - middle(weight.scheme))  # the same values, in the middle of the int4 grid
+        groups = groups + (
+            8 - symmetric_zero(weight.scheme.bits)
+        )  # the same values, in the middle of the int4 grid
     if groups.shape[-1] % 8:
         groups = F.pad(groups, (0, -groups.shape[-1] % 8))
     # Whole words move faster than their bytes would, one at a time.
@@ -57,7 +60,7 @@ def pack(weight: Weight) -> Packed:
         data = _panels((groups ^ 128).contiguous().view(torch.int16).flatten(1))
     zeros = None
     if weight.zeros is not None:
-        zeros = _panels((weight.zeros.short() - middle(weight.scheme)).to(torch.int8))
+        zeros = _panels((weight.zeros.short() - symmetric_zero(weight.scheme.bits)).to(torch.int8))
     return Packed(weight, data, _panels(weight.scales), zeros)
 
 

@@ -69,7 +69,9 @@ def _layout(scheme: Scheme | None, rows: int, columns: int) -> Layout:
     group = scheme.group(columns) if scheme else columns
     group = slabs * planes * width if group == columns else group
     sizes = rows, columns, rows + -rows % PADDING, slabs, planes, width
-    return Layout(*sizes, bits, bool(scheme and scheme.type == FLOAT8), group, math.gcd(group, planes * width))
+    return Layout(
+        *sizes, bits, bool(scheme and scheme.type == FLOAT8), group, math.gcd(group, planes * width)
+    )
 
 
 def missing(device: torch.device) -> str | None:

@@ -118,7 +118,7 @@ class Grid(ABC):
         return GridParams.merge(candidates, lambda choices: torch.cat(choices, -1).gather(-1, best))
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
-        """Return the storable scales nearest to `wanted`. Where there is none, the scale in `params` stays."""
+        """Return the storable scales nearest to `wanted`. Where there is none, that of `params` stays."""
         scales = wanted.to(self.scale_dtype).float()
         return scales.where((scales > 0) & scales.isfinite(), params.scales)
 

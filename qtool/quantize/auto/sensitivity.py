@@ -19,7 +19,8 @@ from qtool.models.layers import Branch, PackedLinear, mixer, read_norm
 from qtool.models.layout import BranchLayout, InputGroup, branch_layouts, branch_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import SequenceRopes
-from qtool.numerics.weight import dense, fit_grid, nearest, row_chunks
+from qtool.numerics.grids import grid_of
+from qtool.numerics.weight import dense, row_chunks
 from qtool.quantize.methods.hessian import SHRINKAGE
 from qtool.spec import Scheme
 from qtool.system.memory import Spill, release
@@ -222,10 +223,10 @@ def _draw_rows(weight: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor]:
 def _loss(weight: Tensor, fisher: Tensor, scheme: Scheme, dtype: torch.dtype, search: bool) -> float:
     groups, fisher = (each.unflatten(1, (-1, scheme.group(weight.shape[1]))) for each in (weight, fisher))
     columns = fisher.sum(0)
+    grid = grid_of(scheme, dtype)
     merits, losses = [], []
     for shrink in _SHRINKS[scheme.bits] if search else (1.0,):
-        scales, zeros = fit_grid(groups, scheme, dtype, shrink)
-        error = nearest(groups, scales, zeros, scheme).sub_(zeros).mul_(scales).sub_(groups).square_()
+        error = grid.rounding_error(groups, grid.span(groups, shrink)).square_()
         merits.append((error * columns).sum(-1, keepdim=True))
         losses.append(error.mul_(fisher).sum(-1, keepdim=True))
     return float(torch.cat(losses, -1).gather(-1, torch.cat(merits, -1).argmin(-1, keepdim=True)).sum())

@@ -1,4 +1,4 @@
-"""The search for each group's scale. A smaller scale clips the largest weights, and rounds the rest better."""
+"""The search for each group's scale. A smaller scale clips the largest weights and rounds the rest better."""
 
 import torch
 from torch import Tensor

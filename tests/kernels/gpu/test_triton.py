@@ -10,7 +10,8 @@ import torch
 from qtool.kernels.gpu import triton_kernel as kernel
 from qtool.kernels.gpu import tuning
 from qtool.kernels.gpu.launch import recording
-from qtool.numerics.weight import QuantizedWeight, dense, round_activations
+from qtool.numerics.activations import round_activations
+from qtool.numerics.weight import QuantizedWeight, dense
 from qtool.spec import Scheme
 from tests.helpers import gpu
 from tests.helpers.gpu import DEVICE, HALVES, multiply

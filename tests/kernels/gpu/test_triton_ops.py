@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference, selftest
 from qtool.kernels.gpu import ops
-from qtool.numerics.weight import FP8
+from qtool.numerics.grids.fp8 import FP8
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import gpu, tiny
 from tests.helpers.attention_layer import Layer
