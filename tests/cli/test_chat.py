@@ -94,7 +94,7 @@ def test_a_paste_on_a_terminal_is_one_turn(output, paste):
         return json.loads(read_through(b"\n"))
 
     try:
-        read_through(b"> " if output == "text" else b"ready")
+        read_through(b">" if output == "text" else b"ready")
         os.write(ours, paste)
         assert next_turn() == "one\n\n  two\nthree"
         os.write(ours, b"four\r/bye\r")
