@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qtool.errors import InputError
 from qtool.system import input_limits
-from qtool.system.text import parse_json
+from qtool.system.relaxed_json import parse_json
 
 _STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+(?:"|\\?\Z)'
 _COMMENT = r"(?://|#)[^\n]*+|/\*.*?(?:\*/|\Z)"

@@ -5,7 +5,7 @@ from typing import Any
 
 from qtool.data.kinds import Message
 from qtool.errors import InputError
-from qtool.system.text import parse_json
+from qtool.system.relaxed_json import parse_json
 
 _ROLES = {
     "human": "user",

@@ -1,4 +1,4 @@
-"""From the argument of --quant to a spec: inline JSON, a file, stdin, a preset or a name."""
+"""Loading the spec that a user names: stdin, a file, inline JSON, a preset or a short name."""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,7 @@ from qtool.system.text import decode_text, read_json, read_stream, read_text
 
 
 def presets() -> dict[str, dict[str, Any]]:
-    """The shipped specs by name. They lie inside the package in a wheel, and beside it in a checkout."""
+    """Return the shipped specs by name. A wheel has them inside the package, and a checkout beside it."""
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     return {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
@@ -25,16 +25,17 @@ def load_spec(argument: str) -> QuantSpec:
     if argument == "-":
         data = read_stream(sys.stdin.buffer, "The spec on stdin", SPEC_BYTES)
         return _from_text(decode_text(data, "The spec on stdin"), "the spec on stdin")
-    if path := _file(argument):
+    path = _existing_file(argument)
+    if path is not None:
         return _from_text(read_text(path, SPEC_BYTES), str(path))
     if "{" in argument or "<" in argument:
         return _from_text(argument, "the spec")
-    spec = parse_spec(_named(argument))
+    spec = parse_spec(_named_spec(argument))
     return spec.model_copy(update={"is_q4_0": names.normalized(argument) == names.Q4_0})
 
 
-def _named(argument: str) -> dict[str, Any]:
-    """The spec that a preset or a short name stands for. A preset wins, unless `linear:` marks a key."""
+def _named_spec(argument: str) -> dict[str, Any]:
+    """Return what a preset or a short name stands for. A preset wins, unless `linear:` marks a key."""
     shipped = presets()
     is_key = argument.strip().lower().startswith("linear:")
     known = names.named_specs() if is_key else names.named_specs() | shipped
@@ -44,22 +45,24 @@ def _named(argument: str) -> dict[str, Any]:
         raise InputError(
             f"'{argument}' needs a budget. Write, for example, '{show({AUTO: {'bits': 4.25}})}'."
         )
-    if alternative := names.unbuilt_alternative(argument):
+    alternative = names.unbuilt_alternative(argument)
+    if alternative:
         raise InputError(f"qtool cannot write {argument} yet. The nearest that it has is {alternative}.")
-    offer = names.safe_suggestion(argument.removesuffix(".json").rpartition("/")[2], known)
+    stem = argument.removesuffix(".json").rpartition("/")[2]
+    did_you_mean = names.safe_suggestion(stem, known)
     others = [name for name in known if name not in shipped]
     raise InputError(
-        f"The spec '{argument}' is not JSON, a file or a preset.{offer} "
+        f"The spec '{argument}' is not JSON, a file or a preset.{did_you_mean} "
         f"The presets are: {', '.join(shipped)}. Other names are: {', '.join(others)}."
     )
 
 
-def _file(argument: str) -> Path | None:
-    """The file or pipe of that name. A folder, such as an earlier output called int4, hides no preset."""
+def _existing_file(argument: str) -> Path | None:
+    """Return the file or pipe of that name. A folder, such as an output called int4, hides no preset."""
     try:
         path = Path(argument).expanduser()
         return path if path.exists() and not path.is_dir() else None
-    except (OSError, RuntimeError):  # inline JSON can be too long for a name; ~user can be unknown
+    except (OSError, RuntimeError):  # Inline JSON can be too long for a name, and ~user can be unknown.
         return None
 
 

@@ -7,7 +7,8 @@ from typing import Literal
 
 from qtool.errors import InputError
 from qtool.system.input_limits import TOKENIZER_BYTES
-from qtool.system.text import decode_json, decode_text, read_bytes, refuse_lfs_pointer, strict_json
+from qtool.system.relaxed_json import strict_json
+from qtool.system.text import decode_json, decode_text, read_bytes, refuse_lfs_pointer
 
 Kind = Literal["json", "sentencepiece", "tiktoken"]
 

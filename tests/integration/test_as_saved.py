@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from qtool import api
 from qtool.data import Conversation, read_documents
 from qtool.spec import load_spec
-from qtool.system.text import strict_json
+from qtool.system.relaxed_json import strict_json
 from tests.helpers import tiny
 from tests.helpers.quantizing import GPTQ, contents
 
