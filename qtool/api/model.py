@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from qtool.api.model_request import ModelRequest
 from qtool.api.options import Name, RunOptions, check_keywords
 from qtool.errors import InputError
+from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.system.progress import warnings_logged
 
@@ -29,6 +30,7 @@ class Model:
     runner: "Runner" = field(repr=False)
     manifest: dict[str, Any] | None = field(repr=False)
     warnings: list[str]
+    _manifest: Manifest | None = field(repr=False)
     _inputs: list["Path"] = field(repr=False)
     _lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
 
@@ -72,7 +74,8 @@ def load(
             source=request.source,
             tokenizer=request.tokenizer,
             runner=runner,
-            manifest=manifest,
+            manifest=manifest.data() if manifest else None,
+            _manifest=manifest,
             warnings=warnings,
             _inputs=request.inputs(),
         )
@@ -93,8 +96,8 @@ class _Loaded:
     def inputs(self) -> list["Path"]:
         return self.model._inputs
 
-    def load(self, length: int) -> tuple["Runner", dict[str, Any] | None]:
-        return self.model.runner, self.model.manifest
+    def load(self, length: int) -> tuple["Runner", Manifest | None]:
+        return self.model.runner, self.model._manifest
 
 
 def request_for(model: Model | Name | None, options: RunOptions) -> ModelRequest | _Loaded:

@@ -15,7 +15,7 @@ from qtool import hub
 from qtool.api.options import Name, Names, Spec, as_typed, check_counts, paths
 from qtool.api.sources import find_source
 from qtool.errors import InputError
-from qtool.formats.manifest import DEFAULT_MAX_KL, describe_kl, recorded_kl
+from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, describe_kl
 from qtool.formats.names import FILES
 from qtool.system.output import check_space
 from qtool.system.progress import Progress, silent
@@ -205,7 +205,7 @@ class ModelRequest:
         self._chosen_tokens = job.calibration
         return job
 
-    def load(self, length: int) -> tuple["Runner", dict[str, Any] | None]:
+    def load(self, length: int) -> tuple["Runner", Manifest | None]:
         """The runner and its manifest. A spec is applied first, in a folder that lasts only this long."""
         self._check_load()
         self.fetch_weights()
@@ -256,17 +256,19 @@ class ModelRequest:
     def _quantized(self, folder: Path) -> "loading.Model":
         from qtool.api.pipeline import quantize_and_check
         from qtool.export.estimate import forecast
-        from qtool.export.exporter import Settings
-        from qtool.export.exporters import OWN
+        from qtool.export.exporter import ExportSettings
+        from qtool.export.exporters import CHECKPOINT
         from qtool.export.sizes import OutputDescription
         from qtool.models.saving import update_folder
         from qtool.runtime.loading import open_model
 
         limits = self._running_limits()
         job = self.job(limits=limits)
-        check_space(folder, forecast(job, OWN, OutputDescription.of(job.model, job), Settings()).disk)
-        checked = quantize_and_check(self, job, folder=folder, format=OWN.name, limits=limits)
-        kl = recorded_kl(update_folder(folder, checked.history))
+        check_space(
+            folder, forecast(job, CHECKPOINT, OutputDescription.of(job.model, job), ExportSettings()).disk
+        )
+        checked = quantize_and_check(self, job, folder=folder, format=CHECKPOINT.name, limits=limits)
+        kl = update_folder(folder, checked.history).kl
         if kl is not None:
             log.info("KL from the original: %.3g (%s).", kl, describe_kl(kl))
         return open_model(folder, self.device, self.dtype, ranks=self.tensor_parallel)

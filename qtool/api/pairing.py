@@ -2,13 +2,13 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from qtool.api.model import Model, _Loaded, request_for
 from qtool.api.model_request import ModelRequest
 from qtool.api.options import EvaluateOptions, Name, RunOptions, paths
 from qtool.errors import InputError
-from qtool.formats.manifest import AdapterRecord, merged_adapter
+from qtool.formats.manifest import AdapterRecord, Manifest
 from qtool.system.output import MANIFEST, folder_of
 from qtool.system.progress import silent
 
@@ -30,7 +30,9 @@ class Pair:
         self._options = options
         self._adapter = next(iter(paths(options.get("adapter"))), None)
         # A loaded model takes no adapter, but its reference may need the one that is merged into it.
-        for_reference = isinstance(model, Model) and merged_adapter(model.manifest) and reference is not None
+        for_reference = (
+            isinstance(model, Model) and _merged_adapter(model._manifest) and reference is not None
+        )
         self.model = self._open_model(None if for_reference else self._adapter)
         self.reference = None if reference is None else self._open_reference(None)
 
@@ -38,7 +40,7 @@ class Pair:
         """Give the adapter to the right model or models, and refuse a comparison that means nothing."""
         if self.reference is None:
             return
-        merged = merged_adapter(_stored_manifest(self.model))
+        merged = _merged_adapter(_stored_manifest(self.model))
         if merged:
             self._match_merged_adapter(merged)
         self._share_adapter()
@@ -166,21 +168,25 @@ def _weight_files(checkpoint: "Checkpoint") -> set[Path]:
     return {file.resolve() for file in checkpoint.files() if file not in adapter_files}
 
 
-def _stored_manifest(opened: Opened) -> dict[str, Any] | None:
+def _stored_manifest(opened: Opened) -> Manifest | None:
     """Read without opening the model, which may refuse an adapter that is meant for the reference."""
     from qtool.checkpoint.reader import Checkpoint
-    from qtool.formats import artifact, gguf, manifest
+    from qtool.formats import artifact, gguf
     from qtool.system.text import read_bytes
 
     if isinstance(opened, _Loaded):
-        return opened.model.manifest
+        return opened.model._manifest
     path = opened.source.path
     if found := artifact.read(path):
         return found.manifest
     if gguf.is_gguf(path):
         return Checkpoint(path).manifest
     file = folder_of(path) / MANIFEST
-    return manifest.decode(read_bytes(file), file) if file.is_file() else None
+    return Manifest.decode(read_bytes(file), file) if file.is_file() else None
+
+
+def _merged_adapter(manifest: Manifest | None) -> AdapterRecord | None:
+    return manifest.adapter if manifest else None
 
 
 def _record_of(path: Path) -> AdapterRecord:
@@ -192,7 +198,7 @@ def _record_of(path: Path) -> AdapterRecord:
 def _adapters_in(request: ModelRequest) -> set[str]:
     """The hashes of the adapter that is merged into a model, and of the one that it takes as it is opened."""
     hashes = set()
-    if merged := merged_adapter(request.opened.manifest):
+    if merged := _merged_adapter(request.opened.manifest):
         hashes.add(merged.sha256)
     checkpoint = _checkpoint(request)
     if checkpoint and checkpoint.adapter:

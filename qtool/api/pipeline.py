@@ -3,14 +3,14 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from qtool.export.fidelity import gate, record
 from qtool.export.fidelity.measure import Measurement, measure
 from qtool.export.fidelity.rounding import rounding_for
-from qtool.formats.manifest import recorded_kl
+from qtool.formats.manifest import Manifest, Verification
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration.selection import public_source
@@ -31,7 +31,7 @@ class Checked:
     """A model that has passed the gate. `history` is the manifest that its output starts from."""
 
     model: Pretrained
-    history: dict[str, Any]
+    history: Manifest
 
 
 def quantize_and_check(
@@ -50,30 +50,32 @@ def quantize_and_check(
     """
     source = request.pretrained
     model = source
-    history = source.checkpoint.manifest or {}
+    history = source.checkpoint.manifest or Manifest()
     if job:
         folder.mkdir(exist_ok=True)
         history = job.write(folder, request.progress, state, force=force)
         model = Pretrained(folder, source.checkpoint.dtype)
 
     now = origin(source, request.source)
-    history = now | history | {key: now[key] for key in ("dtype", "adapter") if key in now}
-    history = {key: value for key, value in history.items() if key not in _CONTAINER_FIELDS}
-    calibration = history.get("calibration")
-    if isinstance(calibration, dict):  # A stored manifest may name its maker's calibration files.
-        history["calibration"] = calibration | {"source": public_source(calibration.get("source"))}
-    if not is_original(source) and not history.get("layers"):
-        history["quantized_before"] = True  # Floats that another tool's codes gave are no original either.
+    history = now.updated(**history.data()).updated(dtype=now.dtype).without(*_CONTAINER_FIELDS)
+    if now.adapter:
+        history = history.updated(adapter=now.adapter)
+    if calibration := history.calibration:  # A stored manifest may name its maker's calibration files.
+        history = history.updated(calibration=calibration.updated(source=public_source(calibration.source)))
+    if not is_original(source) and not history.layers:
+        # Floats that another tool's codes gave are no original either.
+        history = history.updated(quantized_before=True)
     if request.verify:
-        history["verification"] = _verify(request, model, format, limits)
+        history = history.updated(verification=_verify(request, model, format, limits))
     else:
-        history.pop("verification", None)
+        history = history.without("verification")
     return Checked(model, history)
 
 
 def known_kl(model: Pretrained) -> float | None:
     """Return the KL that a model's manifest records, unless an adapter has changed the model since."""
-    return None if model.checkpoint.adapter else recorded_kl(model.checkpoint.manifest)
+    manifest = model.checkpoint.manifest
+    return manifest.kl if manifest and not model.checkpoint.adapter else None
 
 
 def is_original(model: Pretrained) -> bool:
@@ -81,8 +83,8 @@ def is_original(model: Pretrained) -> bool:
     checkpoint = model.checkpoint
     if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
         return False  # An adapter turns the quantized weights that it changes into floats.
-    manifest = checkpoint.manifest or {}
-    return not (checkpoint.quantized or manifest.get("layers") or manifest.get("quantized_before"))
+    manifest = checkpoint.manifest or Manifest()
+    return not (checkpoint.quantized or manifest.layers or manifest.quantized_before)
 
 
 def measuring_device(request: "ModelRequest") -> torch.device:
@@ -100,7 +102,7 @@ def check_dtype(request: "ModelRequest", model: Pretrained) -> None:
 
 def _verify(
     request: "ModelRequest", model: Pretrained, format: str, limits: FormatConstraints
-) -> dict[str, Any]:
+) -> Verification:
     source = request.pretrained
     comparable = request.quantizes or is_original(source)
     measured = measure(
@@ -116,16 +118,16 @@ def _verify(
     return verification
 
 
-def _verification(request: "ModelRequest", measured: Measurement) -> dict[str, Any]:
+def _verification(request: "ModelRequest", measured: Measurement) -> Verification:
     """Return what to record, counting what the source had lost before this run."""
     source = request.pretrained
     manifest = source.checkpoint.manifest
     if is_original(source):
         return record.of_measurement(measured)
-    if manifest is None or known_kl(source) is None:
+    if manifest is None or manifest.verification is None or known_kl(source) is None:
         if request.quantizes:
             log.warning("%s was quantized before. The KL counts only what this run loses.", request.name)
         return record.of_measurement(measured)
     if request.quantizes:
-        return record.of_second_quantization(measured, manifest["verification"])
-    return record.of_conversion(measured, manifest["verification"])
+        return record.of_second_quantization(measured, manifest.verification)
+    return record.of_conversion(measured, manifest.verification)

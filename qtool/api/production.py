@@ -15,12 +15,12 @@ from qtool.export.builders import cache_length
 from qtool.export.compiled import Compiled
 from qtool.export.delivery import Delivery
 from qtool.export.estimate import forecast
-from qtool.export.exporter import Exporter, Settings
-from qtool.export.exporters import OWN, TARGETS
+from qtool.export.exporter import Exporter, ExportSettings
+from qtool.export.exporters import CHECKPOINT, TARGETS
 from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
 from qtool.formats.consumers import serve_command
-from qtool.formats.manifest import DEFAULT_MAX_KL
+from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest
 from qtool.formats.names import FILES
 from qtool.models.layout import matrix_shapes
 from qtool.models.placement import choose_device
@@ -39,15 +39,15 @@ class Production:
         self.order = order
         model = order.pretrained
         self.format = order.output_format(quantized=order.quantizes or model.checkpoint.quantized)
-        self.target = OWN if order.own else TARGETS[self.format]
+        self.target = CHECKPOINT if order.own else TARGETS[self.format]
         device = choose_device(order.runs_on)
         if isinstance(self.target, Compiled):
             length = cache_length(model, cast(artifact.Format, self.format), device, order.max_seq_length)
         else:
             length = model.context(order.max_seq_length, "--max-seq-length")
-        self.settings = Settings(
+        self.settings = ExportSettings(
             max_seq_length=length,
-            verified=order.verify,
+            verify=order.verify,
             device=device,
             ranks=order.ranks,
         )
@@ -58,19 +58,19 @@ class Production:
         self.consumer = delivery.consumer(contents)
         self.ahead = forecast(self.job, self.target, contents, self.settings, order.cap)
 
-        label = self.job.plan.label if self.job else (model.checkpoint.manifest or {}).get("label")
+        label = self.job.plan.label if self.job else (model.checkpoint.manifest or Manifest()).label
         self.path = order.destination(self.format, label)
         check_output(
             self.path,
-            folder=self.target.folder,
+            folder=self.target.is_folder,
             force=order.force,
             inputs=order.inputs(),
             size=self.ahead.disk,
             temporary=self.ahead.temporary,
         )
-        self.target.check(model, contents.tied, self.ahead.size, self.settings.device)
+        self.target.check(contents, self.settings, self.ahead.size)
         suffix = self.path.suffix.lower()
-        if self.target.folder and suffix[1:] in FILES:
+        if self.target.is_folder and suffix[1:] in FILES:
             log.warning("%s will be a folder. For a %s file, use 'qtool export'.", self.path, suffix)
 
     def _plan(self) -> Job | None:
@@ -143,7 +143,7 @@ class Production:
 
     def write(self, warnings: list[str]) -> Written:
         order = self.order
-        with staged(self.path, folder=self.target.folder, force=order.force) as draft:
+        with staged(self.path, folder=self.target.is_folder, force=order.force) as draft:
             checked = pipeline.quantize_and_check(
                 order,
                 self.job,
@@ -154,10 +154,10 @@ class Production:
                 force=order.force,
             )
             model = checked.model
-            written, distances = self.target.write(
-                model, checked.history, draft, self.settings, order.progress
+            exported = self.target.write(
+                model, checked.history, draft, settings=self.settings, progress=order.progress
             )
-        verification = (distances or {}) | checked.history.get("verification", {})
+        verification = (exported.distances or {}) | checked.history.data().get("verification", {})
         size = size_on_disk(self.path)
         source = order.pretrained
         return Written(
@@ -167,7 +167,7 @@ class Production:
             source_bytes=sum(source.checkpoint.sizes().values()),
             bits_per_weight=8 * size / source.parameters(),
             block_bits_per_weight=_block_bits(model, self.target),
-            manifest=written,
+            manifest=exported.manifest.data(),
             verification=verification or None,
             warnings=warnings,
             consumer=self.consumer.name if self.consumer else None,

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qtool.formats.manifest import layer_errors
-from qtool.formats.names import COMPILED
+from qtool.formats.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,13 @@ class Written:
 
     @property
     def worst_layers(self) -> dict[str, float]:
-        return worst_layers(self.manifest)
+        """The three layers with the largest relative error."""
+        return Manifest.model_validate(self.manifest).worst_layers()
 
     @property
     def fallbacks(self) -> list[str]:
         """Why a weaker method or a slower kernel was used, for each case."""
-        layers = self.manifest.get("layers", {}).values()
-        causes = [layer["fallback"] for layer in layers if "fallback" in layer]
-        kernels = self.manifest["artifact"].get("fallbacks", ()) if self.format in COMPILED else ()
-        return [*dict.fromkeys(map(str, causes)), *kernels]
-
-
-def worst_layers(manifest: dict[str, Any] | None) -> dict[str, float]:
-    """The three with the largest relative error."""
-    return dict(sorted(layer_errors(manifest)[1].items(), key=lambda item: -item[1])[:3])
+        manifest = Manifest.model_validate(self.manifest)
+        causes = [layer.fallback for layer in manifest.layers.values() if layer.fallback]
+        slower_kernels = manifest.artifact.fallbacks if manifest.artifact else []
+        return [*dict.fromkeys(causes), *slower_kernels]

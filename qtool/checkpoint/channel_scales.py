@@ -12,7 +12,6 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -21,9 +20,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from qtool.errors import InputError
+from qtool.formats.manifest import Manifest
 
 FILE_NAME = "qtool.scales"
-MANIFEST_FIELD = "folded_scales"  # It is true where such scales were folded, or another tool's may have been.
 
 
 @dataclass(frozen=True)
@@ -124,16 +123,14 @@ class ChannelScales:
         return save(tensors, {"qtool": json.dumps(metadata)})
 
 
-def read(folder: Path | None, manifest: Mapping[str, Any] | None) -> ChannelScales | None:
+def read(folder: Path | None, manifest: Manifest | None) -> ChannelScales | None:
     """The scales of the model in a folder, which are empty if none were folded. A GGUF has no folder.
 
     Returns None if the manifest says that scales were folded but their record is missing.
     """
     if folder and (folder / FILE_NAME).is_file():
         return read_file(folder / FILE_NAME)
-    record = manifest or {}
-    layers = record.get("layers", {}).values()
-    if record.get(MANIFEST_FIELD) or any(layer.get("scaled") for layer in layers):
+    if manifest and (manifest.folded_scales or any(layer.scaled for layer in manifest.layers.values())):
         return None
     return ChannelScales()
 

@@ -17,9 +17,10 @@ from qtool.checkpoint import meta_layout, previews, weights
 from qtool.checkpoint.adapter import Adapter, blocks, rescaled
 from qtool.checkpoint.shards import stem_of
 from qtool.errors import InputError
-from qtool.formats import codecs, gguf, manifest
+from qtool.formats import codecs, gguf
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.file_version import FileVersion
+from qtool.formats.manifest import Manifest
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
 from qtool.numerics.weight import Weight, row_chunks
 from qtool.spec import Scheme
@@ -55,14 +56,14 @@ class Checkpoint(Mapping[str, Weight]):
         self.format, self.kv_cache = "hf", False  # the second: whether it holds the scales of an FP8 cache
         self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
         self._quantized: dict[str, Quantized] = {}
-        self.manifest: dict[str, Any] | None = None
+        self.manifest: Manifest | None = None
         self.config: dict[str, Any]
         self._stored: dict[str, Stored]
         if gguf.is_gguf(path):
             self._open_gguf(path)
         else:
             if (file := self.folder / MANIFEST).is_file():
-                self.manifest = manifest.decode(read_bytes(file), file)
+                self.manifest = Manifest.decode(read_bytes(file), file)
             if self.ranks > 1:
                 path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
             self.config, self._stored = weights.read(path, params, adapter)
@@ -70,7 +71,7 @@ class Checkpoint(Mapping[str, Weight]):
                 self.format = "meta"
             self._find_quantized()
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
-        self.quantized_elsewhere = bool(self._quantized) and not (self.manifest or {}).get("layers")
+        self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
         self.stored_dtype = self._own_dtype()
         self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
@@ -86,7 +87,7 @@ class Checkpoint(Mapping[str, Weight]):
         with version.unchanged():
             self.config, self.carried, floats, quantized = gguf.read(path)
         self.format = "gguf"
-        self.manifest = manifest.decode(self.carried[MANIFEST], path)
+        self.manifest = Manifest.decode(self.carried[MANIFEST], path)
         self._stored = {name: replace(each, version=version) for name, each in floats.items()}
         self._quantized = {
             name: replace(each, read=version.unchanged()(each.read)) for name, each in quantized.items()
@@ -96,7 +97,7 @@ class Checkpoint(Mapping[str, Weight]):
         """A quantized weight that the adapter changes becomes a float one."""
         if self.ranks > 1:
             raise InputError(f"{path} is split for {self.ranks} ranks. Give --adapter the original model.")
-        merged = manifest.merged_adapter(self.manifest)
+        merged = self.manifest.adapter if self.manifest else None
         if merged and merged.sha256 == adapter.record().sha256:
             raise InputError(f"{path} has the adapter {merged.name} merged in already. Leave out --adapter.")
         factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
@@ -106,7 +107,7 @@ class Checkpoint(Mapping[str, Weight]):
         originals = {
             name: rescaled.unfolded(each, factors.get(name)) for name, each in (self._stored | floats).items()
         }
-        was_tied = bool((self.manifest or {}).get("source_tied"))
+        was_tied = bool(self.manifest and self.manifest.source_tied)
         changed, entries = adapter.merge(originals, self.config, was_tied=was_tied)
         self.config = self.config | entries
         self._stored |= {name: rescaled.folded(each, factors.get(name)) for name, each in changed.items()}
@@ -119,9 +120,9 @@ class Checkpoint(Mapping[str, Weight]):
             )
             self._quantized = {name: each for name, each in self._quantized.items() if name not in widened}
         if widened and self.manifest:
-            layers = self.manifest.get("layers", {})
+            layers = self.manifest.layers
             kept = {module: record for module, record in layers.items() if f"{module}.weight" not in widened}
-            self.manifest = self.manifest | {"layers": kept}
+            self.manifest = self.manifest.updated(layers=kept)
 
     def _find_quantized(self) -> None:
         def packed() -> Iterator[Stored]:
@@ -176,7 +177,7 @@ class Checkpoint(Mapping[str, Weight]):
 
     @property
     def ranks(self) -> int:
-        return (self.manifest or {}).get("tensor_parallel", 1)
+        return self.manifest.tensor_parallel if self.manifest else 1
 
     def files(self) -> list[Path]:
         """Those that its tensors may come from."""

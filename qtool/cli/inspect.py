@@ -7,7 +7,8 @@ from typing import Any
 from qtool.api.model_request import ModelRequest
 from qtool.cli import options as o
 from qtool.cli.console import console, printable, table
-from qtool.cli.summary import describe_recorded_kl, describe_worst
+from qtool.cli.summary import describe_recorded_kl, worst_layer_rows
+from qtool.formats.manifest import Manifest
 from qtool.system.output import human_size, size_on_disk
 
 
@@ -21,41 +22,67 @@ def inspect(model: o.Model = None, **options: Any) -> None:
     _ = request.opened  # A model that will be refused is not downloaded.
     request.fetch_weights()
     opened = request.opened
-    path = request.source.path
-    manifest = opened.manifest or {}
-    records = manifest.get("layers", {}).values()
+    manifest = opened.manifest or Manifest()
     if isinstance(opened, ArtifactModel):
         check_whole(opened.artifact)
-        kind, dtype, facts = str(opened.artifact.format), manifest.get("dtype"), manifest["artifact"]
-        family, parameters = facts.get("family"), facts.get("parameters")
-        schemes = facts.get("schemes") or Counter(layer["scheme"] for layer in records)
+        facts = opened.artifact.facts
+        format: str = opened.artifact.format
+        dtype = manifest.dtype
+        description: dict[str, Any] = {
+            "family": facts.family,
+            "parameters": facts.parameters,
+            "schemes": facts.schemes or Counter(layer.scheme for layer in manifest.layers.values()),
+        }
     else:
-        found, facts = opened.pretrained, {}
-        kind, dtype = found.checkpoint.format, dtype_name(found.checkpoint.dtype)
-        family, parameters, schemes = found.describe().values()
+        format = opened.pretrained.checkpoint.format
+        dtype = dtype_name(opened.pretrained.checkpoint.dtype)
+        description = opened.pretrained.describe()
     fields = {
-        "path": str(path),
-        "format": kind,
-        "family": family,
-        "parameters": parameters,
+        "path": str(request.source.path),
+        "format": format,
+        "family": description["family"],
+        "parameters": description["parameters"],
         "dtype": dtype,
         "max_seq_length": opened.max_seq_length,
     }
-    size = size_on_disk(path)
-    rows = {**fields, "size": human_size(size)}
-    rows |= {key: manifest.get(key) for key in ("source", "revision", "adapter", "spec", "calibration")}
-    rows |= {key: manifest.get(key) or None for key in ("fallbacks", "tensor_parallel")}
-    rows |= {
-        key: facts.get(key)
-        for key in ("device", "platform", "cpu_paths", "cuda_arch", "executorch", "verified")
-    }
-    shown = [(k, v if isinstance(v, str) else json.dumps(v)) for k, v in rows.items() if v is not None]
-    if kl := describe_recorded_kl(manifest):
-        shown.append(("KL", kl))
-    done = Counter(f"{layer['scheme']} ({layer['method']})" for layer in records) if kind != "hf" else None
-    counts = done or (schemes if isinstance(schemes, dict) else {})
-    shown += [("layers", f"{count} x {name}") for name, count in counts.items()]
+    size = size_on_disk(request.source.path)
+    schemes = description["schemes"]
+    rows = [
+        *_fact_rows({**fields, "size": human_size(size), **_recorded_facts(manifest)}),
+        *_fact_rows({"KL": describe_recorded_kl(manifest)}),
+        *_layer_rows(manifest, schemes, is_dequantized=format == "hf"),
+        *worst_layer_rows(manifest),
+    ]
+    manifest_data = opened.manifest.data() if opened.manifest else None
     console.result(
-        {**fields, "size_bytes": size, "schemes": schemes, "manifest": opened.manifest},
-        printable(table([*shown, *describe_worst(manifest)])),
+        {**fields, "size_bytes": size, "schemes": schemes, "manifest": manifest_data}, printable(table(rows))
     )
+
+
+def _recorded_facts(manifest: Manifest) -> dict[str, Any]:
+    """Return the parts of the manifest that the table shows. Those that it lacks are None."""
+    data = manifest.data()
+    facts = {key: data.get(key) for key in ("source", "revision", "adapter", "spec", "calibration")}
+    facts |= {key: data.get(key) or None for key in ("fallbacks", "tensor_parallel")}
+    compiled = manifest.artifact.data() if manifest.artifact else {}
+    for key in ("device", "platform", "cpu_paths", "cuda_arch", "executorch", "verified"):
+        facts[key] = compiled.get(key)
+    return facts
+
+
+def _fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (name, value if isinstance(value, str) else json.dumps(value))
+        for name, value in facts.items()
+        if value is not None
+    ]
+
+
+def _layer_rows(
+    manifest: Manifest, schemes: dict[str, int], *, is_dequantized: bool
+) -> list[tuple[str, str]]:
+    """Count the layers of each scheme, and of each method too where the manifest records them."""
+    counts = schemes
+    if manifest.layers and not is_dequantized:
+        counts = Counter(f"{layer.scheme} ({layer.method})" for layer in manifest.layers.values())
+    return [("layers", f"{count} x {name}") for name, count in counts.items()]

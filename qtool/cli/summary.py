@@ -2,42 +2,50 @@
 
 import shlex
 from dataclasses import asdict
-from typing import Any
 
 from qtool.api import Planned, Written
-from qtool.api.results import worst_layers
 from qtool.cli.console import console, table
-from qtool.formats.manifest import describe_kl, layer_errors, recorded_kl
-from qtool.formats.names import COMPILED
+from qtool.formats.manifest import Manifest, describe_kl
 from qtool.system.output import human_size
-
-
-def describe_worst(manifest: dict[str, Any] | None) -> list[tuple[str, str]]:
-    kind, found = layer_errors(manifest)[0].replace("_", " "), worst_layers(manifest).items()
-    return [
-        ("" if at else "worst layers", f"{name}, {kind} {error:.3g}")
-        for at, (name, error) in enumerate(found)
-    ]
-
-
-def describe_recorded_kl(manifest: dict[str, Any]) -> str | None:
-    kl = recorded_kl(manifest)
-    if kl is None:
-        return None
-    figure = f"about {kl:.3g}" if manifest["verification"].get("estimated") else f"{kl:.3g}"
-    return f"{figure} from the original: {describe_kl(kl)}"
 
 
 def show(result: Planned | Written) -> None:
     if isinstance(result, Planned):
-        console.result(
-            {"dry_run": True, **asdict(result), "path": str(result.path.absolute())},
-            f"Would write {result.path}, about {human_size(result.estimated_bytes)}.",
-        )
-        return
-    has_run = result.format in COMPILED and result.manifest["artifact"]["verified"]
-    verified = " Verified in a fresh process." if has_run else ""
-    console.note(f"Wrote {result.path}.{verified}\n" + table([("", *row) for row in _rows(result)]))
+        _show_planned(result)
+    else:
+        _show_written(result)
+
+
+def worst_layer_rows(manifest: Manifest) -> list[tuple[str, str]]:
+    """Return a table's rows for the layers with the largest errors. Only the first row has a heading."""
+    kind, _ = manifest.layer_errors()
+    rows: list[tuple[str, str]] = []
+    for module, error in manifest.worst_layers().items():
+        heading = "" if rows else "worst layers"
+        rows.append((heading, f"{module}, {kind.replace('_', ' ')} {error:.3g}"))
+    return rows
+
+
+def describe_recorded_kl(manifest: Manifest) -> str | None:
+    if manifest.kl is None:
+        return None
+    return f"{manifest.kl_figure()} from the original: {describe_kl(manifest.kl)}"
+
+
+def _show_planned(result: Planned) -> None:
+    console.result(
+        {"dry_run": True, **asdict(result), "path": str(result.path.absolute())},
+        f"Would write {result.path}, about {human_size(result.estimated_bytes)}.",
+    )
+
+
+def _show_written(result: Written) -> None:
+    manifest = Manifest.model_validate(result.manifest)
+    headline = f"Wrote {result.path}."
+    if manifest.artifact and manifest.artifact.verified:
+        headline += " Verified in a fresh process."
+    indented_rows = [("", *row) for row in _rows(result, manifest)]
+    console.note(f"{headline}\n{table(indented_rows)}")
     fields = {
         "path": str(result.path.absolute()),
         "size_bytes": result.size_bytes,
@@ -58,14 +66,14 @@ def show(result: Planned | Written) -> None:
     console.result(fields, str(result.path))
 
 
-def _rows(result: Written) -> list[tuple[str, str]]:
+def _rows(result: Written, manifest: Manifest) -> list[tuple[str, str]]:
     bits = f"{result.bits_per_weight:.2f} in all, {result.block_bits_per_weight:.2f} in the blocks' linears"
     rows = [
         ("size", f"{human_size(result.source_bytes)} before, {human_size(result.size_bytes)} after"),
         ("bits a weight", bits),
-        ("KL", _describe_distance(result)),
-        *describe_worst(result.manifest),
-        ("fallbacks", _describe_fallbacks(result)),
+        ("KL", describe_recorded_kl(manifest) or _why_kl_is_unknown(manifest)),
+        *worst_layer_rows(manifest),
+        ("fallbacks", _describe_fallbacks(result, manifest)),
         ("next", _next_command(result)),
     ]
     if result.serve_command:
@@ -73,23 +81,22 @@ def _rows(result: Written) -> list[tuple[str, str]]:
     return rows
 
 
-def _describe_distance(result: Written) -> str:
-    if recorded := describe_recorded_kl(result.manifest):
-        return recorded
-    if "verification" in result.manifest:
+def _why_kl_is_unknown(manifest: Manifest) -> str:
+    if manifest.verification:
         return "unknown, since the source was quantized already. 'qtool eval --reference' measures it"
     return "not measured, because of --no-verify"
 
 
-def _describe_fallbacks(result: Written) -> str:
-    rounded = result.manifest.get("fallbacks")
-    if rounded:
-        return f"{rounded} layers were rounded because their method could not solve them"
+def _describe_fallbacks(result: Written, manifest: Manifest) -> str:
+    if manifest.fallbacks:
+        return f"{manifest.fallbacks} layers were rounded because their method could not solve them"
     return "; ".join(result.fallbacks) or "none"
 
 
 def _next_command(result: Written) -> str:
-    name = f"./{result.path}" if str(result.path).startswith(("-", "~")) else str(result.path)
+    name = str(result.path)
+    if name.startswith(("-", "~")):  # The name would otherwise be read as a flag or a home folder.
+        name = f"./{name}"
     if result.is_chat_model:
         return shlex.join(["qtool", "generate", name, "--chat", "--prompt", "What is the capital of France?"])
     return shlex.join(["qtool", "generate", name, "--prompt", "Once upon a time"])

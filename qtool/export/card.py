@@ -1,55 +1,58 @@
 """The model card of a folder. People publish it, so it names no local path and no calibration file."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from qtool.formats.manifest import describe_kl, recorded_kl
+from qtool.formats.manifest import Manifest, describe_kl
 
 CARD = "README.md"
-_CALIBRATION_FACTS = ("sequences", "tokens", "seed")
 
 
-def _quoted(value: object) -> str:
-    """JSON, with no mark that could end the block that it stands in."""
-    return json.dumps(value).replace("`", "\\u0060")
-
-
-def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
-    facts = {key: record[key] for key in ("source", "revision", "adapter", "spec") if record.get(key)}
-    calibration = record.get("calibration")
-    if isinstance(calibration, dict):
-        facts["calibration"] = {key: calibration[key] for key in _CALIBRATION_FACTS if key in calibration}
-    return facts
-
-
-def _quality(record: Mapping[str, Any]) -> list[str]:
-    """A paragraph on how close the model is to the original, if that was measured."""
-    kl = recorded_kl(record)
-    if kl is None:
-        return []
-    figure = f"about {kl:.3g}" if record["verification"].get("estimated") else f"{kl:.3g}"
-    sentences = [f"Its mean KL divergence from the original is {figure} nats a token: {describe_kl(kl)}."]
-    match record["verification"]:
-        case {"top1_agreement": float(share) | int(share), "tokens": int(tokens)}:
-            sentences.append(
-                f"The two pick the same next token at {share:.1%} of {tokens} held-out positions."
-            )
-    return [" ".join(sentences)]
-
-
-def model_card(record: Mapping[str, Any], format: str, *, is_standard: bool = True) -> bytes:
-    """The card for a folder with this manifest. Only qtool loads a folder that is not standard."""
+def model_card(manifest: Manifest, format: str, *, is_standard: bool = True) -> bytes:
+    """Return the card for a folder with this manifest. Only qtool loads a folder that is not standard."""
     metadata = [f"library_name: {'transformers' if is_standard else 'qtool'}", f"tags: [qtool, {format}]"]
-    if record.get("revision"):
-        metadata.insert(0, f"base_model: {_quoted(record['source'])}")
-    facts = [f"{key}: {_quoted(value)}" for key, value in _facts(record).items()]
+    if manifest.revision:  # Only a model from the Hub has a revision.
+        metadata.insert(0, f"base_model: {_quoted(manifest.source)}")
+    facts = [f"{key}: {_quoted(value)}" for key, value in _facts(manifest).items()]
     paragraphs = [
         "\n".join(["---", *metadata, "---"]),
         f"# A model in the {format} format" if is_standard else "# A model that only qtool loads",
-        *_quality(record),
+        _quality(manifest),
         "qtool wrote it from:",
         "\n".join(["```yaml", *facts, "```"]),
         "The source's licence applies. `qtool.json` records what was done to each layer.",
     ]
-    return ("\n\n".join(paragraphs) + "\n").encode()
+    return ("\n\n".join(filter(None, paragraphs)) + "\n").encode()
+
+
+def _quoted(value: object) -> str:
+    """Return the value as JSON, with no backtick that could end the code block around it."""
+    return json.dumps(value).replace("`", "\\u0060")
+
+
+def _facts(manifest: Manifest) -> dict[str, Any]:
+    """Return the parts of the manifest that the card shows."""
+    data = manifest.data()
+    facts = {key: data[key] for key in ("source", "revision", "adapter", "spec") if data.get(key)}
+    if manifest.calibration:
+        calibration = manifest.calibration.data()
+        shown = ("sequences", "tokens", "seed")
+        facts["calibration"] = {key: calibration[key] for key in shown if key in calibration}
+    return facts
+
+
+def _quality(manifest: Manifest) -> str | None:
+    """Return a paragraph on how close the model is to the original, if that was measured."""
+    verification = manifest.verification
+    if verification is None or manifest.kl is None:
+        return None
+    paragraph = (
+        f"Its mean KL divergence from the original is {manifest.kl_figure()} nats a token: "
+        f"{describe_kl(manifest.kl)}."
+    )
+    if verification.top1_agreement is not None and verification.tokens is not None:
+        paragraph += (
+            f" The two pick the same next token at {verification.top1_agreement:.1%} "
+            f"of {verification.tokens} held-out positions."
+        )
+    return paragraph

@@ -1,117 +1,139 @@
-"""The compiled targets. The constants in their estimates were measured on x86, with GCC 12 and torch 2.13."""
+"""The exporters of compiled files. The constants were measured on x86, with GCC 12 and torch 2.13."""
 
 import tempfile
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from qtool.export import pipeline
+from qtool.export.artifact import write_artifact
 from qtool.export.builders import builder_for
 from qtool.export.executorch import app_tokenizer
-from qtool.export.exporter import Exporter, Settings, Written
+from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
+from qtool.formats.manifest import Manifest
 from qtool.kernels.cpu import cpu_kernel
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
 from qtool.numerics.weight import Weight
-from qtool.quantize.estimate import ResourceEstimate
 from qtool.system.output import check_space
 from qtool.system.progress import Progress, timed
 
-_CUDA_HOST = 900 << 20  # Triton, Inductor and a compiler, as measured with a stand-in for NVIDIA's driver.
+_FLOAT32_BYTES = 4
+_LIBRARY_CODE_BYTES = 3_700_000
+_PTE_PROGRAM_BYTES = 100_000
+_PTE_PROGRAM_BYTES_PER_BLOCK = 17_000
+
+# Each of these is the host memory that the tools take, beside the weights.
+_CPU_TOOLS_MEMORY = 540 << 20  # This is for Inductor, and then a compiler or the process that verifies.
+_CUDA_TOOLS_MEMORY = 900 << 20  # This adds Triton. It was measured with a stand-in for NVIDIA's driver.
+_PTE_TOOLS_MEMORY = 600 << 20
 
 
 class Compiled(Exporter):
     """A `.so` or `.pt2`."""
 
+    @property
+    def format(self) -> artifact.Format:
+        return cast(artifact.Format, self.name)
+
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
-        """The bytes that this module's weight, or this vector, takes in the file. `dtype` is the model's."""
         if len(weight.shape) == 1:
-            return 4 * weight.shape[0]
+            return _FLOAT32_BYTES * weight.shape[0]
         return sum(t.nbytes for t in vars(cpu_kernel.pack(weight)).values() if isinstance(t, Tensor))
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
-        return contents.tensors(stored) + _rope(contents) + contents.carried() + 3_700_000
+        return contents.tensors(stored) + _rope_bytes(contents) + contents.carried() + _LIBRARY_CODE_BYTES
 
-    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
-        """For a CPU, the model once, beside Inductor and then a compiler or the process that verifies."""
-        disk = 2 * size if self.name == "pt2" else size
+    def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
+        embedding = contents.embedding_memory()
         if settings.device.type == "cpu":
-            return ResourceEstimate(host=max(size, contents.table()) + (540 << 20), disk=disk)
-        # Inductor fetches the weights from the GPU, and copies them again into the bytes that it writes.
-        host = max(2 * size, contents.table()) + _CUDA_HOST
-        # Beside the weights, the GPU holds the cache, and two copies of the table that is being packed.
-        device = size + _gpu_cache(contents) + 2 * contents.table()
-        return ResourceEstimate(host=host, device=device, disk=disk)
+            host = max(size, embedding) + _CPU_TOOLS_MEMORY
+            device = 0
+        else:
+            # Inductor fetches the weights from the GPU, and copies them again into the bytes that it writes.
+            host = max(2 * size, embedding) + _CUDA_TOOLS_MEMORY
+            # Beside the weights, the GPU holds the cache, and two copies of the embedding as it is packed.
+            device = size + _cache_bytes(contents) + 2 * embedding
+        seconds_per_billion_weights = 30 if settings.verify else 5
+        return ExportCost(
+            host=host,
+            device=device,
+            temporary_disk=2 * size if self.name == "pt2" else size,
+            seconds=40 + seconds_per_billion_weights * contents.weights / 1e9,
+        )
 
-    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
-        return 40 + contents.weights * (5 + 25 * settings.verified) / 1e9
-
-    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
-        builder_for(cast(artifact.Format, self.name), device).check(device)
-        check_space(Path(tempfile.gettempdir()), size * (3 if self.name == "pt2" else 2))
+    def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
+        builder_for(self.format, settings.device).check(settings.device)
+        temporary_copies = 3 if self.name == "pt2" else 2
+        check_space(Path(tempfile.gettempdir()), temporary_copies * size)
 
     def write(
         self,
         model: Pretrained,
-        history: Mapping[str, Any],
+        manifest: Manifest,
         path: Path,
-        settings: Settings,
+        *,
+        settings: ExportSettings,
         progress: Progress,
-    ) -> Written:
-        options = settings.max_seq_length, settings.verified, settings.device
-        with timed(progress, "Exporting", self.seconds(OutputDescription.of(model, None), settings)):
-            return pipeline.export(model, history, path, cast(artifact.Format, self.name), *options)
-
-
-def _rope(contents: OutputDescription) -> int:
-    config = contents.model.config
-    tables = 2 if any(config.rope_choices) else 1
-    if long_rope_after(config, contents.length):
-        tables *= 2
-    return 4 * contents.length * config.head_dim * tables
-
-
-def _gpu_cache(contents: OutputDescription) -> int:
-    """Keys and values at their widest, which is float32 in the run on plain torch that verifies."""
-    config = contents.model.config
-    return 2 * 4 * contents.length * config.layers * config.kv_heads * config.head_dim
+    ) -> Exported:
+        # A compiler reports no progress, so the bar follows the clock. The size has no bearing on the time.
+        seconds = self.estimate(OutputDescription.of(model, None), settings, size=0).seconds
+        with timed(progress, "Exporting", seconds):
+            return write_artifact(model, manifest, path, format=self.format, settings=settings)
 
 
 class Pte(Compiled):
+    """An ExecuTorch program whose linears run on XNNPACK."""
+
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if isinstance(weight, Tensor):
-            return weight.nbytes if module == EMBEDDING else 4 * weight.numel()
+            return weight.nbytes if module == EMBEDDING else _FLOAT32_BYTES * weight.numel()
         codes = weight.codes.numel() // 2 if weight.scheme.bits <= 4 else weight.codes.numel()
         scales = weight.scales.numel()
         if module == EMBEDDING:
             return codes + weight.scales.nbytes + (0 if weight.zeros is None else scales)
-        return codes + scales * (2 if weight.scheme.groupsize else 4)
+        # XNNPACK holds a group's scale as bfloat16, and a whole row's as float32.
+        return codes + scales * (2 if weight.scheme.groupsize else _FLOAT32_BYTES)
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
-        program = 100_000 + 17_000 * contents.model.config.layers
+        program = _PTE_PROGRAM_BYTES + _PTE_PROGRAM_BYTES_PER_BLOCK * contents.model.config.layers
         carried = contents.carried() + app_tokenizer.extra_size(contents.model)
-        return contents.tensors(stored, tied=False) + _rope(contents) + carried + program
+        return contents.tensors(stored, tied=False) + _rope_bytes(contents) + carried + program
 
-    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
-        super().check(model, tied, size, device)
-        app_tokenizer.check(model)
-
-    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
-        """To verify it, ExecuTorch holds the file, XNNPACK's copy of the weights, and the whole cache."""
-        c = contents.model.config
-        cache = 8 * contents.length * c.layers * c.kv_heads * c.head_dim
-        return ResourceEstimate(
-            max(size + contents.table(), (2 * size + cache) * settings.verified) + (600 << 20)
+    def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
+        host = size + contents.embedding_memory()
+        if settings.verify:
+            # ExecuTorch then holds the file, XNNPACK's copy of the weights, and the whole cache.
+            host = max(host, 2 * size + _cache_bytes(contents))
+        tracing_seconds = 20 + 2 * contents.model.config.layers
+        seconds_per_billion_weights = 125 if settings.verify else 25
+        return ExportCost(
+            host=host + _PTE_TOOLS_MEMORY,
+            seconds=tracing_seconds + seconds_per_billion_weights * contents.weights / 1e9,
         )
 
-    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
-        return 20 + 2 * contents.model.config.layers + contents.weights * (25 + 100 * settings.verified) / 1e9
+    def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
+        super().check(contents, settings, size)
+        app_tokenizer.check(contents.model)
+
+
+def _rope_bytes(contents: OutputDescription) -> int:
+    """Return the bytes of the rotary tables. Some models have a second base, and LongRoPE doubles them."""
+    config = contents.model.config
+    tables = 2 if any(config.rope_choices) else 1
+    if long_rope_after(config, contents.length):
+        tables *= 2
+    return _FLOAT32_BYTES * contents.length * config.head_dim * tables
+
+
+def _cache_bytes(contents: OutputDescription) -> int:
+    """Return the bytes of the keys and values in float32, as the run that verifies holds them."""
+    config = contents.model.config
+    return 2 * _FLOAT32_BYTES * contents.length * config.layers * config.kv_heads * config.head_dim

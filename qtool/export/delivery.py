@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from qtool.errors import InputError
-from qtool.export.exporter import Exporter, Settings
+from qtool.export.exporter import Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.formats.names import CODECS
@@ -51,7 +51,7 @@ class Delivery:
 
     model: Pretrained
     target: Exporter
-    settings: Settings
+    settings: ExportSettings
     named: Consumer | None = None
 
     @cached_property
@@ -219,7 +219,7 @@ class Delivery:
         )
         measure = blank.measurer(partial(self.target.stored_bytes, dtype=dtype))
         reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.target.name, 0)
-        if self.target.folder:  # It records the channel scales that GPTQ folds, one for each input.
+        if self.target.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
             groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
             reserve += sum(4 * group.width for group in groups)
 

@@ -10,11 +10,10 @@ import torch
 
 from qtool.distributed.process_group import local_size
 from qtool.errors import UnavailableError
-from qtool.export.exporter import Exporter, Settings
+from qtool.export.exporter import ExportCost, Exporter, ExportSettings
 from qtool.export.fidelity import measure
 from qtool.export.sizes import OutputDescription
 from qtool.quantize.calibration.activation_store import free_bytes
-from qtool.quantize.estimate import ResourceEstimate
 from qtool.quantize.job import Job
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.system import memory
@@ -45,7 +44,7 @@ class _Way(NamedTuple):
     device: int
 
 
-def _ways(job: Job | None, writing: ResourceEstimate) -> Iterator[_Way]:
+def _ways(job: Job | None, writing: ExportCost) -> Iterator[_Way]:
     """From the usual to the leanest."""
     base = memory.resident()
     if job is None:
@@ -89,27 +88,31 @@ def _choose(ways: list[_Way], gpu: torch.device | None, cap: int | None) -> _Way
 
 
 def forecast(
-    job: Job | None, target: Exporter, contents: OutputDescription, settings: Settings, cap: int | None = None
+    job: Job | None,
+    target: Exporter,
+    contents: OutputDescription,
+    settings: ExportSettings,
+    cap: int | None = None,
 ) -> Forecast:
     """Refuses a run that would not fit, and makes the job fit under `cap`."""
     size = job.size() if job and job.plan.automatic else target.size(contents)
-    if job and target.folder and not job.plan.automatic:
+    if job and target.is_folder and not job.plan.automatic:
         size += job.channel_scales_bytes()
     devices = [*([job.device] if job else []), settings.device]
     gpu = next((device for device in devices if device.type != "cpu"), None)
-    writing = target.needs(contents, size, settings)
+    writing = target.estimate(contents, settings, size)
     config = contents.model.config
-    if settings.verified:
+    if settings.verify:
         writing = replace(writing, host=max(writing.host, measure.memory_needed(config, contents.schemes)))
     memory_settings, host, device = _choose(list(_ways(job, writing)), gpu, cap)
     if job and memory_settings and memory_settings != job.memory_settings:
         log.info("To fit, activations are offloaded and the batch size is %d.", memory_settings.batch_size)
         job.memory_settings = memory_settings
-    disk, seconds = size, target.seconds(contents, settings)
-    if settings.verified:
+    disk, seconds = size, writing.seconds
+    if settings.verify:
         seconds += measure.seconds_needed(config, gpu or settings.device)
     if job:
         estimate, checkpoint = job.estimate(), 0 if target.is_checkpoint else job.size()
         disk = max(size + checkpoint, job.size() + local_size(job.ranks) * estimate.needs().disk)
         seconds += estimate.seconds()
-    return Forecast(size, host, device, disk, writing.disk, seconds)
+    return Forecast(size, host, device, disk, writing.temporary_disk, seconds)

@@ -1,64 +1,88 @@
-"""Exporter: a kind of output, which knows what it will take and how it is written."""
+"""The interface of a kind of output: it checks a plan, estimates its cost, and writes the result."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from qtool.export.sizes import OutputDescription
+from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight
-from qtool.quantize.estimate import ResourceEstimate
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.system.progress import Progress
 
-Written = tuple[dict[str, Any], dict[str, float] | None]  # the manifest, and what was verified
+_CPU = torch.device("cpu")
+_ENCODER_BYTES = 64 << 20  # An encoder's buffers take this much beside the weights.
+_SECONDS_PER_WEIGHT = 15e-9
 
 
 @dataclass(frozen=True)
-class Settings:
-    max_seq_length: int = 0  # of a compiled file's cache
-    verified: bool = True
-    device: torch.device = torch.device("cpu")  # noqa: RUF009  (that a compiled file is for)
-    ranks: int = 1  # among which a server will split the model
+class ExportSettings:
+    """The user's choices that decide how an output is written."""
+
+    max_seq_length: int = 0  # This is the length of a compiled file's cache.
+    verify: bool = True
+    device: torch.device = _CPU  # A compiled file runs on this device.
+    ranks: int = 1  # A server will split the model among this many.
+
+
+@dataclass(frozen=True)
+class ExportCost:
+    """What writing an output takes. Memory is in bytes, on top of what the process holds before."""
+
+    host: int = 0
+    device: int = 0
+    temporary_disk: int = 0
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Exported:
+    """An output's manifest, and the distances that were measured between it and its checkpoint."""
+
+    manifest: Manifest
+    distances: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
 class Exporter(ABC):
-    """The usual estimates are for one that is written a block at a time, with no compiler."""
+    """A kind of output. A run calls `estimate` and `check` before it reads a weight, and `write` last."""
 
     name: str
     limits: FormatConstraints = ANY
-    folder = False
-    is_checkpoint = False  # whether it is what a job writes, with no second step
+    is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
+    is_folder = False
 
     @abstractmethod
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
-        """The bytes that this module's weight, or this vector, takes. `dtype` is the model's."""
+        """Return the bytes that this module's weight, or this vector, takes. `dtype` is the model's."""
 
     @abstractmethod
-    def size(self, contents: OutputDescription) -> int: ...
+    def size(self, contents: OutputDescription) -> int:
+        """Return the bytes of the whole output."""
 
-    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
-        c = contents.model.config
-        block = (contents.weights - 2 * c.vocab_size * c.hidden) // c.layers
-        return ResourceEstimate(max(contents.table(), 3 * block) + (64 << 20))
+    def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
+        """Estimate the cost of an output of `size` bytes. By default it is written a block at a time."""
+        config = contents.model.config
+        block_weights = (contents.weights - 2 * config.vocab_size * config.hidden) // config.layers
+        return ExportCost(
+            host=max(contents.embedding_memory(), 3 * block_weights) + _ENCODER_BYTES,
+            seconds=_SECONDS_PER_WEIGHT * contents.weights,
+        )
 
-    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
-        return 15 * contents.weights / 1e9
-
-    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:  # noqa: B027
+    def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:  # noqa: B027
         """Refuse, before any calibration, what could not be written."""
 
     @abstractmethod
     def write(
         self,
         model: Pretrained,
-        history: Mapping[str, Any],
+        manifest: Manifest,
         path: Path,
-        settings: Settings,
+        *,
+        settings: ExportSettings,
         progress: Progress,
-    ) -> Written: ...
+    ) -> Exported:
+        """Write `model` at `path`, with `manifest` and whatever this kind of output adds to it."""

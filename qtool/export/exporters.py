@@ -2,12 +2,12 @@
 
 from qtool.export.compiled import Compiled, Pte
 from qtool.export.executorch.limits import CONSTRAINTS as PTE_LIMITS
-from qtool.export.folders import Folder, Own
+from qtool.export.folders import Folder
 from qtool.export.gguf.file import Gguf
 from qtool.formats import gguf
 from qtool.formats.codecs import CODECS
 
-OWN = Own("compressed-tensors")
+CHECKPOINT = Folder("compressed-tensors", is_checkpoint=True)  # This is what `quantize` writes.
 TARGETS = {
     target.name: target
     for target in (

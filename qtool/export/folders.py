@@ -2,26 +2,24 @@
 
 import logging
 import math
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from qtool.checkpoint.reader import dtype_name
 from qtool.export.card import CARD, model_card
-from qtool.export.exporter import Exporter, Settings, Written
+from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
+from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names, update_folder
 from qtool.numerics.weight import Weight, dense, row_chunks
-from qtool.quantize.estimate import ResourceEstimate
 from qtool.system import memory
 from qtool.system.progress import Progress
 
@@ -48,8 +46,8 @@ def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
 
 
 def _write(
-    model: Pretrained, record: Mapping[str, Any], folder: Path, format: str, progress: Progress
-) -> tuple[dict[str, Any], float]:
+    model: Pretrained, manifest: Manifest, folder: Path, format: str, progress: Progress
+) -> tuple[Manifest, float]:
     """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
     codec = CODECS.get(format)
     if codec and not (model.checkpoint.kv_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
@@ -74,7 +72,7 @@ def _write(
         writer.write({name: read(name) for name in names})
         memory.release()
     _warn(model, format, widened)
-    written = writer.finish(record, model.standard_files | {CARD: model_card(record, format)})
+    written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, format)})
 
     tally = Tally()
     result = Pretrained(folder, dtype).checkpoint
@@ -93,7 +91,7 @@ def _write(
 
 
 class Folder(Exporter):
-    folder = True
+    is_folder = True
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         codec = CODECS.get(self.name)
@@ -108,37 +106,21 @@ class Folder(Exporter):
         weights = contents.tensors(partial(self.stored_bytes, dtype=model.checkpoint.dtype))
         return weights + sum(map(len, (files | model.licences).values())) + _SMALL_FILES
 
-    def seconds(self, contents: OutputDescription, settings: Settings) -> float:
-        return 0 if self.is_checkpoint else 15 * contents.weights / 1e9
+    def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
+        return ExportCost() if self.is_checkpoint else super().estimate(contents, settings, size)
 
     def write(
         self,
         model: Pretrained,
-        history: Mapping[str, Any],
+        manifest: Manifest,
         path: Path,
-        settings: Settings,
+        *,
+        settings: ExportSettings,
         progress: Progress,
-    ) -> Written:
+    ) -> Exported:
+        if self.is_checkpoint:  # Quantizing has filled the folder, so only the card is left to add.
+            card = model_card(manifest, self.name, is_standard=EMBEDDING not in model.schemes)
+            return Exported(update_folder(path, manifest, {CARD: card}))
         model.check_within(self.limits)
-        written, distance = _write(model, {**history, "format": self.name}, path, self.name, progress)
-        return written, {"distance_weights": distance}
-
-
-class Own(Folder):
-    """What `quantize` writes. The job has filled it already, and only the model card is left to add."""
-
-    is_checkpoint = True
-
-    def needs(self, contents: OutputDescription, size: int, settings: Settings) -> ResourceEstimate:
-        return ResourceEstimate()
-
-    def write(
-        self,
-        model: Pretrained,
-        history: Mapping[str, Any],
-        path: Path,
-        settings: Settings,
-        progress: Progress,
-    ) -> Written:
-        card = model_card(history, self.name, is_standard=EMBEDDING not in model.schemes)
-        return update_folder(path, history, {CARD: card}), None
+        manifest, distance = _write(model, manifest.updated(format=self.name), path, self.name, progress)
+        return Exported(manifest, {"distance_weights": distance})

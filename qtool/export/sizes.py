@@ -42,7 +42,7 @@ class OutputDescription:
     def weights(self) -> int:
         return sum(math.prod(shape) for _, shape in tensor_shapes(self.model.config))
 
-    def table(self) -> int:
+    def embedding_memory(self) -> int:
         """The most that reading and encoding the embedding or the head holds at once."""
         c, itemsize = self.model.config, self.model.checkpoint.dtype.itemsize
         return c.vocab_size * c.hidden * (3 if {EMBEDDING, HEAD} & self.schemes.keys() else itemsize)

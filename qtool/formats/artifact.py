@@ -14,10 +14,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Literal
 
 from qtool.errors import InputError
-from qtool.formats import elf, manifest
+from qtool.formats import elf
+from qtool.formats.manifest import ArtifactRecord, Manifest
 from qtool.system import input_limits
 from qtool.system.output import MANIFEST
 from qtool.system.text import refuse_lfs_pointer
@@ -35,23 +36,19 @@ _DAMAGE = (
 class Artifact:
     path: Path
     format: Format
-    manifest: dict[str, Any]
+    manifest: Manifest
     files: dict[str, bytes]
 
     @property
-    def sizes(self) -> tuple[int, int]:
-        """Of its vocabulary and its cache."""
-        match self.manifest:
-            case {"artifact": {"vocab_size": int(rows), "max_seq_length": int(length)}} if (
-                min(rows, length) > 0
-            ):
-                return rows, length
-        raise damaged(self.path)
+    def facts(self) -> ArtifactRecord:
+        """What the manifest says of the compiled code."""
+        if self.manifest.artifact is None:
+            raise damaged(self.path)
+        return self.manifest.artifact
 
     @property
     def device(self) -> Literal["cpu", "cuda"]:
-        facts = self.manifest.get("artifact")
-        return "cuda" if isinstance(facts, dict) and facts.get("device") == "cuda" else "cpu"
+        return "cuda" if self.facts.device == "cuda" else "cpu"
 
 
 def bundle(files: Mapping[str, bytes]) -> bytes:
@@ -134,7 +131,7 @@ def unzip(stream: IO[bytes], path: Path) -> dict[str, bytes]:
 
 def _unzip(path: Path, format: Format, stream: IO[bytes]) -> Artifact:
     files = unzip(stream, path)
-    return Artifact(path, format, manifest.decode(files.pop(MANIFEST), path), files)
+    return Artifact(path, format, Manifest.decode(files.pop(MANIFEST), path), files)
 
 
 def _checksum(stream: IO[bytes], skipped: int | None = None, end: int = sys.maxsize) -> bytes:

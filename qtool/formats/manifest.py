@@ -1,9 +1,9 @@
-"""qtool.json: where a checkpoint or an artifact came from, and what was really done to it."""
+"""The manifest, `qtool.json`: where a checkpoint or an artifact came from, and what was done to it."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from qtool.errors import InputError
 from qtool.system.text import decode_json
@@ -11,71 +11,193 @@ from qtool.system.text import decode_json
 FORMAT_VERSION = 1
 DEFAULT_MAX_KL = 1.0
 
+_REMEDY = "Write it again from the original model."
+_LARGEST_ERROR = 1e30  # A relative error beyond this is damage, and would overflow a plot's axis.
 
-@dataclass(frozen=True)
-class AdapterRecord:
+ErrorKind = Literal["output_error", "weight_error"]
+
+
+class _Record(BaseModel):
+    """A JSON object that is written back as it was read.
+
+    Unknown keys are kept, and a field that was never given is left out. So a conversion loses nothing that
+    another version of qtool has recorded.
+    """
+
+    model_config = ConfigDict(frozen=True, strict=True, extra="allow", defer_build=True)
+
+    def data(self) -> dict[str, Any]:
+        """Return the record as JSON data."""
+        return self.model_dump(exclude_unset=True)
+
+    def updated(self, **fields: object) -> Self:
+        """Return a copy in which these fields are added or replaced."""
+        return self.model_validate(self.data() | fields)
+
+    def without(self, *names: str) -> Self:
+        """Return a copy that lacks these fields."""
+        return self.model_validate({name: value for name, value in self.data().items() if name not in names})
+
+
+class AdapterRecord(_Record):
     """An adapter's name, and a digest of its settings and weights."""
 
     name: str
     sha256: str
 
 
-def encode(fields: Mapping[str, Any]) -> bytes:
-    manifest = {"format_version": FORMAT_VERSION, **fields}
-    return (json.dumps(manifest, indent=2, allow_nan=False) + "\n").encode()
+class CalibrationRecord(_Record):
+    """The tokens that a model was calibrated on. `sha256` is a digest of their ids."""
+
+    source: str | list[str] | None = None
+    sequences: int | None = None
+    tokens: int | None = None
+    seed: int | None = None
+    sha256: str | None = None
 
 
-def decode(data: bytes, name: object) -> dict[str, Any]:
-    manifest = decode_json(data, name)
-    try:
-        encode(manifest)
-    except ValueError:
-        raise InputError(f"{name} holds NaN or Infinity. Write it again from the original model.") from None
-    version = manifest.get("format_version")
-    if type(version) is not int or version < 1:
-        raise InputError(f"{name} has no valid format_version. Write it again from the original model.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{name} has format version {version}, but this qtool reads only {FORMAT_VERSION}. Upgrade it."
-        )
-    if type(ranks := manifest.get("tensor_parallel", 1)) is not int or ranks < 1:
-        raise InputError(f"'tensor_parallel' in {name} is malformed. Write it again from the original model.")
-    layers = manifest.get("layers", {})
-    if not isinstance(layers, dict) or not all(
-        isinstance(layer, dict) and all(isinstance(layer.get(key), str) for key in ("method", "scheme"))
-        for layer in layers.values()
-    ):
-        raise InputError(f"'layers' in {name} is malformed. Write it again from the original model.")
-    if not isinstance(manifest.get("label") or "", str):
-        raise InputError(f"'label' in {name} is malformed. Write it again from the original model.")
-    return manifest
+class LayerRecord(_Record):
+    """How one module was quantized. W is its float weight, Q the quantized one, and X its inputs."""
+
+    method: str
+    scheme: str
+    damping: float | None = None
+    fallback: str | None = None  # This says why the module was rounded instead of solved.
+    scaled: bool = False  # This is true if channel scales were folded into W.
+    weight_error: float | None = None  # This is |W - Q| / |W|.
+    output_error: float | None = None  # This is |X (W - Q)^T| / |X W^T|.
 
 
-def layer_errors(manifest: Mapping[str, Any] | None) -> tuple[str, dict[str, float]]:
-    """The most telling kind of error that the layers have on record, and each one's."""
-    layers = (manifest or {}).get("layers", {})
-    for kind in ("output_error", "weight_error"):
-        found = {name: layer.get(kind) for name, layer in layers.items()}
-        errors = {name: e for name, e in found.items() if type(e) in (int, float) and 0 <= e < 1e30}
-        if 2 * len(errors) > len(layers):
-            return kind, errors
-    return "weight_error", {}
+class Verification(_Record):
+    """How far a model's predictions are from the original's. Each KL is a mean over `tokens`, in nats."""
+
+    kl: float | None = None  # It is None where the original was not at hand.
+    top1_agreement: float | None = None
+    weights_kl: float | None = None  # This is the KL if neither activations nor the cache were rounded.
+    rounding_kl: float | None = None  # This is what rounding the activations and the cache adds.
+    tokens: int | None = None
+    estimated: bool = False  # This is true if `kl` is the sum of two steps' losses.
 
 
-def recorded_kl(manifest: Mapping[str, Any] | None) -> float | None:
-    """Return the KL from the original that was measured when the model was written, if there is one."""
-    match manifest:
-        case {"verification": {"kl": float(kl) | int(kl)}} if kl >= 0:
-            return float(kl)
-    return None
+class Platform(_Record):
+    """The kind of machine that a library was compiled on, and torch's version there."""
+
+    system: str
+    machine: str
+    torch: str
 
 
-def merged_adapter(manifest: Mapping[str, Any] | None) -> AdapterRecord | None:
-    """Return the adapter that was merged into the model when it was written, if there is one."""
-    match manifest:
-        case {"adapter": {"name": str(name), "sha256": str(sha256)}}:
-            return AdapterRecord(name, sha256)
-    return None
+class ArtifactRecord(_Record):
+    """What a `.so`, `.pt2` or `.pte` holds, and what it needs in order to run."""
+
+    format: str | None = None
+    device: str = "cpu"
+    max_seq_length: PositiveInt
+    vocab_size: PositiveInt
+    stop_ids: list[int] = []
+    family: str | None = None
+    parameters: int | None = None
+    schemes: dict[str, int] = {}  # This gives the number of modules that have each scheme.
+    cpu_paths: list[str] | None = None
+    cuda_arch: str | None = None
+    fallbacks: list[str] = []  # Each says why a slower kernel was used.
+    platform: Platform | None = None
+    long_rope_after: int | None = None
+    logits_per_row: bool = False  # This is true if `forward` returns logits for each row of its tokens.
+    executorch: str | None = None
+    verified: bool | None = None
+
+
+class Manifest(_Record):
+    """All that qtool records about an output. docs/formats.md describes each field."""
+
+    format_version: int = FORMAT_VERSION
+
+    # These say where the model came from.
+    source: str | None = None
+    revision: str | None = None
+    adapter: AdapterRecord | None = None
+    dtype: str | None = None
+    source_tied: bool | None = None
+    versions: dict[str, str] = {}
+
+    # These say what was done to it.
+    label: str | None = None
+    spec: dict[str, Any] | None = None
+    calibration: CalibrationRecord | None = None
+    calibration_dtype: str | None = None
+    fallbacks: int = 0
+    layers: dict[str, LayerRecord] = {}
+    folded_scales: bool = False  # This is also true where another tool may have folded some.
+    quantized_before: bool = False
+    verification: Verification | None = None
+
+    # These describe the folder or the file that holds it.
+    format: str | None = None
+    artifact: ArtifactRecord | None = None
+    tensor_parallel: PositiveInt = 1
+    files: list[str] = []
+    checksums: dict[str, str] = {}
+
+    def data(self) -> dict[str, Any]:
+        """Return the manifest as JSON data, which always starts with its version."""
+        return {"format_version": self.format_version, **super().data()}
+
+    def encode(self) -> bytes:
+        return (json.dumps(self.data(), indent=2, allow_nan=False) + "\n").encode()
+
+    @classmethod
+    def decode(cls, data: bytes, name: object) -> Self:
+        """Read a manifest from anywhere. `name` stands for its file in messages."""
+        fields = decode_json(data, name)
+        try:
+            json.dumps(fields, allow_nan=False)
+        except ValueError:
+            raise InputError(f"{name} holds NaN or Infinity. {_REMEDY}") from None
+        # The version is checked first, since a later one may give the other fields other types.
+        version = fields.get("format_version")
+        if type(version) is not int or version < 1:
+            raise InputError(f"{name} has no valid format_version. {_REMEDY}")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{name} has format version {version}, but this qtool reads only {FORMAT_VERSION}. "
+                "Upgrade it."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            location = error.errors()[0]["loc"]
+            field = location[0] if location else "A key"
+            raise InputError(f"'{field}' in {name} is malformed. {_REMEDY}") from None
+
+    @property
+    def kl(self) -> float | None:
+        """The KL from the original that was measured when the model was written, if there is one."""
+        kl = self.verification.kl if self.verification else None
+        return kl if kl is not None and kl >= 0 else None
+
+    def kl_figure(self) -> str:
+        """Return the recorded KL for a sentence, with "about" where it is an estimate."""
+        assert self.verification is not None
+        figure = f"{self.kl:.3g}"
+        return f"about {figure}" if self.verification.estimated else figure
+
+    def layer_errors(self) -> tuple[ErrorKind, dict[str, float]]:
+        """Return the most telling kind of error that most layers have on record, and each layer's."""
+        for kind in ("output_error", "weight_error"):
+            errors = {}
+            for module, layer in self.layers.items():
+                error = getattr(layer, kind)
+                if error is not None and 0 <= error < _LARGEST_ERROR:
+                    errors[module] = error
+            if len(errors) > len(self.layers) / 2:
+                return kind, errors
+        return "weight_error", {}
+
+    def worst_layers(self, count: int = 3) -> dict[str, float]:
+        """Return the layers with the largest relative errors, the worst first."""
+        _, errors = self.layer_errors()
+        return dict(sorted(errors.items(), key=lambda item: -item[1])[:count])
 
 
 def describe_kl(kl: float) -> str:

@@ -11,10 +11,10 @@ from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales, Fold
 from qtool.checkpoint.shards import ShardWriter
 from qtool.errors import InputError
-from qtool.formats import manifest
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES, encode
 from qtool.formats.fused_scales import share_fused_scales
+from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names
@@ -112,8 +112,8 @@ class FolderWriter:
         return self.shards.write(tensors)
 
     def finish(
-        self, record: Mapping[str, Any], files: Mapping[str, bytes], folds: Mapping[str, Fold] | None = None
-    ) -> dict[str, Any]:
+        self, manifest: Manifest, files: Mapping[str, bytes], folds: Mapping[str, Fold] | None = None
+    ) -> Manifest:
         """Add the config, these files and the manifest, and return the last.
 
         `folds` are the channel scales that were folded since the weights were read from the model.
@@ -130,20 +130,22 @@ class FolderWriter:
         written = {name: json_bytes(value) for name, value in {"config.json": config, **beside}.items()}
         scales = folded_scales(self.model, folds or {})
         if scales is None or scales.folds:
-            record = {**record, channel_scales.MANIFEST_FIELD: True}
+            manifest = manifest.updated(folded_scales=True)
         written |= scales_files(scales)
-        return _complete_folder(self.folder, record, {**self.model.licences, **files, **written})
+        return _complete_folder(self.folder, manifest, {**self.model.licences, **files, **written})
 
 
 def update_folder(
-    folder: Path, fields: Mapping[str, Any] | None = None, files: Mapping[str, bytes] | None = None
-) -> dict[str, Any]:
+    folder: Path, changes: Manifest | None = None, files: Mapping[str, bytes] | None = None
+) -> Manifest:
     """Add or replace files and manifest fields in a finished folder that is not published yet.
 
     Returns the new manifest. Nothing else may change the folder, since the manifest describes its files.
     """
-    record = json.loads((folder / MANIFEST).read_bytes())
-    return _complete_folder(folder, {**record, **(fields or {})}, files or {})
+    manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
+    if changes:
+        manifest = manifest.updated(**changes.data())
+    return _complete_folder(folder, manifest, files or {})
 
 
 def check_carried_names(names: Collection[str]) -> None:
@@ -163,13 +165,12 @@ def check_carried_names(names: Collection[str]) -> None:
             )
 
 
-def _complete_folder(folder: Path, record: Mapping[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+def _complete_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
     """Write these files, and then the manifest that lists all of the folder's files."""
     check_carried_names(files)
     for name, data in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
-    fields = json.loads(manifest.encode(record))
-    data = manifest.encode(inventory.sealed(fields, folder))
-    (folder / MANIFEST).write_bytes(data)
-    return json.loads(data)
+    sealed = Manifest.model_validate(inventory.sealed(manifest.data(), folder))
+    (folder / MANIFEST).write_bytes(sealed.encode())
+    return sealed

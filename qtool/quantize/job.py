@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from qtool.checkpoint.reader import dtype_name
 from qtool.distributed.process_group import check_devices, start_ranks
 from qtool.errors import InputError, UnavailableError
 from qtool.formats import compressed_tensors
+from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes, table_group
@@ -186,7 +187,7 @@ class Job:
         limits = self.options.limits
         options = limits.name, limits.scales, limits.one_static_scale, self.options.strict, self.ranks
         facts = (
-            origin(self.model, self.source),
+            origin(self.model, self.source).data(),
             files,
             checkpoint.config,
             self.plan.spec,
@@ -197,7 +198,7 @@ class Job:
 
     def write(
         self, folder: Path, progress: Progress = silent, state: Path | None = None, *, force: bool = False
-    ) -> dict[str, Any]:
+    ) -> Manifest:
         """Fill an empty folder, and return its manifest.
 
         With a `state` folder, the run can be resumed. What runs with other inputs have left there is kept,
@@ -234,7 +235,7 @@ class Job:
         log.info("%s chose this spec, which --quant takes as it is:\n%s", AUTO, json.dumps(chosen))
         memory.release()
 
-    def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> dict[str, Any]:
+    def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> Manifest:
         tied = self.shares_head() and self.model.tied
         task = self._task(self.memory_settings, tied, (journal.state, journal.key) if journal else None)
         writer = FolderWriter(self.model, folder, compressed_tensors)
@@ -250,25 +251,26 @@ class Job:
             )
         return writer.finish(self._manifest(loop.solver), self.model.tokenizer_files, loop.solver.folds)
 
-    def _manifest(self, solver: Solver) -> dict[str, Any]:
-        return {
-            **origin(self.model, self.source),
-            "label": self.plan.label,
-            "spec": self.plan.spec,
-            "calibration": self.calibration and self.calibration.record(),
-            "calibration_dtype": self.calibration and dtype_name(self.operands),
-            "fallbacks": sum("fallback" in record for record in solver.records.values()),
-            "layers": solver.records,
-        }
+    def _manifest(self, solver: Solver) -> Manifest:
+        return origin(self.model, self.source).updated(
+            label=self.plan.label,
+            spec=self.plan.spec,
+            calibration=self.calibration and self.calibration.record(),
+            calibration_dtype=self.calibration and dtype_name(self.operands),
+            fallbacks=sum("fallback" in record for record in solver.records.values()),
+            layers=solver.records,
+        )
 
 
-def origin(model: Pretrained, source: Source) -> dict[str, Any]:
-    """The fields that every manifest starts with."""
-    return {
-        "source": source.name,
-        "revision": source.revision,
-        **({"adapter": asdict(adapter.record())} if (adapter := model.checkpoint.adapter) else {}),
-        "dtype": dtype_name(model.checkpoint.dtype),
-        "source_tied": (model.checkpoint.manifest or {}).get("source_tied", model.tied),
-        "versions": {"qtool": qtool.__version__, "torch": str(torch.__version__)},
-    }
+def origin(model: Pretrained, source: Source) -> Manifest:
+    """Return the fields that every manifest starts with, which say where the model came from."""
+    checkpoint = model.checkpoint
+    recorded_tie = checkpoint.manifest.source_tied if checkpoint.manifest else None
+    manifest = Manifest(
+        source=source.name,
+        revision=source.revision,
+        dtype=dtype_name(checkpoint.dtype),
+        source_tied=model.tied if recorded_tie is None else recorded_tie,
+        versions={"qtool": qtool.__version__, "torch": str(torch.__version__)},
+    )
+    return manifest.updated(adapter=checkpoint.adapter.record()) if checkpoint.adapter else manifest

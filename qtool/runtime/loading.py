@@ -2,7 +2,6 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -71,8 +70,8 @@ class CheckpointModel:
 class ArtifactModel:
     def __init__(self, found: artifact.Artifact, tokenizer: Path | None, device: str | None = None) -> None:
         self.artifact, self._tokenizer_path, self._device = found, tokenizer, device
-        self.manifest: dict[str, Any] = found.manifest
-        self.max_seq_length = self.usual_length = found.sizes[1]
+        self.manifest = found.manifest
+        self.max_seq_length = self.usual_length = found.facts.max_seq_length
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -109,7 +108,7 @@ def open_model(
     if device and device.partition(":")[0] != found.device:
         target = "the CPU" if found.device == "cpu" else "an NVIDIA GPU"
         raise InputError(f"{path} was built for {target}. Leave out --device, or run the checkpoint instead.")
-    wanted, built = choose_dtype(dtype, torch.device("cpu")), found.manifest.get("dtype")
+    wanted, built = choose_dtype(dtype, torch.device("cpu")), found.manifest.dtype
     if wanted and f"torch.{built}" != str(wanted) and not str(dtype).startswith("fast"):
         raise InputError(f"{path} was built in {built}. Leave out --dtype, or export it again.")
     return ArtifactModel(found, tokenizer, device)

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from qtool import hub
 from qtool.checkpoint import channel_scales
 from qtool.errors import InputError
+from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.job import Job, Options
 from qtool.spec import parse_spec
@@ -25,7 +26,7 @@ def tensors_of(folder):
 
 
 def scales_of(folder):
-    return channel_scales.read(Path(folder), json.loads(Path(folder, "qtool.json").read_text()))
+    return channel_scales.read(Path(folder), Manifest.decode(Path(folder, "qtool.json").read_bytes(), folder))
 
 
 def export_hf(qtool, source, spec, output):

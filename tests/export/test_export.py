@@ -332,7 +332,7 @@ def test_a_float_model_equals_transformers_under_a_name_that_was_loaded_before(q
     model = tiny.write(tmp_path / "tiny", "mistral", sliding_window=9)
     result = qtool("export", model, "--force", "--json").json
     assert result["path"].endswith("/tiny.so") and result["verification"]["distance_plain_torch"] < 1e-4
-    assert artifact.read(Path("tiny.so")).manifest["artifact"]["max_seq_length"] == 256
+    assert artifact.read(Path("tiny.so")).facts.max_seq_length == 256
     logits = torch.cat(list(load(Path("tiny.so")).every_logit(tiny.IDS)))
     assert_close(logits, tiny.transformers_logits(model), atol=2e-3, rtol=0)
     assert built.read_bytes()[-8:] != Path("tiny.so").read_bytes()[-8:]  # Code knows its weights by these.

@@ -15,11 +15,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from qtool.errors import CheckError, InputError, UnavailableError
 from qtool.export.aoti import compilation, cuda, launch_plan
 from qtool.export.compiled import Compiled
-from qtool.export.exporter import Settings
+from qtool.export.exporter import ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify import artifact as verify
 from qtool.export.verify import reference as baseline
 from qtool.formats import artifact
+from qtool.formats.manifest import Manifest
 from qtool.kernels import reference, selftest
 from qtool.kernels.cpu import build
 from qtool.kernels.gpu import nvcc
@@ -130,7 +131,7 @@ def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp
 def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
     def needs(size, length=0):
         contents = OutputDescription.of(Pretrained(model), None, length)
-        return Compiled("so").needs(contents, size, Settings(length, device=torch.device("cuda:0")))
+        return Compiled("so").estimate(contents, ExportSettings(length, device=torch.device("cuda:0")), size)
 
     assert needs(5 << 30).host - needs(4 << 30).host == 2 << 30
     cached_values = 2 * 2 * 2 * 16 * 1000  # Keys and values, layers, heads, their width, and positions.
@@ -211,7 +212,7 @@ def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp
 def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatch):
     facts = {"device": "cuda", "cuda_arch": "sm_86", "max_seq_length": 8, "vocab_size": 8}
     facts["platform"] = compiled.this_platform()
-    found = artifact.Artifact(tmp_path / "a.so", "so", {"artifact": facts}, {})
+    found = artifact.Artifact(tmp_path / "a.so", "so", Manifest(artifact=facts), {})
     with pytest.raises(UnavailableError, match=r"sm_86, and torch .* sees no such GPU"):
         compiled.CompiledRunner(found, 8)
     gpus = {torch.device("cuda", index): capability for index, capability in enumerate([80, 90, 89])}
@@ -219,7 +220,10 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
     monkeypatch.setattr(nvcc, "capability", gpus.get)
     assert compiled.choose_gpu(found, None).index == 2
     assert (
-        compiled.choose_gpu(replace(found, manifest={"artifact": {"cuda_arch": "sm_90"}}), "cuda").index == 1
+        compiled.choose_gpu(
+            replace(found, manifest=Manifest(artifact=facts | {"cuda_arch": "sm_90"})), "cuda"
+        ).index
+        == 1
     )
     with pytest.raises(UnavailableError, match=r"cuda:1 is sm_90. Export it again"):
         compiled.choose_gpu(found, "cuda:1")

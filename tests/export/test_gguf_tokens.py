@@ -149,8 +149,8 @@ def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_
     spec = json.dumps({"linear:int4-gptq": options})
     assert qtool("export", model, "--quant", spec, "--calibration", text, "-o", "m.gguf").code == 0
     checkpoint = Pretrained(Path("m.gguf")).checkpoint
-    assert checkpoint.manifest["calibration"]["tokens"] == 1024
-    assert "someone" not in json.dumps(checkpoint.manifest)
+    assert checkpoint.manifest.calibration.tokens == 1024
+    assert "someone" not in json.dumps(checkpoint.manifest.data())
     assert not any(b"someone" in data for data in [Path("m.gguf").read_bytes(), *checkpoint.carried.values()])
 
 

@@ -69,7 +69,7 @@ def test_the_codes_are_solved_on_xnnpacks_grid_and_carried_unchanged(built):
     assert all(
         tensors[name + part].view(torch.uint8).numpy().tobytes() in data for part in ("_packed", "_scale")
     )
-    facts = open_model(built).manifest["artifact"]
+    facts = open_model(built).manifest.artifact.data()
     assert (facts["delegated_linears"], facts["scales_moved"]) == (14, 0) and b"aten::mm" not in data
 
 

@@ -10,9 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from qtool.errors import CheckError, InputError
-from qtool.export import pipeline
+from qtool.export.artifact import write_artifact
+from qtool.export.exporter import ExportSettings
 from qtool.export.verify import artifact, reference
 from qtool.formats import compressed_tensors
+from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
@@ -188,8 +190,8 @@ def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     folder, path = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16), tmp_path / "mixed.so"
     store(folder, SCHEMES, kv_cache=True)
     model = Pretrained(folder)
-    history = {"source": "tiny", "dtype": "bfloat16"}
-    _, measured = pipeline.export(model, history, path, "so", 64)
+    manifest = Manifest(source="tiny", dtype="bfloat16")
+    measured = write_artifact(model, manifest, path, format="so", settings=ExportSettings(64)).distances
     assert measured["distance_same_kernels"] == 0
     logits = torch.cat(list(open_model(path).load(64).every_logit(tiny.IDS)))
     assert_close(logits, tiny.logits(folder, fused=True))

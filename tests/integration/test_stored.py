@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from qtool import api
-from qtool.formats import manifest
 from qtool.formats.artifact import Artifact
+from qtool.formats.manifest import Manifest
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
@@ -50,9 +50,12 @@ def test_the_spec_and_the_one_on_record_mean_what_they_meant():
 
 
 def test_a_librarys_manifest_is_understood():
-    record = manifest.decode((V1 / "so-manifest.json").read_bytes(), "it")
-    model = ArtifactModel(Artifact(Path("model.so"), "so", record, {}), None)
-    assert (model.max_seq_length, model.artifact.device, record["layers"]) == (32, "cpu", MANIFEST["layers"])
+    stored = (V1 / "so-manifest.json").read_bytes()
+    record = json.loads(stored)
+    assert Manifest.decode(stored, "it").data() == record
     record["artifact"]["platform"] |= {"machine": "riscv64", "system": this_platform()["system"]}
+    model = ArtifactModel(Artifact(Path("model.so"), "so", Manifest(**record), {}), None)
+    assert (model.max_seq_length, model.artifact.device) == (32, "cpu")
+    assert model.manifest.data()["layers"] == MANIFEST["layers"]
     with pytest.raises(api.UnavailableError, match="on riscv64"):
         check_platform(model.artifact)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from qtool.errors import InputError
+from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import update_folder
 from qtool.system.output import size_on_disk, staged
@@ -37,7 +38,7 @@ def test_files_in_subfolders_are_written_listed_counted_and_replaced(qtool, mode
 
 def test_an_updated_folder_is_still_our_own(qtool, model):
     assert quantize(qtool, model).code == 0
-    updated = update_folder(Path("out"), {"verification": {"kl": 0.5}}, {"README.md": b"card"})
+    updated = update_folder(Path("out"), Manifest(verification={"kl": 0.5}), {"README.md": b"card"}).data()
     assert updated == json.loads(Path("out/qtool.json").read_text())
     assert updated["verification"] == {"kl": 0.5}
     assert "README.md" in updated["files"]

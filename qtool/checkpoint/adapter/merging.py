@@ -41,7 +41,7 @@ class Adapter:
         for version in self._versions:
             with version.unchanged(), version.file.open("rb") as stream:
                 hashlib.file_digest(stream, lambda: digest)
-        return AdapterRecord(self.folder.resolve().name, digest.hexdigest())
+        return AdapterRecord(name=self.folder.resolve().name, sha256=digest.hexdigest())
 
     def merge(
         self, base: Mapping[str, Stored], config: Mapping[str, Any], *, was_tied: bool = False

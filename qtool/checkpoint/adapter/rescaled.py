@@ -4,10 +4,8 @@ An adapter is written in the terms of the model that it was trained on. So each 
 turned back into those terms, changed, and scaled again. The other tensors stay exactly as they are stored.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +15,7 @@ from qtool.checkpoint.adapter.folders import CONFIG
 from qtool.checkpoint.adapter.merging import Adapter
 from qtool.checkpoint.channel_scales import Factors
 from qtool.errors import InputError
+from qtool.formats.manifest import Manifest
 from qtool.formats.stored import Quantized, Stored
 from qtool.hub import names
 
@@ -24,14 +23,14 @@ _REMEDY = "Name the original float model, with --adapter and --quant."
 
 
 def factors_for(
-    adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None, *, quantized: bool
+    adapter: Adapter, path: Path, manifest: Manifest | None, *, quantized: bool
 ) -> dict[str, Factors]:
     """How the tensors at `path`, a folder or a GGUF, differ from those that the adapter was trained on."""
     if adapter.settings.values.get("layer_replication") and (quantized or _is_folded(path, manifest)):
         raise InputError(f"The adapter's layer_replication needs the blocks before quantizing. {_REMEDY}")
     if _was_trained_on(adapter, path, manifest):
         return {}
-    if quantized and not (manifest or {}).get("layers"):
+    if quantized and not (manifest and manifest.layers):
         raise InputError(
             f"{path} was quantized by another tool, which may have rescaled its channels without a record, "
             f"and the adapter does not name it as its base. {_REMEDY}"
@@ -47,12 +46,12 @@ def factors_for(
     return scales.factors()
 
 
-def _is_folded(path: Path, manifest: Mapping[str, Any] | None) -> bool:
+def _is_folded(path: Path, manifest: Manifest | None) -> bool:
     scales = channel_scales.read(path if path.is_dir() else None, manifest)
     return scales is None or bool(scales.folds)
 
 
-def _was_trained_on(adapter: Adapter, path: Path, manifest: Mapping[str, Any] | None) -> bool:
+def _was_trained_on(adapter: Adapter, path: Path, manifest: Manifest | None) -> bool:
     """Whether the adapter's base is this very model, rather than the one that this was made from."""
     stated = adapter.settings.values.get("base_model_name_or_path")
     if not stated or not isinstance(stated, str):
@@ -73,7 +72,7 @@ def _was_trained_on(adapter: Adapter, path: Path, manifest: Mapping[str, Any] | 
     # The base is on the Hub or on another machine, so only its name is left to go by.
     here = names.local(str(path))
     name = _last_part(stated)
-    source = _last_part(str((manifest or {}).get("source")))
+    source = _last_part(str(manifest and manifest.source))
     if here is None or name != _last_part(here.name) or name == source:
         return False
     if here.name != stated and _is_folded(path, manifest):

@@ -13,7 +13,7 @@ from qtool.evaluate.report import plots
 from qtool.evaluate.report.paths import short_names, without_folders
 from qtool.evaluate.report.samples import Sample
 from qtool.evaluate.scores import Window
-from qtool.formats.manifest import layer_errors
+from qtool.formats.manifest import Manifest
 from qtool.system.output import staged
 from qtool.tokenizers import Tokenizer
 
@@ -24,7 +24,7 @@ _WORST = 5
 class Findings:
     names: Sequence[str]  # the model's, and any reference's
     results: Mapping[str, Any]
-    manifest: Mapping[str, Any] | None
+    manifest: Manifest | None
     windows: Mapping[str, Sequence[Window]]  # by text
     samples: Sequence[Sample]
     failures: Sequence[str]
@@ -65,7 +65,7 @@ def render(findings: Findings, tokenizer: Tokenizer) -> str:
         name: [(at, value, f"{name}, window {at}") for text, at, value, _ in scored if text == name]
         for name in findings.windows
     }
-    kind, errors = layer_errors(findings.manifest)
+    kind, errors = (findings.manifest or Manifest()).layer_errors()
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )

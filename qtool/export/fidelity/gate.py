@@ -3,14 +3,14 @@
 import json
 import logging
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from qtool.errors import CheckError, InputError
 from qtool.export.fidelity.measure import Measurement
-from qtool.formats.manifest import DEFAULT_MAX_KL, describe_kl
+from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
@@ -44,7 +44,7 @@ def check_range(measured: Measurement, dtype: torch.dtype, limits: FormatConstra
 
 
 def check_kl(
-    verification: Mapping[str, Any],
+    verification: Verification,
     *,
     max_kl: float | None,
     model: Pretrained,
@@ -52,9 +52,9 @@ def check_kl(
     limits: FormatConstraints,
 ) -> None:
     """Refuse a KL over `max_kl`. The advice names a spec that a format with these limits can hold."""
-    rounding_kl = verification.get("rounding_kl", 0.0)
+    rounding_kl = verification.rounding_kl or 0.0
     # Where the original is not at hand, the output's own rounding must still keep within the limit.
-    kl = rounding_kl if verification["kl"] is None else verification["kl"]
+    kl = rounding_kl if verification.kl is None else verification.kl
     finding = f"The model's KL from the original is {kl:.3g} ({describe_kl(kl)})"
     if max_kl is None and kl > DEFAULT_MAX_KL:
         log.warning("%s.", finding)
@@ -67,7 +67,7 @@ def check_kl(
     # A .pte rounds its activations whatever the spec says, so no other spec avoids that.
     sentences.append(_advice(model, limits, from_rounding and format != "pte"))
     sentences.append("To accept it as it is, pass --max-kl none.")
-    raise CheckError(" ".join(sentences), {"verification": dict(verification)})
+    raise CheckError(" ".join(sentences), {"verification": verification.data()})
 
 
 def _advice(model: Pretrained, limits: FormatConstraints, from_rounding: bool) -> str:
@@ -87,8 +87,8 @@ def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, 
     schemes = model.schemes.values()
     bits = min((scheme.bits for scheme in schemes), default=_FLOAT_BITS)
     usual_bits = _usual_bits(model)
-    layers = (model.checkpoint.manifest or {}).get("layers", {}).values()
-    calibrated = any("output_error" in layer for layer in layers)
+    layers = (model.checkpoint.manifest or Manifest()).layers.values()
+    calibrated = any(layer.output_error is not None for layer in layers)
     if usual_bits < 4 or (usual_bits == 4 and (bits < 4 or from_rounding or not calibrated)):
         yield {"linear:int4-gptq": {"groupsize": 32}}
         yield {"linear:int4-gptq": {}}

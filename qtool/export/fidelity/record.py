@@ -5,57 +5,58 @@ the KLs of small independent errors add up. Such a figure is marked `estimated`.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from qtool.export.fidelity.measure import Measurement
+from qtool.formats.manifest import Verification
 
-_FIGURES = ("kl", "top1_agreement", "weights_kl", "rounding_kl")
 _SAME_ROUNDING = 0.1  # Two measurements of one rounding differ by less than this share.
 
 
-def of_measurement(measured: Measurement) -> dict[str, Any]:
+def of_measurement(measured: Measurement) -> Verification:
     """Return the record of what was measured. Its `kl` is None where the original was not at hand."""
-    figures = {name: getattr(measured, name) for name in _FIGURES}
+    figures = {
+        "kl": measured.kl,
+        "top1_agreement": measured.top1_agreement,
+        "weights_kl": measured.weights_kl,
+        "rounding_kl": measured.rounding_kl,
+    }
     known = {name: _shortened(value) for name, value in figures.items() if value is not None}
-    if measured.kl is None:
-        return {"kl": None, **known}
-    return {**known, "tokens": measured.tokens}
+    record = Verification(kl=None).updated(**known)
+    return record if measured.kl is None else record.updated(tokens=measured.tokens)
 
 
-def of_conversion(measured: Measurement, earlier: Mapping[str, Any]) -> dict[str, Any]:
+def of_conversion(measured: Measurement, earlier: Verification) -> Verification:
     """Return the record for the same weights in another format, whose runtime may round otherwise."""
-    rounding_kl = measured.rounding_kl or 0.0
-    if math.isclose(rounding_kl, _figure(earlier, "rounding_kl"), rel_tol=_SAME_ROUNDING):
-        names = (*_FIGURES, "tokens", "estimated")
-        return {name: earlier[name] for name in names if isinstance(earlier.get(name), int | float)}
+    if math.isclose(measured.rounding_kl or 0.0, earlier.rounding_kl or 0.0, rel_tol=_SAME_ROUNDING):
+        return earlier
     weights_kl = _weights_kl(earlier)
     if measured.rounding_kl is None:
-        return {"kl": weights_kl, "estimated": True} if earlier.get("estimated") else {"kl": weights_kl}
-    return {
-        "kl": _shortened(weights_kl + rounding_kl),
-        "weights_kl": weights_kl,
-        "rounding_kl": _shortened(rounding_kl),
-        "estimated": True,
-    }
+        record = Verification(kl=weights_kl)
+        return record.updated(estimated=True) if earlier.estimated else record
+    return Verification(
+        kl=_shortened(weights_kl + measured.rounding_kl),
+        weights_kl=weights_kl,
+        rounding_kl=_shortened(measured.rounding_kl),
+        estimated=True,
+    )
 
 
-def of_second_quantization(measured: Measurement, earlier: Mapping[str, Any]) -> dict[str, Any]:
+def of_second_quantization(measured: Measurement, earlier: Verification) -> Verification:
     """Return the record for a model that was quantized, exported as floats, and quantized again."""
-    record = of_measurement(measured)
-    del record["top1_agreement"]
-    for name in record.keys() & {"kl", "weights_kl"}:
-        record[name] = _shortened(record[name] + _weights_kl(earlier))
-    return {**record, "estimated": True}
+    record = of_measurement(measured).without("top1_agreement").updated(estimated=True)
+    earlier_loss = _weights_kl(earlier)
+    if record.kl is not None:
+        record = record.updated(kl=_shortened(record.kl + earlier_loss))
+    if record.weights_kl is not None:
+        record = record.updated(weights_kl=_shortened(record.weights_kl + earlier_loss))
+    return record
 
 
-def _weights_kl(record: Mapping[str, Any]) -> float:
-    return _figure(record, "weights_kl" if "weights_kl" in record else "kl")
-
-
-def _figure(record: Mapping[str, Any], name: str) -> float:
-    value = record.get(name)
-    return float(value) if isinstance(value, int | float) else 0.0
+def _weights_kl(record: Verification) -> float:
+    """Return what the weights alone lose, which is the whole KL where nothing else was rounded."""
+    if record.weights_kl is not None:
+        return record.weights_kl
+    return record.kl or 0.0
 
 
 def _shortened(value: float) -> float:

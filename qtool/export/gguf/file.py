@@ -2,21 +2,22 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.export.exporter import Exporter, Settings, Written
+from qtool.export.exporter import Exported, Exporter, ExportSettings
 from qtool.export.gguf import architecture, vocabulary
 from qtool.export.gguf.name import general_name
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify import weights as closeness
-from qtool.formats import gguf, manifest
+from qtool.formats import gguf
+from qtool.formats.manifest import Manifest
 from qtool.formats.stored import rope_rows
 from qtool.models.config import HEAD
 from qtool.models.pretrained import Pretrained
@@ -99,7 +100,7 @@ def _append(stream: IO[bytes], data: np.ndarray, alignment: int) -> None:
     stream.write(bytes(-stream.tell() % alignment))
 
 
-def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: Progress) -> float:
+def _write(model: Pretrained, manifest: Manifest, path: Path, progress: Progress) -> float:
     """Returns how far its weights are from the model's, as the gguf package reads them."""
     _check(model, model.tied)
     c, library, places = model.config, gguf.library(), dict(_places(model))
@@ -108,14 +109,14 @@ def _write(model: Pretrained, record: Mapping[str, Any], path: Path, progress: P
         place.kind for name, place in places.items() if len(place.shape) == 2 and HEAD not in name
     )
     [(kind, _)] = kinds.most_common(1)
-    writer.add_name(general_name(str(record["source"]), model.tokenizer))
+    writer.add_name(general_name(str(manifest.source), model.tokenizer))
     writer.add_file_type(library.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
     writer.add_quantization_version(library.GGML_QUANT_VERSION)
     architecture.write_settings(writer, library, c, model.checkpoint.config)
     vocabulary.write(writer, model)
     table = {name: vars(p) | {"scheme": p.scheme and p.scheme.model_dump()} for name, p in places.items()}
     own = {"config.json": json_bytes(config_for(model, model.tied)), gguf.PLACES: json_bytes(table)}
-    files = _tokenizer_files(model) | own | {MANIFEST: manifest.encode(record)}
+    files = _tokenizer_files(model) | own | {MANIFEST: manifest.encode()}
     writer.add_array(gguf.KEY, gguf.as_strings(files))
 
     ropes = architecture.rope_tensors(c)
@@ -156,19 +157,18 @@ class Gguf(Exporter):
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         return contents.tensors(stored) + _header_size(contents.model)
 
-    def check(self, model: Pretrained, tied: bool, size: int, device: torch.device) -> None:
-        _check(model, tied)
+    def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
+        _check(contents.model, contents.tied)
 
     def write(
         self,
         model: Pretrained,
-        history: Mapping[str, Any],
+        manifest: Manifest,
         path: Path,
-        settings: Settings,
+        *,
+        settings: ExportSettings,
         progress: Progress,
-    ) -> Written:
+    ) -> Exported:
         model.check_within(self.limits)
-        record = {"format_version": manifest.FORMAT_VERSION, **history, "format": self.name}
-        record.pop("files", None)
-        record.pop("checksums", None)
-        return record, {"distance_weights": _write(model, record, path, progress)}
+        manifest = manifest.updated(format=self.name)
+        return Exported(manifest, {"distance_weights": _write(model, manifest, path, progress)})

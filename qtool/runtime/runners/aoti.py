@@ -33,24 +33,27 @@ def release(version: str) -> tuple[int, ...]:
 
 def check_platform(artifact: Artifact) -> None:
     """Refuse, before its code is loaded, an artifact that could crash the process."""
-    built, here = artifact.manifest["artifact"]["platform"], this_platform()
-    if (built["system"], built["machine"]) != (here["system"], here["machine"]):
+    built = artifact.facts.platform
+    if built is None:
+        raise damaged(artifact.path)
+    here = this_platform()
+    if (built.system, built.machine) != (here["system"], here["machine"]):
         raise UnavailableError(
-            f"{artifact.path} was built for {built['system']} on {built['machine']}, and this is "
+            f"{artifact.path} was built for {built.system} on {built.machine}, and this is "
             f"{here['system']} on {here['machine']}. Export it again on a machine like this one."
         )
-    if release(built["torch"]) > release(here["torch"]):
+    if release(built.torch) > release(here["torch"]):
         raise UnavailableError(
-            f"{artifact.path} was built with torch {built['torch']}, and this is {here['torch']}. "
+            f"{artifact.path} was built with torch {built.torch}, and this is {here['torch']}. "
             "Upgrade torch, or export it again here."
         )
-    if release(built["torch"]) < release(here["torch"]):
-        log.warning("%s was built and verified with an older torch, %s.", artifact.path, built["torch"])
+    if release(built.torch) < release(here["torch"]):
+        log.warning("%s was built and verified with an older torch, %s.", artifact.path, built.torch)
 
 
 def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
     """The named GPU, or the first that runs the artifact's code."""
-    built = int(artifact.manifest["artifact"]["cuda_arch"].removeprefix("sm_"))
+    built = int((artifact.facts.cuda_arch or "").removeprefix("sm_"))
     nvidia = [each for each in present_devices() if each.type == "cuda" and not torch.version.hip]
     found = {each: nvcc.capability(each) for each in nvidia if name in (None, "cuda", str(each))}
     for device, capability in found.items():
@@ -91,15 +94,15 @@ def _load(artifact: Artifact, device: torch.device) -> Any:
 
 class CompiledRunner(Runner):
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
-        self.vocab_size = artifact.sizes[0]
+        self.vocab_size = artifact.facts.vocab_size
         self.max_seq_length = length
         try:
             check_platform(artifact)
             if artifact.device == "cuda":
                 self.device = choose_gpu(artifact, device)
-            if original_length := artifact.manifest["artifact"].get("long_rope_after"):
-                self.long_rope_after = int(original_length)
-        except (AttributeError, KeyError, TypeError, ValueError):
+            if artifact.facts.long_rope_after:
+                self.long_rope_after = artifact.facts.long_rope_after
+        except ValueError:  # A version or an architecture in the manifest is not a number.
             raise damaged(artifact.path) from None
         self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
         check_disk(artifact.path, artifact.format)

@@ -78,15 +78,15 @@ def _limit_threads(count: int) -> None:
 class PteRunner(Runner):
     def __init__(self, artifact: Artifact, length: int) -> None:
         executorch = runtime()
-        self.vocab_size, self.max_seq_length = artifact.sizes[0], length
+        self.vocab_size, self.max_seq_length = artifact.facts.vocab_size, length
+        built_with = artifact.facts.executorch or ""
         try:
-            facts = artifact.manifest["artifact"]
-            newer = release(facts["executorch"]) > release(version())
-        except (AttributeError, KeyError, TypeError, ValueError):
+            newer = release(built_with) > release(version())
+        except ValueError:
             raise damaged(artifact.path) from None
         if newer:
             raise UnavailableError(
-                f"{artifact.path} was built with executorch {facts['executorch']}, and this is {version()}. "
+                f"{artifact.path} was built with executorch {built_with}, and this is {version()}. "
                 "Upgrade executorch, or export it again here."
             )
         self.kernels = ["xnnpack, in the .pte"]
