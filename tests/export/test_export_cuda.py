@@ -104,7 +104,9 @@ def test_no_kernel_is_compiled_anew_for_another_size_of_cache(fake, folder):
     def variants(capacity):
         decoder = gpu.decoder(folder, capacity, "cuda", self_contained=True)
         return {
-            launch.variant() for tokens in (1, 5) for launch in launch_plan.record(decoder, tokens).launches
+            launch.compilation_key()
+            for tokens in (1, 5)
+            for launch in launch_plan.record(decoder, tokens).launches
         }
 
     assert variants(7) == variants(208) == variants(5000)

@@ -68,10 +68,10 @@ def products(turn, everything):
             ):
                 w = packed(triton_kernel, scheme, dtype)
                 for tile in triton_kernel.tiles_for(tokens, w, dtype)[place : place + 1]:
-                    triton_kernel.product(x, w, residual[0], residual, tile)
+                    triton_kernel.matmul_with_tile(x, w, tile, bias=residual[0], residual=residual)
         for scheme in some(INT4, regime // 2):
             cuda_kernel.matmul(
-                empty(list(cuda_kernel.SHAPES)[regime], COLUMNS, dtype=dtype),
+                empty(cuda_kernel.TILES[regime].tokens, COLUMNS, dtype=dtype),
                 packed(cuda_kernel, scheme, dtype),
                 None,
                 None,
@@ -112,6 +112,7 @@ def between(turn, everything):
             )
     for dim in (128, 64, 256) if everything else [(128, 64)[turn % 2]]:
         attention_with_biases(dim, dtype)
+    attention_of_three_sequences((3, 64)[turn % 2], dtype)
 
 
 def attention_with_biases(dim, dtype):
@@ -121,6 +122,23 @@ def attention_with_biases(dim, dtype):
     for tokens in (1, 64):
         qkv = empty(tokens, 48 * dim, dtype=dtype)
         ops.attention(qkv, torch.arange(tokens), rope, cache, None, None, 32, 8, 0, 1e-5, bias=bias)
+
+
+def attention_of_three_sequences(tokens, dtype):
+    ops.attention(
+        empty(tokens, 48 * 128, dtype=dtype),
+        torch.arange(tokens),
+        rope=empty(2048, 128, dtype=torch.float32),
+        cache=empty(3, 2, 8, 2048, 128, dtype=dtype),
+        q_norm=None,
+        k_norm=None,
+        heads=32,
+        kv_heads=8,
+        window=0,
+        eps=1e-5,
+        sequence_starts=empty(4, dtype=torch.int64),
+        slots=empty(3, dtype=torch.int64),
+    )
 
 
 def facts(launch, capability):
@@ -148,7 +166,7 @@ def facts(launch, capability):
         "names_our_folder": bytes(Path(ops.__file__).parent) in binary.image,
         "registers": int(numbers["REG"]),
         "stack": int(numbers["STACK"]),
-        "shared": int(numbers["SHARED"]) + binary.shared,
+        "shared": int(numbers["SHARED"]) + binary.shared_bytes,
         "loops": [
             (end - start) // 16 + 1 for start, end in loops if start < end
         ],  # their lengths, in instructions
@@ -161,8 +179,8 @@ def compile_as_a_launch_would(launch, capability):
     target = compiler.backends.compiler.GPUTarget("cuda", capability, 32)
     names = {"device": lambda: 0, "stream": lambda device: 0, "target": lambda: target}
     compiler.runtime.driver.set_active(SimpleNamespace(**{f"get_current_{n}": f for n, f in names.items()}))
-    options = {"grid": launch.grid, **launch.options(nvidia=True)}
-    return launch.function().warmup(*launch.arguments, **launch.constants, **options)
+    options = {"grid": launch.grid, **launch.triton_options(nvidia=True)}
+    return launch.triton_function().warmup(*launch.arguments, **launch.constants, **options)
 
 
 def parameters(ptx):
@@ -174,7 +192,7 @@ def parameters(ptx):
 
 
 def check_calling_convention(launch, capability):
-    sizes = [32 if isinstance(each, int | float) else 64 for each in launch.passed()]
+    sizes = [32 if isinstance(each, int | float) else 64 for each in launch.binary_arguments()]
     ours = launch.compile_triton("cuda", capability, 32)
     assert parameters(ours.asm["ptx"]) == sizes, launch.kernel
     assert compile_as_a_launch_would(launch, capability).asm["cubin"] == ours.asm["cubin"], launch.kernel
@@ -186,10 +204,10 @@ def main(capability, everything=None):
     with recording() as launches:
         products(CAPABILITIES.index(capability), everything)
         between(CAPABILITIES.index(capability), everything)
-    for launch in {launch.variant(): launch for launch in launches}.values():
+    for launch in {launch.compilation_key(): launch for launch in launches}.values():
         print(json.dumps(facts(launch, capability)), flush=True)
     if capability == CAPABILITIES[0]:
-        for launch in {launch.kernel: launch for launch in launches if not launch.in_cuda}.values():
+        for launch in {launch.kernel: launch for launch in launches if launch.is_triton}.values():
             check_calling_convention(launch, capability)
     else:  # each of the other turns compiles a third of the kernels for AMD
         portable = {launch.kernel: launch for launch in launches if not launch.constants.get("HAS_FP8")}

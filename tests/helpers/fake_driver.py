@@ -12,7 +12,7 @@ import torch
 import triton
 
 from qtool.kernels.cpu import build
-from qtool.kernels.gpu import cuda_kernel, driver, nvcc, nvrtc
+from qtool.kernels.gpu import cuda_kernel, driver, nvrtc
 from qtool.kernels.gpu.launch import Launch
 
 NATIVE = Path(__file__).parent / "native"
@@ -36,9 +36,8 @@ def _host_build(constants):
 
 def _argument(example, value):
     if isinstance(example, torch.Tensor):
-        memory = (ctypes.c_char * example.itemsize).from_address(
-            value
-        )  # the interpreter takes only its address
+        # The interpreter takes only a tensor's address, so one element is enough.
+        memory = (ctypes.c_char * example.itemsize).from_address(value)
         return torch.frombuffer(memory, dtype=example.dtype)
     return struct.unpack("<f", struct.pack("<I", value))[0] if isinstance(example, float) else value
 
@@ -61,19 +60,20 @@ class FakeDriver:
         with self._lock:
             self.launches.append(launch)
             name = launch.kernel.partition(".")[2]
-            image = f"{len(launch.passed())} {len(self.launches) - 1} {name}\0".encode()
-        return nvrtc.Binary(image, name, 32 * launch.warps, 0 if launch.in_cuda else 20000 * launch.stages)
+            image = f"{len(launch.binary_arguments())} {len(self.launches) - 1} {name}\0".encode()
+        shared_bytes = 20000 * launch.stages if launch.is_triton else 0
+        return driver.Binary(image, name, threads=32 * launch.warps, shared_bytes=shared_bytes)
 
     def _run(self, image, grid, values):
         count, index, name = image.split()
         launch, values = self.launches[int(index)], values[: int(count)]
-        if launch.in_cuda:
+        if not launch.is_triton:
             held = list(map(ctypes.c_int64, values))
             places = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
             return _host_build(tuple(launch.constants.items())).launch(name, *grid[:2], places, self.backward)
         given = iter(values)
         arguments = [None if each is None else _argument(each, next(given)) for each in launch.arguments]
-        launch.function()[tuple(grid[:3])](*arguments, **launch.constants)
+        launch.triton_function()[tuple(grid[:3])](*arguments, **launch.constants)
 
 
 _one = functools.cache(FakeDriver)
@@ -84,7 +84,7 @@ def install(patch: pytest.MonkeyPatch) -> FakeDriver:
     fake = _one()
     fake.backward, fake.variable("load_status").value = False, 0
     patch.setattr(cuda_kernel, "missing", lambda device: None)
-    patch.setattr(nvcc, "capability", lambda device: 90)
-    patch.setattr(driver, "stream", lambda device: 0)
+    patch.setattr(driver, "capability", lambda device: 90)
+    patch.setattr(driver, "current_stream", lambda device: 0)
     patch.setattr(Launch, "compile", lambda launch, capability: fake.compile(launch))
     return fake

@@ -16,9 +16,9 @@ from torch.overrides import TorchFunctionMode
 
 from qtool.errors import UnavailableError
 from qtool.kernels.cpu.arena import Arena
-from qtool.kernels.gpu import driver, ops
+from qtool.kernels.gpu import ops
+from qtool.kernels.gpu.driver import Binary
 from qtool.kernels.gpu.launch import Launch, recording, without_source_paths
-from qtool.kernels.gpu.nvrtc import Binary
 from qtool.models.decoder import Decoder
 from qtool.models.layers import Attention
 
@@ -68,9 +68,9 @@ def record(decoder: Decoder, tokens: int) -> Program:
     with recording() as launches, _OnlyLaunches():
         hidden = decoder.hidden(ids[None], positions)
         if tokens > 1:
-            hidden = ops.copy_rows(hidden, hidden.new_empty(1, hidden.shape[1]), index=last)
+            hidden = ops.take_rows(hidden, last)
         narrow = decoder.narrow_logits(hidden)
-        logits = ops.copy_rows(narrow, narrow.new_empty(narrow.shape, dtype=torch.float32))
+        logits = ops.to_float32(narrow)
     return Program(tokens, control, logits, launches)
 
 
@@ -123,8 +123,10 @@ class _Memory:
             self.state_bytes = max(self.state_bytes, end)
 
     def locate(self, argument: Tensor | int | float | None) -> tuple[int, int]:
+        if isinstance(argument, float):
+            return LITERAL, int.from_bytes(struct.pack("<f", argument), "little")
         if not isinstance(argument, Tensor):
-            return LITERAL, driver.literal(argument)
+            return LITERAL, argument or 0
         if (identity := _identity(argument)) not in self._places:
             whole = argument.new_empty(0, dtype=torch.uint8).set_(argument.untyped_storage())
             self._places[identity] = WEIGHTS, self.weights.add(whole.cpu())
@@ -136,7 +138,7 @@ def make_plan(decoder: Decoder, build: Callable[[Launch], Binary]) -> Plan:
     counts = [count for count, before in zip(COUNTS, (0, *COUNTS), strict=False) if before < decoder.capacity]
     programs = [record(decoder, count) for count in counts]
     memory = _Memory(decoder, programs)
-    variants = {launch.variant(): launch for program in programs for launch in program.launches}
+    variants = {launch.compilation_key(): launch for program in programs for launch in program.launches}
     with without_source_paths(), ThreadPoolExecutor() as pool:
         built = dict(zip(variants, pool.map(build, variants.values()), strict=True))
     binaries = list(dict.fromkeys(built.values()))
@@ -149,14 +151,18 @@ def make_plan(decoder: Decoder, build: Callable[[Launch], Binary]) -> Plan:
         for part in (binary.image, binary.name.encode() + b"\0"):
             table.append(len(blob))
             blob += part + bytes(-len(part) % 64)
-        table += binary.threads, binary.shared
+        table += binary.threads, binary.shared_bytes
     table.append(len(programs))
     for program in programs:
         table += program.tokens, memory.locate(program.control)[1], memory.locate(program.logits)[1]
         table.append(len(program.launches))
         for launch in program.launches:
-            table += binaries.index(built[launch.variant()]), *(*launch.grid, 1, 1)[:3], len(launch.passed())
-            table += chain.from_iterable(map(memory.locate, launch.passed()))
+            table += (
+                binaries.index(built[launch.compilation_key()]),
+                *launch.grid_3d,
+                len(launch.binary_arguments()),
+            )
+            table += chain.from_iterable(map(memory.locate, launch.binary_arguments()))
     table += [0] * (-(len(table) + 1) % 8)
     data = struct.pack(f"<{len(table) + 1}q", len(table) + 1, *table) + blob
     return Plan(data, memory.weights.tensor(), sorted({launch.kernel for launch in variants.values()}))

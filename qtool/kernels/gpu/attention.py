@@ -1,36 +1,113 @@
 # mypy: allow-untyped-defs
-"""Causal attention with an online softmax (Dao et al., 2022), over a cache [2, kv_heads, capacity, dim].
+"""Triton kernels for causal attention, after FlashAttention (Dao et al., 2022).
 
-Positions are read on the device, so that one CUDA graph serves every step. The capacity is an argument, so
-that one compiled kernel serves every cache. A token whose position is outside the cache is padding, and
-leaves no trace. A is the `Heads` of gpu/ops.py.
+A step's sequences lie end to end: sequence s has the tokens from sequence_starts[s] up to
+sequence_starts[s + 1], and owns slot slots[s] of a cache [slot, 2 (keys, values), kv_heads, capacity,
+head_dim]. One launch serves them all. If both are None, there is one sequence, and `cache` is its slot.
+
+Starts, slots and positions are read on the device, so one CUDA graph serves every step of the same size. The
+capacity is an argument, so one compiled kernel serves every cache. A token whose position is outside the
+cache is padding, and leaves no trace.
 
 Qwen2's keys have biases in the hundreds, beside which 16 bits keep little of the key itself. So the cache
-holds keys without their bias b. With R(j) the rotation of position j, a score is
+can hold each key k without its bias b. With R(j) the rotation of position j, and q already rotated, a score
+is
 
     q . R(j) (k + b) = q . R(j) k + u . rope[j]
+    u = (q1 b1 + q2 b2, q2 b1 - q1 b2)
 
-where rope[j] is that position's cosines and sines, and u, a row of `bias_terms`, depends only on q and b.
+where 1 and 2 mark a head's two halves, and rope[j] is that position's cosines and then its sines. u is a row
+of `bias_terms`.
+
+`SHAPE` is the `AttentionShape` of ops.py, which launches these kernels.
 """
 
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import capped, from_e4m3, to_e4m3
+from qtool.kernels.gpu.numbers import E4M3_NAN, E4M3_OVER_FP16, from_e4m3, softcap, to_e4m3
+
+# The hardware's exponential is 2^x, so scores are multiplied by log2(e).
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# A running maximum starts here and not at -inf, where a row with no visible key would compute inf - inf.
+_LOWEST_SCORE = tl.constexpr(-1e30)
+_SEARCH_BLOCK = tl.constexpr(32)  # One warp compares this many sequences at once.
 
 
 @triton.jit
-def _put(cache, at, values, kv_scales, which, inside):
+def _sequence_of_token(token, sequence_starts, sequence_count):
+    """Count the sequences after the first that start at or before the token."""
+    sequence = tl.full((), 0, tl.int32)
+    for first in range(1, sequence_count, _SEARCH_BLOCK):
+        candidates = first + tl.arange(0, _SEARCH_BLOCK)
+        exists = candidates < sequence_count
+        starts = tl.load(sequence_starts + candidates, mask=exists, other=0)
+        sequence += tl.sum((exists & (starts <= token)).to(tl.int32))
+    return sequence
+
+
+@triton.jit
+def _first_tile(sequence, start, GROUP_SIZE: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
+    """Number the first tile of queries of a sequence whose tokens begin at `start`.
+
+    No tile spans two sequences, so each earlier sequence is allowed one extra tile for its remainder.
+    """
+    return start * GROUP_SIZE // BLOCK_QUERIES + sequence
+
+
+@triton.jit
+def _sequence_of_tile(
+    tile, sequence_starts, sequence_count, GROUP_SIZE: tl.constexpr, BLOCK_QUERIES: tl.constexpr
+):
+    """Count the sequences after the first whose tiles start at or before this tile."""
+    sequence = tl.full((), 0, tl.int32)
+    for first in range(1, sequence_count, _SEARCH_BLOCK):
+        candidates = first + tl.arange(0, _SEARCH_BLOCK)
+        exists = candidates < sequence_count
+        starts = tl.load(sequence_starts + candidates, mask=exists, other=0).to(tl.int32)
+        first_tiles = _first_tile(candidates, starts, GROUP_SIZE, BLOCK_QUERIES)
+        sequence += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
+    return sequence
+
+
+@triton.jit
+def _slot_offset(slot, capacity, SHAPE: tl.constexpr):
+    return slot * (2 * SHAPE.kv_heads) * capacity * SHAPE.head_dim
+
+
+@triton.jit
+def _head_offset(cache_head, capacity, SHAPE: tl.constexpr):
+    """Return where a head begins in its slot. `cache_head` counts the key heads, and then the value heads."""
+    return cache_head.to(tl.int64) * capacity * SHAPE.head_dim
+
+
+@triton.jit
+def _store_in_cache(pointers, values, mask, kv_scales, scale_index):
     if kv_scales is None:
-        tl.store(cache + at, values.to(cache.dtype.element_ty), inside)
+        tl.store(pointers, values.to(pointers.dtype.element_ty), mask=mask)
     else:
-        tl.store(cache + at, to_e4m3(tl.div_rn(values, tl.load(kv_scales + which))), inside)
+        scale = tl.load(kv_scales + scale_index)
+        tl.store(pointers, to_e4m3(tl.div_rn(values, scale)), mask=mask)
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit
+def _load_from_cache(pointers, mask, dtype: tl.constexpr):
+    """An FP8 cache's values come out unscaled, and divided by `E4M3_OVER_FP16`."""
+    stored = tl.load(pointers, mask=mask, other=0)
+    if stored.dtype == tl.uint8:
+        is_nan = (stored & E4M3_NAN) == E4M3_NAN
+        values = tl.where(is_nan, float("nan"), from_e4m3(stored).to(tl.float32)).to(dtype)
+    else:
+        values = stored
+    return values
+
+
+@triton.jit(do_not_specialize=["sequence_count", "capacity"])
 def rotate_and_store(
     qkv,
-    input_pos,
+    positions,
+    sequence_starts,
+    slots,
     rope,
     cache,
     q_norm,
@@ -40,156 +117,237 @@ def rotate_and_store(
     q,
     bias_terms,
     eps,
+    sequence_count,
     capacity,
-    A: tl.constexpr,
+    SHAPE: tl.constexpr,
 ):
-    """One head of one token: its bias, its norm, its rotation, and its place in q or in the cache.
+    """Add one head's bias, normalise it and rotate it. Store a query in `q`, and a key or value in the cache.
 
+    The grid is (tokens, heads of qkv), whose query heads come first, then its key heads and its value heads.
     With `bias_terms`, the keys' bias goes there and not into the cache.
     """
-    token, head, i = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, A.block // 2)
-    half: tl.constexpr = A.dim // 2
-    position, has = tl.load(input_pos + token), i < half
-    # The masks compare vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
-    positions = tl.broadcast_to(position, i.shape)
-    real = has & (positions >= 0) & (positions < capacity)
-    qkv += (token * (A.heads + 2 * A.kv_heads) + head) * A.dim + i
-    a, b = tl.load(qkv, has, 0).to(tl.float32), tl.load(qkv + half, has, 0).to(tl.float32)
+    HALF: tl.constexpr = SHAPE.head_dim // 2
+    FIRST_KEY_HEAD: tl.constexpr = SHAPE.heads
+    FIRST_VALUE_HEAD: tl.constexpr = SHAPE.heads + SHAPE.kv_heads
+    QKV_HEADS: tl.constexpr = SHAPE.heads + 2 * SHAPE.kv_heads
+
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    # RoPE turns element i of a head's first half, x1, with element i of its second half, x2.
+    pairs = tl.arange(0, SHAPE.padded_head_dim // 2)
+    in_head = pairs < HALF
+    position = tl.load(positions + token)
+    # The mask compares vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
+    position_vector = tl.broadcast_to(position, pairs.shape)
+    in_cache = in_head & (position_vector >= 0) & (position_vector < capacity)
+
+    source = qkv + (token * QKV_HEADS + head) * SHAPE.head_dim + pairs
+    x1 = tl.load(source, mask=in_head, other=0).to(tl.float32)
+    x2 = tl.load(source + HALF, mask=in_head, other=0).to(tl.float32)
+
     if bias is not None:
-        column = head * A.dim + i
-        biased = has
+        columns = head * SHAPE.head_dim + pairs
+        takes_bias = in_head
         if bias_terms is not None:
-            biased &= (column < A.heads * A.dim) | (column >= (A.heads + A.kv_heads) * A.dim)
-        a += tl.load(bias + column, biased, 0)
-        b += tl.load(bias + column + half, biased, 0)
-    if head < A.heads + A.kv_heads:
+            is_query = columns < FIRST_KEY_HEAD * SHAPE.head_dim
+            is_value = columns >= FIRST_VALUE_HEAD * SHAPE.head_dim
+            takes_bias &= is_query | is_value
+        x1 += tl.load(bias + columns, mask=takes_bias, other=0)
+        x2 += tl.load(bias + columns + HALF, mask=takes_bias, other=0)
+
+    if head < FIRST_VALUE_HEAD:
         if q_norm is not None:
-            gains = q_norm + i
-            if head >= A.heads:
-                gains = k_norm + i
-            inverse = tl.rsqrt(tl.sum(a * a + b * b) / A.dim + eps)
-            a *= inverse * tl.load(gains, has, 0).to(tl.float32)
-            b *= inverse * tl.load(gains + half, has, 0).to(tl.float32)
-        table = rope + position * A.dim + i
-        cos, sin = tl.load(table, real, 0), tl.load(table + half, real, 0)
-        a, b = a * cos - b * sin, b * cos + a * sin
-    if head < A.heads:
-        place = (token * A.heads + head) * A.dim + i
-        tl.store(q + place, a.to(q.dtype.element_ty), has)
-        tl.store(q + place + half, b.to(q.dtype.element_ty), has)
+            norm_weights = q_norm + pairs
+            if head >= FIRST_KEY_HEAD:
+                norm_weights = k_norm + pairs
+            inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2) / SHAPE.head_dim + eps)
+            x1 *= inverse_rms * tl.load(norm_weights, mask=in_head, other=0).to(tl.float32)
+            x2 *= inverse_rms * tl.load(norm_weights + HALF, mask=in_head, other=0).to(tl.float32)
+        rope_row = rope + position * SHAPE.head_dim + pairs
+        cos = tl.load(rope_row, mask=in_cache, other=0)
+        sin = tl.load(rope_row + HALF, mask=in_cache, other=0)
+        rotated_x1 = x1 * cos - x2 * sin
+        x2 = x2 * cos + x1 * sin
+        x1 = rotated_x1
+
+    if head < FIRST_KEY_HEAD:
+        offsets = (token * SHAPE.heads + head) * SHAPE.head_dim + pairs
+        tl.store(q + offsets, x1.to(q.dtype.element_ty), mask=in_head)
+        tl.store(q + offsets + HALF, x2.to(q.dtype.element_ty), mask=in_head)
         if bias_terms is not None:
-            key_bias = bias + (A.heads + head // (A.heads // A.kv_heads)) * A.dim + i
-            bias_a = tl.load(key_bias, has, 0)
-            bias_b = tl.load(key_bias + half, has, 0)
-            tl.store(bias_terms + place, a * bias_a + b * bias_b, has)
-            tl.store(bias_terms + place + half, b * bias_a - a * bias_b, has)
+            kv_head = head // (SHAPE.heads // SHAPE.kv_heads)
+            key_bias = bias + (kv_head + FIRST_KEY_HEAD) * SHAPE.head_dim + pairs
+            b1 = tl.load(key_bias, mask=in_head, other=0)
+            b2 = tl.load(key_bias + HALF, mask=in_head, other=0)
+            tl.store(bias_terms + offsets, x1 * b1 + x2 * b2, mask=in_head)
+            tl.store(bias_terms + offsets + HALF, x2 * b1 - x1 * b2, mask=in_head)
     else:
-        at = ((head - A.heads).to(tl.int64) * capacity + position) * A.dim + i
-        which = (head - A.heads) // A.kv_heads
-        _put(cache, at, a, kv_scales, which, real)
-        _put(cache, at + half, b, kv_scales, which, real)
+        cache_head = head - FIRST_KEY_HEAD
+        scale_index = cache_head // SHAPE.kv_heads  # This is 0 for a key and 1 for a value.
+        target = cache + _head_offset(cache_head, capacity, SHAPE) + position * SHAPE.head_dim + pairs
+        if slots is not None:
+            sequence = _sequence_of_token(token, sequence_starts, sequence_count)
+            target += _slot_offset(tl.load(slots + sequence), capacity, SHAPE)
+        _store_in_cache(target, x1, in_cache, kv_scales, scale_index)
+        _store_in_cache(target + HALF, x2, in_cache, kv_scales, scale_index)
 
 
 @triton.jit
-def _get(place, inside, dtype: tl.constexpr):
-    stored = tl.load(place, inside, 0)
-    if stored.dtype == tl.uint8:
-        values = tl.where(stored & 0x7F == 0x7F, float("nan"), from_e4m3(stored).to(tl.float32)).to(dtype)
-    else:
-        values = stored
-    return values
-
-
-@triton.jit
-def _two_parts(x):
-    """float32 as the sum of two bf16 numbers, which tensor cores can multiply. They keep 16 of its bits."""
+def _split_into_bf16(x):
+    """Write a float32 as the sum of two bf16 numbers, which tensor cores can multiply. They keep 16 bits."""
     high = x.to(tl.bfloat16)
-    return high, (x - high.to(tl.float32)).to(tl.bfloat16)
+    low = (x - high.to(tl.float32)).to(tl.bfloat16)
+    return high, low
 
 
-@triton.jit(do_not_specialize=["M", "capacity"])
+@triton.jit
+def _key_range(query_positions, BLOCK_KEYS: tl.constexpr, WINDOW: tl.constexpr):
+    """Return this program's share of the positions that its queries see, which is whole blocks of keys."""
+    end = tl.max(query_positions) + 1
+    begin = 0
+    if WINDOW:
+        earliest_visible = tl.maximum(tl.min(query_positions) + 1 - WINDOW, 0)
+        begin = earliest_visible // BLOCK_KEYS * BLOCK_KEYS
+    keys_per_split = tl.cdiv(end - begin, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    begin += tl.program_id(2) * keys_per_split
+    return begin, tl.minimum(end, begin + keys_per_split)
+
+
+@triton.jit(do_not_specialize=["step_tokens", "sequence_count", "capacity"])
 def attend(
     q,
     bias_terms,
-    input_pos,
+    positions,
+    sequence_starts,
+    slots,
     rope,
     cache,
     kv_scales,
-    y,
-    sizes,
-    M,
+    output,
+    log_sums,
+    step_tokens,
+    sequence_count,
     capacity,
-    A: tl.constexpr,
-    QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    SHAPE: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ):
-    """The queries that share a KV head are the rows of one product, so the cache is read once for them all.
+    """Compute softmax(q K' / sqrt(head_dim)) V for one tile of one sequence's queries.
 
-    With `sizes`, the grid's third axis splits the positions. Each split leaves its own result in y, and the
-    logarithm of its weight in `sizes`, for `merge`.
+    The grid is (tiles of queries, KV heads, splits of the keys). The query heads that share a KV head are
+    rows of the same tile, so the cache is read once for them all. With `log_sums`, each split leaves its own
+    result in `output`, and the logarithm of its softmax's denominator in `log_sums`, for `merge`.
+
+    The softmax is computed online. For each block of scores s, with their values V:
+
+        new_max     = max(running_max, max(s))
+        correction  = 2^(running_max - new_max)
+        denominator = denominator * correction + sum(2^(s - new_max))
+        numerator   = numerator * correction + 2^(s - new_max) V
     """
-    share: tl.constexpr = A.heads // A.kv_heads
-    head, split, d = tl.program_id(1), tl.program_id(2), tl.arange(0, A.block)[None, :]
-    row = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    token = tl.minimum(row // share, M - 1)
-    query = token.to(tl.int64) * A.heads + head * share + row % share
-    position = tl.load(input_pos + token)
-    position = tl.where(position < capacity, position, 0).to(tl.int32)
-    end, begin = tl.max(position) + 1, 0
-    if A.window:
-        begin = tl.maximum(tl.min(position) + 1 - A.window, 0) // KEYS * KEYS
-    span = tl.cdiv(end - begin, KEYS * tl.num_programs(2)) * KEYS
-    begin += split * span
-    end = tl.minimum(end, begin + span)
+    GROUP_SIZE: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
+    tile = tl.program_id(0)
+    kv_head = tl.program_id(1)
 
-    queries = tl.load(q + query[:, None] * A.dim + d, d < A.dim, 0)
+    if slots is None:
+        first_token = 0
+        token_count = step_tokens
+        first_row = tile * BLOCK_QUERIES
+    else:
+        sequence = _sequence_of_tile(tile, sequence_starts, sequence_count, GROUP_SIZE, BLOCK_QUERIES)
+        cache += _slot_offset(tl.load(slots + sequence), capacity, SHAPE)
+        first_token = tl.load(sequence_starts + sequence).to(tl.int32)
+        token_count = tl.load(sequence_starts + sequence + 1).to(tl.int32) - first_token
+        first_row = (tile - _first_tile(sequence, first_token, GROUP_SIZE, BLOCK_QUERIES)) * BLOCK_QUERIES
+        if first_row >= token_count * GROUP_SIZE:  # The sequence has no need of its extra tile.
+            return
+
+    # A row is one query head of one token. Rows past the end repeat the last token, and are not stored.
+    rows = first_row + tl.arange(0, BLOCK_QUERIES)
+    tokens = first_token + tl.minimum(rows // GROUP_SIZE, token_count - 1)
+    query_indices = tokens.to(tl.int64) * SHAPE.heads + kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    query_positions = tl.load(positions + tokens)
+    # Padding attends to position 0, which is sure to be in the cache.
+    query_positions = tl.where(query_positions < capacity, query_positions, 0).to(tl.int32)
+    begin, end = _key_range(query_positions, BLOCK_KEYS, SHAPE.window)
+
+    dims = tl.arange(0, SHAPE.padded_head_dim)[None, :]
+    in_head = dims < SHAPE.head_dim
+    query_offsets = query_indices[:, None] * SHAPE.head_dim + dims
+    queries = tl.load(q + query_offsets, mask=in_head, other=0)
     if bias_terms is not None:
-        terms_high, terms_low = _two_parts(tl.load(bias_terms + query[:, None] * A.dim + d, d < A.dim, 0))
-    key_gain, value_gain = A.dim**-0.5 * 1.4426950408889634, 1.0  # log2(e), for exp2
+        terms_high, terms_low = _split_into_bf16(tl.load(bias_terms + query_offsets, mask=in_head, other=0))
+
+    # An FP8 cache's scales multiply the scores and the result, which are fewer than the keys and values.
+    score_scale = SHAPE.head_dim**-0.5 * _LOG2_E
+    value_scale = 1.0
     if kv_scales is not None:
-        key_gain, value_gain = key_gain * 256 * tl.load(kv_scales), 256 * tl.load(kv_scales + 1)
-    keys = cache + head.to(tl.int64) * capacity * A.dim
-    values = cache + (head + A.kv_heads).to(tl.int64) * capacity * A.dim
-    top, total = tl.full((QUERIES,), -1e30, tl.float32), tl.full((QUERIES,), 0, tl.float32)
-    mixed = tl.full((QUERIES, A.block), 0, tl.float32)
-    for start in range(begin, end, KEYS):
-        seen = start + tl.arange(0, KEYS)
-        at, inside = seen[:, None] * A.dim + d, (seen[:, None] < end) & (d < A.dim)
-        scores = tl.dot(queries, tl.trans(_get(keys + at, inside, queries.dtype)), input_precision="ieee")
+        score_scale = tl.load(kv_scales) * (score_scale * E4M3_OVER_FP16)
+        value_scale = tl.load(kv_scales + 1) * E4M3_OVER_FP16
+    cached_keys = cache + _head_offset(kv_head, capacity, SHAPE)
+    cached_values = cache + _head_offset(kv_head + SHAPE.kv_heads, capacity, SHAPE)
+
+    running_max = tl.full((BLOCK_QUERIES,), _LOWEST_SCORE, tl.float32)
+    denominator = tl.full((BLOCK_QUERIES,), 0, tl.float32)
+    numerator = tl.full((BLOCK_QUERIES, SHAPE.padded_head_dim), 0, tl.float32)
+    for first_key in range(begin, end, BLOCK_KEYS):
+        key_positions = first_key + tl.arange(0, BLOCK_KEYS)
+        offsets = key_positions[:, None] * SHAPE.head_dim + dims
+        in_range = (key_positions[:, None] < end) & in_head
+        keys = _load_from_cache(cached_keys + offsets, in_range, queries.dtype)
+        # "ieee" keeps tensor cores from cutting float32 operands to TF32.
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if bias_terms is not None:
-            table_high, table_low = _two_parts(tl.trans(tl.load(rope + at, inside, 0)))
-            scores = tl.dot(terms_low, table_high, scores)
-            scores = tl.dot(terms_high, table_low, scores)
-            scores = tl.dot(terms_high, table_high, scores)
-        visible = seen[None, :] <= position[:, None]
-        if A.window:
-            visible &= seen[None, :] > position[:, None] - A.window
-        scores *= key_gain
-        if A.cap != 0:
-            scores = capped(scores, A.cap * 1.4426950408889634)
+            # This adds u . rope[j]. The product of the two low parts is too small to matter.
+            rope_high, rope_low = _split_into_bf16(tl.trans(tl.load(rope + offsets, mask=in_range, other=0)))
+            scores = tl.dot(terms_low, rope_high, scores)
+            scores = tl.dot(terms_high, rope_low, scores)
+            scores = tl.dot(terms_high, rope_high, scores)
+
+        visible = key_positions[None, :] <= query_positions[:, None]
+        if SHAPE.window:
+            visible &= key_positions[None, :] > query_positions[:, None] - SHAPE.window
+        scores *= score_scale
+        if SHAPE.softcap != 0:
+            scores = softcap(scores, SHAPE.softcap * _LOG2_E)
         scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(top, tl.max(scores, 1))
-        weights, kept = tl.exp2(scores - higher[:, None]), tl.exp2(top - higher)
-        top, total = higher, total * kept + tl.sum(weights, 1)
-        read = _get(values + at, inside, queries.dtype)
-        mixed = tl.dot(weights.to(queries.dtype), read, mixed * kept[:, None], input_precision="ieee")
 
-    total = tl.where(total == 0, 1.0, total)  # a split with no positions, whose `top` weighs nothing
-    query, has = query * tl.num_programs(2) + split, row < M * share
-    result = (mixed * (value_gain / total)[:, None]).to(y.dtype.element_ty)
-    tl.store(y + query[:, None] * A.dim + d, result, has[:, None] & (d < A.dim))
-    if sizes is not None:
-        tl.store(sizes + query, top + tl.log2(total), has)
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        correction = tl.exp2(running_max - new_max)
+        running_max = new_max
+        denominator = denominator * correction + tl.sum(weights, 1)
+        values = _load_from_cache(cached_values + offsets, in_range, queries.dtype)
+        numerator *= correction[:, None]
+        numerator = tl.dot(weights.to(queries.dtype), values, numerator, input_precision="ieee")
+
+    # A split with no visible key gives zeros, and its `_LOWEST_SCORE` gives them no weight in `merge`.
+    denominator = tl.where(denominator == 0, 1.0, denominator)
+    result = (numerator * (value_scale / denominator)[:, None]).to(output.dtype.element_ty)
+    output_rows = query_indices * tl.num_programs(2) + tl.program_id(2)
+    in_sequence = rows < token_count * GROUP_SIZE
+    output_offsets = output_rows[:, None] * SHAPE.head_dim + dims
+    tl.store(output + output_offsets, result, mask=in_sequence[:, None] & in_head)
+    if log_sums is not None:
+        tl.store(log_sums + output_rows, running_max + tl.log2(denominator), mask=in_sequence)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def merge(parts, sizes, y, splits, A: tl.constexpr, MOST_SPLITS: tl.constexpr):
-    """One head of one token, from the results that `attend` left for each split of the positions."""
-    query, d = tl.program_id(0), tl.arange(0, A.block)
-    split = query * splits + tl.arange(0, MOST_SPLITS)
-    used = tl.arange(0, MOST_SPLITS) < splits
-    logs = tl.load(sizes + split, used, -float("inf"))
+@triton.jit(do_not_specialize=["split_count"])
+def merge(partials, log_sums, output, split_count, SHAPE: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    """Combine the results that `attend` left for each split of the keys, for one head of one token.
+
+    The output is their mean, with split i weighted by its softmax's denominator, 2^log_sums[i].
+    """
+    query_index = tl.program_id(0)
+    dims = tl.arange(0, SHAPE.padded_head_dim)
+    in_head = dims < SHAPE.head_dim
+    splits = tl.arange(0, MAX_SPLITS)
+    is_used = splits < split_count
+    rows = query_index * split_count + splits
+
+    logs = tl.load(log_sums + rows, mask=is_used, other=-float("inf"))
     weights = tl.exp2(logs - tl.max(logs))
-    inside = used[:, None] & (d[None, :] < A.dim)
-    mixed = tl.load(parts + split[:, None] * A.dim + d[None, :], inside, 0) * weights[:, None]
-    tl.store(y + query * A.dim + d, (tl.sum(mixed, 0) / tl.sum(weights)).to(y.dtype.element_ty), d < A.dim)
+    offsets = rows[:, None] * SHAPE.head_dim + dims[None, :]
+    results = tl.load(partials + offsets, mask=is_used[:, None] & in_head[None, :], other=0)
+    mean = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(output + query_index * SHAPE.head_dim + dims, mean.to(output.dtype.element_ty), mask=in_head)

@@ -1,13 +1,21 @@
-"""The CUDA int4 product. gpu/csrc/layout.h describes what is packed here."""
+"""The CUDA kernel for int4 weights: packs them as csrc/layout.h describes, and launches csrc/int4.cu."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels.gpu import nvcc
-from qtool.kernels.gpu.launch import Launch, ceil_div, processors
+from qtool.kernels.gpu import driver
+from qtool.kernels.gpu.launch import (
+    WARP_SIZE,
+    Launch,
+    ceil_div,
+    is_aligned,
+    is_nvidia,
+    multiprocessors_to_fill,
+)
 from qtool.kernels.interface import Packed, check_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
@@ -15,23 +23,44 @@ from qtool.spec.grids import INTEGER
 
 NAME = "cuda"
 GRIDS = (INTEGER,)
-STRIP, UNIT, WARPS = 64, 32, 4
-# By a tile's tokens: its strips, and the blocks that a multiprocessor's registers hold, as in int4.cu.
-SHAPES = {8: (1, 4), 16: (1, 4), 32: (2, 3), 64: (4, 2)}
-REGIMES = (1, *SHAPES)
-_LEAST_STEPS = 4  # of a stripe, which with fewer would not fill its pipeline
+
+
+class Tile(NamedTuple):
+    """The part of the output that a block computes at once, and how many such blocks the registers hold."""
+
+    tokens: int
+    strips: int
+    blocks_per_multiprocessor: int
+
+
+# These constants must agree with those of layout.h and int4.cu.
+STRIP_ROWS = 64
+CHUNK_COLUMNS = 32
+WARPS = 4
+STAGES = 4
+TILES = (
+    Tile(tokens=8, strips=1, blocks_per_multiprocessor=4),
+    Tile(tokens=16, strips=1, blocks_per_multiprocessor=4),
+    Tile(tokens=32, strips=2, blocks_per_multiprocessor=3),
+    Tile(tokens=64, strips=4, blocks_per_multiprocessor=2),
+)
+
+REGIMES = (1, *(tile.tokens for tile in TILES))
+_DRIVER_SHARED_BYTES = 1024  # The driver keeps this much of each block's shared memory for itself.
 
 
 def missing(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip:
+    """Say why the kernel cannot run on a device, if it cannot."""
+    if not is_nvidia(device):
         return "The CUDA kernel needs an NVIDIA GPU."
-    if (found := nvcc.capability(device)) < 80:
-        return f"The CUDA kernel needs compute capability 8.0, and this GPU has {found / 10}."
+    capability = driver.capability(device)
+    if capability < 80:
+        return f"The CUDA kernel needs compute capability 8.0, and this GPU has {capability / 10}."
     return None
 
 
 def is_for(scheme: Scheme | None) -> bool:
-    """Whether it is the kernel of choice, so that using another is worth a notice."""
+    """Say whether this is the kernel of choice for a scheme, so that using another is worth a notice."""
     if scheme is None or scheme.type not in GRIDS:
         return False
     return scheme.bits == 4 and not scheme.activations and not torch.version.hip
@@ -42,82 +71,127 @@ def supports(
 ) -> str | None:
     if scheme is None or not is_for(scheme):
         return "The CUDA kernel multiplies only int4 weights by floats, on NVIDIA's GPUs."
-    if scheme.group(columns) % UNIT:
-        return f"The CUDA kernel needs groups of a multiple of {UNIT}, not {scheme.group(columns)}."
+    if scheme.group(columns) % CHUNK_COLUMNS:
+        return f"The CUDA kernel needs groups of a multiple of {CHUNK_COLUMNS}, not {scheme.group(columns)}."
     if len(set(dtypes)) > 1 or torch.float32 in dtypes:
         return "The CUDA kernel needs scales and activations that are both fp16 or both bf16."
     return missing(device)
 
 
-def _nibbles(values: Tensor) -> Tensor:
+def _pack_nibbles(values: Tensor) -> Tensor:
+    """Put eight 4-bit values in each int32, with the first in the lowest bits."""
     pairs = values.reshape(-1, 2)
-    return (pairs[:, 0] | pairs[:, 1] << 4).view(torch.int32)
+    return (pairs[:, 0] | (pairs[:, 1] << 4)).view(torch.int32)
+
+
+def _split_rows(matrix: Tensor) -> Tensor:
+    """Pad [row, column] to whole strips, and view it as [strip, fragment, upper, quad, column]."""
+    padded = F.pad(matrix, (0, 0, 0, -len(matrix) % STRIP_ROWS))
+    return padded.unflatten(0, (-1, 4, 2, 8))
+
+
+def _arrange_codes(codes: Tensor) -> Tensor:
+    split = _split_rows(codes).unflatten(-1, (-1, 4, 2, 2, 2))
+    strip, fragment, upper, quad, chunk, lane_in_quad, half, pair, element = range(split.dim())
+    return split.permute(strip, chunk, half, quad, lane_in_quad, fragment, element, pair, upper)
+
+
+def _arrange_by_group(scales_or_zeros: Tensor) -> Tensor:
+    split = _split_rows(scales_or_zeros)
+    strip, fragment, upper, quad, group = range(split.dim())
+    return split.permute(strip, group, quad, fragment, upper).contiguous()
 
 
 def pack(weight: Weight) -> Packed:
     assert isinstance(weight, QuantizedWeight)
-
-    def strips(matrix: Tensor) -> Tensor:
-        """[strip, tile, upper, lane / 4, column]"""
-        return F.pad(matrix, (0, 0, 0, -len(matrix) % STRIP)).unflatten(0, (-1, 4, 2, 8))
-
-    def by_group(matrix: Tensor) -> Tensor:
-        return strips(matrix).permute(0, 4, 3, 1, 2).contiguous()
-
-    codes = strips(weight.codes).unflatten(4, (-1, 4, 2, 2, 2))  # unit, lane % 4, half, pair, element
-    data = _nibbles(codes.permute(0, 4, 6, 3, 5, 1, 8, 7, 2))
-    zeros = None if weight.zeros is None else _nibbles(by_group(weight.zeros))
-    packed = Packed(weight, data, by_group(weight.scales), zeros)
-    packed.counters = data.new_zeros(
-        _most_blocks(data.device, min(SHAPES))
-    )  # each launch leaves them at zero
+    data = _pack_nibbles(_arrange_codes(weight.codes))
+    scales = _arrange_by_group(weight.scales)
+    zeros = None if weight.zeros is None else _pack_nibbles(_arrange_by_group(weight.zeros))
+    packed = Packed(weight, data, scales=scales, zeros=zeros)
+    # Blocks that share a tile count their arrivals here, and each launch leaves the counters at zero.
+    packed.counters = data.new_zeros(max(_resident_blocks(data.device, tile) for tile in TILES))
     return packed
 
 
-def _most_blocks(device: torch.device, tokens: int) -> int:
-    """As many as run at once. A second wave would leave part of the GPU idle."""
-    strips, resident = SHAPES[tokens]
-    if device.type == "cuda":  # sm_86 and sm_89 run out of shared memory first
-        used = (
-            4 * (WARPS * 1184 + WARPS // strips * tokens * 64) + 1024
-        )  # four stages, and the driver's share
-        resident = min(
-            resident, torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor // used
-        )
-    return max(1, processors(device) * resident)
+def _shared_bytes(tile: Tile) -> int:
+    """Return the size of `SharedMemory` in int4.cu."""
+    codes = STRIP_ROWS * CHUNK_COLUMNS // 2
+    scales = STRIP_ROWS * 2
+    zeros = STRIP_ROWS // 2
+    activations = tile.tokens * CHUNK_COLUMNS * 2
+    chunks_per_step = WARPS // tile.strips
+    return STAGES * (WARPS * (codes + scales + zeros) + chunks_per_step * activations)
 
 
-def _constants(w: Packed, tokens: int, dtype: torch.dtype) -> dict[str, int]:
+def _resident_blocks(device: torch.device, tile: Tile) -> int:
+    """Return how many blocks run at once. With more, a second wave would leave part of the GPU idle."""
+    per_multiprocessor = tile.blocks_per_multiprocessor
+    if device.type == "cuda":  # sm_86 and sm_89 run out of shared memory before they run out of registers.
+        available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+        fitting = available // (_shared_bytes(tile) + _DRIVER_SHARED_BYTES)
+        per_multiprocessor = min(per_multiprocessor, fitting)
+    return max(1, multiprocessors_to_fill(device) * per_multiprocessor)
+
+
+def _macros(w: Packed, tile: Tile, dtype: torch.dtype) -> dict[str, int]:
     assert w.scheme is not None and w.scales is not None
     if w.scales.dtype != dtype:
         raise ValueError(f"expected activations in {w.scales.dtype}, not {dtype}")
-    form = {"BF16": dtype == torch.bfloat16, "ZEROS": w.zeros is not None, "GROUP": w.scheme.groupsize or 0}
-    return {"TOKENS": tokens, **form}
+    return {
+        "TOKENS": tile.tokens,
+        "BF16": dtype == torch.bfloat16,
+        "HAS_ZEROS": w.zeros is not None,
+        "GROUP_SIZE": w.scheme.groupsize or 0,
+    }
 
 
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
     x, bias, residual = check_shapes(x, w, bias, residual)
-    if x.storage_offset() * x.itemsize % 16:
+    if not is_aligned(x):
         x = x.clone()
-    tokens = next((size for size in SHAPES if len(x) <= size), max(SHAPES))
-    strips = SHAPES[tokens][0]
-    tiles = ceil_div(len(x), tokens) * ceil_div(w.rows, strips * STRIP)
-    steps = tiles * ceil_div(w.columns, UNIT * WARPS // strips)
-    blocks = min(_most_blocks(w.data.device, tokens), ceil_div(steps, _LEAST_STEPS))
+    tokens = len(x)
+    tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
+    tile_rows = tile.strips * STRIP_ROWS
+    tile_count = ceil_div(tokens, tile.tokens) * ceil_div(w.rows, tile_rows)
+    step_columns = CHUNK_COLUMNS * WARPS // tile.strips
+    step_count = tile_count * ceil_div(w.columns, step_columns)
+    # A block with fewer steps than stages would not fill its pipeline.
+    blocks = min(_resident_blocks(w.data.device, tile), ceil_div(step_count, STAGES))
+
+    y = x.new_empty(tokens, w.rows)
+    partials = x.new_empty(blocks, 2, tile.tokens, tile_rows, dtype=torch.float32)
     counters = w.counters
     assert isinstance(counters, Tensor)
-    y, parts = (
-        x.new_empty(len(x), w.rows),
-        x.new_empty(blocks, 2, tokens, strips * STRIP, dtype=torch.float32),
-    )
-    arguments = x, w.data, w.scales, w.zeros, bias, residual, y, parts, counters, len(x), w.rows, w.columns
-    Launch("cuda.int4_matmul", (blocks,), arguments, _constants(w, tokens, x.dtype), WARPS)()
+    Launch(
+        "cuda.int4_matmul",
+        grid=(blocks,),
+        arguments=(
+            x,
+            w.data,
+            w.scales,
+            w.zeros,
+            bias,
+            residual,
+            y,
+            partials,
+            counters,
+            tokens,
+            w.rows,
+            w.columns,
+        ),
+        constants=_macros(w, tile, x.dtype),
+        warps=WARPS,
+    ).run()
     return y
 
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
-    arguments = ids.contiguous(), w.data, w.scales, w.zeros, y, w.rows, w.columns
-    grid = len(y), ceil_div(w.columns, 32 * WARPS)
-    Launch("cuda.int4_rows", grid, arguments, _constants(w, min(SHAPES), dtype), WARPS)()
+    Launch(
+        "cuda.int4_rows",
+        grid=(len(y), ceil_div(w.columns, WARP_SIZE * WARPS)),
+        arguments=(ids.contiguous(), w.data, w.scales, w.zeros, y, w.rows, w.columns),
+        constants=_macros(w, TILES[0], dtype),  # Any tile would do, and decoding compiles this one anyway.
+        warps=WARPS,
+    ).run()
     return y

@@ -1,66 +1,93 @@
-"""Launches a cubin on torch's current stream, through NVIDIA's driver."""
+"""Launches compiled CUDA code on torch's current stream, through NVIDIA's Python bindings of its driver.
+
+The bindings come with torch's CUDA builds alone, so they are imported only when they are called.
+"""
 
 import ctypes
 import functools
-import struct
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu.nvrtc import Binary
 
 LIBRARY = "libcuda.so.1"
 
-
-@functools.cache
-def _library(name: str) -> ctypes.CDLL:
-    return ctypes.CDLL(name)
+Argument = Tensor | int | float | None
 
 
-def _call(name: str, *arguments: object) -> None:
-    library = _library(LIBRARY)
-    if code := getattr(library, name)(*arguments):
-        library.cuGetErrorString(code, ctypes.byref(text := ctypes.c_char_p()))
-        cause = text.value.decode() if text.value else f"error {code}"
+class Binary(NamedTuple):
+    """A cubin, with the name of a kernel in it, and the threads and dynamic shared memory of its blocks."""
+
+    image: bytes
+    name: str
+    threads: int
+    shared_bytes: int = 0
+
+
+def capability(device: torch.device) -> int:
+    """Return an NVIDIA GPU's compute capability as one number, such as 90 for 9.0."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _call(name: str, *arguments: object) -> list[Any]:
+    """Call one of the driver's functions, each of which returns a status and then its results."""
+    from cuda.bindings import driver
+
+    status, *results = getattr(driver, name)(*arguments)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        _, text = driver.cuGetErrorString(status)
+        cause = text.decode() if text else status.name
         raise UnavailableError(f"NVIDIA's driver refused {name} ({cause}). See 'qtool doctor'.")
+    return results
 
 
 @functools.cache
-def _function(binary: Binary, device: torch.device) -> ctypes.c_void_p:
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    _call("cuModuleLoadData", ctypes.byref(module), binary.image)
-    _call("cuModuleGetFunction", ctypes.byref(function), module, binary.name.encode())
+def _load(binary: Binary, device: torch.device) -> Any:
+    """Load a kernel on the current device, which `device` names so that each device gets its own copy."""
+    (module,) = _call("cuModuleLoadData", binary.image)
+    (function,) = _call("cuModuleGetFunction", module, binary.name.encode())
     return function
 
 
-def stream(device: torch.device) -> int:
-    """torch's current one. Asking it a question also gives this thread the device's context."""
-    current = torch.cuda.current_stream(device)
+def current_stream(device: torch.device) -> int:
+    """Return the handle of torch's current stream, and make sure that this thread has a CUDA context."""
+    stream = torch.cuda.current_stream(device)
+    # The runtime binds the context at a thread's first call. A capture forbids this one, and has a context.
     if not torch.cuda.is_current_stream_capturing():
-        current.query()
-    return current.cuda_stream
+        stream.query()
+    return stream.cuda_stream
 
 
-def literal(argument: int | float | None) -> int:
-    """An argument in 64 bits, of which the driver takes as many low ones as the kernel wants."""
-    return (
-        int.from_bytes(struct.pack("<f", argument), "little")
-        if isinstance(argument, float)
-        else argument or 0
-    )
+def _value_and_type(argument: Argument) -> tuple[int | float, type]:
+    if argument is None:
+        return 0, ctypes.c_void_p
+    if isinstance(argument, Tensor):
+        return argument.data_ptr(), ctypes.c_void_p
+    if isinstance(argument, float):
+        return argument, ctypes.c_float
+    return argument, ctypes.c_int
 
 
 def launch(
-    binary: Binary,
-    grid: Sequence[int],
-    arguments: Sequence[Tensor | int | float | None],
-    device: torch.device,
+    binary: Binary, *, grid: Sequence[int], arguments: Sequence[Argument], device: torch.device
 ) -> None:
-    values = [
-        ctypes.c_int64(each.data_ptr() if isinstance(each, Tensor) else literal(each)) for each in arguments
-    ]
-    places = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    queue, sizes = ctypes.c_void_p(stream(device)), (*(*grid, 1, 1)[:3], binary.threads, 1, 1, binary.shared)
-    _call("cuLaunchKernel", _function(binary, device), *sizes, queue, places, None)
+    """Queue a kernel on the current device, which must be `device`. The grid has three dimensions."""
+    stream = current_stream(device)
+    function = _load(binary, device)
+    block = (binary.threads, 1, 1)
+    values, types = zip(*map(_value_and_type, arguments), strict=True)
+    no_extra_options = 0
+    _call(
+        "cuLaunchKernel",
+        function,
+        *grid,
+        *block,
+        binary.shared_bytes,
+        stream,
+        (values, types),
+        no_extra_options,
+    )

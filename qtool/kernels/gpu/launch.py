@@ -1,7 +1,7 @@
 """A kernel's launch as a value, which can be run, recorded for an artifact, or compiled for any GPU."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu import driver, nvcc, nvrtc
-from qtool.kernels.gpu.nvrtc import Binary
+from qtool.kernels.gpu import driver, nvrtc
+from qtool.kernels.gpu.driver import Argument, Binary
 from qtool.system.programs import environment
 
-Argument = Tensor | int | float | None
+WARP_SIZE = 32
+VECTOR_BYTES = 16  # A GPU's widest load takes this many bytes, from an address that is a multiple of it.
+MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
 
-_TYPES = {
+_POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
@@ -26,13 +28,19 @@ _TYPES = {
     torch.int32: "*i32",
     torch.int64: "*i64",
 }
-_undivided = ContextVar("undivided", default=False)
+_split_k_allowed = ContextVar("split_k_allowed", default=True)
 _recorded: ContextVar[list["Launch"] | None] = ContextVar("recorded", default=None)
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """`kernel` is `module.function` in this package, or `cuda.function` in csrc/int4.cu."""
+    """One launch of one kernel.
+
+    `kernel` is "module.function" for a Triton kernel of this package, or "cuda.function" for one of
+    csrc/int4.cu. `arguments` are passed at run time, in the kernel's order, and `constants` are compiled in.
+    `stages` is the depth to which Triton pipelines a loop's loads. Without `max_registers`, ptxas may spill
+    registers to fit one more block on a multiprocessor.
+    """
 
     kernel: str
     grid: tuple[int, ...]
@@ -40,83 +48,116 @@ class Launch:
     constants: dict[str, Any]
     warps: int = 4
     stages: int = 1
-    registers: int | None = None  # the most for a thread. Left to guess, ptxas spills to fit one more block
+    max_registers: int | None = None
 
     @property
-    def in_cuda(self) -> bool:
-        return self.kernel.startswith("cuda.")
+    def is_triton(self) -> bool:
+        return not self.kernel.startswith("cuda.")
 
-    def function(self) -> Any:
-        module, name = self.kernel.split(".")
-        return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    @property
+    def grid_3d(self) -> tuple[int, ...]:
+        return (*self.grid, 1, 1)[:3]
 
-    def __call__(self) -> None:
-        if (recorded := _recorded.get()) is not None:
-            return recorded.append(self)
-        device = next(each.device for each in self.arguments if isinstance(each, Tensor))
-        with torch.accelerator.device_index(device.index):  # both launch on the current device
-            if self.in_cuda:
-                return driver.launch(self.compile(nvcc.capability(device)), self.grid, self.arguments, device)
-            options = self.options(nvidia=device.type == "cuda" and not torch.version.hip)
-            self.function()[self.grid](*self.arguments, **self.constants, **options)
+    def run(self) -> None:
+        """Queue the kernel on its tensors' device. Inside `recording`, only add it to the list."""
+        recorded = _recorded.get()
+        if recorded is not None:
+            recorded.append(self)
+            return
+        device = next(argument.device for argument in self.arguments if isinstance(argument, Tensor))
+        with torch.accelerator.device_index(device.index):  # Triton and the driver use the current device.
+            if self.is_triton:
+                options = self.triton_options(nvidia=is_nvidia(device))
+                self.triton_function()[self.grid](*self.arguments, **self.constants, **options)
+            else:
+                binary = self.compile(driver.capability(device))
+                driver.launch(binary, grid=self.grid_3d, arguments=self.arguments, device=device)
 
-    def options(self, nvidia: bool) -> dict[str, int]:
-        limit = {"maxnreg": self.registers} if nvidia and self.registers else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
+    def compilation_key(self) -> Hashable:
+        """Return all that the compiled code depends on. Launches with equal keys share a binary."""
+        signature = tuple((_triton_type(argument), is_aligned(argument)) for argument in self.arguments)
+        constants = tuple(self.constants.items())
+        return self.kernel, signature, constants, self.warps, self.stages, self.max_registers
 
-    def variant(self) -> tuple[object, ...]:
-        """All that the compiled code depends on."""
-        types = [(_type(each), _aligned(each)) for each in self.arguments]
-        return self.kernel, *types, *self.constants.items(), self.warps, self.stages, self.registers
-
-    def passed(self) -> list[Argument]:
-        """The compiled code's arguments. Triton compiles a None away, and adds two pointers of its own."""
-        if self.in_cuda:
+    def binary_arguments(self) -> list[Argument]:
+        """Return the arguments that the compiled code takes, in which None is a null pointer."""
+        if not self.is_triton:
             return list(self.arguments)
-        return [*(each for each in self.arguments if each is not None), None, None]
+        # Triton compiles each None away, and appends two pointers to scratch memory, which go unused.
+        kept = [argument for argument in self.arguments if argument is not None]
+        return [*kept, None, None]
 
     def compile(self, capability: int) -> Binary:
-        """For an NVIDIA GPU, which need not be present."""
-        if self.in_cuda:
-            return nvrtc.compile(self.kernel.removeprefix("cuda."), capability, self.warps, **self.constants)
-        compiled = self.compile_triton("cuda", capability, 32)
-        facts = compiled.metadata
-        if facts.global_scratch_size or facts.profile_scratch_size:
+        """Compile for an NVIDIA GPU, which need not be present."""
+        if not self.is_triton:
+            image = nvrtc.compile_int4(capability, self.constants)
+            return Binary(image, name=self.kernel.removeprefix("cuda."), threads=WARP_SIZE * self.warps)
+        compiled = self.compile_triton("cuda", capability, WARP_SIZE)
+        metadata = compiled.metadata
+        if metadata.global_scratch_size or metadata.profile_scratch_size:
             raise UnavailableError(
                 "This Triton wants scratch memory. Install the version in constraints.txt."
             )
-        return Binary(compiled.asm["cubin"], facts.name, 32 * facts.num_warps, facts.shared)
-
-    def compile_triton(self, *target: object) -> Any:
-        import triton
-
-        function = self.function()
-        given = dict(zip(function.arg_names, self.arguments, strict=False))
-        constants = self.constants | {name: None for name, each in given.items() if each is None}
-        types = {
-            name: "constexpr" if name in constants else _type(given[name]) for name in function.arg_names
-        }
-        aligned = {(i,): [["tt.divisibility", 16]] for i, each in enumerate(self.arguments) if _aligned(each)}
-        return triton.compile(
-            triton.compiler.ASTSource(function, types, constants, aligned),
-            target=triton.backends.compiler.GPUTarget(*target),
-            options=self.options(nvidia=target[0] == "cuda"),
+        return Binary(
+            compiled.asm["cubin"],
+            name=metadata.name,
+            threads=WARP_SIZE * metadata.num_warps,
+            shared_bytes=metadata.shared,
         )
 
+    def compile_triton(self, backend: str, architecture: int | str, warp_size: int) -> Any:
+        """Compile ahead of time, with the specialisations that Triton would make at a launch."""
+        import triton
 
-def _type(argument: Argument) -> str | None:
+        function = self.triton_function()
+        types = dict.fromkeys(function.arg_names, "constexpr")
+        constants = dict(self.constants)
+        attributes = {}
+        for index, argument in enumerate(self.arguments):
+            name = function.arg_names[index]
+            types[name] = _triton_type(argument)
+            if argument is None:
+                constants[name] = None
+            if is_aligned(argument):
+                attributes[(index,)] = [["tt.divisibility", VECTOR_BYTES]]
+        return triton.compile(
+            triton.compiler.ASTSource(function, types, constexprs=constants, attrs=attributes),
+            target=triton.backends.compiler.GPUTarget(backend, architecture, warp_size),
+            options=self.triton_options(nvidia=backend == "cuda"),
+        )
+
+    def triton_function(self) -> Any:
+        module, name = self.kernel.split(".")
+        return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+    def triton_options(self, nvidia: bool) -> dict[str, int]:
+        options = {"num_warps": self.warps, "num_stages": self.stages}
+        if nvidia and self.max_registers:  # Other makers' backends refuse this option.
+            options["maxnreg"] = self.max_registers
+        return options
+
+
+def _triton_type(argument: Argument) -> str:
+    if argument is None:
+        return "constexpr"
     if isinstance(argument, Tensor):
-        return _TYPES[argument.dtype]
-    return None if argument is None else "fp32" if isinstance(argument, float) else "i32"
+        return _POINTER_TYPES[argument.dtype]
+    return "fp32" if isinstance(argument, float) else "i32"
 
 
-def _aligned(argument: Argument) -> bool:
-    return isinstance(argument, Tensor) and argument.storage_offset() * argument.itemsize % 16 == 0
+def is_aligned(argument: Argument) -> bool:
+    """Say whether a tensor can be read by the widest loads. Its storage always starts on such an address."""
+    return isinstance(argument, Tensor) and argument.storage_offset() * argument.itemsize % VECTOR_BYTES == 0
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """torch's builds for AMD call their devices "cuda" too."""
+    return device.type == "cuda" and not torch.version.hip
 
 
 @contextmanager
 def recording() -> Iterator[list[Launch]]:
-    """Launches are listed, and not run. Their activations may be on the meta device."""
+    """List the launches that are made meanwhile, and run none. Their activations may be meta tensors."""
     launches: list[Launch] = []
     token = _recorded.set(launches)
     try:
@@ -131,29 +172,33 @@ def is_recording() -> bool:
 
 @contextmanager
 def undivided() -> Iterator[None]:
-    """Products are not split for the sake of idle processors."""
-    token = _undivided.set(True)
+    """Run products without split-K, as large ones run, so that a small test case can try that path."""
+    token = _split_k_allowed.set(False)
     try:
         yield
     finally:
-        _undivided.reset(token)
+        _split_k_allowed.reset(token)
 
 
-def without_source_paths() -> AbstractContextManager[None]:
-    """Meanwhile Triton leaves out its line tables, which name the folder that qtool is installed in."""
-    return environment(TRITON_DISABLE_LINE_INFO="1")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def processors(device: torch.device) -> int:
-    """How many programs a device runs side by side, to a small factor."""
-    if _undivided.get():
+def multiprocessors_to_fill(device: torch.device) -> int:
+    """Return how many multiprocessors a product should be divided among. It is 0 inside `undivided`."""
+    if not _split_k_allowed.get():
         return 0
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     if device.type == "xpu":
         return torch.xpu.get_device_properties(device).gpu_subslice_count
-    return 2  # the interpreter, where this is enough to split some work
+    return 2  # In Triton's interpreter, this is enough to split some products.
+
+
+def without_source_paths() -> AbstractContextManager[None]:
+    """Make Triton leave out its line tables, which name the folder that qtool is installed in."""
+    return environment(TRITON_DISABLE_LINE_INFO="1")
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
+
+
+def round_up(size: int, multiple: int) -> int:
+    return ceil_div(size, multiple) * multiple

@@ -1,164 +1,275 @@
 # mypy: allow-untyped-defs
-"""y = x W' + bias + residual, where W is widened only in registers. triton_kernel.py describes its layout.
+"""Triton kernels for y = x W' + bias + residual, where the packed weight W is widened only in registers.
 
-W is its `Layout`. `zeros`, `bias` and `residual` may be None.
+x is [tokens, columns], W is [rows, columns], and y is [tokens, rows]. `LAYOUT` is the `Layout` of
+triton_kernel.py, which packs W, defines its slabs and planes, and launches these kernels. `scales`, `zeros`,
+`bias` and `residual` may be None, and Triton then compiles their code away.
 """
 
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import from_e4m3
+from qtool.kernels.gpu.numbers import E4M3_OVER_FP16, from_e4m3
 
 
 @triton.jit
-def _levels(words, zero, PLANE: tl.constexpr, W: tl.constexpr):
-    """A plane's codes less their zero, in float32."""
-    if W.bits == 0:
-        values = words.to(tl.float32)
-    elif W.fp8:
-        values = from_e4m3(words >> 8 * PLANE).to(tl.float32) * 256
-    else:
-        # Converting an integer is slow. Under the right exponent, a code is a float where it lies.
-        skipped: tl.constexpr = 16 * ((PLANE + 1) * W.bits > 23)
-        shift: tl.constexpr = PLANE * W.bits - skipped
-        exponent: tl.constexpr = 150 - shift << 23 | (128 << shift) * (W.bits == 8)  # and int8's sign
-        bits = (words >> skipped & ((1 << W.bits) - 1 << shift)) ^ exponent
-        values = bits.to(tl.float32, bitcast=True) - (zero + 1.0 * (1 << 23 - shift))
-    return values
+def _integer_levels(words, zero_point, PLANE: tl.constexpr, BITS: tl.constexpr):
+    """Return code - zero_point as float32, without the GPU's slow conversion from integers.
 
-
-@triton.jit
-def _plane(words, scales, zeros, n, base, j, PLANE: tl.constexpr, W: tl.constexpr):
-    """Rows n and columns base + PLANE * width + j of the weight, in float32."""
-    if W.run % W.width == 0:  # one group for the whole plane, whose load its neighbours share
-        at = (base + PLANE * W.width // W.run * W.run) // W.group * W.padded + n
-    else:
-        at = (base + PLANE * W.width + j) // W.group * W.padded + n
-    values = _levels(
-        words, (1 << W.bits) / 2 if zeros is None else tl.load(zeros + at).to(tl.float32), PLANE, W
-    )
-    return values if scales is None else values * tl.load(scales + at).to(tl.float32)
-
-
-@triton.jit
-def _write(total, bias, residual, y, m, n, M, N: tl.constexpr):
-    at, inside = m.to(tl.int64) * N + n, (m < M) & (n < N)
-    if bias is not None:
-        total += tl.load(bias + n, n < N, 0).to(tl.float32)
-    if residual is not None:
-        total += tl.load(residual + at, inside, 0).to(tl.float32)
-    tl.store(y + at, total.to(y.dtype.element_ty), inside)
-
-
-@triton.jit
-def _place(M, SLABS: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr):
-    """A program's tokens, rows and slabs. Neighbours share their weights, which then come from L2."""
-    tiles, split, splits = tl.cdiv(M, TOKENS), tl.program_id(1), tl.num_programs(1)
-    m = tl.program_id(0) % tiles * TOKENS + tl.arange(0, TOKENS)
-    n = tl.program_id(0) // tiles * ROWS + tl.arange(0, ROWS)
-    return m, n, SLABS * split // splits, SLABS * (split + 1) // splits
-
-
-@triton.jit
-def gemv(x, data, scales, zeros, bias, residual, y, W: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
-    """One token, for groups of whole planes. DEPTH slabs are read at once, to keep many loads in flight."""
-    n, j = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, W.width)[None, None, :]
-    total = tl.full((ROWS, DEPTH), 0, tl.float32)
-    middle: tl.constexpr = (1 << W.bits) / 2
-    for first in range(0, W.slabs, DEPTH):
-        wanted = first + tl.arange(0, DEPTH)[None, :]
-        slab = tl.minimum(wanted, W.slabs - 1)  # one past the end meets zeros in x
-        words = tl.load(data + (slab * W.padded + n[:, None]).to(tl.int64)[:, :, None] * W.width + j)
-        for run in tl.static_range(0, tl.constexpr(W.planes * W.width), tl.constexpr(W.run)):
-            dots, inputs = tl.full(words.shape, 0, tl.float32), tl.full(words.shape, 0, tl.float32)
-            for plane in tl.static_range(run // W.width, (run + W.run) // W.width):
-                # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
-                k = tl.broadcast_to((wanted[:, :, None] * W.planes + plane) * W.width + j, words.shape)
-                a = tl.load(x + k, k < W.columns, 0).to(tl.float32)
-                dots, inputs = dots + _levels(words, middle, plane, W) * a, inputs + a
-            sums, at = tl.sum(dots, 2), (slab * (W.planes * W.width) + run) // W.group * W.padded + n[:, None]
-            if zeros is not None:
-                sums -= (tl.load(zeros + at).to(tl.float32) - middle) * tl.sum(inputs, 2)
-            total += sums if scales is None else sums * tl.load(scales + at).to(tl.float32)
-    _write(tl.sum(total, 1), bias, residual, y, tl.full((ROWS,), 0, tl.int32), n, 1, W.rows)
-
-
-@triton.jit(do_not_specialize=["M"])
-def gemm(
-    x, data, scales, zeros, bias, residual, y, M, W: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr
-):
-    """With splits along the grid's second axis, y is float32 [splits, M, N], for `add_splits`.
-
-    The weight is the product's left side, which tensor cores take from registers.
+    A float32 has 23 mantissa bits. In the float 2^(23 - shift), bit `shift` is worth 1. So masking a code
+    where it lies, and putting that exponent over it, makes the float 2^(23 - shift) + code.
     """
-    m, n, first, last = _place(M, W.slabs, TOKENS, ROWS)
-    j = tl.arange(0, W.width)
-    x += tl.minimum(m, M - 1).to(tl.int64)[None, :] * W.columns
-    total = tl.full((ROWS, TOKENS), 0, tl.float32)
-    for slab in range(first, last):
-        words = tl.load(data + (slab * W.padded + n[:, None]).to(tl.int64) * W.width + j[None, :])
-        base = slab * (W.planes * W.width)
-        for plane in tl.static_range(tl.constexpr(W.planes)):
-            k = base + plane * W.width + j[:, None]
-            a = tl.load(x + k) if W.columns % (W.planes * W.width) == 0 else tl.load(x + k, k < W.columns, 0)
-            w = _plane(words, scales, zeros, n[:, None], base, j[None, :], plane, W)
-            total = tl.dot(w.to(a.dtype), a, total, input_precision="ieee")  # float32 is not cut to TF32
-    y += tl.program_id(1).to(tl.int64) * M * W.rows
-    _write(total, bias, residual, y, m[None, :], n[:, None], M, W.rows)
+    # The codes that reach past the mantissa are moved down, by one shift that they all share.
+    MOVED_BITS: tl.constexpr = 16 if (PLANE + 1) * BITS > 23 else 0
+    SHIFT: tl.constexpr = PLANE * BITS - MOVED_BITS
+    CODE_MASK: tl.constexpr = ((1 << BITS) - 1) << SHIFT
+    EXPONENT: tl.constexpr = (127 + 23 - SHIFT) << 23
+    # int8 codes are stored signed, for `byte_gemm`. The same XOR flips their top bit back.
+    SIGN_BIT: tl.constexpr = (128 << SHIFT) if BITS == 8 else 0
+    float_bits = ((words >> MOVED_BITS) & CODE_MASK) ^ (EXPONENT | SIGN_BIT)
+    return float_bits.to(tl.float32, bitcast=True) - (zero_point + 1.0 * (1 << (23 - SHIFT)))
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit
+def _levels(words, zero_point, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
+    """Return one plane's weights before scaling, as float32."""
+    if LAYOUT.bits == 0:
+        levels = words.to(tl.float32)
+    elif LAYOUT.fp8:
+        levels = from_e4m3(words >> (8 * PLANE)).to(tl.float32) * E4M3_OVER_FP16
+    else:
+        levels = _integer_levels(words, zero_point, PLANE, LAYOUT.bits)
+    return levels
+
+
+@triton.jit
+def _dequantize_plane(words, scales, zeros, rows, slab, lanes, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
+    """Return one plane's weights, (code - zero) * scale, as float32. `lanes` number its columns."""
+    slab_start = slab * LAYOUT.slab_width
+    if LAYOUT.span_width % LAYOUT.plane_width == 0:
+        # The plane lies in one group. All the planes of a span name the same address, and so share one load.
+        columns = slab_start + PLANE * LAYOUT.plane_width // LAYOUT.span_width * LAYOUT.span_width
+    else:
+        columns = slab_start + PLANE * LAYOUT.plane_width + lanes
+    group_offsets = columns // LAYOUT.group_size * LAYOUT.padded_rows + rows
+    if zeros is None:
+        weights = _levels(words, (1 << LAYOUT.bits) / 2, PLANE, LAYOUT)
+    else:
+        weights = _levels(words, tl.load(zeros + group_offsets).to(tl.float32), PLANE, LAYOUT)
+    if scales is not None:
+        weights *= tl.load(scales + group_offsets).to(tl.float32)
+    return weights
+
+
+@triton.jit
+def _store_output(sums, bias, residual, y, tokens, rows, token_count, ROW_COUNT: tl.constexpr):
+    """y[tokens, rows] = sums + bias + residual, rounded once."""
+    offsets = tokens.to(tl.int64) * ROW_COUNT + rows
+    in_output = (tokens < token_count) & (rows < ROW_COUNT)
+    if bias is not None:
+        sums += tl.load(bias + rows, mask=rows < ROW_COUNT, other=0).to(tl.float32)
+    if residual is not None:
+        sums += tl.load(residual + offsets, mask=in_output, other=0).to(tl.float32)
+    tl.store(y + offsets, sums.to(y.dtype.element_ty), mask=in_output)
+
+
+@triton.jit
+def _tile_of_program(token_count, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+    """Return this program's tokens and rows. Neighbours have the same rows, whose weights then stay in L2."""
+    token_tiles = tl.cdiv(token_count, BLOCK_TOKENS)
+    tokens = tl.program_id(0) % token_tiles * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    rows = tl.program_id(0) // token_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    return tokens, rows
+
+
+@triton.jit
+def _slabs_of_program(SLABS: tl.constexpr):
+    """Return this program's range of slabs. The grid's second axis splits them evenly (split-K)."""
+    split = tl.program_id(1)
+    split_count = tl.num_programs(1)
+    return split * SLABS // split_count, (split + 1) * SLABS // split_count
+
+
+@triton.jit
+def gemv(
+    x,
+    data,
+    scales,
+    zeros,
+    bias,
+    residual,
+    y,
+    LAYOUT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SLABS: tl.constexpr,
+):
+    """Multiply one token, by a weight whose groups are whole planes.
+
+    Memory's latency limits this product, so BLOCK_SLABS slabs are read at once to keep many loads in flight.
+    The scale and the zero point are applied once for each span, and not to each weight:
+
+        sum((code - zero) * scale * x) = scale * (sum((code - middle) * x) - (zero - middle) * sum(x))
+    """
+    MIDDLE: tl.constexpr = (1 << LAYOUT.bits) / 2  # This is a symmetric grid's zero point.
+    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    lanes = tl.arange(0, LAYOUT.plane_width)[None, None, :]
+    sums = tl.full((BLOCK_ROWS, BLOCK_SLABS), 0, tl.float32)
+    for first_slab in range(0, LAYOUT.slabs, BLOCK_SLABS):
+        slabs = first_slab + tl.arange(0, BLOCK_SLABS)[None, :]
+        # Past the end, the last slab is read again and meets zeros in x. So the weights' load needs no mask.
+        stored_slabs = tl.minimum(slabs, LAYOUT.slabs - 1)
+        stored_rows = (stored_slabs * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
+        words = tl.load(data + stored_rows[:, :, None] * LAYOUT.plane_width + lanes)
+
+        for span_start in tl.static_range(
+            0, tl.constexpr(LAYOUT.slab_width), tl.constexpr(LAYOUT.span_width)
+        ):
+            products = tl.full(words.shape, 0, tl.float32)
+            input_sums = tl.full(words.shape, 0, tl.float32)
+            for plane in tl.static_range(
+                span_start // LAYOUT.plane_width, (span_start + LAYOUT.span_width) // LAYOUT.plane_width
+            ):
+                columns = (slabs[:, :, None] * LAYOUT.planes + plane) * LAYOUT.plane_width + lanes
+                # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
+                columns = tl.broadcast_to(columns, words.shape)
+                inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
+                products += _levels(words, MIDDLE, plane, LAYOUT) * inputs
+                input_sums += inputs
+
+            span_sums = tl.sum(products, 2)
+            groups = (stored_slabs * LAYOUT.slab_width + span_start) // LAYOUT.group_size
+            group_offsets = groups * LAYOUT.padded_rows + rows[:, None]
+            if zeros is not None:
+                span_sums -= (tl.load(zeros + group_offsets).to(tl.float32) - MIDDLE) * tl.sum(input_sums, 2)
+            if scales is not None:
+                span_sums *= tl.load(scales + group_offsets).to(tl.float32)
+            sums += span_sums
+
+    tokens = tl.full((BLOCK_ROWS,), 0, tl.int32)
+    _store_output(tl.sum(sums, 1), bias, residual, y, tokens, rows, token_count=1, ROW_COUNT=LAYOUT.rows)
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def gemm(
+    x,
+    data,
+    scales,
+    zeros,
+    bias,
+    residual,
+    y,
+    token_count,
+    LAYOUT: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+):
+    """Multiply a tile of tokens by a tile of rows, on tensor cores.
+
+    It computes W x', because a tensor core takes its left operand from registers, where W is dequantized.
+    With several splits, y is float32 [splits, tokens, rows], for `add_splits`.
+    """
+    tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
+    lanes = tl.arange(0, LAYOUT.plane_width)
+    # Past the end, the last token is read again, so that loads need no mask. Its results are not stored.
+    x += tl.minimum(tokens, token_count - 1).to(tl.int64)[None, :] * LAYOUT.columns
+
+    sums = tl.full((BLOCK_ROWS, BLOCK_TOKENS), 0, tl.float32)
+    for slab in range(first_slab, end_slab):
+        stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
+        words = tl.load(data + stored_rows * LAYOUT.plane_width + lanes[None, :])
+        for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
+            columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + lanes[:, None]
+            if LAYOUT.columns % LAYOUT.slab_width == 0:
+                inputs = tl.load(x + columns)
+            else:
+                inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0)
+            weights = _dequantize_plane(
+                words, scales, zeros, rows[:, None], slab, lanes[None, :], PLANE=plane, LAYOUT=LAYOUT
+            )
+            # "ieee" keeps tensor cores from cutting float32 operands to TF32.
+            sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+
+    y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
+    _store_output(sums, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
+
+
+@triton.jit(do_not_specialize=["token_count"])
 def byte_gemm(
-    x,  # bytes [M, slabs * 64] from `round_tokens`, in the order of a slab's bytes
+    x,
     x_scales,
-    data,  # as bytes
+    data,
     scales,
     bias,
     residual,
     y,
-    M,
-    W: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
+    token_count,
+    LAYOUT: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ):
-    """int8 by int8, or FP8 by FP8. Without FP8 arithmetic both sides go through fp16, which is exact."""
-    m, n, first, last = _place(M, W.slabs, TOKENS, ROWS)
-    j, token = tl.arange(0, 64), tl.minimum(m, M - 1)
-    x += token.to(tl.int64)[None, :] * (W.slabs * 64)
-    total = tl.full((ROWS, TOKENS), 0, tl.float32 if W.fp8 else tl.int32)
-    for slab in range(first, last):
-        w = tl.load(data + (slab * W.padded + n[:, None]).to(tl.int64) * 64 + j[None, :])
-        a = tl.load(x + slab * 64 + j[:, None])
-        if not W.fp8:
-            total = tl.dot(w, a, total, out_dtype=tl.int32)
-        elif HAS_FP8:  # Hopper's own FP8 sums are short of float32's precision, so each is kept short
-            w8, a8 = w.to(tl.float8e4nv, bitcast=True), a.to(tl.float8e4nv, bitcast=True)
-            total = tl.dot(w8, a8, total, max_num_imprecise_acc=64)
+    """Multiply int8 by int8, or FP8 by FP8, and then scale: y = (x W') * x_scales * scales.
+
+    `data` is the packed weight seen as bytes. x comes from `round_tokens`, with its columns in the same
+    order. Tiles and splits are those of `gemm`.
+    """
+    tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
+    lanes = tl.arange(0, LAYOUT.slab_width)
+    stored_tokens = tl.minimum(tokens, token_count - 1)
+    x += stored_tokens.to(tl.int64)[None, :] * (LAYOUT.slabs * LAYOUT.slab_width)
+
+    sums = tl.full((BLOCK_ROWS, BLOCK_TOKENS), 0, tl.float32 if LAYOUT.fp8 else tl.int32)
+    for slab in range(first_slab, end_slab):
+        stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
+        weights = tl.load(data + stored_rows * LAYOUT.slab_width + lanes[None, :])
+        inputs = tl.load(x + slab * LAYOUT.slab_width + lanes[:, None])
+        if not LAYOUT.fp8:
+            sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
+        elif HAS_FP8:
+            fp8_weights = weights.to(tl.float8e4nv, bitcast=True)
+            fp8_inputs = inputs.to(tl.float8e4nv, bitcast=True)
+            # Hopper adds FP8 products in fewer bits than float32 has, so it may add only one slab's.
+            sums = tl.dot(fp8_weights, fp8_inputs, sums, max_num_imprecise_acc=64)
         else:
-            total = tl.dot(from_e4m3(w), from_e4m3(a), total)
-    gain: tl.constexpr = 65536.0 if W.fp8 and not HAS_FP8 else 1.0
-    factors = tl.load(scales + n).to(tl.float32)[:, None] * gain * tl.load(x_scales + token)[None, :]
-    y += tl.program_id(1).to(tl.int64) * M * W.rows
-    _write(total.to(tl.float32) * factors, bias, residual, y, m[None, :], n[:, None], M, W.rows)
+            # fp16 holds every E4M3 value, so this gives the same products.
+            sums = tl.dot(from_e4m3(weights), from_e4m3(inputs), sums)
+
+    row_scales = tl.load(scales + rows).to(tl.float32)[:, None]
+    if LAYOUT.fp8 and not HAS_FP8:
+        row_scales *= E4M3_OVER_FP16 * E4M3_OVER_FP16  # `from_e4m3` made both operands too small.
+    results = sums.to(tl.float32) * (row_scales * tl.load(x_scales + stored_tokens)[None, :])
+    y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
+    _store_output(results, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
 
 
-@triton.jit(do_not_specialize=["M", "splits"])
-def add_splits(parts, bias, residual, y, M, splits, N: tl.constexpr, BLOCK: tl.constexpr):
-    """In order, since atomic sums would differ from run to run."""
-    m, n = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.full((BLOCK,), 0, tl.float32)
-    for split in tl.range(splits, loop_unroll_factor=4):
-        total += tl.load(parts + (split * M + m).to(tl.int64) * N + n, n < N, 0)
+@triton.jit(do_not_specialize=["token_count", "split_count"])
+def add_splits(
+    partials, bias, residual, y, token_count, split_count, ROW_COUNT: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
+    """Add the splits' partial sums in order. Atomic additions would give other bits from run to run."""
+    token = tl.program_id(0)
+    rows = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    sums = tl.full((BLOCK_ROWS,), 0, tl.float32)
+    for split in tl.range(split_count, loop_unroll_factor=4):
+        offsets = (split * token_count + token).to(tl.int64) * ROW_COUNT + rows
+        sums += tl.load(partials + offsets, mask=rows < ROW_COUNT, other=0)
     # The mask compares vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
-    _write(total, bias, residual, y, tl.broadcast_to(m, n.shape), n, M, N)
+    tokens = tl.broadcast_to(token, rows.shape)
+    _store_output(sums, bias, residual, y, tokens, rows, token_count, ROW_COUNT)
 
 
 @triton.jit
-def read_rows(ids, data, scales, zeros, y, W: tl.constexpr):
-    token, slab, j = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, W.width)
-    n = tl.minimum(tl.maximum(tl.load(ids + token), 0), W.rows - 1)
-    words, base = tl.load(data + (slab * W.padded + n) * W.width + j), slab * (W.planes * W.width)
-    for plane in tl.static_range(tl.constexpr(W.planes)):
-        k, values = base + plane * W.width + j, _plane(words, scales, zeros, n, base, j, plane, W)
-        tl.store(y + token * W.columns + k, values.to(y.dtype.element_ty), k < W.columns)
+def read_rows(ids, data, scales, zeros, y, LAYOUT: tl.constexpr):
+    """Dequantize one slab of the row that a token's id names. An id out of range reads the nearest row."""
+    token = tl.program_id(0).to(tl.int64)
+    slab = tl.program_id(1)
+    lanes = tl.arange(0, LAYOUT.plane_width)
+    row = tl.minimum(tl.maximum(tl.load(ids + token), 0), LAYOUT.rows - 1)
+    words = tl.load(data + (slab * LAYOUT.padded_rows + row) * LAYOUT.plane_width + lanes)
+    for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
+        columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + lanes
+        weights = _dequantize_plane(words, scales, zeros, row, slab, lanes, PLANE=plane, LAYOUT=LAYOUT)
+        target = y + token * LAYOUT.columns + columns
+        tl.store(target, weights.to(y.dtype.element_ty), mask=columns < LAYOUT.columns)

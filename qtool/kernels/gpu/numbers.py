@@ -1,38 +1,65 @@
 # mypy: allow-untyped-defs
-"""Rounding and E4M3 in plain arithmetic, which every GPU has."""
+"""Triton helpers for rounding and for FP8, written in the plain arithmetic that every GPU has.
+
+E4M3 is FP8 with a sign bit, four exponent bits (biased by 7) and three mantissa bits. Only NVIDIA's GPUs
+from sm_89 on convert it in hardware.
+"""
 
 import triton
 import triton.language as tl
 
+E4M3_MAX = tl.constexpr(448.0)
+E4M3_NAN = tl.constexpr(0x7F)
+# fp16's exponent is biased by 15, which is 8 more than E4M3's. So the same bits mean 2^8 times less in fp16.
+E4M3_OVER_FP16 = tl.constexpr(256.0)
+
+_FLOAT32_EXPONENT_MASK = tl.constexpr(0x7F800000)
+_E4M3_SMALLEST_NORMAL = tl.constexpr((127 - 6) << 23)  # These are the float32 bits of 2^-6.
+_INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
+
 
 @triton.jit
 def round_even(x):
-    return x + 12582912.0 - 12582912.0  # 1.5 * 2^23 leaves no bits for a fraction
+    """Round to the nearest integer, ties to even. A float32 near 1.5 * 2^23 has no bits for a fraction."""
+    return x + _INTEGER_ROUNDER - _INTEGER_ROUNDER
 
 
 @triton.jit
 def round_to_e4m3(x):
-    """Saturating. Adding 1.5 * 2^20 times a value's power of two leaves it three bits of mantissa."""
-    x = tl.where(x > 448.0, 448.0, tl.where(x < -448.0, -448.0, x))
-    exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)
-    large = ((exponent & 0x7F800000) + (20 << 23 | 1 << 22)).to(tl.float32, bitcast=True)
-    return x + large - large
+    """Return the nearest E4M3 value as a float32, saturating at the largest.
+
+    If 2^e <= |x| < 2^(e + 1), the last bit of x + 1.5 * 2^(e + 20) is worth 2^(e - 3). So that sum rounds x
+    to three mantissa bits. Subnormal values have the spacing of the smallest normal ones.
+    """
+    # Unlike `tl.clamp`, these comparisons let a NaN through.
+    x = tl.where(x < -E4M3_MAX, -E4M3_MAX, x)
+    x = tl.where(x > E4M3_MAX, E4M3_MAX, x)
+    exponent_bits = tl.maximum(x.to(tl.int32, bitcast=True) & _FLOAT32_EXPONENT_MASK, _E4M3_SMALLEST_NORMAL)
+    # Adding 20 to the exponent and setting the top mantissa bit turns 2^e into 1.5 * 2^(e + 20).
+    rounder_bits = (exponent_bits & _FLOAT32_EXPONENT_MASK) + ((20 << 23) | (1 << 22))
+    rounder = rounder_bits.to(tl.float32, bitcast=True)
+    return x + rounder - rounder
 
 
 @triton.jit
 def to_e4m3(x):
-    half = (round_to_e4m3(x) * (1 / 256)).to(tl.float16).to(tl.int16, bitcast=True)
-    return tl.where(x != x, 0x7F, (half >> 8 & 0x80) | (half >> 7 & 0x7F)).to(tl.uint8)
+    """Return the byte that encodes the E4M3 value nearest to x."""
+    fp16_bits = (round_to_e4m3(x) * (1 / E4M3_OVER_FP16)).to(tl.float16).to(tl.int16, bitcast=True)
+    sign = (fp16_bits >> 8) & 0x80
+    magnitude = (fp16_bits >> 7) & 0x7F
+    return tl.where(x != x, E4M3_NAN, sign | magnitude).to(tl.uint8)
 
 
 @triton.jit
 def from_e4m3(code):
-    """The low byte's value over 256, as fp16. It does not know E4M3's NaN."""
+    """Return the value of the low byte divided by `E4M3_OVER_FP16`, as fp16. A NaN comes out as a number."""
     code = code.to(tl.int16)
-    return ((code & 0x80) << 8 | (code & 0x7F) << 7).to(tl.float16, bitcast=True)
+    sign = (code & 0x80) << 8
+    magnitude = (code & 0x7F) << 7
+    return (sign | magnitude).to(tl.float16, bitcast=True)
 
 
 @triton.jit
-def capped(x, CAP: tl.constexpr):
-    """CAP * tanh(x / CAP)."""
-    return 2 * CAP * tl.sigmoid(x * (2 / CAP)) - CAP
+def softcap(x, CAP: tl.constexpr):
+    """Return CAP * tanh(x / CAP), by tanh(z) = 2 sigmoid(2z) - 1, since Triton has no portable tanh."""
+    return tl.sigmoid(x * (2 / CAP)) * (2 * CAP) - CAP

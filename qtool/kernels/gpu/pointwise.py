@@ -1,107 +1,93 @@
 # mypy: allow-untyped-defs
-"""What lies between the products, one token to a program."""
+"""Triton kernels for the small ops between a decoder's matrix products. ops.py launches them.
+
+Activations are [tokens, WIDTH], and the grid's first axis is the token. Arithmetic is in float32. A token's
+offset is computed in 64 bits, since a tensor may have more than 2^31 elements.
+"""
 
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import capped, round_even, round_to_e4m3, to_e4m3
+from qtool.kernels.gpu.numbers import softcap
+
+_GELU_SCALE = tl.constexpr(1.5957691)  # This is 2 sqrt(2 / pi).
+_GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
-def rms_norm(x, weight, y, eps, K: tl.constexpr, BLOCK: tl.constexpr):
-    k = tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * K + k
-    values, gains = tl.load(x + at, k < K, 0).to(tl.float32), tl.load(weight + k, k < K, 0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values) / K + eps) * gains
-    tl.store(y + at, values.to(y.dtype.element_ty), k < K)
+def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """y = x / sqrt(mean(x^2) + eps) * weight. One block holds a whole token, so x is read once."""
+    columns = tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + offsets, mask=in_row, other=0).to(tl.float32)
+    weights = tl.load(weight + columns, mask=in_row, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * weights
+    tl.store(y + offsets, values.to(y.dtype.element_ty), mask=in_row)
 
 
 @triton.jit
-def swiglu(x, y, K: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
-    row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(x + 2 * row + k, k < K, 0).to(tl.float32)
-    up = tl.load(x + 2 * row + K + k, k < K, 0).to(tl.float32)
-    opening = 1.5957691 * gate * (1 + 0.044715 * gate * gate) if GELU else gate
-    tl.store(y + row + k, (gate * tl.sigmoid(opening) * up).to(y.dtype.element_ty), k < K)
+def swiglu(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
+    """y = activation(gate) * up, where x holds gate and up side by side.
+
+    SiLU is g sigmoid(g), and GELU in its tanh form is g sigmoid(2 sqrt(2 / pi) (g + 0.044715 g^3)).
+    """
+    row_offset = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+    gate = tl.load(x + 2 * row_offset + columns, mask=in_row, other=0).to(tl.float32)
+    up = tl.load(x + 2 * row_offset + WIDTH + columns, mask=in_row, other=0).to(tl.float32)
+    sigmoid_input = gate
+    if GELU:
+        sigmoid_input = gate * _GELU_SCALE * (1 + gate * _GELU_CUBIC * gate)
+    result = gate * tl.sigmoid(sigmoid_input) * up
+    tl.store(y + row_offset + columns, result.to(y.dtype.element_ty), mask=in_row)
 
 
 @triton.jit
-def adjust(
+def elementwise(
     x,
     order,
-    added,
+    addend,
     y,
-    K: tl.constexpr,
+    INPUT_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
-    GAIN: tl.constexpr,
-    CAP: tl.constexpr,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """y = x[:, order] * GAIN, capped, plus `added`. y is K wide, and x WIDTH."""
-    row, k = tl.program_id(0).to(tl.int64) * K, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    column = k if order is None else tl.load(order + k, k < K, 0)
-    values = tl.load(x + tl.program_id(0).to(tl.int64) * WIDTH + column, k < K, 0).to(tl.float32) * GAIN
-    if CAP != 0:
-        values = capped(values, CAP)
-    if added is not None:
-        values += tl.load(added + row + k, k < K, 0).to(tl.float32)
-    tl.store(y + row + k, values.to(y.dtype.element_ty), k < K)
-
-
-@triton.jit
-def copy_rows(x, index, y, K: tl.constexpr, START: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr):
-    """y[:, START : START + K] = x[index], or x where that is None."""
-    row, k = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    source = row if index is None else tl.load(index + row)
-    tl.store(y + row * STRIDE + START + k, tl.load(x + source * K + k, k < K).to(y.dtype.element_ty), k < K)
-
-
-@triton.jit
-def round_tokens(
-    x,
-    input_scale,
-    y,
-    y_scales,
-    K: tl.constexpr,
-    STRIDE: tl.constexpr,
-    GRID: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """`round_activations`. With `y_scales`, y gets the codes, in `byte_gemm`'s order; else their values."""
+    """y = softcap(x[:, order] * SCALE) + addend. A None, or a SOFTCAP of 0, compiles its part away."""
     token = tl.program_id(0).to(tl.int64)
-    x += token * K
-    low, high = tl.full((BLOCK,), 0, tl.float32), tl.full((BLOCK,), 0, tl.float32)
-    nans = tl.full((BLOCK,), 0, tl.float32)
-    for start in range(0, K, BLOCK):
-        k = start + tl.arange(0, BLOCK)
-        values = tl.load(x + k, k < K, 0).to(tl.float32)
-        low, high = tl.minimum(low, values), tl.maximum(high, values)
-        nans = tl.where(values != values, values, nans)
-    least, most = tl.min(low), tl.max(high)
-    if GRID == "fp8-static":
-        scale = tl.load(input_scale)
-    elif GRID == "int8-asym":
-        scale = tl.maximum(tl.div_rn(most - least, 255.0), 1e-30)
-    else:
-        scale = tl.maximum(tl.div_rn(tl.maximum(most, -least), 127.0 if GRID == "int8" else 448.0), 1e-30)
-    scale += tl.sum(nans)  # codes cannot carry a NaN, so their scale does
-    for start in range(0, STRIDE, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        k = at if y_scales is None else at // 64 * 64 + at % 4 * 16 + at % 64 // 4
-        steps = tl.div_rn(tl.load(x + k, k < K, 0).to(tl.float32), scale)
-        if GRID == "int8":
-            codes = round_even(steps)
-        elif GRID == "int8-asym":
-            zero = round_even(tl.div_rn(-least, scale))
-            codes = tl.minimum(tl.maximum(round_even(steps), -zero), 255 - zero)
-        else:
-            codes = round_to_e4m3(steps)
-        if y_scales is None:
-            result = codes * scale
-        elif GRID == "int8":
-            result = codes
-        else:
-            result = to_e4m3(codes)
-        tl.store(y + token * STRIDE + at, result.to(y.dtype.element_ty), at < STRIDE)
-    if y_scales is not None:
-        tl.store(y_scales + token, scale)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+    input_columns = columns
+    if order is not None:
+        input_columns = tl.load(order + columns, mask=in_row, other=0)
+    values = tl.load(x + token * INPUT_WIDTH + input_columns, mask=in_row, other=0).to(tl.float32) * SCALE
+    if SOFTCAP != 0:
+        values = softcap(values, SOFTCAP)
+    if addend is not None:
+        values += tl.load(addend + token * WIDTH + columns, mask=in_row, other=0).to(tl.float32)
+    tl.store(y + token * WIDTH + columns, values.to(y.dtype.element_ty), mask=in_row)
+
+
+@triton.jit
+def copy_rows(
+    x,
+    rows,
+    y,
+    WIDTH: tl.constexpr,
+    OUTPUT_WIDTH: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """y[:, FIRST_COLUMN : FIRST_COLUMN + WIDTH] = x[rows], or all of x if `rows` is None, in y's dtype."""
+    output_row = tl.program_id(0).to(tl.int64)
+    input_row = output_row
+    if rows is not None:
+        input_row = tl.load(rows + output_row)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+    values = tl.load(x + input_row * WIDTH + columns, mask=in_row)
+    target = y + output_row * OUTPUT_WIDTH + FIRST_COLUMN + columns
+    tl.store(target, values.to(y.dtype.element_ty), mask=in_row)

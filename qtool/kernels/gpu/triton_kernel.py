@@ -1,8 +1,14 @@
-"""The Triton products, for every integer or FP8 scheme and any maker's GPU. gpu/matmul.py has their source.
+"""The Triton kernel, for integer and FP8 schemes on any maker's GPU: packs weights, and launches matmul.py.
 
-A weight is [slabs, rows, 16] words. Plane p of a slab is the p-th code of each of its words, and holds 16
-neighbouring columns, so a mask makes it a tensor core's operand and nothing is shuffled. int8 codes are
-signed. Floats are [slabs, rows, 64], and scales and zeros [groups, rows]. All are padded to whole tiles.
+A row's columns are cut into slabs, each of which fills 16 words, and the weight is stored as int32
+[slabs, rows, 16]. Plane p of a slab is the p-th code of each of its words, and holds 16 neighbouring columns.
+So one mask turns the words into a tensor core's operand, and nothing is shuffled. With 4-bit codes:
+
+    word 0 holds columns 0, 16, 32, ..., 112
+    word 1 holds columns 1, 17, 33, ..., 113
+
+A float weight is [slabs, rows, 64], as if each slab had one plane. Scales and zeros are [groups, rows]. All
+are padded to whole tiles, so that loading them needs no mask.
 """
 
 import importlib.util
@@ -17,7 +23,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.kernels.gpu import tuning
-from qtool.kernels.gpu.launch import Launch, ceil_div, processors
+from qtool.kernels.gpu.launch import (
+    MAX_REGISTERS,
+    Launch,
+    ceil_div,
+    is_nvidia,
+    multiprocessors_to_fill,
+    round_up,
+)
 from qtool.kernels.interface import Packed, check_shapes
 from qtool.numerics.weight import Weight
 from qtool.spec.grids import FLOAT8, INTEGER
@@ -25,12 +38,10 @@ from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 
 NAME = "triton"
 GRIDS = (INTEGER, FLOAT8)
-REGIMES = (1, 16, 64, 128)  # the most tokens of each but the last
-PADDING = 128  # rows
 
 
 class Tile(NamedTuple):
-    """What one program computes, and how it is launched. One token reads `depth` slabs at once."""
+    """The tokens and rows that one program computes. `depth` is how many slabs the GEMV reads at once."""
 
     tokens: int
     rows: int
@@ -39,50 +50,84 @@ class Tile(NamedTuple):
     stages: int
 
 
-# A regime's first tile is its default. 16 tokens are the least that a tensor core takes.
+# The first tile for each count of tokens is its default.
 TILES = (
-    *(Tile(1, 8, 16, 4, 1), Tile(1, 16, 16, 8, 1), Tile(1, 16, 8, 4, 1)),
-    *(Tile(16, 64, 1, 4, 4), Tile(16, 128, 1, 4, 3)),
-    *(Tile(64, 64, 1, 4, 3), Tile(64, 128, 1, 8, 2)),
-    *(Tile(128, 128, 1, 8, 3), Tile(128, 64, 1, 4, 2)),
+    Tile(tokens=1, rows=8, depth=16, warps=4, stages=1),
+    Tile(tokens=1, rows=16, depth=16, warps=8, stages=1),
+    Tile(tokens=1, rows=16, depth=8, warps=4, stages=1),
+    Tile(tokens=16, rows=64, depth=1, warps=4, stages=4),
+    Tile(tokens=16, rows=128, depth=1, warps=4, stages=3),
+    Tile(tokens=64, rows=64, depth=1, warps=4, stages=3),
+    Tile(tokens=64, rows=128, depth=1, warps=8, stages=2),
+    Tile(tokens=128, rows=128, depth=1, warps=8, stages=3),
+    Tile(tokens=128, rows=64, depth=1, warps=4, stages=2),
 )
-_SHARED = 96 << 10  # most GPUs give a program a little more
+REGIMES = tuple(sorted({tile.tokens for tile in TILES}))
+
+_ROW_MULTIPLE = max(tile.rows for tile in TILES)
+_WORDS_PER_SLAB = 16
+_FLOATS_PER_SLAB = 64
+_MIN_GEMM_TOKENS = 16  # A tensor core takes no fewer.
+_SHARED_BYTES = 96 << 10  # Most GPUs give a program a little more shared memory than this.
+_ROUNDING_BLOCK = 2048
+_ADD_SPLITS_BLOCK = 512
 
 
 class Layout(NamedTuple):
+    """A packed weight's sizes, which the kernels are compiled for."""
+
     rows: int
     columns: int
-    padded: int  # rows
+    padded_rows: int
     slabs: int
-    planes: int
-    width: int  # of a plane
-    bits: int  # 0 for floats
+    planes: int  # A slab has this many.
+    plane_width: int
+    slab_width: int
+    bits: int  # This is 0 for floats.
     fp8: bool
-    group: int
-    run: int  # the columns of a slab that are sure to share a group
+    group_size: int
+    span_width: int  # A span is a run of columns that is sure to lie in one slab and in one group.
 
 
 def _layout(scheme: Scheme | None, rows: int, columns: int) -> Layout:
-    bits = scheme.bits if scheme else 0
-    planes, width = (32 // bits, 16) if bits else (1, 64)
-    slabs = ceil_div(columns, planes * width)
-    group = scheme.group(columns) if scheme else columns
-    group = slabs * planes * width if group == columns else group
-    sizes = rows, columns, rows + -rows % PADDING, slabs, planes, width
+    planes = 32 // scheme.bits if scheme else 1
+    plane_width = _WORDS_PER_SLAB if scheme else _FLOATS_PER_SLAB
+    slab_width = planes * plane_width
+    slabs = ceil_div(columns, slab_width)
+    group_size = scheme.group(columns) if scheme else columns
+    if group_size == columns:  # A row's only group takes in its padding too.
+        group_size = slabs * slab_width
     return Layout(
-        *sizes, bits, bool(scheme and scheme.type == FLOAT8), group, math.gcd(group, planes * width)
+        rows=rows,
+        columns=columns,
+        padded_rows=round_up(rows, _ROW_MULTIPLE),
+        slabs=slabs,
+        planes=planes,
+        plane_width=plane_width,
+        slab_width=slab_width,
+        bits=scheme.bits if scheme else 0,
+        fp8=_is_fp8(scheme),
+        group_size=group_size,
+        span_width=math.gcd(group_size, slab_width),
     )
 
 
+def _is_fp8(scheme: Scheme | None) -> bool:
+    return scheme is not None and scheme.type == FLOAT8
+
+
 def missing(device: torch.device) -> str | None:
-    """Why Triton cannot run here."""
+    """Say why Triton cannot run on a device, if it cannot."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed. Run: pip install triton"
     if device.type == "cpu":
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "The Triton kernel needs a GPU."
-    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
-        return f"Triton needs compute capability 8.0, and this GPU has {found[0]}.{found[1]}."
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            return f"Triton needs compute capability 8.0, and this GPU has {major}.{minor}."
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(shutil.which(compiler) for compiler in compilers):
         return "Triton needs a C compiler for its launcher. Install gcc or clang, or set CC to one."
     return None
 
@@ -94,104 +139,183 @@ def supports(
 
 
 def has_fp8(device: torch.device) -> bool:
-    return (
-        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9)
-    )
+    """Say whether the device's tensor cores multiply E4M3."""
+    return is_nvidia(device) and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def multiplies_bytes(scheme: Scheme | None) -> bool:
-    """Whether both sides of the product are 8-bit codes, with no scale that changes along a row."""
+    """Say whether both sides of the product are 8-bit codes, with no scale that changes along a row."""
     if scheme is None or scheme.bits != 8 or scheme.groupsize or not scheme.symmetric:
         return False
-    return scheme.activations in (FP8_ACTIVATIONS if scheme.type == FLOAT8 else ("int8",))
+    if _is_fp8(scheme):
+        return scheme.activations in FP8_ACTIVATIONS
+    return scheme.activations == "int8"
+
+
+def _pad(matrix: Tensor, layout: Layout, width: int) -> Tensor:
+    return F.pad(matrix, (0, width - matrix.shape[1], 0, layout.padded_rows - layout.rows))
+
+
+def _split_into_slabs(matrix: Tensor, layout: Layout) -> Tensor:
+    """Turn [rows, columns] into [slabs, padded rows, slab width]."""
+    padded = _pad(matrix, layout, layout.slabs * layout.slab_width)
+    return padded.unflatten(1, (layout.slabs, layout.slab_width)).transpose(0, 1)
+
+
+def _arrange_by_group(scales_or_zeros: Tensor, layout: Layout) -> Tensor:
+    groups = ceil_div(layout.slabs * layout.slab_width, layout.group_size)
+    return _pad(scales_or_zeros, layout, groups).T.contiguous()
 
 
 def pack(weight: Weight) -> Packed:
-    scheme = None if isinstance(weight, Tensor) else weight.scheme
-    shape = _layout(scheme, *weight.shape)
-    length = shape.slabs * shape.planes * shape.width
-
-    def padded(matrix: Tensor, width: int) -> Tensor:
-        return F.pad(matrix, (0, width - matrix.shape[1], 0, shape.padded - shape.rows))
-
-    def by_group(matrix: Tensor | None) -> Tensor | None:
-        return None if matrix is None else padded(matrix, ceil_div(length, shape.group)).T.contiguous()
-
     if isinstance(weight, Tensor):
-        return Packed(weight, padded(weight, length).unflatten(1, (-1, 64)).transpose(0, 1).contiguous())
-    codes = weight.codes ^ 128 if shape.bits == 8 and not shape.fp8 else weight.codes
-    planes = padded(codes, length).unflatten(1, (-1, shape.planes, 16)).permute(2, 1, 0, 3)
-    words = codes.new_zeros(planes.shape[1:], dtype=torch.int32)
+        layout = _layout(None, *weight.shape)
+        return Packed(weight, _split_into_slabs(weight, layout).contiguous())
+
+    layout = _layout(weight.scheme, *weight.shape)
+    codes = weight.codes
+    if layout.bits == 8 and not layout.fp8:
+        codes = codes ^ 128  # This makes them signed bytes, which a tensor core multiplies as they are.
+    planes = _split_into_slabs(codes, layout).split(layout.plane_width, dim=-1)
+    words = codes.new_zeros(planes[0].shape, dtype=torch.int32)
     for index, plane in enumerate(planes):
-        words |= plane.int() << index * shape.bits
-    zeros = (
-        None if weight.zeros is None else weight.zeros.to(weight.scales.dtype)
-    )  # exact, and quicker to read
-    return Packed(weight, words, by_group(weight.scales), by_group(zeros))
+        words |= plane.int() << (index * layout.bits)
+
+    zeros = None
+    if weight.zeros is not None:
+        # The scales' dtype holds a zero point exactly, and a GPU widens it faster than it converts integers.
+        zeros = _arrange_by_group(weight.zeros.to(weight.scales.dtype), layout)
+    return Packed(weight, words, scales=_arrange_by_group(weight.scales, layout), zeros=zeros)
 
 
-def choose_tile(tokens: int) -> Tile:
-    """The regime's default."""
-    return next(tile for tile in TILES if min(tokens, REGIMES[-1]) <= tile.tokens)
+def regime_for(tokens: int) -> int:
+    """Return the tokens of the smallest tile that holds this many, or else of the largest."""
+    return next((regime for regime in REGIMES if tokens <= regime), REGIMES[-1])
+
+
+def _tiles_of(regime: int) -> list[Tile]:
+    return [tile for tile in TILES if tile.tokens == regime]
+
+
+def _fit_shared_memory(tile: Tile, layout: Layout, *, input_size: int, word_size: int) -> Tile:
+    """Shorten a tile's pipeline until it fits. Each stage holds a slab of activations and of weights."""
+    stage_bytes = tile.tokens * layout.slab_width * input_size + tile.rows * layout.plane_width * word_size
+    return tile._replace(stages=max(1, min(tile.stages, _SHARED_BYTES // stage_bytes)))
 
 
 def tiles_for(tokens: int, w: Packed, dtype: torch.dtype) -> list[Tile]:
-    """The tiles that suit, with the default first."""
-    size = 16 if dtype == torch.float32 and tokens > 1 else choose_tile(tokens).tokens  # no tensor cores
-    if multiplies_bytes(w.scheme):  # with nothing to unpack, a tensor core is the faster for one token too
-        return [tile for tile in TILES if tile.tokens == max(size, 16)]
-    shape = _layout(w.scheme, w.rows, w.columns)
-    if shape.run % shape.width:  # each weight loads its own scale
-        return [choose_tile(16)._replace(stages=1)]
-    size, fitting = min(size, 64) if shape.planes > 8 else size, []  # long slabs leave room for fewer tokens
-    for tile in (tile for tile in TILES if tile.tokens == size):
-        stage = shape.width * (tile.tokens * shape.planes * dtype.itemsize + tile.rows * w.data.itemsize)
-        fitting.append(tile._replace(stages=max(1, min(tile.stages, _SHARED // stage))))
-    return fitting
+    """Return the tiles that suit a product, with the default first."""
+    regime = regime_for(tokens)
+    if dtype == torch.float32:  # Without tensor cores, a larger tile would only take more registers.
+        regime = min(regime, _MIN_GEMM_TOKENS)
+    if multiplies_bytes(w.scheme):  # With nothing to unpack, a tensor core is the faster for one token too.
+        return _tiles_of(max(regime, _MIN_GEMM_TOKENS))
+
+    layout = _layout(w.scheme, w.rows, w.columns)
+    if layout.span_width % layout.plane_width:
+        # A plane crosses groups, so each weight loads its own scale, which only the GEMM can do.
+        return [_tiles_of(_MIN_GEMM_TOKENS)[0]._replace(stages=1)]
+    if layout.planes > 8:  # The wide slabs of 2-bit and 3-bit codes leave room for fewer tokens.
+        regime = min(regime, 64)
+    return [
+        _fit_shared_memory(tile, layout, input_size=dtype.itemsize, word_size=w.data.itemsize)
+        for tile in _tiles_of(regime)
+    ]
 
 
-def _rounded(x: Tensor, w: Packed) -> tuple[Tensor, Tensor | None]:
-    """x on its scheme's grid: as codes and their scales if the product takes those, else as values."""
+def _byte_dtype(layout: Layout) -> torch.dtype:
+    return torch.uint8 if layout.fp8 else torch.int8
+
+
+def _quantize_activations(x: Tensor, w: Packed) -> tuple[Tensor, Tensor | None]:
+    """Round x as the scheme says: to codes and their scales if the product takes those, else to values."""
     if w.scheme is None or w.scheme.activations is None:
         return x, None
-    y, scales = x.new_empty(x.shape), None
     if multiplies_bytes(w.scheme):
-        y = x.new_empty(len(x), w.columns + -w.columns % 64, dtype=_byte(w))
-        scales = x.new_empty(len(x), dtype=torch.float32)
-    constants = {"K": w.columns, "STRIDE": y.shape[1], "GRID": w.scheme.activations, "BLOCK": 2048}
-    Launch("pointwise.round_tokens", (len(x),), (x, w.input_scale, y, scales), constants, warps=8)()
-    return y, scales
+        layout = _layout(w.scheme, w.rows, w.columns)
+        y = x.new_empty(len(x), layout.slabs * layout.slab_width, dtype=_byte_dtype(layout))
+        y_scales = x.new_empty(len(x), dtype=torch.float32)
+    else:
+        y = x.new_empty(x.shape)
+        y_scales = None
+    Launch(
+        "activations.round_tokens",
+        grid=(len(x),),
+        arguments=(x, w.input_scale, y, y_scales),
+        constants={
+            "WIDTH": w.columns,
+            "OUTPUT_WIDTH": y.shape[1],
+            "FORMAT": w.scheme.activations,
+            "BLOCK": _ROUNDING_BLOCK,
+        },
+        warps=8,
+    ).run()
+    return y, y_scales
 
 
-def _byte(w: Packed) -> torch.dtype:
-    return torch.uint8 if w.scheme and w.scheme.type == FLOAT8 else torch.int8
+def _split_count(tile_count: int, tile: Tile, *, layout: Layout, device: torch.device) -> int:
+    """Return into how many parts the columns are split (split-K), where the tiles alone are too few."""
+    programs_wanted = multiprocessors_to_fill(device)
+    if tile.tokens == _MIN_GEMM_TOKENS:  # Memory limits so few tokens, and more programs hide its latency.
+        programs_wanted *= 4
+    most_splits = layout.slabs // 2  # A split needs two slabs to overlap a load with a product.
+    return max(1, min(ceil_div(programs_wanted, tile_count), most_splits))
 
 
-def product(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None, tile: Tile) -> Tensor:
-    tokens, shape, device = len(x), _layout(w.scheme, w.rows, w.columns), w.data.device
-    y, (x, x_scales) = x.new_empty(tokens, w.rows), _rounded(x, w)
-    programs = ceil_div(tokens, tile.tokens) * ceil_div(w.rows, tile.rows)
-    constants: dict[str, object] = {"W": shape, "ROWS": tile.rows}
-    name, operands = "gemm", (x, w.data, w.scales, w.zeros)
+def matmul_with_tile(
+    x: Tensor, w: Packed, tile: Tile, *, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    tokens = len(x)
+    device = w.data.device
+    layout = _layout(w.scheme, w.rows, w.columns)
+    tile_count = ceil_div(tokens, tile.tokens) * ceil_div(w.rows, tile.rows)
+    y = x.new_empty(tokens, w.rows)
+    x, x_scales = _quantize_activations(x, w)
+
     if tile.tokens == 1:
-        constants["DEPTH"] = tile.depth
-        Launch("matmul.gemv", (programs,), (*operands, bias, residual, y), constants, tile.warps)()
+        Launch(
+            "matmul.gemv",
+            grid=(tile_count,),
+            arguments=(x, w.data, w.scales, w.zeros, bias, residual, y),
+            constants={"LAYOUT": layout, "BLOCK_ROWS": tile.rows, "BLOCK_SLABS": tile.depth},
+            warps=tile.warps,
+        ).run()
         return y
-    constants["TOKENS"] = tile.tokens
-    if x_scales is not None:
-        name, operands = "byte_gemm", (x, x_scales, w.data.view(_byte(w)), w.scales)
+
+    constants = {"LAYOUT": layout, "BLOCK_TOKENS": tile.tokens, "BLOCK_ROWS": tile.rows}
+    operands: tuple[Tensor | None, ...]
+    if x_scales is None:
+        kernel = "matmul.gemm"
+        operands = (x, w.data, w.scales, w.zeros)
+    else:
+        kernel = "matmul.byte_gemm"
+        operands = (x, x_scales, w.data.view(_byte_dtype(layout)), w.scales)
         constants["HAS_FP8"] = has_fp8(device)
-    # Few tokens give too few programs to keep the memory busy, so the depth is split as well.
-    wanted = processors(device) * (4 if tile.tokens == 16 else 1)
-    splits = max(1, min(ceil_div(wanted, programs), shape.slabs // 2))
-    parts = y.new_empty(splits, *y.shape, dtype=torch.float32) if splits > 1 else None
-    outputs = (bias, residual, y) if parts is None else (None, None, parts)
-    arguments = *operands, *outputs, tokens
-    sizes = tile.warps, tile.stages, 255
-    Launch(f"matmul.{name}", (programs, splits), arguments, constants, *sizes)()
-    if parts is not None:
-        grid, sums = (tokens, ceil_div(w.rows, 512)), (parts, bias, residual, y, tokens, splits)
-        Launch("matmul.add_splits", grid, sums, {"N": w.rows, "BLOCK": 512})()
+
+    split_count = _split_count(tile_count, tile, layout=layout, device=device)
+    if split_count == 1:
+        partials = None
+        arguments = (*operands, bias, residual, y, tokens)
+    else:  # The bias and the residual wait for `add_splits`.
+        partials = y.new_empty(split_count, tokens, w.rows, dtype=torch.float32)
+        arguments = (*operands, None, None, partials, tokens)
+    Launch(
+        kernel,
+        grid=(tile_count, split_count),
+        arguments=arguments,
+        constants=constants,
+        warps=tile.warps,
+        stages=tile.stages,
+        max_registers=MAX_REGISTERS,
+    ).run()
+
+    if partials is not None:
+        Launch(
+            "matmul.add_splits",
+            grid=(tokens, ceil_div(w.rows, _ADD_SPLITS_BLOCK)),
+            arguments=(partials, bias, residual, y, tokens, split_count),
+            constants={"ROW_COUNT": w.rows, "BLOCK_ROWS": _ADD_SPLITS_BLOCK},
+        ).run()
     return y
 
 
@@ -199,14 +323,21 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     x, bias, residual = check_shapes(x, w, bias, residual)
 
     def run(tile: Tile) -> Tensor:
-        return product(x, w, bias, residual, tile)
+        return matmul_with_tile(x, w, tile, bias=bias, residual=residual)
 
-    problem = f"{w.scheme} {w.rows}x{w.columns} {x.dtype}, {choose_tile(len(x)).tokens} tokens"
-    return run(tuning.choose(problem, tiles_for(len(x), w, x.dtype), run, w.data.device))
+    problem = f"{w.scheme} {w.rows}x{w.columns} {x.dtype}, {regime_for(len(x))} tokens"
+    tile = tuning.choose(problem, tiles_for(len(x), w, x.dtype), run=run, device=w.data.device)
+    return run(tile)
 
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
-    y, shape = ids.new_empty(ids.numel(), w.columns, dtype=dtype), _layout(w.scheme, w.rows, w.columns)
-    arguments = ids.contiguous(), w.data, w.scales, w.zeros, y
-    Launch("matmul.read_rows", (len(y), shape.slabs), arguments, {"W": shape}, warps=1)()
+    layout = _layout(w.scheme, w.rows, w.columns)
+    y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
+    Launch(
+        "matmul.read_rows",
+        grid=(len(y), layout.slabs),
+        arguments=(ids.contiguous(), w.data, w.scales, w.zeros, y),
+        constants={"LAYOUT": layout},
+        warps=1,
+    ).run()
     return y

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -85,5 +86,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   Launch launch{function, {x, y, z}, {}};
   for (int i = 0; i < std::stoi(function->image); ++i) launch.values.push_back(*static_cast<long long*>(places[i]));
   capturing && stream ? capturing->push_back(launch) : run(launch);
+  return CUDA_SUCCESS;
+}
+
+// cuda.bindings finds each function through this one.
+CUresult cuGetProcAddress(const char* name, void** address, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
+  static const std::map<std::string, void*> functions = {
+      {"cuGetErrorString", reinterpret_cast<void*>(cuGetErrorString)},
+      {"cuModuleLoadData", reinterpret_cast<void*>(cuModuleLoadData)},
+      {"cuModuleGetFunction", reinterpret_cast<void*>(cuModuleGetFunction)},
+      {"cuLaunchKernel", reinterpret_cast<void*>(cuLaunchKernel)},
+  };
+  *address = functions.contains(name) ? functions.at(name) : nullptr;
   return CUDA_SUCCESS;
 }

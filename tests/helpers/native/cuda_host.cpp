@@ -38,7 +38,7 @@ static void pause(Wait why) {
   swapcontext(&threads[threadIdx.x].context, &scheduler);
 }
 
-static float widen(unsigned short half) {
+static float to_float(unsigned short half) {
   const unsigned bits = half << 16;
   float wide;
   _Float16 narrow;
@@ -46,7 +46,7 @@ static float widen(unsigned short half) {
   return BF16 ? wide : static_cast<float>(narrow);
 }
 
-static unsigned short narrow(float value) {
+static unsigned short to_half(float value) {
   const auto rounded = static_cast<_Float16>(value);
   unsigned bits;
   unsigned short half;
@@ -57,7 +57,7 @@ static unsigned short narrow(float value) {
 static unsigned mask_or(unsigned a, unsigned mask, unsigned bits) { return (a & mask) | bits; }
 
 static unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
-  const auto one = [&](int shift) -> unsigned { return narrow(widen(a >> shift) * widen(b >> shift) + widen(c >> shift)); };
+  const auto one = [&](int shift) -> unsigned { return to_half(to_float(a >> shift) * to_float(b >> shift) + to_float(c >> shift)); };
   return one(0) | one(16) << 16;
 }
 
@@ -72,9 +72,9 @@ static void multiply_fragments(Thread* warp) {
   for (int lane = 0; lane < 32; ++lane) {
     const int group = lane >> 2, place = lane % 4;
     for (int i = 0; i < 8; ++i) {
-      a[i < 2 || (4 <= i && i < 6) ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widen(warp[lane].a[i / 2] >> i % 2 * 16);
+      a[i < 2 || (4 <= i && i < 6) ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = to_float(warp[lane].a[i / 2] >> i % 2 * 16);
     }
-    for (int i = 0; i < 4; ++i) b[place * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = widen(warp[lane].b[i / 2] >> i % 2 * 16);
+    for (int i = 0; i < 4; ++i) b[place * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = to_float(warp[lane].b[i / 2] >> i % 2 * 16);
   }
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) {
@@ -83,10 +83,10 @@ static void multiply_fragments(Thread* warp) {
   }
 }
 
-static void copy_async(void* to, const void* from, bool real) {
+static void copy_async(void* to, const void* from, bool in_bounds = true) {
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16) abort();
   memset(to, 0xff, 16);  // whoever still reads it, or reads it too soon, gets NaN
-  threads[threadIdx.x].open.push_back({to, real ? from : nullptr});
+  threads[threadIdx.x].open.push_back({to, in_bounds ? from : nullptr});
 }
 
 static void commit_copies() {

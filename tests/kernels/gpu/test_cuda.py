@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu import cuda_kernel, nvcc, nvrtc
+from qtool.kernels.gpu import cuda_kernel, nvrtc
 from qtool.kernels.gpu.launch import Launch
 from qtool.numerics.weight import dense
 from qtool.spec import Scheme
@@ -35,7 +35,7 @@ def fake(monkeypatch):
 @pytest.mark.parametrize("most", FORMS)
 @pytest.mark.parametrize("processors, rows, columns", [(1, 7, 64), (1, 300, 320), (3, 70, 1472)])
 def test_products_on_tile_edges_and_across_stripes(fake, monkeypatch, most, processors, rows, columns):
-    monkeypatch.setattr(cuda_kernel, "processors", lambda device: processors)
+    monkeypatch.setattr(cuda_kernel, "multiprocessors_to_fill", lambda device: processors)
     form, groupsize, dtype = FORMS[most]
     w, tokens = (
         gpu.weight(form, rows, columns, groupsize, dtype),
@@ -82,6 +82,14 @@ def test_nan_spreads_through_its_own_token_only(fake):
     assert y[1].isnan().all() and y[::2].isfinite().all()
 
 
+@pytest.mark.skipif(DEVICE != CPU, reason="plays the driver")
+def test_a_refusal_of_the_driver_gives_its_cause(fake):
+    fake.variable("load_status").value = 209
+    w = gpu.weight("int4", 7, 32, 32, HALVES[0])
+    with pytest.raises(UnavailableError, match=r"refused cuModuleLoadData \(as the test wished\)"):
+        multiply(cuda_kernel, torch.ones(1, 32).half(), w)
+
+
 def test_supports_gives_its_reasons(monkeypatch):
     device, scheme = torch.device("cuda"), Scheme(bits=4, groupsize=32)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
@@ -99,9 +107,8 @@ def compile_kernel(tmp_path, monkeypatch):
     """Compiles as a new process would, on a machine that has no toolkit."""
     monkeypatch.setenv("QTOOL_CACHE", str(tmp_path))
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(nvcc, "program", lambda: None)
-    monkeypatch.setattr(nvrtc, "_cubin", nvrtc._cubin.__wrapped__)
-    constants = {"TOKENS": 8, "BF16": True, "ZEROS": False, "GROUP": 128}
+    monkeypatch.setattr(nvrtc, "_cached_cubin", nvrtc._cached_cubin.__wrapped__)
+    constants = {"TOKENS": 8, "BF16": True, "HAS_ZEROS": False, "GROUP_SIZE": 128}
     return Launch("cuda.int4_matmul", (1,), (), constants).compile
 
 
@@ -134,5 +141,5 @@ def test_no_more_blocks_are_launched_than_shared_memory_holds(monkeypatch, share
     facts = SimpleNamespace(multi_processor_count=10, shared_memory_per_multiprocessor=shared)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
     assert [
-        cuda_kernel._most_blocks(torch.device("cuda:0"), tokens) / 10 for tokens in cuda_kernel.SHAPES
+        cuda_kernel._resident_blocks(torch.device("cuda:0"), tile) / 10 for tile in cuda_kernel.TILES
     ] == resident

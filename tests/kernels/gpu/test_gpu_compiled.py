@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from qtool.kernels.gpu import attention, cuda_kernel, matmul, nvrtc, pointwise, triton_kernel
+from qtool.kernels.gpu import activations, attention, cuda_kernel, matmul, nvrtc, pointwise, triton_kernel
 from tests.helpers import compile_gpu
 from tests.helpers.paths import ROOT
 
@@ -43,16 +43,16 @@ def has(kernel, *words):
 def test_every_kernel_is_compiled(compiled, capability):
     written = {
         f"{module.__name__.rpartition('.')[2]}.{name}"
-        for module in (attention, matmul, pointwise)
+        for module in (activations, attention, matmul, pointwise)
         for name, value in vars(module).items()
         if not name.startswith("_")
         and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
     }
     assert {kernel["kernel"] for kernel in compiled[capability]} == {*written, "cuda.int4_matmul"}
     in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled[capability] if "cuda" in kernel["kernel"]]
-    assert in_cuda == list(cuda_kernel.SHAPES)
+    assert in_cuda == [tile.tokens for tile in cuda_kernel.TILES]
     tiles = {
-        (c.get("TOKENS", 1), c.get("ROWS"), c.get("DEPTH", 1))
+        (c.get("BLOCK_TOKENS", 1), c.get("BLOCK_ROWS"), c.get("BLOCK_SLABS", 1))
         for k in compiled[capability]
         if (c := k["constants"])
     }
@@ -81,7 +81,7 @@ def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, ca
 
 def test_eight_bit_arithmetic_is_used_where_it_exists(compiled, capability):
     by_type = {
-        k["constants"]["W"]["fp8"]: k for k in compiled[capability] if k["kernel"] == "matmul.byte_gemm"
+        k["constants"]["LAYOUT"]["fp8"]: k for k in compiled[capability] if k["kernel"] == "matmul.byte_gemm"
     }
     assert has(by_type[False], "MMA", "S8.S8")
     assert has(by_type[True], "MMA", "E4M3.E4M3") == (capability >= 89)

@@ -39,7 +39,7 @@ WEIGHTS = [
 
 def product(x, w, tile, bias=None, residual=None):
     x, bias, residual = (None if each is None else each.to(DEVICE) for each in (x, bias, residual))
-    return kernel.product(x, kernel.pack(w.to(DEVICE)), bias, residual, tile).cpu()
+    return kernel.matmul_with_tile(x, kernel.pack(w.to(DEVICE)), tile, bias=bias, residual=residual).cpu()
 
 
 @pytest.mark.parametrize("form, groupsize, rows, columns", WEIGHTS)
@@ -101,7 +101,7 @@ def test_activations_are_rounded_as_the_reference_rounds_them(activations):
     w, x = gpu.weight("int4", 7, 2100, None, torch.float32, activations), 3 * torch.randn(4, 2100)
     x[1], x[2] = 0, x[2].abs()
     x[3, : len(fp8_ties())] = fp8_ties() * 0.004
-    rounded, _ = kernel._rounded(x.to(DEVICE), kernel.pack(w.to(DEVICE)))
+    rounded, _ = kernel._quantize_activations(x.to(DEVICE), kernel.pack(w.to(DEVICE)))
     assert torch.equal(rounded.cpu(), round_activations(x, activations, w.input_scale))
 
 
@@ -112,7 +112,7 @@ def test_three_regimes():
             kernel.matmul(torch.empty(tokens, 1024, dtype=HALVES[0], device="meta"), packed, None, None)
         launched[tokens] = [launch.kernel.removeprefix("matmul.") for launch in launches]
     assert launched == {1: ["gemv"], 2: ["gemm", "add_splits"], 512: ["gemm"]}
-    assert [kernel.choose_tile(m).tokens for m in (1, 16, 17, 64, 65, 9000)] == [1, 16, 64, 64, 128, 128]
+    assert [kernel.regime_for(m) for m in (1, 16, 17, 64, 65, 9000)] == [1, 16, 64, 64, 128, 128]
 
 
 def test_bias_residual_and_strided_tensors():
@@ -153,8 +153,8 @@ def test_tuning_is_asked_for_once_and_then_remembered(tmp_path, monkeypatch):
 
     def choose(tiles=(3, 0, 1, 2)):
         """0 is the fastest, but wrong."""
-        tuning._known.cache_clear()  # as in a new process
-        return tuning.choose("problem", tiles, lambda tile: torch.tensor(float(tile > 0)), CPU)
+        tuning._known_choices.cache_clear()  # as in a new process
+        return tuning.choose("problem", tiles, run=lambda tile: torch.tensor(float(tile > 0)), device=CPU)
 
     (tmp_path / "tuning.json").write_text("{ cut sho")
     assert choose() == 3 and not timed

@@ -23,12 +23,12 @@ class OnDevice(Layer):
         self.dtype, self.cache = dtype, self.cache.to(DEVICE)
         self.bias = None if bias is None else bias.to(DEVICE)
 
-    def at(self, qkv, positions):
+    def at(self, qkv, positions, **batch):
         norms = [None if each is None else each.to(DEVICE) for each in self.norms]
         scales = None if self.scales is None else self.scales.to(DEVICE)
         given = qkv.to(DEVICE, self.dtype), positions.to(DEVICE), self.rope.to(DEVICE), self.cache
         sizes = self.heads, self.kv_heads, self.window
-        return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias).cpu()
+        return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias, **batch).cpu()
 
 
 @pytest.mark.parametrize("dtype", CONSTRAINTS, ids=str)
@@ -81,6 +81,50 @@ def test_one_token_splits_a_long_cache_and_reads_no_further_than_its_position(wi
     found = layer.run(qkv, [1, 1, 125, 1, 1, 1])
     assert distance(found, layer.expected(qkv)[:130]) < 1e-4
     assert layer.cache[:, :, 130:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "cached, counts",
+    [([3, 0, 9], [7, 1, 8]), ([0, 5], [18, 2]), ([4, 0, 17], [1, 1, 1])],
+    ids=["short chunks", "a prompt beside a chunk", "decoding"],
+)
+def test_attention_of_several_sequences_keeps_each_in_its_slot(cached, counts):
+    """Sequence i has `cached[i]` tokens in its slot already, and `counts[i]` in the step."""
+    slots = [3, 0, 2][: len(counts)]
+    layer = OnDevice(3, 1, 16, 11, capacity=20)
+    cache = torch.stack([layer.cache] * 4)  # It begins as NaN.
+    inputs = [layer.input() for _ in slots]
+    spans = [torch.arange(start, start + count) for start, count in zip(cached, counts, strict=True)]
+    for qkv, slot, start in zip(inputs, slots, cached, strict=True):
+        layer.cache = cache[slot]
+        if start:
+            layer.run(qkv, [start])
+
+    layer.cache = cache
+    found = layer.at(
+        torch.cat([qkv[span] for qkv, span in zip(inputs, spans, strict=True)]),
+        torch.cat(spans),
+        sequence_starts=torch.tensor([0, *counts], device=DEVICE).cumsum(0),
+        slots=torch.tensor(slots, device=DEVICE),
+    )
+    expected = torch.cat([layer.expected(qkv)[span] for qkv, span in zip(inputs, spans, strict=True)])
+    assert distance(found, expected) < 1e-5
+    assert cache[1].isnan().all()
+
+
+def test_attention_finds_the_slots_of_more_sequences_than_a_warp_searches_at_once():
+    """A first token attends to itself alone, so its output is its value."""
+    layer = OnDevice(1, 1, 16, capacity=1)
+    layer.cache = torch.stack([layer.cache] * 35)
+    qkv = torch.randn(35, 48)
+    found = layer.at(
+        qkv,
+        torch.zeros(35, dtype=torch.int64),
+        sequence_starts=torch.arange(36, device=DEVICE),
+        slots=torch.arange(35, device=DEVICE).flip(0),
+    )
+    assert distance(found, qkv[:, 32:]) < 1e-6
+    assert torch.equal(layer.cache[:, 1, 0, 0].cpu().flip(0), qkv[:, 32:])
 
 
 def test_padding_leaves_no_trace():

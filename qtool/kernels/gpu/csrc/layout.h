@@ -1,45 +1,79 @@
-// The int4 kernel's index arithmetic, which is plain C++.
+// Where the int4 kernel's data lies, and how its work is divided. cuda_kernel.py packs weights in this layout.
 //
-// mma.m16n8k16 multiplies A [16 rows][16] by B [16][8 tokens]. Weights are A, so that few tokens waste little.
-// A lane's share of A is four registers of two values: rows lane / 4 and lane / 4 + 8, and four columns.
-// That is eight codes, or one word, and its nibbles are ordered so that one mask gives each register.
-// Which columns those are is free if B agrees. Here a lane has eight neighbours, so its B is one 128-bit load.
+// The instruction mma.m16n8k16 multiplies A [16 rows][16 columns] by B [16 columns][8 tokens]. The weights are
+// A, so that a batch of few tokens wastes little of it. A warp's 32 lanes form eight quads of four. A lane's
+// share of A is four registers of two values: four columns of row `quad`, and the same four of row `quad + 8`.
+// That is eight codes, or one word, and its nibbles are ordered so that one shift and mask gives each register.
+// Any columns will do if B agrees. Here a lane has eight neighbouring ones, over two instructions, so that its
+// share of B is one 128-bit load.
 //
-//   codes   [strip][unit][half 2][lane 32][tile 4] words. A strip is 64 rows, in tiles of 16; a unit is 32
-//           columns, and takes two products
-//   scales  [strip][group][lane / 4][tile 4][upper 2]; `upper` is the row 8 further on
-//   zeros   the same, as nibbles
+// A strip is 64 rows, in four fragments of 16. A chunk is 32 columns, in two halves of one instruction each.
+//
+//   row    = 64 strip + 16 fragment + 8 upper + quad
+//   column = 32 chunk + 8 lane_in_quad + 4 half + 2 pair + element
+//   lane   = 4 quad + lane_in_quad
+//
+//   codes   [strip][chunk][half 2][lane 32][fragment 4][element 2][pair 2][upper 2], as nibbles
+//   scales  [strip][group][quad 8][fragment 4][upper 2], as 16-bit floats
+//   zeros   in the order of the scales, as nibbles
 #pragma once
 
-constexpr int kStrip = 64, kUnit = 32, kTiles = 4;
+constexpr int kWarpSize = 32;
+constexpr int kStripRows = 64;
+constexpr int kChunkColumns = 32;
+constexpr int kFragments = kStripRows / 16;
+constexpr int kNibblesPerWord = 8;
 
-DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
-DEVICE int lesser(int a, int b) { return a < b ? a : b; }
+using Offset = long long;  // A matrix may have more than 2^31 elements.
 
-// Where the code of a row and a column lies, in nibbles.
-DEVICE long long code_index(int row, int column, int columns) {
-  const int tile = row / 16 % kTiles, upper = row / 8 % 2, lane = row % 8 * 4 + column / 8 % 4;
-  const int half = column / 4 % 2, pair = column / 2 % 2, element = column % 2;
-  const long long unit = 1ll * (row / kStrip) * (columns / kUnit) + column / kUnit;
-  return (((unit * 2 + half) * 32 + lane) * kTiles + tile) * 8 + 4 * element + 2 * pair + upper;
+DEVICE int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
+
+template <class Integer>
+DEVICE Integer minimum(Integer a, Integer b) {
+  return a < b ? a : b;
 }
 
-// Where a strip's 64 scales or zeros for a column begin. A `group` of 0 is the whole row.
-DEVICE long long group_index(int strip, int column, int columns, int group) {
-  return (group ? 1ll * strip * (columns / group) + column / group : strip) * kStrip;
+// Returns the offset of one weight's code, in nibbles.
+DEVICE Offset code_offset(int row, int column, int columns) {
+  const int strip = row / kStripRows;
+  const int fragment = row / 16 % kFragments;
+  const int upper = row / 8 % 2;
+  const int quad = row % 8;
+  const int lane = 4 * quad + column / 8 % 4;
+  const int half = column / 4 % 2;
+  const int pair = column / 2 % 2;
+  const int element = column % 2;
+  const Offset chunk = Offset{strip} * (columns / kChunkColumns) + column / kChunkColumns;
+  const Offset word = ((chunk * 2 + half) * kWarpSize + lane) * kFragments + fragment;
+  return word * kNibblesPerWord + 4 * element + 2 * pair + upper;
 }
 
-DEVICE int scale_offset(int row) { return row % 8 * 8 + row / 16 % kTiles * 2 + row / 8 % 2; }
+// Returns the offset of a strip's 64 scales or zeros for a column. A `group_size` of 0 means the whole row.
+DEVICE Offset group_offset(int strip, int column, int columns, int group_size) {
+  if (group_size == 0) return Offset{strip} * kStripRows;
+  return (Offset{strip} * (columns / group_size) + column / group_size) * kStripRows;
+}
 
-// Register i of a lane's result.
-DEVICE int result_row(int lane, int tile, int i) { return 16 * tile + lane / 4 + i / 2 * 8; }
-DEVICE int result_token(int lane, int i) { return lane % 4 * 2 + i % 2; }
+// Returns the place of a row's scale or zero among its strip's 64.
+DEVICE int offset_in_group(int row) {
+  const int fragment = row / 16 % kFragments;
+  const int upper = row / 8 % 2;
+  const int quad = row % 8;
+  return (quad * kFragments + fragment) * 2 + upper;
+}
 
-// The steps of all tiles, end to end, are cut into one equal stripe for each block. So every multiprocessor
-// has the same work whatever the shape, and few tiles are shared. There are no more blocks than steps.
+// mma leaves four sums in each lane. These give the row of the strip, and the token, of the one at `index`.
+DEVICE int result_row(int lane, int fragment, int index) { return 16 * fragment + lane / 4 + index / 2 * 8; }
+DEVICE int result_token(int lane, int index) { return lane % 4 * 2 + index % 2; }
+
+// The steps of all the tiles, laid end to end, are cut into one equal stripe for each block. So every
+// multiprocessor has the same work whatever the shape, and few tiles are shared. No stripe is empty.
 struct Stripes {
-  long long steps, blocks;
+  Offset steps;
+  Offset blocks;
 
-  DEVICE long long begin(int block) const { return steps * block / blocks; }
-  DEVICE int owner(long long step) const { return ((step + 1) * blocks - 1) / steps; }
+  DEVICE Offset first_step(int block) const { return steps * block / blocks; }
+
+  // Returns the last block whose first step is not after `step`.
+  DEVICE int owner(Offset step) const { return ((step + 1) * blocks - 1) / steps; }
 };

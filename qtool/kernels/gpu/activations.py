@@ -1,0 +1,89 @@
+# mypy: allow-untyped-defs
+"""The Triton kernel that quantizes activations, as `round_activations` of qtool.numerics defines it."""
+
+import triton
+import triton.language as tl
+
+from qtool.kernels.gpu.numbers import E4M3_MAX, round_even, round_to_e4m3, to_e4m3
+
+_SMALLEST_SCALE = tl.constexpr(1e-30)  # It keeps a token of zeros from being divided by zero.
+
+
+@triton.jit
+def _token_range(x, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Return min(x, 0), max(x, 0), and a number that is NaN if x holds a NaN and else 0."""
+    lows = tl.full((BLOCK,), 0, tl.float32)
+    highs = tl.full((BLOCK,), 0, tl.float32)
+    nans = tl.full((BLOCK,), 0, tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        values = tl.load(x + columns, mask=columns < WIDTH, other=0).to(tl.float32)
+        lows = tl.minimum(lows, values)
+        highs = tl.maximum(highs, values)
+        nans = tl.where(values != values, values, nans)  # A GPU's minimum and maximum skip NaNs.
+    return tl.min(lows), tl.max(highs), tl.sum(nans)
+
+
+@triton.jit
+def _column_of_byte(offsets):
+    """Return the column that each byte of a packed weight holds: byte b of a slab's word w is 16 b + w."""
+    slab = offsets // 64
+    word = offsets % 64 // 4
+    byte = offsets % 4
+    return slab * 64 + byte * 16 + word
+
+
+@triton.jit
+def round_tokens(
+    x,
+    input_scale,
+    y,
+    y_scales,
+    WIDTH: tl.constexpr,
+    OUTPUT_WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Round one token to FORMAT, which is "int8", "int8-asym", "fp8" or "fp8-static".
+
+    With `y_scales`, y gets the codes, in the order of the weight's bytes that `byte_gemm` multiplies them by.
+    Without, y gets the values that the codes stand for. Each division is `div_rn`, because Triton's `/` is
+    approximate, and would round some ties the other way than torch does.
+    """
+    token = tl.program_id(0).to(tl.int64)
+    x += token * WIDTH
+    y += token * OUTPUT_WIDTH
+
+    low, high, nan_or_zero = _token_range(x, WIDTH, BLOCK)
+    if FORMAT == "fp8-static":
+        scale = tl.load(input_scale)
+    elif FORMAT == "fp8":
+        scale = tl.maximum(tl.div_rn(tl.maximum(high, -low), E4M3_MAX), _SMALLEST_SCALE)
+    elif FORMAT == "int8":
+        scale = tl.maximum(tl.div_rn(tl.maximum(high, -low), 127.0), _SMALLEST_SCALE)
+    else:
+        scale = tl.maximum(tl.div_rn(high - low, 255.0), _SMALLEST_SCALE)
+    scale += nan_or_zero  # Integer codes cannot carry a NaN, so their scale does.
+
+    for start in range(0, OUTPUT_WIDTH, BLOCK):
+        offsets = start + tl.arange(0, BLOCK)
+        columns = offsets if y_scales is None else _column_of_byte(offsets)
+        scaled = tl.div_rn(tl.load(x + columns, mask=columns < WIDTH, other=0).to(tl.float32), scale)
+        if FORMAT == "int8":
+            levels = round_even(scaled)
+        elif FORMAT == "int8-asym":
+            zero_point = round_even(tl.div_rn(-low, scale))
+            levels = tl.minimum(tl.maximum(round_even(scaled), -zero_point), 255 - zero_point)
+        else:
+            levels = round_to_e4m3(scaled)
+
+        if y_scales is None:
+            result = levels * scale
+        elif FORMAT == "int8":
+            result = levels
+        else:
+            result = to_e4m3(levels)
+        tl.store(y + offsets, result.to(y.dtype.element_ty), mask=offsets < OUTPUT_WIDTH)
+
+    if y_scales is not None:
+        tl.store(y_scales + token, scale)
