@@ -1,4 +1,11 @@
-"""AutoAWQ's GEMM format: int4 along the outputs, with each word's eight in an order of its own."""
+"""AutoAWQ's GEMM format, which holds only int4. A module has three tensors:
+
+    qweight   int32 [columns, rows / 8]
+    qzeros    int32 [groups, rows / 8]
+    scales    float16 [groups, rows]
+
+A word holds eight neighbouring rows of one column, in the order 0, 2, 4, 6, 1, 3, 5, 7.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,47 +20,60 @@ from qtool.numerics.packing import pack_bits, unpack_bits
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, in_order, weights_only
+from qtool.spec.grids import INTEGER
 
 NAME = "awq"
+SETTINGS_FILE = "quant_config.json"
+
+_BITS = 4
+_ROWS_IN_WORD = 8
 
 
-def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
-    if scheme.bits != 4 or shape[0] % 8:
+def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
+    if scheme.type != INTEGER or scheme.bits != _BITS or shape[0] % _ROWS_IN_WORD:
         return "any codes but int4, in a multiple of 8 rows"
     return weights_only(scheme) or in_order(scheme)
 
 
-_EXAMPLE = '{"linear:int4-awq": {"groupsize": 32}}'
 CONSTRAINTS = FormatConstraints(
-    "The AWQ format", _obstacle, _EXAMPLE, "float16", kv_cache=False, uniform=True, tables=()
+    name="The AWQ format",
+    lacks=_lacks,
+    grids=None,  # `_lacks` refuses every grid but the integer one, in words that say what would do.
+    example='{"linear:int4-awq": {"groupsize": 32}}',
+    scales="float16",
+    kv_cache=False,
+    uniform=True,
+    tables=(),
 )
 
 
 def _pack(codes: Tensor) -> Tensor:
-    """[N, K] -> [K, N / 8], the even rows of each word first."""
-    return pack_bits(codes.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1), 4)
+    """Pack uint8 [rows, columns] into int32 [columns, rows / 8]."""
+    even_rows_first = codes.T.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1)
+    return pack_bits(even_rows_first, _BITS)
 
 
 def _unpack(words: Tensor) -> Tensor:
-    return unpack_bits(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
+    even_rows_first = unpack_bits(words, _BITS, _ROWS_IN_WORD * words.shape[1])
+    return even_rows_first.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
 
 
 def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
-    parts = {
-        "qweight": _pack(weight.codes),
-        "qzeros": _pack(full_zeros(weight)),
-        "scales": weight.scales.T.half(),
+    module = name.removesuffix(".weight")
+    return {
+        f"{module}.qweight": _pack(weight.codes),
+        f"{module}.qzeros": _pack(full_zeros(weight)),
+        f"{module}.scales": weight.scales.T.half(),
     }
-    return {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
 
 
 def describe(
     schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
 ) -> dict[str, Any]:
     size = next(iter(schemes.values())).groupsize or -1
-    return {"quant_method": NAME, "bits": 4, "group_size": size, "zero_point": True, "version": "gemm"}
+    return {"quant_method": NAME, "bits": _BITS, "group_size": size, "zero_point": True, "version": "gemm"}
 
 
 def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,28 +81,27 @@ def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
-    layout, bits = (
-        str(settings.get("version") or "gemm").lower(),
-        settings.get("bits", settings.get("w_bit", 4)),
-    )
-    if (layout, bits) != ("gemm", 4) or settings.get("backend") == "llm-awq":
+    layout = str(settings.get("version") or "gemm").lower()
+    bits = settings.get("bits", settings.get("w_bit", _BITS))
+    if layout != "gemm" or bits != _BITS or settings.get("backend") == "llm-awq":
         raise InputError(
             f"{source} describes AWQ's {layout} layout of {bits} bits, and qtool reads only gemm of 4. "
             "Use the float model."
         )
     modules = packed_modules(stored)
-    return {f"{module}.weight": _find(module, settings, stored, source) for module in modules}, False
+    return {f"{module}.weight": _find_weight(module, settings, stored, source) for module in modules}, False
 
 
-def _find(module: str, settings: Any, stored: Mapping[str, Stored], source: object) -> Quantized:
+def _find_weight(module: str, settings: Any, stored: Mapping[str, Stored], source: object) -> Quantized:
     codes, zeros, scales = packed_parts(module, stored, source)
-    (groups, rows), width = scales.shape, codes.shape[0]
-    if (8 * codes.shape[1], zeros.shape) != (rows, (groups, rows // 8)):
+    groups, rows = scales.shape
+    width, words = codes.shape
+    if _ROWS_IN_WORD * words != rows or zeros.shape != (groups, words):
         raise misfit(module, source)
     grouping = Grouping.of(plain_g_idx(width, group_size(settings, width, groups)), groups, module)
-    scheme = grouping.scheme(4, _unpack(zeros.read()), settings.get("group_size") != width)
+    scheme = grouping.scheme(_BITS, _unpack(zeros.read()), per_channel=settings.get("group_size") != width)
 
     def read() -> QuantizedWeight:
         return grouping.weight(_unpack(codes.read()), scales.read().T, _unpack(zeros.read()), scheme)
 
-    return Quantized((rows, width), scheme, (scales, codes, zeros), read)
+    return Quantized(shape=(rows, width), scheme=scheme, tensors=(scales, codes, zeros), read=read)

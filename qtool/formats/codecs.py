@@ -1,14 +1,14 @@
-"""The quantized folder formats. Each is a module that goes to and from QuantizedWeight."""
+"""The quantized folder formats. A codec is a module that converts to and from `QuantizedWeight`."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, names
+from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, own
+from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import Weight
 from qtool.spec import Scheme
@@ -18,44 +18,110 @@ from qtool.system.text import read_json
 
 class Reader(Protocol):
     NAME: str
+    """The format's name, which is also its `quant_method` in config.json."""
 
     def find(
         self, settings: Any, stored: dict[str, Stored], source: object
     ) -> tuple[dict[str, Quantized], bool]:
-        """The weights that these settings and headers describe, and whether there is an FP8 cache.
+        """Return the quantized weights among a folder's tensors, and whether it has an FP8 cache's scales.
 
-        It may rename others in `stored`.
+        `settings` is the quantization_config, and `source` is the file to blame for it. A reader may rename
+        the other tensors in `stored` to the names that qtool uses.
         """
 
 
 class Codec(Reader, Protocol):
     CONSTRAINTS: FormatConstraints
 
-    def encode(self, name: str, weight: Weight) -> dict[str, Tensor]: ...
+    def encode(self, name: str, weight: Weight) -> dict[str, Tensor]:
+        """Return the tensors that store a weight, which is a float one or within `CONSTRAINTS`."""
 
     def describe(
         self, schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
     ) -> dict[str, Any]:
-        """config.json's quantization_config, for modules with these schemes and linears that stay float."""
+        """Return config.json's quantization_config.
+
+        `schemes` has the quantized modules, `ignored` the linears that stay float, and `embedding` is the
+        name of the embedding's module.
+        """
 
     def beside(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """The JSON files that repeat it, by name."""
+        """Return the JSON files, by name, in which the format repeats its quantization_config."""
 
 
 CODECS: dict[str, Codec] = {
-    name: import_module(f"qtool.formats.{name.replace('-', '_')}") for name in names.CODECS
+    compressed_tensors.NAME: compressed_tensors,
+    gptq.NAME: gptq,
+    awq.NAME: awq,
+    modelopt.NAME: modelopt,
 }
-_READERS: dict[str, Reader] = {**CODECS, fp8.NAME: fp8}
-_FILES = {"quantize_config.json": gptq.NAME, "quant_config.json": awq.NAME, modelopt.FILE: modelopt.NAME}
-_PACKINGS = {
-    **dict.fromkeys(("auto", "gptq", "auto_gptq"), (gptq.NAME, "gptq")),
-    **dict.fromkeys(("auto_round", "gptqmodel"), (gptq.NAME, "gptq_v2")),
-    **dict.fromkeys(("awq", "auto_awq"), (awq.NAME, "")),
+
+_READ_ONLY: dict[str, Reader] = {fp8.NAME: fp8}
+
+# Some tools keep their settings in a file beside config.json. Each such file implies a quant_method.
+_SETTINGS_FILES = {
+    gptq.SETTINGS_FILE: gptq.NAME,
+    awq.SETTINGS_FILE: awq.NAME,
+    modelopt.SETTINGS_FILE: modelopt.NAME,
 }
+
+_AUTO_ROUND_METHODS = ("auto-round", "auto_round", "intel/auto-round")
+# Each of auto-round's packings is another tool's quant_method, with a checkpoint_format.
+_AUTO_ROUND_PACKINGS = {
+    "auto": (gptq.NAME, "gptq"),
+    "gptq": (gptq.NAME, "gptq"),
+    "auto_gptq": (gptq.NAME, "gptq"),
+    "auto_round": (gptq.NAME, "gptq_v2"),
+    "gptqmodel": (gptq.NAME, "gptq_v2"),
+    "awq": (awq.NAME, ""),
+    "auto_awq": (awq.NAME, ""),
+}
+
+
+class Identified(NamedTuple):
+    reader: Reader
+    settings: Any
+    source: Path
+
+
+def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> Identified | None:
+    """Find out how a checkpoint is quantized, if it is. `packed` says that some weight is not a float."""
+    settings, source = _settings(config, folder, packed)
+    if not settings:
+        return None
+    method = str(settings.get("quant_method", "")).lower() if isinstance(settings, dict) else ""
+    if method in _AUTO_ROUND_METHODS:
+        packing = _auto_round_packing(settings)
+        method, layout = _AUTO_ROUND_PACKINGS.get(packing, (f"auto-round as {packing}", ""))
+        settings = settings | {"checkpoint_format": layout}
+    if method == PRIVATE_METHOD:
+        settings = settings | {"quant_method": compressed_tensors.NAME}
+        return Identified(own if own.SCHEMES_KEY in settings else compressed_tensors, settings, source)
+    reader = CODECS.get(method) or _READ_ONLY.get(method)
+    if reader is None:
+        found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
+        raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
+    return Identified(reader, settings, source)
+
+
+def _settings(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Any, Path]:
+    """Return the quantization's settings, and the file to blame for them."""
+    settings = config.get("quantization_config")
+    source = folder / "config.json"
+    early = config.get("compression_config")  # Early versions of compressed-tensors use this key.
+    if not settings and isinstance(early, dict):
+        settings = early | {"quant_method": compressed_tensors.NAME}
+    if packed and isinstance(settings or {}, dict):
+        for name, method in _SETTINGS_FILES.items():
+            file = folder / name
+            if file.is_file():
+                merged = {"quant_method": method, **read_json(file), **(settings or {})}
+                return merged, source if settings else file
+    return settings, source
 
 
 def _auto_round_packing(settings: Mapping[str, Any]) -> str:
-    """auto-round packs as the GPTQ or the AWQ format. Early versions say which only through their backend."""
+    """Return how auto-round packed its weights. Early versions say so only through their backend."""
     if settings.get("packing_format"):
         return str(settings["packing_format"]).removeprefix("auto_round:")
     backend = str(settings.get("backend") or "auto")
@@ -65,36 +131,3 @@ def _auto_round_packing(settings: Mapping[str, Any]) -> str:
         if packing in backend:
             return packing
     return backend
-
-
-def _settings(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Any, Path]:
-    """The quantization's settings, from config.json or the file beside it, and the file to blame for them."""
-    settings = config.get("quantization_config")
-    source = folder / "config.json"
-    early = config.get("compression_config")  # Early versions of compressed-tensors use this key.
-    if not settings and isinstance(early, dict):
-        settings = early | {"quant_method": compressed_tensors.NAME}
-    for name, method in _FILES.items():
-        if packed and (folder / name).is_file() and isinstance(settings or {}, dict):
-            merged = {"quant_method": method, **read_json(folder / name), **(settings or {})}
-            return merged, source if settings else folder / name
-    return settings, source
-
-
-def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Reader, Any, Path] | None:
-    """A quantized checkpoint's reader, its settings, and their file. `packed`: some weight is no float."""
-    settings, source = _settings(config, folder, packed)
-    if not settings:
-        return None
-    method = str(settings.get("quant_method", "")).lower() if isinstance(settings, dict) else ""
-    if method in ("auto-round", "auto_round", "intel/auto-round"):
-        packing = _auto_round_packing(settings)
-        method, layout = _PACKINGS.get(packing, (f"auto-round as {packing}", ""))
-        settings = settings | {"checkpoint_format": layout}
-    if method == names.PRIVATE_METHOD:
-        method = compressed_tensors.NAME
-        settings = settings | {"quant_method": method}
-    if method not in _READERS:
-        found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
-        raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
-    return _READERS[method], settings, source

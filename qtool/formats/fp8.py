@@ -11,14 +11,18 @@ from qtool.errors import InputError
 from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import QuantizedWeight
-from qtool.spec import Scheme
+from qtool.spec.grids import FLOAT8
+from qtool.spec.scheme import Activations, Scheme
 
 NAME = "fp8"
 
 # Each pair has AutoFP8's name and then transformers'. `weight_scale_inv` multiplies, despite its name.
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("input_scale", "activation_scale")
-_CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:([kv])_proj\.(?:output|[kv])|(k|v|kv))_scale")
+# A cache's scale is named after the attention module, or else after its k_proj or v_proj.
+_CACHE_SCALE = re.compile(
+    r"(?P<attention>.*\.self_attn)\.(?:(?P<projection>[kv])_proj\.(?:output|[kv])|(?P<letters>k|v|kv))_scale"
+)
 
 
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
@@ -32,14 +36,14 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
             f"{source} describes the activation_scheme {activations}, which qtool cannot read. "
             "Use the float model."
         )
-    scheme = Scheme(
-        bits=8, groupsize=None, type="fp", activations="fp8-static" if activations == "static" else "fp8"
-    )
+    rounding: Activations = "fp8-static" if activations == "static" else "fp8"
+    scheme = Scheme(bits=8, groupsize=None, type=FLOAT8, activations=rounding)
     has_cache = _rename_cache_scales(stored)
     names = [
         name for name, tensor in stored.items() if name.endswith(".weight") and tensor.dtype == "F8_E4M3"
     ]
-    return {name: _find(name.removesuffix(".weight"), scheme, stored, source) for name in names}, has_cache
+    weights = {name: _find_weight(name.removesuffix(".weight"), scheme, stored, source) for name in names}
+    return weights, has_cache
 
 
 def _rename_cache_scales(stored: dict[str, Stored]) -> bool:
@@ -47,8 +51,8 @@ def _rename_cache_scales(stored: dict[str, Stored]) -> bool:
     matches = [match for match in map(_CACHE_SCALE.fullmatch, stored) if match]
     for match in matches:
         scale = stored.pop(match[0])
-        for letter in match[2] or match[3]:
-            stored[f"{match[1]}.{letter}_scale"] = replace(scale)
+        for letter in match["projection"] or match["letters"]:
+            stored[f"{match['attention']}.{letter}_scale"] = replace(scale)
     return bool(matches)
 
 
@@ -56,7 +60,7 @@ def _part(module: str, spellings: tuple[str, ...], stored: Mapping[str, Stored])
     return next((stored[f"{module}.{name}"] for name in spellings if f"{module}.{name}" in stored), None)
 
 
-def _find(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
+def _find_weight(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
     codes = stored[f"{module}.weight"]
     scales = _part(module, _WEIGHT_SCALES, stored)
     input_scale = _part(module, _INPUT_SCALES, stored)
@@ -75,4 +79,5 @@ def _find(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: obj
             input_scale=input_scale.read(torch.float32).reshape(-1) if input_scale else None,
         )
 
-    return Quantized((rows, width), scheme, tuple(filter(None, (scales, codes, input_scale))), read)
+    tensors = tuple(part for part in (scales, codes, input_scale) if part)
+    return Quantized(shape=(rows, width), scheme=scheme, tensors=tensors, read=read)

@@ -1,4 +1,13 @@
-"""The GPTQ format of AutoGPTQ and GPTQModel. Version 1 stores each zero point less one."""
+"""The GPTQ format of AutoGPTQ and GPTQModel. A module has four tensors:
+
+    qweight   int32 [columns * bits / 32, rows]
+    qzeros    int32 [groups, rows * bits / 32]
+    scales    float16 [groups, rows]
+    g_idx     int32 [columns], the group of each column
+
+Version 1 ("gptq") stores each zero point minus one, and version 2 ("gptq_v2") stores it as it is. Readers of
+version 1 disagree on a zero point of 0, so qtool writes it only for symmetric weights.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,40 +16,62 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats.group_index import Grouping, full_zeros, is_scattered, plain_g_idx, runs
+from qtool.formats.group_index import Grouping, full_zeros, is_scattered, plain_g_idx, uneven_groups
 from qtool.formats.packed import group_size, misfit, packed_modules, packed_parts
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.packing import pack_bits, unpack_bits
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, weights_only
+from qtool.spec.grids import INTEGER, WORD_BITS, packed_words
 from qtool.spec.keys import BITS
 
 NAME = "gptq"
+SETTINGS_FILE = "quantize_config.json"
+
+_VERSION_1 = "gptq"
+_VERSION_2 = "gptq_v2"
 
 
-def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
-    whole = all(size * scheme.bits % 32 == 0 for size in shape)
-    return weights_only(scheme) or (None if whole else "sizes whose codes do not fill whole words")
+def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
+    if lacking := weights_only(scheme):
+        return lacking
+    if any(size * scheme.bits % WORD_BITS for size in shape):
+        return "sizes whose codes do not fill whole words"
+    return None
 
 
 CONSTRAINTS = FormatConstraints(
-    "The GPTQ format", _obstacle, scales="float16", kv_cache=False, uniform=True, tables=()
+    name="The GPTQ format",
+    lacks=_lacks,
+    grids=(INTEGER,),
+    scales="float16",
+    kv_cache=False,
+    uniform=True,
+    tables=(),
 )
 
 
 def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
-    module, scheme, width = name.removesuffix(".weight"), weight.scheme, weight.shape[1]
-    groups, g_idx = slice(None), plain_g_idx(width, scheme.group(width))
+    scheme = weight.scheme
+    width = weight.shape[1]
+    scales = weight.scales.T
+    zeros = full_zeros(weight).T
+    g_idx = plain_g_idx(width, scheme.group(width))
     if is_scattered(weight):
-        groups, counts = runs(weight)  # type: ignore[assignment]
-        g_idx = torch.repeat_interleave(counts).int()
+        first_groups, sizes = uneven_groups(weight)
+        scales = scales[first_groups]
+        zeros = zeros[first_groups]
+        g_idx = torch.repeat_interleave(sizes).int()
+    if scheme.symmetric:
+        zeros = zeros - 1
+    module = name.removesuffix(".weight")
     return {
         f"{module}.qweight": pack_bits(weight.by_input(weight.codes), scheme.bits).T,
-        f"{module}.qzeros": pack_bits(full_zeros(weight).T[groups] - int(scheme.symmetric), scheme.bits),
-        f"{module}.scales": weight.scales.T[groups].half(),
+        f"{module}.qzeros": pack_bits(zeros, scheme.bits),
+        f"{module}.scales": scales.half(),
         f"{module}.g_idx": weight.by_input(g_idx),
     }
 
@@ -56,69 +87,93 @@ def describe(
         "sym": scheme.symmetric,
         "desc_act": any(each.ordered for each in schemes.values()),
         "lm_head": False,
-        "checkpoint_format": "gptq"
-        if scheme.symmetric
-        else "gptq_v2",  # readers of version 1 disagree on a zero of 0
+        "checkpoint_format": _VERSION_1 if scheme.symmetric else _VERSION_2,
     }
 
 
 def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {"quantize_config.json": settings}
+    return {SETTINGS_FILE: settings}
 
 
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
-    layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
-    layout = "marlin" if settings.get("is_marlin_format") else layout
-    for key, value in {
-        "layout": layout not in ("gptq", "gptq_v2") and layout,
-        "rotation": settings.get("rotation"),
-    }.items():
-        if value:
-            raise InputError(
-                f"{source} describes the {key} {value}, which qtool cannot read. Use the float model."
-            )
+    unreadable = None
+    if _layout(settings) not in (_VERSION_1, _VERSION_2):
+        unreadable = f"the layout {_layout(settings)}"
+    elif settings.get("rotation"):
+        unreadable = f"the rotation {settings['rotation']}"
+    if unreadable:
+        raise InputError(f"{source} describes {unreadable}, which qtool cannot read. Use the float model.")
     modules = packed_modules(stored)
-    return {f"{m}.weight": _find(m, settings, layout == "gptq", stored, source) for m in modules}, False
+    return {f"{module}.weight": _find_weight(module, settings, stored, source) for module in modules}, False
 
 
-def _find(
-    module: str, settings: Any, less_one: bool, stored: Mapping[str, Stored], source: object
-) -> Quantized:
-    (codes, zeros, scales), g_idx = packed_parts(module, stored, source), stored.get(f"{module}.g_idx")
+def _layout(settings: Mapping[str, Any]) -> str:
+    if settings.get("is_marlin_format"):
+        return "marlin"
+    return str(settings.get("checkpoint_format") or settings.get("format") or _VERSION_1).lower()
+
+
+def _per_layer_settings(settings: Mapping[str, Any]) -> object:
+    """Return GPTQModel's or auto-round's table of layers that differ from the rest, if there is one."""
+    return settings.get("dynamic") or settings.get("extra_config")
+
+
+def _bits_of(zeros: Stored, scales: Stored, settings: Mapping[str, Any]) -> int | None:
+    """Return the width of a layer's codes. In a mixed model, only the shapes may tell."""
     groups, rows = scales.shape
-    fitting = [bits for bits in BITS if zeros.shape == (groups, -(-rows * bits // 32))]
-    said = settings.get("bits", settings.get("w_bit"))
-    mixed = settings.get("dynamic") or settings.get("extra_config")
-    bits = int(said) if said in fitting else fitting[0] if len(fitting) == 1 and mixed else 0
-    if not bits or codes.shape[1] != rows:
+    fitting = [bits for bits in BITS if zeros.shape == (groups, packed_words(rows, bits))]
+    stated = settings.get("bits", settings.get("w_bit"))
+    if stated in fitting:
+        return int(stated)
+    return fitting[0] if len(fitting) == 1 and _per_layer_settings(settings) else None
+
+
+def _subtracts_from_words(settings: Mapping[str, Any]) -> bool:
+    """GPTQModel subtracts version 1's ones from a whole word, so a zero point of 0 borrows from the next."""
+    return _layout(settings) == _VERSION_1 and "gptqmodel" in str(settings.get("meta")).lower()
+
+
+def _read_zeros(words: Tensor, bits: int, rows: int, settings: Mapping[str, Any]) -> Tensor:
+    """Return the zero points as uint8 [rows, groups]."""
+    if _subtracts_from_words(settings) and WORD_BITS % bits == 0:
+        one_in_each_field = sum(1 << shift for shift in range(0, WORD_BITS, bits))
+        return unpack_bits(words + one_in_each_field, bits, rows).T
+    zeros = unpack_bits(words, bits, rows)
+    if _layout(settings) == _VERSION_1:
+        zeros = (zeros + 1) & ((1 << bits) - 1)
+    return zeros.T
+
+
+def _find_weight(module: str, settings: Any, stored: Mapping[str, Stored], source: object) -> Quantized:
+    codes, zeros, scales = packed_parts(module, stored, source)
+    g_idx = stored.get(f"{module}.g_idx")
+    groups, rows = scales.shape
+    bits = _bits_of(zeros, scales, settings)
+    if bits is None or codes.shape[1] != rows:
         raise misfit(module, source)
-    width = codes.shape[0] * 32 // bits
+    width = codes.shape[0] * WORD_BITS // bits
     if (g_idx and g_idx.shape != (width,)) or (settings.get("desc_act") and not g_idx):
         raise misfit(module, source)
 
-    def grouping() -> Grouping:
-        return Grouping.of(
-            g_idx.read() if g_idx else plain_g_idx(width, group_size(settings, width, groups)), groups, module
-        )
+    def read_grouping() -> Grouping:
+        indices = g_idx.read() if g_idx else plain_g_idx(width, group_size(settings, width, groups))
+        return Grouping.of(indices, groups, module)
 
-    # GPTQModel takes the ones from a whole word, so that a zero of 0 borrows from its neighbour.
-    borrows = less_one and "gptqmodel" in str(settings.get("meta")).lower()
+    def read_zeros() -> Tensor:
+        return _read_zeros(zeros.read(), bits, rows, settings)
 
-    def points() -> Tensor:
-        words = zeros.read()
-        if borrows and bits != 3:
-            return unpack_bits(words + sum(1 << at for at in range(0, 32, bits)), bits, rows).T
-        return ((unpack_bits(words, bits, rows) + int(less_one)) & ((1 << bits) - 1)).T
-
-    scheme = grouping().scheme(bits, points(), settings.get("group_size") != width)
-    said_symmetric = settings.get("sym") is True and "'sym': False" not in str(mixed)
-    if not scheme.symmetric and (said_symmetric or (borrows and bits == 3)):
+    scheme = read_grouping().scheme(bits, read_zeros(), per_channel=settings.get("group_size") != width)
+    stated_symmetric = settings.get("sym") is True and "'sym': False" not in str(_per_layer_settings(settings))
+    is_ambiguous = _subtracts_from_words(settings) and WORD_BITS % bits != 0
+    if not scheme.symmetric and (stated_symmetric or is_ambiguous):
         raise InputError(
             f"The zero points of {module} are not what {source} says, or their packing is ambiguous. "
             "Check its checkpoint_format (gptq or gptq_v2), or save the model again as gptq_v2."
         )
 
     def read() -> QuantizedWeight:
-        return grouping().weight(unpack_bits(codes.read().T, bits, width), scales.read().T, points(), scheme)
+        unpacked = unpack_bits(codes.read().T, bits, width)
+        return read_grouping().weight(unpacked, scales.read().T, read_zeros(), scheme)
 
-    return Quantized((rows, width), scheme, tuple(filter(None, (scales, codes, zeros, g_idx))), read)
+    tensors = tuple(part for part in (scales, codes, zeros, g_idx) if part)
+    return Quantized(shape=(rows, width), scheme=scheme, tensors=tensors, read=read)

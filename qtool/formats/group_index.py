@@ -1,4 +1,9 @@
-"""Other tools' g_idx, which gives each input its group, as our equal groups of neighbouring columns."""
+"""Other tools' g_idx, which gives each input any group, in terms of qtool's equal groups of neighbours.
+
+Sorting the columns by their group makes each group a run of neighbours, and `QuantizedWeight.order` records
+the sort. Where the runs are uneven, as when the last is cut short, they are divided into equal groups that
+repeat a scale.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,77 +20,103 @@ from qtool.spec.options import SMALLEST_GROUP
 
 @dataclass(frozen=True)
 class Grouping:
-    size: int  # of our groups. Where theirs are uneven, as when the last is cut short, ours divide them
-    sources: Tensor  # for each of ours, theirs
+    size: int
+    """The size of qtool's groups, which divides the size of each group in the file."""
+    sources: Tensor
+    """For each of qtool's groups, the group in the file that it is a part of."""
     order: Tensor | None
+    """The inputs, sorted by group, or None if they are in that order already."""
 
     @classmethod
     def of(cls, g_idx: Tensor, count: int, name: str) -> "Grouping":
-        """Decided from the data, whatever the config says."""
+        """Work out the grouping from the data, whatever the config says. The file has `count` groups."""
         if g_idx.dim() != 1 or g_idx.is_floating_point() or not 0 <= g_idx.min() <= g_idx.max() < count:
             raise InputError(
                 f"The g_idx of {name} names groups that it has no scales for. Download it again."
             )
-        groups, order = g_idx.long().sort(stable=True)
-        size = math.gcd(*groups.bincount().tolist())
-        return cls(size, groups[::size], None if groups.equal(g_idx.long()) else order.int())
+        sorted_groups, order = g_idx.long().sort(stable=True)
+        size = math.gcd(*sorted_groups.bincount().tolist())
+        was_sorted = sorted_groups.equal(g_idx.long())
+        return cls(size=size, sources=sorted_groups[::size], order=None if was_sorted else order.int())
 
     def scheme(self, bits: int, zeros: Tensor | None, per_channel: bool = True) -> Scheme:
-        scheme = Scheme(bits=bits, groupsize=None if per_channel and len(self.sources) == 1 else self.size)
-        symmetric = zeros is None or bool((zeros == symmetric_zero(scheme.bits)).all())
-        return scheme.model_copy(update={"symmetric": symmetric, "ordered": self.order is not None})
+        """Return the integer scheme of such a weight. With `per_channel`, one group a row has no size."""
+        return Scheme(
+            bits=bits,
+            groupsize=None if per_channel and len(self.sources) == 1 else self.size,
+            symmetric=zeros is None or bool((zeros == symmetric_zero(bits)).all()),
+            ordered=self.order is not None,
+        )
 
     def regrouped(self, scheme: Scheme) -> Scheme:
         return scheme.model_copy(update={"groupsize": self.size, "ordered": self.order is not None})
 
     def weight(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, scheme: Scheme) -> QuantizedWeight:
-        """From codes [N, K] in the inputs' order, and scales and zeros [N, G] in theirs."""
-        codes = codes if self.order is None else codes[:, self.order]
-        zeros = None if scheme.symmetric or zeros is None else zeros[:, self.sources].contiguous()
+        """Build a weight from codes in the inputs' order, and scales and zeros in the file's groups."""
+        if self.order is not None:
+            codes = codes[:, self.order]
         return QuantizedWeight(
-            codes.contiguous(), scales[:, self.sources].contiguous(), zeros, scheme, None, self.order
+            codes=codes.contiguous(),
+            scales=scales[:, self.sources].contiguous(),
+            zeros=None if scheme.symmetric or zeros is None else zeros[:, self.sources].contiguous(),
+            scheme=scheme,
+            order=self.order,
         )
 
 
 def plain_g_idx(width: int, size: int) -> Tensor:
+    """Return the g_idx of groups that are runs of `size` neighbours."""
     return torch.arange(width, dtype=torch.int32) // size
 
 
 def full_zeros(weight: QuantizedWeight) -> Tensor:
-    """Also where the scheme implies them."""
-    implied = torch.full(weight.scales.shape, symmetric_zero(weight.scheme.bits), dtype=torch.uint8)
-    return implied if weight.zeros is None else weight.zeros
+    """Return an integer weight's zero points, even where its symmetric scheme only implies them."""
+    if weight.zeros is not None:
+        return weight.zeros
+    return torch.full(weight.scales.shape, symmetric_zero(weight.scheme.bits), dtype=torch.uint8)
 
 
 def is_scattered(weight: QuantizedWeight) -> bool:
-    """Whether its groups were so uneven that only tiny ones divide them."""
+    """Return whether the file's groups were so uneven that only tiny ones divide them."""
     return weight.scheme.ordered and weight.scheme.group(weight.shape[1]) < SMALLEST_GROUP
 
 
-def runs(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-    """The uneven groups again: the first of ours in each, and how many columns each has."""
-    zeros, count = full_zeros(weight), weight.scales.shape[1]
-    changes = (weight.scales[:, 1:] != weight.scales[:, :-1]).any(0) | (zeros[:, 1:] != zeros[:, :-1]).any(0)
-    edges = torch.tensor([0, *(changes.nonzero().flatten() + 1).tolist(), count])
-    return edges[:-1], edges.diff() * (weight.shape[1] // count)
+def uneven_groups(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+    """Recover the file's groups, as runs of equal scales and zeros.
+
+    Return the first of the weight's groups in each run, and the number of columns in each run.
+    """
+    scales = weight.scales
+    zeros = full_zeros(weight)
+    groups = scales.shape[1]
+    differs_from_last = (scales[:, 1:] != scales[:, :-1]).any(0) | (zeros[:, 1:] != zeros[:, :-1]).any(0)
+    edges = torch.tensor([0, *(differs_from_last.nonzero().flatten() + 1).tolist(), groups])
+    return edges[:-1], edges.diff() * (weight.shape[1] // groups)
 
 
 def padded(weight: QuantizedWeight, size: int = 32) -> QuantizedWeight:
-    """A scattered weight in groups that the fast kernels take, filled up with columns whose weights are 0.
+    """Regroup a scattered weight into groups that the fast kernels take, by adding columns of zeros.
 
-    It is wider than its input, so only a product can use it, by reading the inputs that `order` names.
+    The result is wider than its input, so only a product can use it, by reading the inputs in `order`.
     """
     assert weight.order is not None
-    firsts, counts = runs(weight)
-    pieces = -(-counts // size)
-    shifts = size * (pieces.cumsum(0) - pieces) - (counts.cumsum(0) - counts)
-    places, sources = (
-        torch.arange(weight.shape[1]) + shifts.repeat_interleave(counts),
-        firsts.repeat_interleave(pieces),
-    )
+    first_groups, run_sizes = uneven_groups(weight)
+    groups_in_run = (run_sizes + size - 1) // size
+    old_starts = run_sizes.cumsum(0) - run_sizes
+    new_starts = size * (groups_in_run.cumsum(0) - groups_in_run)
+    new_columns = torch.arange(weight.shape[1]) + (new_starts - old_starts).repeat_interleave(run_sizes)
+    sources = first_groups.repeat_interleave(groups_in_run)
+
     zeros = full_zeros(weight)[:, sources]
-    codes, order = zeros.repeat_interleave(size, 1), weight.order.new_zeros(size * len(sources))
-    codes[:, places], order[places] = weight.codes, weight.order
-    scheme = weight.scheme.model_copy(update={"groupsize": size})
-    grid = weight.scales[:, sources], None if weight.zeros is None else zeros
-    return QuantizedWeight(codes, *grid, scheme, weight.input_scale, order)
+    codes = zeros.repeat_interleave(size, 1)  # A code that equals its zero point stands for 0.
+    codes[:, new_columns] = weight.codes
+    order = weight.order.new_zeros(size * len(sources))
+    order[new_columns] = weight.order
+    return QuantizedWeight(
+        codes=codes,
+        scales=weight.scales[:, sources],
+        zeros=None if weight.zeros is None else zeros,
+        scheme=weight.scheme.model_copy(update={"groupsize": size}),
+        input_scale=weight.input_scale,
+        order=order,
+    )

@@ -1,11 +1,12 @@
-"""What `export` writes, by name. No torch."""
+"""The names of the formats that `export` writes. The command line reads them, so this needs no torch."""
 
 COMPILED = ("so", "pt2", "pte")
 FILES = (*COMPILED, "gguf")
-CODECS = ("compressed-tensors", "gptq", "awq", "modelopt")  # each is the module of its name in this package
-FORMATS = (*FILES, *CODECS, "hf")
+CODECS = ("compressed-tensors", "gptq", "awq", "modelopt")
+FORMATS = [*FILES, *CODECS, "hf"]
+"""Every format. A quantized folder format also has a line in `qtool.formats.codecs.CODECS`."""
 
-# transformers cannot load a folder whose embedding is quantized. Such a folder gets this quant_method and
-# this index in the place of the standard ones, so that other loaders refuse it at once.
+# Only qtool can load a folder whose embedding is quantized, or that uses a grid of its own. Such a folder has
+# this quant_method and this index in the place of the standard ones, so that other loaders refuse it at once.
 PRIVATE_METHOD = "qtool"
 PRIVATE_INDEX = "qtool.safetensors.index.json"

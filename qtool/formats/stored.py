@@ -19,22 +19,26 @@ FLOATS = {"F32": torch.float32, "F64": torch.float32, "F16": torch.float16, "BF1
 
 @dataclass(frozen=True)
 class Stored:
-    """Where a tensor lies, and what its header says. Without `fetch`, it is in a safetensors file."""
+    """Where a tensor lies, and what its header says. Nothing is read until `read` is called."""
 
     file: Path
     name: str
     shape: tuple[int, ...]
     dtype: str
+    """The dtype as safetensors names it, such as "BF16"."""
     fetch: Callable[[slice], Tensor] | None = None
-    version: FileVersion | None = None  # Reading fails once the file is no longer this.
+    """Returns some of its rows. Without this, the tensor is read from a safetensors file."""
+    version: FileVersion | None = None
+    """Reading fails once the file has changed from this."""
 
     def read(self, dtype: torch.dtype | None = None, rows: slice = ALL) -> Tensor:
+        """Return these rows in a new contiguous tensor, which does not keep the file open."""
         with self.version.unchanged() if self.version else nullcontext():
             tensor = self.view(rows)
             return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def view(self, rows: slice) -> Tensor:
-        """Rows that may still lie in the file. This serves another's `fetch`, which `read` then copies."""
+        """Return rows that may still lie in the file, for a derived tensor's `fetch`."""
         if self.fetch:
             return self.fetch(rows)
         # The file is opened for each tensor, because pages of an open mapping stay resident.
@@ -43,7 +47,7 @@ class Stored:
             return tensor if rows == ALL else tensor[rows]
 
     def picked(self, index: Tensor) -> "Stored":
-        """These of its rows, in this order."""
+        """Return the tensor that has the rows `index` of this one, in that order."""
 
         def fetch(rows: slice) -> Tensor:
             first, last = map(int, index[rows].aminmax())
@@ -59,6 +63,7 @@ class Quantized:
     shape: tuple[int, int]
     scheme: Scheme
     tensors: tuple[Stored, ...]
+    """The first of these holds the scales."""
     read: Callable[[], QuantizedWeight]
 
     def picked(self, index: Tensor) -> "Quantized":
@@ -66,5 +71,8 @@ class Quantized:
 
 
 def rope_rows(rows: int, dim: int) -> Tensor:
-    """For each row of q or k in Hugging Face's order, its row in Meta's, where pairs lie together."""
+    """For each row of q or k in Hugging Face's order, return its row in Meta's order.
+
+    RoPE rotates pairs of a head's `dim` channels. Meta keeps a pair together, and Hugging Face does not.
+    """
     return torch.arange(rows).view(-1, dim // 2, 2).transpose(1, 2).flatten()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.numerics.weight import row_chunks
-from qtool.spec.grids import WORD_BITS
+from qtool.spec.grids import WORD_BITS, packed_words
 
 _WORD_BYTES = WORD_BITS // 8
 _CODES_AT_ONCE = 1 << 24  # This bounds the temporary tensors.
@@ -20,7 +20,7 @@ _CODES_AT_ONCE = 1 << 24  # This bounds the temporary tensors.
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Pack uint8 [rows, columns] into int32 [rows, ceil(columns * bits / 32)]."""
     rows, columns = codes.shape
-    words = math.ceil(columns * bits / WORD_BITS)
+    words = packed_words(columns, bits)
     if codes.numel() > _CODES_AT_ONCE and rows > 1:
         whole = codes.new_empty(rows, words, dtype=torch.int32)
         for chunk in row_chunks(codes.shape, _CODES_AT_ONCE):

@@ -1,12 +1,15 @@
-"""What an output format can hold. A plan keeps within that, and a checkpoint is held to it."""
+"""What an output format can hold. A plan keeps within that, and a checkpoint is checked against it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
+from qtool.spec.grids import INTEGER
 from qtool.spec.scheme import Scheme
 
 Shape = tuple[int, int]
+
+_TABLES = ("model.embed_tokens", "lm_head")
 
 
 def in_block(name: str) -> bool:
@@ -26,78 +29,108 @@ class Sizing:
 
 @dataclass(frozen=True)
 class FormatConstraints:
+    """The limits of a format, or of a format as one consumer runs it."""
+
     name: str = ""
+    """The subject of a refusal, as in "GGUF cannot hold FP8"."""
     lacks: Callable[[str, Scheme, Shape], str | None] = lambda module, scheme, shape: None
-    """What the format lacks for a module of this name in this scheme, if anything."""
+    """What the format lacks for a module of this name, scheme and shape, if anything."""
+    grids: Collection[str] | None = (INTEGER,)
+    """The grids that it takes, or None for any. `lacks` is never asked about another."""
     example: str | None = '{"linear:int4-gptq": {"groupsize": 32}}'
     """A spec that is within these limits, or None if the model has none."""
-    scales: str | None = None  # the dtype that it stores them in, if not the model's
+    scales: str | None = None
+    """The dtype in which it stores scales, if that is not the model's."""
     kv_cache: bool = True
-    uniform: bool = False  # whether the blocks' linears must share one scheme
-    floats: bool = False  # and whether some may then stay float
-    tables: tuple[str, ...] = ("model.embed_tokens", "lm_head")  # those that it holds quantized
-    least_bits: int = 2  # below which codes save no space
-    ties: bool = True  # whether it stores a tied pair once
-    one_static_scale: bool = False  # whether static FP8 has one scale for a whole weight
-    fused: Sequence[Sequence[str]] = ()  # groups of modules that must each share a scheme
-    float16: bool = False  # whether the consumer computes in float16, whatever the model's dtype
-    verb: str = "hold"  # what a refusal says that it cannot do
+    """Whether it holds the scales of an FP8 cache."""
+    uniform: bool = False
+    """Whether the blocks' linears must share one scheme."""
+    floats: bool = False
+    """Under `uniform`, whether some linears may stay float."""
+    tables: tuple[str, ...] = _TABLES
+    """Which of the embedding and the head it holds quantized."""
+    least_bits: int = 2
+    """Narrower codes are widened to this, so they save no space."""
+    ties: bool = True
+    """Whether it stores a tied embedding and head once."""
+    one_static_scale: bool = False
+    """Whether static FP8 has one scale for a whole weight."""
+    fused: Sequence[Sequence[str]] = ()
+    """Groups of modules that the consumer multiplies as one, and that must each share a scheme."""
+    float16: bool = False
+    """Whether the consumer computes in float16, whatever the model's dtype."""
+    verb: str = "hold"
+    """What a refusal says that it cannot do."""
     preferred: Sequence["FormatConstraints"] = ()
     """Narrower limits, best first, of which one must be met. Options that were left out suit the earliest."""
-    sizing: Sizing | None = None  # without it, the output is qtool's own folder
+    sizing: Sizing | None = None
+    """Without this, the output is as large as qtool's own folder."""
 
     def holds(self, module: str) -> bool:
-        """If not, the module is written as floats."""
-        return in_block(module) or module in self.tables
+        """Return whether this module stays quantized. Otherwise it is written as floats."""
+        return module not in _TABLES or module in self.tables
 
     def obstacle(self, module: str, scheme: Scheme, shape: Shape) -> str | None:
-        return self.lacks(module, scheme, shape) if self.holds(module) else None
+        """Return what keeps one module from being written in this scheme, if anything."""
+        if not self.holds(module):
+            return None
+        if self.grids is not None and scheme.type not in self.grids:
+            return scheme.grid_title
+        return self.lacks(module, scheme, shape)
 
     def fault(self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool) -> str | None:
-        """The first thing about a whole model that is outside these limits."""
+        """Return the first thing about a whole model that is outside these limits, if there is one."""
         for module, scheme in schemes.items():
             if lacking := self.obstacle(module, scheme, shapes[module]):
                 return f"{lacking}, which {module} has ({scheme})"
         if kv_cache and not self.kv_cache:
             return "an FP8 cache"
-        kinds = {
-            module: str(schemes.get(module, "float")).removesuffix("-ordered")
-            for module in shapes
-            if in_block(module)
-        }
-        distinct = set(kinds.values())
-        if self.uniform and distinct == {"float"}:
-            return "a model whose blocks are all float"
-        if self.floats:
-            distinct.discard("float")
-        if self.uniform and len(distinct) > 1:
-            return " beside ".join(sorted(distinct)[:2])
+
+        labels = {module: _label(schemes.get(module)) for module in shapes if module not in _TABLES}
+        if self.uniform:
+            distinct = set(labels.values())
+            if distinct == {"float"}:
+                return "a model whose blocks are all float"
+            if self.floats:
+                distinct.discard("float")
+            if len(distinct) > 1:
+                return " beside ".join(sorted(distinct)[:2])
         for modules in self.fused:
-            if len({kinds[module] for module in modules}) > 1:
+            if len({labels[module] for module in modules}) > 1:
                 return f"different schemes among {', '.join(modules)}, which it fuses"
         return None
 
     def check(
         self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool, remedy: str = "Use"
     ) -> None:
+        """Refuse a model that is outside these limits, or outside all the preferred ones."""
         if fault := self.fault(schemes, shapes, kv_cache):
             raise self.refusal(fault, remedy)
         if self.preferred and all(each.fault(schemes, shapes, kv_cache) for each in self.preferred):
             self.preferred[0].check(schemes, shapes, kv_cache, remedy)
 
     def refusal(self, what: str, remedy: str = "Use") -> InputError:
+        """Return the error for a fault. `remedy` begins the sentence that offers another spec."""
         cause = f"{self.name} cannot {self.verb} {what}."
         if self.example is None:
-            return InputError(f"{cause} No spec fits this model there, so choose another --format or --for.")
-        return InputError(f"{cause} {remedy} a spec such as --quant '{self.example}'.")
+            choices = f"{option('format')} or {option('consumer')}"
+            return InputError(f"{cause} No spec fits this model there, so choose another {choices}.")
+        return InputError(f"{cause} {remedy} a spec such as {option('quant', self.example)}.")
 
 
-ANY = FormatConstraints()
+ANY = FormatConstraints(grids=None)
+
+
+def _label(scheme: Scheme | None) -> str:
+    """Name a scheme for comparison. A model in activation order may have layers that are in order anyway."""
+    return str(scheme).removesuffix("-ordered") if scheme else "float"
 
 
 def weights_only(scheme: Scheme) -> str | None:
-    return "FP8" if scheme.type == "fp" else "rounded activations" if scheme.activations else None
+    """Serve as part of `lacks`, for a format that cannot describe rounded activations."""
+    return "rounded activations" if scheme.activations else None
 
 
 def in_order(scheme: Scheme) -> str | None:
+    """Serve as part of `lacks`, for a format whose groups are runs of neighbouring columns."""
     return "groups in activation order (g_idx)" if scheme.ordered else None

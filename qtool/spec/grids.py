@@ -15,9 +15,13 @@ FLOAT8 = "fp"
 WORD_BITS = 32
 
 
+def packed_words(count: int, bits: int) -> int:
+    """Return the 32-bit words that `count` codes take when they are packed with no gaps."""
+    return math.ceil(count * bits / WORD_BITS)
+
+
 def packed_bytes(count: int, bits: int) -> int:
-    """Return the bytes that `count` codes take when they are packed into whole 32-bit words."""
-    return math.ceil(count * bits / WORD_BITS) * WORD_BITS // 8
+    return packed_words(count, bits) * WORD_BITS // 8
 
 
 def one_scale_a_group(rows: int, groups: int, itemsize: int) -> int:

@@ -1,0 +1,198 @@
+"""The quantization_config of the compressed-tensors format: writing it, and reading other tools' too."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.formats.names import PRIVATE_METHOD
+from qtool.spec.grids import FLOAT8, INTEGER
+from qtool.spec.keys import BITS
+from qtool.spec.scheme import Activations, Scheme
+from qtool.system import input_limits
+
+NAME = "compressed-tensors"
+
+# A config calls each of these ways to store codes a "format".
+PACKED_LAYOUT = "pack-quantized"
+INT8_LAYOUT = "int-quantized"
+FP8_LAYOUT = "float-quantized"
+_READABLE_LAYOUTS = (PACKED_LAYOUT, INT8_LAYOUT, FP8_LAYOUT, "naive-quantized", "mixed-precision")
+
+WEIGHT_TYPES = {INTEGER: "int", FLOAT8: "float"}
+"""The grids that the format holds, each with its name in a config."""
+
+_PER_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
+_ACTIVATIONS: dict[Activations, dict[str, Any]] = {
+    "int8": {"type": "int", "symmetric": True, **_PER_TOKEN},
+    "int8-asym": {"type": "int", "symmetric": False, **_PER_TOKEN},
+    "fp8": {"type": "float", "symmetric": True, **_PER_TOKEN},
+    "fp8-static": {"type": "float", "symmetric": True, "num_bits": 8, "strategy": "tensor", "dynamic": False},
+}
+
+
+def layout_of(scheme: Scheme) -> str:
+    if scheme.type == FLOAT8:
+        return FP8_LAYOUT
+    is_w8a8 = scheme.bits == 8 and scheme.symmetric and scheme.activations in ("int8", "int8-asym")
+    return INT8_LAYOUT if is_w8a8 else PACKED_LAYOUT
+
+
+def describe(
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+) -> dict[str, Any]:
+    targets = _targets_by_scheme(schemes, embedding)
+    groups = {
+        f"group_{index}": _describe_group(scheme, modules)
+        for index, (scheme, modules) in enumerate(targets.items())
+    }
+    layouts = {layout_of(scheme) for scheme in targets} or {"dense"}
+    settings = {
+        "quant_method": PRIVATE_METHOD if embedding in schemes else NAME,
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": list(ignored),
+    }
+    if kv_cache:
+        settings["kv_cache_scheme"] = dict(_ACTIVATIONS["fp8-static"])
+    return settings
+
+
+def _targets_by_scheme(schemes: Mapping[str, Scheme], embedding: str) -> dict[Scheme, list[str]]:
+    """Return the modules that have each scheme. Where all linears share one, their class stands for them."""
+    targets: dict[Scheme, list[str]] = {}
+    for module, scheme in schemes.items():
+        targets.setdefault(scheme, []).append(module)
+    linear_schemes = {scheme for module, scheme in schemes.items() if module != embedding}
+    if len(linear_schemes) == 1:
+        [shared] = linear_schemes
+        # vLLM matches a head only by its name.
+        named = [module for module in targets[shared] if module in (embedding, "lm_head")]
+        targets[shared] = ["Linear", *named]
+    return targets
+
+
+def _describe_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    return {
+        "targets": targets,
+        "format": layout_of(scheme),
+        "input_activations": dict(_ACTIVATIONS[scheme.activations]) if scheme.activations else None,
+        "output_activations": None,
+        "weights": {
+            "type": WEIGHT_TYPES[scheme.type],
+            "num_bits": scheme.bits,
+            "symmetric": scheme.symmetric,
+            "strategy": "group" if scheme.groupsize else "channel",
+            "group_size": scheme.groupsize,
+            "dynamic": False,
+        },
+    }
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a quantization_config says. A target is a module's name, a class, or a pattern after "re:"."""
+
+    targets: Mapping[str, Scheme]
+    ignored: Sequence[str]
+    kv_cache: bool
+
+    def scheme(self, module: str) -> Scheme | None:
+        """Return a module's scheme. As in compressed-tensors, a name beats a pattern, which beats a class."""
+        class_name = "Embedding" if module.endswith("embed_tokens") else "Linear"
+
+        def matches(target: str) -> bool:
+            if target.startswith("re:"):
+                return input_limits.matches(target.removeprefix("re:"), module)
+            return target in (module, class_name)
+
+        def precedence(target: str) -> tuple[bool, bool, str]:
+            return target == class_name, target != module, target
+
+        matching = [target for target in self.targets if matches(target)]
+        if not matching or any(map(matches, self.ignored)):
+            return None
+        return self.targets[min(matching, key=precedence)]
+
+
+class _UnreadableError(Exception):
+    """The config describes something that qtool cannot read. The error's text names it."""
+
+
+def read_description(settings: Any, source: object) -> Description:
+    """Read a quantization_config, and refuse one that means more than qtool would compute."""
+    try:
+        return _read_description(settings)
+    except _UnreadableError as reason:
+        raise InputError(
+            f"{source} describes {reason}, which qtool cannot read. Use the float model."
+        ) from None
+
+
+def _read_description(settings: Any) -> Description:
+    is_ours = isinstance(settings, dict) and settings.get("quant_method") == NAME
+    if not is_ours or not isinstance(settings.get("config_groups"), dict):
+        raise _UnreadableError("an unknown quantization")
+    if settings.get("transform_config"):
+        raise _UnreadableError("a checkpoint with a transform_config")
+    if settings.get("sparsity_config") and "dense" not in str(settings["sparsity_config"]):
+        raise _UnreadableError("a checkpoint with a sparsity_config")
+    cache = settings.get("kv_cache_scheme")
+    if cache and _read_activations(cache) != "fp8-static":
+        raise _UnreadableError("a kv_cache_scheme other than FP8 with one stored scale a layer")
+
+    targets: dict[str, Scheme] = {}
+    for group in settings["config_groups"].values():
+        scheme = _read_scheme(group)
+        layout = group.get("format") or settings.get("format")
+        if layout not in _READABLE_LAYOUTS:
+            raise _UnreadableError(f"{scheme} in the {layout} layout")
+        targets |= dict.fromkeys(_read_targets(group.get("targets")), scheme)
+    return Description(targets, _read_targets(settings.get("ignore") or []), kv_cache=bool(cache))
+
+
+def _read_targets(targets: Any) -> list[str]:
+    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+        raise _UnreadableError("modules by something other than a list of names")
+    return targets
+
+
+def _read_activations(arguments: Any) -> Activations | None:
+    """Return the rounding that these quantization arguments mean, if it is one of qtool's."""
+    given = {"type": "int", "num_bits": 8, "symmetric": True, "dynamic": False}
+    if isinstance(arguments, dict):
+        given |= arguments
+    return next((name for name, known in _ACTIVATIONS.items() if known.items() <= given.items()), None)
+
+
+def _read_scheme(group: Any) -> Scheme:
+    if not isinstance(group, dict) or not isinstance(group.get("weights"), dict):
+        raise _UnreadableError("a group without quantized weights")
+    if group.get("output_activations"):
+        raise _UnreadableError("quantized outputs")
+    inputs = group.get("input_activations")
+    activations = _read_activations(inputs)
+    if inputs and not activations:
+        raise _UnreadableError("activations other than int8 or FP8 per token, or FP8 with one stored scale")
+
+    weights = {"type": "int", "symmetric": True} | group["weights"]
+    groupsize = _read_groupsize(weights)
+    match weights:
+        case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in BITS:
+            ordered = weights.get("actorder") in ("group", "dynamic", True)
+            return Scheme(
+                bits=bits, groupsize=groupsize, symmetric=symmetric, activations=activations, ordered=ordered
+            )
+        case {"type": "float", "num_bits": 8, "symmetric": True}:
+            return Scheme(bits=8, groupsize=groupsize, type=FLOAT8, activations=activations)
+    raise _UnreadableError("weights other than int2, int3, int4, int8 or FP8")
+
+
+def _read_groupsize(weights: Mapping[str, Any]) -> int | None:
+    match weights:
+        case {"strategy": "channel" | "tensor"}:
+            return None
+        case {"strategy": "group", "group_size": int(size)} if size > 0:
+            return size
+    raise _UnreadableError("weight scales that are neither per channel nor per group or tensor")
