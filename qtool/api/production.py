@@ -16,7 +16,7 @@ from qtool.export.compiled import Compiled
 from qtool.export.delivery import Delivery
 from qtool.export.estimate import forecast
 from qtool.export.exporter import Exporter, ExportSettings
-from qtool.export.exporters import CHECKPOINT, TARGETS
+from qtool.export.exporters import CHECKPOINT, exporter_for
 from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
 from qtool.formats.consumers import serve_command
@@ -39,7 +39,7 @@ class Production:
         self.order = order
         model = order.pretrained
         self.format = order.output_format(quantized=order.quantizes or model.checkpoint.quantized)
-        self.target = CHECKPOINT if order.own else TARGETS[self.format]
+        self.target = CHECKPOINT if order.own else exporter_for(self.format)
         device = choose_device(order.runs_on)
         if isinstance(self.target, Compiled):
             length = cache_length(model, cast(artifact.Format, self.format), device, order.max_seq_length)

@@ -6,9 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,8 +15,8 @@ from torch import Tensor
 from qtool.checkpoint import meta_layout, previews, weights
 from qtool.checkpoint.adapter import Adapter, blocks, rescaled
 from qtool.checkpoint.shards import stem_of
-from qtool.errors import InputError
-from qtool.formats import codecs, gguf
+from qtool.errors import InputError, option
+from qtool.formats import codecs, compressed_tensors, gguf, own
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.file_version import FileVersion
 from qtool.formats.manifest import Manifest
@@ -29,18 +28,35 @@ from qtool.system.text import read_bytes
 
 log = logging.getLogger(__name__)
 
+_ELEMENTS_AT_ONCE = 1 << 24
+_LARGE_MATRIX = 1 << 25  # A matrix with more elements is cast in chunks, so that it is never held twice.
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """Like isfinite().all(), without a second tensor of the same size."""
+    """Return isfinite().all(), without making a second tensor of the same size."""
     return all(math.isfinite(bound) for bound in tensor.aminmax())
 
 
 class Checkpoint(Mapping[str, Weight]):
-    """Opening one reads its config and headers, and no weight. `dtype` defaults to its own."""
+    """A model's weights on disk. Opening one reads its config and its tensors' headers, and no weight."""
+
+    folder: Path
+    format: str
+    """The name of a quantized folder's format, or else "hf", "meta" or "gguf"."""
+    config: dict[str, Any]
+    manifest: Manifest | None
+    """Its qtool.json, if qtool wrote it."""
+    carried: dict[str, bytes] | None
+    """The small files, such as the tokenizer's, if they lie inside the file of weights."""
+    kv_cache: bool
+    """Whether it holds the scales of an FP8 cache."""
+    shapes: dict[str, tuple[int, ...]]
+    schemes: dict[str, Scheme]
+    """The scheme of each quantized weight, by the weight's name."""
 
     def __init__(
         self,
@@ -50,37 +66,46 @@ class Checkpoint(Mapping[str, Weight]):
         adapter: Path | None = None,
         rank: int = 0,
     ) -> None:
-        """`rank` says which part to read, where the folder has one for each rank."""
-        self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
+        """Floats are read in `dtype`, which defaults to the one that most of them are stored in.
+
+        `params` is the params.json of a model in Meta's layout. An `adapter` is merged as weights are read.
+        Where the folder has a part for each rank, `rank` says which part to read.
+        """
         self.folder = folder_of(path)
-        self.format, self.kv_cache = "hf", False  # the second: whether it holds the scales of an FP8 cache
-        self.carried: dict[str, bytes] | None = None  # the small files, where they lie inside the one
+        self.format = "hf"
+        self.manifest = None
+        self.carried = None
+        self.kv_cache = False
+        self._stored: dict[str, Stored] = {}  # These are the tensors that are no part of a quantized weight.
         self._quantized: dict[str, Quantized] = {}
-        self.manifest: Manifest | None = None
-        self.config: dict[str, Any]
-        self._stored: dict[str, Stored]
+        self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
         if gguf.is_gguf(path):
             self._open_gguf(path)
         else:
-            if (file := self.folder / MANIFEST).is_file():
-                self.manifest = Manifest.decode(read_bytes(file), file)
-            if self.ranks > 1:
-                path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
-            self.config, self._stored = weights.read(path, params, adapter)
-            if meta_layout.is_foreign(stored.name for stored in self._stored.values()):
-                self.format = "meta"
-            self._find_quantized()
+            self._open_folder(path, params=params, adapter=adapter, rank=rank)
+
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
-        self.stored_dtype = self._own_dtype()
+        self.stored_dtype = self._commonest_dtype()
         self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter:
-            self._merge(self.adapter, path if self.carried else self.folder, self.stored_dtype)
+            self._merge(self.adapter, path if self.carried else self.folder)
             files.add(self.adapter.file)
         self._files = sorted(files)
         self._index()
+
+    def _open_folder(self, path: Path, *, params: Path | None, adapter: Path | None, rank: int) -> None:
+        manifest_file = self.folder / MANIFEST
+        if manifest_file.is_file():
+            self.manifest = Manifest.decode(read_bytes(manifest_file), manifest_file)
+        if self.ranks > 1:
+            path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
+        self.config, self._stored = weights.read(path, params, adapter)
+        if meta_layout.is_foreign(stored.name for stored in self._stored.values()):
+            self.format = "meta"
+        self._find_quantized()
 
     def _open_gguf(self, path: Path) -> None:
         version = FileVersion(path)
@@ -93,30 +118,42 @@ class Checkpoint(Mapping[str, Weight]):
             name: replace(each, read=version.unchanged()(each.read)) for name, each in quantized.items()
         }
 
-    def _merge(self, adapter: Adapter, path: Path, own_dtype: torch.dtype) -> None:
-        """A quantized weight that the adapter changes becomes a float one."""
+    def _merge(self, adapter: Adapter, path: Path) -> None:
+        """Replace each tensor that the adapter changes by one that adds the change as it is read.
+
+        A quantized weight that it changes becomes a float one. The adapter was trained on the original
+        model, so any folded channel scales are taken out before the merge, and put back after it.
+        """
         if self.ranks > 1:
-            raise InputError(f"{path} is split for {self.ranks} ranks. Give --adapter the original model.")
+            raise InputError(
+                f"{path} is split for {self.ranks} ranks. Give {option('adapter')} the original model."
+            )
         merged = self.manifest.adapter if self.manifest else None
         if merged and merged.sha256 == adapter.record().sha256:
-            raise InputError(f"{path} has the adapter {merged.name} merged in already. Leave out --adapter.")
+            raise InputError(
+                f"{path} has the adapter {merged.name} merged in already. Leave out {option('adapter')}."
+            )
         factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
         self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)
-        label = next(name for name, dtype in FLOATS.items() if dtype == own_dtype)
-        floats = {name: rescaled.dequantized(each, name, label) for name, each in self._quantized.items()}
+        dtype_label = next(name for name, dtype in FLOATS.items() if dtype == self.stored_dtype)
+        floats = {
+            name: rescaled.dequantized(each, name, dtype_label) for name, each in self._quantized.items()
+        }
         originals = {
             name: rescaled.unfolded(each, factors.get(name)) for name, each in (self._stored | floats).items()
         }
         was_tied = bool(self.manifest and self.manifest.source_tied)
-        changed, entries = adapter.merge(originals, self.config, was_tied=was_tied)
-        self.config = self.config | entries
+        changed, config_changes = adapter.merge(originals, self.config, was_tied=was_tied)
+        self.config = self.config | config_changes
         self._stored |= {name: rescaled.folded(each, factors.get(name)) for name, each in changed.items()}
         widened = changed.keys() & self._quantized.keys()
         if widened:
             log.warning(
                 "The adapter changes %d quantized weights, which are kept as floats. For a smaller model, "
-                "name the float one, with --adapter and --quant.",
+                "name the float one, with %s and %s.",
                 len(widened),
+                option("adapter"),
+                option("quant"),
             )
             self._quantized = {name: each for name, each in self._quantized.items() if name not in widened}
         if widened and self.manifest:
@@ -125,52 +162,50 @@ class Checkpoint(Mapping[str, Weight]):
             self.manifest = self.manifest.updated(layers=kept)
 
     def _find_quantized(self) -> None:
-        def packed() -> Iterator[Stored]:
-            return (
-                t
-                for t in self._stored.values()
-                if t.name.endswith(("weight", "_packed")) and t.dtype not in FLOATS
-            )
-
-        if not (found := codecs.identify(self.config, self.folder, any(packed()))):
+        """Let the format's reader gather the tensors of each quantized weight."""
+        identified = codecs.identify(self.config, self.folder, packed=self._packed_tensor() is not None)
+        if identified is None:
             return
-        codec, settings, source = found
+        reader, settings, source = identified
         tensors = dict(self._stored)
-        self.format, (self._quantized, self.kv_cache) = codec.NAME, codec.find(settings, tensors, source)
+        self.format = reader.NAME
+        self._quantized, self.kv_cache = reader.find(settings, tensors, source)
         used = {id(tensor) for weight in self._quantized.values() for tensor in weight.tensors}
         self._stored = {name: tensor for name, tensor in tensors.items() if id(tensor) not in used}
-        if stray := next(packed(), None):
+        if stray := self._packed_tensor():
             raise InputError(
                 f"{stray.name.removesuffix('_packed')} in {stray.file} is quantized, but config.json gives "
                 "it no scheme. Check that config.json belongs to these weights."
             )
 
+    def _packed_tensor(self) -> Stored | None:
+        """Return a weight that is not stored as floats, and that no reader has claimed, if there is one."""
+        for tensor in self._stored.values():
+            if tensor.name.endswith(("weight", "_packed")) and tensor.dtype not in FLOATS:
+                return tensor
+        return None
+
     def _index(self) -> None:
-        self.shapes: dict[str, tuple[int, ...]] = {name: each.shape for name, each in self._stored.items()}
-        self.shapes |= {name: each.shape for name, each in self._quantized.items()}
-        self.shapes |= {
-            name: (1,) for name, shape in self.shapes.items() if name.endswith(KV_SCALES) and not shape
-        }
-        self.schemes: dict[str, Scheme] = {name: each.scheme for name, each in self._quantized.items()}
+        self.shapes = {}
+        for name, tensor in self._stored.items():
+            is_scalar_scale = name.endswith(KV_SCALES) and not tensor.shape
+            self.shapes[name] = (1,) if is_scalar_scale else tensor.shape
+        self.shapes |= {name: weight.shape for name, weight in self._quantized.items()}
+        self.schemes = {name: weight.scheme for name, weight in self._quantized.items()}
 
     def unstacked(self, stacks: Mapping[str, Mapping[str, Sequence[int]]]) -> "Checkpoint":
-        """A view in which each of these modules is replaced by its parts, which are the rows given."""
+        """Return a view in which each stacked module, such as Phi-3's qkv_proj, is replaced by its parts.
+
+        `stacks` gives, for each such module, the name of each part and the rows that make it.
+        """
         view = copy.copy(self)
-        view._stored, view._quantized = dict(self._stored), dict(self._quantized)
-        tables: tuple[dict[str, Any], ...] = view._stored, view._quantized
-        for table in tables:
-            for module, parts in stacks.items():
-                whole = table.get(name := f"{module}.weight")
-                if whole and whole.shape[:1] == (sum(map(len, parts.values())),):
-                    table |= {
-                        f"{part}.weight": whole.picked(torch.tensor(rows)) for part, rows in parts.items()
-                    }
-                    del table[name]
+        view._stored = _unstacked(self._stored, stacks)
+        view._quantized = _unstacked(self._quantized, stacks)
         view._index()
         return view
 
     def mapped(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
-        """A view whose items pass through `change`. Its shapes and schemes stay as they are stored."""
+        """Return a view whose items pass through `change`. Its shapes and schemes stay as they are stored."""
         view = copy.copy(self)
         view._changes = (*self._changes, change)
         return view
@@ -180,12 +215,12 @@ class Checkpoint(Mapping[str, Weight]):
         return self.manifest.tensor_parallel if self.manifest else 1
 
     def files(self) -> list[Path]:
-        """Those that its tensors may come from."""
+        """Return the files that its tensors may come from."""
         return self._files
 
     def _tensor_files(self) -> set[Path]:
-        tensors = (*self._stored.values(), *(t for each in self._quantized.values() for t in each.tensors))
-        return {tensor.file for tensor in tensors}
+        files = {tensor.file for tensor in self._stored.values()}
+        return files | {tensor.file for weight in self._quantized.values() for tensor in weight.tensors}
 
     @property
     def is_preview(self) -> bool:
@@ -196,25 +231,25 @@ class Checkpoint(Mapping[str, Weight]):
     def quantized(self) -> bool:
         return bool(self.schemes) or self.kv_cache
 
-    def _own_dtype(self) -> torch.dtype:
+    def _commonest_dtype(self) -> torch.dtype:
+        tensors = list(self._stored.values())
+        if self.format in (compressed_tensors.NAME, own.NAME):  # Only these keep scales in the model's dtype.
+            tensors += [weight.scales for weight in self._quantized.values()]
         elements: Counter[torch.dtype] = Counter()
-        grids = [
-            weight.tensors[0] for weight in self._quantized.values() if self.format == "compressed-tensors"
-        ]
-        for stored in (*self._stored.values(), *grids):
-            if stored.dtype in FLOATS:
-                elements[FLOATS[stored.dtype]] += math.prod(stored.shape)
+        for tensor in tensors:
+            if tensor.dtype in FLOATS:
+                elements[FLOATS[tensor.dtype]] += math.prod(tensor.shape)
         return max(elements, key=elements.__getitem__, default=torch.float32)
 
     def sizes(self) -> dict[str, int]:
-        """About how many bytes each weight takes as it is stored."""
-        floats = {
-            n: math.prod(t.shape) * FLOATS.get(t.dtype, torch.uint8).itemsize for n, t in self._stored.items()
-        }
-        return floats | {
-            name: each.scheme.bytes(each.shape, FLOATS.get(each.tensors[0].dtype, torch.float16).itemsize)
-            for name, each in self._quantized.items()
-        }
+        """Return about how many bytes each weight takes as it is stored."""
+        sizes = {}
+        for name, tensor in self._stored.items():
+            sizes[name] = math.prod(tensor.shape) * FLOATS.get(tensor.dtype, torch.uint8).itemsize
+        for name, weight in self._quantized.items():
+            scale_dtype = FLOATS.get(weight.scales.dtype, torch.float16)
+            sizes[name] = weight.scheme.bytes(weight.shape, scale_dtype.itemsize)
+        return sizes
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.shapes)
@@ -226,39 +261,47 @@ class Checkpoint(Mapping[str, Weight]):
         return name in self.shapes
 
     def __getitem__(self, name: str) -> Weight:
-        return reduce(lambda weight, change: change(name, weight), self._changes, self._read(name))
+        weight = self._read(name)
+        for change in self._changes:
+            weight = change(name, weight)
+        return weight
 
     def chunks(self, name: str) -> Iterator[Weight]:
-        """A tensor's rows, some at a time. A float one is never held whole."""
-        whole = (
-            None if name in self._stored and len(self.shapes[name]) == 2 and not self._changes else self[name]
-        )
-        for rows in row_chunks((*(self.shapes[name] if whole is None else whole.shape), 1), 1 << 24):
-            yield self.tensor(name, rows) if whole is None else whole[rows]
+        """Yield a tensor's rows, some at a time. A plain float matrix is never held whole."""
+        if name in self._stored and len(self.shapes[name]) == 2 and not self._changes:
+            for rows in row_chunks(self.shapes[name], _ELEMENTS_AT_ONCE):
+                yield self.tensor(name, rows)
+            return
+        whole = self[name]
+        for rows in row_chunks((*whole.shape, 1), _ELEMENTS_AT_ONCE):  # A vector counts as one column.
+            yield whole[rows]
 
     def _read(self, name: str) -> Weight:
         if name.endswith(KV_SCALES):
-            return _divisor(name, self._stored[name].file, self._stored[name].read(torch.float32).reshape(1))
+            stored = self._stored[name]
+            scale = stored.read(torch.float32).reshape(1)
+            _check_scale(scale, name, stored.file)
+            return scale
         if name not in self._quantized:
             return self.tensor(name)
         weight = self._quantized[name].read()
-        file = self._quantized[name].tensors[0].file
+        file = self._quantized[name].scales.file
         if weight.scales.dtype not in FLOATS.values() or not is_finite(weight.scales):
             raise _damaged(f"{name}_scale", file)
-        if weight.scheme.type == "fp" and int((weight.codes & 0x7F).max()) == 0x7F:  # E4M3's NaN
+        if weight.grid.has_invalid_codes(weight.codes):
             raise _damaged(name, file)
         if weight.input_scale is not None:
-            _divisor(input_scale_name(name), file, weight.input_scale)
+            _check_scale(weight.input_scale, input_scale_name(name), file)
         return weight
 
     def tensor(self, name: str, rows: slice = ALL) -> Tensor:
-        """A float tensor, or some of its rows, at the target dtype."""
+        """Return a float tensor, or some of its rows, in `self.dtype`."""
         stored = self._stored[name]
         if stored.dtype not in FLOATS:
             raise InputError(f"{name} in {stored.file} is {stored.dtype}, not a float. Use the float model.")
-        if rows == ALL and len(stored.shape) == 2 and math.prod(stored.shape) > 1 << 25:  # never held twice
+        if rows == ALL and len(stored.shape) == 2 and math.prod(stored.shape) > _LARGE_MATRIX:
             tensor = torch.empty(stored.shape, dtype=self.dtype)
-            for chunk in row_chunks(stored.shape, 1 << 24):
+            for chunk in row_chunks(stored.shape, _ELEMENTS_AT_ONCE):
                 tensor[chunk] = self.tensor(name, chunk)
             return tensor
         tensor = stored.read(self.dtype, rows)
@@ -266,18 +309,37 @@ class Checkpoint(Mapping[str, Weight]):
             return tensor
         if is_finite(stored.read(torch.float32, rows)):
             raise InputError(
-                f"{name} has values too large for {dtype_name(self.dtype)}. Use --dtype bfloat16."
+                f"{name} has values too large for {dtype_name(self.dtype)}. "
+                f"Use {option('dtype', 'bfloat16')}."
             )
         raise _damaged(name, stored.file)
 
 
-def _divisor(name: str, file: Path, scale: Tensor) -> Tensor:
+_Entry = TypeVar("_Entry", Stored, Quantized)
+
+
+def _unstacked(
+    entries: Mapping[str, _Entry], stacks: Mapping[str, Mapping[str, Sequence[int]]]
+) -> dict[str, _Entry]:
+    """A module with the wrong number of rows is left whole, for the check against the config to report."""
+    result = dict(entries)
+    for module, parts in stacks.items():
+        whole = result.get(f"{module}.weight")
+        total_rows = sum(len(rows) for rows in parts.values())
+        if whole is not None and whole.shape[:1] == (total_rows,):
+            del result[f"{module}.weight"]
+            for part, rows in parts.items():
+                result[f"{part}.weight"] = whole.picked(torch.tensor(rows))
+    return result
+
+
+def _check_scale(scale: Tensor, name: str, file: Path) -> None:
+    """Refuse a static scale by which activations could not be divided."""
     if scale.numel() != 1 or not 0 < float(scale) < math.inf:
         raise InputError(
             f"{name} in {file} is {float(scale.flatten()[0])}, and a scale must be positive "
             "and finite, and one number. Quantize the original model again."
         )
-    return scale
 
 
 def _damaged(name: str, file: Path) -> InputError:

@@ -12,8 +12,9 @@ import torch
 from qtool.errors import InputError
 from qtool.export.exporter import Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
+from qtool.formats import own
+from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
-from qtool.formats.names import CODECS
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
@@ -71,6 +72,9 @@ class Delivery:
             return None
         if self.target.is_checkpoint and EMBEDDING in contents.schemes:
             log.info("Only qtool loads a folder with a quantized embedding. 'qtool export' converts it.")
+            return None
+        if self.target.is_checkpoint and not own.is_standard(contents.schemes, EMBEDDING):
+            log.info("Only qtool loads a folder with weights on this grid. 'qtool export' converts it.")
             return None
         if self.named is None:
             self._check_head_is_read(contents)

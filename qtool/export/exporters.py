@@ -1,21 +1,30 @@
-"""The table of what `quantize` and `export` write."""
+"""The exporter of each format that `quantize` and `export` write."""
 
 from qtool.export.compiled import Compiled, Pte
 from qtool.export.executorch.limits import CONSTRAINTS as PTE_LIMITS
+from qtool.export.exporter import Exporter
 from qtool.export.folders import Folder
 from qtool.export.gguf.file import Gguf
 from qtool.formats import gguf
 from qtool.formats.codecs import CODECS
+from qtool.kernels.cpu import cpu_kernel
+from qtool.spec.constraints import FormatConstraints
 
 CHECKPOINT = Folder("compressed-tensors", is_checkpoint=True)  # This is what `quantize` writes.
-TARGETS = {
-    target.name: target
-    for target in (
-        Compiled("so"),
-        Compiled("pt2"),
-        Pte("pte", PTE_LIMITS),
-        Gguf("gguf", gguf.CONSTRAINTS),
-        *(Folder(name, codec.CONSTRAINTS) for name, codec in CODECS.items()),
-        Folder("hf"),
-    )
+
+_COMPILED_LIMITS = FormatConstraints(name="A compiled file", grids=cpu_kernel.GRIDS)
+
+_WITHOUT_CODEC: dict[str, Exporter] = {
+    "so": Compiled("so", _COMPILED_LIMITS),
+    "pt2": Compiled("pt2", _COMPILED_LIMITS),
+    "pte": Pte("pte", PTE_LIMITS),
+    "gguf": Gguf("gguf", gguf.CONSTRAINTS),
+    "hf": Folder("hf"),
 }
+
+
+def exporter_for(format: str) -> Exporter:
+    """Return the exporter of a format in `qtool.formats.names.FORMATS`."""
+    if format in CODECS:
+        return Folder(format, CODECS[format].CONSTRAINTS)
+    return _WITHOUT_CODEC[format]

@@ -13,6 +13,7 @@ from qtool.export.card import CARD, model_card
 from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
+from qtool.formats import own
 from qtool.formats.codecs import CODECS
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.manifest import Manifest
@@ -94,7 +95,7 @@ class Folder(Exporter):
     is_folder = True
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
-        codec = CODECS.get(self.name)
+        codec = own if self.is_checkpoint else CODECS.get(self.name)
         if isinstance(weight, Tensor) or not (codec and self.limits.holds(module)):
             return _LISTED + math.prod(weight.shape) * dtype.itemsize
         tensors = codec.encode(f"{module}.weight", weight).values()
@@ -119,7 +120,7 @@ class Folder(Exporter):
         progress: Progress,
     ) -> Exported:
         if self.is_checkpoint:  # Quantizing has filled the folder, so only the card is left to add.
-            card = model_card(manifest, self.name, is_standard=EMBEDDING not in model.schemes)
+            card = model_card(manifest, self.name, is_standard=own.is_standard(model.schemes, EMBEDDING))
             return Exported(update_folder(path, manifest, {CARD: card}))
         model.check_within(self.limits)
         manifest, distance = _write(model, manifest.updated(format=self.name), path, self.name, progress)

@@ -7,7 +7,7 @@
 Byte j of a 4-bit block holds weight j in its low nibble, and weight j + 16 in its high one.
 
 A file that qtool wrote has a zip under the key `qtool.files`: the manifest, config.json, the tokenizer, and a
-`Place` for each tensor. The zip is in base64, cut into an array of short strings. Early files have one string.
+`Place` for each tensor. The zip is in base64, cut into an array of short strings. Early files have just one.
 """
 
 import base64
@@ -74,7 +74,8 @@ class Place:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Place":
         scheme = Scheme(**fields["scheme"]) if fields["scheme"] else None
-        return cls(**fields | {"shape": tuple(fields["shape"]), "scheme": scheme})
+        converted: dict[str, Any] = {"shape": tuple(fields["shape"]), "scheme": scheme}
+        return cls(**(fields | converted))
 
     @property
     def row_bytes(self) -> int:
@@ -226,4 +227,6 @@ def _stored(path: Path, place: Place, start: int) -> Stored:
 
 def _quantized(stored: Stored, scheme: Scheme) -> Quantized:
     rows, width = stored.shape[:2]
-    return Quantized(shape=(rows, width), scheme=scheme, tensors=(stored,), read=lambda: decode(stored.read(), scheme))
+    return Quantized(
+        shape=(rows, width), scheme=scheme, tensors=(stored,), read=lambda: decode(stored.read(), scheme)
+    )

@@ -163,7 +163,9 @@ def _find_weight(module: str, settings: Any, stored: Mapping[str, Stored], sourc
         return _read_zeros(zeros.read(), bits, rows, settings)
 
     scheme = read_grouping().scheme(bits, read_zeros(), per_channel=settings.get("group_size") != width)
-    stated_symmetric = settings.get("sym") is True and "'sym': False" not in str(_per_layer_settings(settings))
+    stated_symmetric = settings.get("sym") is True and "'sym': False" not in str(
+        _per_layer_settings(settings)
+    )
     is_ambiguous = _subtracts_from_words(settings) and WORD_BITS % bits != 0
     if not scheme.symmetric and (stated_symmetric or is_ambiguous):
         raise InputError(

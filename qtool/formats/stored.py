@@ -63,8 +63,12 @@ class Quantized:
     shape: tuple[int, int]
     scheme: Scheme
     tensors: tuple[Stored, ...]
-    """The first of these holds the scales."""
+    """A codec puts the one that holds the scales first."""
     read: Callable[[], QuantizedWeight]
+
+    @property
+    def scales(self) -> Stored:
+        return self.tensors[0]
 
     def picked(self, index: Tensor) -> "Quantized":
         return replace(self, shape=(len(index), self.shape[1]), read=lambda: self.read()[index])

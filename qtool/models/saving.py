@@ -11,11 +11,12 @@ from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales, Fold
 from qtool.checkpoint.shards import ShardWriter
 from qtool.errors import InputError
+from qtool.formats import own
 from qtool.formats.codecs import Codec
-from qtool.formats.compressed_tensors import KV_SCALES, encode
+from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
-from qtool.formats.names import PRIVATE_INDEX
+from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import kv_scale_names
 from qtool.models.layout import block_layout, branch_shapes
@@ -107,7 +108,7 @@ class FolderWriter:
             if len(weight.shape) == 2:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.kv_cache |= name.endswith(KV_SCALES)
-            tensors |= (self.codec.encode if self.codec else encode)(name, weight)
+            tensors |= (self.codec or own).encode(name, weight)
         share_fused_scales(tensors)
         return self.shards.write(tensors)
 
@@ -118,21 +119,28 @@ class FolderWriter:
 
         `folds` are the channel scales that were folded since the weights were read from the model.
         """
-        self.shards.finish(PRIVATE_INDEX if self.schemes.get(EMBEDDING) else None)
-        config, beside = config_for(self.model, HEAD not in self.schemes), {}
+        config = config_for(self.model, HEAD not in self.schemes)
+        settings = self._quantization_config()
+        beside = {}
         if self.codec:
-            schemes = {module: scheme for module, scheme in self.schemes.items() if scheme}
-            ignored = [m for m in dict.fromkeys([*self.schemes, HEAD]) if m not in schemes and m != EMBEDDING]
-            config["quantization_config"] = settings = self.codec.describe(
-                schemes, ignored, EMBEDDING, self.kv_cache
-            )
+            config["quantization_config"] = settings
             beside = self.codec.beside(settings)
+        self.shards.finish(PRIVATE_INDEX if settings.get("quant_method") == PRIVATE_METHOD else None)
         written = {name: json_bytes(value) for name, value in {"config.json": config, **beside}.items()}
         scales = folded_scales(self.model, folds or {})
         if scales is None or scales.folds:
             manifest = manifest.updated(folded_scales=True)
         written |= scales_files(scales)
         return _complete_folder(self.folder, manifest, {**self.model.licences, **files, **written})
+
+    def _quantization_config(self) -> dict[str, Any]:
+        if self.codec is None:
+            return {}
+        quantized = {module: scheme for module, scheme in self.schemes.items() if scheme}
+        # A tied head is not written, but loaders count it among the linears all the same.
+        linears = [module for module in dict.fromkeys([*self.schemes, HEAD]) if module != EMBEDDING]
+        ignored = [module for module in linears if module not in quantized]
+        return self.codec.describe(quantized, ignored, EMBEDDING, self.kv_cache)
 
 
 def update_folder(

@@ -13,7 +13,8 @@ from qtool.quantize.auto import sensitivity
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.loop import Task
 from qtool.quantize.memory_settings import CHUNK
-from qtool.quantize.methods.interface import Recipe, method_named
+from qtool.quantize.methods.interface import Recipe
+from qtool.quantize.methods.table import METHODS
 from qtool.quantize.sources.native import keeps
 
 _LIBRARIES = 48 << 20  # the code and buffers that torch first touches as it works
@@ -47,7 +48,7 @@ class Estimate:
         return (
             4
             * group.width**2
-            * any(method_named(recipe.method).solve is not None for recipe in self._recipes(group))
+            * any(METHODS[recipe.method].solve is not None for recipe in self._recipes(group))
         )
 
     def _solve(self, group: InputGroup, normed: bool) -> int:
@@ -60,7 +61,7 @@ class Estimate:
             sample = (
                 8
                 * min(weights, CHUNK)
-                * any(method_named(r.method).scales is not None for r in self._recipes(group))
+                * any(METHODS[r.method].scales is not None for r in self._recipes(group))
             )
             return max(sample, weights + max(weights * (chunk < weights), (2 + self.itemsize) * chunk))
         sums = hessian + (hessian if normed else 4 * weights)

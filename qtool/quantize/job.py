@@ -15,7 +15,7 @@ import qtool
 from qtool.checkpoint.reader import dtype_name
 from qtool.distributed.process_group import check_devices, start_ranks
 from qtool.errors import InputError, UnavailableError
-from qtool.formats import compressed_tensors
+from qtool.formats import own
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
@@ -30,7 +30,7 @@ from qtool.quantize.estimate import Estimate
 from qtool.quantize.loop import BlockLoop, Task, ask_for_help
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
-from qtool.quantize.methods.interface import method_named
+from qtool.quantize.methods.table import METHODS
 from qtool.quantize.plan import make_plan, module_owners
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver, scaling_recipes
@@ -126,9 +126,7 @@ class Job:
         hub = plan.calibration_tasks, options.token, progress
         chosen = calibration.choose(options.calibration, model.tokenizer, limit, length, options.seed, *hub)
         check_ids([max(sequence) for sequence in chosen.sequences], model.config.vocab_size)
-        widest = max(
-            (shapes[m][1] for m, r in plan.recipes.items() if method_named(r.method).solve), default=0
-        )
+        widest = max((shapes[m][1] for m, r in plan.recipes.items() if METHODS[r.method].solve), default=0)
         check_enough_tokens(chosen.sequences, plan, widest)
         return chosen
 
@@ -238,7 +236,7 @@ class Job:
     def _write(self, folder: Path, progress: Progress, journal: Journal | None) -> Manifest:
         tied = self.shares_head() and self.model.tied
         task = self._task(self.memory_settings, tied, (journal.state, journal.key) if journal else None)
-        writer = FolderWriter(self.model, folder, compressed_tensors)
+        writer = FolderWriter(self.model, folder, own)
         alone = not task.sequences or (journal and journal.reached(writer.shards.count))
         with start_ranks(1 if alone else self.ranks) as team:
             ask_for_help(self.model, task, team)

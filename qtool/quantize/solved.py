@@ -1,7 +1,9 @@
 """The result of solving one chunk of rows, and how a rank gives it to the others."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,33 +12,61 @@ from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
 from qtool.spec import Scheme
 
 
+class SquaredNorms(NamedTuple):
+    """The two sums from which a relative error is made. Each adds up over rows."""
+
+    error: float
+    original: float
+
+
+def relative_error(parts: Sequence[SquaredNorms]) -> float:
+    """Return the norm of the error over that of the original, to four digits."""
+    error = sum(part.error for part in parts)
+    original = sum(part.original for part in parts)
+    if not 0 < original < math.inf:
+        return 0.0
+    return float(f"{math.sqrt(max(error, 0) / original):.4g}")
+
+
 @dataclass(frozen=True)
 class Solved:
-    """`squares` holds the squared error and the squared size, by module and then by the error's name."""
-
     weight: Weight
-    squares: dict[str, dict[str, list[float]]]
+    norms: dict[str, dict[str, SquaredNorms]]
+    """By module, and then by the error's name in the manifest."""
     record: dict[str, Any]
+    """What the manifest says of how these rows were quantized."""
 
 
-def broadcast(solved: Solved | None, source: int, team: ProcessGroup) -> Solved:
-    """Every rank gets the source rank's result. What the others pass is ignored."""
-    if team.rank == source:
-        assert solved
-        weight = solved.weight
-        scheme = scheme_of(weight)
-        fields = {"floats": weight} if isinstance(weight, Tensor) else vars(weight)
-        sent = {"scheme": scheme and scheme.model_dump(), "squares": solved.squares, "record": solved.record}
-        team.broadcast_object(sent, source)
-        team.broadcast_tensors(
-            {name: part for name, part in fields.items() if isinstance(part, Tensor)}, source
-        )
-        return solved
+def broadcast(solved: Solved | None, source: int, process_group: ProcessGroup) -> Solved:
+    """Give every rank the result of the rank `source`. What the other ranks pass is ignored."""
+    if process_group.rank != source:
+        return _receive(source, process_group)
+    assert solved
+    weight = solved.weight
+    scheme = scheme_of(weight)
+    facts = {
+        "scheme": scheme.model_dump() if scheme else None,
+        "norms": solved.norms,
+        "record": solved.record,
+    }
+    process_group.broadcast_object(facts, source)
+    process_group.broadcast_tensors(
+        {"floats": weight} if isinstance(weight, Tensor) else weight.tensors(), source
+    )
+    return solved
 
-    facts: dict[str, Any] = team.broadcast_object({}, source)
-    tensors = team.broadcast_tensors({}, source)
+
+def _receive(source: int, process_group: ProcessGroup) -> Solved:
+    facts: dict[str, Any] = process_group.broadcast_object({}, source)
+    tensors = process_group.broadcast_tensors({}, source)
+    weight: Weight
     if facts["scheme"] is None:
-        return Solved(tensors["floats"], facts["squares"], facts["record"])
-    zeros = tensors.pop("zeros", None)
-    received = QuantizedWeight(scheme=Scheme(**facts["scheme"]), zeros=zeros, **tensors)
-    return Solved(received, facts["squares"], facts["record"])
+        weight = tensors["floats"]
+    else:
+        zeros = tensors.pop("zeros", None)
+        weight = QuantizedWeight(scheme=Scheme(**facts["scheme"]), zeros=zeros, **tensors)
+    norms = {
+        module: {name: SquaredNorms(*pair) for name, pair in pairs.items()}
+        for module, pairs in facts["norms"].items()
+    }
+    return Solved(weight, norms, facts["record"])

@@ -1,20 +1,26 @@
-"""Runs each module's method, and records what was really done."""
+"""Quantizes one group of linears at a time, by each module's method, and records what was really done.
+
+For each group, the solver
+
+1. chooses channel scales and folds them into the group's producer (`methods/scaling.py`);
+2. divides the rows into chunks, which are independent of each other, so that the ranks can take turns;
+3. runs the method on each chunk, or rounds if the calibration data cannot be used;
+4. measures each module's error.
+"""
 
 import logging
-import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from qtool.checkpoint.channel_scales import Fold
 from qtool.distributed.process_group import ProcessGroup
-from qtool.errors import CheckError, InputError
+from qtool.errors import CheckError, InputError, option
 from qtool.models.layout import InputGroup
 from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, stack
@@ -22,29 +28,19 @@ from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.hessian import Hessian, UnsolvableError, factorize, squared_output
-from qtool.quantize.methods.interface import Recipe, Rows, method_named
-from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, places
-from qtool.quantize.solved import Solved, broadcast
+from qtool.quantize.methods.interface import Recipe, Rows
+from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, end_to_end, places
+from qtool.quantize.methods.table import METHODS
+from qtool.quantize.solved import Solved, SquaredNorms, broadcast, relative_error
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Weight]
+Factorize = Callable[[float, bool], Hessian]
+"""Gives a group's Hessian for a recipe's `percdamp` and `actorder`."""
 
-
-def _squares(weight: Tensor, result: Weight, hessian: Tensor | None = None) -> list[float]:
-    """|W - Q|^2 and |W|^2; with a Hessian, the same for the outputs on the calibration tokens."""
-    sums = np.zeros(2)
-    for rows in row_chunks(weight.shape, 1 << 20 if hessian is None else 1 << 22):
-        W = weight[rows].float()
-        sums += [
-            float(M.square().sum(dtype=torch.float64)) if hessian is None else squared_output(M, hessian)
-            for M in (W - dense(result[rows]), W)
-        ]
-    return sums.tolist()
-
-
-def _ratio(lost: float, whole: float) -> float:
-    return float(f"{math.sqrt(max(lost, 0) / whole):.4g}") if 0 < whole < math.inf else 0.0
+_SMALLEST_FP8_SCALE = 1e-12
+_MULTIPLIED_AT_ONCE = 1 << 22  # A product with the Gram matrix is slow on fewer weights.
 
 
 def check_finite(peak: Tensor, module: str) -> None:
@@ -56,21 +52,29 @@ def check_finite(peak: Tensor, module: str) -> None:
 
 
 def fp8_scale(peak: Tensor) -> Tensor:
-    return (peak.max() / FP8_MAX).clamp(min=1e-12).reshape(1)
+    """Return the static scale [1] under which the largest of these magnitudes just fits in FP8."""
+    return (peak.max() / FP8_MAX).clamp(min=_SMALLEST_FP8_SCALE).reshape(1)
 
 
 def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
-    """The recipes that want to choose a group's channel scales. The first one does.
+    """Return the recipes that want to choose a group's channel scales. The first of them does.
 
-    They are those of its AWQ and SmoothQuant layers, or else of its GPTQ layers if no layer would rather not.
+    AWQ and SmoothQuant need such scales. GPTQ only gains from them, so it goes without if they would change
+    a linear that stays float, or one whose recipe turns `equalize` off.
     """
-    own = [recipes[module] for module in group.rows if module in recipes]
-    able = [recipe for recipe in own if method_named(recipe.method).scales]
-    if needing := [recipe for recipe in able if method_named(recipe.method).needs_scales]:
+    able = [recipe for recipe in _recipes_of(group, recipes) if METHODS[recipe.method].scales]
+    needing = [recipe for recipe in able if METHODS[recipe.method].needs_scales]
+    if needing:
         return needing
-    touched = [*group.rows, *([] if "norm" in group.producer else [group.producer])]
-    willing = all(module in recipes and recipes[module].equalize for module in touched)
-    return able if willing else []
+    changed = list(group.rows)
+    if "norm" not in group.producer:
+        changed.append(group.producer)
+    all_agree = all(module in recipes and recipes[module].equalize for module in changed)
+    return able if all_agree else []
+
+
+def _recipes_of(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
+    return [recipes[module] for module in group.rows if module in recipes]
 
 
 class Solver:
@@ -79,61 +83,78 @@ class Solver:
         recipes: Mapping[str, Recipe],
         dtype: torch.dtype,
         strict: bool,
-        scales: torch.dtype,
+        scale_dtype: torch.dtype,
         read: Reader,
-        chunk: int,
-        team: ProcessGroup,
+        chunk_size: int,
+        process_group: ProcessGroup,
     ) -> None:
-        """Floats are stored in `dtype`, and scales in `scales`.
+        """A module without a recipe is stored in `dtype`. A chunk has about `chunk_size` weights.
 
-        Rows are independent, so about `chunk` weights are solved at a time, and the ranks take turns.
+        If `strict`, a module that its method cannot solve is an error, and is not rounded instead.
         """
-        self.recipes, self.dtype, self.strict, self.scales = recipes, dtype, strict, scales
-        self.read, self.chunk, self.team = read, chunk, team
+        self.recipes = recipes
+        self.dtype = dtype
+        self.strict = strict
+        self.scale_dtype = scale_dtype
+        self.read = read
+        self.chunk_size = chunk_size
+        self.process_group = process_group
         self.records: dict[str, dict[str, Any]] = {}
+        """The manifest's record of each module that has been quantized."""
         self.folds: dict[str, Fold] = {}
-
-    def _of(self, modules: Iterable[str]) -> list[Recipe]:
-        return [self.recipes[module] for module in modules if module in self.recipes]
+        """The channel scales that have been folded, by their producer."""
 
     def needs_inputs(self, group: InputGroup) -> bool:
-        return any(recipe.calibrated for recipe in self._of(group.rows))
+        """Return whether the group needs any statistics of its inputs."""
+        return any(recipe.calibrated for recipe in _recipes_of(group, self.recipes))
 
     def needs_products(self, group: InputGroup) -> bool:
-        return any(method_named(recipe.method).solve for recipe in self._of(group.rows))
+        """Return whether it needs their matrices as well as their peaks."""
+        return any(METHODS[recipe.method].solve for recipe in _recipes_of(group, self.recipes))
+
+    def raised_damping(self) -> list[str]:
+        """Return the modules whose Hessian needed more damping than their recipe gave."""
+        return [
+            module
+            for module, record in self.records.items()
+            if record.get("damping", 0) > self.recipes[module].percdamp
+        ]
 
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
-        """Quantize a group's linears in `weights`. Returns the scales that its inputs are now divided by."""
-        floats = RowReader(group, weights, self.read)
-        floats.scales = self._scale(floats, weights, inputs) if inputs else None
-        if inputs and floats.scales is not None:
-            inputs.divide(floats.scales)
-        hessians = cache(partial(factorize, inputs.gram)) if inputs else None
-        for recipe, run in groupby(group.rows, self.recipes.get):
-            modules = list(run)
+        """Quantize a group's linears in `weights`. Return the channel scales that its inputs now have."""
+        reader = RowReader(group, weights, self.read)
+        hessian_for = None
+        if inputs:
+            reader.channel_scales = self._fold_channel_scales(reader, weights, inputs)
+            if reader.channel_scales is not None:
+                inputs.divide(reader.channel_scales)
+            hessian_for = cache(partial(factorize, inputs.gram))
+
+        # Neighbouring modules that have one recipe are solved as one matrix.
+        for recipe, neighbours in groupby(group.rows, self.recipes.get):
+            modules = list(neighbours)
             if recipe is None:
-                weights |= {f"{module}.weight": floats.whole(module, self.dtype) for module in modules}
+                for module in modules:
+                    weights[f"{module}.weight"] = reader.whole(module, self.dtype)
                 continue
-            solved = self._run(floats, modules, recipe, inputs, hessians)
-            result, start = stack([each.weight for each in solved]), 0
+            solved = self._solve_modules(reader, modules, recipe, inputs=inputs, hessian_for=hessian_for)
+            result = stack([part.weight for part in solved])
             if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
                 result = replace(result, input_scale=fp8_scale(inputs.peak))
-            for module in modules:
-                weights[f"{module}.weight"] = result[start : (start := start + group.rows[module])]
-                squares = [each.squares[module] for each in solved if module in each.squares]
-                errors = {name: _ratio(*np.sum([s[name] for s in squares], 0)) for name in squares[0]}
-                self.records[module] = {**solved[0].record, "scaled": floats.scales is not None, **errors}
-        return floats.scales
+            for module, rows in end_to_end({module: group.rows[module] for module in modules}).items():
+                weights[f"{module}.weight"] = result[rows]
+                self.records[module] = _record(module, solved, scaled=reader.channel_scales is not None)
+        return reader.channel_scales
 
-    def _scale(self, floats: RowReader, weights: Weights, inputs: Inputs) -> Tensor | None:
-        """Choose and fold the one set of channel scales that a group can have."""
-        group = floats.group
+    def _fold_channel_scales(self, reader: RowReader, weights: Weights, inputs: Inputs) -> Tensor | None:
+        """Choose and fold the one set of channel scales that a group can have, if it wants any."""
+        group = reader.group
         check_finite(inputs.peak, next(iter(group.rows)))
         candidates = scaling_recipes(group, self.recipes)
         if not candidates:
             return None
         recipe = candidates[0]
-        method = method_named(recipe.method)
+        method = METHODS[recipe.method]
         assert method.scales
         if method.needs_scales and len({(each.method, each.alpha) for each in candidates}) > 1:
             log.warning(
@@ -141,81 +162,116 @@ class Solver:
                 "so where their methods or alphas differ, the first layer's are used."
             )
         modules = [module for module in group.rows if self.recipes.get(module) == recipe]
-        rows = Rows(floats.sample(modules, CHUNK), self.scales, recipe)
+        sample = Rows(reader.sample(modules, CHUNK), self.scale_dtype, recipe)
         try:
-            scales = method.scales(rows, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
-        except UnsolvableError:  # the solve meets the same cause, and reports it
+            scales = method.scales(sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
+        except UnsolvableError:  # Solving meets the same cause, and reports it.
             return None
-        folded = scaling.fold(
-            self.team.broadcast(scales), group, weights
-        )  # ranks' CPUs may choose differently
+        scales = self.process_group.broadcast(scales)  # The ranks' CPUs may have chosen differently.
+        folded = scaling.fold(scales, group, weights)
         self.folds[group.producer] = scaling.fold_record(folded, group)
         return folded
 
-    def _run(
+    def _solve_modules(
         self,
-        floats: RowReader,
+        reader: RowReader,
         modules: list[str],
         recipe: Recipe,
+        *,
         inputs: Inputs | None,
-        hessians: Callable[[float, bool], Hessian] | None,
+        hessian_for: Factorize | None,
     ) -> list[Solved]:
-        chunks, ends = floats.chunks(modules, self.chunk, self.team.size), None
-        if recipe.one_scale:
-            ends = torch.stack(
-                torch.stack([e for c in chunks for e in floats.read(c).aminmax()]).aminmax()
-            ).float()
+        """Return a result for each chunk of these modules' rows."""
+        chunks = reader.chunks(modules, self.chunk_size, self.process_group.size)
+        value_range = _value_range(reader, chunks) if recipe.one_scale else None
 
-        def solve(chunk: Chunk, record: dict[str, Any]) -> Solved:
-            rows, method = Rows(floats.read(chunk), self.scales, recipe, ends), method_named(record["method"])
-            measures: dict[str, Tensor | None] = {"weight_error": None}
+        def solve_chunk(chunk: Chunk, record: dict[str, Any]) -> Solved:
+            method = METHODS[record["method"]]
+            rows = Rows(reader.read(chunk), self.scale_dtype, recipe, value_range=value_range)
             if method.round:
                 result = method.round(rows)
-            else:
-                assert method.solve and hessians and inputs
-                hessian, W = hessians(recipe.percdamp, recipe.actorder), rows.weight.float()
-                W = hessian.corrected_target(W, inputs.error_correlation(W, floats.span(chunk)))
-                result, record = (
-                    method.solve(replace(rows, weight=W), hessian),
-                    record | {"damping": hessian.damping},
-                )
-                measures["output_error"] = inputs.gram
-            squares = {
-                module: {name: _squares(rows.weight[at], result[at], H) for name, H in measures.items()}
-                for module, at in places(chunk).items()
-            }
-            return Solved(result, squares, record)
+                return Solved(result, _measure(chunk, rows.weight, result), record)
+            assert method.solve and hessian_for and inputs
+            hessian = hessian_for(recipe.percdamp, recipe.actorder)
+            target = rows.weight.float()
+            target = hessian.corrected_target(target, inputs.error_correlation(target, reader.span(chunk)))
+            result = method.solve(replace(rows, weight=target), hessian)
+            norms = _measure(chunk, rows.weight, result, gram=inputs.gram)
+            return Solved(result, norms, record | {"damping": hessian.damping})
 
         record = {"method": recipe.method, "scheme": str(recipe.scheme)}
         try:
-            return self._divide(chunks, partial(solve, record=record))
+            return self._share_among_ranks(chunks, partial(solve_chunk, record=record))
         except UnsolvableError as error:
             cause = f"{recipe.method.upper()} cannot solve {', '.join(modules)}: {error}."
         if self.strict:
-            raise CheckError(f"{cause} Calibrate on other text, or drop --strict to round instead.")
+            raise CheckError(f"{cause} Calibrate on other text, or drop {option('strict')} to round instead.")
         log.warning("%s Rounding instead.", cause)
-        return self._divide(chunks, partial(solve, record=record | {"method": "rtn", "fallback": cause}))
+        record |= {"method": "rtn", "fallback": cause}
+        return self._share_among_ranks(chunks, partial(solve_chunk, record=record))
 
-    def _divide(self, chunks: list[Chunk], solve: Callable[[Chunk], Solved]) -> list[Solved]:
-        """Every rank gets all the results, or the same failure."""
-        team = self.team
+    def _share_among_ranks(self, chunks: list[Chunk], solve: Callable[[Chunk], Solved]) -> list[Solved]:
+        """Have each rank solve one chunk in each turn. Every rank gets all the results, or one failure."""
+        process_group = self.process_group
         solved: list[Solved] = []
-        for start in range(0, len(chunks), team.size):
-            turn = chunks[start : start + team.size]
+        for start in range(0, len(chunks), process_group.size):
+            turn = chunks[start : start + process_group.size]
             own = None
             failure = None
             try:
-                if team.rank < len(turn):
-                    own = solve(turn[team.rank])
+                if process_group.rank < len(turn):
+                    own = solve(turn[process_group.rank])
             except UnsolvableError as error:
                 failure = str(error)
-            for cause in team.all_gather_object(failure):
+            for cause in process_group.all_gather_object(failure):
                 if cause is not None:
                     raise UnsolvableError(cause)
-            solved += [broadcast(own, source, team) for source in range(len(turn))]
+            solved += [broadcast(own, source, process_group) for source in range(len(turn))]
         return solved
 
-    def raised_damping(self) -> list[str]:
-        return [
-            m for m, record in self.records.items() if record.get("damping", 0) > self.recipes[m].percdamp
-        ]
+
+def _value_range(reader: RowReader, chunks: list[Chunk]) -> Tensor:
+    """Return the least and the greatest weight in these chunks."""
+    extremes = torch.stack([extreme for chunk in chunks for extreme in reader.read(chunk).aminmax()])
+    return torch.stack(extremes.aminmax()).float()
+
+
+def _measure(
+    chunk: Chunk, original: Tensor, result: Weight, *, gram: Tensor | None = None
+) -> dict[str, dict[str, SquaredNorms]]:
+    """Measure the error of each module's weights, and with a Gram matrix, that of its outputs too."""
+    norms = {}
+    for module, rows in places(chunk).items():
+        norms[module] = {"weight_error": _weight_norms(original[rows], result[rows])}
+        if gram is not None:
+            norms[module]["output_error"] = _output_norms(original[rows], result[rows], gram)
+    return norms
+
+
+def _weight_norms(original: Tensor, result: Weight) -> SquaredNorms:
+    """Return |W - Q|^2 and |W|^2."""
+    error = 0.0
+    whole = 0.0
+    for rows in row_chunks(original.shape):
+        W = original[rows].float()
+        error += float((W - dense(result[rows])).square().sum(dtype=torch.float64))
+        whole += float(W.square().sum(dtype=torch.float64))
+    return SquaredNorms(error, whole)
+
+
+def _output_norms(original: Tensor, result: Weight, gram: Tensor) -> SquaredNorms:
+    """Return |Z (W - Q)'|^2 and |Z W'|^2, where Z is the calibration input."""
+    error = 0.0
+    whole = 0.0
+    for rows in row_chunks(original.shape, _MULTIPLIED_AT_ONCE):
+        W = original[rows].float()
+        error += squared_output(W - dense(result[rows]), gram)
+        whole += squared_output(W, gram)
+    return SquaredNorms(error, whole)
+
+
+def _record(module: str, solved: list[Solved], *, scaled: bool) -> dict[str, Any]:
+    """Return the manifest's record of a module, from the chunks among which its rows lie."""
+    parts = [part.norms[module] for part in solved if module in part.norms]
+    errors = {name: relative_error([part[name] for part in parts]) for name in parts[0]}
+    return {**solved[0].record, "scaled": scaled, **errors}

@@ -1,6 +1,6 @@
 """The table of quantizing keys. A new one is a line in KEYS."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from qtool.spec.options import (
     A8w4dq,
@@ -25,7 +25,7 @@ class Key(NamedTuple):
     bits: int  # fixed for a linear key; for the others, the default of `bitwidth`
     options: type[Grid]
     activations: Activations | None = None
-    number: Literal["int", "fp"] = "int"
+    grid: str = "int"
 
 
 KEYS = {

@@ -37,7 +37,7 @@ class Rule:
             bits=self.bits,
             groupsize=self.options.groupsize or None,
             symmetric=self.options.symmetric,
-            type=KEYS[self.key].number,
+            type=KEYS[self.key].grid,
             activations="fp8-static" if static else KEYS[self.key].activations,
         )
 

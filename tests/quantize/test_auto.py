@@ -12,7 +12,7 @@ import torch
 from qtool.errors import InputError
 from qtool.export.delivery import Delivery
 from qtool.export.exporter import ExportSettings
-from qtool.export.exporters import TARGETS
+from qtool.export.exporters import exporter_for
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import allocation, sensitivity
@@ -235,6 +235,6 @@ def test_a_size_holds_for_the_real_output(qtool, tmp_path, format):
 
 @pytest.mark.parametrize("format", ["so", "pt2", "pte", "gguf"])
 def test_a_size_counts_int3_as_int4_where_the_format_stores_it_so(model, format):
-    sizing = Delivery(Pretrained(model), TARGETS[format], ExportSettings()).limits.sizing
+    sizing = Delivery(Pretrained(model), exporter_for(format), ExportSettings()).limits.sizing
     int3, int4, int8 = (sizing.weight_bytes(DOWN[0], Scheme(bits=bits, groupsize=32)) for bits in (3, 4, 8))
     assert int3 == int4 < int8

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.grids.fp8 import FP8_MAX
-from qtool.quantize.methods import awq, gptq, hessian, rtn, smoothquant
+from qtool.quantize.methods import gptq, hessian, rtn
+from qtool.quantize.methods.table import METHODS
 from qtool.spec import Scheme
 from tests.helpers import tiny
 from tests.helpers.quantizing import FEW, GPTQ, quantize
@@ -66,7 +67,7 @@ def test_aiming_at_the_float_model_helps(held_out, monkeypatch):
 
 def test_smoothing_beats_none(held_out, monkeypatch):
     smoothed = held_out("linear:int8-sq")
-    monkeypatch.setattr(smoothquant, "METHOD", rtn.METHOD)
+    monkeypatch.setitem(METHODS, "smoothquant", rtn.METHOD)
     assert smoothed < 0.7 * held_out("linear:int8-sq")
 
 
@@ -76,14 +77,14 @@ def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, 
     model = tiny.write(tmp_path / "m", family, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].fill_(-("gemma" in family)))
     monkeypatch.setattr(hessian, "CORRECTION", 0)
-    for module in (awq, gptq, smoothquant):
-        method = module.METHOD
+    for name in ("awq", "gptq", "smoothquant"):
+        method = METHODS[name]
         exact = (
             replace(method, solve=lambda rows, _: rows.weight)
             if method.solve
             else replace(method, round=lambda rows: rows.weight.clone())
         )
-        monkeypatch.setattr(module, "METHOD", exact)
+        monkeypatch.setitem(METHODS, name, exact)
     # Some servers would not read Gemma's own head, but the judge here is transformers, which does.
     monkeypatch.setattr("qtool.export.delivery.Delivery.consumer", lambda *_: None)
     quantize(qtool, model, {key: FEW | {"node_type": "*"}})

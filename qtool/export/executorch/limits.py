@@ -1,12 +1,13 @@
 """What XNNPACK multiplies."""
 
 from qtool.models.config import EMBEDDING
-from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape
+from qtool.spec.grids import INTEGER
+from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 
 
 def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
-    if scheme.type == "fp" or scheme.activations in ("fp8", "fp8-static"):
+    if scheme.activations in FP8_ACTIVATIONS:
         return "FP8"
     if module == EMBEDDING:
         return None
@@ -18,5 +19,5 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
 
 
 CONSTRAINTS = FormatConstraints(
-    "A .pte", _obstacle, scales="bfloat16", kv_cache=False, least_bits=4, ties=False
+    "A .pte", _obstacle, grids=(INTEGER,), scales="bfloat16", kv_cache=False, least_bits=4, ties=False
 )

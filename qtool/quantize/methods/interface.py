@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from qtool.spec import Scheme
@@ -74,7 +73,3 @@ class Method:
     """Chooses the channel scales (`scaling.py`), which are folded before anything is rounded."""
     needs_scales: bool = True
     """If False, its channel scales give way to another method's, and to the option `equalize`."""
-
-
-def method_named(name: str) -> Method:
-    return import_module(f"qtool.quantize.methods.{name}").METHOD

@@ -1,7 +1,7 @@
-"""A group's float linears, taken a few rows at a time, so that no float32 copy of all of them is made."""
+"""Reads a group's float linears a few rows at a time, so that no float32 copy of all of them is made."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -9,62 +9,91 @@ from torch import Tensor
 from qtool.models.layout import InputGroup
 from qtool.numerics.weight import Weight
 
-Chunk = dict[str, slice]  # rows of one module, or of several that follow each other
+Chunk = dict[str, slice]
+"""Some rows of one module, or of several modules that follow each other, by the module's name."""
+
 Reader = Callable[[str, slice], Tensor]
+"""Reads some rows of a tensor, by its name, from the checkpoint."""
+
+_COPIED_AT_ONCE = 1 << 24
 
 
 class RowReader:
     def __init__(self, group: InputGroup, weights: Mapping[str, Weight], read: Reader) -> None:
-        """`read` gives the rows of a tensor that `weights` lacks: the embedding's, or the head's."""
-        self.group, self._read = group, read
-        self._held = {m: w for m in group.rows if isinstance(w := weights.get(f"{m}.weight"), Tensor)}
-        self.scales: Tensor | None = None  # by which the columns are multiplied
+        """The embedding and the head are too large to be in `weights`, so their rows come from `read`."""
+        self.group = group
+        self.channel_scales: Tensor | None = None
+        """Once these are set, they multiply the columns of whatever is read."""
+        self._read = read
+        self._in_memory: dict[str, Tensor] = {}
+        for module in group.rows:
+            weight = weights.get(f"{module}.weight")
+            if isinstance(weight, Tensor):
+                self._in_memory[module] = weight
 
     def chunks(self, modules: Sequence[str], elements: int, multiple: int = 1) -> list[Chunk]:
-        """Of equal size, and where there are rows enough, a multiple of so many."""
-        starts = [0, *accumulate(self.group.rows[module] for module in modules)]
-        count = min(starts[-1], multiple * -(-starts[-1] * self.group.width // (elements * multiple)))
-        return [
-            {
-                module: slice(max(first, start) - start, min(last, end) - start)
-                for module, (start, end) in zip(modules, pairwise(starts), strict=True)
-                if start < last and first < end
+        """Divide these modules' rows into equal chunks of at most about `elements` weights.
+
+        Where there are enough rows, the number of chunks is a multiple of `multiple`.
+        """
+        spans = end_to_end({module: self.group.rows[module] for module in modules})
+        total = spans[modules[-1]].stop
+        count = min(total, multiple * math.ceil(total * self.group.width / (elements * multiple)))
+        chunks = []
+        for index in range(count):
+            start = total * index // count
+            stop = total * (index + 1) // count
+            chunk = {
+                module: slice(max(start, span.start) - span.start, min(stop, span.stop) - span.start)
+                for module, span in spans.items()
+                if span.start < stop and start < span.stop
             }
-            for first, last in pairwise(starts[-1] * index // count for index in range(count + 1))
-        ]
+            chunks.append(chunk)
+        return chunks
 
     def span(self, chunk: Chunk) -> slice:
-        """Where it lies among all the group's rows."""
-        starts = dict(zip(self.group.rows, accumulate(self.group.rows.values(), initial=0), strict=False))
-        (first, head), (last, tail) = next(iter(chunk.items())), next(reversed(chunk.items()))
-        return slice(starts[first] + head.start, starts[last] + tail.stop)
-
-    def _rows(self, module: str, rows: slice) -> Tensor:
-        if module in self._held:
-            return self._held[module][rows]
-        return self._read(f"{module}.weight", rows)
+        """Return where a chunk lies among all the group's rows."""
+        spans = end_to_end(self.group.rows)
+        modules = list(chunk)
+        first = modules[0]
+        last = modules[-1]
+        return slice(spans[first].start + chunk[first].start, spans[last].start + chunk[last].stop)
 
     def read(self, chunk: Chunk) -> Tensor:
         parts = [self._rows(module, rows) for module, rows in chunk.items()]
-        W = parts[0] if len(parts) == 1 else torch.cat(parts)
-        return W if self.scales is None else W * self.scales
+        weight = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return weight if self.channel_scales is None else weight * self.channel_scales
 
     def sample(self, modules: Sequence[str], elements: int) -> Tensor:
-        """In float32: all the rows, or if they are too many, evenly spaced ones."""
+        """Return these modules' rows in float32, or evenly spaced ones if they exceed `elements` weights."""
         chunks = self.chunks(modules, elements)
         return torch.cat([self.read(chunk)[:: len(chunks)].clone() for chunk in chunks]).float()
 
     def whole(self, module: str, dtype: torch.dtype) -> Tensor:
-        """A table comes to the host, since it is only written."""
-        if module in self._held:
+        """Return all of a module. The embedding or the head comes to the CPU, since it is only written."""
+        if module in self._in_memory:
             return self.read({module: slice(None)}).to(dtype)
         table = torch.empty(self.group.rows[module], self.group.width, dtype=dtype)
-        for chunk in self.chunks([module], 1 << 24):
+        for chunk in self.chunks([module], _COPIED_AT_ONCE):
             table[chunk[module]] = self.read(chunk)
         return table
 
+    def _rows(self, module: str, rows: slice) -> Tensor:
+        if module in self._in_memory:
+            return self._in_memory[module][rows]
+        return self._read(f"{module}.weight", rows)
+
+
+def end_to_end(row_counts: Mapping[str, int]) -> dict[str, slice]:
+    """Return where each module lies when so many rows of each are stacked."""
+    spans = {}
+    start = 0
+    for module, count in row_counts.items():
+        spans[module] = slice(start, start + count)
+        start += count
+    return spans
+
 
 def places(chunk: Chunk) -> dict[str, slice]:
-    """Where each module's rows lie in what `read` gives."""
-    starts = [0, *accumulate(rows.stop - rows.start for rows in chunk.values())]
-    return {module: slice(*span) for module, span in zip(chunk, pairwise(starts), strict=True)}
+    """Return where each module's rows lie in what `RowReader.read` gives for this chunk."""
+    return end_to_end({module: rows.stop - rows.start for module, rows in chunk.items()})
