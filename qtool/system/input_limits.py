@@ -5,34 +5,43 @@ from typing import Any
 from qtool.errors import InputError
 
 SPEC_BYTES = 1 << 20
-OVERRIDES = 4096
-JSON_BYTES = 64 << 20  # a config, an index, a manifest, or a pickle less its tensors
-TOKENIZER_BYTES = 256 << 20  # each of its files; and all that an artifact carries
-ROW_CHARACTERS = 1 << 25  # a JSON row is parsed whole
-NESTING = 64
+OVERRIDES = 4096  # A spec may have this many overrides.
+JSON_BYTES = 64 << 20  # This bounds a config, an index, a manifest, and a pickle without its tensors.
+TOKENIZER_BYTES = 256 << 20  # This bounds each file of a tokenizer, and all that an artifact carries.
+ROW_CHARACTERS = 1 << 25  # This bounds one row of a data set, which is parsed whole.
+NESTING = 64  # Lists and objects may be nested this deep.
+
+# These bound the sizes that a model's config may give.
 LAYERS = 1024
 WIDTH = 1 << 18
 VOCABULARY = 1 << 22
 POSITIONS = 1 << 27
+
 TEMPLATE_CHARACTERS = 1 << 18
-TEMPLATE_SECONDS = 3  # of CPU time, for one conversation
-PATTERN_SECONDS = 1
+TEMPLATE_SECONDS = 3  # A chat template may take this much CPU time for one conversation.
+PATTERN_SECONDS = 1  # A config's regular expression may take this long to match one name.
 
 
 def too_large(name: object, most: int) -> InputError:
+    """Return the error for a file that has more than `most` bytes."""
     return InputError(
         f"{name} is over {most >> 20} MiB, far more than such a file holds. Check that it is one."
     )
 
 
 def check_nesting(value: Any, name: object) -> None:
+    """Refuse parsed JSON that is nested too deep. It is walked a level at a time, without recursion."""
     level = [value]
     for _ in range(NESTING + 1):
-        containers = (each for each in level if isinstance(each, dict | list))
-        if not (
-            level := [x for each in containers for x in (each.values() if isinstance(each, dict) else each)]
-        ):
+        next_level: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                next_level += item.values()
+            elif isinstance(item, list):
+                next_level += item
+        if not next_level:
             return
+        level = next_level
     raise too_deep(name)
 
 
@@ -41,7 +50,7 @@ def too_deep(name: object) -> InputError:
 
 
 def matches(pattern: str, module: str) -> bool:
-    """re.match, for a pattern from a config, which could backtrack for years."""
+    """Match as re.match does, but with a time limit, since a config's pattern could backtrack for years."""
     import regex
 
     try:

@@ -14,67 +14,100 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qtool.system.threads import control_groups, words
+from qtool.system.control_groups import control_groups, read_words
+
+_KIB = 1024  # This is the unit of the files under /proc.
+_CHUNK_ELEMENTS = 1 << 24
 
 
-def _fields(file: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"(\w+):? (\d+)", " ".join(words(file)))}
+def _read_counters(file: Path) -> dict[str, int]:
+    """Return the numbers of a file whose lines are like "VmRSS: 120 kB" or "anon 4096", by name."""
+    text = " ".join(read_words(file))
+    return {name: int(value) for name, value in re.findall(r"(\w+):? (\d+)", text)}
 
 
 def resident() -> int:
-    """This process's bytes; 0 where that is unknown."""
-    return 1024 * _fields(Path("/proc/self/status")).get("VmRSS", 0)
-
-
-def _room(group: Path, free_swap: int) -> float:
-    """Under one control group's own limit. Cached files give way, and so do not count."""
-    limit = words(group / "memory.max") or words(group / "memory.limit_in_bytes")
-    if not limit or not limit[0].isdecimal():
-        return math.inf
-    used, swap = _fields(group / "memory.stat"), words(group / "memory.swap.max")
-    names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
-    allowed = int(swap[0]) if swap and swap[0].isdecimal() else free_swap
-    return int(limit[0]) - sum(used.get(name, 0) for name in names) + min(allowed, free_swap)
+    """Return the bytes that this process has in memory, or 0 where the system does not say."""
+    return _KIB * _read_counters(Path("/proc/self/status")).get("VmRSS", 0)
 
 
 def available(root: Path = Path("/")) -> float:
-    """The bytes that can still be had, from the machine and within the container."""
-    machine = _fields(root / "proc/meminfo")
-    free, swap = 1024 * machine.get("MemAvailable", math.inf), 1024 * machine.get("SwapFree", 0)
-    return min([free + swap, *(_room(group, swap) for group in control_groups("memory", root))])
+    """Return the bytes that both the machine and the container can still give. `root` holds /proc."""
+    machine = _read_counters(root / "proc/meminfo")
+    free_memory = _KIB * machine.get("MemAvailable", math.inf)
+    free_swap = _KIB * machine.get("SwapFree", 0)
+    in_groups = [_available_in(group, free_swap) for group in control_groups("memory", root)]
+    return min([free_memory + free_swap, *in_groups])
+
+
+def _available_in(group: Path, free_swap: int) -> float:
+    """Return the bytes that are left under one control group's own limit: limit - used + usable swap.
+
+    Cached files give way when memory is needed, so they do not count as used.
+    """
+    limit = _read_limit(group / "memory.max")
+    if limit is None:
+        limit = _read_limit(group / "memory.limit_in_bytes")  # This is version 1's name.
+    if limit is None:
+        return math.inf
+
+    counters = _read_counters(group / "memory.stat")
+    names = ("total_rss", "total_shmem") if "total_rss" in counters else ("anon", "shmem")
+    used = sum(counters.get(name, 0) for name in names)
+
+    swap_limit = _read_limit(group / "memory.swap.max")
+    usable_swap = free_swap if swap_limit is None else min(swap_limit, free_swap)
+    return limit - used + usable_swap
+
+
+def _read_limit(file: Path) -> int | None:
+    """Return the number in a control group's file, or None if the file says "max" or is absent."""
+    words = read_words(file)
+    return int(words[0]) if words and words[0].isdecimal() else None
 
 
 def release(cycles: bool = False) -> None:
-    """Give freed memory back. glibc would keep it, in pieces that later tensors may not fit."""
+    """Give freed memory back to the system. glibc would keep it, in pieces that later tensors may not fit.
+
+    With `cycles`, objects that only refer to each other are freed first.
+    """
     if cycles:
         gc.collect()
-    with suppress(AttributeError):
+    with suppress(AttributeError):  # Only glibc has this function.
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class Spill:
-    """Tensors in a file that has no name. They take memory only as far as they were used since `rest`."""
+    """Room for `size` bytes of tensors in a mapped temporary file.
+
+    A tensor takes memory only for those of its pages that were used since the last call of `rest`.
+    """
 
     def __init__(self, size: int, folder: Path | None) -> None:
+        size = max(size, 1)  # An empty file cannot be mapped.
         with tempfile.TemporaryFile(dir=folder) as file:
-            file.truncate(size := max(size, 1))
-            if hasattr(os, "posix_fallocate"):  # a full disk would otherwise be a SIGBUS later
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # A full disk would otherwise be a SIGBUS later.
                 os.posix_fallocate(file.fileno(), 0, size)
             self._mapping = mmap.mmap(file.fileno(), size)
-        self._used = 0
-
-    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        count, start = math.prod(shape), self._used
-        self._used += count * dtype.itemsize
-        return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=start).view(*shape)
+        self._used_bytes = 0
 
     def put(self, tensor: Tensor) -> Tensor:
-        """A copy, made a piece at a time."""
-        kept = self.take(tensor.shape, tensor.dtype)
-        for to, piece in zip(kept.view(-1).split(1 << 24), tensor.flatten().split(1 << 24), strict=True):
-            to.copy_(piece)
+        """Return a copy of the tensor that lies in the file. Only a chunk of it is in memory at a time."""
+        copy = self._allocate(tensor.shape, tensor.dtype)
+        targets = copy.view(-1).split(_CHUNK_ELEMENTS)
+        sources = tensor.flatten().split(_CHUNK_ELEMENTS)
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
             self.rest()
-        return kept
+        return copy
 
     def rest(self) -> None:
+        """Take the file's pages out of this process's memory. They are read again when they are used."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
+
+    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        offset = self._used_bytes
+        self._used_bytes += count * dtype.itemsize
+        return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset).view(*shape)

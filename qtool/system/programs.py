@@ -1,4 +1,4 @@
-"""Running other programs and libraries."""
+"""Running other programs, and setting the environment in which native libraries run."""
 
 import os
 import subprocess
@@ -15,7 +15,7 @@ STDERR = 2
 
 
 def run_tool(command: Sequence[str], folder: Path, remedy: str) -> None:
-    """A compiler, whose failure is reported by its most telling line."""
+    """Run a compiler or a like tool in `folder`. A failure is reported by its most telling line."""
     try:
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     except OSError as error:
@@ -29,7 +29,7 @@ def run_tool(command: Sequence[str], folder: Path, remedy: str) -> None:
 
 
 def is_noexec(path: Path) -> bool:
-    """Whether this file or folder lies on a disk from which no code may run. Only Linux tells."""
+    """Return whether this file or folder lies on a disk from which no code may run. Only Linux says."""
     return sys.platform == "linux" and bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
 
 
@@ -40,6 +40,7 @@ def check_executable(path: Path, remedy: str) -> None:
 
 @contextmanager
 def environment(**values: str) -> Iterator[None]:
+    """Set environment variables for the length of the block."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
@@ -52,13 +53,13 @@ def environment(**values: str) -> Iterator[None]:
 
 @contextmanager
 def redirected(descriptor: int, target: int) -> Iterator[None]:
-    """For what a native library prints."""
+    """Send what is written to one file descriptor to another, even if a native library writes it."""
     sys.stdout.flush()
     sys.stderr.flush()
-    kept = os.dup(descriptor)
+    original = os.dup(descriptor)
     os.dup2(target, descriptor)
     try:
         yield
     finally:
-        os.dup2(kept, descriptor)
-        os.close(kept)
+        os.dup2(original, descriptor)
+        os.close(original)

@@ -16,10 +16,11 @@ _T = TypeVar("_T")
 
 
 def silent(task: str, done: int, total: int) -> None:
-    """The Progress that shows nothing."""
+    """This is the Progress that shows nothing."""
 
 
 def counted(progress: Progress, task: str, items: Sequence[_T]) -> Iterator[_T]:
+    """Yield the items, and report each as one step of the task."""
     for done, item in enumerate(items):
         progress(task, done, len(items))
         yield item
@@ -28,16 +29,20 @@ def counted(progress: Progress, task: str, items: Sequence[_T]) -> Iterator[_T]:
 
 @contextmanager
 def timed(progress: Progress, task: str, seconds: float) -> Iterator[None]:
-    """For work that has no steps: a thread reports the seconds, against an estimate that grows if it must."""
-    started, ended, total = time.monotonic(), threading.Event(), max(math.ceil(seconds), 1)
+    """Report work that has no steps by the seconds that pass, against an estimate that grows if it must."""
+    started = time.monotonic()
+    ended = threading.Event()
+    total = max(math.ceil(seconds), 1)
 
-    def tick() -> None:
+    def report_each_second() -> None:
         while not ended.wait(1):
-            done = int(time.monotonic() - started)
-            progress(task, done, max(total, done + 1 + done // 10))
+            elapsed = int(time.monotonic() - started)
+            # When the work is late, the total stays a tenth ahead of it, so that it never looks finished.
+            progress(task, elapsed, max(total, elapsed + 1 + elapsed // 10))
 
     progress(task, 0, total)
-    (thread := threading.Thread(target=tick, daemon=True)).start()
+    thread = threading.Thread(target=report_each_second, daemon=True)
+    thread.start()
     try:
         yield
     finally:
@@ -46,31 +51,31 @@ def timed(progress: Progress, task: str, seconds: float) -> Iterator[None]:
     progress(task, total, total)
 
 
-class _Gatherer(logging.Handler):
+class _WarningCollector(logging.Handler):
     """Adds each warning to the lists that are open in the context that logged it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
-        for found in _gathering.get():
+        for found in _open_lists.get():
             if message not in found:
                 found.append(message)
 
 
-_GATHERER = _Gatherer(logging.WARNING)
-_gathering: ContextVar[tuple[list[str], ...]] = ContextVar("gathering", default=())
+_COLLECTOR = _WarningCollector(logging.WARNING)
+_open_lists: ContextVar[tuple[list[str], ...]] = ContextVar("open_lists", default=())
 
 
 @contextmanager
 def warnings_logged() -> Iterator[list[str]]:
-    """A list that gathers qtool's warnings, so that a program without logging still learns of a fallback.
+    """Yield a list that gathers qtool's warnings, so that a program without logging learns of a fallback.
 
-    It gets those of this thread alone. A worker thread that warns on its behalf must run in a copy of its
-    context (`contextvars.copy_context`).
+    The list gets the warnings of this thread alone. A worker thread that warns on its behalf must run in a
+    copy of its context (`contextvars.copy_context`).
     """
     found: list[str] = []
-    token = _gathering.set((*_gathering.get(), found))
-    logging.getLogger("qtool").addHandler(_GATHERER)  # It stays, since other threads may need it.
+    token = _open_lists.set((*_open_lists.get(), found))
+    logging.getLogger("qtool").addHandler(_COLLECTOR)  # It stays, since other threads may need it.
     try:
         yield found
     finally:
-        _gathering.reset(token)
+        _open_lists.reset(token)

@@ -1,94 +1,98 @@
 """Added tokens for SentencePiece and tiktoken, whose libraries know only plain text."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 
 from qtool.errors import InputError
-from qtool.tokenizers.backend import any_of
-from qtool.tokenizers.settings import AddedToken, Settings
+from qtool.tokenizers.backend import any_of, split_at_tokens
+from qtool.tokenizers.settings import AddedToken, TokenizerSettings
 
 
-class AddedTokens:
-    """A vocabulary's own special tokens, and those that the settings add, laid over its plain encoder."""
+class AddedTokenBackend(ABC):
+    """The part of a `TokenizerBackend` that finds added tokens, and leaves the text between to a library.
+
+    `own_tokens` are the control tokens of the vocabulary file, and the settings may add others.
+    """
 
     def __init__(
         self,
-        name: str,
-        table: Mapping[int, bytes],
-        own: Iterable[AddedToken],
-        settings: Settings,
-        encode_plain: Callable[[str, bool], list[int]],
+        file_name: str,
+        *,
+        own_tokens: Mapping[int, AddedToken],
+        named: Mapping[str, str],
+        settings: TokenizerSettings,
     ) -> None:
-        self._encode_plain = encode_plain
-        self.by_id = {token.id: token for token in own if token.id is not None}
-        self.size = max(table) + 1
+        vocabulary = self.vocabulary()
+        self.size = max(vocabulary) + 1
+        added = dict(own_tokens)
         for token in settings.added:
-            token_id = self._place(token, name, table)
-            self.by_id[token_id] = token
+            token_id = self._find_id(token, vocabulary) if token.id is None else token.id
+            spelling = token.content.encode()
+            # A config may rename a reserved token, but not an ordinary one.
+            if token_id not in added and vocabulary.get(token_id, spelling) != spelling:
+                raise InputError(
+                    f"The tokenizer's config gives id {token_id} to {token.content!r}, but {file_name} has "
+                    "another token there. Use a vocabulary and config files of the same model."
+                )
+            added[token_id] = token
             self.size = max(self.size, token_id + 1)
-        self._ids = {token.content: i for i, token in self.by_id.items()}
-        self.controls = {token.content: i for i, token in self.by_id.items() if token.special}
-        self._any = any_of(self._ids)
-        self._ordinary = any_of(self._ids.keys() - self.controls.keys())
 
-    def _place(self, token: AddedToken, name: str, table: Mapping[int, bytes]) -> int:
-        content = token.content.encode()
-        if token.id is None:
-            return next((i for i, piece in table.items() if piece == content), self.size)
-        # A config may rename a reserved token, but not an ordinary one.
-        if token.id not in self.by_id and table.get(token.id, content) != content:
-            raise InputError(
-                f"The tokenizer's config gives id {token.id} to {token.content!r}, but {name} has another "
-                "token there. Use a vocabulary and config files of the same model."
-            )
-        return token.id
+        self.named = named
+        self.added_tokens: Mapping[int, AddedToken] = added
+        self.controls: Mapping[str, int] = {
+            token.content: token_id for token_id, token in added.items() if token.special
+        }
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
+        self._added_pattern = any_of(self._added_ids)
+        self._non_control_pattern = any_of(self._added_ids.keys() - self.controls.keys())
+        self._prefix = self._automatic_ids("bos_token", settings, default=True)
+        self._suffix = self._automatic_ids("eos_token", settings, default=False)
 
-    def frame(self, named: Mapping[str, str], settings: Settings) -> tuple[list[int], list[int]]:
-        """The ids that go before and after a text: BOS and nothing, unless the settings say otherwise."""
+    @abstractmethod
+    def vocabulary(self) -> Mapping[int, bytes]: ...
 
-        def wanted(key: str, default: bool) -> list[int]:
-            token_id = self.controls.get(settings.named.get(key) or named.get(key, ""))
-            return [token_id] if token_id is not None and settings.options.get(f"add_{key}", default) else []
+    @abstractmethod
+    def _encode_plain(self, text: str, *, starts_text: bool) -> list[int]:
+        """Return the ids of a stretch of text that holds no added token."""
 
-        return wanted("bos_token", True), wanted("eos_token", False)
+    def _find_id(self, token: AddedToken, vocabulary: Mapping[int, bytes]) -> int:
+        """Return the id of a token that the settings give none: its place in the vocabulary, or a new one."""
+        spelling = token.content.encode()
+        return next((token_id for token_id, piece in vocabulary.items() if piece == spelling), self.size)
 
-    def encode(self, text: str) -> list[int]:
-        pieces = self._any.split(text)
-        return self.encode_parts([self._ids[piece] if i % 2 else piece for i, piece in enumerate(pieces)])
+    def _automatic_ids(self, key: str, settings: TokenizerSettings, *, default: bool) -> list[int]:
+        """Return the id of `bos_token` or `eos_token` in a list if every text gets it, or else no ids."""
+        token_id = self.controls.get(settings.named.get(key) or self.named.get(key, ""))
+        if token_id is None or not settings.options.get(f"add_{key}", default):
+            return []
+        return [token_id]
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        ids = self.encode_parts(split_at_tokens(text, self._added_pattern, self._added_ids))
+        return self._prefix + ids + self._suffix if add_special_tokens else ids
 
     def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        flat: list[str | int] = []
-        for part in parts:
-            if isinstance(part, int):
-                flat.append(part)
-            else:
-                pieces = self._ordinary.split(part)
-                flat += [self._ids[piece] if i % 2 else piece for i, piece in enumerate(pieces) if piece]
+        pieces = self._split_at_non_control_tokens(parts)
         ids: list[int] = []
-        for before, part, after in zip([None, *flat], flat, [*flat[1:], None], strict=False):
-            if isinstance(part, int):
-                ids.append(part)
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, int):
+                ids.append(piece)
                 continue
-            if isinstance(before, int) and self.by_id[before].rstrip:
-                part = part.lstrip()
-            if isinstance(after, int) and self.by_id[after].lstrip:
-                part = part.rstrip()
-            ids += self._encode_plain(part, before is None)
+            # An added token may swallow the white space on its right (rstrip) or on its left (lstrip).
+            before = pieces[index - 1] if index > 0 else None
+            after = pieces[index + 1] if index + 1 < len(pieces) else None
+            if isinstance(before, int) and self.added_tokens[before].rstrip:
+                piece = piece.lstrip()
+            if isinstance(after, int) and self.added_tokens[after].lstrip:
+                piece = piece.rstrip()
+            ids += self._encode_plain(piece, starts_text=index == 0)
         return ids
 
-
-class WithAddedTokens:
-    """What the backends that use AddedTokens share."""
-
-    def _adopt(self, added: AddedTokens, named: Mapping[str, str], settings: Settings) -> None:
-        self._added, self.size, self.named = added, added.size, named
-        self.controls: Mapping[str, int] = added.controls
-        self.added: Mapping[int, str] = {i: token.content for i, token in added.by_id.items()}
-        self.added_tokens: Mapping[int, AddedToken] = added.by_id
-        self._before, self._after = added.frame(named, settings)
-
-    def encode(self, text: str, framed: bool) -> list[int]:
-        ids = self._added.encode(text)
-        return self._before + ids + self._after if framed else ids
-
-    def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        return self._added.encode_parts(parts)
+    def _split_at_non_control_tokens(self, parts: Sequence[str | int]) -> list[str | int]:
+        pieces: list[str | int] = []
+        for part in parts:
+            if isinstance(part, int):
+                pieces.append(part)
+            else:
+                pieces += split_at_tokens(part, self._non_control_pattern, self._added_ids)
+        return [piece for piece in pieces if piece != ""]

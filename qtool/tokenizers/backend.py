@@ -1,4 +1,4 @@
-"""What a vocabulary format must provide."""
+"""What each format of vocabulary file must provide: tokenizer.json, SentencePiece and tiktoken."""
 
 import hashlib
 import re
@@ -8,34 +8,56 @@ from typing import Protocol
 from qtool.tokenizers.settings import AddedToken
 
 
-class Backend(Protocol):
-    size: int  # highest id + 1
-    controls: Mapping[str, int]  # the special tokens, by their text
-    added: Mapping[int, str]  # those, and the others that are matched whole
-    added_tokens: Mapping[int, AddedToken]  # the same, with their flags
-    named: Mapping[str, str]  # bos_token and eos_token, where the format itself has them
-    stop_ids: frozenset[int]
-    chat_template: str | None  # the published format, where the vocabulary shows the model's family
+class TokenizerBackend(Protocol):
+    """A vocabulary, with the library that encodes and decodes by it.
 
-    def encode(self, text: str, framed: bool) -> list[int]:
-        """Ids of a text in which special tokens count; `framed` adds those the model puts around a text."""
+    An added token is a string that is matched whole, before the rest of a text is split. A control token is
+    an added token that is marked special, such as BOS. It is no part of decoded text.
+    """
+
+    size: int
+    """The highest id, plus one."""
+    added_tokens: Mapping[int, AddedToken]
+    """All added tokens, by id."""
+    controls: Mapping[str, int]
+    """The ids of the control tokens, by their text."""
+    named: Mapping[str, str]
+    """The texts of `bos_token`, `eos_token` and the like, where the format itself defines them."""
+    stop_ids: frozenset[int]
+    """The ids that end an answer, where the vocabulary shows which family the model is of."""
+    chat_template: str | None
+    """The family's published chat format, where the vocabulary shows which family that is."""
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return the ids of a text, in which the text of a control token stands for that token.
+
+        `add_special_tokens` adds those that the model puts around every text, such as BOS.
+        """
 
     def encode_parts(self, parts: Sequence[str | int]) -> list[int]:
-        """Ids of a mix of control ids and plain text, in which special tokens do not count."""
+        """Return the ids of a mix of control tokens' ids and plain text. The text gives no control token."""
 
-    def token_bytes(self, token_id: int, first: bool) -> bytes | None:
-        """What a token adds to a text, or starts it with. None for a control token or an unused id."""
+    def token_bytes(self, token_id: int, *, starts_text: bool) -> bytes | None:
+        """Return what a token adds to a text, or None for a control token or an unused id."""
 
-    def table(self) -> Mapping[int, bytes]:
-        """The tokens of the vocabulary file alone, spelt the same whatever its format."""
+    def vocabulary(self) -> Mapping[int, bytes]:
+        """Return the tokens of the vocabulary file alone, spelled the same whatever its format."""
 
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
-    """A pattern with one group, which matches the longest of the strings."""
-    options = "|".join(map(re.escape, sorted(strings, key=len, reverse=True)))
-    return re.compile(f"({options or '(?!)'})")
+    """Return a pattern with one group, which matches the longest of the strings."""
+    longest_first = sorted(strings, key=len, reverse=True)
+    alternatives = "|".join(re.escape(string) for string in longest_first)
+    never = "(?!)"
+    return re.compile(f"({alternatives or never})")
 
 
-def fingerprint(table: Mapping[int, bytes]) -> str:
-    rows = (b"%d %d %b" % (i, len(token), token) for i, token in sorted(table.items()))
+def split_at_tokens(text: str, pattern: re.Pattern[str], ids: Mapping[str, int]) -> list[str | int]:
+    """Return the ids of the tokens that a pattern from `any_of` finds, and the texts between them."""
+    # With one group in its pattern, split() puts the matches at the odd indices.
+    return [ids[piece] if index % 2 else piece for index, piece in enumerate(pattern.split(text))]
+
+
+def fingerprint(vocabulary: Mapping[int, bytes]) -> str:
+    rows = (b"%d %d %b" % (token_id, len(token), token) for token_id, token in sorted(vocabulary.items()))
     return hashlib.sha256(b"".join(rows)).hexdigest()

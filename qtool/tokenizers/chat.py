@@ -10,13 +10,15 @@ from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.tokenizers.sandbox import Sandbox
 
-_REMEDY = "Mend the template, or drop --chat."
+
+def _remedy() -> str:
+    return f"Mend the template, or drop {option('chat')}."
 
 
-class _Generation(Extension):
+class _GenerationTag(Extension):
     """{% generation %} marks the assistant's text for training, and changes nothing in the output."""
 
     tags = {"generation"}  # noqa: RUF012
@@ -27,9 +29,10 @@ class _Generation(Extension):
 
 
 def _raise_exception(message: object) -> NoReturn:
+    """A template calls this to refuse a conversation."""
     raise InputError(
         f"The model's chat template refuses these messages: {str(message).rstrip('.')}. "
-        "Change them, or drop --chat."
+        f"Change them, or drop {option('chat')}."
     )
 
 
@@ -48,16 +51,20 @@ def _as_templates_read_it(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ChatTemplate:
+    """A compiled template. It sees `named_tokens`, such as bos_token, as variables."""
+
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self._sandbox = environment = Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        self._sandbox = Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        environment.filters["tojson"] = _tojson
-        environment.globals.update(named_tokens, raise_exception=_raise_exception, tools=None, documents=None)
+        self._sandbox.filters["tojson"] = _tojson
+        self._sandbox.globals.update(
+            named_tokens, raise_exception=_raise_exception, tools=None, documents=None
+        )
         try:
-            self._template = environment.load(source)
+            self._template = self._sandbox.load(source)
         except (jinja2.TemplateError, SyntaxError, RecursionError, ValueError, MemoryError) as error:
-            raise InputError(f"The model's chat template is not valid Jinja: {error} {_REMEDY}") from None
+            raise InputError(f"The model's chat template is not valid Jinja: {error} {_remedy()}") from None
 
     def render(
         self,
@@ -79,7 +86,7 @@ class ChatTemplate:
             return self._sandbox.render(self._template, context)
         except InputError:
             raise
-        except Exception as error:  # a template is a program, and can fail in any way
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise InputError(
-                f"The model's chat template failed: {str(error).rstrip('.')}. {_REMEDY}"
+                f"The model's chat template failed: {str(error).rstrip('.')}. {_remedy()}"
             ) from None

@@ -1,4 +1,4 @@
-"""A SentencePiece model in tokenizer.json's terms."""
+"""A SentencePiece model in tokenizer.json's terms. SentencePiece writes a space as the bar ▁."""
 
 from typing import Any
 
@@ -17,22 +17,30 @@ PIECE_DECODER = {
 
 
 def bpe_model(data: bytes) -> dict[str, Any]:
-    """Return the `model` field. Any two pieces that make a third are a merge, ranked by that one's score."""
+    """Return the `model` field of a tokenizer.json, given the bytes of a SentencePiece model."""
     processor = SentencePieceProcessor(model_proto=data)
-    vocabulary = {processor.id_to_piece(i): i for i in range(processor.vocab_size())}
-    ranked = []
-    for piece, i in vocabulary.items():
-        if processor.is_control(i) or processor.is_unknown(i) or processor.is_byte(i):
-            continue
-        for cut in range(1, len(piece)):
-            left, right = piece[:cut], piece[cut:]
-            if left in vocabulary and right in vocabulary:
-                ranked.append((-processor.get_score(i), i, -cut, [left, right]))
+    vocabulary = {processor.id_to_piece(piece_id): piece_id for piece_id in range(processor.vocab_size())}
     return {
         "type": "BPE",
         "unk_token": processor.id_to_piece(processor.unk_id()),
         "fuse_unk": True,
         "byte_fallback": "<0x00>" in vocabulary,
         "vocab": vocabulary,
-        "merges": [merge for *_, merge in sorted(ranked)],
+        "merges": _merges(processor, vocabulary),
     }
+
+
+def _merges(processor: SentencePieceProcessor, vocabulary: dict[str, int]) -> list[list[str]]:
+    """Return BPE's merges. Any two pieces that make a third are a merge, ranked by that third's score."""
+    ranked = []
+    for piece, piece_id in vocabulary.items():
+        if processor.is_control(piece_id) or processor.is_unknown(piece_id) or processor.is_byte(piece_id):
+            continue
+        for cut in range(1, len(piece)):
+            left = piece[:cut]
+            right = piece[cut:]
+            if left in vocabulary and right in vocabulary:
+                # The highest score comes first. Ties go to the lower id, and then to the longer left half.
+                order = (-processor.get_score(piece_id), piece_id, -cut)
+                ranked.append((order, [left, right]))
+    return [merge for _, merge in sorted(ranked)]

@@ -1,30 +1,32 @@
-"""Keeping special tokens that users type from becoming control tokens."""
+"""Keeping the text of a control token, when a user types it, from becoming that token."""
 
 import re
 import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from qtool.tokenizers.backend import any_of
+from qtool.tokenizers.backend import any_of, split_at_tokens
+
+_INDEX_DIGITS = 12
 
 
-class Mask:
-    """Hides special tokens in messages while a template runs, so that any in its output are its own."""
+class ControlTokenMask:
+    """Hides control tokens in messages while a template runs, so that any in its output are its own.
+
+    A placeholder is a secret number, followed by an index into `hidden`. It has only digits, since those
+    pass unchanged through a template's filters, such as trim, upper and tojson.
+    """
 
     def __init__(self, controls: Mapping[str, int]) -> None:
         self._controls = controls
-        self._pattern = any_of(controls)
-        self._secret = str(secrets.randbits(128))  # digits pass unchanged through trim, upper and tojson
+        self._control_pattern = any_of(controls)
+        self._secret = str(secrets.randbits(128))
         self.hidden: list[str] = []
 
-    def _stand_in(self, match: re.Match[str]) -> str:
-        self.hidden.append(match[0])
-        return f"{self._secret}{len(self.hidden) - 1:012}"
-
     def hide(self, value: Any) -> Any:
-        """A copy of the messages, with a stand-in for each special token."""
+        """Return a copy of some messages, with a placeholder for the text of each control token."""
         if isinstance(value, str):
-            return self._pattern.sub(self._stand_in, value)
+            return self._control_pattern.sub(self._new_placeholder, value)
         if isinstance(value, Mapping):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -32,9 +34,15 @@ class Mask:
         return value
 
     def split(self, rendered: str) -> list[str | int]:
-        """The template's control ids, and the text between them with what was hidden put back."""
-        stand_in = re.compile(self._secret + r"(\d{12})")
-        return [
-            self._controls[piece] if i % 2 else stand_in.sub(lambda match: self.hidden[int(match[1])], piece)
-            for i, piece in enumerate(self._pattern.split(rendered))
-        ]
+        """Return the ids of the template's control tokens, and the texts between, with nothing hidden."""
+        parts = split_at_tokens(rendered, self._control_pattern, self._controls)
+        return [self._restore(part) if isinstance(part, str) else part for part in parts]
+
+    def _new_placeholder(self, match: re.Match[str]) -> str:
+        index = len(self.hidden)
+        self.hidden.append(match[0])
+        return self._secret + str(index).zfill(_INDEX_DIGITS)
+
+    def _restore(self, text: str) -> str:
+        placeholder = rf"{self._secret}(\d{{{_INDEX_DIGITS}}})"
+        return re.sub(placeholder, lambda match: self.hidden[int(match[1])], text)

@@ -14,6 +14,7 @@ from qtool.tokenizers.tokenizer import load
 
 
 def _with_field(files: Mapping[str, bytes], name: str, key: str, value: object) -> dict[str, bytes]:
+    """Return the files, with one field of the JSON file `name` set."""
     fields = decode_json(files[name], name) if name in files else {}
     return {**files, name: json_file({**fields, key: value})}
 
@@ -30,7 +31,7 @@ def with_adapter_files(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) 
     has_template = "default" in read_chat_templates(adapter)
     is_whole = has_config and (has_vocabulary or "vocab.json" in adapter)
 
-    stale: set[str] = set()
+    stale: set[str] = set()  # These files of the base would contradict the adapter's.
     if has_vocabulary:
         stale.update(VOCABULARY_FILES)
     if has_vocabulary and has_config:
@@ -38,16 +39,20 @@ def with_adapter_files(base: Mapping[str, bytes], adapter: Mapping[str, bytes]) 
     if has_config:
         stale.add("special_tokens_map.json")
     if has_template or is_whole:
-        stale.update(filter(template_name, base), ["chat_template.json"])
+        stale.update(filter(template_name, base))
+        stale.add("chat_template.json")
     files = {name: data for name, data in base.items() if name not in stale}
     files.update({name: data for name, data in adapter.items() if name != "config.json"})
 
-    if has_config and not has_template and not is_whole and (templates := read_chat_templates(base)):
-        files = _with_field(files, "tokenizer_config.json", "chat_template", template_field(templates))
+    # The adapter's configs have replaced the base's, but what they leave unsaid still comes from the base.
+    if has_config and not has_template and not is_whole:
+        templates = read_chat_templates(base)
+        if templates:
+            files = _with_field(files, "tokenizer_config.json", "chat_template", template_field(templates))
     if "generation_config.json" in adapter:
         own_stops = read_stop_ids({"generation_config.json": adapter["generation_config.json"]})
-        if not own_stops and (stops := read_stop_ids(base)):
-            files = _with_field(files, "generation_config.json", "eos_token_id", stops)
+        if not own_stops and read_stop_ids(base):
+            files = _with_field(files, "generation_config.json", "eos_token_id", read_stop_ids(base))
     return _with_new_eos(with_tokenizer_json(files), base)
 
 

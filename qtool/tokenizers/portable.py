@@ -12,13 +12,15 @@ from typing import Any
 
 from qtool.system.text import decode_json
 from qtool.tokenizers.files import find_vocabulary, template_name
-from qtool.tokenizers.settings import token_ids
+from qtool.tokenizers.settings_file import stop_ids_in
 from qtool.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+# Fields with these names hold text, and a token such as "/think" only looks like a path.
 _TEXT_KEY = re.compile(r"(tokens?|tokens_decoder|template|schema|stop_strings)$")
 _PATH_KEY = re.compile(r"(^|_)(path|files?|dir)$")
+# A path starts like /a, ~/a, ./a, ../a, C:\a or \\server.
 _PATH_START = re.compile(r"(~|\.{1,2})?/.|[A-Za-z]:[/\\]|\\\\\w")
 _CLASSES_OF_VERSION_5 = ("TokenizersBackend", "SentencePieceBackend", "PythonBackend")
 # In transformers 4, these classes add BOS unless add_bos_token is false, whatever tokenizer.json says.
@@ -45,7 +47,7 @@ def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config without the fields, at any depth, that name a file or folder of whoever saved it."""
     kept = {}
     for key, value in config.items():
-        if _TEXT_KEY.search(key):  # A token such as "/think" only looks like a path.
+        if _TEXT_KEY.search(key):
             kept[key] = value
         elif not _is_path(key, value):
             kept[key] = _without_inner_paths(value)
@@ -58,23 +60,24 @@ def _with_stop_ids(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str,
 
 
 def portable_config(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return config.json's fields without local paths, and with an `eos_token_id` that is true.
+    """Return config.json's fields without local paths, and with an `eos_token_id` that stops the model.
 
     Publishers often name only the main stop token here, and all in generation_config.json. That is kept.
     """
     fields = without_local_paths(config)
     if not tokenizer.stop_ids:
         return fields
-    named = set(token_ids(fields, "eos_token_id"))
+    named = set(stop_ids_in(fields))
+    # If the tokenizer's EOS is a stop token, then it is the main one.
     needed = tokenizer.stop_ids & {tokenizer.named_id("eos_token")}
-    if named and needed <= named <= tokenizer.stop_ids:
+    if named and needed.issubset(named) and named.issubset(tokenizer.stop_ids):
         return fields
     return _with_stop_ids(fields, tokenizer)
 
 
 def _generation_config(config: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     fields = without_local_paths(config)
-    if set(token_ids(fields, "eos_token_id")) == tokenizer.stop_ids:
+    if set(stop_ids_in(fields)) == tokenizer.stop_ids:
         return fields
     return _with_stop_ids(fields, tokenizer)
 
@@ -102,8 +105,8 @@ def _tokenizer_config(
 ) -> dict[str, Any]:
     fields = without_local_paths(config)
     if _needs_generic_class(fields, files):
-        is_sentencepiece = find_vocabulary(files)[1] == "sentencepiece"
-        fields["tokenizer_class"] = "LlamaTokenizer" if is_sentencepiece else "PreTrainedTokenizerFast"
+        _, kind = find_vocabulary(files)
+        fields["tokenizer_class"] = "LlamaTokenizer" if kind == "sentencepiece" else "PreTrainedTokenizerFast"
         # Version 4 would also return token_type_ids, which generate() refuses.
         fields.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if fields.pop("auto_map", None):
@@ -149,6 +152,7 @@ def portable_files(files: Mapping[str, bytes], tokenizer: Tokenizer) -> dict[str
         if after != before:
             result[name] = json_file(after)
     # Beside any Jinja file, transformers ignores the templates in JSON.
-    if tokenizer.chat_template and any(map(template_name, files)) and not files.get("chat_template.jinja"):
+    has_jinja_file = any(template_name(name) for name in files)
+    if tokenizer.chat_template and has_jinja_file and not files.get("chat_template.jinja"):
         result["chat_template.jinja"] = tokenizer.chat_template.encode()
     return result

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from sentencepiece import SentencePieceProcessor
 
 from qtool.errors import InputError
-from qtool.tokenizers.added import AddedTokens, WithAddedTokens
+from qtool.tokenizers.added import AddedTokenBackend
 from qtool.tokenizers.backend import fingerprint
-from qtool.tokenizers.files import REMEDY
-from qtool.tokenizers.settings import AddedToken, Settings
+from qtool.tokenizers.files import remedy
+from qtool.tokenizers.settings import AddedToken, TokenizerSettings
 
 # Protobuf merges what is appended to a message. This is normalizer_spec { add_dummy_prefix: false }.
 _NO_DUMMY_PREFIX = b"\x1a\x02\x18\x00"
-_NORMALIZER_SPEC = 0x1A
+_NORMALIZER_SPEC_TAG = 0x1A
+_LONGEST_VARINT = 5  # A length of 32 bits takes at most this many bytes.
 
 _LLAMA2_FINGERPRINT = "1af836ce98b4b8e7d008cf224d400c23f6c6fe9b5338e699d11ea4cb511d701c"
 _LLAMA2_CHAT = r"""
@@ -30,69 +31,97 @@ _LLAMA2_CHAT = r"""
 
 
 def _is_whole(data: bytes) -> bool:
-    """Whether the file reaches its normalizer_spec. Cut between two pieces, it would still parse."""
+    """Return whether the file reaches its normalizer_spec, which follows all the pieces.
+
+    A file that was cut between two pieces would still parse. Each field of the protobuf is a tag of one byte,
+    a length, and that many bytes.
+    """
     position = 0
-    while position < len(data) and data[position] != _NORMALIZER_SPEC:
-        length = 0
-        for count, byte in enumerate(data[position + 1 : position + 6]):
-            length |= (byte & 0x7F) << 7 * count
-            position += 1
-            if byte < 0x80:
-                break
-        position += 1 + length
+    while position < len(data) and data[position] != _NORMALIZER_SPEC_TAG:
+        length, position = _read_varint(data, position + 1)
+        position += length
     return position < len(data)
 
 
-class SentencePieceBackend(WithAddedTokens):
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Return a number and the position after it. Each byte has 7 of its bits, and a top bit for "more"."""
+    value = 0
+    for index, byte in enumerate(data[position : position + _LONGEST_VARINT]):
+        value |= (byte & 0x7F) << (7 * index)
+        position += 1
+        if not byte & 0x80:
+            break
+    return value, position
+
+
+class SentencePieceBackend(AddedTokenBackend):
     stop_ids: frozenset[int] = frozenset()
 
-    def __init__(self, name: str, data: bytes, settings: Settings) -> None:
-        broken = InputError(f"{name} is a truncated or damaged SentencePiece model. {REMEDY}")
+    def __init__(self, file_name: str, data: bytes, settings: TokenizerSettings) -> None:
+        damaged = InputError(f"{file_name} is a truncated or damaged SentencePiece model. {remedy()}")
         if not _is_whole(data):
-            raise broken
+            raise damaged
         try:
             model = SentencePieceProcessor(model_proto=data)
-            unspaced = SentencePieceProcessor(model_proto=data + _NO_DUMMY_PREFIX)
+            without_prefix_space = SentencePieceProcessor(model_proto=data + _NO_DUMMY_PREFIX)
             self._pieces: list[str] = model.id_to_piece(list(range(model.vocab_size())))
         except (RuntimeError, OSError, ValueError):
-            raise broken from None
+            raise damaged from None
+
+        # SentencePiece puts a space before all that it encodes. In transformers, add_prefix_space says
+        # whether a text gets that space, and legacy whether what follows an added token gets it too.
         options = settings.options
-        # The model for the start of a text, and for what follows a special token.
-        self._opening = model if options.get("add_prefix_space", True) else unspaced
-        self._following = self._opening if options.get("legacy", True) else unspaced
-        self._leading_space = self._opening.normalize("a").startswith("▁")
+        self._model_at_start = model if options.get("add_prefix_space", True) else without_prefix_space
+        self._model_after_token = (
+            self._model_at_start if options.get("legacy", True) else without_prefix_space
+        )
+        self._adds_prefix_space = self._model_at_start.normalize("a").startswith("▁")
 
-        own = [
-            AddedToken(piece, i)
-            for i, piece in enumerate(self._pieces)
-            if model.is_control(i) or model.is_unknown(i)
-        ]
-        ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
-        named = {key: self._pieces[i] for key, i in ids.items() if i >= 0}
-        self._adopt(AddedTokens(name, self.table(), own, settings, self._encode_plain), named, settings)
-        # The library finds user-defined pieces in plain text, also those that the settings make special.
-        self._spelt_out: dict[int, list[int]] = {
-            i: [j for char in text for j in unspaced.encode(char)]
-            for text, i in self.controls.items()
-            if i != model.unk_id() and unspaced.encode(text) == [i]
+        own_tokens = {
+            piece_id: AddedToken(piece, piece_id)
+            for piece_id, piece in enumerate(self._pieces)
+            if model.is_control(piece_id) or model.is_unknown(piece_id)
         }
-        self.chat_template = _LLAMA2_CHAT if fingerprint(self.table()) == _LLAMA2_FINGERPRINT else None
+        named_ids = {"bos_token": model.bos_id(), "eos_token": model.eos_id(), "unk_token": model.unk_id()}
+        named = {key: self._pieces[piece_id] for key, piece_id in named_ids.items() if piece_id >= 0}
+        super().__init__(file_name, own_tokens=own_tokens, named=named, settings=settings)
 
-    def _encode_plain(self, text: str, opening: bool) -> list[int]:
-        ids = (self._opening if opening else self._following).encode(text)
-        return [j for i in ids for j in self._spelt_out.get(i, (i,))]
+        self._spelled_out = self._spell_out_controls(without_prefix_space)
+        is_llama2 = fingerprint(self.vocabulary()) == _LLAMA2_FINGERPRINT
+        self.chat_template = _LLAMA2_CHAT if is_llama2 else None
 
-    def token_bytes(self, token_id: int, first: bool) -> bytes | None:
-        if added := self._added.by_id.get(token_id):
+    def _spell_out_controls(self, model: SentencePieceProcessor) -> dict[int, list[int]]:
+        """Return, for each control token that plain text could give, the ids of its single characters.
+
+        The library finds user-defined pieces in plain text, even those that the settings make special.
+        """
+        spelled_out = {}
+        for text, token_id in self.controls.items():
+            if token_id != model.unk_id() and model.encode(text) == [token_id]:
+                spelled_out[token_id] = [
+                    piece_id for character in text for piece_id in model.encode(character)
+                ]
+        return spelled_out
+
+    def _encode_plain(self, text: str, *, starts_text: bool) -> list[int]:
+        model = self._model_at_start if starts_text else self._model_after_token
+        ids: list[int] = []
+        for token_id in model.encode(text):
+            ids += self._spelled_out.get(token_id, (token_id,))
+        return ids
+
+    def token_bytes(self, token_id: int, *, starts_text: bool) -> bytes | None:
+        added = self.added_tokens.get(token_id)
+        if added:
             return None if added.special else added.content.replace("▁", " ").encode()
         if not 0 <= token_id < len(self._pieces):
             return None
         piece = self._pieces[token_id]
-        if self._opening.is_byte(token_id):
-            return bytes.fromhex(piece[3:5])  # <0x0A>
-        if first and self._leading_space:
+        if self._model_at_start.is_byte(token_id):
+            return bytes.fromhex(piece.removeprefix("<0x").removesuffix(">"))
+        if starts_text and self._adds_prefix_space:
             piece = piece.removeprefix("▁")
         return piece.replace("▁", " ").encode()
 
-    def table(self) -> Mapping[int, bytes]:
-        return {i: piece.encode() for i, piece in enumerate(self._pieces)}
+    def vocabulary(self) -> Mapping[int, bytes]:
+        return {piece_id: piece.encode() for piece_id, piece in enumerate(self._pieces)}

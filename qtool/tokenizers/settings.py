@@ -1,16 +1,21 @@
-"""What the JSON files beside a vocabulary say: special tokens, stop ids and the chat template."""
+"""What the JSON files beside a vocabulary say: added tokens, stop ids and chat templates."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from qtool.errors import InputError
-from qtool.system.input_limits import VOCABULARY
-from qtool.system.text import decode_json, decode_text
+from qtool.system.text import decode_text
 from qtool.tokenizers.files import template_name
-
-T = TypeVar("T")
+from qtool.tokenizers.settings_file import (
+    ADDED_TOKENS_FILE,
+    ChatTemplates,
+    Flag,
+    SavedToken,
+    SettingsFile,
+    TokenId,
+    TokenIds,
+    TokensById,
+)
 
 _OPTIONS = ("add_bos_token", "add_eos_token", "add_prefix_space", "legacy")
 _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
@@ -18,7 +23,10 @@ _FLAGS = ("special", "lstrip", "rstrip", "single_word", "normalized")
 
 @dataclass(frozen=True)
 class AddedToken:
-    """A string that is matched whole, before the rest of a text is split. Special ones are control tokens."""
+    """A string that is matched whole, before the rest of a text is split. Special ones are control tokens.
+
+    The flags are those of the tokenizers library's AddedToken.
+    """
 
     content: str
     id: int | None = None
@@ -33,144 +41,126 @@ class AddedToken:
         return {flag: getattr(self, flag) for flag in _FLAGS}
 
 
-@dataclass
-class Settings:
-    bare: bool  # there is no tokenizer_config.json
-    named: dict[str, str] = field(default_factory=dict)  # "bos_token" -> "<s>"
-    added: list[AddedToken] = field(default_factory=list)
-    options: dict[str, bool] = field(default_factory=dict)  # add_bos_token, legacy, ...
-    bos_id: int | None = None
-    eos_ids: list[int] = field(default_factory=list)
-    chat_templates: dict[str, str] = field(default_factory=dict)  # by name: "default", "tool_use", ...
+@dataclass(frozen=True)
+class TokenizerSettings:
+    has_config: bool
+    """Whether there is a tokenizer_config.json. Meta's own releases have none."""
+    named: dict[str, str]
+    """The texts of the tokens that have a role, such as {"bos_token": "<s>"}."""
+    added: list[AddedToken]
+    options: dict[str, bool]
+    """Those of add_bos_token, add_eos_token, add_prefix_space and legacy that the config sets."""
+    bos_id: int | None
+    eos_ids: list[int]
+    chat_templates: dict[str, str]
+    """The templates by name, such as "default" and "tool_use"."""
 
 
-@contextmanager
-def _reading(files: Mapping[str, bytes], name: str) -> Iterator[dict[str, Any]]:
-    """A file's JSON, empty if it is absent. A field of the wrong shape is blamed on that file."""
-    try:
-        values = decode_json(files[name], name) if name in files else {}
-        for key in values if name != "added_tokens.json" else ():  # whose keys are tokens
-            if key != key.lower() and key.lower().endswith(("_token", "_token_id", "_tokens", "_template")):
-                raise InputError(f"{name} has {key}, which no loader would read. Spell it {key.lower()}.")
-        yield values
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{name} has a malformed field: {error}. Mend it, or download it again.") from None
+def read_settings(files: Mapping[str, bytes]) -> TokenizerSettings:
+    config = SettingsFile(files, "tokenizer_config.json")
+    special = _special_tokens(config)
+    # As in transformers, this table supersedes special_tokens_map.json and added_tokens.json.
+    has_table = config.values.get("added_tokens_decoder") is not None
+    if has_table:
+        numbered = _tokens_in_table(config)
+    else:
+        special |= _special_tokens(SettingsFile(files, "special_tokens_map.json"))
+        numbered = _tokens_in_added_tokens_file(files)
+
+    options = {key: config.values[key] for key in _OPTIONS if config.values.get(key) is not None}
+    bos_ids = _model_ids(files, "bos_token_id")
+    return TokenizerSettings(
+        has_config=config.name in files,
+        named={key: token.content for key, token in special.items() if key.isidentifier()},
+        added=_merge_tokens(numbered, special.values(), numbered_have_flags=has_table),
+        options=config.parse(options, Flag),
+        bos_id=bos_ids[0] if bos_ids else None,
+        eos_ids=read_stop_ids(files),
+        chat_templates=read_chat_templates(files),
+    )
 
 
-def _expect(value: Any, kind: type[T], key: str) -> T:
-    if type(value) is not kind:
-        raise TypeError(f"'{key}' holds {value!r:.60}, which is not of type {kind.__name__}")
-    return value
+def _tokens_in_table(config: SettingsFile) -> list[AddedToken]:
+    if not config.values["added_tokens_decoder"]:
+        return []
+    table = config.field("added_tokens_decoder", TokensById)
+    return [AddedToken(id=token_id, **token.model_dump()) for token_id, token in table.items()]
 
 
-def _id(value: Any, key: str) -> int:
-    if not 0 <= _expect(value, int, key) < VOCABULARY:
-        raise ValueError(f"'{key}' has the id {value}")
-    return value
+def _tokens_in_added_tokens_file(files: Mapping[str, bytes]) -> list[AddedToken]:
+    file = SettingsFile(files, ADDED_TOKENS_FILE)
+    ids = file.parse(file.values, TokenId)
+    return [AddedToken(text, token_id, special=False, normalized=True) for text, token_id in ids.items()]
 
 
-def _flag(value: Any, key: str) -> bool:
-    if value not in (None, True, False):
-        raise TypeError(f"'{key}' holds {value!r:.60}, which is not true or false")
-    return bool(value)
-
-
-def _token(value: Any, key: str, token_id: int | None = None) -> AddedToken:
-    if not isinstance(value, dict):
-        return AddedToken(_expect(value, str, key))
-    flags = {"special": token_id is None} | {
-        flag: _flag(value[flag], flag) for flag in _FLAGS if flag in value
-    }
-    return AddedToken(_expect(value.get("content"), str, key), token_id, **flags)
-
-
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
-    """The tokens that a config names (bos_token, ...) or lists (under made-up names)."""
-    found = {key: value for key, value in config.items() if key.endswith("_token")}
+def _special_tokens(file: SettingsFile) -> dict[str, AddedToken]:
+    """Return the special tokens of a file, under keys like `bos_token` and `extra_special_tokens[0]`."""
+    found = {key: value for key, value in file.values.items() if key.endswith("_token")}
     for key in ("additional_special_tokens", "extra_special_tokens"):
-        extra = config.get(key) or []
-        found |= extra if isinstance(extra, dict) else {f"{key}[{i}]": v for i, v in enumerate(extra)}
-    return {key: _token(value, key) for key, value in found.items() if value and not isinstance(value, bool)}
+        extra = file.values.get(key)
+        if isinstance(extra, dict):
+            found |= extra
+        elif extra:
+            found |= {f"{key}[{index}]": value for index, value in enumerate(file.field(key, list))}
+    # A boolean is an option that only looks like a token, such as add_bos_token.
+    present = {key: value for key, value in found.items() if value and not isinstance(value, bool)}
+    return {key: AddedToken(**token.model_dump()) for key, token in file.parse(present, SavedToken).items()}
 
 
-def _templates_in(config: Mapping[str, Any]) -> dict[str, str]:
-    """Return a config's chat templates by name. It may hold one, a list of named ones, or a mapping."""
-    value = config.get("chat_template") or {}
-    if isinstance(value, list):
-        value = {entry["name"]: entry["template"] for entry in value}
-    if not isinstance(value, dict):
-        value = {"default": value}
-    return {
-        _expect(name, str, "chat_template"): _expect(source, str, "chat_template")
-        for name, source in value.items()
-        if source
-    }
+def _merge_tokens(
+    numbered: Iterable[AddedToken], special: Iterable[AddedToken], *, numbered_have_flags: bool
+) -> list[AddedToken]:
+    """Return the tokens that have ids, in order, and then the other special tokens. Each text comes once."""
+    by_text = {token.content: token for token in sorted(numbered, key=lambda token: token.id or 0)}
+    for token in special:
+        known = by_text.get(token.content)
+        if known is None:
+            merged = token
+        elif numbered_have_flags:
+            merged = known
+        else:
+            merged = replace(token, id=known.id)
+        by_text[token.content] = replace(merged, special=True)
+    return [token for token in by_text.values() if token.content]
 
 
 def read_chat_templates(files: Mapping[str, bytes]) -> dict[str, str]:
     """Return the chat templates by name. As in transformers, Jinja files supersede those in JSON."""
-    with _reading(files, "tokenizer_config.json") as config:
-        in_json = _templates_in(config)
-    with _reading(files, "chat_template.json") as config:
-        in_json = in_json or _templates_in(config)
-    in_files = {}
+    in_json = _templates_in(SettingsFile(files, "tokenizer_config.json"))
+    processor_file = SettingsFile(files, "chat_template.json")
+    if not in_json:
+        in_json = _templates_in(processor_file)
+
+    in_jinja_files = {}
     for file in sorted(files):
         name = template_name(file)
-        if name and (source := decode_text(files[file], file)):
-            in_files[name] = source
-    if not in_files:
+        if name is None:
+            continue
+        source = decode_text(files[file], file)
+        if source:
+            in_jinja_files[name] = source
+    if not in_jinja_files:
         return in_json
     if "default" in in_json:
-        in_files.setdefault("default", in_json["default"])
-    return in_files
+        in_jinja_files.setdefault("default", in_json["default"])
+    return in_jinja_files
 
 
-def token_ids(config: Mapping[str, Any], key: str) -> list[int]:
-    """Return the ids in a field that may hold one, a list, or none."""
-    value = config.get(key)
-    values = value if isinstance(value, list) else [value]
-    return [_id(i, key) for i in values if i is not None and _expect(i, int, key) >= 0]
+def _templates_in(file: SettingsFile) -> dict[str, str]:
+    entries = file.field("chat_template", ChatTemplates)
+    return {entry.name: entry.template for entry in entries if entry.template}
+
+
+def read_stop_ids(files: Mapping[str, bytes]) -> list[int]:
+    """Return the stop ids that the model's configs name, in their order, each once."""
+    return list(dict.fromkeys(_model_ids(files, "eos_token_id")))
 
 
 def _model_ids(files: Mapping[str, bytes], key: str) -> list[int]:
     """Return the ids that the model's configs give. As in transformers, generation_config.json wins."""
-    with _reading(files, "config.json") as config:
-        in_config = token_ids(config, key) or token_ids(config.get("text_config") or {}, key)
-    with _reading(files, "generation_config.json") as config:
-        return token_ids(config, key) or in_config
-
-
-def read_stop_ids(files: Mapping[str, bytes]) -> list[int]:
-    return list(dict.fromkeys(_model_ids(files, "eos_token_id")))
-
-
-def read_settings(files: Mapping[str, bytes]) -> Settings:
-    settings = Settings(bare="tokenizer_config.json" not in files)
-    with _reading(files, "tokenizer_config.json") as config:
-        table = config.get("added_tokens_decoder")
-        added = [
-            _token(value, "added_tokens_decoder", _id(int(i), "added_tokens_decoder"))
-            for i, value in (table or {}).items()
-        ]
-        special = _special_tokens(config)
-        settings.options = {key: _flag(config[key], key) for key in _OPTIONS if config.get(key) is not None}
-    if table is None:  # as in transformers, the table supersedes these two older files
-        with _reading(files, "special_tokens_map.json") as config:
-            special |= _special_tokens(config)
-        with _reading(files, "added_tokens.json") as config:
-            added = [
-                AddedToken(text, _id(i, text), special=False, normalized=True) for text, i in config.items()
-            ]
-    settings.named = {key: token.content for key, token in special.items() if key.isidentifier()}
-    tokens = {token.content: token for token in sorted(added, key=lambda token: token.id or 0)}
-    for token in special.values():
-        known = tokens.get(token.content)
-        if known is None or table is None:
-            known = replace(token, id=known.id if known else None)
-        tokens[token.content] = replace(known, special=True)
-    settings.added = [token for token in tokens.values() if token.content]
-
-    settings.chat_templates = read_chat_templates(files)
-    settings.eos_ids = read_stop_ids(files)
-    settings.bos_id = next(iter(_model_ids(files, "bos_token_id")), None)
-    return settings
+    config = SettingsFile(files, "config.json")
+    in_config = config.field(key, TokenIds)
+    if not in_config and config.values.get("text_config"):
+        text_config = config.field("text_config", dict[str, Any])
+        in_config = config.parse({key: text_config.get(key)}, TokenIds)[key]
+    return SettingsFile(files, "generation_config.json").field(key, TokenIds) or in_config

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from qtool.errors import InputError
-from qtool.tokenizers.backend import Backend, any_of, fingerprint
+from qtool.errors import InputError, option
+from qtool.tokenizers.backend import TokenizerBackend, any_of, fingerprint
 from qtool.tokenizers.files import find_vocabulary
-from qtool.tokenizers.mask import Mask
-from qtool.tokenizers.settings import Settings, read_settings
+from qtool.tokenizers.mask import ControlTokenMask
+from qtool.tokenizers.settings import TokenizerSettings, read_settings
 from qtool.tokenizers.stream import TextStream
 
 if TYPE_CHECKING:
@@ -19,41 +19,62 @@ if TYPE_CHECKING:
 def _require_unicode(text: str) -> None:
     try:
         text.encode()
-    except UnicodeEncodeError as error:  # how Python passes on arguments in another encoding
+    except UnicodeEncodeError as error:  # Python gives lone surrogates for arguments in another encoding.
         raise InputError(
             f"The text is not valid Unicode at {text[error.start]!a}. Give it as UTF-8."
         ) from None
 
 
+def _without_repeated_start(ids: list[int], bos_id: int | None) -> list[int]:
+    return ids[1:] if ids[:2] == [bos_id, bos_id] else ids
+
+
 class Tokenizer:
-    def __init__(self, backend: Backend, settings: Settings) -> None:
+    """A vocabulary together with its settings: added tokens, stop tokens and chat templates.
+
+    Attributes:
+        added_tokens: The tokens that are matched whole, before the rest of a text is split, by id.
+        added: The texts of those tokens, by id.
+        controls: The ids of the added tokens that are marked special, such as BOS, by their text.
+        prefix: The ids that the model puts before every text, which are BOS or none.
+        options: Those of add_bos_token, add_eos_token, add_prefix_space and legacy that the config sets.
+    """
+
+    def __init__(self, backend: TokenizerBackend, settings: TokenizerSettings) -> None:
         self._backend = backend
         self._named = {**backend.named, **settings.named}
         self._eos_ids = settings.eos_ids
         self.options: Mapping[str, bool] = settings.options
+        self.vocab_size: int = backend.size
         self.added_tokens = backend.added_tokens
+        self.added = {token_id: token.content for token_id, token in backend.added_tokens.items()}
+        self.controls = backend.controls
+
         self.chat_templates: dict[str, str] = dict(settings.chat_templates)
-        if settings.bare and backend.chat_template:
+        if backend.chat_template and not settings.has_config:
             self.chat_templates.setdefault("default", backend.chat_template)
         self.chat_template = self.chat_templates.get("default")
-        self._compiled: dict[str, ChatTemplate] = {}
-        self.added, self.controls = backend.added, backend.controls
-        self.vocab_size: int = backend.size
         self.has_chat_template: bool = self.chat_template is not None
+        self._compiled_templates: dict[str, ChatTemplate] = {}
 
-        # What the model puts before every text: BOS, or nothing.
-        first = backend.encode("", True)[:1]
-        self.prefix: list[int] = first if backend.encode("a", True)[:1] == first else []
+        self.prefix = self._find_prefix()
         candidates = (self.named_id("bos_token"), *self.prefix, settings.bos_id)
-        self.bos_id: int | None = next((i for i in candidates if i is not None), None)
+        self.bos_id: int | None = next((token_id for token_id in candidates if token_id is not None), None)
+
+    def _find_prefix(self) -> list[int]:
+        """A token is a prefix if it starts both an empty text and another. An appended EOS does not."""
+        start_of_empty = self._backend.encode("", add_special_tokens=True)[:1]
+        start_of_other = self._backend.encode("a", add_special_tokens=True)[:1]
+        return start_of_empty if start_of_empty == start_of_other else []
 
     def named_id(self, key: str) -> int | None:
-        return self._backend.controls.get(self._named.get(key, ""))
+        """Return the id of the token that has this role, such as "eos_token", if there is one."""
+        return self.controls.get(self._named.get(key, ""))
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the vocabulary file's id-to-token table."""
-        return fingerprint(self._backend.table())
+        """A hash of the vocabulary file's tokens and their ids."""
+        return fingerprint(self._backend.vocabulary())
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -67,13 +88,14 @@ class Tokenizer:
     def chat_stop_ids(self) -> frozenset[int]:
         """The ids that end an answer in a chat: the stop tokens, EOS, and the template's end of a turn."""
         ids = {*self._eos_ids, *self._backend.stop_ids, self.named_id("eos_token"), self._end_of_turn()}
-        return frozenset(i for i in ids if i is not None)
+        return frozenset(token_id for token_id in ids if token_id is not None)
 
     @property
     def ordered_stop_ids(self) -> list[int]:
         """The stop ids with the tokenizer's EOS first, since some programs read only the first."""
         ids = self._eos_ids or sorted(self.stop_ids, reverse=True)
-        return sorted(ids, key=lambda i: i != self.named_id("eos_token"))
+        eos_id = self.named_id("eos_token")
+        return sorted(ids, key=lambda token_id: token_id != eos_id)
 
     @property
     def appends_eos(self) -> bool:
@@ -81,43 +103,47 @@ class Tokenizer:
         return self.encode("a")[-1:] == [self.named_id("eos_token")]
 
     def _end_of_turn(self) -> int | None:
+        """Return the control token that the chat template puts right after an answer, if it puts one."""
         answer = "The assistant's answer."
         messages = [{"role": "user", "content": "A question?"}, {"role": "assistant", "content": answer}]
         try:
-            _, found, tail = (
-                self._template("default").render(messages, add_generation_prompt=False).rpartition(answer)
-            )
-        except InputError:  # plain generation needs no template
+            conversation = self._template("default").render(messages, add_generation_prompt=False)
+        except InputError:  # Plain generation needs no template, so a missing or broken one is no error here.
             return None
-        match = any_of(self._backend.controls).match(tail.lstrip())
-        return self._backend.controls[match[0]] if found and match else None
+        if answer not in conversation:
+            return None
+        _, _, after_answer = conversation.rpartition(answer)
+        match = any_of(self.controls).match(after_answer.lstrip())
+        return self.controls[match[0]] if match else None
 
     def _template(self, name: str) -> "ChatTemplate":
         if not self.chat_templates:
             raise InputError(
                 "The model has no chat template, so it is probably a base model. "
-                "Drop --chat, or use its instruction-tuned version."
+                f"Drop {option('chat')}, or use its instruction-tuned version."
             )
         if name not in self.chat_templates:
             raise InputError(
                 f"The model has chat templates named {', '.join(self.chat_templates)}, but no default one. "
                 "Copy the one to use to chat_template.jinja in the model's folder."
             )
-        if name not in self._compiled:
+        if name not in self._compiled_templates:
             from qtool.tokenizers.chat import ChatTemplate
 
-            self._compiled[name] = ChatTemplate(self.chat_templates[name], self._named)
-        return self._compiled[name]
+            self._compiled_templates[name] = ChatTemplate(self.chat_templates[name], self._named)
+        return self._compiled_templates[name]
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """Return the text of a prompt, as an app without qtool would write it."""
         return self._template("default").render(messages, add_generation_prompt=True)
 
     def encode(self, text: str, bos: bool = True) -> list[int]:
-        """The ids of a text. `bos` adds those that the model puts around one, but never a second BOS."""
+        """Return a text's ids. `bos` adds those that the model puts around one, but never a second BOS."""
         _require_unicode(text)
-        ids = self._backend.encode(text, bos)
-        return ids[1:] if bos and self.prefix and ids[:2] == self.prefix * 2 else ids
+        ids = self._backend.encode(text, add_special_tokens=bos)
+        if bos and self.prefix:
+            return _without_repeated_start(ids, self.prefix[0])
+        return ids
 
     def encode_chat(
         self,
@@ -134,15 +160,14 @@ class Tokenizer:
         the template named `tool_use` is used if the model has one. `variables` are the template's other
         inputs, such as `documents` or `enable_thinking`. `today` fixes the date that some templates write.
         """
-        if not messages or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
+        have_roles = (isinstance(message, Mapping) and "role" in message for message in messages or ())
+        if not messages or not all(have_roles):
             raise InputError("The conversation is empty or malformed. Give each message a role and content.")
         inputs = dict(variables or {})
         if tools is not None:
             inputs["tools"] = tools
         uses_tools = inputs.get("tools") is not None and "tool_use" in self.chat_templates
-        mask = Mask(self._backend.controls)
+        mask = ControlTokenMask(self.controls)
         text = self._template("tool_use" if uses_tools else "default").render(
             mask.hide(messages),
             add_generation_prompt=add_generation_prompt,
@@ -150,23 +175,24 @@ class Tokenizer:
             variables=mask.hide(inputs),
         )
         _require_unicode(text)
-        ids = (
-            self._backend.encode_parts(mask.split(text)) if mask.hidden else self._backend.encode(text, False)
-        )
-        return ids[1:] if ids[:2] == [self.bos_id] * 2 else ids
+        if mask.hidden:
+            ids = self._backend.encode_parts(mask.split(text))
+        else:
+            ids = self._backend.encode(text, add_special_tokens=False)
+        return _without_repeated_start(ids, self.bos_id)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of the ids, without control tokens."""
+        """Return the text of the ids, without control tokens."""
         stream = self.stream()
         return "".join(map(stream.push, ids)) + stream.flush()
 
     def stream(self, context: Sequence[int] = ()) -> TextStream:
-        """A decoder for the tokens that follow `context`, one at a time."""
+        """Return a decoder for the tokens that follow `context`, one at a time."""
         return TextStream(self._backend, context)
 
 
 def load(files: Mapping[str, bytes]) -> Tokenizer:
-    """The tokenizer in the files that `read_files` gave. Only the library that it needs is imported."""
+    """Return the tokenizer in the files that `read_files` gave. Only its own library is imported."""
     name, kind = find_vocabulary(files)
     settings = read_settings(files)
     if kind == "json":

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from qtool.errors import InputError, UnavailableError
+from qtool.errors import InputError, UnavailableError, option
 from qtool.system.output import inventory
 from qtool.system.output.destination import Destination, is_writable_folder
 from qtool.system.output.paths import check_unicode
@@ -18,7 +18,8 @@ def check_output(
 ) -> None:
     """Make all the checks, before any work.
 
-    `temporary` bytes are needed in TMPDIR, which may be on the same disk.
+    `folder` says whether the output is a folder or a file, and `size` gives its bytes. Another `temporary`
+    bytes are needed in TMPDIR, which may be on the same disk.
     """
     destination = Destination.of(path)
     target = destination.target
@@ -39,21 +40,32 @@ def check_output(
 
 
 def _reusable_bytes(destination: Destination) -> int:
-    """A run may go on from the largest journal, and it deletes the draft of a run that was killed."""
+    """Return the bytes of earlier work that this run need not find room for.
 
-    def sizes(folder: Path) -> dict[int, int]:
-        return {status.st_ino: status.st_size for status in map(Path.lstat, folder.rglob("*"))}
+    A run may go on from the largest journal, and it deletes the draft of a run that was killed.
+    """
+    draft = _sizes_by_inode(destination.drafts)
+    reusable = sum(draft.values())
+    for journal in destination.state.glob("*"):
+        with_journal = draft | _sizes_by_inode(journal)
+        reusable = max(reusable, sum(with_journal.values()))
+    return reusable
 
-    draft = sizes(destination.drafts)
-    journals = [sizes(journal) for journal in destination.state.glob("*")]
-    return max(sum((draft | journal).values()) for journal in [{}, *journals])
+
+def _sizes_by_inode(folder: Path) -> dict[int, int]:
+    """A draft and a journal may hold links to the same shard, which must count once."""
+    statuses = (entry.lstat() for entry in folder.rglob("*"))
+    return {status.st_ino: status.st_size for status in statuses}
 
 
 def check_space(folder: Path, size: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < size:
+    """Refuse to go on unless the folder's disk has `size` bytes free."""
+    free = shutil.disk_usage(folder).free
+    if free < size:
         raise UnavailableError(
             f"This needs about {human_size(size)} of disk in {folder}, which has {human_size(free)} free. "
-            "Free some space, or use another disk (-o for outputs, TMPDIR for temporary files)."
+            f"Free some space, or use another disk ({option('output')} for outputs, "
+            "TMPDIR for temporary files)."
         )
 
 
@@ -67,20 +79,25 @@ def check_replaceable(destination: Destination, *, folder: bool, force: bool) ->
         wanted = "folder" if folder else "plain file"
         raise InputError(f"{path} exists and is not a {wanted}. Choose another name.")
     if folder and not destination.in_place and target == Path.cwd():
-        raise InputError("The output cannot be the current folder. Name a new one with -o.")
+        raise InputError(f"The output cannot be the current folder. Name a new one with {option('output')}.")
     if folder and not destination.contents():
         return
     if not folder and destination.in_place and target.stat().st_size == 0:
         return  # A file has to exist before it can be mounted.
-    if folder and (foreign := inventory.foreign_files(target, destination.fixtures)):
+    force_option = option("force", True)
+    foreign = inventory.foreign_files(target, destination.permanent_entries) if folder else []
+    if foreign:
         raise InputError(
-            f"{path} holds {foreign[0]}, which qtool did not write, so even --force leaves it alone. "
+            f"{path} holds {foreign[0]}, which qtool did not write, so even {force_option} leaves it alone. "
             "Move that away, or choose another folder."
         )
     if not force:
-        raise InputError(f"{path} already exists. Pass --force to replace it, or choose another output.")
-    if folder and (edited := inventory.edited_files(target)):
         raise InputError(
-            f"{path} holds {edited[0]}, which has changed since qtool wrote it, so even --force leaves it "
-            "alone. Delete the folder yourself if the change may go, or choose another."
+            f"{path} already exists. Pass {force_option} to replace it, or choose another output."
+        )
+    edited = inventory.edited_files(target) if folder else []
+    if edited:
+        raise InputError(
+            f"{path} holds {edited[0]}, which has changed since qtool wrote it, so even {force_option} "
+            "leaves it alone. Delete the folder yourself if the change may go, or choose another."
         )

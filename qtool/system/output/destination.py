@@ -10,6 +10,7 @@ from qtool.system.output.paths import cache_dir
 
 _INNER_WORK_FOLDER = ".qtool.partial"
 _MOUNT_TABLE = Path("/proc/self/mountinfo")
+_MOUNT_POINT_COLUMN = 4
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Destination:
     path: Path  # This is the name that the user gave, which messages repeat.
     target: Path  # This is the same place, with its links resolved.
     in_place: bool
-    work: Path
+    work: Path  # This folder holds the draft and the journals until the run succeeds.
 
     @classmethod
     def of(cls, path: Path) -> "Destination":
@@ -44,13 +45,13 @@ class Destination:
         return self.work / "resume"
 
     @property
-    def fixtures(self) -> tuple[str, ...]:
+    def permanent_entries(self) -> tuple[str, ...]:
         """The entries of the output folder that are no part of an output, and stay where they are."""
         return (_INNER_WORK_FOLDER, "lost+found") if self.in_place else ()
 
     def contents(self) -> list[Path]:
         """The entries of the output folder that a new output would replace."""
-        return [entry for entry in self.target.iterdir() if entry.name not in self.fixtures]
+        return [entry for entry in self.target.iterdir() if entry.name not in self.permanent_entries]
 
 
 def is_writable_folder(path: Path) -> bool:
@@ -58,7 +59,7 @@ def is_writable_folder(path: Path) -> bool:
 
 
 def _can_be_renamed(target: Path) -> bool:
-    """Another user's folder counts as fixed too, since a new one would not be theirs."""
+    """Another user's folder is not renamed either, since a new one in its place would not be theirs."""
     if target.is_dir() and target.stat().st_uid != os.geteuid():
         return False
     return is_writable_folder(target.parent) and not _is_mount_point(target)
@@ -68,5 +69,7 @@ def _is_mount_point(target: Path) -> bool:
     """ismount() compares devices, so only Linux's own table shows a bind mount within one disk."""
     if not _MOUNT_TABLE.exists():
         return os.path.ismount(target)
-    escaped = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(target))
-    return any(line.split(b" ")[4] == escaped for line in _MOUNT_TABLE.read_bytes().split(b"\n") if line)
+    # The table writes white space and backslashes as octal escapes.
+    escaped = re.sub(rb"[ \t\n\\]", lambda match: b"\\%03o" % ord(match[0]), bytes(target))
+    rows = [line.split(b" ") for line in _MOUNT_TABLE.read_bytes().split(b"\n") if line]
+    return any(row[_MOUNT_POINT_COLUMN] == escaped for row in rows)

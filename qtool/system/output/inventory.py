@@ -11,18 +11,18 @@ from qtool.system.output import unsealed
 
 MANIFEST = "qtool.json"
 
-_LARGE_FILE = 1 << 24
+_LARGE_FILE_BYTES = 1 << 24
 
 
 def files_under(path: Path) -> list[Path]:
-    """A folder's files at any depth, or the file itself."""
+    """Return a folder's files at any depth, or the file itself."""
     if not path.is_dir():
         return [path]
     return sorted(entry for entry in path.rglob("*") if entry.is_file())
 
 
 def size_on_disk(path: Path) -> int:
-    """The bytes of a file or of a folder's files. Hidden folders, such as .git, are no part of a model."""
+    """Return the bytes of a file or a folder. Hidden folders, such as .git, are no part of a model."""
     files = files_under(path)
     return sum(file.stat().st_size for file in files if not _is_in_hidden_folder(file.relative_to(path)))
 
@@ -32,7 +32,7 @@ def _is_in_hidden_folder(name: Path) -> bool:
 
 
 def sealed(manifest: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """The manifest, with the names of the folder's other files, their checksums, and its own checksum."""
+    """Return the manifest with the names of the folder's other files, their checksums, and its own."""
     files = {file.relative_to(folder).as_posix(): file for file in files_under(folder)}
     names = sorted(files.keys() - {MANIFEST})
     checksums = {name: _checksum(files[name]) for name in names}
@@ -41,7 +41,7 @@ def sealed(manifest: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def foreign_files(folder: Path, ignored: Collection[str] = ()) -> list[str]:
-    """What a folder holds beyond the files that its manifest lists. `ignored` names entries at its top."""
+    """Return what a folder holds that its manifest does not list. `ignored` names entries at its top."""
     manifest = _read_manifest(folder)
     own = {Path(name) for name in [MANIFEST, *manifest["files"]]} if manifest else set()
     own_folders = {parent for name in own for parent in name.parents}
@@ -50,7 +50,8 @@ def foreign_files(folder: Path, ignored: Collection[str] = ()) -> list[str]:
     while unvisited:
         entry = unvisited.pop()
         name = entry.relative_to(folder)
-        if entry.is_symlink() or name not in (own_folders if entry.is_dir() else own):
+        expected = own_folders if entry.is_dir() else own
+        if entry.is_symlink() or name not in expected:
             foreign.append(name.as_posix())
         elif entry.is_dir():
             unvisited += entry.iterdir()
@@ -58,7 +59,7 @@ def foreign_files(folder: Path, ignored: Collection[str] = ()) -> list[str]:
 
 
 def edited_files(folder: Path) -> list[str]:
-    """Those of a folder's listed files that are no longer as qtool wrote them. Deleted ones do not count."""
+    """Return the listed files that differ from what qtool wrote. Deleted ones do not count."""
     manifest = _read_manifest(folder)
     if not manifest:
         return []
@@ -74,7 +75,7 @@ def edited_files(folder: Path) -> list[str]:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The manifest, if there is one with a list of files."""
+    """Return the manifest, if there is one with a list of files."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         names = manifest["files"]
@@ -91,13 +92,14 @@ def _manifest_checksum(manifest: Mapping[str, Any]) -> str:
 def _checksum(file: Path) -> str:
     """A run asks for each shard's checksum several times, so a large file is read only once."""
     status = file.stat()
-    if status.st_size < _LARGE_FILE:
+    if status.st_size < _LARGE_FILE_BYTES:
         return _sha256(file)
     return _remembered_sha256(file, version=(status.st_ino, status.st_size, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=4096)
 def _remembered_sha256(file: Path, version: tuple[int, ...]) -> str:
+    """`version` is only a part of the cache's key, so that a file that has changed is read again."""
     return _sha256(file)
 
 

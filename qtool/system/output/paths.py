@@ -14,7 +14,7 @@ def cache_dir() -> Path:
 
 
 def write_whole(path: Path, data: bytes) -> None:
-    """A small file of a cache, which others may be reading or writing too."""
+    """Write a small file atomically, since other processes may be reading or writing the same cache."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
     try:
@@ -29,8 +29,9 @@ def folder_of(path: Path) -> Path:
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """A path as the user typed it, with ~ expanded. One that nothing could open is refused."""
-    expanded = Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib's raises on an unknown user)
+    """Return a path as the user typed it, with ~ expanded. One that nothing could open is refused."""
+    # pathlib's own expanduser would raise an error for an unknown user.
+    expanded = Path(os.path.expanduser(path))  # noqa: PTH111
     try:
         expanded.stat()
     except ValueError:
@@ -42,7 +43,7 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def check_unicode(path: Path) -> None:
-    """safetensors and torch take a path as text."""
+    """Refuse a path that is not valid text, since safetensors and torch take paths only as text."""
     try:
         str(path).encode()
     except UnicodeEncodeError:

@@ -19,7 +19,7 @@ def flush_to_disk(draft: Path) -> None:
 
 
 def publish(draft: Path, destination: Destination) -> None:
-    """If this fails, the draft is still whole."""
+    """Move the draft to its destination. If this fails, the draft is still whole."""
     target = destination.target
     if not target.exists():
         draft.rename(target)
@@ -51,7 +51,7 @@ def _replace_folder(draft: Path, destination: Destination) -> None:
 
 
 def _in_arrival_order(entries: Iterable[Path]) -> list[Path]:
-    """The manifest comes first and the config last.
+    """Return the entries with the manifest first and the config last.
 
     If the process is killed halfway, the folder's files are then known as qtool's, and nothing loads them.
     """

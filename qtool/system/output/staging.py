@@ -20,7 +20,7 @@ _FINISHED = "finished-"  # This starts the name of a folder with an output that 
 
 
 def state_folder(path: Path) -> Path:
-    """Where a run for this output keeps what a later one can go on from."""
+    """Return the folder in which a run for this output keeps what a later run can go on from."""
     return Destination.of(path).state
 
 
@@ -57,7 +57,10 @@ def staged(path: Path, *, folder: bool, force: bool) -> Iterator[Path]:
 
 
 def _file_version(path: Path) -> tuple[int, ...] | None:
-    """--force is meant for the file that was there at the start. A folder's files have their checksums."""
+    """Return what identifies a file's contents, since `force` is meant for the file that was there at first.
+
+    A folder needs no version, since its manifest has the checksums of its files.
+    """
     if not path.is_file():
         return None
     status = path.stat()
@@ -101,7 +104,7 @@ def _work_folder(destination: Destination) -> Iterator[None]:
 
 def _lock(destination: Destination) -> int:
     """Make the work folder, which only its owner may enter, and return a descriptor that locks it."""
-    import fcntl
+    import fcntl  # Windows has no such module, and must get as far as qtool's own refusal.
 
     work = destination.work
     while True:

@@ -9,6 +9,9 @@ def human_size(count: float) -> str:
 
 
 def human_time(seconds: float) -> str:
-    if seconds > 5400:
+    minutes = seconds / 60
+    if minutes > 90:
         return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds > 90 else f"{max(seconds, 1):.0f} s"
+    if seconds > 90:
+        return f"{minutes:.0f} min"
+    return f"{max(seconds, 1):.0f} s"

@@ -20,7 +20,7 @@ def seems_edited(file: Path, manifest_file: Path, manifest: Mapping[str, Any]) -
 
 
 def _card(manifest: Mapping[str, Any]) -> str:
-    """The one model card that folders without checksums were written with."""
+    """Return the one model card that folders without checksums were written with."""
 
     def quoted(key: str) -> str:
         return json.dumps(manifest.get(key)).replace("`", "\\u0060")
