@@ -104,7 +104,7 @@ def test_a_typed_special_token_that_is_a_whole_word_stays_text():
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (None, "no chat template.*Drop --chat"),
+        (None, "no chat template.*Drop `chat`"),
         ("{% for %}", "not valid Jinja"),
         ("{{ raise_exception('No system role.') }}", "refuses these messages: No system role. Change"),
         ("{{ 1 + messages }}", "failed"),

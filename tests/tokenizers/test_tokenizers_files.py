@@ -48,7 +48,7 @@ def test_formats_are_told_by_content(spm):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({}, "no tokenizer.json.*--tokenizer-path"),
+        ({}, "no tokenizer.json.*`tokenizer_path`"),
         ({"vocab.json": b"{}", "merges.txt": b""}, "how text is split"),
         ({"tokenizer.json": LFS}, "tokenizer.json is a Git LFS pointer"),
         ({"tokenizer.model": LFS}, "tokenizer.model is a Git LFS pointer"),

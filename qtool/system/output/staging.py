@@ -104,7 +104,7 @@ def _work_folder(destination: Destination) -> Iterator[None]:
 
 def _lock(destination: Destination) -> int:
     """Make the work folder, which only its owner may enter, and return a descriptor that locks it."""
-    import fcntl  # Windows has no such module, and must get as far as qtool's own refusal.
+    import fcntl  # Windows has no such module, and commands that write nothing need none.
 
     work = destination.work
     while True:
