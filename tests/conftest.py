@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -97,9 +98,9 @@ def shell(tmp_path):
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
     """An empty Hub, with empty caches, no token and an empty current folder."""
-    from huggingface_hub import constants
+    from datasets import config as datasets_config
+    from huggingface_hub import constants, file_download
 
-    from qtool.hub import remote
     from tests.helpers.hub_server import HubServer
 
     for name in list(os.environ):
@@ -107,12 +108,13 @@ def stand_in(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     (tmp_path / "cwd").mkdir()
     monkeypatch.chdir(tmp_path / "cwd")
-    monkeypatch.setattr(remote, "_RETRY_WAITS", (0, 0))
+    # huggingface_hub would wait a second before it takes up a dropped connection.
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda seconds: None))
     with HubServer() as server:
         monkeypatch.setenv("QTOOL_CACHE", str(tmp_path / "qtool"))
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
         monkeypatch.setenv("HF_ENDPOINT", server.url)
-        # huggingface_hub reads the environment once, on import.
+        # Both libraries read the environment once, on import.
         for name, value in {
             "ENDPOINT": server.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -121,8 +123,17 @@ def stand_in(tmp_path, monkeypatch):
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
             "HF_HUB_DISABLE_TELEMETRY": True,
+            "DOWNLOAD_CHUNK_SIZE": 10_000,  # At the usual 10 MiB, a tiny file would be one chunk.
         }.items():
             monkeypatch.setattr(constants, name, value)
+        for name, value in {
+            "HF_ENDPOINT": server.url,
+            "HUB_DATASETS_URL": server.url + "/datasets/{repo_id}/resolve/{revision}/{path}",
+            "S3_DATASETS_BUCKET_PREFIX": server.url + "/counter",
+            "HF_DATASETS_CACHE": tmp_path / "hf" / "datasets",
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(datasets_config, name, value)
         yield server
 
 

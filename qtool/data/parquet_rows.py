@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qtool.data.rows import COLUMNS, has_document, no_document
 from qtool.errors import InputError, missing_extra
+from qtool.hub.datasets import without_nulls
 
 _BATCH = 64
 
@@ -34,7 +35,7 @@ def parquet_rows(path: Path, column: str | None) -> Iterator[tuple[object, str]]
             for group in range(file.num_row_groups):  # One reader for all would keep what it has read.
                 for batch in file.iter_batches(_BATCH, [group], columns, use_threads=False):
                     for row in batch.to_pylist():
-                        cells = {name: _without_nulls(value) for name, value in row.items()}
+                        cells = {name: without_nulls(value) for name, value in row.items()}
                         yield cells, f"Row {next(numbers)} of {path}"
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
@@ -48,12 +49,3 @@ def _columns_to_read(path: Path, names: list[str], column: str | None) -> list[s
     if column is None and [name.lower() for name in wanted] == ["prompt"]:
         return names  # Whether a prompt stands alone depends on the other columns.
     return wanted
-
-
-def _without_nulls(value: object) -> object:
-    """Parquet gives every object of a column the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    if isinstance(value, list):
-        return [_without_nulls(each) for each in value]
-    return value

@@ -1,16 +1,18 @@
-"""From a model's name to a file or folder on this machine."""
+"""Turning a model's name into a file or folder on this machine, by way of the Hugging Face Hub if need be.
 
-import json
+`remote` is imported only where it is used. It loads huggingface_hub's client, which takes time, and which a
+local or cached model does not need.
+"""
+
 import logging
-import os
 from collections.abc import Callable
-from pathlib import Path
 
-from qtool.errors import InputError
-from qtool.hub.cache import CachedModel, Repository, cached, write_text
-from qtool.hub.names import ALIASES, Source, checked_revision, hub_id, local, looks_like_path
+from qtool.errors import InputError, option
+from qtool.hub import default_model
+from qtool.hub.aliases import ALIASES
+from qtool.hub.cache import CachedModel, Repository, cached
+from qtool.hub.names import Source, checked_revision, hub_id, local, looks_like_path
 from qtool.hub.preview import Preview
-from qtool.system.output import cache_dir
 from qtool.system.progress import Progress, silent
 
 __all__ = [
@@ -28,6 +30,8 @@ __all__ = [
 
 log = logging.getLogger(__name__)
 
+_LONGEST_NAME = 96  # The Hub allows a repository's name this many characters.
+
 
 def download(
     model: str,
@@ -40,19 +44,22 @@ def download(
 
     `check` sees the model before any weight is fetched, and may refuse it by raising.
     """
-    from qtool.hub import remote  # imports huggingface_hub's client, which a cached model does not need
+    from qtool.hub import remote
+    from qtool.hub.failures import UnreachableError
 
     if looks_like_path(model) and local(model):
         raise InputError(f"{model} is a local path, so there is nothing to download. Use it as it is.")
-    repo, revision = Repository(hub_id(model)), checked_revision(revision)
+    repo = Repository(hub_id(model))
+    revision = checked_revision(revision)
     try:
-        source = remote.fetch(repo, revision, token, progress, check=check)
-    except remote.UnreachableError:
-        if (found := repo.find(revision)) is None:
+        source = remote.fetch(repo, revision, token=token, progress=progress, check=check)
+    except UnreachableError:
+        cached_copy = repo.find(revision)
+        if cached_copy is None:
             raise
         log.warning("Offline, or the Hub is not answering: using the cached copy of %s.", repo.name)
-        source = found
-    _remember(source)
+        source = cached_copy
+    default_model.remember(source)
     return source
 
 
@@ -64,44 +71,57 @@ def resolve(
     *,
     weights: bool = True,
 ) -> Source:
-    """A local path as it is; else the cached copy; else a fresh download, or without `weights` a preview."""
-    model, last_commit = _default() if model is None else (model, None)
-    if not last_commit and (source := _local(model, revision)):
+    """Return a local path as it is, else the cached copy, else a download, or without `weights` a preview."""
+    last_commit = None
+    if model is None:
+        model, last_commit = default_model.choose()
+    if last_commit is None:  # The last download is a Hub id, even where a folder has the same name.
+        source = _local(model, revision)
+        if source:
+            return source
+    repo = _repository(model)
+    revision = checked_revision(revision or last_commit)
+    source = repo.find(revision)
+    if source:
         return source
-    repo, revision = _repository(model), checked_revision(revision or last_commit)
-    if source := repo.find(revision):
-        return source
+
     from qtool.hub import remote
 
     if not weights:
         return remote.preview(repo, revision, token)
-    return remote.fetch(repo, revision, token, progress)
+    return remote.fetch(repo, revision, token=token, progress=progress)
 
 
 def complete(source: Source, token: str | None = None, progress: Progress = silent) -> Source:
     """Download the very commit that a preview shows. Any other source is whole already, and is returned."""
     if not isinstance(source, Preview):
         return source
+
     from qtool.hub import remote
 
     return remote.complete(source, token, progress)
 
 
 def where(model: str, revision: str | None = None) -> Source:
-    """Like resolve, but never uses the network."""
-    if source := _local(model, revision):
+    """Return a local path or a whole cached copy, without the network."""
+    source = _local(model, revision)
+    if source:
         return source
     repo = _repository(model)
-    if source := repo.find(checked_revision(revision)):
+    wanted = checked_revision(revision)
+    source = repo.find(wanted)
+    if source:
         return source
-    command = f"qtool download {repo.name}" + (f" --revision {revision}" if revision else "")
-    if repo.commit(checked_revision(revision)):
+    command = f"qtool download {repo.name}"
+    if revision:
+        command += f" --revision {revision}"
+    if repo.commit(wanted):
         raise InputError(f"The cached copy of {repo.name} is incomplete. Run '{command}' to finish it.")
-    raise InputError(f"{_absent(repo, checked_revision(revision))} Run '{command}'.")
+    raise InputError(f"{_not_cached(repo, wanted)} Run '{command}'.")
 
 
 def remove(model: str, revision: str | None = None) -> int:
-    """Delete a model from the Hub cache (every revision, unless one is named). Returns the bytes freed."""
+    """Delete a model from the Hub cache (every revision, unless one is named), and return the bytes freed."""
     if looks_like_path(model) or local(model):
         raise InputError(
             f"{model} is a local path, and qtool deletes only from the Hub cache. "
@@ -110,70 +130,31 @@ def remove(model: str, revision: str | None = None) -> int:
     repo = _repository(model)
     commit = None if revision is None else repo.commit(checked_revision(revision))
     if not repo.folder.is_dir() or (revision and not commit):
-        raise InputError(f"{_absent(repo, revision)} 'qtool list' shows what is there.")
+        raise InputError(f"{_not_cached(repo, revision)} 'qtool list' shows what is there.")
     freed = repo.delete(commit)
-    if (last := _last()) and last[0] == repo.name and commit in (None, last[1]):
-        _state_file().unlink(missing_ok=True)
+    default_model.forget(repo.name, commit)
     return freed
 
 
 def _local(model: str, revision: str | None) -> Source | None:
     source = local(model)
     if source and revision and not (source.revision or "").startswith(revision):
-        raise InputError(f"{model} is a local path, which has no revisions. Leave out --revision.")
+        raise InputError(f"{model} is a local path, which has no revisions. Leave out {option('revision')}.")
     return source
 
 
 def _repository(model: str) -> Repository:
-    # Other programs cache old ids that have no owner, such as gpt2. What is listed can be named.
-    bare = "/" not in model and model.lower() not in ALIASES and not looks_like_path(model)
-    if bare and 0 < len(model) <= 96 and (repo := Repository(model)).commits():
-        return repo
+    # Other programs cache old ids that have no owner, such as gpt2. Whatever is listed can be named.
+    has_no_owner = "/" not in model and model.lower() not in ALIASES and not looks_like_path(model)
+    if has_no_owner and 0 < len(model) <= _LONGEST_NAME:
+        repo = Repository(model)
+        if repo.commits():
+            return repo
     return Repository(hub_id(model))
 
 
-def _absent(repo: Repository, revision: str | None) -> str:
-    if commits := ", ".join(commit[:7] for commit in repo.commits()):
+def _not_cached(repo: Repository, revision: str | None) -> str:
+    commits = ", ".join(commit[:7] for commit in repo.commits())
+    if commits:
         return f"The cache has no revision '{revision}' of {repo.name}, only {commits}."
     return f"{repo.name} is not in the cache."
-
-
-def _default() -> tuple[str, str | None]:
-    """The model to use when none is named, with its commit if it is the last download."""
-    if model := os.environ.get("QTOOL_MODEL"):
-        log.info("Using %s, from $QTOOL_MODEL.", model)
-        return model, None
-    weights = (
-        file for pattern in ("*.safetensors", "pytorch_model*.bin", "*.pth") for file in Path().glob(pattern)
-    )
-    if any(Path(name).is_file() for name in ("config.json", "params.json")) and any(weights):
-        log.info("Using the checkpoint in the current folder.")
-        return ".", None
-    if last := _last():
-        log.info("Using %s, the last download.", last[0])
-        return last
-    raise InputError(
-        "No model was named. Give one, set $QTOOL_MODEL, or fetch one first: 'qtool download smollm2-135m'."
-    )
-
-
-def _state_file() -> Path:
-    return cache_dir() / "last-download.json"
-
-
-def _remember(source: Source) -> None:
-    try:
-        write_text(_state_file(), json.dumps({"model": source.name, "revision": source.revision}))
-    except OSError as error:
-        log.warning("Cannot record the download (%s), so name the model in later commands.", error)
-
-
-def _last() -> tuple[str, str] | None:
-    try:
-        state = json.loads(_state_file().read_text())
-    except (OSError, ValueError):
-        return None
-    match state:
-        case {"model": str(model), "revision": str(revision)}:
-            return model, revision
-    return None

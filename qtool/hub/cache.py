@@ -1,7 +1,18 @@
-"""The standard Hub cache: what is in it, whether that is whole, and deleting it. No network."""
+"""The standard Hub cache: what is in it, whether that is whole, and deleting it. It uses no network.
+
+A repository's folder has this layout, to which qtool adds only `.qtool`:
+
+    blobs/DIGEST               a file's content
+    blobs/DIGEST.incomplete    what has arrived of a download that was interrupted
+    snapshots/COMMIT/NAME      a link to a blob
+    refs/BRANCH                the commit that a branch or tag pointed at
+    .qtool/COMMIT.json         the files that a whole copy holds
+
+`scan_cache_dir` leaves out a repository that is damaged, and reads every other one. So it is used to delete,
+but not to find or list a model.
+"""
 
 import dataclasses
-import json
 import logging
 import re
 import shutil
@@ -11,10 +22,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from qtool.errors import InputError, UnavailableError
+from qtool.hub.aliases import ALIASES
 from qtool.hub.files import VOCABULARIES, File, select
-from qtool.hub.names import ALIASES, COMMIT, Source, folder_name, repo_name
+from qtool.hub.names import COMMIT, Source, folder_name, repo_name
 from qtool.system.output import write_whole
+
+_SHORT_COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 @dataclass(frozen=True)
@@ -30,11 +46,12 @@ class CachedModel:
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Keep huggingface_hub's logger, which has its own handler, and its warnings off the terminal."""
-    import huggingface_hub.utils.logging  # noqa: F401  (sets the logger's level, so it must come first)
+def quiet_logger(library: str) -> Iterator[None]:
+    """Keep a Hugging Face library's logger, which has its own handler, and all warnings off the terminal.
 
-    logger = logging.getLogger("huggingface_hub")
+    Import the library first, because importing it sets its logger's level.
+    """
+    logger = logging.getLogger(library)
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
@@ -50,20 +67,38 @@ def root() -> Path:
     return Path(constants.HF_HUB_CACHE).expanduser().resolve()
 
 
-def write_text(path: Path, text: str) -> None:
+def write_if_changed(path: Path, data: bytes) -> None:
     """Write only a change, so that a read-only cache that is up to date still works."""
-    with suppress(OSError, ValueError):
-        if path.read_text() == text:
+    with suppress(OSError):
+        if path.read_bytes() == data:
             return
-    write_whole(path, text.encode())
+    write_whole(path, data)
 
 
 def size_of(path: Path) -> int:
-    """A file's size, or -1 if there is no such file."""
+    """Return a file's size, or -1 if there is no such file."""
     try:
         return path.stat().st_size
     except OSError:
         return -1
+
+
+def cached() -> list[CachedModel]:
+    """Return every revision of every model in the cache, by name."""
+    folders = sorted(root().glob("models--*"), key=lambda folder: folder.name.lower())
+    repos = [Repository(repo_name(folder)) for folder in folders]
+    return [repo.describe(commit) for repo in repos for commit in repo.commits()]
+
+
+def _known_spelling(name: str, kind: str) -> str:
+    """The Hub ignores case but the cache does not, and another spelling must not mean another copy."""
+    if (root() / folder_name(name, kind)).is_dir():
+        return name
+    cached_names = [repo_name(folder) for folder in sorted(root().glob(f"{kind}s--*"))]
+    for known in [*cached_names, *ALIASES.values()]:
+        if known.lower() == name.lower():
+            return known
+    return name
 
 
 class Repository:
@@ -71,10 +106,7 @@ class Repository:
 
     def __init__(self, name: str, kind: str = "model") -> None:
         self.kind = kind
-        # The Hub ignores case but the cache does not, and another spelling must not mean another copy.
-        known = [*map(repo_name, sorted(root().glob(f"{kind}s--*"))), *ALIASES.values()]
-        same = [other for other in known if other.lower() == name.lower()]
-        self.name = same[0] if same and not (root() / folder_name(name, kind)).is_dir() else name
+        self.name = _known_spelling(name, kind)
         self.folder = root() / folder_name(self.name, kind)
 
     def snapshot(self, commit: str) -> Path:
@@ -86,87 +118,114 @@ class Repository:
     def partial(self, file: File) -> Path:
         return self.blob(file).with_suffix(".incomplete")
 
-    def commits(self) -> list[str]:
-        return sorted(path.name for path in self.folder.glob("snapshots/*") if COMMIT.fullmatch(path.name))
-
-    def commit(self, revision: str) -> str | None:
-        """The cached commit that a branch, a tag or a hash of seven digits or more names."""
-        with suppress(OSError, ValueError):
-            revision = (self.folder / "refs" / revision).read_text().strip()
-        if not re.fullmatch(r"[0-9a-f]{7,40}", revision):
-            return None
-        found = [commit for commit in self.commits() if commit.startswith(revision)]
-        return found[0] if len(found) == 1 else None
-
-    def point(self, revision: str, commit: str) -> None:
-        if not (len(revision) >= 7 and commit.startswith(revision)):
-            write_text(self.folder / "refs" / revision, commit)
-
-    def expect(self, commit: str, files: list[File]) -> None:
-        """Note what a whole copy holds, so that it can be told from a partial one without the network."""
-        self.snapshot(commit).mkdir(parents=True, exist_ok=True)
-        write_text(self._record(commit), json.dumps([dataclasses.asdict(file) for file in files]))
+    def lock(self, file: File) -> Path:
+        return root() / ".locks" / self.folder.name / f"{file.digest}.lock"
 
     def _record(self, commit: str) -> Path:
         return self.folder / ".qtool" / f"{commit}.json"
 
+    # Revisions
+
+    def commits(self) -> list[str]:
+        return sorted(path.name for path in self.folder.glob("snapshots/*") if COMMIT.fullmatch(path.name))
+
+    def commit(self, revision: str) -> str | None:
+        """Return the cached commit that a branch, a tag or a hash of seven digits or more names."""
+        with suppress(OSError, ValueError):
+            revision = (self.folder / "refs" / revision).read_text().strip()
+        if not _SHORT_COMMIT.fullmatch(revision):
+            return None
+        matches = [commit for commit in self.commits() if commit.startswith(revision)]
+        return matches[0] if len(matches) == 1 else None
+
+    def point(self, revision: str, commit: str) -> None:
+        """Record that a branch or tag is at this commit. The commit's own hash needs no ref."""
+        is_hash = _SHORT_COMMIT.fullmatch(revision) and commit.startswith(revision)
+        if not is_hash:
+            write_if_changed(self.folder / "refs" / revision, commit.encode())
+
+    def find(self, revision: str) -> Source | None:
+        """Return the revision's folder, if it is whole."""
+        commit = self.commit(revision)
+        if commit is None or not self.is_complete(commit):
+            return None
+        return Source(self.snapshot(commit), self.name, commit)
+
+    def describe(self, commit: str) -> CachedModel:
+        snapshot = self.snapshot(commit)
+        blobs = {path.resolve() for path in snapshot.rglob("*") if path.is_file()}
+        return CachedModel(
+            name=self.name,
+            aliases=tuple(alias for alias, name in ALIASES.items() if name.lower() == self.name.lower()),
+            revision=commit,
+            path=snapshot,
+            size_bytes=sum(max(size_of(path), 0) for path in blobs | self._partials(commit)),
+            complete=self.is_complete(commit),
+        )
+
+    # Whether a copy is whole
+
+    def expect(self, commit: str, files: list[File]) -> None:
+        """Record what a whole copy holds, so that it can be told from a partial one without the network."""
+        self.snapshot(commit).mkdir(parents=True, exist_ok=True)
+        if self._expected(commit) != files:
+            write_whole(self._record(commit), TypeAdapter(list[File]).dump_json(files))
+
     def _expected(self, commit: str) -> list[File]:
         try:
-            return [File(**entry) for entry in json.loads(self._record(commit).read_text())]
-        except (OSError, ValueError, TypeError):
+            record = self._record(commit).read_bytes()
+            return TypeAdapter(list[File]).validate_json(record)
+        except (OSError, ValueError):
             return []
+
+    def _partials(self, commit: str) -> set[Path]:
+        paths = (self.partial(file) for file in self._expected(commit))
+        return {path for path in paths if path.exists()}
 
     def holds(self, commit: str, file: File) -> bool:
         return size_of(self.snapshot(commit) / file.name) == file.size
 
     def is_complete(self, commit: str) -> bool:
-        if files := self._expected(commit):
+        files = self._expected(commit)
+        if files:
             return all(self.holds(commit, file) for file in files)
-        # Another program fetched it. snapshot_download leaves a listing; failing that, go by what is there.
+        return self._is_others_copy_complete(commit)
+
+    def _is_others_copy_complete(self, commit: str) -> bool:
+        """Judge a copy that another program fetched: by the listing that it left, or by what is there."""
         snapshot = self.snapshot(commit)
-        files_there = (path for path in snapshot.rglob("*") if path.is_file())
-        present = {path.relative_to(snapshot).as_posix(): size_of(path) for path in files_there}
-        sizes = self._listing(commit)
-        if not sizes and not any(name in present for name in VOCABULARIES):
+        paths = (path for path in snapshot.rglob("*") if path.is_file())
+        present = {path.relative_to(snapshot).as_posix(): size_of(path) for path in paths}
+        listed = self._listed_sizes(commit)
+        if not listed and not any(name in present for name in VOCABULARIES):
             return False
-        sizes = sizes or present
+        sizes = listed or present
         try:
             names = select(self.name, sizes, lambda name: (snapshot / name).read_bytes())
         except (InputError, OSError):
             return False
         return all(present.get(name) == sizes[name] for name in names)
 
-    def _listing(self, commit: str) -> dict[str, int]:
+    def _listed_sizes(self, commit: str) -> dict[str, int]:
+        """Return each file's size, from the listing that `snapshot_download` leaves in the cache."""
+        from huggingface_hub import errors, get_cached_repo_tree
+
         try:
-            tree = json.loads((self.folder / "trees" / f"{commit}.json").read_text())
-            return {name: entry["size"] for name, entry in tree["files"].items()}
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            return {}
+            with quiet_logger("huggingface_hub"):
+                tree = get_cached_repo_tree(self.name, revision=commit, cache_dir=root())
+        except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError, AttributeError):
+            return {}  # The last two mean a folder that is misnamed, or a listing that is damaged.
+        return {file.path: file.size for file in tree}
 
-    def find(self, revision: str) -> Source | None:
-        """The revision's folder, if it is whole."""
-        commit = self.commit(revision)
-        if commit is None or not self.is_complete(commit):
-            return None
-        return Source(self.snapshot(commit), self.name, commit)
-
-    def _partials(self, commit: str) -> set[Path]:
-        return {path for path in map(self.partial, self._expected(commit)) if path.exists()}
-
-    def describe(self, commit: str) -> CachedModel:
-        snapshot = self.snapshot(commit)
-        paths = {path.resolve() for path in snapshot.rglob("*") if path.is_file()} | self._partials(commit)
-        aliases = tuple(alias for alias, name in ALIASES.items() if name.lower() == self.name.lower())
-        size = sum(max(size_of(path), 0) for path in paths)
-        return CachedModel(self.name, aliases, commit, snapshot, size, self.is_complete(commit))
+    # Deleting
 
     def delete(self, commit: str | None) -> int:
         """Delete one commit, or with None all of them, and return the bytes freed."""
         commits = self.commits() if commit is None else [commit]
-        everything = commits == self.commits()
+        deletes_everything = commits == self.commits()
         try:
             freed = self._delete_revisions(commits)
-            if everything and self.folder.exists():
+            if deletes_everything and self.folder.exists():
                 freed += self._stored_bytes()
                 shutil.rmtree(self.folder)
             elif commit and self.snapshot(commit).exists():
@@ -185,16 +244,16 @@ class Repository:
         return sum(path.stat().st_size for path in paths if path.is_file() and not path.is_symlink())
 
     def _delete_revisions(self, commits: list[str]) -> int:
-        """Leave it to huggingface_hub, which knows the blobs that revisions and repositories share."""
+        """Leave the work to huggingface_hub, which knows the blobs that revisions and repositories share."""
         from huggingface_hub import scan_cache_dir
 
-        with quiet():
+        with quiet_logger("huggingface_hub"):
             cache = scan_cache_dir(root())
-            # A fork has the same commits, so the other repositories are hidden.
-            ours = frozenset(repo for repo in cache.repos if repo.repo_path == self.folder)
-            if not ours:  # too damaged to scan
+            # A fork has the same commits, so the other repositories are hidden from the deletion.
+            this_repo = frozenset(repo for repo in cache.repos if repo.repo_path == self.folder)
+            if not this_repo:  # It is too damaged to scan.
                 return 0
-            strategy = dataclasses.replace(cache, repos=ours).delete_revisions(*commits)
+            strategy = dataclasses.replace(cache, repos=this_repo).delete_revisions(*commits)
             freed = strategy.expected_freed_size
             for commit in commits:
                 for partial in self._partials(commit):
@@ -203,10 +262,3 @@ class Repository:
                 self._record(commit).unlink(missing_ok=True)
             strategy.execute()
         return freed
-
-
-def cached() -> list[CachedModel]:
-    """Every revision of every model in the cache, by name."""
-    folders = sorted(root().glob("models--*"), key=lambda folder: folder.name.lower())
-    repos = [Repository(repo_name(folder)) for folder in folders]
-    return [repo.describe(commit) for repo in repos for commit in repo.commits()]

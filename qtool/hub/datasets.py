@@ -1,70 +1,223 @@
-"""A Hub data set's train split, fetched into the cache a file at a time."""
+"""Streaming a Hub data set's train split with the `datasets` library, into files in the Hub cache.
 
+Each of the split's shards is saved when it is first needed, as JSON lines or plain text. Later runs read
+those files, so they use the same commit, and need neither the network nor the library.
+"""
+
+import datetime
 import json
+import os
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from qtool.errors import InputError, suggestion
-from qtool.hub.cache import Repository, write_text
-from qtool.hub.files import File
+from pydantic import BaseModel, Field, PositiveInt
+
+from qtool.errors import InputError, missing_extra, option, suggestion
+from qtool.hub.cache import Repository, quiet_logger, write_if_changed
 from qtool.hub.names import COMMIT, HUB_ID
-from qtool.hub.splits import train_split
 from qtool.system.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from qtool.hub.client import Client
 
 _WIKITEXT = "Salesforce/wikitext"
 _WIKITEXT_CONFIG = "wikitext-2-raw-v1"
+# A shard may hold gigabytes, so only its start is streamed. This is about 16 million tokens.
+_SHARD_CHARACTERS = 1 << 26
+_CONFIGS_SHOWN = 12
+
+
+class _Split(BaseModel):
+    """What the cache records of a train split."""
+
+    commit: str = Field(pattern=f"^{COMMIT.pattern}$")
+    shards: PositiveInt
+    is_text: bool
+    """Whether its files are plain text, which the library gives as a row for each line."""
 
 
 class Dataset:
-    """What `wikitext`, OWNER/NAME or OWNER/NAME:CONFIG names."""
+    """The data set that `wikitext`, OWNER/NAME or OWNER/NAME:CONFIG names."""
 
     def __init__(self, task: str) -> None:
         name, _, config = task.partition(":")
-        name = _WIKITEXT if name.lower() == "wikitext" else name
+        if name.lower() == "wikitext":
+            name = _WIKITEXT
         if not HUB_ID.fullmatch(name):
             raise InputError(
                 f"'{task}' in calibration_tasks is not a Hub data set.{suggestion(name, ['wikitext'])} "
-                "Give wikitext, OWNER/NAME or OWNER/NAME:CONFIG; a local file goes after --calibration."
+                "Give wikitext, OWNER/NAME or OWNER/NAME:CONFIG; "
+                f"a local file goes after {option('calibration')}."
             )
         self.repo = Repository(name, "dataset")
         self.rows_are_lines = name.lower() == _WIKITEXT.lower()
-        self.config = config or (_WIKITEXT_CONFIG if self.rows_are_lines else None)
-        self._record = self.repo.folder / ".qtool" / f"train-{quote(self.config or '', safe='')}.json"
+        self.config = config or None
+        if self.rows_are_lines and self.config is None:
+            self.config = _WIKITEXT_CONFIG
+        self._folder = self.repo.folder / ".qtool" / f"train-{quote(self.config or '', safe='')}"
 
     def train_files(self, token: str | None = None, progress: Progress = silent) -> Iterator[Path]:
-        """The split's files in order, each fetched when it is reached. What is cached needs no network."""
-        commit, files = self._recorded() or self._list(token)
-        for file in files:
-            if not self.repo.holds(commit, file):
-                from qtool.hub import remote
+        """Yield a file for each shard in order. A shard is streamed only when it is reached."""
+        split = self._recorded_split()
+        if split is None:
+            split = self._stream_shard(0, "main", token=token, progress=progress)
+        for index in range(split.shards):
+            path = self._shard_path(split, index)
+            if not path.exists():
+                self._stream_shard(index, split.commit, token=token, progress=progress)
+            yield path
 
-                with remote.connect(self.repo, commit, token) as download:
-                    download.commit = commit
-                    download.check([file], file.name)
-                    download.store([file], progress)
-            if file is files[0]:
-                self._remember(commit, files)
-            yield self.repo.snapshot(commit) / file.name
+    def _shard_path(self, split: _Split, index: int) -> Path:
+        suffix = "txt" if split.is_text else "jsonl"
+        return self._folder / split.commit / f"{index}.{suffix}"
 
-    def _recorded(self) -> tuple[str, list[File]] | None:
+    def _recorded_split(self) -> _Split | None:
         try:
-            record = json.loads(self._record.read_text())
-            commit, files = record["commit"], [File(**entry) for entry in record["files"]]
-            return (commit, files) if COMMIT.fullmatch(commit) and files else None
-        except (OSError, ValueError, LookupError, TypeError):
+            return _Split.model_validate_json((self._folder / "split.json").read_bytes())
+        except (OSError, ValueError):
             return None
 
-    def _remember(self, commit: str, files: list[File]) -> None:
-        with suppress(OSError):  # a read-only cache still serves, after the listing
-            write_text(self._record, json.dumps({"commit": commit, "files": list(map(asdict, files))}))
+    def _stream_shard(self, index: int, revision: str, *, token: str | None, progress: Progress) -> _Split:
+        from qtool.hub.client import connect
 
-    def _list(self, token: str | None) -> tuple[str, list[File]]:
-        from qtool.hub import remote
+        datasets = _import_datasets(self.repo.name)
+        with connect(self.repo, revision, token) as client, _using(datasets, self.repo.name):
+            if client.is_gated:  # The library would report only that it found no data.
+                client.api.auth_check(self.repo.name, repo_type="dataset")
+            rows = self._train_split(self._load(datasets, client))
+            split = _Split(
+                commit=client.commit, shards=rows.num_shards, is_text=rows.info.builder_name == "text"
+            )
+            shard = _without_media(datasets, rows).shard(num_shards=split.shards, index=index)
+            lines = (row["text"] if split.is_text else _as_json(row) for row in shard)
+            task = f"Downloading {self.repo.name}"
+            progress(task, 0, 1)
+            _save_lines(lines, self._shard_path(split, index))
+            progress(task, 1, 1)
+            write_if_changed(self._folder / "split.json", split.model_dump_json().encode())
+        return split
 
-        with remote.connect(self.repo, "main", token) as download:
-            card = download.open("main").card_data
-            names = train_split(self.repo.name, self.config, card and card.get("configs"), download.listing)
-            return download.commit, [download.files[name] for name in names]
+    def _load(self, datasets: Any, client: "Client") -> dict[str, Any]:
+        """Return the config's splits by name, none of which has been read yet."""
+        name = self.repo.name
+        path = f"hf://datasets/{name}"  # With this prefix, a local folder of the same name is not taken.
+        access = {"revision": client.commit, "token": client.token}
+        try:
+            return dict(datasets.load_dataset(path, self.config, streaming=True, **access))
+        except ValueError:
+            configs = datasets.get_dataset_config_names(path, **access)
+            if self.config in configs or (self.config is None and len(configs) == 1):
+                raise  # The fault is not in the choice of a config.
+        if configs != ["default"]:
+            raise self._wrong_config(configs)
+        try:  # A data set whose card names no configs may keep each in a folder.
+            return dict(datasets.load_dataset(path, data_dir=self.config, streaming=True, **access))
+        except FileNotFoundError:
+            raise InputError(
+                f"{name} has no config '{self.config}'. Check the spelling, or leave it out."
+            ) from None
+
+    def _wrong_config(self, configs: list[str]) -> InputError:
+        name = self.repo.name
+        cause = "has several configs."
+        if self.config is not None:
+            cause = f"has no config '{self.config}'.{suggestion(self.config, configs)}"
+        shown = ", ".join(configs[:_CONFIGS_SHOWN])
+        if len(configs) > _CONFIGS_SHOWN:
+            shown += ", ..."
+        return InputError(f"{name} {cause} Write {name}:CONFIG, with one of {shown}.")
+
+    def _train_split(self, splits: dict[str, Any]) -> Any:
+        """Return the split called train, or else the first whose name starts so, such as train_sft."""
+        if "train" in splits:
+            return splits["train"]
+        for name, rows in splits.items():
+            if name.startswith("train"):
+                return rows
+        raise InputError(
+            f"{self.repo.name} has no train split, only {', '.join(splits)}, and qtool calibrates on no "
+            "other. Name another data set."
+        )
+
+
+def _import_datasets(name: str) -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise missing_extra(f"Reading the Hub data set {name}", "datasets", "datasets") from None
+    return datasets
+
+
+@contextmanager
+def _using(datasets: Any, name: str) -> Iterator[None]:
+    """Keep the library silent and on the Hub alone, and explain a data set that it cannot read."""
+    from huggingface_hub import errors, utils
+
+    counts_downloads = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    had_progress_bars = not datasets.are_progress_bars_disabled()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would send the data set's name to another host.
+    datasets.disable_progress_bars()
+    by_hand = f"Download a file of its text, and give that with {option('calibration')}."
+    try:
+        with quiet_logger("datasets"), utils.disable_progress_bars():
+            yield
+    except (errors.HTTPError, errors.LocalEntryNotFoundError):
+        raise  # `connect` explains these.
+    except FileNotFoundError:
+        raise InputError(
+            f"{name} has no train split in Parquet, JSON, CSV or text files. {by_hand}"
+        ) from None
+    except (datasets.exceptions.DatasetsError, ValueError, TypeError, RuntimeError, ImportError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise InputError(f"The datasets library cannot read {name}: {cause}. {by_hand}") from None
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
+        if had_progress_bars:
+            datasets.enable_progress_bars()
+
+
+def _without_media(datasets: Any, rows: Any) -> Any:
+    """Drop the columns of images, audio and video, which would need other libraries to be decoded."""
+    media = (datasets.Image, datasets.Audio, datasets.Video)
+    columns = [name for name, feature in (rows.features or {}).items() if isinstance(feature, media)]
+    return rows.remove_columns(columns) if columns else rows
+
+
+def _as_json(row: dict[str, Any]) -> str:
+    cells = {name: without_nulls(value) for name, value in row.items()}
+    return json.dumps(cells, ensure_ascii=False, default=_date_or_null)
+
+
+def _date_or_null(value: object) -> str | None:
+    """Arrow takes text that looks like a date for one. Anything else that JSON cannot hold is not text."""
+    if isinstance(value, datetime.date):
+        return str(value).removesuffix(" 00:00:00")
+    return None
+
+
+def without_nulls(value: object) -> object:
+    """Undo what Arrow and Parquet do to a column of objects, giving each the others' fields as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(field) for key, field in value.items() if field is not None}
+    if isinstance(value, list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def _save_lines(lines: Iterator[str], path: Path) -> None:
+    """Write lines up to the bound on a shard. The file gets its name only when it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
+    characters = 0
+    try:
+        with draft.open("w", encoding="utf-8") as stream:
+            for line in lines:
+                characters += stream.write(line + "\n")
+                if characters >= _SHARD_CHARACTERS:
+                    break
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,10 +1,10 @@
-"""Which of a repository's files make up the model."""
+"""Choosing which of a repository's files make up the model."""
 
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.system.text import decode_json
 from qtool.tokenizers.files import NAMES as TOKENIZER_FILES
 
@@ -12,11 +12,12 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 OWN_INDEX = "qtool.safetensors.index.json"  # A folder that only qtool can load has this one.
 WEIGHTS = "model.safetensors"
-PICKLED, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
+PICKLED = "pytorch_model.bin"
+PICKLED_INDEX = "pytorch_model.bin.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
-_BY_PREFERENCE = (INDEX, OWN_INDEX, WEIGHTS, PICKLED_INDEX, PICKLED)
+_WEIGHTS_BY_PREFERENCE = (INDEX, OWN_INDEX, WEIGHTS, PICKLED_INDEX, PICKLED)
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _COMPANIONS = (
     *TOKENIZER_FILES,
@@ -32,6 +33,8 @@ _LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
 
 @dataclass(frozen=True)
 class File:
+    """A file of a repository, as the Hub lists it."""
+
     name: str
     size: int
     digest: str
@@ -39,36 +42,44 @@ class File:
 
 
 def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """The small files, then one copy of the weights. Only the index is read."""
+    """Return the small files, and then one copy of the weights. `read` is called only for an index."""
     small = sorted(name for name in names if _is_small(name))
-    first = next((name for name in _BY_PREFERENCE if name in names), None)
+    weights = next((name for name in _WEIGHTS_BY_PREFERENCE if name in names), None)
     adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
     if adapter and ADAPTER_CONFIG in names:
-        if first and CONFIG in names:
+        if weights and CONFIG in names:
             raise InputError(
                 f"{repo} holds a model and a LoRA adapter, and nothing says whether the adapter is merged. "
-                "Give a --revision that has only one, or fetch it with 'hf download' and name the folder."
+                f"Give a {option('revision')} that has only one, or fetch it with 'hf download' and name the "
+                "folder."
             )
         return [*small, ADAPTER_CONFIG, adapter]
-    if first is None:
+    if weights is None:
         raise InputError(f"{repo} {_instead_of_weights(names)}")
     if CONFIG not in names:
         raise InputError(f"{repo} has no {CONFIG}. Name a repository in the Hugging Face format.")
-    if first in (WEIGHTS, PICKLED):
-        return [*small, first]
-    shards = _shards(repo, first, read(first))
-    single = PICKLED if first == PICKLED_INDEX else WEIGHTS
+    if weights in (WEIGHTS, PICKLED):
+        return [*small, weights]
+    return [*small, *_indexed_weights(repo, names, index=weights, index_data=read(weights))]
+
+
+def _indexed_weights(repo: str, names: Collection[str], *, index: str, index_data: bytes) -> list[str]:
+    """Return the index and its shards, or the single file that has replaced them."""
+    shards = _shards(repo, index, index_data)
+    single = PICKLED if index == PICKLED_INDEX else WEIGHTS
     if single in names and not any(shard in names for shard in shards):  # The index outlived its shards.
-        return [*small, single]
+        return [single]
     if single in names and single not in shards:
         raise InputError(
-            f"{repo} holds both {single} and the shards that {first} names, and either may be the older. "
-            "Give a --revision that has only one, or fetch the right one with 'hf download'."
+            f"{repo} holds both {single} and the shards that {index} names, and either may be the older. "
+            f"Give a {option('revision')} that has only one, or fetch the right one with 'hf download'."
         )
     for shard in shards:
         if shard not in names:
-            raise InputError(f"{repo} lacks {shard}, which its {first} names. Try another --revision.")
-    return [*small, first, *shards]
+            raise InputError(
+                f"{repo} lacks {shard}, which its {index} names. Try another {option('revision')}."
+            )
+    return [index, *shards]
 
 
 def is_weights(name: str) -> bool:
@@ -80,27 +91,30 @@ def _is_small(name: str) -> bool:
 
 
 def is_licence(name: str) -> bool:
-    return name.upper().startswith(_LICENCES) and _is_top(name)
+    return name.upper().startswith(_LICENCES) and _is_at_top_level(name)
 
 
-def _is_top(name: str) -> bool:
+def _is_at_top_level(name: str) -> bool:
     return not any(separator in name for separator in "/\\:")
 
 
-def _shards(repo: str, name: str, index: bytes) -> list[str]:
-    where, kind = f"{name} of {repo}", name.split(".")[1]
-    weight_map = decode_json(index, where).get("weight_map")
+def _shards(repo: str, index: str, index_data: bytes) -> list[str]:
+    where = f"{index} of {repo}"
+    extension = "bin" if index == PICKLED_INDEX else "safetensors"
+    weight_map = decode_json(index_data, where).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise InputError(f"{where} has no weight_map. Try another --revision.")
+        raise InputError(f"{where} has no weight_map. Try another {option('revision')}.")
     for shard in weight_map.values():
-        if not (isinstance(shard, str) and _is_top(shard) and shard.endswith(f".{kind}")):
+        if not (isinstance(shard, str) and _is_at_top_level(shard) and shard.endswith(f".{extension}")):
             raise InputError(
-                f"{where} names {shard!r}, which is not a {kind} file beside it. Use another repository."
+                f"{where} names {shard!r}, which is not a {extension} file beside it. Use another repository."
             )
     return sorted(set(weight_map.values()))
 
 
 def _instead_of_weights(names: Collection[str]) -> str:
+    """Say what a repository without usable weights holds, in words that follow its name."""
+
     def first(*suffixes: str) -> str | None:
         return min((name for name in names if name.lower().endswith(suffixes)), default=None)
 

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on 127.0.0.1: the three routes that a download uses, and faults."""
+"""A stand-in for the Hugging Face Hub on 127.0.0.1: the routes that models and data sets use, and faults."""
 
 import hashlib
 import json
@@ -13,6 +13,8 @@ STRANGER = "hf_strangerSecret"  # valid, but with no access to gated or private 
 
 _REPO = "(?P<repo>(datasets/)?[^/]+/[^/]+)"
 _API = re.compile(rf"/api/(models/)?{_REPO}/(?P<route>revision|tree)/(?P<revision>[^/]+)(/(?P<folder>.+))?")
+_ACCESS = re.compile(rf"/api/{_REPO}/(?P<route>auth-check)")
+_INFO = re.compile(r"/api/(?P<repo>datasets/[^/]+/[^/]+)(?P<route>)")
 _FILE = re.compile(rf"/{_REPO}/(?P<route>resolve)/(?P<revision>[^/]+)/(?P<name>.+)")
 
 
@@ -21,7 +23,6 @@ class Repo:
     access: str = "public"  # or "gated", "private"
     refs: dict = field(default_factory=dict)
     commits: dict = field(default_factory=dict)
-    card: dict | None = None
 
 
 def is_large(name):
@@ -67,9 +68,11 @@ class HubServer(ThreadingHTTPServer):
     def publish(self, name, files, ref="main", access="public", card=None):
         """Add a commit that holds these files, point the ref at it, and return its hash.
 
-        A data set's name starts with datasets/.
+        A data set's name starts with datasets/. `card` becomes the front matter of its README.
         """
-        repo = self.repos.setdefault(name, Repo(access, card=card))
+        if card:  # Front matter is YAML, of which JSON is a part.
+            files = files | {"README.md": f"---\n{json.dumps(card)}\n---\n".encode()}
+        repo = self.repos.setdefault(name, Repo(access))
         digests = {path: digest(path, data) for path, data in files.items()}
         commit = hashlib.sha1(json.dumps(digests, sort_keys=True).encode()).hexdigest()
         repo.commits[commit], repo.refs[ref] = dict(files), commit
@@ -88,7 +91,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(hub.status, b"<html>Not the Hub</html>")
         if path.startswith("/cdn/"):
             return self.send_file(*hub.blobs[path.removeprefix("/cdn/")])
-        if not (match := _API.fullmatch(path) or _FILE.fullmatch(path)):
+        match = (
+            _API.fullmatch(path) or _ACCESS.fullmatch(path) or _INFO.fullmatch(path) or _FILE.fullmatch(path)
+        )
+        if not match:
             return self.reply(404)
 
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
@@ -97,20 +103,26 @@ class _Handler(BaseHTTPRequestHandler):
         repo = hub.repos.get(match["repo"])
         if repo is None or (repo.access == "private" and token != MEMBER):
             return self.refuse(404 if token else 401, "RepoNotFound")
-        if repo.access == "gated" and token != MEMBER and match["route"] == "resolve":
+        if repo.access == "gated" and token != MEMBER and match["route"] in ("resolve", "auth-check"):
             return self.refuse(403 if token else 401, "GatedRepo")
-        revision = unquote(match["revision"])
+        revision = unquote(match.groupdict().get("revision", "main"))
         commit = repo.refs.get(revision, revision)
         if commit not in repo.commits:
             return self.refuse(404, "RevisionNotFound")
 
         files = repo.commits[commit]
-        if match["route"] == "revision":
-            info = {"id": match["repo"].removeprefix("datasets/"), "sha": commit, "cardData": repo.card}
+        if match["route"] == "auth-check":
+            return self.reply(200)
+        if match["route"] in ("revision", ""):
+            info = {
+                "id": match["repo"].removeprefix("datasets/"),
+                "sha": commit,
+                "gated": repo.access == "gated",
+            }
             return self.reply(200, json.dumps(info).encode())
         if match["route"] == "tree":
             folder = unquote(match["folder"]) + "/" if match["folder"] else ""
-            entries = [self.entry(name, data) for name, data in files.items() if name.startswith(folder)]
+            entries = self.tree(files, folder, recursive="recursive=true" in self.path.lower())
             if folder and not entries:
                 return self.refuse(404, "EntryNotFound")
             return self.reply(200, json.dumps(entries).encode())
@@ -123,6 +135,14 @@ class _Handler(BaseHTTPRequestHandler):
         return self.send_file(name, files[name], headers)
 
     do_HEAD = do_GET
+
+    def tree(self, files, folder, recursive):
+        """The entries of the files and folders under a folder, whose name is empty or ends in a slash."""
+        folders = sorted({name[:index] for name in files for index, mark in enumerate(name) if mark == "/"})
+        entries = [{"type": "directory", "path": name, "oid": digest("", b"")} for name in folders]
+        entries += [self.entry(name, data) for name, data in files.items()]
+        inside = [entry for entry in entries if entry["path"].startswith(folder)]
+        return [entry for entry in inside if recursive or "/" not in entry["path"].removeprefix(folder)]
 
     def entry(self, name, data):
         entry = {"type": "file", "path": name, "size": len(data), "oid": digest("", data)}

@@ -2,25 +2,29 @@
 
 import gzip
 import json
+import sys
 
 import pytest
 from huggingface_hub import constants
 
 from qtool import hub
+from qtool.data import read_documents
 from qtool.errors import InputError, UnavailableError
-from qtool.hub.splits import train_split
+from qtool.hub import datasets as hub_datasets
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration import selection
 from tests.helpers import tiny
 from tests.helpers.calibration_data import parquet
 from tests.helpers.hub_server import MEMBER, STRANGER
 
+SPLITS = ("test", "train", "validation")
+
 
 def shard(word, rows=20):
     return "".join(json.dumps({"text": f" {word}" * 30}) + "\n" for _ in range(rows)).encode()
 
 
-def configs(*names, splits=("test", "train", "validation")):
+def configs(*names, splits=SPLITS):
     return [
         {"config_name": name, "data_files": [{"split": s, "path": f"{name}/{s}-*"} for s in splits]}
         for name in names
@@ -49,13 +53,15 @@ def test_wikitext_is_the_running_text_of_its_train_split(remote, choose, tmp_pat
     lines = [f" {line} \n" if line else "" for line in tiny.prose()[:9000].splitlines()]
     data = parquet(tmp_path / "a", [{"text": line} for line in lines]).read_bytes()
     names = ("wikitext-103-raw-v1", "wikitext-2-raw-v1")
-    files = {f"{name}/{split}-00000-of-00001.parquet": data for name in names for split in ("test", "train")}
+    held_out = parquet(tmp_path / "b", [{"text": "Held out."}]).read_bytes()
+    files = {f"{name}/{split}-00000-of-00001.parquet": held_out for name in names for split in SPLITS}
+    files["wikitext-2-raw-v1/train-00000-of-00001.parquet"] = data
     remote.publish("datasets/Salesforce/wikitext", files, card={"configs": configs(*names)})
     (tmp_path / "wiki.train.raw").write_text("".join(line or " \n" for line in lines), encoding="utf-8")
     chosen = choose("wikitext")
     assert chosen.sequences == choose(files=[tmp_path / "wiki.train.raw"]).sequences
-    fetched = {path.split("/", 6)[-1] for _, path, _ in remote.requests if "/resolve/" in path}
-    assert fetched == {"wikitext-2-raw-v1/train-00000-of-00001.parquet"}
+    assert not any(path.startswith("/counter") for _, path, _ in remote.requests)
+    assert not any("wikitext-103" in path for _, path, _ in remote.requests if path.endswith(".parquet"))
     assert chosen.files == chosen.record()["source"] == ["wikitext"] and not hub.cached()
 
 
@@ -83,14 +89,14 @@ def test_a_data_set_shares_the_budget_with_a_file(remote, choose, tmp_path):
 
 def test_each_failure_gives_its_cause_and_remedy(remote, choose):
     remote.publish("datasets/acme/gated", {"train.jsonl": shard("the")}, access="gated")
-    remote.publish("datasets/acme/hollow", {"README.md": b"a"}, card={"configs": configs("en")})
+    remote.publish("datasets/acme/hollow", {}, card={"configs": configs("en")})
     for task, token, words in [
         ("acme/gated", None, f"gated. Accept its terms at {remote.url}/datasets/acme/gated, then"),
         ("acme/gated", STRANGER, "no access yet"),
         ("acme/absent", None, "not found.* Check the spelling"),
-        ("acme/hollow", None, "no train split.* --calibration"),
+        ("acme/hollow", None, "no train split.* `calibration`"),
         ("wikitxt", None, "Did you mean 'wikitext'"),
-        ("../rows.jsonl", None, "a local file goes after --calibration"),
+        ("../rows.jsonl", None, "a local file goes after `calibration`"),
     ]:
         with pytest.raises(InputError, match=words):
             choose(task, token=token)
@@ -104,40 +110,40 @@ def test_each_failure_gives_its_cause_and_remedy(remote, choose):
 
 
 FILES = [
-    *(f"{name}/{split}-0.parquet" for name in ("en", "de") for split in ("test", "train", "validation")),
-    "chat/train_sft-0.parquet",
-    "chat/test_sft-0.parquet",
-    "latest/contest.jsonl",
-    "latest/dev.jsonl",
-    "latest/dataset_infos.json",
-    "en/../../train-1.parquet",
+    *(f"{name}/{split}-0.jsonl" for name in ("en", "de") for split in SPLITS),
+    "chat/train_sft-0.jsonl",
+    "chat/test_sft-0.jsonl",
+    "latest/rows.jsonl",
     "held/test.jsonl",
 ]
 
 
-def split(config, card):
-    return train_split("a/b", config, card, lambda folder: [f for f in FILES if f.startswith(folder)])
+def train_texts(remote, config, configs):
+    """Publish files that each hold their own name, and return those that are taken for the train split."""
+    files = {name: json.dumps({"text": name}).encode() for name in FILES}
+    remote.publish("datasets/a/b", files, card=configs and {"configs": configs})
+    dataset = hub_datasets.Dataset(f"a/b:{config}" if config else "a/b")
+    return [text for path in dataset.train_files() for text in read_documents(path)]
 
 
 @pytest.mark.parametrize(
-    ("config", "card", "name"),
+    ("config", "configs", "name"),
     [
-        ("de", configs("en", "de"), "de/train-0.parquet"),
-        (None, configs("en"), "en/train-0.parquet"),
-        (None, [*configs("en"), configs("de")[0] | {"default": True}], "de/train-0.parquet"),
-        (None, configs("chat", splits=("test_sft", "train_sft", "train_gen")), "chat/train_sft-0.parquet"),
-        (None, [{"config_name": "default", "data_files": "en/**/*.parquet"}], "en/train-0.parquet"),
-        (None, [{"config_name": "default", "data_dir": "de"}], "de/train-0.parquet"),
-        ("en", None, "en/train-0.parquet"),
-        ("latest", None, "latest/contest.jsonl"),
+        ("de", configs("en", "de"), "de/train-0.jsonl"),
+        (None, configs("en"), "en/train-0.jsonl"),
+        (None, [*configs("en"), configs("de")[0] | {"default": True}], "de/train-0.jsonl"),
+        (None, configs("chat", splits=("test_sft", "train_sft")), "chat/train_sft-0.jsonl"),
+        (None, [{"config_name": "default", "data_dir": "de"}], "de/train-0.jsonl"),
+        ("en", None, "en/train-0.jsonl"),
+        ("latest", None, "latest/rows.jsonl"),
     ],
 )
-def test_the_train_split_is_found(config, card, name):
-    assert split(config, card) == [name]
+def test_the_train_split_is_found(remote, config, configs, name):
+    assert train_texts(remote, config, configs) == [name]
 
 
 @pytest.mark.parametrize(
-    ("config", "card", "words"),
+    ("config", "configs", "words"),
     [
         (None, configs("en", "de"), "several configs. Write a/b:CONFIG, with one of en, de"),
         ("eng", configs("en", "de"), "Did you mean 'en'"),
@@ -146,9 +152,45 @@ def test_the_train_split_is_found(config, card, name):
         ("held", None, "no train split"),
     ],
 )
-def test_no_other_split_or_config_stands_in(config, card, words):
+def test_no_other_split_or_config_stands_in(remote, config, configs, words):
     with pytest.raises(InputError, match=words):
-        split(config, card)
+        train_texts(remote, config, configs)
+
+
+CALL = {"type": "function", "function": {"name": "find", "arguments": {"day": "2024-05-01"}}}
+CONVERSATIONS = [
+    {"messages": [{"role": "user", "content": "Où?"}, {"role": "assistant", "tool_calls": [CALL]}]},
+    {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("train.jsonl", "\n".join(map(json.dumps, CONVERSATIONS))), ("train.txt", "One line.\n\nAnother.\n")],
+    ids=["conversations", "text"],
+)
+def test_a_data_set_reads_as_its_file_does(remote, tmp_path, capfd, name, text):
+    remote.publish("datasets/a/b", {name: text.encode()})
+    (tmp_path / name).write_text(text)
+    [path] = hub_datasets.Dataset("a/b").train_files()
+    assert list(read_documents(path, 1000)) == list(read_documents(tmp_path / name, 1000))
+    assert capfd.readouterr() == ("", "")
+
+
+def test_only_the_start_of_a_large_shard_is_kept(remote, monkeypatch):
+    monkeypatch.setattr(hub_datasets, "_SHARD_CHARACTERS", len(shard("the", rows=3)))
+    remote.publish("datasets/a/b", {"train.jsonl": shard("the")})
+    [path] = hub_datasets.Dataset("a/b").train_files()
+    assert list(read_documents(path)) == [" the" * 30] * 3
+
+
+def test_only_a_data_set_that_is_not_cached_needs_the_extra(remote, choose, monkeypatch):
+    remote.publish("datasets/acme/small", {"rows.jsonl": shard("the")})
+    first = choose("acme/small")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    assert choose("acme/small") == first
+    with pytest.raises(UnavailableError, match=r"pip install 'qtool\[datasets\]'"):
+        choose("acme/other")
 
 
 def test_a_data_set_may_be_a_table_whose_column_is_named(remote, choose, tmp_path):

@@ -1,5 +1,7 @@
 import errno
+import hashlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,11 +16,11 @@ from huggingface_hub import constants
 
 from qtool import hub
 from qtool.errors import InputError, UnavailableError
-from qtool.hub import remote
 from tests.helpers.hub_files import MODEL, NEWER, REPO, SIZE, SMALL, WEIGHTS, contents
 from tests.helpers.hub_server import MEMBER, STRANGER, HubServer
 
 INDEX = "model.safetensors.index.json"
+NO_MORE = [0] * 20  # Each further attempt is cut off before its first byte.
 
 
 def index(*shards):
@@ -33,9 +35,10 @@ def server(stand_in):
 
 def break_off(server, after=100_000):
     """A download whose connection drops partway through the weights and does not come back."""
-    server.cuts = [after, 0, 0]
+    server.cuts = [after, *NO_MORE]
     with pytest.raises(UnavailableError, match="the same command resumes"):
         hub.download(REPO)
+    server.cuts.clear()
 
 
 def run_python(code):
@@ -115,8 +118,7 @@ def test_unusable_repository_is_refused_before_any_weights(server, files, messag
     assert hub.cached() == []
 
 
-def test_progress_counts_bytes(monkeypatch):
-    monkeypatch.setattr(remote, "_REPORT_INTERVAL", 0)
+def test_progress_counts_bytes():
     calls = []
     hub.download(REPO, progress=lambda *call: calls.append(call))
     done = [done for _, done, _ in calls]
@@ -163,10 +165,11 @@ def test_two_downloads_at_once_fetch_the_weights_once(server):
 
 
 def test_file_system_without_links(monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise PermissionError
 
-    monkeypatch.setattr(Path, "symlink_to", refuse)
+    monkeypatch.setattr(os, "symlink", refuse)
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
     assert contents(hub.download(REPO)) == MODEL
     assert hub.remove(REPO) == SIZE
 
@@ -188,18 +191,42 @@ def test_a_later_run_resumes_within_a_file(server, honour_ranges, sent):
     assert server.sent["model.safetensors"] == sent
 
 
-def test_ctrl_c_keeps_what_has_arrived(server, monkeypatch):
+def test_ctrl_c_keeps_what_has_arrived(server):
     def interrupt(task, done, total):
         if done > 10_000:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(remote, "_REPORT_INTERVAL", 0)
     with pytest.raises(KeyboardInterrupt):
         hub.download(REPO, progress=interrupt)
     missing = SIZE - hub.cached()[0].size_bytes
     server.sent.clear()
     assert contents(hub.download(REPO)) == MODEL
     assert server.sent == {"model.safetensors": missing} and missing < len(WEIGHTS)
+
+
+def test_kept_bytes_that_are_wrong_are_fetched_again(server, tmp_path):
+    break_off(server)
+    [partial] = tmp_path.glob("hf/hub/*/blobs/*.incomplete")
+    partial.write_bytes(bytes(100_000))
+    assert contents(hub.download(REPO)) == MODEL
+    assert not partial.exists()
+
+
+def test_a_file_whose_check_is_interrupted_is_checked_again(server, monkeypatch):
+    server.corrupt = True
+    file_digest = hashlib.file_digest
+
+    def interrupted_on_weights(stream, hasher):
+        if stream.name.endswith(".safetensors"):
+            raise KeyboardInterrupt
+        return file_digest(stream, hasher)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(hashlib, "file_digest", interrupted_on_weights)
+        hub.download(REPO)
+    assert not hub.cached()[0].complete
+    with pytest.raises(UnavailableError, match="arrived damaged"):
+        hub.resolve(REPO)
 
 
 def test_partial_copy_is_never_taken_for_whole(server):
@@ -217,7 +244,7 @@ def test_partial_copy_is_never_taken_for_whole(server):
 def test_broken_update_leaves_the_older_copy_in_use(server):
     hub.download(REPO)
     server.publish(REPO, NEWER)
-    server.cuts = [1000, 0, 0]
+    server.cuts = [1000, *NO_MORE]
     assert contents(hub.download(REPO)) == contents(hub.where(REPO)) == MODEL
 
 
@@ -317,10 +344,14 @@ def test_free_space_is_checked_first_and_counts_what_has_arrived(server, monkeyp
 
 
 def test_disk_fills_up(monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    real_open = Path.open
 
-    monkeypatch.setattr(Path, "touch", full)
+    def open_on_full_disk(path, mode="r", *arguments, **options):
+        if path.parent.name == "blobs" and mode != "rb":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(path, mode, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_on_full_disk)
     with pytest.raises(UnavailableError, match=r"is full\. Make room"):
         hub.download(REPO)
 

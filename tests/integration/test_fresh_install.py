@@ -15,6 +15,7 @@ import pyarrow.parquet
 import pytest
 
 from tests.helpers import tiny
+from tests.helpers.hub_server import HubServer
 from tests.helpers.installing import ROOT, Environment, build_wheel, copy_sources
 from tests.helpers.manual import PAGES, commands
 
@@ -118,7 +119,7 @@ def write_data(folder):
     (folder / "tasks/guess.yaml").write_text(json.dumps(task))
 
 
-@pytest.mark.parametrize("extra", sorted(EXTRAS - {"dev"}))
+@pytest.mark.parametrize("extra", sorted(EXTRAS - {"dev", "datasets"}))
 def test_each_extra_alone_runs_the_main_job_and_its_own(scratch, wheel, base, model, text, tmp_path, extra):
     write_data(tmp_path)
     job, field = EXTRA_JOBS[extra]
@@ -134,3 +135,15 @@ def test_each_extra_alone_runs_the_main_job_and_its_own(scratch, wheel, base, mo
         assert "Verified in a fresh process" in base.shell(MAIN_JOB, tmp_path, **variables).stderr
         assert json.loads((tmp_path / "main.json").read_text())["kernels"] == ["cpu, in the .so"]
         assert json.loads(base.shell(job, tmp_path, **variables).stdout)[field]
+
+
+def test_the_datasets_extra_alone_calibrates_on_a_hub_data_set(wheel, base, model, text, tmp_path):
+    """This leaves out the main job. The lm-eval extra installs these packages too, and runs it."""
+    spec = {"linear:int4-gptq": {"groupsize": 32, "calibration_tasks": ["acme/prose"]}}
+    job = 'qtool quantize "$MODEL" --quant "$SPEC" -o out --dry-run --json'
+    with HubServer() as server, base.restored_afterwards():
+        server.publish("datasets/acme/prose", {"train.txt": text.read_bytes()})
+        base.install(f"{wheel}[datasets]")
+        hub = {"HF_ENDPOINT": server.url, "HF_HUB_OFFLINE": 0, "HF_HOME": tmp_path / "hf"}
+        done = base.shell(job, tmp_path, MODEL=model, SPEC=json.dumps(spec), **hub)
+    assert json.loads(done.stdout)["calibration"]["source"] == ["acme/prose"]
