@@ -25,6 +25,8 @@ from qtool.kernels.gpu import nvcc
 from qtool.models.chain import FusedCpuDecoder
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
+from qtool.models.layout import branch_layouts
+from qtool.models.mixers import require_standard
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
 from qtool.numerics.weight import QuantizedWeight, rounding_of
@@ -44,6 +46,7 @@ class Builder(ABC):
         self, model: Pretrained, format: artifact.Format, capacity: int, device: torch.device, verified: bool
     ) -> None:
         self.model, self.format, self.capacity, self.device = model, format, capacity, device
+        require_standard(branch_layouts(model.config), f"A .{format}")
         if not self.follows_long_rope:
             _check_fixed_rope(model.config, capacity)
         self.load(verified)
@@ -195,6 +198,7 @@ def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
 
 def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
     """The length of an artifact's cache: as asked, or else the default, within what it runs rightly."""
+    require_standard(branch_layouts(model.config), f"A .{format}")
     length = model.context(asked, "--max-seq-length")
     if builder_for(format, device).follows_long_rope:
         return length

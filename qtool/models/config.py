@@ -1,7 +1,10 @@
-"""DecoderConfig: all that a decoder needs to know, whatever its family. No torch."""
+"""All that a decoder needs to know of a model, whatever its family. This module does not import torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+
+from qtool.models.branch import Branch
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -16,13 +19,18 @@ class Rope:
     type: str = "default"
     factor: float = 1.0
     original_length: int = 0
-    low: float = 0.0  # turns over the original length below which a frequency is fully stretched
-    high: float = 0.0  # and above which it is left alone
+    low: float = 0.0
+    """A frequency that makes fewer turns than this over the original length is fully stretched."""
+    high: float = 0.0
+    """A frequency that makes more turns than this over the original length is left alone."""
     truncate: bool = True
     attention_factor: float = 1.0
-    width: int | None = None  # the part of a head that turns, if not all of it
-    short: tuple[float, ...] = ()  # LongRoPE's factor for each frequency, up to the original length
-    long: tuple[float, ...] = ()  # and for a longer cache
+    width: int | None = None
+    """How much of a head turns, if not all of it does."""
+    short: tuple[float, ...] = ()
+    """LongRoPE's factor for each frequency, in a sequence of up to the original length."""
+    long: tuple[float, ...] = ()
+    """LongRoPE's factor for each frequency, in a longer sequence."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +47,29 @@ class DecoderConfig:
     rope: Rope
     max_positions: int
     tied: bool
-    windows: tuple[int, ...]  # for each layer; 0 is no window
+    """Whether the head shares the embedding's weight."""
+    windows: tuple[int, ...]
+    """Each layer's sliding window, with 0 for none."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
     second_rope: Rope | None = None
-    rope_choices: tuple[int, ...] = ()  # for each layer, 1 if it has the second
-    attention_gain: float = 1.0  # of the scores, beyond head_dim ** -0.5
+    rope_choices: tuple[int, ...] = ()
+    """For each layer, 0 if it has `rope` and 1 if it has `second_rope`."""
+    attention_gain: float = 1.0
+    """What the attention scores are multiplied by, beyond 1 / sqrt(head_dim)."""
     attention_cap: float = 0.0
+    """Unless it is 0, a score s becomes softcap * tanh(s / softcap)."""
     embedding_gain: float = 1.0
     logit_gain: float = 1.0
     logit_cap: float = 0.0
-    norm_offset: float = 0.0  # added to each norm's stored weight
+    norm_offset: float = 0.0
+    """What each norm adds to its stored weight."""
     post_norms: bool = False
+    """Whether each branch also normalizes its output."""
     gate: Literal["swiglu", "geglu"] = "swiglu"
-    stacked: bool = False  # whether the checkpoint holds q, k and v as one tensor, and gate and up
+    stacked: bool = False
+    """Whether the checkpoint stores q, k and v as one tensor, and gate and up as another."""
+    block: Callable[["DecoderConfig", int], list[Branch]] | None = None
+    """A function from a block's index to its branches, where those are not `transformer_block`'s."""

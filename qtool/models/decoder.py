@@ -1,4 +1,4 @@
-"""The decoder, with a static KV cache for one sequence."""
+"""The decoder: an embedding, the branches of all the blocks, a last norm and the head."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,91 +8,142 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.kernels.selftest import AttentionForm
-from qtool.models.chain import BranchList, connect
+from qtool.models.cache import Cache
+from qtool.models.chain import connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import Branch, PackedLinear, read_norm
-from qtool.models.layout import branch_layouts
+from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
+from qtool.models.layout import branch_layouts, stream_norm
+from qtool.models.mixers import Attention, first_nonstandard
+from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_tables
+from qtool.models.rope import RopeTables
+from qtool.models.step import LAST_ROW, Span, Step
 from qtool.system import memory
 from qtool.system.progress import Progress, counted, silent
 
 
 def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:
-    """One that has tried its attention in this model's form."""
-    config, checkpoint = model.config, model.checkpoint
-    layouts = branch_layouts(config)
-    norms, window = any(each.head_norms for each in layouts), any(each.window for each in layouts)
-    gains = config.embedding_gain != 1 or config.logit_gain != 1
-    extras = gains or any(scheme.ordered for scheme in checkpoint.schemes.values())
-    share = config.heads // config.kv_heads
+    """Return a backend whose ops have passed their self-test in the form that this model needs."""
+    config = model.config
+    checkpoint = model.checkpoint
+    branches = branch_layouts(config)
+    attentions = [branch.mixer for branch in branches if isinstance(branch.mixer, Attention)]
+    rescales = config.embedding_gain != 1 or config.logit_gain != 1
+    reorders = any(scheme.ordered for scheme in checkpoint.schemes.values())
     form = AttentionForm(
-        share, config.head_dim, norms, window, checkpoint.kv_cache, config.attention_cap, extras
+        share=config.heads // config.kv_heads,
+        dim=config.head_dim,
+        norms=any(attention.k_norm for attention in attentions),
+        window=any(attention.window for attention in attentions),
+        fp8=checkpoint.kv_cache,
+        cap=config.attention_cap,
+        extras=rescales or reorders or first_nonstandard(branches) is not None,
+        bias=any(attention.qkv_bias for attention in attentions),
     )
-    form = form._replace(bias=any(each.mixer == "attention" and each.in_proj.bias for each in layouts))
     return Backend(device, checkpoint.dtype, attention=form, **options)
 
 
 class Decoder(nn.Module):
-    """Reads, packs and drops one input group at a time, so it never holds the model twice."""
+    """A model's weights, packed for a backend. What it remembers of a sequence lies in a `Cache`.
+
+    It reads, packs and drops one input group at a time, so it never holds the model twice.
+    """
 
     def __init__(
         self,
         model: Pretrained,
         backend: Backend,
         capacity: int,
+        *,
         one_op: bool = False,
         embedding: Any = None,
         branches: Any = None,
         progress: Progress = silent,
     ) -> None:
-        """With `one_op`, branches on the CPU kernels become one faster op, and are no longer modules.
+        """`capacity` is the length of the longest sequence.
 
-        `embedding` is a module with `rows`, for a backend whose kernels only multiply. `branches` is one
-        to run in the place of the model's own.
+        With `one_op`, branches on the CPU kernels become one faster op. `embedding` is a module with a `rows`
+        method, for a backend whose kernels only multiply. `branches` runs in the place of a `BranchList`.
         """
         super().__init__()
-        config, weights = model.config, model.checkpoint
-        self.config, self.backend, self.capacity = config, backend, capacity
-        tied = not embedding and model.tied
+        self.config = model.config
+        self.backend = backend
+        self.capacity = capacity
         self.head = PackedLinear(model.matrix(HEAD), None, backend)
-        self.embedding = (
-            self.head if tied else embedding or PackedLinear(model.matrix(EMBEDDING), None, backend)
-        )
-        self.rope = rope_tables(config, capacity, long=False).to(backend.device)
+        if embedding is None:
+            embedding = self.head if model.tied else PackedLinear(model.matrix(EMBEDDING), None, backend)
+        self.embedding = embedding
+        self.branches: Any = self._load_branches(model, one_op, progress) if branches is None else branches
+        self.norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), model.checkpoint, backend)
 
-        def read() -> Iterator[Branch]:
-            for layout in counted(progress, "Loading", branch_layouts(config)):
-                yield Branch(config, layout, weights, backend, capacity)
+    def _load_branches(self, model: Pretrained, one_op: bool, progress: Progress) -> nn.Module:
+        branches = branch_layouts(self.config)
+        ropes = RopeTables(self.config, self.capacity, self.backend.device)
+
+        def read() -> Iterator[PackedBranch]:
+            for branch in counted(progress, "Loading", branches):
+                yield PackedBranch(branch, model.checkpoint, self.backend, ropes)
                 memory.release()
 
-        self.branches = branches or (connect(read, backend, config.eps) if one_op else BranchList(read()))
-        self.norm = read_norm(config, FINAL_NORM, weights, backend)
+        if not one_op or not self.backend.native:
+            return BranchList(read())
+        if unknown := first_nonstandard(branches):
+            outcome = "Running one op at a time, which is slower."
+            self.backend.fall_back(outcome, f"The fused CPU decoder does not support {unknown}.")
+            return BranchList(read())
+        return connect(read, self.backend, ropes, eps=self.config.eps)
 
-    @torch.inference_mode()
-    def use_long_rope(self, long: bool) -> None:
-        """Take LongRoPE's long factors or its short ones. The cache must then be filled again from the start.
+    def new_cache(self, slots: int = 1) -> Cache:
+        states = self.branches.new_states(self.capacity, slots)
+        return Cache(states, slots=slots, capacity=self.capacity, device=self.backend.device)
 
-        The table keeps its address, which a CUDA graph has recorded.
-        """
-        self.rope.copy_(rope_tables(self.config, self.capacity, long))
+    def forward(self, step: Step, cache: Cache) -> Tensor:
+        """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""
+        cache.begin(step)
+        hidden = self.hidden(step, cache)
+        cache.commit(step)
+        if hidden.shape[0] == 0:
+            return hidden.new_empty(0, self.config.vocab_size, dtype=torch.float32)
+        return self.logits(hidden)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        x, gain = self.embedding.rows(tokens), self.config.embedding_gain
-        return x if gain == 1 else self.backend.ops.rescale(x, gain, 0.0)
+        x = self.embedding.rows(tokens)
+        scale = self.config.embedding_gain
+        return x if scale == 1 else self.backend.ops.rescale(x, scale, 0.0)
 
-    def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        """tokens [1, S] at consecutive input_pos [S] -> the residual stream [S, hidden]."""
-        return self.branches(self.embed(tokens), input_pos, self.rope, False)
+    def hidden(self, step: Step, cache: Cache) -> Tensor:
+        """Return the last residual stream at the step's `logit_rows`.
+
+        This updates the cache's states but not its record of them, so it can be traced and replayed.
+        """
+        return self.branches(self.embed(step.tokens), step, cache.states)
 
     def narrow_logits(self, hidden: Tensor) -> Tensor:
-        """In the activations' dtype."""
-        y, gain, cap = self.head(self.norm(hidden)), self.config.logit_gain, self.config.logit_cap
-        return y if gain == 1 and not cap else self.backend.ops.rescale(y, gain, cap)
+        """Return the logits in the activations' dtype."""
+        logits = self.head(self.norm(hidden))
+        scale = self.config.logit_gain
+        softcap = self.config.logit_cap
+        if scale == 1 and not softcap:
+            return logits
+        return self.backend.ops.rescale(logits, scale, softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.narrow_logits(hidden).float()
 
+
+class SingleSequence(nn.Module):
+    """A decoder and slot 0 of a cache, behind the `forward` that artifacts have.
+
+    The caller gives the positions, and may go back to any of them. That rules out recurrent mixers.
+    """
+
+    def __init__(self, decoder: Decoder, cache: Cache | None = None, long_rope: bool = False) -> None:
+        super().__init__()
+        self.decoder = decoder
+        self.cache = cache or decoder.new_cache()
+        self.spans = (Span(long_rope=long_rope),)
+
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        """The last position's logits, [1, vocabulary]."""
-        return self.logits(self.branches(self.embed(tokens), input_pos, self.rope, True))
+        """Take tokens [1, S] at the consecutive input_pos [S], and return the last logits [1, vocabulary]."""
+        step = Step(tokens, input_pos, logit_rows=LAST_ROW, spans=self.spans)
+        return self.decoder.logits(self.decoder.hidden(step, self.cache))

@@ -1,149 +1,160 @@
-"""Which tensors a decoder has, and how its linears group. No torch."""
+"""Which branches, linears and tensors a decoder has. This module does not import torch."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Literal
 
+from qtool.models.branch import Branch, Norm
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD, DecoderConfig
+from qtool.models.linears import InputGroup, LinearInfo, Role
+from qtool.models.mixers import Attention, GatedMlp
 from qtool.spec import Scheme
 
-
-@dataclass(frozen=True)
-class InputGroup:
-    """Linears that read one input: they share its statistics, and run as one product."""
-
-    rows: dict[str, int]  # by module name, in the order of their outputs
-    width: int
-    bias: bool
-    producer: str = ""  # the norm or linear whose outputs are these inputs, channel for channel
-    sharing: tuple[int, int] = (1, 1)  # under GQA: each run of [1] of its outputs feeds [0] runs of inputs
-    offset: float = 0.0  # which a producing norm adds to its stored weight
+BranchLayout = Branch
 
 
-@dataclass(frozen=True)
-class BranchLayout:
-    """x + post_norm(out_proj(mixer(in_proj(norm(x))))). A block is a list of these."""
-
-    norm: str
-    in_proj: InputGroup
-    mixer: Literal["attention", "swiglu", "geglu"]
-    out_proj: InputGroup
-    head_norms: tuple[str, ...] = ()
-    window: int = 0
-    post_norm: str = ""  # few have one
-    rope: int = 0  # which of the model's tables
-
-    @property
-    def groups(self) -> tuple[InputGroup, InputGroup]:
-        return self.in_proj, self.out_proj
+def stream_norm(config: DecoderConfig, name: str) -> Norm:
+    """Return a norm that is as wide as the residual stream."""
+    return Norm(name, config.hidden, eps=config.eps, offset=config.norm_offset)
 
 
-def block_layout(c: DecoderConfig, index: int) -> list[BranchLayout]:
+def transformer_block(config: DecoderConfig, index: int) -> list[Branch]:
+    """Return the usual block: attention and then a gated MLP, under transformers' names."""
     block = f"model.layers.{index}"
-    attn, mlp = f"{block}.self_attn", f"{block}.mlp"
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    first, second = f"{block}.input_layernorm", f"{block}.post_attention_layernorm"
-    after = ("", "")
-    if c.post_norms:
-        second, after = f"{block}.pre_feedforward_layernorm", (second, f"{block}.post_feedforward_layernorm")
-    qkv = {f"{attn}.q_proj": q, f"{attn}.k_proj": kv, f"{attn}.v_proj": kv}
-    gate_up = {f"{mlp}.gate_proj": c.intermediate, f"{mlp}.up_proj": c.intermediate}
-    return [
-        BranchLayout(
-            first,
-            InputGroup(qkv, c.hidden, c.qkv_bias, first, offset=c.norm_offset),
-            "attention",
-            InputGroup(
-                {f"{attn}.o_proj": c.hidden}, q, c.output_bias, f"{attn}.v_proj", (q // kv, c.head_dim)
-            ),
-            (f"{attn}.q_norm", f"{attn}.k_norm") if c.qk_norm else (),
-            c.windows[index],
-            after[0],
-            c.rope_choices[index] if c.rope_choices else 0,
-        ),
-        BranchLayout(
-            second,
-            InputGroup(gate_up, c.hidden, c.mlp_bias, second, offset=c.norm_offset),
-            c.gate,
-            InputGroup({f"{mlp}.down_proj": c.hidden}, c.intermediate, c.mlp_bias, f"{mlp}.up_proj"),
-            post_norm=after[1],
-        ),
-    ]
+    attention_norm = stream_norm(config, f"{block}.input_layernorm")
+    mlp_norm = stream_norm(config, f"{block}.post_attention_layernorm")
+    attention_post_norm = None
+    mlp_post_norm = None
+    if config.post_norms:
+        attention_post_norm = mlp_norm
+        mlp_norm = stream_norm(config, f"{block}.pre_feedforward_layernorm")
+        mlp_post_norm = stream_norm(config, f"{block}.post_feedforward_layernorm")
 
+    def head_norm(name: str) -> Norm | None:
+        if not config.qk_norm:
+            return None
+        return Norm(f"{block}.self_attn.{name}", config.head_dim, eps=config.eps, offset=config.norm_offset)
 
-def branch_layouts(c: DecoderConfig) -> list[BranchLayout]:
-    return [layout for index in range(c.layers) for layout in block_layout(c, index)]
-
-
-def stacked_rows(c: DecoderConfig) -> dict[str, dict[str, list[int]]]:
-    """For each module that a checkpoint stacks: ours in it, and their rows.
-
-    Where only part of a head turns, the rows of q and k are dealt so that pairs lie half a head apart.
-    """
-    found, dim = {}, c.head_dim
-    turning, still = (c.rope.width or dim) // 2, (dim - (c.rope.width or dim)) // 2
-    dealt = [
-        *range(turning),
-        *range(2 * turning, dim - still),
-        *range(turning, 2 * turning),
-        *range(dim - still, dim),
-    ]
-    for branch in branch_layouts(c) if c.stacked else ():
-        parts, start = {}, 0
-        for module, count in branch.in_proj.rows.items():
-            turned = module.endswith(("q_proj", "k_proj"))
-            parts[module] = [
-                start + (row - row % dim + dealt[row % dim] if turned else row) for row in range(count)
-            ]
-            start += count
-        found[f"{module.rpartition('.')[0]}.{'qkv' if branch.mixer == 'attention' else 'gate_up'}_proj"] = (
-            parts
-        )
-    return found
-
-
-def table_group(c: DecoderConfig, module: str) -> InputGroup:
-    """The embedding or the head, as a group of its own."""
-    return InputGroup(
-        {module: c.vocab_size}, c.hidden, False, FINAL_NORM if module == HEAD else "", offset=c.norm_offset
+    attention = Attention(
+        name=f"{block}.self_attn",
+        block=index,
+        input_norm=attention_norm,
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        rope_index=config.rope_choices[index] if config.rope_choices else 0,
+        window=config.windows[index],
+        softcap=config.attention_cap,
+        qkv_bias=config.qkv_bias,
+        output_bias=config.output_bias,
+        q_norm=head_norm("q_norm"),
+        k_norm=head_norm("k_norm"),
+        stacked=config.stacked,
     )
+    mlp = GatedMlp(
+        name=f"{block}.mlp",
+        block=index,
+        input_norm=mlp_norm,
+        intermediate=config.intermediate,
+        activation=config.gate,
+        bias=config.mlp_bias,
+        stacked=config.stacked,
+    )
+    return [Branch(attention_norm, attention, attention_post_norm), Branch(mlp_norm, mlp, mlp_post_norm)]
 
 
-def branch_shapes(config: DecoderConfig, branch: BranchLayout) -> Iterator[tuple[str, tuple[int, ...]]]:
-    for norm in filter(None, (branch.norm, branch.post_norm)):
-        yield f"{norm}.weight", (config.hidden,)
-    for norm in branch.head_norms:
-        yield f"{norm}.weight", (config.head_dim,)
-    for group in branch.groups:
-        for module, rows in group.rows.items():
-            yield f"{module}.weight", (rows, group.width)
-            if group.bias:
-                yield f"{module}.bias", (rows,)
+def block_layout(config: DecoderConfig, index: int) -> list[Branch]:
+    """Return the branches of one block."""
+    return (config.block or transformer_block)(config, index)
 
 
-def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """Every tensor's name and shape, the head's too even where it is tied."""
-    yield f"{EMBEDDING}.weight", (config.vocab_size, config.hidden)
-    for index in range(config.layers):
-        for branch in block_layout(config, index):
-            yield from branch_shapes(config, branch)
-    yield f"{FINAL_NORM}.weight", (config.hidden,)
-    yield f"{HEAD}.weight", (config.vocab_size, config.hidden)
+def branch_layouts(config: DecoderConfig) -> list[Branch]:
+    """Return the branches of all the blocks, in the order in which they run."""
+    return [branch for index in range(config.layers) for branch in block_layout(config, index)]
+
+
+def table_group(config: DecoderConfig, module: str) -> InputGroup:
+    """Return the embedding or the head as a group of its own."""
+    shape = (config.vocab_size, config.hidden)
+    if module == HEAD:
+        return stream_norm(config, FINAL_NORM).feeding("head", (LinearInfo(HEAD, shape, Role.HEAD),))
+    return InputGroup("embedding", (LinearInfo(EMBEDDING, shape, Role.EMBEDDING),))
+
+
+def linear_infos(config: DecoderConfig) -> dict[str, LinearInfo]:
+    """Return the modules that can be quantized, by their names, from the embedding to the head."""
+    in_blocks = [group for branch in branch_layouts(config) for group in branch.groups]
+    groups = [table_group(config, EMBEDDING), *in_blocks, table_group(config, HEAD)]
+    return {linear.name: linear for group in groups for linear in group.linears}
 
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
-    """The modules that can be quantized."""
-    return {name.removesuffix(".weight"): (s[0], s[1]) for name, s in tensor_shapes(config) if len(s) == 2}
+    return {name: linear.shape for name, linear in linear_infos(config).items()}
+
+
+def branch_shapes(config: DecoderConfig, branch: Branch) -> Iterator[tuple[str, tuple[int, ...]]]:
+    yield from branch.tensors().items()
+
+
+def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield every tensor's name and shape. The head is among them even where it is tied."""
+    yield f"{EMBEDDING}.weight", (config.vocab_size, config.hidden)
+    for index in range(config.layers):
+        for branch in block_layout(config, index):
+            yield from branch.tensors().items()
+    yield f"{FINAL_NORM}.weight", (config.hidden,)
+    yield f"{HEAD}.weight", (config.vocab_size, config.hidden)
 
 
 def stored_bytes(
     config: DecoderConfig, schemes: Mapping[str, Scheme], itemsize: int, without: Collection[str] = ()
 ) -> int:
-    """Of a checkpoint's tensors, less the weights of some modules. Floats and scales take `itemsize` each."""
-    shapes = ((name.removesuffix(".weight"), shape) for name, shape in tensor_shapes(config))
-    return sum(
-        schemes[module].bytes(shape, itemsize) if module in schemes else math.prod(shape) * itemsize
-        for module, shape in shapes
-        if module not in without
-    )
+    """Return the size of a checkpoint's tensors, leaving out the weights of the modules in `without`.
+
+    Each float and each scale takes `itemsize` bytes.
+    """
+    total = 0
+    for name, shape in tensor_shapes(config):
+        module = name.removesuffix(".weight")
+        if module in without:
+            continue
+        total += schemes[module].bytes(shape, itemsize) if module in schemes else math.prod(shape) * itemsize
+    return total
+
+
+def stacked_rows(config: DecoderConfig) -> dict[str, dict[str, list[int]]]:
+    """For each module in which the checkpoint stacks linears, return the rows of it that each linear has."""
+    if not config.stacked:
+        return {}
+    groups = [group for branch in branch_layouts(config) for group in branch.groups]
+    return {group.stacked_as: _rows_in_stack(config, group) for group in groups if group.stacked_as}
+
+
+def _rows_in_stack(config: DecoderConfig, group: InputGroup) -> dict[str, list[int]]:
+    head_order = _rotary_order(config)
+    parts = {}
+    start = 0
+    for linear in group.linears:
+        stop = start + linear.shape[0]
+        if linear.role in (Role.QUERY, Role.KEY):
+            heads = range(start, stop, config.head_dim)
+            parts[linear.name] = [head + row for head in heads for row in head_order]
+        else:
+            parts[linear.name] = list(range(start, stop))
+        start = stop
+    return parts
+
+
+def _rotary_order(config: DecoderConfig) -> list[int]:
+    """Return an order of a head's rows in which the two rows of each rotary pair lie half a head apart.
+
+    Where only part of a head turns, a checkpoint has [first of each pair, second of each pair, unturned].
+    The kernels want half of the unturned rows after each of the first two parts.
+    """
+    turned = config.rope.width or config.head_dim
+    middle_of_unturned = (turned + config.head_dim) // 2
+    return [
+        *range(turned // 2),
+        *range(turned, middle_of_unturned),
+        *range(turned // 2, turned),
+        *range(middle_of_unturned, config.head_dim),
+    ]

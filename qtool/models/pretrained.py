@@ -21,14 +21,13 @@ from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
 from qtool.models.config import HEAD
 from qtool.models.families import check_architecture, read_config
-from qtool.models.layers import kv_scale_names
-from qtool.models.layout import block_layout, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
+from qtool.models.layout import branch_layouts, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.surplus import check_surplus
 from qtool.models.tensor_parallel import Cut, rank_config
 from qtool.models.tokenizer_files import read_tokenizer_files
 from qtool.numerics.weight import Weight, dense
 from qtool.spec import Scheme
-from qtool.spec.constraints import FormatConstraints, in_block
+from qtool.spec.constraints import FormatConstraints
 from qtool.system.text import read_bytes
 from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
@@ -89,11 +88,14 @@ class Pretrained:
         self._check_tensors()
 
     def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        yield from (each for each in tensor_shapes(self.config) if not self.rank or in_block(each[0]))
-        for index in range(self.config.layers if self.checkpoint.kv_cache else 0):
-            for branch in block_layout(self.config, index):
-                if branch.mixer == "attention":
-                    yield from ((name, (1,)) for name in kv_scale_names(branch))
+        """Yield the name and shape of each tensor that the config calls for. Only rank 0 has the tables."""
+        if self.rank == 0:
+            yield from tensor_shapes(self.config)
+        for branch in branch_layouts(self.config):
+            if self.rank != 0:
+                yield from branch.tensors().items()
+            if self.checkpoint.kv_cache:
+                yield from ((name, (1,)) for name in branch.mixer.cache_scale_names())
 
     def _check_tensors(self) -> None:
         found, folder = self.checkpoint.shapes, self.checkpoint.folder

@@ -1,7 +1,7 @@
 """Tensor parallelism: which part of each weight a rank holds.
 
-A rank has a share of the heads and of the feed-forward's channels. So in_proj linears are cut by rows, and
-out_proj ones by columns, whose products the ranks add. Only rank 0 has the embedding and the head.
+A rank has a share of the heads and of the MLP's channels. So a mixer's output linear is cut by columns, and
+the ranks add their products. Its other linears are cut by rows. Only rank 0 has the embedding and the head.
 """
 
 import math
@@ -10,82 +10,102 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.formats.group_index import Grouping, plain_g_idx
 from qtool.models.config import DecoderConfig
 from qtool.models.layout import branch_layouts, matrix_shapes
+from qtool.models.mixers import require_standard
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape
 from qtool.spec.options import SMALLEST_GROUP
 
-
-def _divides(c: DecoderConfig, ranks: int) -> bool:
-    return c.heads % ranks == c.intermediate % ranks == 0 and 0 in (c.kv_heads % ranks, ranks % c.kv_heads)
+_EXAMPLE_GROUP = 32  # A format's example of a spec has groups of this size.
 
 
-def rank_config(c: DecoderConfig, ranks: int) -> DecoderConfig:
-    """Ranks that outnumber the KV heads each have a copy of one."""
-    if not _divides(c, ranks):
-        counts = ", ".join(str(count) for count in range(1, c.heads + 1) if _divides(c, count))
+def _can_split(config: DecoderConfig, ranks: int) -> bool:
+    splits_kv_heads = config.kv_heads % ranks == 0 or ranks % config.kv_heads == 0
+    return splits_kv_heads and config.heads % ranks == 0 and config.intermediate % ranks == 0
+
+
+def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
+    """Return the config of one rank's part. Ranks that outnumber the KV heads each have a copy of one."""
+    if ranks == 1:
+        return config
+    require_standard(branch_layouts(config), "Tensor parallelism")
+    if not _can_split(config, ranks):
+        counts = ", ".join(str(count) for count in range(1, config.heads + 1) if _can_split(config, count))
         raise InputError(
-            f"This model's {c.heads} heads, {c.kv_heads} KV heads and {c.intermediate} feed-forward channels "
-            f"cannot be split among {ranks} ranks. Give --tensor-parallel one of: {counts}."
+            f"This model's {config.heads} heads, {config.kv_heads} KV heads and {config.intermediate} "
+            f"feed-forward channels cannot be split among {ranks} ranks. "
+            f"Give {option('tensor_parallel')} one of: {counts}."
         )
-    shares = {"heads": c.heads, "kv_heads": max(c.kv_heads, ranks), "intermediate": c.intermediate}
-    return replace(c, **{name: count // ranks for name, count in shares.items()})  # type: ignore[arg-type]
+    return replace(
+        config,
+        heads=config.heads // ranks,
+        kv_heads=max(config.kv_heads // ranks, 1),
+        intermediate=config.intermediate // ranks,
+    )
 
 
 def split_limits(limits: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
-    """What a format holds when each rank has its own part."""
+    """Return what a format can hold when each rank has its own part."""
     if ranks == 1:
         return limits
     shapes = matrix_shapes(rank_config(config, ranks))
 
     def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
-        if (width := shapes[module][1]) % scheme.group(width):
+        _, width = shapes[module]
+        if width % scheme.group(width):
             return f"groups that do not divide a rank's {width} columns"
         return limits.lacks(module, scheme, shapes[module])
 
-    size = math.gcd(32, *(width for _, width in shapes.values()))
-    example = limits.example and limits.example.replace("32", str(size if size >= SMALLEST_GROUP else 0))
+    groupsize = math.gcd(_EXAMPLE_GROUP, *(width for _, width in shapes.values()))
+    if groupsize < SMALLEST_GROUP:
+        groupsize = 0  # This asks for one scale for each row.
+    example = limits.example and limits.example.replace(str(_EXAMPLE_GROUP), str(groupsize))
     return replace(limits, name=f"{limits.name or 'A model'} on {ranks} ranks", lacks=lacks, example=example)
 
 
 class Cut:
-    """From a tensor of the whole model to one rank's part of it."""
+    """A function from a tensor of the whole model to one rank's part of it."""
 
     def __init__(self, config: DecoderConfig, rank: int, ranks: int) -> None:
-        self.rank, self._rows, self._columns = rank, dict[str, slice](), dict[str, slice]()
-        local = branch_layouts(rank_config(config, ranks))
-        for whole, own in zip(branch_layouts(config), local, strict=True):
-            for module, count in own.in_proj.rows.items():
-                place = rank * whole.in_proj.rows[module] // count // ranks
-                self._rows[module] = slice(place * count, (place + 1) * count)
-            width = own.out_proj.width
-            self._columns |= dict.fromkeys(own.out_proj.rows, slice(rank * width, (rank + 1) * width))
+        self.rank = rank
+        self._rows: dict[str, slice] = {}
+        self._columns: dict[str, slice] = {}
+        whole_shapes = matrix_shapes(config)
+        for branch in branch_layouts(rank_config(config, ranks)):
+            for group in branch.groups:
+                for module, rows in group.rows.items():
+                    if group == branch.mixer.output_group:
+                        self._columns[module] = slice(rank * group.width, (rank + 1) * group.width)
+                    else:
+                        # There are fewer parts than ranks where the ranks share KV heads.
+                        parts = whole_shapes[module][0] // rows
+                        part = rank * parts // ranks
+                        self._rows[module] = slice(part * rows, (part + 1) * rows)
 
     def __call__(self, name: str, weight: Weight) -> Weight:
-        module, _, kind = name.rpartition(".")
+        module, _, parameter = name.rpartition(".")
         if rows := self._rows.get(module):
-            return weight[torch.arange(rows.start, rows.stop)]  # a copy, which lets the rest go
-        if not (columns := self._columns.get(module)):
+            return weight[torch.arange(rows.start, rows.stop)]  # This copies, so the rest can be freed.
+        columns = self._columns.get(module)
+        if columns is None:
             return weight
         if not isinstance(weight, Tensor):
-            return _columns(weight, columns, name)
-        if kind == "bias":  # it must be added once
+            return _quantized_columns(weight, columns, name)
+        if parameter == "bias":  # The sum of the ranks' products must hold it only once.
             return weight if self.rank == 0 else torch.zeros_like(weight)
         return weight[:, columns].clone(memory_format=torch.contiguous_format)
 
 
-def _columns(weight: QuantizedWeight, columns: slice, name: str) -> QuantizedWeight:
-    """The columns' own groups decide which scales go with them: a run, or in activation order, any."""
-    codes, scheme = weight.by_input(weight.codes)[:, columns], weight.scheme
-    if scheme.groupsize is None:
+def _quantized_columns(weight: QuantizedWeight, columns: slice, name: str) -> QuantizedWeight:
+    """Return some columns with the scales of their groups, which in activation order may be any groups."""
+    codes = weight.by_input(weight.codes)[:, columns]
+    if weight.scheme.groupsize is None:
         return replace(weight, codes=codes.contiguous())
-    g_idx = weight.by_input(plain_g_idx(weight.shape[1], scheme.groupsize))[columns]
+    g_idx = weight.by_input(plain_g_idx(weight.shape[1], weight.scheme.groupsize))[columns]
     grouping = Grouping.of(g_idx, weight.scales.shape[1], name)
-    scheme = grouping.regrouped(scheme)
-    return replace(
-        grouping.weight(codes, weight.scales, weight.zeros, scheme), input_scale=weight.input_scale
-    )
+    part = grouping.weight(codes, weight.scales, weight.zeros, grouping.regrouped(weight.scheme))
+    return replace(part, input_scale=weight.input_scale)

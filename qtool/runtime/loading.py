@@ -11,6 +11,8 @@ from qtool.errors import InputError
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
+from qtool.models.layout import branch_layouts
+from qtool.models.mixers import first_nonstandard
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
 from qtool.models.tensor_parallel import split_limits
@@ -54,17 +56,21 @@ class CheckpointModel:
 
     def load(self, length: int, progress: Progress = silent) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
+        capacity = min(length, self.max_seq_length)
         if self.ranks > 1:
             check_devices(self.ranks, self.device, "--tensor-parallel")
             return ParallelRunner(
-                self.pretrained, self.device, min(length, self.max_seq_length), self.ranks, progress
+                self.pretrained, device=self.device, capacity=capacity, ranks=self.ranks, progress=progress
             )
         backend = backend_for(self.pretrained, self.device)
-        decoder = Decoder(
-            self.pretrained, backend, min(length, self.max_seq_length), one_op=True, progress=progress
-        )
-        graphed = self.device.type == "cuda" and backend.ops is not reference
-        return GraphRunner(decoder) if graphed else EagerRunner(decoder)
+        decoder = Decoder(self.pretrained, backend, capacity, one_op=True, progress=progress)
+        if self.device.type != "cuda" or backend.ops is reference:
+            return EagerRunner(decoder)
+        if unknown := first_nonstandard(branch_layouts(decoder.config)):
+            outcome = "Decoding without a CUDA graph, which is slower."
+            backend.fall_back(outcome, f"qtool's graphs do not support {unknown}.")
+            return EagerRunner(decoder)
+        return GraphRunner(decoder)
 
 
 class ArtifactModel:

@@ -71,7 +71,7 @@ def test_an_interrupted_step_leaves_no_false_record_of_the_cache(model, monkeypa
     runner = tiny.runner(model)
     runner.feed(tiny.IDS[:9], 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(runner, "forward", lambda *_: 1 / 0)
+        patch.setattr(runner.decoder, "hidden", lambda *_: 1 / 0)
         runner.feed(tiny.IDS[20:30], 4)
     assert runner.shared(tiny.IDS) == 4 == runner.shared(tiny.IDS[:4] + tiny.IDS[20:])
 

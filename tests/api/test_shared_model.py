@@ -72,7 +72,7 @@ def test_a_dropped_model_frees_its_cache_at_once(model):
     try:
         loaded = api.load(model)
         answer(loaded, "a")
-        cache = weakref.ref(loaded.runner.decoder.branches.cache)
+        cache = weakref.ref(loaded.runner.cache.states[0][0])
         del loaded
         assert cache() is None
     finally:

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from qtool.models.pretrained import Pretrained
-from qtool.runtime.runners.base import Runner
+from qtool.runtime.runners.base import ArtifactRunner
 from tests.helpers import tiny
 
 pytestmark = pytest.mark.slow
@@ -89,14 +89,14 @@ def ask(lm, kind, arguments):
     return getattr(lm, kind)([Instance(kind, {}, each, index) for index, each in enumerate(arguments)])
 
 
-class LastLogitOnly(Runner):
+class LastLogitOnly(ArtifactRunner):
     """As an artifact is."""
 
     def __init__(self, runner):
         self.runner, self.vocab_size, self.max_seq_length = runner, runner.vocab_size, 48
 
     def forward(self, tokens, input_pos):
-        return self.runner.forward(tokens, input_pos)
+        return self.runner.feed(tokens[0].tolist(), int(input_pos[0]))[None]
 
 
 def test_every_kind_of_request_gets_the_judges_answer(model, caplog):

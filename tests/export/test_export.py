@@ -294,7 +294,9 @@ def test_a_cut_copy_is_named(qtool, built, kept):
 
 def test_damaged_weights_do_not_run(qtool, built):
     data = bytearray(built.read_bytes())
-    data[data.index(tiny.runner(built.with_name("quantized"), True).decoder.rope[9].numpy().tobytes())] ^= 1
+    data[
+        data.index(tiny.runner(built.with_name("quantized"), True).decoder.branches.rope[9].numpy().tobytes())
+    ] ^= 1
     (copy := Path(f"damaged{built.suffix}")).write_bytes(data)
     qtool("generate", copy, "--prompt", "a").refused(2, copy, "damaged")
 
@@ -315,7 +317,7 @@ def test_a_wrong_artifact_is_exit_4_and_is_not_kept(qtool, model, monkeypatch):
     compile_decoder = compilation.compile_decoder
 
     def spoil(decoder, *rest):
-        decoder.rope = decoder.rope.flip(0)
+        decoder.branches.rope = decoder.branches.rope.flip(0)
         return compile_decoder(decoder, *rest)
 
     monkeypatch.setattr(compilation, "compile_decoder", spoil)

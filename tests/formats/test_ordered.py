@@ -54,6 +54,7 @@ def test_they_run_on_the_gpu_kernels(tmp_path):
     folder = upload(model := tiny.write(tmp_path / "m", num_hidden_layers=1), tmp_path / "upload")
     decoder, expected = gpu.decoder(folder, 16), tiny.transformers_logits(model, tiny.IDS[:6])
     assert not decoder.backend.fallbacks and decoder.backend.used["triton"] == 5
+    runner = EagerRunner(decoder)
     for start, end in [(0, 5), (5, 6)]:
-        found = EagerRunner(decoder).feed(tiny.IDS[start:end], start)
+        found = runner.feed(tiny.IDS[start:end], start)
         assert_close(found, expected[end - 1], atol=2e-3, rtol=0)

@@ -2,10 +2,10 @@
 
 import torch
 
-from qtool.runtime.runners.base import Runner
+from qtool.runtime.runners.base import ArtifactRunner
 
 
-class Scripted(Runner):
+class Scripted(ArtifactRunner):
     """Says the given tokens in turn."""
 
     vocab_size, max_seq_length = 512, 256

@@ -107,7 +107,6 @@ def test_the_gpu_kernels_give_transformers_logits(tmp_path, family):
     model = tiny.family(tmp_path / "m", family, num_attention_heads=2, num_key_value_heads=1)
     decoder, expected = gpu.decoder(model, 16), tiny.transformers_logits(model, tiny.IDS[:12])
     assert not decoder.backend.fallbacks
+    runner = EagerRunner(decoder)
     for start, end in [(0, 11), (11, 12)]:
-        assert_close(
-            EagerRunner(decoder).feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0
-        )
+        assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)

@@ -25,7 +25,7 @@ from qtool.formats import artifact
 from qtool.models.families import read_config
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_tables
+from qtool.models.rope import RopeTables
 from qtool.quantize.plan import make_plan
 from qtool.spec import load_spec, parse_spec
 from tests.helpers import layouts, tiny
@@ -179,7 +179,11 @@ def test_configs(tmp_path, family):
     }
     clean = json.loads((tiny.family(tmp_path / "m", family) / "config.json").read_text())
     clean = {"rope_theta": 500.0, "rope_scaling": stretched.get(family)} | clean
-    fuzz(150, lambda rng: mutated_value(clean, rng), lambda config: rope_tables(read_config(config), 4))
+    fuzz(
+        150,
+        lambda rng: mutated_value(clean, rng),
+        lambda config: RopeTables(read_config(config), 4, torch.device("cpu")),
+    )
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "modelopt"])

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from qtool.kernels import Backend
-from qtool.kernels.cpu import arena
-from qtool.models.chain import BranchList, FusedCpuDecoder
-from qtool.models.layers import Branch
-from qtool.models.layout import block_layout
+from qtool.kernels.cpu import arena, cpu_kernel
+from qtool.models.chain import FusedCpuDecoder
+from qtool.models.layers import BranchList, PackedBranch
+from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_table
+from qtool.models.rope import RopeTables
+from qtool.models.step import ALL_ROWS, Step
 from tests.helpers import tiny
 from tests.helpers.kernel_cases import CPU, make_weight, threads
 
@@ -35,30 +36,30 @@ def chains(folder, name):
             weights[key] = make_weight(form, *weight.shape, 32)
     if name == "mixed":
         weights |= {f"model.layers.0.self_attn.{each}_scale": torch.tensor([0.1]) for each in "kv"}
-    layouts = [layout for index in range(config.layers) for layout in block_layout(config, index)]
-    branches = [Branch(config, layout, weights, backend, LENGTH) for layout in layouts]
-    return (
-        FusedCpuDecoder(branches, config.eps),
-        BranchList(branches),
-        rope_table(config.rope, config.head_dim, LENGTH),
-    )
+    ropes = RopeTables(config, LENGTH, CPU)
+    branches = [PackedBranch(branch, weights, backend, ropes) for branch in branch_layouts(config)]
+    return FusedCpuDecoder(branches, ropes, config.eps), BranchList(branches)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_one_call_gives_the_bits_of_many(path, tmp_path, name):
-    fused, stepwise, rope = chains(tmp_path, name)
+    fused, stepwise = chains(tmp_path, name)
     x, positions = torch.randn(LENGTH, 96), torch.arange(LENGTH)
-    expected = stepwise(x, positions, rope, False)
-    assert expected.isfinite().all() and torch.equal(fused(x, positions, rope, False), expected)
-    fused.drop_caches()
+    step = Step(torch.empty(0), positions, logit_rows=ALL_ROWS)
+    expected = stepwise(x, step, stepwise.new_states(LENGTH, 1))
+    states = fused.new_states(LENGTH, 1)
+    assert expected.isfinite().all() and torch.equal(fused(x, step, states), expected)
+    states = [[cpu_kernel.cache_stub(states[0][0])]]
     with threads(3):
         for span in positions.split([1, 390, 1, 7, 1]):
-            assert torch.equal(fused(x[span], span, rope, True), expected[span[-1:]])
+            assert torch.equal(fused(x[span], Step(torch.empty(0), span), states), expected[span[-1:]])
 
 
 def test_a_damaged_layout_is_refused_before_anything_is_written(tmp_path):
-    fused, _, rope = chains(tmp_path, "mixed")
-    call, layout, weights = (torch.randn(3, 96), torch.arange(3), rope, True), fused.layout, fused.weights
+    fused, _ = chains(tmp_path, "mixed")
+    states = fused.new_states(LENGTH, 1)
+    call = torch.randn(3, 96), Step(torch.empty(0), torch.arange(3)), states
+    layout, weights = fused.layout, fused.weights
     for fused.layout, fused.weights in [
         (layout[:-1], weights),
         (layout, weights[:-64]),
@@ -66,7 +67,7 @@ def test_a_damaged_layout_is_refused_before_anything_is_written(tmp_path):
     ]:
         with pytest.raises(ValueError, match="qtool"):
             fused(*call)
-    assert not fused.cache.any()
+    assert not states[0][0].any()
 
 
 @pytest.mark.parametrize("resizes", [True, False])

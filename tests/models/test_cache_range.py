@@ -6,7 +6,6 @@ from torch.testing import assert_close
 
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
-from qtool.models.layers import Attention
 from qtool.models.pretrained import Pretrained
 from tests.helpers import tiny
 
@@ -16,7 +15,7 @@ ATTENTION = "model.layers.1.self_attn"
 def cache_dtypes(folder):
     model = Pretrained(folder)
     decoder = Decoder(model, Backend(torch.device("cpu"), model.checkpoint.dtype), 8)
-    return [module.cache.dtype for module in decoder.modules() if isinstance(module, Attention)]
+    return [state[0].dtype for state in decoder.new_cache().states if state is not None]
 
 
 @pytest.mark.parametrize("factor", [2.0**18, 2.0**-24])

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from qtool import api
 from qtool.export import builders
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import SequenceRopes, rope_tables
+from qtool.models.rope import RopeTables, rope_table
 from tests.helpers import tiny
 
 ORIGINAL = tiny.FAMILIES["phi3"]["original_max_position_embeddings"]
@@ -50,9 +50,10 @@ def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
 
 def test_each_of_many_sequences_has_the_factors_of_its_own_length(phi):
     config = Pretrained(phi).config
-    ropes = SequenceRopes(config, 40, CPU)
-    for length in (ORIGINAL, ORIGINAL + 1):
-        assert_close(ropes.table(0, length)[:length], rope_tables(config, length))
+    ropes = RopeTables(config, 40, CPU)
+    short, long = ropes.whole_sequences([ORIGINAL, ORIGINAL + 1]).spans
+    assert_close(ropes.table(0, short.long_rope), rope_table(config.rope, config.head_dim, 40, long=False))
+    assert_close(ropes.table(0, long.long_rope), rope_table(config.rope, config.head_dim, 40, long=True))
 
 
 @pytest.mark.parametrize(("format", "device"), [("pte", "cpu"), ("so", "cuda")])

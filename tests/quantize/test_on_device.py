@@ -9,6 +9,7 @@ import torch
 
 from qtool.errors import InputError, UnavailableError
 from qtool.hub import resolve
+from qtool.models.decoder import SingleSequence
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.job import Job, Options
@@ -174,18 +175,20 @@ def test_single_tokens_replay_a_graph_that_was_captured_at_loading_or_say_why_no
             replays.append(self)
             # The faulty graph keeps the position of its capture.
             position = torch.zeros_like(self.position) if fault else self.position
-            self.logits.copy_(decoder(self.tokens, position))
+            self.logits.copy_(self.module(self.tokens, position))
 
     @contextlib.contextmanager
     def capture(graph, stream):
         def keep(module, inputs, logits):
-            graph.tokens, graph.position = inputs
-            graph.logits = logits
+            if isinstance(module, SingleSequence):
+                graph.module = module
+                graph.tokens, graph.position = inputs
+                graph.logits = logits
 
         captures.append(graph)
         if fault == "operation not permitted":
             raise RuntimeError(fault)
-        with decoder.register_forward_hook(keep):
+        with torch.nn.modules.module.register_module_forward_hook(keep):
             yield
 
     for name, value in {"CUDAGraph": Graph, "graph": capture, "Stream": object}.items():

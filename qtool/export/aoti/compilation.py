@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from qtool.errors import UnavailableError
 from qtool.export.aoti import private_paths
 from qtool.formats import artifact
-from qtool.kernels.cpu import build, native
+from qtool.kernels.cpu import build, cpu_kernel, native
 from qtool.kernels.gpu import nvcc
 from qtool.models.chain import FusedCpuDecoder
-from qtool.models.decoder import Decoder
-from qtool.models.rope import long_rope_after, rope_tables
+from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.rope import long_rope_after
 from qtool.system import memory
 from qtool.system.programs import check_executable, environment
 
@@ -106,20 +106,23 @@ def _follow_long_rope(decoder: Decoder) -> None:
         return
     assert isinstance(decoder.branches, FusedCpuDecoder)
     decoder.branches.follow_long_rope(original_length, config.hidden)
-    decoder.rope = torch.cat([rope_tables(config, decoder.capacity, long) for long in (False, True)])
 
 
 def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
-    """Build the artifact in the empty folder `work`. The decoder loses its caches, and cannot run again."""
+    """Build the artifact in the empty folder `work`. The decoder cannot run again."""
     _follow_long_rope(decoder)
-    decoder.branches.drop_caches()
+    sequence = SingleSequence(decoder)
+    for state in filter(None, sequence.cache.states):
+        state[0] = cpu_kernel.cache_stub(state[0])
     native.make_traceable()
     for name in (*build.ARTIFACT_OBJECTS, "loading.o"):
         shutil.copyfile(build.built() / name, work / name)
     wrapping = ",".join([":loading.o -Wl", *(f"--wrap={name}" for name in _WRAPPED)])
     libraries = [*(f":{name}" for name in build.ARTIFACT_OBJECTS), wrapping]
     with _paged_out(decoder, work):
-        return compile_module(decoder, torch.device("cpu"), _declarations(), libraries, format, payload, work)
+        return compile_module(
+            sequence, torch.device("cpu"), _declarations(), libraries, format, payload, work
+        )
 
 
 def compile_module(

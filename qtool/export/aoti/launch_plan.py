@@ -19,8 +19,9 @@ from qtool.kernels.cpu.arena import Arena
 from qtool.kernels.gpu import ops
 from qtool.kernels.gpu.driver import Binary
 from qtool.kernels.gpu.launch import Launch, recording, without_source_paths
+from qtool.models.cache import Cache
 from qtool.models.decoder import Decoder
-from qtool.models.layers import Attention
+from qtool.models.step import ALL_ROWS, Step
 
 COUNTS = (1, 16, 64, 256)
 LITERAL, WEIGHTS, STATE = range(3)  # what an argument counts from
@@ -62,11 +63,12 @@ class _OnlyLaunches(TorchFunctionMode):
 
 
 @torch.no_grad()
-def record(decoder: Decoder, tokens: int) -> Program:
+def record(decoder: Decoder, tokens: int, cache: Cache | None = None) -> Program:
+    cache = cache or decoder.new_cache()
     control = torch.empty(2 * tokens + 1, dtype=torch.int64, device="meta")
     ids, positions, last = control.split([tokens, tokens, 1])
     with recording() as launches, _OnlyLaunches():
-        hidden = decoder.hidden(ids[None], positions)
+        hidden = decoder.hidden(Step(ids[None], positions, logit_rows=ALL_ROWS), cache)
         if tokens > 1:
             hidden = ops.take_rows(hidden, last)
         narrow = decoder.narrow_logits(hidden)
@@ -110,12 +112,12 @@ def _place_activations(program: Program, start: int) -> tuple[dict[int, int], in
 class _Memory:
     """Weights lie in the artifact. The caches and the activations are allocated when it first runs."""
 
-    def __init__(self, decoder: Decoder, programs: Sequence[Program]) -> None:
+    def __init__(self, cache: Cache, programs: Sequence[Program]) -> None:
         self.weights, self._places, caches = Arena(), {}, 0
-        for module in decoder.modules():
-            if isinstance(module, Attention):
-                self._places[_identity(module.cache)] = STATE, caches
-                caches += _size(module.cache)
+        for state in cache.states:
+            if state is not None:
+                self._places[_identity(state[0])] = STATE, caches
+                caches += _size(state[0])
         self.state_bytes = caches
         for program in programs:
             offsets, end = _place_activations(program, caches)
@@ -136,8 +138,9 @@ class _Memory:
 
 def make_plan(decoder: Decoder, build: Callable[[Launch], Binary]) -> Plan:
     counts = [count for count, before in zip(COUNTS, (0, *COUNTS), strict=False) if before < decoder.capacity]
-    programs = [record(decoder, count) for count in counts]
-    memory = _Memory(decoder, programs)
+    cache = decoder.new_cache()
+    programs = [record(decoder, count, cache) for count in counts]
+    memory = _Memory(cache, programs)
     variants = {launch.compilation_key(): launch for program in programs for launch in program.launches}
     with without_source_paths(), ThreadPoolExecutor() as pool:
         built = dict(zip(variants, pool.map(build, variants.values()), strict=True))

@@ -10,7 +10,7 @@ from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEv
 
 from qtool.export.executorch import delegate, ops
 from qtool.models.config import EMBEDDING
-from qtool.models.decoder import Decoder
+from qtool.models.decoder import Decoder, SingleSequence
 from qtool.models.pretrained import Pretrained
 
 
@@ -38,7 +38,10 @@ def _trace(
     backend.prepare([model.config.hidden, model.config.head_dim], [decoder.get_submodule(n) for n in split])
     example = torch.zeros(1, min(2, capacity), dtype=torch.int64), torch.arange(min(2, capacity))
     length = torch.export.Dim("length", min=1, max=capacity) if capacity > 1 else None
-    return torch.export.export(decoder, example, dynamic_shapes=({1: length}, {0: length})), decoder
+    sequence = SingleSequence(decoder)
+    # The program updates the caches in place, which it may do only to the buffers of its own modules.
+    sequence.kv_caches = torch.nn.ModuleList(state[0] for state in sequence.cache.states if state)
+    return torch.export.export(sequence, example, dynamic_shapes=({1: length}, {0: length})), decoder
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Which linears get their input in two parts.
+"""Chooses the linears of a .pte that get their input in two parts.
 
 XNNPACK rounds each token's input to int8 on one scale, so a few large channels leave the others almost no
 bits. That can ruin a model. Such an input is split into what lies within SPAN times its mean magnitude, and
@@ -9,7 +9,6 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,84 +16,131 @@ from torch import Tensor
 
 from qtool.export.verify.reference import divergence
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.layers import Branch, PackedLinear
+from qtool.models.layers import PackedBranch
+from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
+from qtool.models.step import Span, Step
 from qtool.numerics.activations import round_activations
 from qtool.quantize.calibration.selection import CORPUS
 from qtool.runtime.sampling import not_finite
 
 SPAN = 4.0
-ENOUGH = 0.1  # of KL, which is about what int4 weights add
-_SEQUENCES, _LENGTH = 8, 16  # many and short, since a text's first token has the largest channels
+ENOUGH = 0.1  # Rounding may add this much KL, which is about what int4 weights add.
+# The probe's texts are many and short, since a text's first token has the largest channels.
+_PROBE_TEXTS = 8
+_PROBE_TOKENS = 16
+_PROBE_CHARACTERS = 400
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Choice:
-    split: frozenset[str]  # by their names in the decoder
-    kl: float  # which the rounding adds to that of the weights, on the probe
+    split: frozenset[str]
+    """The linears whose input is split, by their names in the decoder."""
+    kl: float
+    """The KL that rounding the inputs adds to that of the weights, on the probe."""
     kl_unsplit: float
 
 
 def rounded(x: Tensor, split: bool) -> Tensor:
+    """Return x as XNNPACK rounds it, whole or in two parts."""
     if not split:
         return round_activations(x, "int8-asym")
     bound = SPAN * x.abs().mean(-1, keepdim=True)
-    return rounded(near := x.clamp(-bound, bound), False) + rounded(x - near, False)
+    inliers = x.clamp(-bound, bound)
+    return rounded(inliers, split=False) + rounded(x - inliers, split=False)
 
 
 class Simulation:
-    """Makes a decoder's quantized linears round as XNNPACK does."""
+    """Makes a decoder's quantized linears round their inputs as XNNPACK does, and not as their schemes say.
+
+    Only the linears that `rounding` names do so, and those that `split` names do so in two parts.
+    """
 
     def __init__(self, decoder: Decoder, split: frozenset[str] = frozenset()) -> None:
         self.names = {
-            each: name
-            for name, each in decoder.named_modules()
-            if isinstance(each, PackedLinear) and each.packed.scheme and name != "embedding"
+            module: name
+            for name, module in decoder.named_modules()
+            if isinstance(module, PackedLinear) and module.packed.scheme and name != "embedding"
         }
-        self.rounding, self.split = set(self.names.values()), split
-        for matrix in self.names:
-            scheme = matrix.packed.scheme
-            matrix.packed.scheme = scheme and scheme.model_copy(update={"activations": None})
-            matrix.register_forward_pre_hook(self._round)
+        self.rounding = set(self.names.values())
+        self.split = split
+        for linear in self.names:
+            assert linear.packed.scheme
+            linear.packed.scheme = linear.packed.scheme.model_copy(update={"activations": None})
+            linear.register_forward_pre_hook(self._round)
 
-    def _round(self, matrix: PackedLinear, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        name = self.names[matrix]
-        return (rounded(inputs[0], name in self.split), *inputs[1:]) if name in self.rounding else inputs
-
-
-def _probe(model: Pretrained, length: int) -> list[Tensor]:
-    tokenizer, files = model.tokenizer, sorted(CORPUS.glob("*.jsonl"))
-    rows = zip(*(file.read_text(encoding="utf-8").splitlines() for file in files), strict=False)
-    texts = [text for each in rows for row in each if (text := json.loads(row).get("text"))][:_SEQUENCES]
-    found = [tokenizer.encode(text[:400]) for text in texts]
-    if tokenizer.chat_template:
-        found[0] = tokenizer.encode_chat([{"role": "user", "content": texts[0][:400]}])
-    return [torch.tensor([[i for i in ids if i < model.config.vocab_size][:length] or [0]]) for ids in found]
+    def _round(self, linear: PackedLinear, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        name = self.names[linear]
+        if name not in self.rounding:
+            return inputs
+        return rounded(inputs[0], split=name in self.split), *inputs[1:]
 
 
-def _harm(decoder: Decoder, simulation: Simulation, probe: list[Tensor]) -> Iterator[tuple[float, set[str]]]:
-    """For each input group: how far its rounding alone moves a token's stream, and its linears."""
-    streams, branches = [decoder.embed(ids) for ids in probe], cast(list[Branch], decoder.branches)
-    tables = decoder.rope.split(decoder.capacity)
-
-    def through(branch: Branch, rounding: set[str]) -> list[Tensor]:
-        simulation.rounding = rounding
-        return [branch(x, torch.arange(len(x)), tables[branch.table]) for x in streams]
-
-    for branch in branches:
-        exact = through(branch, set())
-        for group in (branch.in_proj, branch.out_proj):
-            if names := {simulation.names[each] for each in group.modules() if each in simulation.names}:
-                yield _worst(torch.cat(through(branch, names)), torch.cat(exact)), names
-        streams = exact
-    if decoder.head in simulation.names:
-        simulation.rounding = set()
-        logits = decoder.logits(torch.cat(streams))
-        simulation.rounding = {simulation.names[decoder.head]}
-        yield _worst(decoder.logits(torch.cat(streams)), logits), simulation.rounding
+def _probe(model: Pretrained) -> list[Step]:
+    """Return a step for each of a few texts, which the files of the shipped corpus give in turn."""
+    files = [file.read_text(encoding="utf-8").splitlines() for file in sorted(CORPUS.glob("*.jsonl"))]
+    rows = [json.loads(line) for lines in zip(*files, strict=False) for line in lines]
+    texts = [row["text"][:_PROBE_CHARACTERS] for row in rows if row.get("text")][:_PROBE_TEXTS]
+    sequences = [model.tokenizer.encode(text) for text in texts]
+    if model.tokenizer.chat_template:
+        sequences[0] = model.tokenizer.encode_chat([{"role": "user", "content": texts[0]}])
+    length = min(_PROBE_TOKENS, model.config.max_positions)
+    steps = []
+    for sequence in sequences:
+        ids = [token for token in sequence if token < model.config.vocab_size][:length]
+        steps.append(Step.of([Span(ids=ids or [0])], _CPU))
+    return steps
 
 
-def _worst(found: Tensor, exact: Tensor) -> float:
+class _Search:
+    """Measures what XNNPACK's rounding does to one model on the probe."""
+
+    def __init__(self, model: Pretrained) -> None:
+        self.steps = _probe(model)
+        self.decoder = Decoder(model, backend_for(model, _CPU), _PROBE_TOKENS)
+        self.cache = self.decoder.new_cache()
+        self.simulation = Simulation(self.decoder)
+        self.linears = set(self.simulation.names.values())
+        self.exact_logits = self._logits(rounding=set(), split=frozenset())
+
+    def kl(self, split: frozenset[str]) -> float:
+        return divergence(self.exact_logits, self._logits(rounding=self.linears, split=split))
+
+    def _logits(self, rounding: set[str], split: frozenset[str]) -> Tensor:
+        self.simulation.rounding = rounding
+        self.simulation.split = split
+        return self.decoder.logits(torch.cat([self.decoder.hidden(step, self.cache) for step in self.steps]))
+
+    def ranked_groups(self) -> list[set[str]]:
+        """Return the quantized linears of each input group, from the most harmful group to the least."""
+        self.simulation.split = frozenset()
+        return [names for _, names in sorted(self._harms(), key=lambda pair: -pair[0])]
+
+    def _harms(self) -> Iterator[tuple[float, set[str]]]:
+        """For each input group, yield how far its rounding alone moves a token's stream, and its linears."""
+        names_of = self.simulation.names
+        streams = [self.decoder.embed(step.tokens) for step in self.steps]
+
+        def run(branch: PackedBranch, state: object, rounding: set[str]) -> list[Tensor]:
+            self.simulation.rounding = rounding
+            return [branch(x, step, state) for x, step in zip(streams, self.steps, strict=True)]
+
+        for branch, state in zip(self.decoder.branches, self.cache.states, strict=True):
+            exact = run(branch, state, rounding=set())
+            for group in branch.mixer.input_groups:
+                names = {names_of[module] for module in branch.product(group).modules() if module in names_of}
+                if names:
+                    yield _worst_error(torch.cat(run(branch, state, rounding=names)), torch.cat(exact)), names
+            streams = exact
+        if self.decoder.head in names_of:
+            self.simulation.rounding = {names_of[self.decoder.head]}
+            logits = self.decoder.logits(torch.cat(streams))
+            yield _worst_error(logits, self.exact_logits), self.simulation.rounding
+
+
+def _worst_error(found: Tensor, exact: Tensor) -> float:
+    """Return the largest relative error of any row."""
     return float(((found - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-20)).max())
 
 
@@ -104,36 +150,25 @@ _choices: WeakKeyDictionary[Pretrained, Choice] = WeakKeyDictionary()
 def choose(model: Pretrained) -> Choice:
     """Return the inputs to split. The KL check and the export both ask, and the search runs once."""
     if model not in _choices:
-        _choices[model] = _search(model)
+        _choices[model] = _choose(model)
     return _choices[model]
 
 
 @torch.no_grad()
-def _search(model: Pretrained) -> Choice:
+def _choose(model: Pretrained) -> Choice:
     """Split the most harmful groups, in doubling numbers, until the rounding adds little enough."""
+    split = frozenset[str]()
     if not model.schemes:
-        return Choice(frozenset(), 0.0, 0.0)
-    probe = _probe(model, min(_LENGTH, model.config.max_positions))
-    decoder = Decoder(model, backend_for(model, torch.device("cpu")), _LENGTH)
-    simulation = Simulation(decoder)
-    every = set(simulation.names.values())
-
-    def predictions(rounding: set[str], split: frozenset[str]) -> Tensor:
-        simulation.rounding, simulation.split = rounding, split
-        hidden = torch.cat([decoder.hidden(ids, torch.arange(ids.shape[1])) for ids in probe])
-        return decoder.logits(hidden)
-
-    exact = predictions(set(), frozenset())
-
-    def kl(split: frozenset[str]) -> float:
-        return divergence(exact, predictions(every, split))
-
-    split, count = frozenset[str](), 1
-    if not math.isfinite(left := (unsplit := kl(split))):
+        return Choice(split, kl=0.0, kl_unsplit=0.0)
+    search = _Search(model)
+    kl_unsplit = search.kl(split)
+    if not math.isfinite(kl_unsplit):
         raise not_finite()
-    if unsplit > ENOUGH:
-        ranked = [names for _, names in sorted(_harm(decoder, simulation, probe), key=lambda each: -each[0])]
-        while left > ENOUGH and split != every:
-            split = frozenset().union(*ranked[:count])
-            left, count = kl(split), 2 * count
-    return Choice(split, left, unsplit)
+    kl = kl_unsplit
+    ranked = search.ranked_groups() if kl > ENOUGH else []
+    count = 1
+    while kl > ENOUGH and split != search.linears:
+        split = frozenset().union(*ranked[:count])
+        kl = search.kl(split)
+        count *= 2
+    return Choice(split, kl=kl, kl_unsplit=kl_unsplit)

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from qtool.export.fidelity.rounding import InputRounding
 from qtool.kernels import Backend, reference
+from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import kv_scale_names, mixer, read_norm
-from qtool.models.layout import BranchLayout, InputGroup, branch_layouts
+from qtool.models.layers import LoadedBranch, LoadedNorm
+from qtool.models.layout import branch_layouts, stream_norm
+from qtool.models.linears import InputGroup
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import SequenceRopes
+from qtool.models.rope import RopeTables
 from qtool.numerics.weight import QuantizedWeight, Weight, dense
 from qtool.system import memory
 
@@ -45,15 +47,16 @@ class StreamingForward:
 
     def branches(self) -> Iterator[None]:
         """Move the stream through one residual branch at each step."""
-        ropes = SequenceRopes(self.config, max(self.lengths), self.device)
-        for layout in branch_layouts(self.config):
-            self._run_branch(layout, ropes)
+        ropes = RopeTables(self.config, max(self.lengths), self.device)
+        for branch in branch_layouts(self.config):
+            self._run_branch(branch, ropes)
             memory.release()
             yield
 
     def logits(self) -> Iterator[Tensor]:
         """Yield every token's logits for one slice of the vocabulary after another."""
-        normed = self._norm(FINAL_NORM, self.stream)
+        norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
+        normed = self._watch(FINAL_NORM, norm(self.stream))
         for part in self._partial_products(HEAD, normed):
             self._watch(HEAD, part)
             yield reference.rescale(part, self.config.logit_gain, self.config.logit_cap)
@@ -68,34 +71,25 @@ class StreamingForward:
             start += chunk.shape[0]
         return self._watch(EMBEDDING, rows.to(self.device) * self.config.embedding_gain)
 
-    def _run_branch(self, layout: BranchLayout, ropes: SequenceRopes) -> None:
-        projected = self._project(layout.in_proj, self._norm(layout.norm, self.stream))
-        mix = mixer(self.config, layout, self._mixer_weights(layout), self.backend, max(self.lengths))
-        mixed = [
-            mix(rows, torch.arange(len(rows), device=self.device), ropes.table(layout.rope, len(rows)))
-            for rows in projected.split(self.lengths)
-        ]
-        del projected
-        [last_module] = layout.out_proj.rows
-        update = self._project(layout.out_proj, self._watch(last_module, torch.cat(mixed)))
-        if layout.post_norm:
-            update = self._norm(layout.post_norm, update)
-        self.stream = self._watch(last_module, self.stream + update)
-
-    def _mixer_weights(self, layout: BranchLayout) -> dict[str, Weight]:
+    def _run_branch(self, branch: Branch, ropes: RopeTables) -> None:
         checkpoint = self.model.checkpoint
-        names = [f"{norm}.weight" for norm in layout.head_norms]
-        if self.rounding and checkpoint.kv_cache and layout.mixer == "attention":
-            names += kv_scale_names(layout)
-        return {name: checkpoint[name] for name in names}
+        names = list(branch.small_tensors())
+        if self.rounding and checkpoint.kv_cache:
+            names += branch.mixer.cache_scale_names()
+        loaded = LoadedBranch(branch, {name: checkpoint[name] for name in names}, self.backend, ropes)
+        step = ropes.whole_sequences(self.lengths)
+        mixed = loaded.mix(self.stream, step, state=loaded.passing_state(step), linear=self._linear)
+        update = loaded.update_from(mixed)
+        if branch.post_norm:
+            self._watch(branch.post_norm.name, update)
+        last_linear = branch.groups[-1].linears[-1]
+        self.stream = self._watch(last_linear.name, self.stream + update)
 
-    def _norm(self, module: str, x: Tensor) -> Tensor:
-        return self._watch(module, read_norm(self.config, module, self.model.checkpoint, self.backend)(x))
-
-    def _project(self, group: InputGroup, x: Tensor) -> Tensor:
+    def _linear(self, group: InputGroup, x: Tensor) -> Tensor:
         """Return the outputs of a group's linears, side by side."""
+        self._watch(group.producer if group.producer_is_norm else group.linears[0].name, x)
         outputs = x.new_empty(len(x), sum(group.rows.values()))
-        for module, output in zip(group.rows, outputs.split(list(group.rows.values()), 1), strict=True):
+        for module, output in group.split(outputs).items():
             start = 0
             for part in self._partial_products(module, x):
                 output[:, start : start + part.shape[1]] = part

@@ -35,9 +35,9 @@ def _xnnpack_rounding(model: Pretrained) -> InputRounding:
     """XNNPACK rounds every quantized linear's input to int8, in two parts where the export splits it."""
     # The split inputs are named after the decoder's modules, of which each holds one input group.
     decoder_names = {HEAD: "head"}
-    for index, layout in enumerate(branch_layouts(model.config)):
-        decoder_names |= dict.fromkeys(layout.in_proj.rows, f"branches.{index}.in_proj")
-        decoder_names |= dict.fromkeys(layout.out_proj.rows, f"branches.{index}.out_proj")
+    for index, branch in enumerate(branch_layouts(model.config)):
+        for group in branch.groups:
+            decoder_names |= dict.fromkeys(group.rows, f"branches.{index}.{group.name}")
     split_groups = {name.partition(".parts.")[0] for name in xnnpack.choose(model).split}
 
     def round_input(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
-from qtool.models.decoder import Decoder
-from qtool.models.layers import PackedLinear
+from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.sampling import not_finite
 
@@ -52,8 +52,9 @@ def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[
 @torch.no_grad()
 def run(decoder: Decoder, calls: list[Call]) -> Tensor:
     device = decoder.backend.device
+    sequence = SingleSequence(decoder)
     logits = torch.cat(
-        [decoder(tokens.to(device), positions.to(device)) for tokens, positions in calls]
+        [sequence(tokens.to(device), positions.to(device)) for tokens, positions in calls]
     ).cpu()
     if not logits.isfinite().all():
         raise not_finite()

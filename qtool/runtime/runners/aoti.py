@@ -14,7 +14,7 @@ from qtool.errors import UnavailableError
 from qtool.formats.artifact import Artifact, Format, damaged
 from qtool.kernels.gpu import nvcc
 from qtool.models.placement import present_devices
-from qtool.runtime.runners.base import Runner
+from qtool.runtime.runners.base import ArtifactRunner
 from qtool.runtime.runners.shared_library import private_name
 from qtool.system.programs import check_executable
 
@@ -92,7 +92,7 @@ def _load(artifact: Artifact, device: torch.device) -> Any:
         return aoti.AOTIModelContainerRunnerCpu(name, 1)
 
 
-class CompiledRunner(Runner):
+class CompiledRunner(ArtifactRunner):
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
         self.vocab_size = artifact.facts.vocab_size
         self.max_seq_length = length
@@ -115,7 +115,7 @@ class CompiledRunner(Runner):
             ) from error
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        if self.long_rope:
+        if self.cache.slots[0].long_rope:
             input_pos = input_pos + LONG_SEQUENCE
         if self.device.index is None:
             return self._model.run([tokens, input_pos])[0]

@@ -1,131 +1,199 @@
-"""Runner: tokens and positions to logits. One generation loop and one evaluator serve all of them."""
+"""A runner turns tokens into logits, whatever kind of file holds the model.
+
+Generation and evaluation are each written once, against this interface.
+"""
 
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
+from qtool.models.cache import Cache
 from qtool.models.decoder import Decoder
 from qtool.models.pretrained import check_ids
 from qtool.models.rope import long_rope_after
+from qtool.models.step import ALL_ROWS, LAST_ROW, Span, Step
 
-PREFILL_CHUNK = 512  # tokens a call, which bounds the activations' memory
-LOGITS_CHUNK = 128
+PREFILL_CHUNK = 512  # A step has at most this many tokens, which bounds the activations' memory.
+LOGITS_CHUNK = 128  # At most this many rows of logits exist at a time.
+
+
+class _ReusedStep:
+    """The step of one token in slot 0, on the CPU, which is filled in place for each token.
+
+    Decoding sweeps all the weights through the CPU's caches, after which making tensors is slow.
+    """
+
+    def __init__(self) -> None:
+        self._numbers = array("q", [0, 0])
+        token, position = torch.frombuffer(self._numbers, dtype=torch.int64).split(1)
+        self._span = Span()
+        self._step = Step(
+            tokens=token[None],
+            positions=position,
+            sequence_starts=torch.tensor([0, 1]),
+            slots=torch.tensor([0]),
+            logit_rows=ALL_ROWS,
+            spans=(self._span,),
+        )
+
+    def fill(self, ids: Sequence[int], position: int, long_rope: bool) -> Step:
+        self._numbers[0] = ids[0]
+        self._numbers[1] = position
+        self._span.ids = ids
+        self._span.start = position
+        self._span.long_rope = long_rope
+        return self._step
 
 
 class Runner(ABC):
+    """A model and its cache. `run` takes any step, and the other methods work on the sequence in slot 0."""
+
     vocab_size: int
     max_seq_length: int
-    kernels: list[str]  # those really in use
+    kernels: list[str]
+    """The names of the kernels that are really in use."""
+    cache: Cache
     device = torch.device("cpu")
-    long_rope_after: int | None = None  # A longer sequence takes LongRoPE's long factors.
-    long_rope = False  # Whether the cache was filled with them.
+    long_rope_after: int | None = None
+    """The length beyond which a sequence takes LongRoPE's long factors."""
 
     @abstractmethod
-    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        """int64 [1, S] and [S] -> float32 logits of the last position, [1, vocabulary]."""
-
-    def use_long_rope(self, long: bool) -> None:
-        """Make later calls of `forward` take LongRoPE's long factors, or its short ones."""
-        self.long_rope = long
-
-    def _begin(self, ids: Sequence[int], start: int) -> None:
-        """Check the ids, and make the cache ready for a sequence that ends with them.
-
-        LongRoPE turns every position by the factors of the whole sequence's length. So where those change,
-        the tokens before `start` are run again, as in transformers.
-        """
-        if not ids or start + len(ids) > self.max_seq_length:
-            raise InputError(
-                f"This model runs 1 to {self.max_seq_length} tokens, and was given {start + len(ids)}. "
-                "Shorten the text, or raise --max-seq-length (an artifact's is set when it is exported)."
-            )
-        check_ids(ids, self.vocab_size)
-        long = self.long_rope_after is not None and start + len(ids) > self.long_rope_after
-        if long == self.long_rope:
-            return
-        earlier = self._held[:start]
-        if len(earlier) < start:
-            raise ValueError(f"the cache holds {len(earlier)} tokens, so it cannot go on from {start}")
-        self._held.clear()
-        self.use_long_rope(long)
-        for call in self._calls(earlier, 0, PREFILL_CHUNK):
-            self.forward(*call)
-
-    def _calls(self, ids: Sequence[int], start: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
-        del self._held[start:]
-        if len(ids) == 1 and self.device.type == "cpu":
-            numbers, call = self._single
-            numbers[0], numbers[1] = ids[0], start
-            yield call
-        else:
-            for at in range(0, len(ids), size):
-                tokens = torch.tensor([ids[at : at + size]], device=self.device)
-                yield tokens, torch.arange(start + at, start + at + tokens.shape[1], device=self.device)
-        if len(self._held) == start:
-            self._held.extend(ids)
-
-    @cached_property
-    def _held(self) -> list[int]:
-        """The first tokens of the cache, as far as they are known."""
-        return []
+    def run(self, step: Step) -> Tensor:
+        """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""
 
     def shared(self, ids: Sequence[int]) -> int:
-        """How many of the first ids the cache holds already."""
-        if self._held == ids:  # This is so at every step of decoding, and it is quick to see.
+        """Return how many of the first ids the cache holds already."""
+        held = self.cache.slots[0].tokens
+        if held == ids:  # This is so at every step of decoding, and it is quick to see.
             return len(ids)
-        pairs = enumerate(zip(self._held, ids, strict=False))
-        return next((at for at, (held, given) in pairs if held != given), min(len(self._held), len(ids)))
-
-    @cached_property
-    def _single(self) -> tuple[MutableSequence[int], tuple[Tensor, Tensor]]:
-        """One token's tensors, used again: making them is slow once the weights have emptied the caches."""
-        numbers = array("q", [0, 0])
-        both = torch.frombuffer(numbers, dtype=torch.int64)
-        return numbers, (both[None, :1], both[1:])
+        for index, (held_id, given_id) in enumerate(zip(held, ids, strict=False)):
+            if held_id != given_id:
+                return index
+        return min(len(held), len(ids))
 
     def advance(self, ids: Sequence[int], start: int) -> Tensor:
-        """Run `ids` from position `start`, forgetting all later ones. Returns the next token's logits."""
-        self._begin(ids, start)
-        for call in self._calls(ids, start, PREFILL_CHUNK):
-            logits = self.forward(*call)
+        """Run `ids` from position `start`, forgetting all later ones, and return the next token's logits."""
+        self._prepare(ids, start)
+        if len(ids) == 1 and self.device.type == "cpu":
+            return self.run(self._reused_step.fill(ids, start, self.cache.slots[0].long_rope))[0]
+        for step in self._steps(ids, PREFILL_CHUNK, LAST_ROW):
+            logits = self.run(step)
         return logits[0]
 
     def feed(self, ids: Sequence[int], start: int) -> Tensor:
-        """`advance`, with the logits brought to the CPU."""
+        """Do as `advance` does, and bring the logits to the CPU."""
         return self.advance(ids, start).cpu()
 
     @torch.inference_mode()
     def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
-        """The logits after each of `ids`, run from position `start`, LOGITS_CHUNK rows at a time."""
-        self._begin(ids, start)
-        for at in range(0, len(ids), LOGITS_CHUNK):
-            calls = self._calls(ids[at : at + LOGITS_CHUNK], start + at, 1)
-            yield torch.cat([self.forward(*call) for call in calls]).cpu()
+        """Run `ids` from position `start`, and yield the logits after each, LOGITS_CHUNK rows at a time."""
+        self._prepare(ids, start)
+        for step in self._steps(ids, LOGITS_CHUNK, ALL_ROWS):
+            yield self.run(step).cpu()
+
+    @cached_property
+    def _reused_step(self) -> _ReusedStep:
+        return _ReusedStep()
+
+    def _steps(self, ids: Sequence[int], size: int, logit_rows: slice) -> Iterator[Step]:
+        """Yield the steps that append `ids` to slot 0. Each must run before the next is made."""
+        for first in range(0, len(ids), size):
+            yield self.cache.step({0: ids[first : first + size]}, logit_rows)
+
+    def _prepare(self, ids: Sequence[int], start: int) -> None:
+        """Check the ids, and make slot 0 hold exactly the tokens before `start`."""
+        length = start + len(ids)
+        if not ids or length > self.max_seq_length:
+            raise InputError(
+                f"This model runs 1 to {self.max_seq_length} tokens, and was given {length}. "
+                f"Shorten the text, or raise {option('max_seq_length')} "
+                "(an artifact's is set when it is exported)."
+            )
+        check_ids(ids, self.vocab_size)
+        long_rope = self.long_rope_after is not None and length > self.long_rope_after
+        slot = self.cache.slots[0]
+        if start != len(slot.tokens) or long_rope != slot.long_rope or slot.is_midway:
+            self._go_back(start, long_rope)
+
+    def _go_back(self, start: int, long_rope: bool) -> None:
+        """Cut slot 0 to `start` tokens, and run again those of them that the cache could not keep.
+
+        A recurrent state falls back to a snapshot. LongRoPE turns every position by the factors of the whole
+        sequence's length, so where those change, nothing is kept, as in transformers.
+        """
+        slot = self.cache.slots[0]
+        earlier = slot.tokens[:start]
+        if len(earlier) < start:
+            raise ValueError(f"the cache holds {len(earlier)} tokens, so it cannot go on from {start}")
+        kept = self.cache.truncate(0, start if long_rope == slot.long_rope else 0)
+        slot.long_rope = long_rope
+        for step in self._steps(earlier[kept:], PREFILL_CHUNK, LAST_ROW):
+            self.run(step)
 
 
 class EagerRunner(Runner):
-    def __init__(self, decoder: Decoder) -> None:
+    """Runs a decoder from Python."""
+
+    def __init__(self, decoder: Decoder, slots: int = 1) -> None:
         self.decoder = decoder
-        self.vocab_size, self.max_seq_length = decoder.config.vocab_size, decoder.capacity
-        self.kernels, self.device = sorted(decoder.backend.used), decoder.backend.device
+        self.cache = decoder.new_cache(slots)
+        self.vocab_size = decoder.config.vocab_size
+        self.max_seq_length = decoder.capacity
+        self.kernels = sorted(decoder.backend.used)
+        self.device = decoder.backend.device
         self.long_rope_after = long_rope_after(decoder.config, decoder.capacity)
 
-    def use_long_rope(self, long: bool) -> None:
-        self.decoder.use_long_rope(long)
-        super().use_long_rope(long)
-
-    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+    def run(self, step: Step) -> Tensor:
         with torch.inference_mode():
-            return self.decoder(tokens, input_pos)
+            return self.decoder(step, self.cache)
 
     @torch.inference_mode()
     def every_logit(self, ids: Sequence[int], start: int = 0) -> Iterator[Tensor]:
-        self._begin(ids, start)
-        for call in self._calls(ids, start, PREFILL_CHUNK):
-            for hidden in self.decoder.hidden(*call).split(LOGITS_CHUNK):
-                yield self.decoder.logits(hidden).cpu()
+        """The blocks take longer steps than the head does, since their outputs are much smaller."""
+        self._prepare(ids, start)
+        for step in self._steps(ids, PREFILL_CHUNK, ALL_ROWS):
+            self.cache.begin(step)
+            hidden = self.decoder.hidden(step, self.cache)
+            self.cache.commit(step)
+            for rows in hidden.split(LOGITS_CHUNK):
+                yield self.decoder.logits(rows).cpu()
+
+
+class ArtifactRunner(Runner):
+    """Runs a model that has one sequence's state inside it, so that the cache only records its tokens."""
+
+    @cached_property
+    def cache(self) -> Cache:  # type: ignore[override]
+        return Cache([], slots=1, capacity=self.max_seq_length, device=self.device)
+
+    @abstractmethod
+    def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        """Take int64 [1, S] and [S], and return the last position's float32 logits [1, vocabulary]."""
+
+    def run(self, step: Step) -> Tensor:
+        self.cache.begin(step)
+        if step.logit_rows is LAST_ROW or (step.logit_rows is ALL_ROWS and len(step.spans[0].ids) == 1):
+            logits = self.forward(step.tokens, step.positions)
+        else:
+            logits = self._run_row_by_row(step)
+        self.cache.commit(step)
+        return logits
+
+    def _run_row_by_row(self, step: Step) -> Tensor:
+        """End a call of `forward` at each row whose logits are wanted."""
+        count = len(step.positions)
+        wanted = set(step.select(torch.arange(count, device=self.device)).tolist())
+        logits = [torch.empty(0, self.vocab_size, device=self.device)]
+        first = 0
+        for last in sorted(wanted | {count - 1}):
+            rows = slice(first, last + 1)
+            found = self.forward(step.tokens[:, rows].clone(), step.positions[rows].clone())
+            if last in wanted:
+                logits.append(found)
+            first = last + 1
+        return torch.cat(logits)

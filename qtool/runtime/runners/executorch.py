@@ -16,7 +16,7 @@ from torch import Tensor
 from qtool.errors import UnavailableError, missing_extra
 from qtool.formats.artifact import Artifact, damaged
 from qtool.runtime.runners.aoti import release
-from qtool.runtime.runners.base import Runner
+from qtool.runtime.runners.base import ArtifactRunner
 from qtool.system.programs import redirected
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def _limit_threads(count: int) -> None:
         resize(count)
 
 
-class PteRunner(Runner):
+class PteRunner(ArtifactRunner):
     def __init__(self, artifact: Artifact, length: int) -> None:
         executorch = runtime()
         self.vocab_size, self.max_seq_length = artifact.facts.vocab_size, length

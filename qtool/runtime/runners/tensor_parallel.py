@@ -1,11 +1,15 @@
-"""A model on several ranks. Rank 0 embeds the tokens, all run their parts of the blocks, and rank 0 ends."""
+"""A model on several ranks.
+
+Rank 0 embeds the tokens, every rank runs its part of the blocks, and rank 0 computes the logits.
+"""
 
 import signal
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +18,13 @@ from qtool.distributed.process_group import ProcessGroup, start_ranks
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
-from qtool.models.chain import BranchList
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.layers import Branch
+from qtool.models.layers import BranchList, PackedBranch
 from qtool.models.layout import branch_layouts
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import rope_tables
+from qtool.models.rope import RopeTables
+from qtool.models.step import Span, Step
 from qtool.numerics.weight import Weight
 from qtool.runtime.runners.base import EagerRunner
 from qtool.system.progress import Progress, counted, silent
@@ -28,111 +32,136 @@ from qtool.system.progress import Progress, counted, silent
 TASK_NAME = "run"
 
 
-class _Summed(nn.Module):
-    """An out_proj linear whose columns are spread over the ranks."""
+class _RowParallelLinear(nn.Module):
+    """A linear whose input channels are spread over the ranks, so that their products are summed."""
 
-    def __init__(self, part: nn.Module, team: ProcessGroup) -> None:
+    def __init__(self, part: nn.Module, process_group: ProcessGroup) -> None:
         super().__init__()
-        self.part, self.team = part, team
+        self.part = part
+        self.process_group = process_group
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.team.all_reduce_sum(self.part(x, residual if self.team.rank == 0 else None))
+        if self.process_group.rank != 0:  # The residual must enter the sum only once.
+            residual = None
+        return self.process_group.all_reduce_sum(self.part(x, residual))
 
 
 @contextmanager
-def _interrupted_later() -> Iterator[None]:
-    """A first Ctrl-C waits for the step's end, since `chat` goes on after it."""
+def _deferring_interrupt() -> Iterator[None]:
+    """Hold back a first Ctrl-C until the step ends, since `chat` goes on afterwards with the same ranks."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
 
-    def hold(number: int, frame: object) -> None:
-        signal.signal(signal.SIGINT, usual)
+    def defer(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, usual_handler)
 
-    usual = signal.signal(signal.SIGINT, hold)
+    usual_handler = signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
-        came = signal.signal(signal.SIGINT, usual) is not hold
-    if came:
+        was_interrupted = signal.signal(signal.SIGINT, usual_handler) is not defer
+    if was_interrupted:
         signal.raise_signal(signal.SIGINT)
 
 
-class _Leading(nn.Module):
-    """Rank 0's branches, which set the others going."""
+class _LeadingBranches(nn.Module):
+    """Rank 0's branches, which send each step to the other ranks before they run it."""
 
-    def __init__(self, branches: BranchList, team: ProcessGroup) -> None:
+    def __init__(self, branches: BranchList, process_group: ProcessGroup) -> None:
         super().__init__()
         self.own = branches
-        self.team = team
-        self.halfway = False
-        self.long_rope = False
+        self.process_group = process_group
+        self.is_midway = False
 
-    def forward(self, x: Tensor, input_pos: Tensor, rope: Tensor, last_only: bool) -> Tensor:
-        if self.halfway:
+    def new_states(self, capacity: int, slots: int) -> list[Any]:
+        return self.own.new_states(capacity, slots)
+
+    def forward(self, x: Tensor, step: Step, states: Sequence[Any]) -> Tensor:
+        if self.is_midway:
             raise UnavailableError("The ranks were stopped in the middle of a step. Start the command again.")
-        with _interrupted_later():
-            self.halfway = True
-            self.team.broadcast_object((int(input_pos[0]), len(input_pos), self.long_rope))
-            x = self.own(self.team.broadcast(x), input_pos, rope, last_only)
-            self.halfway = False
+        with _deferring_interrupt():
+            self.is_midway = True
+            self.process_group.broadcast_object([asdict(span) for span in step.spans])
+            x = self.own(self.process_group.broadcast(x), step, states)
+            self.is_midway = False
         return x
 
 
-def _for_kernels(name: str, weight: Weight) -> Weight:
+def _with_whole_groups(name: str, weight: Weight) -> Weight:
+    """Pad the uneven groups that a rank's share of a weight in activation order has, which no kernel runs."""
     return padded(weight) if not isinstance(weight, Tensor) and is_scattered(weight) else weight
 
 
-def _load(
-    model: Pretrained, device: torch.device, capacity: int, team: ProcessGroup, progress: Progress = silent
+def _load_part(
+    model: Pretrained,
+    process_group: ProcessGroup,
+    *,
+    device: torch.device,
+    capacity: int,
+    progress: Progress = silent,
 ) -> tuple[BranchList, Backend]:
-    own = model.part(team.rank, team.size)
-    backend, weights = backend_for(own, team.select_device(device)), own.checkpoint.mapped(_for_kernels)
-    branches = BranchList(
-        Branch(own.config, each, weights, backend, capacity)
-        for each in counted(progress, "Loading", branch_layouts(own.config))
-    )
-    for branch in cast(list[Branch], branches):
-        branch.out_proj = _Summed(branch.out_proj, team)
-    for rank, reasons in enumerate(team.all_gather_object(list(backend.fallbacks))):
+    """Load this rank's part of the branches."""
+    part = model.part(process_group.rank, process_group.size)
+    backend = backend_for(part, process_group.select_device(device))
+    weights = part.checkpoint.mapped(_with_whole_groups)
+    ropes = RopeTables(part.config, capacity, backend.device)
+    branches = BranchList()
+    for branch in counted(progress, "Loading", branch_layouts(part.config)):
+        packed = PackedBranch(branch, weights, backend, ropes)
+        group = branch.mixer.output_group
+        assert group, "rank_config allows only mixers that end in a product"
+        packed.add_module(group.name, _RowParallelLinear(packed.product(group), process_group))
+        branches.append(packed)
+    for rank, reasons in enumerate(process_group.all_gather_object(list(backend.fallbacks))):
         for reason in reasons:
             backend.fall_back(f"Rank {rank} uses a slower kernel.", reason)
     return branches, backend
 
 
 @torch.inference_mode()
-def follow(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
-    """The part of a rank other than 0, which lasts until rank 0 dismisses the team."""
-    model = decode_address(arguments["model"]).open(team.rank)
+def follow(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
+    """Run the steps that rank 0 sends, until it dismisses the other ranks."""
+    model = decode_address(arguments["model"]).open(process_group.rank)
     capacity = arguments["capacity"]
-    branches, backend = _load(model, torch.device(arguments["device"]), capacity, team)
-    long_rope = False
-    rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
+    device = torch.device(arguments["device"])
+    branches, backend = _load_part(model, process_group, device=device, capacity=capacity)
+    states = branches.new_states(capacity, slots=arguments["slots"])
     while True:
-        start, count, long = team.broadcast_object((0, 0, False))
-        if long != long_rope:
-            long_rope = long
-            rope = rope_tables(model.config, capacity, long_rope).to(backend.device)
-        x = team.broadcast(rope.new_empty(count, model.config.hidden, dtype=backend.activations))
-        branches(x, torch.arange(start, start + count, device=backend.device), rope, True)
+        spans: list[dict[str, Any]] = process_group.broadcast_object([])
+        step = Step.of([Span(**fields) for fields in spans], backend.device)
+        x = torch.empty(
+            len(step.positions), model.config.hidden, dtype=backend.activations, device=backend.device
+        )
+        branches(process_group.broadcast(x), step, states)
 
 
 class ParallelRunner(EagerRunner):
-    """The other ranks end when it does."""
+    """Starts the other ranks, which end when this runner is closed or dropped."""
 
     def __init__(
-        self, model: Pretrained, device: torch.device, capacity: int, ranks: int, progress: Progress = silent
+        self,
+        model: Pretrained,
+        *,
+        device: torch.device,
+        capacity: int,
+        ranks: int,
+        slots: int = 1,
+        progress: Progress = silent,
     ) -> None:
+        arguments = {
+            "model": encode_address(model.address),
+            "device": str(device),
+            "capacity": capacity,
+            "slots": slots,
+        }
         with ExitStack() as stack:
-            team = stack.enter_context(start_ranks(ranks))
-            arguments = {"model": encode_address(model.address), "device": str(device), "capacity": capacity}
-            team.start_task(TASK_NAME, arguments)
-            branches, backend = _load(model, device, capacity, team, progress)
-            self._leading = _Leading(branches, team)
-            super().__init__(Decoder(model, backend, capacity, branches=self._leading))
+            process_group = stack.enter_context(start_ranks(ranks))
+            process_group.start_task(TASK_NAME, arguments)
+            branches, backend = _load_part(
+                model, process_group, device=device, capacity=capacity, progress=progress
+            )
+            decoder = Decoder(model, backend, capacity, branches=_LeadingBranches(branches, process_group))
+            super().__init__(decoder, slots)
             self.close = weakref.finalize(self, stack.pop_all().close)
         self.kernels.append(f"{ranks} ranks")
-
-    def use_long_rope(self, long: bool) -> None:
-        self._leading.long_rope = long
-        super().use_long_rope(long)

@@ -1,0 +1,136 @@
+"""The owner of all that a model remembers of its sequences. Dropping a cache frees that memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qtool.models.step import LAST_ROW, Span, Step
+
+MOST_SNAPSHOTS = 4  # A slot keeps this many copies of its recurrent state, and forgets the oldest.
+
+
+class RecurrentState:
+    """Tensors of the shape [slots, ...] that each token updates in place. An empty slot is all zeros."""
+
+    def __init__(self, *tensors: Tensor) -> None:
+        self.tensors = tensors
+
+    def __getitem__(self, slot: int) -> list[Tensor]:
+        return [tensor[slot] for tensor in self.tensors]
+
+
+@dataclass
+class Slot:
+    """The record of one sequence."""
+
+    tokens: list[int] = field(default_factory=list)
+    """The tokens that the states have seen. Their count is the only record of the sequence's length."""
+    long_rope: bool = False
+    """Whether the sequence has LongRoPE's long factors. It may change only while the slot is empty."""
+    is_midway: bool = False
+    """Whether a step has begun and not ended, which leaves a recurrent state at no known length."""
+    snapshots: dict[int, list[Tensor]] = field(default_factory=dict)
+    """Copies of the recurrent states, by the length at which they were taken."""
+
+
+class Cache:
+    """The state of each of a model's branches, for `slots` sequences of up to `capacity` tokens.
+
+    A KV cache goes back to any length for free, since later positions are overwritten. A recurrent state can
+    return only to a snapshot, and one is taken at both ends of every step of several tokens.
+    """
+
+    def __init__(self, states: Sequence[Any], *, slots: int, capacity: int, device: torch.device) -> None:
+        self.states = states
+        self.slots = [Slot() for _ in range(slots)]
+        self.capacity = capacity
+        self.device = device
+        self._recurrent = [state for state in states if isinstance(state, RecurrentState)]
+
+    def length(self, slot: int) -> int:
+        return len(self.slots[slot].tokens)
+
+    def step(self, ids: Mapping[int, Sequence[int]], logit_rows: Sequence[int] | slice | None = None) -> Step:
+        """Return the step that appends `ids[slot]` to each slot.
+
+        By default, it asks for the logits after each sequence's last token.
+        """
+        spans = [
+            Span(slot, start=self.length(slot), ids=own, long_rope=self.slots[slot].long_rope)
+            for slot, own in ids.items()
+        ]
+        ends = list(accumulate(len(span.ids) for span in spans))
+        if not spans or not all(span.ids for span in spans):
+            raise ValueError("a step needs a sequence, and each of its sequences needs a token")
+        if logit_rows is None:
+            logit_rows = LAST_ROW if len(spans) == 1 else [end - 1 for end in ends]
+        elif not isinstance(logit_rows, slice) and any(
+            a >= b for a, b in pairwise([-1, *logit_rows, ends[-1]])
+        ):
+            raise ValueError(f"logit_rows must ascend, within the step's {ends[-1]} rows")
+        return Step.of(spans, self.device, logit_rows)
+
+    def begin(self, step: Step) -> None:
+        """Check that a step continues its slots. This comes before the step changes any state."""
+        for span in step.spans:
+            slot = self.slots[span.slot]
+            if slot.is_midway:
+                raise ValueError(
+                    f"slot {span.slot} is in the middle of a step, so it must be truncated first"
+                )
+            if span.start != len(slot.tokens):
+                raise ValueError(f"slot {span.slot} holds {len(slot.tokens)} tokens, not {span.start}")
+            if not 0 < len(span.ids) <= self.capacity - span.start:
+                raise ValueError(f"slot {span.slot} cannot take {len(span.ids)} more tokens")
+        for span in step.spans:
+            if self._recurrent and len(span.ids) > 1:
+                self._snapshot(span.slot)
+            self.slots[span.slot].is_midway = True
+
+    def commit(self, step: Step) -> None:
+        """Record that the states have seen a step."""
+        for span in step.spans:
+            slot = self.slots[span.slot]
+            slot.tokens += span.ids
+            slot.is_midway = False
+            if self._recurrent and len(span.ids) > 1:
+                self._snapshot(span.slot)
+
+    def truncate(self, slot: int, length: int) -> int:
+        """Forget all but the first `length` tokens of a slot, and return how many were really kept."""
+        record = self.slots[slot]
+        length = min(length, len(record.tokens))
+        if self._recurrent and (record.is_midway or length < len(record.tokens)):
+            record.is_midway = True  # It stays so if the restoring is interrupted.
+            length = self._restore(slot, length)
+        del record.tokens[length:]
+        record.is_midway = False
+        return length
+
+    def _recurrent_tensors(self, slot: int) -> list[Tensor]:
+        return [tensor for state in self._recurrent for tensor in state[slot]]
+
+    def _snapshot(self, slot: int) -> None:
+        snapshots = self.slots[slot].snapshots
+        length = self.length(slot)
+        if length > 0 and length not in snapshots:
+            snapshots[length] = [tensor.clone() for tensor in self._recurrent_tensors(slot)]
+        if len(snapshots) > MOST_SNAPSHOTS:
+            del snapshots[min(snapshots)]
+
+    @torch.inference_mode()
+    def _restore(self, slot: int, most: int) -> int:
+        """Return to the latest snapshot of up to `most` tokens, or else to the start. Return its length."""
+        record = self.slots[slot]
+        record.snapshots = {length: saved for length, saved in record.snapshots.items() if length <= most}
+        length = max(record.snapshots, default=0)
+        for index, tensor in enumerate(self._recurrent_tensors(slot)):
+            if length:
+                tensor.copy_(record.snapshots[length][index])
+            else:
+                tensor.zero_()
+        return length

@@ -1,0 +1,160 @@
+"""Causal grouped-query attention with rotary positions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from qtool.models.branch import Norm
+from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
+from qtool.models.mixers.interface import Linear, Mixer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from qtool.kernels import Backend, Ops
+    from qtool.models.mixers.attention_parameters import AttentionParameters
+    from qtool.models.rope import RopeTables
+    from qtool.models.step import Step
+    from qtool.numerics.weight import Weight
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Mixer):
+    name: str
+    block: int
+    input_norm: Norm
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope_index: int = 0
+    """Which of the model's rotary tables turns the queries and the keys."""
+    window: int = 0
+    """How many positions a token sees, with 0 for all of them."""
+    softcap: float = 0.0
+    """Unless it is 0, a score s becomes softcap * tanh(s / softcap)."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    stacked: bool = False
+    """Whether the checkpoint stores q, k and v as one tensor."""
+
+    @cached_property
+    def in_proj(self) -> InputGroup:
+        query_shape = (self.heads * self.head_dim, self.input_norm.width)
+        kv_shape = (self.kv_heads * self.head_dim, self.input_norm.width)
+        linears = (
+            LinearInfo(f"{self.name}.q_proj", query_shape, Role.QUERY, self.block),
+            LinearInfo(f"{self.name}.k_proj", kv_shape, Role.KEY, self.block),
+            LinearInfo(f"{self.name}.v_proj", kv_shape, Role.VALUE, self.block),
+        )
+        stacked_as = f"{self.name}.qkv_proj" if self.stacked else ""
+        return self.input_norm.feeding("in_proj", linears, bias=self.qkv_bias, stacked_as=stacked_as)
+
+    @cached_property
+    def out_proj(self) -> InputGroup:
+        shape = (self.input_norm.width, self.heads * self.head_dim)
+        output = LinearInfo(f"{self.name}.o_proj", shape, Role.ATTENTION_OUTPUT, self.block)
+        _, _, value = self.in_proj.linears
+        return InputGroup(
+            "out_proj",
+            (output,),
+            bias=self.output_bias,
+            producer=value.name,
+            sharing=(self.heads // self.kv_heads, self.head_dim),
+        )
+
+    @property
+    def input_groups(self) -> tuple[InputGroup, ...]:
+        return self.in_proj, self.out_proj
+
+    @property
+    def output_group(self) -> InputGroup:
+        return self.out_proj
+
+    def tensors(self) -> TensorShapes:
+        if self.q_norm and self.k_norm:
+            return self.q_norm.tensors() | self.k_norm.tensors()
+        return {}
+
+    def cache_scale_names(self) -> tuple[str, ...]:
+        return f"{self.name}.k_scale", f"{self.name}.v_scale"
+
+    def adds_bias_of(self, group: InputGroup, backend: Backend) -> bool:
+        """With 16-bit activations, the attention op adds the biases of q, k and v, in float32.
+
+        Qwen2's keys have biases in the hundreds, beside which a 16-bit sum would keep little of the key.
+        """
+        return group == self.in_proj and group.bias and backend.activations.itemsize == 2
+
+    def load(self, weights: Mapping[str, Weight], backend: Backend, ropes: RopeTables) -> AttentionParameters:
+        # This imports torch, which planning does without.
+        from qtool.models.mixers.attention_parameters import AttentionParameters
+
+        return AttentionParameters(self, weights, backend, ropes)
+
+    def state(
+        self, parameters: AttentionParameters, backend: Backend, capacity: int, slots: int
+    ) -> Sequence[Tensor]:
+        """Return a KV cache for each slot."""
+        return parameters.new_cache(backend, capacity, slots)
+
+    def forward(
+        self,
+        x: Tensor,
+        step: Step,
+        *,
+        state: Sequence[Tensor] | None,
+        parameters: AttentionParameters,
+        linear: Linear,
+        ops: Ops,
+    ) -> Tensor:
+        attended = self._attend(linear(self.in_proj, x), step, state=state, parameters=parameters, ops=ops)
+        return linear(self.out_proj, attended)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        step: Step,
+        *,
+        state: Sequence[Tensor] | None,
+        parameters: AttentionParameters,
+        ops: Ops,
+    ) -> Tensor:
+        """Store each sequence's keys and values in its slot, and attend to all that the slot holds."""
+        # Only the ops that can have 16-bit activations take a bias.
+        bias = {} if parameters.bias is None else {"bias": parameters.bias}
+        outputs = []
+        for span, rows, positions in zip(
+            step.spans, step.split(qkv), step.split(step.positions), strict=True
+        ):
+            if state is None:
+                cache = ops.new_cache(
+                    kv_heads=self.kv_heads,
+                    capacity=len(rows),
+                    dim=self.head_dim,
+                    dtype=rows.dtype,
+                    device=rows.device,
+                )
+            else:
+                cache = state[span.slot]
+            output = ops.attention(
+                rows,
+                positions,
+                rope=parameters.rope(span.long_rope),
+                cache=cache,
+                q_norm=parameters.q_norm,
+                k_norm=parameters.k_norm,
+                heads=self.heads,
+                kv_heads=self.kv_heads,
+                window=self.window,
+                eps=self.input_norm.eps,
+                kv_scales=parameters.kv_scales,
+                cap=self.softcap,
+                **bias,
+            )
+            outputs.append(output)
+        return step.join(outputs)

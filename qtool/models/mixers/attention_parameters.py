@@ -1,0 +1,73 @@
+"""What attention reads from a checkpoint apart from its linears, and the KV cache that suits it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from qtool.kernels import Backend, reference
+from qtool.models.cache_range import fits_fp16
+from qtool.models.layers import load_norm_weight
+from qtool.models.mixers.attention import Attention
+from qtool.models.rope import RopeTables
+from qtool.numerics.weight import Weight, dense
+
+
+class AttentionParameters(nn.Module):
+    def __init__(
+        self, mixer: Attention, weights: Mapping[str, Weight], backend: Backend, ropes: RopeTables
+    ) -> None:
+        """The cache is FP8 if `weights` holds its scales."""
+        super().__init__()
+        self.mixer = mixer
+        self.ropes = ropes
+        self.q_norm = load_norm_weight(mixer.q_norm, weights, backend) if mixer.q_norm else None
+        self.k_norm = load_norm_weight(mixer.k_norm, weights, backend) if mixer.k_norm else None
+
+        self.kv_scales: Tensor | None = None
+        key_name, value_name = mixer.cache_scale_names()
+        if key_name in weights:
+            # The checkpoint's scale is for the model's own keys, and the cached ones carry the table's scale.
+            key_scale = dense(weights[key_name]).flatten() * ropes.scale
+            value_scale = dense(weights[value_name]).flatten()
+            self.kv_scales = torch.cat([key_scale, value_scale]).to(backend.device)
+
+        self.bias: Tensor | None = None
+        if mixer.adds_bias_of(mixer.in_proj, backend):
+            biases = [dense(weights[f"{module}.bias"]) for module in mixer.in_proj.rows]
+            self.bias = torch.cat(biases).to(backend.device)
+
+        # Plain torch keeps a float32 bias in the cached keys. The CPU kernels cache 16-bit models as fp16.
+        self.needs_float32_cache = self.bias is not None and backend.ops is reference
+        if backend.native and backend.dtype != torch.float32 and self.kv_scales is None:
+            self.needs_float32_cache = not fits_fp16(mixer, weights, ropes.magnitude(mixer.rope_index))
+
+    def rope(self, long: bool) -> Tensor:
+        return self.ropes.table(self.mixer.rope_index, long)
+
+    def new_cache(self, backend: Backend, capacity: int, slots: int) -> list[Tensor]:
+        return [self._new_slot(backend, capacity) for _ in range(slots)]
+
+    def _new_slot(self, backend: Backend, capacity: int) -> Tensor:
+        kv_heads = self.mixer.kv_heads
+        dim = self.mixer.head_dim
+        cache = backend.new_cache(kv_heads, capacity, dim, fp8=self.kv_scales is not None)
+        if self.needs_float32_cache:
+            return backend.ops.new_cache(kv_heads, capacity, dim, dtype=torch.float32, device=backend.device)
+        return cache
+
+    def keys_and_values(self, qkv: Tensor, positions: Tensor, long_rope: bool) -> tuple[Tensor, Tensor]:
+        """Return one sequence's keys and values as the model defines them, each [kv_heads, tokens, dim]."""
+        if self.bias is not None:
+            qkv = qkv + self.bias
+        _, keys, values = reference.rotated(
+            qkv,
+            positions,
+            rope=self.rope(long_rope),
+            q_norm=self.q_norm,
+            k_norm=self.k_norm,
+            heads=self.mixer.heads,
+            kv_heads=self.mixer.kv_heads,
+            eps=self.mixer.input_norm.eps,
+        )
+        return keys / self.ropes.scale, values

@@ -1,0 +1,69 @@
+"""Linears whose weights are packed for the kernels that multiply by them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+
+from torch import Tensor, nn
+
+from qtool.kernels import Backend, Ops
+from qtool.models.linears import InputGroup
+from qtool.numerics.weight import Weight, dense, stack
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Weight, bias: Weight | None, backend: Backend) -> None:
+        super().__init__()
+        self.kernel, self.packed = backend.pack(weight)
+        self.bias = None if bias is None else dense(bias).to(backend.device, backend.activations)
+        self.dtype = backend.activations
+        self.ops = backend.ops
+        # A weight in activation order stores its columns permuted, so its input must be permuted alike.
+        self.order: Tensor | None = None
+        if not isinstance(weight, Tensor) and weight.order is not None:
+            self.order = weight.order.to(backend.device)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.order is not None:
+            x = self.ops.reorder(x, self.order)
+        return self.kernel.matmul(x, self.packed, self.bias, residual)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        """Look up rows of the weight, as an embedding does."""
+        return self.kernel.rows(ids, self.packed, self.dtype)
+
+
+class ConcatLinear(nn.Module):
+    """Linears that read one input but cannot share a product, with their outputs side by side."""
+
+    def __init__(self, parts: Iterable[PackedLinear], ops: Ops) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.ops = ops
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        outputs = self.ops.join([part(x) for part in self.parts])
+        return outputs if residual is None else self.ops.add(residual, outputs)
+
+
+def pack_group(
+    group: InputGroup, weights: Mapping[str, Weight], backend: Backend, *, bias: bool
+) -> nn.Module:
+    """Pack a group's linears into as few products as their schemes allow."""
+    matrices = {module: weights[f"{module}.weight"] for module in group.rows}
+
+    def pack(modules: Sequence[str]) -> PackedLinear:
+        biases = stack([weights[f"{module}.bias"] for module in modules]) if bias else None
+        return PackedLinear(stack([matrices[module] for module in modules]), biases, backend)
+
+    runs = groupby(matrices, key=lambda module: _storage(matrices[module]))
+    parts = [pack(list(modules)) for _, modules in runs]
+    return parts[0] if len(parts) == 1 else ConcatLinear(parts, backend.ops)
+
+
+def _storage(weight: Weight) -> object:
+    """Return a value that is equal for weights that can be stacked into one."""
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    input_scale = None if weight.input_scale is None else float(weight.input_scale)
+    order = None if weight.order is None else weight.order.tolist()
+    return weight.scheme, weight.scales.dtype, input_scale, order
