@@ -1,1 +1,1 @@
-"""GGUF for llama.cpp: a model's settings and vocabulary in its terms, and the file."""
+"""Writing GGUF for llama.cpp: a model's settings, vocabulary and tensors in its terms, and then the file."""

@@ -16,6 +16,7 @@ _KEYWORDS = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
 _PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 # llama.cpp then crashes unless the vocabulary has all of these.
 _PHI3_NEEDS = ("</s>", *_PHI3_KEEPS_SPACE)
+_TOKENS_SHOWN = 3
 
 
 def _strips_like_phi3(tokenizer: Tokenizer) -> bool:
@@ -30,11 +31,13 @@ def _warn_of_other_stripping(tokenizer: Tokenizer, like_phi3: bool) -> None:
         if token.lstrip or token.rstrip != (like_phi3 and token.content not in _PHI3_KEEPS_SPACE)
     ]
     if different:
+        shown = ", ".join(different[:_TOKENS_SHOWN])
+        if len(different) > _TOKENS_SHOWN:
+            shown += f" and {len(different) - _TOKENS_SHOWN} more"
         log.warning(
-            "GGUF cannot say which tokens strip white space, so llama.cpp treats white space beside %s%s "
+            "GGUF cannot say which tokens strip white space, so llama.cpp treats white space beside %s "
             "otherwise than transformers does.",
-            ", ".join(different[:3]),
-            f" and {len(different) - 3} more" if len(different) > 3 else "",
+            shown,
         )
 
 

@@ -1,36 +1,24 @@
-"""A tokenizer in llama.cpp's terms. It names its ways to split text, so ours must be one of them exactly."""
+"""A tokenizer in llama.cpp's terms: its tokens, merges, special ids and chat templates."""
 
 import logging
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
+from qtool.export.gguf.pre_tokenizers import llama_cpp_name
+from qtool.formats.gguf import library
 from qtool.models.pretrained import Pretrained
 from qtool.system.text import decode_json
 from qtool.tokenizers import Tokenizer
-from qtool.tokenizers.tiktoken_ranks import PATTERN
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter, TokenType
 
 log = logging.getLogger(__name__)
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _by_case(ending: str, digits: str) -> str:
-    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}{ending}" for a, b in ("*+", "+*"))
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
-
-
-_SPLITS = {  # by the steps, and whether a word that is a token skips the merges
-    (("gpt-2",), False): "gpt-2",
-    (("digits", "gpt-2"), False): "smollm",
-    ((PATTERN,), True): "llama-bpe",
-    ((PATTERN,), False): "dbrx",
-    ((PATTERN.replace("{1,3}", ""),), False): "qwen2",
-    ((_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"),), False): "gpt-4o",
-    ((_by_case("", r"\p{N}"),), True): "tekken",
-}
+_NEVER_MERGED = -1e9  # llama.cpp merges the pair with the highest score first.
+_SPACE_MARK = "▁"
 
 # llama.cpp's converter makes these control tokens, even where the tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
@@ -46,85 +34,97 @@ _STOPS_BY_TEXT = (
 )
 
 
+@dataclass(frozen=True)
+class Piece:
+    text: str
+    type: "TokenType"
+    score: float = 0.0
+
+
 @dataclass
 class Vocabulary:
-    pieces: dict[int, tuple[str, int, float]]  # each token's text, kind and score
-    split: str = "default"
-    merges: list[str] | None = None  # without them, it is SentencePiece's
+    pieces: dict[int, Piece]
+    """The tokens by id."""
+    pre_tokenizer: str = "default"
+    merges: list[str] | None = None
+    """A byte-level BPE has merges. A SentencePiece vocabulary has its pieces' scores instead."""
 
 
-def _steps(step: Any) -> list[str]:
-    match step:
-        case {"type": "Sequence", "pretokenizers": list(steps)}:
-            return [name for each in steps for name in _steps(each)]
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return ["gpt-2"] * step.get("use_regex", True)
-        case {"type": "Digits", "individual_digits": True}:
-            return ["digits"]
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
-            if (step.get("behavior"), step.get("invert", False)) in (("Isolated", False), ("Removed", True)):
-                return [pattern]
-    return ["unknown"]
+def read(model: Pretrained) -> Vocabulary:
+    files = model.standard_files
+    if "tokenizer.json" in files:
+        vocabulary = _from_json(files["tokenizer.json"])
+    elif files["tokenizer.model"].lstrip().startswith(b"{"):
+        vocabulary = _from_json(files["tokenizer.model"])
+    else:
+        vocabulary = _from_sentencepiece(files["tokenizer.model"])
+    _add_added_tokens(vocabulary, model.tokenizer)
+    return vocabulary
 
 
 def _from_json(data: bytes) -> Vocabulary:
-    whole = decode_json(data, "tokenizer.json")
-    model = whole["model"]
-    pairs = [each.split(" ") if isinstance(each, str) else each for each in model.get("merges", [])]
+    tokenizer_json = decode_json(data, "tokenizer.json")
+    model = tokenizer_json["model"]
+    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
     if model.get("type", "BPE") == "BPE" and model.get("byte_fallback"):
-        scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(pairs)))}
-        kinds = {f"<0x{byte:02X}>": BYTE for byte in range(256)} | {model.get("unk_token"): UNKNOWN}
-        return Vocabulary(
-            {i: (t, kinds.get(t, NORMAL), scores.get(t, -1e9)) for t, i in model["vocab"].items()}
-        )
-    split = _SPLITS.get((tuple(_steps(whole.get("pre_tokenizer"))), bool(model.get("ignore_merges"))))
-    normalizer = whole.get("normalizer") or {
-        "type": "NFC"
-    }  # llama.cpp has none, and most text is NFC already
-    if not split or not pairs or (normalizer.get("type") != "NFC" and normalizer.get("normalizers") != []):
+        return _from_converted_sentencepiece(model, pairs)
+    pre_tokenizer = llama_cpp_name(tokenizer_json)
+    if not pre_tokenizer or not pairs:
         raise InputError(
             "This tokenizer splits text in a way whose name in llama.cpp is unknown, and a guess would give "
-            "other tokens. Export another format, or name a known tokenizer with --tokenizer-path."
+            f"other tokens. Export another format, or name a known tokenizer with {option('tokenizer_path')}."
         )
-    return Vocabulary(
-        {i: (t, NORMAL, 0.0) for t, i in model["vocab"].items()}, split, list(map(" ".join, pairs))
-    )
+    normal = library().TokenType.NORMAL
+    pieces = {token_id: Piece(text, normal) for text, token_id in model["vocab"].items()}
+    return Vocabulary(pieces, pre_tokenizer, merges=[" ".join(pair) for pair in pairs])
+
+
+def _from_converted_sentencepiece(model: dict[str, Any], pairs: list[list[str]]) -> Vocabulary:
+    """Recover the scores that the JSON lacks: a piece scores minus the rank of its first merge."""
+    token_type = library().TokenType
+    scores: dict[str, float] = {}
+    for rank, pair in enumerate(pairs):
+        scores.setdefault("".join(pair), -float(rank))
+    types = {f"<0x{byte:02X}>": token_type.BYTE for byte in range(256)}
+    if model.get("unk_token") is not None:
+        types[model["unk_token"]] = token_type.UNKNOWN
+    pieces = {
+        token_id: Piece(text, types.get(text, token_type.NORMAL), scores.get(text, _NEVER_MERGED))
+        for text, token_id in model["vocab"].items()
+    }
+    return Vocabulary(pieces)
 
 
 def _from_sentencepiece(data: bytes) -> Vocabulary:
     from sentencepiece import SentencePieceProcessor
 
     model = SentencePieceProcessor(model_proto=data)
+    token_type = library().TokenType
     tests = {
-        UNKNOWN: model.is_unknown,
-        CONTROL: model.is_control,
-        UNUSED: model.is_unused,
-        BYTE: model.is_byte,
+        token_type.UNKNOWN: model.is_unknown,
+        token_type.CONTROL: model.is_control,
+        token_type.UNUSED: model.is_unused,
+        token_type.BYTE: model.is_byte,
     }
-    kinds = [
-        next((kind for kind, test in tests.items() if test(i)), NORMAL) for i in range(model.vocab_size())
-    ]
-    return Vocabulary({i: (model.id_to_piece(i), kind, model.get_score(i)) for i, kind in enumerate(kinds)})
+    pieces = {}
+    for token_id in range(model.vocab_size()):
+        piece_type = next((kind for kind, test in tests.items() if test(token_id)), token_type.NORMAL)
+        pieces[token_id] = Piece(model.id_to_piece(token_id), piece_type, model.get_score(token_id))
+    return Vocabulary(pieces)
 
 
-def read(model: Pretrained) -> Vocabulary:
-    tokenizer = model.tokenizer
-    files = model.standard_files
-    if "tokenizer.json" in files:
-        found = _from_json(files["tokenizer.json"])
-    else:
-        data = files["tokenizer.model"]
-        found = _from_json(data) if data.lstrip().startswith(b"{") else _from_sentencepiece(data)
-    taken = {text for text, _, _ in found.pieces.values()} | set(tokenizer.added.values())
-    for i, text in tokenizer.added.items():
-        if found.pieces.get(i, ("", 0, 0))[1] == UNKNOWN:
+def _add_added_tokens(vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
+    token_type = library().TokenType
+    pieces = vocabulary.pieces
+    taken = {piece.text for piece in pieces.values()} | set(tokenizer.added.values())
+    for token_id, text in tokenizer.added.items():
+        if token_id in pieces and pieces[token_id].type == token_type.UNKNOWN:
             continue
         if text in tokenizer.controls or _LOOKS_SPECIAL.fullmatch(text):
-            found.pieces[i] = (text, CONTROL, 0.0)
+            pieces[token_id] = Piece(text, token_type.CONTROL)
             continue
-        spelling = text if found.merges else _with_leading_spaces(text)
-        found.pieces[i] = (text if spelling in taken else spelling, USER_DEFINED, 0.0)
-    return found
+        spelling = text if vocabulary.merges else _with_leading_spaces(text)
+        pieces[token_id] = Piece(text if spelling in taken else spelling, token_type.USER_DEFINED)
 
 
 def _with_leading_spaces(text: str) -> str:
@@ -132,63 +132,77 @@ def _with_leading_spaces(text: str) -> str:
 
     Gemma's runs of spaces are such tokens. A bar inside a marker is a character like any other.
     """
-    rest = text.lstrip("▁")
+    rest = text.lstrip(_SPACE_MARK)
     return " " * (len(text) - len(rest)) + rest
 
 
-def _write_framing(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
+def write(writer: "GGUFWriter", model: Pretrained) -> None:
+    vocabulary = read(model)
+    tokenizer = model.tokenizer
+    vocab_size = model.config.vocab_size
+    token_type = library().TokenType
+    # llama.cpp wants a token for every row of the embedding.
+    pieces = [
+        vocabulary.pieces.get(token_id) or Piece(f"[PAD{token_id}]", token_type.UNUSED, _NEVER_MERGED)
+        for token_id in range(vocab_size)
+    ]
+    types = [piece.type for piece in pieces]
+
+    writer.add_tokenizer_model("gpt2" if vocabulary.merges else "llama")
+    writer.add_tokenizer_pre(vocabulary.pre_tokenizer)
+    writer.add_token_list([piece.text for piece in pieces])
+    writer.add_token_types(types)
+    if vocabulary.merges:
+        writer.add_token_merges(vocabulary.merges)
+    else:
+        writer.add_token_scores([piece.score for piece in pieces])
+        first_piece = pieces[tokenizer.encode("a", bos=False)[0]]
+        writer.add_add_space_prefix(first_piece.text.startswith(_SPACE_MARK))
+    if token_type.UNKNOWN in types:
+        writer.add_unk_token_id(types.index(token_type.UNKNOWN))
+    _write_bos_and_eos(writer, tokenizer, vocab_size)
+    _write_stops(writer, tokenizer, vocab_size)
+    _write_chat_templates(writer, tokenizer)
+
+
+def _write_bos_and_eos(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
     """Say what goes around a text. As in llama.cpp's converter, tokenizer_config.json's flags win."""
-    has_bos = tokenizer.bos_id is not None and tokenizer.bos_id < rows
-    if has_bos:
-        writer.add_bos_token_id(tokenizer.bos_id)
-    adds_bos = tokenizer.options.get("add_bos_token", tokenizer.prefix == [tokenizer.bos_id])
-    writer.add_add_bos_token(has_bos and adds_bos)
+    bos_id = tokenizer.bos_id
+    adds_bos = False
+    if bos_id is not None and bos_id < vocab_size:
+        writer.add_bos_token_id(bos_id)
+        adds_bos = tokenizer.options.get("add_bos_token", tokenizer.prefix == [bos_id])
+    writer.add_add_bos_token(adds_bos)
     adds_eos = tokenizer.options.get("add_eos_token", tokenizer.appends_eos)
     writer.add_add_eos_token(adds_eos and tokenizer.named_id("eos_token") in tokenizer.stop_ids)
 
 
-def _write_stops(writer: Any, tokenizer: Tokenizer, rows: int) -> None:
-    stops = [i for i in tokenizer.ordered_stop_ids if i < rows]
+def _write_stops(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) -> None:
+    """GGUF has keys for three stop tokens: the end of the sequence, of a turn, and of a message."""
+    stops = [token_id for token_id in tokenizer.ordered_stop_ids if token_id < vocab_size]
     if not stops:
         return
     writer.add_eos_token_id(stops[0])
     writer.add_array("tokenizer.ggml.eos_token_ids", stops)  # Ollama reads this list.
+    other_keys = (writer.add_eot_token_id, writer.add_eom_token_id)
     others = stops[1:]
-    if len(others) > 2:
-        others = [i for i in others if tokenizer.added.get(i) not in _STOPS_BY_TEXT]
-    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
-        add(token)
-    if others[2:]:
-        log.warning("GGUF names three stop tokens, so llama.cpp may not stop at the ids %s.", others[2:])
+    if len(others) > len(other_keys):
+        others = [token_id for token_id in others if tokenizer.added.get(token_id) not in _STOPS_BY_TEXT]
+    for add_key, token_id in zip(other_keys, others, strict=False):
+        add_key(token_id)
+    left_out = others[len(other_keys) :]
+    if left_out:
+        log.warning("GGUF names three stop tokens, so llama.cpp may not stop at the ids %s.", left_out)
 
 
-def _write_chat_templates(writer: Any, tokenizer: Tokenizer) -> None:
-    """The gguf package would list the names in an order that changes from run to run."""
-    named = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in tokenizer.chat_templates.items()}
-    if default := named.pop("default", None):
+def _write_chat_templates(writer: "GGUFWriter", tokenizer: Tokenizer) -> None:
+    """Write them in order. The gguf package would list the names in one that changes from run to run."""
+    keys = library().Keys.Tokenizer
+    templates = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in tokenizer.chat_templates.items()}
+    default = templates.pop("default", None)
+    if default:
         writer.add_chat_template(default)
-    for name in sorted(named):
-        writer.add_string(f"tokenizer.chat_template.{name}", named[name])
-    if named:
-        writer.add_array("tokenizer.chat_templates", sorted(named))
-
-
-def write(writer: Any, model: Pretrained) -> None:
-    found, tokenizer, rows = read(model), model.tokenizer, model.config.vocab_size
-    texts, kinds, scores = zip(
-        *(found.pieces.get(i, (f"[PAD{i}]", UNUSED, -1e9)) for i in range(rows)), strict=True
-    )
-    writer.add_tokenizer_model("gpt2" if found.merges else "llama")
-    writer.add_tokenizer_pre(found.split)
-    writer.add_token_list(texts)
-    writer.add_token_types(kinds)
-    if found.merges:
-        writer.add_token_merges(found.merges)
-    else:
-        writer.add_token_scores(scores)
-        writer.add_add_space_prefix(texts[tokenizer.encode("a", bos=False)[0]].startswith("▁"))
-    if UNKNOWN in kinds:
-        writer.add_unk_token_id(kinds.index(UNKNOWN))
-    _write_framing(writer, tokenizer, rows)
-    _write_stops(writer, tokenizer, rows)
-    _write_chat_templates(writer, tokenizer)
+    for name in sorted(templates):
+        writer.add_string(keys.CHAT_TEMPLATE_N.format(name=name), templates[name])
+    if templates:
+        writer.add_array(keys.CHAT_TEMPLATES, sorted(templates))

@@ -1,0 +1,62 @@
+"""Finding llama.cpp's name for the way that a BPE tokenizer splits text before it merges.
+
+A GGUF holds only that name, and llama.cpp has the patterns in its code. So the tokenizer's own steps must be
+exactly those of a known name.
+"""
+
+from typing import Any
+
+from qtool.tokenizers.tiktoken_ranks import PATTERN as LLAMA3_PATTERN
+
+_QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")  # It takes digits one at a time, and not in threes.
+
+# GPT-4o and Mistral's Tekken split a word where its case changes.
+_WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ENDS_IN_LOWER = f"{_WORD_PREFIX}{_UPPER}*{_LOWER}+"
+_STARTS_IN_UPPER = f"{_WORD_PREFIX}{_UPPER}+{_LOWER}*"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_PUNCTUATION_OR_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT4O_PATTERN = "|".join(
+    [_ENDS_IN_LOWER + _CONTRACTION, _STARTS_IN_UPPER + _CONTRACTION, r"\p{N}{1,3}", _PUNCTUATION_OR_SPACE]
+)
+_TEKKEN_PATTERN = "|".join([_ENDS_IN_LOWER, _STARTS_IN_UPPER, r"\p{N}", _PUNCTUATION_OR_SPACE])
+
+# A key is the steps, and `ignore_merges`, which is whether a word that is a token skips the merges.
+_NAMES = {
+    (("gpt-2",), False): "gpt-2",
+    (("digits", "gpt-2"), False): "smollm",
+    ((LLAMA3_PATTERN,), True): "llama-bpe",
+    ((LLAMA3_PATTERN,), False): "dbrx",
+    ((_QWEN2_PATTERN,), False): "qwen2",
+    ((_GPT4O_PATTERN,), False): "gpt-4o",
+    ((_TEKKEN_PATTERN,), True): "tekken",
+}
+
+
+def llama_cpp_name(tokenizer_json: dict[str, Any]) -> str | None:
+    """Return the value of `tokenizer.ggml.pre`, or None if llama.cpp cannot split text as this does."""
+    # llama.cpp has no normalizer. NFC is let through, because most text is in that form already.
+    normalizer = tokenizer_json.get("normalizer")
+    if normalizer and normalizer.get("type") != "NFC" and normalizer.get("normalizers") != []:
+        return None
+    steps = tuple(_steps(tokenizer_json.get("pre_tokenizer")))
+    ignores_merges = bool(tokenizer_json["model"].get("ignore_merges"))
+    return _NAMES.get((steps, ignores_merges))
+
+
+def _steps(pre_tokenizer: Any) -> list[str]:
+    """Return each step that splits text, as its pattern or as a name."""
+    match pre_tokenizer:
+        case {"type": "Sequence", "pretokenizers": list(parts)}:
+            return [step for part in parts for step in _steps(part)]
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return ["gpt-2"] if pre_tokenizer.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return ["digits"]
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+            behavior = (pre_tokenizer.get("behavior"), pre_tokenizer.get("invert", False))
+            if behavior in (("Isolated", False), ("Removed", True)):  # Both make a piece of each match.
+                return [pattern]
+    return ["unknown"]
