@@ -132,7 +132,8 @@ class Delivery:
             return self._obstacle(consumer, module, scheme)
 
         ranks = self.settings.ranks
-        fused = [tuple(branch.in_proj.rows) for branch in branch_layouts(self.model.config)]
+        groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
+        fused = [tuple(group.rows) for group in groups if len(group.rows) > 1]
         limits = replace(
             base,
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,

@@ -51,14 +51,6 @@ class Branch:
     def groups(self) -> tuple[InputGroup, ...]:
         return self.mixer.input_groups
 
-    @property
-    def in_proj(self) -> InputGroup:
-        return self.groups[0]
-
-    @property
-    def out_proj(self) -> InputGroup:
-        return self.groups[-1]
-
     def small_tensors(self) -> TensorShapes:
         """Return the shapes of the tensors that belong to no linear, which are never quantized."""
         shapes = self.norm.tensors()

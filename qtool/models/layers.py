@@ -25,10 +25,6 @@ def load_norm_weight(norm: Norm, weights: Weights, backend: Backend) -> Tensor:
     return load_floats(dense(weights[f"{norm.name}.weight"]) + norm.offset, backend)
 
 
-def kv_scale_names(branch: Branch) -> tuple[str, ...]:
-    return branch.mixer.cache_scale_names()
-
-
 class LoadedNorm(nn.Module):
     def __init__(self, norm: Norm, weights: Weights, backend: Backend) -> None:
         super().__init__()

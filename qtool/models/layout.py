@@ -9,8 +9,6 @@ from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.models.mixers import Attention, GatedMlp
 from qtool.spec import Scheme
 
-BranchLayout = Branch
-
 
 def stream_norm(config: DecoderConfig, name: str) -> Norm:
     """Return a norm that is as wide as the residual stream."""
@@ -89,10 +87,6 @@ def linear_infos(config: DecoderConfig) -> dict[str, LinearInfo]:
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
     return {name: linear.shape for name, linear in linear_infos(config).items()}
-
-
-def branch_shapes(config: DecoderConfig, branch: Branch) -> Iterator[tuple[str, tuple[int, ...]]]:
-    yield from branch.tensors().items()
 
 
 def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -18,8 +18,7 @@ from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import kv_scale_names
-from qtool.models.layout import block_layout, branch_shapes
+from qtool.models.layout import block_layout
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
 from qtool.numerics.weight import Weight, scheme_of, stack
@@ -35,8 +34,9 @@ def shard_names(model: Pretrained) -> list[list[str]]:
     config, blocks = model.config, []
     for index in range(config.layers):
         branches = block_layout(config, index)
-        blocks.append([name for branch in branches for name, _ in branch_shapes(config, branch)])
-        blocks[-1] += kv_scale_names(branches[0]) if model.checkpoint.kv_cache else ()
+        blocks.append([name for branch in branches for name in branch.tensors()])
+        if model.checkpoint.kv_cache:
+            blocks[-1] += [name for branch in branches for name in branch.mixer.cache_scale_names()]
     return [
         [f"{EMBEDDING}.weight"],
         *blocks,

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
-from qtool.models.layout import BranchLayout, InputGroup, block_layout, table_group
+from qtool.models.layout import block_layout, table_group
+from qtool.models.linears import InputGroup
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.loop import Task
@@ -69,31 +71,28 @@ class Estimate:
             sums + hessian + max(hessian // 2, weights + max(weights, 32 * chunk), 12 * min(weights, CHUNK))
         )
 
-    def _branch(self, branch: BranchLayout) -> int:
-        in_proj, out_proj = map(_weights, branch.groups)
-        floats = self.itemsize * (in_proj + out_proj)
-        solves = self._solve(branch.in_proj, True), in_proj + self._solve(branch.out_proj, False)
+    def _branch(self, branch: Branch) -> int:
+        """Return the peak while a branch is quantized. Its last group is solved after the streams' pass."""
+        *earlier, last = branch.groups
+        earlier_weights = sum(map(_weights, earlier))
+        last_weights = _weights(last)
+        floats = self.itemsize * (earlier_weights + last_weights)
+        earlier_solve = floats + max((self._solve(group, True) for group in earlier), default=0)
+        last_solve = self.itemsize * last_weights + earlier_weights + self._solve(last, False)
         if not self.tokens:
-            return max(floats + solves[0], self.itemsize * out_proj + solves[1])
-        width, hessian, streams = (
-            branch.out_proj.width,
-            self._hessian(branch.out_proj),
-            1 + self._calibrated(branch.out_proj),
-        )
-        kept = (
-            4
-            * self.tokens
-            * width
-            * (streams > 1 and keeps(self.tokens, width, self.task.memory_settings.offload))
-        )
-        matrices = self.task.operands.itemsize * (streams * in_proj + out_proj)
-        narrow = self.task.operands != torch.float32
-        sums = hessian + (4 + 6 * narrow) * out_proj if hessian else 0
-        activations = (
-            4 * self.batch * (sum(branch.in_proj.rows.values()) + 2 * width + 6 * self.config.hidden)
-        )
-        forward = floats + in_proj + matrices + sums + activations
-        return max(floats + solves[0], kept + max(forward, self.itemsize * out_proj + solves[1]))
+            return max(earlier_solve, last_solve)
+
+        streams = 2 if self._calibrated(last) else 1
+        is_kept = streams == 2 and keeps(self.tokens, last.width, self.task.memory_settings.offload)
+        kept = 4 * self.tokens * last.width if is_kept else 0
+        matrices = self.task.operands.itemsize * (streams * earlier_weights + last_weights)
+        sums = self._hessian(last)
+        if sums:
+            sums += (4 if self.task.operands == torch.float32 else 10) * last_weights
+        earlier_outputs = sum(rows for group in earlier for rows in group.rows.values())
+        activations = 4 * self.batch * (earlier_outputs + 2 * last.width + 6 * self.config.hidden)
+        forward = floats + earlier_weights + matrices + sums + activations
+        return max(earlier_solve, kept + max(forward, last_solve))
 
     def _phases(self) -> Iterator[tuple[int, int]]:
         """The peak of each: where the work is done, and on the host alone."""
@@ -108,13 +107,13 @@ class Estimate:
                 done += sum(_weights(g) * (1 if self._recipes(g) else self.itemsize) for g in branch.groups)
             yield 0, 2 * done
         if self.task.plan.automatic:
-            tokens, (_, mlp) = min(self.tokens * self.ranks, sensitivity.TOKENS), self.blocks[0]
+            tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
             logits = 12 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
             yield self.itemsize * _weights(self.tables[0]) + logits, 0
-            yield (
-                12 * sum(map(_weights, mlp.groups)) + 24 * tokens * (mlp.out_proj.width + self.config.hidden),
-                0,
-            )
+            for block in self.blocks:
+                for branch in block:
+                    width = branch.groups[-1].width + self.config.hidden
+                    yield 12 * sum(map(_weights, branch.groups)) + 24 * tokens * width, 0
 
     def needs(self) -> ResourceEstimate:
         task, streams = self.task, 8 * self.tokens * self.config.hidden

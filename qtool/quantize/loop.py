@@ -16,7 +16,7 @@ from qtool.checkpoint.reader import dtype_name
 from qtool.distributed.process_group import ProcessGroup
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout, branch_shapes, table_group
+from qtool.models.layout import block_layout, table_group
 from qtool.models.messages import decode_address, dtype_named, encode_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter
@@ -204,7 +204,7 @@ class BlockLoop:
     def _block(self, index: int) -> Weights:
         weights: Weights = {}
         for branch in block_layout(self.model.config, index):
-            weights |= {name: self._read(name) for name, _ in branch_shapes(self.model.config, branch)}
+            weights |= {name: self._read(name) for name in branch.tensors()}
             if self.streams:
                 self.streams.solve_branch(branch, weights, self.solver, self.task.plan.kv_cache)
                 continue

@@ -21,7 +21,7 @@ from torch import Tensor
 from qtool.checkpoint.channel_scales import Fold
 from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError, option
-from qtool.models.layout import InputGroup
+from qtool.models.linears import InputGroup
 from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, stack
 from qtool.quantize.calibration.input_statistics import Inputs
@@ -62,12 +62,14 @@ def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Re
     AWQ and SmoothQuant need such scales. GPTQ only gains from them, so it goes without if they would change
     a linear that stays float, or one whose recipe turns `equalize` off.
     """
+    if not group.producer:  # Nothing could absorb the scales.
+        return []
     able = [recipe for recipe in _recipes_of(group, recipes) if METHODS[recipe.method].scales]
     needing = [recipe for recipe in able if METHODS[recipe.method].needs_scales]
     if needing:
         return needing
     changed = list(group.rows)
-    if "norm" not in group.producer:
+    if not group.producer_is_norm:
         changed.append(group.producer)
     all_agree = all(module in recipes and recipes[module].equalize for module in changed)
     return able if all_agree else []

@@ -12,9 +12,9 @@ Shape = tuple[int, int]
 _TABLES = ("model.embed_tokens", "lm_head")
 
 
-def in_block(name: str) -> bool:
-    """Whether a module or a tensor is one of the blocks'."""
-    return ".layers." in name
+def in_block(module: str) -> bool:
+    """Return whether a module that can be quantized is a block's, and not the embedding or the head."""
+    return module not in _TABLES
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from qtool.models.layout import InputGroup
+from qtool.models.linears import InputGroup
 from qtool.numerics.weight import Weight
 
 Chunk = dict[str, slice]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qtool.checkpoint.channel_scales import Fold
-from qtool.models.layout import InputGroup
+from qtool.models.linears import InputGroup
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.methods.hessian import mean_diagonal
