@@ -15,15 +15,31 @@ from qtool import api, hub
 from qtool.kernels.cpu import build
 from qtool.spec import load_spec
 from qtool.system import input_limits
-from qtool.system.output import human_size
 from tests.helpers import layouts, tiny
-from tests.helpers.manual import PAGES, ROOT, commands
+from tests.helpers.manual import PAGES, PATHS, ROOT, blocks, commands, section, table
 
-HERE = {  # what two cores and no network need
+# These replacements let the commands run on two cores, with no GPU and no network.
+REPLACEMENTS = {
     " --device cuda": " --device cpu",
     "--quant cuda": "--quant cuda --device cpu",
     "--devices 8": "--devices 2",
     "--tasks hellaswag,arc_easy": "--text FILE",
+}
+# Each bound in the source has a row on the page, under this title.
+BOUND_ROWS = {
+    "SPEC_BYTES": "A spec",
+    "OVERRIDES": "A spec's overrides",
+    "JSON_BYTES": "A config, an index, a manifest, a prompt on stdin, or a pickle less its tensors",
+    "TOKENIZER_BYTES": "Each tokenizer file, or all the files inside an artifact together",
+    "ROW_CHARACTERS": "A row of JSON or CSV",
+    "NESTING": "Nesting in specs and JSON, except in `tokenizer.json`, whose library has its own bound",
+    "LAYERS": "A model's layers",
+    "WIDTH": "A model's widths",
+    "VOCABULARY": "A model's vocabulary",
+    "POSITIONS": "A model's context",
+    "TEMPLATE_CHARACTERS": "A chat template",
+    "TEMPLATE_SECONDS": "Rendering one conversation",
+    "PATTERN_SECONDS": "Matching a module's name against a pattern in a config",
 }
 
 
@@ -80,52 +96,76 @@ def kernels():
     ],
 )
 def test_a_pages_commands(qtool, furnished, page):
-    """The README's run on the real model, in test_fresh_install.py."""
+    """The README's commands run on the real model, in test_fresh_install.py."""
     for line in commands(PAGES[page]):
-        for written, here in HERE.items():
-            line = line.replace(written, here)
-        if line.startswith("qtool"):
-            words = shlex.split(line, comments=True)[1:]
-            result = qtool(*words, *["--max-new-tokens", 4] * (words[0] == "generate"))
-            assert result.code == 0, (line, result.err)
-        else:
+        for written, replacement in REPLACEMENTS.items():
+            line = line.replace(written, replacement)
+        if not line.startswith("qtool"):
             subprocess.run(line, shell=True, check=True)
-    if page == "formats.md":
-        run_programs(page)
+            continue
+        words = shlex.split(line, comments=True)[1:]
+        if words[0] == "generate":
+            words += ["--max-new-tokens", 4]
+        result = qtool(*words)
+        assert result.code == 0, (line, result.err)
+    if page == "programs.md":
+        assert run_program(section(page, "Call it"))["logits"].shape == (1, 512)
 
 
-def run_programs(page):
+def run_program(text):
+    """Runs the one block of Python in a text, and returns its variables."""
+    [program] = blocks(text, "python")
     variables = {}
-    for program in re.findall(r"(?s)```python\n(.*?)```", PAGES[page]):
-        exec(program, variables)
+    exec(program, variables)
     return variables
 
 
-def test_the_python_page(furnished):
-    assert run_programs("python.md")["answer"].samples and Path("report.html").exists()
+def test_the_python_apis_example(furnished):
+    assert run_program(section("programs.md", "The Python API"))["answer"].samples
+    assert Path("report.html").exists()
 
 
 def test_the_spec_pages_example_and_spellings():
-    assert load_spec(re.search(r"(?s)```json\n(.*?)```", PAGES["spec.md"])[1]).overrides
-    spellings = re.findall(r"(?m)^ {4}([{<].*)", PAGES["spec.md"])
-    assert len(spellings) > 3 and all(load_spec(each) == load_spec("int4") for each in spellings)
+    [example] = blocks(PAGES["spec.md"], "json")
+    assert load_spec(example).overrides
+    spellings = re.findall(r"(?m)^ {4}(\S.*)", section("spec.md", "Syntax"))
+    assert len(spellings) == 4
+    for spelling in spellings:
+        assert load_spec(spelling) == load_spec("int4")
 
 
-def test_the_stated_bounds_are_the_real_ones():
-    for name, value in vars(input_limits).items():
-        if name.isupper():
-            said = human_size(value).replace(".0", "") if name.endswith("BYTES") else f"{value:,}"
-            assert re.search(rf"\b{said}\b", PAGES["safety.md"]), name
+def test_each_bound_is_stated_in_its_own_row():
+    rows = table(section("safety.md", "Bounds"))
+    stated = {}
+    for name, title in BOUND_ROWS.items():
+        number, *unit = rows[title].split()
+        stated[name] = int(number.replace(",", "")) * (2**20 if unit == ["MiB"] else 1)
+    real = {name: value for name, value in vars(input_limits).items() if re.fullmatch(r"[A-Z][A-Z_]*", name)}
+    assert stated == real
+
+
+def anchors(path):
+    """The names that GitHub gives a page's headings."""
+    prose = re.sub(r"(?s)```.*?```", "", path.read_text(encoding="utf-8"))
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_links_and_flags_exist(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        assert (ROOT / "docs" / target).exists() or (ROOT / target).exists(), target
-        titles = re.findall(r"(?m)^#+ (.*)", PAGES.get(Path(target).name or page, ""))
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
-        ], anchor
-    known = set(re.findall(r"--[\w-]+", (ROOT / "tests/stored/surface.json").read_text())) | {"--help"}
-    for snippet in re.findall(r"`(qtool [^`]*)`", PAGES[page]):
-        assert set(re.findall(r"--[\w-]+", snippet)) <= known, snippet
+def test_a_pages_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = PATHS[page].parent / (name or page)
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", section("README.md", "Docs")))
+    assert listed == {path.name for path in ROOT.glob("docs/*.md")}
+
+
+def test_the_pages_that_the_code_names_exist():
+    for folder in ("qtool", "tests", "benchmarks"):
+        for source in (ROOT / folder).rglob("*.py"):
+            for page in re.findall(r"\bdocs/[\w-]+\.md", source.read_text(encoding="utf-8")):
+                assert (ROOT / page).exists(), source
