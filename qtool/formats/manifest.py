@@ -100,11 +100,14 @@ class ArtifactRecord(_Record):
     schemes: dict[str, int] = {}  # This gives the number of modules that have each scheme.
     cpu_paths: list[str] | None = None
     cuda_arch: str | None = None
+    kernels: list[str] | None = None
     fallbacks: list[str] = []  # Each says why a slower kernel was used.
     platform: Platform | None = None
     long_rope_after: int | None = None
     logits_per_row: bool = False  # This is true if `forward` returns logits for each row of its tokens.
     executorch: str | None = None
+    split_inputs: list[str] | None = None  # A .pte rounds each of these inputs in two parts.
+    rounding_kl: float | None = None  # This is what rounding the activations adds in a .pte.
     verified: bool | None = None
 
 

@@ -1,9 +1,16 @@
-"""What scripts and programs are written against. stored/surface.json may only grow."""
+"""The names that scripts and programs are written against, which stored/surface.json pins.
+
+That file holds what the manual shows, and nothing else. Each test checks that the code still has the
+pinned names, and that the manual shows them. A name may be added to the file, but never removed.
+
+In the file, `name!` is required, `name=3` has that default, and `1:name` is the second positional parameter.
+"""
 
 import dataclasses
 import inspect
 import io
 import json
+import re
 import sys
 import typing
 
@@ -13,101 +20,186 @@ import typer
 from qtool import api, hub
 from qtool.cli.app import app
 from qtool.evaluate.scores import Scores
+from qtool.formats import manifest
+from qtool.formats.consumers import CONSUMERS
+from qtool.formats.names import FORMATS
 from qtool.runtime.generation import Completion
-from qtool.spec import json_schema, presets
+from qtool.spec import json_schema, load_spec, presets
+from tests.helpers.manual import PAGES, ROOT, code_spans, section, table
 from tests.helpers.paths import STORED
 from tests.helpers.quantizing import GPTQ
 
-PINNED = json.loads((STORED / "surface.json").read_text())
-_BY_NAME = (
-    "layers",
-    "plan",
-    "spec",
-    "worst_layers",
-    "texts",
-    "aliases",
-    "presets",
-    "schema",
-    "devices",
-    "schemes",
-    "checksums",
-)
+SURFACE = json.loads((STORED / "surface.json").read_text())
+IN_EVERY_OBJECT = {"schema_version", "ok", "warnings"}
 
 
-def check(part, found):
-    pinned = {name: set(words.split()) for name, words in PINNED[part].items()}
-    lost = {name: gone for name, words in pinned.items() if (gone := words - set(found.get(name, ())))}
-    assert not lost, "Scripts rely on these."
-    new = {name: more for name, words in found.items() if (more := set(words) - pinned.get(name, set()))}
-    assert not new, "Add these to stored/surface.json."
+def pinned(part):
+    return {name: set(words.split()) for name, words in SURFACE[part].items()}
 
 
-def commands(command, name="qtool"):
-    def spellings(each):
-        if each.param_type_name == "argument":
-            return [f"{each.name.upper()}{'!' * each.required}"]
-        return [
-            f"{flag}{'!' * each.required}{'' if each.default in (None, False) else f'={each.default}'}"
-            for flag in each.opts
-        ]
+def bare(words):
+    """The names alone, without their positions, defaults and marks."""
+    return {re.sub(r"^\d+:|=.*|!$", "", word) for word in words}
 
-    found = {name: [word for each in command.params for word in spellings(each)]}
-    for word, inner in getattr(command, "commands", {}).items():
-        found |= commands(inner, f"{name} {word}")
+
+def shown_in(text):
+    """The words that stand in backticks."""
+    return set(re.findall(r"[\w.:-]+", " ".join(code_spans(text))))
+
+
+MANUAL = shown_in("\n".join(text for name, text in PAGES.items() if name != "CHANGELOG.md"))
+
+
+def assert_kept(expected, found):
+    lost = {name: words - set(found.get(name, ())) for name, words in expected.items()}
+    assert not {name: words for name, words in lost.items() if words}, "Scripts rely on these."
+
+
+def spellings(parameter):
+    mark = "!" if parameter.required else ""
+    if parameter.param_type_name == "argument":
+        return {parameter.name.upper() + mark}
+    if parameter.default not in (None, False):
+        mark = f"={parameter.default}"
+    return {flag + mark for flag in parameter.opts}
+
+
+def command_tree(command, name="qtool"):
+    found = {name: {word for parameter in command.params for word in spellings(parameter)}}
+    for word, subcommand in getattr(command, "commands", {}).items():
+        found |= command_tree(subcommand, f"{name} {word}")
     return found
 
 
-def members(thing):
-    """A function's parameters in their order, or a class's public attributes."""
-    if inspect.isclass(thing):
-        fields = [each.name for each in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
-        codes = [f"exit_code={thing.exit_code}"] if issubclass(thing, Exception) else []
-        return sorted(name for name in {*fields, *codes, *vars(thing)} if not name.startswith("_"))
-    words = []
-    for at, each in enumerate(
-        inspect.signature(thing).parameters.values() if inspect.isfunction(thing) else ()
-    ):
-        if each.kind == each.VAR_KEYWORD:
-            words += typing.get_args(each.annotation)[0].__annotations__
-        else:
-            default = (
-                "!" if each.default is each.empty else "" if callable(each.default) else f"={each.default}"
-            )
-            words.append(f"{'' if each.kind == each.KEYWORD_ONLY else f'{at}:'}{each.name}{default}")
-    return words or ["exists"]
-
-
-def fields(value, prefix=""):
-    if isinstance(value, list):
-        return [field for each in value for field in fields(each, prefix)]
-    items = value.items() if isinstance(value, dict) else ()
-    return [f for k, v in items for f in (prefix + k, *(() if k in _BY_NAME else fields(v, f"{prefix}{k}.")))]
-
-
 def test_commands_and_flags():
-    check("commands", commands(typer.main.get_command(app)))
+    """`--help` shows every flag, so every flag is pinned."""
+    assert command_tree(typer.main.get_command(app)) == pinned("commands")
+    for command, words in pinned("commands").items():
+        assert {*command.split(), *bare(words)} <= MANUAL, command
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_shows_no_flag_that_is_not_pinned(page):
+    flags = bare(set().union(*pinned("commands").values())) | {"--help"}
+    for span in code_spans(PAGES[page]):
+        if span.startswith("qtool "):
+            assert set(re.findall(r"--[\w-]+", span)) <= flags, span
+
+
+def parameters(function):
+    """A keyword is pinned by its name alone, since its default is that of its flag."""
+    words = set()
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind == parameter.VAR_KEYWORD:
+            [keywords] = typing.get_args(parameter.annotation)
+            words |= set(keywords.__annotations__)
+        elif parameter.kind == parameter.KEYWORD_ONLY:
+            words.add(parameter.name)
+        elif parameter.default is parameter.empty:
+            words.add(f"{position}:{parameter.name}!")
+        else:
+            words.add(f"{position}:{parameter.name}={parameter.default}")
+    return words
+
+
+def members(thing):
+    """A function's parameters, or a class's attributes."""
+    if inspect.isfunction(thing):
+        return parameters(thing)
+    if dataclasses.is_dataclass(thing):
+        return {*dir(thing), *(field.name for field in dataclasses.fields(thing))}
+    if inspect.isclass(thing) and issubclass(thing, Exception):
+        return {f"exit_code={thing.exit_code}", *vars(thing("A message."))}
+    return set()
 
 
 def test_functions_and_classes():
     public = {name: getattr(api, name) for name in api.__all__} | {"Scores": Scores, "Completion": Completion}
-    check("python", {name: members(thing) for name, thing in public.items()})
+    expected = pinned("python")
+    assert set(public) == set(expected)
+    assert_kept(expected, {name: members(thing) for name, thing in public.items()})
+
+    for title, fields in table(section("programs.md", "Results")).items():
+        assert shown_in(fields) == expected[title.strip("`")], title
+    on_the_page = shown_in(PAGES["programs.md"])
+    for name, words in expected.items():
+        assert name in on_the_page
+        for word in bare(words):
+            assert word in on_the_page or "--" + word.replace("_", "-") in MANUAL, (name, word)
 
 
-def test_names_in_specs():
-    schema = json_schema()
-    options = {
-        name: each["properties"]
-        for name, each in (schema["$defs"] | schema["properties"]).items()
-        if "properties" in each
+def test_names():
+    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "qtool").rglob("*.py"))
+    expected = pinned("names")
+    found = {
+        "keys": json_schema()["properties"],
+        "presets": presets(),
+        "short names": [name for name in expected["short names"] if load_spec(name)],
+        "aliases": hub.ALIASES,
+        "formats": FORMATS,
+        "consumers": CONSUMERS,
+        "variables": re.findall(r'"(QTOOL_\w+)"', sources),
     }
-    check("names", {"keys": schema["properties"], "presets": presets(), "aliases": hub.ALIASES, **options})
+    assert_kept(expected, found)
+    for kind, names in expected.items():
+        for name in names:
+            # The manual gives a rule for the aliases of base models, and writes the bits of a key as N.
+            forms = {name, name.removesuffix("-base"), re.sub(r"int\d", "intN", name)}
+            assert forms & MANUAL, (kind, name)
+
+
+def test_options_in_specs():
+    schema = json_schema()
+
+    def options(rule):
+        if "$ref" in rule:
+            return options(schema["$defs"][rule["$ref"].rpartition("/")[2]])
+        if "anyOf" in rule:  # The other choice is null.
+            return options(rule["anyOf"][0])
+        return rule["properties"]
+
+    expected = pinned("options")
+    assert_kept(expected, {key: options(schema["properties"][key]) for key in expected})
+    assert set().union(*expected.values()) <= shown_in(PAGES["spec.md"])
+
+
+def test_the_manifests_fields():
+    records = {
+        "manifest": manifest.Manifest,
+        "calibration": manifest.CalibrationRecord,
+        "verification": manifest.Verification,
+        "layer": manifest.LayerRecord,
+        "artifact": manifest.ArtifactRecord,
+    }
+    expected = pinned("manifest")
+    assert_kept(expected, {name: record.model_fields for name, record in records.items()})
+    assert set().union(*expected.values()) <= shown_in(section("formats.md", "The manifest"))
+
+
+def json_fields(value):
+    """The keys of an object and of the objects in it, as `outer.inner`."""
+    if isinstance(value, list):
+        return {field for item in value for field in json_fields(item)}
+    if not isinstance(value, dict):
+        return set()
+    return {*value, *(f"{key}.{field}" for key, inner in value.items() for field in json_fields(inner))}
+
+
+def test_the_manual_lists_the_pinned_json_fields():
+    listed = {}
+    for title, cell in table(section("ci.md", "JSON fields")).items():
+        fields = set()
+        for outer, inner in re.findall(r"`(\w+)`(?: \((.*?)\))?", cell.removeprefix("Those of `quantize`")):
+            fields |= {outer, *(f"{outer}.{name}" for name in code_spans(inner))}
+        for command in code_spans(title) or [title]:
+            listed[command] = fields
+    listed["export"] |= listed["quantize"]
+    assert listed == pinned("json")
 
 
 def test_json_fields(qtool, model, text, monkeypatch):
-    source, cached = (
-        hub.Source(model, "a/b", "c"),
-        dict.fromkeys(f.name for f in dataclasses.fields(hub.CachedModel)),
-    )
+    source = hub.Source(model, "a/b", "c")
+    cached = dict.fromkeys(field.name for field in dataclasses.fields(hub.CachedModel))
     for name, result in {"download": source, "where": source, "remove": 1}.items():
         monkeypatch.setattr(hub, name, lambda *_, result=result: result)
     monkeypatch.setattr(hub, "cached", lambda: [hub.CachedModel(**cached | {"revision": "c", "aliases": []})])
@@ -119,7 +211,7 @@ def test_json_fields(qtool, model, text, monkeypatch):
         "list": ["list"],
         "quantize": ["quantize", model, "--quant", GPTQ, "-o", "out"],
         "export": ["export", "out", "--format", "gptq"],
-        "dry run": ["export", model, "--quant", GPTQ, "--dry-run"],
+        "--dry-run": ["export", model, "--quant", GPTQ, "--dry-run"],
         "generate": ["generate", "out", "--prompt", "a", "--max-new-tokens", 2],
         "chat": ["chat", "out", "--max-new-tokens", 2],
         "eval": ["eval", "out", "--text", text, "--reference", model, "--limit", 1, "--report", "r.html"],
@@ -129,11 +221,14 @@ def test_json_fields(qtool, model, text, monkeypatch):
         "completion": ["completion", "bash"],
         "spec schema": ["spec", "schema"],
         "spec presets": ["spec", "presets"],
-        "failure": ["inspect", "./absent"],
+        "A failure": ["inspect", "./absent"],
     }
-    assert {f"qtool {name}" for name in lines} >= set(PINNED["commands"]) - {"qtool", "qtool spec"}
+    assert {f"qtool {name}" for name in lines} >= set(SURFACE["commands"]) - {"qtool", "qtool spec"}
     results = {name: qtool(*line, "--json") for name, line in lines.items()}
-    assert {name: result.code for name, result in results.items() if result.code} == {"failure": 2}
-    found = {name: json.loads(result.out, parse_constant=pytest.fail) for name, result in results.items()}
-    found["layer"] = next(iter(found["quantize"]["manifest"]["layers"].values()))
-    check("json", {name: fields(value) for name, value in found.items()})
+    assert {name: result.code for name, result in results.items() if result.code} == {"A failure": 2}
+    found = {}
+    for name, result in results.items():
+        found[name] = json_fields(json.loads(result.out, parse_constant=pytest.fail))
+        assert IN_EVERY_OBJECT <= found[name], name
+    found["eval --tasks"] = api.Evaluation(kernels=[], tasks={}).data()  # lm-eval is too slow to start here.
+    assert_kept(pinned("json"), found)
