@@ -1,12 +1,19 @@
-"""Every scheme, dtype, format and family, on tiny models. A cell works, or is refused before any work.
+"""Every scheme, dtype, format and family, on tiny models. A case works, or is refused before any work.
 
-python -m tests.helpers.sweep table              rewrite the tables in docs/support.md
-python -m tests.helpers.sweep all|pairs [FORMAT...]    run every cell, or enough that every two choices meet
+python -m tests.helpers.sweep table                    rewrites the table in docs/formats.md
+python -m tests.helpers.sweep all|pairs [FORMAT...]    runs every case, or enough that every two choices meet
+
+transformers judges a case that works, in two ways:
+
+- The written file must give the logits that transformers computes from the file's weights. This finds a fault
+  in running or compiling the model, at any number of bits.
+- The file must be about as close to the original as a model that the compressed-tensors library has rounded
+  to the same schemes. This finds a fault in quantizing.
 """
 
 import functools
 import itertools
-import json
+import math
 import random
 import re
 import sys
@@ -15,9 +22,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+from compressed_tensors.quantization.utils import calculate_qparams
 
 from qtool import api
-from qtool.formats.names import FORMATS
+from qtool.formats.names import COMPILED, FORMATS
 from tests.helpers import tiny
 
 FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
@@ -43,36 +53,48 @@ SCHEMES = {
     "`int8` and `kv_cache`": {"linear:int8": {}, "kv_cache": FEW},
 }
 DTYPES = ("float32", "float16", "bfloat16")
-PAGE = Path(__file__).parents[2] / "docs/support.md"
+PAGE = Path(__file__).parents[2] / "docs/formats.md"
+# The limits below are distances between logits, relative to their size. Unrelated models are about 1.4 apart.
+FLOAT_NOISE = 0.005  # A 16-bit model has a 16-bit cache.
+KERNEL_NOISE = 0.04  # The CPU kernels round the inputs of weights under 8 bits to int8.
+# transformers does not round activations or the cache here, as some schemes do.
+INT8_ACTIVATION_NOISE = 0.05
+FP8_ACTIVATION_NOISE = 0.1
+CACHE_NOISE = 0.15
+# On so small a model, two equally good ways to round lose different amounts.
+MARGIN_OVER_ROUNDING = 1.3
+# Phi-3 has one matrix where the manifest has a record for each part.
+FUSED_MODULES = {"qkv_proj": "q_proj", "gate_up_proj": "gate_proj"}
 _SCRATCH = tempfile.TemporaryDirectory()
 
 
-class Cell(NamedTuple):
+class Case(NamedTuple):
     scheme: str
     dtype: str
     format: str
     family: str
 
 
-def cells(formats=FORMATS):
-    return [Cell(*each) for each in itertools.product(SCHEMES, DTYPES, formats, tiny.FAMILIES)]
+def cases(formats=FORMATS):
+    return [Case(*each) for each in itertools.product(SCHEMES, DTYPES, formats, tiny.FAMILIES)]
 
 
 def covering(candidates, together):
-    """Few cells in which every so many choices meet that can."""
-    left, chosen = list(candidates), []
+    """A few cases that have every combination of `together` choices which any candidate has."""
+    left = list(candidates)
+    chosen = []
     random.Random(0).shuffle(left)
-    meetings = {cell: set(itertools.combinations(enumerate(cell), together)) for cell in left}
+    meetings = {case: set(itertools.combinations(enumerate(case), together)) for case in left}
     unmet = set().union(*meetings.values())
     while unmet:
-        chosen.append(max(left, key=lambda cell: len(meetings[cell] & unmet)))
+        chosen.append(max(left, key=lambda case: len(meetings[case] & unmet)))
         unmet -= meetings[chosen[-1]]
     return chosen
 
 
 @functools.cache
 def source(family):
-    """With the settings that its real models have, which llama.cpp takes for granted."""
+    """A tiny model with the settings of its family's real ones, which llama.cpp takes for granted."""
     usual = {
         "gemma2": {"query_pre_attn_scalar": 32},
         "gemma3_text": {"query_pre_attn_scalar": 32, "sliding_window_pattern": 6},
@@ -88,16 +110,16 @@ def original(family):
     return tiny.transformers_logits(source(family))
 
 
-def refusal(cell):
-    """What a dry run says against it, if anything."""
+def refusal(case):
+    """The message with which a dry run refuses the case, or None."""
     output = Path(_SCRATCH.name, "unwritten")
     try:
         api.export(
-            source(cell.family),
-            SCHEMES[cell.scheme],
+            source(case.family),
+            SCHEMES[case.scheme],
             output,
-            format=cell.format,
-            dtype=cell.dtype,
+            format=case.format,
+            dtype=case.dtype,
             dry_run=True,
         )
     except api.InputError as error:
@@ -105,88 +127,152 @@ def refusal(cell):
     return None
 
 
-def moved(family, logits):
-    """Steadier than KL, which on these models differs threefold between two equally good solves."""
-    return float((logits - original(family)).norm() / original(family).norm())
+def distance(logits, expected):
+    """This is steadier than the KL, which on these models differs threefold between equally good solves."""
+    return float((logits - expected).norm() / expected.norm())
 
 
-@functools.cache
-def yardstick(family, dtype, spec):
-    """How far transformers finds that the weights of this spec move the logits."""
-    with tempfile.TemporaryDirectory() as folder:
-        api.export(source(family), spec, folder, format="hf", dtype=dtype)
-        return moved(family, tiny.transformers_logits(folder))
+def noise(manifest, format):
+    """How far the logits may be from those that transformers computes from the same weights."""
+    if format == "hf":
+        return FLOAT_NOISE
+    if "kv_cache" in (manifest.get("spec") or {}):
+        return CACHE_NOISE
+    schemes = [layer["scheme"] for layer in manifest.get("layers", {}).values()]
+    if any("-act-fp8" in scheme for scheme in schemes):
+        return FP8_ACTIVATION_NOISE
+    if format == "pte" or any("-act-int8" in scheme for scheme in schemes):
+        return INT8_ACTIVATION_NOISE
+    if any(re.match(r"int[234]", scheme) for scheme in schemes):
+        return KERNEL_NOISE
+    return FLOAT_NOISE
 
 
-def run(cell):
-    """Whether it works. One that does must be about as close to the original as its spec and bits allow."""
-    steps, spec = [], SCHEMES[cell.scheme]
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"format": cell.format, "dtype": cell.dtype, "progress": lambda *step: steps.append(step)}
-        try:
-            written = api.export(source(cell.family), spec, Path(folder, "out"), **options)
-        except api.InputError as error:
-            assert not steps and not list(Path(folder).iterdir()) and str(error) == refusal(cell), error
-            advice = re.search(r"--quant '(.*)'", str(error))[1]
-            assert api.export(source(cell.family), advice, Path(folder, "out"), **options, dry_run=True).plan
-            return False
-        logits = torch.cat(list(api.load(written.path, max_seq_length=64).runner.every_logit(tiny.IDS)))
-    lost = yardstick(cell.family, cell.dtype, json.dumps(written.manifest["spec"])) if spec else 0
-    found, kl = moved(cell.family, logits), tiny.kl(original(cell.family), logits)
-    rounds = cell.format == "pte" or re.search("-act-|kv_cache", str(written.manifest))
-    layers = written.manifest.get("layers", {}).values()
-    bits = 4 if "fp8" in cell.scheme else min([8, *(int(layer["scheme"][3]) for layer in layers)])
-    assert found < 1.25 * lost + (0.15 if "kv_cache" in cell.scheme else 0.04 if rounds else 0.01), (
-        found,
-        lost,
+def round_to_nearest(weight, scheme):
+    """The weight as compressed-tensors rounds it, for a scheme such as int4-g64-asym or fp8-channel."""
+    kind, bits, group_size = re.match(r"(int|fp)(\d)-(?:g(\d+)|channel)", scheme).groups()
+    arguments = QuantizationArgs(
+        num_bits=int(bits),
+        type="int" if kind == "int" else "float",
+        symmetric=not re.match(r"\w+-\w+-asym", scheme),
+        strategy="channel",
     )
-    assert kl < 40 * 4**-bits + (0.02 if rounds else 0.002), kl
+    groups = weight.reshape(-1, int(group_size or weight.shape[1]))
+    scales, zeros = calculate_qparams(groups.amin(1, keepdim=True), groups.amax(1, keepdim=True), arguments)
+    return fake_quantize(groups, scales, zeros, arguments).reshape(weight.shape)
+
+
+@torch.no_grad()
+def loss_of_plain_rounding(case, manifest):
+    """How far the logits move when each module is rounded to its scheme, with no code of qtool's."""
+    layers = manifest.get("layers", {})
+    model = tiny.transformers_model(source(case.family))
+    for name, parameter in model.named_parameters():
+        parent, _, module = name.removesuffix(".weight").rpartition(".")
+        layer = layers.get(f"{parent}.{FUSED_MODULES.get(module, module)}".lstrip("."))
+        if layer:
+            parameter.copy_(round_to_nearest(parameter, layer["scheme"]))
+        parameter.copy_(parameter.to(getattr(torch, case.dtype)))
+    return distance(model(torch.tensor([tiny.IDS])).logits[0], original(case.family))
+
+
+def logits_of(path):
+    runner = api.load(path, max_seq_length=len(tiny.IDS)).runner
+    return torch.cat(list(runner.every_logit(tiny.IDS)))
+
+
+def float_copy(case, written, folder):
+    """Returns a folder that transformers can load, with the written file's weights as floats."""
+    if case.format == "hf":
+        return written.path
+    model = written.path
+    if case.format in COMPILED:
+        # Weights cannot be read out of a compiled file, but the same spec gives the same weights again.
+        spec = written.manifest.get("spec")
+        options = {"format": "compressed-tensors", "dtype": case.dtype, "consumer": "transformers"}
+        model = api.export(source(case.family), spec, folder / "again", **options, verify=False).path
+    return api.export(model, output=folder / "floats", format="hf", dtype="float32", verify=False).path
+
+
+def check_against_its_weights(logits, floats, limit):
+    found = distance(logits, tiny.transformers_logits(floats))
+    assert found < limit, f"The logits are {found:.3f} from those of the same weights."
+
+
+def check_against_plain_rounding(logits, case, manifest, limit):
+    found = distance(logits, original(case.family))
+    plain = loss_of_plain_rounding(case, manifest)
+    allowed = math.hypot(MARGIN_OVER_ROUNDING * plain, limit)  # The two errors are independent.
+    assert found < allowed, f"It loses {found:.3f}, and rounding {plain:.3f}."
+
+
+def run(case):
+    """Returns whether the case works. It raises an error if the output is wrong, or if a refusal is late."""
+    steps = []
+    model = source(case.family)
+    options = {"format": case.format, "dtype": case.dtype, "progress": lambda *step: steps.append(step)}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        try:
+            written = api.export(model, SCHEMES[case.scheme], folder / "out", **options)
+        except api.InputError as error:
+            assert not steps and not list(folder.iterdir()), error
+            assert str(error) == refusal(case)
+            advice = re.search(r"--quant '(.*)'", str(error))[1]
+            assert api.export(model, advice, folder / "out", **options, dry_run=True).plan
+            return False
+        logits = logits_of(written.path)
+        limit = noise(written.manifest, case.format)
+        check_against_plain_rounding(logits, case, written.manifest, limit)
+        # A .pte is solved for bfloat16 scales, so only a bfloat16 folder has the same weights.
+        if case.format != "pte" or case.dtype == "bfloat16":
+            check_against_its_weights(logits, float_copy(case, written, folder), limit)
     return True
 
 
-def tables():
-    def table(title, rows, cell):
-        lines = [[title, *(f"`{name}`" for name in FORMATS)], ["---"] * (1 + len(FORMATS))]
-        lines += [
-            [name, *("no" if refusal(cell(row, each)) else "yes" for each in FORMATS)]
-            for name, row in rows.items()
-        ]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def table():
+    """The manual's table, from dry runs."""
+    rows = [["Scheme", *(f"`{format}`" for format in FORMATS)], ["---"] * (1 + len(FORMATS))]
+    for scheme in SCHEMES:
+        refusals = [refusal(Case(scheme, "bfloat16", format, "llama")) for format in FORMATS]
+        rows.append([scheme, *("no" if refused else "yes" for refused in refusals)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
-    by_scheme = table(
-        "Scheme", {name: name for name in SCHEMES}, lambda s, f: Cell(s, "bfloat16", f, "llama")
-    )
-    by_family = table(
-        "Family", {f"`{n}`": n for n in tiny.FAMILIES}, lambda n, f: Cell("`int4`", "bfloat16", f, n)
-    )
-    return f"{by_scheme}\n{by_family}"
+
+def documented_table():
+    return re.search(r"(?m)^\| Scheme \| `so`.*\n(\|.*\n)+", PAGE.read_text())[0]
 
 
 def documented():
-    """The schemes and formats that the page says work together."""
-    rows = (line.strip("| ").split(" | ") for line in PAGE.read_text().splitlines() if line.startswith("| "))
-    return {
-        (row[0], name) for row in rows for name, word in zip(FORMATS, row[1:], strict=True) if word == "yes"
-    }
+    """The pairs of a scheme and a format that the manual says work together."""
+    pairs = set()
+    for line in documented_table().splitlines():
+        scheme, *answers = line.strip("| ").split(" | ")
+        pairs |= {
+            (scheme, format) for format, answer in zip(FORMATS, answers, strict=True) if answer == "yes"
+        }
+    return pairs
 
 
 def main(task, *formats):
     if task == "table":
-        PAGE.write_text(re.sub(r"(?ms)^\| Scheme.*\|\n", lambda _: tables(), PAGE.read_text()))
+        PAGE.write_text(PAGE.read_text().replace(documented_table(), table()))
         return 0
-    every, works, failed = cells(formats or FORMATS), documented(), 0
+    chosen = cases(formats or FORMATS)
+    works = documented()
     if task == "pairs":
-        good = [cell for cell in every if (cell.scheme, cell.format) in works]
-        every = covering(good, 2) + [cell for cell in every if (cell.scheme, cell.format) not in works]
-    for cell in every:
+        good = [case for case in chosen if (case.scheme, case.format) in works]
+        chosen = covering(good, 2) + [case for case in chosen if (case.scheme, case.format) not in works]
+    failed = False
+    for case in chosen:
         try:
-            worked = run(cell)
-            assert worked == ((cell.scheme, cell.format) in works), "the page says otherwise"
-            print("works" if worked else "refused", *cell, sep="\t", flush=True)
+            worked = run(case)
+            assert worked == ((case.scheme, case.format) in works), "The manual says otherwise."
+            print("works" if worked else "refused", *case, sep="\t", flush=True)
         except Exception as error:
-            failed += 1
-            print("FAILED", *cell, repr(error), sep="\t", flush=True)
-    return bool(failed)
+            failed = True
+            print("FAILED", *case, repr(error), sep="\t", flush=True)
+    return failed
 
 
 if __name__ == "__main__":

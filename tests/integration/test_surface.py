@@ -229,6 +229,6 @@ def test_json_fields(qtool, model, text, monkeypatch):
     found = {}
     for name, result in results.items():
         found[name] = json_fields(json.loads(result.out, parse_constant=pytest.fail))
-        assert IN_EVERY_OBJECT <= found[name], name
+        assert found[name] >= IN_EVERY_OBJECT, name
     found["eval --tasks"] = api.Evaluation(kernels=[], tasks={}).data()  # lm-eval is too slow to start here.
     assert_kept(pinned("json"), found)
