@@ -21,7 +21,7 @@ from qtool.export.verify import reference as baseline
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.kernels.cpu import build, native
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import driver
 from qtool.models.chain import FusedCpuDecoder
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
@@ -118,7 +118,7 @@ class Cuda(Cpu):
         cuda.check_toolchain(device)
 
     def load(self, verified: bool) -> None:
-        decoder, capability = self._decoder(verified), nvcc.capability(self.device)
+        decoder, capability = self._decoder(verified), driver.capability(self.device)
         self.plan = make_plan(decoder, lambda launch: launch.compile(capability))
         self.facts = {
             "cuda_arch": f"sm_{capability}",
@@ -129,8 +129,14 @@ class Cuda(Cpu):
 
     def _compile(self, payload: bytes, work: Path) -> Path:
         _release(self.device)  # the GPU holds one copy of the weights at a time
-        vocabulary = self.model.config.vocab_size
-        return cuda.compile_plan(vars(self).pop("plan"), vocabulary, self.device, self.format, payload, work)
+        return cuda.compile_plan(
+            vars(self).pop("plan"),
+            vocab_size=self.model.config.vocab_size,
+            device=self.device,
+            format=self.format,
+            payload=payload,
+            work=work,
+        )
 
 
 class Xnnpack(Builder):

@@ -14,7 +14,7 @@ import torch
 from qtool.errors import UnavailableError
 from qtool.kernels import dispatch, selftest
 from qtool.kernels.cpu import build, native
-from qtool.kernels.gpu import cuda_kernel, nvcc, nvrtc, triton_kernel
+from qtool.kernels.gpu import cuda_kernel, nvrtc, toolkit, triton_kernel
 from qtool.models.placement import choose_device, choose_dtype, present_devices
 from qtool.spec import Scheme
 from qtool.system import memory
@@ -66,7 +66,8 @@ def tools() -> list[Tool]:
         compiler = shlex.join(build.compiler())
     except UnavailableError:
         compiler = None
-    headers, toolkit = Path(sysconfig.get_path("include")), "Install the CUDA toolkit, or set CUDA_HOME."
+    headers = Path(sysconfig.get_path("include"))
+    cuda_home = toolkit.find_home()
     return [
         *(
             Tool(
@@ -85,7 +86,12 @@ def tools() -> list[Tool]:
             "Install python3-dev.",
         ),
         Tool("NVRTC", "the CUDA kernel", nvrtc.version(), nvrtc.REMEDY),
-        Tool("CUDA headers", "CUDA export", str(home) if (home := nvcc.toolkit()) else None, toolkit),
+        Tool(
+            "CUDA headers",
+            "CUDA export",
+            str(cuda_home) if cuda_home else None,
+            "Install the CUDA toolkit, or set CUDA_HOME.",
+        ),
     ]
 
 

@@ -23,7 +23,7 @@ from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels import reference, selftest
 from qtool.kernels.cpu import build
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import driver, toolkit
 from qtool.models.pretrained import Pretrained
 from qtool.runtime import loading
 from qtool.runtime.runners import aoti as compiled
@@ -219,7 +219,7 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
         compiled.CompiledRunner(found, 8)
     gpus = {torch.device("cuda", index): capability for index, capability in enumerate([80, 90, 89])}
     monkeypatch.setattr(compiled, "present_devices", lambda: list(gpus))
-    monkeypatch.setattr(nvcc, "capability", gpus.get)
+    monkeypatch.setattr(driver, "capability", gpus.get)
     assert compiled.choose_gpu(found, None).index == 2
     assert (
         compiled.choose_gpu(
@@ -263,7 +263,7 @@ def test_the_toolkit_is_found_behind_a_link_and_cuda_home_wins(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     for home, found in (("absent", "linked"), ("named", "named"), ("conda", "conda/targets/x86_64-linux")):
         monkeypatch.setenv("CUDA_HOME", home)
-        assert nvcc.toolkit() == tmp_path / found and nvcc.program().startswith(str(tmp_path))
+        assert toolkit.find_home() == tmp_path / found
 
 
 def test_a_torch_without_the_march_option_still_builds_for_old_cpus(tmp_path, monkeypatch):

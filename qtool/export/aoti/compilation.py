@@ -22,7 +22,7 @@ from qtool.errors import UnavailableError
 from qtool.export.aoti import private_paths
 from qtool.formats import artifact
 from qtool.kernels.cpu import build, cpu_kernel, native
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import toolkit
 from qtool.models.chain import FusedCpuDecoder
 from qtool.models.decoder import Decoder, SingleSequence
 from qtool.models.rope import long_rope_after
@@ -151,7 +151,7 @@ def compile_module(
         from torch.utils import cpp_extension
 
         # Inductor takes its headers from the one, and finds a driver to link against only by the other.
-        cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(nvcc.toolkit())
+        cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(toolkit.find_home())
     path = work / f"model.{format}"
     with _compiling, environment(**variables), warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", FutureWarning)

@@ -14,12 +14,12 @@ from qtool.export.aoti import compilation
 from qtool.export.aoti.launch_plan import Plan
 from qtool.formats import artifact
 from qtool.kernels.cpu import build
-from qtool.kernels.gpu import driver, nvcc, nvrtc, triton_kernel
+from qtool.kernels.gpu import driver, nvrtc, toolkit, triton_kernel
 
 _library = torch.library.Library("qtool", "FRAGMENT")
 _DECLARATION = (
     "AOTITorchError aoti_torch_{}_replay(AtenTensorHandle tokens, AtenTensorHandle input_pos, "
-    "AtenTensorHandle weights, int64_t vocabulary, AtenTensorHandle* result)"
+    "AtenTensorHandle weights, int64_t vocab_size, AtenTensorHandle* result)"
 )
 
 
@@ -30,7 +30,7 @@ def check_toolchain(device: torch.device) -> None:
         )
     if cause := triton_kernel.missing(device):
         raise UnavailableError(cause)
-    if nvcc.toolkit() is None:
+    if toolkit.find_home() is None:
         raise UnavailableError(
             "torch needs the CUDA toolkit to compile for a GPU. Install it, or set CUDA_HOME."
         )
@@ -38,26 +38,26 @@ def check_toolchain(device: torch.device) -> None:
 
 @functools.cache
 def replay() -> Any:
-    _library.define("replay(Tensor tokens, Tensor input_pos, Tensor weights, int vocabulary) -> Tensor")
+    _library.define("replay(Tensor tokens, Tensor input_pos, Tensor weights, int vocab_size) -> Tensor")
 
-    def fake(tokens: Tensor, input_pos: Tensor, weights: Tensor, vocabulary: int) -> Tensor:
-        return weights.new_empty(1, vocabulary, dtype=torch.float32)
+    def fake(tokens: Tensor, input_pos: Tensor, weights: Tensor, vocab_size: int) -> Tensor:
+        return weights.new_empty(1, vocab_size, dtype=torch.float32)
 
     torch.library.register_fake("qtool::replay", fake, lib=_library)
     return torch.ops.qtool.replay.default
 
 
 class Player(nn.Module):
-    def __init__(self, weights: Tensor, vocabulary: int) -> None:
+    def __init__(self, weights: Tensor, vocab_size: int) -> None:
         super().__init__()
-        self.weights, self.vocabulary, self.replay = weights, vocabulary, replay()
+        self.weights, self.vocab_size, self.replay = weights, vocab_size, replay()
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        return self.replay(tokens, input_pos, self.weights, self.vocabulary)
+        return self.replay(tokens, input_pos, self.weights, self.vocab_size)
 
 
 def compile_plan(
-    plan: Plan, vocabulary: int, device: torch.device, format: artifact.Format, payload: bytes, work: Path
+    plan: Plan, vocab_size: int, device: torch.device, format: artifact.Format, payload: bytes, work: Path
 ) -> Path:
     """Build the artifact in the empty folder `work`. The plan's weights move to the device."""
     plan.upload(device)
@@ -77,6 +77,6 @@ def compile_plan(
         # Inductor's own code calls the driver, and the linker would drop a stand-in that defines nothing.
         "dl -Wl,--push-state,--no-as-needed -lcuda -Wl,--pop-state",
     ]
-    player = Player(plan.weights, vocabulary)
+    player = Player(plan.weights, vocab_size)
     shims = {replay(): [_DECLARATION.format(device.type)]}
     return compilation.compile_module(player, device, shims, libraries, format, payload, work)

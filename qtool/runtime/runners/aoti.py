@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qtool.errors import UnavailableError
 from qtool.formats.artifact import Artifact, Format, damaged
-from qtool.kernels.gpu import nvcc
+from qtool.kernels.gpu import driver
 from qtool.models.placement import present_devices
 from qtool.runtime.runners.base import ArtifactRunner
 from qtool.runtime.runners.shared_library import private_name
@@ -55,7 +55,7 @@ def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
     """The named GPU, or the first that runs the artifact's code."""
     built = int((artifact.facts.cuda_arch or "").removeprefix("sm_"))
     nvidia = [each for each in present_devices() if each.type == "cuda" and not torch.version.hip]
-    found = {each: nvcc.capability(each) for each in nvidia if name in (None, "cuda", str(each))}
+    found = {each: driver.capability(each) for each in nvidia if name in (None, "cuda", str(each))}
     for device, capability in found.items():
         if capability == built or 80 <= built < capability < 90:  # later ones have instructions of their own
             return device
