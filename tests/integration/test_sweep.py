@@ -38,7 +38,7 @@ def test_every_family_fits_every_format(family):
 
 def test_every_method_and_kind_of_number_is_swept():
     swept = [KEYS[key] for spec in sweep.SCHEMES.values() for key in spec or () if key in KEYS]
-    for part in ("method", "bits", "activations", "number"):
+    for part in ("method", "bits", "activations", "grid"):
         assert {getattr(key, part) for key in swept} == {getattr(key, part) for key in KEYS.values()}
 
 
