@@ -71,8 +71,9 @@ def join(parts: Sequence[Tensor]) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype).mul_(weight)
+    values = x.float()
+    normalized = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    return normalized.to(x.dtype).mul_(weight)
 
 
 def swiglu(x: Tensor) -> Tensor:
@@ -105,8 +106,10 @@ def new_cache(
 
 
 def _rotate(x: Tensor, table: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, -1), table.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+    """Apply RoPE, which turns each channel in a head's first half together with one in its second."""
+    first, second = x.chunk(2, -1)
+    cos, sin = table.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 def rotated(
@@ -119,10 +122,12 @@ def rotated(
     kv_heads: int,
     eps: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as [heads, S, dim], after the norms and the rotation."""
-    q, k, v = qkv.unflatten(-1, (-1, rope.shape[1])).transpose(0, 1).split([heads, kv_heads, kv_heads])
+    """Return q, k and v as [heads, tokens, dim], after the norms and the rotation."""
+    by_head = qkv.unflatten(-1, (-1, rope.shape[1])).transpose(0, 1)
+    q, k, v = by_head.split([heads, kv_heads, kv_heads])
     if q_norm is not None and k_norm is not None:
-        q, k = rms_norm(q, q_norm, eps), rms_norm(k, k_norm, eps)
+        q = rms_norm(q, q_norm, eps)
+        k = rms_norm(k, k_norm, eps)
     return _rotate(q, rope[input_pos]), _rotate(k, rope[input_pos]), v
 
 
@@ -141,24 +146,43 @@ def attention(
     cap: float = 0.0,
     bias: Tensor | None = None,
 ) -> Tensor:
-    if bias is not None:  # The sum is float32, and the cache must be too.
-        settings = heads, kv_heads, window, eps, kv_scales, cap
-        return attention(qkv + bias, input_pos, rope, cache, q_norm, k_norm, *settings).to(qkv.dtype)
-    q, k, v = rotated(qkv, input_pos, rope, q_norm, k_norm, heads, kv_heads, eps)
+    dtype = qkv.dtype
+    if bias is not None:
+        qkv = qkv + bias  # The sum is float32, and the cache must be too.
+    q, k, v = rotated(
+        qkv, input_pos, rope, q_norm=q_norm, k_norm=k_norm, heads=heads, kv_heads=kv_heads, eps=eps
+    )
     if kv_scales is not None:
         k = round_activations(k, "fp8-static", kv_scales[:1])
         v = round_activations(v, "fp8-static", kv_scales[1:])
+
     start = int(input_pos[0])
     end = start + len(input_pos)
-    cache[0, :, start:end], cache[1, :, start:end] = k, v
-    mask = None
-    if cap or start > 0 or 0 < window < end:
-        distance = input_pos[:, None] - torch.arange(end, device=qkv.device)
-        mask = (distance >= 0) & (distance < (window or end))
-    keys, values = cache[:, None, :, :end]
-    if cap and mask is not None:
-        scores = rescale(q.unflatten(0, (kv_heads, -1)) @ keys[0, :, None].mT, q.shape[-1] ** -0.5, cap)
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32).to(q.dtype)
-        return (weights @ values[0, :, None]).flatten(0, 1).transpose(0, 1).flatten(1)
-    y = F.scaled_dot_product_attention(q[None], keys, values, mask, is_causal=mask is None, enable_gqa=True)
-    return y[0].transpose(0, 1).flatten(1)
+    cache[0, :, start:end] = k
+    cache[1, :, start:end] = v
+    keys, values = cache[:, :, :end]
+
+    if cap:
+        y = _capped_attention(q, keys, values, mask=_mask(input_pos, end, window), cap=cap)
+    else:
+        # torch's own causal mask is faster, but it serves only a sequence that starts here and has no window.
+        is_causal = start == 0 and not 0 < window < end
+        mask = None if is_causal else _mask(input_pos, end, window)
+        y = F.scaled_dot_product_attention(
+            q[None], keys[None], values[None], attn_mask=mask, is_causal=is_causal, enable_gqa=True
+        )[0]
+    return y.transpose(0, 1).flatten(1).to(dtype)
+
+
+def _mask(positions: Tensor, length: int, window: int) -> Tensor:
+    """Return which of the first `length` positions each token may attend to."""
+    distance = positions[:, None] - torch.arange(length, device=positions.device)
+    return (distance >= 0) & (distance < (window or length))
+
+
+def _capped_attention(q: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor, cap: float) -> Tensor:
+    """Attend with soft-capped scores, which torch's fused attention cannot do."""
+    by_kv_head = q.unflatten(0, (len(keys), -1))
+    scores = rescale(by_kv_head @ keys[:, None].mT, q.shape[-1] ** -0.5, cap)
+    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32).to(q.dtype)
+    return (weights @ values[:, None]).flatten(0, 1)

@@ -19,37 +19,47 @@ from qtool.kernels.interface import Kernel, Ops
 from qtool.numerics.weight import Weight, dense, rounded
 from qtool.spec import Scheme
 
-LIMIT = 0.03  # of a token's relative distance. bf16 and the CPU's int8 activations stay under a third of it
-_DEPTH = 1280  # enough for every pipeline to use its stages twice
-_ROWS = 328  # more than the widest tile
+LIMIT = 0.03
+"""The largest relative error of a token's result. bf16 and int8 activations stay under a third of it."""
+
+_COLUMNS = 1280  # This is enough for every pipeline to use its stages twice.
+_ROWS_ON_GPU = 328  # This is more than the widest tile.
+_ROWS_ON_CPU = 72  # An interpreter of GPU code would take minutes over the larger case.
+_ATTENTION_STEPS = (slice(0, 132), slice(132, 135), slice(135, 136))  # A prompt, a chunk, and one token.
+_CACHE_CAPACITY = 160
+_WINDOW = 100
+_EPS = 1e-5
 _CPU = torch.device("cpu")
 
-Pairs = Iterator[tuple[Tensor, Tensor]]  # a kernel's results, beside the right ones
+Pairs = Iterator[tuple[Tensor, Tensor]]
+"""Each of a kernel's results, beside the right one."""
 
 
 class AttentionForm(NamedTuple):
     """What the attention kernels are compiled for."""
 
-    share: int = 2  # query heads to a KV head
+    share: int = 2  # So many query heads share a KV head.
     dim: int = 64
     norms: bool = False
     window: bool = False
     fp8: bool = False
     cap: float = 0.0
-    extras: bool = False  # whether the model needs GeGLU, `add`, `rescale` or `reorder`
-    bias: bool = False  # whether q, k and v have biases
+    extras: bool = False  # This is true if the model needs GeGLU, `add`, `rescale` or `reorder`.
+    bias: bool = False  # This is true if q, k and v have biases.
 
 
 USUAL = AttentionForm()
 
 
 def skipped(name: str) -> str | None:
+    """Return the reason if the user has turned this kernel off."""
     if name in os.environ.get("QTOOL_SKIP_KERNELS", "").replace(",", " ").lower().split():
         return f"QTOOL_SKIP_KERNELS names the {name} kernel."
     return None
 
 
 def _verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str | None:
+    """Run a kernel's test cases, and return what is wrong with it, if anything."""
     if reason := skipped(name):
         return reason
     try:
@@ -61,7 +71,7 @@ def _verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str
                 )
     except (MemoryError, torch.OutOfMemoryError):
         raise
-    except Exception as error:  # a compiler's or a driver's, of any type
+    except Exception as error:  # A compiler or a driver may raise an error of any type.
         failure = f"The {name} kernel failed here: {cause_in(str(error)) or type(error).__name__}"
         _check_usable(device, f"{failure}. Run again with QTOOL_SKIP_KERNELS={name}.")
         return failure
@@ -69,7 +79,7 @@ def _verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str
 
 
 def _check_usable(device: torch.device, message: str) -> None:
-    """After a bad address, a process can run nothing more on that GPU."""
+    """Raise if the failure was a bad address, after which a process can run nothing more on that GPU."""
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
@@ -77,71 +87,119 @@ def _check_usable(device: torch.device, message: str) -> None:
 
 
 def _noise() -> Callable[..., Tensor]:
+    """Return a `torch.randn` that always gives the same sequence."""
     return functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
 
 
-def _weight(matrix: Tensor, scheme: Scheme | None, dtype: torch.dtype) -> Weight:
+def _test_weight(
+    noise: Callable[..., Tensor], rows: int, scheme: Scheme | None, dtype: torch.dtype
+) -> Weight:
+    """Return a weight whose rows differ widely in size, with at least two groups a row if it has groups."""
+    columns = _COLUMNS
+    if scheme and scheme.groupsize:
+        columns = scheme.groupsize * max(_COLUMNS // scheme.groupsize, 2)
+    matrix = noise(rows, columns) * noise(rows, 1).exp() / columns**0.5
     if scheme is None:
         return matrix.to(dtype)
-    return replace(
-        rounded(matrix, scheme, dtype), input_scale=torch.tensor([0.01]) if scheme.static else None
-    )
+    input_scale = torch.tensor([0.01]) if scheme.static else None
+    return replace(rounded(matrix, scheme, dtype), input_scale=input_scale)
+
+
+def _token_counts(kernel: Kernel, on_gpu: bool) -> list[int]:
+    """Return a count for each regime, one short of filling its tile; and on a GPU, one of several tiles."""
+    counts = [max(tokens - 1, 1) for tokens in kernel.REGIMES]
+    if on_gpu:
+        counts.append(2 * kernel.REGIMES[-1] + 3)
+    return counts
 
 
 @functools.cache
 def check_kernel(
     kernel: Kernel, scheme: Scheme | None, stored: torch.dtype, dtype: torch.dtype, device: torch.device
 ) -> str | None:
-    """What is wrong with its products of such weights, if anything. Each of its regimes is tried."""
-    on_gpu = device.type != "cpu"  # an interpreter would take minutes over the larger cases
+    """Return what is wrong with a kernel's products of such weights, if anything.
+
+    `stored` is the dtype of the weight's scales or floats, and `dtype` is that of the activations.
+    """
+    on_gpu = device.type != "cpu"
 
     def pairs() -> Pairs:
-        noise, rows, group = _noise(), _ROWS if on_gpu else 72, scheme.group(_DEPTH) if scheme else _DEPTH
-        columns = group * max(_DEPTH // group, 1 + bool(scheme and scheme.groupsize))
-        weight = _weight(noise(rows, columns) * noise(rows, 1).exp() / columns**0.5, scheme, stored)
-        packed, plain, ids = kernel.pack(weight.to(device)), reference.pack(weight), torch.tensor([[70, 3]])
+        noise = _noise()
+        weight = _test_weight(noise, _ROWS_ON_GPU if on_gpu else _ROWS_ON_CPU, scheme, stored)
+        rows, columns = weight.shape
+        packed = kernel.pack(weight.to(device))
+        plain = reference.pack(weight)
+        ids = torch.tensor([[70, 3]])
         yield kernel.rows(ids.to(device), packed, dtype), dense(weight[ids[0]])
-        for tokens in (*kernel.REGIMES, *[2 * kernel.REGIMES[-1] + 4] * on_gpu):
-            tokens -= tokens > 1
-            x, bias, residual = (
-                noise(shape).to(dtype) for shape in ((tokens, columns), rows, (tokens, rows))
-            )
+
+        for tokens in _token_counts(kernel, on_gpu):
+            x = noise(tokens, columns).to(dtype)
+            bias = noise(rows).to(dtype)
+            residual = noise(tokens, rows).to(dtype)
             right = reference.matmul(x.float(), plain, bias.float(), residual.float())
-            given = x.to(device), packed, bias.to(device), residual.to(device)
-            yield kernel.matmul(*given), right
-            if tokens > 1:  # a case this small is divided among the processors, where a large one is not
+            multiply = functools.partial(
+                kernel.matmul, x.to(device), packed, bias.to(device), residual.to(device)
+            )
+            yield multiply(), right
+            if tokens > 1:  # A case this small is divided among the processors, where a large one is not.
                 with launch.undivided():
-                    whole = kernel.matmul(*given)
-                yield whole, right
+                    undivided = multiply()
+                yield undivided, right
 
     return _verdict(kernel.NAME, device, pairs)
 
 
 @functools.cache
 def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: AttentionForm = USUAL) -> str | None:
-    """The same for the norm, SwiGLU and attention: a prompt, a short chunk, and then one token."""
-
-    def results(ops: Ops, wide: torch.dtype, device: torch.device) -> Iterator[Tensor]:
-        noise, width = _noise(), (form.share + 2) * form.dim
-        x, gains = (noise(shape).to(dtype).to(device, wide) for shape in ((136, width), width))
-        yield ops.rms_norm(x[:3], gains, 1e-5)
-        yield ops.swiglu(x[:3])
-        if form.extras:
-            order = torch.arange(width, dtype=torch.int32, device=device).flip(0)
-            yield from (ops.geglu(x[:3]), ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], order), 2.0, 1.5)))
-        angles, positions = noise(160, form.dim // 2).to(device), torch.arange(len(x), device=device)
-        q_norm, k_norm = (1 + part / 4 if form.norms else None for part in gains.split(form.dim)[:2])
-        rope = torch.cat([angles.cos(), angles.sin()], 1)
-        cache = ops.new_cache(1, len(rope), form.dim, wide, device, form.fp8)
-        scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
-        attention = ops.attention
-        if form.bias and dtype != torch.float32:  # Only 16-bit activations leave their bias to attention.
-            attention = functools.partial(attention, bias=noise(width).to(device) / 2)
-        for at in (slice(0, 132), slice(132, 135), slice(135, 136)):
-            sizes = form.share, 1, 100 * form.window
-            yield attention(x[at], positions[at], rope, cache, q_norm, k_norm, *sizes, 1e-5, scales, form.cap)
+    """Return what is wrong with the ops between the products, if anything."""
 
     def pairs() -> Pairs:
-        return zip(results(ops, dtype, device), results(reference, torch.float32, _CPU), strict=True)
+        found = _ops_results(ops, form, rounded_to=dtype, dtype=dtype, device=device)
+        right = _ops_results(reference, form, rounded_to=dtype, dtype=torch.float32, device=_CPU)
+        return zip(found, right, strict=True)
 
     return _verdict(ops.NAME, device, pairs)
+
+
+def _ops_results(
+    ops: Ops, form: AttentionForm, *, rounded_to: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> Iterator[Tensor]:
+    """Yield each op's result in `dtype`, on inputs that are exact in the dtype `rounded_to`."""
+    noise = _noise()
+    width = (form.share + 2) * form.dim  # The model has one KV head.
+    x = noise(_ATTENTION_STEPS[-1].stop, width).to(rounded_to).to(device, dtype)
+    gains = noise(width).to(rounded_to).to(device, dtype)
+    yield ops.rms_norm(x[:3], gains, _EPS)
+    yield ops.swiglu(x[:3])
+    if form.extras:
+        backward = torch.arange(width, dtype=torch.int32, device=device).flip(0)
+        yield ops.geglu(x[:3])
+        yield ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], backward), 2.0, 1.5))
+
+    angles = noise(_CACHE_CAPACITY, form.dim // 2).to(device)
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    positions = torch.arange(len(x), device=device)
+    q_norm = 1 + gains[: form.dim] / 4 if form.norms else None
+    k_norm = 1 + gains[form.dim : 2 * form.dim] / 4 if form.norms else None
+    kv_heads = 1
+    window = _WINDOW if form.window else 0
+    cache = ops.new_cache(kv_heads, _CACHE_CAPACITY, form.dim, dtype, device, form.fp8)
+    kv_scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
+    attention = ops.attention
+    if form.bias and rounded_to != torch.float32:  # Only 16-bit activations leave their bias to attention.
+        attention = functools.partial(attention, bias=noise(width).to(device) / 2)
+    for step in _ATTENTION_STEPS:
+        yield attention(
+            x[step],
+            positions[step],
+            rope,
+            cache,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            heads=form.share,
+            kv_heads=kv_heads,
+            window=window,
+            eps=_EPS,
+            kv_scales=kv_scales,
+            cap=form.cap,
+        )

@@ -18,7 +18,8 @@ from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import FP8_MAX, round_activations
+from qtool.numerics.activations import round_activations
+from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.quantize.methods import rtn
 from qtool.runtime.loading import open_model
 from qtool.spec import Scheme

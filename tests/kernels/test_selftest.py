@@ -104,7 +104,9 @@ def test_a_fault_that_ends_the_use_of_a_gpu_names_its_cause_and_the_way_round(mo
 
 def test_wrong_attention_gives_way_to_torch(monkeypatch, caplog):
     monkeypatch.setattr(ops, "new_cache", reference.new_cache)
-    monkeypatch.setattr(ops, "attention", lambda qkv, at, *rest: reference.attention(qkv, at - at[0], *rest))
+    monkeypatch.setattr(
+        ops, "attention", lambda qkv, at, *rest, **named: reference.attention(qkv, at - at[0], *rest, **named)
+    )
     monkeypatch.setattr(ops, "rms_norm", reference.rms_norm)
     monkeypatch.setattr(ops, "swiglu", reference.swiglu)
     assert Backend(gpu.DEVICE, torch.float32, kind="xpu").ops is reference

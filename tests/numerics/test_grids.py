@@ -1,0 +1,50 @@
+"""What methods rely on in every grid."""
+
+import pytest
+import torch
+
+from qtool.numerics.grids import GRIDS, grid_of
+from qtool.numerics.weight import rounded
+from qtool.quantize.methods import gptq, hessian
+from qtool.spec import Scheme
+from qtool.spec.grids import GRID_INFO
+
+SCHEMES = [
+    Scheme(bits=3, groupsize=16),
+    Scheme(bits=4, groupsize=16, symmetric=False),
+    Scheme(bits=8, groupsize=16, type="fp"),
+]
+
+
+def test_each_grid_has_both_its_lines_and_a_case_here():
+    assert GRIDS.keys() == GRID_INFO.keys() == {scheme.type for scheme in SCHEMES}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_round_gives_the_level_that_a_full_search_finds(scheme, seed):
+    grid = grid_of(scheme, torch.float32)
+    levels = grid.levels(torch.arange(2**scheme.bits, dtype=torch.uint8))
+    levels = levels[levels.isfinite()]
+    positions = torch.randn(500) * levels.max() * torch.rand(500) ** 4
+    expected = levels[(positions[:, None] - levels).abs().argmin(1)]
+    assert torch.equal(grid.round(positions), expected)
+    assert torch.equal(grid.levels(grid.codes(expected)), expected)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_gptq_beats_rounding_on_every_grid(scheme, seed):
+    inputs = torch.randn(200, 32) @ torch.randn(32, 32)
+    weight = torch.randn(24, 32)
+    factored = hessian.factorize(inputs.T @ inputs, 0.01, actorder=True)
+    solved = gptq.solve(weight, factored, scheme, torch.float16, blocksize=5)
+
+    def output_error(result):
+        return (inputs @ (weight - result.dequantize()).T).norm()
+
+    assert output_error(solved) < 0.9 * output_error(rounded(weight, scheme, torch.float16))
+
+
+def test_divided_scales_keep_their_sign_and_never_reach_zero():
+    scales = torch.tensor([[4, -4], [2.0**-24, -(2.0**-24)]], dtype=torch.float16)
+    divided = grid_of(SCHEMES[0], torch.float16).divide_rows(scales, torch.tensor([8.0, 8.0]))
+    assert divided.tolist() == [[0.5, -0.5], [2.0**-24, -(2.0**-24)]]
