@@ -1,8 +1,8 @@
-"""evaluate."""
+"""The verb `evaluate`."""
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -10,11 +10,21 @@ from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING, Any, Unpack
 
 from qtool.api.model import Model, taking_turns
-from qtool.api.options import EvaluateOptions, Name, Names, check_counts, paths
-from qtool.api.pairing import Pair, name_of
-from qtool.errors import CheckError, InputError
-from qtool.system.output import check_output, user_path
-from qtool.system.progress import Progress, silent, warnings_logged
+from qtool.api.options import (
+    EvaluateOptions,
+    LoadOptions,
+    Name,
+    Names,
+    Texts,
+    only,
+    optional_path,
+    paths,
+    with_defaults,
+)
+from qtool.api.pairing import Pair
+from qtool.errors import CheckError, InputError, option
+from qtool.system.output import check_output
+from qtool.system.progress import Progress, warnings_logged
 
 if TYPE_CHECKING:
     from qtool.data import Document
@@ -26,8 +36,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# These are the default tokens in a window of a text, and in a task's example.
 _TEXT_LENGTH = 512
 _TASK_LENGTH = 4096
+_REPORT_BYTES = 1 << 20  # A report needs about this much disk.
+_REPORT_SAMPLES = 3  # Without prompts from the user, a report continues this many windows.
 
 
 @dataclass(frozen=True)
@@ -45,14 +58,16 @@ class Evaluation:
     warnings: list[str] = field(default_factory=list)
 
     def data(self) -> dict[str, Any]:
-        """As `qtool eval --json` gives it."""
+        """Return the results as `qtool eval --json` gives them."""
         found = asdict(self)
         data = {"kernels": found["kernels"]}
         if self.scores:
             data |= found["scores"] | {name: found[name] for name in ("seq_length", "texts")}
         if self.tasks is not None:
             data |= {name: found[name] for name in ("task_seq_length", "tasks", "reference_tasks")}
-        return data | ({"report": str(self.report.absolute())} if self.report else {})
+        if self.report:
+            data["report"] = str(self.report.absolute())
+        return data
 
 
 def evaluate(
@@ -60,131 +75,147 @@ def evaluate(
     text: Names = None,
     *,
     reference: Model | Name | None = None,
-    seq_length: int | None = None,
-    limit: int | None = None,
-    max_kl: float | None = None,
-    max_ppl_ratio: float | None = None,
-    tasks: str | Sequence[str] | None = None,
-    include_path: Name | None = None,
-    num_fewshot: int | None = None,
-    report: Name | None = None,
-    prompts: str | Sequence[str] | None = None,
-    force: bool = False,
-    **options: Unpack[EvaluateOptions],
+    **given: Unpack[EvaluateOptions],
 ) -> Evaluation:
     """Score a model on text files and on lm-eval's tasks.
 
     A gate that fails raises a CheckError whose `found` holds the results. The report is written first.
     """
+    options = with_defaults(EvaluateOptions, given)
     files = list(dict.fromkeys(paths(text)))
-    names = _task_names(tasks)
-    asked = _listed(prompts)
-    page = None if report is None else user_path(report)
-    check_counts(limit=limit)
-    check_counts(2, seq_length=seq_length)
-    check_counts(0, num_fewshot=num_fewshot)
-    if not files and not names:
-        raise InputError("There is nothing to score. Give --text FILE, --tasks A,B or both.")
-    if not names and (include_path is not None or num_fewshot is not None):
-        raise InputError("--include-path and --num-fewshot are for --tasks. Add it, or leave them out.")
-    if asked and not page:
-        raise InputError("--prompt is for the samples in a report. Add --report FILE, or leave it out.")
-    _check_gate("--max-kl", max_kl, files, reference)
-    _check_gate("--max-ppl-ratio", max_ppl_ratio, files, reference)
-    pair = Pair(model, reference, options)
-    progress = options.get("progress") or silent
+    task_names = _task_names(options["tasks"])
+    report = optional_path(options["report"])
+    _check_options(
+        options, has_text=bool(files), has_tasks=bool(task_names), has_reference=reference is not None
+    )
+    pair = Pair(model, reference, only(LoadOptions, given))
+    limit = options["limit"]
+    progress = options["progress"]
 
     from qtool.data import split_column
     from qtool.evaluate import report as reports
-    from qtool.evaluate import scores as evaluation
     from qtool.evaluate.lm_eval_tasks import Tasks
+    from qtool.evaluate.scores import check_comparable, failed_gates
 
     with taking_turns(model, reference), warnings_logged() as warnings, TemporaryFile() as scratch:
-        documents = {file: _opened(file) for file in files}
-        suite = Tasks(names, next(iter(paths(include_path)), None), num_fewshot) if names else None
-        pair.settle(gated=max_kl is not None or max_ppl_ratio is not None)
-        request = pair.model
-        other = pair.reference
-        both = [request, other] if other else [request]
-        tokenizer = request.tokenizer
-        if other:
-            evaluation.check_comparable(tokenizer, other.tokenizer)
-        most = min(each.context() for each in both)
-        if most < (seq_length or 0):
-            raise InputError(f"--seq-length is {seq_length}, but the model holds {most} tokens. Lower it.")
-        text_length = seq_length or max(2, min(_TEXT_LENGTH, most))
-        length = (seq_length or min(_TASK_LENGTH, most)) if suite else text_length
+        # All of the input is checked before any weight is read.
+        documents = {file: _documents_of(file) for file in files}
+        suite = None
+        if task_names:
+            suite = Tasks(task_names, optional_path(options["include_path"]), options["num_fewshot"])
+        pair.settle(gated=options["max_kl"] is not None or options["max_ppl_ratio"] is not None)
+        tokenizer = pair.model.tokenizer
+        if pair.reference:
+            check_comparable(tokenizer, pair.reference.tokenizer)
+        text_length, task_length = _lengths(pair, options["seq_length"])
+        length = task_length if suite else text_length
         windows = {
             str(file): _windows(
                 file, documents[file], tokenizer, length=text_length, limit=limit, scratch=scratch
             )
             for file in files
         }
-        starts = []
-        if page:
+        if report:
             inputs = [split_column(file)[0] for file in files]
-            inputs += [path for each in both for path in each.inputs()]
-            check_output(page, folder=False, force=force, inputs=inputs, size=1 << 20)
-            starts = reports.choose_prompts(asked, _spread_over(windows.values(), 3), tokenizer, length)
-        request.check_dtype()
-        runner, manifest = request.load(length)
-        baseline = other.load(length)[0] if other else None
+            inputs += [path for loader in pair.loaders for path in loader.inputs()]
+            check_output(report, folder=False, force=options["force"], inputs=inputs, size=_REPORT_BYTES)
+            spread = _spread_over(windows.values(), _REPORT_SAMPLES)
+            prompts = reports.choose_prompts(_listed(options["prompts"]), spread, tokenizer, length)
 
-        result = Evaluation(runner.kernels, report=page, warnings=warnings)
-        scored = _score(windows, runner, baseline, progress)
+        pair.model.check_dtype()
+        runner, manifest = pair.model.load(length)
+        reference_runner = pair.reference.load(length)[0] if pair.reference else None
+
+        result = Evaluation(runner.kernels, report=report, warnings=warnings)
+        scored = _score(windows, runner, reference_runner, progress=progress)
         if scored:
-            texts = {name: evaluation.summarize(each, bool(other)) for name, each in scored.items()}
-            scores = evaluation.summarize([w for each in scored.values() for w in each], bool(other))
-            result = replace(result, scores=scores, texts=texts, seq_length=text_length)
+            overall, by_text = _summarize(scored, compared=reference_runner is not None)
+            result = replace(result, scores=overall, texts=by_text, seq_length=text_length)
         if suite:
-            ours = suite.run(runner, tokenizer, length, limit, progress)
-            theirs = suite.run(baseline, tokenizer, length, limit, progress) if baseline else None
-            result = replace(result, tasks=ours, reference_tasks=theirs, task_seq_length=length)
-        failures = evaluation.failed_gates(result.scores, max_kl, max_ppl_ratio) if result.scores else []
-        if page:
-            runners = [runner, baseline] if baseline else [runner]
+            tasks = suite.run(runner, tokenizer, length, limit, progress)
+            result = replace(result, tasks=tasks, task_seq_length=length)
+        if suite and reference_runner:
+            reference_tasks = suite.run(reference_runner, tokenizer, length, limit, progress)
+            result = replace(result, reference_tasks=reference_tasks)
+
+        failures = []
+        if result.scores:
+            failures = failed_gates(result.scores, options["max_kl"], options["max_ppl_ratio"])
+        if report:
+            runners = [runner, reference_runner] if reference_runner else [runner]
             findings = reports.Findings(
-                names=[name_of(each) for each in both],
+                names=[loader.name for loader in pair.loaders],
                 results=result.data(),
                 manifest=manifest,
                 windows=scored,
-                samples=reports.sample(starts, runners, tokenizer, progress),
+                samples=reports.sample(prompts, runners, tokenizer, progress),
                 failures=failures,
                 warnings=warnings,
                 inputs=inputs,
             )
-            reports.write(page, findings, tokenizer, force)
-            log.info("Wrote %s.", page)
+            reports.write(report, findings, tokenizer, options["force"])
+            log.info("Wrote %s.", report)
     if failures:
         remedy = "Use more bits, smaller groups or a calibrated method."
         raise CheckError(" ".join([*failures, remedy]), result.data())
     return result
 
 
-def _listed(given: str | Sequence[str] | None) -> list[str]:
+def _listed(given: Texts) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
-def _task_names(tasks: str | Sequence[str] | None) -> list[str]:
+def _task_names(tasks: Texts) -> list[str]:
     names = [name for each in _listed(tasks) for name in each.replace(",", " ").split()]
     if tasks and not names:
-        raise InputError("--tasks is empty. Name a task, such as hellaswag, or leave it out.")
+        raise InputError(f"{option('tasks')} is empty. Name a task, such as hellaswag, or leave it out.")
     return names
 
 
-def _check_gate(flag: str, limit: float | None, files: Sequence[Path], reference: object) -> None:
-    if limit is None:
-        return
-    if not 0 <= limit < math.inf:
-        raise InputError(f"{flag} is {limit}. Give a number from 0 up.")
-    if reference is None:
-        raise InputError(f"{flag} compares two models. Name the original with --reference.")
-    if not files:
-        raise InputError(f"{flag} is measured on a text, not on tasks. Give one with --text.")
+def _check_options(options: EvaluateOptions, *, has_text: bool, has_tasks: bool, has_reference: bool) -> None:
+    """Refuse options that would have no effect, and a gate that could not be applied."""
+    if not has_text and not has_tasks:
+        raise InputError(
+            f"There is nothing to score. Give {option('text', 'FILE')}, {option('tasks', 'A,B')} or both."
+        )
+    if not has_tasks and (options["include_path"] is not None or options["num_fewshot"] is not None):
+        raise InputError(
+            f"{option('include_path')} and {option('num_fewshot')} are for {option('tasks')}. "
+            "Add it, or leave them out."
+        )
+    if _listed(options["prompts"]) and options["report"] is None:
+        raise InputError(
+            f"{option('prompts')} is for the samples in a report. "
+            f"Add {option('report', 'FILE')}, or leave it out."
+        )
+    gates = {"max_kl": options["max_kl"], "max_ppl_ratio": options["max_ppl_ratio"]}
+    for keyword, limit in gates.items():
+        if limit is None:
+            continue
+        if not 0 <= limit < math.inf:
+            raise InputError(f"{option(keyword)} is {limit}. Give a number from 0 up.")
+        if not has_reference:
+            raise InputError(
+                f"{option(keyword)} compares two models. Name the original with {option('reference')}."
+            )
+        if not has_text:
+            raise InputError(
+                f"{option(keyword)} is measured on a text, not on tasks. Give one with {option('text')}."
+            )
 
 
-def _opened(file: Path) -> Iterator["Document"]:
-    """A file's documents. The first is read now, so that a wrong name or form does not wait for the model."""
+def _lengths(pair: Pair, asked: int | None) -> tuple[int, int]:
+    """Return the most tokens in a window of a text, and in an example of a task."""
+    most = min(loader.context() for loader in pair.loaders)
+    if asked is None:
+        return max(2, min(_TEXT_LENGTH, most)), min(_TASK_LENGTH, most)
+    if asked > most:
+        raise InputError(f"{option('seq_length')} is {asked}, but the model holds {most} tokens. Lower it.")
+    return asked, asked
+
+
+def _documents_of(file: Path) -> Iterator["Document"]:
+    """Return a file's documents. The first is read at once, so a bad file need not wait for a model."""
     from qtool.data import read_documents
 
     documents = read_documents(file)
@@ -203,22 +234,23 @@ def _windows(
     from qtool.data import sequences
     from qtool.evaluate.windows import WindowFile
 
-    every = (ids for document in documents for ids in sequences(document, tokenizer, length))
-    windows = WindowFile((ids for ids in every if len(ids) > 1), limit, scratch)
+    pieces = (ids for document in documents for ids in sequences(document, tokenizer, length))
+    # A piece of one token has nothing to predict.
+    windows = WindowFile((ids for ids in pieces if len(ids) > 1), limit, scratch)
     if not windows:
         raise InputError(f"{file} holds too little text to predict any token. Give a longer one.")
     return windows
 
 
 def _spread_over(texts: Collection["WindowFile"], count: int) -> list[list[int]]:
-    """Up to `count` windows, evenly spread over those of all the texts."""
+    """Return up to `count` windows, evenly spread over those of all the texts."""
     total = sum(map(len, texts))
     wanted = {index * total // count for index in range(count)}
     return [ids for index, ids in enumerate(chain.from_iterable(texts)) if index in wanted]
 
 
 def _score(
-    texts: Mapping[str, "WindowFile"], runner: "Runner", reference: "Runner | None", progress: Progress
+    texts: Mapping[str, "WindowFile"], runner: "Runner", reference: "Runner | None", *, progress: Progress
 ) -> dict[str, list["Window"]]:
     from qtool.evaluate.scores import score
 
@@ -233,3 +265,14 @@ def _score(
     if total:
         progress("Evaluating", total, total)
     return scored
+
+
+def _summarize(
+    scored: Mapping[str, list["Window"]], *, compared: bool
+) -> tuple["Scores", dict[str, "Scores"]]:
+    """Return the scores over all the texts, and those of each one."""
+    from qtool.evaluate.scores import summarize
+
+    by_text = {name: summarize(windows, compared) for name, windows in scored.items()}
+    every_window = list(chain.from_iterable(scored.values()))
+    return summarize(every_window, compared), by_text

@@ -2,83 +2,136 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qtool.api.model_request import ModelRequest
-from qtool.api.options import Name, check_counts
-from qtool.errors import InputError
-from qtool.formats.consumers import choose_format, consumer_named
-from qtool.formats.names import CODECS, COMPILED, FILES
-from qtool.system.output import user_path
+from qtool.api.options import (
+    ExportOptions,
+    LoadOptions,
+    Name,
+    Spec,
+    check_count,
+    only,
+    optional_path,
+    with_defaults,
+)
+from qtool.errors import InputError, option
+from qtool.formats.consumers import Consumer, choose_format, consumer_named
+from qtool.formats.names import COMPILED, FILES
 
 
-@dataclass
-class ExportRequest(ModelRequest):
-    output: Name | None = None
-    format: str | None = None
-    consumer: str | None = None
-    own: bool = False  # whether it is for `quantize`'s folder
-    batch_size: int = 2
-    seed: int = 0
-    strict: bool = False
-    force: bool = False
-    max_memory: int | str | None = None
-    devices: int | None = None
+@dataclass(frozen=True)
+class ExportRequest:
+    model: ModelRequest
+    options: ExportOptions = field(repr=False)  # These hold the user's token.
+    output: Path | None
+    output_ends_in_slash: bool = False
+    consumer: Consumer | None = None
+    memory_cap: int | None = None
+    dry_run: bool = False
+    is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
+    is_temporary: bool = False  # This is true if that folder is only to be loaded, and then deleted.
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_counts(batch_size=self.batch_size, devices=self.devices)
-        self.ranks, self.cap = self.tensor_parallel or 1, _memory_cap(self.max_memory)
-        self.path = None if self.output is None else user_path(self.output)
-        self.named_consumer = consumer_named(self.consumer)
-        self.own = self.own and self.named_consumer is None
-        kind = self.output_format(quantized=self.quantizes)
-        if self.ranks > 1 and kind in FILES:
+    @classmethod
+    def of(
+        cls,
+        model: Name | None,
+        quant: Spec | None,
+        output: Name | None,
+        *,
+        given: ExportOptions,
+        dry_run: bool,
+        prefers_checkpoint: bool = False,
+    ) -> "ExportRequest":
+        """With `prefers_checkpoint`, the output is the checkpoint unless a consumer needs another format."""
+        options = with_defaults(ExportOptions, given)
+        model_request = ModelRequest.of(model, {**only(LoadOptions, options), "quant": quant})
+        if model_request.has_own_kl_limit and not options["verify"]:
             raise InputError(
-                f"A .{kind} holds one rank. Leave out --tensor-parallel, or name a folder's --format."
+                f"{option('verify', False)} skips the measurement that {option('max_kl')} needs. "
+                "Leave one of them out."
             )
-        if self.max_seq_length and kind not in COMPILED:
-            raise InputError(
-                f"--max-seq-length sizes a compiled file's cache, and {kind} has none. Leave it out."
-            )
-        self.runs_on = (
-            str(self.device) if self.device not in (None, "fast") and kind in ("so", "pt2") else "cpu"
+        consumer = consumer_named(options["consumer"])
+        request = cls(
+            model=model_request,
+            options=options,
+            output=optional_path(output),
+            output_ends_in_slash=str(output).endswith("/"),
+            consumer=consumer,
+            memory_cap=_memory_cap(options["max_memory"]),
+            dry_run=dry_run,
+            is_checkpoint=prefers_checkpoint and consumer is None,
         )
-        if not self.runs_on.startswith(("cpu", "cuda")):
+        request._check_format()
+        return request
+
+    @classmethod
+    def for_loading(cls, model: ModelRequest, folder: Path) -> "ExportRequest":
+        """Ask for a checkpoint in an empty temporary folder, from which a command will load the model."""
+        options = with_defaults(ExportOptions, {"tensor_parallel": model.options["tensor_parallel"]})
+        return cls(model=model, options=options, output=folder, is_checkpoint=True, is_temporary=True)
+
+    def _check_format(self) -> None:
+        format = self.output_format(quantized=self.model.quantizes)
+        if self.ranks > 1 and format in FILES:
             raise InputError(
-                f"An artifact for {self.runs_on} is not built yet. "
-                "Pass --device cpu or cuda, or use 'qtool quantize'."
+                f"A .{format} holds one rank. Leave out {option('tensor_parallel')}, "
+                f"or name a folder's {option('format')}."
             )
+        if self.options["max_seq_length"] and format not in COMPILED:
+            raise InputError(
+                f"{option('max_seq_length')} sizes a compiled file's cache, and {format} has none. "
+                "Leave it out."
+            )
+        device = self.artifact_device(format)
+        if not device.startswith(("cpu", "cuda")):
+            raise InputError(
+                f"An artifact for {device} is not built yet. "
+                f"Pass {option('device', 'cpu')} or cuda, or use 'qtool quantize'."
+            )
+
+    @property
+    def ranks(self) -> int:
+        return self.options["tensor_parallel"] or 1
+
+    def artifact_device(self, format: str) -> str:
+        """Return the device that the output is compiled for, which is the CPU unless the user named one."""
+        device = self.model.device
+        if device is None or device == "fast" or format not in ("so", "pt2"):
+            return "cpu"
+        return device
 
     def output_format(self, *, quantized: bool) -> str:
-        """The format to write. A server's depends on whether any weight is `quantized`."""
-        if self.own:
-            return CODECS[0]
+        """Return the format to write. A server's depends on whether any weight is `quantized`."""
+        if self.is_checkpoint:
+            return "compressed-tensors"
         return choose_format(
-            self.format, self.path, consumer=self.named_consumer, ranks=self.ranks, quantized=quantized
+            self.options["format"], self.output, consumer=self.consumer, ranks=self.ranks, quantized=quantized
         )
 
-    def destination(self, format: str, label: str | None) -> Path:
-        """The output, or else a name in the current folder, after the model and the scheme."""
-        if self.path and not (format in FILES and self._names_folder(format)):
-            return self.path
-        name = _plain(re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", self.name.rpartition("/")[2])) or "model"
+    def destination(self, format: str, model_name: str, label: str | None) -> Path:
+        """Return the output's path. Without a name from the user, it is named after the model and `label`."""
+        if self.output and not self._names_folder_for_file(format):
+            return self.output
+        stem = re.sub(r"\.(safetensors|pth?|bin|gguf)$", "", model_name.rpartition("/")[2])
+        name = _plain(stem) or "model"
         label = _plain(label or "")
         if label and not name.endswith(f"-{label}"):
             name += f"-{label}"
-        if not self.own:
+        if not self.is_checkpoint:
             name += f".{format}" if format in FILES else f"-{format}"
-        return (self.path or Path()) / name
+        return (self.output or Path()) / name
 
-    def _names_folder(self, format: str) -> bool:
-        """Tell whether the output is a folder to put the file in. A name with the file's suffix never is."""
-        assert self.path
-        is_folder = self.path.is_dir() or str(self.output).endswith("/")
-        return is_folder and self.path.suffix.lower() != f".{format}"
+    def _names_folder_for_file(self, format: str) -> bool:
+        """Tell whether the output is a folder to put a file in. A name with the file's suffix never is."""
+        assert self.output
+        is_folder = self.output.is_dir() or self.output_ends_in_slash
+        return format in FILES and is_folder and self.output.suffix.lower() != f".{format}"
 
 
 def _plain(text: str) -> str:
+    """Return the text as a part of a file name that needs no quoting."""
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")
 
 
@@ -86,9 +139,13 @@ def _memory_cap(given: int | str | None) -> int | None:
     from qtool.spec.options import parse_size
 
     if not isinstance(given, str):
-        check_counts(max_memory=given)
+        check_count("max_memory", given, least=1)
         return given
+    # Docker and Slurm write 20g or 20Gi for 20GiB.
+    spelled_out = re.sub(r"(?<=[kmgt])i?$", "ib", given.strip().lower())
     with suppress(ValueError):
-        if size := parse_size(re.sub(r"(?<=[kmgt])i?$", "ib", given.strip().lower())):  # as Docker and Slurm
+        if size := parse_size(spelled_out):
             return size
-    raise InputError(f"--max-memory is '{given}'. Give a size with its unit, such as 20GiB or 800MB.")
+    raise InputError(
+        f"{option('max_memory')} is '{given}'. Give a size with its unit, such as 20GiB or 800MB."
+    )

@@ -1,22 +1,22 @@
-"""load."""
+"""The verb `load`, and the model in memory that it returns."""
 
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from qtool.api.loading import ModelLoader
 from qtool.api.model_request import ModelRequest
-from qtool.api.options import Name, RunOptions, check_keywords
+from qtool.api.options import LoadOptions, Name
 from qtool.errors import InputError
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.system.progress import warnings_logged
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from qtool.runtime.runners.base import Runner
     from qtool.tokenizers import Tokenizer
 
@@ -30,8 +30,7 @@ class Model:
     runner: "Runner" = field(repr=False)
     manifest: dict[str, Any] | None = field(repr=False)
     warnings: list[str]
-    _manifest: Manifest | None = field(repr=False)
-    _inputs: list["Path"] = field(repr=False)
+    _inputs: list[Path] = field(repr=False)
     _lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
 
     @property
@@ -41,6 +40,28 @@ class Model:
     @property
     def kernels(self) -> list[str]:
         return self.runner.kernels
+
+
+def load(
+    model: Name | None = None, *, trial: Sequence[Mapping[str, str]] = (), **options: Unpack[LoadOptions]
+) -> Model:
+    """Read a checkpoint or an artifact once, for many calls of `generate` and `evaluate`.
+
+    A model whose chat template fails on the messages in `trial` is refused before its weights are read.
+    """
+    with warnings_logged() as warnings:
+        loader = ModelLoader(ModelRequest.of(model, options))
+        if trial:
+            loader.tokenizer.encode_chat(trial)
+        runner, manifest = loader.load(loader.context(loader.opened.usual_length))
+        return Model(
+            source=loader.source,
+            tokenizer=loader.tokenizer,
+            runner=runner,
+            manifest=manifest.data() if manifest else None,
+            warnings=warnings,
+            _inputs=loader.inputs(),
+        )
 
 
 @contextmanager
@@ -56,56 +77,42 @@ def taking_turns(*models: object) -> Iterator[None]:
         yield
 
 
-def load(
-    model: Name | None = None, *, trial: Sequence[Mapping[str, str]] = (), **options: Unpack[RunOptions]
-) -> Model:
-    """Read a checkpoint or an artifact once, for many calls of `generate` and `evaluate`.
-
-    A model whose chat template fails on the messages in `trial` is refused before its weights are read.
-    """
-    check_keywords(options, RunOptions)
-    with warnings_logged() as warnings:
-        request = ModelRequest(model, **options)
-        if trial:
-            request.tokenizer.encode_chat(trial)
-        length = request.context(request.opened.usual_length)
-        runner, manifest = request.load(length)
-        return Model(
-            source=request.source,
-            tokenizer=request.tokenizer,
-            runner=runner,
-            manifest=manifest.data() if manifest else None,
-            _manifest=manifest,
-            warnings=warnings,
-            _inputs=request.inputs(),
-        )
-
-
-class _Loaded:
-    """A Model, in the place of the Request that would have loaded it."""
+class AlreadyLoaded:
+    """A Model that answers as a ModelLoader does, so that a verb can take either a Model or a name."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.source, self.tokenizer = model, model.source, model.tokenizer
+        self._model = model
+        self.source = model.source
+        self.name = model.source.name
+        self.tokenizer = model.tokenizer
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return Manifest.model_validate(self._model.manifest) if self._model.manifest else None
 
     def context(self, default: int = sys.maxsize) -> int:
-        return min(default, self.model.max_seq_length)
+        return min(default, self._model.max_seq_length)
 
     def check_dtype(self) -> None:
         """A loaded model has no checkpoint left to measure, and loading has checked any conversion."""
 
-    def inputs(self) -> list["Path"]:
-        return self.model._inputs
+    def inputs(self) -> list[Path]:
+        return self._model._inputs
 
     def load(self, length: int) -> tuple["Runner", Manifest | None]:
-        return self.model.runner, self.model._manifest
+        return self._model.runner, self.manifest
 
 
-def request_for(model: Model | Name | None, options: RunOptions) -> ModelRequest | _Loaded:
-    check_keywords(options, RunOptions)
+Loader = ModelLoader | AlreadyLoaded
+
+
+def loader_for(model: Model | Name | None, given: LoadOptions) -> Loader:
+    """`given` holds only what the caller passed, since a Model refuses every option of loading."""
     if not isinstance(model, Model):
-        return ModelRequest(model, **options)
-    if late := [name for name, value in options.items() if name != "progress" and value is not None]:
-        raise InputError(
-            f"The model is loaded already, so {late[0]} would change nothing. Give it to load()."
-        )
-    return _Loaded(model)
+        return ModelLoader(ModelRequest.of(model, given))
+    for keyword, value in given.items():
+        if keyword != "progress" and value is not None:
+            raise InputError(
+                f"The model is loaded already, so {keyword} would change nothing. Give it to load()."
+            )
+    return AlreadyLoaded(model)

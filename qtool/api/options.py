@@ -1,76 +1,226 @@
-"""The keywords that the verbs share. Each means what the flag of its name does, and `consumer` is --for."""
+"""Every option, declared once with its type, default, bounds and help.
 
+The verbs take these as their keywords, and `qtool/cli/options.py` makes the flags from them. They are
+TypedDicts, so that a program's type checker knows each verb's keywords.
+"""
+
+import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, cast, get_args, get_type_hints
 
 from qtool.errors import InputError
+from qtool.formats.consumers import CONSUMERS
+from qtool.formats.manifest import DEFAULT_MAX_KL
+from qtool.formats.names import FORMATS
 from qtool.system.output import user_path
-from qtool.system.progress import Progress
+from qtool.system.progress import Progress, silent
 
 Name = str | os.PathLike[str]
 Names = Name | Sequence[Name] | None
 Spec = Name | Mapping[str, Any]
+Texts = str | Sequence[str] | None
+
+_MOST_WORKERS = 1024  # More threads or ranks than this are taken for a typing mistake.
+
+_Options = TypeVar("_Options")
 
 
-class SourceOptions(TypedDict, total=False):
-    revision: str | None
-    token: str | None
-    dtype: str | None
-    device: str | None
-    threads: int | None
-    tokenizer_path: Name | None
-    params_path: Name | None
-    adapter: Name | None
-    calibration: Names
-    progress: Progress
+@dataclass(frozen=True)
+class Option:
+    """All of a declaration but the type. An option with a `least` value is a whole number."""
+
+    help: str
+    default: Any = None
+    least: int | None = None
+    most: int | None = None
 
 
-class EvaluateOptions(SourceOptions, total=False):
-    quant: Spec | None
-    tensor_parallel: int | None
-    max_seq_length: int | None
+class FindOptions(TypedDict, total=False):
+    """These find a model and read its config."""
+
+    revision: Annotated[str | None, Option("A branch, tag or commit on the Hub.")]
+    token: Annotated[str | None, Option("For gated and private models. Default: $HF_TOKEN.")]
+    params_path: Annotated[
+        Name | None, Option("A params.json or config.json, where the checkpoint has none.")
+    ]
+    progress: Annotated[
+        Progress, Option("Called with a task, its steps done, and its steps.", default=silent)
+    ]
 
 
-class RunOptions(EvaluateOptions, total=False):
-    max_kl: float | None  # `evaluate` has a limit of this name too, which is on the user's text.
+class _Reading(TypedDict, total=False):
+    calibration: Annotated[
+        Names, Option("A text, JSON, CSV or Parquet file; repeatable. Default: the shipped corpus.")
+    ]
+    dtype: Annotated[str | None, Option("float32, float16, bfloat16 or fast. Default: the checkpoint's own.")]
+    device: Annotated[str | None, Option("cpu, cuda, cuda:N, xpu, mps or fast. Default: the best present.")]
+    threads: Annotated[
+        int | None, Option("CPU threads. Default: one for each core.", least=1, most=_MOST_WORKERS)
+    ]
+    adapter: Annotated[Name | None, Option("A LoRA adapter to merge, from PEFT or torchtune.")]
+    tokenizer_path: Annotated[
+        Name | None, Option("A tokenizer file or folder to use in place of the model's.")
+    ]
 
 
-class QuantizeOptions(SourceOptions, total=False):
-    max_kl: float | None
-    consumer: str | None
-    batch_size: int
-    seed: int
-    strict: bool
-    force: bool
-    verify: bool
-    max_memory: int | str | None
-    devices: int | None
+class _Gating(TypedDict, total=False):
+    max_kl: Annotated[
+        float | None,
+        Option("Exit 4 if the KL from the original is over this; none for no limit.", default=DEFAULT_MAX_KL),
+    ]
 
 
-class ExportOptions(QuantizeOptions, total=False):
-    format: str | None
-    tensor_parallel: int | None
-    max_seq_length: int | None
+class _Splitting(TypedDict, total=False):
+    tensor_parallel: Annotated[
+        int | None, Option("Split the model among so many ranks.", least=1, most=_MOST_WORKERS)
+    ]
 
 
-def check_keywords(options: Mapping[str, object], kind: type) -> None:
-    if unknown := [name for name in options if name not in kind.__annotations__]:
-        raise TypeError(f"got an unexpected keyword argument '{unknown[0]}'")
+class _Writing(TypedDict, total=False):
+    consumer: Annotated[
+        str | None, Option(f"The program that will run it, which picks the format: {', '.join(CONSUMERS)}.")
+    ]
+    force: Annotated[bool, Option("Replace the output if it exists.", default=False)]
+    strict: Annotated[bool, Option("Exit 4 rather than use a weaker method for any layer.", default=False)]
+    # The flag of an option that is on by default turns it off, and the help is the flag's.
+    verify: Annotated[bool, Option("Do not run the result to measure and check it.", default=True)]
+    batch_size: Annotated[int, Option("Calibration sequences to run at a time.", default=2, least=1)]
+    seed: Annotated[int, Option("Chooses the calibration text.", default=0)]
+    max_memory: Annotated[
+        int | str | None, Option("A cap such as 20GiB: on the GPU if one works, else on the host.")
+    ]
+    devices: Annotated[
+        int | None, Option("Calibrate on so many GPUs, or CPU processes.", least=1, most=_MOST_WORKERS)
+    ]
 
 
-def check_counts(least: int = 1, **counts: int | None) -> None:
-    for name, count in counts.items():
-        if count is not None and (type(count) is not int or count < least):
-            raise InputError(f"{name} is {count!r}. Give a whole number from {least}.")
+class _Converting(TypedDict, total=False):
+    format: Annotated[str | None, Option(f"{', '.join(FORMATS)}. Default: the output's suffix, else so.")]
+    max_seq_length: Annotated[int | None, Option("The cache's length. Default: 2048.", least=1)]
+
+
+class _Running(TypedDict, total=False):
+    quant: Annotated[Spec | None, Option("The spec: inline JSON, a file, - for stdin, or a preset.")]
+    max_seq_length: Annotated[int | None, Option("The most tokens that the cache holds.", least=1)]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """These shape an answer, in `generate` and in a chat."""
+
+    system: Annotated[str | None, Option("A system message for the chat template.")]
+    temperature: Annotated[
+        float | None,
+        Option("0 takes the likeliest token. Default: 0, or 0.8 beside another sampling option."),
+    ]
+    top_k: Annotated[int | None, Option("Sample among this many likeliest tokens.")]
+    top_p: Annotated[float | None, Option("Sample among the likeliest tokens that hold this probability.")]
+    seed: Annotated[int | None, Option("Makes sampling repeatable.")]
+
+
+class _Completing(TypedDict, total=False):
+    chat: Annotated[bool, Option("Put the prompt in the model's chat template.", default=False)]
+    max_new_tokens: Annotated[int, Option("The most tokens to generate.", default=200, least=1)]
+    num_samples: Annotated[int, Option("How many completions to generate.", default=1, least=1)]
+
+
+class _Scoring(TypedDict, total=False):
+    seq_length: Annotated[
+        int | None, Option("Tokens in a window. Default: 512, and 4096 for tasks.", least=2)
+    ]
+    limit: Annotated[
+        int | None, Option("Score this many windows of each text, and examples of each task.", least=1)
+    ]
+    max_kl: Annotated[float | None, Option("Exit 4 if KL from the reference is over this.")]
+    max_ppl_ratio: Annotated[
+        float | None, Option("Exit 4 if perplexity is over this many times the reference's.")
+    ]
+    report: Annotated[Name | None, Option("Write an HTML page with plots and samples.")]
+    prompts: Annotated[Texts, Option("For a sample in the report; repeatable.")]
+    force: Annotated[bool, Option("Replace the report if it exists.", default=False)]
+    tasks: Annotated[Texts, Option("lm-eval's tasks to run.")]
+    include_path: Annotated[Name | None, Option("A folder of your own lm-eval tasks.")]
+    num_fewshot: Annotated[
+        int | None, Option("Solved examples before each question. Default: the task's own.", least=0)
+    ]
+
+
+class QuantizeOptions(_Writing, _Gating, _Reading, FindOptions):
+    """The keywords of `quantize`."""
+
+
+class ExportOptions(_Converting, _Splitting, QuantizeOptions):
+    """The keywords of `export`."""
+
+
+class LoadOptions(_Running, _Gating, _Splitting, _Reading, FindOptions):
+    """The keywords of `load`."""
+
+
+class GenerateOptions(_Completing, SamplingOptions, LoadOptions):
+    """The keywords of `generate`."""
+
+
+class EvaluateOptions(_Scoring, _Running, _Splitting, _Reading, FindOptions):
+    """The keywords of `evaluate`. Its `max_kl` is a limit on the user's text, and not on loading."""
+
+
+class Declaration(NamedTuple):
+    type: Any
+    option: Option
+
+
+@functools.cache
+def declared(kind: type) -> dict[str, Declaration]:
+    """Return the declaration of each option of one of these classes, by its keyword."""
+    hints = get_type_hints(kind, include_extras=True)
+    return {keyword: Declaration(*get_args(hint)) for keyword, hint in hints.items()}
+
+
+def with_defaults(kind: type[_Options], given: Mapping[str, Any]) -> _Options:
+    """Check the given keywords and their bounds, and return them with the default of every other one."""
+    declarations = declared(cast(type, kind))
+    for keyword, value in given.items():
+        if keyword not in declarations:
+            raise TypeError(f"got an unexpected keyword argument '{keyword}'")
+        _, option = declarations[keyword]
+        if option.least is not None:
+            check_count(keyword, value, least=option.least, most=option.most)
+    defaults = {keyword: option.default for keyword, (_, option) in declarations.items()}
+    # None asks for the default too, except where it has a meaning of its own.
+    chosen = {keyword: value for keyword, value in given.items() if value is not None or keyword == "max_kl"}
+    return cast(_Options, defaults | chosen)
+
+
+def only(kind: type[_Options], given: Mapping[str, Any]) -> _Options:
+    """Return those of the given options that `kind` declares."""
+    keywords = declared(cast(type, kind))
+    return cast(_Options, {keyword: value for keyword, value in given.items() if keyword in keywords})
+
+
+def check_count(keyword: str, count: object, *, least: int, most: int | None = None) -> None:
+    """Refuse a bad count from a program. The command line's parser has refused its own already."""
+    if count is None:
+        return
+    if type(count) is not int or count < least:
+        raise InputError(f"{keyword} is {count!r}. Give a whole number from {least}.")
+    if most is not None and count > most:
+        raise InputError(f"{keyword} is {count}. Give a whole number up to {most}.")
 
 
 def paths(names: Names) -> list[Path]:
-    """One file, or several."""
-    return [user_path(name) for name in ([names] if isinstance(names, str | os.PathLike) else names or ())]
+    """Return the paths of no file, one file or several."""
+    if isinstance(names, str | os.PathLike):
+        return [user_path(names)]
+    return [user_path(name) for name in names or ()]
+
+
+def optional_path(name: Name | None) -> Path | None:
+    return None if name is None else user_path(name)
 
 
 def as_typed(name: Name) -> str:
-    """A Path is always a file or folder, never an alias, a Hub id or a preset."""
+    """Return a name as a user would type it. A Path is never an alias, a Hub id or a preset."""
     return name if isinstance(name, str) else str(user_path(name).absolute())

@@ -1,133 +1,127 @@
-"""The steps that every command with a spec shares: quantize, measure against the original, and gate."""
+"""The one pipeline, which every command that quantizes or converts a model goes through."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-import torch
-
-from qtool.export.fidelity import gate, record
-from qtool.export.fidelity.measure import Measurement, measure
-from qtool.export.fidelity.rounding import rounding_for
-from qtool.formats.manifest import Manifest, Verification
-from qtool.models.placement import choose_device
+from qtool.api import reporting
+from qtool.api.export_request import ExportRequest
+from qtool.api.lazy_model import LazyModel
+from qtool.api.planning import ExportPlan, check_destination, plan_export
+from qtool.api.results import Planned, Written
+from qtool.api.verification import is_original, verify
+from qtool.errors import InputError
+from qtool.export.estimate import RunEstimate, estimate
+from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.calibration.selection import public_source
+from qtool.quantize.calibration.selection import CalibrationSet, public_source
 from qtool.quantize.job import Job, origin
-from qtool.spec.constraints import FormatConstraints
-
-if TYPE_CHECKING:
-    from qtool.api.model_request import ModelRequest
-
-log = logging.getLogger(__name__)
-
-# These describe the folder or file that a manifest came from, and not the model in it.
-_CONTAINER_FIELDS = ("files", "checksums", "tensor_parallel")
+from qtool.quantize.resume import Journal
+from qtool.quantize.run import run_job
+from qtool.system.output import staged, state_folder
+from qtool.system.progress import warnings_logged
 
 
-@dataclass(frozen=True)
-class Checked:
-    """A model that has passed the gate. `history` is the manifest that its output starts from."""
+def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
+    """Open, plan, estimate, quantize, verify and write. Each step gives the next a frozen value."""
+    with warnings_logged() as warnings:
+        # Opening, planning and estimating read no weight, so a model on the Hub is not downloaded yet.
+        plan, needs = _prepare(request, model)
+        if not request.is_temporary:
+            reporting.announce(plan, needs)
+        if request.dry_run:
+            return reporting.planned(plan, needs, warnings)
+        if model.is_preview:
+            # The real files are checked again. The calibration text is not read again, as it may be a pipe.
+            model.fetch_weights()
+            plan, needs = _prepare(request, model, plan.calibration)
 
-    model: Pretrained
-    history: Manifest
+        # The output appears only if every step in this block succeeds.
+        with _draft(request, plan) as draft:
+            checkpoint = _quantize(request, plan, needs, draft=draft)
+            manifest = _output_manifest(checkpoint, model)
+            if plan.settings.verify:
+                verification = verify(checkpoint, model, format=plan.exporter.name, limits=plan.limits)
+                manifest = manifest.updated(verification=verification)
+            # The exporter also checks what it has written against the checkpoint.
+            exported = plan.exporter.write(
+                checkpoint, manifest, draft, settings=plan.settings, progress=request.model.progress
+            )
+        return reporting.written(plan, checkpoint, exported, warnings=warnings)
 
 
-def quantize_and_check(
-    request: "ModelRequest",
-    job: Job | None,
-    *,
-    folder: Path,
-    format: str,
-    limits: FormatConstraints,
-    state: Path | None = None,
-    force: bool = False,
-) -> Checked:
-    """Run the job into `folder`, if there is a job, and measure the result as `format` will run it.
+def _prepare(
+    request: ExportRequest, model: LazyModel, calibration: CalibrationSet | None = None
+) -> tuple[ExportPlan, RunEstimate]:
+    """Open the model, plan the run, and estimate what it needs. Each of them may refuse it."""
+    plan = plan_export(request, model, calibration)
+    needs = estimate(plan.job, plan.exporter, plan.contents, settings=plan.settings, cap=request.memory_cap)
+    check_destination(request, plan, needs, inputs=model.inputs())
+    return plan, needs
 
-    `state` is the folder from which an interrupted job goes on. `force` gives up what other jobs left there.
+
+def _draft(request: ExportRequest, plan: ExportPlan) -> AbstractContextManager[Path]:
+    """Return a context that gives the path to write at, and then moves the result to the plan's path."""
+    if request.is_temporary:
+        return nullcontext(plan.path)
+    return staged(plan.path, folder=plan.exporter.is_folder, force=request.options["force"])
+
+
+def _quantize(request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, draft: Path) -> Pretrained:
+    """Return the checkpoint to export: the job's result, or the source itself where there is no job."""
+    if plan.job is None:
+        return plan.source
+    folder = draft if plan.exporter.is_checkpoint else draft.with_name(f"{draft.name}.checkpoint")
+    folder.mkdir(exist_ok=True)
+    with _kept_after_failure(request, plan.job, plan.path) as journal:
+        run_job(
+            plan.job,
+            folder,
+            memory_settings=needs.memory_settings,
+            journal=journal,
+            progress=request.model.progress,
+        )
+    return Pretrained(folder, plan.source.checkpoint.dtype)
+
+
+@contextmanager
+def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Iterator[Journal | None]:
+    """Yield the journal that keeps the job's finished blocks. This decides which work outlives a failure.
+
+    Blocks are kept after a failure of this step or any later one, until a run for the same output succeeds.
+    The three exceptions follow.
     """
-    source = request.pretrained
-    model = source
-    history = source.checkpoint.manifest or Manifest()
-    if job:
-        folder.mkdir(exist_ok=True)
-        history = job.write(folder, request.progress, state, force=force)
-        model = Pretrained(folder, source.checkpoint.dtype)
-
-    now = origin(source, request.source)
-    history = now.updated(**history.data()).updated(dtype=now.dtype).without(*_CONTAINER_FIELDS)
-    if now.adapter:
-        history = history.updated(adapter=now.adapter)
-    if calibration := history.calibration:  # A stored manifest may name its maker's calibration files.
-        history = history.updated(calibration=calibration.updated(source=public_source(calibration.source)))
-    if not is_original(source) and not history.layers:
-        # Floats that another tool's codes gave are no original either.
-        history = history.updated(quantized_before=True)
-    if request.verify:
-        history = history.updated(verification=_verify(request, model, format, limits))
+    if request.is_temporary:  # No later run could find the blocks.
+        yield None
+        return
+    journal = Journal(state_folder(output), job.digest())
+    if request.options["force"]:  # The user gives up what runs with other inputs have left.
+        journal.discard_other_runs()
     else:
-        history = history.without("verification")
-    return Checked(model, history)
+        journal.report_other_runs()
+    try:
+        yield journal
+    except InputError:
+        if not job.calibration:  # The source was refused halfway, and rounding it again costs little.
+            journal.discard()
+        raise
 
 
-def known_kl(model: Pretrained) -> float | None:
-    """Return the KL that a model's manifest records, unless an adapter has changed the model since."""
-    manifest = model.checkpoint.manifest
-    return manifest.kl if manifest and not model.checkpoint.adapter else None
+def _output_manifest(checkpoint: Pretrained, model: LazyModel) -> Manifest:
+    """Return the manifest that the output starts from: all that is on record about the model itself."""
+    source = model.pretrained
+    this_run = origin(source, model.source)
+    recorded = checkpoint.checkpoint.manifest or Manifest()
+    # These describe the folder that the record came from, or a measurement that the output needs afresh.
+    recorded = recorded.without("files", "checksums", "tensor_parallel", "verification")
 
-
-def is_original(model: Pretrained) -> bool:
-    """Tell whether the weights were never quantized. A quantized model may have been exported as floats."""
-    checkpoint = model.checkpoint
-    if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
-        return False  # An adapter turns the quantized weights that it changes into floats.
-    manifest = checkpoint.manifest or Manifest()
-    return not (checkpoint.quantized or manifest.layers or manifest.quantized_before)
-
-
-def measuring_device(request: "ModelRequest") -> torch.device:
-    """Return the device that measures. The measurement needs FP8 casts, which some accelerators lack."""
-    device = choose_device(request.device)
-    return device if device.type == "cuda" else torch.device("cpu")
-
-
-def check_dtype(request: "ModelRequest", model: Pretrained) -> None:
-    """Refuse a model whose activations overflow its dtype."""
-    device = measuring_device(request)
-    measured = measure(model, None, rounding=None, device=device, progress=request.progress)
-    gate.check_range(measured, model.checkpoint.dtype)
-
-
-def _verify(
-    request: "ModelRequest", model: Pretrained, format: str, limits: FormatConstraints
-) -> Verification:
-    source = request.pretrained
-    comparable = request.quantizes or is_original(source)
-    measured = measure(
-        model,
-        source if comparable else None,
-        rounding=rounding_for(format, model),
-        device=measuring_device(request),
-        progress=request.progress,
-    )
-    gate.check_range(measured, model.checkpoint.dtype, limits)
-    verification = _verification(request, measured)
-    gate.check_kl(verification, max_kl=request.max_kl, model=model, format=format, limits=limits)
-    return verification
-
-
-def _verification(request: "ModelRequest", measured: Measurement) -> Verification:
-    """Return what to record, counting what the source had lost before this run."""
-    source = request.pretrained
-    manifest = source.checkpoint.manifest
-    if is_original(source):
-        return record.of_measurement(measured)
-    if manifest is None or manifest.verification is None or known_kl(source) is None:
-        if request.quantizes:
-            log.warning("%s was quantized before. The KL counts only what this run loses.", request.name)
-        return record.of_measurement(measured)
-    if request.quantizes:
-        return record.of_second_quantization(measured, manifest.verification)
-    return record.of_conversion(measured, manifest.verification)
+    # A converted model keeps its first origin, except for what this run changes.
+    manifest = this_run.updated(**recorded.data()).updated(dtype=this_run.dtype)
+    if this_run.adapter:
+        manifest = manifest.updated(adapter=this_run.adapter)
+    if calibration := manifest.calibration:  # A stored manifest may name its maker's calibration files.
+        manifest = manifest.updated(calibration=calibration.updated(source=public_source(calibration.source)))
+    if not is_original(source) and not manifest.layers:
+        # Floats that another tool's codes gave are no original either.
+        manifest = manifest.updated(quantized_before=True)
+    return manifest

@@ -38,8 +38,8 @@ class Written:
     format: str
     size_bytes: int
     source_bytes: int
-    bits_per_weight: float  # of the whole output
-    block_bits_per_weight: float  # of the schemes of the blocks' linears, with their scales and zeros
+    bits_per_weight: float  # This counts every byte of the output.
+    block_bits_per_weight: float  # This counts the blocks' linears, with their scales and zeros.
     manifest: dict[str, Any]
     verification: dict[str, Any] | None
     warnings: list[str]

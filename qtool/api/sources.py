@@ -18,7 +18,7 @@ def find_source(
     *,
     dry_run: bool = False,
 ) -> hub.Source:
-    """A local or cached model, or else a preview of one on the Hub.
+    """Return a local or cached model, or else a preview of one on the Hub.
 
     A preview opens as the model does, for checks and plans. Before any weight is used, pass it to
     `hub.complete` and open the result. Keep the preview while it is open: its folder goes with it.

@@ -1,12 +1,12 @@
-"""quantize and export."""
+"""The verbs `quantize` and `export`."""
 
 from typing import Literal, Unpack, overload
 
 from qtool.api.export_request import ExportRequest
-from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, check_keywords
+from qtool.api.lazy_model import LazyModel
+from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, with_defaults
 from qtool.api.results import Planned, Written
 from qtool.errors import InputError
-from qtool.system.progress import warnings_logged
 
 
 @overload
@@ -36,10 +36,12 @@ def quantize(
     **options: Unpack[QuantizeOptions],
 ) -> Written | Planned:
     """Quantize a float model into a compressed-tensors folder, or into the format of `consumer`."""
-    check_keywords(options, QuantizeOptions)
+    checked = with_defaults(QuantizeOptions, options)
     if quant is None:
         raise InputError("There is no spec to quantize by. Give one, such as 'int4'.")
-    return _fill(ExportRequest(model, quant, output=output, own=True, dry_run=dry_run, **options))
+    return _run(
+        ExportRequest.of(model, quant, output, given={**checked}, dry_run=dry_run, prefers_checkpoint=True)
+    )
 
 
 @overload
@@ -69,19 +71,11 @@ def export(
     **options: Unpack[ExportOptions],
 ) -> Written | Planned:
     """Write a model, quantized if there is a spec, as a compiled file or in a server's format."""
-    check_keywords(options, ExportOptions)
-    return _fill(ExportRequest(model, quant, output=output, dry_run=dry_run, **options))
+    return _run(ExportRequest.of(model, quant, output, given=options, dry_run=dry_run))
 
 
-def _fill(order: ExportRequest) -> Written | Planned:
-    from qtool.api.production import Production
+def _run(request: ExportRequest) -> Written | Planned:
+    # This imports torch, so it comes only after the request's words have been checked.
+    from qtool.api.pipeline import run_export
 
-    with warnings_logged() as warnings:
-        production = Production(order)
-        production.announce()
-        if order.dry_run:
-            return production.planned(warnings)
-        if order.is_preview:
-            order.fetch_weights()
-            production = Production(order)
-        return production.write(warnings)
+    return run_export(request, LazyModel(request.model, dry_run=request.dry_run))

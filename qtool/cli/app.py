@@ -1,19 +1,22 @@
 """The table of commands, and running one."""
 
-import functools
 import logging
 import os
 import traceback
-from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand, TyperOption
 
 import qtool
+from qtool.api.options import (
+    EvaluateOptions,
+    ExportOptions,
+    FindOptions,
+    GenerateOptions,
+    LoadOptions,
+    QuantizeOptions,
+)
 from qtool.cli import (
     bench,
     cache,
@@ -26,69 +29,45 @@ from qtool.cli import (
     inspect,
     quantize,
     spec,
-    torchrun,
 )
-from qtool.cli import options as o
 from qtool.cli.console import console
 from qtool.cli.failures import explain
 from qtool.cli.flags import as_flag
 from qtool.cli.process import PIPE_CLOSED
-from qtool.errors import CheckError, InputError, options_spelled_by
+from qtool.cli.registration import add_command, verbatim
+from qtool.cli.torchchat import ARTIFACT_PATH, CHECKPOINT_PATH
+from qtool.errors import CheckError, options_spelled_by
 
+_ROOT_EXAMPLES = """Examples:
+  qtool export smollm2-135m --quant int4 -o model.so
+  qtool generate model.so --chat --prompt "What is the capital of France?"
+  qtool eval model.so --text held-out.txt --reference smollm2-135m"""
+_SPEC_EXAMPLES = """Examples:
+  qtool spec presets
+  qtool spec schema"""
 
-class _Command(TyperCommand):
-    """A command that refuses a second value for an option, where the parser would keep only the last."""
+_SOURCE_FILE = [CHECKPOINT_PATH]
+_RUNNABLE_FILE = [CHECKPOINT_PATH, ARTIFACT_PATH]
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option, count in Counter(given).items():
-            takes_one_value = isinstance(option, TyperOption) and not option.multiple and not option.is_flag
-            if count > 1 and takes_one_value and not ctx.resilient_parsing:
-                name = next(name for name in option.opts if name.startswith("--"))
-                raise InputError(
-                    f"{name} was given {count} times, but it takes one value. "
-                    f"Give it once, or run '{ctx.command_path}' once for each."
-                )
-        return super().parse_args(ctx, args)
+app = typer.Typer(add_completion=False, rich_markup_mode=None, epilog=verbatim(_ROOT_EXAMPLES))
+add_command(app, cache.download)
+add_command(app, cache.list_)
+add_command(app, cache.where)
+add_command(app, cache.remove)
+add_command(app, quantize.quantize, QuantizeOptions, hidden=_SOURCE_FILE)
+add_command(app, export.export, ExportOptions, hidden=_SOURCE_FILE)
+add_command(app, generate.generate, GenerateOptions, hidden=_RUNNABLE_FILE)
+add_command(app, chat.chat, chat.ChatOptions, hidden=_RUNNABLE_FILE)
+# These two commands size the cache for their own work.
+add_command(app, evaluate.eval_, EvaluateOptions, without=["max_seq_length"], hidden=_RUNNABLE_FILE)
+add_command(app, bench.bench, LoadOptions, without=["max_seq_length"], hidden=_RUNNABLE_FILE)
+add_command(app, inspect.inspect, FindOptions)
+add_command(app, doctor.doctor)
+add_command(app, completion.completion)
 
-
-def _add(group: typer.Typer, command: Callable[..., None], shared: o.Group = {}) -> None:  # noqa: B006
-    """Register a function. Its `**options` get the `shared` ones, as the library's keywords."""
-
-    @functools.wraps(command)
-    def invoke(context: typer.Context, json: bool, debug: bool, **arguments: Any) -> None:
-        console.json, console.debug = json or context.find_root().params["json"], debug
-        arguments = o.keywords(arguments) | ({"progress": console.progress} if shared else {})
-        torchrun.run(command, arguments)
-
-    own = [each for each in signature(command).parameters.values() if each.kind != Parameter.VAR_KEYWORD]
-    more = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
-        for name, (annotation, default) in {**shared, **o.EVERYWHERE}.items()
-    ]
-    more.append(Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context))
-    invoke.__signature__ = Signature([*own, *more])  # type: ignore[attr-defined]
-    group.command(command.__name__.rstrip("_"), cls=_Command, short_help=command.__doc__)(invoke)
-
-
-app = typer.Typer(add_completion=False, rich_markup_mode=None)
-_add(app, cache.download)
-_add(app, cache.list_)
-_add(app, cache.where)
-_add(app, cache.remove)
-_add(app, quantize.quantize, o.WRITING)
-_add(app, export.export, o.WRITING)
-_add(app, generate.generate, o.GENERATING)
-_add(app, chat.chat, o.GENERATING)
-_add(app, evaluate.eval_, o.EVALUATING)
-_add(app, bench.bench, o.RUNNING)
-_add(app, inspect.inspect, o.FINDING)
-_add(app, doctor.doctor)
-_add(app, completion.completion)
-
-_spec = typer.Typer(help="Show what a spec can hold.", rich_markup_mode=None)
-_add(_spec, spec.schema)
-_add(_spec, spec.presets)
+_spec = typer.Typer(help="Show what a spec can hold.", rich_markup_mode=None, epilog=verbatim(_SPEC_EXAMPLES))
+add_command(_spec, spec.schema)
+add_command(_spec, spec.presets)
 app.add_typer(_spec, name="spec")
 
 
@@ -117,22 +96,29 @@ def _dispatch(arguments: list[str]) -> int:
             command.invoke(context)
     except typer.Exit as stop:
         return stop.exit_code
-    except BrokenPipeError:  # the reader has what it wanted, as with `| head`
+    except BrokenPipeError:  # The reader has what it wanted, as with `| head`.
         return PIPE_CLOSED
     except (Exception, KeyboardInterrupt) as error:
-        code, message = explain(error)
-        found = error.found if isinstance(error, CheckError) else {}
-        with suppress(OSError):  # the failure may be that nothing can be written
-            console.meter.end()
-            console.note(f"{traceback.format_exc() if console.debug else ''}Error: {message}")
-        with suppress(OSError):
-            failure = {"exit_code": code, "message": console.without_tokens(message)}
-            console.result({**found, "ok": False, "error": failure})
-        return code
+        return _report_failure(error)
     return 0
 
 
+def _report_failure(error: BaseException) -> int:
+    """Print the error that is being handled, and return its exit code."""
+    code, message = explain(error)
+    found = error.found if isinstance(error, CheckError) else {}
+    # The failure may be that nothing can be written.
+    with suppress(OSError):
+        console.meter.end()
+        console.note(f"{traceback.format_exc() if console.debug else ''}Error: {message}")
+    with suppress(OSError):
+        failure = {"exit_code": code, "message": console.without_tokens(message)}
+        console.result({**found, "ok": False, "error": failure})
+    return code
+
+
 def run(arguments: list[str]) -> int:
+    """Run one command, with the library's notices sent to the console. Return the exit code."""
     console.reset(arguments)
     logger = logging.getLogger("qtool")
     level = logger.level

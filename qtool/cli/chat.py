@@ -1,19 +1,28 @@
-"""chat."""
+"""The command `chat`."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, TypedDict, Unpack
 
 from qtool import api
-from qtool.api.generating import CUT_SHORT, opening
-from qtool.cli import options as o
+from qtool.api.generating import cut_short_notice, sampling_of, system_messages
+from qtool.api.options import LoadOptions, Option, SamplingOptions, only
 from qtool.cli.chat_input import BYE, CLEAR, read_turns
 from qtool.cli.console import console
-from qtool.cli.generate import report
+from qtool.cli.generate import report_speed
+from qtool.cli.options import Model
 from qtool.errors import InputError
 
 if TYPE_CHECKING:
     from qtool.runtime.conversation import Conversation
     from qtool.runtime.generation import Completion, Generator
+
+
+class _AnswerLength(TypedDict, total=False):
+    max_new_tokens: Annotated[int, Option("The most tokens to generate.", default=512, least=1)]
+
+
+class ChatOptions(_AnswerLength, SamplingOptions, LoadOptions):
+    """The options of `chat`, whose answers may be longer than those of `generate`."""
 
 
 def _warn(message: str) -> None:
@@ -33,25 +42,32 @@ def _answer(
         _warn("The conversation outgrew the model's cache, so its oldest turns are forgotten.")
     answer = generator.complete(ids, max_new_tokens, console.stream, continues=False)
     console.stream("\n")
-    if answer.stop_reason in CUT_SHORT:
-        _warn(CUT_SHORT[answer.stop_reason])
+    if notice := cut_short_notice(answer):
+        _warn(notice)
     conversation.add(question, answer.text)
     return answer
 
 
-def chat(model: o.Model = None, max_new_tokens: o.MaxNewTokens = 512, **options: Any) -> None:
-    """Talk with a model, one line of stdin for each turn."""
+def chat(model: Model = None, **options: Unpack[ChatOptions]) -> None:
+    """Talk with a model, one line of stdin for each turn.
+
+    Examples:
+      qtool chat smollm2-135m --quant int4
+      qtool chat model.so --system "Answer in one sentence."
+    """
     if options["quant"] == "-":
         raise InputError("chat reads its turns from stdin. Give --quant inline or as a file.")
 
     from qtool.runtime.conversation import Conversation, TooLongError
     from qtool.runtime.generation import Generator
-    from qtool.runtime.sampling import Sampling
 
-    system = opening(options.pop("system"))
-    settings = Sampling.of(*map(options.pop, ("temperature", "top_k", "top_p", "seed")))
-    loaded = api.load(model, trial=[*system, {"role": "user", "content": "Hello"}], **options)
-    generator = Generator(loaded.runner, loaded.tokenizer, settings, chat=True)
+    system = system_messages(options["system"])
+    max_new_tokens = options["max_new_tokens"]
+    sampling = sampling_of(options)
+    loaded = api.load(
+        model, trial=[*system, {"role": "user", "content": "Hello"}], **only(LoadOptions, options)
+    )
+    generator = Generator(loaded.runner, loaded.tokenizer, sampling, chat=True)
     conversation = Conversation(
         loaded.tokenizer, opening=system, max_seq_length=loaded.max_seq_length, max_new_tokens=max_new_tokens
     )
@@ -73,8 +89,9 @@ def chat(model: o.Model = None, max_new_tokens: o.MaxNewTokens = 512, **options:
         except (InputError, KeyboardInterrupt) as error:
             if not sys.stdin.isatty():
                 raise
-            console.note(f"\n{error} That turn is forgotten.".replace("\n ", "\n"))
+            # An interrupt has no message of its own.
+            console.note("\n" + f"{error} That turn is forgotten.".lstrip())
         else:
             turn = {"user": question, "assistant": answer.text, "stop_reason": answer.stop_reason}
-            transcript.append({**turn, **report([answer], loaded.kernels)})
+            transcript.append({**turn, **report_speed([answer], loaded.kernels)})
     console.result({"turns": transcript})

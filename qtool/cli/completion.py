@@ -1,4 +1,4 @@
-"""completion, and the answers to a shell's questions."""
+"""The command `completion`, and the answers to a shell's questions."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,15 +13,21 @@ VARIABLE = "_QTOOL_COMPLETE"
 
 
 def completion(shell: Annotated[Literal["bash", "zsh", "fish"], Argument(case_sensitive=False)]) -> None:
-    """Print the script that completes qtool's commands in a shell."""
+    """Print the script that completes qtool's commands in a shell.
+
+    Examples:
+      qtool completion bash
+      qtool completion fish
+    """
     from typer.completion import get_completion_script
 
     script = get_completion_script(prog_name="qtool", complete_var=VARIABLE, shell=shell)
-    script = script.replace(" --no-files", "")  # which would keep fish from completing paths
+    script = script.replace(" --no-files", "")  # That would keep fish from completing paths.
     console.result({"shell": shell, "script": script}, script)
 
 
 def answer(command: Any, instruction: str) -> int:
+    """Print the completions that a shell asks for in `VARIABLE`, and return the exit code."""
     from typer.completion import completion_init, shell_complete
 
     completion_init()
@@ -29,7 +35,10 @@ def answer(command: Any, instruction: str) -> int:
 
 
 def among(names: Callable[[], Iterable[str]], files: bool = False) -> Callable[[str], list[str]]:
-    """With `files`, nothing is offered where a file's name fits, so that the shell offers that."""
+    """Return a function that completes a word from `names`.
+
+    With `files`, it offers nothing where a file's name fits, so that the shell offers that.
+    """
 
     def complete(incomplete: str) -> list[str]:
         with suppress(OSError):

@@ -1,14 +1,19 @@
-"""doctor."""
+"""The command `doctor`."""
 
 from dataclasses import asdict
 
-from qtool.cli import options as o
 from qtool.cli.console import console, table
+from qtool.cli.options import Device
 from qtool.system.progress import counted
 
 
-def doctor(device: o.Device = None) -> None:
-    """Show the compilers, devices and extras, and try each kernel against the reference."""
+def doctor(device: Device = None) -> None:
+    """Show the compilers, devices and extras, and try each kernel against the reference.
+
+    Examples:
+      qtool doctor
+      qtool doctor --device cpu --json
+    """
     from qtool.runtime import doctor as health
 
     tools, devices = health.tools(), health.devices(device)

@@ -1,15 +1,16 @@
-"""generate."""
+"""The command `generate`."""
 
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Unpack
 
 from typer import Option
 
 from qtool import api
-from qtool.cli import options as o
+from qtool.api.options import GenerateOptions
 from qtool.cli.console import console
+from qtool.cli.options import Model
 from qtool.errors import InputError
 from qtool.system.output import human_size
 from qtool.system.text import decode_text, read_stream
@@ -18,42 +19,46 @@ if TYPE_CHECKING:
     from qtool.runtime.generation import Completion
 
 
-def report(completions: Sequence["Completion"], kernels: list[str]) -> dict[str, object]:
-    """Say the last line, and return it as data."""
+def generate(
+    prompt: Annotated[str, Option(help="The text to continue or answer; - reads stdin.")],
+    model: Model = None,
+    **options: Unpack[GenerateOptions],
+) -> None:
+    """Generate text from a checkpoint or an artifact.
+
+    Examples:
+      qtool generate smollm2-135m --prompt "Once upon a time"
+      qtool generate model.so --chat --prompt "What is the capital of France?"
+      qtool generate smollm2-135m --quant int4 --prompt "A poem:" --seed 1
+    """
+    if prompt == "-":
+        if options["quant"] == "-":
+            raise InputError("--prompt and --quant cannot both read stdin. Give one of them inline.")
+        prompt = decode_text(read_stream(sys.stdin.buffer, "The prompt on stdin"), "stdin").removesuffix("\n")
+    result = api.generate(
+        model, prompt, on_text=console.stream, on_sample=lambda sample: console.stream("\n"), **options
+    )
+    fields = {"prompt_tokens": result.prompt_tokens, "samples": [asdict(sample) for sample in result.samples]}
+    console.result({**fields, **report_speed(result.samples, result.kernels)})
+
+
+def report_speed(completions: Sequence["Completion"], kernels: list[str]) -> dict[str, object]:
+    """Print the line on speed and memory that follows generated text, and return it as data."""
     from qtool.evaluate.timing import peak_memory
 
-    rates = [each.tokens_per_second for each in completions if each.tokens_per_second]
+    tokens = sum(len(completion.tokens) for completion in completions)
+    rates = [completion.tokens_per_second for completion in completions if completion.tokens_per_second]
     rate = sum(rates) / len(rates) if rates else None
     speed = f"{rate:.1f}" if rate else "n/a"
-    first, peak = completions[0].seconds_to_first_token, peak_memory()
+    seconds_to_first_token = completions[0].seconds_to_first_token
+    peak = peak_memory()
     console.note(
-        f"{sum(len(each.tokens) for each in completions)} tokens, {speed} tokens/s, "
-        f"first token in {first:.2f} s, peak memory {human_size(peak)} ({', '.join(kernels)})"
+        f"{tokens} tokens, {speed} tokens/s, first token in {seconds_to_first_token:.2f} s, "
+        f"peak memory {human_size(peak)} ({', '.join(kernels)})"
     )
     return {
         "tokens_per_second": rate,
-        "seconds_to_first_token": first,
+        "seconds_to_first_token": seconds_to_first_token,
         "peak_memory_bytes": peak,
         "kernels": kernels,
     }
-
-
-def generate(
-    prompt: Annotated[str, Option(help="The text to continue or answer; - reads stdin.")],
-    model: o.Model = None,
-    chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
-    max_new_tokens: o.MaxNewTokens = 200,
-    num_samples: Annotated[int, Option(min=1, help="How many completions to generate.")] = 1,
-    **options: Any,
-) -> None:
-    """Generate text from a checkpoint or an artifact."""
-    if prompt == options["quant"] == "-":
-        raise InputError("--prompt and --quant cannot both read stdin. Give one of them inline.")
-    if prompt == "-":
-        prompt = decode_text(read_stream(sys.stdin.buffer, "The prompt on stdin"), "stdin").removesuffix("\n")
-    options |= {"on_text": console.stream, "on_sample": lambda sample: console.stream("\n")}
-    result = api.generate(
-        model, prompt, chat=chat, max_new_tokens=max_new_tokens, num_samples=num_samples, **options
-    )
-    fields = {"prompt_tokens": result.prompt_tokens, "samples": list(map(asdict, result.samples))}
-    console.result({**fields, **report(result.samples, result.kernels)})

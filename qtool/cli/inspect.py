@@ -1,27 +1,34 @@
-"""inspect."""
+"""The command `inspect`."""
 
 import json
 from collections import Counter
-from typing import Any
+from typing import Any, Unpack
 
+from qtool.api.loading import ModelLoader
 from qtool.api.model_request import ModelRequest
-from qtool.cli import options as o
+from qtool.api.options import FindOptions
 from qtool.cli.console import console, printable, table
+from qtool.cli.options import Model
 from qtool.cli.summary import describe_recorded_kl, worst_layer_rows
 from qtool.formats.manifest import Manifest
 from qtool.system.output import human_size, size_on_disk
 
 
-def inspect(model: o.Model = None, **options: Any) -> None:
-    """Show what a checkpoint or an artifact is, without loading its weights or code."""
+def inspect(model: Model = None, **options: Unpack[FindOptions]) -> None:
+    """Show what a checkpoint or an artifact is, without loading its weights or code.
+
+    Examples:
+      qtool inspect smollm2-135m
+      qtool inspect model.so --json
+    """
     from qtool.checkpoint.reader import dtype_name
     from qtool.formats.artifact import check_whole
     from qtool.runtime.loading import ArtifactModel
 
-    request = ModelRequest(model, **options)
-    _ = request.opened  # A model that will be refused is not downloaded.
-    request.fetch_weights()
-    opened = request.opened
+    loader = ModelLoader(ModelRequest.of(model, {**options}))
+    _ = loader.opened  # A model that will be refused is not downloaded.
+    loader.fetch_weights()
+    opened = loader.opened
     manifest = opened.manifest or Manifest()
     if isinstance(opened, ArtifactModel):
         check_whole(opened.artifact)
@@ -38,14 +45,14 @@ def inspect(model: o.Model = None, **options: Any) -> None:
         dtype = dtype_name(opened.pretrained.checkpoint.dtype)
         description = opened.pretrained.describe()
     fields = {
-        "path": str(request.source.path),
+        "path": str(loader.source.path),
         "format": format,
         "family": description["family"],
         "parameters": description["parameters"],
         "dtype": dtype,
         "max_seq_length": opened.max_seq_length,
     }
-    size = size_on_disk(request.source.path)
+    size = size_on_disk(loader.source.path)
     schemes = description["schemes"]
     rows = [
         *_fact_rows({**fields, "size": human_size(size), **_recorded_facts(manifest)}),

@@ -1,15 +1,15 @@
-"""What a run will take, known from headers alone, and held against what there is."""
+"""What a whole run will take, known from headers alone, and held against what the machine has."""
 
 import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 
 from qtool.distributed.process_group import local_size
-from qtool.errors import UnavailableError
+from qtool.errors import UnavailableError, option
 from qtool.export.exporter import ExportCost, Exporter, ExportSettings
 from qtool.export.fidelity import measure
 from qtool.export.sizes import OutputDescription
@@ -21,98 +21,144 @@ from qtool.system.output import human_size
 
 log = logging.getLogger(__name__)
 
-_DOUBT = 1.1  # the estimate's error, which counts against a cap and in favour of a run that has none
+# An estimate may be off by this factor. That counts against a cap, and in favour of a run that has none.
+_MARGIN = 1.1
+_NEXT_START = 1.02  # A cap that a message offers allows for a next process that starts this much larger.
+
+_Place = Literal["host", "device"]
 
 
 @dataclass(frozen=True)
-class Forecast:
-    """In bytes. `host` is for all this machine's processes, and `device` for each GPU."""
+class RunEstimate:
+    """What a run needs, in bytes and seconds, if its job has these memory settings."""
 
-    size: int
-    host: int
-    device: int
-    disk: int  # beside the output, and with it
-    temporary: int  # more, in TMPDIR
+    size: int  # This is the output's.
+    host: int  # This is for all of this machine's processes together.
+    device: int  # This is for each GPU.
+    disk: int  # This is on the output's disk, and includes the output.
+    temporary_disk: int
     seconds: float
+    memory_settings: MemorySettings | None  # They are None where there is no job.
 
 
-class _Way(NamedTuple):
-    """One way to run, and its peaks."""
+@dataclass(frozen=True)
+class _Candidate:
+    """One way to run, and its peak memory in each place."""
 
     memory_settings: MemorySettings | None
-    host: int
-    device: int
+    peak: dict[_Place, int]
 
 
-def _ways(job: Job | None, writing: ExportCost) -> Iterator[_Way]:
-    """From the usual to the leanest."""
-    base = memory.resident()
-    if job is None:
-        yield _Way(None, base + writing.host, writing.device)
-        return
-    for memory_settings in job.memory_settings.leaner():
-        needs = job.estimate(memory_settings).needs()
-        host = max(local_size(job.ranks) * (base + needs.host), base + writing.host)
-        yield _Way(memory_settings, host, max(needs.device, writing.device))
-
-
-def _flag(count: float) -> str:
-    return f"--max-memory {math.ceil(count / 2**20)}MiB"
-
-
-def _choose(ways: list[_Way], gpu: torch.device | None, cap: int | None) -> _Way:
-    """The cap is on the GPU's memory if one does the work, else on the host's."""
-    capped = "device" if gpu else "host"
-    least = 1.02 * _DOUBT * min(getattr(way, capped) for way in ways)  # the next process may start larger
-    if cap and not (ways := [way for way in ways if _DOUBT * getattr(way, capped) <= cap]):
-        raise UnavailableError(
-            f"This cannot run in {human_size(cap)}. The least that would do is {_flag(least)}."
-        )
-    rooms = {"host": memory.available() + memory.resident(), "device": free_bytes(gpu) if gpu else math.inf}
-    for kind, room in rooms.items():
-        fitting = [way for way in ways if getattr(way, kind) <= _DOUBT * room]
-        if fitting and (cap or gpu or fitting[0] is ways[0]):  # a leaner way changes the bytes, so a CPU asks
-            ways = fitting
-            continue
-        remedy = (
-            f"Quantize with {_flag(max(room, least))}, which is slower."
-            if fitting
-            else f"The least that would do is {human_size(min(getattr(way, kind) for way in ways))}. "
-            "Close other programs, raise the container's limit, or use fewer --devices or a larger machine."
-        )
-        raise UnavailableError(
-            f"This needs about {human_size(getattr(ways[0], kind))} of {kind} memory, "
-            f"and {human_size(room)} can be had. {remedy}"
-        )
-    return ways[0]
-
-
-def forecast(
+def estimate(
     job: Job | None,
-    target: Exporter,
+    exporter: Exporter,
     contents: OutputDescription,
+    *,
     settings: ExportSettings,
     cap: int | None = None,
-) -> Forecast:
-    """Refuses a run that would not fit, and makes the job fit under `cap`."""
-    size = job.size() if job and job.plan.automatic else target.size(contents)
-    if job and target.is_folder and not job.plan.automatic:
-        size += job.channel_scales_bytes()
-    devices = [*([job.device] if job else []), settings.device]
-    gpu = next((device for device in devices if device.type != "cpu"), None)
-    writing = target.estimate(contents, settings, size)
+) -> RunEstimate:
+    """Estimate the run with the fastest memory settings that fit, or refuse it if none do.
+
+    `cap` limits the GPU's memory if one does the work, and else the host's.
+    """
     config = contents.model.config
+    size = _output_bytes(job, exporter, contents)
+    gpu = _gpu_in_use(job, settings)
+    export_cost = exporter.estimate(contents, settings, size)
+    seconds = export_cost.seconds
     if settings.verify:
-        writing = replace(writing, host=max(writing.host, measure.memory_needed(config, contents.schemes)))
-    memory_settings, host, device = _choose(list(_ways(job, writing)), gpu, cap)
-    if job and memory_settings and memory_settings != job.memory_settings:
-        log.info("To fit, activations are offloaded and the batch size is %d.", memory_settings.batch_size)
-        job.memory_settings = memory_settings
-    disk, seconds = size, writing.seconds
-    if settings.verify:
+        measuring_memory = measure.memory_needed(config, contents.schemes)
+        export_cost = replace(export_cost, host=max(export_cost.host, measuring_memory))
         seconds += measure.seconds_needed(config, gpu or settings.device)
-    if job:
-        estimate, checkpoint = job.estimate(), 0 if target.is_checkpoint else job.size()
-        disk = max(size + checkpoint, job.size() + local_size(job.ranks) * estimate.needs().disk)
-        seconds += estimate.seconds()
-    return Forecast(size, host, device, disk, writing.temporary_disk, seconds)
+
+    chosen = _choose(list(_candidates(job, export_cost)), gpu, cap)
+    disk = size
+    if job and chosen.memory_settings:
+        if chosen.memory_settings != job.usual_memory_settings:
+            batch_size = chosen.memory_settings.batch_size
+            log.info("To fit, activations are offloaded and the batch size is %d.", batch_size)
+        job_estimate = job.estimate(chosen.memory_settings)
+        while_quantizing = job.size() + local_size(job.ranks) * job_estimate.needs().disk
+        while_exporting = size if exporter.is_checkpoint else size + job.size()
+        disk = max(while_quantizing, while_exporting)
+        seconds += job_estimate.seconds()
+    return RunEstimate(
+        size=size,
+        host=chosen.peak["host"],
+        device=chosen.peak["device"],
+        disk=disk,
+        temporary_disk=export_cost.temporary_disk,
+        seconds=seconds,
+        memory_settings=chosen.memory_settings,
+    )
+
+
+def _output_bytes(job: Job | None, exporter: Exporter, contents: OutputDescription) -> int:
+    if job and job.plan.automatic:  # The schemes are not chosen yet, but they will fill the budget.
+        return job.size()
+    if job and exporter.is_folder:
+        return exporter.size(contents) + job.channel_scales_bytes()
+    return exporter.size(contents)
+
+
+def _gpu_in_use(job: Job | None, settings: ExportSettings) -> torch.device | None:
+    if job and job.device.type != "cpu":
+        return job.device
+    return None if settings.device.type == "cpu" else settings.device
+
+
+def _candidates(job: Job | None, export_cost: ExportCost) -> Iterator[_Candidate]:
+    """Yield the ways to run, from the usual one to the leanest."""
+    resident = memory.resident()
+    exporting_host = resident + export_cost.host
+    if job is None:
+        yield _Candidate(None, {"host": exporting_host, "device": export_cost.device})
+        return
+    for memory_settings in job.usual_memory_settings.leaner():
+        rank = job.estimate(memory_settings).needs()
+        quantizing_host = local_size(job.ranks) * (resident + rank.host)
+        yield _Candidate(
+            memory_settings,
+            {"host": max(quantizing_host, exporting_host), "device": max(rank.device, export_cost.device)},
+        )
+
+
+def _choose(candidates: list[_Candidate], gpu: torch.device | None, cap: int | None) -> _Candidate:
+    """Return the first candidate that is within the cap, and within what the machine has."""
+    capped: _Place = "device" if gpu else "host"
+    least_cap = _NEXT_START * _MARGIN * min(each.peak[capped] for each in candidates)
+    if cap:
+        candidates = [each for each in candidates if _MARGIN * each.peak[capped] <= cap]
+        if not candidates:
+            raise UnavailableError(
+                f"This cannot run in {human_size(cap)}. The least that would do is {_cap_option(least_cap)}."
+            )
+
+    # Leaner settings change the last bits of the result, so on a CPU the user must ask for them with a cap.
+    may_go_leaner = bool(cap or gpu)
+    rooms: dict[_Place, float] = {
+        "host": memory.available() + memory.resident(),
+        "device": free_bytes(gpu) if gpu else math.inf,
+    }
+    for place, room in rooms.items():
+        fitting = [each for each in candidates if each.peak[place] <= _MARGIN * room]
+        if fitting and (may_go_leaner or fitting[0] is candidates[0]):
+            candidates = fitting
+            continue
+        if fitting:
+            remedy = f"Quantize with {_cap_option(max(room, least_cap))}, which is slower."
+        else:
+            least = min(each.peak[place] for each in candidates)
+            remedy = (
+                f"The least that would do is {human_size(least)}. Close other programs, raise the "
+                f"container's limit, or use fewer {option('devices')} or a larger machine."
+            )
+        raise UnavailableError(
+            f"This needs about {human_size(candidates[0].peak[place])} of {place} memory, "
+            f"and {human_size(room)} can be had. {remedy}"
+        )
+    return candidates[0]
+
+
+def _cap_option(size: float) -> str:
+    return option("max_memory", f"{math.ceil(size / 2**20)}MiB")

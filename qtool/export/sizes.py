@@ -36,7 +36,7 @@ class OutputDescription:
         if job is None:
             return cls(model, model.schemes, model.config.tied, dtype, length)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
-        return cls(model, schemes, job.shares_head(), job.scales, length)
+        return cls(model, schemes, job.shares_head(), job.scale_dtype, length)
 
     @property
     def weights(self) -> int:

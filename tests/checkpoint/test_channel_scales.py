@@ -12,7 +12,7 @@ from qtool.checkpoint import channel_scales
 from qtool.errors import InputError
 from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.job import Job, Options
+from qtool.quantize.job import JobOptions, plan_job
 from qtool.spec import parse_spec
 from tests.helpers import tiny
 
@@ -91,5 +91,5 @@ def test_a_lost_record_is_not_taken_for_no_scales(qtool, model):
 @pytest.mark.parametrize("spec", [SMOOTH, {"linear:int4-gptq": FEW | {"node_type": "*"}}])
 def test_the_records_size_is_known_beforehand(qtool, model, spec):
     assert qtool("quantize", model, "--quant", spec, "-o", "out").code == 0
-    job = Job(Pretrained(model), hub.resolve(str(model)), parse_spec(spec), Options())
+    job = plan_job(Pretrained(model), hub.resolve(str(model)), parse_spec(spec), options=JobOptions())
     assert job.channel_scales_bytes() == Path("out", channel_scales.FILE_NAME).stat().st_size

@@ -16,6 +16,8 @@ from qtool.export.exporters import exporter_for
 from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import allocation, sensitivity
+from qtool.quantize.auto.budget import make_budget
+from qtool.quantize.auto.chosen_spec import chosen_spec
 from qtool.quantize.methods import rtn
 from qtool.quantize.plan import HEAD, make_plan
 from qtool.spec import Scheme, load_spec, parse_spec
@@ -32,13 +34,17 @@ DOWN = ("model.layers.1.mlp.down_proj",)
 INT4 = Scheme(bits=4, groupsize=32)
 
 
-def resolve(folder, text):
+def resolve(folder, text, sequences=SEQUENCES):
     """The chosen spec and its plan, having checked that both printed forms give that plan again."""
     model = Pretrained(folder)
-    spec = allocation.resolve(model, load_spec(text), SEQUENCES, CPU)
-    plan = make_plan(spec, matrix_shapes(model.config))
+    shapes = matrix_shapes(model.config)
+    asked = load_spec(text)
+    chosen = allocation.choose_schemes(model, asked, sequences, device=CPU)
+    plan = allocation.plan_with(chosen, plan=make_plan(asked, shapes), spec=asked, config=model.config)
+    spec = chosen_spec(asked, chosen, model.config)
     for data in (plan.spec, spec.data(brief=True)):
-        assert make_plan(load_spec(json.dumps(data)), matrix_shapes(model.config)) == plan
+        again = make_plan(load_spec(json.dumps(data)), shapes)
+        assert (again.recipes, again.spec, again.kv_cache) == (plan.recipes, plan.spec, plan.kv_cache)
     assert not plan.automatic
     return spec, plan
 
@@ -114,7 +120,7 @@ def test_a_size_holds_for_the_whole_folder(tied, bits, tmp_path, qtool):
     text = f"{{linear:auto:{{size:250KiB,method:rtn}},embedding:{{bitwidth:{bits}}}}}"
     spec, _ = resolve(folder, text)
     assert qtool("quantize", folder, "--quant", spec.data(), "-o", tmp_path / "out").code == 0
-    budget = allocation.budget_bytes(Pretrained(folder), load_spec(text))
+    budget = make_budget(Pretrained(folder), load_spec(text), tied=tied).total
     assert budget == 250 * 1024
     assert 0.85 * budget < sum(file.stat().st_size for file in (tmp_path / "out").iterdir()) <= budget
 
@@ -124,12 +130,12 @@ def test_a_refusal_names_limits_that_work(budget, model, monkeypatch):
     opened = Pretrained(model)
     monkeypatch.setattr(opened.checkpoint, "tensor", None)
     with pytest.raises(InputError, match=r"is too (small|large) for this model") as caught:
-        allocation.check(opened, load_spec(f"{{linear:auto:{{{budget}}}}}"))
+        make_budget(opened, load_spec(f"{{linear:auto:{{{budget}}}}}"), tied=False)
     limits = re.search(r"from (\S+) to (\S+)\.( |$)", str(caught.value)).groups()[:2]
     if budget.startswith("bits"):
         assert limits == ("2.32", "9")
     for limit in limits:
-        allocation.check(opened, load_spec(f"{{linear:auto:{{{budget[:4]}:{limit}}}}}"))
+        make_budget(opened, load_spec(f"{{linear:auto:{{{budget[:4]}:{limit}}}}}"), tied=False)
 
 
 def test_the_rest_of_the_spec_is_kept(model):
@@ -158,9 +164,10 @@ def test_the_globs_give_each_of_many_layers_its_choice(tmp_path, monkeypatch):
         picked.update({unit: rng.choice(list(each)[:3]) for unit, each in costs.items()})
         return picked
 
-    monkeypatch.setattr(sensitivity, "measure", lambda *arguments: {})
+    monkeypatch.setattr(sensitivity, "measure", lambda *arguments, **keywords: {})
     monkeypatch.setattr(allocation, "allocate", pick)
-    spec = allocation.resolve(model, parse_spec({"linear:auto": {"bits": 4}}), SEQUENCES, CPU)
+    asked = parse_spec({"linear:auto": {"bits": 4}})
+    spec = chosen_spec(asked, allocation.choose_schemes(model, asked, SEQUENCES, device=CPU), model.config)
     recipes = make_plan(spec, matrix_shapes(model.config)).recipes
     assert {m: r.scheme for m, r in recipes.items()} == {m: s for unit, s in picked.items() for m in unit}
     assert len(spec.overrides) <= 24
@@ -190,8 +197,8 @@ def test_zero_points_can_be_ruled_out(model):
 
 @pytest.mark.parametrize("sequences", [[[5]], [[5] * 40], [tiny.IDS * 4] * 20])
 def test_any_amount_of_text_gives_a_choice(sequences, model):
-    spec = allocation.resolve(Pretrained(model), load_spec("{linear:auto:{bits:4}}"), sequences, CPU)
-    assert len(make_plan(spec, matrix_shapes(Pretrained(model).config)).recipes) == 14
+    _, plan = resolve(model, "{linear:auto:{bits:4}}", sequences)
+    assert len(plan.recipes) == 14
 
 
 @pytest.mark.parametrize("method", ["rtn", "gptq"])

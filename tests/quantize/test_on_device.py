@@ -12,7 +12,8 @@ from qtool.hub import resolve
 from qtool.models.decoder import SingleSequence
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration import activation_store
-from qtool.quantize.job import Job, Options
+from qtool.quantize.job import JobOptions, plan_job
+from qtool.quantize.run import run_job
 from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.spec import load_spec
@@ -37,8 +38,9 @@ def model(tmp_path):
 
 def quantize(model, spec, device=DEVICE, batch_size=8):
     (folder := model.with_name(f"quantized-{next(_names)}")).mkdir()
-    options = Options(device=str(device), batch_size=batch_size)
-    Job(Pretrained(model), resolve(str(model)), load_spec(json.dumps(spec)), options).write(folder)
+    options = JobOptions(device=torch.device(device), batch_size=batch_size)
+    job = plan_job(Pretrained(model), resolve(str(model)), load_spec(json.dumps(spec)), options=options)
+    run_job(job, folder)
     return folder
 
 

@@ -78,8 +78,8 @@ def test_an_export_with_its_activations_on_disk(qtool, tmp_path, monkeypatch):
 def test_auto_does_not_measure_again(qtool, model, monkeypatch):
     arguments = ("quantize", model, "--quant", {"linear:auto": {"bits": 5, "method": "rtn", **FEW}})
     stop(qtool, arguments, ShardWriter, "write", 3)
-    measured, resolve = [], allocation.resolve
-    monkeypatch.setattr(allocation, "resolve", lambda *given: measured.append(1) or resolve(*given))
+    measured, choose = [], allocation.choose_schemes
+    monkeypatch.setattr(allocation, "choose_schemes", lambda *a, **k: measured.append(1) or choose(*a, **k))
     assert finish(qtool, arguments) == [1] and len(measured) == 1  # for the clean run
 
 

@@ -23,7 +23,7 @@ _CHARACTERS = 16  # a token's, at the very most, on average over a file
 
 
 @dataclass(frozen=True)
-class Calibration:
+class CalibrationSet:
     sequences: list[list[int]]
     files: list[str]
     """The names of the files and Hub data sets, for the terminal. It is empty for the shipped corpus."""
@@ -70,7 +70,7 @@ def choose(
     tasks: Sequence[str] = (),
     token: str | None = None,
     progress: Progress = silent,
-) -> Calibration:
+) -> CalibrationSet:
     """Up to limit x length tokens. Long rows are cut to `length`; short ones count for what they hold.
 
     `tasks` names Hub data sets, and `token` is the Hub's.
@@ -91,7 +91,7 @@ def choose(
         chosen.append(queues[index].pop()[:left])
         taken[index] += len(chosen[-1])
         left -= len(chosen[-1])
-    return Calibration(chosen, [*(path.name for path in files), *tasks], seed)
+    return CalibrationSet(chosen, [*(path.name for path in files), *tasks], seed)
 
 
 def _read_task(

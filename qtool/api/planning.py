@@ -1,0 +1,149 @@
+"""Planning an export from a model's config and headers, which refuses all it can before the work starts."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from qtool.api.export_request import ExportRequest
+from qtool.api.lazy_model import LazyModel
+from qtool.api.verification import is_original, known_kl
+from qtool.errors import InputError, option
+from qtool.export.builders import cache_length
+from qtool.export.compiled import Compiled
+from qtool.export.delivery import Delivery
+from qtool.export.estimate import RunEstimate
+from qtool.export.exporter import Exporter, ExportSettings
+from qtool.export.exporters import CHECKPOINT, exporter_for
+from qtool.export.sizes import OutputDescription
+from qtool.formats.consumers import Consumer
+from qtool.formats.manifest import Manifest
+from qtool.formats.names import FILES
+from qtool.models.placement import choose_device
+from qtool.models.pretrained import Pretrained
+from qtool.models.tensor_parallel import split_limits
+from qtool.quantize.calibration.selection import CalibrationSet
+from qtool.quantize.job import Job, JobOptions, plan_job
+from qtool.spec.constraints import ANY, FormatConstraints
+from qtool.system.output import check_output, check_space
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportPlan:
+    """What a run will do. Making one reads no weight."""
+
+    source: Pretrained
+    job: Job | None  # It is None where the model is only converted.
+    exporter: Exporter
+    settings: ExportSettings
+    limits: FormatConstraints  # These are the format's, narrowed to what its consumer runs.
+    contents: OutputDescription
+    consumer: Consumer | None  # It is None where only qtool runs the output.
+    path: Path
+
+    @property
+    def calibration(self) -> CalibrationSet | None:
+        return self.job.calibration if self.job else None
+
+
+def plan_export(
+    request: ExportRequest, model: LazyModel, calibration: CalibrationSet | None = None
+) -> ExportPlan:
+    """Choose the format and each module's recipe. `calibration` holds tokens that were chosen already."""
+    source = model.pretrained
+    format = request.output_format(quantized=request.model.quantizes or source.checkpoint.quantized)
+    exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
+    settings = _export_settings(request, source, exporter)
+
+    if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
+        delivery = None
+        limits = split_limits(ANY, source.config, request.ranks)
+    else:
+        delivery = Delivery(source, exporter, settings, named=request.consumer)
+        limits = delivery.limits
+
+    if request.model.quantizes or request.is_checkpoint:
+        job = _plan_job(request, model, limits=limits, calibration=calibration)
+        label: str | None = job.plan.label
+    else:
+        _check_conversion(request, model, limits)
+        job = None
+        label = (source.checkpoint.manifest or Manifest()).label
+
+    contents = OutputDescription.of(source, job, settings.max_seq_length)
+    return ExportPlan(
+        source=source,
+        job=job,
+        exporter=exporter,
+        settings=settings,
+        limits=limits,
+        contents=contents,
+        consumer=delivery.consumer(contents) if delivery else None,
+        path=request.destination(format, model.name, label),
+    )
+
+
+def check_destination(
+    request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, inputs: list[Path]
+) -> None:
+    """Refuse an output that would replace one of the `inputs`, or that there is no room or no tool for."""
+    if request.is_temporary:
+        check_space(plan.path, needs.disk)
+    else:
+        check_output(
+            plan.path,
+            folder=plan.exporter.is_folder,
+            force=request.options["force"],
+            inputs=inputs,
+            size=needs.disk,
+            temporary=needs.temporary_disk,
+        )
+    plan.exporter.check(plan.contents, plan.settings, needs.size)
+    suffix = plan.path.suffix.lower()
+    if plan.exporter.is_folder and suffix[1:] in FILES:
+        log.warning("%s will be a folder. For a %s file, use 'qtool export'.", plan.path, suffix)
+
+
+def _export_settings(request: ExportRequest, source: Pretrained, exporter: Exporter) -> ExportSettings:
+    device = choose_device(request.artifact_device(exporter.name))
+    asked_length = request.options["max_seq_length"]
+    if isinstance(exporter, Compiled):
+        length = cache_length(source, exporter.format, device, asked_length)
+    else:
+        length = source.context(asked_length, option("max_seq_length"))
+    return ExportSettings(
+        max_seq_length=length, verify=request.options["verify"], device=device, ranks=request.ranks
+    )
+
+
+def _plan_job(
+    request: ExportRequest, model: LazyModel, *, limits: FormatConstraints, calibration: CalibrationSet | None
+) -> Job:
+    assert request.model.spec is not None
+    options = JobOptions(
+        calibration_files=request.model.calibration_files,
+        calibration=calibration,
+        device=choose_device(request.model.device),
+        batch_size=request.options["batch_size"],
+        seed=request.options["seed"],
+        strict=request.options["strict"],
+        devices=request.options["devices"] or 1,
+        limits=limits,
+        token=request.model.options["token"],
+    )
+    return plan_job(
+        model.pretrained, model.source, request.model.spec, options=options, progress=request.model.progress
+    )
+
+
+def _check_conversion(request: ExportRequest, model: LazyModel, limits: FormatConstraints) -> None:
+    """Refuse a model that does not suit the format as it is, or a limit that nothing can be held against."""
+    source = model.pretrained
+    source.check_within(limits)
+    _ = source.tokenizer  # An output without a working tokenizer would be of no use.
+    if request.model.has_own_kl_limit and not is_original(source) and known_kl(source) is None:
+        raise InputError(
+            f"{model.source.name} is quantized already and records no KL, so {option('max_kl')} has nothing "
+            "to judge. Leave it out, and measure the model with 'qtool eval --reference'."
+        )

@@ -1,0 +1,109 @@
+"""What the pipeline tells its caller: the plan before the work, and the result after it."""
+
+import logging
+import math
+from collections import Counter
+
+import torch
+
+from qtool.api.planning import ExportPlan
+from qtool.api.results import Planned, Written
+from qtool.export.estimate import RunEstimate
+from qtool.export.exporter import Exported, Exporter
+from qtool.formats.consumers import serve_command
+from qtool.models.layout import matrix_shapes
+from qtool.models.pretrained import Pretrained
+from qtool.spec.constraints import in_block
+from qtool.system.output import human_size, human_time, size_on_disk
+
+log = logging.getLogger(__name__)
+
+_NARROW_SCALE_BYTES = 2  # A format that has a dtype of its own for scales uses a 16-bit one.
+
+
+def announce(plan: ExportPlan, needs: RunEstimate) -> None:
+    if job := plan.job:
+        parts = [f"{count} x {recipe}" for recipe, count in Counter(job.recipe_names().values()).items()]
+        if job.plan.kv_cache:
+            parts.append("an FP8 cache")
+        log.info("Plan for %s: %s; about %s.", job.source.name, ", ".join(parts), human_size(needs.size))
+    if calibration := plan.calibration:
+        log.info(
+            "Calibration: %d tokens in %d sequences, from %s.",
+            calibration.tokens,
+            len(calibration.sequences),
+            ", ".join(calibration.files) or "the shipped corpus",
+        )
+    log.info(
+        "It needs about %s of memory%s, %s of disk, and roughly %s.",
+        human_size(needs.host),
+        f", {human_size(needs.device)} on each GPU" if needs.device else "",
+        human_size(needs.disk + needs.temporary_disk),
+        human_time(needs.seconds),
+    )
+
+
+def planned(plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planned:
+    job = plan.job
+    return Planned(
+        path=plan.path,
+        format=plan.exporter.name,
+        consumer=plan.consumer.name if plan.consumer else None,
+        estimated_bytes=needs.size,
+        host_memory_bytes=needs.host,
+        device_memory_bytes=needs.device,
+        disk_bytes=needs.disk + needs.temporary_disk,
+        seconds=round(needs.seconds),
+        batch_size=needs.memory_settings.batch_size if needs.memory_settings else None,
+        spec=job.plan.spec if job else None,
+        calibration=plan.calibration.record() if plan.calibration else None,
+        plan=job.recipe_names() if job else {},
+        warnings=warnings,
+    )
+
+
+def written(plan: ExportPlan, checkpoint: Pretrained, exported: Exported, *, warnings: list[str]) -> Written:
+    manifest = exported.manifest.data()
+    verification = (exported.distances or {}) | manifest.get("verification", {})
+    size = size_on_disk(plan.path)
+    return Written(
+        path=plan.path,
+        format=plan.exporter.name,
+        size_bytes=size,
+        source_bytes=sum(plan.source.checkpoint.sizes().values()),
+        bits_per_weight=8 * size / plan.source.parameters(),
+        block_bits_per_weight=_block_bits_per_weight(checkpoint, plan.exporter),
+        manifest=manifest,
+        verification=verification or None,
+        warnings=warnings,
+        consumer=plan.consumer.name if plan.consumer else None,
+        serve_command=_serve_command(plan),
+        is_chat_model=bool(plan.source.tokenizer.chat_template),
+    )
+
+
+def _serve_command(plan: ExportPlan) -> str | None:
+    if plan.consumer is None:
+        return None
+    is_float16 = plan.source.checkpoint.dtype == torch.float16
+    runs_in_float16 = is_float16 or plan.consumer.formats[plan.exporter.name].always_float16
+    return serve_command(plan.consumer, plan.path, plan.settings.ranks, bfloat16=not runs_in_float16)
+
+
+def _block_bits_per_weight(model: Pretrained, exporter: Exporter) -> float:
+    """Return the mean bits of a weight of the blocks' linears in the output, with its scales and zeros."""
+    schemes = {} if exporter.name == "hf" else model.schemes  # The hf format holds only floats.
+    stored_bytes = model.checkpoint.sizes()
+    total_bytes = 0
+    total_weights = 0
+    for module, shape in matrix_shapes(model.config).items():
+        if not in_block(module):
+            continue
+        total_weights += math.prod(shape)
+        if module not in schemes:
+            total_bytes += math.prod(shape) * model.checkpoint.dtype.itemsize
+        elif exporter.limits.scales:
+            total_bytes += schemes[module].bytes(shape, _NARROW_SCALE_BYTES)
+        else:
+            total_bytes += stored_bytes[f"{module}.weight"]
+    return 8 * total_bytes / total_weights

@@ -1,0 +1,82 @@
+"""Measuring a model against its original, and refusing one that is too far from it."""
+
+import logging
+
+import torch
+
+from qtool.api.lazy_model import LazyModel
+from qtool.api.model_request import ModelRequest
+from qtool.export.fidelity import gate, record
+from qtool.export.fidelity.measure import Measurement, measure
+from qtool.export.fidelity.rounding import rounding_for
+from qtool.formats.manifest import Manifest, Verification
+from qtool.models.placement import choose_device
+from qtool.models.pretrained import Pretrained
+from qtool.spec.constraints import FormatConstraints
+
+log = logging.getLogger(__name__)
+
+
+def verify(
+    checkpoint: Pretrained, model: LazyModel, *, format: str, limits: FormatConstraints
+) -> Verification:
+    """Measure the checkpoint that was made from `model`, as `format` will run it, and apply the gates."""
+    request = model.request
+    has_float_source = request.quantizes or is_original(model.pretrained)
+    measured = measure(
+        checkpoint,
+        model.pretrained if has_float_source else None,
+        rounding=rounding_for(format, checkpoint),
+        device=_measuring_device(request),
+        progress=request.progress,
+    )
+    gate.check_range(measured, checkpoint.checkpoint.dtype, limits)
+    verification = _with_earlier_loss(measured, model)
+    gate.check_kl(
+        verification, max_kl=request.options["max_kl"], model=checkpoint, format=format, limits=limits
+    )
+    return verification
+
+
+def check_activations(model: Pretrained, request: ModelRequest) -> None:
+    """Refuse a model whose activations overflow its dtype."""
+    measured = measure(
+        model, None, rounding=None, device=_measuring_device(request), progress=request.progress
+    )
+    gate.check_range(measured, model.checkpoint.dtype)
+
+
+def known_kl(model: Pretrained) -> float | None:
+    """Return the KL that a model's manifest records, unless an adapter has changed the model since."""
+    manifest = model.checkpoint.manifest
+    return manifest.kl if manifest and not model.checkpoint.adapter else None
+
+
+def is_original(model: Pretrained) -> bool:
+    """Tell whether the weights were never quantized. A quantized model may have been exported as floats."""
+    checkpoint = model.checkpoint
+    if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
+        return False  # An adapter turns the quantized weights that it changes into floats.
+    manifest = checkpoint.manifest or Manifest()
+    return not (checkpoint.quantized or manifest.layers or manifest.quantized_before)
+
+
+def _measuring_device(request: ModelRequest) -> torch.device:
+    """Return the device that measures. The measurement needs FP8 casts, which some accelerators lack."""
+    device = choose_device(request.device)
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def _with_earlier_loss(measured: Measurement, model: LazyModel) -> Verification:
+    """Return what to record, counting what the source had lost before this run."""
+    source = model.pretrained
+    if is_original(source):
+        return record.of_measurement(measured)
+    earlier = (source.checkpoint.manifest or Manifest()).verification
+    if earlier is None or known_kl(source) is None:
+        if model.request.quantizes:
+            log.warning("%s was quantized before. The KL counts only what this run loses.", model.name)
+        return record.of_measurement(measured)
+    if model.request.quantizes:
+        return record.of_second_quantization(measured, earlier)
+    return record.of_conversion(measured, earlier)

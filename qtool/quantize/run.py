@@ -1,0 +1,114 @@
+"""Carrying out a job: from a float model to a checkpoint folder, one block at a time."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.checkpoint.reader import dtype_name
+from qtool.distributed.process_group import start_ranks
+from qtool.errors import UnavailableError, option
+from qtool.formats import own
+from qtool.formats.manifest import Manifest
+from qtool.models.saving import FolderWriter
+from qtool.quantize.auto import allocation
+from qtool.quantize.auto.chosen_spec import chosen_spec
+from qtool.quantize.job import Job, origin
+from qtool.quantize.loop import BlockLoop, ask_for_help
+from qtool.quantize.memory_settings import MemorySettings
+from qtool.quantize.resume import Journal
+from qtool.quantize.solver import Solver
+from qtool.spec import Scheme
+from qtool.spec.keys import AUTO
+from qtool.system import memory
+from qtool.system.output import MANIFEST
+from qtool.system.progress import Progress, silent
+
+log = logging.getLogger(__name__)
+
+
+def run_job(
+    job: Job,
+    folder: Path,
+    *,
+    memory_settings: MemorySettings | None = None,
+    journal: Journal | None = None,
+    progress: Progress = silent,
+) -> None:
+    """Fill an empty folder with the checkpoint. With a journal, the run goes on from where one stopped."""
+    try:
+        if job.plan.automatic:
+            job = _with_chosen_schemes(job, scratch=folder, journal=journal, progress=progress)
+        _quantize_blocks(
+            job,
+            folder,
+            memory_settings=memory_settings or job.usual_memory_settings,
+            journal=journal,
+            progress=progress,
+        )
+    except torch.OutOfMemoryError as error:
+        raise UnavailableError(
+            f"{job.device} has no room to quantize one block of this model. Close other programs that use "
+            f"it, lower {option('max_memory')}, or pass {option('device', 'cpu')}."
+        ) from error
+
+
+def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, progress: Progress) -> Job:
+    """Return the job with a recipe for each layer that the spec leaves to linear:auto."""
+
+    def choose() -> list[Any]:
+        """Return the choice as JSON data, which the journal can keep."""
+        assert job.calibration
+        chosen = allocation.choose_schemes(
+            job.model,
+            job.spec,
+            job.calibration.sequences,
+            device=job.device,
+            limits=job.options.limits,
+            seed=job.options.seed,
+            scratch=scratch,
+            progress=progress,
+        )
+        return [(unit, scheme.model_dump()) for unit, scheme in chosen.items()]
+
+    entries = journal.remember("auto", choose) if journal else choose()
+    chosen = {tuple(unit): Scheme(**fields) for unit, fields in entries}
+    plan = allocation.plan_with(
+        chosen, plan=job.plan, spec=job.spec, config=job.model.config, limits=job.options.limits
+    )
+    printed = json.dumps(chosen_spec(job.spec, chosen, job.model.config).data(brief=True))
+    log.info("%s chose this spec, which %s takes as it is:\n%s", AUTO, option("quant"), printed)
+    memory.release()
+    return replace(job, plan=plan)
+
+
+def _quantize_blocks(
+    job: Job, folder: Path, *, memory_settings: MemorySettings, journal: Journal | None, progress: Progress
+) -> None:
+    model = job.model
+    task = job.task(memory_settings, tied=job.shares_head() and model.tied, journal=journal)
+    writer = FolderWriter(model, folder, own)
+    is_finished = journal is not None and journal.reached(writer.shards.count)
+    ranks = job.ranks if task.sequences and not is_finished else 1
+    with start_ranks(ranks) as process_group:
+        ask_for_help(model, task, process_group)
+        loop = BlockLoop(model, task, process_group, journal)
+        loop.run(writer, progress)
+        process_group.barrier()
+    if raised := loop.solver.raised_damping():
+        log.warning("The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST)
+    writer.finish(_manifest(job, loop.solver), model.tokenizer_files, loop.solver.folds)
+
+
+def _manifest(job: Job, solver: Solver) -> Manifest:
+    return origin(job.model, job.source).updated(
+        label=job.plan.label,
+        spec=job.plan.spec,
+        calibration=job.calibration.record() if job.calibration else None,
+        calibration_dtype=dtype_name(job.operand_dtype) if job.calibration else None,
+        fallbacks=sum("fallback" in record for record in solver.records.values()),
+        layers=solver.records,
+    )
