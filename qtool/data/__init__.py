@@ -1,7 +1,11 @@
-"""Calibration and evaluation data: from files, in the forms that trainers take, to token ids."""
+"""Reading calibration and evaluation data, in the forms that trainers take, as token ids.
 
+`read_documents` reads a file's rows (`csv_rows`, `json_rows`, `parquet_rows`) and makes each into a document
+(`rows`). `sequences` then encodes a document.
+"""
+
+from qtool.data.documents import Completion, Conversation, Document, RunningText, Tokens
 from qtool.data.encoding import sequences
-from qtool.data.kinds import Completion, Conversation, Document, RunningText, Tokens
 from qtool.data.reading import read_documents, split_column
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""From documents to sequences of token ids, in memory that does not grow with a text."""
+"""Encoding documents as sequences of token ids, in memory that does not grow with a text."""
 
 import datetime
 import re
@@ -6,33 +6,35 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
-from qtool.data.kinds import Completion, Conversation, Document, RunningText, Tokens
+from qtool.data.documents import Completion, Conversation, Document, RunningText, Tokens
 from qtool.errors import InputError
 from qtool.tokenizers import Tokenizer
 
 _TODAY = datetime.date(2025, 1, 1)  # Some chat templates write the date, which must not change the result.
 _CHUNK = 1 << 15  # Tokenizers hold over a hundred bytes for each character that they are given at once.
-_CONTEXT = 256  # The characters on either side of a cut that may bear on the tokens beside it.
+_CONTEXT = 256  # This many characters on either side of a cut may bear on the tokens beside it.
 _WORD_END = re.compile(r"(?<=\w)\s")
-_TRIES = 32
+_CUTS_TRIED = 32
 _USUAL_ROLES = {"system", "user", "assistant", "tool"}
 
 
 def sequences(document: Document, tokenizer: Tokenizer, length: int) -> Iterator[list[int]]:
-    """A document in pieces of up to `length` ids that do not overlap.
+    """Yield a document in pieces of up to `length` ids that do not overlap.
 
     If the model uses a BOS, each piece starts with exactly one, also where the text brings its own. Given
     ids stay as they are, and a conversation has a BOS only if its template writes one.
     """
     ids, prefix = _encode(document, tokenizer)
-    step = max(1, length - len(prefix))
+    room = max(1, length - len(prefix))
     for first in ids:
-        if [first] != prefix:
-            yield [*prefix, first, *islice(ids, step - 1)][-length:]
+        if [first] == prefix:  # The text brings its own BOS, which the prefix replaces.
+            continue
+        piece = [*prefix, first, *islice(ids, room - 1)]
+        yield piece[-length:]  # At a length of one, there is no room for the BOS.
 
 
 def _encode(document: Document, tokenizer: Tokenizer) -> tuple[Iterator[int], list[int]]:
-    """A document's ids, and what goes before each piece of them."""
+    """Return a document's ids, and what goes before each piece of them."""
     match document:
         case Tokens():
             _check_vocabulary(document, tokenizer)
@@ -40,7 +42,8 @@ def _encode(document: Document, tokenizer: Tokenizer) -> tuple[Iterator[int], li
         case Conversation() if tokenizer.has_chat_template:
             ids = _chat_ids(document, tokenizer)
             _check_roles(document, ids, tokenizer)
-            return iter(ids), tokenizer.prefix if ids[:1] == tokenizer.prefix else []
+            prefix = tokenizer.prefix if ids[:1] == tokenizer.prefix else []
+            return iter(ids), prefix
         case Conversation(plain=str(text)) | Completion(text=text):
             return _with_eos(_text_ids([text], tokenizer), tokenizer), tokenizer.prefix
         case Conversation():
@@ -76,11 +79,12 @@ def _chat_ids(conversation: Conversation, tokenizer: Tokenizer) -> list[int]:
 
 
 def _check_roles(conversation: Conversation, ids: list[int], tokenizer: Tokenizer) -> None:
-    """Many templates silently leave out a turn whose role they do not know."""
+    """Refuse a role whose text changes no id. Many templates silently leave out a role they do not know."""
     messages = conversation.messages
-    for role in sorted({message["role"] for message in messages if message["content"]} - _USUAL_ROLES):
-        changed = [message | {"content": ""} if message["role"] == role else message for message in messages]
-        if _chat_ids(replace(conversation, messages=changed), tokenizer) == ids:
+    roles = {message["role"] for message in messages if message["content"]}
+    for role in sorted(roles - _USUAL_ROLES):
+        emptied = [message | {"content": ""} if message["role"] == role else message for message in messages]
+        if _chat_ids(replace(conversation, messages=emptied), tokenizer) == ids:
             raise InputError(
                 f"{conversation.place} has the role {role!r:.40}, which the model's chat template leaves "
                 "out. Rename it to system, user, assistant or tool."
@@ -88,6 +92,7 @@ def _check_roles(conversation: Conversation, ids: list[int], tokenizer: Tokenize
 
 
 def _with_eos(ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[int]:
+    """Yield the ids, and then EOS unless they end in it."""
     last = None
     for last in ids:
         yield last
@@ -97,7 +102,7 @@ def _with_eos(ids: Iterable[int], tokenizer: Tokenizer) -> Iterator[int]:
 
 
 def _text_ids(fragments: Iterable[str], tokenizer: Tokenizer) -> Iterator[int]:
-    """The ids that the whole text would have, though it is encoded a chunk at a time.
+    """Yield the ids that the whole text would have, though it is encoded a chunk at a time.
 
     Each chunk is encoded after the end of the one before, whose ids are then dropped. That keeps out what a
     tokenizer does only at the start of a text, such as SentencePiece's leading space.
@@ -130,13 +135,15 @@ def _ids_after(context: str, text: str, tokenizer: Tokenizer) -> list[int]:
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
-    """A place near the end where the ids before it do not depend on what follows.
+    """Return a place near the end where the ids before it do not depend on what follows.
 
     The ends of words are tried first. Some scripts have none, so any other place is tried next.
     """
     last = len(text) - _CONTEXT
-    word_ends = [found.start() for found in _WORD_END.finditer(text, max(last - _CHUNK // 2, _CONTEXT), last)]
-    for cut in [*reversed(word_ends[-_TRIES:]), *range(last, last - _TRIES, -1)]:
+    first = max(last - _CHUNK // 2, _CONTEXT)
+    word_ends = [found.start() for found in _WORD_END.finditer(text, first, last)]
+    other_places = range(last, last - _CUTS_TRIED, -1)
+    for cut in chain(reversed(word_ends[-_CUTS_TRIED:]), other_places):
         before = tokenizer.encode(text[cut - _CONTEXT : cut], bos=False)
         around = tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], bos=False)
         if around[: len(before)] == before:

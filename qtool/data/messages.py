@@ -1,13 +1,13 @@
-"""Turns and tools as trainers store them, in the form that chat templates take."""
+"""Converting turns and tools from the forms that trainers store to the one that chat templates take."""
 
-import ast
+import re
 from typing import Any
 
-from qtool.data.kinds import Message
+from qtool.data.cells import as_objects, clean_text, lower_keys, parse_if_string
+from qtool.data.documents import Message
 from qtool.errors import InputError
-from qtool.system.relaxed_json import parse_json
 
-_ROLES = {
+_STANDARD_ROLES = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -18,37 +18,22 @@ _ROLES = {
 _IN_PLACE_OF_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 _REMEDY = 'Write each message as {"role": "user", "content": "..."}.'
 
-
-def lower_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    """With its keys in lower case. A key that is so already wins."""
-    return {str(key).lower(): fields.get(str(key).lower(), value) for key, value in fields.items()}
-
-
-def checked_text(text: str, place: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place} has half of a character, {text[error.start]!a}. Remove it.") from None
-    return text.replace("\r\n", "\n")
+# These recognize messages that are stored as a string, as in a CSV file.
+_FIRST_KEY = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_ROLE_FIELD = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+_CONTENT_KEY = re.compile(r"""["'](content|value)["']\s*:""")
 
 
-def unpacked(value: Any, name: str, place: str) -> Any:
-    """A list or an object that may be stored as a string: in JSON, or as pandas writes it in a CSV file."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value, place, strict=False)
-    except ValueError:
-        pass
-    try:
-        return ast.literal_eval(value.strip())
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        raise InputError(f"{place} has {name} that is not valid JSON. Mend it, or remove the row.") from None
+def holds_messages(value: object) -> bool:
+    """Return whether a cell holds messages and not text. An answer that is some other JSON stays text."""
+    if isinstance(value, str):
+        return bool(_FIRST_KEY.match(value) and _ROLE_FIELD.search(value) and _CONTENT_KEY.search(value))
+    return isinstance(value, dict) or (isinstance(value, list) and bool(value))
 
 
 def read_messages(turns: Any, name: str, place: str) -> list[Message]:
-    """Each turn of OpenAI's or ShareGPT's form. `name` is the column's."""
-    turns = unpacked(turns, name, place)
+    """Read turns in OpenAI's or ShareGPT's form. `name` is the name of their column."""
+    turns = parse_if_string(turns, name, place)
     if isinstance(turns, dict):
         turns = [turns]
     if not isinstance(turns, list):
@@ -57,23 +42,21 @@ def read_messages(turns: Any, name: str, place: str) -> list[Message]:
 
 
 def read_tools(value: Any, place: str) -> list[dict[str, Any]] | None:
-    """None for an empty list too, for which some templates would announce tools all the same."""
-    tools = unpacked(value, "tools", place) if value else None
+    """Return None for an empty list too, for which some templates would announce tools all the same."""
+    tools = parse_if_string(value, "tools", place) if value else None
     if not tools:
         return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise InputError(f"{place} has tools of the wrong type. Give a list of JSON schemas.")
-    return tools
+    return as_objects(tools, "tools", place, remedy="Give a list of JSON schemas.")
 
 
 def as_function(fields: dict[str, Any]) -> dict[str, Any]:
-    """LLaMA-Factory stores tools and calls without the wrapper that templates look for."""
+    """Add the wrapper that templates look for. LLaMA-Factory stores tools and calls without it."""
     return fields if "function" in fields else {"type": "function", "function": fields}
 
 
 def _message(turn: object, place: str) -> Message:
     fields = lower_keys(turn) if isinstance(turn, dict) else {}
-    if fields.get("role") is None and "from" in fields:
+    if fields.get("role") is None and "from" in fields:  # This is ShareGPT's form.
         fields["role"] = fields.pop("from")
         fields["content"] = fields.pop("value", fields.get("content"))
     if not isinstance(fields.get("role"), str):
@@ -81,24 +64,23 @@ def _message(turn: object, place: str) -> Message:
     role = fields["role"].strip().lower()
     if role == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _function_calls(fields, place)}
-    fields["role"] = _ROLES.get(role, role)
+    fields["role"] = _STANDARD_ROLES.get(role, role)
     fields["content"] = _content(fields, place)
     if fields.get("tool_calls"):
-        calls = _objects(fields["tool_calls"], "tool_calls", place)
+        calls = _calls(fields["tool_calls"], "tool_calls", place)
         fields["tool_calls"] = [_with_parsed_arguments(call, place) for call in calls]
     return fields
 
 
-def _objects(value: Any, name: str, place: str) -> list[dict[str, Any]]:
-    value = unpacked(value, name, place)
-    objects = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, dict) for each in objects):
-        raise InputError(f"{place} has {name} of the wrong type. Give each call a name and arguments.")
-    return objects
+def _calls(value: Any, name: str, place: str) -> list[dict[str, Any]]:
+    """Read a list of calls to tools, or a single call."""
+    value = parse_if_string(value, name, place)
+    calls = value if isinstance(value, list) else [value]
+    return as_objects(calls, name, place, remedy="Give each call a name and arguments.")
 
 
 def _function_calls(fields: Message, place: str) -> list[dict[str, Any]]:
-    calls = _objects(fields.get("content"), "a function_call", place)
+    calls = _calls(fields.get("content"), "a function_call", place)
     return [_with_parsed_arguments(as_function(call), place) for call in calls]
 
 
@@ -106,7 +88,7 @@ def _with_parsed_arguments(call: dict[str, Any], place: str) -> dict[str, Any]:
     """OpenAI's form holds the arguments as a string of JSON, which a template would quote a second time."""
     match call:
         case {"function": {"arguments": str(arguments)}}:
-            parsed = unpacked(arguments or "{}", "a call with arguments", place)
+            parsed = parse_if_string(arguments or "{}", "a call with arguments", place)
             return call | {"function": call["function"] | {"arguments": parsed}}
     return call
 
@@ -115,9 +97,13 @@ def _content(fields: Message, place: str) -> str:
     """A template would pass over content that it cannot read, and leave only itself to calibrate on."""
     match fields.get("content"):
         case str(text):
-            return checked_text(text, place)
+            return clean_text(text, place)
         case None if any(fields.get(key) for key in _IN_PLACE_OF_CONTENT):
             return ""
-        case list(parts) if parts and all(isinstance(p, dict) and type(p.get("text")) is str for p in parts):
-            return checked_text("".join(part["text"] for part in parts), place)
+        case list(parts) if parts and all(_is_text_part(part) for part in parts):
+            return clean_text("".join(part["text"] for part in parts), place)
     raise InputError(f"{place} has a message whose content is missing or is not text. {_REMEDY}")
+
+
+def _is_text_part(part: object) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)

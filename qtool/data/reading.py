@@ -1,52 +1,56 @@
-"""Documents from text, JSON, CSV and Parquet files, read as a stream."""
+"""Reading text, JSON, CSV and Parquet files as a stream of documents."""
 
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
+from qtool.data.columns import has_document
 from qtool.data.csv_rows import csv_rows, starts_with_header
+from qtool.data.documents import Document, RunningText
 from qtool.data.json_rows import RowTooLongError, json_rows
-from qtool.data.kinds import Document, RunningText
 from qtool.data.parquet_rows import is_parquet, parquet_rows
-from qtool.data.rows import has_document, to_document
+from qtool.data.rows import to_document
 from qtool.errors import InputError
 from qtool.system.text import read_lines
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _CSV_SUFFIXES = (".csv", ".tsv")
-_FRAGMENT = 1 << 14
+_FRAGMENT_CHARACTERS = 1 << 14
+_BLANK_LINE = " \n"  # WikiText's rows are empty where its raw text has this line.
+_FRAGMENTS_TO_JUDGE = 20
 
 
 def split_column(path: Path) -> tuple[Path, str | None]:
-    """FILE#COLUMN as its two parts. A file that really has such a name is taken whole."""
+    """Split FILE#COLUMN into its two parts. A file that really has such a name is taken whole."""
     if not os.path.lexists(path):
-        for index, character in enumerate(name := str(path)):
+        name = str(path)
+        for index, character in enumerate(name):
             if character == "#" and os.path.lexists(name[:index]):
                 return Path(name[:index]), name[index + 1 :]
     return path, None
 
 
 def read_documents(path: Path, size: int | None = None, joined: bool = False) -> Iterator[Document]:
-    """A file's rows, or its text. With `size`, text comes in parts of about that many characters.
+    """Yield a file's rows, or its text. With `size`, text comes in parts of about that many characters.
 
     The path may end in #COLUMN. `joined` is for rows that are the lines of one running text.
     """
     path, column = split_column(path)
-    found = parquet_rows(path, column) if is_parquet(path) else _rows_or_text(path, column, size)
-    if isinstance(found, RunningText):
-        yield from _parts(found.fragments, size) if size else [found]
+    content = parquet_rows(path, column) if is_parquet(path) else _rows_or_text(path, column, size)
+    if isinstance(content, RunningText):
+        yield from _split_into_parts(content.fragments, size) if size else [content]
         return
-    documents = (to_document(row, place, column) for row, place in found)
+    documents = (to_document(row, place, column) for row, place in content)
     if joined:
-        lines = (row or " \n" for row in documents if isinstance(row, str))
-        yield from _parts(lines, size) if size else [RunningText(lines)]
+        lines = (line or _BLANK_LINE for line in documents if isinstance(line, str))
+        yield from _split_into_parts(lines, size) if size else [RunningText(lines)]
         return
     for document in documents:
         if not isinstance(document, str):
             yield document
         elif size:
-            yield from _parts(document.splitlines(keepends=True), size)
+            yield from _split_into_parts(document.splitlines(keepends=True), size)
         elif document.strip():
             yield document
 
@@ -54,12 +58,12 @@ def read_documents(path: Path, size: int | None = None, joined: bool = False) ->
 def _rows_or_text(
     path: Path, column: str | None, size: int | None
 ) -> Iterator[tuple[object, str]] | RunningText:
-    """The name says which form the file has, and failing that its start does."""
-    fragments = read_lines(path, size or _FRAGMENT)
+    """Open a file as rows or as plain text. Its name says which it holds, and failing that its start does."""
+    fragments = read_lines(path, size or _FRAGMENT_CHARACTERS)
     name = path.name.lower().removesuffix(".gz")
     if name.endswith(_JSON_SUFFIXES):
         return json_rows(fragments, path)
-    head: list[str] = []
+    head: list[str] = []  # This keeps what is read to judge the file, since a pipe cannot be read twice.
     for fragment in fragments:
         head.append(fragment)
         if fragment.strip():
@@ -81,6 +85,7 @@ class _UnreadableError(InputError):
 
 
 def _recorded(fragments: Iterator[str], record: list[str]) -> Iterator[str]:
+    """Pass the fragments on and keep them. A failure to decode must not be taken for "this is not JSON"."""
     try:
         for fragment in fragments:
             record.append(fragment)
@@ -90,13 +95,13 @@ def _recorded(fragments: Iterator[str], record: list[str]) -> Iterator[str]:
 
 
 def _starts_with_json_row(head: list[str], rest: Iterator[str], path: Path, column: str | None) -> bool:
-    """What this reads of `rest` is added to `head`, since a pipe cannot be read again."""
+    """Return whether the file starts with a row of a known form. What it reads of `rest` goes into `head`."""
     try:
         row, _ = next(json_rows(chain(list(head), _recorded(rest, head)), path), (None, ""))
     except _UnreadableError:
         raise
     except RowTooLongError:
-        return "".join(head[:20]).lstrip("[ \n").startswith('{"')
+        return "".join(head[:_FRAGMENTS_TO_JUDGE]).lstrip("[ \n").startswith('{"')
     except InputError:
         return False
     if isinstance(row, list):
@@ -104,17 +109,18 @@ def _starts_with_json_row(head: list[str], rest: Iterator[str], path: Path, colu
     return isinstance(row, dict) and (column is not None or has_document(row))
 
 
-def _parts(lines: Iterable[str], size: int) -> Iterator[str]:
-    held: list[str] = []
+def _split_into_parts(lines: Iterable[str], size: int) -> Iterator[str]:
+    """Yield the text in parts of `size` to twice `size` characters, which end with a line where they can."""
+    pending: list[str] = []
     length = 0
     for line in lines:
         for start in range(0, len(line), size):
-            held.append(line[start : start + size])
-            length += len(held[-1])
+            pending.append(line[start : start + size])
+            length += len(pending[-1])
             if length >= size:
-                yield "".join(held)
-                held.clear()
+                yield "".join(pending)
+                pending.clear()
                 length = 0
-    rest = "".join(held)
+    rest = "".join(pending)
     if rest.strip():
         yield rest

@@ -1,275 +1,233 @@
-"""From one row of a data set to a document, as TRL, axolotl, LLaMA-Factory and torchtune read it."""
+"""Turning one row of a data set into a document, as TRL, axolotl, LLaMA-Factory and torchtune read it."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from qtool.data.kinds import Completion, Conversation, Document, Message, Tokens
-from qtool.data.messages import as_function, checked_text, lower_keys, read_messages, read_tools, unpacked
-from qtool.errors import InputError, suggestion
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
-Row = dict[str, Any]
+from qtool.data.cells import as_object, as_objects, as_text, clean_text, is_empty, lower_keys, parse_if_string
+from qtool.data.columns import REQUESTS_AND_ANSWERS, WHOLE_DOCUMENTS, has_document, no_document_error
+from qtool.data.documents import Completion, Conversation, Document, Message, Tokens
+from qtool.data.messages import as_function, holds_messages, read_messages, read_tools
+from qtool.errors import InputError
 
-# A column that holds a whole document. The first that a row fills is read.
-_WHOLE = ("messages", "text", "conversations", "input_ids", "conversation", "segments")
-# Else the first of these that it has: a request and its answer.
-_PAIRS = (
-    ("prompt", "completion"),
-    ("prompt", "chosen"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("instruction", "chosen"),
-    ("prompt", "response"),
-    ("prompt", "output"),
-    ("question", "chosen"),
-    ("question", "answer"),
-    ("question", "response"),
-    ("query", "response"),
-    ("problem", "solution"),
-    ("input", "output"),
-)
-_ALONE = ("chosen", "prompt")
-_BESIDE = (
-    "attention_mask",
-    "chat_template_kwargs",
-    "context",
-    "documents",
-    "history",
-    "system",
-    "system_prompt",
-    "tools",
-)
-COLUMNS = frozenset((*_WHOLE, *_BESIDE, *(name for pair in _PAIRS for name in pair)))
-"""All that a row's document may be made from."""
-
-# Messages that are stored as a string, as in a CSV file. An answer that is some other JSON stays text.
-_PACKED_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_PACKED_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
-_PACKED_CONTENT = re.compile(r"""["'](content|value)["']\s*:""")
+_TOKEN_IDS = TypeAdapter(list[NonNegativeInt])
 _ALPACA_TASK = "Below is an instruction that describes a task"
 _ALPACA_REQUEST = "Write a response that appropriately completes the request."
 
 
-def has_document(names: Iterable[str], column: str | None = None) -> bool:
-    """Whether rows with these columns may be read. `column` is the one that the user named."""
-    names = {name.lower() for name in names}
-    if column is not None:
-        return column.lower() in names
-    return not names.isdisjoint((*_WHOLE, *_ALONE)) or any(names.issuperset(pair) for pair in _PAIRS)
+@dataclass(frozen=True)
+class _Row:
+    cells: dict[str, Any]
+    """The values, by their columns' names in lower case."""
+    place: str
+
+    def fills(self, column: str) -> bool:
+        return not is_empty(self.cells.get(column))
+
+    def holds_messages(self, column: str) -> bool:
+        return holds_messages(self.cells.get(column))
+
+    def parsed(self, column: str, default: object) -> Any:
+        """Return a cell that holds a list or an object, or `default` if it is empty."""
+        return parse_if_string(self.cells.get(column) or default, column, self.place)
+
+    def text(self, column: str) -> str:
+        """Return a part of an example. It may be missing, or be a number, as an answer often is."""
+        value = self.cells.get(column)
+        if is_empty(value):
+            return ""
+        if isinstance(value, int | float):
+            return str(value)
+        return as_text(value, column, self.place)
+
+    def messages(self, column: str, role: str) -> list[Message]:
+        """Return a cell's messages, or its text as one message of this role."""
+        if self.holds_messages(column):
+            return read_messages(self.cells[column], column, self.place)
+        text = self.text(column)
+        return [{"role": role, "content": text}] if text else []
 
 
-def no_document(where: object, names: Iterable[str], column: str | None) -> InputError:
-    names = list(names)
-    shown = f"{where} has the columns {names!s:.400}"
-    if column is not None:
-        return InputError(f"{shown}, and no '{column}'.{suggestion(column, names)} Name one of them.")
-    return InputError(
-        f"{shown}, and none that qtool knows, such as text, messages, or prompt and completion. "
-        "Name the one to read after the file or data set, as in data.csv#body."
-    )
-
-
-def to_document(row: object, place: str, column: str | None = None) -> Document:
-    """An empty row gives an empty text."""
-    if isinstance(row, str):
-        row = {"text": row}
-    elif isinstance(row, list):
-        row = {"messages": row}
-    if not isinstance(row, dict):
+def to_document(value: object, place: str, column: str | None = None) -> Document:
+    """Return a row's document, which for an empty row is an empty text. The user may name its `column`."""
+    if isinstance(value, str):
+        value = {"text": value}
+    elif isinstance(value, list):
+        value = {"messages": value}
+    if not isinstance(value, dict):
         raise InputError(f'{place} is not a JSON object. Write each row as {{"text": "..."}}.')
-    if not has_document(row, column):
-        raise no_document(place, row, column)
-    fields = lower_keys(row)
-    if column is not None:
-        return _named(fields, column, row.get(column, fields[column.lower()]), place)
-    for name in _WHOLE:
-        if not _is_empty(fields.get(name)):
-            return _whole(fields, name, place)
-    pairs = [pair for pair in _PAIRS if all(name in fields for name in pair)]
+    if not has_document(value, column):
+        raise no_document_error(place, value, column)
+    row = _Row(lower_keys(value), place)
+    if column is None:
+        return _from_known_columns(row)
+    cell = value.get(column, row.cells[column.lower()])  # The exact spelling wins over another case.
+    return _from_named_column(row, column, cell)
+
+
+def _from_known_columns(row: _Row) -> Document:
+    for column in WHOLE_DOCUMENTS:
+        if row.fills(column):
+            return _from_whole_column(row, column)
+    pairs = [pair for pair in REQUESTS_AND_ANSWERS if all(column in row.cells for column in pair)]
     if pairs:
-        filled = (pair for pair in pairs if not any(_is_empty(fields[name]) for name in pair))
-        return _pair(fields, *next(filled, pairs[0]), place)
-    if not _is_empty(fields.get("chosen")):
-        return _continuation(fields, "chosen", place)
-    if not _is_empty(fields.get("prompt")):
-        return _prompt_alone(fields, place)
+        filled_pairs = (pair for pair in pairs if all(row.fills(column) for column in pair))
+        request, answer = next(filled_pairs, pairs[0])
+        return _from_pair(row, request, answer)
+    if row.fills("chosen"):
+        return _from_trl(row, "chosen")
+    if row.fills("prompt"):
+        return _from_prompt_alone(row)
     return ""
 
 
-def _is_empty(value: object) -> bool:
-    return value is None or value in ("", [])
-
-
-def _is_turns(value: object) -> bool:
-    if isinstance(value, str):
-        return bool(
-            _PACKED_START.match(value) and _PACKED_ROLE.search(value) and _PACKED_CONTENT.search(value)
-        )
-    return isinstance(value, dict) or (isinstance(value, list) and bool(value))
-
-
-def _text(value: object, name: str, place: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{place} has {name} of the wrong type, {type(value).__name__}. Give a string.")
-    return checked_text(value, place)
-
-
-def _field(fields: Row, name: str, place: str) -> str:
-    """A part of an example, which may be missing, or a number as an answer often is."""
-    value = fields.get(name)
-    if _is_empty(value):
+def _from_named_column(row: _Row, column: str, cell: object) -> Document:
+    if is_empty(cell):
         return ""
-    return str(value) if isinstance(value, int | float) else _text(value, name, place)
+    if column.lower() in WHOLE_DOCUMENTS:
+        return _from_whole_column(row, column.lower())
+    if isinstance(cell, list) and isinstance(cell[0], int):
+        return _tokens(cell, attention_mask=None, place=row.place)
+    if holds_messages(cell):
+        return _conversation(row, read_messages(cell, column, row.place))
+    return as_text(cell, column, row.place)
 
 
-def _named(fields: Row, name: str, value: object, place: str) -> Document:
-    if _is_empty(value):
-        return ""
-    if name.lower() in _WHOLE:
-        return _whole(fields, name.lower(), place)
-    if isinstance(value, list) and isinstance(value[0], int):
-        return _tokens(value, None, place)
-    if _is_turns(value):
-        return _conversation(fields, read_messages(value, name, place), place)
-    return _text(value, name, place)
+def _from_whole_column(row: _Row, column: str) -> Document:
+    cell = row.cells[column]
+    if column == "text":
+        return as_text(cell, column, row.place)
+    if column == "input_ids":
+        attention_mask = row.parsed("attention_mask", default=None)
+        return _tokens(parse_if_string(cell, column, row.place), attention_mask, row.place)
+    if column == "segments":
+        return _from_segments(parse_if_string(cell, column, row.place), row.place)
+    messages = read_messages(cell, column, row.place)
+    is_sharegpt = column != "messages"
+    if is_sharegpt and row.fills("chosen"):  # This is LLaMA-Factory's form of preference data.
+        messages = _join(messages, row.messages("chosen", "assistant"))
+    return _conversation(row, messages, wrap_tools=is_sharegpt)
 
 
-def _whole(fields: Row, name: str, place: str) -> Document:
-    value = fields[name]
-    if name == "text":
-        return _text(value, name, place)
-    if name == "input_ids":
-        mask = unpacked(fields.get("attention_mask") or None, "attention_mask", place)
-        return _tokens(unpacked(value, name, place), mask, place)
-    if name == "segments":
-        return _segments(unpacked(value, name, place), place)
-    messages = read_messages(value, name, place)
-    if name != "messages" and not _is_empty(fields.get("chosen")):  # LLaMA-Factory's preference rows.
-        messages = _joined(messages, _turns(fields, "chosen", "assistant", place))
-    return _conversation(fields, messages, place, bare_tools=name != "messages")
+def _from_segments(cell: object, place: str) -> str:
+    """Read axolotl's template-free form."""
+    segments = as_objects(cell, "segments", place, remedy='Write each as {"text": "..."}.')
+    return "".join(as_text(segment.get("text"), "text", place) for segment in segments)
 
 
-def _segments(segments: object, place: str) -> str:
-    """Axolotl's template-free form."""
-    if not isinstance(segments, list) or not all(isinstance(each, dict) for each in segments):
-        raise InputError(f'{place} has segments of the wrong type. Write each as {{"text": "..."}}.')
-    return "".join(_text(segment.get("text"), "text", place) for segment in segments)
+def _from_pair(row: _Row, request_column: str, answer_column: str) -> Document:
+    if request_column == "prompt" and answer_column in ("completion", "chosen"):
+        return _from_trl(row, answer_column)
+    if request_column == "instruction":
+        return _from_alpaca(row, answer_column)
+    request = row.messages(request_column, "user")
+    for column in ("input", "context"):  # Either holds what the request is about, as in Alpaca's rows.
+        has_text = isinstance(row.cells.get(column), str) and row.fills(column)
+        if has_text and column != request_column and len(request) == 1:
+            request[0]["content"] += "\n" + row.text(column)
+    answer = row.messages(answer_column, "assistant")
+    return _conversation(row, _history(row) + _join(request, answer))
 
 
-def _pair(fields: Row, request: str, answer: str, place: str) -> Document:
-    if request == "prompt" and answer in ("completion", "chosen"):
-        return _continuation(fields, answer, place)
-    if request == "instruction":
-        return _alpaca(fields, answer, place)
-    asked = _turns(fields, request, "user", place)
-    for name in ("input", "context"):  # Either holds what the request is about, as in Alpaca's rows.
-        if name != request and isinstance(fields.get(name), str) and fields[name] and len(asked) == 1:
-            asked[0]["content"] += "\n" + _field(fields, name, place)
-    messages = _joined(asked, _turns(fields, answer, "assistant", place))
-    return _conversation(fields, [*_history(fields, place), *messages], place)
-
-
-def _continuation(fields: Row, answer: str, place: str) -> Document:
-    """TRL's rows: strings are joined as they are, and lists of messages go through the template."""
-    if _is_turns(fields.get("prompt")) or _is_turns(fields[answer]) or fields.get("system"):
-        messages = _joined(
-            _turns(fields, "prompt", "user", place), _turns(fields, answer, "assistant", place)
-        )
-        return _conversation(fields, messages, place)
-    text = _field(fields, "prompt", place) + _field(fields, answer, place)
+def _from_trl(row: _Row, answer_column: str) -> Document:
+    """Read TRL's rows: strings are joined as they are, and lists of messages go through the template."""
+    if row.holds_messages("prompt") or row.holds_messages(answer_column) or row.cells.get("system"):
+        request = row.messages("prompt", "user")
+        answer = row.messages(answer_column, "assistant")
+        return _conversation(row, _join(request, answer))
+    text = row.text("prompt") + row.text(answer_column)
     return Completion(text) if text.strip() else ""
 
 
-def _prompt_alone(fields: Row, place: str) -> Document:
-    if _is_turns(fields["prompt"]):
-        document = _conversation(fields, read_messages(fields["prompt"], "prompt", place), place)
+def _from_prompt_alone(row: _Row) -> Document:
+    if row.holds_messages("prompt"):
+        document = _conversation(row, row.messages("prompt", "user"))
         return replace(document, awaits_answer=True) if isinstance(document, Conversation) else document
-    if any(isinstance(value, str) for name, value in fields.items() if name != "prompt"):
-        raise no_document(place, fields, None)  # Another column may hold the answer.
-    return _field(fields, "prompt", place)
+    if any(isinstance(cell, str) for column, cell in row.cells.items() if column != "prompt"):
+        raise no_document_error(row.place, row.cells, None)  # Another column may hold the answer.
+    return row.text("prompt")
 
 
-def _alpaca(fields: Row, answer: str, place: str) -> Document:
-    """LLaMA-Factory's turns for a chat model, and Stanford's prompt for a model without a template."""
-    instruction = _field(fields, "instruction", place)
-    context = _field(fields, "input", place) or _field(fields, "context", place)
-    request = "\n".join(part for part in (instruction, context) if part)
-    asked = [{"role": "user", "content": request}] if request else []
-    answered = _turns(fields, answer, "assistant", place)
-    document = _conversation(fields, [*_history(fields, place), *_joined(asked, answered)], place)
-    if not isinstance(document, Conversation) or document.messages != [*asked, *answered[:1]]:
+def _from_alpaca(row: _Row, answer_column: str) -> Document:
+    """Give LLaMA-Factory's turns for a chat model, and Stanford's prompt for a model without a template."""
+    instruction = row.text("instruction")
+    context = row.text("input") or row.text("context")
+    request_text = "\n".join(part for part in (instruction, context) if part)
+    request = [{"role": "user", "content": request_text}] if request_text else []
+    answer = row.messages(answer_column, "assistant")
+    document = _conversation(row, _history(row) + _join(request, answer))
+    # Stanford's prompt has room for one request and one answer, and for no system message or history.
+    if not isinstance(document, Conversation) or document.messages != request + answer[:1]:
         return document
-    if context:
-        prompt = (
-            f"{_ALPACA_TASK}, paired with an input that provides further context. {_ALPACA_REQUEST}\n\n"
-            f"### Instruction:\n{instruction}\n\n### Input:\n{context}"
-        )
-    else:
-        prompt = f"{_ALPACA_TASK}. {_ALPACA_REQUEST}\n\n### Instruction:\n{instruction}"
-    response = answered[0]["content"] if answered else ""
-    return replace(document, plain=f"{prompt}\n\n### Response:\n{response}")
+    response = answer[0]["content"] if answer else ""
+    return replace(document, plain=_alpaca_prompt(instruction, context) + response)
 
 
-def _turns(fields: Row, name: str, role: str, place: str) -> list[Message]:
-    """A column's messages, or its text as one message of this role."""
-    if _is_turns(fields.get(name)):
-        return read_messages(fields[name], name, place)
-    text = _field(fields, name, place)
-    return [{"role": role, "content": text}] if text else []
+def _alpaca_prompt(instruction: str, context: str) -> str:
+    if not context:
+        return f"{_ALPACA_TASK}. {_ALPACA_REQUEST}\n\n### Instruction:\n{instruction}\n\n### Response:\n"
+    return (
+        f"{_ALPACA_TASK}, paired with an input that provides further context. {_ALPACA_REQUEST}\n\n"
+        f"### Instruction:\n{instruction}\n\n### Input:\n{context}\n\n### Response:\n"
+    )
 
 
-def _joined(request: list[Message], answer: list[Message]) -> list[Message]:
-    """Preference data often repeats the request at the start of each answer."""
+def _join(request: list[Message], answer: list[Message]) -> list[Message]:
+    """Put the request before the answer, unless the answer repeats it, as in much preference data."""
     if answer and answer[0]["role"] in ("system", "user") and all(turn in answer for turn in request):
         return answer
-    return [*request, *answer]
+    return request + answer
 
 
-def _history(fields: Row, place: str) -> list[Message]:
-    """LLaMA-Factory's earlier turns, as pairs of a request and an answer."""
-    history = unpacked(fields.get("history") or [], "history", place)
+def _history(row: _Row) -> list[Message]:
+    """Read LLaMA-Factory's earlier turns, which are pairs of a request and an answer."""
+    history = row.parsed("history", default=[])
+    entries = history if isinstance(history, list) else [history]
     messages = []
-    for entry in history if isinstance(history, list) else [history]:
+    for entry in entries:
         match entry:
             case [str(request), str(answer)]:
-                messages.append({"role": "user", "content": checked_text(request, place)})
-                messages.append({"role": "assistant", "content": checked_text(answer, place)})
+                messages.append({"role": "user", "content": clean_text(request, row.place)})
+                messages.append({"role": "assistant", "content": clean_text(answer, row.place)})
             case _:
-                messages += read_messages([entry], "history", place)
+                messages += read_messages([entry], "history", row.place)
     return messages
 
 
-def _conversation(fields: Row, messages: list[Message], place: str, *, bare_tools: bool = False) -> Document:
-    """The messages, with what the row's other columns give the template."""
+def _conversation(row: _Row, messages: list[Message], *, wrap_tools: bool = False) -> Document:
+    """Return the messages together with what the row's other columns give the chat template."""
     if not messages:
         return ""
-    system = _field(fields, "system", place) or _field(fields, "system_prompt", place)
+    system = row.text("system") or row.text("system_prompt")
     if system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    tools = read_tools(fields.get("tools"), place)
-    if tools and bare_tools:
+    tools = read_tools(row.cells.get("tools"), row.place)
+    if tools and wrap_tools:
         tools = [as_function(tool) for tool in tools]
-    variables = unpacked(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs", place)
-    if not isinstance(variables, dict) or not all(isinstance(name, str) for name in variables):
-        raise InputError(f"{place} has chat_template_kwargs of the wrong type. Give a JSON object.")
-    documents = fields.get("documents")
+    return Conversation(messages, row.place, tools=tools, variables=_template_variables(row))
+
+
+def _template_variables(row: _Row) -> dict[str, Any]:
+    variables = as_object(row.parsed("chat_template_kwargs", default={}), "chat_template_kwargs", row.place)
+    documents = row.cells.get("documents")
     if isinstance(documents, str) and documents.startswith("[{"):
-        documents = unpacked(documents, "documents", place)
+        documents = parse_if_string(documents, "documents", row.place)
     if isinstance(documents, list) and documents:
-        variables = {"documents": documents} | variables
-    return Conversation(messages, place, tools=tools, variables=variables)
+        return {"documents": documents} | variables
+    return variables
 
 
-def _tokens(ids: object, mask: object, place: str) -> Document:
-    remedy = "Give one list of integers from 0 up."
-    if not isinstance(ids, list):
-        raise InputError(f"{place} has input_ids of the wrong type, {type(ids).__name__}. {remedy}")
-    for token in ids:
-        if type(token) is not int or token < 0:
-            raise InputError(f"{place} has {token!r:.40} in input_ids. {remedy}")
-    if mask is not None:
-        if not isinstance(mask, list) or len(mask) != len(ids):
+def _tokens(cell: object, attention_mask: object, place: str) -> Document:
+    try:
+        ids = _TOKEN_IDS.validate_python(cell, strict=True)
+    except ValidationError as error:
+        fault = f"input_ids of the wrong type, {type(cell).__name__}"
+        if isinstance(cell, list):
+            fault = f"{error.errors()[0]['input']!r:.40} in input_ids"
+        raise InputError(f"{place} has {fault}. Give one list of integers from 0 up.") from None
+    if attention_mask is not None:
+        if not isinstance(attention_mask, list) or len(attention_mask) != len(ids):
             raise InputError(f"{place} has an attention_mask unlike its input_ids. Give both one length.")
-        ids = [token for token, kept in zip(ids, mask, strict=True) if kept]
+        ids = [token_id for token_id, is_kept in zip(ids, attention_mask, strict=True) if is_kept]
     return Tokens(ids, place) if ids else ""

@@ -9,16 +9,17 @@ Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """Messages, with all else that a chat template is given."""
+    """Messages, with everything else that a chat template is given."""
 
     messages: list[Message]
     place: str = field(default="", compare=False)
+    """Where its row is, for errors."""
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     awaits_answer: bool = False
     """Whether it is a prompt alone, which ends with the start of the assistant's turn."""
     plain: str | None = field(default=None, compare=False)
-    """The form's own wording for a model that has no chat template."""
+    """The text to use for a model that has no chat template, where the row's form defines one."""
 
 
 @dataclass(frozen=True)
