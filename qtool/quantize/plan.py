@@ -1,11 +1,16 @@
-"""A spec resolved against a model's shapes: a recipe for each module, before any weight is read."""
+"""Resolves a spec against a model's shapes into a recipe for each module, before any weight is read.
+
+Each module has one *owner*, whose rule it follows: the last override that matches it, or else the spec's key
+for its part of the model. Options that a rule leaves out are chosen to suit the modules that it owns, and the
+limits of the output's format.
+"""
 
 import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
@@ -15,6 +20,7 @@ from qtool.models.config import EMBEDDING, HEAD
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints
+from qtool.spec.grids import FLOAT8
 from qtool.spec.keys import AUTO, KEYS
 from qtool.spec.names import q4_0_spec
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
@@ -22,23 +28,32 @@ from qtool.spec.rule import Rule, parse_rule
 
 log = logging.getLogger(__name__)
 
-_PARTS = {EMBEDDING: "embedding", HEAD: "head"}
+Shapes = Mapping[str, tuple[int, int]]
+Owner = str | int
+"""A key of the spec, the index of an override, or "" if nothing governs the module."""
+
+_TABLE_KEYS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
 _FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)  # The last is for ranks, and is still far better than per channel.
-
-Shapes = Mapping[str, tuple[int, int]]
+_AUTO_PLACEHOLDER = Scheme(bits=4, groupsize=None)  # This fits any width.
+_MISFITS_LISTED = 3
 
 
 @dataclass(frozen=True)
 class Plan:
-    recipes: dict[str, Recipe]  # in the model's order; modules that stay float are absent
+    recipes: dict[str, Recipe]
+    """These are in the model's order. A module that stays float has none."""
     calibration_limit: int | None
     calibration_seq_length: int | None
-    spec: dict[str, Any]  # JSON data with every default filled in, which gives these recipes again
-    label: str  # safe in a file name
+    spec: dict[str, Any]
+    """The spec as JSON data, with every default filled in, so that it gives these recipes again."""
+    label: str
+    """A name for the result that is safe in a file's name, such as "int4-gptq-g32"."""
     calibration_tasks: tuple[str, ...] = ()
-    kv_cache: bool = False  # whether the cache gets FP8 scales
-    automatic: bool = False  # whether linear:auto has yet to choose; its layers hold a placeholder
+    kv_cache: bool = False
+    """Whether the cache gets FP8 scales."""
+    automatic: bool = False
+    """Whether linear:auto has yet to choose. Until it does, its layers have a placeholder recipe."""
 
     @property
     def calibrated(self) -> bool:
@@ -48,114 +63,44 @@ class Plan:
 def make_plan(
     spec: QuantSpec, shapes: Shapes, limits: FormatConstraints = ANY, *, tied: bool = False
 ) -> Plan:
-    """`shapes` gives (rows, width) of the embedding, the head and every linear, by module name."""
+    """`shapes` gives the rows and columns of the embedding, the head and every linear, by module name."""
     if spec.is_q4_0:
         spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
     spec = _with_own_head(spec, shapes, limits)
     owners = module_owners(spec, shapes)
-
-    def resolve(rule: Rule | None, owner: str | int) -> Rule | None:
-        governed = {name: shape for name, shape in shapes.items() if owners[name] == owner}
-        where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
-        return rule and _fitted(rule, governed, where, limits)
-
-    rules = {key: resolve(rule, key) for key, rule in spec.rules.items()}
-    overrides = tuple(replace(item, use=resolve(item.use, i)) for i, item in enumerate(spec.overrides))
+    spec = _with_defaults(spec, owners, shapes, limits)
     if spec.auto and AUTO not in owners.values():
         raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
-    keys = rules | ({AUTO: auto_rule(spec.auto, Scheme(bits=4, groupsize=None))} if spec.auto else {})
+
     recipes = {}
-    for name, owner in owners.items():
-        if rule := overrides[owner].use if isinstance(owner, int) else keys.get(owner):
-            one_scale = limits.one_static_scale and rule.scheme.static and rule.scheme.type == "fp"
-            recipes[name] = replace(_recipe(rule), one_scale=one_scale)
-    if not recipes and not spec.kv_cache:
-        raise InputError(
-            'The spec quantizes nothing. Give it a key such as {"linear:int4": {}}, '
-            "and leave some modules that no null override matches."
-        )
-    if (embedding := recipes.get(EMBEDDING)) and (embedding.calibrated or embedding.scheme.activations):
-        wish = "calibrate" if embedding.calibrated else "round the activations of"
-        raise InputError(
-            f"overrides[{owners[EMBEDDING]}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
-            "token ids. Narrow its glob, and quantize the embedding with the 'embedding' key."
-        )
-    if spec.auto and limits.uniform:
-        raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
-    chosen = {name: recipe.scheme for name, recipe in recipes.items() if owners[name] != AUTO}
-    if spec.auto:  # Its layers have no scheme yet, and it gives each fused group one.
+    for module, owner in owners.items():
+        if rule := _rule_of(spec, owner):
+            recipes[module] = _recipe(rule, limits)
+    _check_recipes(spec, recipes, owners)
+
+    if spec.auto:
+        if limits.uniform:
+            raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
+        # Its layers have no scheme yet, and it will give all the layers of a fused group the same one.
         limits = replace(limits, fused=())
-    limits.check(chosen, shapes, spec.kv_cache is not None)
-    label = "auto" if spec.auto else _label(recipes, shapes) if recipes else ""
+    chosen = {module: recipe.scheme for module, recipe in recipes.items() if owners[module] != AUTO}
+    limits.check(chosen, shapes, kv_cache=spec.kv_cache is not None)
+
     return Plan(
         recipes=recipes,
         calibration_limit=spec.calibration("calibration_limit"),
         calibration_seq_length=spec.calibration("calibration_seq_length"),
-        spec=spec.model_copy(update={"rules": rules, "overrides": overrides}).data(),
-        label=f"{label}-kv-fp8".lstrip("-") if spec.kv_cache else label,
+        spec=spec.data(),
+        label=_label(spec, recipes, shapes),
         calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
         kv_cache=spec.kv_cache is not None,
         automatic=spec.auto is not None,
     )
 
 
-def _fitted(rule: Rule, shapes: Shapes, where: str, limits: FormatConstraints) -> Rule:
-    """The rule with its defaults, or else with the nearest values for them that are within the limits."""
-    widths = {name: width for name, (_, width) in shapes.items()}
-    usual = rule.with_groupsize(_groupsize(rule, widths, where))
-    sizes = [size for size in _FITTED_GROUPS if math.gcd(*widths.values()) % size == 0]
-    alternatives: dict[str, list[Any]] = {
-        "symmetric": [True],
-        "activations": ["static"],
-        "groupsize": [*sizes, PER_CHANNEL],
-    }
-    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
-    choices = {
-        name: [getattr(usual.options, name), *values]
-        for name, values in alternatives.items()
-        if name in left_out
-    }
-    variants = [
-        replace(rule, options=usual.options.model_copy(update=dict(zip(choices, values, strict=True))))
-        for values in product(*choices.values())
-    ]
-    for wanted in (*limits.preferred, limits):
-        for variant in variants:
-            scheme = variant.scheme
-            if not any(wanted.obstacle(name, scheme, shape) for name, shape in shapes.items()):
-                return variant
-    return usual
-
-
-def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: FormatConstraints) -> QuantSpec:
-    """A head that only follows the embedding keeps just its bits, or stays float, if the limits need it."""
-    rule = spec.rules.get("embedding")
-    if rule is None or module_owners(spec, shapes).get(HEAD) != "embedding":
-        return spec
-    followed = _fitted(rule, {name: shapes[name] for name in _PARTS}, "'embedding'", ANY)
-    wanted = limits.preferred[0] if limits.preferred else limits
-    lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
-    if not lacking:
-        return spec
-    plain = parse_rule("head", {"bitwidth": rule.bits}, "'head'")
-    head = _fitted(plain, {HEAD: shapes[HEAD]}, "'head'", wanted)
-    stays_float = wanted.obstacle(HEAD, head.scheme, shapes[HEAD]) is not None
-    outcome = "float" if stays_float else head.scheme
-    log.info("%s cannot multiply by %s, so the head is %s.", wanted.name, lacking, outcome)
-    return spec.model_copy(update={"rules": spec.rules | {"head": None if stays_float else head}})
-
-
-def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
-    """The ordinary key that gives a layer this scheme by the method that linear:auto was asked for."""
-    key = f"linear:int{scheme.bits}" + ("-gptq" if auto.method == "gptq" else "")
-    options = {name: value for name, value in auto.data().items() if name in KEYS[key].options.model_fields}
-    return parse_rule(key, options | {"groupsize": scheme.groupsize, "symmetric": scheme.symmetric}, key)
-
-
-def module_owners(spec: QuantSpec, names: Collection[str]) -> dict[str, str | int]:
-    """What governs each module: a key, an override's index, or "" for nothing."""
-    keys = spec.owners()
-    owners: dict[str, str | int] = {name: keys.get(_PARTS.get(name, "blocks"), "") for name in names}
+def module_owners(spec: QuantSpec, names: Collection[str]) -> dict[str, Owner]:
+    key_of_part = spec.owners()
+    owners: dict[str, Owner] = {name: key_of_part.get(_TABLE_KEYS.get(name, "blocks"), "") for name in names}
     for index, override in enumerate(spec.overrides):
         matched = [name for name in names if fnmatchcase(name, override.match)]
         if not matched:
@@ -164,55 +109,183 @@ def module_owners(spec: QuantSpec, names: Collection[str]) -> dict[str, str | in
     return owners
 
 
-def _no_match(glob: str, index: int, names: Collection[str]) -> InputError:
-    globs = set(names)
-    for name in [name for name in names if name not in _PARTS]:
-        for form in (name, re.sub(r"\.\d+\.", ".*.", name)):
-            parts = form.split(".")
-            globs |= {form, f"*.{parts[-1]}", *(".".join([*parts[:n], "*"]) for n in range(2, len(parts)))}
-    last = [name for name in names if name not in _PARTS][-1:]
-    return InputError(
-        f"The glob '{glob}' of overrides[{index}] matches no module.{suggestion(glob, globs)} "
-        f"It must match whole names, such as {', '.join([EMBEDDING, *last, HEAD])}."
+def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
+    """Return the ordinary rule that gives a layer this scheme, by the method that linear:auto names."""
+    key = f"linear:int{scheme.bits}-gptq" if auto.method == "gptq" else f"linear:int{scheme.bits}"
+    options = {name: value for name, value in auto.data().items() if name in KEYS[key].options.model_fields}
+    return parse_rule(key, options | {"groupsize": scheme.groupsize, "symmetric": scheme.symmetric}, key)
+
+
+def _rule_of(spec: QuantSpec, owner: Owner) -> Rule | None:
+    if isinstance(owner, int):
+        return spec.overrides[owner].use
+    if spec.auto and owner == AUTO:
+        return auto_rule(spec.auto, _AUTO_PLACEHOLDER)
+    return spec.rules.get(owner)
+
+
+def _recipe(rule: Rule, limits: FormatConstraints) -> Recipe:
+    scheme = rule.scheme
+    settings = rule.options.model_dump(include={field.name for field in fields(Recipe)} - {"method"})
+    # Only static FP8 is ever stored with one scale for a whole weight.
+    one_scale = limits.one_static_scale and scheme.static and scheme.type == FLOAT8
+    return Recipe(scheme, rule.method, one_scale=one_scale, **settings)
+
+
+def _check_recipes(spec: QuantSpec, recipes: Mapping[str, Recipe], owners: Mapping[str, Owner]) -> None:
+    if not recipes and not spec.kv_cache:
+        raise InputError(
+            'The spec quantizes nothing. Give it a key such as {"linear:int4": {}}, '
+            "and leave some modules that no null override matches."
+        )
+    embedding = recipes.get(EMBEDDING)
+    if embedding and (embedding.calibrated or embedding.scheme.activations):
+        wish = "calibrate" if embedding.calibrated else "round the activations of"
+        raise InputError(
+            f"overrides[{owners[EMBEDDING]}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
+            "token ids. Narrow its glob, and quantize the embedding with the 'embedding' key."
+        )
+
+
+def _with_defaults(
+    spec: QuantSpec, owners: Mapping[str, Owner], shapes: Shapes, limits: FormatConstraints
+) -> QuantSpec:
+    """Return the spec with a value for every option that its rules leave out."""
+
+    def complete(rule: Rule | None, owner: Owner) -> Rule | None:
+        if rule is None:
+            return None
+        owned = {module: shape for module, shape in shapes.items() if owners[module] == owner}
+        where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
+        return _fitted(rule, owned, where, limits)
+
+    rules = {key: complete(rule, key) for key, rule in spec.rules.items()}
+    overrides = tuple(
+        replace(override, use=complete(override.use, index)) for index, override in enumerate(spec.overrides)
     )
+    return spec.model_copy(update={"rules": rules, "overrides": overrides})
+
+
+def _fitted(rule: Rule, shapes: Shapes, where: str, limits: FormatConstraints) -> Rule:
+    """Return the rule with its defaults, or else with the nearest values that are within the limits."""
+    widths = {module: width for module, (_, width) in shapes.items()}
+    usual = rule.with_groupsize(_groupsize(rule, widths, where))
+    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    variants = list(_variants(usual, left_out, widths))
+    for wanted in (*limits.preferred, limits):
+        for variant in variants:
+            scheme = variant.scheme
+            if not any(wanted.obstacle(module, scheme, shape) for module, shape in shapes.items()):
+                return variant
+    return usual
+
+
+def _variants(usual: Rule, left_out: Collection[str], widths: Mapping[str, int]) -> Iterator[Rule]:
+    """Yield the usual rule, and then that rule with other values for the options that were left out."""
+    common_divisor = math.gcd(*widths.values())
+    group_sizes = [size for size in _FITTED_GROUPS if common_divisor % size == 0]
+    alternatives: dict[str, list[Any]] = {
+        "symmetric": [True],
+        "activations": ["static"],
+        "groupsize": [*group_sizes, PER_CHANNEL],
+    }
+    choices = {
+        name: [getattr(usual.options, name), *values]
+        for name, values in alternatives.items()
+        if name in left_out
+    }
+    for values in product(*choices.values()):
+        changes = dict(zip(choices, values, strict=True))
+        yield replace(usual, options=usual.options.model_copy(update=changes))
 
 
 def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
-    """The rule's group size, or its default, checked against the widths of the modules it governs."""
+    """Return the rule's group size, or its default, which must divide the width of each of its modules."""
     size = rule.options.groupsize
-    common = math.gcd(*widths.values())
     if size == PER_CHANNEL or (size is None and rule.bits == 8):
         return PER_CHANNEL
+    common_divisor = math.gcd(*widths.values())
     tried = (size,) if size else _DEFAULT_GROUPS
     for candidate in tried:
-        if common % candidate == 0:
+        if common_divisor % candidate == 0:
             return candidate
-    misfits = [f"{name} ({width})" for name, width in widths.items() if width % tried[-1]]
-    more = f" and {len(misfits) - 3} more" if len(misfits) > 3 else ""
-    working = [str(n) for n in range(SMALLEST_GROUP, common + 1) if common % n == 0]
-    subject = (
-        f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {tried[-1]}"
-    )
+
+    smallest = tried[-1]
+    misfits = [f"{module} ({width})" for module, width in widths.items() if width % smallest]
+    listed = ", ".join(misfits[:_MISFITS_LISTED])
+    if len(misfits) > _MISFITS_LISTED:
+        listed += f" and {len(misfits) - _MISFITS_LISTED} more"
+    subject = f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {smallest}"
+    divisors = [str(each) for each in range(SMALLEST_GROUP, common_divisor + 1) if common_divisor % each == 0]
     raise InputError(
-        f"{subject} does not divide the width of {', '.join(misfits[:3])}{more}. "
-        f"Sizes that work: {', '.join([*working, '0 (per channel)'])}."
+        f"{subject} does not divide the width of {listed}. "
+        f"Sizes that work: {', '.join([*divisors, '0 (per channel)'])}."
     )
 
 
-def _recipe(rule: Rule) -> Recipe:
-    settings = rule.options.model_dump(include=set(Recipe.__dataclass_fields__) - {"method"})
-    return Recipe(rule.scheme, rule.method, **settings)
+def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: FormatConstraints) -> QuantSpec:
+    """Give the head a rule of its own, if it only follows the embedding's and the limits forbid that.
+
+    The head then keeps just the embedding's bits, or else stays float.
+    """
+    embedding = spec.rules.get("embedding")
+    if embedding is None or module_owners(spec, shapes).get(HEAD) != "embedding":
+        return spec
+    followed = _fitted(embedding, {module: shapes[module] for module in _TABLE_KEYS}, "'embedding'", ANY)
+    wanted = limits.preferred[0] if limits.preferred else limits
+    lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
+    if not lacking:
+        return spec
+    same_bits = parse_rule("head", {"bitwidth": embedding.bits}, "'head'")
+    head = _fitted(same_bits, {HEAD: shapes[HEAD]}, "'head'", wanted)
+    stays_float = wanted.obstacle(HEAD, head.scheme, shapes[HEAD]) is not None
+    outcome = "float" if stays_float else head.scheme
+    log.info("%s cannot multiply by %s, so the head is %s.", wanted.name, lacking, outcome)
+    return spec.model_copy(update={"rules": spec.rules | {"head": None if stays_float else head}})
 
 
-def _label(recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
-    """The recipe of most of the blocks' weights; the embedding's or head's if the blocks stay float."""
-    weights: Counter[str] = Counter()
-    for name, recipe in recipes.items():
-        if name not in _PARTS:
-            weights[str(recipe)] += math.prod(shapes[name])
-    if not weights:
-        name = EMBEDDING if EMBEDDING in recipes else HEAD
-        return f"{_PARTS[name]}-{recipes[name]}"
-    [(label, count)] = weights.most_common(1)
-    total = sum(math.prod(shape) for name, shape in shapes.items() if name not in _PARTS)
-    return label if count == total else f"{label}-mixed"
+def _no_match(glob: str, index: int, names: Collection[str]) -> InputError:
+    linears = [name for name in names if name not in _TABLE_KEYS]
+    likely_globs = set(names).union(*map(_globs_for, linears))
+    examples = [EMBEDDING, *linears[-1:], HEAD]
+    return InputError(
+        f"The glob '{glob}' of overrides[{index}] matches no module.{suggestion(glob, likely_globs)} "
+        f"It must match whole names, such as {', '.join(examples)}."
+    )
+
+
+def _globs_for(name: str) -> set[str]:
+    """Return the globs that a user might write to match this linear."""
+    in_every_block = re.sub(r"\.\d+\.", ".*.", name)
+    globs = set()
+    for form in (name, in_every_block):
+        words = form.split(".")
+        globs.add(form)
+        globs.add(f"*.{words[-1]}")
+        globs.update(".".join([*words[:count], "*"]) for count in range(2, len(words)))
+    return globs
+
+
+def _label(spec: QuantSpec, recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
+    words = []
+    if spec.auto:
+        words.append("auto")
+    elif recipes:
+        words.append(_weights_label(recipes, shapes))
+    if spec.kv_cache:
+        words.append("kv-fp8")
+    return "-".join(words)
+
+
+def _weights_label(recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
+    """Name the recipe of most of the blocks' weights, or if those stay float, the embedding's or head's."""
+    sizes = {module: math.prod(shape) for module, shape in shapes.items() if module not in _TABLE_KEYS}
+    weights_by_recipe: Counter[str] = Counter()
+    for module, size in sizes.items():
+        if module in recipes:
+            weights_by_recipe[str(recipes[module])] += size
+    if not weights_by_recipe:
+        table = EMBEDDING if EMBEDDING in recipes else HEAD
+        return f"{_TABLE_KEYS[table]}-{recipes[table]}"
+    [(label, count)] = weights_by_recipe.most_common(1)
+    return label if count == sum(sizes.values()) else f"{label}-mixed"

@@ -1,4 +1,4 @@
-"""What the user asks for, checked and free of torch."""
+"""What the user asks for, checked as far as it can be without a model. Nothing here imports torch."""
 
 from qtool.spec.load import load_spec, presets
 from qtool.spec.quantspec import QuantSpec, parse_spec

@@ -1,4 +1,4 @@
-"""The short names that --quant takes beside presets: spec keys, methods, and other tools' names."""
+"""The short names that can stand for a spec, beside presets: spec keys, methods, and other tools' names."""
 
 import difflib
 import re
@@ -9,6 +9,7 @@ from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
 
 Q4_0 = "q4-0"
 _LINEAR = "linear:"
+_K_QUANT_BLOCK = 256
 
 _BORROWED: dict[str, dict[str, Any]] = {
     "awq": {"linear:int4-awq": {}},
@@ -39,24 +40,24 @@ _UNBUILT = {
 
 
 def normalized(name: str) -> str:
-    """A name in its one spelling: lower case, with hyphens, and without `linear:`."""
+    """Return a name in its standard spelling: lower case, with hyphens, and without `linear:`."""
     return name.strip().lower().replace("_", "-").removeprefix(_LINEAR)
 
 
 def named_specs() -> dict[str, dict[str, Any]]:
-    """The spec that each normalized name stands for. `auto` has none, since it needs a budget."""
+    """Return the spec that each normalized name stands for. `auto` has none, since it needs a budget."""
     keys = {key: key for key in (*KEYS, KV_CACHE)} | ALIASES
     return {normalized(name): {key: {}} for name, key in keys.items()} | _BORROWED
 
 
 def q4_0_spec(width: int, tied: bool) -> dict[str, Any]:
-    """The best spec whose tensors are no larger than those of llama.cpp's Q4_0 file of this model.
+    """Return the best spec whose tensors are no larger than those of llama.cpp's Q4_0 file of this model.
 
     llama.cpp's head, or tied embedding, is Q6_K where the width is a multiple of 256, and otherwise Q8_0.
     qtool has no Q6_K, so it can afford eight bits only in the second case.
     """
     spec = _BORROWED[Q4_0]
-    if width % 256:
+    if width % _K_QUANT_BLOCK:
         return spec | {"embedding" if tied else "head": {"bitwidth": 8, "groupsize": 32}}
     if tied:
         return spec
@@ -68,7 +69,7 @@ def is_auto(name: str) -> bool:
 
 
 def unbuilt_alternative(name: str) -> str | None:
-    """If the name is known but its number format is not built, the nearest name that works."""
+    """Return the nearest name that works, if this name is known but its number format is not built."""
     return _UNBUILT.get(normalized(name))
 
 
@@ -77,7 +78,7 @@ def _is_near(word: str, known: str) -> bool:
 
 
 def _keeps_meaning(typed: str, known: str) -> bool:
-    """Whether `known` has the numbers of `typed`, and a near spelling of each of its words."""
+    """Return whether `known` has the numbers of `typed`, and a near spelling of each of its words."""
     numbers = re.findall(r"\d+", typed)
     if numbers and numbers != re.findall(r"\d+", known):
         return False
@@ -90,7 +91,7 @@ def _keeps_meaning(typed: str, known: str) -> bool:
 
 
 def safe_suggestion(typed: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the name that was misspelled, with a leading space, or else nothing.
+    """Return a sentence that offers the name that was misspelled, with a leading space, or else nothing.
 
     The nearest name is often a worse model, as `int4` is for `int4-gptk` or `int5`. So a name is offered only
     if it keeps the bits and every word that was typed.

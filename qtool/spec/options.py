@@ -1,4 +1,7 @@
-"""The options of each kind of key."""
+"""The options of each kind of key.
+
+Users see the names and docstrings of the classes that `KEYS` lists, in the spec's JSON Schema.
+"""
 
 import re
 from decimal import Decimal
@@ -6,21 +9,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema, field_validator
 
-from qtool.spec.fields import Fields
+from qtool.spec.fields import SpecObject
 
 PER_CHANNEL = 0
 SMALLEST_GROUP = 8
 
 _PER_CHANNEL_SCHEMA = {"enum": [0, -1, None]}
 _GROUPSIZE_SCHEMA = {"anyOf": [{"type": "integer", "minimum": SMALLEST_GROUP}, _PER_CHANNEL_SCHEMA]}
-_SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?) ?(?:([kmgt])(i?))?b")
+_SIZE = re.compile(r"(?P<number>[0-9]{1,18}(?:\.[0-9]+)?) ?(?:(?P<prefix>[kmgt])(?P<binary>i?))?b")
+_POWER_OF_PREFIX = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
 _Ignored = Annotated[Any, Field(exclude=True, description="anything: torchchat's option, without effect")]
 _Count = Annotated[int | None, Field(ge=1, description="an integer from 1 up")]
 _Flag = Annotated[bool, Field(description="true or false")]
 _Scaling = Annotated[Literal["dynamic", "static"], Field(description='"dynamic" or "static"')]
 
 
-def _true(flag: bool) -> bool:
+def _require_true(flag: bool) -> bool:
     if not flag:
         raise ValueError
     return flag
@@ -28,22 +33,24 @@ def _true(flag: bool) -> bool:
 
 _Symmetric = Annotated[
     bool,
-    AfterValidator(_true),
+    AfterValidator(_require_true),
     WithJsonSchema({"const": True}),
     Field(description="true: these weights have no zero point"),
 ]
 
 
 def parse_size(size: int | str) -> int:
+    """Return the bytes in a size such as "5GiB" or "800MB". Raise ValueError if it is not a size."""
     if isinstance(size, int):
         return size
-    if not (found := _SIZE.fullmatch(size.lower())):
+    found = _SIZE.fullmatch(size.lower())
+    if found is None:
         raise ValueError
-    power = "kmgt".index(found[2]) + 1 if found[2] else 0
-    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** power)
+    base = 1024 if found["binary"] else 1000
+    return int(Decimal(found["number"]) * base ** _POWER_OF_PREFIX[found["prefix"]])
 
 
-class Calibration(Fields):
+class CalibrationOptions(SpecObject):
     """What every key that reads calibration text takes."""
 
     calibration_limit: _Count = None
@@ -60,18 +67,20 @@ class Calibration(Fields):
         return tasks or None
 
 
-class GptqSettings(Fields):
+class GptqSettings(SpecObject):
+    """What every key that can use GPTQ takes. `Recipe` says what each setting means."""
+
     percdamp: float = Field(default=0.01, ge=0, le=1, description="a number from 0 to 1")
     blocksize: int = Field(default=128, ge=1, description="an integer from 1 up")
     actorder: _Flag = True
     equalize: _Flag = True
 
 
-def _gptq_idle(method: str) -> dict[str, str]:
+def _unused_gptq_settings(method: str) -> dict[str, str]:
     return {} if method == "gptq" else dict.fromkeys(GptqSettings.model_fields, '"method": "gptq"')
 
 
-class Grid(Fields):
+class WeightOptions(SpecObject):
     """What every quantizing key takes. A `groupsize` of None was left out, for the plan to choose."""
 
     groupsize: Annotated[int | None, WithJsonSchema(_GROUPSIZE_SCHEMA)] = Field(
@@ -79,6 +88,7 @@ class Grid(Fields):
     )
     symmetric: _Flag = True
     bitwidth: Literal[2, 3, 4, 8] | None = Field(default=None, description="2, 3, 4 or 8")
+    # These are accepted so that torchchat's specs can be used as they are.
     inner_k_tiles: _Ignored = None
     padding_allowed: _Ignored = None
     packed: _Ignored = None
@@ -94,13 +104,13 @@ class Grid(Fields):
         return size
 
 
-class Table(Grid):
+class Table(WeightOptions):
     """The embedding or the head, rounded to the nearest code."""
 
     bitwidth: Literal[4, 8] | None = Field(default=None, description="4 or 8")
 
 
-class Linear(Grid):
+class Linear(WeightOptions):
     """Rounding to the nearest code."""
 
     node_type: Literal["*", "output", "!output"] | None = Field(
@@ -114,40 +124,40 @@ class Hqq(Linear):
     symmetric: _Flag = False
 
 
-class Gptq(GptqSettings, Calibration, Linear):
+class Gptq(GptqSettings, CalibrationOptions, Linear):
     """GPTQ: rounding that corrects its error on the calibration text."""
 
 
-class Awq(Calibration, Linear):
+class Awq(CalibrationOptions, Linear):
     """AWQ: rounding after the channels with large inputs have been scaled up."""
 
     symmetric: _Flag = False
 
 
-class SmoothQuant(Calibration, Linear):
+class SmoothQuant(CalibrationOptions, Linear):
     """SmoothQuant: int8 weights and activations, with the activations' outliers moved into the weights."""
 
     alpha: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
 
 
-class A8w4dq(GptqSettings, Calibration, Linear):
+class A8w4dq(GptqSettings, CalibrationOptions, Linear):
     """int4 weights, and int8 activations with a scale and a zero for each token."""
 
     symmetric: _Symmetric = True
     method: Literal["rtn", "gptq", "awq"] = Field(default="rtn", description='"rtn", "gptq" or "awq"')
 
-    def idle(self) -> dict[str, str]:
-        unused = Calibration.model_fields if self.method == "rtn" else ()
-        return _gptq_idle(self.method) | dict.fromkeys(unused, '"method": "gptq" or "awq"')
+    def without_effect(self) -> dict[str, str]:
+        unused = CalibrationOptions.model_fields if self.method == "rtn" else ()
+        return _unused_gptq_settings(self.method) | dict.fromkeys(unused, '"method": "gptq" or "awq"')
 
 
-class W4a8(Calibration, Linear):
+class W4a8(CalibrationOptions, Linear):
     """int4 weights by AWQ, and FP8 activations."""
 
     activations: _Scaling = "dynamic"
 
 
-class Fp8(Calibration, Linear):
+class Fp8(CalibrationOptions, Linear):
     """FP8 (E4M3) weights and activations."""
 
     groupsize: Annotated[int | None, WithJsonSchema(_PER_CHANNEL_SCHEMA)] = Field(
@@ -156,18 +166,18 @@ class Fp8(Calibration, Linear):
     symmetric: _Symmetric = True
     activations: _Scaling = "dynamic"
 
-    def idle(self) -> dict[str, str]:
-        unused = Calibration.model_fields if self.activations == "dynamic" else ()
+    def without_effect(self) -> dict[str, str]:
+        unused = CalibrationOptions.model_fields if self.activations == "dynamic" else ()
         return dict.fromkeys(unused, '"activations": "static"')
 
 
-class KvCache(Calibration):
+class KvCache(CalibrationOptions):
     """Calibrated scales for an FP8 cache of keys and values."""
 
     dtype: Literal["fp8"] = Field(default="fp8", description='"fp8"')
 
 
-class Auto(GptqSettings, Calibration):
+class Auto(GptqSettings, CalibrationOptions):
     """Bits and groups chosen for each layer to meet a budget: either `bits` or `size`."""
 
     bits: float | None = Field(
@@ -175,7 +185,7 @@ class Auto(GptqSettings, Calibration):
     )
     size: int | str | None = Field(default=None, description='a size such as "5GiB" or "800MB", or bytes')
     method: Literal["rtn", "gptq"] = Field(default="gptq", description='"rtn" or "gptq"')
-    symmetric: _Flag = False  # true rules out the schemes with zero points
+    symmetric: _Flag = False  # If true, no scheme with zero points is chosen.
 
     @field_validator("size")
     @classmethod
@@ -188,5 +198,5 @@ class Auto(GptqSettings, Calibration):
     def size_bytes(self) -> int | None:
         return None if self.size is None else parse_size(self.size)
 
-    def idle(self) -> dict[str, str]:
-        return _gptq_idle(self.method)
+    def without_effect(self) -> dict[str, str]:
+        return _unused_gptq_settings(self.method)

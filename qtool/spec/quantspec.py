@@ -6,26 +6,29 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.errors import InputError
-from qtool.spec.fields import Fields, as_object, show
+from qtool.spec.fields import SpecObject, as_object, show
 from qtool.spec.keys import AUTO, KV_CACHE
-from qtool.spec.options import Auto, Calibration, KvCache
+from qtool.spec.options import Auto, CalibrationOptions, KvCache
 from qtool.spec.rule import Rule, canonical_key, parse_rule
 from qtool.spec.target import parse_device, parse_dtype
 from qtool.system.input_limits import OVERRIDES
 
-_OVERRIDE = '{"match": "model.layers.0.*", "use": {"linear:int8": {}}}'
+_OVERRIDE_EXAMPLE = '{"match": "model.layers.0.*", "use": {"linear:int8": {}}}'
+# Each part of a model is governed by one key. The values are what messages call the parts.
 _PARTS = {"blocks": "the blocks' linears", "embedding": "the embedding", "head": "the head"}
-_NODE_TYPES = {None: ["blocks"], "!output": ["blocks"], "output": ["head"], "*": ["blocks", "head"]}
+_PARTS_OF_NODE_TYPE = {None: ["blocks"], "!output": ["blocks"], "output": ["head"], "*": ["blocks", "head"]}
 
 
 @dataclass(frozen=True)
 class Override:
+    """The modules whose names match the glob `match` follow the rule `use`, or stay float if it is None."""
+
     match: str
     use: Rule | None
 
 
 class QuantSpec(BaseModel):
-    """Made by `load_spec` or `parse_spec`. A rule of None keeps its part of the model float."""
+    """A spec, as `load_spec` or `parse_spec` makes it. A rule of None keeps its part of the model float."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -35,7 +38,8 @@ class QuantSpec(BaseModel):
     kv_cache: KvCache | None = None
     dtype: str | None = None
     device: str | None = None
-    is_q4_0: bool = False  # whether it was named so, which leaves its embedding and head to the model's shape
+    is_q4_0: bool = False
+    """Whether it was named "q4_0". The model's shape then decides the schemes of the embedding and head."""
 
     @property
     def quantizes(self) -> bool:
@@ -43,10 +47,12 @@ class QuantSpec(BaseModel):
         return bool(self.rules or self.overrides or self.auto or self.kv_cache)
 
     def owners(self) -> dict[str, str]:
-        """The key that governs each of "blocks", "embedding" and "head", where one does."""
+        """Return the key that governs each of "blocks", "embedding" and "head", where one does."""
         owners = {"blocks": AUTO} if self.auto else {}
         for key, rule in self.rules.items():
-            for part in [key] if key in _PARTS else _NODE_TYPES[rule.node_type if rule else None]:
+            node_type = rule.node_type if rule else None
+            parts = [key] if key in _PARTS else _PARTS_OF_NODE_TYPE[node_type]
+            for part in parts:
                 if part in owners:
                     raise InputError(
                         f"'{owners[part]}' and '{key}' both apply to {_PARTS[part]}. "
@@ -58,17 +64,18 @@ class QuantSpec(BaseModel):
         return owners
 
     def calibration(self, option: str) -> Any:
-        """A calibration option's value. All keys share one calibration set, so they must agree on it."""
+        """Return a calibration option's value. All keys share one calibration set, so they must agree."""
         rules = [*self.rules.values(), *(item.use for item in self.overrides)]
-        keys = [self.auto, self.kv_cache, *(rule.options for rule in rules if rule)]
-        values = {show(value): value for key in keys if (value := getattr(key, option, None))}
+        all_options = [self.auto, self.kv_cache, *(rule.options for rule in rules if rule)]
+        settings = [getattr(options, option, None) for options in all_options]
+        values = {show(value): value for value in settings if value}  # A list cannot be a member of a set.
         if len(values) > 1:
             given = " and ".join(map(show, sorted(values.values())))
             raise InputError(f"'{option}' is given as {given}, but there is one calibration set. Keep one.")
         return next(iter(values.values()), None)
 
     def data(self, brief: bool = False) -> dict[str, Any]:
-        """The spec as JSON data that `parse_spec` reads. `brief` leaves out the defaults."""
+        """Return the spec as JSON data that `parse_spec` reads. `brief` leaves out the defaults."""
         data: dict[str, Any] = {AUTO: self.auto.data(brief)} if self.auto else {}
         for key, rule in self.rules.items():
             data |= rule.data(brief) if rule else {key: None}
@@ -86,15 +93,15 @@ class QuantSpec(BaseModel):
         return data
 
 
-class _Precision(Fields):
+class _Precision(SpecObject):
     dtype: str = Field(description='a dtype, such as "bfloat16"')
 
 
-class _Executor(Fields):
+class _Executor(SpecObject):
     accelerator: str = Field(description='a device, such as "cuda"')
 
 
-class _Override(Fields):
+class _Override(SpecObject):
     match: str = Field(min_length=1, description='a glob over module names, such as "model.layers.0.*"')
     use: dict[str, Any] | None = Field(
         min_length=1, max_length=1, description='one key, such as {"linear:int8": {}}, or null to keep float'
@@ -105,7 +112,10 @@ def parse_spec(data: object) -> QuantSpec:
     """Check a spec that is already JSON data."""
     rules: dict[str, Rule | None] = {}
     overrides: tuple[Override, ...] = ()
-    auto = kv_cache = dtype = device = None
+    auto = None
+    kv_cache = None
+    dtype = None
+    device = None
     for name, value in as_object(data, "the spec", '{"linear:int4": {"groupsize": 32}}').items():
         where = f"'{name}'"
         if name == "precision":
@@ -122,13 +132,14 @@ def parse_spec(data: object) -> QuantSpec:
             key = canonical_key(name, "the spec", [AUTO, KV_CACHE, "overrides", "precision", "executor"])
             if key in rules:
                 raise InputError(f"The key '{key}' is given twice in the spec, in two spellings. Keep one.")
-            rules[key] = None if value is None and key in _PARTS else parse_rule(key, value, where)
+            stays_float = value is None and key in _PARTS
+            rules[key] = None if stays_float else parse_rule(key, value, where)
     spec = QuantSpec(
         rules=rules, overrides=overrides, auto=auto, kv_cache=kv_cache, dtype=dtype, device=device
     )
     # These refuse keys that contradict each other, which should not wait for a model's download.
     spec.owners()
-    for option in Calibration.model_fields:
+    for option in CalibrationOptions.model_fields:
         spec.calibration(option)
     return spec
 
@@ -143,7 +154,9 @@ def _parse_auto(value: object, where: str) -> Auto:
 
 def _parse_overrides(value: object) -> tuple[Override, ...]:
     if not isinstance(value, list):
-        raise InputError(f"'overrides' must be a list, not {show(value)}. Write, for example, [{_OVERRIDE}].")
+        raise InputError(
+            f"'overrides' must be a list, not {show(value)}. Write, for example, [{_OVERRIDE_EXAMPLE}]."
+        )
     if len(value) > OVERRIDES:
         raise InputError(
             f"The spec has {len(value)} overrides, and the most is {OVERRIDES}. Use wider globs."
@@ -152,7 +165,7 @@ def _parse_overrides(value: object) -> tuple[Override, ...]:
 
 
 def _parse_override(value: object, where: str) -> Override:
-    fields = _Override.parse(value, where, _OVERRIDE)
+    fields = _Override.parse(value, where, _OVERRIDE_EXAMPLE)
     if fields.use is None:
         return Override(fields.match, None)
     [(name, options)] = as_object(fields.use, where).items()

@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.spec import names
 from qtool.spec.keys import ALIASES, KEYS
-from qtool.spec.options import Grid, Linear
+from qtool.spec.options import Linear, WeightOptions
 from qtool.spec.scheme import Scheme
 
 
 @dataclass(frozen=True)
 class Rule:
     key: str
-    options: Grid
+    options: WeightOptions
 
     @property
     def method(self) -> str:
@@ -26,38 +26,42 @@ class Rule:
 
     @property
     def node_type(self) -> str | None:
+        """torchchat's option that says whether a linear key also governs the head."""
         return self.options.node_type if isinstance(self.options, Linear) else None
 
     @property
     def scheme(self) -> Scheme:
-        """The grid, once the group size has been chosen."""
+        """The scheme of the rule's weights. The group size must have been chosen."""
         assert self.options.groupsize is not None
-        static = getattr(self.options, "activations", None) == "static"
+        is_static = getattr(self.options, "activations", None) == "static"
         return Scheme(
             bits=self.bits,
             groupsize=self.options.groupsize or None,
             symmetric=self.options.symmetric,
             type=KEYS[self.key].grid,
-            activations="fp8-static" if static else KEYS[self.key].activations,
+            activations="fp8-static" if is_static else KEYS[self.key].activations,
         )
 
     def with_groupsize(self, size: int) -> "Rule":
         return replace(self, options=self.options.model_copy(update={"groupsize": size}))
 
     def data(self, brief: bool = False) -> dict[str, Any]:
-        """The rule as JSON data, with its defaults filled in unless `brief`."""
-        width = {} if isinstance(self.options, Linear) else {"bitwidth": self.bits}
-        return {self.key: width | {k: v for k, v in self.options.data(brief).items() if k != "bitwidth"}}
+        """Return the rule as JSON data, with its defaults filled in unless `brief`."""
+        options = self.options.data(brief)
+        options.pop("bitwidth", None)
+        if isinstance(self.options, Linear):  # The key itself gives the bits.
+            return {self.key: options}
+        return {self.key: {"bitwidth": self.bits, **options}}
 
 
 def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
-    """The name in KEYS for `name`. `others` are the further keys that are valid in this place."""
+    """Return the name in `KEYS` for `name`. `others` are the further keys that are valid in this place."""
     key = ALIASES.get(name, name)
     if key in KEYS:
         return key
     if alternative := names.unbuilt_alternative(name):
         raise InputError(
-            f"qtool cannot write '{name}' yet. The nearest that it has is --quant {alternative}."
+            f"qtool cannot write '{name}' yet. The nearest that it has is {option('quant', alternative)}."
         )
     valid = [*KEYS, *ALIASES, *others]
     offer = names.safe_suggestion(name, valid)

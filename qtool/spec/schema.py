@@ -10,13 +10,20 @@ from qtool.spec.target import DEVICE_PATTERN, DTYPES
 def json_schema() -> dict[str, Any]:
     definitions = {key.options.__name__: key.options.model_json_schema() for key in KEYS.values()}
     for definition in definitions.values():
-        del definition["properties"]["groupsize"]["default"]  # null means per channel, not the default
-    entries = KEYS | {alias: KEYS[key] for alias, key in ALIASES.items()}
-    rules = {name: {"$ref": f"#/$defs/{key.options.__name__}"} for name, key in entries.items()}
-    use = _object(rules, required=False) | {"minProperties": 1, "maxProperties": 1}
-    override = _object({"match": {"type": "string", "minLength": 1}, "use": _or_null(use)})
+        # A group size of null means per channel, which is not what leaving it out means.
+        del definition["properties"]["groupsize"]["default"]
+
+    keys = KEYS | {alias: KEYS[name] for alias, name in ALIASES.items()}
+    rules = {name: {"$ref": f"#/$defs/{key.options.__name__}"} for name, key in keys.items()}
+    one_rule = _object(rules, required=False) | {"minProperties": 1, "maxProperties": 1}
+    override = _object({"match": {"type": "string", "minLength": 1}, "use": _or_null(one_rule)})
+    # At the top of a spec, the embedding and the head may also be null, which keeps them float.
+    top_rules = {
+        name: rule if issubclass(keys[name].options, Linear) else _or_null(rule)
+        for name, rule in rules.items()
+    }
     properties = {
-        **{n: ref if issubclass(entries[n].options, Linear) else _or_null(ref) for n, ref in rules.items()},
+        **top_rules,
         AUTO: Auto.model_json_schema() | {"oneOf": [{"required": ["bits"]}, {"required": ["size"]}]},
         KV_CACHE: _or_null(KvCache.model_json_schema()),
         "overrides": {"type": "array", "items": override},

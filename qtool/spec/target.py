@@ -21,7 +21,7 @@ _DEVICES = ("cpu", "cuda", "cuda:N", "xpu", "mps", "fast")
 
 
 def parse_dtype(text: str) -> str:
-    """Any spelling of a dtype as "float32", "float16", "bfloat16" or "fast"."""
+    """Return any spelling of a dtype as "float32", "float16", "bfloat16" or "fast"."""
     name = text.strip().lower().removeprefix("torch.")
     if name not in DTYPES:
         raise InputError(
@@ -31,7 +31,7 @@ def parse_dtype(text: str) -> str:
 
 
 def parse_device(text: str) -> str:
-    """A device as "cpu", "cuda", "cuda:N", "xpu", "mps" or "fast"."""
+    """Return a device as "cpu", "cuda", "cuda:N", "xpu", "mps" or "fast"."""
     name = text.strip().lower()
     if not re.match(DEVICE_PATTERN, name):
         raise InputError(f"Unknown device '{text}'. Use one of: {', '.join(_DEVICES)}.")

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from qtool.errors import InputError
+from qtool.cli.flags import as_flag
+from qtool.errors import InputError, options_spelled_by
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.quantize.plan import make_plan
 from qtool.spec import load_spec, parse_spec
@@ -87,6 +88,7 @@ def test_a_suggestion_keeps_the_bits_and_the_method(typed, offered):
 
 @pytest.mark.parametrize("name", ["Q4_K_M", "q6_k", "iq4_xs", "nvfp4", "fp8-block", "{linear:mxfp4:{}}"])
 def test_a_format_that_is_not_built_is_refused_as_such(name):
-    message = refusal(name)
+    with options_spelled_by(as_flag):
+        message = refusal(name)
     assert "cannot write" in message and "Did you mean" not in message
     assert recipes(message.removesuffix(".").split()[-1])
