@@ -18,7 +18,7 @@ from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout
+from qtool.models.layout import block_layout, branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
 from qtool.numerics.weight import Weight, scheme_of, stack
@@ -30,30 +30,34 @@ _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 
 def shard_names(model: Pretrained) -> list[list[str]]:
-    """The tensors of the embedding, of each block, and of the rest. A tied head is not among them."""
-    config, blocks = model.config, []
-    for index in range(config.layers):
-        branches = block_layout(config, index)
-        blocks.append([name for branch in branches for name in branch.tensors()])
+    """Return the names of the tensors in each shard: the embedding's, each block's, and then the rest."""
+    shards = [[f"{EMBEDDING}.weight"]]
+    for index in range(model.config.layers):
+        branches = block_layout(model.config, index)
+        names = [name for branch in branches for name in branch.tensors()]
         if model.checkpoint.kv_cache:
-            blocks[-1] += [name for branch in branches for name in branch.mixer.cache_scale_names()]
-    return [
-        [f"{EMBEDDING}.weight"],
-        *blocks,
-        [f"{FINAL_NORM}.weight", *[f"{HEAD}.weight"] * (not model.tied)],
-    ]
+            names += [name for branch in branches for name in branch.mixer.cache_scale_names()]
+        shards.append(names)
+    rest = [f"{FINAL_NORM}.weight"]
+    if not model.tied:
+        rest.append(f"{HEAD}.weight")
+    return [*shards, rest]
 
 
 def restack(model: Pretrained, weights: MutableMapping[str, Weight]) -> None:
-    """Join the modules that this family stores as one."""
+    """Join the linears that this family stores as one module. This undoes `Checkpoint.unstacked`."""
     for module, parts in model.stacks.items():
-        if f"{next(iter(parts))}.weight" in weights:
-            rows = torch.tensor([row for each in parts.values() for row in each]).argsort()
-            weights[f"{module}.weight"] = stack([weights.pop(f"{part}.weight") for part in parts])[rows]
+        names = [f"{part}.weight" for part in parts]
+        if names[0] in weights:
+            stored_rows = torch.tensor([row for rows in parts.values() for row in rows])
+            weights[f"{module}.weight"] = stack([weights.pop(name) for name in names])[stored_rows.argsort()]
 
 
 def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales | None:
-    """The scales that a model has already, and then `folds`. None means that its own are not on record."""
+    """Return the channel scales that a model has already, followed by `folds`.
+
+    Return None if the model may have scales that are not on record.
+    """
     checkpoint = model.checkpoint
     if checkpoint.quantized_elsewhere:
         return None
@@ -67,7 +71,7 @@ def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales
 
 
 def scales_files(scales: ChannelScales | None) -> dict[str, bytes]:
-    """The file that records these scales, by its name, if there is anything to record."""
+    """Return the file that records these scales, by its name, if there is anything to record."""
     return {channel_scales.FILE_NAME: scales.encode()} if scales and scales.folds else {}
 
 
@@ -76,46 +80,56 @@ def json_bytes(value: object) -> bytes:
 
 
 class FolderWriter:
-    """Takes the embedding, each block, and then the rest. Without a codec, all must be floats."""
+    """Writes a folder one shard at a time, in the order of `shard_names`.
+
+    Without a codec, every weight must be a float one.
+    """
 
     def __init__(self, model: Pretrained, folder: Path, codec: Codec | None) -> None:
         self.model = model
         self.folder = folder
         self.codec = codec
         self.shards = ShardWriter(folder, model.config.layers + 2)
-        self.schemes: dict[str, Scheme | None] = {}  # of every matrix
+        self.schemes: dict[str, Scheme | None] = {}
+        """The scheme of each matrix that has been written, or None for a float one."""
         self.kv_cache = False
+        self._fused = [list(group.rows) for branch in branch_layouts(model.config) for group in branch.groups]
 
     def state(self) -> dict[str, Any]:
-        """JSON data, from which `restore` goes on."""
-        schemes = {module: scheme and scheme.model_dump() for module, scheme in self.schemes.items()}
-        shards = {name: getattr(self.shards, name) for name in ("written", "size", "files")}
+        """Return JSON data from which `restore` can resume an interrupted run."""
+        schemes = {module: scheme.model_dump() if scheme else None for module, scheme in self.schemes.items()}
+        shards = {"written": self.shards.written, "size": self.shards.size, "files": self.shards.files}
         return {"schemes": schemes, "kv_cache": self.kv_cache, "shards": shards}
 
     def restore(self, state: Mapping[str, Any]) -> set[str]:
-        """Returns the names of the shards that the folder must then be given."""
-        self.schemes = {module: fields and Scheme(**fields) for module, fields in state["schemes"].items()}
+        """Resume from a `state`. Return the names of the shards that the caller must put in the folder."""
+        self.schemes = {
+            module: Scheme(**fields) if fields else None for module, fields in state["schemes"].items()
+        }
         self.kv_cache = state["kv_cache"]
-        vars(self.shards).update(state["shards"])
+        self.shards.written = state["shards"]["written"]
+        self.shards.size = state["shards"]["size"]
+        self.shards.files = state["shards"]["files"]
         return set(self.shards.files.values())
 
     def write(self, weights: dict[str, Weight]) -> Path:
-        """Empties `weights`, and returns their shard."""
+        """Write the next shard, and return its file. This empties `weights`, to free their memory."""
         restack(self.model, weights)
+        codec = self.codec or own
         tensors: dict[str, torch.Tensor] = {}
         for name in list(weights):
             weight = weights.pop(name).to(torch.device("cpu"))
             if len(weight.shape) == 2:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.kv_cache |= name.endswith(KV_SCALES)
-            tensors |= (self.codec or own).encode(name, weight)
-        share_fused_scales(tensors)
+            tensors |= codec.encode(name, weight)
+        share_fused_scales(tensors, self._fused)
         return self.shards.write(tensors)
 
     def finish(
         self, manifest: Manifest, files: Mapping[str, bytes], folds: Mapping[str, Fold] | None = None
     ) -> Manifest:
-        """Add the config, these files and the manifest, and return the last.
+        """Add the config, these files and the manifest, and return the manifest as it was written.
 
         `folds` are the channel scales that were folded since the weights were read from the model.
         """
@@ -148,7 +162,7 @@ def update_folder(
 ) -> Manifest:
     """Add or replace files and manifest fields in a finished folder that is not published yet.
 
-    Returns the new manifest. Nothing else may change the folder, since the manifest describes its files.
+    Return the new manifest. Nothing else may change the folder, since the manifest describes its files.
     """
     manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
     if changes:

@@ -17,6 +17,7 @@ from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.linears import LinearInfo, Role
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -28,11 +29,12 @@ from qtool.spec.rule import Rule, parse_rule
 
 log = logging.getLogger(__name__)
 
+Linears = Mapping[str, LinearInfo]
+"""The embedding, the head and every linear, by module name, as `linear_infos` gives them."""
 Shapes = Mapping[str, tuple[int, int]]
 Owner = str | int
 """A key of the spec, the index of an override, or "" if nothing governs the module."""
 
-_TABLE_KEYS = {EMBEDDING: "embedding", HEAD: "head"}
 _DEFAULT_GROUPS = (128, 64, 32)
 _FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)  # The last is for ranks, and is still far better than per channel.
 _AUTO_PLACEHOLDER = Scheme(bits=4, groupsize=None)  # This fits any width.
@@ -61,13 +63,14 @@ class Plan:
 
 
 def make_plan(
-    spec: QuantSpec, shapes: Shapes, limits: FormatConstraints = ANY, *, tied: bool = False
+    spec: QuantSpec, linears: Linears, limits: FormatConstraints = ANY, *, tied: bool = False
 ) -> Plan:
-    """`shapes` gives the rows and columns of the embedding, the head and every linear, by module name."""
+    """Plan a model's quantization. `tied` says whether its head is its embedding."""
+    shapes = {module: linear.shape for module, linear in linears.items()}
     if spec.is_q4_0:
         spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
-    spec = _with_own_head(spec, shapes, limits)
-    owners = module_owners(spec, shapes)
+    spec = _with_own_head(spec, linears, limits)
+    owners = module_owners(spec, linears)
     spec = _with_defaults(spec, owners, shapes, limits)
     if spec.auto and AUTO not in owners.values():
         raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
@@ -91,20 +94,25 @@ def make_plan(
         calibration_limit=spec.calibration("calibration_limit"),
         calibration_seq_length=spec.calibration("calibration_seq_length"),
         spec=spec.data(),
-        label=_label(spec, recipes, shapes),
+        label=_label(spec, recipes, linears),
         calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
         kv_cache=spec.kv_cache is not None,
         automatic=spec.auto is not None,
     )
 
 
-def module_owners(spec: QuantSpec, names: Collection[str]) -> dict[str, Owner]:
+def _part_of(linear: LinearInfo) -> str:
+    """Return the part of the model that a linear is in, as `QuantSpec.owners` names it."""
+    return {Role.EMBEDDING: "embedding", Role.HEAD: "head"}.get(linear.role, "blocks")
+
+
+def module_owners(spec: QuantSpec, linears: Linears) -> dict[str, Owner]:
     key_of_part = spec.owners()
-    owners: dict[str, Owner] = {name: key_of_part.get(_TABLE_KEYS.get(name, "blocks"), "") for name in names}
+    owners: dict[str, Owner] = {name: key_of_part.get(_part_of(linear), "") for name, linear in linears.items()}
     for index, override in enumerate(spec.overrides):
-        matched = [name for name in names if fnmatchcase(name, override.match)]
+        matched = [name for name in linears if fnmatchcase(name, override.match)]
         if not matched:
-            raise _no_match(override.match, index, names)
+            raise _no_match(override.match, index, linears)
         owners.update(dict.fromkeys(matched, index))
     return owners
 
@@ -223,15 +231,16 @@ def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
     )
 
 
-def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: FormatConstraints) -> QuantSpec:
+def _with_own_head(spec: QuantSpec, linears: Linears, limits: FormatConstraints) -> QuantSpec:
     """Give the head a rule of its own, if it only follows the embedding's and the limits forbid that.
 
     The head then keeps just the embedding's bits, or else stays float.
     """
     embedding = spec.rules.get("embedding")
-    if embedding is None or module_owners(spec, shapes).get(HEAD) != "embedding":
+    if embedding is None or module_owners(spec, linears).get(HEAD) != "embedding":
         return spec
-    followed = _fitted(embedding, {module: shapes[module] for module in _TABLE_KEYS}, "'embedding'", ANY)
+    shapes = {module: linears[module].shape for module in (EMBEDDING, HEAD)}
+    followed = _fitted(embedding, shapes, "'embedding'", ANY)
     wanted = limits.preferred[0] if limits.preferred else limits
     lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
     if not lacking:
@@ -244,10 +253,10 @@ def _with_own_head(spec: QuantSpec, shapes: Shapes, limits: FormatConstraints) -
     return spec.model_copy(update={"rules": spec.rules | {"head": None if stays_float else head}})
 
 
-def _no_match(glob: str, index: int, names: Collection[str]) -> InputError:
-    linears = [name for name in names if name not in _TABLE_KEYS]
-    likely_globs = set(names).union(*map(_globs_for, linears))
-    examples = [EMBEDDING, *linears[-1:], HEAD]
+def _no_match(glob: str, index: int, linears: Linears) -> InputError:
+    in_blocks = [name for name, linear in linears.items() if linear.block is not None]
+    likely_globs = set(linears).union(*map(_globs_for, in_blocks))
+    examples = [EMBEDDING, *in_blocks[-1:], HEAD]
     return InputError(
         f"The glob '{glob}' of overrides[{index}] matches no module.{suggestion(glob, likely_globs)} "
         f"It must match whole names, such as {', '.join(examples)}."
@@ -266,26 +275,26 @@ def _globs_for(name: str) -> set[str]:
     return globs
 
 
-def _label(spec: QuantSpec, recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
+def _label(spec: QuantSpec, recipes: Mapping[str, Recipe], linears: Linears) -> str:
     words = []
     if spec.auto:
         words.append("auto")
     elif recipes:
-        words.append(_weights_label(recipes, shapes))
+        words.append(_weights_label(recipes, linears))
     if spec.kv_cache:
         words.append("kv-fp8")
     return "-".join(words)
 
 
-def _weights_label(recipes: Mapping[str, Recipe], shapes: Shapes) -> str:
+def _weights_label(recipes: Mapping[str, Recipe], linears: Linears) -> str:
     """Name the recipe of most of the blocks' weights, or if those stay float, the embedding's or head's."""
-    sizes = {module: math.prod(shape) for module, shape in shapes.items() if module not in _TABLE_KEYS}
+    sizes = {name: math.prod(linear.shape) for name, linear in linears.items() if linear.block is not None}
     weights_by_recipe: Counter[str] = Counter()
     for module, size in sizes.items():
         if module in recipes:
             weights_by_recipe[str(recipes[module])] += size
     if not weights_by_recipe:
         table = EMBEDDING if EMBEDDING in recipes else HEAD
-        return f"{_TABLE_KEYS[table]}-{recipes[table]}"
+        return f"{_part_of(linears[table])}-{recipes[table]}"
     [(label, count)] = weights_by_recipe.most_common(1)
     return label if count == sum(sizes.values()) else f"{label}-mixed"

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from qtool.errors import InputError
+from qtool.models.linears import LinearInfo, Role
 from qtool.quantize.plan import EMBEDDING, HEAD, Recipe, make_plan
 from qtool.spec import Scheme, load_spec, presets
 
@@ -14,20 +15,23 @@ INT4 = Recipe(Scheme(bits=4, groupsize=128))
 INT8 = Recipe(Scheme(bits=8, groupsize=None))
 
 
-def shapes(hidden=128, inner=256):
-    block = {
-        "self_attn.q_proj": (hidden, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-    linears = {f"model.layers.{i}.{name}": shape for i in range(12) for name, shape in block.items()}
-    return {EMBEDDING: (1001, hidden), **linears, HEAD: (1001, hidden)}
+def linears(hidden=128, inner=256):
+    block = [
+        ("self_attn.q_proj", (hidden, hidden), Role.QUERY),
+        ("mlp.up_proj", (inner, hidden), Role.UP),
+        ("mlp.down_proj", (hidden, inner), Role.DOWN),
+    ]
+    infos = [LinearInfo(EMBEDDING, (1001, hidden), Role.EMBEDDING)]
+    for index in range(12):
+        infos += [LinearInfo(f"model.layers.{index}.{name}", shape, role, index) for name, shape, role in block]
+    infos.append(LinearInfo(HEAD, (1001, hidden), Role.HEAD))
+    return {info.name: info for info in infos}
 
 
 def plan(text, **sizes):
     """The plan for a spec, having checked that its resolved spec gives the same plan again."""
-    result = make_plan(load_spec(text), shapes(**sizes))
-    assert make_plan(load_spec(json.dumps(result.spec)), shapes(**sizes)) == result
+    result = make_plan(load_spec(text), linears(**sizes))
+    assert make_plan(load_spec(json.dumps(result.spec)), linears(**sizes)) == result
     return result
 
 
@@ -39,7 +43,7 @@ def refusal(text, **sizes):
 
 def test_a_linear_key_covers_the_blocks_alone():
     result = plan("{linear:int4:{}}")
-    assert list(result.recipes) == list(shapes())[1:-1]
+    assert list(result.recipes) == list(linears())[1:-1]
     assert set(result.recipes.values()) == {INT4}
     assert (result.calibrated, result.calibration_limit, result.calibration_seq_length) == (False, None, None)
     assert result.spec == {"linear:int4": {"groupsize": 128, "symmetric": True}}
@@ -221,5 +225,5 @@ def test_the_embedding_has_no_activations():
 def test_an_automatic_plan_needs_no_weights():
     result = plan("{linear:auto:{bits:4.25,method:rtn,calibration_limit:3},head:{}}", hidden=7)
     assert (result.automatic, result.calibrated, result.calibration_limit) == (True, True, 3)
-    assert (list(result.recipes), result.recipes[HEAD]) == (list(shapes())[1:], INT8)
+    assert (list(result.recipes), result.recipes[HEAD]) == (list(linears())[1:], INT8)
     assert "no layer to choose for" in refusal("{linear:auto:{bits:4},overrides:[{match:model.*,use:null}]}")

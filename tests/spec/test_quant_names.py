@@ -7,6 +7,7 @@ import pytest
 from qtool.cli.flags import as_flag
 from qtool.errors import InputError, options_spelled_by
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.linears import LinearInfo, Role
 from qtool.quantize.plan import make_plan
 from qtool.spec import load_spec, parse_spec
 from qtool.spec.keys import KEYS
@@ -15,8 +16,12 @@ LINEAR = "model.layers.0.mlp.up_proj"
 
 
 def recipes(name, width=256, tied=False):
-    shapes = {EMBEDDING: (512, width), LINEAR: (512, width), HEAD: (512, width)}
-    return make_plan(load_spec(name), shapes, tied=tied).recipes
+    linears = {
+        EMBEDDING: LinearInfo(EMBEDDING, (512, width), Role.EMBEDDING),
+        LINEAR: LinearInfo(LINEAR, (512, width), Role.UP, block=0),
+        HEAD: LinearInfo(HEAD, (512, width), Role.HEAD),
+    }
+    return make_plan(load_spec(name), linears, tied=tied).recipes
 
 
 def refusal(name):
