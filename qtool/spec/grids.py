@@ -34,11 +34,13 @@ class GridInfo:
     """What a message calls weights on this grid. `{bits}` stands for the width of a code."""
     scale_bytes: Callable[[int, int, int], int] = one_scale_a_group
     """The size of a weight's scales, from its rows, the groups in a row, and the bytes of a float."""
+    has_zero_points: bool = False
+    """Whether its groups can store a zero point, so that a scheme on it may be asymmetric."""
     hardware_type: str | None = None
     """The number type in which a GPU would multiply these weights, if they are made for one."""
 
 
 GRID_INFO: dict[str, GridInfo] = {
-    INTEGER: GridInfo("int{bits}"),
+    INTEGER: GridInfo("int{bits}", has_zero_points=True),
     FLOAT8: GridInfo("FP8", hardware_type="FP8"),
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 from qtool.errors import InputError, option
 from qtool.spec import names
+from qtool.spec.grids import GRID_INFO
 from qtool.spec.keys import ALIASES, KEYS
 from qtool.spec.options import Linear, WeightOptions
 from qtool.spec.scheme import Scheme
@@ -75,4 +76,6 @@ def parse_rule(key: str, value: object, where: str) -> Rule:
         fitting = key.replace(f"int{entry.bits}", f"int{rule.bits}")
         other = f", or use '{fitting}'" if fitting != key and fitting in KEYS else ""
         raise InputError(f"'bitwidth' {rule.bits} contradicts {where}. Remove it{other}.")
+    if not rule.options.symmetric and not GRID_INFO[entry.grid].has_zero_points:
+        raise InputError(f"The weights of {where} have no zero point. Set 'symmetric' to true.")
     return rule

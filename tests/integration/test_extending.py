@@ -185,6 +185,10 @@ def test_other_loaders_and_formats_refuse_a_new_grid(qtool, model, uneven_grid):
     assert_close(tensors_in(api.export("out", format="hf").path), decoded_own_folder("out"))
 
 
+def test_zero_points_are_refused_on_a_grid_that_has_none(qtool, model, uneven_grid):
+    qtool("quantize", model, "--quant", {"linear:uneven4": {"symmetric": False}}).refused(2, "no zero point")
+
+
 def test_a_folder_on_a_new_grid_is_refused_if_damaged_or_unknown(qtool, model, uneven_grid, monkeypatch):
     api.quantize(model, RTN, "out")
     with monkeypatch.context() as older_qtool:
