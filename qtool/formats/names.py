@@ -2,8 +2,7 @@
 
 COMPILED = ("so", "pt2", "pte")
 FILES = (*COMPILED, "gguf")
-CODECS = ("compressed-tensors", "gptq", "awq", "modelopt")
-FORMATS = [*FILES, *CODECS, "hf"]
+FORMATS = [*FILES, "compressed-tensors", "gptq", "awq", "modelopt", "hf"]
 """Every format. A quantized folder format also has a line in `qtool.formats.codecs.CODECS`."""
 
 # Only qtool can load a folder whose embedding is quantized, or that uses a grid of its own. Such a folder has

@@ -16,7 +16,7 @@ from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes, table_group
+from qtool.models.layout import branch_layouts, linear_infos, matrix_shapes, stored_bytes, table_group
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
 from qtool.quantize.auto.budget import make_budget
@@ -92,7 +92,7 @@ class Job:
 
     def recipe_names(self) -> dict[str, str]:
         """Return each quantized module's recipe, in words."""
-        owners = module_owners(self.spec, matrix_shapes(self.model.config))
+        owners = module_owners(self.spec, linear_infos(self.model.config))
         return {
             module: "auto" if owners[module] == AUTO else str(recipe)
             for module, recipe in self.plan.recipes.items()
@@ -169,7 +169,7 @@ def plan_job(
             f"{source.name} is quantized already, and a second rounding would add to its error. "
             f"Leave out {option('quant')}, or name the float model."
         )
-    plan = make_plan(spec, matrix_shapes(model.config), options.limits, tied=model.config.tied)
+    plan = make_plan(spec, linear_infos(model.config), options.limits, tied=model.config.tied)
     _check_stacked_modules(model, plan)
     if plan.automatic:
         make_budget(model, spec, options.limits, tied=model.config.tied)  # It refuses one that cannot be met.

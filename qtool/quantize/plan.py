@@ -108,7 +108,9 @@ def _part_of(linear: LinearInfo) -> str:
 
 def module_owners(spec: QuantSpec, linears: Linears) -> dict[str, Owner]:
     key_of_part = spec.owners()
-    owners: dict[str, Owner] = {name: key_of_part.get(_part_of(linear), "") for name, linear in linears.items()}
+    owners: dict[str, Owner] = {
+        name: key_of_part.get(_part_of(linear), "") for name, linear in linears.items()
+    }
     for index, override in enumerate(spec.overrides):
         matched = [name for name in linears if fnmatchcase(name, override.match)]
         if not matched:

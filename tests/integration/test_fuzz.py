@@ -23,7 +23,7 @@ from qtool.data import read_documents, sequences
 from qtool.errors import QtoolError
 from qtool.formats import artifact
 from qtool.models.families import read_config
-from qtool.models.layout import matrix_shapes
+from qtool.models.layout import linear_infos
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
 from qtool.quantize.plan import make_plan
@@ -154,10 +154,10 @@ def read_all(path, **options):
 
 
 def test_specs(model):
-    shapes, text = matrix_shapes(Pretrained(model).config), json.dumps(SPEC).encode()
-    fuzz(400, lambda rng: mutated_value(SPEC, rng), lambda data: make_plan(parse_spec(data), shapes))
+    linears, text = linear_infos(Pretrained(model).config), json.dumps(SPEC).encode()
+    fuzz(400, lambda rng: mutated_value(SPEC, rng), lambda data: make_plan(parse_spec(data), linears))
     auto = {"linear:auto": {"size": "5GiB", "method": "gptq"}, "head": {"groupsize": 0}}
-    fuzz(100, lambda rng: mutated_value(auto, rng), lambda data: make_plan(parse_spec(data), shapes))
+    fuzz(100, lambda rng: mutated_value(auto, rng), lambda data: make_plan(parse_spec(data), linears))
     fuzz(
         400,
         lambda rng: mutated_bytes(text, rng),

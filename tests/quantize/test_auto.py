@@ -13,7 +13,7 @@ from qtool.errors import InputError
 from qtool.export.delivery import Delivery
 from qtool.export.exporter import ExportSettings
 from qtool.export.exporters import exporter_for
-from qtool.models.layout import matrix_shapes
+from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import allocation, sensitivity
 from qtool.quantize.auto.budget import make_budget
@@ -37,13 +37,13 @@ INT4 = Scheme(bits=4, groupsize=32)
 def resolve(folder, text, sequences=SEQUENCES):
     """The chosen spec and its plan, having checked that both printed forms give that plan again."""
     model = Pretrained(folder)
-    shapes = matrix_shapes(model.config)
+    linears = linear_infos(model.config)
     asked = load_spec(text)
     chosen = allocation.choose_schemes(model, asked, sequences, device=CPU)
-    plan = allocation.plan_with(chosen, plan=make_plan(asked, shapes), spec=asked, config=model.config)
+    plan = allocation.plan_with(chosen, plan=make_plan(asked, linears), spec=asked, config=model.config)
     spec = chosen_spec(asked, chosen, model.config)
     for data in (plan.spec, spec.data(brief=True)):
-        again = make_plan(load_spec(json.dumps(data)), shapes)
+        again = make_plan(load_spec(json.dumps(data)), linears)
         assert (again.recipes, again.spec, again.kv_cache) == (plan.recipes, plan.spec, plan.kv_cache)
     assert not plan.automatic
     return spec, plan
@@ -168,7 +168,7 @@ def test_the_globs_give_each_of_many_layers_its_choice(tmp_path, monkeypatch):
     monkeypatch.setattr(allocation, "allocate", pick)
     asked = parse_spec({"linear:auto": {"bits": 4}})
     spec = chosen_spec(asked, allocation.choose_schemes(model, asked, SEQUENCES, device=CPU), model.config)
-    recipes = make_plan(spec, matrix_shapes(model.config)).recipes
+    recipes = make_plan(spec, linear_infos(model.config)).recipes
     assert {m: r.scheme for m, r in recipes.items()} == {m: s for unit, s in picked.items() for m in unit}
     assert len(spec.overrides) <= 24
 

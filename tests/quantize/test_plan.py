@@ -23,7 +23,9 @@ def linears(hidden=128, inner=256):
     ]
     infos = [LinearInfo(EMBEDDING, (1001, hidden), Role.EMBEDDING)]
     for index in range(12):
-        infos += [LinearInfo(f"model.layers.{index}.{name}", shape, role, index) for name, shape, role in block]
+        infos += [
+            LinearInfo(f"model.layers.{index}.{name}", shape, role, index) for name, shape, role in block
+        ]
     infos.append(LinearInfo(HEAD, (1001, hidden), Role.HEAD))
     return {info.name: info for info in infos}
 

@@ -11,11 +11,12 @@ import torch
 from qtool.errors import CheckError, InputError
 from qtool.export.fidelity.measure import Measurement
 from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
-from qtool.models.layout import matrix_shapes
+from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints, in_block
+from qtool.spec.grids import INTEGER
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def check_kl(
 def _advice(model: Pretrained, limits: FormatConstraints, from_rounding: bool) -> str:
     for spec in _closer_specs(model, from_rounding):
         try:
-            make_plan(parse_spec(spec), matrix_shapes(model.config), limits)
+            make_plan(parse_spec(spec), linear_infos(model.config), limits)
         except InputError:
             continue
         return f"Quantizing the float model with --quant '{json.dumps(spec)}' would lose less."
@@ -93,7 +94,7 @@ def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, 
         yield {"linear:int4-gptq": {"groupsize": 32}}
         yield {"linear:int4-gptq": {}}
         yield {"linear:int4-awq": {}}
-    if bits < 8 or from_rounding or any(scheme.type == "fp" for scheme in schemes):
+    if bits < 8 or from_rounding or any(scheme.type != INTEGER for scheme in schemes):
         yield {"linear:int8": {}}
     if bits < 8 and not from_rounding:
         yield {"linear:fp8": {}}

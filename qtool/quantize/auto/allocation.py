@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qtool.models.config import DecoderConfig
-from qtool.models.layout import matrix_shapes
+from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.budget import Costs, make_budget
@@ -103,5 +103,5 @@ def plan_with(
     shapes = matrix_shapes(config)
     limits.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.kv_cache)
     # The manifest records an ordinary spec that gives the same recipes, with its defaults filled in.
-    recorded_spec = make_plan(chosen_spec(spec, chosen, config), shapes, limits).spec
+    recorded_spec = make_plan(chosen_spec(spec, chosen, config), linear_infos(config), limits).spec
     return replace(plan, recipes=recipes, spec=recorded_spec, automatic=False)

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import branch_layouts, matrix_shapes, stored_bytes
+from qtool.models.layout import branch_layouts, linear_infos, matrix_shapes, stored_bytes
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import Shapes, make_plan, module_owners
@@ -43,7 +43,7 @@ def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = 
     auto = spec.auto
     assert auto
     shapes = matrix_shapes(model.config)
-    recipes = make_plan(spec, shapes, limits).recipes
+    recipes = make_plan(spec, linear_infos(model.config), limits).recipes
     # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
     sizing = limits.sizing if auto.size_bytes and limits.sizing else _checkpoint_sizing(model)
     costs: Costs = {}
@@ -89,7 +89,7 @@ def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = 
 
 
 def _units(model: Pretrained, spec: QuantSpec) -> list[Unit]:
-    owners = module_owners(spec, matrix_shapes(model.config))
+    owners = module_owners(spec, linear_infos(model.config))
     groups = [group for branch in branch_layouts(model.config) for group in branch.groups]
     units = [tuple(module for module in group.rows if owners[module] == AUTO) for group in groups]
     return [unit for unit in units if unit]

@@ -11,14 +11,14 @@ from qtool.models.layout import block_layout
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import auto_rule
 from qtool.spec import QuantSpec, Scheme
-from qtool.spec.fields import Fields
-from qtool.spec.options import Calibration
+from qtool.spec.fields import SpecObject
+from qtool.spec.options import CalibrationOptions
 from qtool.spec.quantspec import Override
 from qtool.spec.rule import Rule
 
 _BLOCKS = "model.layers"
 
-_Options = TypeVar("_Options", bound=Fields)
+_Options = TypeVar("_Options", bound=SpecObject)
 
 
 def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderConfig) -> QuantSpec:
@@ -30,13 +30,13 @@ def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderC
     [(commonest, _)] = Counter(chosen.values()).most_common(1)
     main_rule = auto_rule(spec.auto, commonest)
     exceptions = {unit: scheme for unit, scheme in chosen.items() if scheme != commonest}
-    without_calibration = spec.auto.model_copy(update=dict.fromkeys(Calibration.model_fields))
+    without_calibration = spec.auto.model_copy(update=dict.fromkeys(CalibrationOptions.model_fields))
     overrides = [
         Override(glob, auto_rule(without_calibration, scheme)) for glob, scheme in _globs(exceptions, config)
     ]
 
     # A key that only rounds takes no calibration options, so the user's other keys must carry them.
-    calibration = spec.auto.model_dump(include=set(Calibration.model_fields), exclude_none=True)
+    calibration = spec.auto.model_dump(include=set(CalibrationOptions.model_fields), exclude_none=True)
 
     def carrying(rule: Rule | None) -> Rule | None:
         return replace(rule, options=_with_calibration(rule.options, calibration)) if rule else None
@@ -55,7 +55,7 @@ def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderC
 
 def _with_calibration(options: _Options, calibration: dict[str, Any]) -> _Options:
     """Return the options with these calibration options added, if they have a use for them."""
-    if isinstance(options, Calibration) and not calibration.keys() & options.idle().keys():
+    if isinstance(options, CalibrationOptions) and not calibration.keys() & options.without_effect().keys():
         return options.model_copy(update=calibration)
     return options
 
