@@ -15,7 +15,7 @@ from qtool import hub, tokenizers
 from qtool.checkpoint import weights
 from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.tensor_names import PAIR
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.formats import gguf
 from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
@@ -35,6 +35,8 @@ from qtool.tokenizers.standard import standard_files
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048
+_MISMATCH_REMEDY = "Check that config.json belongs to these weights, or download the model again."
+_MOST_TOKENS_PER_ROW = 1.01  # A few added tokens without rows are refused only where they are used.
 _PADDING_ROWS = 8192  # An embedding may have so many rows without tokens, or a quarter of its rows.
 _ROUNDING_ROWS = 1024  # It may have only so many if the model's stop tokens are among them.
 
@@ -49,17 +51,18 @@ class Address:
     adapter: Path | None
 
     def open(self, rank: int = 0) -> "Pretrained":
-        """On another machine, a model from the Hub is fetched by its commit."""
-        path, repo = self.path, self.path.parent.parent
+        """Open the model. On a machine that lacks it, a model from the Hub is fetched by its commit."""
+        path = self.path
+        repo = path.parent.parent
         if not path.exists() and path.parent.name == "snapshots" and repo.name.startswith("models--"):
             path = hub.resolve(repo_name(repo), path.name).path
         if not path.exists():
             raise InputError(f"{path} does not exist on this rank's machine. Put the model there too.")
-        return Pretrained(path, self.dtype, None, self.params, self.adapter, rank)
+        return Pretrained(path, self.dtype, params=self.params, adapter=self.adapter, rank=rank)
 
 
 class Pretrained:
-    """Opening one reads no weight."""
+    """A model's config, tensors and tokenizer. Opening one reads no weight."""
 
     def __init__(
         self,
@@ -70,17 +73,18 @@ class Pretrained:
         adapter: Path | None = None,
         rank: int = 0,
     ) -> None:
-        """Of a folder that has a part for each rank, it is `rank`'s part, and `config` is that part's."""
+        """If the folder has a part for each rank, this opens `rank`'s part, and `config` describes that."""
         stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
         if stated is not None:
             check_architecture(stated)
         stored = Checkpoint(path, dtype, params, adapter, rank)
-        self.config, self.rank = (
-            rank_config(read_config(stored.config), stored.ranks),
-            rank * (stored.ranks > 1),
-        )
+        self.config = rank_config(read_config(stored.config), stored.ranks)
+        self.rank = rank if stored.ranks > 1 else 0
         self.address = Address(
-            path.absolute(), stored.dtype, *(each and each.absolute() for each in (params, adapter))
+            path=path.absolute(),
+            dtype=stored.dtype,
+            params=params.absolute() if params else None,
+            adapter=adapter.absolute() if adapter else None,
         )
         self.stacks = stacked_rows(self.config)
         self.checkpoint = stored.unstacked(self.stacks)
@@ -88,7 +92,7 @@ class Pretrained:
         self._check_tensors()
 
     def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """Yield the name and shape of each tensor that the config calls for. Only rank 0 has the tables."""
+        """Yield the name and shape of each tensor that the config calls for. Other ranks have only blocks."""
         if self.rank == 0:
             yield from tensor_shapes(self.config)
         for branch in branch_layouts(self.config):
@@ -98,29 +102,37 @@ class Pretrained:
                 yield from ((name, (1,)) for name in branch.mixer.cache_scale_names())
 
     def _check_tensors(self) -> None:
-        found, folder = self.checkpoint.shapes, self.checkpoint.folder
-        remedy = "Check that config.json belongs to these weights, or download the model again."
-        shared = self.config.tied and any(name in found for name in PAIR)
-        known = set()
+        found = self.checkpoint.shapes
+        has_tied_pair = self.config.tied and any(name in found for name in PAIR)
+        expected = set()
         for name, shape in self._expected():
-            known.add(name)
-            if name == PAIR[1] and name not in found and not shared:
-                raise InputError(
-                    f"{folder} lacks the tensor {name}, and config.json does not tie it to the embedding. "
-                    "If it is a classifier or a bare decoder, name the language model that it was made from. "
-                    "If its head is the embedding, set tie_word_embeddings to true."
-                )
-            if name not in found and not (shared and name in PAIR):
-                raise InputError(f"{folder} lacks the tensor {name}. {remedy}")
-            if len(shape) == 2 and name in found and (len(found[name]) == 1 or 0 in found[name]):
-                raise InputError(
-                    f"{name} in {folder} is {list(found[name])}, not {list(shape)}, as when FSDP or "
-                    "DeepSpeed ZeRO-3 saves without gathering the weights. Gather them with "
-                    "'accelerate merge-weights' or zero_to_fp32.py, and name the result."
-                )
-            if found.get(name, shape) != shape:
-                raise InputError(f"{name} in {folder} is {list(found[name])}, not {list(shape)}. {remedy}")
-        check_surplus(self.checkpoint, known, self.config.layers)
+            expected.add(name)
+            if name in found:
+                self._check_shape(name, found[name], expected=shape)
+            elif not (has_tied_pair and name in PAIR):
+                raise self._lacking(name)
+        check_surplus(self.checkpoint, expected, self.config.layers)
+
+    def _lacking(self, name: str) -> InputError:
+        folder = self.checkpoint.folder
+        if name == f"{HEAD}.weight":
+            return InputError(
+                f"{folder} lacks the tensor {name}, and config.json does not tie it to the embedding. "
+                "If it is a classifier or a bare decoder, name the language model that it was made from. "
+                "If its head is the embedding, set tie_word_embeddings to true."
+            )
+        return InputError(f"{folder} lacks the tensor {name}. {_MISMATCH_REMEDY}")
+
+    def _check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if found == expected:
+            return
+        mismatch = f"{name} in {self.checkpoint.folder} is {list(found)}, not {list(expected)}"
+        if len(expected) == 2 and (len(found) == 1 or 0 in found):
+            raise InputError(
+                f"{mismatch}, as when FSDP or DeepSpeed ZeRO-3 saves without gathering the weights. "
+                "Gather them with 'accelerate merge-weights' or zero_to_fp32.py, and name the result."
+            )
+        raise InputError(f"{mismatch}. {_MISMATCH_REMEDY}")
 
     @cached_property
     def tied(self) -> bool:
@@ -129,9 +141,9 @@ class Pretrained:
             return self.config.tied
         if self.checkpoint.is_preview:  # The real files are opened and compared later.
             return True
-        if all(
-            torch.equal(dense(a), dense(b)) for a, b in zip(*map(self.checkpoint.chunks, PAIR), strict=True)
-        ):
+        embedding_chunks, head_chunks = map(self.checkpoint.chunks, PAIR)
+        chunk_pairs = zip(embedding_chunks, head_chunks, strict=True)
+        if all(torch.equal(dense(embedding), dense(head)) for embedding, head in chunk_pairs):
             return True
         if self.checkpoint.adapter:
             log.info("With the adapter, the head differs from the embedding, so the two are not tied.")
@@ -143,57 +155,58 @@ class Pretrained:
 
     @property
     def schemes(self) -> dict[str, Scheme]:
-        """Of each quantized module, a tied head too."""
+        """The scheme of each quantized module. A tied head has the embedding's."""
+        stored = self.checkpoint.schemes
         names = {module: self.stored_name(f"{module}.weight") for module in matrix_shapes(self.config)}
-        return {
-            m: self.checkpoint.schemes[name] for m, name in names.items() if name in self.checkpoint.schemes
-        }
+        return {module: stored[name] for module, name in names.items() if name in stored}
 
     def parameters(self) -> int:
-        """A pair that the config ties counts once."""
+        """Count the whole model's parameters, on all ranks. A head that the config ties is not counted."""
         config = read_config(self.checkpoint.config)
-        return stored_bytes(config, {}, 1, [HEAD] * config.tied)
+        return stored_bytes(config, schemes={}, itemsize=1, without=[HEAD] if config.tied else [])
 
     def describe(self) -> dict[str, Any]:
-        """Its family, its parameters, and how many modules have each scheme."""
+        """Return the family, the number of parameters, and how many modules have each scheme."""
         schemes = dict(Counter(map(str, self.schemes.values())))
         return {"family": self.config.family, "parameters": self.parameters(), "schemes": schemes}
 
     def part(self, rank: int, ranks: int) -> "Pretrained":
-        """A view of one rank's weights, cut as they are read unless they are stored so."""
+        """Return a view of one rank's weights, which are cut as they are read unless they are stored so."""
         if self.checkpoint.ranks == ranks:
             return self
         view = copy.copy(self)
         view.config = rank_config(self.config, ranks)
-        view.checkpoint, view.stacks = (
-            self.checkpoint.mapped(Cut(self.config, rank, ranks)),
-            stacked_rows(view.config),
-        )
+        view.checkpoint = self.checkpoint.mapped(Cut(self.config, rank, ranks))
+        view.stacks = stacked_rows(view.config)
         return view
 
     def at_dtype(self, dtype: torch.dtype) -> "Pretrained":
-        """A view whose float weights are read at another dtype."""
+        """Return a view whose float weights are read at another dtype."""
         view = copy.copy(self)
         view.checkpoint = copy.copy(self.checkpoint)
         view.checkpoint.dtype = dtype
         return view
 
     def check_within(self, limits: FormatConstraints) -> None:
+        """Refuse a model whose schemes a format cannot hold."""
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
-        limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy)
+        limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy=remedy)
 
     def stored_name(self, name: str) -> str:
-        """Either half of a tied pair stands for the other."""
-        return PAIR[name == PAIR[0]] if name in PAIR and name not in self.checkpoint else name
+        """Return the name under which a tensor is stored. Either half of a tied pair stands for the other."""
+        if name in self.checkpoint or name not in PAIR:
+            return name
+        embedding, head = PAIR
+        return head if name == embedding else embedding
 
     def matrix(self, module: str) -> Weight:
         return self.checkpoint[self.stored_name(f"{module}.weight")]
 
-    def context(self, length: int | None, option: str, default: int = DEFAULT_CONTEXT) -> int:
-        """A sequence length that the model was made for. `option` is what the user calls it."""
+    def context(self, length: int | None, called: str, default: int = DEFAULT_CONTEXT) -> int:
+        """Return a sequence length that the model was made for. `called` is the user's name for `length`."""
         most = self.config.max_positions
         if length is not None and length > most:
-            raise InputError(f"{option} is {length}, but the model was made for {most} tokens. Lower it.")
+            raise InputError(f"{called} is {length}, but the model was made for {most} tokens. Lower it.")
         return length or min(default, most)
 
     @cached_property
@@ -220,13 +233,13 @@ class Pretrained:
         tokenizer = tokenizers.load(self._source_tokenizer_files)
         tokens = tokenizer.vocab_size
         rows = self.config.vocab_size
-        remedy = "Name the model's own tokenizer with --tokenizer-path."
-        if tokens > 1.01 * rows:  # A few added tokens without rows are refused where they are used.
+        remedy = f"Name the model's own tokenizer with {option('tokenizer_path')}."
+        if tokens > _MOST_TOKENS_PER_ROW * rows:
             raise InputError(
                 f"The tokenizer has {tokens} tokens, but the embedding has only {rows} rows. {remedy}"
             )
         spare = rows - tokens
-        lacks_stops = bool(tokenizer.stop_ids) and all(tokens <= i < rows for i in tokenizer.stop_ids)
+        lacks_stops = bool(tokenizer.stop_ids) and all(tokens <= stop < rows for stop in tokenizer.stop_ids)
         if spare > max(_PADDING_ROWS, rows // 4) or (lacks_stops and spare > _ROUNDING_ROWS):
             raise InputError(
                 f"The tokenizer has only {tokens} tokens, but the embedding has {rows} rows, "
@@ -241,5 +254,6 @@ def check_ids(ids: Iterable[int], rows: int) -> None:
         if not 0 <= token < rows:
             raise InputError(
                 f"The text has the token id {token}, but the model's embedding has only {rows} rows. "
-                "Remove that token from the text, or name the model's own tokenizer with --tokenizer-path."
+                "Remove that token from the text, "
+                f"or name the model's own tokenizer with {option('tokenizer_path')}."
             )

@@ -13,7 +13,7 @@ _UNSCALED = ("rope_theta", "partial_rotary_factor")  # Version 4 has these at th
 
 
 def reconciled(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The config, in which a `rope_scaling` block that was pasted in changes nothing but the scaling."""
+    """Return the config so that a `rope_scaling` block that was pasted in changes nothing but the scaling."""
     found = dict(values)
     parameters = values.get("rope_parameters")
     if values.get("rope_scaling") and isinstance(parameters, dict):
@@ -24,7 +24,7 @@ def reconciled(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
-    """Rotary settings with a `rope_scaling` block laid over them. The block may call its kind `type`."""
+    """Lay a `rope_scaling` block over rotary settings. The block may call its kind `type`."""
     merged = {**parameters, **scaling}
     kind = scaling.get("rope_type") or scaling.get("type")
     if kind:
@@ -33,7 +33,7 @@ def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> d
 
 
 def both_spellings(values: Mapping[str, Any], config: DecoderConfig) -> dict[str, Any]:
-    """The entries from which either version of transformers gets the rotary settings of `config`."""
+    """Return the entries from which either version of transformers gets the rotary settings of `config`."""
     values = reconciled(values)
     if config.family == "gemma3_text":
         return _by_layer_type(values, config)
@@ -77,7 +77,7 @@ def _by_layer_type(values: Mapping[str, Any], config: DecoderConfig) -> dict[str
 
 
 def _parameters(stated: Mapping[str, Any], rope: Rope) -> dict[str, Any]:
-    """Version 5's object, with the defaults that the versions disagree on written out."""
+    """Return version 5's object, with the defaults that the versions disagree on written out."""
     kind = stated.get("rope_type") or stated.get("type")
     parameters = dict(stated)
     parameters["rope_type"] = "dynamic" if kind == "dynamic" else rope.type
@@ -90,7 +90,7 @@ def _parameters(stated: Mapping[str, Any], rope: Rope) -> dict[str, Any]:
 
 
 def _scaling(parameters: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Version 4's block, which is null where positions are not stretched."""
+    """Return version 4's block, which is null where positions are not stretched."""
     if parameters["rope_type"] == "default":
         return None
     return {key: value for key, value in parameters.items() if key not in _UNSCALED}

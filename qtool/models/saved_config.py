@@ -14,7 +14,7 @@ _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 
 def config_for(model: Pretrained, tied: bool) -> dict[str, Any]:
-    """config.json, less any quantization."""
+    """Return the model's config.json without any quantization settings."""
     config = {key: value for key, value in model.checkpoint.config.items() if key not in _DROPPED}
     if not {"bos_token_id", "eos_token_id"} & config.keys():  # Meta's params.json has neither.
         config |= {"bos_token_id": model.tokenizer.bos_id, "eos_token_id": sorted(model.tokenizer.stop_ids)}

@@ -22,8 +22,8 @@ def check_surplus(checkpoint: Checkpoint, expected: Collection[str], layers: int
     for name in checkpoint:
         if name in expected or _BUFFER.fullmatch(name) or _is_idle_bias(checkpoint, name):
             continue
-        counts = name.endswith((".weight", ".bias")) or checkpoint.quantized
-        if counts and _IN_DECODER.match(name) and not _is_draft(checkpoint, name, layers):
+        could_matter = name.endswith((".weight", ".bias")) or checkpoint.quantized
+        if could_matter and _IN_DECODER.match(name) and not _is_draft(checkpoint, name, layers):
             raise InputError(
                 f"{checkpoint.folder} holds {name}, for which its config.json has no place, so a loader "
                 "would run the model without it. Check that config.json belongs to these weights, "

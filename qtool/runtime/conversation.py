@@ -26,7 +26,7 @@ class Conversation:
         self.turns: Messages = []
 
     def prompt(self, question: str) -> list[int]:
-        """The ids that ask this next. Where they would leave no room to answer, old turns are forgotten.
+        """Return the ids that ask this next. Old turns are forgotten where there would be no room to answer.
 
         Forgetting a turn moves all that follows it, which must then be run again. So half of the room for
         turns is cleared at once, and the next ones find their beginning in the cache.

@@ -6,6 +6,7 @@ import shlex
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,8 @@ from qtool.system.output import human_size
 
 State = Literal["ok", "unavailable", "skipped", "failed"]
 
-_PACKAGES = {  # what each is for, and the extra that has it
+# For each package, this gives what it is for and the extra that installs it.
+_PACKAGES = {
     "torch": ("everything", None),
     "triton": ("GPUs", None),
     "pyarrow": ("Parquet files", "parquet"),
@@ -30,6 +32,7 @@ _PACKAGES = {  # what each is for, and the extra that has it
     "executorch": (".pte files", "executorch"),
     "gguf": ("GGUF files", "gguf"),
 }
+_COLUMNS = 4096  # The kernels are asked about a weight of this usual width.
 _SCHEMES = (
     Scheme(bits=4, groupsize=128),
     Scheme(bits=8, groupsize=None, activations="int8"),
@@ -61,6 +64,11 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _package(name: str, purpose: str, extra: str | None) -> Tool:
+    requirement = f"'qtool[{extra}]'" if extra else name
+    return Tool(name, purpose, found=_version(name), remedy=f"Run: pip install {requirement}")
+
+
 def tools() -> list[Tool]:
     try:
         compiler = shlex.join(build.compiler())
@@ -69,15 +77,7 @@ def tools() -> list[Tool]:
     headers = Path(sysconfig.get_path("include"))
     cuda_home = toolkit.find_home()
     return [
-        *(
-            Tool(
-                name,
-                purpose,
-                _version(name),
-                f"Run: pip install 'qtool[{extra}]'" if extra else f"Run: pip install {name}",
-            )
-            for name, (purpose, extra) in _PACKAGES.items()
-        ),
+        *(_package(name, purpose, extra) for name, (purpose, extra) in _PACKAGES.items()),
         Tool("C++ compiler", "the CPU kernels, and export", compiler, "Install g++ or clang++, or set CXX."),
         Tool(
             "Python headers",
@@ -101,47 +101,55 @@ def devices(name: str | None) -> list[torch.device]:
 
 def describe(device: torch.device) -> str:
     if device.type == "cpu":
-        free = "" if math.isinf(room := memory.available()) else f", {human_size(room)} free"
-        return f"{torch.get_num_threads()} threads{free}" + ("" if native.missing() else f", {native.path()}")
+        facts = [f"{torch.get_num_threads()} threads"]
+        free_bytes = memory.available()
+        if math.isfinite(free_bytes):
+            facts.append(f"{human_size(free_bytes)} free")
+        if not native.missing():
+            facts.append(native.path())
+        return ", ".join(facts)
     if device.type == "mps":
         return "Apple GPU"
-    facts = getattr(torch, device.type).get_device_properties(device)
-    version = f", compute capability {facts.major}.{facts.minor}" if device.type == "cuda" else ""
-    return f"{facts.name}, {facts.total_memory / 2**30:.0f} GiB{version}"
+    properties = getattr(torch, device.type).get_device_properties(device)
+    facts = [properties.name, f"{properties.total_memory / 2**30:.0f} GiB"]
+    if device.type == "cuda":
+        facts.append(f"compute capability {properties.major}.{properties.minor}")
+    return ", ".join(facts)
 
 
 def kernels(device: torch.device) -> Iterator[KernelState]:
-    """The checks that loading a model makes, for some common schemes. The CPU lists the GPU kernels too."""
+    """Run the self-tests that loading a model would, for some common schemes.
+
+    On a machine without a GPU, the CPU's list also says that the GPU kernels are unavailable.
+    """
     stored = choose_dtype("fast", device) or torch.bfloat16
-    dtype = torch.float32 if device.type == "cpu" else stored
-
-    def state(name: str, case: str, absent: str | None, failure: str | None) -> KernelState:
-        word: State = (
-            "unavailable"
-            if absent
-            else "skipped"
-            if selftest.skipped(name)
-            else "failed"
-            if failure
-            else "ok"
-        )
-        return KernelState(str(device), name, case, word, absent or failure)
-
-    def tried(check: Callable[..., str | None], *case: object) -> str | None:
-        try:
-            return check(*case)
-        except UnavailableError as error:  # the GPU is lost to this process, so later rows fail too
-            return str(error)
-
-    ops, absent = dispatch.ops_for(device.type, device)
-    yield state(
-        ops.NAME, "norm, SwiGLU, attention", absent, absent or tried(selftest.check_ops, ops, dtype, device)
-    )
+    activations = torch.float32 if device.type == "cpu" else stored
+    ops, obstacle = dispatch.ops_for(device.type, device)
+    self_test = partial(selftest.check_ops, ops, activations, device)
+    yield _tested(device, ops.NAME, case="norm, SwiGLU, attention", obstacle=obstacle, self_test=self_test)
     for kernel in dispatch.FUSED.get(device.type, []):
-        for scheme in _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES:
-            absent = kernel.supports(scheme, 4096, device, (stored, dtype))
-            failure = absent or tried(selftest.check_kernel, kernel, scheme, stored, dtype, device)
-            yield state(kernel.NAME, str(scheme), absent, failure)
+        schemes = _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES  # The CUDA kernel has only int4.
+        for scheme in schemes:
+            obstacle = kernel.supports(scheme, _COLUMNS, device, (stored, activations))
+            self_test = partial(selftest.check_kernel, kernel, scheme, stored, activations, device)
+            yield _tested(device, kernel.NAME, case=str(scheme), obstacle=obstacle, self_test=self_test)
     if present_devices() == [device]:
+        no_gpu = f"torch {torch.__version__} sees no GPU."
         for name in (cuda_kernel.NAME, triton_kernel.NAME):
-            yield state(name, "any", f"torch {torch.__version__} sees no GPU.", None)
+            yield KernelState(str(device), name, case="any", state="unavailable", reason=no_gpu)
+
+
+def _tested(
+    device: torch.device, kernel: str, *, case: str, obstacle: str | None, self_test: Callable[[], str | None]
+) -> KernelState:
+    """Run a self-test, unless `obstacle` says why the kernel cannot run at all."""
+    if obstacle:
+        return KernelState(str(device), kernel, case=case, state="unavailable", reason=obstacle)
+    try:
+        failure = self_test()
+    except UnavailableError as error:  # The GPU is lost to this process, so later tests fail too.
+        failure = str(error)
+    state: State = "failed" if failure else "ok"
+    if selftest.skipped(kernel):
+        state = "skipped"
+    return KernelState(str(device), kernel, case=case, state=state, reason=failure)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.runtime.runners.base import Runner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.tokenizers import Tokenizer
@@ -16,10 +16,12 @@ StopReason = Literal["stop_token", "max_new_tokens", "max_seq_length"]
 @dataclass(frozen=True)
 class Completion:
     text: str
-    tokens: list[int]  # without the stop token
+    tokens: list[int]
+    """The new ids, without the stop token."""
     stop_reason: StopReason
     seconds_to_first_token: float
-    tokens_per_second: float | None  # of those after the first
+    tokens_per_second: float | None
+    """The rate of the tokens after the first, if there are any."""
 
 
 def check_prompt(prompt: Sequence[int], max_seq_length: int) -> None:
@@ -28,7 +30,7 @@ def check_prompt(prompt: Sequence[int], max_seq_length: int) -> None:
     if len(prompt) > max_seq_length:
         raise InputError(
             f"The prompt has {len(prompt)} tokens, and this model holds {max_seq_length}. "
-            "Shorten it, or raise --max-seq-length (an artifact's is set when it is exported)."
+            f"Shorten it, or raise {option('max_seq_length')} (an artifact's is set when it is exported)."
         )
 
 
@@ -52,17 +54,19 @@ class Generator:
         continues: bool = True,
         stops: Sequence[str] = (),
     ) -> Completion:
-        """`continues` is false for an answer, which is a text of its own and not the prompt's next words.
+        """Generate until a stop token, a limit, or any of the texts in `stops`.
 
-        It also ends once the text holds any of `stops`.
+        `continues` is false for an answer, which is a text of its own and not the prompt's next words.
         """
         check_prompt(prompt, self.runner.max_seq_length)
-        sequence = list(prompt)
+        sequence = list(prompt)  # These are the tokens that the model has run.
         stream = self.tokenizer.stream(prompt if continues else ())
-        pieces, tokens = [], []
+        pieces = []
+        tokens = []
         started = time.perf_counter()
         token = self._next_token(sequence[:-1], sequence[-1])
-        first = time.perf_counter()
+        first_token_time = time.perf_counter()
+
         reason: StopReason = "stop_token"
         while token not in self.stop_ids:
             tokens.append(token)
@@ -70,18 +74,31 @@ class Generator:
             on_text(pieces[-1])
             if any(stop in "".join(pieces) for stop in stops):
                 break
-            if len(tokens) >= max_new_tokens or len(sequence) == self.runner.max_seq_length:
-                reason = "max_new_tokens" if len(tokens) >= max_new_tokens else "max_seq_length"
+            if len(tokens) >= max_new_tokens:
+                reason = "max_new_tokens"
+                break
+            if len(sequence) == self.runner.max_seq_length:
+                reason = "max_seq_length"
                 break
             token = self._next_token(sequence, token)
             sequence.append(tokens[-1])
-        steps = len(sequence) - len(prompt)
-        rate = steps / (time.perf_counter() - first) if steps else None
+
+        decode_steps = len(sequence) - len(prompt)
+        decode_seconds = time.perf_counter() - first_token_time
         pieces.append(stream.flush())
         on_text(pieces[-1])
-        return Completion("".join(pieces), tokens, reason, first - started, rate)
+        return Completion(
+            text="".join(pieces),
+            tokens=tokens,
+            stop_reason=reason,
+            seconds_to_first_token=first_token_time - started,
+            tokens_per_second=decode_steps / decode_seconds if decode_steps else None,
+        )
 
     def _next_token(self, earlier: list[int], last: int) -> int:
-        """The cache is looked at anew each time, since `on_text` may have run this model on another text."""
+        """Draw the token that follows `earlier` and `last`.
+
+        The cache is checked each time, since `on_text` may have run the model on another text.
+        """
         shared = self.runner.shared(earlier)
         return self.sample(self.runner.advance([*earlier[shared:], last], shared))

@@ -1,13 +1,11 @@
-"""Anything that qtool runs, opened the same way."""
+"""Opening a checkpoint or an artifact behind one interface, and loading it as a runner."""
 
 from functools import cached_property
 from pathlib import Path
 
-import torch
-
 from qtool import tokenizers
 from qtool.distributed.process_group import check_devices
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
@@ -21,11 +19,11 @@ from qtool.runtime.runners.base import EagerRunner, Runner
 from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.runtime.runners.executorch import PteRunner
 from qtool.runtime.runners.tensor_parallel import ParallelRunner
-from qtool.spec import parse_device
+from qtool.spec import parse_device, parse_dtype
 from qtool.spec.constraints import ANY
 from qtool.system.progress import Progress, silent
 
-USUAL_LENGTH = 8192  # of the cache, where the text is not known in advance
+USUAL_LENGTH = 8192  # A cache has this length where the text is not known in advance.
 
 
 class CheckpointModel:
@@ -40,14 +38,20 @@ class CheckpointModel:
         ranks: int | None = None,
     ) -> None:
         self.device = choose_device(device)
-        self.pretrained = Pretrained(path, choose_dtype(dtype, self.device), tokenizer, params, adapter)
+        self.pretrained = Pretrained(
+            path, dtype=choose_dtype(dtype, self.device), tokenizer=tokenizer, params=params, adapter=adapter
+        )
         self.max_seq_length = self.pretrained.config.max_positions
         self.usual_length = USUAL_LENGTH
-        self.manifest, stored = self.pretrained.checkpoint.manifest, self.pretrained.checkpoint.ranks
-        self.ranks = ranks or stored
-        if stored not in (1, self.ranks):
-            raise InputError(f"{path} is split for {stored} ranks, not {ranks}. Leave out --tensor-parallel.")
-        if stored != self.ranks:
+        self.manifest = self.pretrained.checkpoint.manifest
+        stored_ranks = self.pretrained.checkpoint.ranks
+        self.ranks = ranks or stored_ranks
+        if stored_ranks not in (1, self.ranks):
+            raise InputError(
+                f"{path} is split for {stored_ranks} ranks, not {ranks}. "
+                f"Leave out {option('tensor_parallel')}."
+            )
+        if stored_ranks != self.ranks:
             self.pretrained.check_within(split_limits(ANY, self.pretrained.config, self.ranks))
 
     @property
@@ -58,7 +62,7 @@ class CheckpointModel:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
         capacity = min(length, self.max_seq_length)
         if self.ranks > 1:
-            check_devices(self.ranks, self.device, "--tensor-parallel")
+            check_devices(self.ranks, self.device, option("tensor_parallel"))
             return ParallelRunner(
                 self.pretrained, device=self.device, capacity=capacity, ranks=self.ranks, progress=progress
             )
@@ -75,9 +79,12 @@ class CheckpointModel:
 
 class ArtifactModel:
     def __init__(self, found: artifact.Artifact, tokenizer: Path | None, device: str | None = None) -> None:
-        self.artifact, self._tokenizer_path, self._device = found, tokenizer, device
+        self.artifact = found
+        self._tokenizer_path = tokenizer
+        self._device = device
         self.manifest = found.manifest
-        self.max_seq_length = self.usual_length = found.facts.max_seq_length
+        self.max_seq_length = found.facts.max_seq_length
+        self.usual_length = self.max_seq_length
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -103,18 +110,42 @@ def open_model(
     adapter: Path | None = None,
     ranks: int | None = None,
 ) -> Model:
-    """A checkpoint, or an artifact. No weight is read and no code loaded until `load`."""
-    if (found := artifact.read(path)) is None:
-        return CheckpointModel(path, device, dtype, tokenizer, params, adapter, ranks)
+    """Open a checkpoint or an artifact. No weight is read and no code is loaded until `load`."""
+    found = artifact.read(path)
+    if found is None:
+        return CheckpointModel(
+            path, device=device, dtype=dtype, tokenizer=tokenizer, params=params, adapter=adapter, ranks=ranks
+        )
     if ranks and ranks > 1:
-        raise InputError(f"{path} is compiled for one device. Give --tensor-parallel its checkpoint.")
+        raise InputError(
+            f"{path} is compiled for one device. Give {option('tensor_parallel')} its checkpoint."
+        )
     if adapter:
-        raise InputError(f"{path} is compiled already. Export its float model again with --adapter.")
-    device = None if device is None or parse_device(device) == "fast" else parse_device(device)
-    if device and device.partition(":")[0] != found.device:
-        target = "the CPU" if found.device == "cpu" else "an NVIDIA GPU"
-        raise InputError(f"{path} was built for {target}. Leave out --device, or run the checkpoint instead.")
-    wanted, built = choose_dtype(dtype, torch.device("cpu")), found.manifest.dtype
-    if wanted and f"torch.{built}" != str(wanted) and not str(dtype).startswith("fast"):
-        raise InputError(f"{path} was built in {built}. Leave out --dtype, or export it again.")
+        raise InputError(
+            f"{path} is compiled already. Export its float model again with {option('adapter')}."
+        )
+    device = _artifact_device(path, found, device)
+    _check_artifact_dtype(path, found, dtype)
     return ArtifactModel(found, tokenizer, device)
+
+
+def _artifact_device(path: Path, found: artifact.Artifact, asked: str | None) -> str | None:
+    """Return the device that the user asked for, or None if the choice is left to the artifact."""
+    device = "fast" if asked is None else parse_device(asked)
+    if device == "fast":
+        return None
+    kind, _, _ = device.partition(":")
+    if kind != found.device:
+        target = "the CPU" if found.device == "cpu" else "an NVIDIA GPU"
+        raise InputError(
+            f"{path} was built for {target}. Leave out {option('device')}, or run the checkpoint instead."
+        )
+    return device
+
+
+def _check_artifact_dtype(path: Path, found: artifact.Artifact, asked: str | None) -> None:
+    dtype = "fast" if asked is None else parse_dtype(asked)
+    if dtype not in ("fast", found.manifest.dtype):
+        raise InputError(
+            f"{path} was built in {found.manifest.dtype}. Leave out {option('dtype')}, or export it again."
+        )

@@ -1,4 +1,4 @@
-"""From logits to a token."""
+"""Choosing a token from logits: greedily, or by temperature, top-k and top-p sampling."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
+
+_DEFAULT_TEMPERATURE = 0.8  # This applies where another option asks for sampling.
+# Dividing float32 logits by a temperature beyond these bounds could give NaN.
+_LOWEST_TEMPERATURE = 1e-30
+_HIGHEST_TEMPERATURE = 1e30
 
 
 @dataclass(frozen=True)
@@ -28,104 +33,121 @@ class Sampling:
         seed: int | None,
         samples: int = 1,
     ) -> "Sampling":
-        """From what the user gave: greedy, unless any of it asks for sampling."""
+        """Fill in what the user left out. The result is greedy, unless any option asks for sampling."""
         if temperature is None:
-            temperature = 0.0 if (top_k, top_p, seed, samples) == (None, None, None, 1) else 0.8
-        return cls(temperature, top_k or 0, 1.0 if top_p is None else top_p, seed)
+            asks_for_sampling = top_k is not None or top_p is not None or seed is not None or samples != 1
+            temperature = _DEFAULT_TEMPERATURE if asks_for_sampling else 0.0
+        return cls(
+            temperature=temperature, top_k=top_k or 0, top_p=1.0 if top_p is None else top_p, seed=seed
+        )
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
-            raise InputError(f"--temperature is {self.temperature}. Give a number from 0 up.")
+            raise InputError(f"{option('temperature')} is {self.temperature}. Give a number from 0 up.")
         if not 0 < self.top_p <= 1:
-            raise InputError(f"--top-p is {self.top_p}. Give a number above 0, up to 1.")
+            raise InputError(f"{option('top_p')} is {self.top_p}. Give a number above 0, up to 1.")
         if self.top_k < 0:
-            raise InputError(f"--top-k is {self.top_k}. Give a count, or 0 for no limit.")
+            raise InputError(f"{option('top_k')} is {self.top_k}. Give a count, or 0 for no limit.")
 
 
 def not_finite() -> InputError:
     return InputError(
         "The model's logits are not finite: its activations have left the range of its dtype. "
-        "Use --dtype float32 (for an artifact, when exporting it), or bfloat16 on a GPU."
+        f"Use {option('dtype', 'float32')} (for an artifact, when exporting it), or bfloat16 on a GPU."
     )
 
 
 class Sampler:
+    """Gives each token the weight exp((logit - largest logit) / temperature), and draws one by its weight.
+
+    The draw is the first token at which the cumulative weight passes a uniform share of the total.
+    """
+
     def __init__(self, settings: Sampling, tokens: int) -> None:
-        """Only the first `tokens` ids are drawn. An embedding may be padded with rows that have no token."""
-        self.settings, self.tokens = settings, tokens
-        self.generator = torch.Generator()
+        """Only the first `tokens` ids are drawn, since an embedding may have rows that are no token's."""
+        self.settings = settings
+        self.tokens = tokens
+        self._temperature = min(max(settings.temperature, _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE)
+        self._generator = torch.Generator()
         if settings.seed is None:
-            self.generator.seed()
+            self._generator.seed()
         else:
-            self.generator.manual_seed(settings.seed % 2**64)
+            self._generator.manual_seed(settings.seed % 2**64)
 
     def __call__(self, logits: Tensor) -> int:
         return self.on_host(logits) if logits.is_cpu else self.on_device(logits)
 
-    def _draw(self) -> float:
-        return float(torch.rand((), dtype=torch.float64, generator=self.generator))
-
-    def _temperature(self) -> float:
-        return min(max(self.settings.temperature, 1e-30), 1e30)
-
-    def on_device(self, logits: Tensor) -> int:
-        """The same draw in torch, so that one number comes back from a GPU and it is waited for once."""
-        values, settings = logits[: self.tokens], self.settings
-        top, token = values.max(0)
-        if settings.temperature:
-            ids = None
-            if settings.top_k:
-                values, ids = values.topk(min(settings.top_k, len(values)))
-            elif settings.top_p < 1:
-                values, ids = values.sort(descending=True, stable=True)
-            wide = torch.float64 if logits.is_cuda or logits.is_cpu else None  # which other GPUs may lack
-            running = ((values - top) / self._temperature()).exp_().cumsum(0, dtype=wide)
-            # gather, because indexing by a tensor would wait for its value.
-            total = running.gather(0, _count(running < settings.top_p * running[-1]))
-            token = _count((running <= self._draw() * total) & (running < total))
-            token = token if ids is None else ids.gather(0, token)
-        if (found := int(token.where(top.isfinite(), -1))) < 0:
-            raise not_finite()
-        return found
+    def _uniform(self) -> float:
+        return float(torch.rand((), dtype=torch.float64, generator=self._generator))
 
     def on_host(self, logits: Tensor) -> int:
-        # numpy, because torch would wake its threads for each of these small steps.
-        values, settings = logits.numpy()[: self.tokens], self.settings
-        best = int(values.argmax())  # it stops at a NaN
-        if not math.isfinite(top := values[best]):
+        """Draw with numpy, since torch would wake its threads for each of these small steps."""
+        values = logits.numpy()[: self.tokens]
+        best = int(values.argmax())  # If there is a NaN, this finds it.
+        largest = values[best]
+        if not math.isfinite(largest):
             raise not_finite()
-        if settings.temperature == 0:
+        if self.settings.temperature == 0:
             return best
-        ids = _likeliest(values, settings.top_k) if settings.top_k else None
+
+        ids = None  # None stands for all the ids in their own order.
+        if self.settings.top_k:
+            ids = _top_k(values, self.settings.top_k)
+            values = values[ids]
         with np.errstate(over="ignore"):
-            below = (values if ids is None else values[ids]) - top
-            weights = np.exp(below / np.float32(self._temperature()))
-        if settings.top_p < 1:
-            kept = _nucleus(weights, settings.top_p)
-            ids, weights = kept if ids is None else ids[kept], weights[kept]
-        running = weights.cumsum(dtype=np.float64)
-        index = int(running.searchsorted(self._draw() * running[-1], "right"))
+            weights = np.exp((values - largest) / np.float32(self._temperature))
+        if self.settings.top_p < 1:
+            nucleus = _nucleus(weights, self.settings.top_p)
+            ids = nucleus if ids is None else ids[nucleus]
+            weights = weights[nucleus]
+        cumulative = weights.cumsum(dtype=np.float64)
+        index = int(cumulative.searchsorted(self._uniform() * cumulative[-1], "right"))
         return index if ids is None else int(ids[index])
 
+    def on_device(self, logits: Tensor) -> int:
+        """Make the same draw with torch, so that only one number comes back from a GPU, after one wait."""
+        values = logits[: self.tokens]
+        largest, token = values.max(0)
+        if self.settings.temperature:
+            token = self._draw_on_device(values, largest)
+        token_or_failure = int(token.where(largest.isfinite(), -1))
+        if token_or_failure < 0:
+            raise not_finite()
+        return token_or_failure
 
-def _count(holds: Tensor) -> Tensor:
-    return holds.sum(0, keepdim=True)
+    def _draw_on_device(self, values: Tensor, largest: Tensor) -> Tensor:
+        """This uses `gather`, since indexing by a tensor would wait for that tensor's value."""
+        ids = None
+        if self.settings.top_k:
+            values, ids = values.topk(min(self.settings.top_k, len(values)))
+        elif self.settings.top_p < 1:
+            values, ids = values.sort(descending=True, stable=True)
+        sum_dtype = torch.float64 if values.is_cuda or values.is_cpu else None  # Other GPUs may lack float64.
+        cumulative = ((values - largest) / self._temperature).exp_().cumsum(0, dtype=sum_dtype)
+        nucleus_weight = cumulative.gather(0, _count_true(cumulative < self.settings.top_p * cumulative[-1]))
+        index = _count_true((cumulative <= self._uniform() * nucleus_weight) & (cumulative < nucleus_weight))
+        return index if ids is None else ids.gather(0, index)
 
 
-def _at_least(values: np.ndarray, least: float) -> np.ndarray:
-    """The places of such values, largest first."""
-    places = np.flatnonzero(values >= least)
-    return places[np.argsort(-values[places], kind="stable")]
+def _count_true(mask: Tensor) -> Tensor:
+    return mask.sum(0, keepdim=True)
 
 
-def _likeliest(values: np.ndarray, count: int) -> np.ndarray:
+def _sorted_at_least(values: np.ndarray, least: float) -> np.ndarray:
+    """Return the indices of the values that reach `least`, from the largest value down."""
+    indices = np.flatnonzero(values >= least)
+    return indices[np.argsort(-values[indices], kind="stable")]
+
+
+def _top_k(values: np.ndarray, count: int) -> np.ndarray:
     count = min(count, len(values))
-    return _at_least(values, np.partition(values, -count)[-count])[:count]
+    return _sorted_at_least(values, np.partition(values, -count)[-count])[:count]
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
-    """The fewest places that hold this share of the weight, largest first."""
+    """Return the fewest indices that hold this share of the weight, from the largest weight down."""
     total = float(weights.sum(dtype=np.float64))
-    # All that are lighter than this weigh too little together to be needed, so they are never sorted.
-    places = _at_least(weights, (1 - share) * total / len(weights))
-    return places[: weights[places].cumsum(dtype=np.float64).searchsorted(share * total) + 1]
+    # All the weights below this bound add up to less than may be left out, so they are never sorted.
+    indices = _sorted_at_least(weights, (1 - share) * total / len(weights))
+    last = weights[indices].cumsum(dtype=np.float64).searchsorted(share * total)
+    return indices[: last + 1]

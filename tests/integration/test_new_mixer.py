@@ -3,7 +3,6 @@
 The judge is `plain_logits`, which shares no code with qtool, on weights that `safetensors` reads.
 """
 
-import json
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -193,14 +192,8 @@ def test_a_step_that_was_interrupted_leaves_no_trace(toy):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (["--format", "so"], "MovingAverage mixer"),
-        (["--format", "pte"], "MovingAverage mixer"),
-        (["--format", "gguf"], "GGUF"),
-        (["--format", "compressed-tensors", "--tensor-parallel", 2], "MovingAverage mixer"),
-    ],
+    "options", [["so"], ["pte"], ["gguf"], ["compressed-tensors", "--tensor-parallel", 2]]
 )
-def test_what_cannot_run_it_refuses_before_any_work(qtool, toy, monkeypatch, options, cause):
+def test_what_cannot_run_it_refuses_before_any_work(qtool, toy, monkeypatch, options):
     monkeypatch.setattr(MovingAverage, "forward", lambda *_, **__: pytest.fail("the model was run"))
-    qtool("export", toy, "--quant", json.dumps(GPTQ), *options).refused(2, cause)
+    qtool("export", toy, "--quant", GPTQ, "--format", *options).refused(2, "MovingAverage mixer")

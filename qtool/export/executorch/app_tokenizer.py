@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from qtool.errors import InputError, UnavailableError, cause_in
+from qtool.errors import InputError, UnavailableError, cause_in, option
 from qtool.formats import artifact
 from qtool.models.pretrained import Pretrained
 from qtool.system.text import decode_json
@@ -33,7 +33,7 @@ _TEXTS = (
     'def f(x):\n\tif x:\n        return {"a": [1, 2]}\n\n\n# Done.  ',
 )
 _MOST_ADDED_TOKENS = 2000
-_NO_LIBRARY = 3
+_NO_LIBRARY = 3  # The probe exits with this code if it cannot import the library.
 # The library logs to stderr and can abort, so it runs in a process of its own.
 _PROBE = f"""
 import json, sys
@@ -48,7 +48,10 @@ ids = [tokenizer.encode(text, 0, 0) for text in json.load(sys.stdin)]
 with open("ids.json", "w") as stream:
     json.dump(ids, stream)
 """
-_REMEDY = "Name another form of this tokenizer with --tokenizer-path, or export another format."
+
+
+def _remedy() -> str:
+    return f"Name another form of this tokenizer with {option('tokenizer_path')}, or export another format."
 
 
 @dataclass(frozen=True)
@@ -70,14 +73,14 @@ def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [component]
 
 
-def _set_steps(whole: dict[str, Any], field: str, key: str, steps: list[dict[str, Any]]) -> None:
+def _set_steps(fields: dict[str, Any], field: str, key: str, steps: list[dict[str, Any]]) -> None:
     if not steps:
-        whole[field] = None
-    elif steps != _steps(whole.get(field), key):
-        whole[field] = {"type": "Sequence", key: steps}
+        fields[field] = None
+    elif steps != _steps(fields.get(field), key):
+        fields[field] = {"type": "Sequence", key: steps}
 
 
-def _bar_normalizers(tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def _space_normalizers(tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """Return normalizers that do what SentencePiece or Metaspace does to spaces.
 
     A normalizer cannot tell the start of a text from what follows a special token. Where the model treats
@@ -105,7 +108,7 @@ def _from_sentencepiece(data: bytes, tokenizer: Tokenizer) -> dict[str, Any]:
         }
     return {
         "version": "1.0",
-        "normalizer": {"type": "Sequence", "normalizers": _bar_normalizers(tokenizer)},
+        "normalizer": {"type": "Sequence", "normalizers": _space_normalizers(tokenizer)},
         "pre_tokenizer": None,
         "post_processor": post_processor,
         "decoder": convert.PIECE_DECODER,
@@ -113,28 +116,28 @@ def _from_sentencepiece(data: bytes, tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def _rewrite(whole: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+def _rewrite(fields: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     """Return tokenizer.json's fields within what the app's library does rightly."""
-    whole = dict(whole)
+    fields = dict(fields)
     # Keyboards give composed characters, which NFC leaves as they are.
-    normalizers = [step for step in _steps(whole.get("normalizer"), "normalizers") if step["type"] != "NFC"]
-    splitters = _steps(whole.get("pre_tokenizer"), "pretokenizers")
+    normalizers = [step for step in _steps(fields.get("normalizer"), "normalizers") if step["type"] != "NFC"]
+    splitters = _steps(fields.get("pre_tokenizer"), "pretokenizers")
     if [step["type"] for step in splitters] == ["Metaspace"]:
-        normalizers += _bar_normalizers(tokenizer)
-        whole["pre_tokenizer"] = None
-    _set_steps(whole, "normalizer", "normalizers", normalizers)
+        normalizers += _space_normalizers(tokenizer)
+        fields["pre_tokenizer"] = None
+    _set_steps(fields, "normalizer", "normalizers", normalizers)
 
     # These steps take the space off a text's first word. In the app they would take it off every word.
-    if any(step["type"] in ("Strip", "Metaspace") for step in _steps(whole.get("decoder"), "decoders")):
-        whole["decoder"] = convert.PIECE_DECODER
+    if any(step["type"] in ("Strip", "Metaspace") for step in _steps(fields.get("decoder"), "decoders")):
+        fields["decoder"] = convert.PIECE_DECODER
 
-    listed = {token["id"]: token["content"] for token in whole.get("added_tokens") or []}
-    if listed != tokenizer.added or "added_tokens" not in whole:
-        whole["added_tokens"] = [
-            {"id": i, "content": token.content, **token.flags}
-            for i, token in sorted(tokenizer.added_tokens.items())
+    listed = {token["id"]: token["content"] for token in fields.get("added_tokens") or []}
+    if listed != tokenizer.added or "added_tokens" not in fields:
+        fields["added_tokens"] = [
+            {"id": token_id, "content": token.content, **token.flags}
+            for token_id, token in sorted(tokenizer.added_tokens.items())
         ]
-    return whole
+    return fields
 
 
 def _app_file(model: Pretrained) -> bytes:
@@ -143,9 +146,9 @@ def _app_file(model: Pretrained) -> bytes:
     if kind == "sentencepiece":
         rewritten = _rewrite(_from_sentencepiece(files[name], model.tokenizer), model.tokenizer)
     else:
-        whole = decode_json(files[name], name)
-        rewritten = _rewrite(whole, model.tokenizer)
-        if rewritten == whole:
+        fields = decode_json(files[name], name)
+        rewritten = _rewrite(fields, model.tokenizer)
+        if rewritten == fields:
             return files[name]
     return json.dumps(rewritten, ensure_ascii=False).encode()
 
@@ -180,7 +183,7 @@ def _app_ids(data: bytes, texts: list[str]) -> list[list[int]]:
         )
     logged = [line.partition("] ")[2] for line in done.stderr.splitlines() if line.startswith("E tokenizers")]
     cause = logged[0] if logged else cause_in(done.stderr)
-    raise InputError(f"ExecuTorch's apps cannot use this tokenizer ({cause}). {_REMEDY}")
+    raise InputError(f"ExecuTorch's apps cannot use this tokenizer ({cause}). {_remedy()}")
 
 
 def _prepare(model: Pretrained) -> _Prepared:
@@ -197,7 +200,7 @@ def _prepare(model: Pretrained) -> _Prepared:
         if "".join(tokenizer.decode(found).split()) != "".join(tokenizer.decode(expected).split()):
             raise InputError(
                 f"ExecuTorch's apps would read {tokenizer.decode(expected)!r} as "
-                f"{tokenizer.decode(found)!r} with this tokenizer. {_REMEDY}"
+                f"{tokenizer.decode(found)!r} with this tokenizer. {_remedy()}"
             )
         differences.append(text)
     files = {}

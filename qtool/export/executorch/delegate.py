@@ -1,11 +1,12 @@
 """Two ops of our own for the XNNPACK delegate. They become its ordinary nodes, so the runtime is stock.
 
 `linear` hands over a weight's bytes as they are. ExecuTorch's own route wants a byte for each code and
-several copies of the model. `part` is a slice of a tensor whose length varies, which it would not delegate.
+several copies of the model. `narrow` slices a tensor whose length varies, which it would not delegate.
 """
 
 import hashlib
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -25,24 +26,29 @@ from torch.fx import Node
 
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.packing import pack_bits
-from qtool.numerics.weight import Weight
+from qtool.numerics.weight import QuantizedWeight, Weight
 
 _library = torch.library.Library("qtool", "FRAGMENT")
 _library.define("xnn_linear(Tensor x, int weight) -> Tensor")
-_library.define("xnn_part(Tensor x, int dim, int start, int size) -> Tensor")
-linear, part = torch.ops.qtool.xnn_linear.default, torch.ops.qtool.xnn_part.default
-_Type = xnn.XNNDatatype
+_library.define("xnn_narrow(Tensor x, int dim, int start, int size) -> Tensor")
+linear = torch.ops.qtool.xnn_linear.default
+narrow = torch.ops.qtool.xnn_narrow.default
+
+_Datatype = xnn.XNNDatatype
+_SMALLEST_SCALE = 2.0**-100  # XNNPACK refuses a scale of zero.
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Filter:
-    """A weight as XNNPACK reads it. `linear` names it by its id."""
+    """A weight as XNNPACK reads it, under XNNPACK's word for one. The `linear` op names it by its `id`."""
 
     shape: tuple[int, int]
-    type: Any
+    datatype: Any
     data: bytes
     scales: bytes = b""
-    group: int = 0
+    groupsize: int = 0
+    """How many columns share a scale, with 0 for a whole row."""
 
 
 _filters: WeakValueDictionary[int, Filter] = WeakValueDictionary()
@@ -53,26 +59,36 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def make_filter(weight: Weight) -> Filter:
-    shape = weight.shape[0], weight.shape[1]
-    if not isinstance(weight, Tensor):
-        weight = replace(weight, scales=weight.scales.float().clamp(min=2.0**-100))  # it refuses a zero
+    """Convert a weight. `linear` can find the result for as long as the caller keeps it."""
     if isinstance(weight, Tensor):
-        made = Filter(shape, _Type.xnn_datatype_fp32, _bytes(weight.float()))
-    elif weight.scheme.bits == 8:
-        made = Filter(
-            shape, _Type.xnn_datatype_qcint8, _bytes(weight.codes ^ 128), _bytes(weight.scales.float())
-        )
+        rows, columns = weight.shape
+        made = Filter((rows, columns), _Datatype.xnn_datatype_fp32, _bytes(weight.float()))
     else:
-        nibbles = pack_bits(weight.codes + (8 - symmetric_zero(weight.scheme.bits)), 4).view(torch.uint8)
-        data, size = _bytes(nibbles[:, : -(-shape[1] // 2)]), weight.scheme.groupsize
-        kind, dtype = (
-            (_Type.xnn_datatype_qbint4, torch.bfloat16)
-            if size
-            else (_Type.xnn_datatype_qcint4, torch.float32)
-        )
-        made = Filter(shape, kind, data, _bytes(weight.scales.to(dtype)), size or 0)
+        made = _quantized_filter(weight)
     _filters[id(made)] = made
     return made
+
+
+def _quantized_filter(weight: QuantizedWeight) -> Filter:
+    rows, columns = weight.shape
+    shape = (rows, columns)
+    scales = weight.scales.float().clamp(min=_SMALLEST_SCALE)
+    if weight.scheme.bits == 8:
+        signed = weight.codes ^ 128  # This turns a code around 128 into a two's complement byte.
+        return Filter(shape, _Datatype.xnn_datatype_qcint8, data=_bytes(signed), scales=_bytes(scales))
+
+    # Narrower codes move to the middle of the int4 grid, and keep their values.
+    codes = weight.codes + (symmetric_zero(4) - symmetric_zero(weight.scheme.bits))
+    data = _bytes(pack_bits(codes, 4).view(torch.uint8)[:, : math.ceil(columns / 2)])
+    if weight.scheme.groupsize is None:
+        return Filter(shape, _Datatype.xnn_datatype_qcint4, data=data, scales=_bytes(scales))
+    return Filter(
+        shape,
+        _Datatype.xnn_datatype_qbint4,
+        data=data,
+        scales=_bytes(scales.bfloat16()),
+        groupsize=weight.scheme.groupsize,
+    )
 
 
 @torch.library.register_fake(linear, lib=_library)
@@ -80,20 +96,33 @@ def _linear_shape(x: Tensor, weight: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], _filters[weight].shape[0])
 
 
-@torch.library.register_fake(part, lib=_library)
-def _part_shape(x: Tensor, dim: int, start: int, size: int) -> Tensor:
+@torch.library.register_fake(narrow, lib=_library)
+def _narrow_shape(x: Tensor, dim: int, start: int, size: int) -> Tensor:
     return x.new_empty(*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
-def _value(graph: Any, type: Any, dims: list[int], constant: int = 0, grid: object = None) -> int:
-    index = len(graph.xvalues)
-    value = xnn.XNNTensorValue(type, len(dims), dims, constant, XNN_INVALID_VALUE_ID, 0, index)
-    graph.xvalues.append(xnn.XValue(xnn.XNNQuantizedTensorValue(value, grid) if grid else value))
-    return index
+def _add_value(
+    graph: Any, datatype: Any, dims: list[int], *, constant: int = 0, quantization: object = None
+) -> int:
+    """Add a tensor to XNNPACK's graph, and return its id. `constant` is the index of its data."""
+    value_id = len(graph.xvalues)
+    value = xnn.XNNTensorValue(
+        datatype=datatype,
+        num_dims=len(dims),
+        dims=dims,
+        constant_buffer_idx=constant,
+        external_id=XNN_INVALID_VALUE_ID,
+        flags=0,
+        id_out=value_id,
+    )
+    graph.xvalues.append(
+        xnn.XValue(xnn.XNNQuantizedTensorValue(value, quantization) if quantization else value)
+    )
+    return value_id
 
 
 @register_node_visitor
-class _Linear(NodeVisitor):
+class _LinearVisitor(NodeVisitor):
     target = "qtool.xnn_linear.default"
 
     def __init__(self, exported_program: Any, external_ids: Any, named_data_store: Any) -> None:
@@ -102,47 +131,85 @@ class _Linear(NodeVisitor):
 
     def define_node(self, node: Any, graph: Any, ids: dict[Node, int], handle: int) -> None:
         self.define_nodes_tensor_inputs_outputs(node, graph, ids)
-        x, w, grid = ids[node.args[0]], _filters[node.args[1]], None
-        if w.scales:
-            dims, per_token = (
-                graph.xvalues[x].xvalue_union.dims,
-                xnn.PerTokenDynamicQuant(num_nonbatch_dims=1),
-            )
-            rounded = _value(graph, _Type.xnn_datatype_qdint8, dims, grid=per_token)
-            graph.xnodes.append(xnn.XNode(xnn.XNNConvert(x, rounded, 0), handle))
-            count = w.shape[0] * (w.shape[1] // w.group if w.group else 1)
-            x, scales = rounded, {"scale_buffer_idx": self._store(graph, w.scales), "num_scales": count}
-            grid = (
-                xnn.PerChannelGroupQuant([], 0, w.group, **scales)
-                if w.group
-                else xnn.PerChannelQuant([], 0, **scales)
-            )
-        matrix = _value(graph, w.type, list(w.shape), self._store(graph, w.data), grid)
-        graph.xnodes.append(
-            xnn.XNode(xnn.XNNFullyConnected(x, matrix, XNN_INVALID_VALUE_ID, ids[node], 0), handle)
+        input_node, filter_key = node.args
+        input_id = ids[input_node]
+        weight = _filters[filter_key]
+        quantization = None
+        if weight.scales:
+            input_id = self._round_input(graph, input_id, handle)
+            quantization = self._quantization(graph, weight)
+        filter_id = _add_value(
+            graph,
+            weight.datatype,
+            list(weight.shape),
+            constant=self._store(graph, weight.data),
+            quantization=quantization,
+        )
+        product = xnn.XNNFullyConnected(
+            input1_id=input_id,
+            filter_id=filter_id,
+            bias_id=XNN_INVALID_VALUE_ID,
+            output_id=ids[node],
+            flags=0,
+        )
+        graph.xnodes.append(xnn.XNode(product, handle))
+
+    def _round_input(self, graph: Any, input_id: int, handle: int) -> int:
+        """Add a node that rounds each token to int8, as a quantized filter needs. Return its output."""
+        rounded_id = _add_value(
+            graph,
+            _Datatype.xnn_datatype_qdint8,
+            graph.xvalues[input_id].xvalue_union.dims,
+            quantization=xnn.PerTokenDynamicQuant(num_nonbatch_dims=1),
+        )
+        graph.xnodes.append(xnn.XNode(xnn.XNNConvert(input_id, rounded_id, flags=0), handle))
+        return rounded_id
+
+    def _quantization(self, graph: Any, weight: Filter) -> object:
+        rows, columns = weight.shape
+        scales = self._store(graph, weight.scales)
+        if not weight.groupsize:
+            return xnn.PerChannelQuant(scale=[], channel_dim=0, scale_buffer_idx=scales, num_scales=rows)
+        return xnn.PerChannelGroupQuant(
+            scale=[],
+            channel_dim=0,
+            group_size=weight.groupsize,
+            scale_buffer_idx=scales,
+            num_scales=rows * (columns // weight.groupsize),
         )
 
     def _store(self, graph: Any, data: bytes) -> int:
+        """Add constant data, which the file holds once however often it is added, and return its index."""
         key = hashlib.sha256(data).hexdigest()
-        self.named_data_store.add_named_data(key, data, alignment=64)
+        self.named_data_store.add_named_data(key, data, alignment=_ALIGNMENT)
         graph.constant_data.append(xnn.ConstantDataOffset(UINT64_MAX, len(data), key))
         return len(graph.constant_data) - 1
 
 
 @register_node_visitor
-class _Part(NodeVisitor):
-    target = "qtool.xnn_part.default"
+class _NarrowVisitor(NodeVisitor):
+    target = "qtool.xnn_narrow.default"
 
     def define_node(self, node: Any, graph: Any, ids: dict[Node, int], handle: int) -> None:
         self.define_nodes_tensor_inputs_outputs(node, graph, ids)
-        (x, dim, start, size), rank = node.args, node.meta["val"].dim()
-        offsets, sizes = (
-            [number * (axis == dim) for axis in range(rank)] for number in (start, size)
-        )  # 0: all
-        graph.xnodes.append(xnn.XNode(xnn.XNNStaticSlice(rank, offsets, sizes, ids[x], ids[node], 0), handle))
+        input_node, dim, start, size = node.args
+        num_dims = node.meta["val"].dim()
+        offsets = [0] * num_dims
+        offsets[dim] = start
+        sizes = [0] * num_dims  # A size of 0 keeps a whole dimension, whatever its length.
+        sizes[dim] = size
+        sliced = xnn.XNNStaticSlice(
+            num_dims=num_dims,
+            offsets=offsets,
+            sizes=sizes,
+            input_id=ids[input_node],
+            output_id=ids[node],
+            flags=0,
+        )
+        graph.xnodes.append(xnn.XNode(sliced, handle))
 
 
-class _Always(XNNPartitionerConfig):
+class _AlwaysDelegated(XNNPartitionerConfig):
     def supported_precision_types(self) -> list[Any]:
         return [ConfigPrecisionType.FP32]
 
@@ -153,10 +220,17 @@ class _Always(XNNPartitionerConfig):
         return [node]
 
 
+class _LinearConfig(_AlwaysDelegated):
+    target_name = "xnn_linear.default"
+
+
+class _NarrowConfig(_AlwaysDelegated):
+    target_name = "xnn_narrow.default"
+
+
 def partitioner() -> Any:
-    """Ours have no other implementation, so a linear that was not delegated would fail the export."""
-    ours = [type(name, (_Always,), {"target_name": f"{name}.default"}) for name in ("xnn_linear", "xnn_part")]
-    made = XnnpackPartitioner([*ALL_PARTITIONER_CONFIGS, *ours])
+    """Our two ops have no other implementation, so one that was not delegated would fail the export."""
+    made = XnnpackPartitioner([*ALL_PARTITIONER_CONFIGS, _LinearConfig, _NarrowConfig])
     # This leaves out its passes for convolutions and images, which would take most of the export's time.
     made.delegation_spec.compile_specs.append(CompileSpec("dqlinear_partitioner", b""))
     return made

@@ -1,4 +1,4 @@
-"""What XNNPACK multiplies."""
+"""Which schemes a .pte can hold, which is decided by what XNNPACK can multiply."""
 
 from qtool.models.config import EMBEDDING
 from qtool.spec.constraints import FormatConstraints, Shape
@@ -9,13 +9,15 @@ from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
     if scheme.activations in FP8_ACTIVATIONS:
         return "FP8"
-    if module == EMBEDDING:
+    if module == EMBEDDING:  # Its rows are only looked up.
         return None
     if not scheme.symmetric:
         return "zero points"
     if scheme.groupsize and scheme.bits == 8:
         return "int8 in groups"
-    return "groups that are not a multiple of 32" if (scheme.groupsize or 0) % 32 else None
+    if scheme.groupsize and scheme.groupsize % 32:
+        return "groups that are not a multiple of 32"
+    return None
 
 
 CONSTRAINTS = FormatConstraints(

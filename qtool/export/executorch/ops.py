@@ -1,79 +1,65 @@
-"""The decoder's arithmetic in ops that ExecuTorch has. It is only ever traced.
+"""The decoder's arithmetic in ops that ExecuTorch has. This backend is only ever traced.
 
-All between two attentions is one call of XNNPACK, so shapes are written with -1, which it can follow.
+Everything between two attentions becomes one call of XNNPACK. Shapes are written with -1 for the number of
+tokens, since XNNPACK can follow that as it varies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
-import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401  (defines torch.ops.llama)
+import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401  (It defines torch.ops.llama.)
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qtool.export.executorch.delegate import linear, make_filter, part
+from qtool.export.executorch.delegate import Filter, linear, make_filter, narrow
 from qtool.export.executorch.rounding import SPAN
 from qtool.kernels import Backend, Kernel, Ops, Packed, reference
-from qtool.numerics.grids.integer import symmetric_zero
-from qtool.numerics.packing import pack_bits, unpack_bits
-from qtool.numerics.weight import QuantizedWeight, Weight
+from qtool.models.packed_linear import PackedLinear
+from qtool.numerics.weight import Weight
 
 NAME = "xnnpack"
 
+# GELU's tanh form equals x * sigmoid((a x² + b) x), where b = 2 sqrt(2 / pi) and a = 0.044715 b.
+_GELU_A = 0.07135482
+_GELU_B = 1.5957691
+# Attention's tensors are [1, tokens, heads, head_dim].
+_HEADS_DIM = 2
+_CHANNELS_DIM = 3
 
-class Cache(nn.Module):
+
+class KvCache(nn.Module):
     def __init__(self, kv_heads: int, capacity: int, dim: int) -> None:
         super().__init__()
-        self.keys, self.values = (nn.Buffer(torch.empty(1, capacity, kv_heads, dim)) for _ in range(2))
+        self.keys = nn.Buffer(torch.empty(1, capacity, kv_heads, dim))
+        self.values = nn.Buffer(torch.empty(1, capacity, kv_heads, dim))
 
 
-class Embedding(nn.Module):
-    """Looks up a row's bytes, and then each byte's values, so that any scheme's codes stay as they are."""
-
-    def __init__(self, weight: Weight) -> None:
-        super().__init__()
-        self.width, self.data, self.levels = weight.shape[1], weight, None
-        if isinstance(weight, QuantizedWeight):
-            bits = 8 if weight.scheme.bits > 4 or self.width % 8 else 4
-            every = unpack_bits(
-                torch.arange(256, dtype=torch.uint8).view(1, -1).view(torch.int32), bits, 2048 // bits
-            )
-            self.levels = (
-                every.float() - (symmetric_zero(weight.scheme.bits) if weight.zeros is None else 0)
-            ).view(256, -1)
-            self.data = weight.codes if bits == 8 else pack_bits(weight.codes, 4).view(torch.uint8)
-            self.scales, self.zeros = weight.scales, weight.zeros
-
-    def rows(self, ids: Tensor) -> Tensor:
-        def look_up(table: Any) -> Tensor:
-            return F.embedding(ids.view(-1), table)
-
-        if self.levels is None:
-            return look_up(self.data).float()
-        groups = self.scales.shape[1]
-        values = F.embedding(look_up(self.data).long(), self.levels).view(-1, groups, self.width // groups)
-        if self.zeros is not None:
-            values = values - look_up(self.zeros).float().view(-1, groups, 1)
-        return (values * look_up(self.scales).float().view(-1, groups, 1)).view(-1, self.width)
+def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    half = x.shape[dim] // 2
+    return narrow(x, dim, 0, half), narrow(x, dim, half, half)
 
 
-class _Step:
-    """What all the layers of a call derive from its positions."""
+class _Positions:
+    """What attention derives from a call's positions and one rotary table. The layers share it."""
 
     def __init__(self, input_pos: Tensor, rope: Tensor) -> None:
-        self.input_pos, self.rope = input_pos, rope
+        self.input_pos = input_pos
+        self.rope = rope
         self.start = input_pos[0].item()
         torch._check(self.start >= 0)
-        angles, dim = F.embedding(input_pos, rope).view(1, -1, 1, rope.shape[1]), rope.shape[1]
-        cos, sin = part(angles, 3, 0, dim // 2), part(angles, 3, dim // 2, dim // 2)
-        self.cos, self.sin = torch.cat([cos, cos], 3), torch.cat([-sin, sin], 3)
+        angles = F.embedding(input_pos, rope).view(1, -1, 1, rope.shape[1])
+        cos, sin = _halves(angles, _CHANNELS_DIM)
+        self.cos = torch.cat([cos, cos], _CHANNELS_DIM)
+        self.sin = torch.cat([-sin, sin], _CHANNELS_DIM)
 
     def rotate(self, x: Tensor) -> Tensor:
-        half = x.shape[3] // 2
-        return x * self.cos + torch.cat([part(x, 3, half, half), part(x, 3, 0, half)], 3) * self.sin
+        """Turn each pair (a, b) into (a cos - b sin, b cos + a sin)."""
+        first, second = _halves(x, _CHANNELS_DIM)
+        return x * self.cos + torch.cat([second, first], _CHANNELS_DIM) * self.sin
 
     def window(self, size: int) -> tuple[Tensor, Tensor]:
-        """The positions that any of the tokens sees, all of which have been written; and who sees which."""
+        """Return the positions that any token sees, which are all written, and each token's mask."""
         seen = self.input_pos[:1] + torch.arange(1 - size, self.input_pos.shape[0])
         distance = self.input_pos[:, None] - seen
         visible = (distance >= 0) & (distance < size) & (seen >= 0)
@@ -81,13 +67,16 @@ class _Step:
 
 
 class Xnnpack(Backend):
-    """Its own Kernel and Ops."""
+    """A backend that is also its own `Kernel` and its own `Ops`."""
 
     NAME = NAME
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32, fused=False)
-        self.ops, self._means, self._steps = cast(Ops, self), dict[int, Any](), list[_Step]()
+        self.ops = cast(Ops, self)
+        self._split: set[Packed] = set()
+        self._mean_filters: dict[int, Filter] = {}
+        self._positions: list[_Positions] = []
 
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
         packed = Packed(weight, torch.empty(0))
@@ -96,28 +85,30 @@ class Xnnpack(Backend):
         return cast(Kernel, self), packed
 
     def new_cache(self, kv_heads: int, capacity: int, dim: int, fp8: bool) -> Any:
-        return Cache(kv_heads, capacity, dim)
+        return KvCache(kv_heads, capacity, dim)
 
-    def prepare(self, normed: Sequence[int], split: Sequence[Any]) -> None:
-        """With the widths of the norms, and the matrices whose input is to be split."""
+    def prepare(self, norm_widths: Collection[int], split: Collection[PackedLinear]) -> None:
+        """Make the filters that a trace cannot make. `split` holds the linears whose input is split."""
         self._split = {matrix.packed for matrix in split}
-        widths = {*normed, *(packed.columns for packed in self._split)}
-        self._means = {width: make_filter(torch.full((1, width), 1 / width)) for width in widths}
+        widths = {*norm_widths, *(packed.columns for packed in self._split)}
+        self._mean_filters = {width: make_filter(torch.full((1, width), 1 / width)) for width in widths}
 
     def _mean(self, x: Tensor) -> Tensor:
-        """A product too, since XNNPACK's own mean takes only images."""
-        return linear(x, id(self._means[x.shape[-1]]))
+        """Average the last dimension by a product, since XNNPACK's own mean takes only images."""
+        return linear(x, id(self._mean_filters[x.shape[-1]]))
 
     def _split_product(self, x: Tensor, w: Packed) -> Tensor:
-        """As rounding.py describes. The parts go as neighbouring tokens, so the weights are read once."""
+        """Multiply the two parts of rounding.py as neighbouring tokens, so that the weights are read once."""
         bound = self._mean(x.abs()) * SPAN
-        near = torch.maximum(torch.minimum(x, bound), -bound)
-        both = linear(torch.cat([near, x - near], 1).view(-1, w.columns), id(w.filter)).view(-1, 2 * w.rows)
-        return part(both, 1, 0, w.rows) + part(both, 1, w.rows, w.rows)
+        inliers = torch.maximum(torch.minimum(x, bound), -bound)
+        parts = torch.cat([inliers, x - inliers], 1).view(-1, w.columns)
+        of_inliers, of_outliers = _halves(linear(parts, id(w.filter)).view(-1, 2 * w.rows), 1)
+        return of_inliers + of_outliers
 
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         y = self._split_product(x, w) if w in self._split else linear(x, id(w.filter))
-        y = y if bias is None else y + bias
+        if bias is not None:
+            y = y + bias
         return y if residual is None else y + residual
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
@@ -127,31 +118,32 @@ class Xnnpack(Backend):
         return x * torch.rsqrt(self._mean(x * x) + eps) * weight
 
     def swiglu(self, x: Tensor) -> Tensor:
-        width = x.shape[1] // 2
-        gate = part(x, 1, 0, width)
-        return gate * torch.sigmoid(gate) * part(x, 1, width, width)
+        gate, up = _halves(x, 1)
+        return gate * torch.sigmoid(gate) * up
 
     def geglu(self, x: Tensor) -> Tensor:
-        width = x.shape[1] // 2
-        gate = part(x, 1, 0, width)
-        return gate * torch.sigmoid((gate * gate * 0.07135482 + 1.5957691) * gate) * part(x, 1, width, width)
+        gate, up = _halves(x, 1)
+        return gate * torch.sigmoid((gate * gate * _GELU_A + _GELU_B) * gate) * up
 
-    add, rescale = staticmethod(reference.add), staticmethod(reference.rescale)
+    add = staticmethod(reference.add)
+    rescale = staticmethod(reference.rescale)
 
     def reorder(self, x: Tensor, order: Tensor) -> Tensor:
         return x.index_select(1, order.long())
 
-    def _step(self, input_pos: Tensor, rope: Tensor) -> _Step:
-        if not any(step.input_pos is input_pos and step.rope is rope for step in self._steps):
-            self._steps.append(_Step(input_pos, rope))
-        return next(step for step in self._steps if step.input_pos is input_pos and step.rope is rope)
+    def _shared_positions(self, input_pos: Tensor, rope: Tensor) -> _Positions:
+        for positions in self._positions:
+            if positions.input_pos is input_pos and positions.rope is rope:
+                return positions
+        self._positions.append(_Positions(input_pos, rope))
+        return self._positions[-1]
 
     def attention(
         self,
         qkv: Tensor,
         input_pos: Tensor,
         rope: Tensor,
-        cache: Cache,
+        cache: KvCache,
         q_norm: Tensor | None,
         k_norm: Tensor | None,
         heads: int,
@@ -161,30 +153,46 @@ class Xnnpack(Backend):
         kv_scales: None = None,
         cap: float = 0.0,
     ) -> Tensor:
-        step, (capacity, dim), llama = self._step(input_pos, rope), rope.shape, torch.ops.llama
+        positions = self._shared_positions(input_pos, rope)
+        capacity, dim = rope.shape
         qkv = qkv.view(1, -1, heads + 2 * kv_heads, dim)
-        both, v = part(qkv, 2, 0, heads + kv_heads), part(qkv, 2, heads + kv_heads, kv_heads)
+        qk = narrow(qkv, _HEADS_DIM, 0, heads + kv_heads)
+        v = narrow(qkv, _HEADS_DIM, heads + kv_heads, kv_heads)
         if q_norm is not None and k_norm is not None:
-            pair = (q_norm, 0, heads), (k_norm, heads, kv_heads)
-            both = torch.cat([self.rms_norm(part(both, 2, *span), gains, eps) for gains, *span in pair], 2)
-        both = step.rotate(both)
-        q, k = part(both, 2, 0, heads), part(both, 2, heads, kv_heads)
+            q = self.rms_norm(narrow(qk, _HEADS_DIM, 0, heads), q_norm, eps)
+            k = self.rms_norm(narrow(qk, _HEADS_DIM, heads, kv_heads), k_norm, eps)
+            qk = torch.cat([q, k], _HEADS_DIM)
+        qk = positions.rotate(qk)
+        q = narrow(qk, _HEADS_DIM, 0, heads)
+        k = narrow(qk, _HEADS_DIM, heads, kv_heads)
+        tokens = q.shape[1]
+
+        llama = torch.ops.llama
         if not cap and not 0 < window < capacity:
             y = llama.sdpa_with_kv_cache(
-                q, k, v, cache.keys, cache.values, step.start, q.shape[1], None, 0.0, True
+                q, k, v, cache.keys, cache.values, start_pos=positions.start, seq_len=tokens, is_causal=True
             )
             return y.view(-1, heads * dim)
-        # Given a mask, the op reads all that it is given, and a new cache may hold NaN.
-        torch._check(step.start + q.shape[1] <= capacity)
-        llama.update_cache(k, cache.keys, step.start)
-        llama.update_cache(v, cache.values, step.start)
-        seen, mask = step.window(min(window or capacity, capacity))
-        k, v = cache.keys.index_select(1, seen), cache.values.index_select(1, seen)
-        if not cap:
-            return llama.custom_sdpa(q, k, v, 0, mask).view(-1, heads * dim)
-        # ExecuTorch's op cannot cap its scores.
-        owners = torch.arange(heads) // (heads // kv_heads)
-        k, v = (each.view(-1, kv_heads, dim).index_select(1, owners) for each in (k, v))
-        scores = torch.bmm(q.view(-1, heads, dim).permute(1, 0, 2), k.permute(1, 2, 0))
-        y = torch.bmm((self.rescale(scores, dim**-0.5, cap) + mask).softmax(-1), v.permute(1, 0, 2))
-        return torch.permute_copy(y, (1, 0, 2)).view(-1, heads * dim)
+
+        # With a mask, the op reads all the keys that it is given, and unwritten ones may be NaN.
+        torch._check(positions.start + tokens <= capacity)
+        llama.update_cache(k, cache.keys, positions.start)
+        llama.update_cache(v, cache.values, positions.start)
+        seen, mask = positions.window(min(window or capacity, capacity))
+        k = cache.keys.index_select(1, seen)
+        v = cache.values.index_select(1, seen)
+        if cap:
+            return _softcapped_attention(q, k, v, mask=mask, softcap=cap).view(-1, heads * dim)
+        return llama.custom_sdpa(q, k, v, start_pos=0, attn_mask=mask).view(-1, heads * dim)
+
+
+def _softcapped_attention(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor, softcap: float) -> Tensor:
+    """Attend by plain products, since ExecuTorch's op cannot cap its scores. Return [tokens, heads, dim]."""
+    heads, dim = q.shape[_HEADS_DIM:]
+    kv_heads = k.shape[_HEADS_DIM]
+    kv_head_of_each = torch.arange(heads) // (heads // kv_heads)
+    k = k.view(-1, kv_heads, dim).index_select(1, kv_head_of_each)
+    v = v.view(-1, kv_heads, dim).index_select(1, kv_head_of_each)
+    scores = torch.bmm(q.view(-1, heads, dim).permute(1, 0, 2), k.permute(1, 2, 0))
+    weights = (reference.rescale(scores, dim**-0.5, softcap) + mask).softmax(-1)
+    return torch.permute_copy(torch.bmm(weights, v.permute(1, 0, 2)), (1, 0, 2))

@@ -1,7 +1,8 @@
-"""Tracing the decoder, and writing the program."""
+"""Tracing the decoder, and writing the ExecuTorch program."""
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import cast
 
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
@@ -9,15 +10,16 @@ from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 
 from qtool.export.executorch import delegate, ops
+from qtool.export.executorch.embedding import embedding_for
 from qtool.models.config import EMBEDDING
 from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
 
 
 def metadata(model: Pretrained, capacity: int) -> dict[str, object]:
-    """The constant methods that ExecuTorch's runners read."""
-    tokenizer = model.tokenizer
-    return {
+    """Return the constant methods that ExecuTorch's runners read."""
+    methods: dict[str, object] = {
         "get_max_seq_len": capacity,
         "get_max_context_len": capacity,
         "get_vocab_size": model.config.vocab_size,
@@ -25,30 +27,41 @@ def metadata(model: Pretrained, capacity: int) -> dict[str, object]:
         "enable_dynamic_shape": True,
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
-        **({} if tokenizer.bos_id is None else {"get_bos_id": tokenizer.bos_id}),
-        **({"get_eos_ids": sorted(tokenizer.stop_ids)} if tokenizer.stop_ids else {}),
     }
+    if model.tokenizer.bos_id is not None:
+        methods["get_bos_id"] = model.tokenizer.bos_id
+    if model.tokenizer.stop_ids:
+        methods["get_eos_ids"] = sorted(model.tokenizer.stop_ids)
+    return methods
 
 
-def _trace(
-    model: Pretrained, capacity: int, split: Collection[str]
-) -> tuple[torch.export.ExportedProgram, Decoder]:
+def _module(model: Pretrained, capacity: int, split: Collection[str]) -> SingleSequence:
     backend = ops.Xnnpack()
-    decoder = Decoder(model, backend, capacity, embedding=ops.Embedding(model.matrix(EMBEDDING)))
-    backend.prepare([model.config.hidden, model.config.head_dim], [decoder.get_submodule(n) for n in split])
-    example = torch.zeros(1, min(2, capacity), dtype=torch.int64), torch.arange(min(2, capacity))
-    length = torch.export.Dim("length", min=1, max=capacity) if capacity > 1 else None
+    decoder = Decoder(model, backend, capacity, embedding=embedding_for(model.matrix(EMBEDDING)))
+    backend.prepare(
+        norm_widths=[model.config.hidden, model.config.head_dim],
+        split=[cast(PackedLinear, decoder.get_submodule(name)) for name in split],
+    )
     sequence = SingleSequence(decoder)
     # The program updates the caches in place, which it may do only to the buffers of its own modules.
     sequence.kv_caches = torch.nn.ModuleList(state[0] for state in sequence.cache.states if state)
-    return torch.export.export(sequence, example, dynamic_shapes=({1: length}, {0: length})), decoder
+    return sequence
+
+
+def _trace(module: SingleSequence, capacity: int) -> torch.export.ExportedProgram:
+    tokens = min(2, capacity)  # An example of one token would fix the length at 1.
+    example = torch.zeros(1, tokens, dtype=torch.int64), torch.arange(tokens)
+    length = torch.export.Dim("length", min=1, max=capacity) if capacity > 1 else None
+    return torch.export.export(module, example, dynamic_shapes=({1: length}, {0: length}))
 
 
 @torch.no_grad()
 def write(model: Pretrained, capacity: int, path: Path, split: Collection[str] = ()) -> None:
-    traced, _owner_of_the_weights = _trace(model, capacity, split)
+    """Write a .pte. `split` names the linears whose input is split in two, as rounding.py describes."""
+    # The trace only names the weights, so the module that holds them must outlive the lowering.
+    module = _module(model, capacity, split)
     edge = to_edge_transform_and_lower(
-        traced,
+        _trace(module, capacity),
         partitioner=[delegate.partitioner()],
         constant_methods=metadata(model, capacity),
     )

@@ -12,6 +12,8 @@ from qtool.export.gguf import architecture
 from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
 from qtool.formats.stored import rope_rows
+from qtool.models.layout import linear_infos
+from qtool.models.linears import Role
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import shard_names
 from qtool.numerics.weight import Weight, row_chunks
@@ -23,18 +25,21 @@ def place_tensors(model: Pretrained) -> dict[str, gguf.Place]:
     config = model.config
     names = architecture.tensor_names(config)
     interleaves = architecture.name_of(config) in architecture.INTERLEAVED_ROPE
+    linears = linear_infos(config)
     places = {}
     for name, shape, scheme in _stacked_tensors(model):
         gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         assert gguf_name is not None, f"The gguf package has no name for {name}."
-        is_rotated = "q_proj" in name or "k_proj" in name
+        module = name.removesuffix(".weight").removesuffix(".bias")
+        is_rotated = module in linears and linears[module].role in (Role.QUERY, Role.KEY)
+        is_norm = module not in linears and module not in model.stacks
         places[name] = gguf.Place(
             name=gguf_name,
             kind=_ggml_type(shape, scheme, model.checkpoint.dtype),
             shape=shape,
             scheme=scheme,
             head_dim=config.head_dim if interleaves and is_rotated else 0,
-            offset=config.norm_offset if name.endswith("norm.weight") else 0.0,
+            offset=config.norm_offset if is_norm else 0.0,
         )
     return places
 

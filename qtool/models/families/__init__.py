@@ -1,4 +1,4 @@
-"""A family is a function from config.json to a DecoderConfig. Defaults are those of transformers."""
+"""Each model family is a function from config.json to a DecoderConfig, with transformers' defaults."""
 
 import logging
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.models.config import DecoderConfig
+from qtool.models.config_reader import ConfigReader
 from qtool.models.families.gemma import gemma2, gemma3_text
 from qtool.models.families.llamas import granite, llama, ministral, mistral, smollm3
 from qtool.models.families.phi import phi3
 from qtool.models.families.qwen import qwen2, qwen3
-from qtool.models.fields import Fields
 from qtool.models.rope_spellings import reconciled
 
 log = logging.getLogger(__name__)
@@ -26,19 +26,20 @@ _UPSTREAMED = {"phi3": ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForC
 
 def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     _check_known(values.get("model_type"))
-    return FAMILIES[values["model_type"]](Fields(reconciled(values)))
+    return FAMILIES[values["model_type"]](ConfigReader(reconciled(values)))
 
 
 def check_architecture(values: Mapping[str, Any]) -> None:
-    """Refuse a config.json that describes a model of no family, before its tensors can mislead."""
+    """Refuse a config.json that describes a model of no family, before its tensors cause a worse message."""
     family = values.get("model_type")
     if family != "gemma3":  # Its text model is a gemma3_text.
         _check_known(family)
-    classes = Fields(values).part("auto_map").values
+    classes = ConfigReader(values).section("auto_map").values
     loader = "AutoModelForCausalLM" if "AutoModelForCausalLM" in classes else "AutoModel"
     for key in (loader, "AutoConfig"):
         code = classes.get(key)
-        if code and str(code).rpartition("--")[2] not in _UPSTREAMED.get(str(family), ()):
+        class_name = str(code).rpartition("--")[2]  # Code in another repository is named REPOSITORY--CLASS.
+        if code and class_name not in _UPSTREAMED.get(str(family), ()):
             raise InputError(
                 f"auto_map in config.json names the model's own code, {code}, which qtool does not run. "
                 f"If that code computes what transformers' {family} does, delete auto_map from config.json."

@@ -1,49 +1,60 @@
-"""The fields that every family has."""
+"""The settings that every family has."""
 
 from dataclasses import replace
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from qtool.errors import InputError
-from qtool.models.config import DecoderConfig
-from qtool.models.fields import Fields, read_rope, rope_fields
+from qtool.models.config import DecoderConfig, Rope
+from qtool.models.config_reader import ConfigReader
+from qtool.models.families.rope_settings import read_rope, rope_section
 from qtool.system import input_limits
+
+_DEFAULT_WINDOW = 4096
 
 
 def common(
-    fields: Fields, positions: int, kv_heads: int | None, head_dim: int | None = None, partial: bool = False
+    settings: ConfigReader,
+    *,
+    default_positions: int,
+    default_kv_heads: int | None = None,
+    default_head_dim: int | None = None,
+    partial_rotary: bool = False,
 ) -> DecoderConfig:
-    fields.get("hidden_act", "silu", lambda v: v in ("silu", "swish"), "silu, the only one that qtool runs")
-    hidden, heads = (
-        fields.count(key, most=input_limits.WIDTH) for key in ("hidden_size", "num_attention_heads")
+    """Read a plain Llama, which a family then changes. `partial_rotary` lets only part of a head turn."""
+    only_silu = "silu, the only one that qtool runs"
+    settings.get("hidden_act", Literal["silu", "swish"], wanted=only_silu, default=None)
+    hidden = settings.count("hidden_size", most=input_limits.WIDTH)
+    heads = settings.count("num_attention_heads", most=input_limits.WIDTH)
+    layers = settings.count("num_hidden_layers", most=input_limits.LAYERS)
+    positions = settings.count("max_position_embeddings", default_positions)
+    settings.refuse("attention_chunk_size", "per_layer_config", "use_bidirectional_attention")
+    only_true = Annotated[bool, Field(ge=True)]  # Literal[True] would also accept 1.
+    settings.get("is_causal", only_true, wanted="true, since qtool runs only causal models", default=True)
+    head_dim = settings.count(
+        "head_dim", default_head_dim or hidden // heads, most=input_limits.WIDTH // heads
     )
-    layers = fields.count("num_hidden_layers", most=input_limits.LAYERS)
-    positions = fields.count("max_position_embeddings", positions)
-    fields.refuse("attention_chunk_size", "per_layer_config", "use_bidirectional_attention")
-    fields.get("is_causal", True, lambda v: v is True, "true, since qtool runs only causal models")
-    head_dim, given = (
-        fields.count("head_dim", head_dim or hidden // heads, most=input_limits.WIDTH // heads),
-        rope_fields(fields),
-    )
-    share = given.number("partial_rotary_factor", fields.number("partial_rotary_factor", 1))
-    if share != 1 and not (partial and share < 1 and int(head_dim * share) in range(2, head_dim, 2)):
-        raise InputError(
-            "config.json has a partial_rotary_factor, which qtool cannot run. Use another model."
-        )
-    rope = read_rope(fields, given, positions, int(head_dim * share))
-    rope = rope if share == 1 else replace(rope, width=int(head_dim * share))
-    absent = "num_key_value_heads" not in fields.values
+    rope = _read_main_rope(settings, positions=positions, head_dim=head_dim, partial_rotary=partial_rotary)
+    if rope.type == "yarn":
+        positions = max(positions, int(rope.original_length * rope.factor))
+
+    # As in transformers, an absent count is the family's default, and a null one gives each head its own.
+    if "num_key_value_heads" in settings.values or default_kv_heads is None:
+        default_kv_heads = heads
     config = DecoderConfig(
-        family=fields.values["model_type"],
-        vocab_size=fields.count("vocab_size", most=input_limits.VOCABULARY),
+        family=settings.values["model_type"],
+        vocab_size=settings.count("vocab_size", most=input_limits.VOCABULARY),
         hidden=hidden,
-        intermediate=fields.count("intermediate_size", most=input_limits.WIDTH),
+        intermediate=settings.count("intermediate_size", most=input_limits.WIDTH),
         layers=layers,
         heads=heads,
-        kv_heads=fields.count("num_key_value_heads", kv_heads if absent and kv_heads else heads),
+        kv_heads=settings.count("num_key_value_heads", default_kv_heads),
         head_dim=head_dim,
-        eps=fields.number("rms_norm_eps", 1e-6),
+        eps=settings.number("rms_norm_eps", 1e-6),
         rope=rope,
-        max_positions=max(positions, int(rope.original_length * rope.factor) * (rope.type == "yarn")),
-        tied=fields.flag("tie_word_embeddings"),
+        max_positions=positions,
+        tied=settings.flag("tie_word_embeddings"),
         windows=(0,) * layers,
     )
     if config.heads % config.kv_heads or config.head_dim % 2 or not config.head_dim:
@@ -53,13 +64,33 @@ def common(
     return config
 
 
-def read_windows(fields: Fields, window: int, sliding: list[bool]) -> tuple[int, ...]:
-    """`sliding` says which layers have the window, where layer_types does not."""
-    names = ("full_attention", "sliding_attention")
-    kinds = fields.get(
+def _read_main_rope(settings: ConfigReader, *, positions: int, head_dim: int, partial_rotary: bool) -> Rope:
+    section = rope_section(settings)
+    turned_share = section.number("partial_rotary_factor", settings.number("partial_rotary_factor", 1))
+    if turned_share == 1:
+        return read_rope(settings, section, positions=positions, width=head_dim)
+    width = int(head_dim * turned_share)
+    if not partial_rotary or width not in range(2, head_dim, 2):
+        raise InputError(
+            "config.json has a partial_rotary_factor, which qtool cannot run. Use another model."
+        )
+    return replace(read_rope(settings, section, positions=positions, width=width), width=width)
+
+
+def read_window(settings: ConfigReader) -> int:
+    """Return `sliding_window`. An absent one is transformers' default, and a null one is 0, for none."""
+    return settings.count("sliding_window", 0 if "sliding_window" in settings.values else _DEFAULT_WINDOW)
+
+
+def layer_windows(settings: ConfigReader, window: int, sliding: list[bool]) -> tuple[int, ...]:
+    """Return each layer's window. `sliding` says which layers have one, unless `layer_types` does."""
+    layer_type = Literal["full_attention", "sliding_attention"]
+    layer_types = settings.get(
         "layer_types",
-        [names[each] for each in sliding],
-        lambda v: isinstance(v, list) and len(v) == len(sliding) and all(kind in names for kind in v),
-        "full_attention or sliding_attention for each layer",
+        Annotated[list[layer_type], Field(min_length=len(sliding), max_length=len(sliding))],
+        wanted="full_attention or sliding_attention for each layer",
+        default=None,
     )
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    if layer_types is not None:
+        sliding = [kind == "sliding_attention" for kind in layer_types]
+    return tuple(window if slides else 0 for slides in sliding)

@@ -1,16 +1,17 @@
-"""Phi-3 and 4."""
+"""Phi-3 and Phi-4."""
 
 from dataclasses import replace
 
 from qtool.models.config import DecoderConfig
+from qtool.models.config_reader import ConfigReader
 from qtool.models.families.common import common
-from qtool.models.fields import Fields, rope_fields
+from qtool.models.families.rope_settings import rope_section
 
 
-def phi3(fields: Fields) -> DecoderConfig:
-    given = dict(rope_fields(fields).values)
-    if (given.get("rope_type") or given.get("type")) in ("su", "yarn"):  # its earlier names
-        given["rope_type"] = "longrope"
-    defaults = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
-    config = common(Fields({**defaults, **fields.values, "rope_scaling": given}), 4096, None, partial=True)
-    return replace(config, windows=(fields.count("sliding_window", 0),) * config.layers, stacked=True)
+def phi3(settings: ConfigReader) -> DecoderConfig:
+    rope = dict(rope_section(settings).values)
+    if (rope.get("rope_type") or rope.get("type")) in ("su", "yarn"):  # Early Phis call LongRoPE so.
+        rope["rope_type"] = "longrope"
+    settings = settings.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    config = common(settings.with_values(rope_scaling=rope), default_positions=4096, partial_rotary=True)
+    return replace(config, windows=(settings.count("sliding_window", 0),) * config.layers, stacked=True)

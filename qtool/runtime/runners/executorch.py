@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.errors import UnavailableError, missing_extra
+from qtool.errors import UnavailableError, missing_extra, option
 from qtool.formats.artifact import Artifact, damaged
 from qtool.runtime.runners.aoti import release
 from qtool.runtime.runners.base import ArtifactRunner
@@ -24,16 +24,17 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """ExecuTorch logs much that is no news, and would give the root logger a handler of its own."""
-    logging.root.addHandler(placeholder := logging.NullHandler())
-    before = logging.root.manager.disable
+    """Silence ExecuTorch's routine logging, and keep it from giving the root logger a handler of its own."""
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    disabled_before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
     finally:
-        logging.disable(before)
+        logging.disable(disabled_before)
         logging.root.removeHandler(placeholder)
 
 
@@ -68,7 +69,9 @@ def _limit_threads(count: int) -> None:
 
     resize = getattr(portable_lib, "_unsafe_reset_threadpool", None)
     if resize is None:
-        log.warning("executorch %s chooses its own number of threads, and ignores --threads.", version())
+        log.warning(
+            "executorch %s chooses its own number of threads, and ignores %s.", version(), option("threads")
+        )
         return
     # As the pool starts, it reports each Android system file that it cannot find.
     with Path(os.devnull).open("w") as nowhere, redirected(2, nowhere.fileno()):
@@ -78,7 +81,8 @@ def _limit_threads(count: int) -> None:
 class PteRunner(ArtifactRunner):
     def __init__(self, artifact: Artifact, length: int) -> None:
         executorch = runtime()
-        self.vocab_size, self.max_seq_length = artifact.facts.vocab_size, length
+        self.vocab_size = artifact.facts.vocab_size
+        self.max_seq_length = length
         built_with = artifact.facts.executorch or ""
         try:
             newer = release(built_with) > release(version())
