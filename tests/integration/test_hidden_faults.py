@@ -79,7 +79,7 @@ def test_the_code_around_the_kernels_is_built_for_the_oldest_cpu(tmp_path):
 def test_fp8_on_a_gpu_without_it_says_so(monkeypatch, has_fp8):
     monkeypatch.setattr(triton_kernel, "has_fp8", lambda device: has_fp8)
     scheme = Scheme(bits=8, groupsize=None, type="fp", activations="fp8")
-    said = dispatch._emulation(scheme, triton_kernel, torch.device("cuda"))
+    said = dispatch._emulation_notice(scheme, triton_kernel, torch.device("cuda"))
     assert said is None if has_fp8 else "weight-only" in said
 
 
