@@ -40,7 +40,10 @@ class Factors:
         """Turn a change to these rows of the original tensor into the same change to the stored one."""
         scaled = update.float()
         if self.rows is not None:
-            scaled = scaled * (self.rows[rows, None] if update.dim() == 2 else self.rows[rows])
+            row_factors = self.rows[rows]
+            if update.dim() == 2:
+                row_factors = row_factors[:, None]
+            scaled = scaled * row_factors
         if self.columns is not None:
             scaled = scaled * self.columns
         return scaled
@@ -82,12 +85,13 @@ class ChannelScales:
     stacks: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     def factors(self) -> dict[str, Factors]:
-        """The factors by tensor name. A tensor that is absent is as it was in the original.
+        """Return the factors by tensor name. A tensor that is absent is as it was in the original.
 
         Stacked modules appear both whole and as their parts. A producer's bias appears even if it has none.
         """
         found: dict[str, Factors] = {}
         for producer, fold in self.folds.items():
+            # The producer's outputs were divided by the scales, which are the same in every repeat.
             rows = 1 / fold.scales[:, 0].flatten()
             found[f"{producer}.weight"] = Factors(rows=rows, offset=fold.offset)
             found[f"{producer}.bias"] = Factors(rows=rows)
@@ -96,16 +100,17 @@ class ChannelScales:
                 name = f"{consumer}.weight"
                 found[name] = replace(found.get(name, Factors()), columns=fold.scales.flatten())
         for module, parts in self.stacks.items():
-            own = [found.get(f"{part}.weight", Factors()) for part in parts]
+            # The parts of a stack read the same input, so they have the same column factors.
+            of_parts = [found.get(f"{part}.weight", Factors()) for part in parts]
             pieces = [
                 torch.ones(count) if factors.rows is None else factors.rows
-                for factors, count in zip(own, parts.values(), strict=True)
+                for factors, count in zip(of_parts, parts.values(), strict=True)
             ]
-            found[f"{module}.weight"] = Factors(rows=torch.cat(pieces), columns=own[0].columns)
+            found[f"{module}.weight"] = Factors(rows=torch.cat(pieces), columns=of_parts[0].columns)
         return found
 
     def followed_by(self, later: "ChannelScales") -> "ChannelScales":
-        """The scales of a model that had these, and then had `later` folded in too."""
+        """Return the scales of a model that had these, and then had `later` folded in too."""
         folds = dict(self.folds)
         for producer, fold in later.folds.items():
             earlier = folds.get(producer)
@@ -124,9 +129,10 @@ class ChannelScales:
 
 
 def read(folder: Path | None, manifest: Manifest | None) -> ChannelScales | None:
-    """The scales of the model in a folder, which are empty if none were folded. A GGUF has no folder.
+    """Return the scales of the model in a folder, which are empty if none were folded.
 
-    Returns None if the manifest says that scales were folded but their record is missing.
+    `folder` is None for a GGUF. The result is None if the manifest says that scales were folded, but their
+    record is missing.
     """
     if folder and (folder / FILE_NAME).is_file():
         return read_file(folder / FILE_NAME)

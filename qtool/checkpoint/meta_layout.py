@@ -1,9 +1,13 @@
-"""Meta's layout of a Llama, which torchchat keeps, and torchtune's: from their keys to Hugging Face's."""
+"""From Meta's layout of a Llama, which torchchat keeps, and from torchtune's, to Hugging Face's.
+
+They differ from Hugging Face's in three ways. The keys are others. Meta splits a large model's matrices over
+several files, one for each rank of tensor parallelism. And the rows of q and k are in another order: RoPE
+rotates pairs of a head's channels, which are neighbors here, and half a head apart in Hugging Face's layout.
+"""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,190 +18,160 @@ from qtool.formats.stored import Stored, rope_rows
 
 Tensors = dict[str, Stored]
 
-_TOP = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
-_BLOCK = {
-    **{f"attention.w{part}": f"self_attn.{part}_proj" for part in ("q", "k", "v", "o", "qkv")},
-    **{f"attn.{part}_proj": f"self_attn.{part}_proj" for part in "qkv"},
+_MODULES_OUTSIDE_BLOCKS = {"tok_embeddings": "model.embed_tokens", "norm": "model.norm", "output": "lm_head"}
+_MODULES_IN_A_BLOCK = {
+    # These are Meta's and torchchat's names.
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "attention.wqkv": "self_attn.qkv_proj",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    # These are torchtune's.
+    "attn.q_proj": "self_attn.q_proj",
+    "attn.k_proj": "self_attn.k_proj",
+    "attn.v_proj": "self_attn.v_proj",
     "attn.output_proj": "self_attn.o_proj",
-    **{
-        f"{mlp}.w{number}": f"mlp.{part}_proj"
-        for mlp in ("feed_forward", "mlp")
-        for number, part in enumerate(("gate", "down", "up"), 1)
-    },
-    **dict.fromkeys(("attention_norm", "sa_norm"), "input_layernorm"),
-    **dict.fromkeys(("ffn_norm", "mlp_norm"), "post_attention_layernorm"),
+    "mlp.w1": "mlp.gate_proj",
+    "mlp.w2": "mlp.down_proj",
+    "mlp.w3": "mlp.up_proj",
+    "sa_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
 }
-_KEY = re.compile(r"(?:model\.)?(layers\.\d+\.)?(.+?)\.(weight|scale|bias|lora_[ab]\.weight|magnitude)")
-_IDLE = {  # in params.json: what the tensors' shapes say too, or what changes no logit
-    *("vocab_size", "multiple_of", "ffn_dim_multiplier", "hidden_dim", "max_batch_size", "dropout"),
-    *("use_tiktoken", "use_tokenizers", "model_type", "transformer_args_name"),
-}
-_KINDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
-    "use_scaled_rope": ("true or false", lambda v: v in (True, False)),
-    "rope_scaling": ("an object", lambda v: isinstance(v, dict)),
-    **dict.fromkeys(
-        ("norm_eps", "rope_theta", "rope_base", "rope_scale_factor"),
-        ("a positive number", lambda v: type(v) in (int, float) and 1e-20 <= v <= 1e20),
-    ),
-    **dict.fromkeys(
-        ("n_kv_heads", "n_local_heads"),
-        ("a whole number from 1", lambda v: type(v) is int and (v > 0 or v == -1)),
-    ),
-    **dict.fromkeys(
-        ("head_dim", "max_seq_len", "max_seq_length", "block_size"),
-        ("a whole number from 1", lambda v: type(v) is int and v > 0),
-    ),
-}
-# Meta's params.json says only that RoPE is scaled. The factor is that of the release, by width and blocks.
-_ROPE_FACTORS = {(2048, 16): 32.0, (3072, 28): 32.0, (4096, 32): 8.0, (8192, 80): 8.0, (16384, 126): 8.0}
+_KEY = re.compile(
+    r"(?:model\.)?(?P<block>layers\.\d+\.)?(?P<module>.+?)"
+    r"\.(?P<parameter>weight|scale|bias|lora_[ab]\.weight|magnitude)"
+)
+_ROPE_BUFFERS = ("rope.freqs", "freqs_cis")
+# These tensors have a row for each output of q or k. A LoRA's A does not.
+_IN_ROPE_ORDER = re.compile(r"[qk]_proj\.(weight|bias|lora_b|magnitude)")
 
 
-def rename(key: str) -> str | None:
-    """Hugging Face's name for one of Meta's or torchtune's keys."""
-    if not (found := _KEY.fullmatch(key)) or not (module := (_BLOCK if found[1] else _TOP).get(found[2])):
+def _hugging_face_name(key: str) -> str | None:
+    """Return Hugging Face's name for a key, or None if the key is neither Meta's nor torchtune's."""
+    match = _KEY.fullmatch(key)
+    if match is None:
         return None
-    return f"{'model.' + found[1] if found[1] else ''}{module}.{found[3].replace('scale', 'weight')}"
+    modules = _MODULES_IN_A_BLOCK if match["block"] else _MODULES_OUTSIDE_BLOCKS
+    if match["module"] not in modules:
+        return None
+    block = f"model.{match['block']}" if match["block"] else ""
+    parameter = "weight" if match["parameter"] == "scale" else match["parameter"]
+    return f"{block}{modules[match['module']]}.{parameter}"
 
 
 def is_foreign(keys: Iterable[str]) -> bool:
-    """Whether these are Meta's or torchtune's keys. Some of Hugging Face's families borrow a few."""
+    """Return whether these are Meta's or torchtune's keys. Some of Hugging Face's families borrow a few."""
     keys = list(keys)
     if any("embed_tokens." in key for key in keys):
         return False
-    return any(rename(key) for key in keys if not key.endswith(("norm.weight", "norm.bias")))
-
-
-def join(slices: Sequence[Tensors]) -> Tensors:
-    """Tensor-parallel slices as one model."""
-    if len(slices) == 1:
-        return slices[0]
-    shapes = [{key: stored.shape for key, stored in each.items()} for each in slices]
-    if any(each != shapes[0] for each in shapes) or "norm.weight" not in shapes[0]:
-        folder = next(iter(slices[0].values())).file.parent
-        raise InputError(
-            f"The consolidated files in {folder} are not slices of one model. Download it again."
-        )
-    return {key: _joined([each[key] for each in slices], shapes[0]["norm.weight"][0]) for key in slices[0]}
-
-
-def _joined(parts: Sequence[Stored], hidden: int) -> Stored:
-    first = parts[0]
-    if len(first.shape) != 2:
-        return first
-    (height, width), count = first.shape, len(parts)
-    if first.name.endswith(("wo.weight", "w2.weight")) or (
-        "tok_embeddings" in first.name and width != hidden
-    ):
-        return replace(
-            first,
-            shape=(height, width * count),
-            fetch=lambda rows: torch.cat([p.read(rows=rows) for p in parts], 1),
-        )
-
-    def fetch(rows: slice) -> Tensor:
-        start, stop, _ = rows.indices(height * count)
-        spans = (slice(max(start - at * height, 0), max(stop - at * height, 0)) for at in range(count))
-        return torch.cat([part.read(rows=span) for part, span in zip(parts, spans, strict=True)])
-
-    return replace(first, shape=(height * count, width), fetch=fetch)
+    return any(_hugging_face_name(key) for key in keys if not key.endswith(("norm.weight", "norm.bias")))
 
 
 def renamed(tensors: Tensors) -> Tensors:
-    """A key that has no place keeps its name, and is refused by that name later."""
+    """Return the tensors under Hugging Face's names. An unknown key is kept, and is refused later."""
     return {
-        rename(key) or key: each
-        for key, each in tensors.items()
-        if not key.endswith(("rope.freqs", "freqs_cis"))
+        _hugging_face_name(key) or key: stored
+        for key, stored in tensors.items()
+        if not key.endswith(_ROPE_BUFFERS)
     }
 
 
+def join_slices(slices: Sequence[Tensors]) -> Tensors:
+    """Return the whole model, given the tensors of each rank of tensor parallelism."""
+    first = slices[0]
+    if len(slices) == 1:
+        return first
+    if "norm.weight" not in first or any(_shapes(other) != _shapes(first) for other in slices):
+        folder = next(iter(first.values())).file.parent
+        raise InputError(
+            f"The consolidated files in {folder} are not slices of one model. Download it again."
+        )
+    hidden_size = first["norm.weight"].shape[0]
+    return {key: _join([tensors[key] for tensors in slices], hidden_size) for key in first}
+
+
+def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {key: stored.shape for key, stored in tensors.items()}
+
+
+def _join(parts: Sequence[Stored], hidden_size: int) -> Stored:
+    first = parts[0]
+    if len(first.shape) != 2:  # Every rank has the whole of a norm.
+        return first
+    is_output_projection = first.name.endswith(("wo.weight", "w2.weight"))
+    # Llama 2 splits the embedding by columns, and Llama 3 by rows.
+    is_narrow_embedding = "tok_embeddings" in first.name and first.shape[1] != hidden_size
+    if is_output_projection or is_narrow_embedding:
+        return _join_columns(parts)
+    return _join_rows(parts)
+
+
+def _join_columns(parts: Sequence[Stored]) -> Stored:
+    height, width = parts[0].shape
+
+    def fetch(rows: slice) -> Tensor:
+        return torch.cat([part.read(rows=rows) for part in parts], dim=1)
+
+    return replace(parts[0], shape=(height, width * len(parts)), fetch=fetch)
+
+
+def _join_rows(parts: Sequence[Stored]) -> Stored:
+    height, width = parts[0].shape
+
+    def fetch(rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(height * len(parts))
+        pieces = []
+        for index, part in enumerate(parts):
+            first_row = index * height
+            own_rows = slice(max(start - first_row, 0), max(stop - first_row, 0))
+            pieces.append(part.read(rows=own_rows))
+        return torch.cat(pieces)
+
+    return replace(parts[0], shape=(height * len(parts), width), fetch=fetch)
+
+
 def reordered(tensors: Tensors, config: Mapping[str, Any]) -> Tensors:
-    """Renamed tensors with q, k and v apart, and the rows of q and k in Hugging Face's order."""
+    """Return renamed tensors with q, k and v apart, and the rows of q and k in Hugging Face's order."""
     if config.get("model_type") not in ("llama", "mistral", "ministral"):
         raise InputError(
             f"These weights have Meta's or torchtune's keys, which qtool reads only for Llama and Mistral, "
             f"and the model_type is {config.get('model_type')!r}. Save them under Hugging Face's keys."
         )
     heads = _count(config, "num_attention_heads")
-    kv_heads = _count(config, "num_key_value_heads", heads)
-    dim, found = _count(config, "head_dim", _count(config, "hidden_size") // heads), {}
+    kv_heads = _count(config, "num_key_value_heads", default=heads)
+    head_dim = _count(config, "head_dim", default=_count(config, "hidden_size") // heads)
+    heights = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
+
+    result = _with_qkv_apart(tensors, heights)
+    for name, stored in result.items():
+        # A tensor that is not made of whole heads is left as it is, and is refused for its shape later.
+        if _IN_ROPE_ORDER.search(name) and head_dim % 2 == 0 and stored.shape[0] % head_dim == 0:
+            result[name] = stored.picked(rope_rows(stored.shape[0], head_dim))
+    return result
+
+
+def _with_qkv_apart(tensors: Tensors, heights: Mapping[str, int]) -> Tensors:
+    result = {}
     for name, stored in tensors.items():
-        parts = {name: stored}
-        if "qkv_proj" in name and stored.shape[0] == (heads + 2 * kv_heads) * dim:
-            cuts = [0, *accumulate(count * dim for count in (heads, kv_heads, kv_heads))]
-            parts = {
-                name.replace("qkv", x): stored.picked(torch.arange(*cuts[i : i + 2]))
-                for i, x in enumerate("qkv")
-            }
-        for key, part in parts.items():
-            turns = (
-                re.search(r"[qk]_proj\.(weight|bias|lora_b|magnitude)", key)
-                and dim % 2 == part.shape[0] % dim == 0
-            )
-            found[key] = part.picked(rope_rows(part.shape[0], dim)) if turns else part
-    return found
+        if "qkv_proj" in name and stored.shape[0] == sum(heights.values()):
+            start = 0
+            for part, height in heights.items():
+                result[name.replace("qkv", part)] = stored.picked(torch.arange(start, start + height))
+                start += height
+        else:
+            result[name] = stored
+    return result
 
 
-def _count(values: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if values.get(key) is None else values[key]
+def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
+    value = default if config.get(key) is None else config[key]
     if type(value) is not int or value < 1:
         raise InputError(
             f"{key} in the model's params or config is {value!r}. Set it to a whole number from 1."
         )
     return value
-
-
-def config_from(params: Mapping[str, Any], tensors: Tensors, source: object) -> dict[str, Any]:
-    """config.json for Meta's or torchchat's params, and renamed tensors."""
-    left = {key: value for key, value in params.items() if key not in _IDLE and value is not None}
-    for key, (wanted, valid) in _KINDS.items():
-        if key in left and not valid(left[key]):
-            raise InputError(f"{key} in {source} is {left[key]!r:.40}. Set it to {wanted}.")
-
-    def take(*keys: str, default: Any = None) -> Any:
-        return next(iter([left.pop(key) for key in keys if key in left]), default)
-
-    embedding, gate = (
-        tensors.get(f"model.{name}.weight") for name in ("embed_tokens", "layers.0.mlp.gate_proj")
-    )
-    if not embedding or not gate or len(embedding.shape) != 2 or len(gate.shape) != 2:
-        raise InputError(
-            f"The weights beside {source} lack the embedding or the first block. Download them again."
-        )
-    head, top = tensors.get("lm_head.weight"), slice(4)
-    hidden, heads, layers = (_count(left, key) for key in ("dim", "n_heads", "n_layers"))
-    kv_heads = take("n_kv_heads", "n_local_heads", default=-1)
-    config = {
-        "model_type": "mistral" if "sliding_window" in left else "llama",
-        "architectures": ["MistralForCausalLM" if "sliding_window" in left else "LlamaForCausalLM"],
-        "vocab_size": embedding.shape[0],
-        "hidden_size": take("dim"),
-        "intermediate_size": gate.shape[0],
-        "num_hidden_layers": take("n_layers"),
-        "num_attention_heads": take("n_heads"),
-        "num_key_value_heads": heads if kv_heads == -1 else kv_heads,
-        "head_dim": take("head_dim", default=hidden // heads),
-        "rms_norm_eps": take("norm_eps", default=1e-5),
-        "rope_theta": take("rope_theta", "rope_base", default=10000.0),
-        "tie_word_embeddings": not head or head.read(rows=top).equal(embedding.read(rows=top)),
-        **({"sliding_window": take("sliding_window")} if "sliding_window" in left else {}),
-    }
-    factor = take("rope_scale_factor", default=_ROPE_FACTORS.get((hidden, layers)))
-    given = take("rope_scaling")
-    if scaled := take("use_scaled_rope") or given:
-        usual = {"factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-        usual |= {"original_max_position_embeddings": 8192, **(given or {})}
-        if usual["factor"] is None:
-            raise InputError(
-                f"{source} scales RoPE without saying by how much, and no Llama release has these sizes. "
-                "Add rope_scale_factor to it: 8 for a model made from Llama 3.1 or 3.3, and 32 for one "
-                "from Llama 3.2 1B or 3B."
-            )
-        config["rope_scaling"] = {"rope_type": "llama3", **usual}
-    known = 131072 if scaled else 8192 if embedding.shape[0] >= 128000 else 4096
-    config["max_position_embeddings"] = take("max_seq_len", "max_seq_length", "block_size", default=known)
-    if unknown := [key for key, value in left.items() if value]:
-        raise InputError(
-            f"{source} sets {unknown[0]}, which qtool cannot run. Use the Hugging Face checkpoint."
-        )
-    return config

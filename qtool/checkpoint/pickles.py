@@ -1,4 +1,4 @@
-"""What torch.save wrote, read as tensors only and through a mapping. Nothing in the file runs."""
+"""What torch.save wrote, read as tensors only and through a memory map. Nothing in the file runs."""
 
 import logging
 import pickle
@@ -17,7 +17,8 @@ from qtool.system import input_limits
 
 log = logging.getLogger(__name__)
 
-_NAMES = {
+# These are safetensors' names for the dtypes, which Stored uses for every kind of file.
+_DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -28,29 +29,29 @@ _NAMES = {
     torch.int8: "I8",
     torch.uint8: "U8",
 }
-_TOUCHED = 32 << 20
+_MOST_CACHED_BYTES = 32 << 20
+_MOST_CACHED_FILES = 16
 # A trainer's checkpoint keeps the weights under one of these, beside the optimizer's state.
 _STATE_KEYS = ("model", "state_dict", "model_state_dict", "module")
 
 
 def _check_size(file: Path) -> None:
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if (
-                sum(m.file_size for m in archive.infolist() if "/data/" not in m.filename)
-                > input_limits.JSON_BYTES
-            ):
-                raise input_limits.too_large(
-                    f"The pickle in {file}, less its tensors,", input_limits.JSON_BYTES
-                )
+    """torch.save writes a zip archive, with each tensor's bytes under data/. All else is read whole."""
+    if not zipfile.is_zipfile(file):
+        return
+    with zipfile.ZipFile(file) as archive:
+        size = sum(member.file_size for member in archive.infolist() if "/data/" not in member.filename)
+    if size > input_limits.JSON_BYTES:
+        raise input_limits.too_large(f"The pickle in {file}, less its tensors,", input_limits.JSON_BYTES)
 
 
 def load(file: Path) -> dict[str, Any]:
+    """Return the dictionary that the file holds. The tensors are mapped, unless it has the old format."""
     try:
         _check_size(file)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            found = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError:
         raise InputError(
             f"{file} is damaged, or holds pickled objects other than tensors, which could run code. "
@@ -58,54 +59,75 @@ def load(file: Path) -> dict[str, Any]:
         ) from None
     except (MemoryError, InputError):
         raise
-    except Exception:  # a damaged pickle can fail in any way
+    except Exception:  # A damaged pickle can fail in any way.
         raise InputError(f"{file} is cut short or damaged. Download or copy it again.") from None
     if not isinstance(found, dict):
         raise InputError(f"{file} holds no state dict. Name the model's weights.")
     return found
 
 
-def _tensors(file: Path) -> dict[str, Tensor]:
-    found = load(file)
-    found = next((found[key] for key in _STATE_KEYS if isinstance(found.get(key), dict)), found)
-    found = {name: value for name, value in found.items() if not str(name).endswith("._extra_state")}
-    for name, value in found.items():
+def _state_dict(file: Path) -> dict[str, Tensor]:
+    state = load(file)
+    for key in _STATE_KEYS:
+        if isinstance(state.get(key), dict):
+            state = state[key]
+            break
+    tensors = {}
+    for name, value in state.items():
+        if str(name).endswith("._extra_state"):  # A module may save any object under this name.
+            continue
         if not (isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided):
             raise InputError(f"{file} holds {name!r}, which is not a tensor. Name the model's weights.")
-    return found
+        tensors[name] = value
+    return tensors
 
 
-class _Mappings:
-    """Parsing a pickle is slow, and pages stay resident while it is mapped. So each is kept for a while."""
-
-    def __init__(self) -> None:
-        self._open: dict[object, dict[str, Tensor]] = {}
-        self._touched = 0
-
-    def fetch(self, key: object, file: Path, name: str, rows: slice) -> Tensor:
-        if key not in self._open:
-            self._open[key] = _tensors(file)
-        tensor = _rows(self._open[key], name, rows)
-        self._touched += tensor.nbytes
-        if self._touched > _TOUCHED or len(self._open) > 16:
-            self._open, self._touched = {}, 0
-        return tensor
-
-
-_mappings = _Mappings()
-
-
-def _rows(tensors: dict[str, Tensor], name: str, rows: slice) -> Tensor:
+def _rows_of(tensors: dict[str, Tensor], name: str, rows: slice) -> Tensor:
     tensor = tensors[name].detach()
     return tensor[rows] if tensor.dim() else tensor
 
 
+class _StateDictCache:
+    """Keeps mapped pickles open for a while.
+
+    Parsing a pickle is slow, so it is not done for each tensor. But the pages that were read stay in memory
+    while the file is mapped, so all files are closed again once enough has been read.
+    """
+
+    def __init__(self) -> None:
+        self._open: dict[object, dict[str, Tensor]] = {}
+        self._bytes_read = 0
+
+    def fetch(self, name: str, rows: slice, *, file: Path, key: object) -> Tensor:
+        if key not in self._open:
+            self._open[key] = _state_dict(file)
+        tensor = _rows_of(self._open[key], name, rows)
+        self._bytes_read += tensor.nbytes
+        if self._bytes_read > _MOST_CACHED_BYTES or len(self._open) > _MOST_CACHED_FILES:
+            self._open = {}
+            self._bytes_read = 0
+        return tensor
+
+
+_cache = _StateDictCache()
+
+
 def header(file: Path) -> dict[str, Stored]:
-    tensors, fetch = _tensors(file), partial(_mappings.fetch, object(), file)
-    if not zipfile.is_zipfile(file):
+    """Return the file's tensors, each of which is read when it is used."""
+    tensors = _state_dict(file)
+    if zipfile.is_zipfile(file):
+        # Each opening has a key of its own, since another file may have taken the same path.
+        fetch = partial(_cache.fetch, file=file, key=object())
+    else:
         log.warning("%s has the format of torch before 1.6, so all of it is held in memory.", file)
-        fetch = partial(_rows, tensors)
+        fetch = partial(_rows_of, tensors)
     return {
-        name: Stored(file, name, tuple(t.shape), _NAMES.get(t.dtype, str(t.dtype)), partial(fetch, name))
-        for name, t in tensors.items()
+        name: Stored(
+            file=file,
+            name=name,
+            shape=tuple(tensor.shape),
+            dtype=_DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)),
+            fetch=partial(fetch, name),
+        )
+        for name, tensor in tensors.items()
     }

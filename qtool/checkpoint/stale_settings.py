@@ -13,23 +13,38 @@ KEYS = ("quantization_config", "compression_config")
 
 # These methods change how weights are stored, and nothing else. With BitNet, say, floats are not the model.
 _STORAGE_ONLY = {
-    *("bitsandbytes", "bitsandbytes_4bit", "bitsandbytes_8bit", "gptq", "awq", "hqq", "eetq", "aqlm"),
-    *("auto-round", "intel/auto-round", "compressed-tensors", "modelopt", "quanto", "torchao"),
-    *("fp8", "fbgemm_fp8", "mxfp4"),
+    "aqlm",
+    "auto-round",
+    "awq",
+    "bitsandbytes",
+    "bitsandbytes_4bit",
+    "bitsandbytes_8bit",
+    "compressed-tensors",
+    "eetq",
+    "fbgemm_fp8",
+    "fp8",
+    "gptq",
+    "hqq",
+    "intel/auto-round",
+    "modelopt",
+    "mxfp4",
+    "quanto",
+    "torchao",
 }
+# Quantizers give such names to the tensors that they add.
 _QUANTIZER_TENSOR = re.compile(r"scale|zero|qweight|packed|absmax|quant_|codes|\.SCB$|\.W_q$|\._data$")
 
 
-def without_leftovers(config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> dict[str, Any]:
-    """The config, less the settings of a quantization that none of these tensors has."""
-    found = dict(config)
+def without_stale_settings(config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> dict[str, Any]:
+    """Return the config, less the settings of a quantization that none of these tensors has."""
+    result = dict(config)
     if any(_is_quantized(name, stored) for name, stored in tensors.items()):
-        return found
+        return result
     for key in KEYS:
         if _changes_only_storage(config.get(key)):
             log.warning("config.json has a %s, but the weights are plain floats, and are read as such.", key)
-            del found[key]
-    return found
+            del result[key]
+    return result
 
 
 def _is_quantized(name: str, stored: Stored) -> bool:

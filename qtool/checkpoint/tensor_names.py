@@ -18,15 +18,17 @@ _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\."
 )
 _IMAGES = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+_MOST_NAMES_IN_WARNING = 4
 _FIRST_NORM = "layers.0.input_layernorm.weight"
 
 
 def unwrapped(name: str) -> str:
+    """Return a name without the parts that a trainer's wrapper modules put in it."""
     return _WRAPPER.sub("", name)
 
 
 def text_name(name: str) -> str:
-    """A name in a model with images, as a text model has it. This works on patterns too."""
+    """Return a name from a model with images as a text model has it. This works on patterns too."""
     return re.sub(r"language_model\\*\.", "", name)
 
 
@@ -52,12 +54,13 @@ def without_wrappers(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def standard(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
-    """The tensors with the decoder under `model.` and the head at the top, wherever a trainer put them.
+    """Return the tensors with the decoder under `model.` and the head at the top, wherever they were.
 
     Others, such as a value head, keep their names.
     """
     plain: dict[str, Stored] = {}
     for name, stored in tensors.items():
+        # PEFT keeps a module that it has wrapped under base_layer.
         add_once(plain, name.replace(".base_layer.", "."), stored)
     prefix = _decoder_prefix(plain)
     if prefix is None:
@@ -76,9 +79,10 @@ def standard(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 
 def _decoder_prefix(tensors: Mapping[str, Stored]) -> str | None:
+    """Return what comes before "layers." in the decoder's names, or None if there is no first block."""
     prefixes = sorted(name.removesuffix(_FIRST_NORM) for name in tensors if name.endswith(_FIRST_NORM))
     if len(prefixes) > 1:  # A draft head has blocks too, but no embedding of its own.
-        prefixes = [each for each in prefixes if f"{each}embed_tokens.weight" in tensors] or prefixes
+        prefixes = [prefix for prefix in prefixes if f"{prefix}embed_tokens.weight" in tensors] or prefixes
     if len(prefixes) > 1:
         raise InputError(
             f"{tensors[prefixes[0] + _FIRST_NORM].file} holds two models, under the prefixes "
@@ -90,9 +94,9 @@ def _decoder_prefix(tensors: Mapping[str, Stored]) -> str | None:
 def report_left_out(names: Iterable[str], owner: str) -> None:
     """Warn of tensors that the language model does not use."""
     kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})
-    if kinds:
-        more = f" and {len(kinds) - 4} more" if len(kinds) > 4 else ""
-        listed = ", ".join(kinds[:4]) + more
-        log.warning(
-            "%s has tensors that are no part of the language model, and are left out: %s.", owner, listed
-        )
+    if not kinds:
+        return
+    listed = ", ".join(kinds[:_MOST_NAMES_IN_WARNING])
+    if len(kinds) > _MOST_NAMES_IN_WARNING:
+        listed += f" and {len(kinds) - _MOST_NAMES_IN_WARNING} more"
+    log.warning("%s has tensors that are no part of the language model, and are left out: %s.", owner, listed)

@@ -1,71 +1,95 @@
-"""A checkpoint's config and tensors under Hugging Face's names, whoever saved it. Keys tell the layout."""
+"""A checkpoint's config and tensors in Hugging Face's layout, whichever program saved it."""
 
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from qtool.checkpoint import meta_layout, pickles, shards, stale_settings, tensor_names, zeroed_tensors
+from qtool.checkpoint import (
+    discovery,
+    meta_layout,
+    meta_params,
+    pickles,
+    stale_settings,
+    tensor_names,
+    zeroed_tensors,
+)
 from qtool.checkpoint.adapter import folders
-from qtool.errors import InputError
+from qtool.checkpoint.headers import is_pickle
+from qtool.errors import InputError, option
 from qtool.formats.stored import Stored
 from qtool.system.output import folder_of
 from qtool.system.text import read_json
 
 log = logging.getLogger(__name__)
 
-Found = tuple[dict[str, Any], dict[str, Stored]]
+ConfigAndTensors = tuple[dict[str, Any], dict[str, Stored]]
+
+# A model with images states these for the whole, and its text_config may not.
+_OUTER_KEYS = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", *stale_settings.KEYS)
 
 
 def stated_config(path: Path, params: Path | None = None) -> dict[str, Any] | None:
-    """The model's config.json as it is, or None if it has only Meta's params or nothing."""
+    """Return the model's config.json as it is, or None if it has only Meta's params.json, or nothing."""
     file = _config_file(path, params)
-    values = read_json(file) if file else None
-    return None if values is None or _are_params(values) else values
+    if file is None:
+        return None
+    values = read_json(file)
+    return None if meta_params.are_params(values) else values
 
 
-def read(path: Path, params: Path | None = None, adapted: Path | None = None) -> Found:
-    """`params` is a params.json or config.json to use in the place of the folder's; `adapted`, --adapter."""
-    file = _config_file(path, params)
-    folders.check_holds_model(path, has_config=file is not None)
-    values = read_json(file) if file else None
-    gemma = str((values or {}).get("model_type")).startswith("gemma")
-    slices = [
-        zeroed_tensors.guarded(tensor_names.without_wrappers(each), zero_centered_norms=gemma)
-        for each in shards.find_slices(_named_by_config(path, values or {}))
-    ]
-    tensors = folders.base_tensors(path, meta_layout.join(slices), adapted)
-    foreign = meta_layout.is_foreign(tensors)
-    if foreign:
-        values = values or _own_params(next(iter(tensors.values())).file)
+def read(path: Path, params: Path | None = None, adapter: Path | None = None) -> ConfigAndTensors:
+    """Return the config and the lazy tensors of the checkpoint at `path`, which is a folder or a file.
+
+    `params` is a params.json or config.json to use in the place of the folder's. `adapter` is the one that
+    the caller will merge. It is needed here only to see that none is passed over, or merged twice.
+    """
+    config_file = _config_file(path, params)
+    folders.check_holds_model(path, has_config=config_file is not None)
+    config = read_json(config_file) if config_file else None
+    tensors = folders.base_tensors(path, _saved_tensors(path, config or {}), adapter)
+
+    has_meta_keys = meta_layout.is_foreign(tensors)
+    if has_meta_keys:
+        config = config or _params_inside(next(iter(tensors.values())).file)
         tensors = meta_layout.renamed(tensors)
     else:
         tensors = tensor_names.standard(tensors)
-    if values is None:
-        raise InputError(f"{folder_of(path)} has no config.json or params.json. Name one with --params-path.")
-    config = meta_layout.config_from(values, tensors, file or path) if _are_params(values) else values
+
+    if config is None:
+        raise InputError(
+            f"{folder_of(path)} has no config.json or params.json. Name one with {option('params_path')}."
+        )
+    if meta_params.are_params(config):
+        config = meta_params.config_from(config, tensors, config_file or path)
     if config.get("model_type") == "gemma3":
         config, tensors = _text_model(config, tensors)
-    if foreign:
+    if has_meta_keys:
         tensors = meta_layout.reordered(tensors, config)
-    return stale_settings.without_leftovers(config, tensors), tensors
+    return stale_settings.without_stale_settings(config, tensors), tensors
 
 
 def _config_file(path: Path, params: Path | None) -> Path | None:
-    own = (folder_of(path) / name for name in ("config.json", "params.json"))
-    return params or next((file for file in own if file.is_file()), None)
+    candidates = (folder_of(path) / name for name in ("config.json", "params.json"))
+    return params or next((file for file in candidates if file.is_file()), None)
 
 
-def _are_params(values: dict[str, Any]) -> bool:
-    return "dim" in values and "hidden_size" not in values
+def _saved_tensors(path: Path, config: dict[str, Any]) -> dict[str, Stored]:
+    """Return the tensors under their saved names, less any wrappers' prefixes, with Meta's slices joined."""
+    is_gemma = str(config.get("model_type")).startswith("gemma")
+    slices = []
+    for tensors in discovery.find_slices(_named_by_config(path, config)):
+        unwrapped = tensor_names.without_wrappers(tensors)
+        slices.append(zeroed_tensors.guarded(unwrapped, zero_centered_norms=is_gemma))
+    return meta_layout.join_slices(slices)
 
 
-def _named_by_config(path: Path, values: dict[str, Any]) -> Path:
+def _named_by_config(path: Path, config: dict[str, Any]) -> Path:
     """A config may tell transformers which of a folder's files to load."""
-    name = values.get("transformers_weights")
-    if not name or not shards.names_folder(path):
+    name = config.get("transformers_weights")
+    if not name or not discovery.means_whole_folder(path):
         return path
-    file = next((each for each in folder_of(path).iterdir() if each.name == name), None)
+    file = next((entry for entry in folder_of(path).iterdir() if entry.name == name), None)
     if file is None:
         raise InputError(
             f"transformers_weights in config.json names {name}, which is not beside it. "
@@ -74,22 +98,27 @@ def _named_by_config(path: Path, values: dict[str, Any]) -> Path:
     return file
 
 
-def _own_params(file: Path) -> dict[str, Any] | None:
-    """llama2.c, whose small models torchchat tests with, saves them beside the weights."""
-    found = pickles.load(file).get("model_args") if shards.is_pickle(file) else None
-    return found if isinstance(found, dict) else None
+def _params_inside(file: Path) -> dict[str, Any] | None:
+    """llama2.c, whose small models torchchat tests with, saves the params in the pickle of the weights."""
+    if not is_pickle(file):
+        return None
+    params = pickles.load(file).get("model_args")
+    return params if isinstance(params, dict) else None
 
 
-def _text_model(config: dict[str, Any], tensors: dict[str, Stored]) -> Found:
-    if not isinstance(text := config.get("text_config"), dict):
+def _text_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ConfigAndTensors:
+    """Return the language model of a Gemma 3 that takes images too."""
+    if not isinstance(config.get("text_config"), dict):
         raise InputError("config.json of this Gemma 3 has no text_config. Download the model again.")
-    kept = {name: stored for name, stored in tensors.items() if not tensor_names.is_for_images(name)}
-    if len(kept) < len(tensors):
+    text_tensors = {name: stored for name, stored in tensors.items() if not tensor_names.is_for_images(name)}
+    if len(text_tensors) < len(tensors):
         log.warning("This Gemma 3's vision tower is left out, so the result takes text and no images.")
-    shared = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", *stale_settings.KEYS)
-    own = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    found = text | {key: config[key] for key in shared if config.get(key) is not None} | own
+
+    text_config = dict(config["text_config"])
+    text_config |= {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+    text_config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     for key in stale_settings.KEYS:
-        if isinstance(found.get(key), dict):
-            found[key] = json.loads(tensor_names.text_name(json.dumps(found[key])))
-    return found, kept
+        if isinstance(text_config.get(key), dict):
+            # A quantization's settings name modules at any depth, so they are renamed in its JSON text.
+            text_config[key] = json.loads(tensor_names.text_name(json.dumps(text_config[key])))
+    return text_config, text_tensors

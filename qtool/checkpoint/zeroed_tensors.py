@@ -2,10 +2,11 @@
 
 A download manager may allocate the whole file first, so that its length and its header are right. Real models
 have zeros too: biases, Gemma's norms, a LoRA's B, unused rows of the embedding, pruned rows, and the output
-projections of blocks that were added for later training. Those are whole rows, while a hole starts and ends
-wherever a piece of the file did.
+projections of blocks that were added for later training. Those are whole rows. A hole, which is a stretch
+of the file that was never written, starts and ends wherever a piece of the download did.
 """
 
+import math
 import os
 import re
 from dataclasses import replace
@@ -17,15 +18,21 @@ from qtool.errors import InputError
 from qtool.formats.stored import Stored
 from qtool.numerics.weight import row_chunks
 
-_RUN = 8  # So many zeros in a row are no accident in a dense row.
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_RUN = 8  # So many consecutive zeros are no accident in a dense row.
+_DENSE_SHARE = 0.9  # A row is dense if more than this share of it is not zero.
+_CHUNK_ROWS = 256
+_CHUNK_ELEMENTS = 1 << 22
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MATRIX = re.compile(r".*\.(weight|weight_packed|qweight|scales|weight_scale)")
 _MAY_BE_ZERO = re.compile(r"\.(o_proj|down_proj|output_proj|wo|w2|lora_[ab]|oft_r)\.", re.IGNORECASE)
 _FINAL_NORM = re.compile(r"(.*\.)?norm\.(weight|scale)")
 
 
 def guarded(tensors: dict[str, Stored], *, zero_centered_norms: bool) -> dict[str, Stored]:
-    """The same tensors, each of which raises when a hole in it is read."""
+    """Return the same tensors, each of which raises an error when a hole in it is read.
+
+    With `zero_centered_norms`, as in Gemma, a norm's weight is stored less one, so it may be all zeros.
+    """
     found = dict(tensors)
     for name, stored in tensors.items():
         if len(stored.shape) == 2 and all(stored.shape) and _MATRIX.fullmatch(name):
@@ -43,7 +50,7 @@ def refusal(stored: Stored) -> InputError:
 
 
 def _guarded_norm(stored: Stored, zero_centered: bool) -> Stored:
-    """The final norm's name sorts last, so it is the end of most files."""
+    """The final norm's name sorts last, so most files end with it, and a cut download leaves it zero."""
 
     def fetch(rows: slice) -> Tensor:
         weight = stored.read()
@@ -56,15 +63,15 @@ def _guarded_norm(stored: Stored, zero_centered: bool) -> Stored:
 
 
 def _bits(tensor: Tensor) -> Tensor:
-    """The tensor as integers, in which only bytes of zero are zero, whatever its dtype."""
-    return tensor.view(_BITS[tensor.element_size()])
+    """Return the tensor as integers, in which only bytes of zero are zero, whatever its dtype."""
+    return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
 def _zero_rows(matrix: Tensor) -> Tensor:
-    """A mask of them. Only the rows that end in zero are read through."""
+    """Return a mask of the rows that are all zeros. Only those with zeros at both ends are read through."""
     bits = _bits(matrix)
     zero = (bits[:, 0] == 0) & (bits[:, -1] == 0)
-    for rows in zero.nonzero().flatten().split(256):
+    for rows in zero.nonzero().flatten().split(_CHUNK_ROWS):
         zero[rows] = bits[rows].count_nonzero(1) == 0
     return zero
 
@@ -86,35 +93,43 @@ class _MatrixGuard:
 
     def _has_hole(self) -> bool:
         stored = self._stored
-        height = stored.shape[0]
-        zero = torch.cat([_zero_rows(stored.read(rows=rows)) for rows in row_chunks(stored.shape, 1 << 22)])
-        padding = -(-height // 3)  # No vocabulary or width is padded by as much as this.
-        if zero[-padding:].all() and not self._may_be_zero():
+        chunks = row_chunks(stored.shape, _CHUNK_ELEMENTS)
+        is_zero = torch.cat([_zero_rows(stored.read(rows=rows)) for rows in chunks])
+
+        last_third = math.ceil(len(is_zero) / 3)  # No vocabulary or width is padded by as much as this.
+        if is_zero[-last_third:].all() and not self._may_end_in_zeros():
             return True
-        for row in (zero[:-1] != zero[1:]).nonzero().flatten().tolist():
-            starts = bool(zero[row + 1])
-            if self._is_torn(row, -1) if starts else self._is_torn(row + 1, 1):
+
+        boundaries = (is_zero[:-1] != is_zero[1:]).nonzero().flatten().tolist()
+        for row in boundaries:
+            if is_zero[row + 1]:
+                is_torn = self._is_torn(row, zeros_follow=True)
+            else:
+                is_torn = self._is_torn(row + 1, zeros_follow=False)
+            if is_torn:
                 return True
         return False
 
-    def _may_be_zero(self) -> bool:
+    def _may_end_in_zeros(self) -> bool:
         if "scale" in self._stored.name:  # Scales may underflow, but then the file does not end in zeros.
             with self._stored.file.open("rb") as stream:
-                stream.seek(-4 * _RUN, os.SEEK_END)
+                stream.seek(-_RUN * torch.float32.itemsize, os.SEEK_END)
                 return any(stream.read())
         return _MAY_BE_ZERO.search(self._stored.name) is not None
 
-    def _is_torn(self, row: int, away: int) -> bool:
-        """Whether a run of zeros reaches into this row of a dense matrix. `away` is the step from the run."""
-        values = self._row(row)
-        edge = values[-_RUN:] if away < 0 else values[:_RUN]
-        if edge.any():
+    def _is_torn(self, row: int, *, zeros_follow: bool) -> bool:
+        """Return whether the rows of zeros that follow or precede this row reach into it, as a hole would."""
+        edge = slice(-_RUN, None) if zeros_follow else slice(_RUN)
+        if self._row(row)[edge].any():
             return False
-        if not 0 <= row + away < self._stored.shape[0]:
+        # The row's other neighbor shows whether such zeros are usual, as in a padded or a sparse matrix.
+        neighbor_row = row - 1 if zeros_follow else row + 1
+        if not 0 <= neighbor_row < self._stored.shape[0]:
             return True
-        beyond = self._row(row + away)
-        padded = not (beyond[-_RUN:] if away < 0 else beyond[:_RUN]).any()
-        return not padded and int(beyond.count_nonzero()) > 0.9 * len(beyond)
+        neighbor = self._row(neighbor_row)
+        is_padded = not neighbor[edge].any()
+        is_dense = int(neighbor.count_nonzero()) > _DENSE_SHARE * len(neighbor)
+        return is_dense and not is_padded
 
     def _row(self, row: int) -> Tensor:
         return _bits(self._stored.read(rows=slice(row, row + 1)))[0]

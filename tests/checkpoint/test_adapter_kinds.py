@@ -203,7 +203,7 @@ def test_a_whole_state_dict_with_its_adapter_inside(model, tmp_path):
     file = model / "model.safetensors"
     save_file({name: tensor.clone() for name, tensor in adapted.state_dict().items()}, model / "whole")
     (model / "whole").replace(file)
-    with pytest.raises(InputError, match=r"not merged.* add --adapter .*model\.safetensors"):
+    with pytest.raises(InputError, match=r"not merged.* add `adapter=.*model\.safetensors"):
         Pretrained(model)
     shutil.copy(tmp_path / "lora/adapter_config.json", model)
     assert_same(our_logits(model, file), their_logits(adapted))

@@ -77,7 +77,7 @@ def test_torchtunes_adapter_equals_pefts(model, tmp_path):
     for base in (model, folder):
         found = Checkpoint(base, adapter=folder)
         assert all(found[name].equal(expected[name]) for name in expected)
-    with pytest.raises(InputError, match=r"add --adapter .* name .*consolidated\.00\.pth"):
+    with pytest.raises(InputError, match=r"add `adapter=.* name .*consolidated\.00\.pth"):
         Pretrained(folder)
     assert tiny.logits(folder / "consolidated.00.pth").equal(tiny.logits(model))
     assert tiny.logits(folder.rename(tmp_path / "epoch_0")).equal(tiny.logits(model))
@@ -132,5 +132,5 @@ def test_torchtunes_weights_are_neither_passed_over_nor_merged_twice(model, tmp_
     torch.save(load_file(model / "model.safetensors"), model / "hf_model_0001_0.pt")
     with pytest.raises(InputError, match=r"a fine-tune, hf_model_0001_0\.pt"):
         Pretrained(model)
-    with pytest.raises(InputError, match="Leave out --adapter"):
+    with pytest.raises(InputError, match="Leave out `adapter`"):
         Pretrained(model / "hf_model_0001_0.pt", adapter=model)

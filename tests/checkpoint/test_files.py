@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qtool.checkpoint import shards
+from qtool.checkpoint import discovery, shards
 from qtool.system.output import staged
 from tests.helpers import tiny
 from tests.helpers.quantizing import contents
@@ -20,7 +20,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
 def index(folder, file):
-    names = shards.find_tensors(folder)
+    names = discovery.find_tensors(folder)
     (folder / WEIGHTS).rename(folder.parent / WEIGHTS)
     (folder / shards.INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(names, file)}))
 

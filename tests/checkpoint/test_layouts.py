@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from qtool.checkpoint import meta_layout
+from qtool.checkpoint import meta_params
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
 from qtool.formats.stored import Stored
@@ -74,7 +74,7 @@ def test_scaled_rope_has_its_releases_factor(hidden, layers, factor):
     table = Stored(Path("consolidated.00.pth"), "table", (128256, hidden), "BF16")
     tensors = {"model.embed_tokens.weight": table, "model.layers.0.mlp.gate_proj.weight": table}
     params = {"dim": hidden, "n_layers": layers, "n_heads": 32, "use_scaled_rope": True}
-    assert meta_layout.config_from(params, tensors, "params.json")["rope_scaling"]["factor"] == factor
+    assert meta_params.config_from(params, tensors, "params.json")["rope_scaling"]["factor"] == factor
 
 
 def test_scaled_rope_of_another_size_needs_its_factor(tmp_path):

@@ -9,20 +9,22 @@ from qtool.errors import InputError
 from qtool.formats.stored import Stored
 
 _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)")
+# In these families all blocks have the same settings.
 _UNIFORM_FAMILIES = ("llama", "mistral", "phi3", "granite")
 
 
 def replicated(
     tensors: Mapping[str, Stored], config: Mapping[str, Any], settings: AdapterSettings
 ) -> tuple[dict[str, Stored], dict[str, Any]]:
-    """The tensors and the config of the model that the adapter was trained on."""
+    """Return the tensors and the config of the model that the adapter was trained on."""
     blocks: dict[int, dict[str, Stored]] = {}
-    found = {}
+    result = {}
     for name, stored in tensors.items():
-        if inside := _IN_BLOCK.fullmatch(name):
-            blocks.setdefault(int(inside[1]), {})[inside[2]] = stored
+        if match := _IN_BLOCK.fullmatch(name):
+            index, name_in_block = match.groups()
+            blocks.setdefault(int(index), {})[name_in_block] = stored
         else:
-            found[name] = stored
+            result[name] = stored
     order = settings.block_order(len(blocks))
     if order is None:
         return dict(tensors), dict(config)
@@ -31,6 +33,8 @@ def replicated(
             f"The adapter in {settings.folder} sets layer_replication, but this model's config has settings "
             "for each layer, and the repeated layers have none. Save the deeper model, and name that."
         )
-    for index, source in enumerate(order):
-        found |= {f"model.layers.{index}.{name}": stored for name, stored in blocks.get(source, {}).items()}
-    return found, {**config, "num_hidden_layers": len(order)}
+    for position, source in enumerate(order):
+        result |= {
+            f"model.layers.{position}.{name}": stored for name, stored in blocks.get(source, {}).items()
+        }
+    return result, {**config, "num_hidden_layers": len(order)}

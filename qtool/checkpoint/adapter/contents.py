@@ -11,15 +11,19 @@ from qtool.checkpoint.adapter.settings import AdapterSettings
 from qtool.errors import InputError
 from qtool.formats.stored import FLOATS, Stored
 
+# This finds a tensor's name within the decoder, behind whatever prefix PEFT and the trainer gave it.
 _IN_DECODER = re.compile(r"(?:.*?\.)??((?:layers\.\d+|embed_tokens|norm|lm_head)\..+)")
 _BUFFER = re.compile(r"rotary_emb\.|trainable_tokens_original")
+# A part is one of the tensors from which a module's update is made, such as LoRA's A.
 _PART = re.compile(
     r"(?P<module>.+?)(\.base_layer|\.token_adapter)*"
     r"\.(?P<part>lora_(embedding_)?[abe]|(lora_)?magnitude(_vector)?|ia3_l|hada_w[12]_[ab]|lokr_w[12](_[ab])?"
     r"|vera_lambda_[bd]|oft_r|trainable_tokens_delta)(\.default)?(\.weight|(?P<bias>\.bias))?",
     re.IGNORECASE,
 )
+# All of VeRA's modules share these two matrices.
 _SHARED = re.compile(r"base_model\.(vera_[AB])")
+# This is a whole weight or bias of the model. The groups say whether it is the original or a trained copy.
 _WHOLE = re.compile(
     r"(?P<module>.+?)(?P<original>(\.base_layer|\.token_adapter|\.original_module)*)"
     r"(?P<copy>\.(modules_to_save|ln_tuning_layers)(\.default)?)?\.(?P<parameter>weight|bias)"
@@ -28,8 +32,9 @@ _WHOLE = re.compile(
 
 @dataclass
 class AdapterContents:
-    """`parts` has each module's factors under short names, such as lora_a, lora_b_bias and magnitude.
+    """The tensors of an adapter, by what they do.
 
+    `parts` has each module's factors under short names, such as lora_a, lora_b_bias and magnitude.
     `originals` are the base model's own tensors as training left them, and `copies` those of modules that
     were trained in their place. The difference matters where two modules share one tensor. `shared` are
     the factors that all modules have in common.
@@ -44,7 +49,7 @@ class AdapterContents:
 def sort_tensors(
     tensors: Mapping[str, Stored], settings: AdapterSettings, config: Mapping[str, Any]
 ) -> AdapterContents:
-    """`config` is the base model's, which torchtune's order of rows depends on."""
+    """Sort an adapter's tensors. `config` is the base model's, which torchtune's order of rows follows."""
     tensors = zeroed_tensors.guarded(tensor_names.without_wrappers(tensors), zero_centered_norms=True)
     if meta_layout.is_foreign(tensors):
         tensors = meta_layout.reordered(meta_layout.renamed(tensors), config)
@@ -71,8 +76,10 @@ def sort_tensors(
 
 
 def _place(contents: AdapterContents, name: str, stored: Stored, settings: AdapterSettings) -> None:
-    pruned = settings.kind == "ADALORA" and len(stored.shape) == 2 and ".lora_" in name
-    if stored.dtype not in FLOATS or not stored.shape or (0 in stored.shape and not pruned):
+    """Add one tensor to the contents."""
+    # AdaLoRA may prune a module's rank to zero.
+    may_be_empty = settings.config.peft_type == "ADALORA" and len(stored.shape) == 2 and ".lora_" in name
+    if stored.dtype not in FLOATS or not stored.shape or (0 in stored.shape and not may_be_empty):
         raise InputError(
             f"{stored.name} in {stored.file} is empty or is not a float tensor. If training was sharded or "
             "quantized, save the adapter again with its tensors gathered as floats."

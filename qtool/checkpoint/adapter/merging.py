@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qtool.checkpoint import shards
-from qtool.checkpoint.adapter import folders, kinds, tables, updates
+from qtool.checkpoint import discovery
+from qtool.checkpoint.adapter import embeddings, folders, kinds, updates
 from qtool.checkpoint.adapter.contents import AdapterContents, sort_tensors
 from qtool.checkpoint.adapter.settings import AdapterSettings
 from qtool.checkpoint.tensor_names import EMBEDDING, HEAD, PAIR
@@ -18,25 +18,24 @@ from qtool.formats.stored import FLOATS, Stored
 from qtool.system.output import folder_of
 
 _LLAMAS = ("llama", "granite", "smollm3")
-# For each kind of branch, the field of config.json that gives it biases, and the families that read it.
-_BIAS_FIELDS = {
-    "self_attn": ("attention_bias", (*_LLAMAS, "qwen3", "gemma2", "gemma3_text")),
-    "mlp": ("mlp_bias", _LLAMAS),
-}
-_LINEAR = re.compile(r"model\.layers\.\d+\.(self_attn|mlp)\.\w+_proj")
+# A field of config.json gives biases to each kind of branch, but only some families read it.
+_BIAS_FIELDS = {"self_attn": "attention_bias", "mlp": "mlp_bias"}
+_FAMILIES_WITH_BIASES = {"self_attn": (*_LLAMAS, "qwen3", "gemma2", "gemma3_text"), "mlp": _LLAMAS}
+_LINEAR = re.compile(r"model\.layers\.\d+\.(?P<branch>self_attn|mlp)\.\w+_proj")
 
 
 class Adapter:
-    """Opening one reads its settings and its header."""
+    """An adapter on disk. Opening one reads its settings and its header, and no weights."""
 
     def __init__(self, path: Path) -> None:
         self.folder = folder_of(path)
         self.file = folders.weights_file(path)
         self.settings = AdapterSettings(self.folder)
-        self._tensors = shards.find_tensors(self.file)
+        self._tensors = discovery.find_tensors(self.file)
         self._versions = [FileVersion(self.folder / folders.CONFIG), FileVersion(self.file)]
 
     def record(self) -> AdapterRecord:
+        """Return the name and the hash by which a manifest knows this adapter."""
         digest = hashlib.sha256()
         for version in self._versions:
             with version.unchanged(), version.file.open("rb") as stream:
@@ -46,17 +45,17 @@ class Adapter:
     def merge(
         self, base: Mapping[str, Stored], config: Mapping[str, Any], *, was_tied: bool = False
     ) -> tuple[dict[str, Stored], dict[str, Any]]:
-        """The tensors that it changes or adds, and the entries of config.json that it changes.
+        """Return the tensors that the adapter changes or adds, and the entries of config.json that change.
 
-        `was_tied` says that the model that was trained had a tied head, which quantizing may have parted.
+        `was_tied` says that the model that was trained had a tied head, which quantizing may have untied.
         """
         contents = sort_tensors(self._tensors, self.settings, config)
         merged = dict(base)
         entries: dict[str, Any] = {}
         tied = False
         if any(name in PAIR for name in _weights_named(contents)):
-            tied = was_tied or tables.is_tied(base, config)
-            entries |= self._replace_tables(merged, contents, tied)
+            tied = was_tied or embeddings.is_tied(base, config)
+            entries |= self._replace_embeddings(merged, contents, tied)
         for name, stored in (contents.originals | contents.copies).items():
             if name not in PAIR:
                 self._check_fit(name, name in base and stored.shape == base[name].shape)
@@ -66,32 +65,36 @@ class Adapter:
                 entries |= self._add_biases(merged, module, config)
             if "lora_a" in parts and f"{module}.weight" not in contents.originals:
                 self._repeat_init(merged, module, tied)
-            own = {part: each for part, each in parts.items() if part != tables.TOKENS}
-            self._update(merged, module, own | contents.shared)
-        return {name: stored for name, stored in merged.items() if stored is not base.get(name)}, entries
+            factors = {part: stored for part, stored in parts.items() if part != embeddings.TRAINED_ROWS}
+            self._update(merged, module, factors | contents.shared)
+        changed = {name: stored for name, stored in merged.items() if stored is not base.get(name)}
+        return changed, entries
 
     def _check_fit(self, name: str, fits: bool) -> None:
         if not fits:
             raise self.settings.misfit(name)
 
     def _matrix(self, tensors: Mapping[str, Stored], module: str) -> Stored:
+        """Return a module's weight, which must be a matrix of floats."""
         weight = tensors.get(f"{module}.weight")
         self._check_fit(module, weight is not None and len(weight.shape) == 2 and weight.dtype in FLOATS)
         return tensors[f"{module}.weight"]
 
-    def _replace_tables(
+    def _replace_embeddings(
         self, tensors: dict[str, Stored], contents: AdapterContents, tied: bool
     ) -> dict[str, Any]:
-        """Returns the entries of config.json that change with them."""
-        for name, other in (PAIR, PAIR[::-1]):
-            if tied and other in tensors:
-                tensors.setdefault(name, tensors[other])
+        """Put the trained embedding and head in `tensors`, and return the config's entries that change."""
+        if tied and HEAD in tensors:
+            tensors.setdefault(EMBEDDING, tensors[HEAD])
+        if tied and EMBEDDING in tensors:
+            tensors.setdefault(HEAD, tensors[EMBEDDING])
         for name in PAIR:
             width = self._matrix(tensors, name.removesuffix(".weight")).shape[1:]
-            saved = (each[name] for each in (contents.originals, contents.copies) if name in each)
-            self._check_fit(name, all(table.shape[1:] == width for table in saved))
+            for saved in (contents.originals, contents.copies):
+                if name in saved:
+                    self._check_fit(name, saved[name].shape[1:] == width)
         before = tensors[EMBEDDING].shape[0]
-        tensors |= tables.trained_tables(tensors, contents, self.settings, tied=tied)
+        tensors |= embeddings.trained_embeddings(tensors, contents, self.settings, tied=tied)
         after = tensors[EMBEDDING].shape[0]
         return {} if after == before else {"vocab_size": after}
 
@@ -100,22 +103,21 @@ class Adapter:
     ) -> dict[str, Any]:
         """A config gives biases to all the linears of a kind of branch or to none, so the rest get zeros."""
         linear = _LINEAR.fullmatch(module)
-        field, families = _BIAS_FIELDS[linear[1]] if linear else ("", ())
-        if not linear or config.get("model_type") not in families:
+        if not linear or config.get("model_type") not in _FAMILIES_WITH_BIASES[linear["branch"]]:
             raise InputError(
                 f"The adapter in {self.folder} sets lora_bias, which gives {module} a bias that a "
                 f"{config.get('model_type')} model cannot hold. Train it without, or run it with PEFT."
             )
         for name, weight in list(tensors.items()):
             sibling = _LINEAR.fullmatch(name.removesuffix(".weight"))
-            if sibling and sibling[1] == linear[1]:
+            if sibling and sibling["branch"] == linear["branch"]:
                 tensors[f"{sibling[0]}.bias"] = updates.zero_bias(weight)
-        return {field: True}
+        return {_BIAS_FIELDS[linear["branch"]]: True}
 
     def _repeat_init(self, tensors: dict[str, Stored], module: str, tied: bool) -> None:
         """PiSSA and OLoRA take a part out of each adapted linear, as PEFT does again when it loads one."""
         name = f"{module}.weight"
-        if self.settings.init not in ("pissa", "olora") or name == EMBEDDING:
+        if not self.settings.init_changes_base or name == EMBEDDING:
             return
         if tied and name == HEAD:
             raise InputError(
@@ -124,7 +126,7 @@ class Adapter:
             )
         weight = self._matrix(tensors, module)
         rank = self.settings.rank(module)
-        if self.settings.init == "pissa":
+        if self.settings.config.init_lora_weights == "pissa":
             tensors[name] = updates.pissa_residual(weight, rank)
         else:
             tensors[name] = updates.olora_residual(weight, rank, self.settings.scaling(module))
@@ -133,14 +135,14 @@ class Adapter:
         if not parts:
             self._check_fit(module, f"{module}.weight" in PAIR)
             return
-        target = kinds.Target(
-            module=module,
+        adapted = kinds.AdaptedModule(
+            name=module,
             weight=self._matrix(tensors, module),
             bias=tensors.get(f"{module}.bias"),
             parts=parts,
             settings=self.settings,
         )
-        tensors |= kinds.updated(target)
+        tensors |= kinds.updated(adapted)
 
 
 def _weights_named(contents: AdapterContents) -> list[str]:

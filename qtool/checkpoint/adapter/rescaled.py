@@ -14,34 +14,36 @@ from qtool.checkpoint.adapter import updates
 from qtool.checkpoint.adapter.folders import CONFIG
 from qtool.checkpoint.adapter.merging import Adapter
 from qtool.checkpoint.channel_scales import Factors
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.formats.stored import Quantized, Stored
 from qtool.hub import names
 
-_REMEDY = "Name the original float model, with --adapter and --quant."
+
+def _remedy() -> str:
+    return f"Name the original float model, with {option('adapter')} and {option('quant')}."
 
 
 def factors_for(
     adapter: Adapter, path: Path, manifest: Manifest | None, *, quantized: bool
 ) -> dict[str, Factors]:
-    """How the tensors at `path`, a folder or a GGUF, differ from those that the adapter was trained on."""
-    if adapter.settings.values.get("layer_replication") and (quantized or _is_folded(path, manifest)):
-        raise InputError(f"The adapter's layer_replication needs the blocks before quantizing. {_REMEDY}")
+    """Return how the tensors at `path`, a folder or a GGUF, differ from those of the adapter's base."""
+    if adapter.settings.config.layer_replication and (quantized or _is_folded(path, manifest)):
+        raise InputError(f"The adapter's layer_replication needs the blocks before quantizing. {_remedy()}")
     if _was_trained_on(adapter, path, manifest):
         return {}
     if quantized and not (manifest and manifest.layers):
         raise InputError(
             f"{path} was quantized by another tool, which may have rescaled its channels without a record, "
-            f"and the adapter does not name it as its base. {_REMEDY}"
+            f"and the adapter does not name it as its base. {_remedy()}"
         )
-    if quantized and adapter.settings.init in ("pissa", "olora"):
-        raise InputError(f"The adapter's init_lora_weights needs the weights before rounding. {_REMEDY}")
+    if quantized and adapter.settings.init_changes_base:
+        raise InputError(f"The adapter's init_lora_weights needs the weights before rounding. {_remedy()}")
     scales = channel_scales.read(path if path.is_dir() else None, manifest)
     if scales is None:
         raise InputError(
             f"{path} may have channel scales folded into its weights, and has no record of them, "
-            f"so an adapter cannot be merged into it. {_REMEDY}"
+            f"so an adapter cannot be merged into it. {_remedy()}"
         )
     return scales.factors()
 
@@ -52,13 +54,14 @@ def _is_folded(path: Path, manifest: Manifest | None) -> bool:
 
 
 def _was_trained_on(adapter: Adapter, path: Path, manifest: Manifest | None) -> bool:
-    """Whether the adapter's base is this very model, rather than the one that this was made from."""
-    stated = adapter.settings.values.get("base_model_name_or_path")
+    """Return whether the adapter's base is this very model, and not the one that this was made from."""
+    stated = adapter.settings.config.base_model_name_or_path
     if not stated or not isinstance(stated, str):
         return False
     if base := names.local(stated):
         if base.path.samefile(path):
             return True
+        # Another model on this machine counts as the same if it has the same channel scales.
         record = base.path / channel_scales.FILE_NAME
         if not record.is_file() or not channel_scales.read_file(record).folds:
             return False
@@ -88,6 +91,7 @@ def _last_part(name: str) -> str:
 
 
 def dequantized(weight: Quantized, name: str, dtype: str) -> Stored:
+    """Return a quantized weight as a lazy tensor of floats."""
     return Stored(
         file=weight.tensors[0].file,
         name=name,
@@ -98,7 +102,7 @@ def dequantized(weight: Quantized, name: str, dtype: str) -> Stored:
 
 
 def unfolded(stored: Stored, factors: Factors | None) -> Stored:
-    """The tensor as it was before these factors were folded in."""
+    """Return the tensor as it was before these factors were folded in."""
     if factors is None:
         return stored
     rows = None if factors.rows is None else 1 / factors.rows
@@ -107,6 +111,7 @@ def unfolded(stored: Stored, factors: Factors | None) -> Stored:
 
 
 def folded(stored: Stored, factors: Factors | None) -> Stored:
+    """Return the tensor with these factors folded in."""
     if factors is None:
         return stored
     if not (_fits(factors.rows, stored.shape[:1]) and _fits(factors.columns, stored.shape[1:])):

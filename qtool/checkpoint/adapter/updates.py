@@ -1,6 +1,7 @@
 """The arithmetic of each kind of adapter.
 
 Each function turns a lazy tensor into another, whose rows are computed in float32 as they are read.
+In the formulas, W is the base weight, and A (`down`) and B (`up`) are the adapter's low-rank factors.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from qtool.formats.stored import ALL, Stored
 from qtool.numerics.weight import row_chunks
 
 Parts = Mapping[str, Stored]
+_CHUNK_ELEMENTS = 1 << 22
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -27,12 +29,12 @@ def _values(stored: Stored, rows: slice = ALL) -> Tensor:
 
 
 def changed(base: Stored, change: Callable[[Tensor, slice], Tensor]) -> Stored:
-    """`change` is given a copy of some of the base's rows, and their place."""
+    """Return a lazy tensor whose rows are `change(a copy of those rows of the base, their slice)`."""
     return replace(base, fetch=lambda rows: change(base.read(torch.float32, rows), rows))
 
 
 def lora(base: Stored, parts: Parts, scaling: float, *, embedding: bool) -> Stored:
-    """W + scaling * B A. An embedding is stored as the transpose of that."""
+    """Return W + scaling * B A. For an embedding, the update is transposed."""
 
     def change(weight: Tensor, rows: slice) -> Tensor:
         down = _values(parts["lora_a"])
@@ -47,12 +49,12 @@ def lora(base: Stored, parts: Parts, scaling: float, *, embedding: bool) -> Stor
 
 
 def dora(direction: Stored, magnitude: Stored, *, embedding: bool) -> Stored:
-    """Give the weights of each output the trained length (Liu et al., 2024)."""
+    """Return m * V / |V| for each output's weights V, where m is its trained length (Liu et al., 2024)."""
 
     @cache
     def column_norms() -> Tensor:
         squares = torch.zeros(direction.shape[1])
-        for rows in row_chunks(direction.shape, 1 << 22):
+        for rows in row_chunks(direction.shape, _CHUNK_ELEMENTS):
             squares += direction.read(torch.float32, rows).square_().sum(0)
         return squares.sqrt()
 
@@ -66,17 +68,23 @@ def dora(direction: Stored, magnitude: Stored, *, embedding: bool) -> Stored:
 
 
 def pissa_residual(base: Stored, rank: int) -> Stored:
-    """The base less its largest singular components, which PiSSA moves into the adapter before training."""
+    """Return W - W V V^T, where V has the first `rank` right singular vectors of W.
+
+    PiSSA moves those largest components into the adapter before training.
+    """
 
     @cache
     def directions() -> Tensor:
         return torch.linalg.svd(base.read(torch.float32), full_matrices=False).Vh[:rank].clone()
 
-    return changed(base, lambda weight, _: weight.addmm_(weight @ directions().T, directions(), alpha=-1))
+    def change(weight: Tensor, _: slice) -> Tensor:
+        return weight.addmm_(weight @ directions().T, directions(), alpha=-1)
+
+    return changed(base, change)
 
 
 def olora_residual(base: Stored, rank: int, scaling: float) -> Stored:
-    """The base less scaling * Q[:, :rank] R[:rank], where W = Q R, which OLoRA moves into the adapter."""
+    """Return W - scaling * Q[:, :rank] R[:rank], where W = Q R. OLoRA moves that part into the adapter."""
 
     @cache
     def factors() -> tuple[Tensor, Tensor]:
@@ -84,11 +92,15 @@ def olora_residual(base: Stored, rank: int, scaling: float) -> Stored:
         basis = torch.linalg.qr(weight[:, :rank]).Q  # These columns of Q depend on no later column of W.
         return basis, basis.T @ weight
 
-    return changed(base, lambda weight, rows: weight.addmm_(factors()[0][rows], factors()[1], alpha=-scaling))
+    def change(weight: Tensor, rows: slice) -> Tensor:
+        basis, coordinates = factors()
+        return weight.addmm_(basis[rows], coordinates, alpha=-scaling)
+
+    return changed(base, change)
 
 
 def adalora(base: Stored, parts: Parts, scaling: float) -> Stored:
-    """W + scaling * B diag(E) A (Zhang et al., 2023)."""
+    """Return W + scaling * B diag(E) A (Zhang et al., 2023)."""
 
     def change(weight: Tensor, rows: slice) -> Tensor:
         down = _values(parts["lora_a"]) * _values(parts["lora_e"])
@@ -98,7 +110,7 @@ def adalora(base: Stored, parts: Parts, scaling: float) -> Stored:
 
 
 def vera(base: Stored, parts: Parts) -> Stored:
-    """W + diag(b) B diag(d) A, where only the vectors b and d were trained (Kopiczko et al., 2024)."""
+    """Return W + diag(b) B diag(d) A, where only the vectors b and d are trained (Kopiczko et al., 2024)."""
     outputs, inputs = base.shape
 
     def change(weight: Tensor, rows: slice) -> Tensor:
@@ -110,23 +122,23 @@ def vera(base: Stored, parts: Parts) -> Stored:
 
 
 def oft(base: Stored, triangles: Stored, *, size: int, terms: int | None) -> Stored:
-    """W R^T, where R turns each run of `size` inputs by the Cayley transform of a skew-symmetric Q.
+    """Return W R^T, where R rotates each run of `size` inputs by the Cayley transform of a skew matrix Q.
 
     That is (I - Q) (I + Q)^-1. With `terms`, it is PEFT's series I + 2 Q + 2 Q^2 + ... + Q^(terms - 1).
     """
 
     def rotations() -> Tensor:
         upper = torch.zeros(triangles.shape[0], size, size)
-        upper[:, *torch.triu_indices(size, size, 1)] = _values(triangles)
+        row_indices, column_indices = torch.triu_indices(size, size, offset=1)
+        upper[:, row_indices, column_indices] = _values(triangles)
         skew = upper - upper.mT
         identity = torch.eye(size).expand_as(skew)
         if terms is None:
             return torch.linalg.solve(identity + skew, identity - skew)
-        coefficients = [2.0] * (terms - 1)
-        if terms > 2:  # PEFT takes three terms to mean four.
-            coefficients = [2.0] * max(terms - 2, 2) + [1.0]
+        highest_power = 3 if terms == 3 else terms - 1  # PEFT takes three terms to mean four.
         series = identity.clone()
-        for power, coefficient in enumerate(coefficients, 1):
+        for power in range(1, highest_power + 1):
+            coefficient = 1.0 if power == highest_power and power > 1 else 2.0
             series += coefficient * skew.matrix_power(power)
         return series
 
@@ -138,7 +150,7 @@ def oft(base: Stored, triangles: Stored, *, size: int, terms: int | None) -> Sto
 
 
 def loha(base: Stored, parts: Parts, scaling: float) -> Stored:
-    """W plus the elementwise product of two low-rank matrices."""
+    """Return W + scaling * (B1 A1) * (B2 A2), where the two low-rank matrices multiply elementwise."""
 
     def change(weight: Tensor, rows: slice) -> Tensor:
         first = _values(parts["hada_w1_a"], rows) @ _values(parts["hada_w1_b"])
@@ -149,7 +161,7 @@ def loha(base: Stored, parts: Parts, scaling: float) -> Stored:
 
 
 def lokr(base: Stored, parts: Parts, scaling: float) -> Stored:
-    """W plus the Kronecker product of two matrices, each of which is stored whole or as two factors."""
+    """Return W + scaling * kron(outer, inner). Each of the two is stored whole, or as two factors."""
 
     def matrix(name: str) -> Tensor:
         if name in parts:
@@ -159,6 +171,7 @@ def lokr(base: Stored, parts: Parts, scaling: float) -> Stored:
     def change(weight: Tensor, rows: slice) -> Tensor:
         outer = matrix("lokr_w1")
         inner = matrix("lokr_w2")
+        # Row i of the Kronecker product is kron(outer[i // n], inner[i % n]), where inner has n rows.
         index = torch.arange(base.shape[0])[rows]
         product = outer[index // len(inner), :, None] * inner[index % len(inner), None, :]
         return weight.add_(product.flatten(1), alpha=scaling)
@@ -166,24 +179,25 @@ def lokr(base: Stored, parts: Parts, scaling: float) -> Stored:
     return changed(base, change)
 
 
-def ia3(base: Stored, gains: Stored) -> Stored:
-    """A row of gains scales a linear's inputs. A column scales its outputs, and so its bias too."""
+def ia3(base: Stored, scales: Stored) -> Stored:
+    """Return W * scales. A row of scales acts on the inputs, and a column on the outputs and the bias."""
 
     def change(weight: Tensor, rows: slice) -> Tensor:
-        if gains.shape[0] == 1:
-            return weight.mul_(_values(gains))
-        column = _values(gains, rows)
+        if scales.shape[0] == 1:
+            return weight.mul_(_values(scales))
+        column = _values(scales, rows)
         return weight.mul_(column if weight.dim() == 2 else column.flatten())
 
     return changed(base, change)
 
 
 def added(base: Stored, update: Stored, scaling: float) -> Stored:
+    """Return base + scaling * update."""
     return changed(base, lambda values, rows: values.add_(_values(update, rows), alpha=scaling))
 
 
 def with_rows(base: Stored, indices: Sequence[int], trained: Stored) -> Stored:
-    """A table in which the rows at `indices` are replaced."""
+    """Return an embedding or a head in which the rows at `indices` are the trained ones."""
 
     def change(weight: Tensor, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(base.shape[0])
@@ -196,7 +210,7 @@ def with_rows(base: Stored, indices: Sequence[int], trained: Stored) -> Stored:
 
 
 def resized(base: Stored, height: int) -> Stored:
-    """A table that is cut to so many rows, or extended with zeros."""
+    """Return an embedding or a head that is cut to `height` rows, or extended with zeros."""
 
     def fetch(rows: slice) -> Tensor:
         start, stop, _ = rows.indices(height)

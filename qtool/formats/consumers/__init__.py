@@ -1,4 +1,7 @@
-"""The programs that run qtool's outputs: what each can run, and the command that starts it. No torch."""
+"""The programs that run qtool's outputs: what each can run, and the command that starts it.
+
+This package does not import torch, since the command line reads it for its help.
+"""
 
 from qtool.formats.consumers.choice import choose_format, consumer_named
 from qtool.formats.consumers.commands import serve_command

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qtool.errors import InputError, suggestion
+from qtool.errors import InputError, option, suggestion
 from qtool.formats.consumers.support import Consumer
 from qtool.formats.consumers.table import CONSUMERS, NAMES, UNWRITTEN
 from qtool.formats.names import FILES, FORMATS
@@ -10,22 +10,23 @@ from qtool.formats.names import FILES, FORMATS
 _ALIASES = {"trtllm": "tensorrt-llm", "textgenerationinference": "tgi", "mlxlm": "mlx"}
 
 
-def _letters(name: str) -> str:
+def _without_punctuation(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
 
 
 def _not_written(name: str) -> InputError:
     return InputError(
-        f"qtool does not write {UNWRITTEN[name]}'s format yet. On a Mac, use --for llama.cpp or --for ollama."
+        f"qtool does not write {UNWRITTEN[name]}'s format yet. "
+        f"On a Mac, use {option('consumer', 'llama.cpp')} or {option('consumer', 'ollama')}."
     )
 
 
 def consumer_named(name: str | None) -> Consumer | None:
-    """The consumer that --for names. Letter case and punctuation do not matter."""
+    """Return the consumer of this name. Letter case and punctuation do not matter."""
     if name is None:
         return None
-    spellings = {_letters(known): known for known in NAMES} | _ALIASES
-    known = spellings.get(_letters(name))
+    spellings = {_without_punctuation(known): known for known in NAMES} | _ALIASES
+    known = spellings.get(_without_punctuation(name))
     if known is None:
         raise InputError(
             f"The consumer '{name}' is unknown.{suggestion(name.lower(), CONSUMERS)} "
@@ -37,7 +38,7 @@ def consumer_named(name: str | None) -> Consumer | None:
 
 
 def _named_format(given: str | None, path: Path | None) -> str | None:
-    """The format that --format or the output's suffix names. The two must agree."""
+    """Return the format that was given, or that the output's suffix names. The two must agree."""
     name = given.lower() if given else None
     if name in UNWRITTEN:
         raise _not_written(name)
@@ -63,7 +64,7 @@ def choose_format(
     ranks: int = 1,
     quantized: bool = True,
 ) -> str:
-    """The format to write, from --format, the output's name, --for and --tensor-parallel.
+    """Return the format to write, from the one `given`, the output's name, the consumer and the ranks.
 
     `quantized` is false for an output whose weights are all floats, which a server takes as a plain folder.
     """
@@ -72,14 +73,16 @@ def choose_format(
         if named is None and path and ranks == 1:
             raise InputError(
                 f"The name {path} does not tell a format. "
-                "End it in .so, .pt2, .pte or .gguf, or pass --format or --for."
+                f"End it in .so, .pt2, .pte or .gguf, or pass {option('format')} or {option('consumer')}."
             )
-        return named or ("so" if ranks == 1 else "compressed-tensors")
+        if named:
+            return named
+        return "so" if ranks == 1 else "compressed-tensors"
     if named is None:
         return "hf" if not quantized and "hf" in consumer.formats else next(iter(consumer.formats))
     if named not in consumer.formats:
         raise InputError(
             f"{consumer.title} does not load the {named} format. It loads: {', '.join(consumer.formats)}. "
-            "Name one of those, or leave the format to --for."
+            f"Name one of those, or leave the format to {option('consumer')}."
         )
     return named

@@ -19,7 +19,7 @@ _EXECUTORCH_SCRIPT = (
 
 
 def _argument(path: Path) -> str:
-    """A path that no program takes for an option or for a model on the Hub."""
+    """Return the path in a form that no program takes for an option or for a model on the Hub."""
     return str(path) if path.is_absolute() else f"./{path}"
 
 
@@ -33,7 +33,7 @@ def _ollama(path: Path) -> str:
 
 
 def serve_command(consumer: Consumer, path: Path, ranks: int = 1, *, bfloat16: bool = False) -> str:
-    """One line for a POSIX shell, which serves the output at `path` on `ranks` devices.
+    """Return one line for a POSIX shell, which serves the output at `path` on `ranks` devices.
 
     With `bfloat16`, a consumer that would choose float16 by itself is told not to.
     """

@@ -17,12 +17,12 @@ ACTIVATION_NAMES: dict[Activations | None, str] = {
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ServerKernel:
     """A family of schemes that a consumer multiplies. Each tuple lists the values that it takes."""
 
     bits: tuple[int, ...]
     groups: tuple[int | None, ...] | None = (None,)
-    """Group sizes, where None among them is one group a row. Without a tuple, any size works."""
+    """The group sizes, among which None means one group in each row. Without a tuple, any size works."""
     symmetric: tuple[bool, ...] = (True,)
     activations: tuple[Activations | None, ...] = (None,)
     type: Literal["int", "fp"] = "int"
@@ -33,6 +33,7 @@ class Kernel:
     float16: bool = True
     """Whether it runs in a float16 model. A server runs a float32 one in bfloat16."""
     hardware: str = ""
+    """The generation of GPU that it needs, if not all have it."""
 
     def takes_shape(self, shape: Shape) -> bool:
         return any(shape[0] % rows == 0 and shape[1] % columns == 0 for rows, columns in self.tiles)
@@ -42,30 +43,32 @@ class Kernel:
 class Support:
     """What a consumer runs of one format. The defaults mean all that the format can hold."""
 
-    kernels: Sequence[Kernel] | None = None
+    kernels: Sequence[ServerKernel] | None = None
     mixes: Literal["any", "fused", "none"] = "any"
-    """With "fused", q, k and v share a scheme, and so do gate and up. With "none", all layers do."""
+    """How freely schemes mix. With "fused", q, k and v share one, as do gate and up. With "none", all do."""
     quantized_head: bool = True
     always_float16: bool = False
     """Whether it computes in float16, whatever the model's dtype."""
 
-    def kernel_for(self, scheme: Scheme, shape: Shape) -> Kernel | None:
-        """The kernel that multiplies this scheme, if the table names one."""
-        return next(iter(self._narrow(scheme, shape)[0]), None)
+    def kernel_for(self, scheme: Scheme, shape: Shape) -> ServerKernel | None:
+        """Return the kernel that multiplies this scheme, if the table names one."""
+        kernels, _ = self._narrow(scheme, shape)
+        return kernels[0] if kernels else None
 
     def obstacle(self, scheme: Scheme, shape: Shape) -> str | None:
-        """What the consumer lacks for a matrix of this scheme, whose shape is that of one rank's part."""
-        return self._narrow(scheme, shape)[1]
+        """Return what the consumer lacks for a matrix of this scheme. `shape` is that of one rank's part."""
+        _, lacking = self._narrow(scheme, shape)
+        return lacking
 
-    def _narrow(self, scheme: Scheme, shape: Shape) -> tuple[list[Kernel], str | None]:
-        """The kernels that fit, or else the first property of the matrix that rules out all of them."""
+    def _narrow(self, scheme: Scheme, shape: Shape) -> tuple[list[ServerKernel], str | None]:
+        """Return the kernels that fit, or else the first property of the matrix that rules out all."""
         if self.kernels is None:
             return [], None
-        weights = "FP8" if scheme.type == "fp" else f"int{scheme.bits}"
+        weights = scheme.grid_title
         if scheme.activations:
             weights += f" with {ACTIVATION_NAMES[scheme.activations]} activations"
         grouping = f"in groups of {scheme.groupsize}" if scheme.groupsize else "per channel"
-        conditions: list[tuple[str, Callable[[Kernel], bool]]] = [
+        conditions: list[tuple[str, Callable[[ServerKernel], bool]]] = [
             (weights, lambda kernel: kernel.type == scheme.type and scheme.bits in kernel.bits),
             (weights, lambda kernel: scheme.activations in kernel.activations),
             (f"zero points in {weights}", lambda kernel: scheme.symmetric in kernel.symmetric),
@@ -83,7 +86,7 @@ class Support:
 
 @dataclass(frozen=True)
 class Consumer:
-    """A program that loads qtool's outputs. The first of its formats is the one that --for picks."""
+    """A program that loads qtool's outputs. The first of its formats is the one that qtool writes for it."""
 
     name: str
     title: str

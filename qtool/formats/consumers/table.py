@@ -4,15 +4,15 @@ The sources are those of vLLM 0.36, SGLang 1.0, TGI 3.3 and TensorRT-LLM's PyTor
 vLLM's rows with its own scheme chooser, and another compares docs/servers.md with this table.
 """
 
-from qtool.formats.consumers.support import Consumer, Kernel, Support
+from qtool.formats.consumers.support import Consumer, ServerKernel, Support
 
-_ALL = Support()
-_EITHER = (True, False)
+_EVERY_SCHEME = Support()
+_WITH_OR_WITHOUT_ZEROS = (True, False)
 _MARLIN_GROUPS = (None, 32, 64, 128)
 _MARLIN_TILES = ((64, 128), (128, 64))
-_FP8 = Kernel(bits=(8,), type="fp", activations=(None, "fp8", "fp8-static"))
-_MODELOPT_FP8 = Kernel(bits=(8,), type="fp", activations=("fp8", "fp8-static"))
-_W8A8 = Kernel(bits=(8,), activations=("int8", "int8-asym"))
+_FP8 = ServerKernel(bits=(8,), type="fp", activations=(None, "fp8", "fp8-static"))
+_MODELOPT_FP8 = ServerKernel(bits=(8,), type="fp", activations=("fp8", "fp8-static"))
+_W8A8 = ServerKernel(bits=(8,), activations=("int8", "int8-asym"))
 
 # What Marlin does not take, vLLM gives to Humming, whose limits it does not check. So only the usual group
 # sizes are listed.
@@ -23,12 +23,17 @@ _VLLM = Consumer(
     formats={
         "compressed-tensors": Support(
             kernels=[
-                Kernel(bits=(2, 3, 4, 8), groups=_HUMMING_GROUPS, symmetric=_EITHER),
+                ServerKernel(bits=(2, 3, 4, 8), groups=_HUMMING_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS),
                 _FP8,
                 _W8A8,
-                Kernel(bits=(2, 3, 4), groups=_HUMMING_GROUPS, symmetric=_EITHER, activations=("int8",)),
-                Kernel(bits=(8,), groups=_HUMMING_GROUPS, symmetric=(False,), activations=("int8",)),
-                Kernel(
+                ServerKernel(
+                    bits=(2, 3, 4),
+                    groups=_HUMMING_GROUPS,
+                    symmetric=_WITH_OR_WITHOUT_ZEROS,
+                    activations=("int8",),
+                ),
+                ServerKernel(bits=(8,), groups=_HUMMING_GROUPS, symmetric=(False,), activations=("int8",)),
+                ServerKernel(
                     bits=(4,),
                     groups=(128,),
                     activations=("fp8",),
@@ -39,10 +44,12 @@ _VLLM = Consumer(
             ],
             mixes="fused",
         ),
-        "gptq": Support([Kernel(bits=(4, 8), groups=_MARLIN_GROUPS)], mixes="none"),
-        "awq": Support([Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER)], mixes="none"),
+        "gptq": Support([ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS)], mixes="none"),
+        "awq": Support(
+            [ServerKernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS)], mixes="none"
+        ),
         "modelopt": Support([_MODELOPT_FP8], mixes="none"),
-        "hf": _ALL,
+        "hf": _EVERY_SCHEME,
     },
     rank_flag="--tensor-parallel-size",
     always_tied=("gemma2",),
@@ -56,20 +63,24 @@ _SGLANG = Consumer(
     formats={
         "compressed-tensors": Support(
             kernels=[
-                Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER, tiles=_SGLANG_TILES),
-                Kernel(bits=(8,), groups=_MARLIN_GROUPS, tiles=_SGLANG_TILES),
+                ServerKernel(
+                    bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS, tiles=_SGLANG_TILES
+                ),
+                ServerKernel(bits=(8,), groups=_MARLIN_GROUPS, tiles=_SGLANG_TILES),
                 _FP8,
-                Kernel(bits=(8,), activations=("int8",)),
+                ServerKernel(bits=(8,), activations=("int8",)),
             ],
             mixes="fused",
         ),
         "gptq": Support(
-            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=((64, 128),))],
+            kernels=[ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=((64, 128),))],
             mixes="none",
         ),
-        "awq": Support([Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER)], mixes="none"),
-        "modelopt": Support([Kernel(bits=(8,), type="fp", activations=("fp8-static",))], mixes="none"),
-        "hf": _ALL,
+        "awq": Support(
+            [ServerKernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS)], mixes="none"
+        ),
+        "modelopt": Support([ServerKernel(bits=(8,), type="fp", activations=("fp8-static",))], mixes="none"),
+        "hf": _EVERY_SCHEME,
     },
     rank_flag="--tp-size",
     always_tied=("gemma2", "gemma3_text"),
@@ -78,7 +89,12 @@ _SGLANG = Consumer(
 _TRANSFORMERS = Consumer(
     name="transformers",
     title="transformers",
-    formats={"compressed-tensors": _ALL, "gptq": _ALL, "awq": _ALL, "hf": _ALL},
+    formats={
+        "compressed-tensors": _EVERY_SCHEME,
+        "gptq": _EVERY_SCHEME,
+        "awq": _EVERY_SCHEME,
+        "hf": _EVERY_SCHEME,
+    },
 )
 
 # TGI adds one to every zero point of the GPTQ format, whatever its version, so only symmetric ones are right.
@@ -87,21 +103,25 @@ _TGI = Consumer(
     title="TGI",
     formats={
         "compressed-tensors": Support(
-            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, tiles=_MARLIN_TILES), _FP8, _W8A8],
+            kernels=[ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, tiles=_MARLIN_TILES), _FP8, _W8A8],
             mixes="none",
             quantized_head=False,
         ),
         "gptq": Support(
-            kernels=[Kernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=_MARLIN_TILES)],
+            kernels=[ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=_MARLIN_TILES)],
             mixes="none",
             always_float16=True,
         ),
         "awq": Support(
-            kernels=[Kernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_EITHER, tiles=_MARLIN_TILES)],
+            kernels=[
+                ServerKernel(
+                    bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS, tiles=_MARLIN_TILES
+                )
+            ],
             mixes="none",
             always_float16=True,
         ),
-        "hf": _ALL,
+        "hf": _EVERY_SCHEME,
     },
     rank_flag="--num-shard",
     bfloat16_option=("--dtype", "bfloat16"),
@@ -115,12 +135,12 @@ _TENSORRT_LLM = Consumer(
         "modelopt": Support(
             kernels=[
                 _MODELOPT_FP8,
-                Kernel(bits=(4,), groups=(64, 128), activations=(None, "fp8-static")),
-                Kernel(bits=(8,)),
+                ServerKernel(bits=(4,), groups=(64, 128), activations=(None, "fp8-static")),
+                ServerKernel(bits=(8,)),
             ],
             mixes="none",
         ),
-        "hf": _ALL,
+        "hf": _EVERY_SCHEME,
     },
     rank_flag="--tp_size",
 )
@@ -133,9 +153,9 @@ CONSUMERS = {
         _TRANSFORMERS,
         _TGI,
         _TENSORRT_LLM,
-        Consumer("llama.cpp", "llama.cpp", {"gguf": _ALL}),
-        Consumer("ollama", "Ollama", {"gguf": _ALL}),
-        Consumer("executorch", "ExecuTorch", {"pte": _ALL}),
+        Consumer("llama.cpp", "llama.cpp", {"gguf": _EVERY_SCHEME}),
+        Consumer("ollama", "Ollama", {"gguf": _EVERY_SCHEME}),
+        Consumer("executorch", "ExecuTorch", {"pte": _EVERY_SCHEME}),
     )
 }
 UNWRITTEN = {"mlx": "MLX"}
@@ -143,7 +163,7 @@ UNWRITTEN = {"mlx": "MLX"}
 
 NAMES = (*CONSUMERS, *UNWRITTEN)
 
-_DEFAULTS = {
+_DEFAULT_READERS = {
     "compressed-tensors": "vllm",
     "gptq": "vllm",
     "awq": "vllm",
@@ -155,6 +175,6 @@ _DEFAULTS = {
 
 
 def readers_of(format: str) -> list[Consumer]:
-    """The consumers of a format, with its default one first. Only qtool runs a .so or a .pt2."""
+    """Return the consumers of a format, with its default one first. Only qtool runs a .so or a .pt2."""
     readers = [consumer for consumer in CONSUMERS.values() if format in consumer.formats]
-    return sorted(readers, key=lambda consumer: consumer.name != _DEFAULTS[format])
+    return sorted(readers, key=lambda consumer: consumer.name != _DEFAULT_READERS[format])
