@@ -8,7 +8,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.evaluate.scores import log_probabilities
 from qtool.models.pretrained import check_ids
 from qtool.runtime.generation import Generator
@@ -19,7 +19,12 @@ from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_LONGER = "Raise --seq-length, if the model allows (an artifact's length is set when it is exported)."
+
+def _length_remedy() -> str:
+    return (
+        f"Raise {option('seq_length')}, if the model allows "
+        "(an artifact's length is set when it is exported)."
+    )
 
 
 class RunnerLM(TemplateLM):
@@ -29,8 +34,10 @@ class RunnerLM(TemplateLM):
         self, runner: Runner, tokenizer: Tokenizer, length: int, progress: Progress = silent
     ) -> None:
         super().__init__()
-        self.runner, self.max_length = runner, min(length, runner.max_seq_length)
-        self._tokenizer, self._progress = tokenizer, progress
+        self.runner = runner
+        self.max_length = min(length, runner.max_seq_length)
+        self._tokenizer = tokenizer
+        self._progress = progress
 
     @property
     def eot_token_id(self) -> int:
@@ -46,16 +53,17 @@ class RunnerLM(TemplateLM):
         return self._tokenizer.encode(string, bos=add_special_tokens is not False)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """An answer that merges into its question's last token is encoded apart, so that it is not free."""
-        first, second = super()._encode_pair(context, continuation)
-        return first, second or self.tok_encode(continuation, add_special_tokens=False)
+        """An answer that merges into its question's last token would cost nothing, so it is encoded apart."""
+        context_ids, continuation_ids = super()._encode_pair(context, continuation)
+        return context_ids, continuation_ids or self.tok_encode(continuation, add_special_tokens=False)
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [(context or [self.prefix_token_id], continuation) for _, context, continuation in requests]
-        order = sorted(range(len(pairs)), key=pairs.__getitem__)  # brings shared contexts together
+        # Sorting brings together the requests that share a context, which the cache then keeps.
+        order = sorted(range(len(pairs)), key=lambda index: pairs[index])
         scores = {
             index: self._score(*pairs[index]) for index in counted(self._progress, "Scoring answers", order)
         }
@@ -66,7 +74,8 @@ class RunnerLM(TemplateLM):
         for request in counted(self._progress, "Scoring texts", requests):
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
-            totals.append(sum(self._score(*make_disjoint_window(window))[0] for window in windows))
+            scores = [self._score(*make_disjoint_window(window)) for window in windows]
+            totals.append(sum(log_probability for log_probability, _ in scores))
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = True) -> list[str]:
@@ -75,30 +84,39 @@ class RunnerLM(TemplateLM):
             for request in counted(self._progress, "Generating answers", requests)
         ]
 
-    def _fit(self, ids: list[int], room: int) -> list[int]:
+    def _truncate(self, ids: list[int], room: int) -> list[int]:
+        """Return the last `room` ids, with a warning if that loses some."""
         if len(ids) > room:
-            log.warning("Some prompts lost their start, to fit %d tokens. %s", self.max_length, _LONGER)
+            log.warning(
+                "Some prompts lost their start, to fit %d tokens. %s", self.max_length, _length_remedy()
+            )
         return ids[-room:]
 
     def _prefill(self, ids: list[int]) -> None:
         """Make the cache hold `ids`."""
-        if (shared := self.runner.shared(ids)) < len(ids):
+        shared = self.runner.shared(ids)
+        if shared < len(ids):
             self.runner.feed(ids[shared:], shared)
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-        """The continuation's log-probability, and whether greedy decoding would give it."""
+        """Return the continuation's log-probability, and whether greedy decoding would give it."""
         if not continuation:
             return 0.0, True
         if len(continuation) > self.max_length:
             raise InputError(
-                f"A task's answer has {len(continuation)} tokens, and {self.max_length} fit. {_LONGER}"
+                f"A task's answer has {len(continuation)} tokens, and {self.max_length} fit. "
+                f"{_length_remedy()}"
             )
-        inputs = self._fit(context + continuation, self.max_length + 1)[:-1]
+        # The last token is only predicted, so it takes no room in the model.
+        inputs = self._truncate(context + continuation, self.max_length + 1)[:-1]
         start = len(inputs) - len(continuation)
         self._prefill(inputs[:start])
-        total, greedy, targets = 0.0, True, torch.tensor(continuation)
+        total = 0.0
+        greedy = True
+        remaining = torch.tensor(continuation)
         for logits in self.runner.every_logit(inputs[start:], start):
-            target, targets = targets[: len(logits)], targets[len(logits) :]
+            target = remaining[: len(logits)]
+            remaining = remaining[len(logits) :]
             check_ids(target.tolist(), self.runner.vocab_size)
             scores = log_probabilities(logits, self.runner.vocab_size, "model")
             total += float(scores.gather(1, target[:, None]).sum())
@@ -107,15 +125,22 @@ class RunnerLM(TemplateLM):
 
     def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
         options = normalize_gen_kwargs(settings)
-        most, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
-        if most >= self.max_length:
+        max_new_tokens = options["max_gen_toks"]
+        stops = [stop for stop in options["until"] if stop]
+        if max_new_tokens >= self.max_length:
             raise InputError(
-                f"A task generates up to {most} tokens, which leaves none of {self.max_length} "
-                f"for its prompt. {_LONGER}"
+                f"A task generates up to {max_new_tokens} tokens, which leaves none of {self.max_length} "
+                f"for its prompt. {_length_remedy()}"
             )
-        ids = self._fit(self.tok_encode(prompt) or [self.prefix_token_id], self.max_length - most)
+        ids = self._truncate(
+            self.tok_encode(prompt) or [self.prefix_token_id], self.max_length - max_new_tokens
+        )
         generator = Generator(self.runner, self._tokenizer, _sampling(options))
-        text = generator.complete(ids, most, continues=False, stops=stops).text if most > 0 else ""
+        text = (
+            generator.complete(ids, max_new_tokens, continues=False, stops=stops).text
+            if max_new_tokens > 0
+            else ""
+        )
         return postprocess_generated_text(text, stops, None)
 
 
@@ -123,4 +148,9 @@ def _sampling(options: dict[str, Any]) -> Sampling:
     if not options["do_sample"]:
         return Sampling()
     seed = int(torch.randint(2**31, ()))
-    return Sampling(options.get("temperature", 1), options.get("top_k") or 0, options.get("top_p") or 1, seed)
+    return Sampling(
+        temperature=options.get("temperature", 1),
+        top_k=options.get("top_k") or 0,
+        top_p=options.get("top_p") or 1,
+        seed=seed,
+    )

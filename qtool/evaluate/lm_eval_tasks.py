@@ -14,25 +14,26 @@ from typing import Any
 import numpy
 import torch
 
-from qtool.errors import InputError, QtoolError, UnavailableError, missing_extra, suggestion
+from qtool.errors import InputError, QtoolError, UnavailableError, missing_extra, option, suggestion
 from qtool.runtime.runners.base import Runner
 from qtool.system.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
 
 Metrics = dict[str, float | None]
 
-_SEED = 1234  # lm-eval's own
+_SEED = 1234  # This is lm-eval's own default.
 
 
 class Tasks:
-    """Making one fetches the tasks' data, and refuses all that can be refused without a model."""
+    """Some loaded tasks. Loading fetches their data, and refuses all that can be refused without a model."""
 
     def __init__(self, names: Sequence[str], folder: Path | None = None, fewshot: int | None = None) -> None:
         if find_spec("lm_eval") is None:
-            raise missing_extra("--tasks", "lm-eval", "lm-eval")
+            raise missing_extra(option("tasks"), "lm-eval", "lm-eval")
         if folder and not folder.is_dir():
             raise InputError(
-                f"--include-path {folder} is not a folder. Name one that holds tasks' YAML files."
+                f"{option('include_path', str(folder))} is not a folder. "
+                "Name one that holds tasks' YAML files."
             )
         with _as_lm_eval():
             self._loaded = _load(list(dict.fromkeys(names)), folder)
@@ -41,8 +42,11 @@ class Tasks:
                 raise InputError(f"The task {name} runs code that the model writes. Choose another task.")
             if getattr(task, "MULTIMODAL", False):
                 raise InputError(f"The task {name} needs images or sound. Choose a task of text alone.")
-            own = task.get_config("num_fewshot")  # a task that says 0 is never given examples
-            task.set_config("num_fewshot", (own or 0) if fewshot is None or own == 0 else fewshot)
+            own_fewshot = task.get_config("num_fewshot")
+            if fewshot is None or own_fewshot == 0:  # A task that asks for no examples is never given any.
+                task.set_config("num_fewshot", own_fewshot or 0)
+            else:
+                task.set_config("num_fewshot", fewshot)
 
     def run(
         self,
@@ -52,7 +56,7 @@ class Tasks:
         limit: int | None,
         progress: Progress = silent,
     ) -> dict[str, Metrics]:
-        """Each task's and group's metrics. One that is not a finite number is None."""
+        """Return each task's and group's metrics. One that is not a finite number is None."""
         with _as_lm_eval():
             from lm_eval.evaluator import evaluate
 
@@ -62,12 +66,18 @@ class Tasks:
                 task.set_fewshot_seed(_SEED)
             model = RunnerLM(runner, tokenizer, length, progress)
             try:
-                found = evaluate(model, self._loaded, limit=limit, log_samples=False)
+                output = evaluate(model, self._loaded, limit=limit, log_samples=False)
             except Exception as error:
-                if any(frame.f_locals.get("self") is model for frame, _ in walk_tb(error.__traceback__)):
+                if _raised_within(model, error):  # The fault is then qtool's or the model's, and no task's.
                     raise
-                raise _explain(error, "run the tasks", "Check their YAML files and --num-fewshot.") from error
-        return {name: _metrics(name, found) for name in found["results"]}
+                remedy = f"Check their YAML files and {option('num_fewshot')}."
+                raise _explain(error, "run the tasks", remedy) from error
+        return {name: _metrics(name, output) for name in output["results"]}
+
+
+def _raised_within(owner: object, error: Exception) -> bool:
+    """Return whether the error came from inside one of this object's methods."""
+    return any(frame.f_locals.get("self") is owner for frame, _ in walk_tb(error.__traceback__))
 
 
 @contextmanager
@@ -84,13 +94,13 @@ def _load(names: list[str], folder: Path | None) -> dict[str, Any]:
     from lm_eval.tasks import TaskManager
 
     manager = TaskManager(include_path=folder, include_defaults=False)
-    if not set(names) <= set(manager.all_subtasks):  # indexing lm-eval's own takes seconds
+    if not set(names) <= set(manager.all_subtasks):  # Indexing lm-eval's own tasks takes seconds.
         manager = TaskManager(include_path=folder)
     for name in names:
         if name not in manager.all_tasks:
             raise InputError(
                 f"lm-eval has no task '{name}'.{suggestion(name, manager.all_tasks)} "
-                "'lm-eval ls tasks' lists them, and --include-path adds your own."
+                f"'lm-eval ls tasks' lists them, and {option('include_path')} adds your own."
             )
     try:
         return manager.load(names)
@@ -100,7 +110,7 @@ def _load(names: list[str], folder: Path | None) -> dict[str, Any]:
 
 
 def _explain(error: Exception, action: str, remedy: str) -> QtoolError:
-    """A task is other people's code and data, and can fail in any way."""
+    """Return the error to show. A task is other people's code and data, and can fail in any way."""
     line = str(error).strip().partition("\n")[0].rstrip(".")
     cause = f"lm-eval cannot {action} ({type(error).__name__}: {line})."
     if isinstance(error, ImportError):
@@ -110,12 +120,12 @@ def _explain(error: Exception, action: str, remedy: str) -> QtoolError:
     return InputError(f"{cause} {remedy}")
 
 
-def _metrics(name: str, found: dict[str, Any]) -> Metrics:
-    metrics: Metrics = {
-        key.removesuffix(",none"): float(value) if isinstance(value, Real) and math.isfinite(value) else None
-        for key, value in found["results"][name].items()
-        if "," in key  # a metric's key is NAME,FILTER
-    }
-    if samples := found["n-samples"].get(name):
-        metrics |= {"samples": samples["effective"], "num_fewshot": found["n-shot"].get(name)}
+def _metrics(name: str, output: dict[str, Any]) -> Metrics:
+    metrics: Metrics = {}
+    for key, value in output["results"][name].items():
+        if "," in key:  # A metric's key is NAME,FILTER. The other keys describe the task.
+            is_finite = isinstance(value, Real) and math.isfinite(value)
+            metrics[key.removesuffix(",none")] = float(value) if is_finite else None
+    if samples := output["n-samples"].get(name):
+        metrics |= {"samples": samples["effective"], "num_fewshot": output["n-shot"].get(name)}
     return metrics

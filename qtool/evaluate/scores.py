@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.errors import CheckError, InputError
+from qtool.errors import CheckError, InputError, option
 from qtool.models.pretrained import check_ids
 from qtool.runtime.runners.base import Runner
 from qtool.tokenizers import Tokenizer
 
-_QUOTED = 60
+_QUOTED_TOKENS = 60
+_LARGEST_EXPONENT = 700  # exp() overflows a float a little above this.
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class Scores:
 
 
 def windows(ids: list[int], prefix: list[int], length: int) -> list[list[int]]:
-    """A document in windows that do not overlap, each after `prefix`."""
+    """Return a document in windows that do not overlap, each after `prefix`."""
     step = length - len(prefix)
     found = (prefix + ids[start : start + step] for start in range(0, len(ids), step))
     return [window for window in found if len(window) > 1]
 
 
 def spread(found: list[list[int]], limit: int | None) -> list[list[int]]:
+    """Return `limit` of the windows, evenly spread, or else all of them."""
     if limit and limit < len(found):
         return [found[index * len(found) // limit] for index in range(limit)]
     return found
@@ -51,14 +53,17 @@ def check_comparable(tokenizer: Tokenizer, reference: Tokenizer) -> None:
 
 
 def log_probabilities(logits: Tensor, tokens: int, whose: str) -> Tensor:
+    """Return the log-softmax over the first `tokens` columns. `whose` names the model in an error."""
     result = logits[:, :tokens].log_softmax(-1)
     if not math.isfinite(result.sum()):
-        raise CheckError(f"The {whose}'s logits are not finite, so it has no score. Try --dtype float32.")
+        raise CheckError(
+            f"The {whose}'s logits are not finite, so it has no score. Try {option('dtype', 'float32')}."
+        )
     return result
 
 
 def _exp(loss: float) -> float:
-    return math.exp(min(loss, 700))
+    return math.exp(min(loss, _LARGEST_EXPONENT))
 
 
 @dataclass(frozen=True)
@@ -72,25 +77,39 @@ class Window:
     reference_loss: float
     kl: float
     agreed: int
+    """At so many positions, both models had the same top token."""
 
 
 def score(runner: Runner, ids: list[int], reference: Runner | None = None) -> Window:
-    width = min(runner.vocab_size, (reference or runner).vocab_size)  # either may be padded
+    """Score each token of a sequence but the first, given those before it.
+
+    With q the model's distribution at a position, p the reference's, and t the token that really follows:
+
+        loss = -log q[t]        reference_loss = -log p[t]        kl = sum(p * (log p - log q))
+    """
+    width = min(runner.vocab_size, (reference or runner).vocab_size)  # Either may be padded.
     check_ids(ids, width)
-    loss, reference_loss, kl, agreed = 0.0, 0.0, 0.0, 0
-    targets = torch.tensor(ids[1:])[:, None]
-    theirs = reference.every_logit(ids[:-1]) if reference else iter(())
+    loss = 0.0
+    reference_loss = 0.0
+    kl = 0.0
+    agreed = 0
+    remaining = torch.tensor(ids[1:])[:, None]
+    reference_logits = reference.every_logit(ids[:-1]) if reference else iter(())
     for logits in runner.every_logit(ids[:-1]):
-        target, targets = targets[: len(logits)], targets[len(logits) :]
-        q = log_probabilities(logits, width, "model")
-        loss -= float(q.gather(1, target).sum())
+        target = remaining[: len(logits)]
+        remaining = remaining[len(logits) :]
+        log_q = log_probabilities(logits, width, "model")
+        loss -= float(log_q.gather(1, target).sum())
         if reference:
-            p = q if reference is runner else log_probabilities(next(theirs), width, "reference")
-            reference_loss -= float(p.gather(1, target).sum())
-            agreed += int((p.numpy().argmax(1) == q.numpy().argmax(1)).sum())
-            kl += float((p - q).mul_(p.exp()).sum())
+            if reference is runner:
+                log_p = log_q
+            else:
+                log_p = log_probabilities(next(reference_logits), width, "reference")
+            reference_loss -= float(log_p.gather(1, target).sum())
+            agreed += int((log_p.numpy().argmax(1) == log_q.numpy().argmax(1)).sum())
+            kl += float((log_p - log_q).mul_(log_p.exp()).sum())
     return Window(
-        start=array("i", ids[:_QUOTED]),
+        start=array("i", ids[:_QUOTED_TOKENS]),
         tokens=len(ids) - 1,
         loss=loss,
         reference_loss=reference_loss,
@@ -100,23 +119,33 @@ def score(runner: Runner, ids: list[int], reference: Runner | None = None) -> Wi
 
 
 def summarize(scored: Sequence[Window], compared: bool) -> Scores:
-    count = sum(window.tokens for window in scored)
-    loss, reference_loss, kl, agreed = (
-        sum(getattr(window, name) for window in scored) / count
-        for name in ("loss", "reference_loss", "kl", "agreed")
+    """Return the means over all tokens. A perplexity is exp(mean loss). `compared` means with a reference."""
+    tokens = sum(window.tokens for window in scored)
+    loss = sum(window.loss for window in scored) / tokens
+    if not compared:
+        return Scores(sequences=len(scored), tokens=tokens, perplexity=_exp(loss))
+    reference_loss = sum(window.reference_loss for window in scored) / tokens
+    kl = sum(window.kl for window in scored) / tokens
+    return Scores(
+        sequences=len(scored),
+        tokens=tokens,
+        perplexity=_exp(loss),
+        reference_perplexity=_exp(reference_loss),
+        kl=max(kl, 0),  # Rounding can take a KL of nearly zero below it.
+        top1_agreement=sum(window.agreed for window in scored) / tokens,
+        perplexity_ratio=_exp(loss - reference_loss),
     )
-    more = (_exp(reference_loss), max(kl, 0), agreed, _exp(loss - reference_loss)) if compared else ()
-    return Scores(len(scored), count, _exp(loss), *more)
 
 
 def failed_gates(scores: Scores, max_kl: float | None, max_ppl_ratio: float | None) -> list[str]:
-    """A sentence for each limit that is not met. A score that is missing or NaN meets none."""
+    """Return a sentence for each limit that is not met. A score that is missing or NaN meets none."""
     gates = (
-        ("KL", scores.kl, "--max-kl", max_kl),
-        ("The perplexity ratio", scores.perplexity_ratio, "--max-ppl-ratio", max_ppl_ratio),
+        ("KL", scores.kl, "max_kl", max_kl),
+        ("The perplexity ratio", scores.perplexity_ratio, "max_ppl_ratio", max_ppl_ratio),
     )
-    return [
-        f"{name} is {math.nan if value is None else value:.6g}, over {flag} {limit:g}."
-        for name, value, flag, limit in gates
-        if limit is not None and not (value is not None and value <= limit)
-    ]
+    failures = []
+    for name, measured, keyword, limit in gates:
+        value = math.nan if measured is None else measured
+        if limit is not None and not value <= limit:  # Every comparison with NaN is false.
+            failures.append(f"{name} is {value:.6g}, over {option(keyword)} {limit:g}.")
+    return failures

@@ -13,26 +13,30 @@ from qtool.runtime.runners.base import Runner
 
 @dataclass(frozen=True)
 class Rates:
-    """Tokens a second."""
+    """Speeds in tokens a second."""
 
     prefill: float
     decode: float
 
 
 def measure(runner: Runner, prompt_tokens: int, new_tokens: int) -> Rates:
-    """One prompt of random tokens, then single tokens after it. Sampling is not timed."""
+    """Time one prompt of random tokens, then single tokens after it. Sampling is not timed."""
     ids = random.Random(0).choices(range(runner.vocab_size), k=prompt_tokens + new_tokens)
     started = time.perf_counter()
     runner.feed(ids[:prompt_tokens], 0)
     prefilled = time.perf_counter()
     for position in range(prompt_tokens, len(ids)):
         runner.feed(ids[position : position + 1], position)
-    return Rates(prompt_tokens / (prefilled - started), new_tokens / (time.perf_counter() - prefilled))
+    finished = time.perf_counter()
+    return Rates(prefill=prompt_tokens / (prefilled - started), decode=new_tokens / (finished - prefilled))
 
 
 def peak_memory() -> int:
-    """The most bytes that this process has had resident."""
-    status = Path("/proc/self/status")  # getrusage would count the parent's peak from before exec
-    if status.exists() and (match := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+    """Return the most bytes that this process has had resident."""
+    # On Linux, getrusage would count the parent's peak from before exec, so /proc comes first.
+    status = Path("/proc/self/status")
+    match = re.search(r"VmHWM:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    if match:
         return int(match[1]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and the others KiB.

@@ -14,9 +14,11 @@ class WindowFile:
 
     def __init__(self, windows: Iterable[list[int]], limit: int | None, scratch: IO[bytes]) -> None:
         self._scratch = scratch
+        # Window i lies between offsets i and i + 1.
         self._offsets = array("q", [scratch.seek(0, os.SEEK_END)])
         for window in windows:
-            self._offsets.append(self._offsets[-1] + scratch.write(array("i", window)))
+            size = scratch.write(array("i", window))
+            self._offsets.append(self._offsets[-1] + size)
         self._total = len(self._offsets) - 1
         self._count = min(limit or self._total, self._total)
 
@@ -26,7 +28,8 @@ class WindowFile:
     def __getitem__(self, index: int) -> list[int]:
         position = index * self._total // self._count
         start = self._scratch.seek(self._offsets[position])
-        return array("i", self._scratch.read(self._offsets[position + 1] - start)).tolist()
+        data = self._scratch.read(self._offsets[position + 1] - start)
+        return array("i", data).tolist()
 
     def __iter__(self) -> Iterator[list[int]]:
         return (self[index] for index in range(self._count))

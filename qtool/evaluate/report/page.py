@@ -1,14 +1,14 @@
-"""The page. Jinja escapes every value, since names, texts and samples may hold markup."""
+"""Filling in the report's page. Jinja escapes every value, since names and texts may hold markup."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 import qtool
+from qtool.errors import option
 from qtool.evaluate.report import plots
 from qtool.evaluate.report.paths import short_names, without_folders
 from qtool.evaluate.report.samples import Sample
@@ -17,23 +17,35 @@ from qtool.formats.manifest import Manifest
 from qtool.system.output import staged
 from qtool.tokenizers import Tokenizer
 
-_WORST = 5
+_WORST_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Findings:
-    names: Sequence[str]  # the model's, and any reference's
+    """All that an evaluation found."""
+
+    names: Sequence[str]  # The model's name comes first, and then the reference's if there is one.
     results: Mapping[str, Any]
     manifest: Manifest | None
-    windows: Mapping[str, Sequence[Window]]  # by text
+    windows: Mapping[str, Sequence[Window]]  # These are the scored windows of each text.
     samples: Sequence[Sample]
     failures: Sequence[str]
     warnings: Sequence[str]
     inputs: Sequence[Path]  # The page must not say where these lie.
 
 
+@dataclass(frozen=True)
+class _WindowRow:
+    text: str
+    number: int  # The windows of all texts are numbered together.
+    value: float  # This is the mean KL if there is a reference, and otherwise the mean loss.
+    start: Sequence[int]
+
+
 def _number(value: object) -> object:
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else value
+    if value is None:
+        return ""
+    return f"{value:.4g}" if isinstance(value, float) else value
 
 
 def _without_paths(findings: Findings) -> Findings:
@@ -47,41 +59,46 @@ def _without_paths(findings: Findings) -> Findings:
     )
 
 
-def render(findings: Findings, tokenizer: Tokenizer) -> str:
-    findings = _without_paths(findings)
-    compared = len(findings.names) > 1
-    places = count()
-    scored = [
-        (
-            name,
-            next(places),
-            max(window.kl if compared else window.loss, 0) / window.tokens,
-            window.start,
-        )
-        for name, windows in findings.windows.items()
-        for window in windows
-    ]
-    bars = {
-        name: [(at, value, f"{name}, window {at}") for text, at, value, _ in scored if text == name]
-        for name in findings.windows
-    }
-    kind, errors = (findings.manifest or Manifest()).layer_errors()
+def _window_rows(findings: Findings, *, compared: bool) -> list[_WindowRow]:
+    rows: list[_WindowRow] = []
+    for text, windows in findings.windows.items():
+        for window in windows:
+            total = window.kl if compared else window.loss
+            mean = max(total, 0) / window.tokens
+            rows.append(_WindowRow(text=text, number=len(rows), value=mean, start=window.start))
+    return rows
+
+
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters["number"] = _number
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+
+
+def render(findings: Findings, tokenizer: Tokenizer) -> str:
+    findings = _without_paths(findings)
+    compared = len(findings.names) > 1
+
+    rows = _window_rows(findings, compared=compared)
+    bars: dict[str, list[plots.Point]] = {text: [] for text in findings.windows}
+    for row in rows:
+        bars[row.text].append(plots.Point(row.number, row.value, f"{row.text}, window {row.number}"))
+    worst_rows = sorted(rows, key=lambda row: row.value, reverse=True)[:_WORST_SHOWN]
+
+    error_kind, errors = (findings.manifest or Manifest()).layer_errors()
+    worst_modules = sorted(errors, key=lambda module: errors[module], reverse=True)[:_WORST_SHOWN]
+    return _template().render(
         **vars(findings),
         version=qtool.__version__,
         compared=compared,
-        error_kind=kind,
+        reference_option=option("reference"),
+        error_kind=error_kind,
         by_layer=plots.by_layer(errors),
-        worst_layers=sorted(errors.items(), key=lambda item: -item[1])[:_WORST],
+        worst_layers=[(module, errors[module]) for module in worst_modules],
         by_text=plots.plot(bars),
-        worst_windows=[
-            (name, at, value, tokenizer.decode(ids))
-            for name, at, value, ids in sorted(scored, key=lambda each: -each[2])[:_WORST]
-        ],
+        worst_windows=[(row.text, row.number, row.value, tokenizer.decode(row.start)) for row in worst_rows],
         width=plots.WIDTH,
         height=plots.HEIGHT,
     )

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+# This matches the folders of a path that starts with / or ~/, but not those of a URL or a relative path.
 _FOLDERS = re.compile(r"(?<![\w:/.<~])~?/(?:[^\s/]+/)+")
 
 
 def short_names(paths: Iterable[str]) -> dict[str, str]:
-    """A distinct name for each file: the path as given if it is below the current folder, else its name."""
+    """Return a distinct name for each file: its path if that is below the current folder, else its name."""
     names: dict[str, str] = {}
     for given in paths:
         path = Path(given)

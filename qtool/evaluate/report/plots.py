@@ -4,67 +4,96 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from typing import NamedTuple
 
-WIDTH, HEIGHT = 800, 220  # of the area inside the axes
-_COLOURS = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-    "#8a8a8a",
-)  # after Okabe and Ito
+# These give the size of the area inside the axes.
+WIDTH = 800
+HEIGHT = 220
+_MOST_X_TICKS = 12
+_MOST_Y_TICKS = 5
+# This is Okabe and Ito's palette, which colour-blind readers can tell apart, with a grey.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a8a8a")
+_IN_BLOCK = re.compile(r"model\.layers\.(?P<block>\d{1,4})\..*\.(?P<linear>\w+)")
 
-Point = tuple[int, float, str]  # its place along the axis, its value, and what it is
+
+class Point(NamedTuple):
+    position: int  # This is the number of a window or a block, along the x axis.
+    value: float
+    label: str
+
+
+class Mark(NamedTuple):
+    """A point in SVG's coordinates, in which y grows downward."""
+
+    x: float
+    y: float
+    tooltip: str
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
     colour: str
-    marks: list[tuple[float, float, str]]  # x, y and a tooltip
+    marks: list[Mark]
 
 
 @dataclass(frozen=True)
 class Plot:
+    """Each tick is a coordinate and its label. `step` is the distance between two positions."""
+
     series: list[Series]
-    step: float  # between two places
+    step: float
     x_ticks: list[tuple[float, int]]
     y_ticks: list[tuple[float, str]]
 
 
-def _round_step(span: float, most: int) -> float:
-    """The least of 1, 2, 5, 10 and so on that cuts `span` into at most so many."""
-    unit = 10.0 ** math.floor(math.log10(span / most))
-    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * most >= span * 0.999)
+def _round_interval(span: float, most_ticks: int) -> float:
+    """Return the least round number (1, 2, 5, 10 and so on) that cuts `span` into at most so many parts."""
+    unit = 10.0 ** math.floor(math.log10(span / most_ticks))
+    nearly_span = span * 0.999  # An exact fit must not be lost to rounding.
+    return next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * most_ticks >= nearly_span)
 
 
-def plot(points: Mapping[str, Sequence[Point]]) -> Plot | None:
-    if not (every := [point for each in points.values() for point in each]):
+def plot(points_by_series: Mapping[str, Sequence[Point]]) -> Plot | None:
+    """Lay out some series on shared axes. Return None if they have no points."""
+    all_points = [point for points in points_by_series.values() for point in points]
+    if not all_points:
         return None
-    places, highest = 1 + max(at for at, _, _ in every), max(1e-9, *(value for _, value, _ in every))
-    rise, step = _round_step(highest, 5), WIDTH / places
-    top = rise * (ticks := math.ceil(highest / rise))
+    positions = 1 + max(point.position for point in all_points)
+    step = WIDTH / positions
+    x_interval = max(1, int(_round_interval(positions, _MOST_X_TICKS)))
 
-    def mark(at: int, value: float, what: str) -> tuple[float, float, str]:
-        return round((at + 0.5) * step, 2), round(HEIGHT * (1 - value / top), 2), f"{what}: {value:.4g}"
+    highest = max(1e-9, *(point.value for point in all_points))  # An axis cannot have a span of zero.
+    y_interval = _round_interval(highest, _MOST_Y_TICKS)
+    intervals = math.ceil(highest / y_interval)
+    top = y_interval * intervals
 
+    def x_of(position: int) -> float:
+        return round((position + 0.5) * step, 2)
+
+    def y_of(share_of_top: float) -> float:
+        return round(HEIGHT * (1 - share_of_top), 2)
+
+    def mark(point: Point) -> Mark:
+        return Mark(x_of(point.position), y_of(point.value / top), f"{point.label}: {point.value:.4g}")
+
+    series = [
+        Series(name, colour, [mark(point) for point in points])
+        for (name, points), colour in zip(points_by_series.items(), cycle(_COLOURS))
+    ]
     return Plot(
-        [
-            Series(name, _COLOURS[index % len(_COLOURS)], [mark(*point) for point in each])
-            for index, (name, each) in enumerate(points.items())
-        ],
-        step,
-        [(round((at + 0.5) * step, 2), at) for at in range(0, places, max(1, int(_round_step(places, 12))))],
-        [(round(HEIGHT * (1 - index / ticks), 2), f"{index * rise:.3g}") for index in range(ticks + 1)],
+        series=series,
+        step=step,
+        x_ticks=[(x_of(position), position) for position in range(0, positions, x_interval)],
+        y_ticks=[(y_of(index / intervals), f"{index * y_interval:.3g}") for index in range(intervals + 1)],
     )
 
 
 def by_layer(errors: Mapping[str, float]) -> Plot | None:
-    """A line for each kind of linear, over the blocks."""
+    """Lay out a line for each kind of linear, over the blocks."""
     points: dict[str, list[Point]] = {}
     for module, error in errors.items():
-        if found := re.fullmatch(r"model\.layers\.(\d{1,4})\..*\.(\w+)", module):
-            points.setdefault(found[2], []).append((int(found[1]), error, module))
+        if match := _IN_BLOCK.fullmatch(module):
+            points.setdefault(match["linear"], []).append(Point(int(match["block"]), error, module))
     return plot(points)

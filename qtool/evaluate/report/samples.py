@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.evaluate.scores import spread
 from qtool.runtime.generation import Generator, check_prompt
 from qtool.runtime.runners.base import Runner
@@ -13,7 +13,9 @@ from qtool.system.progress import Progress, counted
 from qtool.tokenizers import Tokenizer
 
 _NEW_TOKENS = 64
-_START = 24  # the tokens of a window that serve as a prompt
+# If the user gives no prompts, the first tokens of a few windows serve.
+_DEFAULT_PROMPTS = 3
+_DEFAULT_PROMPT_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -26,48 +28,52 @@ class Prompt:
 @dataclass(frozen=True)
 class Sample:
     prompt: Prompt
-    texts: list[str]  # one for each model
+    texts: list[str]  # There is one for each model.
 
     @property
     def shared(self) -> int:
-        """The characters before the models part."""
+        """The number of characters at the start on which the models agree."""
         return len(commonprefix(self.texts))  # noqa: RUF071
 
 
 def choose_prompts(
-    asked: Sequence[str], windows: list[list[int]], tokenizer: Tokenizer, most: int
+    asked: Sequence[str], windows: list[list[int]], tokenizer: Tokenizer, max_length: int
 ) -> list[Prompt]:
-    """Those asked for, in the chat template if there is one; else the starts of three windows."""
-    chat = tokenizer.has_chat_template
-    prompts = [
-        Prompt(
-            text,
-            tokenizer.encode_chat([{"role": "user", "content": text}]) if chat else tokenizer.encode(text),
-            chat,
+    """Return the prompts that were asked for, or else the starts of some windows."""
+    if asked:
+        return [_encode(text, tokenizer, max_length) for text in asked]
+    length = min(_DEFAULT_PROMPT_TOKENS, max(max_length // 2, 1))
+    starts = [ids[:length] for ids in spread(windows, _DEFAULT_PROMPTS)]
+    return [Prompt(tokenizer.decode(ids), ids, chat=False) for ids in starts]
+
+
+def _encode(text: str, tokenizer: Tokenizer, max_length: int) -> Prompt:
+    """The text goes into the chat template if the model has one."""
+    if tokenizer.has_chat_template:
+        ids = tokenizer.encode_chat([{"role": "user", "content": text}])
+    else:
+        ids = tokenizer.encode(text)
+    if len(ids) > max_length:
+        raise InputError(
+            f"A {option('prompts')} has {len(ids)} tokens, and the windows hold {max_length}. "
+            f"Shorten it, or raise {option('seq_length')}."
         )
-        for text in asked
-    ]
-    for prompt in prompts:
-        if len(prompt.ids) > most:
-            raise InputError(
-                f"A --prompt has {len(prompt.ids)} tokens, and the windows hold {most}. "
-                "Shorten it, or raise --seq-length."
-            )
-        check_prompt(prompt.ids, most)
-    starts = [ids[: min(_START, max(most // 2, 1))] for ids in spread(windows, 3)]
-    return prompts or [Prompt(tokenizer.decode(ids), ids, False) for ids in starts]
+    check_prompt(ids, max_length)
+    return Prompt(text, ids, chat=tokenizer.has_chat_template)
 
 
 def sample(
     prompts: Sequence[Prompt], runners: Sequence[Runner], tokenizer: Tokenizer, progress: Progress
 ) -> list[Sample]:
-    generators, most = (
-        [Generator(r, tokenizer, Sampling()) for r in runners],
-        min(r.max_seq_length for r in runners),
-    )
-
-    def answers(prompt: Prompt) -> list[str]:
-        count = min(_NEW_TOKENS, most - len(prompt.ids) + 1)
-        return [each.complete(prompt.ids, count, continues=not prompt.chat).text for each in generators]
-
-    return [Sample(prompt, answers(prompt)) for prompt in counted(progress, "Sampling", prompts)]
+    generators = [Generator(runner, tokenizer, Sampling()) for runner in runners]
+    max_length = min(runner.max_seq_length for runner in runners)
+    samples = []
+    for prompt in counted(progress, "Sampling", prompts):
+        # The last new token is never fed to the model, so it takes no room.
+        new_tokens = min(_NEW_TOKENS, max_length - len(prompt.ids) + 1)
+        texts = [
+            generator.complete(prompt.ids, new_tokens, continues=not prompt.chat).text
+            for generator in generators
+        ]
+        samples.append(Sample(prompt, texts))
+    return samples
