@@ -1,11 +1,17 @@
-"""What a quantization will take, from shapes alone. docs/large-models.md describes the model."""
+"""The memory, disk and time that a job will take, from shapes alone. docs/large-models.md has the model.
+
+A quantized weight is held as one byte a code until its shard is written. A factor that is a plain number of
+bytes a weight stands for the temporary tensors of a step, taken together.
+"""
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
@@ -13,155 +19,230 @@ from qtool.models.layout import block_layout, table_group
 from qtool.models.linears import InputGroup
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.calibration import activation_store
-from qtool.quantize.loop import Task
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods.interface import Recipe
 from qtool.quantize.methods.table import METHODS
 from qtool.quantize.sources.native import keeps
+from qtool.quantize.task import Task
 
-_LIBRARIES = 48 << 20  # the code and buffers that torch first touches as it works
+_FLOAT32 = 4
+_LIBRARY_BYTES = 48 << 20  # torch first touches this much code and buffers as it works.
+_READ_CHUNK = 1 << 24  # At most this many weights of the embedding or the head are read at a time.
+_JOURNAL_ENTRIES = 2  # The journal holds the new entry before it deletes the old one.
+
+# A method goes over each weight about this often, in elementwise operations.
+_SWEEPS_TO_ROUND = 40
+_SWEEPS_TO_SOLVE = 150
+_LAUNCHES_PER_COLUMN = 30  # A solve runs about this many small operations for each column of a chunk.
 
 
 @dataclass(frozen=True)
 class ResourceEstimate:
-    """In bytes, and for one rank. Memory is what comes on top of the process as it is before the work."""
+    """One rank's needs, in bytes. Memory is what comes on top of the process as it is before the work."""
 
     host: int = 0
     device: int = 0
-    disk: int = 0  # while it works, beside the result
+    disk: int = 0  # This is needed beside the result, while the job runs.
 
 
-class Estimate:
-    def __init__(self, config: DecoderConfig, dtype: torch.dtype, task: Task, ranks: int) -> None:
-        self.config, self.itemsize, self.task, self.ranks = config, dtype.itemsize, task, ranks
-        lengths = [len(each) for each in task.sequences[::ranks]]
-        self.tokens = sum(lengths)
-        self.batch = min(self.tokens, task.memory_settings.batch_size * max(lengths, default=0))
+class _Peak(NamedTuple):
+    """The memory of one phase: on the device that does the work, and on the host whichever that is."""
+
+    working: int = 0
+    host: int = 0
+
+
+class _Speeds(NamedTuple):
+    """The seconds that a device takes for each of three kinds of work."""
+
+    multiply_add: float  # This is within a matrix product.
+    element: float  # This is for one element of an elementwise operation.
+    launch: float  # This is for the smallest operation.
+
+
+class JobEstimate:
+    def __init__(self, config: DecoderConfig, task: Task, *, dtype: torch.dtype, ranks: int) -> None:
+        self.config = config
+        self.task = task
+        self.itemsize = dtype.itemsize
+        self.ranks = ranks
+        lengths = [len(sequence) for sequence in task.sequences[::ranks]]
+        self.tokens = sum(lengths)  # These are one rank's.
+        self.batch_tokens = min(self.tokens, task.memory_settings.batch_size * max(lengths, default=0))
         self.blocks = [block_layout(config, index) for index in range(config.layers)]
-        self.tables = [table_group(config, module) for module in (EMBEDDING, HEAD)[: 2 - task.tied]]
+        self.embedding = table_group(config, EMBEDDING)
+        self.embedding_and_head = [self.embedding]
+        if not task.tied:
+            self.embedding_and_head.append(table_group(config, HEAD))
 
-    def _recipes(self, group: InputGroup) -> list[Recipe]:
-        return [recipe for module in group.rows if (recipe := self.task.plan.recipes.get(module))]
+    def needs(self) -> ResourceEstimate:
+        task = self.task
+        peaks = list(self._peaks())
+        working = max(peak.working for peak in peaks)
+        host = max(peak.host for peak in peaks)
+        if task.device.type == "cpu":
+            host = max(host, working)
+            working = 0
 
-    def _calibrated(self, group: InputGroup) -> bool:
-        return any(recipe.calibrated for recipe in self._recipes(group))
+        stream_bytes = activation_store.stream_bytes(self.tokens, self.config.hidden)
+        disk = _JOURNAL_ENTRIES * stream_bytes
+        place = activation_store.place(stream_bytes, task.device, task.memory_settings.offload)
+        if place == "device":
+            working += stream_bytes
+        elif place == "host":
+            host += stream_bytes
+        else:
+            disk += stream_bytes
+        if task.plan.automatic:  # It keeps the input of each block on disk, for the backward pass.
+            disk = max(disk, _FLOAT32 * self.config.layers * sensitivity.TOKENS * self.config.hidden)
+        return ResourceEstimate(host=_LIBRARY_BYTES + host, device=working, disk=disk)
 
-    def _hessian(self, group: InputGroup) -> int:
+    def seconds(self) -> float:
+        """Return a rough time: the job's arithmetic, at the speeds that a moment's trial finds."""
+        speeds = _measure_speeds(self.task.device)
+        total = sum(self._solve_seconds(group, speeds) for group in self.embedding_and_head)
+        for block in self.blocks:
+            for group in (group for branch in block for group in branch.groups):
+                # Both streams pass through each linear, and a calibrated one has a pass that gathers.
+                passes = 3 if self._is_calibrated(group) else 2
+                total += speeds.multiply_add * passes * self.tokens * _weights(group)
+                total += self._solve_seconds(group, speeds)
+        return total
+
+    def _solve_seconds(self, group: InputGroup, speeds: _Speeds) -> float:
+        own_weights = _weights(group) / self.ranks
+        if not self._hessian_bytes(group):
+            return speeds.element * _SWEEPS_TO_ROUND * own_weights
+        width = group.width
+        gathering = 1.5 * self.tokens * width**2
+        factorizing = width**3 / 2
+        updating = 7 * own_weights * width
+        chunks = math.ceil(own_weights / self.task.memory_settings.chunk)
         return (
-            4
-            * group.width**2
-            * any(METHODS[recipe.method].solve is not None for recipe in self._recipes(group))
+            speeds.multiply_add * (gathering + factorizing + updating)
+            + speeds.element * _SWEEPS_TO_SOLVE * own_weights
+            + speeds.launch * _LAUNCHES_PER_COLUMN * width * chunks
         )
 
-    def _solve(self, group: InputGroup, normed: bool) -> int:
-        """Its statistics, its codes, and the work on one chunk."""
-        weights, hessian = _weights(group), self._hessian(group)
-        if not self._recipes(group):
-            return 0
-        chunk = weights // math.ceil(weights / (self.task.memory_settings.chunk * self.ranks)) // self.ranks
-        if not hessian:
-            sample = (
-                8
-                * min(weights, CHUNK)
-                * any(METHODS[r.method].scales is not None for r in self._recipes(group))
-            )
-            return max(sample, weights + max(weights * (chunk < weights), (2 + self.itemsize) * chunk))
-        sums = hessian + (hessian if normed else 4 * weights)
-        return (
-            sums + hessian + max(hessian // 2, weights + max(weights, 32 * chunk), 12 * min(weights, CHUNK))
-        )
+    def _peaks(self) -> Iterator[_Peak]:
+        """Yield the peak of each phase of the job."""
+        for group in self.embedding_and_head:
+            yield _Peak(working=self._solve_bytes(group, reads_norm=True), host=self._writing_bytes(group))
+        for block in self.blocks:
+            finished = 0  # The block's earlier branches wait in memory for its shard.
+            for branch in block:
+                yield _Peak(working=finished + self._branch_bytes(branch))
+                finished += sum(map(self._result_bytes, branch.groups))
+            yield _Peak(host=2 * finished)  # The shard is written from an encoded copy.
+        if self.task.plan.automatic:
+            yield from self._sensitivity_peaks()
 
-    def _branch(self, branch: Branch) -> int:
+    def _sensitivity_peaks(self) -> Iterator[_Peak]:
+        """Yield the peaks of linear:auto's measurement, which holds gradients beside values."""
+        tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
+        logits = 3 * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
+        yield _Peak(working=self.itemsize * _weights(self.embedding) + logits)
+        for block in self.blocks:
+            for branch in block:
+                weights = 3 * _FLOAT32 * sum(map(_weights, branch.groups))
+                activations = 6 * _FLOAT32 * tokens * (branch.groups[-1].width + self.config.hidden)
+                yield _Peak(working=weights + activations)
+
+    def _writing_bytes(self, group: InputGroup) -> int:
+        """Return the host's peak while the embedding or the head is read and encoded."""
+        weights = _weights(group)
+        reading = 2 * self.itemsize * min(weights // 2, _READ_CHUNK)
+        recipes = self._recipes(group)
+        two_packed_copies = 2 * weights * recipes[0].scheme.bits // 8 if recipes else 0
+        return self._result_bytes(group) + two_packed_copies + reading
+
+    def _branch_bytes(self, branch: Branch) -> int:
         """Return the peak while a branch is quantized. Its last group is solved after the streams' pass."""
-        *earlier, last = branch.groups
+        earlier = branch.groups[:-1]
+        last = branch.groups[-1]
         earlier_weights = sum(map(_weights, earlier))
         last_weights = _weights(last)
         floats = self.itemsize * (earlier_weights + last_weights)
-        earlier_solve = floats + max((self._solve(group, True) for group in earlier), default=0)
-        last_solve = self.itemsize * last_weights + earlier_weights + self._solve(last, False)
+        earlier_solve = floats + max(
+            (self._solve_bytes(group, reads_norm=True) for group in earlier), default=0
+        )
+        last_solve = (
+            self.itemsize * last_weights + earlier_weights + self._solve_bytes(last, reads_norm=False)
+        )
         if not self.tokens:
             return max(earlier_solve, last_solve)
 
-        streams = 2 if self._calibrated(last) else 1
-        is_kept = streams == 2 and keeps(self.tokens, last.width, self.task.memory_settings.offload)
-        kept = 4 * self.tokens * last.width if is_kept else 0
-        matrices = self.task.operands.itemsize * (streams * earlier_weights + last_weights)
-        sums = self._hessian(last)
-        if sums:
-            sums += (4 if self.task.operands == torch.float32 else 10) * last_weights
+        streams = 2 if self._is_calibrated(last) else 1
+        is_input_kept = streams == 2 and keeps(self.tokens, last.width, self.task.memory_settings.offload)
+        kept_input = _FLOAT32 * self.tokens * last.width if is_input_kept else 0
+        matrices = self.task.operand_dtype.itemsize * (streams * earlier_weights + last_weights)
+        statistics = self._hessian_bytes(last)
+        if statistics:  # The error's correlation has the weight's shape, and narrow operands need copies.
+            statistics += (_FLOAT32 if self.task.operand_dtype == torch.float32 else 10) * last_weights
         earlier_outputs = sum(rows for group in earlier for rows in group.rows.values())
-        activations = 4 * self.batch * (earlier_outputs + 2 * last.width + 6 * self.config.hidden)
-        forward = floats + earlier_weights + matrices + sums + activations
-        return max(earlier_solve, kept + max(forward, last_solve))
+        values_per_token = earlier_outputs + 2 * last.width + 6 * self.config.hidden
+        activations = _FLOAT32 * self.batch_tokens * values_per_token
+        forward = floats + earlier_weights + matrices + statistics + activations
+        return max(earlier_solve, kept_input + max(forward, last_solve))
 
-    def _phases(self) -> Iterator[tuple[int, int]]:
-        """The peak of each: where the work is done, and on the host alone."""
-        for table in self.tables:
-            weights, recipes = _weights(table), self._recipes(table)
-            packing = weights + weights * recipes[0].scheme.bits // 4 if recipes else self.itemsize * weights
-            yield self._solve(table, True), packing + 2 * self.itemsize * min(weights // 2, 1 << 24)
-        for block in self.blocks:
-            done = 0
-            for branch in block:
-                yield done + self._branch(branch), 0
-                done += sum(_weights(g) * (1 if self._recipes(g) else self.itemsize) for g in branch.groups)
-            yield 0, 2 * done
-        if self.task.plan.automatic:
-            tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
-            logits = 12 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
-            yield self.itemsize * _weights(self.tables[0]) + logits, 0
-            for block in self.blocks:
-                for branch in block:
-                    width = branch.groups[-1].width + self.config.hidden
-                    yield 12 * sum(map(_weights, branch.groups)) + 24 * tokens * width, 0
+    def _solve_bytes(self, group: InputGroup, *, reads_norm: bool) -> int:
+        """Return the peak of a group's solve: its statistics, its codes, and the work on one chunk."""
+        recipes = self._recipes(group)
+        if not recipes:
+            return 0
+        weights = _weights(group)
+        codes = weights
+        chunks = math.ceil(weights / (self.task.memory_settings.chunk * self.ranks))
+        chunk = weights // chunks // self.ranks
+        sample = min(weights, CHUNK)  # Channel scales are chosen on this many weights.
+        hessian = self._hessian_bytes(group)
+        if not hessian:
+            chooses_scales = any(METHODS[recipe.method].scales is not None for recipe in recipes)
+            choosing_scales = 2 * _FLOAT32 * sample if chooses_scales else 0
+            joining_chunks = codes if chunk < weights else 0
+            rounding = (2 + self.itemsize) * chunk
+            return max(choosing_scales, codes + max(joining_chunks, rounding))
+        error_correlation = hessian if reads_norm else _FLOAT32 * weights
+        factor = hessian
+        factorizing = hessian // 2
+        solving = codes + max(codes, 8 * _FLOAT32 * chunk)
+        choosing_scales = 3 * _FLOAT32 * sample
+        return hessian + error_correlation + factor + max(factorizing, solving, choosing_scales)
 
-    def needs(self) -> ResourceEstimate:
-        task, streams = self.task, 8 * self.tokens * self.config.hidden
-        where = activation_store.place(streams, task.device, task.memory_settings.offload)
-        work, host = map(max, zip(*self._phases(), strict=True))
-        disk = streams * ((where == "disk") + 2)  # and two entries of the journal
-        if task.plan.automatic:
-            disk = max(disk, 4 * self.config.layers * sensitivity.TOKENS * self.config.hidden)
-        if task.device.type == "cpu":
-            return ResourceEstimate(_LIBRARIES + max(work, host) + streams * (where == "host"), 0, disk)
-        return ResourceEstimate(
-            _LIBRARIES + host + streams * (where == "host"), work + streams * (where == "device"), disk
-        )
+    def _result_bytes(self, group: InputGroup) -> int:
+        return _weights(group) if self._recipes(group) else self.itemsize * _weights(group)
 
-    def seconds(self) -> float:
-        """Rough: its arithmetic, at the speeds that a moment's trial finds."""
-        product, sweep, launch = _speeds(self.task.device)
-        total = 0.0
-        for group in [*self.tables, *(g for block in self.blocks for branch in block for g in branch.groups)]:
-            weights, width, solved = _weights(group), group.width, bool(self._hessian(group))
-            passes = 0 if group in self.tables else 3 if self._calibrated(group) else 2
-            total += (
-                product * passes * self.tokens * weights
-                + sweep * weights * (150 if solved else 40) / self.ranks
-            )
-            if solved:
-                total += (
-                    product * width**2 * (1.5 * self.tokens + width / 2 + 7 * weights / width / self.ranks)
-                )
-                total += (
-                    launch * 30 * width * math.ceil(weights / self.task.memory_settings.chunk / self.ranks)
-                )
-        return total
+    def _hessian_bytes(self, group: InputGroup) -> int:
+        """Return the bytes of the group's Hessian, or 0 if none of its methods uses one."""
+        is_solved = any(METHODS[recipe.method].solve is not None for recipe in self._recipes(group))
+        return _FLOAT32 * group.width**2 if is_solved else 0
+
+    def _is_calibrated(self, group: InputGroup) -> bool:
+        return any(recipe.calibrated for recipe in self._recipes(group))
+
+    def _recipes(self, group: InputGroup) -> list[Recipe]:
+        recipes = self.task.plan.recipes
+        return [recipes[module] for module in group.rows if module in recipes]
 
 
 def _weights(group: InputGroup) -> int:
     return group.width * sum(group.rows.values())
 
 
-def _speeds(device: torch.device) -> list[float]:
-    """Seconds for a multiply-add in a product, for an element of a plain op, and for the smallest op."""
+def _measure_speeds(device: torch.device) -> _Speeds:
     side = 512 if device.type == "cpu" else 4096
-    a, found = torch.ones(side, side, device=device), []
-    for work, count in ((lambda: a @ a, side**3), (lambda: a * a, side**2), (lambda: a[0, :8] * 2, 1)):
-        times = []
-        for _ in range(5):
-            started = time.perf_counter()
-            work().flatten()[0].item()
-            times.append((time.perf_counter() - started) / count)
-        found.append(min(times))
-    return found
+    matrix = torch.ones(side, side, device=device)
+    return _Speeds(
+        multiply_add=_best_time(lambda: matrix @ matrix) / side**3,
+        element=_best_time(lambda: matrix * matrix) / side**2,
+        launch=_best_time(lambda: matrix[0, :8] * 2),
+    )
+
+
+def _best_time(work: Callable[[], Tensor], tries: int = 5) -> float:
+    times = []
+    for _ in range(tries):
+        started = time.perf_counter()
+        work().flatten()[0].item()  # Reading a value waits for a GPU.
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -23,8 +23,7 @@ from qtool.quantize.auto.budget import make_budget
 from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.calibration.sufficiency import check_enough_tokens
-from qtool.quantize.estimate import Estimate
-from qtool.quantize.loop import Task
+from qtool.quantize.estimate import JobEstimate
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.table import METHODS
@@ -32,6 +31,7 @@ from qtool.quantize.plan import Plan, make_plan, module_owners
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import scaling_recipes
 from qtool.quantize.sources.native import operand_dtype
+from qtool.quantize.task import Task
 from qtool.spec import QuantSpec
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.spec.keys import AUTO
@@ -128,18 +128,18 @@ class Job:
             sequences=self.calibration.sequences if self.calibration and needs_inputs else (),
             device=self.device,
             memory_settings=memory_settings,
-            operands=self.operand_dtype,
-            scales=self.scale_dtype,
+            operand_dtype=self.operand_dtype,
+            scale_dtype=self.scale_dtype,
             strict=self.options.strict,
             tied=tied,
-            state=(journal.state, journal.key) if journal else None,
+            journal=(journal.state, journal.key) if journal else None,
         )
 
-    def estimate(self, memory_settings: MemorySettings) -> Estimate:
+    def estimate(self, memory_settings: MemorySettings) -> JobEstimate:
         task = self.task(memory_settings, tied=self.shares_head())
         if self.calibration and self.plan.automatic:  # Choosing runs the tokens even if the method does not.
             task = replace(task, sequences=self.calibration.sequences)
-        return Estimate(self.model.config, self.model.checkpoint.dtype, task, self.ranks)
+        return JobEstimate(self.model.config, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
 
     def digest(self) -> str:
         """Return a hash of all that decides the result. A file counts as changed if its size or time has."""

@@ -1,31 +1,31 @@
-"""The block loop: read, calibrate, solve, write, forget. Every rank runs it, and rank 0 writes."""
+"""The block loop: read, calibrate, solve, write, forget. Every rank runs it, and rank 0 writes.
+
+The output has a shard for the embedding, one for each block, and one for the last norm and the head.
+"""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor
 
 from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales
-from qtool.checkpoint.reader import dtype_name
 from qtool.distributed.process_group import ProcessGroup
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layout import block_layout, table_group
-from qtool.models.messages import decode_address, dtype_named, encode_address
+from qtool.models.messages import decode_address, encode_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter
 from qtool.numerics.weight import Weight, row_chunks
-from qtool.quantize.memory_settings import MemorySettings
-from qtool.quantize.plan import Plan
 from qtool.quantize.resume import Journal, link
 from qtool.quantize.solver import Solver, Weights
+from qtool.quantize.sources.interface import BlockSource, Uncalibrated
 from qtool.quantize.sources.native import NativeSource
+from qtool.quantize.task import Task
 from qtool.system import memory
 from qtool.system.progress import Progress, silent
 
@@ -33,181 +33,155 @@ log = logging.getLogger(__name__)
 
 TASK_NAME = "quantize"
 
-
-@dataclass(frozen=True)
-class Task:
-    """All that a rank needs beside the model."""
-
-    plan: Plan
-    sequences: Sequence[list[int]]  # none where nothing is calibrated
-    device: torch.device
-    memory_settings: MemorySettings
-    operands: torch.dtype
-    scales: torch.dtype
-    strict: bool
-    tied: bool
-    state: tuple[Path, str] | None  # the journal's state folder and key
-
-    def encode(self) -> dict[str, Any]:
-        """The task as JSON data, for the other ranks."""
-        return {
-            "plan": TypeAdapter(Plan).dump_python(self.plan, mode="json"),
-            "sequences": self.sequences,
-            "device": str(self.device),
-            "memory_settings": asdict(self.memory_settings),
-            "operands": dtype_name(self.operands),
-            "scales": dtype_name(self.scales),
-            "strict": self.strict,
-            "tied": self.tied,
-            "state": [str(part) for part in self.state] if self.state else None,
-        }
-
-    @classmethod
-    def decode(cls, data: Mapping[str, Any]) -> "Task":
-        state = data["state"]
-        return cls(
-            plan=TypeAdapter(Plan).validate_python(data["plan"]),
-            sequences=data["sequences"],
-            device=torch.device(data["device"]),
-            memory_settings=MemorySettings(**data["memory_settings"]),
-            operands=dtype_named(data["operands"]),
-            scales=dtype_named(data["scales"]),
-            strict=data["strict"],
-            tied=data["tied"],
-            state=(Path(state[0]), state[1]) if state else None,
-        )
+_EMBEDDING_CHUNK = 1 << 24  # This many of the embedding's floats are read at a time.
 
 
-def ask_for_help(model: Pretrained, task: Task, team: ProcessGroup) -> None:
+def start_other_ranks(model: Pretrained, task: Task, process_group: ProcessGroup) -> None:
     """Have the other ranks, if there are any, run `assist`."""
-    if team.size > 1:
-        team.start_task(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
+    if process_group.size > 1:
+        process_group.start_task(TASK_NAME, {"model": encode_address(model.address), "task": task.encode()})
 
 
-def assist(arguments: Mapping[str, Any], team: ProcessGroup) -> None:
-    """The part of a rank other than 0."""
+def assist(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
+    """Run the loop as a rank other than 0, which calibrates and solves but writes no shard."""
     model = decode_address(arguments["model"]).open()
     task = Task.decode(arguments["task"])
-    loop = BlockLoop(model, task, team, Journal(*task.state) if task.state else None)
-    loop.run(None)
-    if loop.journal:
-        loop.journal.leave(team)
-    team.barrier()
+    BlockLoop(model, task, process_group, writer=None).run()
+    if task.journal:
+        Journal(*task.journal).leave(process_group)
+    process_group.barrier()
 
 
 class BlockLoop:
-    def __init__(self, model: Pretrained, task: Task, team: ProcessGroup, journal: Journal | None) -> None:
-        self.model, self.task, self.team, self.journal = model, task, team, journal
-        self.device = team.select_device(task.device)
-        self.streams: NativeSource | None = None
+    def __init__(
+        self, model: Pretrained, task: Task, process_group: ProcessGroup, *, writer: FolderWriter | None
+    ) -> None:
+        self.model = model
+        self.task = task
+        self.process_group = process_group
+        self.writer = writer
+        self.journal = Journal(*task.journal) if task.journal else None
+        self.device = process_group.select_device(task.device)
+        self.shard_count = model.config.layers + 2
+        self.source: BlockSource = Uncalibrated()  # A calibrated plan replaces it after the embedding.
         self.solver = Solver(
-            task.plan.recipes,
-            model.checkpoint.dtype,
-            task.strict,
-            task.scales,
-            self._read,
-            task.memory_settings.chunk,
-            team,
+            recipes=task.plan.recipes,
+            dtype=model.checkpoint.dtype,
+            strict=task.strict,
+            scale_dtype=task.scale_dtype,
+            read=self._read,
+            chunk_size=task.memory_settings.chunk,
+            process_group=process_group,
         )
 
     @torch.inference_mode()
-    def run(self, writer: FolderWriter | None, progress: Progress = silent) -> None:
-        count, self.scratch = self.model.config.layers + 2, writer.folder if writer else None
-        if self.journal:
-            self.journal.create()
-            self.scratch = self.journal.folder
-        progress("Quantizing", first := self._resume(writer, count), count)
-        for index in range(first, count):
-            weights = self._block(index - 1) if 0 < index < count - 1 else self._table(last=index > 0)
-            shard = writer.write(weights) if writer else None
+    def run(self, progress: Progress = silent) -> None:
+        first = self._resume(self.journal) if self.journal else 0
+        progress("Quantizing", first, self.shard_count)
+        for index in range(first, self.shard_count):
+            if index == 0:
+                weights = self._embedding()
+            elif index == self.shard_count - 1:
+                weights = self._final_norm_and_head()
+            else:
+                weights = self._block(index - 1)
+            shard = self.writer.write(weights) if self.writer else None
             del weights
-            self._record(index + 1, writer, shard)
+            if self.journal:
+                self._record(self.journal, index + 1, shard)
             memory.release()
-            progress("Quantizing", index + 1, count)
+            progress("Quantizing", index + 1, self.shard_count)
 
-    def _record(self, done: int, writer: FolderWriter | None, shard: Path | None) -> None:
-        if not self.journal:
-            return
-        notes = {}
-        attachments: dict[str, Callable[[IO[bytes]], object]] = {}
-        if writer:
-            notes = {"layers": self.solver.records, "writer": writer.state()}
-            attachments["scales"] = lambda stream: stream.write(ChannelScales(self.solver.folds).encode())
-        is_finished = done == self.model.config.layers + 2
-        if self.streams and not is_finished:
-            attachments["streams"] = self.streams.batches.save
-        self.journal.record(self.team, done, notes, shard, attachments)
-
-    def _resume(self, writer: FolderWriter | None, count: int) -> int:
-        if not self.journal:
-            return 0
-        done, notes = self.journal.latest(self.team)
-        if done and writer:
-            log.info(
-                "Going on from an unfinished run, after %d of %d blocks.",
-                *(min(done - 1, count - 2), count - 2),
-            )
-            self.solver.records = notes["layers"]
-            scales = channel_scales.read_file(self.journal.attachment(self.team, done, "scales"))
-            self.solver.folds = dict(scales.folds)
-            for name in writer.restore(notes["writer"]):
-                link(self.journal.folder / name, writer.folder / name)
-        if 0 < done < count and self.task.sequences:
-            blank = torch.zeros(1, self.model.config.hidden)
-            self._start((blank, blank), [[0] * len(each) for each in self.task.sequences])
-            assert self.streams
-            with self.journal.attachment(self.team, done, "streams").open("rb") as stream:
-                self.streams.batches.load(stream)
-        return done
-
-    def _read(self, name: str, rows: slice = ALL) -> Tensor:
-        return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)
-
-    def _start(self, embeddings: tuple[Weight, Weight], sequences: Sequence[list[int]]) -> None:
-        config, memory_settings = self.model.config, self.task.memory_settings
-        embeddings = embeddings[0].to(self.device), embeddings[1].to(self.device)
-        rest = (
-            memory_settings.batch_size,
-            self.device,
-            self.task.operands,
-            self.team,
-            self.scratch,
-            memory_settings.offload,
-        )
-        self.streams = NativeSource(config, embeddings, sequences, *rest)
-
-    def _table(self, last: bool) -> Weights:
-        """The embedding; or the last norm, and the head unless it is tied."""
-        config = self.model.config
-        if not last:
-            self.solver.solve(table_group(config, EMBEDDING), weights := dict[str, Weight]())
-            if self.task.sequences:
-                self._embed(weights[f"{EMBEDDING}.weight"])
-            return weights
-        weights = {f"{FINAL_NORM}.weight": self._read(f"{FINAL_NORM}.weight")}
-        if self.streams and not self.task.tied:
-            self.streams.solve_normed(table_group(config, HEAD), weights, self.solver)
-        elif not self.task.tied:
-            self.solver.solve(table_group(config, HEAD), weights)
+    def _embedding(self) -> Weights:
+        weights: Weights = {}
+        self.solver.solve(table_group(self.model.config, EMBEDDING), weights)
+        if self.task.sequences:
+            self.source = self._embed_tokens(weights[f"{EMBEDDING}.weight"])
         return weights
-
-    def _embed(self, stored: Weight) -> None:
-        """Start the streams from the rows that the tokens use."""
-        used = sorted({token for sequence in self.task.sequences for token in sequence})
-        ids, place, rows = torch.tensor(used), {token: at for at, token in enumerate(used)}, []
-        for chunk in row_chunks(stored.shape, 1 << 24):
-            inside = ids[(ids >= chunk.start) & (ids < chunk.stop)] - chunk.start
-            rows.append(self._read(f"{EMBEDDING}.weight", chunk)[inside])
-        renumbered = [[place[token] for token in sequence] for sequence in self.task.sequences]
-        self._start((torch.cat(rows), stored[ids]), renumbered)
 
     def _block(self, index: int) -> Weights:
         weights: Weights = {}
         for branch in block_layout(self.model.config, index):
             weights |= {name: self._read(name) for name in branch.tensors()}
-            if self.streams:
-                self.streams.solve_branch(branch, weights, self.solver, self.task.plan.kv_cache)
-                continue
-            for group in branch.groups:
-                self.solver.solve(group, weights)
+            calibration = self.source.begin(branch, weights)
+            scales = {}
+            for group in calibration.groups:
+                scales[group.name] = self.solver.solve(group, weights, calibration.inputs(group))
+            calibration.advance(scales)
+            del calibration  # It holds float weights, which must not outlive their branch.
         return weights
+
+    def _final_norm_and_head(self) -> Weights:
+        weights: Weights = {f"{FINAL_NORM}.weight": self._read(f"{FINAL_NORM}.weight")}
+        if not self.task.tied:
+            head = table_group(self.model.config, HEAD)
+            self.solver.solve(head, weights, self.source.head_inputs(head, weights))
+            memory.release()
+        return weights
+
+    def _read(self, name: str, rows: slice = ALL) -> Tensor:
+        return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)
+
+    def _embed_tokens(self, stored: Weight) -> NativeSource:
+        """Start a source on the calibration tokens. It gets only the rows of the embedding that they use."""
+        used = sorted({token for sequence in self.task.sequences for token in sequence})
+        ids = torch.tensor(used)
+        float_rows = []
+        for chunk in row_chunks(stored.shape, _EMBEDDING_CHUNK):
+            ids_in_chunk = ids[(ids >= chunk.start) & (ids < chunk.stop)]
+            float_rows.append(self._read(f"{EMBEDDING}.weight", chunk)[ids_in_chunk - chunk.start])
+        row_of = {token: row for row, token in enumerate(used)}
+        renumbered = [[row_of[token] for token in sequence] for sequence in self.task.sequences]
+        return self._native_source(torch.cat(float_rows), stored[ids], renumbered)
+
+    def _native_source(
+        self, float_embedding: Weight, stored_embedding: Weight, sequences: Sequence[list[int]]
+    ) -> NativeSource:
+        scratch = self.writer.folder if self.writer else None
+        return NativeSource(
+            self.model.config,
+            (float_embedding.to(self.device), stored_embedding.to(self.device)),
+            sequences,
+            solver=self.solver,
+            kv_cache=self.task.plan.kv_cache,
+            batch_size=self.task.memory_settings.batch_size,
+            offload=self.task.memory_settings.offload,
+            device=self.device,
+            operands=self.task.operand_dtype,
+            process_group=self.process_group,
+            scratch=self.journal.folder if self.journal else scratch,
+        )
+
+    def _record(self, journal: Journal, done: int, shard: Path | None) -> None:
+        """Enter in the journal all that a later run needs in order to go on after `done` shards."""
+        notes = {}
+        attachments: dict[str, Callable[[IO[bytes]], object]] = {}
+        if self.writer:
+            notes = {"layers": self.solver.records, "writer": self.writer.state()}
+            attachments["scales"] = lambda stream: stream.write(ChannelScales(self.solver.folds).encode())
+        if isinstance(self.source, NativeSource) and done < self.shard_count:
+            attachments["streams"] = self.source.batches.save
+        journal.record(self.process_group, done, notes, shard, attachments)
+
+    def _resume(self, journal: Journal) -> int:
+        """Restore what an unfinished run has recorded, and return the number of shards that it finished."""
+        journal.create()
+        done, notes = journal.latest(self.process_group)
+        if done == 0:
+            return 0
+        if self.writer:
+            blocks = self.model.config.layers
+            log.info("Going on from an unfinished run, after %d of %d blocks.", min(done - 1, blocks), blocks)
+            self.solver.records = notes["layers"]
+            scales = channel_scales.read_file(journal.attachment(self.process_group, done, "scales"))
+            self.solver.folds = dict(scales.folds)
+            for name in self.writer.restore(notes["writer"]):
+                link(journal.folder / name, self.writer.folder / name)
+        if self.task.sequences and done < self.shard_count:
+            # The source starts with blank activations of the right shapes, and then reads the saved ones.
+            blank = torch.zeros(1, self.model.config.hidden)
+            source = self._native_source(blank, blank, [[0] * len(each) for each in self.task.sequences])
+            with journal.attachment(self.process_group, done, "streams").open("rb") as stream:
+                source.batches.load(stream)
+            self.source = source
+        return done

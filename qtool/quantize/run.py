@@ -17,7 +17,7 @@ from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.chosen_spec import chosen_spec
 from qtool.quantize.job import Job, origin
-from qtool.quantize.loop import BlockLoop, ask_for_help
+from qtool.quantize.loop import BlockLoop, start_other_ranks
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver
@@ -94,9 +94,9 @@ def _quantize_blocks(
     is_finished = journal is not None and journal.reached(writer.shards.count)
     ranks = job.ranks if task.sequences and not is_finished else 1
     with start_ranks(ranks) as process_group:
-        ask_for_help(model, task, process_group)
-        loop = BlockLoop(model, task, process_group, journal)
-        loop.run(writer, progress)
+        start_other_ranks(model, task, process_group)
+        loop = BlockLoop(model, task, process_group, writer=writer)
+        loop.run(progress)
         process_group.barrier()
     if raised := loop.solver.raised_damping():
         log.warning("The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST)

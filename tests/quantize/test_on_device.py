@@ -107,7 +107,7 @@ def test_a_step_is_retried_on_exactly_the_tokens_that_are_left():
 
 @pytest.mark.parametrize(
     "op, remedy",
-    [(torch.ops.aten.silu.default, "calibration_seq_length"), (torch.ops.aten.triu.default, "--device cpu")],
+    [(torch.ops.aten.silu.default, "calibration_seq_length"), (torch.ops.aten.triu.default, "device='cpu'")],
 )
 def test_when_nothing_helps_the_option_is_named(model, op, remedy):
     with fake_device.present(lambda found, size: found is op), pytest.raises(UnavailableError, match=remedy):

@@ -1,4 +1,4 @@
-"""Calibration tokens in batches, which shrink, leave the GPU, and go to disk as memory demands."""
+"""Calibration activations, in batches that shrink, leave the GPU and go to disk as memory demands."""
 
 import logging
 import math
@@ -10,61 +10,70 @@ from typing import IO, Any, Literal
 import torch
 from torch import Tensor
 
-from qtool.errors import UnavailableError
+from qtool.errors import UnavailableError, option
 from qtool.numerics.weight import Weight, dense
 from qtool.system.memory import Spill
 
 log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
-_RESIDENT_BYTES = 2 << 30  # beyond this, streams would take the room that a large layer's solve needs
-_HOST_BYTES = 1 << 29  # and beyond this they lie on disk
+# On a GPU, streams beyond either limit would take the room that a large layer's solve needs.
+_RESIDENT_BYTES = 2 << 30
+_RESIDENT_SHARE = 1 / 8
+_HOST_BYTES = 1 << 29  # Streams that are larger lie on disk.
 
 
 @dataclass
 class Batch:
-    """Sequences end to end, with no padding: `x` through the float model, `z` through the quantized one."""
+    """Sequences end to end, with no padding, as two residual streams of shape [tokens, hidden].
+
+    `x` has gone through the float model, and `z` through the model as it has been quantized so far.
+    """
 
     lengths: list[int]
     x: Tensor
     z: Tensor
-    mixed: Tensor | None = None  # the out_proj linear's input, where it is kept between passes
+    mixed: Tensor | None = (
+        None  # This is the input of the mixer's output group, if it is kept between passes.
+    )
 
     def halves(self) -> list["Batch"]:
-        if not (count := len(self.lengths) // 2):
+        """Return two batches with half of the sequences each, or this one if it has only one sequence."""
+        count = len(self.lengths) // 2
+        if count == 0:
             return [self]
-        cut = sum(self.lengths[:count])
+        tokens = sum(self.lengths[:count])
         return [
-            Batch(lengths, self.x[rows], self.z[rows], None if self.mixed is None else self.mixed[rows])
-            for lengths, rows in (
-                (self.lengths[:count], slice(cut)),
-                (self.lengths[count:], slice(cut, None)),
-            )
+            self._part(self.lengths[:count], slice(None, tokens)),
+            self._part(self.lengths[count:], slice(tokens, None)),
         ]
 
+    def _part(self, lengths: list[int], rows: slice) -> "Batch":
+        mixed = None if self.mixed is None else self.mixed[rows]
+        return Batch(lengths, x=self.x[rows], z=self.z[rows], mixed=mixed)
 
-def _group(sequences: Sequence[list[int]], tokens: int) -> Iterator[list[list[int]]]:
-    batch: list[list[int]] = []
-    for sequence in sequences:
-        if batch and sum(map(len, batch)) + len(sequence) > tokens:
-            yield batch
-            batch = []
-        batch.append(sequence)
-    yield batch
+
+def stream_bytes(tokens: int, hidden: int) -> int:
+    """Return the bytes of both streams."""
+    return 2 * torch.float32.itemsize * tokens * hidden
 
 
 def free_bytes(device: torch.device) -> float:
+    """Return the memory that torch could still allocate on a GPU, and infinity for any other device."""
     if device.type not in ("cuda", "xpu"):
         return math.inf
     gpu = getattr(torch, device.type)
-    return gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.memory_allocated(device)
+    free, _ = gpu.mem_get_info(device)
+    return free + gpu.memory_reserved(device) - gpu.memory_allocated(device)
 
 
 def place(size: int, device: torch.device, offload: bool) -> Literal["device", "host", "disk"]:
-    """Where streams of so many bytes lie."""
-    if device != _HOST and not offload and size <= min(_RESIDENT_BYTES, free_bytes(device) / 8):
+    """Return where streams of `size` bytes lie."""
+    if device != _HOST and not offload and size <= min(_RESIDENT_BYTES, _RESIDENT_SHARE * free_bytes(device)):
         return "device"
-    return "disk" if size > _HOST_BYTES or (offload and device == _HOST) else "host"
+    if size > _HOST_BYTES or (offload and device == _HOST):
+        return "disk"
+    return "host"
 
 
 class ActivationStore:
@@ -72,31 +81,60 @@ class ActivationStore:
         self,
         embeddings: tuple[Weight, Weight],
         sequences: Sequence[list[int]],
-        size: int,
+        batch_size: int,
         device: torch.device,
-        gain: float = 1.0,
+        *,
+        embedding_scale: float = 1.0,
         scratch: Path | None = None,
         offload: bool = False,
     ) -> None:
         """`embeddings` are the float one and the one that is stored. `scratch` is a folder to spill into."""
-        where = place(total := 8 * sum(map(len, sequences)) * embeddings[0].shape[1], device, offload)
-        self.device, self.home, self._batches = device, device if where == "device" else _HOST, []
-        self._spill = Spill(total, scratch) if where == "disk" else None
+        float_embedding, stored_embedding = embeddings
+        size = stream_bytes(sum(map(len, sequences)), hidden=float_embedding.shape[1])
+        where = place(size, device, offload)
+        self.device = device
+        self.home = device if where == "device" else _HOST  # The batches lie here between steps.
+        self._spill = Spill(size, scratch) if where == "disk" else None
         if self._spill:
             log.info("The calibration activations lie on disk, and are read in batches.")
         elif self.home != device:
             log.info("The calibration activations stay in the host's memory, and visit the GPU in batches.")
-        for batch in _group(sequences, size * max(map(len, sequences))):
-            ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
-            x, z = (dense(embedding[ids]).mul_(gain).to(self.home) for embedding in embeddings)
-            x, z = map(self._spill.put, (x, z)) if self._spill else (x, z)
-            self._batches.append(Batch([len(sequence) for sequence in batch], x, z))
 
-    def _streams(self) -> Iterator[Tensor]:
-        """In an order that does not depend on the batches' sizes."""
-        for stream in (*(batch.x for batch in self._batches), *(batch.z for batch in self._batches)):
-            yield stream
-            self._rest()
+        def embed(embedding: Weight, ids: Tensor) -> Tensor:
+            stream = dense(embedding[ids]).mul_(embedding_scale).to(self.home)
+            return self._spill.put(stream) if self._spill else stream
+
+        self._batches = []
+        for batch in _batched(sequences, most_tokens=batch_size * max(map(len, sequences))):
+            ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
+            lengths = [len(sequence) for sequence in batch]
+            self._batches.append(
+                Batch(lengths, x=embed(float_embedding, ids), z=embed(stored_embedding, ids))
+            )
+
+    def each(self, step: Callable[[Batch], object]) -> None:
+        """Run `step` on every batch.
+
+        A step that runs out of memory is run again, so it must allocate before it changes anything.
+        """
+        done = 0
+        while done < len(self._batches):
+            # The error's traceback holds the step's tensors, so room is made only after the handler.
+            try:
+                step(self._batches[done])
+                has_failed = False
+            except torch.OutOfMemoryError:
+                has_failed = True
+            if has_failed:
+                done = self._make_room(done)
+            else:
+                self._release_pages()
+                done += 1
+
+    def leave_room(self, size: int) -> None:
+        """Make sure that the GPU has `size` bytes free, before work that cannot be run again."""
+        if self.home != _HOST and free_bytes(self.device) < size:
+            self._move_to_host()
 
     def save(self, file: IO[bytes]) -> None:
         for stream in self._streams():
@@ -104,49 +142,54 @@ class ActivationStore:
 
     def load(self, file: Any) -> None:
         for stream in self._streams():
-            file.readinto((values := torch.empty(stream.shape)).numpy().data)
+            values = torch.empty(stream.shape)
+            file.readinto(values.numpy().data)
             stream.copy_(values)
 
-    def _rest(self) -> None:
+    def _streams(self) -> Iterator[Tensor]:
+        """Yield all of `x` and then all of `z`, an order that does not depend on the batches' sizes."""
+        for stream in [batch.x for batch in self._batches] + [batch.z for batch in self._batches]:
+            yield stream
+            self._release_pages()
+
+    def _release_pages(self) -> None:
+        """Let go of the memory that batches on disk took while they were used."""
         if self._spill:
             self._spill.rest()
 
-    def each(self, step: Callable[[Batch], object]) -> None:
-        """A step that runs out of memory is run again, so it must allocate before it changes anything."""
-        done = 0
-        while done < len(self._batches):
-            try:
-                step(self._batches[done])
-                self._rest()
-                done += 1
-                continue
-            except torch.OutOfMemoryError:
-                pass  # its traceback holds the step's tensors, so room is made outside
-            done = self._make_room(done)
-
     def _make_room(self, failed: int) -> int:
-        """Returns where the failed batch now lies."""
-        if (count := len(self._batches[failed].lengths)) > 1:
-            log.warning("The GPU ran out of memory, so the batch is halved, to %d.", -(-count // 2))
+        """Halve the batches, or else move them to the host. Return the new index of the failed one."""
+        lengths = self._batches[failed].lengths
+        if len(lengths) > 1:
+            log.warning(
+                "The GPU ran out of memory, so the batch is halved, to %d.", math.ceil(len(lengths) / 2)
+            )
             halves = [batch.halves() for batch in self._batches]
             self._batches = [half for pair in halves for half in pair]
             return sum(map(len, halves[:failed]))
         if self.home == _HOST:
             raise UnavailableError(
-                f"The GPU has no room for one sequence of {self._batches[failed].lengths[0]} tokens. "
-                "Lower calibration_seq_length in the spec, or pass --device cpu."
+                f"The GPU has no room for one sequence of {lengths[0]} tokens. "
+                f"Lower calibration_seq_length in the spec, or pass {option('device', 'cpu')}."
             )
-        self._leave()
+        self._move_to_host()
         return failed
 
-    def leave_room(self, size: int) -> None:
-        """Before work of this many bytes that cannot be run again."""
-        if self.home != _HOST and free_bytes(self.device) < size:
-            self._leave()
-
-    def _leave(self) -> None:
+    def _move_to_host(self) -> None:
         log.warning("The GPU is short of memory, so the calibration activations move to the host.")
         self.home = _HOST
         for batch in self._batches:
-            batch.x, batch.z = batch.x.cpu(), batch.z.cpu()
+            batch.x = batch.x.cpu()
+            batch.z = batch.z.cpu()
             batch.mixed = None if batch.mixed is None else batch.mixed.cpu()
+
+
+def _batched(sequences: Sequence[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:
+    """Yield runs of sequences, each with as many as fit in `most_tokens`."""
+    batch: list[list[int]] = []
+    for sequence in sequences:
+        if batch and sum(map(len, batch)) + len(sequence) > most_tokens:
+            yield batch
+            batch = []
+        batch.append(sequence)
+    yield batch

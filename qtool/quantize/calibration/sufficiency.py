@@ -22,7 +22,7 @@ def _calibrates_only_gptq(plan: Plan) -> bool:
 
 
 def _shortfall(sequences: Sequence[list[int]], plan: Plan) -> str | None:
-    """What these tokens lack for this plan, as the end of a sentence."""
+    """Return what these tokens lack for this plan, as the end of a sentence."""
     tokens = sum(map(len, sequences))
     distinct = len({token for sequence in sequences for token in sequence})
     only_gptq = _calibrates_only_gptq(plan)

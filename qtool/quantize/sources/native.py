@@ -4,7 +4,7 @@ The calibration tokens run as two residual streams: X through the float model, a
 has been quantized so far. Each group of linears is solved from its inputs in both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -44,97 +44,75 @@ def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype
 
 
 class NativeSource:
-    """Holds both streams, which are always float32. Each rank takes a share of the sequences."""
+    """A BlockSource with both streams in float32. Each rank takes a share of the sequences."""
 
     def __init__(
         self,
         config: DecoderConfig,
         embeddings: tuple[Weight, Weight],
         sequences: Sequence[list[int]],
+        *,
+        solver: Solver,
+        kv_cache: bool,
         batch_size: int,
+        offload: bool,
         device: torch.device,
         operands: torch.dtype,
-        team: ProcessGroup,
+        process_group: ProcessGroup,
         scratch: Path | None,
-        offload: bool,
     ) -> None:
-        """`embeddings` holds the float embedding and the one that the output stores."""
+        """`embeddings` holds the float embedding and the one that the output stores.
+
+        `solver` says which statistics each group needs. With `kv_cache`, the cache's scales are found too.
+        """
+        self.solver = solver
+        self.kv_cache = kv_cache
         self.config = config
         self.operands = operands
         self.device = device
         self.offload = offload
-        self.process_group = team
+        self.process_group = process_group
         self.backend = Backend(device, torch.float32, fused=False)
         self.ropes = RopeTables(config, max(map(len, sequences)), device)
-        own_sequences = sequences[team.rank :: team.size]
+        own_sequences = sequences[process_group.rank :: process_group.size]
         self.tokens = sum(map(len, own_sequences))
         self.batches = ActivationStore(
-            embeddings, own_sequences, batch_size, device, config.embedding_gain, scratch, offload
+            embeddings,
+            own_sequences,
+            batch_size,
+            device,
+            embedding_scale=config.embedding_gain,
+            scratch=scratch,
+            offload=offload,
         )
 
-    def solve_branch(self, branch: Branch, weights: Weights, solver: Solver, kv_cache: bool) -> None:
-        """Quantize a branch's linears in `weights`, and move both streams past it.
+    def begin(self, branch: Branch, weights: Weights) -> "_NativeBranch":
+        return _NativeBranch(self, branch, weights)
 
-        Each pass makes its own float32 matrices, so that none is held during a solve.
-        """
-        floats = dict(weights)
-        output_group = branch.mixer.output_group
-        for group in branch.groups:
-            if group.producer_is_norm and group != output_group:
-                self.solve_normed(group, weights, solver, norm=branch.norm)
-            elif group != output_group:
-                self._solve_inner(branch, group, floats=floats, weights=weights, solver=solver)
+    def head_inputs(self, head: InputGroup, weights: Weights) -> Inputs | None:
+        self.batches.leave_room(_solve_bytes(head))
+        if not self.solver.needs_inputs(head):
+            return None
+        return self._normed_inputs(head, stream_norm(self.config, head.producer), weights)
 
-        # X moves on in the pass that gathers the output group's inputs, and Z after that group's solve.
-        if output_group:
-            self.batches.leave_room(_solve_bytes(output_group))
-        inputs = self._advance_float(branch, floats=floats, weights=weights, solver=solver)
-        del floats
-        memory.release()
-        solved_last = [f"{module}.weight" for module in output_group.rows] if output_group else []
-        unfolded = {name: weight for name, weight in weights.items() if name not in solved_last}
-        scales = solver.solve(output_group, weights, inputs) if output_group else None
-        del inputs
-        if kv_cache and isinstance(branch.mixer, Attention):
-            weights |= self._kv_scales(branch, branch.mixer, weights)
-        self._advance_quantized(branch, unfolded=unfolded, weights=weights, scales=scales)
-        memory.release()
+    def _normed_inputs(self, group: InputGroup, norm: Norm, weights: Weights) -> Inputs:
+        """Return the inputs of linears that read the normalized stream, and so need no mixer."""
+        normalize = LoadedNorm(norm, weights, self.backend)
+        statistics = self._statistics(group)
 
-    def solve_normed(
-        self, group: InputGroup, weights: Weights, solver: Solver, norm: Norm | None = None
-    ) -> None:
-        """Quantize linears that read the normalized stream, whose inputs need no mixer."""
-        self.batches.leave_room(_solve_bytes(group))
-        inputs = None
-        if solver.needs_inputs(group):
-            normalize = LoadedNorm(norm or stream_norm(self.config, group.producer), weights, self.backend)
-            statistics = self._statistics(group, solver)
+        def gather(batch: Batch) -> None:
+            statistics.add(normalize(batch.x.to(self.device)), normalize(batch.z.to(self.device)))
 
-            def gather(batch: Batch) -> None:
-                statistics.add(normalize(batch.x.to(self.device)), normalize(batch.z.to(self.device)))
-
-            self.batches.each(gather)
-            inputs = statistics.finish(self.process_group)
-        solver.solve(group, weights, inputs)
-        memory.release()
-
-    def _solve_inner(
-        self, branch: Branch, group: InputGroup, *, floats: Weights, weights: Weights, solver: Solver
-    ) -> None:
-        """Quantize linears whose input the mixer computes, and whose output it goes on to use."""
-        self.batches.leave_room(_solve_bytes(group))
-        inputs = None
-        if solver.needs_inputs(group):
-            inputs = self._inner_inputs(branch, group, floats=floats, weights=weights, solver=solver)
-        solver.solve(group, weights, inputs)
-        memory.release()
+        self.batches.each(gather)
+        return statistics.finish(self.process_group)
 
     def _inner_inputs(
-        self, branch: Branch, group: InputGroup, *, floats: Weights, weights: Weights, solver: Solver
+        self, branch: Branch, group: InputGroup, *, floats: Weights, weights: Weights
     ) -> Inputs:
+        """Return the inputs of linears whose input the mixer computes, and whose output it goes on to use."""
         float_forward = self._forward(branch, floats, until=group)
         quantized_forward = self._forward(branch, weights, until=group, watch_producer=True)
-        statistics = self._statistics(group, solver)
+        statistics = self._statistics(group)
 
         def gather(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
@@ -144,14 +122,12 @@ class NativeSource:
         self.batches.each(gather)
         return self._finish(statistics, quantized_forward)
 
-    def _advance_float(
-        self, branch: Branch, *, floats: Weights, weights: Weights, solver: Solver
-    ) -> Inputs | None:
+    def _advance_float(self, branch: Branch, *, floats: Weights, weights: Weights) -> Inputs | None:
         """Move X past the float branch. Return the output group's inputs, if its method needs them."""
         group = branch.mixer.output_group
         float_forward = self._forward(branch, floats, until=group)
-        if group and solver.needs_inputs(group):
-            return self._advance_float_and_gather(branch, float_forward, weights=weights, solver=solver)
+        if group and self.solver.needs_inputs(group):
+            return self._advance_float_and_gather(branch, float_forward, weights=weights)
         product = FloatProduct(group, weights, self.operands) if group else None
 
         def advance(batch: Batch) -> None:
@@ -163,17 +139,17 @@ class NativeSource:
         return None
 
     def _advance_float_and_gather(
-        self, branch: Branch, float_forward: PartialForward, *, weights: Weights, solver: Solver
+        self, branch: Branch, float_forward: PartialForward, *, weights: Weights
     ) -> Inputs:
         group = branch.mixer.output_group
         assert group
         quantized_forward = self._forward(branch, weights, until=group, watch_producer=True)
-        if solver.needs_products(group):
+        if self.solver.needs_products(group):
             matrix = stacked_matrix(group, weights, torch.float32)
             statistics = InputStatistics(matrix, products=True, operands=self.operands)
             product = FloatProduct(group, weights, self.operands, matrix=matrix)
         else:
-            statistics = self._statistics(group, solver)
+            statistics = self._statistics(group)
             product = FloatProduct(group, weights, self.operands)
         bias = 0 if product.bias is None else product.bias
         keeps_input = keeps(self.tokens, group.width, self.offload)
@@ -250,15 +226,67 @@ class NativeSource:
         watched = until.producer if until and watch_producer and not until.producer_is_norm else ""
         return PartialForward(loaded, weights, until=until, operands=self.operands, watched=watched)
 
-    def _statistics(self, group: InputGroup, solver: Solver) -> InputStatistics:
+    def _statistics(self, group: InputGroup) -> InputStatistics:
         """Return empty statistics of the kind that needs none of the group's weights."""
         no_rows = torch.empty(0, group.width, device=self.device)
-        return InputStatistics(no_rows, products=solver.needs_products(group), operands=self.operands)
+        return InputStatistics(no_rows, products=self.solver.needs_products(group), operands=self.operands)
 
     def _finish(self, statistics: InputStatistics, quantized_forward: PartialForward) -> Inputs:
         inputs = statistics.finish(self.process_group)
         if quantized_forward.peaks is not None:
             inputs.produced = self.process_group.all_reduce_max(quantized_forward.peaks)
+        return inputs
+
+
+class _NativeBranch:
+    """One branch's passes over the streams.
+
+    X moves on in the pass that gathers the output group's inputs, and Z after that group's solve. Each pass
+    makes its own float32 matrices, so that none is held during a solve.
+    """
+
+    def __init__(self, source: NativeSource, branch: Branch, weights: Weights) -> None:
+        self._source = source
+        self._branch = branch
+        self._weights = weights
+        self._floats = dict(weights)
+        self._unfolded: Weights = {}
+        self._output_group = branch.mixer.output_group
+        self.groups = [group for group in branch.groups if group != self._output_group]
+        if self._output_group:
+            self.groups.append(self._output_group)
+
+    def inputs(self, group: InputGroup) -> Inputs | None:
+        source = self._source
+        memory.release()
+        source.batches.leave_room(_solve_bytes(group))
+        if group == self._output_group:
+            return self._advance_float()
+        if not source.solver.needs_inputs(group):
+            return None
+        if group.producer_is_norm:
+            return source._normed_inputs(group, self._branch.norm, self._weights)
+        return source._inner_inputs(self._branch, group, floats=self._floats, weights=self._weights)
+
+    def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
+        branch = self._branch
+        scales = None
+        if self._output_group:
+            scales = channel_scales[self._output_group.name]
+        else:
+            self._advance_float()
+        if self._source.kv_cache and isinstance(branch.mixer, Attention):
+            self._weights.update(self._source._kv_scales(branch, branch.mixer, self._weights))
+        self._source._advance_quantized(branch, unfolded=self._unfolded, weights=self._weights, scales=scales)
+        memory.release()
+
+    def _advance_float(self) -> Inputs | None:
+        """Move X on, let go of the float weights, and note the others before the last solve changes them."""
+        inputs = self._source._advance_float(self._branch, floats=self._floats, weights=self._weights)
+        self._floats = {}
+        memory.release()
+        solved_last = [f"{module}.weight" for module in self._output_group.rows] if self._output_group else []
+        self._unfolded = {name: weight for name, weight in self._weights.items() if name not in solved_last}
         return inputs
 
 
