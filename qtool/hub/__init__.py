@@ -114,7 +114,7 @@ def where(model: str, revision: str | None = None) -> Source:
         return source
     command = f"qtool download {repo.name}"
     if revision:
-        command += f" --revision {revision}"
+        command = f"qtool download {repo.name} --revision {revision}"
     if repo.commit(wanted):
         raise InputError(f"The cached copy of {repo.name} is incomplete. Run '{command}' to finish it.")
     raise InputError(f"{_not_cached(repo, wanted)} Run '{command}'.")

@@ -17,7 +17,7 @@ from huggingface_hub import constants
 from qtool import hub
 from qtool.errors import InputError, UnavailableError
 from tests.helpers.hub_files import MODEL, NEWER, REPO, SIZE, SMALL, WEIGHTS, contents
-from tests.helpers.hub_server import MEMBER, STRANGER, HubServer
+from tests.helpers.hub_server import MEMBER, STRANGER, HubServer, digest
 
 INDEX = "model.safetensors.index.json"
 NO_MORE = [0] * 20  # Each further attempt is cut off before its first byte.
@@ -254,6 +254,22 @@ def test_damaged_cache_is_mended(name, damage):
     damage((hub.download(REPO).path / name).resolve())
     assert not hub.cached()[0].complete
     assert contents(hub.resolve(REPO)) == MODEL
+
+
+def test_a_file_that_another_program_cached_is_not_fetched_again(server):
+    hf.hf_hub_download(REPO, "model.safetensors")
+    assert contents(hub.download(REPO)) == MODEL
+    assert server.sent["model.safetensors"] == len(WEIGHTS)
+
+
+def test_the_record_of_a_whole_copy_is_read_as_the_release_wrote_it(server):
+    snapshot = hub.download(REPO).path
+    record = snapshot.parents[1] / ".qtool" / f"{server.commit}.json"
+    files = [{"name": name, "size": len(data), "digest": digest(name, data)} for name, data in MODEL.items()]
+    record.write_text(json.dumps(files))
+    assert hub.cached()[0].complete
+    (snapshot / "model.safetensors").write_bytes(b"cut")  # Only the record can show this.
+    assert not hub.cached()[0].complete
 
 
 def test_wrong_checksum(server):

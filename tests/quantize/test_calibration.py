@@ -42,7 +42,7 @@ def test_rows_of_every_length_are_used_and_padding_is_never_counted(
     monkeypatch.setattr(
         input_statistics.InputStatistics,
         "add",
-        lambda self, x, *rest: (seen.append(len(x)), add(self, x, *rest)),
+        lambda self, x, *rest, **options: (seen.append(len(x)), add(self, x, *rest, **options)),
     )
     options = ["--calibration", rows, "--batch-size", batch_size, "--json"]
     result = qtool("quantize", model, "--quant", {"linear:gptq": {}}, *options)
