@@ -64,7 +64,7 @@ def _hugging_face_name(key: str) -> str | None:
     return f"{block}{modules[match['module']]}.{parameter}"
 
 
-def is_foreign(keys: Iterable[str]) -> bool:
+def has_meta_keys(keys: Iterable[str]) -> bool:
     """Return whether these are Meta's or torchtune's keys. Some of Hugging Face's families borrow a few."""
     keys = list(keys)
     if any("embed_tokens." in key for key in keys):

@@ -103,7 +103,7 @@ class Checkpoint(Mapping[str, Weight]):
         if self.ranks > 1:
             path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
         self.config, self._stored = weights.read(path, params, adapter)
-        if meta_layout.is_foreign(stored.name for stored in self._stored.values()):
+        if meta_layout.has_meta_keys(stored.name for stored in self._stored.values()):
             self.format = "meta"
         self._find_quantized()
 

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-PAIR = (EMBEDDING, HEAD)
+EMBEDDING_AND_HEAD = (EMBEDDING, HEAD)
 
 # torch.compile, FSDP, activation checkpointing, Lightning and DistributedDataParallel each add one of these.
 _WRAPPER = re.compile(

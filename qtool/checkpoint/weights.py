@@ -49,7 +49,7 @@ def read(path: Path, params: Path | None = None, adapter: Path | None = None) ->
     config = read_json(config_file) if config_file else None
     tensors = folders.base_tensors(path, _saved_tensors(path, config or {}), adapter)
 
-    has_meta_keys = meta_layout.is_foreign(tensors)
+    has_meta_keys = meta_layout.has_meta_keys(tensors)
     if has_meta_keys:
         config = config or _params_inside(next(iter(tensors.values())).file)
         tensors = meta_layout.renamed(tensors)

@@ -27,7 +27,7 @@ def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
     from qtool.api.rank_tasks import TASKS
     from qtool.distributed.process_group import join_torchrun
 
-    with join_torchrun() as team:
-        if team.rank:
-            return team.serve(TASKS)
-        command(**arguments | {option: arguments[option] or team.size})
+    with join_torchrun() as process_group:
+        if process_group.rank:
+            return process_group.serve(TASKS)
+        command(**arguments | {option: arguments[option] or process_group.size})

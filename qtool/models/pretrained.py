@@ -14,7 +14,7 @@ import torch
 from qtool import hub, tokenizers
 from qtool.checkpoint import weights
 from qtool.checkpoint.reader import Checkpoint
-from qtool.checkpoint.tensor_names import PAIR
+from qtool.checkpoint.tensor_names import EMBEDDING_AND_HEAD
 from qtool.errors import InputError, option
 from qtool.formats import gguf
 from qtool.hub.files import is_licence
@@ -103,13 +103,13 @@ class Pretrained:
 
     def _check_tensors(self) -> None:
         found = self.checkpoint.shapes
-        has_tied_pair = self.config.tied and any(name in found for name in PAIR)
+        has_tied_pair = self.config.tied and any(name in found for name in EMBEDDING_AND_HEAD)
         expected = set()
         for name, shape in self._expected():
             expected.add(name)
             if name in found:
                 self._check_shape(name, found[name], expected=shape)
-            elif not (has_tied_pair and name in PAIR):
+            elif not (has_tied_pair and name in EMBEDDING_AND_HEAD):
                 raise self._lacking(name)
         check_surplus(self.checkpoint, expected, self.config.layers)
 
@@ -137,11 +137,11 @@ class Pretrained:
     @cached_property
     def tied(self) -> bool:
         """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
-        if not self.config.tied or not all(name in self.checkpoint for name in PAIR):
+        if not self.config.tied or not all(name in self.checkpoint for name in EMBEDDING_AND_HEAD):
             return self.config.tied
         if self.checkpoint.is_preview:  # The real files are opened and compared later.
             return True
-        embedding_chunks, head_chunks = map(self.checkpoint.chunks, PAIR)
+        embedding_chunks, head_chunks = map(self.checkpoint.chunks, EMBEDDING_AND_HEAD)
         chunk_pairs = zip(embedding_chunks, head_chunks, strict=True)
         if all(torch.equal(dense(embedding), dense(head)) for embedding, head in chunk_pairs):
             return True
@@ -194,9 +194,9 @@ class Pretrained:
 
     def stored_name(self, name: str) -> str:
         """Return the name under which a tensor is stored. Either half of a tied pair stands for the other."""
-        if name in self.checkpoint or name not in PAIR:
+        if name in self.checkpoint or name not in EMBEDDING_AND_HEAD:
             return name
-        embedding, head = PAIR
+        embedding, head = EMBEDDING_AND_HEAD
         return head if name == embedding else embedding
 
     def matrix(self, module: str) -> Weight:

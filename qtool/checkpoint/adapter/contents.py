@@ -51,7 +51,7 @@ def sort_tensors(
 ) -> AdapterContents:
     """Sort an adapter's tensors. `config` is the base model's, which torchtune's order of rows follows."""
     tensors = zeroed_tensors.guarded(tensor_names.without_wrappers(tensors), zero_centered_norms=True)
-    if meta_layout.is_foreign(tensors):
+    if meta_layout.has_meta_keys(tensors):
         tensors = meta_layout.reordered(meta_layout.renamed(tensors), config)
     contents = AdapterContents()
     left_out = []

@@ -7,7 +7,7 @@ from qtool.checkpoint import duplicates
 from qtool.checkpoint.adapter import updates
 from qtool.checkpoint.adapter.contents import AdapterContents
 from qtool.checkpoint.adapter.settings import AdapterSettings
-from qtool.checkpoint.tensor_names import EMBEDDING, HEAD, PAIR
+from qtool.checkpoint.tensor_names import EMBEDDING, EMBEDDING_AND_HEAD, HEAD
 from qtool.errors import InputError
 from qtool.formats.stored import Stored
 
@@ -22,7 +22,7 @@ def is_tied(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> bool:
     """Return whether transformers gives both modules one tensor. It does not if two stored ones differ."""
     if not config.get("tie_word_embeddings", config.get("model_type") in _TIED_BY_DEFAULT):
         return False
-    if all(name in tensors for name in PAIR):
+    if all(name in tensors for name in EMBEDDING_AND_HEAD):
         return duplicates.same_tensor(tensors[EMBEDDING], tensors[HEAD])
     return True
 
@@ -31,8 +31,10 @@ def trained_embeddings(
     base: Mapping[str, Stored], contents: AdapterContents, settings: AdapterSettings, *, tied: bool
 ) -> dict[str, Stored]:
     """Return the embedding and the head as the trained model has them, before any low-rank update."""
-    matrices = {name: _saved_matrix(name, contents, settings, tied=tied) or base[name] for name in PAIR}
-    trained_rows = {name: _trained_rows(name, contents, settings, tied=tied) for name in PAIR}
+    matrices = {
+        name: _saved_matrix(name, contents, settings, tied=tied) or base[name] for name in EMBEDDING_AND_HEAD
+    }
+    trained_rows = {name: _trained_rows(name, contents, settings, tied=tied) for name in EMBEDDING_AND_HEAD}
     all_indices = [index for indices, _ in trained_rows.values() for index in indices]
     vocab_size = _trained_vocab_size(base, matrices, contents, trained_indices=all_indices)
 

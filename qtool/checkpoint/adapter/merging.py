@@ -10,7 +10,7 @@ from qtool.checkpoint import discovery
 from qtool.checkpoint.adapter import embeddings, folders, kinds, updates
 from qtool.checkpoint.adapter.contents import AdapterContents, sort_tensors
 from qtool.checkpoint.adapter.settings import AdapterSettings
-from qtool.checkpoint.tensor_names import EMBEDDING, HEAD, PAIR
+from qtool.checkpoint.tensor_names import EMBEDDING, EMBEDDING_AND_HEAD, HEAD
 from qtool.errors import InputError
 from qtool.formats.file_version import FileVersion
 from qtool.formats.manifest import AdapterRecord
@@ -53,11 +53,11 @@ class Adapter:
         merged = dict(base)
         entries: dict[str, Any] = {}
         tied = False
-        if any(name in PAIR for name in _weights_named(contents)):
+        if any(name in EMBEDDING_AND_HEAD for name in _weights_named(contents)):
             tied = was_tied or embeddings.is_tied(base, config)
             entries |= self._replace_embeddings(merged, contents, tied)
         for name, stored in (contents.originals | contents.copies).items():
-            if name not in PAIR:
+            if name not in EMBEDDING_AND_HEAD:
                 self._check_fit(name, name in base and stored.shape == base[name].shape)
                 merged[name] = stored
         for module, parts in contents.parts.items():
@@ -88,7 +88,7 @@ class Adapter:
             tensors.setdefault(EMBEDDING, tensors[HEAD])
         if tied and EMBEDDING in tensors:
             tensors.setdefault(HEAD, tensors[EMBEDDING])
-        for name in PAIR:
+        for name in EMBEDDING_AND_HEAD:
             width = self._matrix(tensors, name.removesuffix(".weight")).shape[1:]
             for saved in (contents.originals, contents.copies):
                 if name in saved:
@@ -133,7 +133,7 @@ class Adapter:
 
     def _update(self, tensors: dict[str, Stored], module: str, parts: Mapping[str, Stored]) -> None:
         if not parts:
-            self._check_fit(module, f"{module}.weight" in PAIR)
+            self._check_fit(module, f"{module}.weight" in EMBEDDING_AND_HEAD)
             return
         adapted = kinds.AdaptedModule(
             name=module,
