@@ -14,6 +14,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qtool.errors import CheckError, InputError, UnavailableError
 from qtool.export.aoti import compilation, cuda, launch_plan
+from qtool.export.aoti.launch_memory import allocated_bytes, place_activations
+from qtool.export.aoti.launch_recording import record_step, storage_id
 from qtool.export.compiled import Compiled
 from qtool.export.exporter import ExportSettings
 from qtool.export.sizes import OutputDescription
@@ -55,6 +57,10 @@ def folder(qtool, tmp_path):
     return tmp_path / "quantized"
 
 
+def record(decoder, tokens):
+    return record_step(decoder, decoder.new_cache(), tokens)
+
+
 @pytest.mark.slow
 def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
     device = torch.device("cuda:0")
@@ -62,18 +68,19 @@ def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
         program, _ = compilation.trace(
             cuda.Player(torch.empty(640, dtype=torch.uint8, device=device), 512), device
         )
-    (call,) = (node for node in program.graph.nodes if node.op == "call_function")
+    (call,) = (node for node in program.graph.nodes if node.target is cuda.replay_op())
+    others = {node.target for node in program.graph.nodes if node.op == "call_function"} - {call.target}
+    assert others <= {torch.ops.aten.sym_size.int}
+    tokens = call.args[0].meta["val"]
     logits = call.meta["val"]
-    assert call.target is cuda.replay() and (logits.shape, logits.dtype, logits.device) == (
-        (1, 512),
-        torch.float32,
-        device,
-    )
+    assert [str(size) for size in logits.shape] == [str(tokens.shape[0]), "512"]
+    assert logits.dtype == torch.float32
+    assert logits.device == device
 
 
 def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
     decoder = gpu.decoder(folder, 256, "cuda", self_contained=True)
-    names = [launch.kernel.partition(".")[2] for launch in launch_plan.record(decoder, 1).launches]
+    names = [launch.kernel.partition(".")[2] for launch in record(decoder, 1).launches]
     mixed_qkv = ["int4_matmul", "gemv", "int4_matmul", *["copy_rows"] * 3]
     assert names == [
         *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
@@ -97,17 +104,13 @@ def test_arithmetic_by_torch_is_refused_since_a_plan_would_lack_it(fake, tmp_pat
     decoder = gpu.decoder(tiny.write(tmp_path / "tiny", num_hidden_layers=1), 16, self_contained=True)
     decoder.branches[0].norm.ops = SimpleNamespace(rms_norm=norm)
     with pytest.raises(UnavailableError, match="cannot hold torch's"):
-        launch_plan.record(decoder, 4)
+        record(decoder, 4)
 
 
 def test_no_kernel_is_compiled_anew_for_another_size_of_cache(fake, folder):
     def variants(capacity):
         decoder = gpu.decoder(folder, capacity, "cuda", self_contained=True)
-        return {
-            launch.compilation_key()
-            for tokens in (1, 5)
-            for launch in launch_plan.record(decoder, tokens).launches
-        }
+        return {launch.compilation_key() for tokens in (1, 5) for launch in record(decoder, tokens).launches}
 
     assert variants(7) == variants(208) == variants(5000)
 
@@ -121,12 +124,16 @@ def test_an_artifacts_kernels_are_compiled_without_the_paths_of_their_source(fak
 
 
 def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp_path, monkeypatch):
-    made = launch_plan.Plan(b"", torch.zeros(64, dtype=torch.uint8), [])
+    made = launch_plan.LaunchPlan(b"", torch.zeros(64, dtype=torch.uint8), [])
     on_host = weakref.ref(made.weights)
     alive = []
     monkeypatch.setattr(build, "run_compiler", lambda *arguments, folder: None)
-    monkeypatch.setattr(compilation, "compile_module", lambda *arguments: alive.append(on_host() is not None))
-    cuda.compile_plan(made, 512, torch.device("meta"), "so", b"", tmp_path)
+    monkeypatch.setattr(
+        compilation, "compile_module", lambda *arguments, **options: alive.append(on_host() is not None)
+    )
+    cuda.compile_plan(
+        made, vocab_size=512, device=torch.device("meta"), format="so", payload=b"", work=tmp_path
+    )
     assert alive == [False]
 
 
@@ -142,11 +149,13 @@ def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
 
 @pytest.mark.slow
 def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(launch_plan, "COUNTS", (1, 4, 6))
+    monkeypatch.setattr(launch_plan, "STEP_TOKENS", (1, 4, 6))
+    monkeypatch.setattr(launch_plan, "HEAD_ROWS", 4)
+    gpu.use_large_tiles(monkeypatch)
     decoder, ids = gpu.decoder(folder, 130, "cuda", self_contained=True), tiny.IDS[:10]
     made, expected = launch_plan.make_plan(decoder, fake.compile), tiny.transformers_logits(folder, ids)
     (work := tmp_path / "build").mkdir()
-    path = cuda.compile_plan(made, 512, gpu.DEVICE, "so", b"", work)
+    path = cuda.compile_plan(made, vocab_size=512, device=gpu.DEVICE, format="so", payload=b"", work=work)
     # Inductor's code for CUDA calls the driver, and cannot be loaded unless the file names that library.
     assert "[libcuda.so.1]" in subprocess.check_output(["readelf", "--dynamic", path], text=True)
     first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
@@ -181,6 +190,14 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     again = tiny.IDS[20:23]  # over the used cache
     assert gpu.distance(run(first, again, range(3)), tiny.transformers_logits(folder, again)[-1]) < 0.01
 
+    # A row of tokens gets a row of logits. The rows span two steps, and nine fill the head twice.
+    for shape in [(3, 3), (9, 1)]:
+        rows = first.run([torch.tensor(ids[:9]).view(shape), torch.arange(9)])[0]
+        assert rows.shape == (shape[0], 512)
+        assert gpu.distance(rows, expected[shape[1] - 1 : 9 : shape[1]]) < 0.01
+    with pytest.raises(RuntimeError):
+        first.run([torch.tensor([[1, 2], [3, 4]]), torch.arange(2)])
+
     held = fake.variable("allocations").value
     del first
     gc.collect()
@@ -191,24 +208,24 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
 
 def test_activations_share_memory_only_when_their_lives_do_not_overlap(fake, tmp_path):
     decoder = gpu.decoder(tiny.write(tmp_path / "deep", num_hidden_layers=6), 64, self_contained=True)
-    program = launch_plan.record(decoder, 16)
-    offsets, end = launch_plan._place_activations(program, 512)
-    steps = [[program.control], *(launch.arguments for launch in program.launches), [program.logits]]
-    holders = torch.zeros(end, dtype=torch.int64)
-    seen = set()
-    for step in steps:
-        tensors = [each for each in step if isinstance(each, torch.Tensor) and each.is_meta]
+    program = record(decoder, 16)
+    offsets, end = place_activations(program, 512)
+    moments = [[program.inputs], *(launch.arguments for launch in program.launches)]
+    moments.append([program.hidden, program.logits])
+    owner_of_byte = torch.zeros(end, dtype=torch.int64)
+    written = set()
+    for arguments in moments:
+        activations = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_meta]
+        sizes = {storage_id(tensor): allocated_bytes(tensor) for tensor in activations}
         places = {
-            launch_plan._identity(t): slice(
-                start := offsets[launch_plan._identity(t)], start + launch_plan._size(t)
-            )
-            for t in tensors
+            storage: slice(offsets[storage], offsets[storage] + size) for storage, size in sizes.items()
         }
-        for identity in places.keys() - seen:
-            holders[places[identity]] = identity
-        seen |= places.keys()
-        assert all((holders[place] == identity).all() for identity, place in places.items())
-    assert min(offsets.values()) == 512 and end < 3 * 16 * 320 * 4
+        for storage in places.keys() - written:
+            owner_of_byte[places[storage]] = storage
+        written |= places.keys()
+        assert all((owner_of_byte[place] == storage).all() for storage, place in places.items())
+    assert min(offsets.values()) == 512
+    assert end < 3 * 16 * 320 * 4
 
 
 def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatch):
@@ -237,7 +254,7 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
 def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
     model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
     calls = baseline.probe_calls(model, 512, on_gpu=True)
-    assert max(len(positions) for _, positions in calls) > max(launch_plan.COUNTS)
+    assert max(len(positions) for _, positions in calls) > max(launch_plan.STEP_TOKENS)
     assert int(baseline.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
     plain = baseline.run_plain(model, calls)
 

@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from qtool.kernels.gpu import triton_kernel
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
 from tests.helpers.kernel_cases import make_weight
@@ -64,6 +65,12 @@ def decoder(folder, capacity, kind="xpu", **options):
     model = Pretrained(folder)
     backend = backend_for(model, DEVICE, kind=kind, **options)
     return Decoder(model, backend, capacity)
+
+
+def use_large_tiles(monkeypatch):
+    """The interpreter's time follows the number of programs, and the GEMV's own tiles have only 8 rows."""
+    tiles = [triton_kernel.Tile(tokens, rows=128, depth=1, warps=4, stages=3) for tokens in (1, 16, 64, 128)]
+    monkeypatch.setattr(triton_kernel, "TILES", tiles)
 
 
 def distance(found, expected):

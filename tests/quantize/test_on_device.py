@@ -1,6 +1,5 @@
 """Quantizing, sampling and stepping on a device that is not the CPU."""
 
-import contextlib
 import itertools
 import json
 
@@ -9,12 +8,10 @@ import torch
 
 from qtool.errors import InputError, UnavailableError
 from qtool.hub import resolve
-from qtool.models.decoder import SingleSequence
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.job import JobOptions, plan_job
 from qtool.quantize.run import run_job
-from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.spec import load_spec
 from tests.helpers import fake_device, tiny
@@ -162,46 +159,3 @@ def test_sampling_on_a_device_draws_what_the_host_draws_and_waits_once(seed, set
         rows[0, 5] = torch.nan
         with pytest.raises(InputError, match="not finite"):
             device(rows[0].to(DEVICE))
-
-
-@pytest.mark.parametrize("fault", [None, "operation not permitted", "it gave other logits"])
-def test_single_tokens_replay_a_graph_that_was_captured_at_loading_or_say_why_not(
-    model, monkeypatch, caplog, fault
-):
-    decoder = tiny.runner(model).decoder
-    captures = []
-    replays = []
-
-    class Graph:
-        def replay(self):
-            replays.append(self)
-            # The faulty graph keeps the position of its capture.
-            position = torch.zeros_like(self.position) if fault else self.position
-            self.logits.copy_(self.module(self.tokens, position))
-
-    @contextlib.contextmanager
-    def capture(graph, stream):
-        def keep(module, inputs, logits):
-            if isinstance(module, SingleSequence):
-                graph.module = module
-                graph.tokens, graph.position = inputs
-                graph.logits = logits
-
-        captures.append(graph)
-        if fault == "operation not permitted":
-            raise RuntimeError(fault)
-        with torch.nn.modules.module.register_module_forward_hook(keep):
-            yield
-
-    for name, value in {"CUDAGraph": Graph, "graph": capture, "Stream": object}.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    runner = GraphRunner(decoder)
-    assert len(captures) == 1
-    assert ("cuda-graph" in runner.kernels) == (fault is None)
-    assert fault is None or fault in caplog.text
-    replays.clear()
-    spans = [(0, 3), (3, 4), (4, 5), (5, 8), (8, 9), (2, 3)]
-    found = torch.stack([runner.feed(tiny.IDS[start:end], start) for start, end in spans])
-    torch.testing.assert_close(found, tiny.logits(model)[[end - 1 for _, end in spans]], atol=1e-4, rtol=0)
-    assert len(captures) == 1
-    assert len(replays) == (0 if fault else 4)

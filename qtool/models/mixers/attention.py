@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from qtool.models.branch import Norm
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qtool.kernels import Backend, Ops
-    from qtool.models.mixers.attention_parameters import AttentionParameters
+    from qtool.models.mixers.attention_parameters import AttentionParameters, KvCache
     from qtool.models.rope import RopeTables
     from qtool.models.step import Step
     from qtool.numerics.weight import Weight
@@ -96,10 +96,7 @@ class Attention(Mixer):
 
         return AttentionParameters(self, weights, backend, ropes)
 
-    def state(
-        self, parameters: AttentionParameters, backend: Backend, capacity: int, slots: int
-    ) -> Sequence[Tensor]:
-        """Return a KV cache for each slot."""
+    def state(self, parameters: AttentionParameters, backend: Backend, capacity: int, slots: int) -> KvCache:
         return parameters.new_cache(backend, capacity, slots)
 
     def forward(
@@ -107,54 +104,54 @@ class Attention(Mixer):
         x: Tensor,
         step: Step,
         *,
-        state: Sequence[Tensor] | None,
+        state: KvCache | None,
         parameters: AttentionParameters,
         linear: Linear,
         ops: Ops,
     ) -> Tensor:
-        attended = self._attend(linear(self.in_proj, x), step, state=state, parameters=parameters, ops=ops)
-        return linear(self.out_proj, attended)
-
-    def _attend(
-        self,
-        qkv: Tensor,
-        step: Step,
-        *,
-        state: Sequence[Tensor] | None,
-        parameters: AttentionParameters,
-        ops: Ops,
-    ) -> Tensor:
         """Store each sequence's keys and values in its slot, and attend to all that the slot holds."""
-        # Only the ops that can have 16-bit activations take a bias.
-        bias = {} if parameters.bias is None else {"bias": parameters.bias}
+        qkv = linear(self.in_proj, x)
+        attention = self._bind(ops, parameters)
+        rope_choices = {span.long_rope for span in step.spans}
+        # One call has one rotary table, so it cannot serve sequences that differ in LongRoPE's factors.
+        if parameters.is_batched and state is not None and step.slots is not None and len(rope_choices) == 1:
+            attended = attention(
+                qkv,
+                step.positions,
+                rope=parameters.rope(rope_choices.pop()),
+                cache=state,
+                sequence_starts=step.sequence_starts,
+                slots=step.slots,
+            )
+            return linear(self.out_proj, attended)
+
         outputs = []
         for span, rows, positions in zip(
             step.spans, step.split(qkv), step.split(step.positions), strict=True
         ):
-            if state is None:
-                cache = ops.new_cache(
-                    kv_heads=self.kv_heads,
-                    capacity=len(rows),
-                    dim=self.head_dim,
-                    dtype=rows.dtype,
-                    device=rows.device,
-                )
-            else:
-                cache = state[span.slot]
-            output = ops.attention(
-                rows,
-                positions,
-                rope=parameters.rope(span.long_rope),
-                cache=cache,
-                q_norm=parameters.q_norm,
-                k_norm=parameters.k_norm,
-                heads=self.heads,
-                kv_heads=self.kv_heads,
-                window=self.window,
-                eps=self.input_norm.eps,
-                kv_scales=parameters.kv_scales,
-                cap=self.softcap,
-                **bias,
-            )
-            outputs.append(output)
-        return step.join(outputs)
+            cache = self._temporary_cache(rows, ops) if state is None else state[span.slot]
+            outputs.append(attention(rows, positions, rope=parameters.rope(span.long_rope), cache=cache))
+        return linear(self.out_proj, step.join(outputs))
+
+    def _bind(self, ops: Ops, parameters: AttentionParameters) -> Callable[..., Tensor]:
+        """Return the attention op, with all of its arguments that do not depend on the step."""
+        # Only the ops that can have 16-bit activations take a bias.
+        bias = {} if parameters.bias is None else {"bias": parameters.bias}
+        return partial(
+            ops.attention,
+            q_norm=parameters.q_norm,
+            k_norm=parameters.k_norm,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            window=self.window,
+            eps=self.input_norm.eps,
+            kv_scales=parameters.kv_scales,
+            cap=self.softcap,
+            **bias,
+        )
+
+    def _temporary_cache(self, qkv: Tensor, ops: Ops) -> Tensor:
+        """Return a cache for a whole sequence of which nothing is kept."""
+        return ops.new_cache(
+            kv_heads=self.kv_heads, capacity=len(qkv), dim=self.head_dim, dtype=qkv.dtype, device=qkv.device
+        )

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, reference
+from qtool.kernels.gpu import ops as gpu_ops
 from qtool.models.cache_range import fits_fp16
 from qtool.models.layers import load_norm_weight
 from qtool.models.mixers.attention import Attention
 from qtool.models.rope import RopeTables
 from qtool.numerics.weight import Weight, dense
+
+# Either way, `cache[slot]` is one sequence's keys and values, as `Ops.new_cache` makes them.
+KvCache = list[Tensor] | Tensor
 
 
 class AttentionParameters(nn.Module):
@@ -21,6 +25,8 @@ class AttentionParameters(nn.Module):
         super().__init__()
         self.mixer = mixer
         self.ropes = ropes
+        # The GPU's attention takes all of a step's sequences in one call, so its slots lie in one tensor.
+        self.is_batched = backend.ops is gpu_ops
         self.q_norm = load_norm_weight(mixer.q_norm, weights, backend) if mixer.q_norm else None
         self.k_norm = load_norm_weight(mixer.k_norm, weights, backend) if mixer.k_norm else None
 
@@ -45,7 +51,10 @@ class AttentionParameters(nn.Module):
     def rope(self, long: bool) -> Tensor:
         return self.ropes.table(self.mixer.rope_index, long)
 
-    def new_cache(self, backend: Backend, capacity: int, slots: int) -> list[Tensor]:
+    def new_cache(self, backend: Backend, capacity: int, slots: int) -> KvCache:
+        if self.is_batched:
+            slot = self._new_slot(backend, capacity)
+            return slot.expand(slots, *slot.shape).contiguous()
         return [self._new_slot(backend, capacity) for _ in range(slots)]
 
     def _new_slot(self, backend: Backend, capacity: int) -> Tensor:

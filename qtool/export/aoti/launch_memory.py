@@ -1,0 +1,128 @@
+"""Gives an address to every tensor that a CUDA artifact's launches use.
+
+The weights lie in the artifact's file. The state is one allocation, made at the first call:
+
+    the KV cache | the activations of whichever step is running | the activations of the head
+
+The head's are apart, because it gathers its rows over several steps.
+"""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qtool.export.aoti.launch_recording import Program, storage_id
+from qtool.kernels.cpu.arena import Arena
+from qtool.kernels.gpu.driver import Argument
+from qtool.kernels.gpu.launch import round_up
+from qtool.models.cache import Cache
+
+_ALIGNMENT = 256  # The driver aligns its own allocations to this many bytes.
+
+
+class Base(IntEnum):
+    """What a value's offset is added to. A number, or a null pointer, is its own offset from zero."""
+
+    ZERO = 0
+    WEIGHTS = 1
+    STATE = 2
+
+
+class Value(NamedTuple):
+    base: Base
+    offset: int
+
+
+class _Allocation(NamedTuple):
+    start: int
+    end: int
+    last_use: int
+
+
+def allocated_bytes(tensor: Tensor) -> int:
+    return round_up(tensor.untyped_storage().nbytes(), _ALIGNMENT)
+
+
+def _activations_in_time(program: Program) -> list[list[Tensor]]:
+    """List the activations that are used at each moment: before the launches, by each one, and after them."""
+    moments = [[program.inputs]]
+    for launch in program.launches:
+        tensors = [argument for argument in launch.arguments if isinstance(argument, Tensor)]
+        moments.append([tensor for tensor in tensors if tensor.is_meta])
+    moments.append([program.hidden, program.logits])
+    return moments
+
+
+def _first_fit(size: int, live: Sequence[_Allocation], start: int) -> int:
+    """Return the lowest offset from `start` at which `size` bytes overlap none of `live`."""
+    offset = start
+    for allocation in sorted(live):
+        if offset + size <= allocation.start:
+            break
+        offset = allocation.end
+    return offset
+
+
+def place_activations(program: Program, start: int) -> tuple[dict[int, int], int]:
+    """Return each activation's offset by its `storage_id`, and the end of them all.
+
+    An activation's memory is used again once its last reader has run.
+    """
+    moments = _activations_in_time(program)
+    last_use = {storage_id(tensor): moment for moment, tensors in enumerate(moments) for tensor in tensors}
+    offsets: dict[int, int] = {}
+    live: list[_Allocation] = []
+    end = start
+    for moment, tensors in enumerate(moments):
+        live = [allocation for allocation in live if allocation.last_use >= moment]
+        for tensor in tensors:
+            storage = storage_id(tensor)
+            if storage in offsets:
+                continue
+            size = allocated_bytes(tensor)
+            offset = _first_fit(size, live, start)
+            offsets[storage] = offset
+            live.append(_Allocation(start=offset, end=offset + size, last_use=last_use[storage]))
+            end = max(end, offset + size)
+    return offsets, end
+
+
+class MemoryPlan:
+    """Places the state at once, and each weight when `locate` first meets it."""
+
+    def __init__(self, cache: Cache, steps: Sequence[Program], head: Program) -> None:
+        self.weights = Arena()
+        self._storages: dict[int, Value] = {}
+        cache_end = 0
+        for state in cache.states:
+            if state is not None:
+                self._storages[storage_id(state[0])] = Value(Base.STATE, cache_end)
+                cache_end += allocated_bytes(state[0])
+        steps_end = max(self._place(step, start=cache_end) for step in steps)
+        self.state_bytes = self._place(head, start=steps_end)
+
+    def _place(self, program: Program, start: int) -> int:
+        offsets, end = place_activations(program, start)
+        for storage, offset in offsets.items():
+            self._storages[storage] = Value(Base.STATE, offset)
+        return end
+
+    def locate(self, argument: Argument) -> Value:
+        """Return a kernel's argument as the artifact stores it."""
+        if argument is None:
+            return Value(Base.ZERO, 0)
+        if isinstance(argument, float):
+            float32_bits = int.from_bytes(struct.pack("<f", argument), "little")
+            return Value(Base.ZERO, float32_bits)
+        if isinstance(argument, int):
+            return Value(Base.ZERO, argument)
+        storage = storage_id(argument)
+        if storage not in self._storages:
+            storage_bytes = argument.new_empty(0, dtype=torch.uint8).set_(argument.untyped_storage())
+            self._storages[storage] = Value(Base.WEIGHTS, self.weights.add(storage_bytes.cpu()))
+        base, offset = self._storages[storage]
+        return Value(base, offset + int(argument.storage_offset()) * argument.itemsize)

@@ -1,0 +1,204 @@
+// A launch plan on the GPU: its kernels, its CUDA graphs, and the memory of its KV cache and activations.
+// export/aoti/launch_plan.py writes the plan, and describes its format.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "driver_api.h"
+
+namespace {
+
+using driver::DeviceAddress;
+using driver::Handle;
+
+// Reads the plan's table in order.
+class PlanReader {
+ public:
+  explicit PlanReader(const int64_t* plan) : cursor_(plan + 1), blob_(reinterpret_cast<const char*>(plan + plan[0])) {}
+
+  int64_t number() { return *cursor_++; }
+  const char* bytes() { return blob_ + number(); }
+
+ private:
+  const int64_t* cursor_;
+  const char* blob_;
+};
+
+class LoadedPlan {
+ public:
+  LoadedPlan(const int64_t* plan, DeviceAddress weights) : weights_(weights) {
+    PlanReader reader(plan);
+    capacity_ = reader.number();
+    vocab_size_ = reader.number();
+    hidden_row_bytes_ = reader.number();
+    const size_t state_bytes = reader.number();
+    kernels_.resize(reader.number());
+    for (Kernel& kernel : kernels_) kernel = load_kernel(reader);
+    state_ = driver::create("cuMemAlloc_v2", "cuMemFree_v2", state_bytes);
+
+    // The default stream cannot be captured. A graph may be launched on any stream afterwards.
+    const driver::Owned stream = driver::create("cuStreamCreate", "cuStreamDestroy_v2", driver::kStreamNonBlocking);
+    programs_.resize(reader.number());
+    for (Program& program : programs_) program = load_program(reader, stream.get());
+    head_ = load_program(reader, stream.get());
+  }
+
+  // The kernels trust their inputs, so this must pass before `run`.
+  void check(const std::vector<int64_t>& ids, const std::vector<int64_t>& positions) const {
+    require(positions.size() == ids.size(), "input_pos must have one position for each token");
+    for (const int64_t id : ids) {
+      require(id >= 0 && id < vocab_size_, "a token id has no row in the embedding");
+    }
+    const int64_t count = ids.size();
+    const int64_t start = positions[0];
+    require(start >= 0 && start <= capacity_ - count, "a position is outside the cache");
+    for (int64_t index = 0; index < count; ++index) {
+      require(positions[index] == start + index, "positions must be consecutive");
+    }
+    require(start <= length_, "positions must go on from those already run, or go back");
+  }
+
+  // Queues `ids` from position `start`. They are `rows` equal runs, and `logits` gets one row after each run.
+  void run(const std::vector<int64_t>& ids, int64_t start, int64_t rows, DeviceAddress logits, Handle stream) {
+    const int64_t total = ids.size();
+    const int64_t run_length = total / rows;
+    length_ = start;  // If a launch fails, the later positions hold nothing of use.
+    for (int64_t done = 0; done < total;) {
+      const Program& program = program_for(total - done);
+      const int64_t count = std::min(total - done, program.tokens);
+      launch(program, ids.data() + done, count, start + done, stream);
+      if (rows > 1) {
+        for (int64_t index = 0; index < count; ++index) {
+          const int64_t tokens_so_far = done + index + 1;
+          if (tokens_so_far % run_length != 0) continue;
+          const DeviceAddress hidden_row = program.hidden + index * hidden_row_bytes_;
+          send_to_head(hidden_row, tokens_so_far / run_length - 1, rows, logits, stream);
+        }
+      } else if (done + count == total) {
+        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits, logits_bytes(1), stream);
+      }
+      done += count;
+    }
+    length_ = start + total;
+  }
+
+ private:
+  struct Kernel {
+    driver::Owned module;
+    Handle function;
+    int threads;
+    int shared_bytes;
+  };
+
+  // The `Program` of launch_recording.py defines these fields.
+  struct Program {
+    int64_t tokens;
+    DeviceAddress inputs;
+    DeviceAddress hidden;
+    DeviceAddress logits;
+    driver::Owned graph;
+  };
+
+  size_t logits_bytes(int64_t rows) const { return rows * vocab_size_ * sizeof(float); }
+
+  static Kernel load_kernel(PlanReader& reader) {
+    Kernel kernel{};
+    const char* const cubin = reader.bytes();
+    const char* const name = reader.bytes();
+    kernel.threads = reader.number();
+    kernel.shared_bytes = reader.number();
+    kernel.module = driver::create("cuModuleLoadData", "cuModuleUnload", cubin);
+    driver::call("cuModuleGetFunction", &kernel.function, kernel.module.get(), name);
+    constexpr int kDefaultSharedLimit = 48 << 10;  // A kernel that needs more shared memory must ask for it.
+    if (kernel.shared_bytes > kDefaultSharedLimit) {
+      driver::call("cuFuncSetAttribute", kernel.function, driver::kAttributeMaxDynamicSharedBytes, kernel.shared_bytes);
+    }
+    return kernel;
+  }
+
+  // Reads a base and an offset, and returns their sum. The bases are in the order of `Base` in launch_memory.py.
+  uint64_t read_value(PlanReader& reader) const {
+    const uint64_t bases[] = {0, weights_, reinterpret_cast<DeviceAddress>(state_.get())};
+    const uint64_t base = bases[reader.number()];
+    return base + reader.number();
+  }
+
+  void enqueue_launch(PlanReader& reader, Handle stream) const {
+    const Kernel& kernel = kernels_[reader.number()];
+    const int grid_x = reader.number();
+    const int grid_y = reader.number();
+    const int grid_z = reader.number();
+    // Every argument is held in 64 bits, of which the driver takes as many low ones as the kernel declares.
+    std::vector<uint64_t> arguments(reader.number());
+    std::vector<void*> pointers;
+    for (uint64_t& argument : arguments) {
+      argument = read_value(reader);
+      pointers.push_back(&argument);
+    }
+    void** const no_extra_options = nullptr;
+    driver::call("cuLaunchKernel", kernel.function, grid_x, grid_y, grid_z, kernel.threads, 1, 1, kernel.shared_bytes,
+                 stream, pointers.data(), no_extra_options);
+  }
+
+  Program load_program(PlanReader& reader, Handle stream) const {
+    Program program{};
+    program.tokens = reader.number();
+    program.inputs = read_value(reader);
+    program.hidden = read_value(reader);
+    program.logits = read_value(reader);
+    const int64_t launch_count = reader.number();
+    program.graph = driver::capture_graph(stream, [&] {
+      for (int64_t index = 0; index < launch_count; ++index) enqueue_launch(reader, stream);
+    });
+    return program;
+  }
+
+  // Returns the smallest program that takes this many tokens, or else the largest.
+  const Program& program_for(int64_t tokens) const {
+    for (const Program& program : programs_) {
+      if (program.tokens >= tokens) return program;
+    }
+    return programs_.back();
+  }
+
+  // Runs `count` tokens, padded to the program's size with tokens whose position is outside the cache.
+  void launch(const Program& program, const int64_t* ids, int64_t count, int64_t start, Handle stream) const {
+    std::vector<int64_t> inputs(ids, ids + count);
+    inputs.resize(program.tokens, 0);
+    for (int64_t index = 0; index < program.tokens; ++index) {
+      inputs.push_back(index < count ? start + index : capacity_);
+    }
+    const int64_t last_row = count - 1;
+    inputs.push_back(last_row);
+    // The vector's memory is not pinned, so the driver has made its own copy by the time that it returns.
+    driver::call("cuMemcpyHtoDAsync_v2", program.inputs, inputs.data(), inputs.size() * sizeof(int64_t), stream);
+    driver::call("cuGraphLaunch", program.graph.get(), stream);
+  }
+
+  // Gathers the hidden state of row `row` of the result. The head runs when it is full, or has the last row.
+  void send_to_head(DeviceAddress hidden_row, int64_t row, int64_t rows, DeviceAddress logits, Handle stream) const {
+    const int64_t place = row % head_.tokens;
+    driver::call("cuMemcpyDtoDAsync_v2", head_.hidden + place * hidden_row_bytes_, hidden_row, hidden_row_bytes_,
+                 stream);
+    const int64_t gathered = place + 1;
+    if (gathered < head_.tokens && row + 1 < rows) return;
+    driver::call("cuGraphLaunch", head_.graph.get(), stream);
+    const DeviceAddress target = logits + logits_bytes(row - place);
+    driver::call("cuMemcpyDtoDAsync_v2", target, head_.logits, logits_bytes(gathered), stream);
+  }
+
+  const DeviceAddress weights_;
+  int64_t capacity_ = 0;
+  int64_t vocab_size_ = 0;
+  size_t hidden_row_bytes_ = 0;
+  int64_t length_ = 0;  // The cache holds this many positions.
+  // Members are destroyed in reverse, so the graphs go before the kernels and the memory that they use.
+  std::vector<Kernel> kernels_;
+  driver::Owned state_;
+  std::vector<Program> programs_;
+  Program head_{};
+};
+
+}  // namespace

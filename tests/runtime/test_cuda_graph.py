@@ -1,0 +1,136 @@
+"""Steps of several sequences on the GPU's kernels, and decoding by CUDA graphs, against transformers."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from qtool.kernels import selftest
+from qtool.kernels.gpu.launch import recording
+from qtool.runtime.runners.cuda_graph import GraphRunner
+from tests.helpers import gpu, tiny
+
+pytestmark = pytest.mark.gpu_offline
+plays_the_graph = pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays a faulty graph")
+SIZES = {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "intermediate_size": 64,
+}
+SEQUENCES = {3: tiny.IDS[:6], 0: tiny.IDS[20:26], 1: tiny.IDS[40:46]}
+
+
+class Graph:
+    """Like a CUDA graph, it runs nothing as it captures, and repeats the same launches on the same memory."""
+
+    def __init__(self):
+        self.launches = []
+        self.replays = 0
+
+    def replay(self):
+        self.replays += 1
+        for launch in self.launches:
+            launch.run()
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that have been captured. On a GPU, torch's own are used, and none is listed."""
+    monkeypatch.setattr(selftest, "check_kernel", lambda *arguments: None)  # Both are tested elsewhere.
+    monkeypatch.setattr(selftest, "check_ops", lambda *arguments: None)
+    captured = []
+
+    @contextmanager
+    def capture(graph, stream):
+        with recording() as graph.launches:
+            yield
+        captured.append(graph)
+
+    if gpu.DEVICE.type == "cpu":
+        gpu.use_large_tiles(monkeypatch)
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+        monkeypatch.setattr(torch.cuda, "graph", capture)
+        monkeypatch.setattr(torch.cuda, "Stream", object)
+    return captured
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("graphs") / "tiny", **SIZES)
+
+
+def decoder_of(folder, capacity=8):
+    """Its float products are launches of ours too, so that `Graph` sees all of its arithmetic."""
+    return gpu.decoder(folder, capacity, self_contained=True)
+
+
+@pytest.mark.slow
+def test_a_decode_step_of_several_sequences_is_one_graph(graphs, folder):
+    expected = {slot: tiny.transformers_logits(folder, ids) for slot, ids in SEQUENCES.items()}
+    runner = GraphRunner(decoder_of(folder), slots=4)
+    assert "cuda-graph" in runner.kernels
+
+    def check(counts, rows, logit_rows=None):
+        """Append `counts[slot]` tokens to each slot. `rows` are the slots and positions of the logits."""
+        ids = {slot: SEQUENCES[slot][runner.cache.length(slot) :][:count] for slot, count in counts.items()}
+        found = runner.run(runner.cache.step(ids, logit_rows))
+        assert gpu.distance(found, torch.stack([expected[slot][position] for slot, position in rows])) < 1e-4
+
+    check({3: 3, 0: 1, 1: 2}, [(3, 1), (0, 0), (1, 1)], logit_rows=[1, 3, 5])
+    check({1: 1, 3: 1, 0: 1}, [(1, 2), (3, 3), (0, 1)])  # The padding of this step points to slot 3.
+    check({0: 1, 3: 1}, [(3, 4)], logit_rows=[1])
+    runner.cache.truncate(3, 2)
+    check({3: 1}, [(3, 2)])
+    if gpu.DEVICE.type == "cpu":
+        # Each graph was replayed once as it was checked, and once for a step.
+        assert [graph.replays for graph in graphs] == [2, 2, 2]
+        assert [launch.kernel for launch in graphs[-1].launches].count("attention.attend") == 1
+
+
+@pytest.mark.slow
+def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
+    folder = tiny.family(tmp_path / "phi3", "phi3", **SIZES)
+    runner = GraphRunner(decoder_of(folder, capacity=32), slots=2)
+    long = tiny.IDS[: runner.long_rope_after + 3]
+    short = tiny.IDS[40:43]
+    runner.cache.slots[1].long_rope = True
+    runner.run(runner.cache.step({1: long[:-2], 0: short[:-2]}))
+    found = [
+        runner.run(runner.cache.step({1: long[-2:-1], 0: short[-2:-1]})),
+        runner.run(runner.cache.step({1: long[-1:]})),
+        runner.run(runner.cache.step({0: short[-1:]})),
+    ]
+    long_logits = tiny.transformers_logits(folder, long)
+    short_logits = tiny.transformers_logits(folder, short)
+    expected = torch.stack([long_logits[-2], short_logits[-2], long_logits[-1], short_logits[-1]])
+    assert gpu.distance(torch.cat(found), expected) < 1e-3
+
+
+def refuse_to_capture(graph, stream):
+    raise RuntimeError("operation not permitted\nwhen stream is capturing")
+
+
+@contextmanager
+def capture_a_fixed_token(graph, stream):
+    with recording() as graph.launches:
+        yield
+    embedding = graph.launches[0]
+    ids, *others = embedding.arguments
+    graph.launches[0] = replace(embedding, arguments=(ids.clone(), *others))
+
+
+@plays_the_graph
+@pytest.mark.parametrize(
+    "capture, cause",
+    [(refuse_to_capture, "operation not permitted."), (capture_a_fixed_token, "it gave other logits.")],
+)
+def test_without_a_sound_graph_decoding_goes_on_and_says_why(
+    graphs, folder, monkeypatch, caplog, capture, cause
+):
+    monkeypatch.setattr(torch.cuda, "graph", capture)
+    runner = GraphRunner(decoder_of(folder))
+    assert "cuda-graph" not in runner.kernels
+    assert cause in caplog.text
+    assert gpu.distance(runner.feed(tiny.IDS[:1], 0), tiny.transformers_logits(folder, tiny.IDS[:1])) < 1e-4
