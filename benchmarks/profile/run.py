@@ -23,7 +23,7 @@ def link_with_timers(folder: Path) -> ctypes.CDLL:
     """Make qtool load a copy of its library that has the timers in it."""
     timers = [*build.FLAGS, f"-I{build.SOURCES}", str(Path(__file__).with_name("timers.cpp"))]
     objects = [str(build.built() / name) for name in build.LIBRARY_OBJECTS]
-    build.link([*timers, *objects, "-Wl,--wrap=_ZN5qtool7kernelsEv"], folder)
+    build.link([*timers, *objects, "-Wl,--wrap=_ZN5qtool14chosen_kernelsEv"], folder)
     build.built = lambda: folder
     library = ctypes.CDLL(str(folder / build.LIBRARY))
     library.take_totals.restype = ctypes.c_char_p
@@ -35,7 +35,8 @@ def report(title: str, library: ctypes.CDLL, work: Callable[[], object], tokens:
     library.take_totals()
     started = time.perf_counter()
     work()
-    whole = rest = time.perf_counter() - started
+    whole = time.perf_counter() - started
+    outside_kernels = whole
     print(f"\n{title}: {tokens / whole:.1f} tokens/s")
     print(f"{'':24}{'share':>7}{'us a call':>11}{'GB/s':>8}{'GMAC/s':>8}")
     for line in library.take_totals().decode().splitlines():
@@ -43,14 +44,15 @@ def report(title: str, library: ctypes.CDLL, work: Callable[[], object], tokens:
         calls, seconds, size, products = map(float, numbers)
         rates = f"{size / seconds / 1e9:8.1f}{products / seconds / 1e9:8.1f}"
         print(f"{name:24}{seconds / whole:7.1%}{seconds / calls * 1e6:11.1f}{rates}")
-        rest -= seconds
-    print(f"{'outside the kernels':24}{rest / whole:7.1%}")
+        outside_kernels -= seconds
+    print(f"{'outside the kernels':24}{outside_kernels / whole:7.1%}")
 
 
 def report_sampling(logits: torch.Tensor) -> None:
     print("\nSampling, us a token:")
     for settings in (Sampling(), Sampling(0.8), Sampling(0.8, top_k=50), Sampling(0.8, top_p=0.9)):
-        sample, started = Sampler(settings, len(logits)), time.perf_counter()
+        sample = Sampler(settings, len(logits))
+        started = time.perf_counter()
         for _ in range(50):
             sample(logits)
         print(f"{(time.perf_counter() - started) / 50 * 1e6:8.0f}  {settings}")
@@ -65,11 +67,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
-    prompt, start, end = (
-        arguments.prompt_tokens,
-        arguments.position,
-        arguments.position + arguments.new_tokens,
-    )
+    prompt = arguments.prompt_tokens
+    start = arguments.position
+    end = start + arguments.new_tokens
     with tempfile.TemporaryDirectory() as folder:
         library = link_with_timers(Path(folder))
         print(f"{native.path()}, {arguments.threads} threads")

@@ -1,4 +1,4 @@
-// Linked in with --wrap, this stands between the ops and the kernels, and times every call by its shape.
+// Times every call of a kernel, by its shape. It is linked in with --wrap, so that the ops get their kernels from here.
 #include <chrono>
 #include <map>
 #include <sstream>
@@ -9,57 +9,78 @@
 
 using namespace qtool;
 
-extern "C" const Kernels& __real__ZN5qtool7kernelsEv();
+// The linker knows qtool::chosen_kernels() by its mangled name.
+extern "C" const Kernels& __real__ZN5qtool14chosen_kernelsEv();
 
 namespace {
 
 struct Total {
-  double calls, seconds, bytes, products;
+  double calls;
+  double seconds;
+  double bytes;
+  double multiply_adds;
 };
 
-using Key = std::tuple<const char*, int64_t, int64_t>;
-std::map<Key, Total> totals;
-Kernels real, timed;
+// A shape is a kernel's name and two sizes.
+using Shape = std::tuple<const char*, int64_t, int64_t>;
+
+std::map<Shape, Total> totals;
+Kernels real_kernels;
+Kernels timed_kernels;
 
 template <class Body>
-void record(Key key, double bytes, double products, const Body& body) {
+void record(Shape shape, double bytes, double multiply_adds, const Body& body) {
   const auto started = std::chrono::steady_clock::now();
   body();
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - started;
-  Total& total = totals[key];
-  total.calls += 1, total.seconds += taken.count(), total.bytes += bytes, total.products += products;
+  Total& total = totals[shape];
+  total.calls += 1;
+  total.seconds += taken.count();
+  total.bytes += bytes;
+  total.multiply_adds += multiply_adds;
 }
 
-void linear(const Linear& op) {
-  const Matrix& w = op.w;
-  const double weights = w.rows * w.columns, scale = size_of(w.type) + (w.zeros != nullptr);
-  const double each = w.scales ? (w.bits ? w.bits : 8) / 8. + scale / w.group : size_of(w.type);
-  record({"linear", w.rows, w.columns}, weights * each, weights * op.tokens, [&] { real.linear(op); });
+double bytes_per_weight(const Matrix& weight) {
+  if (!weight.scales) return size_of(weight.type);
+  const double code_bytes = weight.bits == 4 ? 0.5 : 1;
+  const double group_bytes = size_of(weight.type) + (weight.zeros ? 1 : 0);
+  return code_bytes + group_bytes / weight.group_size;
 }
 
-// Counts as if there were no sliding window.
-void attention(const Attention& op) {
-  const double bytes = 2. * (op.start + op.tokens) * op.kv_heads * op.dim * size_of(op.type);
-  const double products = 2. * op.tokens * (op.start + (op.tokens + 1) / 2.) * op.heads * op.dim;
-  record({"attention", op.heads, op.dim}, bytes, products, [&] { real.attention(op); });
+void timed_linear(const Linear& op) {
+  const double weights = op.weight.rows * op.weight.columns;
+  record({"linear", op.weight.rows, op.weight.columns}, weights * bytes_per_weight(op.weight), weights * op.tokens,
+         [&] { real_kernels.linear(op); });
+}
+
+// The work is counted as if there were no sliding window.
+void timed_attention(const Attention& op) {
+  const double bytes = 2. * (op.start + op.tokens) * op.kv_heads * op.head_dim * size_of(op.cache_type);
+  const double mean_positions_seen = op.start + (op.tokens + 1) / 2.;
+  const double multiply_adds = 2. * op.tokens * mean_positions_seen * op.heads * op.head_dim;
+  record({"attention", op.heads, op.head_dim}, bytes, multiply_adds, [&] { real_kernels.attention(op); });
 }
 
 }  // namespace
 
-extern "C" const Kernels& __wrap__ZN5qtool7kernelsEv() {
-  timed = real = __real__ZN5qtool7kernelsEv();
-  timed.linear = linear, timed.attention = attention;
-  return timed;
+extern "C" const Kernels& __wrap__ZN5qtool14chosen_kernelsEv() {
+  real_kernels = __real__ZN5qtool14chosen_kernelsEv();
+  timed_kernels = real_kernels;
+  timed_kernels.linear = timed_linear;
+  timed_kernels.attention = timed_attention;
+  return timed_kernels;
 }
 
-// A line for each shape since the last call: name, calls, seconds, bytes, multiply-adds.
+// Returns a line for each shape that has run since the last call: name, calls, seconds, bytes and multiply-adds.
 extern "C" __attribute__((visibility("default"))) const char* take_totals() {
   static std::string text;
-  std::ostringstream out;
-  for (const auto& [key, total] : totals) {
-    out << std::get<0>(key) << ' ' << std::get<1>(key) << 'x' << std::get<2>(key) << ',' << total.calls << ','
-        << total.seconds << ',' << total.bytes << ',' << total.products << '\n';
+  std::ostringstream lines;
+  for (const auto& [shape, total] : totals) {
+    const auto& [kernel, first_size, second_size] = shape;
+    lines << kernel << ' ' << first_size << 'x' << second_size << ',' << total.calls << ',' << total.seconds << ','
+          << total.bytes << ',' << total.multiply_adds << '\n';
   }
   totals.clear();
-  return (text = out.str()).c_str();
+  text = lines.str();
+  return text.c_str();
 }

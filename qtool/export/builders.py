@@ -1,4 +1,4 @@
-"""One class for each kind of artifact. Making one loads the model; `build` compiles it, and lets it go."""
+"""A builder for each kind of artifact. Making one loads the model, and `build` compiles it and lets it go."""
 
 import logging
 import sys
@@ -11,20 +11,20 @@ from typing import Any
 
 import torch
 
-from qtool.errors import InputError, UnavailableError
+from qtool.errors import InputError, UnavailableError, option
 from qtool.export.aoti import compilation, cuda
 from qtool.export.aoti.launch_plan import make_plan
 from qtool.export.executorch import app_tokenizer, rounding
 from qtool.export.executorch.limits import CONSTRAINTS
-from qtool.export.verify import artifact as verify
-from qtool.export.verify import reference as baseline
+from qtool.export.verify import reference as verify_reference
+from qtool.export.verify.artifact import FLOAT_LIMIT, Expected
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import driver
-from qtool.models.chain import FusedCpuDecoder
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
+from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.layout import branch_layouts
 from qtool.models.mixers import require_standard
 from qtool.models.pretrained import Pretrained
@@ -32,20 +32,27 @@ from qtool.models.rope import long_rope_after
 from qtool.numerics.weight import QuantizedWeight, rounding_of
 from qtool.runtime.runners import executorch
 from qtool.runtime.runners.aoti import this_platform
+from qtool.spec import Scheme
 from qtool.system import memory
 
 log = logging.getLogger(__name__)
 
 
 class Builder(ABC):
-    facts: dict[str, Any]  # for the manifest
-    expected: verify.Expected | None = None
-    follows_long_rope = False  # Whether the artifact can change LongRoPE's factors as its sequence grows.
+    facts: dict[str, Any]
+    """What the manifest says of this kind of artifact."""
+    expected: Expected | None = None
+    """The logits that verification looks for. They are computed first, while the model is loaded."""
+    follows_long_rope = False
+    """Whether the artifact can change LongRoPE's factors as its sequence grows."""
 
     def __init__(
         self, model: Pretrained, format: artifact.Format, capacity: int, device: torch.device, verified: bool
     ) -> None:
-        self.model, self.format, self.capacity, self.device = model, format, capacity, device
+        self.model = model
+        self.format = format
+        self.capacity = capacity
+        self.device = device
         require_standard(branch_layouts(model.config), f"A .{format}")
         if not self.follows_long_rope:
             _check_fixed_rope(model.config, capacity)
@@ -53,17 +60,63 @@ class Builder(ABC):
 
     @staticmethod
     @abstractmethod
-    def check(device: torch.device) -> None: ...
+    def check(device: torch.device) -> None:
+        """Raise an error, before any work is done, if this machine lacks a tool that the build needs."""
 
     @abstractmethod
-    def load(self, verified: bool) -> None: ...
+    def load(self, verified: bool) -> None:
+        """Read the model, and set `facts`. If the artifact is to be verified, set `expected` too."""
 
     @abstractmethod
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
-        """In the empty folder `work`. The artifact is to carry `files`."""
+        """Make an artifact that carries `files`, in the empty folder `work`, and return its path."""
 
 
-class Cpu(Builder):
+class AotiBuilder(Builder):
+    """Builds a `.so` or `.pt2`, which holds the same kernels that Python runs."""
+
+    on_gpu: bool
+
+    @abstractmethod
+    def compile(self, payload: bytes, work: Path) -> Path:
+        """Compile what `load` has read, and keep no reference to it."""
+
+    def build(self, files: Mapping[str, bytes], work: Path) -> Path:
+        built = self.compile(artifact.bundle(files), work)
+        _release_memory(self.device)
+        if self.format == "so":
+            artifact.seal(built)
+        return built
+
+    def load_decoder(self, verified: bool) -> Decoder:
+        # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
+        length = long_rope_after(self.model.config, self.capacity) or self.capacity
+        calls = verify_reference.probe_calls(self.model, length, self.on_gpu)
+        plain_torch = None
+        if verified:
+            # Plain torch runs first, and is dropped, so that only one copy of the weights is held at a time.
+            plain_torch = verify_reference.run_plain(self.model, calls, self.device, self.capacity)
+        _release_memory(self.device)
+
+        backend = backend_for(self.model, self.device, self_contained=True)
+        decoder = Decoder(self.model, backend, self.capacity, one_op=True)
+        if backend.ops is reference or (self.on_gpu and reference.NAME in backend.used):
+            raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
+        if not isinstance(decoder.branches, FusedCpuDecoder):
+            _check_fixed_rope(self.model.config, self.capacity)
+        if plain_torch:
+            column_call = verify_reference.column_call(calls)
+            self.expected = Expected(
+                calls,
+                same_kernels=verify_reference.run(decoder, calls),
+                plain_torch=plain_torch,
+                inexact=self.on_gpu,
+                column=(column_call, verify_reference.run_every_row(decoder, column_call)),
+            )
+        return decoder
+
+
+class CpuBuilder(AotiBuilder):
     on_gpu = False
     follows_long_rope = True
 
@@ -72,45 +125,22 @@ class Cpu(Builder):
         _check_compiler()
         if cause := native.missing():
             raise UnavailableError(cause)
-        native.path()
+        native.path()  # This refuses a QTOOL_CPU_PATH that the CPU cannot run.
 
     def load(self, verified: bool) -> None:
-        self.decoder = self._decoder(verified)
-        self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform()}
+        self.decoder = self.load_decoder(verified)
+        self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform(), "logits_per_row": True}
         if original_length := long_rope_after(self.model.config, self.capacity):
             self.facts["long_rope_after"] = original_length
 
-    def _decoder(self, verified: bool) -> Decoder:
-        on_gpu = self.on_gpu
-        # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
-        length = long_rope_after(self.model.config, self.capacity) or self.capacity
-        calls = baseline.probe_calls(self.model, length, on_gpu)
-        plain = baseline.run_plain(self.model, calls, self.device, self.capacity) if verified else None
-        _release(self.device)
-        backend = backend_for(self.model, self.device, self_contained=True)
-        decoder = Decoder(self.model, backend, self.capacity, one_op=True)
-        if backend.ops is reference or (on_gpu and reference.NAME in backend.used):
-            raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
-        if not isinstance(decoder.branches, FusedCpuDecoder):
-            _check_fixed_rope(self.model.config, self.capacity)
-        if plain:
-            self.expected = verify.Expected(calls, baseline.run(decoder, calls), plain, on_gpu)
-        return decoder
-
-    def _compile(self, payload: bytes, work: Path) -> Path:
-        return compilation.compile_decoder(vars(self).pop("decoder"), self.format, payload, work)
-
-    def build(self, files: Mapping[str, bytes], work: Path) -> Path:
-        built = self._compile(artifact.bundle(files), work)
-        _release(self.device)
-        if self.format == "so":
-            artifact.seal(built)
-        return built
+    def compile(self, payload: bytes, work: Path) -> Path:
+        decoder = self.decoder
+        del self.decoder
+        return compilation.compile_decoder(decoder, self.format, payload, work)
 
 
-class Cuda(Cpu):
+class CudaBuilder(AotiBuilder):
     on_gpu = True
-    follows_long_rope = False
 
     @staticmethod
     def check(device: torch.device) -> None:
@@ -118,19 +148,24 @@ class Cuda(Cpu):
         cuda.check_toolchain(device)
 
     def load(self, verified: bool) -> None:
-        decoder, capability = self._decoder(verified), driver.capability(self.device)
+        decoder = self.load_decoder(verified)
+        capability = driver.capability(self.device)
         self.plan = make_plan(decoder, lambda launch: launch.compile(capability))
         self.facts = {
             "cuda_arch": f"sm_{capability}",
             "kernels": self.plan.kernels,
             "fallbacks": decoder.backend.fallbacks,
             "platform": this_platform(),
+            "logits_per_row": True,
         }
 
-    def _compile(self, payload: bytes, work: Path) -> Path:
-        _release(self.device)  # the GPU holds one copy of the weights at a time
+    def compile(self, payload: bytes, work: Path) -> Path:
+        # The decoder's weights leave the GPU before the plan's arrive.
+        _release_memory(self.device)
+        plan = self.plan
+        del self.plan
         return cuda.compile_plan(
-            vars(self).pop("plan"),
+            plan,
             vocab_size=self.model.config.vocab_size,
             device=self.device,
             format=self.format,
@@ -139,73 +174,97 @@ class Cuda(Cpu):
         )
 
 
-class Xnnpack(Builder):
+class PteBuilder(Builder):
+    """Builds an ExecuTorch program whose linears run on XNNPACK."""
+
     @staticmethod
     def check(device: torch.device) -> None:
         executorch.runtime()
 
     def load(self, verified: bool) -> None:
         self.model.check_within(CONSTRAINTS)
-        linears = {module: s for module, s in self.model.schemes.items() if module != EMBEDDING}
+        linears = {module: scheme for module, scheme in self.model.schemes.items() if module != EMBEDDING}
+        scales_moved = self._check_scales(linears)
+        if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
+            log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
+        choice = rounding.choose(self.model)
+        self.split = choice.split
+        _release_memory(self.device)
+        if choice.split:
+            log.warning(
+                "XNNPACK's rounding of activations would add a KL of %.2g. With the inputs of %d products "
+                "split in two, it adds %.2g. Those take twice the arithmetic.",
+                choice.kl_unsplit,
+                len(choice.split),
+                choice.kl,
+            )
+        self.facts = {
+            "executorch": executorch.version(),
+            "delegated_linears": len(linears),
+            "scales_moved": scales_moved,
+            "split_inputs": sorted(choice.split),
+            "rounding_kl": choice.kl,
+        }
+        if verified:
+            self.expected = self._simulate(is_float=not linears)
+
+    def _check_scales(self, linears: Mapping[str, Scheme]) -> float:
+        """Refuse negative scales. Return the most by which XNNPACK's bfloat16 moves any, as a fraction."""
         moved = 0.0
         for module, scheme in linears.items():
             weight = self.model.matrix(module)
             assert isinstance(weight, QuantizedWeight)
             if weight.scales.min() < 0:
-                raise CONSTRAINTS.refusal(
-                    f"negative scales, which {module} has", "Export the float model with"
-                )
-            moved = max(moved, rounding_of(weight.scales, torch.bfloat16) if scheme.groupsize else 0)
+                fault = f"negative scales, which {module} has"
+                raise CONSTRAINTS.refusal(fault, "Export the float model with")
+            if scheme.groupsize:  # A whole row's scale stays float32.
+                moved = max(moved, rounding_of(weight.scales, torch.bfloat16))
         if moved:
             log.warning(
                 "XNNPACK holds scales as bfloat16, which moves them by up to %.2g%%. No code changes. "
-                "To solve on its own grid, export the float model with --quant.",
+                "To solve on its own grid, export the float model with %s.",
                 100 * moved,
+                option("quant"),
             )
-        if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
-            log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
-        self.split = (choice := rounding.choose(self.model)).split
-        _release(self.device)
-        if choice.split:
-            log.warning(
-                "XNNPACK's rounding of activations would add a KL of %.2g. With the inputs of %d products "
-                "split in two, it adds %.2g. Those take twice the arithmetic.",
-                *(choice.kl_unsplit, len(choice.split), choice.kl),
-            )
-        self.facts = {
-            "executorch": executorch.version(),
-            "delegated_linears": len(linears),
-            "scales_moved": moved,
-            "split_inputs": sorted(choice.split),
-            "rounding_kl": choice.kl,
-        }
-        if verified:
-            calls = baseline.probe_calls(self.model, self.capacity, on_gpu=True)
-            simulate = partial(rounding.Simulation, split=self.split)
-            plain = baseline.run_plain(self.model, calls, self.device, self.capacity, simulate)
-            self.expected = verify.Expected(
-                calls, plain.logits, plain, True, None if linears else verify.FLOATS
-            )
+        return moved
+
+    def _simulate(self, is_float: bool) -> Expected:
+        """XNNPACK runs only inside a `.pte`, so plain torch that rounds as it does stands in for it."""
+        calls = verify_reference.probe_calls(self.model, self.capacity, on_gpu=True)
+        simulation = partial(rounding.Simulation, split=self.split)
+        plain_torch = verify_reference.run_plain(
+            self.model, calls, device=self.device, capacity=self.capacity, rounding=simulation
+        )
+        return Expected(
+            calls,
+            same_kernels=plain_torch.logits,
+            plain_torch=plain_torch,
+            inexact=True,
+            limit=FLOAT_LIMIT if is_float else None,
+        )
 
     def build(self, files: Mapping[str, bytes], work: Path) -> Path:
-        _release(self.device)
+        _release_memory(self.device)
+        path = work / "model.pte"
         with executorch.quiet():
             from qtool.export.executorch import program
 
-            program.write(self.model, self.capacity, path := work / "model.pte", self.split)
-        _release(self.device)
+            program.write(self.model, self.capacity, path, self.split)
+        _release_memory(self.device)
         artifact.append(path, {**files, **app_tokenizer.files_for_apps(self.model)})
         return path
 
 
 def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
-    return Xnnpack if format == "pte" else Cpu if device.type == "cpu" else Cuda
+    if format == "pte":
+        return PteBuilder
+    return CpuBuilder if device.type == "cpu" else CudaBuilder
 
 
 def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
-    """The length of an artifact's cache: as asked, or else the default, within what it runs rightly."""
+    """Return the length of an artifact's cache: as asked, or else the default, within what it can run."""
     require_standard(branch_layouts(model.config), f"A .{format}")
-    length = model.context(asked, "--max-seq-length")
+    length = model.context(asked, option("max_seq_length"))
     if builder_for(format, device).follows_long_rope:
         return length
     if asked:
@@ -218,7 +277,7 @@ def _check_fixed_rope(config: DecoderConfig, capacity: int) -> None:
     if original_length := long_rope_after(config, capacity):
         raise InputError(
             f"This model's LongRoPE changes its factors after {original_length} tokens, and only a .so or "
-            f".pt2 on qtool's CPU kernels can follow that. Pass --max-seq-length {original_length}, "
+            f".pt2 on qtool's CPU kernels can follow that. Pass {option('max_seq_length', original_length)}, "
             "or run the quantized folder."
         )
 
@@ -227,6 +286,7 @@ def _check_compiler() -> None:
     if sys.platform != "linux":
         raise UnavailableError("A .so or .pt2 is built only on Linux. Use 'qtool quantize' here.")
     build.compiler()
+    # Inductor puts this folder's name into command lines and search paths, and does not quote it.
     temporary = tempfile.gettempdir()
     if any(character in temporary for character in " \t'\":"):
         raise UnavailableError(
@@ -234,7 +294,7 @@ def _check_compiler() -> None:
         )
 
 
-def _release(device: torch.device) -> None:
+def _release_memory(device: torch.device) -> None:
     memory.release(cycles=True)
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from qtool.kernels import Backend
 from qtool.kernels.selftest import AttentionForm
 from qtool.models.cache import Cache
-from qtool.models.chain import connect
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
+from qtool.models.fused_cpu_decoder import fuse_if_possible
 from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
 from qtool.models.layout import branch_layouts, stream_norm
 from qtool.models.mixers import Attention, first_nonstandard
@@ -91,7 +91,7 @@ class Decoder(nn.Module):
             outcome = "Running one op at a time, which is slower."
             self.backend.fall_back(outcome, f"The fused CPU decoder does not support {unknown}.")
             return BranchList(read())
-        return connect(read, self.backend, ropes, eps=self.config.eps)
+        return fuse_if_possible(read, self.backend, ropes, eps=self.config.eps)
 
     def new_cache(self, slots: int = 1) -> Cache:
         states = self.branches.new_states(self.capacity, slots)

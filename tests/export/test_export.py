@@ -16,11 +16,13 @@ import torch
 from torch.testing import assert_close
 
 from qtool.cli import main
-from qtool.errors import InputError
+from qtool.errors import CheckError, InputError
 from qtool.export.aoti import compilation
 from qtool.export.verify import artifact as verify
+from qtool.export.verify import reference
 from qtool.formats import artifact
-from qtool.kernels.cpu import native
+from qtool.kernels.cpu import cpu_kernel, native
+from qtool.models.layers import BranchList
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import aoti as compiled
@@ -65,7 +67,8 @@ def built(request, tmp_path_factory):
     model = tiny.write(folder / "source", family, dtype, **changes)
     if dtype == torch.bfloat16:
         tiny.edit(model, keys_beyond_fp16)
-    path, common = folder / f"my model.{request.param}", [str(model), "--quant", json.dumps(SPEC), "-o"]
+    path = folder / f"my model.{request.param}"
+    common = [str(model), "--quant", json.dumps(SPEC), "-o"]
     assert main(["quantize", *common, str(folder / "quantized")]) == 0
     assert main(["export", *common, str(path), "--max-seq-length", "32"]) == 0
     shutil.rmtree(model)
@@ -93,7 +96,8 @@ assert "eager.so" not in open("/proc/self/maps").read()
 
 
 def test_it_runs_in_a_process_that_has_only_torch(built, tmp_path):
-    packages, alone = Path(torch.__file__).parent.parent, tmp_path / "packages"
+    packages = Path(torch.__file__).parent.parent
+    alone = tmp_path / "packages"
     alone.mkdir()
     for entry in packages.iterdir():
         if "qtool" not in entry.name:
@@ -108,12 +112,13 @@ def test_it_runs_in_a_process_that_has_only_torch(built, tmp_path):
 
 
 def test_every_length_and_no_stale_cache(built):
-    runner, other = load(built), load(built)
+    runner = load(built)
+    other = load(built)
     expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True)
     for length in (32, 1, 31, 2):
         runner.feed(tiny.IDS[32:], 0)
         assert_close(runner.feed(tiny.IDS[:length], 0), expected[length - 1])
-    other.feed(tiny.IDS[32:], 0)  # a second copy has a cache of its own
+    other.feed(tiny.IDS[32:], 0)  # A second copy has a cache of its own.
     assert_close(runner.feed(tiny.IDS[2:20], 2), expected[19])
     assert_close(torch.cat(list(runner.every_logit(tiny.IDS[:32]))), expected)
     for length in (0, 33):
@@ -126,6 +131,80 @@ def plain_loader(path):
     if path.suffix == ".so":
         return torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1)
     return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, -1)
+
+
+def test_it_gives_the_logits_after_each_row_of_tokens(built):
+    model = plain_loader(built)
+    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True)
+    ids = torch.tensor(tiny.IDS[:32])
+    for rows in (32, 1, 4):
+        [logits] = model.run([ids.view(rows, -1), torch.arange(32)])
+        row_length = 32 // rows
+        assert torch.equal(logits, expected[row_length - 1 :: row_length])
+    [logits] = model.run([ids[None, 7:10].T, torch.arange(7, 10)])
+    assert torch.equal(logits, expected[7:10])
+
+
+@pytest.mark.parametrize(("logits_per_row", "shapes"), [(True, [(32, 1)]), (False, [(1, 1)] * 32)])
+def test_it_is_scored_in_one_call_only_if_its_manifest_allows(built, monkeypatch, logits_per_row, shapes):
+    """An artifact whose manifest lacks the field gives one row of logits, however its tokens are shaped."""
+    found = artifact.read(built)
+    assert found.facts.logits_per_row
+    facts = found.facts.model_copy(update={"logits_per_row": logits_per_row})
+    monkeypatch.setattr(type(found), "facts", facts)
+    runner = compiled.CompiledRunner(found, 32)
+    forward = runner.forward
+    seen = []
+
+    def record(tokens, input_pos):
+        seen.append(tokens.shape)
+        return forward(tokens, input_pos)
+
+    monkeypatch.setattr(runner, "forward", record)
+    logits = torch.cat(list(runner.every_logit(tiny.IDS[:32])))
+    assert seen == shapes
+    assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True))
+
+
+@pytest.mark.parametrize("built", ["so"], indirect=True)
+def test_verification_sees_a_fault_in_any_row(built, tmp_path):
+    model = Pretrained(built.with_name("quantized"))
+    decoder = tiny.runner(built.with_name("quantized"), fused=True).decoder
+    calls = reference.probe_calls(model, 32)
+    column_call = reference.column_call(calls)
+    column_logits = reference.run_every_row(decoder, column_call)
+    expected = verify.Expected(
+        calls,
+        same_kernels=reference.run(decoder, calls),
+        plain_torch=reference.run_plain(model, calls),
+        column=(column_call, column_logits[[1, 0, 2, 3, 4]]),
+    )
+    with pytest.raises(CheckError, match="from the model's"):
+        verify.check(built, "so", expected, tmp_path)
+
+
+@pytest.mark.thorough
+def test_an_artifact_with_weights_on_plain_torch(qtool, model, monkeypatch):
+    """Its branches cannot be fused, so each attention has a cache of its own."""
+
+    def supports(scheme, *others):
+        return "No int4 here." if scheme and scheme.bits == 4 else native.missing()
+
+    monkeypatch.setattr(cpu_kernel, "supports", supports)
+    spec = {
+        "linear:int8": {},
+        "embedding": {"bitwidth": 4, "groupsize": 32},
+        "overrides": [{"match": "model.layers.1.mlp.up_proj", "use": {"linear:int4": {"groupsize": 32}}}],
+    }
+    assert qtool("quantize", model, "--quant", json.dumps(spec), "-o", "quantized").code == 0
+    assert isinstance(tiny.runner(Path("quantized"), fused=True).decoder.branches, BranchList)
+    assert qtool("export", "quantized", "-o", "unfused.so", "--max-seq-length", 32).code == 0
+    runner = load(Path("unfused.so"))
+    expected = tiny.logits(Path("quantized"), tiny.IDS[:32], fused=True)
+    assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS[:32])))) < 1e-4
+    runner.feed(tiny.IDS[:3], 0)
+    with pytest.raises(RuntimeError):
+        runner.forward(torch.tensor([[5]]), torch.tensor([4]))
 
 
 def test_a_dropped_copy_leaves_no_cache_to_the_next(built):
@@ -288,16 +367,17 @@ def test_another_platform_is_refused_before_loading(qtool, built, monkeypatch, c
 
 @pytest.mark.parametrize("kept", [0, 100, 200_000, -5000])
 def test_a_cut_copy_is_named(qtool, built, kept):
-    (cut := Path(f"cut{kept}{built.suffix}")).write_bytes(built.read_bytes()[:kept])
+    cut = Path(f"cut{kept}{built.suffix}")
+    cut.write_bytes(built.read_bytes()[:kept])
     qtool("generate", cut, "--prompt", "a").refused(2, cut, "cut short")
 
 
 def test_damaged_weights_do_not_run(qtool, built):
     data = bytearray(built.read_bytes())
-    data[
-        data.index(tiny.runner(built.with_name("quantized"), True).decoder.branches.rope[9].numpy().tobytes())
-    ] ^= 1
-    (copy := Path(f"damaged{built.suffix}")).write_bytes(data)
+    rope = tiny.runner(built.with_name("quantized"), fused=True).decoder.branches.rope
+    data[data.index(rope[0, 0, 9].numpy().tobytes())] ^= 1
+    copy = Path(f"damaged{built.suffix}")
+    copy.write_bytes(data)
     qtool("generate", copy, "--prompt", "a").refused(2, copy, "damaged")
 
 
@@ -310,14 +390,16 @@ def test_the_stack_is_not_executable(built):
     data = built.read_bytes()
     table, size, count = struct.unpack_from("<Q14xHH", data, 0x20)
     flags = dict(struct.unpack_from("<II", data, table + index * size) for index in range(count))
-    assert flags[0x6474E551] == 6  # PT_GNU_STACK: read and write
+    gnu_stack = 0x6474E551
+    read_and_write = 6
+    assert flags[gnu_stack] == read_and_write
 
 
 def test_a_wrong_artifact_is_exit_4_and_is_not_kept(qtool, model, monkeypatch):
     compile_decoder = compilation.compile_decoder
 
     def spoil(decoder, *rest):
-        decoder.branches.rope = decoder.branches.rope.flip(0)
+        decoder.branches.rope = decoder.branches.rope.flip(-2)
         return compile_decoder(decoder, *rest)
 
     monkeypatch.setattr(compilation, "compile_decoder", spoil)
@@ -370,7 +452,7 @@ def test_constants_over_two_gigabytes(qtool, tmp_path):
         assert (size := qtool("export", model, "--json").json["size_bytes"]) > 2**31
         bench = [sys.executable, "-m", "qtool", "bench", "big.so", "--json", "--repeats", "1"]
         used = json.loads(subprocess.check_output([*bench, "--prompt-tokens", "2", "--new-tokens", "2"]))
-        assert size < used["peak_memory_bytes"] < 1.25 * size  # the weights are held once
+        assert size < used["peak_memory_bytes"] < 1.25 * size  # The weights are held once.
         logits = load(Path("big.so")).feed([rows - 1, 6], 0)
         expected = tiny.logits(tiny.write(tmp_path / "small", hidden_size=2048), [499, 6])
         assert_close(logits[-500:], expected[-1, :500], atol=1e-3, rtol=0)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from qtool.models.chain import FusedCpuDecoder
+from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners.base import EagerRunner

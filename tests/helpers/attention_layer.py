@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels.cpu import cpu_kernel
 from tests.helpers.kernel_cases import CPU, EPS
 
 
@@ -29,8 +28,7 @@ class Layer:
         self.angles = torch.outer(torch.arange(self.capacity), 1e4 ** -(torch.arange(0, dim, 2) / dim))
         self.rope = torch.cat([self.angles.cos(), self.angles.sin()], 1)
         self.cache = kernel.new_cache(kv_heads, self.capacity, dim, dtype, CPU, bool(scales))
-        header = cpu_kernel.CACHE_HEADER // self.cache.itemsize if kernel is cpu_kernel else 0
-        self.cache.view(-1)[header:].view(torch.uint8).fill_(255)  # unwritten memory may hold NaN
+        self.cache.view(torch.uint8).fill_(255)  # Memory that was never written may hold NaN.
 
     def input(self) -> Tensor:
         return 1.5 * torch.randn(self.capacity, (self.heads + 2 * self.kv_heads) * self.dim)

@@ -94,7 +94,6 @@ def test_rewinding_leaves_nothing_of_the_old_tokens(kernel, start):
         (range(8, 76), "outside"),
         ([3, 5], "consecutive"),
         ([4, 3], "consecutive"),
-        ([11], "go on from"),
         ([1.0], "int64"),
         ([], "empty"),
     ],
@@ -110,23 +109,13 @@ def test_bad_positions_are_refused_before_anything_is_written(positions, message
     assert torch.equal(layer.cache.view(torch.int32), before)
 
 
-def test_a_cache_stub_grows_its_own_memory(path):
-    layers = [Layer(cpu_kernel), Layer(cpu_kernel)]
-    inputs = [layer.input() for layer in layers]
-    for layer, qkv in zip(layers, inputs, strict=True):
-        layer.cache = cpu_kernel.cache_stub(layer.cache)
-        layer.run(qkv, [40])
-    for layer, qkv in zip(layers, inputs, strict=True):
-        assert_close(layer.run(qkv, [35], 40), layer.expected(qkv)[40:])
-
-
-def test_a_new_stub_at_an_old_address_has_an_empty_cache():
+def test_a_stub_is_refused_outside_an_artifact():
+    """Nothing would ever free the memory that was attached to it."""
+    assert native.missing() is None
     layer = Layer(cpu_kernel)
-    layer.cache = cpu_kernel.cache_stub(layer.cache)
-    layer.run(layer.input(), [40])
-    layer.cache.zero_()
-    with pytest.raises(ValueError, match="go on from"):
-        layer.run(layer.input(), [1], 40)
+    layer.cache = cpu_kernel.stub(layer.cache.dtype)
+    with pytest.raises(ValueError, match="only inside an artifact"):
+        layer.run(layer.input(), [1])
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)

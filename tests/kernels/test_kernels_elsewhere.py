@@ -18,7 +18,6 @@ from tests.helpers.shell_scripts import script
 pytestmark = pytest.mark.slow
 
 CHECK = ["-std=c++20", "-O1", "-pthread", f"-I{build.SOURCES}", NATIVE / "check.cpp"]
-SHARED = ["team", "dispatch"]
 ARM_CXX = "aarch64-linux-gnu-g++"
 
 
@@ -36,7 +35,7 @@ def check(*command, cases, path=""):
 def program(tmp_path_factory):
     """The checks, on the very objects that go into an artifact."""
     folder = tmp_path_factory.mktemp("check")
-    objects = [build.built() / f"{name}.o" for name in [*build.PATHS, *SHARED]]
+    objects = [build.built() / unit.object_file for unit in build.kernel_units(platform.machine())]
     build.run_compiler(*CHECK, *objects, "-o", "check", folder=folder)
     return folder / "check"
 
@@ -59,19 +58,12 @@ def test_an_older_x86_gets_a_path_that_it_runs(program, cpu, best):
 
 @needs(ARM_CXX, "qemu-aarch64")
 def test_arm_with_and_without_dot_products(tmp_path):
-    units = {
-        name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in build.paths("aarch64").items()
-    }
-    units |= {name: [f"{name}.cpp"] for name in SHARED}
-
-    def compile_unit(name):
-        source, *flags = units[name]
-        command = [ARM_CXX, *build.FLAGS, *flags, "-c", build.SOURCES / source, "-o", tmp_path / f"{name}.o"]
-        subprocess.run(command, check=True)
-        return command[-1]
+    def compile_unit(unit):
+        subprocess.run([ARM_CXX, *unit.arguments()], cwd=tmp_path, check=True)
+        return tmp_path / unit.object_file
 
     with ThreadPoolExecutor(2) as pool:
-        objects = list(pool.map(compile_unit, units))
+        objects = list(pool.map(compile_unit, build.kernel_units("aarch64")))
     subprocess.run([ARM_CXX, *CHECK, *objects, "-static", "-o", tmp_path / "check"], check=True)
     assert check("qemu-aarch64", "-cpu", "neoverse-n1", tmp_path / "check", cases=240) == (0, "neon_dot")
     assert check("qemu-aarch64", "-cpu", "cortex-a53", tmp_path / "check", cases=60) == (0, "portable")
@@ -97,19 +89,9 @@ def rerun_tests(folder, flags, paths, selection, **variables):
         env=environment,
         check=True,
     )
-    files = [TESTS / "kernels" / f"test_{name}.py" for name in ("kernels", "attention", "chain")]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qxs",
-        "-p",
-        "no:cacheprovider",
-        "-m",
-        "not slow",
-        "-k",
-        selection,
-    ]
+    files = [TESTS / "kernels" / f"test_{name}.py" for name in ("kernels", "attention", "fused_cpu_decoder")]
+    command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider"]
+    command += ["-m", "not slow", "-k", selection]
     done = subprocess.run([*command, *files], env=environment | variables, capture_output=True, text=True)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 

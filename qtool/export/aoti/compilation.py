@@ -1,6 +1,9 @@
-"""AOTInductor: a decoder as a `.so` or `.pt2`, with our kernels linked in.
+"""Compiles a module into a `.so` or `.pt2` with AOTInductor, and links qtool's kernels into it.
 
-Every op of the decoder is one of ours, so Inductor writes only the calls between them.
+Every op of the module is normally one of qtool's, so Inductor writes only the calls between them.
+
+Inductor has no options for the flags of its compiler or its linker. But it splits the names of libraries,
+and its optimization level, into words. So this module passes flags after those.
 """
 
 import os
@@ -20,109 +23,81 @@ from torch import Tensor, nn
 
 from qtool.errors import UnavailableError
 from qtool.export.aoti import private_paths
+from qtool.export.aoti.cpu_module import cpu_module
 from qtool.formats import artifact
-from qtool.kernels.cpu import build, cpu_kernel, native
+from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import toolkit
-from qtool.models.chain import FusedCpuDecoder
-from qtool.models.decoder import Decoder, SingleSequence
-from qtool.models.rope import long_rope_after
+from qtool.models.decoder import Decoder
 from qtool.system import memory
 from qtool.system.programs import check_executable, environment
 
-# csrc/loading.cpp says why these are wrapped.
-_WRAPPED = ("free", "lseek", "lseek64", "malloc", "memcpy", "mmap", "mmap64", "munmap")
-_compiling = threading.Lock()  # Inductor's settings and the environment belong to the whole process.
+# The artifact's own calls of these functions go to csrc/loading.cpp, which says why.
+_WRAPPED_FUNCTIONS = ("free", "lseek", "lseek64", "malloc", "memcpy", "mmap", "mmap64", "munmap")
+
+_SPILLED_TENSOR_BYTES = 4 << 20  # A larger tensor waits on disk while Inductor runs.
+_SECONDS_BETWEEN_PAGE_DROPS = 0.02
+
+# Inductor's settings and the environment belong to the whole process, so one compilation runs at a time.
+_compiling = threading.Lock()
 
 
-def _declarations() -> dict[Any, list[str]]:
+def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
+    """Build an artifact for the CPU in the empty folder `work`. The decoder cannot run afterwards."""
+    module = cpu_module(decoder)
+    module.replace_state_with_stubs()
+    native.make_traceable()
+    for name in build.ARTIFACT_OBJECTS:
+        shutil.copyfile(build.built() / name, work / name)
+    # A name that starts with a colon makes the linker's -l look for a file of exactly that name.
+    libraries = [f":{name}" for name in build.ARTIFACT_OBJECTS]
+    libraries[-1] += " -Wl," + ",".join(f"--wrap={name}" for name in _WRAPPED_FUNCTIONS)
+    with _weights_on_disk(decoder, work):
+        return compile_module(
+            module,
+            device=torch.device("cpu"),
+            shims=_op_declarations(),
+            libraries=libraries,
+            format=format,
+            payload=payload,
+            work=work,
+        )
+
+
+def _op_declarations() -> dict[Any, list[str]]:
+    """Return the C declaration of each CPU op, as csrc/ops.h has it."""
     header = (build.SOURCES / "ops.h").read_text()
-    found = {
-        match[1]: match[0] for match in re.finditer(r"AOTITorchError aoti_torch_cpu_(\w+)\([^)]*\)", header)
-    }
-    return {op: [found[op.name().removeprefix("qtool::")]] for op in native.OPS}
-
-
-def _payload(payload: bytes, work: Path) -> str:
-    """Compile the manifest and tokenizer into an object, and name it as the linker's -l wants."""
-    (work / "payload.zip").write_bytes(payload)
-    # A section that is not allocated stays in the file, and out of memory.
-    contents = {artifact.SECTION: '.incbin "payload.zip"', artifact.CHECKSUM: ".zero 4"}
-    assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in contents.items())
-    (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
-    build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
-    # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
-    # It has no option for linker flags, but splits these names into words.
-    return f":payload.o -Wl,-z,noexecstack {private_paths.LINKER_FLAGS}"
-
-
-def _compiler_options(work: Path) -> dict[str, Any]:
-    """The kernels choose their instructions at run time. The code around them must run anywhere."""
-    from torch._inductor import list_options
-
-    command = build.compiler()
-    oldest = "x86-64" if "avx2" in build.PATHS else "armv8-a"
-    options: dict[str, Any] = {}
-    if "cpp.march" in list_options():  # torch 2.11 lacks it.
-        options["cpp.march"] = oldest
-    if len(command) > 1 or not options:  # Inductor takes one word
-        check_executable(work.parent, "Set TMPDIR to a folder on another disk.")
-        script, last = work / "cxx", "" if options else f" -march={oldest}"
-        script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"{last}\n')
-        script.chmod(0o700)
-        command = [str(script)]
-    return options | {"cpp.cxx": (None, command[0]), "cpp.vec_isa_ok": False}
+    matches = re.finditer(r"AOTITorchError aoti_torch_cpu_(?P<name>\w+)\([^)]*\)", header)
+    declarations = {f"qtool::{match['name']}": match.group() for match in matches}
+    return {op: [declarations[op.name()]] for op in native.OPS}
 
 
 @contextmanager
-def _paged_out(module: nn.Module, work: Path) -> Iterator[None]:
-    """Inductor copies all the constants into memory of its own. So ours go to disk, and are read past."""
+def _weights_on_disk(module: nn.Module, work: Path) -> Iterator[None]:
+    """Move the module's large tensors into a mapped file, and keep dropping the pages that have been read.
+
+    Inductor copies all the constants into memory of its own, so they would otherwise be held twice.
+    """
     large = [
-        (vars(part), name)
+        (part, name)
         for part in module.modules()
         for name, value in vars(part).items()
-        if isinstance(value, Tensor) and value.nbytes > 1 << 22
+        if isinstance(value, Tensor) and value.nbytes > _SPILLED_TENSOR_BYTES
     ]
-    spill, done = memory.Spill(sum(owner[name].nbytes for owner, name in large), work), threading.Event()
-    for owner, name in large:
-        owner[name] = spill.put(owner[name])
+    spill = memory.Spill(sum(getattr(part, name).nbytes for part, name in large), work)
+    for part, name in large:
+        setattr(part, name, spill.put(getattr(part, name)))
     memory.release()
+    done = threading.Event()
 
-    def rest() -> None:
-        while not done.wait(0.02):
+    def drop_pages() -> None:
+        while not done.wait(_SECONDS_BETWEEN_PAGE_DROPS):
             spill.rest()
 
-    threading.Thread(target=rest, daemon=True).start()
+    threading.Thread(target=drop_pages, daemon=True).start()
     try:
         yield
     finally:
         done.set()
-
-
-def _follow_long_rope(decoder: Decoder) -> None:
-    """An artifact has no runner to change its table, so it gets both of LongRoPE's, and its op chooses."""
-    config = decoder.config
-    original_length = long_rope_after(config, decoder.capacity)
-    if original_length is None:
-        return
-    assert isinstance(decoder.branches, FusedCpuDecoder)
-    decoder.branches.follow_long_rope(original_length, config.hidden)
-
-
-def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, work: Path) -> Path:
-    """Build the artifact in the empty folder `work`. The decoder cannot run again."""
-    _follow_long_rope(decoder)
-    sequence = SingleSequence(decoder)
-    for state in filter(None, sequence.cache.states):
-        state[0] = cpu_kernel.cache_stub(state[0])
-    native.make_traceable()
-    for name in (*build.ARTIFACT_OBJECTS, "loading.o"):
-        shutil.copyfile(build.built() / name, work / name)
-    wrapping = ",".join([":loading.o -Wl", *(f"--wrap={name}" for name in _WRAPPED)])
-    libraries = [*(f":{name}" for name in build.ARTIFACT_OBJECTS), wrapping]
-    with _paged_out(decoder, work):
-        return compile_module(
-            sequence, torch.device("cpu"), _declarations(), libraries, format, payload, work
-        )
 
 
 def compile_module(
@@ -134,31 +109,43 @@ def compile_module(
     payload: bytes,
     work: Path,
 ) -> Path:
-    """`shims` declare the module's ops in C, and `libraries`, which lie in `work`, define them."""
+    """Build an artifact in the folder `work`, and return its path.
+
+    `shims` declare the module's ops in C, and `libraries`, which lie in `work`, define them. `payload` is the
+    zip of the manifest and the tokenizer's files.
+    """
+    # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
+    linker_flags = f"-Wl,-z,noexecstack {private_paths.LINKER_FLAGS}"
+    payload_object = _compile_payload(payload, work)
     options = {
         "aot_inductor.custom_ops_to_c_shims": shims,
-        "aot_inductor.custom_op_libs": [*libraries, _payload(payload, work)],
-        "aot_inductor.force_mmap_weights": True,  # also what lets constants pass 2 GB
+        "aot_inductor.custom_op_libs": [*libraries, f":{payload_object} {linker_flags}"],
+        "aot_inductor.force_mmap_weights": True,  # This also lets the constants pass 2 GB.
         "aot_inductor.precompile_headers": False,
-        # Inductor has no option for the compiler's flags either, but splits this one into words.
         "aot_inductor.compile_wrapper_opt_level": f"O0 {private_paths.compiler_flags(work)}",
         **_compiler_options(work),
         "compile_threads": 1,
     }
-    search = os.pathsep.join(filter(None, [str(work), os.environ.get("LIBRARY_PATH")]))
-    variables = {"LIBRARY_PATH": search, "TORCHINDUCTOR_CACHE_DIR": str(work / "cache")}
+    library_folders = [str(work), os.environ.get("LIBRARY_PATH")]
+    variables = {
+        "LIBRARY_PATH": os.pathsep.join(filter(None, library_folders)),
+        "TORCHINDUCTOR_CACHE_DIR": str(work / "cache"),
+    }
     if device.type == "cuda":
         from torch.utils import cpp_extension
 
-        # Inductor takes its headers from the one, and finds a driver to link against only by the other.
-        cpp_extension.CUDA_HOME = variables["CUDA_HOME"] = str(toolkit.find_home())
+        # Inductor finds its headers by this attribute, and a driver to link against only by the variable.
+        cpp_extension.CUDA_HOME = str(toolkit.find_home())
+        variables["CUDA_HOME"] = cpp_extension.CUDA_HOME
+
     path = work / f"model.{format}"
     with _compiling, environment(**variables), warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore", FutureWarning)
         # Inductor draws a number by which the code knows its own weights. With a new one for each artifact,
-        # code that is still loaded refuses those of a file that has replaced its own.
+        # code that is still loaded refuses the weights of a file that has replaced its own.
         torch.default_generator.seed()
-        _compile(module, device, format, options, path)
+        with _system_failures_unwrapped():
+            _run_inductor(module, device, format=format, options=options, path=path)
     shutil.rmtree(work / "cache", ignore_errors=True)  # For a .pt2, it holds another copy of the weights.
     if format == "pt2":
         private_paths.clean_package(path)
@@ -167,46 +154,91 @@ def compile_module(
     return path
 
 
+def _compile_payload(payload: bytes, work: Path) -> str:
+    """Make an object file that has the payload and room for a checksum, and return its name."""
+    (work / "payload.zip").write_bytes(payload)
+    sections = {artifact.SECTION: '.incbin "payload.zip"', artifact.CHECKSUM: ".zero 4"}
+    # A section that has no flags stays in the file, and is not loaded into memory.
+    assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in sections.items())
+    (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
+    build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
+    return "payload.o"
+
+
+def _compiler_options(work: Path) -> dict[str, Any]:
+    """Return the options that make Inductor use qtool's compiler, and write code that any CPU runs.
+
+    The kernels choose their instructions when they run, so the code around them must not need newer ones.
+    """
+    from torch._inductor import list_options
+
+    oldest_cpu = "x86-64" if "avx2" in build.PATHS else "armv8-a"
+    options: dict[str, Any] = {"cpp.vec_isa_ok": False}
+    last_flags = []
+    if "cpp.march" in list_options():
+        options["cpp.march"] = oldest_cpu
+    else:  # torch 2.11 lacks that option, but the last -march on a command line wins.
+        last_flags.append(f"-march={oldest_cpu}")
+
+    command = build.compiler()
+    program = command[0]
+    if len(command) > 1 or last_flags:
+        # Inductor takes a compiler's name but no arguments, so a script adds them.
+        check_executable(work.parent, "Set TMPDIR to a folder on another disk.")
+        script = work / "cxx"
+        script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@" {shlex.join(last_flags)}\n')
+        script.chmod(0o700)
+        program = str(script)
+    options["cpp.cxx"] = (None, program)
+    return options
+
+
 def trace(
     module: nn.Module, device: torch.device
 ) -> tuple[torch.export.ExportedProgram, tuple[Tensor, Tensor]]:
-    example = torch.zeros(1, 2, dtype=torch.int64, device=device), torch.arange(2, device=device)
-    length = torch.export.Dim("length", min=1)  # the ops check it against the cache
-    return torch.export.export(module, example, dynamic_shapes=({1: length}, {0: length})), example
+    """Return the module's program for tokens [R, T] and input_pos [R * T], and an example of those.
+
+    The three sizes are free of each other and unbounded, because the ops check them when they run.
+    """
+    # No size is 1, which torch would take for a constant, and no two are equal.
+    tokens = torch.zeros(2, 3, dtype=torch.int64, device=device)
+    input_pos = torch.arange(tokens.numel(), device=device)
+    rows, row_length, positions = torch.export.dims("rows", "row_length", "positions", min=1)
+    dynamic_shapes = ({0: rows, 1: row_length}, {0: positions})
+    example = (tokens, input_pos)
+    return torch.export.export(module, example, dynamic_shapes=dynamic_shapes), example
 
 
-def _compile(
-    module: nn.Module, device: torch.device, format: artifact.Format, options: dict[str, Any], path: Path
+@torch.no_grad()
+def _run_inductor(
+    module: nn.Module, device: torch.device, *, format: artifact.Format, options: dict[str, Any], path: Path
 ) -> None:
     from torch._inductor import aot_compile, aoti_compile_and_package
 
+    program, example = trace(module, device)
+    if format == "pt2":
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
+    else:
+        aot_compile(program.module(), example, options=options | {"aot_inductor.output_path": str(path)})
+
+
+@contextmanager
+def _system_failures_unwrapped() -> Iterator[None]:
+    """Inductor wraps the failure of a file or of the compiler in errors of its own. Raise it as it was."""
     try:
-        with torch.no_grad():
-            program, example = trace(module, device)
-            if format == "pt2":
-                aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
-            else:
-                aot_compile(
-                    program.module(), example, options=options | {"aot_inductor.output_path": str(path)}
-                )
+        yield
     except RuntimeError as error:
-        cause = _system_failure(error)
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError | subprocess.CalledProcessError):
+            cause = cause.__cause__ or cause.__context__
         if cause is None:
             raise
         if isinstance(cause, OSError):
             raise cause from None
         lines = (cause.output or b"").decode(errors="replace").splitlines()
-        line = next((line for line in lines if "error" in line or "cannot find" in line), "it gave no reason")
+        reasons = [line.strip() for line in lines if "error" in line or "cannot find" in line]
+        reason = reasons[0] if reasons else "it gave no reason"
         raise UnavailableError(
-            f"The C++ compiler failed ({line.strip()}). Check the disk space in TMPDIR, and that Python's "
+            f"The C++ compiler failed ({reason}). Check the disk space in TMPDIR, and that Python's "
             "headers are installed (python3-dev), or set CXX to another C++20 compiler."
         ) from error
-
-
-def _system_failure(error: BaseException | None) -> OSError | subprocess.CalledProcessError | None:
-    """The failure of a file or of a program that Inductor has wrapped in errors of its own."""
-    while error is not None:
-        if isinstance(error, OSError | subprocess.CalledProcessError):
-            return error
-        error = error.__cause__ or error.__context__
-    return None

@@ -1,4 +1,4 @@
-"""An artifact is loaded in a fresh process, and must give the logits of the model that it was made from."""
+"""Loads an artifact in a fresh process, where it must give the logits of the model that it was made from."""
 
 import os
 import subprocess
@@ -10,70 +10,105 @@ import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, cause_in
-from qtool.export.verify.reference import CPU, LOOSEST, PLAIN_TORCH, Call, Plain, distances
+from qtool.export.verify.reference import CPU, LOOSEST, PLAIN_TORCH, Call, PlainRun, distances
 from qtool.formats.artifact import Format
 
-# Bounds on `distances`.
-SAME_KERNELS = 1e-4
-FLOATS = 2e-3  # float32 products that add in another order
+# These two are limits on `distances`.
+SAME_KERNELS_LIMIT = 1e-4
+FLOAT_LIMIT = 2e-3  # This allows for float32 products that add up in another order.
 
 _COMPILER_REMEDY = (
     "Run the quantized folder with 'qtool generate', or for a .so or .pt2, try another compiler (CXX)."
+)
+_SENSITIVITY_REMEDY = (
+    "It does match qtool's uncompiled kernels, so the model is too sensitive to their rounding. "
+    "Use more bits or a calibrated method."
 )
 
 
 @dataclass(frozen=True)
 class Expected:
+    """What an artifact is compared with. Both sets of logits have a row for each of `calls`."""
+
     calls: list[Call]
     same_kernels: Tensor
-    plain_torch: Plain
-    on_gpu: bool = False  # or on XNNPACK: anywhere that the same bits cannot be had uncompiled
-    limit: float | None = None  # for `same_kernels`, where it is known to be tighter
+    """The logits of the artifact's own kernels, run from Python."""
+    plain_torch: PlainRun
+    inexact: bool = False
+    """Whether the artifact's bits cannot be had without compiling it, as on a GPU or on XNNPACK."""
+    limit: float | None = None
+    """A limit on the distance from `same_kernels`, where one is known that is tighter than the usual one."""
+    column: tuple[Call, Tensor] | None = None
+    """A last call that asks for several rows of logits, and what the same kernels give for it."""
 
     @property
-    def same_limit(self) -> float:
-        """A GPU's artifact pads prompts, so it may add in another order and round to 16 bits otherwise."""
-        loose = min(max(PLAIN_TORCH / 2, 2 * self.plain_torch.worst), LOOSEST)
-        return self.limit or (loose if self.on_gpu else SAME_KERNELS)
+    def same_kernels_limit(self) -> float:
+        if self.limit:
+            return self.limit
+        if not self.inexact:
+            return SAME_KERNELS_LIMIT
+        # A GPU's artifact pads its prompts, so it may add in another order, and so round to other 16 bits.
+        return min(max(PLAIN_TORCH / 2, 2 * self.plain_torch.worst), LOOSEST)
 
 
 def check(
     path: Path, format: Format, expected: Expected, work: Path, device: torch.device = CPU
 ) -> dict[str, float]:
-    """The distances that were measured."""
-    torch.save(expected.calls, calls := work / "calls.pt")
-    probe, results = Path(__file__).with_name("fresh_process.py"), work / "logits.pt"
-    command = [sys.executable, "-P", probe, format, path.absolute(), calls, results, str(device)]
-    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, errors="replace", env=environment
-    )
-    if done.returncode:
-        cause = cause_in(done.stderr) or f"exit status {done.returncode}"
-        raise _failed(f"it did not run in a fresh process ({cause})")
-    logits = torch.load(results, weights_only=True)
-    if logits.shape != expected.same_kernels.shape:
+    """Return the distances that were measured, or raise a CheckError if one is over its limit."""
+    calls = expected.calls
+    same_kernels = expected.same_kernels
+    if expected.column:
+        column_call, column_logits = expected.column
+        calls = [*calls, column_call]
+        same_kernels = torch.cat([same_kernels, column_logits])
+    logits = _run_in_fresh_process(path, format, calls, work=work, device=device)
+    if logits.shape != same_kernels.shape:
         raise _failed(f"its logits have the shape {list(logits.shape)}")
-    same = float(distances(logits, expected.same_kernels).max())
-    apart = distances(logits, expected.plain_torch.logits)
-    plain = float(apart.median())
-    if expected.on_gpu:  # the median would not see a fault of long prompts alone
-        plain = max(plain, float(apart[-2:].min()))
+
+    # Each test is written with `not`, so that NaN fails it.
+    from_same_kernels = float(distances(logits, same_kernels).max())
+    limit = expected.same_kernels_limit
+    if not from_same_kernels <= limit:
+        raise _failed(
+            f"its logits are {from_same_kernels:.2g} from the model's, and the limit is {limit:.2g}"
+        )
+
+    from_plain_torch = _distance_from_plain_torch(logits[: len(expected.calls)], expected)
     limit = expected.plain_torch.limit
-    if not same <= expected.same_limit:
-        raise _failed(
-            f"its logits are {same:.2g} from the model's, and the limit is {expected.same_limit:.2g}"
-        )
-    if not plain <= limit:
-        raise _failed(
-            f"its logits are {plain:.2g} from plain torch's, and the limit is {limit:.2g}",
-            "It does match qtool's uncompiled kernels, so the model is too sensitive to their rounding. "
-            "Use more bits or a calibrated method.",
-        )
-    return {
-        "distance_worst_call" if format == "pte" else "distance_same_kernels": same,
-        "distance_plain_torch": plain,
-    }
+    if not from_plain_torch <= limit:
+        cause = f"its logits are {from_plain_torch:.2g} from plain torch's, and the limit is {limit:.2g}"
+        raise _failed(cause, _SENSITIVITY_REMEDY)
+
+    first_name = "distance_worst_call" if format == "pte" else "distance_same_kernels"
+    return {first_name: from_same_kernels, "distance_plain_torch": from_plain_torch}
+
+
+def _run_in_fresh_process(
+    path: Path, format: Format, calls: list[Call], *, work: Path, device: torch.device
+) -> Tensor:
+    calls_file = work / "calls.pt"
+    logits_file = work / "logits.pt"
+    # The process knows no type of qtool's, so each call is saved as a plain tuple.
+    torch.save([tuple(call) for call in calls], calls_file)
+    script = Path(__file__).with_name("fresh_process.py")
+    arguments = [script, format, path.absolute(), calls_file, logits_file, device]
+    # With -P, the modules beside the script cannot hide installed ones of the same names.
+    command = [sys.executable, "-P", *map(str, arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    process = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+    if process.returncode:
+        cause = cause_in(process.stderr) or f"exit status {process.returncode}"
+        raise _failed(f"it did not run in a fresh process ({cause})")
+    return torch.load(logits_file, weights_only=True)
+
+
+def _distance_from_plain_torch(logits: Tensor, expected: Expected) -> float:
+    by_call = distances(logits, expected.plain_torch.logits)
+    median = float(by_call.median())
+    if not expected.inexact:
+        return median
+    # The last two calls are a long prompt and its next token. The median would miss a fault of those alone.
+    return max(median, float(by_call[-2:].min()))
 
 
 def _failed(cause: str, remedy: str = _COMPILER_REMEDY) -> CheckError:

@@ -1,9 +1,10 @@
-"""A model's logits on a few calls, and how far its own rounding moves them."""
+"""The logits that an artifact should give on a few calls, and how far a model's own rounding moves them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,63 +13,108 @@ from qtool.kernels import Backend
 from qtool.models.decoder import Decoder, SingleSequence
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
+from qtool.models.step import ALL_ROWS
 from qtool.runtime.sampling import not_finite
 
-# Bounds on `distances`.
-PLAIN_TORCH = 0.25  # the kernels round their activations, and plain torch does not
-LOOSEST = 0.8  # for a model whose own rounding makes its logits unsteady
+# These two are limits on `distances`.
+PLAIN_TORCH = 0.25  # The kernels round their activations, and plain torch does not.
+LOOSEST = 0.8  # A model whose own rounding makes its logits unsteady may be allowed up to this.
+
+_DISTURBANCE = 1 / 256  # The kernels' rounding moves a product by about this fraction.
 
 _TEXT = (
     "A lighthouse keeper wrote down the weather each morning, and in 40 years the notebooks filled a wall. "
     "When the lamp was automated, she carried them down the 112 steps and gave them to the village school."
 )
+_FIRST_SEQUENCE_TOKENS = 48
+_SECOND_PROMPT_TOKENS = 7
+_LONG_PROMPT_TOKENS = 300  # This is more than a GPU's artifact runs in one program.
+_COLUMN_TOKENS = 5
 
 CPU = torch.device("cpu")
 
-Call = tuple[Tensor, Tensor]
+
+class Call(NamedTuple):
+    """The arguments of an artifact's `forward`."""
+
+    tokens: Tensor
+    input_pos: Tensor
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainRun:
+    """What plain torch gave, with no kernel of qtool's."""
+
     logits: Tensor
     limit: float
-    worst: float = 0.0  # how far one call strays under a slight disturbance
+    """How far from these logits a right artifact's may lie, at the median call."""
+    worst: float = 0.0
+    """How far the worst call strayed under a slight disturbance."""
+
+
+def _call(ids: list[int], start: int) -> Call:
+    return Call(torch.tensor([ids]), torch.arange(start, start + len(ids)))
 
 
 def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[Call]:
-    """A prompt, single tokens, a chunk in the middle, and then a second prompt over the used cache."""
-    ids = [i for i in model.tokenizer.encode(_TEXT) if i < model.config.vocab_size] or [0]
-    ids = (ids * 48)[: min(48, capacity)]
-    cuts = sorted(
-        {0, len(ids), *(len(ids) // 2 + step for step in range(3) if len(ids) // 2 + step < len(ids))}
-    )
-    calls = [(ids[start:end], start) for start, end in pairwise(cuts)]
-    calls.append(((ids[:1] + ids[:0:-1])[:7], 0))
-    if on_gpu and (length := min(capacity - 1, 300)) > len(ids):  # long prompts have kernels of their own
-        calls += [((ids * 7)[:length], 0), (ids[:1], length)]
-    return [(torch.tensor([tokens]), torch.arange(start, start + len(tokens))) for tokens, start in calls]
+    """Return a prompt, two single tokens, a later chunk, and then a second prompt over the used cache.
+
+    With `on_gpu`, the last two calls are a long prompt and one more token, if the cache has room. That
+    is for a backend that has kernels of its own for long prompts.
+    """
+    text_ids = [token for token in model.tokenizer.encode(_TEXT) if token < model.config.vocab_size] or [0]
+    ids = list(islice(cycle(text_ids), min(_FIRST_SEQUENCE_TOKENS, capacity)))
+    middle = len(ids) // 2
+    cuts = sorted({min(cut, len(ids)) for cut in (0, middle, middle + 1, middle + 2, len(ids))})
+    calls = [_call(ids[start:end], start) for start, end in pairwise(cuts)]
+
+    second_prompt = [ids[0], *reversed(ids[1:])]
+    calls.append(_call(second_prompt[:_SECOND_PROMPT_TOKENS], start=0))
+
+    long_length = min(_LONG_PROMPT_TOKENS, capacity - 1)
+    if on_gpu and long_length > len(ids):
+        calls.append(_call(list(islice(cycle(ids), long_length)), start=0))
+        calls.append(_call(ids[:1], start=long_length))
+    return calls
+
+
+def column_call(calls: list[Call]) -> Call:
+    """Return a call of the first few tokens as a column [S, 1], which asks for the logits after each."""
+    ids = calls[0].tokens[0, :_COLUMN_TOKENS]
+    return Call(ids.view(-1, 1).clone(), torch.arange(len(ids)))
+
+
+def _checked(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise not_finite()
+    return logits.cpu()
 
 
 @torch.no_grad()
 def run(decoder: Decoder, calls: list[Call]) -> Tensor:
+    """Run the calls in order on a new cache, and return the last token's logits for each."""
     device = decoder.backend.device
     sequence = SingleSequence(decoder)
-    logits = torch.cat(
-        [sequence(tokens.to(device), positions.to(device)) for tokens, positions in calls]
-    ).cpu()
-    if not logits.isfinite().all():
-        raise not_finite()
-    return logits
+    return _checked(
+        torch.cat([sequence(call.tokens.to(device), call.input_pos.to(device)) for call in calls])
+    )
+
+
+@torch.no_grad()
+def run_every_row(decoder: Decoder, call: Call) -> Tensor:
+    """Run a call that starts a sequence, and return the logits after each of its tokens."""
+    cache = decoder.new_cache()
+    return _checked(decoder(cache.step({0: call.tokens.flatten().tolist()}, ALL_ROWS), cache))
+
+
+def _packed_linears(model: nn.Module) -> list[PackedLinear]:
+    return [module for module in model.modules() if isinstance(module, PackedLinear)]
 
 
 @contextmanager
-def unrounded(model: nn.Module) -> Iterator[None]:
-    """Meanwhile, its products on plain torch leave their inputs as they are."""
-    schemes = {
-        m.packed: scheme
-        for m in model.modules()
-        if isinstance(m, PackedLinear) and (scheme := m.packed.scheme)
-    }
+def _inputs_unrounded(linears: list[PackedLinear]) -> Iterator[None]:
+    """Make plain torch's products leave their inputs as they are, whatever their schemes say."""
+    schemes = {linear.packed: linear.packed.scheme for linear in linears if linear.packed.scheme}
     for packed, scheme in schemes.items():
         packed.scheme = scheme.model_copy(update={"activations": None})
     yield
@@ -82,47 +128,59 @@ def run_plain(
     device: torch.device = CPU,
     capacity: int | None = None,
     rounding: Callable[[Decoder], object] | None = None,
-) -> Plain:
-    """Plain torch's logits, and how far from them a right artifact may lie.
+) -> PlainRun:
+    """Run the calls on plain torch, and find how far from its logits a right artifact may lie.
 
     `rounding` makes a decoder round its activations as the artifact does, whatever its schemes say.
     """
     checkpoint = model.checkpoint
-    backend = Backend(device, checkpoint.dtype, fused=False)
-    decoder = Decoder(model, backend, capacity or max(int(positions[-1]) + 1 for _, positions in calls))
-    matrices = [module for module in decoder.modules() if isinstance(module, PackedLinear)]
-    rounds = any(rounding or scheme.activations for each in matrices if (scheme := each.packed.scheme))
-    with unrounded(decoder):
+    capacity = capacity or max(int(call.input_pos[-1]) + 1 for call in calls)
+    decoder = Decoder(model, Backend(device, checkpoint.dtype, fused=False), capacity)
+    linears = _packed_linears(decoder)
+    schemes = [linear.packed.scheme for linear in linears if linear.packed.scheme]
+    rounds_activations = any(rounding or scheme.activations for scheme in schemes)
+    with _inputs_unrounded(linears):
         logits = run(decoder, calls)
-    coarse = any(scheme.bits < 4 for scheme in model.schemes.values())
-    if not rounds and not coarse and not checkpoint.kv_cache:
-        return Plain(logits, PLAIN_TORCH)
+    has_coarse_weights = any(scheme.bits < 4 for scheme in model.schemes.values())
+    if not (rounds_activations or has_coarse_weights or checkpoint.kv_cache):
+        return PlainRun(logits, limit=PLAIN_TORCH)
     if rounding:
         rounding(decoder)
-    if rounds:
+    if rounds_activations:
         logits = run(decoder, calls)
 
-    # A tiny difference flips a rounding, and each layer enlarges that. Very coarse weights make a model
-    # as unsteady. So the limit follows how far plain torch strays from itself when its products are disturbed
-    # by about as much as the kernels round.
+    # A tiny difference flips a rounding, and each layer enlarges that. Very coarse weights make a model just
+    # as unsteady. So the limit follows how far plain torch strays from itself when it is slightly disturbed.
+    _disturb(linears)
+    strayed = distances(run(decoder, calls), logits)
+    limit = min(max(PLAIN_TORCH, 2 * float(strayed.median())), LOOSEST)
+    return PlainRun(logits, limit=limit, worst=float(strayed.max()))
+
+
+def _disturb(linears: list[PackedLinear]) -> None:
+    """Make each product multiply its outputs by seeded noise around 1."""
     generator = torch.Generator().manual_seed(0)
 
-    def disturb(module: object, inputs: object, y: Tensor) -> Tensor:
-        return (y * (1 + torch.randn(y.shape, generator=generator).to(device) / 256)).to(y.dtype)
+    def add_noise(module: object, inputs: object, y: Tensor) -> Tensor:
+        noise = torch.randn(y.shape, generator=generator).to(y.device)
+        return (y * (1 + noise * _DISTURBANCE)).to(y.dtype)
 
-    for matrix in matrices:
-        matrix.register_forward_hook(disturb)
-    spread = distances(run(decoder, calls), logits)
-    return Plain(logits, min(max(PLAIN_TORCH, 2 * float(spread.median())), LOOSEST), float(spread.max()))
+    for linear in linears:
+        linear.register_forward_hook(add_noise)
 
 
 def divergence(expected: Tensor, logits: Tensor) -> float:
-    """The mean KL between rows of logits."""
-    p, q = expected.float().log_softmax(-1), logits.float().log_softmax(-1)
-    return float((p.exp() * (p - q)).sum(-1).mean())
+    """Return the mean over rows of KL(p || q) = sum(p (log p - log q)), where p is `expected`'s softmax."""
+    log_p = expected.float().log_softmax(-1)
+    log_q = logits.float().log_softmax(-1)
+    return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
 
 
 def distances(logits: Tensor, expected: Tensor) -> Tensor:
-    """|a - b| / |b| for each row, less its mean. Unrelated logits give about 1.4."""
-    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
+    """Return |logits - expected| / |expected| for each row. Unrelated logits give about 1.4.
+
+    Each row's mean is taken off first, because adding a constant to logits changes no probability.
+    """
+    logits = logits - logits.mean(-1, keepdim=True)
+    expected = expected - expected.mean(-1, keepdim=True)
     return (logits - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-20)

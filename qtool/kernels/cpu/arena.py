@@ -1,6 +1,7 @@
-"""Memory for packed weights.
+"""Memory for packed weights and for caches, mapped straight from the system.
 
-Decoding reads every weight once a token, and would miss the TLB every 4 KB, so it asks for huge pages.
+Weights ask for huge pages, because decoding reads all of them for each token, and would otherwise miss the
+TLB every 4 KB. Caches ask for small pages, because only a part of them may ever be used.
 """
 
 import mmap
@@ -10,55 +11,72 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # Each tensor in an arena starts on a cache line.
 _HUGE_PAGE = 2 << 20
-# Without it, Linux refuses a block that is larger than its memory, however little of it is used.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+# Without this flag, Linux refuses a mapping that is larger than its memory, however little of it is used.
+# Python has a name for it only from 3.13 on.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-def _mapping(size: int, huge: bool = True) -> mmap.mmap:
+def aligned(size: int) -> int:
+    """Round a size in bytes up to a multiple of ALIGNMENT."""
+    return size + -size % ALIGNMENT
+
+
+def _map(size: int, flags: int, advice: str) -> mmap.mmap:
     try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (0 if huge else _NO_RESERVE))
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | flags)
     except OSError as error:
         raise MemoryError from error
-    with suppress(AttributeError, OSError):  # only Linux has them, and not always
-        memory.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    with suppress(AttributeError, OSError):  # Only Linux has huge pages, and they can be turned off.
+        memory.madvise(getattr(mmap, advice))
     return memory
 
 
+def _map_huge_pages(size: int) -> mmap.mmap:
+    return _map(size, flags=0, advice="MADV_HUGEPAGE")
+
+
 def zeros(size: int) -> Tensor:
-    """Bytes that cost no memory until they are written."""
-    return torch.frombuffer(_mapping(size, huge=False), dtype=torch.uint8)
+    """Return bytes that take no memory until they are written, and are unmapped with the tensor."""
+    return torch.frombuffer(_map(size, flags=_MAP_NORESERVE, advice="MADV_NOHUGEPAGE"), dtype=torch.uint8)
 
 
 def contiguous(tensor: Tensor) -> Tensor:
+    """Return the tensor in contiguous memory, which lies on huge pages if it would fill some."""
     if tensor.nbytes < 2 * _HUGE_PAGE:
         return tensor.contiguous()
-    return torch.frombuffer(_mapping(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+    copy = torch.frombuffer(_map_huge_pages(tensor.nbytes), dtype=tensor.dtype).view(tensor.shape)
+    return copy.copy_(tensor)
 
 
 class Arena:
-    """Many tensors in one block, so that an op takes them as one argument."""
+    """Many tensors in one block of bytes, so that an op can take them all as one argument."""
 
     def __init__(self) -> None:
-        self._memory, self._used = _mapping(_HUGE_PAGE), 0
+        self._memory = _map_huge_pages(_HUGE_PAGE)
+        self._used = 0
 
     def add(self, tensor: Tensor) -> int:
         """Copy a tensor in, and return its offset."""
-        start, data = self._used, tensor.contiguous().flatten().view(torch.uint8).numpy()
-        self._used += len(data) + -len(data) % ALIGNMENT
+        data = tensor.contiguous().flatten().view(torch.uint8).numpy()
+        offset = self._used
+        self._used += aligned(len(data))
         if self._used > len(self._memory):
-            self._grow(_HUGE_PAGE * (1 + self._used * 5 // 4 // _HUGE_PAGE))
-        self._memory[start : start + len(data)] = data.data
-        return start
+            with_room_to_spare = self._used * 5 // 4
+            self._grow(_HUGE_PAGE * (with_room_to_spare // _HUGE_PAGE + 1))
+        self._memory[offset : offset + len(data)] = data.data
+        return offset
 
     def _grow(self, size: int) -> None:
         try:
-            self._memory.resize(size)  # moves the pages, and copies nothing
-        except (OSError, SystemError):  # only Linux can
-            old, self._memory = self._memory, _mapping(size)
+            self._memory.resize(size)  # Linux moves the pages, and copies nothing.
+        except (OSError, SystemError):  # Other systems cannot resize a mapping.
+            old = self._memory
+            self._memory = _map_huge_pages(size)
             self._memory[: len(old)] = old
 
     def tensor(self) -> Tensor:
-        """All its bytes. Nothing more can be added."""
+        """Return all the bytes. Nothing can be added after this."""
         return torch.frombuffer(self._memory, dtype=torch.uint8, count=self._used)

@@ -1,4 +1,8 @@
-"""Compiles csrc/ on first use, into a cache keyed by all that the result depends on."""
+"""Compiles csrc/ on first use, into a cache whose key covers all that the result depends on.
+
+A "path" is the kernels as they are compiled for one instruction set. A build holds every path of its
+architecture, and chooses among them when it runs.
+"""
 
 import atexit
 import functools
@@ -10,6 +14,7 @@ import shlex
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -21,8 +26,8 @@ from qtool.system.programs import run_tool
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "csrc"
-LIBRARY = "eager.so"
-_DIGEST = "sha256"  # The file that holds the digest of a finished build.
+LIBRARY = "eager.so"  # This is the library that Python loads.
+_DIGEST_FILE = "sha256"  # This file is written last, and holds the digest of a finished build.
 
 _TORCH = Path(torch.__file__).parent
 TORCH_HEADERS = f"-I{_TORCH / 'include'}"
@@ -39,7 +44,7 @@ FLAGS = [
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-_FASTER = {
+_VECTOR_PATHS = {
     "x86_64": {
         "avx512_vnni": [*_AVX512, "-mavx512vnni"],
         "avx512": _AVX512,
@@ -48,35 +53,72 @@ _FASTER = {
     },
     "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]},
 }
-_RECENT = ("avx_vnni",)  # which needs GCC 11 and binutils 2.36; RHEL 9 has 2.35
+# A build goes on without these if they do not compile. AVX-VNNI needs binutils 2.36, and RHEL 9 has 2.35.
+_OPTIONAL_PATHS = ("avx_vnni",)
 
 
 def paths(machine: str) -> dict[str, list[str]]:
-    """An architecture's paths, best first, with their compiler flags."""
-    return _FASTER.get("aarch64" if machine == "arm64" else machine, {}) | {"portable": []}
+    """Return an architecture's paths, fastest first, with the compiler's flags for each."""
+    if machine == "arm64":  # This is macOS's name for it.
+        machine = "aarch64"
+    return _VECTOR_PATHS.get(machine, {}) | {"portable": []}
 
 
 PATHS = paths(platform.machine())
 
-_UNITS = {
-    **{name: ["path.cpp", f"-DQTOOL_PATH={name}", *flags] for name, flags in PATHS.items()},
-    **{name: [f"{name}.cpp", TORCH_HEADERS] for name in ("eager", "ops", "branches", "team", "dispatch")},
-    "attached": ["attached.cpp"],
-    "loading": ["loading.cpp"],
-}
-LIBRARY_OBJECTS = [f"{name}.o" for name in _UNITS if name != "loading"]
-ARTIFACT_OBJECTS = [name for name in LIBRARY_OBJECTS if name != "eager.o"]
+
+@dataclass(frozen=True)
+class Unit:
+    """One run of the compiler, which makes the object file `name`.o."""
+
+    name: str
+    source: str
+    flags: tuple[str, ...] = ()
+
+    @property
+    def object_file(self) -> str:
+        return f"{self.name}.o"
+
+    def arguments(self) -> list[str]:
+        return [*FLAGS, *self.flags, "-c", str(SOURCES / self.source), "-o", self.object_file]
+
+
+def _unit(name: str) -> Unit:
+    return Unit(name, f"{name}.cpp", (TORCH_HEADERS,))
+
+
+def kernel_units(machine: str) -> list[Unit]:
+    """Return the units that make up the kernels themselves, which need nothing of torch."""
+    units = [
+        Unit(name, "path.cpp", (f"-DQTOOL_PATH={name}", *flags)) for name, flags in paths(machine).items()
+    ]
+    return [*units, _unit("dispatch"), _unit("scratch"), _unit("thread_pool")]
+
+
+_COMMON_UNITS = [*kernel_units(platform.machine()), _unit("ops"), _unit("artifact_ops"), _unit("branches")]
+_LIBRARY_UNITS = [_unit("eager")]
+_ARTIFACT_UNITS = [_unit("attached_memory"), _unit("loading")]
+_UNITS = [*_LIBRARY_UNITS, *_COMMON_UNITS, *_ARTIFACT_UNITS]
+LIBRARY_OBJECTS = [unit.object_file for unit in _COMMON_UNITS + _LIBRARY_UNITS]
+ARTIFACT_OBJECTS = [unit.object_file for unit in _COMMON_UNITS + _ARTIFACT_UNITS]
+
+
+def _command_in_cxx() -> list[str]:
+    text = os.environ.get("CXX", "")
+    try:
+        return shlex.split(text)
+    except ValueError:  # The text has a lone quote, which can be part of a file's name.
+        return [text]
 
 
 def compiler() -> list[str]:
-    """The C++ compiler's command: $CXX, else the first of the usual names."""
-    try:
-        chosen = shlex.split(os.environ.get("CXX", ""))
-    except ValueError:  # a lone quote, which can be part of a path
-        chosen = [os.environ["CXX"]]
-    for command in [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]:
-        if found := shutil.which(command[0]):
-            return [str(Path(found).absolute()), *command[1:]]  # it runs in another folder
+    """Return the C++ compiler's command: $CXX, or else the first of the usual names that is installed."""
+    chosen = _command_in_cxx()
+    candidates = [chosen] if chosen else [["g++"], ["clang++"], ["c++"]]
+    for program, *arguments in candidates:
+        if found := shutil.which(program):
+            # The name is made absolute because the compiler runs in another folder.
+            return [str(Path(found).absolute()), *arguments]
     cause = f"CXX names {chosen[0]}, which was not found" if chosen else "No C++ compiler was found"
     raise UnavailableError(f"{cause}. Install g++ or clang++, or set CXX to one.")
 
@@ -85,46 +127,53 @@ def run_compiler(*arguments: str, folder: Path) -> None:
     run_tool([*compiler(), *arguments], folder, "Set CXX to a working C++20 compiler.")
 
 
-def _key() -> str:
-    digest = hashlib.sha256(
-        repr((FLAGS, PATHS, list(_UNITS), torch.__version__, platform.platform(), _TORCH.resolve())).encode()
-    )
+def link(inputs: list[str], folder: Path) -> None:
+    run_compiler("-shared", *inputs, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", LIBRARY, folder=folder)
+
+
+def _cache_key() -> str:
+    """The key leaves out the compiler, so that a cached build can be used where none is installed."""
+    unit_names = [unit.name for unit in _UNITS]
+    settings = (FLAGS, PATHS, unit_names, torch.__version__, platform.platform(), _TORCH.resolve())
+    digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def link(inputs: list[str], folder: Path) -> None:
-    run_compiler("-shared", *inputs, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", LIBRARY, folder=folder)
+def _absence_marker(path_name: str) -> str:
+    return f"{path_name}.absent"
+
+
+def _compile_unit(unit: Unit, folder: Path) -> UnavailableError | None:
+    """Return the compiler's error if the unit is an optional path that had to be left out."""
+    try:
+        run_compiler(*unit.arguments(), folder=folder)
+    except UnavailableError as error:
+        if unit.name not in _OPTIONAL_PATHS:
+            raise
+        stand_in = Unit(unit.name, "absent.cpp", (f"-DQTOOL_PATH={unit.name}",))
+        run_compiler(*stand_in.arguments(), folder=folder)
+        (folder / _absence_marker(unit.name)).touch()
+        return error
+    return None
 
 
 def _compile(folder: Path) -> None:
-    left_out: dict[str, UnavailableError] = {}
-
-    def unit(name: str) -> None:
-        source, *flags = _UNITS[name]
-        try:
-            run_compiler(*FLAGS, *flags, "-c", str(SOURCES / source), "-o", f"{name}.o", folder=folder)
-        except UnavailableError as error:
-            if name not in _RECENT:
-                raise
-            run_compiler(
-                *FLAGS, flags[0], "-c", str(SOURCES / "absent.cpp"), "-o", f"{name}.o", folder=folder
-            )
-            (folder / f"{name}.absent").touch()
-            left_out[name] = error
-
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(unit, _UNITS))
-    for name, error in left_out.items():
-        log.warning("The %s kernels are left out, so CPUs that have them run slower ones. %s", name, error)
+        errors = list(pool.map(functools.partial(_compile_unit, folder=folder), _UNITS))
+    for unit, error in zip(_UNITS, errors, strict=True):
+        if error:
+            log.warning(
+                "The %s kernels are left out, so CPUs that have them run slower ones. %s", unit.name, error
+            )
     link(LIBRARY_OBJECTS, folder)
-    (folder / _DIGEST).write_bytes(_digest(folder))
+    (folder / _DIGEST_FILE).write_bytes(_digest(folder))
 
 
 def _digest(folder: Path) -> bytes:
-    """Of the files that a build makes, and of which of them are there."""
-    names = [LIBRARY, *(f"{name}.o" for name in _UNITS), *(f"{name}.absent" for name in _RECENT)]
+    """Return a digest of the names and the contents of those of a build's files that exist."""
+    names = [LIBRARY, *(unit.object_file for unit in _UNITS), *map(_absence_marker, _OPTIONAL_PATHS)]
     digest = hashlib.sha256()
     for name in names:
         if (folder / name).exists():
@@ -133,40 +182,51 @@ def _digest(folder: Path) -> bytes:
     return digest.hexdigest().encode()
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     """Loading a library that is cut short kills the process, and a damaged one may compute anything."""
     try:
-        return (folder / _DIGEST).read_bytes() == _digest(folder)
+        return (folder / _DIGEST_FILE).read_bytes() == _digest(folder)
     except OSError:
         return False
 
 
-def built_paths() -> list[str]:
-    return [name for name in PATHS if not (built() / f"{name}.absent").exists()]
+def _new_draft_folder(parent: Path) -> Path:
+    """Return a temporary folder in the cache, or elsewhere if the cache cannot be written."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=parent))
+    except OSError as error:
+        log.warning("Cannot keep the kernels in %s: %s. Set QTOOL_CACHE.", parent, error.strerror)
+        draft = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, draft, ignore_errors=True)
+    return draft
 
 
 @functools.cache
 def built() -> Path:
-    """The folder that holds LIBRARY and the objects that an artifact links."""
-    folder = cache_dir() / "kernels" / _key()
+    """Return the folder that holds LIBRARY and the objects that an artifact links, and build it if need be.
+
+    The build goes into a draft folder that is then renamed, so that no other process sees half of one.
+    """
+    folder = cache_dir() / "kernels" / _cache_key()
     was_built = folder.is_dir()
-    if _is_whole(folder):
+    if _is_intact(folder):
         return folder
     if was_built:
         log.warning("The compiled kernels in %s are damaged, and must be compiled again.", folder)
-    compiler()
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=folder.parent))
-    except OSError as error:
-        log.warning("Cannot keep the kernels in %s: %s. Set QTOOL_CACHE.", folder.parent, error.strerror)
-        draft = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, draft, ignore_errors=True)
+    compiler()  # A missing compiler is reported before any folder is made.
+    draft = _new_draft_folder(folder.parent)
     log.info("Compiling the CPU kernels, once for this machine.")
     _compile(draft)
-    if was_built and not _is_whole(folder):
+    # Another process may have mended the folder in the meantime.
+    if was_built and not _is_intact(folder):
         shutil.rmtree(folder, ignore_errors=True)
     try:
         return draft.rename(folder)
-    except OSError:  # another process finished first, or there is no cache to keep them in
+    except OSError:  # Another process finished first, or there is no cache to keep the build in.
         return draft
+
+
+def built_paths() -> list[str]:
+    """Return the paths that the compiler could build, whether or not this CPU runs them."""
+    return [name for name in PATHS if not (built() / _absence_marker(name)).exists()]

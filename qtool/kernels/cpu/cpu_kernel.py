@@ -1,6 +1,7 @@
-"""The C++ kernels. csrc/kernels.h describes the layouts that are packed here."""
+"""The C++ kernels behind the `Kernel` and `Ops` interfaces. csrc/kernels.h describes the packed layouts."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,17 +11,19 @@ from qtool.kernels import reference
 from qtool.kernels.cpu import arena, native
 from qtool.kernels.interface import Packed
 from qtool.numerics.grids.integer import symmetric_zero
-from qtool.numerics.weight import Weight
+from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.grids import FLOAT8, INTEGER
 
 NAME = "cpu"
 GRIDS = (INTEGER, FLOAT8)
 REGIMES = (1, 8)
-PANEL = 16
-CACHE_HEADER = 64  # bytes
-# As csrc/kernels.h numbers them.
-FLOATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+# csrc/ has the same numbers.
+PANEL = 16  # This many rows are stored side by side.
+STEP_COLUMNS = 8  # A group of integer codes is padded to a multiple of this.
+STUB_BYTES = 64
+FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")
 
 
@@ -32,83 +35,110 @@ def supports(
     return native.missing()
 
 
-def _panels(matrix: Tensor) -> Tensor:
-    """[N, C] -> [N / 16, C, 16]."""
-    if len(matrix) % PANEL:
-        matrix = F.pad(matrix, (0, 0, 0, -len(matrix) % PANEL))
-    return arena.contiguous(matrix.reshape(len(matrix) // PANEL, PANEL, -1).transpose(1, 2))
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def _to_panels(matrix: Tensor) -> Tensor:
+    """Turn [rows, columns] into [panels, columns, PANEL]. The last panel is padded with zeros."""
+    rows = _round_up(len(matrix), PANEL)
+    if rows > len(matrix):
+        matrix = F.pad(matrix, (0, 0, 0, rows - len(matrix)))
+    return arena.contiguous(matrix.reshape(rows // PANEL, PANEL, -1).transpose(1, 2))
+
+
+def _pack_integer_codes(weight: QuantizedWeight) -> Tensor:
+    """The codes are moved as whole words, which is faster than moving their bytes one at a time."""
+    bits = weight.scheme.bits
+    groups = weight.codes.reshape(*weight.scales.shape, -1)
+    if bits < 4:
+        # A narrower code keeps its value, and moves to the middle of the int4 grid.
+        groups = groups + (symmetric_zero(4) - symmetric_zero(bits))
+    if padding := -groups.shape[-1] % STEP_COLUMNS:
+        groups = F.pad(groups, (0, padding))
+    if bits <= 4:
+        # A word holds four columns. Each step's second word goes into the high nibbles of its first.
+        words = groups.contiguous().view(torch.int32).flatten(1)
+        return _to_panels(words[:, 0::2] | (words[:, 1::2] << 4))
+    # Flipping the top bit turns a code from 0 to 255 into the signed byte code - 128.
+    signed = groups ^ symmetric_zero(8)
+    return _to_panels(signed.contiguous().view(torch.int16).flatten(1))
 
 
 def pack(weight: Weight) -> Packed:
     if isinstance(weight, Tensor):
-        return Packed(weight, _panels(weight))
+        return Packed(weight, _to_panels(weight))
     assert weight.scheme.type in GRIDS
     if weight.scheme.type == FLOAT8:
-        return Packed(weight, _panels(weight.codes), _panels(weight.scales))
-    groups = weight.codes.reshape(*weight.scales.shape, -1)
-    if weight.scheme.bits < 4:
-        groups = groups + (
-            8 - symmetric_zero(weight.scheme.bits)
-        )  # the same values, in the middle of the int4 grid
-    if groups.shape[-1] % 8:
-        groups = F.pad(groups, (0, -groups.shape[-1] % 8))
-    # Whole words move faster than their bytes would, one at a time.
-    if weight.scheme.bits <= 4:
-        words = groups.contiguous().view(torch.int32).flatten(1)
-        data = _panels(words[:, 0::2] | words[:, 1::2] << 4)
-    else:
-        data = _panels((groups ^ 128).contiguous().view(torch.int16).flatten(1))
+        return Packed(weight, _to_panels(weight.codes), _to_panels(weight.scales))
+    codes = _pack_integer_codes(weight)
     zeros = None
     if weight.zeros is not None:
-        zeros = _panels((weight.zeros.short() - symmetric_zero(weight.scheme.bits)).to(torch.int8))
-    return Packed(weight, data, _panels(weight.scales), zeros)
+        from_middle = weight.zeros.short() - symmetric_zero(weight.scheme.bits)
+        zeros = _to_panels(from_middle.to(torch.int8))
+    return Packed(weight, codes, _to_panels(weight.scales), zeros)
 
 
-def _bits(w: Packed) -> int:
+class WeightFormat(NamedTuple):
+    """The numbers that the ops take with a packed weight."""
+
+    rounding: int
+    """How the input is rounded, as an index into ROUNDINGS."""
+    bits: int
     """The width of a packed integer code, or 0 for floats of any width."""
-    return 0 if w.scheme is None or w.scheme.type == FLOAT8 else 4 if w.bits <= 4 else 8
+    rows: int
 
 
-def format_of(w: Packed) -> tuple[int, int, int]:
-    """The numbers that the ops take with a weight: its input's rounding, its bits and its rows."""
-    return ROUNDINGS.index(w.scheme.activations if w.scheme else None), _bits(w), w.rows
+def format_of(w: Packed) -> WeightFormat:
+    if w.scheme is None:
+        return WeightFormat(rounding=0, bits=0, rows=w.rows)
+    bits = 0 if w.scheme.type == FLOAT8 else _round_up(w.bits, 4)
+    return WeightFormat(rounding=ROUNDINGS.index(w.scheme.activations), bits=bits, rows=w.rows)
 
 
 def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-    residual = None if residual is None else residual.contiguous()
+    if residual is not None:
+        residual = residual.contiguous()
+    rounding, bits, rows = format_of(w)
     return native.linear(
-        x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, *format_of(w)
+        x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, rounding, bits, rows
     )
 
 
 def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
-    return native.rows(ids, w.data, w.scales, w.zeros, _bits(w), w.rows, w.columns)
+    """The result is float32, as all the activations are on a CPU."""
+    return native.rows(ids, w.data, w.scales, w.zeros, format_of(w).bits, w.rows, w.columns)
 
 
 def new_cache(
     kv_heads: int, capacity: int, dim: int, dtype: torch.dtype, device: torch.device, fp8: bool = False
 ) -> Tensor:
-    # Keys with large biases need fp16's three extra bits more than they need bf16's range. A layer that
-    # could leave fp16's range asks for float32 (models/cache_range.py).
-    dtype = torch.uint8 if fp8 else torch.float32 if dtype == torch.float32 else torch.float16
-    header = CACHE_HEADER // dtype.itemsize
-    elements = kv_heads * (capacity + -capacity % PANEL) * (2 * dim + -dim % PANEL)
-    cache = torch.empty(header + elements, dtype=dtype)  # untouched pages cost no memory
-    cache[:header] = 0
-    return cache
+    """Return memory that is not initialized, so that a page costs nothing until a position reaches it."""
+    if fp8:
+        dtype = torch.uint8
+    elif dtype != torch.float32:
+        # Keys with large biases need fp16's three extra bits more than they need bf16's range. A layer that
+        # could leave fp16's range asks for float32 (models/cache_range.py).
+        dtype = torch.float16
+    key_and_value = dim + _round_up(dim, PANEL)
+    return torch.empty(kv_heads * _round_up(capacity, PANEL) * key_and_value, dtype=dtype)
 
 
-def cache_stub(cache: Tensor) -> Tensor:
-    """What an artifact stores in place of a cache. The attention op allocates the rest on first use."""
-    return cache.new_zeros(CACHE_HEADER // cache.itemsize)
+def stub(dtype: torch.dtype = torch.uint8) -> Tensor:
+    """Return what an artifact stores in the place of a cache. csrc/attached_memory.h explains it."""
+    return torch.zeros(STUB_BYTES // dtype.itemsize, dtype=dtype)
 
 
 def geglu(x: Tensor) -> Tensor:
-    return native.swiglu(x, 1)
+    return native.swiglu(x, gelu=1)
 
 
-join, add, reorder = reference.join, reference.add, reference.reorder
+attention = native.attention
 rescale = native.rescale
 rms_norm = native.normalize
 swiglu = native.swiglu
-attention = native.attention
+
+# Torch's own ops serve for these. They run only where the branches are not fused.
+add = reference.add
+join = reference.join
+reorder = reference.reorder

@@ -1,10 +1,11 @@
-"""The C++ ops as torch sees them: their schemas, their shapes, and the library that implements them."""
+"""The C++ ops as torch sees them: their schemas, their results' shapes, and the library that has them."""
 
 import ctypes
 import functools
 import os
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,55 +15,77 @@ from qtool.errors import InputError, UnavailableError
 from qtool.kernels.cpu import build
 from qtool.system.programs import check_executable
 
-# `custom_op` would do the same, at the cost of importing torch's compiler at every start.
+# `torch.library.custom_op` would do the same, at the cost of importing torch's compiler at every start.
 _library = torch.library.Library("qtool", "DEF")
 _loading = threading.Lock()
 
+# This gives the shape of an op's float32 result, from an object that has each argument as an attribute.
+ResultShape = Callable[[Any], tuple[int, ...]]
+_result_shapes: dict[Any, ResultShape] = {}
 
-def _define(schema: str) -> Any:
-    return getattr(torch.ops.qtool, _library.define(schema + " -> Tensor")).default
+
+def _define(name: str, arguments: str, result_shape: ResultShape) -> Any:
+    _library.define(f"{name}({arguments}) -> Tensor")
+    op = getattr(torch.ops.qtool, name).default
+    _result_shapes[op] = result_shape
+    return op
 
 
-_WEIGHT = "Tensor data, Tensor? scales, Tensor? zeros"
+# csrc/ops.cpp says what these ops do. Those with a cache or a state write to it, but do not declare that.
+# No other op reads that memory, and an export would copy a tensor that was declared as written.
 linear = _define(
-    f"packed_linear(Tensor x, {_WEIGHT}, Tensor? bias, Tensor? residual, Tensor? input_scale, "
-    "int rounding, int bits, int rows)"
+    "packed_linear",
+    "Tensor x, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? residual, "
+    "Tensor? input_scale, int rounding, int bits, int rows",
+    lambda call: (call.x.shape[0], call.rows),
 )
-rows = _define(f"packed_rows(Tensor ids, {_WEIGHT}, int bits, int rows, int columns)")
-normalize = _define("normalize(Tensor x, Tensor weight, float eps)")
-swiglu = _define("swiglu(Tensor x, int gelu=0)")
-rescale = _define("rescale(Tensor x, float gain, float cap)")
-# The cache is the op's own state, which no other op reads. Declared as mutated, an export could copy it.
+rows = _define(
+    "packed_rows",
+    "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
+    lambda call: (call.ids.numel(), call.columns),
+)
+normalize = _define("normalize", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
+swiglu = _define("swiglu", "Tensor x, int gelu=0", lambda call: (call.x.shape[0], call.x.shape[1] // 2))
+rescale = _define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
 attention = _define(
-    "cached_attention(Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, "
-    "Tensor? k_norm, int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float cap=0.0)"
+    "cached_attention",
+    "Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, Tensor? k_norm, "
+    "int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float cap=0.0",
+    lambda call: (call.qkv.shape[0], call.heads * call.rope.shape[1]),
 )
 branches = _define(
-    "branches(Tensor x, Tensor input_pos, Tensor rope, Tensor layout, Tensor weights, Tensor cache, "
-    "float eps, int last_only)"
+    "branches",
+    "Tensor x, Tensor positions, Tensor? sequence_starts, Tensor? slots, Tensor? long_rope, "
+    "Tensor? output_rows, Tensor rope, Tensor table, Tensor weights, Tensor cache, float eps",
+    lambda call: call.x.shape if call.output_rows is None else (call.output_rows.shape[0], call.x.shape[1]),
 )
 
-_SHAPES: dict[Any, Callable[..., tuple[int, ...]]] = {
-    linear: lambda x, *rest: (x.shape[0], rest[-1]),
-    rows: lambda ids, *rest: (ids.shape[-1], rest[-1]),
-    normalize: lambda x, *rest: x.shape,
-    rescale: lambda x, *rest: x.shape,
-    swiglu: lambda x, *rest: (x.shape[0], x.shape[1] // 2),
-    attention: lambda qkv, input_pos, rope, *rest: (qkv.shape[0], rest[3] * rope.shape[1]),
-    branches: lambda x, *rest: (1 if rest[-1] else x.shape[0], x.shape[1]),
-}
-OPS = list(_SHAPES)
+# csrc/artifact_ops.cpp says what these two do.
+artifact_branches = _define(
+    "artifact_branches",
+    "Tensor x, Tensor tokens, Tensor input_pos, Tensor rope, Tensor table, Tensor weights, Tensor state, "
+    "float eps, int original_length",
+    lambda call: (call.tokens.shape[0], call.x.shape[1]),
+)
+artifact_advance = _define(
+    "artifact_advance", "Tensor x, Tensor input_pos, Tensor state, int capacity", lambda call: call.x.shape
+)
+
+OPS = list(_result_shapes)
+
+
+def _fake_result(op: Any, *arguments: Any) -> Tensor:
+    """Return an empty result. torch passes the arguments in order, less those that keep their defaults."""
+    names = [argument.name for argument in op._schema.arguments]
+    call = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
+    return arguments[0].new_empty(_result_shapes[op](call), dtype=torch.float32)
 
 
 @functools.cache
 def make_traceable() -> None:
     """Give each op the fake implementation that an export needs."""
-
-    def fake(op: Any, first: Tensor, *rest: object) -> Tensor:
-        return first.new_empty(_SHAPES[op](first, *rest), dtype=torch.float32)
-
     for op in OPS:
-        torch.library.register_fake(op, functools.partial(fake, op), lib=_library)
+        torch.library.register_fake(op, functools.partial(_fake_result, op), lib=_library)
 
 
 @functools.cache
@@ -76,33 +99,34 @@ def _load() -> ctypes.CDLL | str:
         return f"The compiled kernels did not load ({error}). Delete {build.built()} to compile them again."
 
 
-def _loaded() -> ctypes.CDLL | str:
-    """The library, or why there is none. Two threads must not each build one, and register its ops twice."""
+def _library_or_reason() -> ctypes.CDLL | str:
+    """Return the loaded library, or why there is none. Loading it registers the ops' implementations."""
+    # Without the lock, two threads could each build a library, and register its ops twice.
     with _loading:
         return _load()
 
 
 def missing() -> str | None:
-    """Why the ops cannot run, or None once they are loaded."""
-    library = _loaded()
+    """Load the ops. Return why they cannot run, or None if they can."""
+    library = _library_or_reason()
     return library if isinstance(library, str) else None
 
 
 def runnable_paths() -> list[str]:
-    """The instruction sets that this CPU runs, best first."""
-    library = _loaded()
+    """Return the paths (instruction sets) that this CPU runs, fastest first."""
+    library = _library_or_reason()
     if isinstance(library, str):
         raise UnavailableError(library)
-    library.qtool_runs_here.restype = ctypes.c_bool
-    return [name for name in build.PATHS if library.qtool_runs_here(name.encode())]
+    library.qtool_cpu_runs_path.restype = ctypes.c_bool
+    return [name for name in build.PATHS if library.qtool_cpu_runs_path(name.encode())]
 
 
 def path() -> str:
-    """The instruction set in use."""
-    paths = runnable_paths()
+    """Return the path that the ops use."""
+    runnable = runnable_paths()
     forced = os.environ.get("QTOOL_CPU_PATH")
-    if forced and forced not in paths:
+    if forced and forced not in runnable:
         raise InputError(
-            f"QTOOL_CPU_PATH is '{forced}', but this CPU runs only {', '.join(paths)}. Unset it."
+            f"QTOOL_CPU_PATH is '{forced}', but this CPU runs only {', '.join(runnable)}. Unset it."
         )
-    return forced or paths[0]
+    return forced or runnable[0]

@@ -1,4 +1,4 @@
-"""Running an AOTInductor `.so` or `.pt2`."""
+"""Runs a `.so` or `.pt2` that AOTInductor compiled."""
 
 import logging
 import platform
@@ -14,13 +14,15 @@ from qtool.errors import UnavailableError
 from qtool.formats.artifact import Artifact, Format, damaged
 from qtool.kernels.gpu import driver
 from qtool.models.placement import present_devices
+from qtool.models.step import ALL_ROWS, Step
 from qtool.runtime.runners.base import ArtifactRunner
 from qtool.runtime.runners.shared_library import private_name
 from qtool.system.programs import check_executable
 
 log = logging.getLogger(__name__)
 
-LONG_SEQUENCE = 1 << 32  # Added to the positions, it asks for LongRoPE's long factors (csrc/long_rope.h).
+# Adding this to the positions asks an artifact for LongRoPE's long factors (csrc/artifact_ops.cpp).
+LONG_SEQUENCE = 1 << 32
 
 
 def this_platform() -> dict[str, str]:
@@ -28,6 +30,7 @@ def this_platform() -> dict[str, str]:
 
 
 def release(version: str) -> tuple[int, ...]:
+    """Return a version's major and minor numbers."""
     return tuple(int(part) for part in version.split(".")[:2])
 
 
@@ -51,24 +54,33 @@ def check_platform(artifact: Artifact) -> None:
         log.warning("%s was built and verified with an older torch, %s.", artifact.path, built.torch)
 
 
+def _runs_code_of(capability: int, built_for: int) -> bool:
+    """Code for sm_8x runs on any later sm_8x. From sm_90 on, each GPU has instructions of its own."""
+    return capability == built_for or 80 <= built_for < capability < 90
+
+
 def choose_gpu(artifact: Artifact, name: str | None) -> torch.device:
-    """The named GPU, or the first that runs the artifact's code."""
-    built = int((artifact.facts.cuda_arch or "").removeprefix("sm_"))
-    nvidia = [each for each in present_devices() if each.type == "cuda" and not torch.version.hip]
-    found = {each: driver.capability(each) for each in nvidia if name in (None, "cuda", str(each))}
-    for device, capability in found.items():
-        if capability == built or 80 <= built < capability < 90:  # later ones have instructions of their own
+    """Return the GPU of this name, or else the first one that runs the artifact's code."""
+    built_for = int((artifact.facts.cuda_arch or "").removeprefix("sm_"))
+    nvidia_gpus = [device for device in present_devices() if device.type == "cuda" and not torch.version.hip]
+    capabilities = {
+        device: driver.capability(device) for device in nvidia_gpus if name in (None, "cuda", str(device))
+    }
+    for device, capability in capabilities.items():
+        if _runs_code_of(capability, built_for):
             return device
-    here = ", ".join(f"{device} is sm_{capability}" for device, capability in found.items())
-    here = here or f"torch {torch.__version__} sees no {name or 'such GPU'}"
+    if capabilities:
+        here = ", ".join(f"{device} is sm_{capability}" for device, capability in capabilities.items())
+    else:
+        here = f"torch {torch.__version__} sees no {name or 'such GPU'}"
     raise UnavailableError(
-        f"{artifact.path} was built for an NVIDIA GPU of sm_{built}, and {here}. "
+        f"{artifact.path} was built for an NVIDIA GPU of sm_{built_for}, and {here}. "
         "Export it again on this machine."
     )
 
 
 def check_disk(path: Path, format: Format) -> None:
-    """Refuse an artifact whose code would have to run from a disk that allows none."""
+    """Refuse an artifact whose code would have to run from a disk that is mounted noexec."""
     if format == "so":
         check_executable(path, "Keep the file on another disk.")
     elif format == "pt2":
@@ -77,34 +89,38 @@ def check_disk(path: Path, format: Format) -> None:
 
 
 def _load(artifact: Artifact, device: torch.device) -> Any:
-    """torch's loader for the artifact.
+    """Load the artifact with the bindings of AOTInductor's C++ loaders.
 
-    These are the bindings of AOTInductor's C++ loaders. A .so has no other, and `aoti_load_package`, which
-    wraps that of a .pt2, imports torch's compiler and runs the C++ one.
+    A `.so` has no public loader. That of a `.pt2`, `aoti_load_package`, imports torch's compiler and runs the
+    C++ compiler, which would make both a condition of running the artifact.
     """
     aoti: Any = torch._C._aoti
-    if artifact.format == "pt2":  # It is unpacked under a new name each time.
-        index = -1 if device.index is None else device.index
-        return aoti.AOTIModelPackageLoader(str(artifact.path.absolute()), "model", False, 1, index)
+    concurrent_runs = 1
+    if artifact.format == "pt2":
+        # The package is unpacked under a new name each time, so it needs no private one.
+        single_threaded = False
+        device_index = -1 if device.index is None else device.index
+        path = str(artifact.path.absolute())
+        return aoti.AOTIModelPackageLoader(path, "model", single_threaded, concurrent_runs, device_index)
     with private_name(artifact.path) as name:
         if artifact.device == "cuda":
-            return aoti.AOTIModelContainerRunnerCuda(name, 1, str(device))
-        return aoti.AOTIModelContainerRunnerCpu(name, 1)
+            return aoti.AOTIModelContainerRunnerCuda(name, concurrent_runs, str(device))
+        return aoti.AOTIModelContainerRunnerCpu(name, concurrent_runs)
 
 
 class CompiledRunner(ArtifactRunner):
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
         self.vocab_size = artifact.facts.vocab_size
         self.max_seq_length = length
+        self.long_rope_after = artifact.facts.long_rope_after or None
+        self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
+        self._has_logits_per_row = artifact.facts.logits_per_row
         try:
             check_platform(artifact)
             if artifact.device == "cuda":
                 self.device = choose_gpu(artifact, device)
-            if artifact.facts.long_rope_after:
-                self.long_rope_after = artifact.facts.long_rope_after
         except ValueError:  # A version or an architecture in the manifest is not a number.
             raise damaged(artifact.path) from None
-        self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
         check_disk(artifact.path, artifact.format)
         try:
             self._model = _load(artifact, self.device)
@@ -113,6 +129,16 @@ class CompiledRunner(ArtifactRunner):
             raise UnavailableError(
                 f"torch cannot load {artifact.path.absolute()} ({cause}). Export it again here."
             ) from error
+
+    def run(self, step: Step) -> Tensor:
+        """Every token's logits come from one call, if the artifact gives logits for each row of tokens."""
+        is_one_token = len(step.spans[0].ids) == 1
+        if is_one_token or step.logit_rows is not ALL_ROWS or not self._has_logits_per_row:
+            return super().run(step)
+        self.cache.begin(step)
+        logits = self.forward(step.tokens.view(-1, 1), step.positions)
+        self.cache.commit(step)
+        return logits
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
         if self.cache.slots[0].long_rope:

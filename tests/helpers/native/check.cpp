@@ -1,5 +1,5 @@
-// Seeded cases for the kernels without torch, so that they can run under an emulator: `check CASES`.
-// The references are scalar, in double, and written from the layouts in kernels.h.
+// Checks the kernels on seeded random cases without torch, so that it can run under an emulator: `check CASES`.
+// The references are scalar code in double precision, written from the layouts that kernels.h describes.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "thread_pool.h"
 
 using namespace qtool;
 using Floats = std::vector<float>;
@@ -22,11 +23,14 @@ int qtool::host_threads() { return threads; }
 
 void qtool::host_fork(int count, Task task, const void* context) {
   std::vector<std::jthread> others;
-  for (int i = 1; i < count; ++i) others.emplace_back(task, context, i);
+  for (int index = 1; index < count; ++index) others.emplace_back(task, context, index);
   task(context, 0);
 }
 
+// Both ends are included.
 static int between(int low, int high) { return low + generator() % (high - low + 1); }
+
+static bool one_in(int count) { return between(1, count) == 1; }
 
 static Floats uniform(int64_t count) {
   Floats values(count);
@@ -34,137 +38,250 @@ static Floats uniform(int64_t count) {
   return values;
 }
 
-static void require(bool holds, const char* what) {
-  if (!holds) printf("failed: %s\n", what), exit(1);
+static void require(bool condition, const char* what) {
+  if (condition) return;
+  printf("failed: %s\n", what);
+  exit(1);
 }
 
-// Appends a random number of this type, and returns its value.
+// Appends a random number of this type, whose magnitude lies between 2^-5 and 2, and returns its value.
 static double append_float(Bytes& bytes, Float type) {
-  const int exponents[] = {8, 5, 8, 4}, e = exponents[int(type)], m = 8 * size_of(type) - 1 - e;
-  const uint32_t sign = between(0, 1), fraction = generator() % (1u << m), power = between(0, 5);
-  const uint32_t bits = sign << (e + m) | ((1 << (e - 1)) - 1 - power) << m | fraction;
-  for (int i = 0; i < size_of(type); ++i) bytes.push_back(bits >> 8 * i);
-  return (sign ? -1 : 1) * std::ldexp(1 + fraction / double(1u << m), -int(power));
+  const int exponent_bits_of[] = {8, 5, 8, 4};
+  const int exponent_bits = exponent_bits_of[int(type)];
+  const int mantissa_bits = 8 * size_of(type) - 1 - exponent_bits;
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  const uint32_t sign = between(0, 1);
+  const uint32_t mantissa = generator() % (1u << mantissa_bits);
+  const int exponent = -between(0, 5);
+  const uint32_t bits = sign << (exponent_bits + mantissa_bits) | (bias + exponent) << mantissa_bits | mantissa;
+  for (int byte = 0; byte < size_of(type); ++byte) bytes.push_back(bits >> (8 * byte));
+  return (sign ? -1 : 1) * std::ldexp(1 + mantissa / double(1u << mantissa_bits), exponent);
 }
 
+struct WeightShape {
+  int64_t rows;
+  int64_t groups;
+  int64_t group_size;
+  int bits;
+  bool fp8;
+  bool asymmetric;
+  Float type;
+};
+
+// A random packed weight, and the values that it stands for.
 struct Weight {
-  Bytes data, scales;
+  Bytes data;
+  Bytes scales;
   std::vector<int8_t> zeros;
-  std::vector<double> values, sizes;  // [padded rows][columns]; a size bounds the terms that make up a value
+  std::vector<double> values;      // [padded rows][columns]
+  std::vector<double> magnitudes;  // Each bounds the terms that make up the value at the same index.
   Matrix matrix;
 
-  Weight(int64_t rows, int64_t groups, int64_t group, int bits, bool fp8, bool asymmetric, Float type) {
-    const int64_t columns = groups * group;
-    sizes.resize(round_up(rows, kPanel) * columns), values.resize(sizes.size());
-    for (int64_t panel = 0; panel < rows; panel += kPanel) {
-      for (int64_t g = 0; g < groups; ++g) {
-        double scale[kPanel];
-        int zero[kPanel];
-        for (int lane = 0; lane < kPanel; ++lane) {
-          scale[lane] = bits || fp8 ? append_float(scales, type) : 1;
-          zeros.push_back(zero[lane] = asymmetric ? between(-8, 7) : 0);
+  explicit Weight(const WeightShape& shape) {
+    const int64_t columns = shape.groups * shape.group_size;
+    values.resize(round_up(shape.rows, kPanel) * columns);
+    magnitudes.resize(values.size());
+    for (int64_t first_row = 0; first_row < shape.rows; first_row += kPanel) {
+      for (int64_t group = 0; group < shape.groups; ++group) append_group(shape, first_row, group);
+    }
+    matrix = {
+        .data = data.data(),
+        .scales = scales.empty() ? nullptr : scales.data(),
+        .zeros = shape.asymmetric ? zeros.data() : nullptr,
+        .type = shape.type,
+        .bits = shape.bits,
+        .rows = shape.rows,
+        .columns = columns,
+        .group_size = shape.group_size,
+    };
+  }
+
+  // Appends one group of each of a panel's rows.
+  void append_group(const WeightShape& shape, int64_t first_row, int64_t group) {
+    double scale[kPanel];
+    int zero[kPanel];
+    for (int lane = 0; lane < kPanel; ++lane) {
+      scale[lane] = shape.bits || shape.fp8 ? append_float(scales, shape.type) : 1;
+      zero[lane] = shape.asymmetric ? between(-8, 7) : 0;
+      zeros.push_back(zero[lane]);
+    }
+    const size_t start = data.size();
+    const int64_t code_bytes = round_up(shape.group_size, kStepColumns) * kPanel * shape.bits / 8;
+    for (int64_t byte = 0; byte < code_bytes; ++byte) data.push_back(generator());
+    for (int64_t column = 0; column < shape.group_size; ++column) {
+      for (int lane = 0; lane < kPanel; ++lane) {
+        double code;
+        if (shape.bits == 4) {
+          const uint8_t byte = data[start + column / 8 * 64 + lane * 4 + column % 4];
+          code = (column % 8 < 4 ? byte & 15 : byte >> 4) - 8;
+        } else if (shape.bits == 8) {
+          code = int8_t(data[start + column / 2 * 32 + lane * 2 + column % 2]);
+        } else {
+          code = append_float(data, shape.fp8 ? Float::e4m3 : shape.type);
         }
-        const size_t start = data.size();
-        for (int64_t i = 0; i < round_up(group, 8) * 2 * bits; ++i) data.push_back(generator());
-        for (int64_t k = 0; k < group; ++k) {
-          for (int lane = 0; lane < kPanel; ++lane) {
-            const double code = bits == 4   ? (data[start + k / 8 * 64 + lane * 4 + k % 4] >> (k & 4) & 15) - 8
-                                : bits == 8 ? int8_t(data[start + k / 2 * 32 + lane * 2 + k % 2])
-                                            : append_float(data, fp8 ? Float::e4m3 : type);
-            const int64_t at = (panel + lane) * columns + g * group + k;
-            values[at] = (code - zero[lane]) * scale[lane];
-            sizes[at] = (std::abs(code) + std::abs(zero[lane])) * std::abs(scale[lane]);
-          }
-        }
+        const int64_t index = ((first_row + lane) * shape.groups + group) * shape.group_size + column;
+        values[index] = (code - zero[lane]) * scale[lane];
+        magnitudes[index] = (std::abs(code) + std::abs(zero[lane])) * std::abs(scale[lane]);
       }
     }
-    const uint8_t* stored = scales.empty() ? nullptr : scales.data();
-    matrix = {data.data(), stored, asymmetric ? zeros.data() : nullptr, type, bits, rows, columns, group};
   }
 };
 
-// Runs the op on several numbers of threads, which must all give the same bits.
+// Runs an op that writes y on one thread, and then on several, which must give the same bits.
 template <class Body>
 static void run(Floats& y, const Body& body) {
-  threads = 1, body();
-  const Floats alone = y;
+  threads = 1;
+  body();
+  const Floats on_one_thread = y;
   std::fill(y.begin(), y.end(), NAN);
-  threads = between(0, 7) ? between(2, 5) : 64, with_team(body);
-  require(y == alone, "the same result on any number of threads");
+  threads = one_in(8) ? 64 : between(2, 5);
+  with_thread_pool(body);
+  require(y == on_one_thread, "the same result on any number of threads");
 }
 
 static void check_linear() {
-  const int bits = between(0, 2) * 4, groups[] = {8, 13, 32, 32, 64, 128};
-  const bool gated = between(0, 3) == 0, fp8 = !bits && between(0, 1);
-  const int64_t outputs = gated ? kPanel * between(1, 9) : between(1, 300), rows = outputs << gated;
-  const int64_t tokens = between(0, 1) ? 1 : between(2, 14), group = groups[between(0, 5)];
-  const Weight w(rows, bits ? between(1, 3) : 1, group, bits, fp8, bits && between(0, 1), Float(between(0, 2)));
-  const int64_t columns = w.matrix.columns;
-  // Each run of 8 in a group starts with the largest code, so rounding to int8 or int16 changes nothing.
-  const int top = bits == 8 ? 32767 : 127;
-  Floats x(tokens * columns), bias = uniform(rows), residual = uniform(tokens * outputs), y(residual.size());
-  for (size_t i = 0; i < x.size(); ++i) x[i] = (i % group % 8 ? between(-top, top) : top) / (top + 1.f);
-  Linear op{w.matrix, bias.data(), Rounding::none, nullptr, x.data(), gated ? nullptr : residual.data()};
-  op.y = y.data(), op.tokens = tokens, op.y_stride = outputs, op.gated = gated;
-  run(y, [&] { kernels().linear(op); });
-  for (int64_t at = 0; at < tokens * outputs; ++at) {
-    double sums[2], sizes[2] = {2, 2};
-    for (int half = 0; half <= gated; ++half) {
-      const int64_t row = at % outputs + half * outputs;
+  const int group_sizes[] = {8, 13, 32, 32, 64, 128};
+  const int bits = between(0, 2) * 4;
+  const bool fuses_swiglu = one_in(4);
+  const int halves = fuses_swiglu ? 2 : 1;
+  const int64_t outputs = fuses_swiglu ? kPanel * between(1, 9) : between(1, 300);
+  const int64_t rows = halves * outputs;
+  const int64_t tokens = one_in(2) ? 1 : between(2, 14);
+  const Weight weight({
+      .rows = rows,
+      .groups = bits ? between(1, 3) : 1,
+      .group_size = group_sizes[between(0, 5)],
+      .bits = bits,
+      .fp8 = bits == 0 && one_in(2),
+      .asymmetric = bits != 0 && one_in(2),
+      .type = Float(between(0, 2)),
+  });
+  const int64_t columns = weight.matrix.columns;
+
+  // Each run of 8 inputs in a group starts with the largest code, so rounding them to int8 or int16 changes nothing.
+  const int largest_code = bits == 8 ? INT16_MAX : INT8_MAX;
+  Floats x(tokens * columns);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const bool starts_a_run = i % weight.matrix.group_size % 8 == 0;
+    x[i] = (starts_a_run ? largest_code : between(-largest_code, largest_code)) / (largest_code + 1.f);
+  }
+  const Floats bias = uniform(rows);
+  const Floats residual = uniform(tokens * outputs);
+  Floats y(tokens * outputs);
+  const Linear op{
+      .weight = weight.matrix,
+      .bias = bias.data(),
+      .x = x.data(),
+      .residual = fuses_swiglu ? nullptr : residual.data(),
+      .y = y.data(),
+      .tokens = tokens,
+      .y_stride = outputs,
+      .fuses_swiglu = fuses_swiglu,
+  };
+  run(y, [&] { chosen_kernels().linear(op); });
+
+  for (int64_t index = 0; index < tokens * outputs; ++index) {
+    double sums[2];
+    double magnitudes[2] = {2, 2};  // The bias and the residual are each at most 1.
+    for (int half = 0; half < halves; ++half) {
+      const int64_t row = index % outputs + half * outputs;
       sums[half] = bias[row];
-      for (int64_t k = 0; k < columns; ++k) {
-        const double input = x[at / outputs * columns + k];
-        sums[half] += input * w.values[row * columns + k], sizes[half] += std::abs(input) * w.sizes[row * columns + k];
+      for (int64_t column = 0; column < columns; ++column) {
+        const double input = x[index / outputs * columns + column];
+        sums[half] += input * weight.values[row * columns + column];
+        magnitudes[half] += std::abs(input) * weight.magnitudes[row * columns + column];
       }
     }
-    const double expected = gated ? sums[0] / (1 + std::exp(-sums[0])) * sums[1] : sums[0] + residual[at];
-    require(std::abs(y[at] - expected) <= 2e-6 * sizes[0] * (gated ? sizes[1] : 1), "a product");
+    const double expected = fuses_swiglu ? sums[0] / (1 + std::exp(-sums[0])) * sums[1] : sums[0] + residual[index];
+    const double magnitude = fuses_swiglu ? magnitudes[0] * magnitudes[1] : magnitudes[0];
+    require(std::abs(y[index] - expected) <= 2e-6 * magnitude, "a product");
   }
-  Floats row(columns);
-  kernels().read_row(w.matrix, rows - 1, row.data());
-  for (int64_t k = 0; k < columns; ++k) require(row[k] == float(w.values[(rows - 1) * columns + k]), "a row");
+
+  Floats last_row(columns);
+  chosen_kernels().read_row(weight.matrix, rows - 1, last_row.data());
+  for (int64_t column = 0; column < columns; ++column) {
+    require(last_row[column] == float(weight.values[(rows - 1) * columns + column]), "a row");
+  }
 }
 
+// Runs a sequence in two calls, of which the second is often one token.
 static void check_attention() {
-  const int64_t kv_heads = between(1, 3), share = between(1, 4), heads = kv_heads * share, dim = 2 * between(1, 20);
-  const int64_t length = between(0, 3) ? between(2, 40) : between(250, 290), width = (heads + 2 * kv_heads) * dim;
-  const int64_t window = between(0, 1) * between(1, length), last = between(0, 1) ? 1 : between(1, length - 1);
-  const Float type = Float(between(0, 1));
-  const Floats qkv = uniform(length * width), rope = uniform(length * dim);
-  Bytes cache(kv_heads * round_up(length, kPanel) * (dim + round_up(dim, kPanel)) * size_of(type), 255);
-  Floats y(length * heads * dim);
+  const int64_t kv_heads = between(1, 3);
+  const int64_t heads_per_kv_head = between(1, 4);
+  const int64_t heads = kv_heads * heads_per_kv_head;
+  const int64_t head_dim = 2 * between(1, 20);
+  const int64_t width = (heads + 2 * kv_heads) * head_dim;
+  const int64_t length = one_in(4) ? between(250, 290) : between(2, 40);
+  const int64_t window = one_in(2) ? between(1, length) : 0;
+  const int64_t second_start = length - (one_in(2) ? 1 : between(1, length - 1));
+  const Floats qkv = uniform(length * width);
+  const Floats rope = uniform(length * head_dim);
+  Attention op{
+      .rope = rope.data(),
+      .cache_type = one_in(2) ? Float::f16 : Float::f32,
+      .capacity = length,
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .window = window,
+  };
+  Bytes cache(cache_bytes(op), 0xff);  // Memory that was never written may hold NaN.
+  op.cache = cache.data();
+  Floats y(length * heads * head_dim);
+  const auto attend = [&](int64_t start, int64_t end) {
+    op.qkv = &qkv[start * width];
+    op.y = &y[start * heads * head_dim];
+    op.start = start;
+    op.tokens = end - start;
+    chosen_kernels().attention(op);
+  };
   run(y, [&] {
-    for (const int64_t start : {int64_t(0), length - last}) {
-      kernels().attention({&qkv[start * width], rope.data(), nullptr, nullptr, &y[start * heads * dim], cache.data(), type,
-                           nullptr, start ? last : length - last, start, length, heads, kv_heads, dim, window, 0});
-    }
+    attend(0, second_start);
+    attend(second_start, length);
   });
-  auto turned = [&](int64_t token, int64_t head, int64_t i) {
-    const int64_t half = dim / 2, pair = i % half;
-    const double a = qkv[token * width + head * dim + pair], b = qkv[token * width + head * dim + half + pair];
-    const double cos = rope[token * dim + pair], sin = rope[token * dim + half + pair];
+
+  // `head` counts through a token's queries, and then through its keys.
+  const auto rotated = [&](int64_t token, int64_t head, int64_t i) {
+    const int64_t half = head_dim / 2;
+    const int64_t pair = i % half;
+    const double a = qkv[token * width + head * head_dim + pair];
+    const double b = qkv[token * width + head * head_dim + half + pair];
+    const double cos = rope[token * head_dim + pair];
+    const double sin = rope[token * head_dim + half + pair];
     return i < half ? a * cos - b * sin : b * cos + a * sin;
   };
-  for (const int64_t token : {int64_t(between(0, length - 1)), length - last, length - 1}) {
+  for (const int64_t token : {int64_t(between(0, length - 1)), second_start, length - 1}) {
     for (int64_t head = 0; head < heads; ++head) {
-      std::vector<double> mixed(dim);
-      double total = 0;
-      for (int64_t other = window ? std::max<int64_t>(0, token + 1 - window) : 0; other <= token; ++other) {
+      const int64_t key_head = heads + head / heads_per_kv_head;
+      const int64_t value_head = key_head + kv_heads;
+      std::vector<double> weighted_values(head_dim);
+      double weight_sum = 0;
+      const int64_t first_visible = window ? std::max<int64_t>(0, token + 1 - window) : 0;
+      for (int64_t other = first_visible; other <= token; ++other) {
         double score = 0;
-        for (int64_t i = 0; i < dim; ++i) score += turned(token, head, i) * turned(other, heads + head / share, i);
-        const double weight = std::exp(score / std::sqrt(dim));
-        for (int64_t i = 0; i < dim; ++i) mixed[i] += weight * qkv[other * width + (heads + kv_heads + head / share) * dim + i];
-        total += weight;
+        for (int64_t i = 0; i < head_dim; ++i) score += rotated(token, head, i) * rotated(other, key_head, i);
+        const double weight = std::exp(score / std::sqrt(head_dim));
+        for (int64_t i = 0; i < head_dim; ++i) {
+          weighted_values[i] += weight * qkv[other * width + value_head * head_dim + i];
+        }
+        weight_sum += weight;
       }
-      for (int64_t i = 0; i < dim; ++i) {
-        const double error = y[(token * heads + head) * dim + i] - mixed[i] / total;
-        require(std::abs(error) <= (type == Float::f16 ? 1e-3 : 1e-5), "attention");
+      for (int64_t i = 0; i < head_dim; ++i) {
+        const double error = y[(token * heads + head) * head_dim + i] - weighted_values[i] / weight_sum;
+        require(std::abs(error) <= (op.cache_type == Float::f16 ? 1e-3 : 1e-5), "attention");
       }
     }
   }
 }
 
 int main(int, char** arguments) {
-  for (int i = 0; i < atoi(arguments[1]); ++i) i % 6 ? check_linear() : check_attention();
-  puts(kernels().name);
+  const int cases = atoi(arguments[1]);
+  for (int index = 0; index < cases; ++index) {
+    if (index % 6 == 0) {
+      check_attention();
+    } else {
+      check_linear();
+    }
+  }
+  puts(chosen_kernels().name);
 }

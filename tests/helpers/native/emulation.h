@@ -1,11 +1,18 @@
-// Lets AVX2 run the code for newer CPUs: each intrinsic as Intel defines it, lane by lane.
+// Lets a CPU with AVX2 run the paths of newer ones. Each intrinsic is written out lane by lane, as Intel defines it.
+// It is included ahead of a source file, with one of these macros:
+//   EVERY_FEATURE  for dispatch.cpp, which then believes that the CPU has every instruction set
+//   WIDE           for the avx512 path, and with VNNI512 for avx512_vnni
+//   neither        for the avx_vnni path
 #include <cpuid.h>
 #include <immintrin.h>
 
 #include <cstdint>
 #include <cstring>
 
+// No register holds 512 bits here, so the statements that name one are dropped.
 #define asm(...)
+
+// Defines emulated_NAME, whose result has the expression `lane` in lane i.
 #define LANES(Vector, name, Result, arguments, lane)                   \
   __attribute__((noinline)) static Vector emulated_##name arguments { \
     Result r[sizeof(Vector) / sizeof(Result)];                        \
@@ -15,6 +22,7 @@
     return v;                                                         \
   }
 
+// Returns lane i of a vector whose lanes have the type T.
 template <class T, class V>
 static T at(const V& v, int i) {
   T x;
@@ -22,6 +30,7 @@ static T at(const V& v, int i) {
   return x;
 }
 
+// Returns the sum of the products of the n lanes from i * n on.
 template <class A, class B, class V>
 static int64_t dot(const V& a, const V& b, int i, int n) {
   int64_t sum = 0;
@@ -40,7 +49,10 @@ static int64_t dot(const V& a, const V& b, int i, int n) {
 #ifdef VNNI512
 #define __AVX512VNNI__ 1
 #endif
-static int16_t saturate(int64_t x) { return x > 32767 ? 32767 : x < -32768 ? -32768 : x; }
+static int16_t saturate(int64_t x) {
+  if (x > INT16_MAX) return INT16_MAX;
+  return x < INT16_MIN ? INT16_MIN : x;
+}
 using V = __m512i;
 LANES(V, dpbusd_epi32, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<uint8_t, int8_t>(a, b, i, 4)))
 LANES(V, dpwssd_epi32, int32_t, (V s, V a, V b), (at<int32_t>(s, i) + dot<int16_t, int16_t>(a, b, i, 2)))

@@ -1,92 +1,157 @@
-// From torch's tensors to the kernels' structures. Every shape and index is checked here, before anything is written.
+// Turns an op's arguments into the structures of kernels.h. The kernels trust their pointers, so every shape and index
+// is checked here, before anything is written.
 #pragma once
 
-#include <sys/mman.h>
-
-#include <new>
-
-#include "attached.h"
+#include "attached_memory.h"
 #include "tensor.h"
 
 namespace qtool {
 namespace {
 
-Matrix matrix(Array data, Array scales, Array zeros, int64_t bits, int64_t rows, int64_t columns) {
-  require(rows > 0 && columns > 0 && (bits == 0 || (scales && (bits == 4 || bits == 8))), "not a packed weight");
-  const int64_t lanes = round_up(rows, kPanel);
-  const Array floats = scales ? scales : data;
-  Matrix w{nullptr, nullptr, nullptr, floats.float_type(), static_cast<int>(bits), rows, columns, columns};
-  if (bits == 0) {
-    w.data = data.bytes(lanes * columns * size_of(scales ? Float::e4m3 : w.type));
-    if (scales) w.scales = floats.bytes(lanes * size_of(w.type));
-    return w;
+// The tensors and the format of a packed weight, as cpu_kernel.py makes them.
+struct WeightArguments {
+  Array data;
+  Array scales;
+  Array zeros;
+  int64_t bits;
+  int64_t rows;
+  int64_t columns;
+};
+
+inline Matrix checked_matrix(const WeightArguments& given) {
+  const bool is_integer = given.scales && (given.bits == 4 || given.bits == 8);
+  require(given.rows > 0 && given.columns > 0 && (given.bits == 0 || is_integer), "not a packed weight");
+  const int64_t padded_rows = round_up(given.rows, kPanel);
+  Matrix weight{
+      .type = given.scales ? given.scales.float_type() : given.data.float_type(),
+      .bits = static_cast<int>(given.bits),
+      .rows = given.rows,
+      .columns = given.columns,
+      .group_size = given.columns,
+  };
+  if (!is_integer) {
+    const bool is_fp8 = bool(given.scales);
+    weight.data = given.data.bytes(padded_rows * given.columns * size_of(is_fp8 ? Float::e4m3 : weight.type));
+    if (is_fp8) weight.scales = given.scales.bytes(padded_rows * size_of(weight.type));
+    return weight;
   }
-  const int64_t groups = floats.size / size_of(w.type) / lanes;
-  require(groups > 0 && columns % groups == 0, "the groups do not divide the width");
-  w.group = columns / groups;
-  w.data = data.bytes(lanes * groups * ceil_div(w.group, 8) * bits);
-  w.scales = floats.bytes(lanes * groups * size_of(w.type));
-  if (zeros) w.zeros = reinterpret_cast<const int8_t*>(zeros.bytes(lanes * groups));
-  return w;
+  const int64_t groups = given.scales.size_in_bytes / size_of(weight.type) / padded_rows;
+  require(groups > 0 && given.columns % groups == 0, "the groups do not divide the width");
+  weight.group_size = given.columns / groups;
+  const int64_t group_bytes = round_up(weight.group_size, kStepColumns) * given.bits / 8;
+  weight.data = given.data.bytes(padded_rows * groups * group_bytes);
+  weight.scales = given.scales.bytes(padded_rows * groups * size_of(weight.type));
+  if (given.zeros) weight.zeros = reinterpret_cast<const int8_t*>(given.zeros.bytes(padded_rows * groups));
+  return weight;
 }
 
-// All but its activations.
-Linear linear_layer(const Matrix& w, Array bias, Array input_scale, int64_t rounding) {
+// Returns the part of a `Linear` that is the same in every call of the layer.
+inline Linear checked_linear(const WeightArguments& weight, Array bias, Array input_scale, int64_t rounding) {
   constexpr auto kStatic = static_cast<int64_t>(Rounding::fp8_static);
+  const Matrix matrix = checked_matrix(weight);
   require(rounding >= 0 && rounding <= kStatic && (rounding == kStatic) == bool(input_scale),
           "static rounding, and no other, takes an input scale");
-  return {w, bias.optional_floats(w.rows), static_cast<Rounding>(rounding), input_scale.optional_floats(1)};
+  return {
+      .weight = matrix,
+      .bias = bias.optional_floats(matrix.rows),
+      .rounding = static_cast<Rounding>(rounding),
+      .input_scale = input_scale.optional_floats(1),
+  };
 }
 
-// A cache starts with a header that counts its valid positions.
-constexpr int64_t kHeader = 64;
+// The cosines and sines of RoPE, as [factor sets][tables][capacity][head_dim]. A model may turn different layers by
+// different tables. A model with LongRoPE has a second set of tables, made with its long factors.
+struct RopeTables {
+  const float* data;
+  int64_t factor_sets;
+  int64_t tables;
+  int64_t capacity;
+  int64_t head_dim;
 
-int64_t& filled(const Attention& op) { return *reinterpret_cast<int64_t*>(op.cache - kHeader); }
+  int64_t floats_per_table() const { return capacity * head_dim; }
 
-// An artifact would store a cache that is one of its tensors, as hundreds of megabytes of zeros. So it holds only a
-// stub of zeros, to which the memory is attached on first use. The stub is marked then, since a later copy of the
-// artifact may get the same address, and must have a cache of its own.
-uint8_t* cache_memory(Array cache, int64_t size) {
-  if (cache.size != kHeader || size <= kHeader) return cache.bytes(size);
-  uint8_t& in_use = *cache.data;
-  void* memory = in_use ? attached(cache.data, size) : nullptr;
-  if (!memory) {  // pages count only as positions reach them, so the whole may exceed the machine's memory
-    memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) throw std::bad_alloc();
-    attach(cache.data, memory, size);
-    in_use = 1;
+  const float* tables_of(bool long_factors) const {
+    require(!long_factors || factor_sets == 2, "there are no tables of LongRoPE's long factors");
+    return long_factors ? data + tables * floats_per_table() : data;
   }
-  return static_cast<uint8_t*>(memory);
+};
+
+inline RopeTables checked_rope_tables(AtenTensorHandle handle) {
+  const Tensor rope(handle);
+  require(rope.dims() == 4, "the rotary tables must have four dimensions");
+  return {
+      .data = rope.array().floats(rope.numel()),
+      .factor_sets = rope.size(0),
+      .tables = rope.size(1),
+      .capacity = rope.size(2),
+      .head_dim = rope.size(3),
+  };
 }
 
-// What all the attention layers of a call share. The caller has added `offset` to each position.
-Attention attention_call(const Tensor& positions, int64_t tokens, const Tensor& rope, double eps, int64_t tables = 1,
-                         int64_t offset = 0) {
-  require(tables > 0, "there is no rotary table");
-  Attention op{nullptr, rope.matrix()};
-  op.tokens = tokens, op.capacity = rope.sizes[0] / tables, op.dim = rope.sizes[1], op.eps = eps;
-  require(positions.is_index_row() && positions.count == op.tokens, "input_pos must be int64, one for each token");
-  op.start = positions.index(0) - offset;
-  require(op.start >= 0 && op.start <= op.capacity - op.tokens, "a position lies outside the maximum sequence length");
-  for (int64_t i = 0; i < op.tokens; ++i) {
-    require(positions.index(i) == offset + op.start + i, "positions must be consecutive");
-  }
+struct AttentionArguments {
+  int64_t qkv_width;
+  int64_t capacity;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t window;
+  float eps;
+  float softcap;
+  Array q_norm;
+  Array k_norm;
+  Array kv_scales;
+  int cache_type;  // This is the cache's Array::type.
+};
+
+// Returns the part of an `Attention` that is the same in every call of the layer, for every sequence.
+inline Attention checked_attention(const AttentionArguments& given) {
+  const Attention op{
+      .q_norm = given.q_norm.optional_floats(given.head_dim),
+      .k_norm = given.k_norm.optional_floats(given.head_dim),
+      .cache_type = given.kv_scales ? Float::e4m3 : Array{.type = given.cache_type}.float_type(),
+      .kv_scales = given.kv_scales.optional_floats(2),
+      .capacity = given.capacity,
+      .heads = given.heads,
+      .kv_heads = given.kv_heads,
+      .head_dim = given.head_dim,
+      .window = given.window,
+      .eps = given.eps,
+      .softcap = given.softcap,
+  };
+  const bool heads_fit = op.kv_heads > 0 && op.heads > 0 && op.heads % op.kv_heads == 0;
+  const bool widths_fit = op.head_dim % 2 == 0 && given.qkv_width == (op.heads + 2 * op.kv_heads) * op.head_dim;
+  require(heads_fit && widths_fit && op.window >= 0 && op.cache_type != Float::bf16, "not an attention layer's shapes");
   return op;
 }
 
-// One layer of that call, whose input is `width` wide; all but its activations.
-Attention attention_layer(Attention op, int64_t width, Array cache, Array q_norm, Array k_norm,
-                          int64_t heads, int64_t kv_heads, int64_t window, Array kv_scales) {
-  op.heads = heads, op.kv_heads = kv_heads, op.window = window;
-  op.scales = kv_scales.optional_floats(2), op.type = kv_scales ? Float::e4m3 : cache.float_type();
-  op.q_norm = q_norm.optional_floats(op.dim), op.k_norm = k_norm.optional_floats(op.dim);
-  require(kv_heads > 0 && heads > 0 && heads % kv_heads == 0 && op.dim % 2 == 0 && window >= 0 &&
-              width == (heads + 2 * kv_heads) * op.dim && op.type != Float::bf16,
-          "not an attention layer's shapes");
-  const int64_t elements = kv_heads * round_up(op.capacity, kPanel) * (op.dim + round_up(op.dim, kPanel));
-  op.cache = cache_memory(cache, kHeader + elements * size_of(op.type)) + kHeader;
-  require(op.start <= filled(op), "positions must go on from those already run, or go back to an earlier one");
-  return op;
+// The position of each of a call's tokens in its sequence.
+class Positions {
+ public:
+  Positions(AtenTensorHandle handle, int64_t tokens) : tensor_(handle) {
+    require(tensor_.is_int64_row() && tensor_.numel() == tokens, "input_pos must be int64, one for each token");
+  }
+
+  int64_t first() const { return tensor_.int64_at(0); }
+
+  // Checks that some tokens have consecutive positions inside the cache, and returns the first of those.
+  // `offset` is a number that the caller has added to each.
+  int64_t checked_start(int64_t first_token, int64_t tokens, int64_t capacity, int64_t offset = 0) const {
+    const int64_t start = tensor_.int64_at(first_token) - offset;
+    require(start >= 0 && start <= capacity - tokens, "a position lies outside the maximum sequence length");
+    for (int64_t token = 0; token < tokens; ++token) {
+      require(tensor_.int64_at(first_token + token) == offset + start + token, "positions must be consecutive");
+    }
+    return start;
+  }
+
+ private:
+  const Tensor tensor_;
+};
+
+// Returns the memory of some state. That is the tensor's own, unless the tensor is an artifact's stub.
+inline uint8_t* state_memory(Array state, int64_t bytes) {
+  const bool is_stub = state.size_in_bytes == kStubBytes && bytes > kStubBytes;
+  return is_stub ? memory_of_stub(state.data, bytes) : state.bytes(bytes);
 }
 
 }  // namespace

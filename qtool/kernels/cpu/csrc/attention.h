@@ -1,231 +1,336 @@
-// Causal attention that reads the cache only between the window's start and the position.
-// Keys and values lie in panels, so both of its products are the float tile of a linear layer.
+// Causal attention, softmax(q K^T / sqrt(head_dim)) V, which reads the cache only from a window's start to the token.
+// The keys and the values lie in panels, so both products use the float tile of a linear layer.
+//
+// The positions are cut into spans with fixed ends. Each span has a softmax of its own, and the spans are merged in
+// order, as in FlashAttention. A span's keys then stay in L1 for many queries, threads can share one head of one token,
+// and the bits are the same however the work is shared.
 #pragma once
 
+#include "loops.h"
 #include "pointwise.h"
+#include "scratch.h"
 #include "tiles.h"
 
 namespace qtool {
 namespace {
 
-template <Float T>
-struct Cache {
+constexpr int64_t kSpan = 256;
+constexpr int64_t kQueriesPerTask = 24;
+constexpr int kQueriesPerTile = kFloatTile.tokens;
+constexpr float kMinusInfinity = -__builtin_inff();
+
+// These index Attention::kv_scales.
+constexpr int kKeys = 0;
+constexpr int kValues = 1;
+
+// A cache of type `Type`, in the layout that kernels.h describes.
+template <Float Type>
+struct KvCache {
   const Attention& op;
-  const int64_t positions = round_up(op.capacity, kPanel), padded_dim = round_up(op.dim, kPanel);
+  const int64_t positions = round_up(op.capacity, kPanel);
+  const int64_t padded_dim = round_up(op.head_dim, kPanel);
 
-  uint8_t* keys(int64_t head, int64_t position) const {
+  // These two return the address of the first element of a position's key or value.
+  uint8_t* keys(int64_t kv_head, int64_t position) const {
     const int64_t lane = position % kPanel;
-    return op.cache + ((head * positions + position - lane) * op.dim + lane) * size_of(T);
+    return op.cache + ((kv_head * positions + position - lane) * op.head_dim + lane) * size_of(Type);
   }
 
-  uint8_t* values(int64_t head, int64_t position) const {
-    return keys(op.kv_heads, 0) + (head * padded_dim * positions + position * kPanel) * size_of(T);
+  uint8_t* values(int64_t kv_head, int64_t position) const {
+    uint8_t* const end_of_keys = keys(op.kv_heads, 0);
+    return end_of_keys + (kv_head * padded_dim * positions + position * kPanel) * size_of(Type);
   }
 
-  // What a loaded key (0) or value (1) is to be multiplied by.
-  float gain(int which) const { return T == Float::e4m3 ? op.scales[which] * kE4M3Gain : 1; }
+  // What a tile loads from the keys or from the values is still to be multiplied by this.
+  float scale(int keys_or_values) const {
+    return Type == Float::e4m3 ? op.kv_scales[keys_or_values] * kE4M3ToF16Ratio : 1;
+  }
 
-  void put(int which, uint8_t* p, int64_t index, float x) const {
-    if (T == Float::e4m3) return store(p + index, to_e4m3(x / op.scales[which]));
-    T == Float::f16 ? store(p + 2 * index, to_f16(x)) : store(p + 4 * index, x);
+  void write(int keys_or_values, uint8_t* array, int64_t index, float x) const {
+    if constexpr (Type == Float::e4m3) {
+      store(array + index, to_e4m3(x / op.kv_scales[keys_or_values]));
+    } else if constexpr (Type == Float::f16) {
+      store(array + 2 * index, to_f16(x));
+    } else {
+      store(array + 4 * index, x);
+    }
   }
 };
 
-// One head of q or k: the optional norm, then the rotation of element i with element i + dim / 2.
-void rotate(const Attention& op, const float* x, const float* norm, int64_t position, float scale, float* y) {
-  if (norm) norm_row(x, norm, op.eps, op.dim, y), x = y;
-  const int64_t half = op.dim / 2;
-  const float* table = op.rope + position * op.dim;
+// Normalises one head of q or k if `norm_weight` is given, applies RoPE, and multiplies by `scale`.
+// RoPE turns each pair (a, b) = (x[i], x[i + head_dim / 2]) into (a cos - b sin, b cos + a sin).
+void normalize_and_rotate(const Attention& op, const float* x, const float* norm_weight, int64_t position, float scale,
+                          float* y) {
+  if (norm_weight) {
+    rms_norm_row(x, norm_weight, op.eps, op.head_dim, y);
+    x = y;
+  }
+  const int64_t half = op.head_dim / 2;
+  const float* rope = op.rope + position * op.head_dim;
   for (int64_t i = 0; i < half; i += kLanes) {
-    F32 a = load_some(x + i, half - i), b = load_some(x + half + i, half - i);
-    F32 cos = load_some(table + i, half - i), sin = load_some(table + half + i, half - i);
-    store_some(y + i, (a * cos - b * sin) * scale, half - i);
-    store_some(y + half + i, (b * cos + a * sin) * scale, half - i);
+    const F32 a = load_partial(x + i, half - i);
+    const F32 b = load_partial(x + half + i, half - i);
+    const F32 cos = load_partial(rope + i, half - i);
+    const F32 sin = load_partial(rope + half + i, half - i);
+    store_partial(y + i, (a * cos - b * sin) * scale, half - i);
+    store_partial(y + half + i, (b * cos + a * sin) * scale, half - i);
   }
 }
 
-template <Float T>
-void append(const Attention& op, const Cache<T>& cache, int64_t token, int64_t head) {
-  const float* k = op.qkv + (token * (op.heads + 2 * op.kv_heads) + op.heads + head) * op.dim;
-  const float* v = k + op.kv_heads * op.dim;
-  auto* key = static_cast<float*>(scratch(Slot::task, op.dim * sizeof(float)));
-  rotate(op, k, op.k_norm, op.start + token, 1, key);
-  uint8_t *keys = cache.keys(head, op.start + token), *values = cache.values(head, op.start + token);
-  for (int64_t i = 0; i < op.dim; ++i) cache.put(0, keys, i * kPanel, key[i]);
+template <Float Type>
+void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t token, int64_t kv_head) {
+  const float* key = op.qkv + (token * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * op.head_dim;
+  const float* value = key + op.kv_heads * op.head_dim;
+  auto* rotated_key = static_cast<float*>(scratch(Buffer::task, op.head_dim * sizeof(float)));
+  normalize_and_rotate(op, key, op.k_norm, op.start + token, /*scale=*/1, rotated_key);
+  uint8_t* cached_key = cache.keys(kv_head, op.start + token);
+  uint8_t* cached_value = cache.values(kv_head, op.start + token);
+  for (int64_t i = 0; i < op.head_dim; ++i) cache.write(kKeys, cached_key, i * kPanel, rotated_key[i]);
   for (int64_t i = 0; i < cache.padded_dim; ++i) {
-    cache.put(1, values, i / kPanel * cache.positions * kPanel + i % kPanel, i < op.dim ? v[i] : 0);
+    const int64_t index = i / kPanel * cache.positions * kPanel + i % kPanel;
+    cache.write(kValues, cached_value, index, i < op.head_dim ? value[i] : 0);
   }
 }
 
-constexpr int kQueries = kFloatTile.tokens;  // rows of a tile
-constexpr int64_t kRows = 24;                // and of a task
+// A tile of few rows leaves registers for more panels.
+constexpr int panels_per_tile(int rows) {
+  const int panels_that_fit = kQueriesPerTile * kFloatTile.panels / rows;
+  if (panels_that_fit >= 4) return kStreams;
+  return 2 * rows <= kQueriesPerTile ? 2 : 1;
+}
 
-// c [rows][16 panels] = a [rows][depth] times b.
-template <Float T>
-void product(const float* a, int64_t a_stride, int64_t rows, const uint8_t* b, int64_t panel_stride,
-             int64_t panels, int64_t depth, float* c, int64_t c_stride) {
-  for (int64_t row = 0; row < rows; row += kQueries) {
-    with_count<kQueries>(rows - row, [&](auto count) __attribute__((noinline)) {
-      // Fewer rows leave registers for more panels, and those that lie far apart are read fastest.
-      constexpr int R = count.value, P = kQueries * kFloatTile.panels / R >= 4 ? kStreams : 1 + (2 * R <= kQueries);
-      const int64_t step = ceil_div(panels, P);
-      const float* queries[R];
-      UNROLL for (int r = 0; r < R; ++r) queries[r] = a + (row + r) * a_stride;
-      for (int64_t panel = 0; panel < step; ++panel) {
-        auto chosen = [&](int p) { return lesser(panel + p * step, panels - 1); };
-        const uint8_t* data[P];
-        UNROLL for (int p = 0; p < P; ++p) data[p] = b + chosen(p) * panel_stride * size_of(T);
-        F32 sums[R][P * kSplit];
-        float_tile<T>(queries, data, depth, sums);
-        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) {
-          store(c + (row + r) * c_stride + chosen(v / kSplit) * kPanel + lane_of(v), sums[r][v]);
+// y [rows][16 panels] = x [rows][columns] times the transpose of some panels of the cache. Each panel is
+// [columns][16]. The strides count elements.
+template <Float Type>
+void multiply_by_cache(const float* x, int64_t x_stride, int64_t rows, const uint8_t* first_panel,
+                       int64_t panel_stride, int64_t panels, int64_t columns, float* y, int64_t y_stride) {
+  for (int64_t first_row = 0; first_row < rows; first_row += kQueriesPerTile) {
+    with_constant<kQueriesPerTile>(rows - first_row, [&](auto tile_rows) NOINLINE {
+      constexpr int kRows = tile_rows.value;
+      constexpr int kPanels = panels_per_tile(kRows);
+      // A tile takes one panel from each of kPanels equal runs, because distant streams are read fastest.
+      const int64_t stream_length = ceil_div(panels, kPanels);
+      const float* inputs[kRows];
+      UNROLL for (int row = 0; row < kRows; ++row) inputs[row] = x + (first_row + row) * x_stride;
+      for (int64_t step = 0; step < stream_length; ++step) {
+        const auto panel_in = [&](int stream) { return minimum(step + stream * stream_length, panels - 1); };
+        const uint8_t* data[kPanels];
+        UNROLL for (int stream = 0; stream < kPanels; ++stream) {
+          data[stream] = first_panel + panel_in(stream) * panel_stride * size_of(Type);
+        }
+        F32 sums[kRows][kPanels * kVectorsPerPanel];
+        float_tile<Type>(inputs, data, columns, sums);
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          UNROLL for (int vector = 0; vector < kPanels * kVectorsPerPanel; ++vector) {
+            store(y + (first_row + row) * y_stride + panel_in(panel_of(vector)) * kPanel + first_lane_of(vector),
+                  sums[row][vector]);
+          }
         }
       }
     });
   }
 }
 
-// Positions are taken in spans with fixed ends, whose results are merged in order. That keeps a span's keys
-// in L1 for many queries, lets threads share one token's head, and gives the same bits either way.
-constexpr int64_t kSpan = 256;
-constexpr float kNone = -__builtin_inff();
-
-// Softmax over part of the positions. The weights are e^(score - top), and not yet divided by their total.
-struct Part {
-  float top = kNone, total = 0;
+// A softmax over some of the positions. Their weights are e^(score - max_score), and are not yet divided by their sum.
+struct PartialSoftmax {
+  float max_score = kMinusInfinity;
+  float weight_sum = 0;
 };
 
-// Denormal products are slow, and change nothing.
-INLINE F32 weight_of(F32 below_top) { return below_top < -60.f ? F32{} : exp(below_top); }
+// Returns e^x for x <= 0. A weight under e^-60 changes nothing, and its products would be subnormal, which is slow.
+INLINE F32 exp_or_zero(F32 x) { return x < -60.f ? F32{} : exp(x); }
 
-// Turns scores[first, last) into weights. The rest of [0, count) becomes zero.
-Part weigh(float* scores, int64_t first, int64_t last, int64_t count) {
-  if (first >= last) return memset(scores, 0, count * sizeof(float)), Part{};
-  for (int64_t i = 0; i < first; ++i) scores[i] = kNone;
-  for (int64_t i = last; i < count; ++i) scores[i] = kNone;
-  F32 best = splat(kNone), total = {};
-  for (int64_t i = 0; i < count; i += kLanes) best = greater(best, load<F32>(scores + i));
-  const float top = max_of(best);
+// Turns scores[first, end) into weights, and the rest of scores[0, count) into zeros. `count` is whole panels.
+PartialSoftmax scores_to_weights(float* scores, int64_t first, int64_t end, int64_t count) {
+  if (first >= end) {
+    memset(scores, 0, count * sizeof(float));
+    return {};
+  }
+  for (int64_t i = 0; i < first; ++i) scores[i] = kMinusInfinity;
+  for (int64_t i = end; i < count; ++i) scores[i] = kMinusInfinity;
+  F32 max_scores = splat(kMinusInfinity);
+  F32 weight_sums = {};
+  for (int64_t i = 0; i < count; i += kLanes) max_scores = maximum(max_scores, load<F32>(scores + i));
+  const float max_score = max_of_lanes(max_scores);
   for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 weight = weight_of(load<F32>(scores + i) - top);
-    store(scores + i, weight);
-    total += weight;
+    const F32 weights = exp_or_zero(load<F32>(scores + i) - max_score);
+    store(scores + i, weights);
+    weight_sums += weights;
   }
-  return {top, sum_of(total)};
+  return {max_score, sum_of_lanes(weight_sums)};
 }
 
-// Adds a part, and its weighted values, to those before it.
-__attribute__((noinline)) void merge(Part& whole, float* y, Part part, const float* values, int64_t dim) {
-  if (part.total == 0) return;
-  if (whole.total == 0) return whole = part, void(memcpy(y, values, dim * sizeof(float)));
-  const float top = greater(whole.top, part.top);
-  const F32 factors = weight_of(F32{whole.top - top, part.top - top});
-  for (int64_t i = 0; i < dim; ++i) y[i] = y[i] * factors[0] + values[i] * factors[1];
-  whole = {top, whole.total * factors[0] + part.total * factors[1]};
+// Merges a span's softmax into `merged`, and its weighted sum of values into y. Each side is multiplied by
+// e^(its max_score - the larger max_score).
+NOINLINE void merge_span(PartialSoftmax& merged, float* y, PartialSoftmax span, const float* span_y, int64_t head_dim) {
+  if (span.weight_sum == 0) return;
+  if (merged.weight_sum == 0) {
+    merged = span;
+    memcpy(y, span_y, head_dim * sizeof(float));
+    return;
+  }
+  const float max_score = maximum(merged.max_score, span.max_score);
+  const F32 factors = exp_or_zero(F32{merged.max_score - max_score, span.max_score - max_score});
+  for (int64_t i = 0; i < head_dim; ++i) y[i] = y[i] * factors[0] + span_y[i] * factors[1];
+  merged = {max_score, merged.weight_sum * factors[0] + span.weight_sum * factors[1]};
 }
 
-// Rows [row, row + rows) of the queries that share one KV head, counted token by token.
-template <Float T>
+// Some consecutive queries of those that share one KV head. Those are numbered through the first token's heads, then
+// through the second token's, and so on. The methods count `query` from `first_query`.
+template <Float Type>
 struct Queries {
-  const Cache<T>& cache;
-  const int64_t head, row, rows;
+  const KvCache<Type>& cache;
+  const int64_t kv_head;
+  const int64_t first_query;
+  const int64_t count;
   const Attention& op = cache.op;
-  const int64_t share = op.heads / op.kv_heads, width = cache.padded_dim;
+  const int64_t heads_per_kv_head = op.heads / op.kv_heads;
+  const int64_t padded_dim = cache.padded_dim;
 
-  int64_t token(int64_t r) const { return (row + r) / share; }
-  int64_t query_head(int64_t r) const { return head * share + (row + r) % share; }
-  int64_t end(int64_t r) const { return op.start + token(r) + 1; }
-  int64_t begin(int64_t r) const { return op.window ? greater<int64_t>(0, end(r) - op.window) : 0; }
-  int64_t first_span() const { return begin(0) / kSpan; }
-  int64_t last_span() const { return ceil_div(end(rows - 1), kSpan); }
-  float* output(int64_t r) const { return op.y + (token(r) * op.heads + query_head(r)) * op.dim; }
+  int64_t token(int64_t query) const { return (first_query + query) / heads_per_kv_head; }
 
-  // Calls take(r, part, weighted values) for each row in each of these spans.
-  template <class Take>
-  void attend(int64_t first, int64_t last, const Take& take) const {
-    auto* q = static_cast<float*>(scratch(Slot::task, rows * (2 * width + kSpan) * sizeof(float)));
-    float *mixed = q + rows * width, *scores = mixed + rows * width;
-    for (int64_t r = 0; r < rows; ++r) {
-      const float* x = op.qkv + (token(r) * (op.heads + 2 * op.kv_heads) + query_head(r)) * op.dim;
-      rotate(op, x, op.q_norm, end(r) - 1, cache.gain(0) / __builtin_sqrtf(op.dim), q + r * width);
+  int64_t head(int64_t query) const { return kv_head * heads_per_kv_head + (first_query + query) % heads_per_kv_head; }
+
+  // A query sees the positions in [visible_start, visible_end), of which the last is its own.
+  int64_t visible_end(int64_t query) const { return op.start + token(query) + 1; }
+
+  int64_t visible_start(int64_t query) const {
+    return op.window ? maximum<int64_t>(0, visible_end(query) - op.window) : 0;
+  }
+
+  int64_t first_span() const { return visible_start(0) / kSpan; }
+
+  int64_t end_span() const { return ceil_div(visible_end(count - 1), kSpan); }
+
+  float* output(int64_t query) const { return op.y + (token(query) * op.heads + head(query)) * op.head_dim; }
+
+  // Calls on_span(query, its softmax, its weighted sum of values) for each query, in each of the spans [first, end).
+  template <class OnSpan>
+  void attend(int64_t first, int64_t end, const OnSpan& on_span) const {
+    auto* rotated = static_cast<float*>(scratch(Buffer::task, count * (2 * padded_dim + kSpan) * sizeof(float)));
+    float* span_y = rotated + count * padded_dim;
+    float* scores = span_y + count * padded_dim;
+    for (int64_t query = 0; query < count; ++query) {
+      const float* x = op.qkv + (token(query) * (op.heads + 2 * op.kv_heads) + head(query)) * op.head_dim;
+      const float scale = cache.scale(kKeys) / __builtin_sqrtf(op.head_dim);
+      normalize_and_rotate(op, x, op.q_norm, visible_end(query) - 1, scale, rotated + query * padded_dim);
     }
-    for (int64_t span = first; span < last; ++span) {
-      const int64_t base = greater(span * kSpan, begin(0) / kPanel * kPanel);
-      const int64_t depth = lesser((span + 1) * kSpan, end(rows - 1)) - base, count = round_up(depth, kPanel);
-      product<T>(q, width, rows, cache.keys(head, base), op.dim * kPanel, count / kPanel, op.dim, scores, kSpan);
-      Part parts[kRows];
-      for (int64_t r = 0; r < rows; ++r) {
-        if (op.cap) rescale(scores + r * kSpan, count, 1, op.cap, scores + r * kSpan);
-        parts[r] = weigh(scores + r * kSpan, greater<int64_t>(begin(r) - base, 0), lesser(end(r) - base, depth), count);
+    for (int64_t span = first; span < end; ++span) {
+      // Only the panels of the span that some query sees are read.
+      const int64_t start = maximum(span * kSpan, visible_start(0) / kPanel * kPanel);
+      const int64_t length = minimum((span + 1) * kSpan, visible_end(count - 1)) - start;
+      const int64_t padded_length = round_up(length, kPanel);
+
+      // scores = q K^T
+      multiply_by_cache<Type>(rotated, padded_dim, count, cache.keys(kv_head, start), op.head_dim * kPanel,
+                              padded_length / kPanel, op.head_dim, scores, kSpan);
+      PartialSoftmax softmaxes[kQueriesPerTask];
+      for (int64_t query = 0; query < count; ++query) {
+        float* row = scores + query * kSpan;
+        if (op.softcap) rescale(row, padded_length, /*scale=*/1, op.softcap, row);
+        softmaxes[query] = scores_to_weights(row, maximum<int64_t>(visible_start(query) - start, 0),
+                                             minimum(visible_end(query) - start, length), padded_length);
       }
-      product<T>(scores, kSpan, rows, cache.values(head, base), cache.positions * kPanel, width / kPanel, depth, mixed,
-                 width);
-      for (int64_t r = 0; r < rows; ++r) take(r, parts[r], mixed + r * width);
+      // span_y = weights V
+      multiply_by_cache<Type>(scores, kSpan, count, cache.values(kv_head, start), cache.positions * kPanel,
+                              padded_dim / kPanel, length, span_y, padded_dim);
+      for (int64_t query = 0; query < count; ++query) on_span(query, softmaxes[query], span_y + query * padded_dim);
     }
   }
 
-  void finish(int64_t r, Part whole) const {
-    float* y = output(r);
-    const float factor = cache.gain(1) / whole.total;
-    for (int64_t i = 0; i < op.dim; ++i) y[i] *= factor;
+  // Divides a query's output by the sum of its weights, once all its spans are merged.
+  void normalize_output(int64_t query, PartialSoftmax merged) const {
+    float* y = output(query);
+    const float factor = cache.scale(kValues) / merged.weight_sum;
+    for (int64_t i = 0; i < op.head_dim; ++i) y[i] *= factor;
   }
 };
 
-// Many queries: each task takes some of them through all their spans.
-template <Float T>
-void attend_by_rows(const Cache<T>& cache, int64_t rows) {
+// This serves prefill, which has many queries. Each task takes some of them through all their spans.
+template <Float Type>
+void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
+  // Sixteen neighbouring keys share their cache lines, so a task appends whole panels' worth of them.
+  constexpr int64_t kAppendsPerTask = 2 * kPanel;
   const Attention& op = cache.op;
-  const int64_t tiles = ceil_div(rows, kRows), runs = ceil_div(op.tokens, 2 * kPanel);
-  parallel(op.kv_heads * runs, [&](int64_t task) {
-    const int64_t first = task % runs * 2 * kPanel, last = lesser(op.tokens, first + 2 * kPanel);
-    for (int64_t token = first; token < last; ++token) append(op, cache, token, task / runs);
+  const int64_t attending_tasks = ceil_div(queries_per_kv_head, kQueriesPerTask);
+  const int64_t appending_tasks = ceil_div(op.tokens, kAppendsPerTask);
+  parallel_for(op.kv_heads * appending_tasks, [&](int64_t task) {
+    const int64_t first = task % appending_tasks * kAppendsPerTask;
+    const int64_t end = minimum(op.tokens, first + kAppendsPerTask);
+    for (int64_t token = first; token < end; ++token) append_to_cache(op, cache, token, task / appending_tasks);
   });
-  parallel(op.kv_heads * tiles, [&](int64_t task) {
-    const int64_t row = (tiles - 1 - task % tiles) * kRows;  // the longest first
-    const Queries<T> queries{cache, task / tiles, row, lesser(kRows, rows - row)};
-    Part wholes[kRows];
-    queries.attend(queries.first_span(), queries.last_span(), [&](int64_t r, Part part, const float* values) {
-      merge(wholes[r], queries.output(r), part, values, op.dim);
-    });
-    for (int64_t r = 0; r < queries.rows; ++r) queries.finish(r, wholes[r]);
+  parallel_for(op.kv_heads * attending_tasks, [&](int64_t task) {
+    // The last queries see the most positions. They go first, so that the threads end on short tasks.
+    const int64_t first_query = (attending_tasks - 1 - task % attending_tasks) * kQueriesPerTask;
+    const Queries<Type> queries{
+        .cache = cache,
+        .kv_head = task / attending_tasks,
+        .first_query = first_query,
+        .count = minimum(kQueriesPerTask, queries_per_kv_head - first_query),
+    };
+    PartialSoftmax merged[kQueriesPerTask];
+    const auto merge = [&](int64_t query, PartialSoftmax span, const float* span_y) {
+      merge_span(merged[query], queries.output(query), span, span_y, op.head_dim);
+    };
+    queries.attend(queries.first_span(), queries.end_span(), merge);
+    for (int64_t query = 0; query < queries.count; ++query) queries.normalize_output(query, merged[query]);
   });
 }
 
-// One token: there may be fewer heads than threads, so each span of a head is a task.
-template <Float T>
-void attend_by_spans(const Cache<T>& cache, int64_t rows) {
+// This serves one token. There may be fewer KV heads than threads, so each span of each KV head is a task.
+template <Float Type>
+void attend_split_by_spans(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
   const Attention& op = cache.op;
-  auto queries = [&](int64_t head) { return Queries<T>{cache, head, 0, rows}; };
-  const int64_t first = queries(0).first_span(), spans = queries(0).last_span() - first, count = op.kv_heads * spans;
-  auto* parts = static_cast<Part*>(scratch(Slot::shared, count * rows * (sizeof(Part) + op.dim * sizeof(float))));
-  auto* mixed = reinterpret_cast<float*>(parts + count * rows);
-  parallel(count, [&](int64_t task) {
-    const int64_t head = task / spans, span = first + task % spans;
-    if (span == first + spans - 1) append(op, cache, 0, head);  // no other task reads that span, which saves a wait
-    queries(head).attend(span, span + 1, [&](int64_t r, Part part, const float* values) {
-      parts[task * rows + r] = part;
-      memcpy(mixed + (task * rows + r) * op.dim, values, op.dim * sizeof(float));
+  const auto queries_of = [&](int64_t kv_head) {
+    return Queries<Type>{.cache = cache, .kv_head = kv_head, .first_query = 0, .count = queries_per_kv_head};
+  };
+  const int64_t first_span = queries_of(0).first_span();
+  const int64_t spans = queries_of(0).end_span() - first_span;
+  const int64_t tasks = op.kv_heads * spans;
+
+  // The results of the spans are [kv_heads][spans][queries_per_kv_head]: first the softmaxes, and then the sums.
+  const int64_t bytes = tasks * queries_per_kv_head * (sizeof(PartialSoftmax) + op.head_dim * sizeof(float));
+  auto* softmaxes = static_cast<PartialSoftmax*>(scratch(Buffer::shared, bytes));
+  auto* span_ys = reinterpret_cast<float*>(softmaxes + tasks * queries_per_kv_head);
+  parallel_for(tasks, [&](int64_t task) {
+    const int64_t kv_head = task / spans;
+    const int64_t span = first_span + task % spans;
+    // No other task reads the last span. So this one can append the token itself, and no thread waits for that.
+    if (span == first_span + spans - 1) append_to_cache(op, cache, /*token=*/0, kv_head);
+    queries_of(kv_head).attend(span, span + 1, [&](int64_t query, PartialSoftmax softmax, const float* span_y) {
+      softmaxes[task * queries_per_kv_head + query] = softmax;
+      memcpy(span_ys + (task * queries_per_kv_head + query) * op.head_dim, span_y, op.head_dim * sizeof(float));
     });
   });
-  for_rows(op.heads, spans * op.dim, [&](int64_t query) {
-    const int64_t head = query / rows, r = query % rows;
-    Part whole;
-    for (int64_t slot = head * spans * rows + r; slot < (head + 1) * spans * rows; slot += rows) {
-      merge(whole, queries(head).output(r), parts[slot], mixed + slot * op.dim, op.dim);
+
+  parallel_for_rows(op.heads, spans * op.head_dim, [&](int64_t head) {
+    const int64_t kv_head = head / queries_per_kv_head;
+    const int64_t query = head % queries_per_kv_head;
+    PartialSoftmax merged;
+    for (int64_t result = kv_head * spans * queries_per_kv_head + query;
+         result < (kv_head + 1) * spans * queries_per_kv_head; result += queries_per_kv_head) {
+      merge_span(merged, queries_of(kv_head).output(query), softmaxes[result], span_ys + result * op.head_dim,
+                 op.head_dim);
     }
-    queries(head).finish(r, whole);
+    queries_of(kv_head).normalize_output(query, merged);
   });
 }
 
-template <Float T>
-void attention_with(const Attention& op) {
-  const int64_t rows = op.tokens * (op.heads / op.kv_heads);
-  (op.tokens == 1 && rows <= kRows ? attend_by_spans<T> : attend_by_rows<T>)(Cache<T>{op}, rows);
+template <Float Type>
+void attention_on_cache_of(const Attention& op) {
+  const KvCache<Type> cache{op};
+  const int64_t queries_per_kv_head = op.tokens * (op.heads / op.kv_heads);
+  if (op.tokens == 1 && queries_per_kv_head <= kQueriesPerTask) {
+    attend_split_by_spans(cache, queries_per_kv_head);
+  } else {
+    attend_split_by_queries(cache, queries_per_kv_head);
+  }
 }
 
 void attention(const Attention& op) {
-  if (op.type == Float::e4m3) return attention_with<Float::e4m3>(op);
-  op.type == Float::f16 ? attention_with<Float::f16>(op) : attention_with<Float::f32>(op);
+  if (op.cache_type == Float::e4m3) return attention_on_cache_of<Float::e4m3>(op);
+  if (op.cache_type == Float::f16) return attention_on_cache_of<Float::f16>(op);
+  attention_on_cache_of<Float::f32>(op);
 }
 
 }  // namespace

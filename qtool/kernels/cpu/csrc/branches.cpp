@@ -1,90 +1,206 @@
 #include "branches.h"
 
 #include <algorithm>
+#include <span>
+
+#include "scratch.h"
+#include "thread_pool.h"
 
 namespace qtool {
 namespace {
 
-// Tokens that go through all the branches together: enough to hide the reading of the weights, few enough
-// for their activations to stay in cache, and whole tiles on every path.
-constexpr int64_t kChunk = 192;
+// A chunk is the tokens that go through all the branches together, whichever sequences they belong to. This many are
+// enough to hide the reading of the weights, and few enough for their activations to stay in the CPU's cache.
+constexpr int64_t kMostChunkTokens = 192;
 
-float* rows(Slot slot, int64_t tokens, int64_t width) {
-  return static_cast<float*>(scratch(slot, tokens * width * sizeof(float)));
+// A multiple of this many tokens fills whole tiles on every path.
+constexpr int64_t kChunkMultiple = 12;
+
+// The tokens are cut evenly, because a short chunk at the end would read all the weights for little work.
+int64_t next_chunk_tokens(int64_t tokens_left) {
+  const int64_t chunks = ceil_div(tokens_left, kMostChunkTokens);
+  return std::min(tokens_left, round_up(ceil_div(tokens_left, chunks), kChunkMultiple));
 }
 
-void project(const Kernels& path, Projection op) {
-  if (const int64_t width = op.w.columns; op.order) {
-    float *const y = rows(Slot::ordered, op.tokens + 1, width), *const normed = y + op.tokens * width;
-    for (int64_t t = 0; t < op.tokens; ++t) {
-      const float* x = op.x + t * width;
-      if (op.norm) path.rms_norm(x, op.norm, op.eps, 1, width, normed), x = normed;
-      for (int64_t i = 0; i < width; ++i) y[t * width + i] = x[std::min<int64_t>(op.order[i], width - 1)];
+float* scratch_rows(Buffer buffer, int64_t rows, int64_t width) {
+  return static_cast<float*>(scratch(buffer, rows * width * sizeof(float)));
+}
+
+// After this branch's mixer no token reads another, so the rows that nobody wants can be dropped there.
+const Branch* last_to_mix_tokens(const Decoder& decoder) {
+  const Branch* last = &decoder.branches.front();
+  for (const Branch& branch : decoder.branches) {
+    if (branch.kind == MixerKind::attention) last = &branch;
+  }
+  return last;
+}
+
+// Takes the rows [first_row, first_row + tokens) of a step through all the branches.
+class Chunk {
+ public:
+  Chunk(const Kernels& kernels, const Decoder& decoder, const Step& step, int64_t first_row, int64_t tokens)
+      : kernels_(kernels),
+        decoder_(decoder),
+        step_(step),
+        first_row_(first_row),
+        tokens_(tokens),
+        residual_(scratch_rows(Buffer::residual, tokens, decoder.width)) {}
+
+  // `y` is the whole step's output, of which this writes the chunk's part.
+  void run(float* y) {
+    const auto& all_wanted = step_.output_rows;
+    const auto first_wanted = std::lower_bound(all_wanted.begin(), all_wanted.end(), first_row_);
+    const auto end_wanted = std::lower_bound(first_wanted, all_wanted.end(), first_row_ + tokens_);
+    const std::span<const int64_t> wanted(first_wanted, end_wanted);
+    const Branch* const dropping_branch = last_to_mix_tokens(decoder_);
+
+    std::copy_n(step_.x + first_row_ * decoder_.width, tokens_ * decoder_.width, residual_);
+    for (const Branch& branch : decoder_.branches) {
+      float* const mixed = mix(branch);
+      if (&branch == dropping_branch) {
+        if (wanted.empty()) return;
+        move_to_front(wanted, mixed, branch.out_proj.linear.weight.columns);
+        move_to_front(wanted, residual_, decoder_.width);
+        tokens_ = wanted.size();
+      }
+      add_to_residual(branch, mixed);
     }
-    op.x = y, op.norm = nullptr;
+    std::copy_n(residual_, tokens_ * decoder_.width, y + (first_wanted - all_wanted.begin()) * decoder_.width);
   }
-  path.linear(op);
-}
 
-// The out_proj linear's input.
-const float* mix(const Kernels& path, const Branch& branch, const float* x, int64_t tokens, int64_t start, float eps) {
-  const int64_t width = branch.out_proj.w.columns;
-  const bool attends = branch.attention.heads;
-  const bool gated = !attends && !branch.gelu && !branch.post_norm && branch.in_proj.size() == 1 && width % kPanel == 0;
-  int64_t inner_width = 0;
-  for (const Linear& part : branch.in_proj) inner_width += part.w.rows >> gated;
-  float *const inner = rows(Slot::inner, tokens, inner_width), *y = inner;
-  for (Projection op : branch.in_proj) {
-    op.x = x, op.tokens = tokens, op.norm = branch.norm, op.eps = eps;
-    op.y = y, op.y_stride = inner_width, op.gated = gated;
-    project(path, op);
-    y += op.w.rows >> gated;
-  }
-  if (gated) return inner;
-  float* const mixed = rows(Slot::mixed, tokens, width);
-  if (attends) {
-    Attention op = branch.attention;
-    op.qkv = inner, op.y = mixed, op.tokens = tokens, op.start = start;
-    path.attention(op);
-  } else {
-    path.swiglu(inner, tokens, width, branch.gelu, mixed);
-  }
-  return mixed;
-}
+ private:
+  // Returns mixer(in_proj(norm(x))).
+  float* mix(const Branch& branch) const {
+    const int64_t width = branch.out_proj.linear.weight.columns;
+    // A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
+    const bool can_fuse = branch.in_proj.size() == 1 && width % kPanel == 0 && !branch.post_norm_weight;
+    const bool fuses_swiglu = branch.kind == MixerKind::swiglu && can_fuse;
+    const auto outputs_of = [&](const Projection& part) { return fuses_swiglu ? width : part.linear.weight.rows; };
+    int64_t projected_width = 0;
+    for (const Projection& part : branch.in_proj) projected_width += outputs_of(part);
 
-void run_chunk(const Kernels& path, const std::vector<Branch>& branches, const Stream& stream, int64_t first,
-               int64_t tokens) {
-  const int64_t width = stream.width;
-  const bool final = first + tokens == stream.tokens;
-  float* x = stream.last_only ? rows(Slot::stream, tokens, width) : stream.y + first * width;
-  std::copy_n(stream.x + first * width, tokens * width, x);
-  // After the last attention, no token depends on another.
-  const auto last = std::find_if(branches.rbegin(), branches.rend(), [](auto& b) { return b.attention.heads > 0; });
-  for (const Branch& branch : branches) {
-    Projection op = branch.out_proj;
-    op.x = mix(path, branch, x, tokens, stream.start + first, stream.eps);
-    if (stream.last_only && last != branches.rend() && &branch == &*last) {
-      if (!final) return;
-      op.x += (tokens - 1) * op.w.columns, x += (tokens - 1) * width, tokens = 1;
+    float* const projected = scratch_rows(Buffer::projected, tokens_, projected_width);
+    int64_t first_column = 0;
+    for (const Projection& part : branch.in_proj) {
+      Linear op = part.linear;
+      op.x = residual_;
+      op.y = projected + first_column;
+      op.y_stride = projected_width;
+      op.norm_weight = branch.norm_weight;
+      op.fuses_swiglu = fuses_swiglu;
+      project(op, part.column_order);
+      first_column += outputs_of(part);
     }
-    op.residual = op.y = x, op.tokens = tokens, op.y_stride = width;
-    if (branch.post_norm) op.residual = nullptr, op.y = rows(Slot::inner, tokens, width);
-    project(path, op);
-    if (!branch.post_norm) continue;
-    path.rms_norm(op.y, branch.post_norm, stream.eps, tokens, width, op.y);
-    for (int64_t i = 0; i < tokens * width; ++i) x[i] += op.y[i];
+    if (fuses_swiglu) return projected;
+
+    float* const mixed = scratch_rows(Buffer::mixed, tokens_, width);
+    switch (branch.kind) {
+      case MixerKind::attention:
+        attend(branch.attention, projected, mixed);
+        break;
+      case MixerKind::swiglu:
+        kernels_.swiglu(projected, tokens_, width, /*gelu=*/false, mixed);
+        break;
+      case MixerKind::geglu:
+        kernels_.swiglu(projected, tokens_, width, /*gelu=*/true, mixed);
+        break;
+    }
+    return mixed;
   }
-  if (stream.last_only) std::copy_n(x + (tokens - 1) * width, width, stream.y);
-}
+
+  // Each sequence that has rows in this chunk attends to its own cache.
+  void attend(const AttentionMixer& mixer, const float* qkv, float* y) const {
+    Attention op = mixer.op;
+    const int64_t qkv_width = (op.heads + 2 * op.kv_heads) * op.head_dim;
+    for (const Sequence& sequence : step_.sequences) {
+      const int64_t first = std::max(sequence.first_row, first_row_);
+      const int64_t end = std::min(sequence.first_row + sequence.tokens, first_row_ + tokens_);
+      if (first >= end) continue;
+      op.qkv = qkv + (first - first_row_) * qkv_width;
+      op.y = y + (first - first_row_) * op.heads * op.head_dim;
+      op.tokens = end - first;
+      op.start = sequence.start + (first - sequence.first_row);
+      op.cache = sequence.cache + mixer.cache_offset;
+      op.rope = sequence.rope + mixer.rope_offset;
+      kernels_.attention(op);
+    }
+  }
+
+  // x += post_norm(out_proj(mixed))
+  void add_to_residual(const Branch& branch, const float* mixed) const {
+    const int64_t width = decoder_.width;
+    Linear op = branch.out_proj.linear;
+    op.x = mixed;
+    op.y_stride = width;
+    if (!branch.post_norm_weight) {
+      op.residual = residual_;
+      op.y = residual_;
+      project(op, branch.out_proj.column_order);
+      return;
+    }
+    // This buffer is free, because `mix` leaves its result there only for a branch that has no second norm.
+    op.y = scratch_rows(Buffer::projected, tokens_, width);
+    project(op, branch.out_proj.column_order);
+    kernels_.rms_norm(op.y, branch.post_norm_weight, decoder_.eps, tokens_, width, op.y);
+    for (int64_t i = 0; i < tokens_ * width; ++i) residual_[i] += op.y[i];
+  }
+
+  void project(Linear op, const uint32_t* column_order) const {
+    op.tokens = tokens_;
+    op.eps = decoder_.eps;
+    if (column_order) {
+      op.x = normalize_and_reorder(op, column_order);
+      op.norm_weight = nullptr;
+    }
+    kernels_.linear(op);
+  }
+
+  // The norm's weight is in the order of the input, so the norm comes before the columns are permuted.
+  const float* normalize_and_reorder(const Linear& op, const uint32_t* column_order) const {
+    const int64_t width = op.weight.columns;
+    float* const reordered = scratch_rows(Buffer::reordered, op.tokens + 1, width);
+    float* const normalized = reordered + op.tokens * width;
+    for (int64_t token = 0; token < op.tokens; ++token) {
+      const float* x = op.x + token * width;
+      if (op.norm_weight) {
+        kernels_.rms_norm(x, op.norm_weight, op.eps, /*tokens=*/1, width, normalized);
+        x = normalized;
+      }
+      for (int64_t column = 0; column < width; ++column) {
+        // The bound keeps a damaged order from reading outside the row.
+        reordered[token * width + column] = x[std::min<int64_t>(column_order[column], width - 1)];
+      }
+    }
+    return reordered;
+  }
+
+  // `rows` count from the start of the step, and they ascend, so no row is overwritten before it has moved.
+  void move_to_front(std::span<const int64_t> rows, float* matrix, int64_t width) const {
+    float* to = matrix;
+    for (const int64_t row : rows) {
+      const float* from = matrix + (row - first_row_) * width;
+      if (from != to) std::copy_n(from, width, to);
+      to += width;
+    }
+  }
+
+  const Kernels& kernels_;
+  const Decoder& decoder_;
+  const Step& step_;
+  const int64_t first_row_;
+  int64_t tokens_;
+  float* const residual_;  // [tokens][width]
+};
 
 }  // namespace
 
-void run_branches(const Kernels& path, const std::vector<Branch>& branches, const Stream& stream) {
-  with_team([&] {
-    for (int64_t first = 0, tokens; first < stream.tokens; first += tokens) {
-      const int64_t left = stream.tokens - first;
-      tokens = std::min(left, round_up(ceil_div(left, ceil_div(left, kChunk)), 12));  // no short chunk at the end
-      run_chunk(path, branches, stream, first, tokens);
+void run_branches(const Kernels& kernels, const Decoder& decoder, const Step& step, float* y) {
+  with_thread_pool([&] {
+    int64_t first_row = 0;
+    while (first_row < step.tokens) {
+      const int64_t tokens = next_chunk_tokens(step.tokens - first_row);
+      Chunk(kernels, decoder, step, first_row, tokens).run(y);
+      first_row += tokens;
     }
   });
 }

@@ -1,4 +1,4 @@
-// A run of residual branches in one call, so that a token pays for no dispatch, allocation or fork between them.
+// All of a decoder's branches in one call, so that a token pays for no dispatch, allocation or fork between them.
 #pragma once
 
 #include <vector>
@@ -7,28 +7,57 @@
 
 namespace qtool {
 
-struct Projection : Linear {
-  const uint32_t* order;  // for each column, the input that it reads; or null
+// A linear layer. `run_branches` fills in the fields that belong to one call: the activations, the norm and the fusing.
+struct Projection {
+  Linear linear;
+  const uint32_t* column_order;  // Unless this is null, column i of the weight reads input column_order[i].
 };
 
-// x + post_norm(out_proj(mixer(in_proj(norm(x))))), as `Branch` in models/layers.py defines it.
-// The ops' activations, tokens and positions are left for `run_branches` to fill in.
+// models/fused_cpu_decoder.py numbers these in the same order.
+enum class MixerKind { attention, swiglu, geglu };
+
+struct AttentionMixer {
+  Attention op;          // `run_branches` fills in the fields that belong to one sequence.
+  int64_t cache_offset;  // The layer's KV cache lies this many bytes into a sequence's memory.
+  int64_t rope_offset;   // The layer's rotary table lies this many floats into a sequence's tables.
+};
+
+// x + post_norm(out_proj(mixer(in_proj(norm(x))))), as models/branch.py defines it.
 struct Branch {
-  const float *norm, *post_norm;   // the second may be null
-  std::vector<Projection> in_proj;  // side by side
-  Attention attention;             // with no heads, the mixer is SwiGLU or GeGLU
-  bool gelu;
+  MixerKind kind;
+  const float* norm_weight;
+  const float* post_norm_weight;    // This is null if the branch has no second norm.
+  std::vector<Projection> in_proj;  // Their outputs lie side by side.
+  AttentionMixer attention;         // Only MixerKind::attention uses this.
   Projection out_proj;
 };
 
-struct Stream {
-  const float* x;  // [tokens][width]
-  float* y;        // the same, or with `last_only` one row
-  int64_t tokens, width, start;
+struct Decoder {
+  std::vector<Branch> branches;
+  int64_t width;  // This is the width of the residual stream.
   float eps;
-  bool last_only;
+  int64_t cache_bytes;  // The KV caches of all the branches take this much for one sequence.
 };
 
-void run_branches(const Kernels& path, const std::vector<Branch>& branches, const Stream& stream);
+// One sequence's part of a step: `tokens` consecutive rows of x, from `first_row` on.
+struct Sequence {
+  int64_t first_row;
+  int64_t tokens;
+  int64_t start;  // This is the position of the first of those tokens.
+  uint8_t* cache;
+  const float* rope;  // These are the tables of the short factors or of the long ones.
+};
+
+// Some tokens of one or more sequences, which lie end to end. This is models/step.py's Step, after the embedding.
+struct Step {
+  const float* x;  // [tokens][width]
+  int64_t tokens;
+  std::vector<Sequence> sequences;
+  std::vector<int64_t> output_rows;  // These ascend.
+};
+
+// Appends each sequence's tokens to its cache, and writes the last residual stream to y [output rows][width].
+// A row's bits do not depend on the other sequences, nor on which other rows are wanted.
+void run_branches(const Kernels& kernels, const Decoder& decoder, const Step& step, float* y);
 
 }  // namespace qtool

@@ -1,87 +1,117 @@
-// The CPU kernels' interface, free of torch types. Activations are float32, row-major.
+// The interface of the CPU kernels, which uses no type of torch's. Activations are float32 and row-major.
+//
+// Two words have one meaning each in this folder:
+//   A path is the kernels as they are compiled for one instruction set, such as AVX2.
+//   A layout is the order in which the bytes of a packed weight, or of a KV cache, lie in memory.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "team.h"
-
 namespace qtool {
 
-// cpu.py numbers these two in the same order.
+// cpu_kernel.py numbers the members of these two in the same order.
 enum class Float { f32, f16, bf16, e4m3 };
-enum class Rounding { none, int8, int8_asym, fp8, fp8_static };  // of a linear's input
+enum class Rounding { none, int8, int8_asym, fp8, fp8_static };
 
-// Rows are stored in panels of 16, side by side, so that one vector holds the same column of many
-// rows and no product needs a horizontal sum. The layout is the same for every instruction set.
+// A panel is 16 rows of a matrix that are stored side by side. One vector then holds the same column of many rows,
+// so no product needs a horizontal sum. Every path reads the same layout.
 constexpr int kPanel = 16;
 
-// A packed weight. Per panel:
+// Integer codes are packed in steps of this many columns.
+constexpr int kStepColumns = 8;
+
+// A packed weight. Each panel has this layout:
 //   float  data [columns][16]
 //   fp8    data [columns][16] bytes, and scales [16]
-//   int4   data [steps][16][4] bytes; a step is 8 columns, the low nibbles first, then the high ones
-//   int8   data [steps][4][16][2] signed bytes, two columns of a row together
-//   both   scales [groups][16], and zeros [groups][16] as signed offsets from the grid's middle
-// Each group is padded to whole steps, and the last panel to 16 rows.
+//   int4   data [steps][16][4] bytes. The low nibbles hold a step's first 4 columns, and the high ones the others.
+//   int8   data [steps][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
+// An integer weight also has scales [groups][16], and may have zeros [groups][16], which are signed offsets from the
+// middle of the grid. Each group is padded to whole steps, and the last panel is padded to 16 rows.
 struct Matrix {
   const uint8_t* data;
-  const uint8_t* scales;
-  const int8_t* zeros;  // null when symmetric
-  Float type;           // of the scales, or of the data when there are none
-  int bits;             // 4, 8, or 0 for float and fp8
-  int64_t rows, columns, group;
+  const uint8_t* scales;  // A float weight has none.
+  const int8_t* zeros;    // A symmetric weight has none.
+  Float type;             // This is the type of the scales, or of the data if there are no scales.
+  int bits;               // This is 4 or 8 for integer codes, and 0 for float and fp8.
+  int64_t rows;
+  int64_t columns;
+  int64_t group_size;
 };
 
-// y = norm(x) W' + bias + residual, of which only the product is required.
+// A call of a linear layer: y = round(rms_norm(x)) weight^T + bias + residual. A part that is null is left out.
 struct Linear {
-  Matrix w;
-  const float* bias;
-  Rounding rounding;
-  const float* input_scale;  // [1], for fp8_static
-  const float *x, *residual;
-  float* y;
-  int64_t tokens, y_stride;  // the stride is the residual's too
-  const float* norm;         // the gains of an RMS norm
+  Matrix weight;
+  const float* bias;         // [rows]
+  Rounding rounding;         // The weight's scheme may ask for its input to be rounded.
+  const float* input_scale;  // [1], for Rounding::fp8_static
+  const float* x;            // [tokens][columns]
+  const float* residual;     // [tokens][y_stride]
+  float* y;                  // [tokens][y_stride]
+  int64_t tokens;
+  int64_t y_stride;
+  const float* norm_weight;  // [columns]
   float eps;
-  bool gated;  // y is silu(the first half of the rows) * the second half; each half is whole panels
+  // If this is set, y = silu(gate) * up. The gate is the first half of the rows, and each half is whole panels.
+  bool fuses_swiglu;
 };
 
-// Normalises (optionally) and rotates q and k, appends k and v to the cache at `start`, and attends.
+// A call of causal attention for consecutive tokens of one sequence. It normalises q and k if it has their weights,
+// rotates them, writes k and v to the cache from position `start` on, and attends.
+//
+// The cache's layout is keys [kv_heads][positions / 16][head_dim][16], and then values
+// [kv_heads][head_dim / 16][positions][16], where both divisions round up.
 struct Attention {
-  const float* qkv;              // [tokens][(heads + 2 kv_heads) dim]
-  const float* rope;             // [capacity][dim]: cosines, then sines
-  const float *q_norm, *k_norm;  // [dim], or null
-  float* y;                      // [tokens][heads dim]
-  uint8_t* cache;                // keys [kv_heads][positions / 16][dim][16], then
-  Float type;                    // values [kv_heads][dim / 16][positions][16]; not bf16
-  const float* scales;           // of an e4m3 cache's keys and values
-  int64_t tokens, start, capacity, heads, kv_heads, dim, window;  // window 0: none
+  const float* qkv;     // [tokens][(heads + 2 kv_heads) head_dim]
+  const float* rope;    // [capacity][head_dim]. A row holds the cosines, and then the sines.
+  const float* q_norm;  // [head_dim], or null
+  const float* k_norm;  // [head_dim], or null
+  float* y;             // [tokens][heads head_dim]
+  uint8_t* cache;
+  Float cache_type;        // A cache is never bf16.
+  const float* kv_scales;  // An e4m3 cache has one scale for its keys, and one for its values.
+  int64_t tokens;
+  int64_t start;
+  int64_t capacity;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head_dim;
+  int64_t window;  // A token sees this many positions, or all of them if this is 0.
   float eps;
-  float cap;  // a score s becomes cap * tanh(s / cap); 0: none
+  float softcap;  // Unless this is 0, a score becomes softcap * tanh(score / softcap).
 };
 
-// One instruction set's build of the kernels.
+// The kernels of one path.
 struct Kernels {
   const char* name;
   void (*linear)(const Linear&);
   void (*attention)(const Attention&);
   void (*read_row)(const Matrix&, int64_t row, float* y);
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y);
-  void (*swiglu)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);  // x: [tokens][2 width]
-  void (*rescale)(const float* x, int64_t count, float gain, float cap, float* y);
+  // x is [tokens][2 width]: each token's gate, and then its `up`. With `gelu`, this is GeGLU.
+  void (*swiglu)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);
+  void (*rescale)(const float* x, int64_t count, float scale, float softcap, float* y);
 };
 
-// The best build that this CPU runs, or the one that QTOOL_CPU_PATH names.
-const Kernels& kernels();
-bool runs_here(const char* name);
+// Returns the kernels of the fastest path that this CPU runs, or of the one that QTOOL_CPU_PATH names.
+const Kernels& chosen_kernels();
 
-// 64-byte aligned memory of the calling thread, valid until it asks for the same slot again.
-enum class Slot { stream, inner, mixed, ordered, shared, task, count };
-void* scratch(Slot slot, size_t bytes);
+bool cpu_runs_path(const char* name);
 
-// Static, so that a copy compiled for a newer CPU can never be linked into an older one's path.
+// These functions are static because the linker keeps only one copy of an inline function, and that could be the
+// copy that was compiled for a newer CPU.
 static constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-static constexpr int64_t size_of(Float type) { return type == Float::f32 ? 4 : type == Float::e4m3 ? 1 : 2; }
+
+static constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+static constexpr int64_t size_of(Float type) {
+  if (type == Float::f32) return 4;
+  return type == Float::e4m3 ? 1 : 2;
+}
+
+static constexpr int64_t cache_bytes(const Attention& op) {
+  const int64_t elements_per_position = op.head_dim + round_up(op.head_dim, kPanel);
+  return op.kv_heads * round_up(op.capacity, kPanel) * elements_per_position * size_of(op.cache_type);
+}
 
 }  // namespace qtool

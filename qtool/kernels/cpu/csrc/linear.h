@@ -1,177 +1,269 @@
-// y = x W' for packed weights, which are widened only in registers.
+// Linear layers on packed weights, which are widened only in registers. This file prepares the input, shares the
+// output among threads and writes the results. tiles.h has the arithmetic.
 #pragma once
 
+#include "loops.h"
 #include "pointwise.h"
 #include "rounding.h"
+#include "scratch.h"
 #include "tiles.h"
 
 namespace qtool {
 namespace {
 
-// Writes one panel of results for some tokens, whose sums lie `stride` apart. A gate comes before its value.
-__attribute__((noinline)) void finish(const Linear& op, int64_t token, int64_t tokens, int64_t panel, const F32* sums,
-                                      int64_t stride) {
-  const int64_t outputs = op.w.rows >> op.gated;
-  const bool value = panel * kPanel >= outputs;
-  for (int64_t row = panel * kPanel; row < lesser(op.w.rows, (panel + 1) * kPanel); row += kLanes, ++sums) {
-    const int64_t left = op.w.rows - row;
-    const F32 bias = op.bias ? load_some(op.bias + row, left) : F32{};
-    for (int64_t r = 0; r < tokens; ++r) {
-      const int64_t at = (token + r) * op.y_stride + row - value * outputs;
-      F32 y = sums[r * stride] + bias;
-      if (value) y = gated(load<F32>(op.y + at), y);
-      if (op.residual) y += load_some(op.residual + at, left);
-      store_some(op.y + at, y, left);
+// A band is the tokens that one task multiplies. Their inputs take about this many bytes, so that they stay in L2
+// while the weights stream past.
+constexpr int64_t kBandBytes = 256 << 10;
+
+// With this many tasks for each thread, the threads finish at about the same time.
+constexpr int kTasksPerThread = 4;
+
+// An input block has this many columns, or else, where those do not divide a group, the short number.
+constexpr int kBlockColumns = 32;
+constexpr int kShortBlockColumns = kStepColumns;
+
+// Halves a count of the weight's rows or panels if SwiGLU is fused, which makes one output from two rows.
+template <class Count>
+INLINE Count in_outputs(const Linear& op, Count count) {
+  return count >> op.fuses_swiglu;
+}
+
+// Adds the bias and the residual to one panel's sums for some tokens, and stores them. The sums of two tokens lie
+// `sums_stride` vectors apart. With SwiGLU, a gate's panel is stored first, and its `up` panel then reads it back.
+NOINLINE void store_panel(const Linear& op, int64_t first_token, int64_t tokens, int64_t panel, const F32* sums,
+                          int64_t sums_stride) {
+  const int64_t outputs = in_outputs(op, op.weight.rows);
+  const bool is_up = panel * kPanel >= outputs;
+  for (int64_t row = panel * kPanel; row < minimum(op.weight.rows, (panel + 1) * kPanel); row += kLanes) {
+    const int64_t rows_left = op.weight.rows - row;
+    const F32 bias = op.bias ? load_partial(op.bias + row, rows_left) : F32{};
+    for (int64_t token = 0; token < tokens; ++token) {
+      const int64_t index = (first_token + token) * op.y_stride + row - is_up * outputs;
+      F32 y = sums[token * sums_stride] + bias;
+      if (is_up) y = silu_times(load<F32>(op.y + index), y);
+      if (op.residual) y += load_partial(op.residual + index, rows_left);
+      store_partial(op.y + index, y, rows_left);
     }
+    ++sums;
   }
 }
 
-// Covers the output with tiles of R tokens by P panels: tile(first token, panels, sums). One that hangs
-// over the edge repeats the last token or panel, and that part is dropped.
-// A tile's panels lie `step` apart, so consecutive tasks read P streams. A gate's task computes its value too.
-template <int R, int P, class Tile>
-void cover(const Linear& op, int64_t bytes_per_token, const Tile& tile) {
-  const int64_t panels = ceil_div(op.w.rows, kPanel) >> op.gated;
-  const int64_t streams = greater(P >> op.gated, 1), step = ceil_div(panels, streams);
-  // A band of activations stays in L2 while the weights pass by it once. Many threads need more bands.
-  const int64_t fitting = ceil_div(op.tokens, round_up(ceil_div(256 << 10, bytes_per_token), R));
-  const int64_t band = round_up(ceil_div(op.tokens, greater(fitting, ceil_div(4 * team_size(), step))), R);
-  parallel(ceil_div(op.tokens, band) * step, [&](int64_t task) {
-    const int64_t first = task / step * band, last = lesser(op.tokens, first + band);
-    for (int done = 0; done < streams << op.gated; done += P) {
-      int64_t own[P], chosen[P];  // panels of the output, and of the weight
-      for (int p = 0; p < P; ++p) {
-        const bool value = done + p >= streams;
-        own[p] = task % step + (done + p - value * streams) * step;
-        chosen[p] = lesser(own[p], panels - 1) + value * panels;
+// Covers the output with tiles, by calling compute_tile(first token, the weight's panels, sums) for each.
+//
+// The output's panels are cut into `streams` equal runs, and a task takes one panel from each run, for one band of
+// tokens. So a thread that runs consecutive tasks reads each run from front to back (see kStreams). With SwiGLU, the
+// task also takes the `up` panel of each of its gates. A tile that hangs over an edge repeats the last token or panel,
+// and those sums are dropped.
+template <int Tokens, int Panels, class ComputeTile>
+void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const ComputeTile& compute_tile) {
+  const int64_t output_panels = in_outputs(op, ceil_div(op.weight.rows, kPanel));
+  const int64_t streams = maximum(in_outputs(op, Panels), 1);
+  const int64_t stream_length = ceil_div(output_panels, streams);
+  const int64_t bands_for_cache = ceil_div(op.tokens, round_up(ceil_div(kBandBytes, input_bytes_per_token), Tokens));
+  const int64_t bands_for_threads = ceil_div(kTasksPerThread * thread_count(), stream_length);
+  const int64_t band_tokens = round_up(ceil_div(op.tokens, maximum(bands_for_cache, bands_for_threads)), Tokens);
+
+  parallel_for(ceil_div(op.tokens, band_tokens) * stream_length, [&](int64_t task) {
+    const int64_t band_start = task / stream_length * band_tokens;
+    const int64_t band_end = minimum(op.tokens, band_start + band_tokens);
+    // This loop runs twice only if a tile has one panel, and so no room for both a gate and its `up`.
+    for (int panels_done = 0; panels_done < (streams << op.fuses_swiglu); panels_done += Panels) {
+      int64_t output_panel[Panels];
+      int64_t weight_panel[Panels];
+      for (int panel = 0; panel < Panels; ++panel) {
+        const bool is_up = panels_done + panel >= streams;
+        const int64_t stream = panels_done + panel - is_up * streams;
+        output_panel[panel] = task % stream_length + stream * stream_length;
+        weight_panel[panel] = minimum(output_panel[panel], output_panels - 1) + is_up * output_panels;
       }
-      for (int64_t token = first; token < last; token += R) {
-        const int64_t tokens = lesser<int64_t>(R, last - token);
-        for (int p = 0; p < P; ++p) for (int64_t r = token; r < token + tokens && own[p] < panels; ++r) {
-          __builtin_prefetch(op.y + r * op.y_stride + own[p] * kPanel, 1);
+      for (int64_t first_token = band_start; first_token < band_end; first_token += Tokens) {
+        const int64_t tokens = minimum<int64_t>(Tokens, band_end - first_token);
+        // The output's cache lines are fetched while the tile computes, so that the stores do not wait for them.
+        for (int panel = 0; panel < Panels; ++panel) {
+          for (int64_t token = first_token; token < first_token + tokens && output_panel[panel] < output_panels;
+               ++token) {
+            __builtin_prefetch(op.y + token * op.y_stride + output_panel[panel] * kPanel, /*write=*/1);
+          }
         }
-        F32 sums[R][P * kSplit];
-        tile(token, chosen, sums);
-        for (int p = 0; p < P; ++p) {
-          if (own[p] < panels) finish(op, token, tokens, chosen[p], &sums[0][p * kSplit], P * kSplit);
+        F32 sums[Tokens][Panels * kVectorsPerPanel];
+        compute_tile(first_token, weight_panel, sums);
+        for (int panel = 0; panel < Panels; ++panel) {
+          if (output_panel[panel] < output_panels) {
+            const F32* panel_sums = &sums[0][panel * kVectorsPerPanel];
+            store_panel(op, first_token, tokens, weight_panel[panel], panel_sums, Panels * kVectorsPerPanel);
+          }
         }
       }
     }
   });
 }
 
-// A token as the product sees it: normalised, and rounded as its scheme says. It may be left in `buffer`.
-struct Prepared {
+// A token after the norm, and after the rounding that its scheme asks for.
+struct PreparedToken {
   const float* x;
-  float step;  // of the integer grid that it lies on, or 0
+  float grid_scale;  // This is the scale of the integer grid on which the token lies, or 0.
 };
 
-Prepared prepare(const Linear& op, int64_t token, float* buffer) {
-  const float* x = op.x + token * op.w.columns;
-  if (op.norm) norm_row(x, op.norm, op.eps, op.w.columns, buffer), x = buffer;
-  if (op.rounding == Rounding::none) return {x, 0};
-  return {buffer, round_token(op.rounding, op.input_scale, x, op.w.columns, buffer)};
-}
-
-template <Float T, int R, int P>
-void float_product(const Linear& op, const float* x) {
-  const int64_t depth = op.w.columns;
-  cover<R, P>(op, 4 * depth, [&](int64_t token, const int64_t(&panels)[P], auto& result) __attribute__((noinline)) {
-    const float* a[R];
-    const uint8_t* b[P];
-    UNROLL for (int r = 0; r < R; ++r) a[r] = x + lesser(token + r, op.tokens - 1) * depth;
-    UNROLL for (int p = 0; p < P; ++p) b[p] = op.w.data + panels[p] * depth * kPanel * size_of(T);
-    F32 sums[R][P * kSplit];
-    float_tile<T>(a, b, depth, sums);
-    UNROLL for (int v = 0; v < P * kSplit; ++v) {
-      F32 scales = splat(1.f);
-      if (T == Float::e4m3) scales = load_float(op.w.type, op.w.scales, panels[v / kSplit] * kPanel + lane_of(v)) * kE4M3Gain;
-      UNROLL for (int r = 0; r < R; ++r) result[r][v] = sums[r][v] * scales;
-    }
-  });
-}
-
-template <Float T>
-void float_linear(const Linear& op) {
-  const int64_t width = op.w.columns;
-  const float* x = op.x;
-  if (op.norm || op.rounding != Rounding::none) {
-    auto* ready = static_cast<float*>(scratch(Slot::shared, op.tokens * width * sizeof(float)));
-    for_rows(op.tokens, width, [&](int64_t token) { prepare(op, token, ready + token * width); });
-    x = ready;
+// The result lies in `buffer`, unless there was nothing to do.
+PreparedToken prepare_token(const Linear& op, int64_t token, float* buffer) {
+  const float* x = op.x + token * op.weight.columns;
+  if (op.norm_weight) {
+    rms_norm_row(x, op.norm_weight, op.eps, op.weight.columns, buffer);
+    x = buffer;
   }
-  op.tokens == 1 ? float_product<T, 1, kStreams>(op, x) : float_product<T, kFloatTile.tokens, kFloatTile.panels>(op, x);
+  if (op.rounding == Rounding::none) return {x, 0};
+  return {buffer, round_token(op.rounding, op.input_scale, x, op.weight.columns, buffer)};
 }
 
-template <int Bits, int Columns, int R, int P>
+template <Float Type, int Tokens, int Panels>
+void float_product(const Linear& op, const float* x) {
+  const int64_t columns = op.weight.columns;
+  const auto compute_tile = [&](int64_t first_token, const int64_t(&panels)[Panels], auto& result) NOINLINE {
+    const float* inputs[Tokens];
+    const uint8_t* weights[Panels];
+    UNROLL for (int token = 0; token < Tokens; ++token) {
+      inputs[token] = x + minimum(first_token + token, op.tokens - 1) * columns;
+    }
+    UNROLL for (int panel = 0; panel < Panels; ++panel) {
+      weights[panel] = op.weight.data + panels[panel] * columns * kPanel * size_of(Type);
+    }
+    // Local sums stay in registers. `result` would not, since for all the compiler knows it overlaps the weights.
+    F32 sums[Tokens][Panels * kVectorsPerPanel];
+    float_tile<Type>(inputs, weights, columns, sums);
+    UNROLL for (int vector = 0; vector < Panels * kVectorsPerPanel; ++vector) {
+      F32 scales = splat(1.f);
+      if (Type == Float::e4m3) {
+        const int64_t row = panels[panel_of(vector)] * kPanel + first_lane_of(vector);
+        scales = load_float(op.weight.type, op.weight.scales, row) * kE4M3ToF16Ratio;
+      }
+      UNROLL for (int token = 0; token < Tokens; ++token) result[token][vector] = sums[token][vector] * scales;
+    }
+  };
+  for_each_tile<Tokens, Panels>(op, columns * size_of(Float::f32), compute_tile);
+}
+
+template <Float Type>
+void float_linear(const Linear& op) {
+  const int64_t columns = op.weight.columns;
+  const float* x = op.x;
+  if (op.norm_weight || op.rounding != Rounding::none) {
+    auto* prepared = static_cast<float*>(scratch(Buffer::shared, op.tokens * columns * sizeof(float)));
+    parallel_for_rows(op.tokens, columns, [&](int64_t token) { prepare_token(op, token, prepared + token * columns); });
+    x = prepared;
+  }
+  if (op.tokens == 1) {
+    float_product<Type, 1, kStreams>(op, x);
+  } else {
+    float_product<Type, kFloatTile.tokens, kFloatTile.panels>(op, x);
+  }
+}
+
+template <int Bits, int Columns, int Tokens, int Panels>
 void integer_product(const Linear& op) {
-  const Matrix& w = op.w;
-  const int64_t blocks = w.columns / w.group * ceil_div(w.group, Columns), padded = round_up(op.tokens, R);
-  using Rounded = Block<Bits, Columns>;
-  auto* x = static_cast<Rounded*>(scratch(Slot::shared, padded * blocks * sizeof(Rounded)));
-  // The tokens of a tile are interleaved, so that it reads one stream.
-  for_rows(padded / R, R * w.columns, [&](int64_t tile) {
-    auto* buffer = static_cast<float*>(scratch(Slot::task, w.columns * sizeof(float)));
-    for (int r = 0; r < R; ++r) {
-      const Prepared token = prepare(op, lesser(tile * R + r, op.tokens - 1), buffer);
-      Rounded* block = x + tile * R * blocks + r;
-      for (int64_t group = 0; group < w.columns; group += w.group) {
-        for (int64_t k = 0; k < w.group; k += Columns, block += R) {
-          const int64_t count = Columns == 32 ? 32 : lesser<int64_t>(Columns, w.group - k);
-          round_block(token.x + group + k, count, token.step, *block);
+  using Block = InputBlock<Bits, Columns>;
+  const Matrix& weight = op.weight;
+  const int64_t blocks = weight.columns / weight.group_size * ceil_div(weight.group_size, Columns);
+  const int64_t padded_tokens = round_up(op.tokens, Tokens);
+
+  // The inputs are rounded into [tiles][blocks][Tokens], so that a tile reads all its tokens as one stream.
+  auto* inputs = static_cast<Block*>(scratch(Buffer::shared, padded_tokens * blocks * sizeof(Block)));
+  parallel_for_rows(padded_tokens / Tokens, Tokens * weight.columns, [&](int64_t tile) {
+    auto* buffer = static_cast<float*>(scratch(Buffer::task, weight.columns * sizeof(float)));
+    for (int token = 0; token < Tokens; ++token) {
+      const PreparedToken prepared = prepare_token(op, minimum(tile * Tokens + token, op.tokens - 1), buffer);
+      Block* block = inputs + tile * Tokens * blocks + token;
+      for (int64_t group_start = 0; group_start < weight.columns; group_start += weight.group_size) {
+        for (int64_t column = 0; column < weight.group_size; column += Columns) {
+          // Only a short block can hang over the end of its group.
+          const int64_t count =
+              Columns == kBlockColumns ? kBlockColumns : minimum<int64_t>(Columns, weight.group_size - column);
+          round_block(prepared.x + group_start + column, count, prepared.grid_scale, *block);
+          block += Tokens;
         }
       }
     }
   });
-  auto tile = [&](int64_t token, const int64_t(&panels)[P], auto& result) __attribute__((noinline)) {
-    F32 sums[R][P * kSplit];
-    integer_tile(x + token * blocks, w, panels, sums);
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) result[r][v] = sums[r][v];
+
+  const auto compute_tile = [&](int64_t first_token, const int64_t(&panels)[Panels], auto& result) NOINLINE {
+    // Local sums stay in registers. `result` would not, since for all the compiler knows it overlaps the weights.
+    F32 sums[Tokens][Panels * kVectorsPerPanel];
+    integer_tile(inputs + first_token * blocks, weight, panels, sums);
+    UNROLL for (int token = 0; token < Tokens; ++token) {
+      UNROLL for (int vector = 0; vector < Panels * kVectorsPerPanel; ++vector) {
+        result[token][vector] = sums[token][vector];
+      }
+    }
   };
-  cover<R, P>(op, blocks * sizeof(Rounded), tile);
+  for_each_tile<Tokens, Panels>(op, blocks * sizeof(Block), compute_tile);
 }
 
+// Chooses the size of the input blocks, and the shape of the tiles.
 template <int Bits>
 void integer_linear(const Linear& op) {
-  // The rare short blocks get small tiles, which keeps the build quick.
-  if (op.w.group % 32) return op.tokens == 1 ? integer_product<Bits, 8, 1, 1>(op) : integer_product<Bits, 8, 2, 1>(op);
-  const bool narrow = op.w.rows < kPanel * kStreams * team_size();  // wide tiles would leave threads idle
-  if (op.tokens == 1) return narrow ? integer_product<Bits, 32, 1, 1>(op) : integer_product<Bits, 32, 1, kStreams>(op);
-  integer_product<Bits, 32, kIntegerTile.tokens, kIntegerTile.panels>(op);
+  if (op.weight.group_size % kBlockColumns != 0) {
+    // Such groups are rare, so they get small tiles, which compile quickly.
+    if (op.tokens == 1) return integer_product<Bits, kShortBlockColumns, /*Tokens=*/1, /*Panels=*/1>(op);
+    return integer_product<Bits, kShortBlockColumns, /*Tokens=*/2, /*Panels=*/1>(op);
+  }
+  const bool wide_tiles_leave_threads_idle = op.weight.rows < kPanel * kStreams * thread_count();
+  if (op.tokens == 1) {
+    if (wide_tiles_leave_threads_idle) return integer_product<Bits, kBlockColumns, /*Tokens=*/1, /*Panels=*/1>(op);
+    return integer_product<Bits, kBlockColumns, /*Tokens=*/1, kStreams>(op);
+  }
+  integer_product<Bits, kBlockColumns, kIntegerTile.tokens, kIntegerTile.panels>(op);
 }
 
 void linear(const Linear& op) {
-  if (op.w.bits) return op.w.bits == 4 ? integer_linear<4>(op) : integer_linear<8>(op);
-  if (op.w.scales) return float_linear<Float::e4m3>(op);
-  if (op.w.type == Float::f32) return float_linear<Float::f32>(op);
-  return op.w.type == Float::f16 ? float_linear<Float::f16>(op) : float_linear<Float::bf16>(op);
+  const Matrix& weight = op.weight;
+  if (weight.bits != 0) return weight.bits == 4 ? integer_linear<4>(op) : integer_linear<8>(op);
+  if (weight.scales) return float_linear<Float::e4m3>(op);
+  if (weight.type == Float::f32) return float_linear<Float::f32>(op);
+  if (weight.type == Float::f16) return float_linear<Float::f16>(op);
+  float_linear<Float::bf16>(op);
 }
 
-// One row, dequantized: an embedding lookup in the layout that a tied head multiplies by.
-void read_row(const Matrix& w, int64_t row, float* y) {
-  const int64_t panel = row / kPanel, lane = row % kPanel;
-  auto element = [&](const uint8_t* p, int64_t column) {
-    return load_float(w.type, p, column * kPanel + lane / kLanes * kLanes)[lane % kLanes];
+// Returns the signed code of one column of a group, in row `lane` of its panel. kernels.h describes both layouts.
+INLINE int read_code(const uint8_t* group_data, int bits, int64_t lane, int64_t column) {
+  if (bits == 4) {
+    const uint8_t byte = group_data[column / kStepColumns * (kPanel * 4) + lane * 4 + column % 4];
+    const int shift = column & 4;  // The last four columns of a step are in the high nibbles.
+    return ((byte >> shift) & 15) - kInt4Middle;
+  }
+  return static_cast<int8_t>(group_data[column / 2 * (kPanel * 2) + lane * 2 + column % 2]);
+}
+
+// Dequantizes one row. An embedding is looked up in this way, so that it can share its memory with a tied head.
+void read_row(const Matrix& weight, int64_t row, float* y) {
+  const int64_t panel = row / kPanel;
+  const int64_t lane = row % kPanel;
+  // Returns this row's element of array[index], where the array is [...][16] floats.
+  const auto read_float = [&](const uint8_t* array, int64_t index) {
+    return load_float(weight.type, array, index * kPanel + lane / kLanes * kLanes)[lane % kLanes];
   };
-  if (w.bits == 0 && w.scales) {
-    const uint8_t* data = w.data + panel * w.columns * kPanel + lane / kLanes * kLanes;
-    const float scale = element(w.scales, panel) * kE4M3Gain;
-    for (int64_t k = 0; k < w.columns; ++k) y[k] = load_e4m3(data + k * kPanel)[lane % kLanes] * scale;
+
+  const bool is_fp8 = weight.bits == 0 && weight.scales;
+  if (is_fp8) {
+    const uint8_t* data = weight.data + panel * weight.columns * kPanel + lane / kLanes * kLanes;
+    const float scale = read_float(weight.scales, panel) * kE4M3ToF16Ratio;
+    for (int64_t column = 0; column < weight.columns; ++column) {
+      y[column] = load_e4m3(data + column * kPanel)[lane % kLanes] * scale;
+    }
     return;
   }
-  if (w.bits == 0) {
-    for (int64_t k = 0; k < w.columns; ++k) y[k] = element(w.data, panel * w.columns + k);
+  if (weight.bits == 0) {
+    for (int64_t column = 0; column < weight.columns; ++column) {
+      y[column] = read_float(weight.data, panel * weight.columns + column);
+    }
     return;
   }
-  const int64_t groups = w.columns / w.group, group_bytes = ceil_div(w.group, 8) * kPanel * w.bits;
-  for (int64_t g = panel * groups; g < (panel + 1) * groups; ++g) {
-    const uint8_t* data = w.data + g * group_bytes;
-    const float scale = element(w.scales, g);
-    const int zero = w.zeros ? w.zeros[g * kPanel + lane] : 0;
-    for (int64_t k = 0; k < w.group; ++k) {
-      int code = w.bits == 4 ? (data[k / 8 * 64 + lane * 4 + k % 4] >> (k & 4) & 15) - 8
-                             : static_cast<int8_t>(data[k / 2 * 32 + lane * 2 + k % 2]);
-      *y++ = (code - zero) * scale;
+  const int64_t groups = weight.columns / weight.group_size;
+  const int64_t group_bytes = ceil_div(weight.group_size, kStepColumns) * kPanel * weight.bits;
+  for (int64_t group = panel * groups; group < (panel + 1) * groups; ++group) {
+    const uint8_t* data = weight.data + group * group_bytes;
+    const float scale = read_float(weight.scales, group);
+    const int zero = weight.zeros ? weight.zeros[group * kPanel + lane] : 0;
+    for (int64_t column = 0; column < weight.group_size; ++column) {
+      *y++ = (read_code(data, weight.bits, lane, column) - zero) * scale;
     }
   }
 }

@@ -1,11 +1,15 @@
-// Binds the kernels to torch.
+// Binds the kernels to torch. Each op checks its arguments, makes its result, and calls a kernel.
+//
+// These ops keep no state. The caller owns each cache, and knows how many of its positions are valid.
 #include "ops.h"
 
 #include <torch/csrc/stable/c/shim.h>
 
+#include <numeric>
+
 #include "arguments.h"
-#include "layout.h"
-#include "long_rope.h"
+#include "branch_table.h"
+#include "thread_pool.h"
 
 namespace qtool {
 
@@ -16,113 +20,197 @@ int host_threads() {
 }
 
 void host_fork(int count, Task task, const void* context) {
-  auto range = [&](int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) task(context, i);
+  struct Work {
+    Task task;
+    const void* context;
+  } work{task, context};
+  const auto run_range = [](int64_t first, int64_t end, void* argument) {
+    const Work& work = *static_cast<const Work*>(argument);
+    for (int64_t index = first; index < end; ++index) work.task(work.context, index);
   };
-  auto call = [](int64_t first, int64_t last, void* f) { (*static_cast<decltype(range)*>(f))(first, last); };
-  if (torch_parallel_for(0, count, 1, call, &range)) throw std::runtime_error("qtool: torch could not start its threads");
+  if (torch_parallel_for(0, count, /*grain_size=*/1, run_range, &work) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("qtool: torch could not start its threads");
+  }
 }
 
+namespace {
+
+// Reads an optional int64 row, and returns `otherwise` if it was left out.
+std::vector<int64_t> indices_or(AtenTensorHandle* handle, std::vector<int64_t> otherwise) {
+  if (!handle) return otherwise;
+  const Tensor tensor(*handle);
+  require(tensor.is_int64_row(), "a step's indices must be int64 rows");
+  std::vector<int64_t> indices(tensor.numel());
+  for (int64_t i = 0; i < tensor.numel(); ++i) indices[i] = tensor.int64_at(i);
+  return indices;
+}
+
+// A negative row counts from the end, as in Python. If the rows are left out, all of them are wanted.
+std::vector<int64_t> checked_output_rows(AtenTensorHandle* handle, int64_t tokens) {
+  std::vector<int64_t> rows = indices_or(handle, {});
+  if (!handle) {
+    rows.resize(tokens);
+    std::iota(rows.begin(), rows.end(), 0);
+  }
+  int64_t previous = -1;
+  for (int64_t& row : rows) {
+    if (row < 0) row += tokens;
+    require(row > previous && row < tokens, "the rows that are wanted must ascend, within the step");
+    previous = row;
+  }
+  return rows;
+}
+
+}  // namespace
 }  // namespace qtool
 
 using namespace qtool;
 
-AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle input, AtenTensorHandle input_pos, AtenTensorHandle rope,
-                                       AtenTensorHandle table, AtenTensorHandle weights, AtenTensorHandle cache,
-                                       double eps, int64_t last_only, AtenTensorHandle* result) {
-  const Tensor x(input);
-  const float* values = x.matrix();
-  const int64_t tokens = x.sizes[0], width = x.sizes[1];
-  Layout layout(Tensor(table), array_of(weights), array_of(cache));
-  const Tensor positions(input_pos);
-  const LongRope long_rope(layout.history, width);
-  const int64_t offset = long_rope.offset(positions);
-  const int64_t tables = long_rope.switches() ? 2 * layout.tables : layout.tables;
-  Attention call = attention_call(positions, tokens, Tensor(rope), eps, tables, offset);
-  const bool is_long = long_rope.is_long(call.start + tokens, offset);
-  if (is_long) call.rope += layout.tables * call.capacity * call.dim;
-  std::vector<Branch> branches;
-  while (!layout.done()) branches.push_back(layout.branch(call, width));
-  const Kernels& path = kernels();
-  float* y = Tensor::create(last_only ? 1 : tokens, width, result);
-  const Stream stream{values, y, tokens, width, call.start, call.eps, last_only != 0};
-  long_rope.follow(path, branches, stream, is_long);
-  run_branches(path, branches, stream);
-  for (const Branch& branch : branches) {
-    if (branch.attention.heads) filled(branch.attention) = call.start + tokens;
+// Sequence i has the rows [sequence_starts[i], sequence_starts[i + 1]) of x, and row slots[i] of `cache`. It is turned
+// by LongRoPE's long factors unless long_rope[i] is 0. By default there is one sequence, in slot 0.
+AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
+                                       AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
+                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_rows,
+                                       AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
+                                       AtenTensorHandle cache, double eps, AtenTensorHandle* result) {
+  const Activations input = activations_of(x);
+  const Positions token_positions(positions, input.tokens);
+  const RopeTables ropes = checked_rope_tables(rope);
+  const Decoder decoder = BranchTableReader(Tensor(table), array_of(weights), ropes).read_decoder(input.width, eps);
+
+  const Tensor caches(cache);
+  require(caches.dims() == 2 && caches.size(1) == decoder.cache_bytes, "the cache must have a row for each slot");
+  uint8_t* const cache_memory = caches.array().bytes(caches.numel());
+
+  const std::vector<int64_t> starts = indices_or(sequence_starts, {0, input.tokens});
+  const std::vector<int64_t> slot_of = indices_or(slots, {0});
+  const std::vector<int64_t> is_long = indices_or(long_rope, std::vector<int64_t>(slot_of.size(), 0));
+  require(starts.size() == slot_of.size() + 1 && is_long.size() == slot_of.size(), "each sequence needs one slot");
+  require(starts.front() == 0 && starts.back() == input.tokens, "the sequences must cover the step's tokens");
+
+  Step step{.x = input.data, .tokens = input.tokens, .output_rows = checked_output_rows(output_rows, input.tokens)};
+  for (size_t i = 0; i < slot_of.size(); ++i) {
+    require(starts[i] < starts[i + 1] && starts[i + 1] <= input.tokens, "the sequences' starts must ascend");
+    require(slot_of[i] >= 0 && slot_of[i] < caches.size(0), "the cache has no such slot");
+    const int64_t tokens = starts[i + 1] - starts[i];
+    step.sequences.push_back({
+        .first_row = starts[i],
+        .tokens = tokens,
+        .start = token_positions.checked_start(starts[i], tokens, ropes.capacity),
+        .cache = cache_memory + slot_of[i] * decoder.cache_bytes,
+        .rope = ropes.tables_of(is_long[i] != 0),
+    });
   }
+  const Kernels& kernels = chosen_kernels();
+  run_branches(kernels, decoder, step, new_result(step.output_rows.size(), input.width, result));
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle input, AtenTensorHandle data, AtenTensorHandle* scales,
+AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
                                             int64_t rounding, int64_t bits, int64_t rows, AtenTensorHandle* result) {
-  const Tensor x(input);
-  const float* values = x.matrix();
-  const Matrix w = matrix(array_of(data), array_of(scales), array_of(zeros), bits, rows, x.sizes[1]);
-  Linear op = linear_layer(w, array_of(bias), array_of(input_scale), rounding);
-  op.x = values, op.tokens = x.sizes[0], op.y_stride = rows;
-  op.residual = array_of(residual).optional_floats(op.tokens * rows);
-  const Kernels& path = kernels();
-  op.y = Tensor::create(op.tokens, rows, result);
-  with_team([&] { path.linear(op); });
+  const Activations input = activations_of(x);
+  const WeightArguments weight{
+      .data = array_of(data),
+      .scales = array_of(scales),
+      .zeros = array_of(zeros),
+      .bits = bits,
+      .rows = rows,
+      .columns = input.width,
+  };
+  Linear op = checked_linear(weight, array_of(bias), array_of(input_scale), rounding);
+  op.x = input.data;
+  op.tokens = input.tokens;
+  op.residual = array_of(residual).optional_floats(input.tokens * rows);
+  const Kernels& kernels = chosen_kernels();
+  op.y = new_result(input.tokens, rows, result);
+  op.y_stride = rows;
+  with_thread_pool([&] { kernels.linear(op); });
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle tokens, AtenTensorHandle data, AtenTensorHandle* scales,
+// The result has one row of the weight for each id, however the ids are shaped.
+AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
                                           AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
                                           AtenTensorHandle* result) {
-  const Tensor ids(tokens);
-  require(ids.is_index_row() && ids.count > 0, "tokens must be int64 [1, S], with S at least 1");
-  for (int64_t i = 0; i < ids.count; ++i) {
-    require(ids.index(i) >= 0 && ids.index(i) < rows, "a token id has no row in the embedding");
+  const Tensor tokens(ids);
+  require((tokens.is_int64_row() || tokens.is_int64_matrix()) && tokens.numel() > 0,
+          "tokens must be an int64 matrix, such as [1, S], with S at least 1");
+  for (int64_t i = 0; i < tokens.numel(); ++i) {
+    require(tokens.int64_at(i) >= 0 && tokens.int64_at(i) < rows, "a token id has no row in the embedding");
   }
-  const Matrix w = matrix(array_of(data), array_of(scales), array_of(zeros), bits, rows, columns);
-  const Kernels& path = kernels();
-  float* y = Tensor::create(ids.count, columns, result);
-  for (int64_t i = 0; i < ids.count; ++i) path.read_row(w, ids.index(i), y + i * columns);
+  const Matrix weight = checked_matrix({
+      .data = array_of(data),
+      .scales = array_of(scales),
+      .zeros = array_of(zeros),
+      .bits = bits,
+      .rows = rows,
+      .columns = columns,
+  });
+  const Kernels& kernels = chosen_kernels();
+  float* const y = new_result(tokens.numel(), columns, result);
+  for (int64_t i = 0; i < tokens.numel(); ++i) kernels.read_row(weight, tokens.int64_at(i), y + i * columns);
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle input, AtenTensorHandle input_pos,
+// This attends for one layer of one sequence. `rope` is that layer's own table, [capacity][head_dim].
+AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, double cap, AtenTensorHandle* result) {
-  const Tensor qkv(input);
-  const float* values = qkv.matrix();
-  const Attention call = attention_call(Tensor(input_pos), qkv.sizes[0], Tensor(rope), eps);
-  Attention op = attention_layer(call, qkv.sizes[1], array_of(cache), array_of(q_norm), array_of(k_norm), heads,
-                                 kv_heads, window, array_of(kv_scales));
-  const Kernels& path = kernels();
-  op.cap = cap, op.qkv = values, op.y = Tensor::create(op.tokens, heads * op.dim, result);
-  with_team([&] { path.attention(op); });
-  filled(op) = op.start + op.tokens;
+                                               AtenTensorHandle* kv_scales, double softcap, AtenTensorHandle* result) {
+  const Activations input = activations_of(qkv);
+  const Activations rope_table = activations_of(rope);
+  const Array cache_array = array_of(cache);
+  Attention op = checked_attention({
+      .qkv_width = input.width,
+      .capacity = rope_table.tokens,
+      .heads = heads,
+      .kv_heads = kv_heads,
+      .head_dim = rope_table.width,
+      .window = window,
+      .eps = static_cast<float>(eps),
+      .softcap = static_cast<float>(softcap),
+      .q_norm = array_of(q_norm),
+      .k_norm = array_of(k_norm),
+      .kv_scales = array_of(kv_scales),
+      .cache_type = cache_array.type,
+  });
+  op.qkv = input.data;
+  op.tokens = input.tokens;
+  op.rope = rope_table.data;
+  op.start = Positions(input_pos, input.tokens).checked_start(/*first_token=*/0, input.tokens, op.capacity);
+  op.cache = state_memory(cache_array, cache_bytes(op));
+  const Kernels& kernels = chosen_kernels();
+  op.y = new_result(op.tokens, heads * op.head_dim, result);
+  with_thread_pool([&] { kernels.attention(op); });
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle input, AtenTensorHandle weight, double eps,
+AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                         AtenTensorHandle* result) {
-  const Tensor x(input);
-  const float* values = x.matrix();
-  const int64_t tokens = x.sizes[0], width = x.sizes[1];
-  const float* gains = array_of(weight).floats(width);
-  kernels().rms_norm(values, gains, eps, tokens, width, Tensor::create(tokens, width, result));
+  const Activations input = activations_of(x);
+  const float* norm_weight = array_of(weight).floats(input.width);
+  const Kernels& kernels = chosen_kernels();
+  float* const y = new_result(input.tokens, input.width, result);
+  kernels.rms_norm(input.data, norm_weight, eps, input.tokens, input.width, y);
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle input, int64_t gelu, AtenTensorHandle* result) {
-  const Tensor x(input);
-  const float* values = x.matrix();
-  require(x.sizes[1] % 2 == 0, "expected a gate and a value of one width");
-  kernels().swiglu(values, x.sizes[0], x.sizes[1] / 2, gelu, Tensor::create(x.sizes[0], x.sizes[1] / 2, result));
+AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result) {
+  const Activations input = activations_of(x);
+  require(input.width % 2 == 0, "expected a gate and a value of one width");
+  const int64_t width = input.width / 2;
+  const Kernels& kernels = chosen_kernels();
+  kernels.swiglu(input.data, input.tokens, width, gelu != 0, new_result(input.tokens, width, result));
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle input, double gain, double cap, AtenTensorHandle* result) {
-  const Tensor x(input);
-  const float* values = x.matrix();
-  kernels().rescale(values, x.count, gain, cap, Tensor::create(x.sizes[0], x.sizes[1], result));
+AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double softcap, AtenTensorHandle* result) {
+  const Activations input = activations_of(x);
+  const Kernels& kernels = chosen_kernels();
+  float* const y = new_result(input.tokens, input.width, result);
+  kernels.rescale(input.data, input.tokens * input.width, scale, softcap, y);
   return AOTI_TORCH_SUCCESS;
 }

@@ -1,12 +1,17 @@
-// The ops, as AOTInductor's generated code calls them. The export passes these declarations to it.
+// The ops, in the form in which AOTInductor's generated code calls them. The export gives it these declarations, and
+// native.py has their schemas. An optional tensor is a pointer to its handle, or null. Each op makes `*result`.
 #pragma once
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 extern "C" {
-AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle rope,
-                                       AtenTensorHandle layout, AtenTensorHandle weights, AtenTensorHandle cache,
-                                       double eps, int64_t last_only, AtenTensorHandle* result);
+
+// ops.cpp defines these.
+AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
+                                       AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
+                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_rows,
+                                       AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
+                                       AtenTensorHandle cache, double eps, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
@@ -18,9 +23,18 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorH
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, double cap, AtenTensorHandle* result);
+                                               AtenTensorHandle* kv_scales, double softcap, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                         AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double gain, double cap, AtenTensorHandle* result);
-}
+AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double softcap, AtenTensorHandle* result);
+
+// artifact_ops.cpp defines these.
+AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHandle tokens, AtenTensorHandle input_pos,
+                                                AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
+                                                AtenTensorHandle state, double eps, int64_t original_length,
+                                                AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_artifact_advance(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle state,
+                                               int64_t capacity, AtenTensorHandle* result);
+
+}  // extern "C"

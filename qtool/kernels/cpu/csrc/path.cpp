@@ -1,12 +1,21 @@
-// Compiled once for each instruction set, with QTOOL_PATH naming it.
+// This file is compiled once for each instruction set, and the macro QTOOL_PATH names the result. All that its headers
+// define is in an unnamed namespace, so no path can be linked with another's code.
 #include "attention.h"
 #include "linear.h"
 #include "pointwise.h"
 
 #define QUOTED(name) #name
-#define NAME_OF(name) QUOTED(name)
+#define EXPANDED_AND_QUOTED(macro) QUOTED(macro)
 
 namespace qtool {
 extern const Kernels QTOOL_PATH;
-const Kernels QTOOL_PATH = {NAME_OF(QTOOL_PATH), linear, attention, read_row, rms_norm, swiglu, rescale};
+const Kernels QTOOL_PATH = {
+    .name = EXPANDED_AND_QUOTED(QTOOL_PATH),
+    .linear = linear,
+    .attention = attention,
+    .read_row = read_row,
+    .rms_norm = rms_norm,
+    .swiglu = swiglu,
+    .rescale = rescale,
+};
 }  // namespace qtool

@@ -1,47 +1,56 @@
-// The norm and the activation between the matrix products.
+// The norm and the activation functions that lie between the matrix products.
 #pragma once
 
+#include "loops.h"
 #include "simd.h"
 
 namespace qtool {
 namespace {
 
-INLINE F32 gated(F32 gate, F32 up) { return gate / (1.f + exp(-gate)) * up; }
+// silu(gate) * up, where silu(x) = x / (1 + e^-x).
+INLINE F32 silu_times(F32 gate, F32 up) { return gate / (1.f + exp(-gate)) * up; }
 
-// GELU's tanh form is x * sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
-INLINE F32 gated_by_gelu(F32 gate, F32 up) {
-  return gate / (1.f + exp(-1.5957691f * gate * (1.f + 0.044715f * gate * gate))) * up;
+// gelu(gate) * up. GELU's tanh form equals x / (1 + e^-z), where z = 2 sqrt(2 / pi) x (1 + 0.044715 x^2).
+INLINE F32 gelu_times(F32 gate, F32 up) {
+  constexpr float kTwiceRootOfTwoOverPi = 1.5957691f;
+  return gate / (1.f + exp(-kTwiceRootOfTwoOverPi * gate * (1.f + 0.044715f * gate * gate))) * up;
 }
 
-INLINE F32 capped(F32 x, float cap) { return cap - 2 * cap / (1.f + exp(x * (2 / cap))); }
+// softcap * tanh(x / softcap), where tanh(z) = 1 - 2 / (1 + e^2z).
+INLINE F32 softcapped(F32 x, float softcap) { return softcap - 2 * softcap / (1.f + exp(x * (2 / softcap))); }
 
-void rescale(const float* x, int64_t count, float gain, float cap, float* y) {
+// y = x * scale, which is then softcapped unless `softcap` is 0.
+void rescale(const float* x, int64_t count, float scale, float softcap, float* y) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 v = load_some(x + i, count - i) * gain;
-    store_some(y + i, cap ? capped(v, cap) : v, count - i);
+    const F32 scaled = load_partial(x + i, count - i) * scale;
+    store_partial(y + i, softcap ? softcapped(scaled, softcap) : scaled, count - i);
   }
 }
 
-__attribute__((noinline)) void norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
+// y = x / sqrt(mean(x^2) + eps) * weight, for one token.
+NOINLINE void rms_norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
   F32 squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
-    F32 v = load_some(x + i, width - i);
-    squares += v * v;
+    const F32 values = load_partial(x + i, width - i);
+    squares += values * values;
   }
-  const float inverse = 1 / __builtin_sqrtf(sum_of(squares) / width + eps);
-  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse * weight[i];
+  const float inverse_rms = 1 / __builtin_sqrtf(sum_of_lanes(squares) / width + eps);
+  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse_rms * weight[i];
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y) {
-  for_rows(tokens, width, [&](int64_t t) { norm_row(x + t * width, weight, eps, width, y + t * width); });
+  parallel_for_rows(tokens, width, [&](int64_t token) {
+    rms_norm_row(x + token * width, weight, eps, width, y + token * width);
+  });
 }
 
 void swiglu(const float* x, int64_t tokens, int64_t width, bool gelu, float* y) {
-  for_rows(tokens, width, [&](int64_t t) {
-    const float* row = x + 2 * t * width;
+  parallel_for_rows(tokens, width, [&](int64_t token) {
+    const float* row = x + 2 * token * width;
     for (int64_t i = 0; i < width; i += kLanes) {
-      F32 gate = load_some(row + i, width - i), up = load_some(row + width + i, width - i);
-      store_some(y + t * width + i, gelu ? gated_by_gelu(gate, up) : gated(gate, up), width - i);
+      const F32 gate = load_partial(row + i, width - i);
+      const F32 up = load_partial(row + width + i, width - i);
+      store_partial(y + token * width + i, gelu ? gelu_times(gate, up) : silu_times(gate, up), width - i);
     }
   });
 }

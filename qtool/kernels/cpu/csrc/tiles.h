@@ -1,144 +1,182 @@
-// Register tiles: R rows of activations times P panels of weights, over the whole depth.
-// A result depends only on its own row and column, never on the tile that computed it.
+// The inner loops of the matrix products. A tile multiplies a few tokens by a few panels of weights, over all the
+// columns, and keeps its sums in registers. A sum depends only on its own token and row, never on the shape of the
+// tile that computed it. That is why a token's result does not depend on the tokens that it is run with.
+//
+// sums[token][vector] holds kLanes rows. Its vectors go through the tile's first panel, then its second, and so on.
 #pragma once
 
-#include "simd.h"
+#include "conversions.h"
+#include "dot_products.h"
+#include "rounding.h"
 
 namespace qtool {
 namespace {
 
-// One core reads memory fastest from several distant places at once, each with its own stream in the
-// hardware's prefetcher. So one token's tile is kStreams panels, far apart.
+// Decoding is bound by memory. One core reads it fastest from several distant places at once, because each place gets
+// a stream of its own in the hardware's prefetcher. So one token's tile is this many panels, which lie far apart.
 constexpr int kStreams = kLanes == 4 ? 2 : 4;
 
-// Bytes ahead in each stream. They go only into L2, since L1 has few buffers for lines on their way.
-constexpr int kPrefetch = 2048;
+// One token's tile also asks for the weights that lie this far ahead in each stream.
+constexpr int kPrefetchBytes = 2048;
 
-INLINE void prefetch(const uint8_t* p) { __builtin_prefetch(p, 0, 2); }
+constexpr int kCacheLineBytes = 64;
 
-// Vector v of a tile lies in panel v / kSplit, from this lane on.
-INLINE int lane_of(int v) { return v % kSplit * kLanes; }
+// The line is brought only as far as L2, because L1 has few buffers for lines that are on their way.
+INLINE void prefetch_to_l2(const uint8_t* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
-// sums = rows a [depth] times panels of floats b [depth][16].
-template <Float T, int R, int P>
-INLINE void float_tile(const float* const (&a)[R], const uint8_t* const (&b)[P], int64_t depth,
-                       F32 (&sums)[R][P * kSplit]) {
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) sums[r][v] = F32{};
-  for (int64_t k = 0; k < depth; ++k) {
-    F32 w[P * kSplit];
-    UNROLL for (int v = 0; v < P * kSplit; ++v) {
-      const uint8_t* p = b[v / kSplit] + k * kPanel * size_of(T);
-      if (R == 1 && lane_of(v) == 0) prefetch(p + kPrefetch);
-      w[v] = T == Float::e4m3 ? load_e4m3(p + lane_of(v)) : load_float(T, p, lane_of(v));
-      // Whichever operands are fewer stay in registers.
-      if constexpr (R < P * kSplit) UNROLL for (int r = 0; r < R; ++r) sums[r][v] += w[v] * splat(a[r][k]);
+// A tile's vector lies in this one of the tile's panels, and starts at this one of that panel's 16 rows.
+INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
+INLINE int first_lane_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
+
+// sums = inputs weights^T, where each input is [columns] floats and each panel is [columns][16] of type `Type`.
+template <Float Type, int Tokens, int Panels>
+INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* const (&panels)[Panels], int64_t columns,
+                       F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
+  constexpr int kVectors = Panels * kVectorsPerPanel;
+  // The operands of which there are fewer stay in registers, while the others pass through one at a time.
+  constexpr bool kHoldsInputs = Tokens < kVectors;
+  UNROLL for (int token = 0; token < Tokens; ++token) {
+    UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[token][vector] = F32{};
+  }
+  for (int64_t column = 0; column < columns; ++column) {
+    F32 weights[kVectors];
+    UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const uint8_t* address = panels[panel_of(vector)] + column * kPanel * size_of(Type);
+      const int lane = first_lane_of(vector);
+      if (Tokens == 1 && lane == 0) prefetch_to_l2(address + kPrefetchBytes);
+      weights[vector] = Type == Float::e4m3 ? load_e4m3(address + lane) : load_float(Type, address, lane);
+      if constexpr (kHoldsInputs) {
+        UNROLL for (int token = 0; token < Tokens; ++token) {
+          sums[token][vector] += weights[vector] * splat(inputs[token][column]);
+        }
+      }
     }
-    if constexpr (R >= P * kSplit) {
-      UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < P * kSplit; ++v) sums[r][v] += w[v] * splat(a[r][k]);
+    if constexpr (!kHoldsInputs) {
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          sums[token][vector] += weights[vector] * splat(inputs[token][column]);
+        }
+      }
     }
   }
 }
 
-// One block of one token's activations, rounded to integers: 8 bits beside int4 weights, and 16 beside
-// int8 weights, whose own error would otherwise be the smaller one. Blocks are short so that an
-// outlier channel coarsens only its neighbours.
-template <int Bits, int Columns>
-struct Block {
-  static constexpr int kBytes = Bits / 4, kTop = Bits == 4 ? 127 : 32767;
-  uint8_t codes[Columns * kBytes];
-  float scale;
-  int32_t start;  // -8 times the codes' sum: takes an int4 grid's middle out of the product
-};
+// sums = inputs weight^T, for these panels of an integer weight. `inputs` is [blocks][Tokens]. With s for a scale, q
+// for a weight's signed code, z for its zero and c for an input's code, a sum is
+//
+//   the sum over blocks of s_weight s_input sum(q c)  -  the sum over groups of s_weight z sum(s_input c).
+template <int Bits, int Columns, int Tokens, int Panels>
+INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& weight, const int64_t (&panels)[Panels],
+                         F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
+  constexpr int kVectors = Panels * kVectorsPerPanel;
+  constexpr int kBlockBytes = Columns * kPanel * Bits / 8;
+  // One dot product takes a 32-bit word of a token's codes. Two words use up one cache line of a panel.
+  constexpr int kWords = sizeof inputs->codes / sizeof(int32_t);
+  const int64_t groups = weight.columns / weight.group_size;
+  const int64_t blocks_per_group = ceil_div(weight.group_size, Columns);
+  const Float scale_type = weight.type;
 
-// `step` is that of the grid that x lies on already, or 0. A block that fits that grid keeps it, and is exact.
-template <int Bits, int Columns>
-INLINE void round_block(const float* x, int64_t count, float step, Block<Bits, Columns>& block) {
-  constexpr int kVectors = ceil_div(Columns, kLanes), kBytes = Bits / 4;
-  F32 values[kVectors];
-  I32 largest = {}, total = {};  // magnitudes compare as integers, where NaN is the largest and so spreads
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    values[v] = load_some(x + v * kLanes, count - v * kLanes);
-    largest = greater(largest, (I32)values[v] & 0x7fffffff);
+  const uint8_t* codes[Panels];
+  const uint8_t* scales[Panels];
+  UNROLL for (int panel = 0; panel < Panels; ++panel) {
+    codes[panel] = weight.data + panels[panel] * groups * blocks_per_group * kBlockBytes;
+    scales[panel] = weight.scales + panels[panel] * groups * kPanel * size_of(scale_type);
   }
-  int32_t bits = max_of(largest);
-  block.scale = greater(step, greater(1e-30f, load<float>(&bits)) / block.kTop);
-  float inverse = 1 / block.scale;
-  UNROLL for (int v = 0; v < kVectors; ++v) {
-    I32 codes = round_to_int(values[v] * inverse);
-    total += (I32)((U32)codes << 16) >> 16;
-    NarrowI16 halves = __builtin_convertvector(codes, NarrowI16);
-    QuarterI8 bytes = __builtin_convertvector(codes, QuarterI8);
-    memcpy(block.codes + v * kLanes * kBytes, Bits == 4 ? (void*)&bytes : (void*)&halves,
-           lesser(kLanes, Columns) * kBytes);
+  UNROLL for (int token = 0; token < Tokens; ++token) {
+    UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[token][vector] = F32{};
   }
-  block.start = -8 * sum_of(total);
-}
 
-// sums = blocks x [blocks][R] times these panels of integer weights.
-template <int Bits, int Columns, int R, int P>
-INLINE void integer_tile(const Block<Bits, Columns>* x, const Matrix& w, const int64_t (&panels)[P],
-                         F32 (&sums)[R][P * kSplit]) {
-  constexpr int V = P * kSplit, kBytes = Columns * kPanel * Bits / 8;
-  const int64_t groups = w.columns / w.group, blocks = ceil_div(w.group, Columns);
-  const Float type = w.type;
-  const uint8_t *data[P], *scales[P];
-  UNROLL for (int p = 0; p < P; ++p) {
-    data[p] = w.data + panels[p] * groups * blocks * kBytes;
-    scales[p] = w.scales + panels[p] * groups * kPanel * size_of(type);
-  }
-  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) sums[r][v] = F32{};
-  for (int64_t block = 0, group = 0, next_group = blocks; group < groups; ++block) {
-    const Block<Bits, Columns>* const tokens = x + block * R;
-    I32 dots[R][V];
-    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
-      dots[r][v] = Bits == 4 ? begin_u4(splat(tokens[r].start)) : I32{};
+  int64_t group = 0;
+  int64_t next_groups_block = blocks_per_group;
+  for (int64_t block = 0; group < groups; ++block) {
+    const InputBlock<Bits, Columns>* const input = inputs + block * Tokens;
+    I32 dots[Tokens][kVectors];
+    UNROLL for (int token = 0; token < Tokens; ++token) {
+      UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        dots[token][vector] = Bits == 4 ? begin_u4(splat(input[token].offset)) : I32{};
+      }
     }
-    // A turn takes 4 bytes of every activation row. Two turns take 64 bytes of a panel.
-    auto codes = [&](int v, int turn) __attribute__((always_inline)) {
-      const uint8_t* line = data[v / kSplit] + block * kBytes + turn / 2 * 64;
-      if (R == 1 && lane_of(v) == 0 && turn % 2 == 0) prefetch(line + kPrefetch);
-      if constexpr (Bits == 8) return load_i8_pairs(line + turn % 2 * 32 + lane_of(v) * 2);
-      return (I32)(load<U32>(line + lane_of(v) * 4) >> turn % 2 * 4) & 0x0f0f0f0f;
+
+    const auto load_weights = [&](int vector, int word) INLINE_LAMBDA {
+      const uint8_t* line = codes[panel_of(vector)] + block * kBlockBytes + word / 2 * kCacheLineBytes;
+      const int lane = first_lane_of(vector);
+      const int half = word % 2;
+      if (Tokens == 1 && lane == 0 && half == 0) prefetch_to_l2(line + kPrefetchBytes);
+      if constexpr (Bits == 8) {
+        return load_i8_pairs(line + half * (kCacheLineBytes / 2) + lane * 2);
+      } else {
+        constexpr int32_t kLowNibbles = 0x0f0f0f0f;
+        return (I32)(load<U32>(line + lane * 4) >> (half * 4)) & kLowNibbles;
+      }
     };
-    auto add = [&](int r, int v, int turn, I32 weights) __attribute__((always_inline)) {
-      const I32 word = splat(load<int32_t>(tokens[r].codes + 4 * turn));
-      dots[r][v] = (Bits == 4 ? dot_u4 : dot_i16)(dots[r][v], weights, word);
+    const auto accumulate = [&](int token, int vector, int word, I32 weights) INLINE_LAMBDA {
+      const I32 input_word = splat(load<int32_t>(input[token].codes + 4 * word));
+      if constexpr (Bits == 4) {
+        dots[token][vector] = dot_u4(dots[token][vector], weights, input_word);
+      } else {
+        dots[token][vector] = dot_i16(dots[token][vector], weights, input_word);
+      }
     };
-    constexpr int kTurns = Columns * Bits / 16;
-    if constexpr (R == 1) {  // each line is finished before the next is loaded, so none needs a register
-      UNROLL for (int turn = 0; turn < kTurns; turn += 2) UNROLL for (int v = 0; v < V; ++v) {
-        add(0, v, turn, codes(v, turn)), add(0, v, turn + 1, codes(v, turn + 1));
+    if constexpr (Tokens == 1) {
+      // Each cache line is used up before the next is loaded, so none has to wait in a register.
+      UNROLL for (int word = 0; word < kWords; word += 2) {
+        UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+          accumulate(0, vector, word, load_weights(vector, word));
+          accumulate(0, vector, word + 1, load_weights(vector, word + 1));
+        }
       }
     } else {
-      UNROLL for (int turn = 0; turn < kTurns; ++turn) {
-        I32 weights[V];
-        UNROLL for (int v = 0; v < V; ++v) weights[v] = codes(v, turn);
-        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) add(r, v, turn, weights[v]);
+      // The weights are unpacked once for all the tokens.
+      UNROLL for (int word = 0; word < kWords; ++word) {
+        I32 weights[kVectors];
+        UNROLL for (int vector = 0; vector < kVectors; ++vector) weights[vector] = load_weights(vector, word);
+        UNROLL for (int token = 0; token < Tokens; ++token) {
+          UNROLL for (int vector = 0; vector < kVectors; ++vector) accumulate(token, vector, word, weights[vector]);
+        }
       }
     }
-    auto settle = [&](Float known) __attribute__((always_inline)) {
-      UNROLL for (int v = 0; v < V; ++v) {
-        const uint8_t* ahead = scales[v / kSplit] + group * kPanel * size_of(known) + kPrefetch / 2;
-        if (R == 1 && lane_of(v) == 0) prefetch(ahead);
-        const F32 scale = load_float(known, scales[v / kSplit], group * kPanel + lane_of(v));
-        UNROLL for (int r = 0; r < R; ++r) {
-          const I32 dot = Bits == 4 ? end_u4(dots[r][v], splat(tokens[r].start)) : dots[r][v];
-          sums[r][v] = multiply_add(to_float(dot), scale * tokens[r].scale, sums[r][v]);
+
+    const auto add_scaled_dots = [&](Float type) INLINE_LAMBDA {
+      UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const uint8_t* ahead = scales[panel_of(vector)] + group * kPanel * size_of(type) + kPrefetchBytes / 2;
+        if (Tokens == 1 && first_lane_of(vector) == 0) prefetch_to_l2(ahead);
+        const F32 scale = load_float(type, scales[panel_of(vector)], group * kPanel + first_lane_of(vector));
+        UNROLL for (int token = 0; token < Tokens; ++token) {
+          const I32 dot = Bits == 4 ? end_u4(dots[token][vector], splat(input[token].offset)) : dots[token][vector];
+          sums[token][vector] = multiply_add(to_float(dot), scale * input[token].scale, sums[token][vector]);
         }
       }
     };
-    type == Float::bf16 ? settle(Float::bf16) : type == Float::f16 ? settle(Float::f16) : settle(Float::f32);
-    if (block + 1 == next_group) ++group, next_group += blocks;
-  }
-  for (int64_t group = 0; w.zeros && group < groups; ++group) {
-    float totals[R] = {};  // -8 times the group's activations
-    for (int64_t block = 0; block < blocks; ++block) {
-      UNROLL for (int r = 0; r < R; ++r, ++x) totals[r] += x->scale * x->start;
+    // Each call names its type as a constant, so that the type is tested once a block, and not at every load.
+    if (scale_type == Float::bf16) {
+      add_scaled_dots(Float::bf16);
+    } else if (scale_type == Float::f16) {
+      add_scaled_dots(Float::f16);
+    } else {
+      add_scaled_dots(Float::f32);
     }
-    UNROLL for (int v = 0; v < V; ++v) {
-      const int64_t lane = (panels[v / kSplit] * groups + group) * kPanel + lane_of(v);
-      const F32 offsets = to_float(load_i8(w.zeros + lane)) * load_float(type, w.scales, lane) * 0.125f;
-      UNROLL for (int r = 0; r < R; ++r) sums[r][v] += offsets * totals[r];
+
+    // The groups are counted along, because a division would be slow.
+    if (block + 1 == next_groups_block) {
+      ++group;
+      next_groups_block += blocks_per_group;
+    }
+  }
+
+  // An asymmetric weight has the formula's second term. The blocks' offsets give -8 sum(s_input c).
+  for (int64_t group = 0; weight.zeros && group < groups; ++group) {
+    float offsets[Tokens] = {};
+    for (int64_t block = 0; block < blocks_per_group; ++block) {
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        offsets[token] += inputs->scale * inputs->offset;
+        ++inputs;
+      }
+    }
+    UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const int64_t index = (panels[panel_of(vector)] * groups + group) * kPanel + first_lane_of(vector);
+      const F32 scaled_zeros =
+          to_float(load_i8(weight.zeros + index)) * load_float(scale_type, weight.scales, index) * (1.f / kInt4Middle);
+      UNROLL for (int token = 0; token < Tokens; ++token) sums[token][vector] += scaled_zeros * offsets[token];
     }
   }
 }

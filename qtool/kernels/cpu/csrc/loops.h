@@ -1,0 +1,39 @@
+// Two kinds of loop that several kernels use.
+#pragma once
+
+#include "simd.h"
+#include "thread_pool.h"
+
+namespace qtool {
+namespace {
+
+// Runs body(row) for each row of `width` elements. Small rows share a task, so a little work stays on one thread.
+template <class Body>
+void parallel_for_rows(int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kElementsPerTask = 8192;  // Fewer than these take less time than waking another thread.
+  const int64_t rows_per_task = ceil_div(kElementsPerTask, width);
+  parallel_for(ceil_div(rows, rows_per_task), [&](int64_t task) {
+    for (int64_t row = task * rows_per_task; row < minimum(rows, (task + 1) * rows_per_task); ++row) body(row);
+  });
+}
+
+template <int Value>
+struct Constant {
+  static constexpr int value = Value;
+};
+
+// Calls body(Constant<min(count, Most)>{}), for a count of 1 or more. A tile's sums can stay in registers only if the
+// compiler knows how many there are.
+template <int Most, class Body>
+INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) {
+      with_constant<Most - 1>(count, body);
+      return;
+    }
+  }
+  body(Constant<Most>{});
+}
+
+}  // namespace
+}  // namespace qtool

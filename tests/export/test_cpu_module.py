@@ -1,0 +1,70 @@
+"""The module that a CPU artifact is traced from, run without compiling it."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from qtool.export.aoti.cpu_module import FusedModule, UnfusedModule, cpu_module
+from qtool.models.decoder import Decoder, backend_for
+from qtool.models.pretrained import Pretrained
+from qtool.runtime.runners.aoti import LONG_SEQUENCE
+from tests.helpers import tiny
+
+CAPACITY = 32
+IDS = torch.tensor(tiny.IDS[:CAPACITY])
+
+
+def load(folder, one_op=True):
+    model = Pretrained(folder)
+    return cpu_module(Decoder(model, backend_for(model, torch.device("cpu")), CAPACITY, one_op=one_op))
+
+
+def run(module, start, end, rows=1, offset=0):
+    return module(IDS[start:end].view(rows, -1), torch.arange(start, end) + offset)
+
+
+@pytest.fixture(params=[FusedModule, UnfusedModule])
+def module(request, model):
+    loaded = load(model, one_op=request.param is FusedModule)
+    assert isinstance(loaded, request.param)
+    return loaded
+
+
+def test_it_gives_the_logits_after_each_row_of_tokens(module, model):
+    expected = tiny.transformers_logits(model, IDS.tolist())
+    for rows in (1, 4, 32):
+        row_length = CAPACITY // rows
+        assert_close(run(module, 0, 32, rows), expected[row_length - 1 :: row_length], atol=2e-3, rtol=0)
+    by_columns = IDS[8:20].view(3, 4).T.contiguous().T
+    assert_close(module(by_columns, torch.arange(8, 20)), expected[[11, 15, 19]], atol=2e-3, rtol=0)
+
+
+def test_a_refused_call_leaves_the_sequence_as_it_was(module):
+    expected = run(module, 0, 11)
+    run(module, 0, 10)
+    for tokens, positions, message in [
+        ([[5]], [11], "go on from"),
+        ([[5], [6]], [10], "one for each token"),
+        ([[5], [6]], [10, 12], "consecutive"),
+        ([[10**6]], [3], "no row in the embedding"),
+        ([[5]], [LONG_SEQUENCE], "outside"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            module(torch.tensor(tokens), torch.tensor(positions))
+    assert torch.equal(run(module, 10, 11), expected)
+    run(module, 2, 3)
+    with pytest.raises(ValueError, match="go on from"):
+        run(module, 4, 5)
+
+
+def test_it_follows_long_rope_by_itself(tmp_path):
+    folder = tiny.family(tmp_path / "phi", "phi3")
+    original = tiny.FAMILIES["phi3"]["original_max_position_embeddings"]
+    judge = tiny.transformers_model(folder)
+    module = load(folder)
+    with torch.no_grad():
+        for start, end in [(0, 9), (9, original), (original, original + 1), (17, 32), (5, 12), (12, 30)]:
+            expected = judge(IDS[None, :end]).logits[0, start:]
+            assert_close(run(module, start, end, rows=end - start), expected, atol=2e-3, rtol=0)
+        of_long_sequence = judge(IDS[None]).logits[0, :4]
+    assert_close(run(module, 0, 4, rows=4, offset=LONG_SEQUENCE), of_long_sequence, atol=2e-3, rtol=0)
