@@ -2,7 +2,8 @@
 
 import sys
 
-from qtool.distributed.process_group import RankTask, serve_parent
+from qtool.distributed.launch import serve_parent
+from qtool.distributed.process_group import RankTask
 from qtool.quantize import loop
 from qtool.runtime.runners import tensor_parallel
 

@@ -25,7 +25,7 @@ def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
         return command(**arguments)
 
     from qtool.api.rank_tasks import TASKS
-    from qtool.distributed.process_group import join_torchrun
+    from qtool.distributed.launch import join_torchrun
 
     with join_torchrun() as process_group:
         if process_group.rank:

@@ -8,7 +8,7 @@ from typing import Literal
 
 import torch
 
-from qtool.distributed.process_group import local_size
+from qtool.distributed.launch import local_size
 from qtool.errors import UnavailableError, option
 from qtool.export.exporter import ExportCost, Exporter, ExportSettings
 from qtool.export.fidelity import measure

@@ -11,7 +11,7 @@ import torch
 
 import qtool
 from qtool.checkpoint.reader import dtype_name
-from qtool.distributed.process_group import check_devices
+from qtool.distributed.launch import check_devices
 from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source

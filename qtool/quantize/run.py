@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qtool.checkpoint.reader import dtype_name
-from qtool.distributed.process_group import start_ranks
+from qtool.distributed.launch import start_ranks
 from qtool.errors import UnavailableError, option
 from qtool.formats import own
 from qtool.formats.manifest import Manifest

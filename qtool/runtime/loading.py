@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from qtool import tokenizers
-from qtool.distributed.process_group import check_devices
+from qtool.distributed.launch import check_devices
 from qtool.errors import InputError, option
 from qtool.formats import artifact
 from qtool.kernels import reference

@@ -14,7 +14,7 @@ from torch import distributed
 from torch.testing import assert_close
 
 from qtool.cli.flags import as_flag
-from qtool.distributed import process_group
+from qtool.distributed import launch
 from qtool.distributed.process_group import DistributedGroup
 from qtool.errors import InputError, option, options_spelled_by
 from qtool.runtime.loading import open_model
@@ -104,13 +104,13 @@ def test_a_child_rank_spells_options_as_its_parent_does(tmp_path, monkeypatch):
         commands.append(command)
         raise InterruptedError
 
-    monkeypatch.setattr(process_group.subprocess, "Popen", refuse_to_start)
-    with options_spelled_by(as_flag), pytest.raises(InterruptedError), process_group.start_ranks(2):
+    monkeypatch.setattr(launch.subprocess, "Popen", refuse_to_start)
+    with options_spelled_by(as_flag), pytest.raises(InterruptedError), launch.start_ranks(2):
         pass
 
     group = SimpleNamespace(serve=lambda tasks: spellings.append(option("dtype", "bf16")))
-    monkeypatch.setattr(process_group, "_local_group", lambda folder, **ranks: group)
-    monkeypatch.setattr(process_group, "_exit_with_parent", lambda: None)
-    monkeypatch.setattr(process_group.os, "_exit", lambda code: None)
-    process_group.serve_parent({}, [str(tmp_path), *commands[0][-3:]])
+    monkeypatch.setattr(launch, "_local_group", lambda folder, **ranks: group)
+    monkeypatch.setattr(launch, "_exit_with_parent", lambda: None)
+    monkeypatch.setattr(launch.os, "_exit", lambda code: None)
+    launch.serve_parent({}, [str(tmp_path), *commands[0][-3:]])
     assert spellings == ["--dtype bf16"]

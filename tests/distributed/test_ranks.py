@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qtool.distributed import process_group
+from qtool.distributed import launch, process_group
 from qtool.formats.group_index import padded
 from qtool.kernels.gpu import ops, triton_kernel
 from qtool.models.pretrained import Pretrained
@@ -213,6 +213,6 @@ def test_default_groups_fit_a_rank(qtool, model):
 
 def test_too_few_gpus_are_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    process_group.check_devices(4, torch.device("cuda"), "--devices")
-    with pytest.raises(process_group.UnavailableError, match="3 devices from cuda:1"):
-        process_group.check_devices(4, torch.device("cuda:1"), "--devices")
+    launch.check_devices(4, torch.device("cuda"), "--devices")
+    with pytest.raises(launch.UnavailableError, match="3 devices from cuda:1"):
+        launch.check_devices(4, torch.device("cuda:1"), "--devices")

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qtool.distributed.process_group import ProcessGroup, start_ranks
+from qtool.distributed.launch import start_ranks
+from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
