@@ -44,7 +44,17 @@ class Cache:
     return only to a snapshot, and one is taken at both ends of every step of several tokens.
     """
 
-    def __init__(self, states: Sequence[Any], *, slots: int, capacity: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        states: Sequence[Any],
+        *,
+        slots: int,
+        capacity: int,
+        device: torch.device,
+        long_rope_after: int | None = None,
+    ) -> None:
+        """`long_rope_after` is the length beyond which a slot must have LongRoPE's long factors."""
+        self._longest_short_rope = long_rope_after or capacity
         self.states = states
         self.slots = [Slot() for _ in range(slots)]
         self.capacity = capacity
@@ -86,6 +96,8 @@ class Cache:
                 raise ValueError(f"slot {span.slot} holds {len(slot.tokens)} tokens, not {span.start}")
             if not 0 < len(span.ids) <= self.capacity - span.start:
                 raise ValueError(f"slot {span.slot} cannot take {len(span.ids)} more tokens")
+            if not span.long_rope and span.start + len(span.ids) > self._longest_short_rope:
+                raise ValueError(f"slot {span.slot} must be filled again with LongRoPE's long factors")
         for span in step.spans:
             if self._recurrent and len(span.ids) > 1:
                 self._snapshot(span.slot)

@@ -16,7 +16,7 @@ from qtool.models.layout import branch_layouts, stream_norm
 from qtool.models.mixers import Attention, first_nonstandard
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
-from qtool.models.rope import RopeTables
+from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.step import LAST_ROW, Span, Step
 from qtool.system import memory
 from qtool.system.progress import Progress, counted, silent
@@ -95,7 +95,7 @@ class Decoder(nn.Module):
 
     def new_cache(self, slots: int = 1) -> Cache:
         states = self.branches.new_states(self.capacity, slots)
-        return Cache(states, slots=slots, capacity=self.capacity, device=self.backend.device)
+        return Cache(states, slots=slots, capacity=self.capacity, device=self.backend.device, long_rope_after=long_rope_after(self.config, self.capacity))
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
         """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""

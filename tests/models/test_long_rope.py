@@ -37,6 +37,13 @@ def test_logits_follow_the_sequence_over_the_original_length_and_back(phi, judge
         assert_close(logits, judge(tiny.IDS[:end])[start:], atol=2e-3, rtol=0)
 
 
+def test_a_slot_cannot_pass_the_original_length_with_the_short_factors(phi):
+    runner = tiny.runner(phi)
+    runner.run(runner.cache.step({0: tiny.IDS[:ORIGINAL]}))
+    with pytest.raises(ValueError, match="long factors"):
+        runner.run(runner.cache.step({0: [5]}))
+
+
 def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
     prompt = "The man"
     ids = Pretrained(phi).tokenizer.encode(prompt)
