@@ -57,13 +57,13 @@ class DecoderConfig:
     second_rope: Rope | None = None
     rope_choices: tuple[int, ...] = ()
     """For each layer, 0 if it has `rope` and 1 if it has `second_rope`."""
-    attention_gain: float = 1.0
+    attention_scale: float = 1.0
     """What the attention scores are multiplied by, beyond 1 / sqrt(head_dim)."""
-    attention_cap: float = 0.0
+    attention_softcap: float = 0.0
     """Unless it is 0, a score s becomes softcap * tanh(s / softcap)."""
-    embedding_gain: float = 1.0
-    logit_gain: float = 1.0
-    logit_cap: float = 0.0
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_softcap: float = 0.0
     norm_offset: float = 0.0
     """What each norm adds to its stored weight."""
     post_norms: bool = False

@@ -28,7 +28,7 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
     checkpoint = model.checkpoint
     branches = branch_layouts(config)
     attentions = [branch.mixer for branch in branches if isinstance(branch.mixer, Attention)]
-    rescales = config.embedding_gain != 1 or config.logit_gain != 1
+    rescales = config.embedding_scale != 1 or config.logit_scale != 1
     reorders = any(scheme.ordered for scheme in checkpoint.schemes.values())
     form = AttentionForm(
         share=config.heads // config.kv_heads,
@@ -36,7 +36,7 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
         norms=any(attention.k_norm for attention in attentions),
         window=any(attention.window for attention in attentions),
         fp8=checkpoint.kv_cache,
-        cap=config.attention_cap,
+        cap=config.attention_softcap,
         extras=rescales or reorders or first_nonstandard(branches) is not None,
         bias=any(attention.qkv_bias for attention in attentions),
     )
@@ -95,7 +95,13 @@ class Decoder(nn.Module):
 
     def new_cache(self, slots: int = 1) -> Cache:
         states = self.branches.new_states(self.capacity, slots)
-        return Cache(states, slots=slots, capacity=self.capacity, device=self.backend.device, long_rope_after=long_rope_after(self.config, self.capacity))
+        return Cache(
+            states,
+            slots=slots,
+            capacity=self.capacity,
+            device=self.backend.device,
+            long_rope_after=long_rope_after(self.config, self.capacity),
+        )
 
     def forward(self, step: Step, cache: Cache) -> Tensor:
         """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""
@@ -108,7 +114,7 @@ class Decoder(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = self.embedding.rows(tokens)
-        scale = self.config.embedding_gain
+        scale = self.config.embedding_scale
         return x if scale == 1 else self.backend.ops.rescale(x, scale, 0.0)
 
     def hidden(self, step: Step, cache: Cache) -> Tensor:
@@ -121,8 +127,8 @@ class Decoder(nn.Module):
     def narrow_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits in the activations' dtype."""
         logits = self.head(self.norm(hidden))
-        scale = self.config.logit_gain
-        softcap = self.config.logit_cap
+        scale = self.config.logit_scale
+        softcap = self.config.logit_softcap
         if scale == 1 and not softcap:
             return logits
         return self.backend.ops.rescale(logits, scale, softcap)

@@ -41,7 +41,7 @@ def transformer_block(config: DecoderConfig, index: int) -> list[Branch]:
         head_dim=config.head_dim,
         rope_index=config.rope_choices[index] if config.rope_choices else 0,
         window=config.windows[index],
-        softcap=config.attention_cap,
+        softcap=config.attention_softcap,
         qkv_bias=config.qkv_bias,
         output_bias=config.output_bias,
         q_norm=head_norm("q_norm"),

@@ -88,7 +88,7 @@ class RopeTables:
     def __init__(self, config: DecoderConfig, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.device = device
-        self.scale = config.attention_gain**0.5
+        self.scale = config.attention_scale**0.5
         self.long_after = long_rope_after(config, capacity)
         self._ropes = [config.rope]
         if config.second_rope and any(config.rope_choices):

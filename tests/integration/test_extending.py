@@ -232,7 +232,7 @@ def test_a_method(qtool, model, monkeypatch):
 def test_a_family(qtool, model, monkeypatch):
     expected = 2 * tiny.logits(model)
     monkeypatch.setitem(
-        families.FAMILIES, "loud", lambda fields: replace(families.llama(fields), logit_gain=2)
+        families.FAMILIES, "loud", lambda fields: replace(families.llama(fields), logit_scale=2)
     )
     assert torch.equal(tiny.logits(tiny.configure(model, model_type="loud")), expected)
     assert api.quantize(model, "int8").size_bytes

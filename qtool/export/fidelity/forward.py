@@ -59,7 +59,7 @@ class StreamingForward:
         normed = self._watch(FINAL_NORM, norm(self.stream))
         for part in self._partial_products(HEAD, normed):
             self._watch(HEAD, part)
-            yield reference.rescale(part, self.config.logit_gain, self.config.logit_cap)
+            yield reference.rescale(part, self.config.logit_scale, self.config.logit_softcap)
 
     def _embed(self, ids: Tensor) -> Tensor:
         rows = torch.empty(len(ids), self.config.hidden)
@@ -69,7 +69,7 @@ class StreamingForward:
             if inside.any():
                 rows[inside] = dense(chunk[ids[inside] - start])
             start += chunk.shape[0]
-        return self._watch(EMBEDDING, rows.to(self.device) * self.config.embedding_gain)
+        return self._watch(EMBEDDING, rows.to(self.device) * self.config.embedding_scale)
 
     def _run_branch(self, branch: Branch, ropes: RopeTables) -> None:
         checkpoint = self.model.checkpoint

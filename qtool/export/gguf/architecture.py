@@ -97,7 +97,7 @@ def _unsupported(config: DecoderConfig, tied: bool) -> Iterator[str]:
         yield "a head apart from the embedding"
     if name in _GEMMAS:
         yield from _unsupported_in_gemma(config, _GEMMAS[name])
-    if name == "gemma2" and not (config.attention_cap and config.logit_cap):
+    if name == "gemma2" and not (config.attention_softcap and config.logit_softcap):
         yield "no soft caps"
 
 
@@ -108,7 +108,7 @@ def _unsupported_in_gemma(config: DecoderConfig, gemma: _Gemma) -> Iterator[str]
     assumed_scale = 1.0  # This is relative to head_dim ** -0.5.
     if config.layers == gemma.layers_of_27b:
         assumed_scale = (config.head_dim * config.heads / config.hidden) ** 0.5
-    if not math.isclose(config.attention_gain, assumed_scale):
+    if not math.isclose(config.attention_scale, assumed_scale):
         yield "this query_pre_attn_scalar"
     if config.second_rope is not None and config.second_rope.type != "default":
         yield "a stretched local RoPE"
@@ -144,15 +144,15 @@ def write_settings(writer: "GGUFWriter", config: DecoderConfig, config_json: dic
     writer.add_vocab_size(config.vocab_size)
     writer.add_layer_norm_rms_eps(config.eps * residual_multiplier**2)
     _write_rope(writer, config)
-    if config.attention_cap:
-        writer.add_attn_logit_softcapping(config.attention_cap)
-    if config.logit_cap:
-        writer.add_final_logit_softcapping(config.logit_cap)
+    if config.attention_softcap:
+        writer.add_attn_logit_softcapping(config.attention_softcap)
+    if config.logit_softcap:
+        writer.add_final_logit_softcapping(config.logit_softcap)
     if name == "granite":
         writer.add_residual_scale(residual_multiplier)
-        writer.add_embedding_scale(config.embedding_gain * residual_multiplier)
-        writer.add_attention_scale(config.attention_gain / config.head_dim**0.5)
-        writer.add_logit_scale(1 / config.logit_gain)
+        writer.add_embedding_scale(config.embedding_scale * residual_multiplier)
+        writer.add_attention_scale(config.attention_scale / config.head_dim**0.5)
+        writer.add_logit_scale(1 / config.logit_scale)
 
 
 def _write_context(writer: "GGUFWriter", config: DecoderConfig) -> None:

@@ -29,9 +29,9 @@ def _gemma(settings: ConfigReader, *, default_positions: int, period: int) -> De
         windows=layer_windows(settings, read_window(settings), sliding),
         qkv_bias=bias,
         output_bias=bias,
-        attention_gain=(config.head_dim / settings.number("query_pre_attn_scalar", 256)) ** 0.5,
-        embedding_gain=config.hidden**0.5,
-        logit_cap=float(settings.number("final_logit_softcapping", 0)),
+        attention_scale=(config.head_dim / settings.number("query_pre_attn_scalar", 256)) ** 0.5,
+        embedding_scale=config.hidden**0.5,
+        logit_softcap=float(settings.number("final_logit_softcapping", 0)),
         norm_offset=1.0,
         post_norms=True,
         gate="geglu",
@@ -43,7 +43,7 @@ def gemma2(settings: ConfigReader) -> DecoderConfig:
         vocab_size=256000, final_logit_softcapping=30.0, attn_logit_softcapping=50.0
     )
     softcap = float(settings.number("attn_logit_softcapping", 0))
-    return replace(_gemma(settings, default_positions=8192, period=2), attention_cap=softcap)
+    return replace(_gemma(settings, default_positions=8192, period=2), attention_softcap=softcap)
 
 
 def gemma3_text(settings: ConfigReader) -> DecoderConfig:

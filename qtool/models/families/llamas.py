@@ -39,9 +39,9 @@ def granite(settings: ConfigReader) -> DecoderConfig:
     return replace(
         config,
         eps=config.eps / residual_multiplier**2,
-        embedding_gain=settings.number("embedding_multiplier", 1) / residual_multiplier,
-        attention_gain=settings.number("attention_multiplier", 1) * config.head_dim**0.5,
-        logit_gain=1 / settings.number("logits_scaling", 1),
+        embedding_scale=settings.number("embedding_multiplier", 1) / residual_multiplier,
+        attention_scale=settings.number("attention_multiplier", 1) * config.head_dim**0.5,
+        logit_scale=1 / settings.number("logits_scaling", 1),
     )
 
 

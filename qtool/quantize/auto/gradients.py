@@ -90,7 +90,7 @@ class GradientPass:
 
     def _embed(self) -> list[Tensor]:
         embedding = self.model.matrix(EMBEDDING)
-        scale = self.config.embedding_gain
+        scale = self.config.embedding_scale
         return [dense(embedding[torch.tensor(ids)]).to(self.device) * scale for ids in self.sequences]
 
     def _read(self, branch: Branch) -> dict[str, Tensor]:
@@ -112,8 +112,8 @@ class GradientPass:
         norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
         weight = self.model.matrix(HEAD).to(self.device)
         head = PackedLinear(weight, None, self.backend)
-        scale = self.config.logit_gain
-        softcap = self.config.logit_cap
+        scale = self.config.logit_scale
+        softcap = self.config.logit_softcap
         gradients: list[Tensor] = []
         for x, step in zip(streams, self.steps, strict=True):
             normed = norm(x.requires_grad_())

@@ -81,7 +81,7 @@ class NativeSource:
             own_sequences,
             batch_size,
             device,
-            embedding_scale=config.embedding_gain,
+            embedding_scale=config.embedding_scale,
             scratch=scratch,
             offload=offload,
         )
