@@ -4,6 +4,9 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+_LONGEST_MESSAGE = 2000
+_KEPT_AT_EACH_END = 900
+
 
 class QtoolError(Exception):
     """A failure that is not a bug in qtool."""
@@ -12,7 +15,9 @@ class QtoolError(Exception):
 
     def __init__(self, message: str) -> None:
         """A message may quote input of any length, so a long one loses its middle."""
-        super().__init__(message if len(message) < 2000 else f"{message[:900]} [...] {message[-900:]}")
+        if len(message) >= _LONGEST_MESSAGE:
+            message = f"{message[:_KEPT_AT_EACH_END]} [...] {message[-_KEPT_AT_EACH_END:]}"
+        super().__init__(message)
 
 
 class InputError(QtoolError):
@@ -79,13 +84,13 @@ def missing_extra(purpose: str, package: str, extra: str) -> UnavailableError:
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the nearest valid name, with a leading space; empty if none is near."""
+    """Return a sentence that offers the nearest valid name, with a leading space, or "" if none is near."""
     near = difflib.get_close_matches(name[:200], list(valid), n=1, cutoff=0.5)
     return f" Did you mean '{near[0]}'?" if near else ""
 
 
 def cause_in(text: str) -> str | None:
-    """The line of a traceback or a message that says what went wrong. CUDA's errors end in general advice."""
+    """Return the line of a traceback that says what went wrong. CUDA's errors end in general advice."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]
     named = [line for line in lines if "CUDA error" in line or "qtool:" in line]
     return (named or lines)[-1] if lines else None

@@ -6,13 +6,13 @@ from qtool.cli import process
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit code. Without `arguments`, this is the whole process."""
+    """Run a command, and return its exit code. Without `arguments`, this is the whole process."""
     try:
         given = process.prepare() if arguments is None else list(arguments)
         from qtool.cli.app import run
 
         return run(given)
-    except KeyboardInterrupt:  # before a command began, or a second one as it stopped
+    except KeyboardInterrupt:  # It came before a command began, or a second time as one stopped.
         return process.INTERRUPTED
     finally:
         if arguments is None:

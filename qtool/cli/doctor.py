@@ -14,18 +14,24 @@ def doctor(device: Device = None) -> None:
       qtool doctor
       qtool doctor --device cpu --json
     """
-    from qtool.runtime import doctor as health
+    from qtool.runtime import doctor as checks
 
-    tools, devices = health.tools(), health.devices(device)
-    kernels: list[health.KernelState] = []
+    tools = checks.tools()
+    devices = checks.devices(device)
+    kernels: list[checks.KernelState] = []
     for each in counted(console.progress, "Trying kernels", devices):
-        kernels += health.kernels(each)
-    names = {str(each): health.describe(each) for each in devices}
-    facts = [(tool.name, tool.found or f"absent; needed for {tool.purpose}. {tool.remedy}") for tool in tools]
-    rows = [(k.device, k.kernel, k.case, k.state, k.reason or "") for k in kernels]
-    console.result(
-        {"tools": list(map(asdict, tools)), "devices": names, "kernels": list(map(asdict, kernels))},
-        table([*facts, *names.items()])
-        + "\n\n"
-        + table([("DEVICE", "KERNEL", "CASE", "STATE", "REASON"), *rows]),
-    )
+        kernels += checks.kernels(each)
+    descriptions = {str(each): checks.describe(each) for each in devices}
+
+    machine_rows = [
+        (tool.name, tool.found or f"absent; needed for {tool.purpose}. {tool.remedy}") for tool in tools
+    ]
+    machine_rows += descriptions.items()
+    kernel_rows = [("DEVICE", "KERNEL", "CASE", "STATE", "REASON")]
+    kernel_rows += [(each.device, each.kernel, each.case, each.state, each.reason or "") for each in kernels]
+    fields = {
+        "tools": [asdict(tool) for tool in tools],
+        "devices": descriptions,
+        "kernels": [asdict(kernel) for kernel in kernels],
+    }
+    console.result(fields, f"{table(machine_rows)}\n\n{table(kernel_rows)}")

@@ -19,13 +19,13 @@ _SHORT_WRITE = re.compile(
 
 
 def explain(error: BaseException) -> tuple[int, str]:
-    """The exit code and the message. The error's notes say where work was kept, and end the message."""
+    """Return the exit code and the message, which ends with the error's notes on where work was kept."""
     code, message = _classify(error)
     return code, " ".join([message, *getattr(error, "__notes__", ())])
 
 
 def _full_disk(error: BaseException) -> str | None:
-    """A sentence that gives the cause, if a full disk led to this error.
+    """Return a sentence that gives the cause, if a full disk led to this error.
 
     safetensors and the compilers quote the system's words in errors of their own.
     """
@@ -52,7 +52,8 @@ def _classify(error: BaseException) -> tuple[int, str]:
     if isinstance(error, QtoolError):
         return error.exit_code, str(error)
     if isinstance(error, typer.TyperException):
-        command = context.command_path if (context := getattr(error, "ctx", None)) else "qtool"
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "qtool"
         return InputError.exit_code, f"{error.format_message()} See '{command} --help'."
     if cause := _full_disk(error):
         remedy = "Free some space, or use another disk (-o for outputs, TMPDIR for temporary files)."

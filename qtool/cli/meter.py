@@ -8,27 +8,39 @@ from typing import Any
 
 from qtool.system.output import human_time
 
-_QUIET_SECONDS = 10  # between plain lines
+_QUIET_SECONDS = 10  # Plain lines come at most this often.
 
 
 class Meter:
     def __init__(self, say: Callable[[str], None], clock: Callable[[], float] = time.monotonic) -> None:
-        self._say, self._clock, self._task, self._done = say, clock, "", 0
+        self._say = say
+        self._clock = clock
+        self._task = ""
+        self._done = 0
+        self._started_at = 0.0
+        self._done_at_start = 0  # A resumed task starts part done.
+        self._said_at = 0.0
         self._bar: Any = None
 
     def __call__(self, task: str, done: int, total: int) -> None:
         now = self._clock()
-        if new := (task != self._task or done < self._done):
+        is_new = task != self._task or done < self._done
+        if is_new:
             self.end()
-            self._task, self._first, self._said = task, (now, done), now  # a resumed task starts part done
-        self._done, (started, skipped), left = done, self._first, ""
-        if skipped < done < total:
-            left = f"about {human_time((now - started) * (total - done) / (done - skipped))} left"
+            self._task = task
+            self._started_at = now
+            self._done_at_start = done
+        self._done = done
+        left = ""
+        if self._done_at_start < done < total:
+            seconds_per_step = (now - self._started_at) / (done - self._done_at_start)
+            left = f"about {human_time(seconds_per_step * (total - done))} left"
         if sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown"):
             self._draw(done, total, left)
-        elif new or done == total or now - self._said > _QUIET_SECONDS:
-            self._say(f"{task}: {100 * done // max(total, 1)}%{left and ', '}{left}")
-            self._said = now
+        elif is_new or done == total or now - self._said_at > _QUIET_SECONDS:
+            line = f"{task}: {100 * done // max(total, 1)}%"
+            self._say(f"{line}, {left}" if left else line)
+            self._said_at = now
 
     def _draw(self, done: int, total: int, left: str) -> None:
         from rich import console, progress

@@ -10,18 +10,19 @@ PIPE_CLOSED = 141
 
 
 def prepare() -> list[str]:
-    """Returns the arguments."""
+    """Set up the signals and the standard streams, and return the arguments."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup has it ignored, and that must stay.
             signal.signal(number, signal.default_int_handler)
     # OpenMP's idle threads spin for milliseconds, which on shared cores makes all work many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed, as by >&-. The next file to be opened would take its number
+        # A stream may be closed, as by >&-. The next file to be opened would then take its number.
+        if getattr(sys, name) is None:
             setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
             os.set_inheritable(getattr(sys, name).fileno(), True)
-    if "--json" in sys.argv:  # so that no native library can print beside the object
+    if "--json" in sys.argv:  # No native library may print beside the JSON object.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -30,7 +31,7 @@ def prepare() -> list[str]:
 
 
 def finish() -> None:
-    """Python would retry a write that failed as it exits, and then change the exit code."""
+    """Flush the streams. Python would retry a failed write as it exits, and then change the exit code."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()

@@ -105,7 +105,7 @@ class Pte(Compiled):
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         program = _PTE_PROGRAM_BYTES + _PTE_PROGRAM_BYTES_PER_BLOCK * contents.model.config.layers
         carried = contents.carried() + app_tokenizer.extra_size(contents.model)
-        return contents.tensors(stored, tied=False) + _rope_bytes(contents) + carried + program
+        return contents.tensors(stored, can_tie=False) + _rope_bytes(contents) + carried + program
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         host = size + contents.embedding_memory()

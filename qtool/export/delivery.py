@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.export.exporter import Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.formats import own
@@ -32,7 +32,7 @@ _RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
 
 
 def _example_specs(format: str) -> list[dict[str, Any]]:
-    """The specs that a refusal may offer, best first."""
+    """Return the specs that a refusal may offer, best first."""
     int4 = "linear:int4-awq" if format == "awq" else "linear:int4-gptq"
     return [
         *({int4: {"groupsize": size, "symmetric": format != "awq"}} for size in (128, 64, 32, 16)),
@@ -44,14 +44,14 @@ def _example_specs(format: str) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Delivery:
-    """A model on its way to a target. `named` is the consumer that --for gave, if any.
+    """A model on its way to an exporter. `named` is the consumer that the user named, if any.
 
     With one, the output is held to what that consumer runs. Without, options that were left out suit the
     format's default consumer, and those that were given must suit some consumer of the format.
     """
 
     model: Pretrained
-    target: Exporter
+    exporter: Exporter
     settings: ExportSettings
     named: Consumer | None = None
 
@@ -67,13 +67,13 @@ class Delivery:
         return replace(self._format_limits, example=example, preferred=preferred, sizing=sizing)
 
     def consumer(self, contents: OutputDescription) -> Consumer | None:
-        """The consumer that will run these contents, or None if only qtool does. It may refuse them."""
+        """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
         if not self._readers:
             return None
-        if self.target.is_checkpoint and EMBEDDING in contents.schemes:
+        if self.exporter.is_checkpoint and EMBEDDING in contents.schemes:
             log.info("Only qtool loads a folder with a quantized embedding. 'qtool export' converts it.")
             return None
-        if self.target.is_checkpoint and not own.is_standard(contents.schemes, EMBEDDING):
+        if self.exporter.is_checkpoint and not own.is_standard(contents.schemes, EMBEDDING):
             log.info("Only qtool loads a folder with weights on this grid. 'qtool export' converts it.")
             return None
         if self.named is None:
@@ -86,23 +86,24 @@ class Delivery:
             raise self._refusal(first, fault)
         if fault:
             # A checkpoint of qtool's own is often only a step toward another format.
-            level = logging.INFO if self.target.is_checkpoint else logging.WARNING
+            level = logging.INFO if self.exporter.is_checkpoint else logging.WARNING
             titles = " and ".join(reader.title for reader in able)
             log.log(level, "%s cannot run %s. This output is only for %s.", first.title, fault, titles)
         return able[0]
 
     @cached_property
     def _readers(self) -> list[Consumer]:
+        """The consumers that may run the output, with the default one first."""
         if self.named:
             return [self.named]
-        readers = readers_of(self.target.name)
-        if self.settings.ranks > 1:
+        readers = readers_of(self.exporter.name)
+        if self.settings.ranks > 1:  # Those that can split a model come first.
             readers.sort(key=lambda reader: reader.rank_flag is None)
         return readers
 
     @cached_property
     def _format_limits(self) -> FormatConstraints:
-        return split_limits(self.target.limits, self.model.config, self.settings.ranks)
+        return split_limits(self.exporter.limits, self.model.config, self.settings.ranks)
 
     @cached_property
     def _served_shapes(self) -> dict[str, Shape]:
@@ -115,15 +116,15 @@ class Delivery:
         return shapes
 
     def _limits_of(self, consumer: Consumer) -> FormatConstraints:
-        """The format's limits, with this consumer's added."""
+        """Return the format's limits, with this consumer's added."""
         base = self._format_limits
-        if self.target.name not in CODECS:
+        if self.exporter.name not in CODECS:
             return base
-        support = consumer.formats[self.target.name]
+        support = consumer.formats[self.exporter.name]
 
         # A tied head may be left out of the folder, and that of qtool's own folder may follow a quantized
         # embedding. Those are judged when the whole plan is known.
-        limits_head = not self.model.config.tied and not self.target.is_checkpoint
+        limits_head = not self.model.config.tied and not self.exporter.is_checkpoint
 
         def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
             lacking = base.lacks(module, scheme, shape)
@@ -147,15 +148,15 @@ class Delivery:
         return replace(limits, example=self._example(limits))
 
     def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme) -> str | None:
-        support = consumer.formats[self.target.name]
+        support = consumer.formats[self.exporter.name]
         if module == HEAD and not support.quantized_head:
             return "a quantized head"
         return support.obstacle(scheme, self._served_shapes[module])
 
     def _example(self, limits: FormatConstraints) -> str | None:
-        """A spec that these limits allow for this very model."""
+        """Return a spec that these limits allow for this very model."""
         shapes = {name: shape for name, shape in matrix_shapes(self.model.config).items() if in_block(name)}
-        for data in _example_specs(self.target.name):
+        for data in _example_specs(self.exporter.name):
             [rule] = parse_spec(data).rules.values()
             assert rule is not None
             scheme = rule.with_groupsize(rule.options.groupsize or 0).scheme
@@ -165,30 +166,31 @@ class Delivery:
         return None
 
     def _fault(self, consumer: Consumer, contents: OutputDescription) -> str | None:
-        """What keeps a consumer from running these contents rightly, if anything."""
+        """Return what keeps a consumer from running these contents rightly, if anything."""
         family = self.model.config.family
         if family in consumer.unknown_families:
             return f"a {family} model"
         if self._misses_head(consumer, contents):
             return f"a {family} model whose head is not its embedding"
-        if self.target.name not in CODECS:
+        if self.exporter.name not in CODECS:
             return None
         stored = {
             module: scheme
             for module, scheme in contents.schemes.items()
-            if self.target.limits.holds(module) and not (module == HEAD and contents.tied)
+            if self.exporter.limits.holds(module) and not (module == HEAD and contents.tied)
         }
-        support = consumer.formats[self.target.name]
+        support = consumer.formats[self.exporter.name]
         for module, scheme in stored.items():
             lacking = self._obstacle(consumer, module, scheme)
             if lacking:
                 return f"{lacking}, which {module} has ({scheme})"
             kernel = support.kernel_for(scheme, self._served_shapes[module])
             if kernel and not kernel.float16 and self.model.checkpoint.dtype == torch.float16:
-                return f"{scheme} in a float16 model, which --dtype bfloat16 would avoid"
+                return f"{scheme} in a float16 model, which {option('dtype', 'bfloat16')} would avoid"
         return self._limits_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
 
     def _misses_head(self, consumer: Consumer, contents: OutputDescription) -> bool:
+        """Tell whether the consumer would use the embedding as the head, although the two differ."""
         if self.model.config.family not in consumer.always_tied:
             return False
         return not (contents.tied and self.model.tied)
@@ -200,8 +202,8 @@ class Delivery:
             titles = " and ".join(reader.title for reader in missing)
             raise InputError(
                 f"{titles} would not read the head of this {self.model.config.family} model, whose scheme is "
-                f"not its embedding's. Keep them tied, with a spec such as --quant '{self.limits.example}', "
-                "or pass --for transformers."
+                f"not its embedding's. Keep them tied, with a spec such as "
+                f"{option('quant', self.limits.example)}, or pass {option('consumer', 'transformers')}."
             )
 
     def _refusal(self, consumer: Consumer, fault: str) -> InputError:
@@ -210,25 +212,31 @@ class Delivery:
             family in consumer.always_tied and not self.model.tied and not self.model.checkpoint.quantized
         )
         if is_beyond_a_spec:
-            return InputError(f"{consumer.title} cannot run {fault}. Pass --for transformers.")
+            return InputError(
+                f"{consumer.title} cannot run {fault}. Pass {option('consumer', 'transformers')}."
+            )
         limits = replace(self._limits_of(consumer), name=consumer.title, verb="run")
         remedy = "Export the float model with" if self.model.checkpoint.quantized else "Use"
         return limits.refusal(fault, remedy)
 
     def _sizing(self) -> Sizing:
+        """Return the sizes of this output, for a plan that must meet a size."""
         dtype = self.model.checkpoint.dtype
         shapes = matrix_shapes(self.model.config)
-        scales = getattr(torch, self.target.limits.scales) if self.target.limits.scales else dtype
+        scales = getattr(torch, self.exporter.limits.scales) if self.exporter.limits.scales else dtype
         blank = OutputDescription(
-            self.model, {}, tied=False, scales=scales, length=self.settings.max_seq_length
+            self.model, {}, tied=False, scale_dtype=scales, length=self.settings.max_seq_length
         )
-        measure = blank.measurer(partial(self.target.stored_bytes, dtype=dtype))
-        reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.target.name, 0)
-        if self.target.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
+        tensor_bytes = blank.tensor_sizer(partial(self.exporter.stored_bytes, dtype=dtype))
+        reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.exporter.name, 0)
+        if self.exporter.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
             groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
-            reserve += sum(4 * group.width for group in groups)
+            reserve += sum(torch.float32.itemsize * group.width for group in groups)
 
         def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
-            return self.target.size(replace(blank, schemes=schemes, tied=tied)) + reserve
+            return self.exporter.size(replace(blank, schemes=schemes, tied=tied)) + reserve
 
-        return Sizing(lambda module, scheme: measure(module, scheme, shapes[module]), output_bytes)
+        def weight_bytes(module: str, scheme: Scheme) -> int:
+            return tensor_bytes(module, scheme, shapes[module])
+
+        return Sizing(weight_bytes, output_bytes)

@@ -14,7 +14,7 @@ from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats import own
-from qtool.formats.codecs import CODECS
+from qtool.formats.codecs import CODECS, Codec
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
@@ -26,86 +26,28 @@ from qtool.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_LISTED = 200  # a tensor's bytes in its shard's header and in the index
-_RECORDED = 240  # a quantized layer's bytes in the manifest
-_SMALL_FILES = 3000  # the config, the model card and the rest of the manifest
-
-
-def _floats(weight: Weight, dtype: torch.dtype) -> Tensor:
-    values = torch.empty(weight.shape, dtype=dtype)
-    for rows in row_chunks(weight.shape):
-        values[rows] = dense(weight[rows])
-    return values
-
-
-def _warn(model: Pretrained, format: str, widened: list[str]) -> None:
-    schemes = model.schemes
-    if format == "hf" and (model.checkpoint.kv_cache or any(each.activations for each in schemes.values())):
-        log.warning("The hf format rounds neither activations nor the cache, as the quantized model does.")
-    if format != "hf" and widened:
-        log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
-
-
-def _write(
-    model: Pretrained, manifest: Manifest, folder: Path, format: str, progress: Progress
-) -> tuple[Manifest, float]:
-    """Fill an empty folder. Returns its manifest, and how far its weights are from the model's."""
-    codec = CODECS.get(format)
-    if codec and not (model.checkpoint.kv_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
-        codec = None  # Nothing stays quantized, so the config must not say that anything is.
-    dtype = model.checkpoint.dtype
-    widened: list[str] = []
-    shards = [
-        [name for name in names if codec or not name.endswith(KV_SCALES)] for names in shard_names(model)
-    ]
-
-    def read(name: str) -> Weight:
-        weight = model.checkpoint[model.stored_name(name)]
-        module = name.removesuffix(".weight")
-        if isinstance(weight, Tensor) or (codec and codec.CONSTRAINTS.holds(module)):
-            return weight
-        widened.append(module)
-        return _floats(weight, dtype)
-
-    writer = FolderWriter(model, folder, codec)
-    for done, names in enumerate(shards):
-        progress("Exporting", done, 2 * len(shards))
-        writer.write({name: read(name) for name in names})
-        memory.release()
-    _warn(model, format, widened)
-    written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, format)})
-
-    tally = Tally()
-    result = Pretrained(folder, dtype).checkpoint
-    for done, names in enumerate(shards, len(shards) + 1):
-        for name in names:
-            given = model.checkpoint.chunks(model.stored_name(name))
-            for pair in zip(given, result.chunks(name), strict=True):
-                tally.add(name, *pair)
-        progress("Exporting", done, 2 * len(shards))
-    causes = []
-    if widened:
-        causes.append(f"floats are {dtype_name(dtype)}")
-    if codec and codec.CONSTRAINTS.scales:
-        causes.append(f"scales are {codec.CONSTRAINTS.scales}")
-    return written, tally.report(" and ".join(causes) or "it reads back otherwise")
+_BYTES_PER_TENSOR = 200  # A tensor takes this much of its shard's header and of the index.
+_BYTES_PER_LAYER = 240  # A quantized layer takes this much of the manifest.
+_SMALL_FILES_BYTES = 3000  # This is for the config, the model card and the rest of the manifest.
 
 
 class Folder(Exporter):
+    """A folder in the format of one of the codecs, or in Hugging Face's float format."""
+
     is_folder = True
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         codec = own if self.is_checkpoint else CODECS.get(self.name)
         if isinstance(weight, Tensor) or not (codec and self.limits.holds(module)):
-            return _LISTED + math.prod(weight.shape) * dtype.itemsize
+            return _BYTES_PER_TENSOR + math.prod(weight.shape) * dtype.itemsize
         tensors = codec.encode(f"{module}.weight", weight).values()
-        return _RECORDED + sum(_LISTED + tensor.nbytes for tensor in tensors)
+        return _BYTES_PER_LAYER + sum(_BYTES_PER_TENSOR + tensor.nbytes for tensor in tensors)
 
     def size(self, contents: OutputDescription) -> int:
         model = contents.model
         files = model.tokenizer_files if self.is_checkpoint else model.standard_files
         weights = contents.tensors(partial(self.stored_bytes, dtype=model.checkpoint.dtype))
-        return weights + sum(map(len, (files | model.licences).values())) + _SMALL_FILES
+        return weights + sum(map(len, (files | model.licences).values())) + _SMALL_FILES_BYTES
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         return ExportCost() if self.is_checkpoint else super().estimate(contents, settings, size)
@@ -123,5 +65,70 @@ class Folder(Exporter):
             card = model_card(manifest, self.name, is_standard=own.is_standard(model.schemes, EMBEDDING))
             return Exported(update_folder(path, manifest, {CARD: card}))
         model.check_within(self.limits)
-        manifest, distance = _write(model, manifest.updated(format=self.name), path, self.name, progress)
-        return Exported(manifest, {"distance_weights": distance})
+        manifest = manifest.updated(format=self.name)
+        codec = self._codec_for(model)
+        shards = shard_names(model)
+        schemes = model.schemes
+        modules = [name.removesuffix(".weight") for names in shards for name in names]
+        quantized = [module for module in modules if module in schemes]
+        widened = [module for module in quantized if not (codec and codec.CONSTRAINTS.holds(module))]
+        if codec is None:
+            shards = [[name for name in names if not name.endswith(KV_SCALES)] for names in shards]
+        steps = 2 * len(shards)  # Each shard is written, and later read back.
+
+        writer = FolderWriter(model, path, codec)
+        for done, names in enumerate(shards):
+            progress("Exporting", done, steps)
+            writer.write({name: _read(model, name, codec) for name in names})
+            memory.release()
+        self._warn_of_changes(model, widened)
+        written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, self.name)})
+
+        tally = Tally()
+        read_back = Pretrained(path, model.checkpoint.dtype).checkpoint
+        for done, names in enumerate(shards, len(shards) + 1):
+            for name in names:
+                given = model.checkpoint.chunks(model.stored_name(name))
+                for expected, found in zip(given, read_back.chunks(name), strict=True):
+                    tally.add(name, expected, found)
+            progress("Exporting", done, steps)
+        distance = tally.report(_cause_of_distance(model, codec, widened))
+        return Exported(written, {"distance_weights": distance})
+
+    def _codec_for(self, model: Pretrained) -> Codec | None:
+        """Return None if nothing stays quantized, since the config must not then say that anything is."""
+        codec = CODECS.get(self.name)
+        if codec and (model.checkpoint.kv_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
+            return codec
+        return None
+
+    def _warn_of_changes(self, model: Pretrained, widened: list[str]) -> None:
+        """`widened` names the quantized modules that are written as floats."""
+        rounds = model.checkpoint.kv_cache or any(scheme.activations for scheme in model.schemes.values())
+        if self.name == "hf" and rounds:
+            log.warning(
+                "The hf format rounds neither activations nor the cache, as the quantized model does."
+            )
+        if self.name != "hf" and widened:
+            log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
+
+
+def _read(model: Pretrained, name: str, codec: Codec | None) -> Weight:
+    """Return a weight as it is stored, or as floats if the codec cannot hold it quantized."""
+    weight = model.checkpoint[model.stored_name(name)]
+    if isinstance(weight, Tensor) or (codec and codec.CONSTRAINTS.holds(name.removesuffix(".weight"))):
+        return weight
+    floats = torch.empty(weight.shape, dtype=model.checkpoint.dtype)
+    for rows in row_chunks(weight.shape):
+        floats[rows] = dense(weight[rows])
+    return floats
+
+
+def _cause_of_distance(model: Pretrained, codec: Codec | None, widened: list[str]) -> str:
+    """Return why the written weights may differ from the model's, as a part of a sentence."""
+    causes = []
+    if widened:
+        causes.append(f"floats are {dtype_name(model.checkpoint.dtype)}")
+    if codec and codec.CONSTRAINTS.scales:
+        causes.append(f"scales are {codec.CONSTRAINTS.scales}")
+    return " and ".join(causes) or "it reads back otherwise"

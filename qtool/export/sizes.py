@@ -16,19 +16,20 @@ from qtool.quantize.job import Job
 from qtool.spec import Scheme
 from qtool.spec.constraints import in_block
 
-_ROWS = 32  # every format packs so many into whole words
-_TYPICAL = "model.layers.10.self_attn.o_proj"
+_ROWS = 32  # Every format packs this many rows into whole words.
+_TYPICAL_LINEAR = "model.layers.10.self_attn.o_proj"  # It stands for all of the blocks' linears.
+_ZIPPED_BYTES_PER_LAYER = 25  # A layer's record takes about this much of a compressed manifest.
 
 
 @dataclass(frozen=True)
 class OutputDescription:
     """What is to be written."""
 
-    model: Pretrained  # or the float one that it will be made from
+    model: Pretrained  # Where there is a job, this is the float model that the output is made from.
     schemes: Mapping[str, Scheme]
     tied: bool
-    scales: torch.dtype
-    length: int = 0  # of a compiled file's cache
+    scale_dtype: torch.dtype
+    length: int = 0  # This is the length of a compiled file's cache.
 
     @classmethod
     def of(cls, model: Pretrained, job: Job | None, length: int = 0) -> "OutputDescription":
@@ -40,45 +41,54 @@ class OutputDescription:
 
     @property
     def weights(self) -> int:
+        """The number of the model's weights."""
         return sum(math.prod(shape) for _, shape in tensor_shapes(self.model.config))
 
     def embedding_memory(self) -> int:
-        """The most that reading and encoding the embedding or the head holds at once."""
-        c, itemsize = self.model.config, self.model.checkpoint.dtype.itemsize
-        return c.vocab_size * c.hidden * (3 if {EMBEDDING, HEAD} & self.schemes.keys() else itemsize)
+        """Return the most bytes that reading and encoding the embedding or the head holds at once."""
+        config = self.model.config
+        is_quantized = EMBEDDING in self.schemes or HEAD in self.schemes
+        # Codes take a byte each, and encoding them needs two more.
+        bytes_per_weight = 3 if is_quantized else self.model.checkpoint.dtype.itemsize
+        return config.vocab_size * config.hidden * bytes_per_weight
 
     def carried(self) -> int:
-        """The zip of the tokenizer and the manifest."""
-        return len(artifact.bundle(self.model.tokenizer_files)) + 25 * len(self.schemes)
+        """Return the bytes of an artifact's zip of the tokenizer and the manifest."""
+        return len(artifact.bundle(self.model.tokenizer_files)) + _ZIPPED_BYTES_PER_LAYER * len(self.schemes)
 
-    def tensors(self, stored: Callable[[str, Weight], int], tied: bool | None = None) -> int:
-        """`stored` gives the bytes of a module's weight, or of a vector."""
+    def tensors(self, stored: Callable[[str, Weight], int], *, can_tie: bool = True) -> int:
+        """Return the bytes of all the tensors. `stored` gives those of a module's weight, or of a vector."""
         shapes = dict(tensor_shapes(self.model.config))
-        if self.tied if tied is None else tied:
+        if self.tied and can_tie:
             del shapes[f"{HEAD}.weight"]
-        measure = self.measurer(stored)
+        tensor_bytes = self.tensor_sizer(stored)
         modules = {name.removesuffix(".weight"): shape for name, shape in shapes.items()}
-        return sum(measure(module, self.schemes.get(module), shape) for module, shape in modules.items())
+        return sum(tensor_bytes(module, self.schemes.get(module), shape) for module, shape in modules.items())
 
-    def measurer(
+    def tensor_sizer(
         self, stored: Callable[[str, Weight], int]
     ) -> Callable[[str, Scheme | None, tuple[int, ...]], int]:
-        """A function that gives a tensor's bytes from its module, scheme and shape."""
+        """Return a function that gives a tensor's bytes from its module, scheme and shape.
+
+        The bytes are linear in the number of rows, so two small samples give them for any number.
+        """
 
         @functools.cache
-        def samples(kind: str, scheme: Scheme | None, width: tuple[int, ...]) -> list[int]:
-            return [stored(kind, self._blank(scheme, (rows, *width))) for rows in (_ROWS, 2 * _ROWS)]
+        def sample_bytes(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
+            return stored(module, self._blank(scheme, shape))
 
-        def measure(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
-            single, double = samples(_TYPICAL if in_block(module) else module, scheme, shape[1:])
-            return math.ceil(single + (double - single) * (shape[0] / _ROWS - 1))
+        def tensor_bytes(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
+            sampled = _TYPICAL_LINEAR if in_block(module) else module
+            small = sample_bytes(sampled, scheme, (_ROWS, *shape[1:]))
+            large = sample_bytes(sampled, scheme, (2 * _ROWS, *shape[1:]))
+            return math.ceil(small + (large - small) * (shape[0] / _ROWS - 1))
 
-        return measure
+        return tensor_bytes
 
     def _blank(self, scheme: Scheme | None, shape: tuple[int, ...]) -> Weight:
         if scheme is None:
             return torch.zeros(shape, dtype=self.model.checkpoint.dtype)
-        scales = torch.ones(shape[0], shape[1] // scheme.group(shape[1]), dtype=self.scales)
+        scales = torch.ones(shape[0], shape[1] // scheme.group(shape[1]), dtype=self.scale_dtype)
         zeros = None if scheme.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
         input_scale = torch.ones(1) if scheme.static else None
         return QuantizedWeight(torch.zeros(shape, dtype=torch.uint8), scales, zeros, scheme, input_scale)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qtool.errors import CheckError, InputError
+from qtool.errors import CheckError, InputError, option
 from qtool.export.fidelity.measure import Measurement
 from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
 from qtool.models.layout import linear_infos, matrix_shapes
@@ -27,11 +27,11 @@ def check_range(measured: Measurement, dtype: torch.dtype, limits: FormatConstra
     """Refuse activations that a runtime could not hold in the dtype that it computes in."""
     largest = torch.finfo(torch.float16).max
     if measured.peak > largest and (dtype == torch.float16 or limits.float16):
-        remedy = "Use --dtype bf16 (bfloat16), which has the same size and float32's range."
+        remedy = f"Use {option('dtype', 'bf16')} (bfloat16), which has the same size and float32's range."
         if limits.float16:
             remedy = (
                 f"{limits.name} runs this format only in float16, "
-                "so use --format compressed-tensors with --dtype bf16."
+                f"so use {option('format', 'compressed-tensors')} with {option('dtype', 'bf16')}."
             )
         raise CheckError(
             f"This model's activations reach {measured.peak:.3g} at {measured.peak_module}, and "
@@ -61,42 +61,44 @@ def check_kl(
         log.warning("%s.", finding)
     if max_kl is None or kl <= max_kl:
         return
-    sentences = [f"{finding}, over --max-kl {max_kl:g}."]
+    sentences = [f"{finding}, over {option('max_kl')} {max_kl:g}."]
     from_rounding = rounding_kl > kl / 2
     if from_rounding:
         sentences.append(f"Rounding its activations or its cache adds {rounding_kl:.3g} by itself.")
     # A .pte rounds its activations whatever the spec says, so no other spec avoids that.
     sentences.append(_advice(model, limits, from_rounding and format != "pte"))
-    sentences.append("To accept it as it is, pass --max-kl none.")
+    sentences.append(f"To accept it as it is, pass {option('max_kl', None)}.")
     raise CheckError(" ".join(sentences), {"verification": verification.data()})
 
 
 def _advice(model: Pretrained, limits: FormatConstraints, from_rounding: bool) -> str:
+    """Return a sentence that offers the smallest closer spec that is within the limits."""
     for spec in _closer_specs(model, from_rounding):
         try:
             make_plan(parse_spec(spec), linear_infos(model.config), limits)
         except InputError:
             continue
-        return f"Quantizing the float model with --quant '{json.dumps(spec)}' would lose less."
+        return f"Quantizing the float model with {option('quant', json.dumps(spec))} would lose less."
     if model.checkpoint.quantized:
-        return "No closer spec fits here: choose another --format, or leave out --quant."
-    return "Leave out --dtype, or use --dtype float32."
+        return f"No closer spec fits here: choose another {option('format')}, or leave out {option('quant')}."
+    return f"Leave out {option('dtype')}, or use {option('dtype', 'float32')}."
 
 
 def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, Any]]:
     """Yield the specs that should lose less than the model's own, from the smallest to the largest."""
     schemes = model.schemes.values()
-    bits = min((scheme.bits for scheme in schemes), default=_FLOAT_BITS)
+    least_bits = min((scheme.bits for scheme in schemes), default=_FLOAT_BITS)
     usual_bits = _usual_bits(model)
     layers = (model.checkpoint.manifest or Manifest()).layers.values()
     calibrated = any(layer.output_error is not None for layer in layers)
-    if usual_bits < 4 or (usual_bits == 4 and (bits < 4 or from_rounding or not calibrated)):
+    int4_could_be_better = least_bits < 4 or from_rounding or not calibrated
+    if usual_bits < 4 or (usual_bits == 4 and int4_could_be_better):
         yield {"linear:int4-gptq": {"groupsize": 32}}
         yield {"linear:int4-gptq": {}}
         yield {"linear:int4-awq": {}}
-    if bits < 8 or from_rounding or any(scheme.type != INTEGER for scheme in schemes):
+    if least_bits < 8 or from_rounding or any(scheme.type != INTEGER for scheme in schemes):
         yield {"linear:int8": {}}
-    if bits < 8 and not from_rounding:
+    if least_bits < 8 and not from_rounding:
         yield {"linear:fp8": {}}
 
 

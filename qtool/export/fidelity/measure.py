@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from qtool.spec import Scheme
 from qtool.system.progress import Progress, counted
 
 _MOST_TOKENS = held_out.PASSAGES * held_out.PASSAGE_TOKENS
+_READING_SECONDS_PER_WEIGHT = 6e-9
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,22 @@ class Measurement:
     tokens: int
     kl: float | None  # It is None where the original is not at hand.
     top1_agreement: float | None
-    weights_kl: float | None  # The KL from the original if neither activations nor the cache were rounded.
-    rounding_kl: float | None  # What rounding the activations and the cache adds to the weights' error.
+    weights_kl: float | None  # This is the KL if neither activations nor the cache were rounded.
+    rounding_kl: float | None  # This is what rounding the activations and the cache adds.
     finite: bool
-    peak: float
+    peak: float  # This is the largest activation, and `peak_module` is where it was found.
     peak_module: str
+
+
+class _Slice(NamedTuple):
+    """What one slice of the vocabulary adds, for each token. `a` and `b` are the two models' logits in it."""
+
+    expectation: Tensor  # This is the mean of a - b under softmax(a).
+    log_sum_a: Tensor
+    log_sum_b: Tensor
+    top_a: Tensor
+    top_b: Tensor
+    same_top: Tensor  # This is 1 where both have their largest logit at the same token.
 
 
 class Divergence:
@@ -48,20 +61,33 @@ class Divergence:
         expectation = (a.softmax(-1) * (a - b)).sum(-1)
         top_a, place_a = a.max(-1)
         top_b, place_b = b.max(-1)
-        summary = [expectation, a.logsumexp(-1), b.logsumexp(-1), top_a, top_b, (place_a == place_b).float()]
+        summary = _Slice(
+            expectation=expectation,
+            log_sum_a=a.logsumexp(-1),
+            log_sum_b=b.logsumexp(-1),
+            top_a=top_a,
+            top_b=top_b,
+            same_top=(place_a == place_b).float(),
+        )
         self._slices.append(torch.stack(summary).cpu())
 
     def kl(self) -> float:
-        expectation, log_sum_a, log_sum_b = torch.stack(self._slices, -1)[:3].double()
-        per_token = (log_sum_a.softmax(-1) * expectation).sum(-1)
+        slices = self._gathered()
+        log_sum_a = slices.log_sum_a.double()
+        log_sum_b = slices.log_sum_b.double()
+        per_token = (log_sum_a.softmax(-1) * slices.expectation.double()).sum(-1)
         per_token += log_sum_b.logsumexp(-1) - log_sum_a.logsumexp(-1)
         return float(per_token.mean().clamp(min=0))
 
     def top1_agreement(self) -> float:
-        top_a, top_b, same_place = torch.stack(self._slices, -1)[3:]
-        best_slice = top_a.argmax(-1, keepdim=True)
-        same_slice = best_slice == top_b.argmax(-1, keepdim=True)
-        return float((same_slice * same_place.gather(-1, best_slice)).mean())
+        slices = self._gathered()
+        best_slice = slices.top_a.argmax(-1, keepdim=True)
+        same_slice = best_slice == slices.top_b.argmax(-1, keepdim=True)
+        return float((same_slice * slices.same_top.gather(-1, best_slice)).mean())
+
+    def _gathered(self) -> _Slice:
+        """Return all the slices as one, whose fields are [tokens, slices]."""
+        return _Slice(*torch.stack(self._slices, -1))
 
 
 @torch.inference_mode()
@@ -77,7 +103,7 @@ def measure(
     sequences = held_out.sequences(model)
     output = StreamingForward(model, sequences, device=device, rounding=rounding)
     passes = {"output": output}
-    pairs = {}  # For each KL, the names of the pass that is the reference and of the one that is judged.
+    pairs = {}  # Each KL is between a pass that is the reference and one that is judged.
     if original:
         # Its weights are not narrowed to the output's dtype, so that what this loses is measured too.
         exact = original.at_dtype(torch.float32)
@@ -89,6 +115,7 @@ def measure(
     if original and rounding:
         pairs["weights"] = ("original", "unrounded")
 
+    # The passes take each branch in turn, so that the progress bar covers them all.
     steps = [each.branches() for each in passes.values()]
     for _ in counted(progress, "Measuring", branch_layouts(model.config)):
         for step in steps:
@@ -118,6 +145,7 @@ def measure(
 def memory_needed(config: DecoderConfig, schemes: Mapping[str, Scheme]) -> int:
     """Estimate the peak bytes. A quantized matrix is unpacked whole, and a float one is read in chunks."""
     shapes = matrix_shapes(config)
+    # Unpacking takes two bytes a weight, and a chunk of floats about ten, with its float32 copies.
     unpacked = max((2 * math.prod(shapes[module]) for module in schemes), default=0)
     chunks = 10 * min(max(map(math.prod, shapes.values())), 1 << 24)
     activations = 4 * _MOST_TOKENS * (3 * config.intermediate + 6 * config.hidden)
@@ -128,4 +156,5 @@ def seconds_needed(config: DecoderConfig, device: torch.device) -> float:
     """Estimate the time of two passes, each of which reads every weight and multiplies the text by it."""
     weights = sum(map(math.prod, matrix_shapes(config).values()))
     operations_per_second = 4e10 * torch.get_num_threads() if device.type == "cpu" else 1e13
-    return weights * (4 * _MOST_TOKENS / operations_per_second + 6e-9)
+    operations_per_weight = 4 * _MOST_TOKENS  # Each pass does a multiply and an add for each token.
+    return weights * (operations_per_weight / operations_per_second + _READING_SECONDS_PER_WEIGHT)
