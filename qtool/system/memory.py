@@ -80,7 +80,7 @@ def release(cycles: bool = False) -> None:
 class Spill:
     """Room for `size` bytes of tensors in a mapped temporary file.
 
-    A tensor takes memory only for those of its pages that were used since the last call of `rest`.
+    A tensor takes memory only for those of its pages that were used since the last call of `evict`.
     """
 
     def __init__(self, size: int, folder: Path | None) -> None:
@@ -99,10 +99,10 @@ class Spill:
         sources = tensor.flatten().split(_CHUNK_ELEMENTS)
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
-            self.rest()
+            self.evict()
         return copy
 
-    def rest(self) -> None:
+    def evict(self) -> None:
         """Take the file's pages out of this process's memory. They are read again when they are used."""
         self._mapping.madvise(mmap.MADV_DONTNEED)
 

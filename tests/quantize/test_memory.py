@@ -134,7 +134,7 @@ def test_spilled_tensors_leave_memory_and_keep_their_values(tmp_path):
     spill, values = memory.Spill(1 << 26, tmp_path), torch.arange(1 << 23)
     kept = spill.put(values).add_(1)
     before = memory.resident()
-    spill.rest()
+    spill.evict()
     assert before - memory.resident() > 1 << 25 and kept.equal(values + 1)
 
 

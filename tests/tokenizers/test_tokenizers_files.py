@@ -77,6 +77,7 @@ def test_a_sentencepiece_model_cut_anywhere_is_refused(spm, capfd):
     [
         ("tokenizer_config.json", b"{"),
         ("tokenizer_config.json", dump({"eos_token": 2})),
+        ("tokenizer_config.json", dump({"additional_special_tokens": "<x>"})),
         ("tokenizer_config.json", dump({"added_tokens_decoder": ["<s>"]})),
         ("tokenizer_config.json", dump({"chat_template": [{"name": "default"}]})),
         ("generation_config.json", dump({"eos_token_id": "2"})),

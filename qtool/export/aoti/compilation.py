@@ -91,7 +91,7 @@ def _weights_on_disk(module: nn.Module, work: Path) -> Iterator[None]:
 
     def drop_pages() -> None:
         while not done.wait(_SECONDS_BETWEEN_PAGE_DROPS):
-            spill.rest()
+            spill.evict()
 
     threading.Thread(target=drop_pages, daemon=True).start()
     try:

@@ -84,7 +84,7 @@ class GradientPass:
             found, gradients = self._backward(branch, branch_inputs.pop(), gradients)
             while found:
                 yield found.pop()
-            spill.rest()
+            spill.evict()
             release()
         progress(_TASK, total, total)
 

@@ -155,7 +155,7 @@ class ActivationStore:
     def _release_pages(self) -> None:
         """Let go of the memory that batches on disk took while they were used."""
         if self._spill:
-            self._spill.rest()
+            self._spill.evict()
 
     def _make_room(self, failed: int) -> int:
         """Halve the batches, or else move them to the host. Return the new index of the failed one."""
