@@ -33,7 +33,7 @@ def test_long_attention_depends_on_neither_chunks_nor_threads(path, heads, kv_he
     """Positions are taken in spans of 256."""
     layer = Layer(cpu_kernel, heads, kv_heads, 18, window, capacity=530)
     qkv = layer.input()
-    qkv[260] *= 30  # a key beside which whole spans weigh nothing
+    qkv[260] *= 30  # Beside this key, whole spans weigh nothing.
     whole = layer.run(qkv, [530])
     assert_close(whole, layer.expected(qkv), 5e-4)
     for count in (1, 5):
@@ -45,7 +45,7 @@ def test_long_attention_depends_on_neither_chunks_nor_threads(path, heads, kv_he
 def test_attention_with_large_key_biases(path, dtype):
     layer = Layer(cpu_kernel, dim=64, dtype=dtype)
     qkv = layer.input()
-    qkv[:, 4 * 64 + 31 : 6 * 64 : 32] += 300  # in the channels that turn slowest, as in Qwen2
+    qkv[:, 4 * 64 + 31 : 6 * 64 : 32] += 300  # These channels turn slowest. Qwen2 has its biases there.
     y = layer.run(qkv, [70, 1, 4])
     assert_close(y, layer.expected(qkv, layer.cache.dtype), 2e-4 if dtype == torch.float32 else 5e-3)
     assert (y - layer.expected(qkv)).norm() < 0.02 * y.norm()
@@ -63,10 +63,12 @@ def test_the_cache_rounds_to_the_nearest_fp16(path):
 @pytest.mark.parametrize("dim, window, norm", [(16, 0, False), (22, 20, True), (80, 0, True)])
 def test_an_fp8_cache_takes_one_byte_and_attends_like_the_reference(path, dim, window, norm):
     ours, plain = (Layer(k, 4, 2, dim, window, norm, scales=(0.02, 0.007)) for k in (cpu_kernel, reference))
-    plain.norms, qkv = ours.norms, ours.input()
+    plain.norms = ours.norms
+    qkv = ours.input()
     y = ours.run(qkv, [1, 16, 2, 29, 27])
     assert ours.cache.itemsize == 1
-    assert (y - plain.run(qkv, [75])).abs().median() < 1e-6 < 1e-3 < (y - plain.expected(qkv)).abs().median()
+    assert (y - plain.run(qkv, [75])).abs().median() < 1e-6
+    assert (y - plain.expected(qkv)).abs().median() > 1e-3  # This is a cache that is not rounded.
 
 
 def test_an_fp8_cache_rounds_to_the_nearest_and_saturates(kernel):

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.usefixtures("seed")
 
 
 def block_steps(x: Tensor, scheme: Scheme) -> Tensor:
-    """The step to which the kernels round each activation."""
+    """Return the step to which the kernels round each activation."""
     group = scheme.group(x.shape[1])
     blocks = x.abs().unflatten(1, (-1, group)).split(8 if group % 32 else 32, -1)
     largest = torch.cat([block.amax(-1, keepdim=True).expand_as(block) for block in blocks], -1)
@@ -43,9 +43,10 @@ def block_steps(x: Tensor, scheme: Scheme) -> Tensor:
 
 
 def exact_input(tokens: int, w: Weight) -> Tensor:
-    """Activations that rounding leaves as they are, so that a product must match to float32's precision."""
+    """Return inputs that rounding leaves as they are, so that a product must match to float32's precision."""
     x = torch.randn(tokens, w.shape[1])
-    if (scheme := scheme_of(w)) is None or scheme.type == "fp":
+    scheme = scheme_of(w)
+    if scheme is None or scheme.type == "fp":
         return x
     steps = block_steps(x, scheme)
     return (x / steps).round() * steps
@@ -86,7 +87,8 @@ def test_bias_residual_and_strided_input(kernel, form):
 @pytest.mark.parametrize("columns", [4, 8, 13, 32])
 def test_codes_are_packed_from_any_view(kernel, bits, columns):
     words = torch.randint(-(2**31), 2**31, (5, 10), dtype=torch.int32)
-    codes, scales = unpack_bits(words, bits, columns), torch.randn(5, 2)[:, :1]
+    codes = unpack_bits(words, bits, columns)
+    scales = torch.randn(5, 2)[:, :1]
     for view in (codes, codes.T.contiguous().T, codes[3:4]):
         w = QuantizedWeight(view, scales[: len(view)], None, Scheme(bits=bits, groupsize=None))
         x = exact_input(2, w)
@@ -96,7 +98,8 @@ def test_codes_are_packed_from_any_view(kernel, bits, columns):
 @pytest.mark.parametrize("form", FORMS[:4])
 @pytest.mark.parametrize("groupsize", [24, 32, None])
 def test_rounding_moves_an_activation_by_half_a_step_of_its_block(path, form, groupsize):
-    w, x = make_weight(form, 33, 96, groupsize), torch.randn(17, 96)
+    w = make_weight(form, 33, 96, groupsize)
+    x = torch.randn(17, 96)
     x[:, 40] *= 1e5
     x[3] *= 1e-12
     slack = F.linear(0.5 * block_steps(x, w.scheme), dense(w).abs())
@@ -114,8 +117,12 @@ def test_the_largest_sums_do_not_overflow(path, bits):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("groupsize", [12, 32])
 def test_nan_and_inf_spread_through_their_own_token_only(kernel, form, groupsize):
-    packed, x = kernel.pack(make_weight(form, 19, 96, groupsize)), torch.randn(7, 96)
-    x[0], x[1, 50], x[3, 95], x[5, 0] = 0, torch.nan, -torch.nan, torch.inf
+    packed = kernel.pack(make_weight(form, 19, 96, groupsize))
+    x = torch.randn(7, 96)
+    x[0] = 0
+    x[1, 50] = torch.nan
+    x[3, 95] = -torch.nan
+    x[5, 0] = torch.inf
     y = kernel.matmul(x, packed, None, None)
     assert not y[0].any() and y[::2].isfinite().all()
     assert y[[1, 3]].isnan().all() and not y[5].isfinite().any()
@@ -123,8 +130,10 @@ def test_nan_and_inf_spread_through_their_own_token_only(kernel, form, groupsize
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_result_depends_on_neither_threads_nor_other_tokens(path, form):
-    w = make_weight(form, 83, 4096, 32)  # wide enough for several bands of tokens
-    packed, x, results = cpu_kernel.pack(w), exact_input(129, w), []
+    w = make_weight(form, 83, 4096, 32)  # It is wide enough for several bands of tokens.
+    packed = cpu_kernel.pack(w)
+    x = exact_input(129, w)
+    results = []
     for count in (1, 3):
         with threads(count):
             results.append(cpu_kernel.matmul(x, packed, None, None))
@@ -135,10 +144,13 @@ def test_a_result_depends_on_neither_threads_nor_other_tokens(path, form):
 
 @pytest.mark.parametrize("bias, residual", [(True, False), (False, True), (True, True)])
 def test_an_fp8_result_does_not_depend_on_its_tile(path, bias, residual):
-    packed, x = cpu_kernel.pack(rounding(make_weight("fp8", 83, 96, None), "fp8")), torch.randn(11, 96)
-    added = torch.randn(83) if bias else None, torch.randn(1, 83) if residual else None
-    whole = cpu_kernel.matmul(x, packed, added[0], added[1].expand(11, -1) if residual else None)
-    assert torch.equal(whole, torch.cat([cpu_kernel.matmul(row[None], packed, *added) for row in x]))
+    packed = cpu_kernel.pack(rounding(make_weight("fp8", 83, 96, None), "fp8"))
+    x = torch.randn(11, 96)
+    bias = torch.randn(83) if bias else None
+    one_residual = torch.randn(1, 83) if residual else None
+    whole = cpu_kernel.matmul(x, packed, bias, one_residual.expand(11, -1) if residual else None)
+    one_by_one = [cpu_kernel.matmul(row[None], packed, bias, one_residual) for row in x]
+    assert torch.equal(whole, torch.cat(one_by_one))
 
 
 @pytest.mark.thorough
@@ -149,7 +161,8 @@ def test_an_output_of_over_2_to_the_31_elements(form):
     assert native.missing() is None
     w = make_weight(form, 2**16 + 1, 32, 32)
     x = exact_input(2**15 + 9, w)
-    y, sample = cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None), [0, 2**14, 2**15 - 1, 2**15, -1]
+    y = cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None)
+    sample = [0, 2**14, 2**15 - 1, 2**15, -1]
     assert_product(y[sample], x[sample], w)
 
 
@@ -184,9 +197,14 @@ def rounding(w: QuantizedWeight, activations, scale: float = 0.01) -> QuantizedW
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 def test_activations_are_rounded_exactly_as_defined(kernel, activations):
     x = torch.randn(9, 1010) * torch.logspace(-9, 9, 9)[:, None]
-    x[0], x[1], x[2], x[3] = 0, fp8_ties(), x[2].abs() + 1, -x[3].abs() - 1
-    x[7, 1009], x[8, 5] = torch.nan, torch.inf
-    codes, scheme = torch.eye(1010).to(FP8).view(torch.uint8), Scheme(bits=8, groupsize=None, type="fp")
+    x[0] = 0
+    x[1] = fp8_ties()
+    x[2] = x[2].abs() + 1
+    x[3] = -x[3].abs() - 1
+    x[7, 1009] = torch.nan
+    x[8, 5] = torch.inf
+    codes = torch.eye(1010).to(FP8).view(torch.uint8)
+    scheme = Scheme(bits=8, groupsize=None, type="fp")
     w = rounding(QuantizedWeight(codes, torch.ones(1010, 1), None, scheme), activations, 1.0)
     y = kernel.matmul(x, kernel.pack(w), None, None)
     assert torch.equal(y[:7], round_activations(x[:7], activations, w.input_scale))
@@ -196,19 +214,20 @@ def test_activations_are_rounded_exactly_as_defined(kernel, activations):
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("form, groupsize", [("int4", 32), ("int4-asym", 12), ("int8", None)])
 def test_a_second_rounding_adds_little_or_nothing(path, activations, form, groupsize):
-    w, x = rounding(make_weight(form, 83, 1536, groupsize), activations), torch.randn(17, 1536).clamp(-4, 4)
-    y, rounded = (
-        cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None),
-        round_activations(x, activations, w.input_scale),
-    )
+    w = rounding(make_weight(form, 83, 1536, groupsize), activations)
+    x = torch.randn(17, 1536).clamp(-4, 4)
+    y = cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None)
+    rounded = round_activations(x, activations, w.input_scale)
     if activations == "int8" or (activations, form) == ("int8-asym", "int8"):
         assert_product(y, rounded, w)
-    added, own = y - F.linear(rounded, dense(w)), F.linear(rounded - x, dense(w))
+    added = y - F.linear(rounded, dense(w))
+    own = F.linear(rounded - x, dense(w))
     assert added.square().sum() < 0.1 * own.square().sum()
 
 
 def test_wrong_arguments_are_refused(path):
-    packed, x = cpu_kernel.pack(make_weight("int4", 19, 96, 32)), torch.randn(2, 96)
+    packed = cpu_kernel.pack(make_weight("int4", 19, 96, 32))
+    x = torch.randn(2, 96)
     for ids in ([19], [-1], [0, 2**32], []):
         with pytest.raises(ValueError, match="token"):
             cpu_kernel.rows(torch.tensor([ids], dtype=torch.int64), packed, torch.float32)
@@ -221,7 +240,8 @@ def test_wrong_arguments_are_refused(path):
 @pytest.mark.parametrize("shape", [(1, 1), (2, 7), (17, 96), (129, 353)], ids=str)
 def test_norm_and_swiglu(kernel, shape):
     tokens, width = shape
-    x, gains = torch.randn(shape) * torch.logspace(-6, 6, tokens)[:, None], torch.randn(width)
+    x = torch.randn(shape) * torch.logspace(-6, 6, tokens)[:, None]
+    gains = torch.randn(width)
     assert_close(kernel.rms_norm(x, gains, EPS), F.rms_norm(x.double(), (width,), gains.double(), EPS), 2e-6)
     up = torch.randn(shape)
     assert_close(kernel.swiglu(torch.cat([x, up], 1)), F.silu(x.double()) * up, 2e-6)
@@ -230,7 +250,8 @@ def test_norm_and_swiglu(kernel, shape):
 def test_norm_and_swiglu_keep_zero_and_nan(kernel):
     x = torch.zeros(2, 40)
     x[1, 3] = torch.nan
-    normed, gated = kernel.rms_norm(x, torch.ones(40), EPS), kernel.swiglu(x)
+    normed = kernel.rms_norm(x, torch.ones(40), EPS)
+    gated = kernel.swiglu(x)
     assert not normed[0].any() and normed[1].isnan().all()
     assert gated.nonzero().tolist() == [[1, 3]] and gated[1, 3].isnan()
 
@@ -244,7 +265,8 @@ def test_the_reference_in_a_gpus_dtypes(dtype):
         y = reference.matmul(x, reference.pack(w), bias, residual)
         assert y.dtype == reference.rows(torch.tensor([[3]]), reference.pack(w), dtype).dtype == dtype
         assert_product(y, x, w, bias, residual, precision=2 * eps)
-    normed, gated = reference.rms_norm(x * 1000, x[0], EPS), reference.swiglu(x)  # the squares overflow fp16
+    normed = reference.rms_norm(x * 1000, x[0], EPS)  # The squares overflow fp16.
+    gated = reference.swiglu(x)
     assert normed.dtype == gated.dtype == dtype
     assert_close(normed, F.rms_norm(x.double(), (96,), x[0].double()), 2 * eps)
     assert_close(gated, F.silu(x[:, :48].double()) * x[:, 48:], 2 * eps)

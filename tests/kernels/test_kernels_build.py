@@ -65,7 +65,9 @@ def test_without_a_compiler_torch_runs_and_says_so(unbuilt, tmp_path, monkeypatc
         script(tmp_path / "cxx", text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CXX", cxx)
-    backend, w, x = Backend(CPU, torch.float32), make_weight("int4", 7, 96, 32), torch.randn(2, 96)
+    backend = Backend(CPU, torch.float32)
+    w = make_weight("int4", 7, 96, 32)
+    x = torch.randn(2, 96)
     backend.pack(w)
     kernel, packed = backend.pack(w)
     assert kernel is backend.ops is reference and backend.used == {"reference": 2}
@@ -78,7 +80,8 @@ def test_without_a_compiler_torch_runs_and_says_so(unbuilt, tmp_path, monkeypatc
 @pytest.mark.skipif("avx_vnni" not in build.PATHS, reason="needs x86")
 @pytest.mark.slow
 def test_a_toolchain_without_avx_vnni_builds_the_rest(tmp_path, monkeypatch, caplog):
-    ready, cxx = build.built(), shlex.join(build.compiler())
+    ready = build.built()
+    cxx = shlex.join(build.compiler())
     text = f"""#!/bin/sh
     for last; do :; done
     case "$*" in
