@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qtool.models.families import read_config
-from qtool.models.layout import tensor_shapes
+from qtool.models.structure import tensor_shapes
 
 _COMMON = {
     "model_type": "llama",

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from qtool.models.families import read_config
-from qtool.models.layout import tensor_shapes
+from qtool.models.structure import tensor_shapes
 
 _SIZES = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads"
 SHAPES = {

@@ -11,8 +11,8 @@ from qtool.api.results import Planned, Written
 from qtool.export.estimate import RunEstimate
 from qtool.export.exporter import Exported, Exporter
 from qtool.formats.consumers import serve_command
-from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import matrix_shapes
 from qtool.spec.constraints import in_block
 from qtool.system.output import human_size, human_time, size_on_disk
 

@@ -64,7 +64,7 @@ def _describe_pickles(preview: Preview) -> bool:
     Returns whether every file's tensors are now known. The real ones are checked after the download.
     """
     from qtool.models.families import read_config
-    from qtool.models.layout import tensor_shapes
+    from qtool.models.structure import tensor_shapes
 
     pickles = [file for file in preview.files.values() if file.tensors is None]
     if not pickles:

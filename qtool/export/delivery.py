@@ -16,8 +16,8 @@ from qtool.formats import own
 from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import all_branches, matrix_shapes
 from qtool.models.tensor_parallel import rank_config, split_limits
 from qtool.spec import Scheme, parse_spec
 from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
@@ -110,7 +110,7 @@ class Delivery:
         """For each linear, the shape of the matrix that a server multiplies: a rank's part, after fusing."""
         config = rank_config(self.model.config, self.settings.ranks)
         shapes = {HEAD: matrix_shapes(config)[HEAD]}
-        for branch in branch_layouts(config):
+        for branch in all_branches(config):
             for group in branch.groups:
                 shapes |= dict.fromkeys(group.rows, (sum(group.rows.values()), group.width))
         return shapes
@@ -133,7 +133,7 @@ class Delivery:
             return self._obstacle(consumer, module, scheme)
 
         ranks = self.settings.ranks
-        groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
+        groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
         fused = [tuple(group.rows) for group in groups if len(group.rows) > 1]
         limits = replace(
             base,
@@ -230,7 +230,7 @@ class Delivery:
         tensor_bytes = blank.tensor_sizer(partial(self.exporter.stored_bytes, dtype=dtype))
         reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.exporter.name, 0)
         if self.exporter.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
-            groups = [group for branch in branch_layouts(self.model.config) for group in branch.groups]
+            groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
             reserve += sum(torch.float32.itemsize * group.width for group in groups)
 
         def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:

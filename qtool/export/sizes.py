@@ -9,8 +9,8 @@ import torch
 
 from qtool.formats import artifact
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import tensor_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import tensor_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.quantize.job import Job
 from qtool.spec import Scheme

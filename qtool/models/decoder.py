@@ -12,12 +12,12 @@ from qtool.models.cache import Cache
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.fused_cpu_decoder import fuse_if_possible
 from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
-from qtool.models.layout import branch_layouts, stream_norm
 from qtool.models.mixers import Attention, first_nonstandard
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.step import LAST_ROW, Span, Step
+from qtool.models.structure import all_branches, stream_norm
 from qtool.system import memory
 from qtool.system.progress import Progress, counted, silent
 
@@ -26,7 +26,7 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
     """Return a backend whose ops have passed their self-test in the form that this model needs."""
     config = model.config
     checkpoint = model.checkpoint
-    branches = branch_layouts(config)
+    branches = all_branches(config)
     attentions = [branch.mixer for branch in branches if isinstance(branch.mixer, Attention)]
     rescales = config.embedding_scale != 1 or config.logit_scale != 1
     reorders = any(scheme.ordered for scheme in checkpoint.schemes.values())
@@ -77,7 +77,7 @@ class Decoder(nn.Module):
         self.norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), model.checkpoint, backend)
 
     def _load_branches(self, model: Pretrained, one_op: bool, progress: Progress) -> nn.Module:
-        branches = branch_layouts(self.config)
+        branches = all_branches(self.config)
         ropes = RopeTables(self.config, self.capacity, self.backend.device)
 
         def read() -> Iterator[PackedBranch]:

@@ -21,7 +21,7 @@ from qtool.hub.files import is_licence
 from qtool.hub.names import repo_name
 from qtool.models.config import HEAD
 from qtool.models.families import check_architecture, read_config
-from qtool.models.layout import branch_layouts, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
+from qtool.models.structure import all_branches, matrix_shapes, stacked_rows, stored_bytes, tensor_shapes
 from qtool.models.surplus import check_surplus
 from qtool.models.tensor_parallel import Cut, rank_config
 from qtool.models.tokenizer_files import read_tokenizer_files
@@ -95,7 +95,7 @@ class Pretrained:
         """Yield the name and shape of each tensor that the config calls for. Other ranks have only blocks."""
         if self.rank == 0:
             yield from tensor_shapes(self.config)
-        for branch in branch_layouts(self.config):
+        for branch in all_branches(self.config):
             if self.rank != 0:
                 yield from branch.tensors().items()
             if self.checkpoint.kv_cache:

@@ -18,9 +18,9 @@ from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout, branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
+from qtool.models.structure import all_branches, block_branches
 from qtool.numerics.weight import Weight, scheme_of, stack
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, inventory
@@ -33,7 +33,7 @@ def shard_names(model: Pretrained) -> list[list[str]]:
     """Return the names of the tensors in each shard: the embedding's, each block's, and then the rest."""
     shards = [[f"{EMBEDDING}.weight"]]
     for index in range(model.config.layers):
-        branches = block_layout(model.config, index)
+        branches = block_branches(model.config, index)
         names = [name for branch in branches for name in branch.tensors()]
         if model.checkpoint.kv_cache:
             names += [name for branch in branches for name in branch.mixer.cache_scale_names()]
@@ -93,7 +93,7 @@ class FolderWriter:
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
         self.kv_cache = False
-        self._fused = [list(group.rows) for branch in branch_layouts(model.config) for group in branch.groups]
+        self._fused = [list(group.rows) for branch in all_branches(model.config) for group in branch.groups]
 
     def state(self) -> dict[str, Any]:
         """Return JSON data from which `restore` can resume an interrupted run."""

@@ -13,8 +13,8 @@ from torch import Tensor
 from qtool.errors import InputError, option
 from qtool.formats.group_index import Grouping, plain_g_idx
 from qtool.models.config import DecoderConfig
-from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.mixers import require_standard
+from qtool.models.structure import all_branches, matrix_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape
@@ -32,7 +32,7 @@ def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
     """Return the config of one rank's part. Ranks that outnumber the KV heads each have a copy of one."""
     if ranks == 1:
         return config
-    require_standard(branch_layouts(config), "Tensor parallelism")
+    require_standard(all_branches(config), "Tensor parallelism")
     if not _can_split(config, ranks):
         counts = ", ".join(str(count) for count in range(1, config.heads + 1) if _can_split(config, count))
         raise InputError(
@@ -75,7 +75,7 @@ class Cut:
         self._rows: dict[str, slice] = {}
         self._columns: dict[str, slice] = {}
         whole_shapes = matrix_shapes(config)
-        for branch in branch_layouts(rank_config(config, ranks)):
+        for branch in all_branches(rank_config(config, ranks)):
             for group in branch.groups:
                 for module, rows in group.rows.items():
                     if group == branch.mixer.output_group:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
-from qtool.models.layout import block_layout, table_group
 from qtool.models.linears import InputGroup
+from qtool.models.structure import block_branches, vocabulary_group
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.memory_settings import CHUNK
@@ -69,11 +69,11 @@ class JobEstimate:
         lengths = [len(sequence) for sequence in task.sequences[::ranks]]
         self.tokens = sum(lengths)  # These are one rank's.
         self.batch_tokens = min(self.tokens, task.memory_settings.batch_size * max(lengths, default=0))
-        self.blocks = [block_layout(config, index) for index in range(config.layers)]
-        self.embedding = table_group(config, EMBEDDING)
+        self.blocks = [block_branches(config, index) for index in range(config.layers)]
+        self.embedding = vocabulary_group(config, EMBEDDING)
         self.embedding_and_head = [self.embedding]
         if not task.tied:
-            self.embedding_and_head.append(table_group(config, HEAD))
+            self.embedding_and_head.append(vocabulary_group(config, HEAD))
 
     def needs(self) -> ResourceEstimate:
         task = self.task

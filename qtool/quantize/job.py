@@ -16,9 +16,9 @@ from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import branch_layouts, linear_infos, matrix_shapes, stored_bytes, table_group
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
+from qtool.models.structure import all_branches, linear_infos, matrix_shapes, stored_bytes, vocabulary_group
 from qtool.quantize.auto.budget import make_budget
 from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
@@ -110,9 +110,9 @@ class Job:
     def channel_scales_bytes(self) -> int:
         """Return the size of the file in which a folder will record the folded channel scales."""
         config = self.model.config
-        groups = [group for branch in branch_layouts(config) for group in branch.groups]
+        groups = [group for branch in all_branches(config) for group in branch.groups]
         if not self.shares_head():
-            groups.append(table_group(config, HEAD))
+            groups.append(vocabulary_group(config, HEAD))
         folds = {
             group.producer: scaling.fold_record(torch.ones(group.width), group)
             for group in groups

@@ -16,10 +16,10 @@ from qtool.checkpoint.channel_scales import ChannelScales
 from qtool.distributed.process_group import ProcessGroup
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layout import block_layout, table_group
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter
+from qtool.models.structure import block_branches, vocabulary_group
 from qtool.numerics.weight import Weight, row_chunks
 from qtool.quantize.resume import Journal, link
 from qtool.quantize.solver import Solver, Weights
@@ -94,14 +94,14 @@ class BlockLoop:
 
     def _embedding(self) -> Weights:
         weights: Weights = {}
-        self.solver.solve(table_group(self.model.config, EMBEDDING), weights)
+        self.solver.solve(vocabulary_group(self.model.config, EMBEDDING), weights)
         if self.task.sequences:
             self.source = self._embed_tokens(weights[f"{EMBEDDING}.weight"])
         return weights
 
     def _block(self, index: int) -> Weights:
         weights: Weights = {}
-        for branch in block_layout(self.model.config, index):
+        for branch in block_branches(self.model.config, index):
             weights |= {name: self._read(name) for name in branch.tensors()}
             calibration = self.source.begin(branch, weights)
             scales = {}
@@ -114,7 +114,7 @@ class BlockLoop:
     def _final_norm_and_head(self) -> Weights:
         weights: Weights = {f"{FINAL_NORM}.weight": self._read(f"{FINAL_NORM}.weight")}
         if not self.task.tied:
-            head = table_group(self.model.config, HEAD)
+            head = vocabulary_group(self.model.config, HEAD)
             self.solver.solve(head, weights, self.source.head_inputs(head, weights))
             memory.release()
         return weights

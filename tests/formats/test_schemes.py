@@ -16,8 +16,8 @@ from qtool.export.verify import artifact, reference
 from qtool.formats import compressed_tensors
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import matrix_shapes
 from qtool.numerics.activations import round_activations
 from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.quantize.methods import rtn

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
 from qtool.models.families import read_config
-from qtool.models.layout import stacked_rows, tensor_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import stacked_rows, tensor_shapes
 from qtool.quantize.calibration.selection import CORPUS
 from qtool.runtime.runners.base import EagerRunner
 

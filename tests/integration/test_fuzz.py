@@ -23,9 +23,9 @@ from qtool.data import read_documents, sequences
 from qtool.errors import QtoolError
 from qtool.formats import artifact
 from qtool.models.families import read_config
-from qtool.models.layout import linear_infos
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
+from qtool.models.structure import linear_infos
 from qtool.quantize.plan import make_plan
 from qtool.spec import load_spec, parse_spec
 from tests.helpers import layouts, tiny

@@ -16,9 +16,9 @@ from qtool import api
 from qtool.models import families
 from qtool.models.branch import Branch, Norm
 from qtool.models.cache import RecurrentState
-from qtool.models.layout import stream_norm, transformer_block
 from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.models.mixers import Mixer
+from qtool.models.structure import stream_norm, transformer_block
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import tiny
 from tests.helpers.quantizing import FEW, GPTQ

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from qtool import api
 from qtool.formats.artifact import Artifact
 from qtool.formats.manifest import Manifest
-from qtool.models.layout import linear_infos
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import linear_infos
 from qtool.quantize.plan import make_plan
 from qtool.runtime.loading import ArtifactModel
 from qtool.runtime.runners.aoti import check_platform, this_platform

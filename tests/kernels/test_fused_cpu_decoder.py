@@ -9,10 +9,10 @@ import torch
 from qtool.kernels import Backend
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.layers import BranchList, PackedBranch
-from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
 from qtool.models.step import ALL_ROWS, LAST_ROW, Span, Step
+from qtool.models.structure import all_branches
 from tests.helpers import tiny
 from tests.helpers.kernel_cases import CPU, make_weight, threads
 
@@ -47,7 +47,7 @@ def both_forms(model, weights):
     """Return the same branches fused, and as a list."""
     backend = Backend(CPU, torch.float16)
     ropes = RopeTables(model.config, LENGTH, CPU)
-    branches = [PackedBranch(branch, weights, backend, ropes) for branch in branch_layouts(model.config)]
+    branches = [PackedBranch(branch, weights, backend, ropes) for branch in all_branches(model.config)]
     return FusedCpuDecoder(branches, ropes, model.config.eps), BranchList(branches)
 
 

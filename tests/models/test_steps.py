@@ -56,8 +56,8 @@ def test_a_step_that_does_not_continue_its_slot_is_refused(model):
 
 def test_shapes_are_known_without_torch(model):
     script = (
-        "import json, sys; from qtool.models import families, layout; "
-        "assert layout.linear_infos(families.read_config(json.load(sys.stdin))); "
+        "import json, sys; from qtool.models import families, structure; "
+        "assert structure.linear_infos(families.read_config(json.load(sys.stdin))); "
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], input=(model / "config.json").read_bytes(), check=True)

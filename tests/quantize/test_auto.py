@@ -13,8 +13,8 @@ from qtool.errors import InputError
 from qtool.export.delivery import Delivery
 from qtool.export.exporter import ExportSettings
 from qtool.export.exporters import exporter_for
-from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.auto import allocation, sensitivity
 from qtool.quantize.auto.budget import make_budget
 from qtool.quantize.auto.chosen_spec import chosen_spec

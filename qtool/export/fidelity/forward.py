@@ -10,10 +10,10 @@ from qtool.kernels import Backend, reference
 from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import LoadedBranch, LoadedNorm
-from qtool.models.layout import branch_layouts, stream_norm
 from qtool.models.linears import InputGroup
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
+from qtool.models.structure import all_branches, stream_norm
 from qtool.numerics.weight import QuantizedWeight, Weight, dense
 from qtool.system import memory
 
@@ -48,7 +48,7 @@ class StreamingForward:
     def branches(self) -> Iterator[None]:
         """Move the stream through one residual branch at each step."""
         ropes = RopeTables(self.config, max(self.lengths), self.device)
-        for branch in branch_layouts(self.config):
+        for branch in all_branches(self.config):
             self._run_branch(branch, ropes)
             memory.release()
             yield

@@ -11,8 +11,8 @@ import torch
 from qtool.errors import CheckError, InputError, option
 from qtool.export.fidelity.measure import Measurement
 from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
-from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints, in_block

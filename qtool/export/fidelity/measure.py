@@ -12,8 +12,8 @@ from qtool.export.fidelity import held_out
 from qtool.export.fidelity.forward import StreamingForward
 from qtool.export.fidelity.rounding import InputRounding
 from qtool.models.config import DecoderConfig
-from qtool.models.layout import branch_layouts, matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import all_branches, matrix_shapes
 from qtool.spec import Scheme
 from qtool.system.progress import Progress, counted
 
@@ -117,7 +117,7 @@ def measure(
 
     # The passes take each branch in turn, so that the progress bar covers them all.
     steps = [each.branches() for each in passes.values()]
-    for _ in counted(progress, "Measuring", branch_layouts(model.config)):
+    for _ in counted(progress, "Measuring", all_branches(model.config)):
         for step in steps:
             next(step)
 

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from qtool.export.executorch import rounding as xnnpack
 from qtool.models.config import HEAD
-from qtool.models.layout import branch_layouts
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import all_branches
 from qtool.numerics.activations import round_activations
 from qtool.numerics.weight import QuantizedWeight
 
@@ -35,7 +35,7 @@ def _xnnpack_rounding(model: Pretrained) -> InputRounding:
     """XNNPACK rounds every quantized linear's input to int8, in two parts where the export splits it."""
     # The split inputs are named after the decoder's modules, of which each holds one input group.
     decoder_names = {HEAD: "head"}
-    for index, branch in enumerate(branch_layouts(model.config)):
+    for index, branch in enumerate(all_branches(model.config)):
         for group in branch.groups:
             decoder_names |= dict.fromkeys(group.rows, f"branches.{index}.{group.name}")
     split_groups = {name.partition(".parts.")[0] for name in xnnpack.choose(model).split}

@@ -16,9 +16,9 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.formats.gguf import library
 from qtool.models.config import DecoderConfig, Rope
-from qtool.models.layout import branch_layouts
 from qtool.models.mixers import require_standard
 from qtool.models.rope import stretch_factors
+from qtool.models.structure import all_branches
 
 if TYPE_CHECKING:
     from gguf import GGUFWriter, TensorNameMap
@@ -77,7 +77,7 @@ def tensor_names(config: DecoderConfig) -> "TensorNameMap":
 
 def check(config: DecoderConfig, tied: bool) -> None:
     """Refuse what llama.cpp would load, and then run as another model."""
-    require_standard(branch_layouts(config), "A GGUF")
+    require_standard(all_branches(config), "A GGUF")
     fault = next(_unsupported(config, tied), None)
     if fault:
         raise InputError(f"llama.cpp cannot run a {config.family} model with {fault}. Export another format.")

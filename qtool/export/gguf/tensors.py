@@ -12,10 +12,10 @@ from qtool.export.gguf import architecture
 from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
 from qtool.formats.stored import rope_rows
-from qtool.models.layout import linear_infos
 from qtool.models.linears import Role
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import shard_names
+from qtool.models.structure import linear_infos
 from qtool.numerics.weight import Weight, row_chunks
 from qtool.spec import Scheme
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from qtool.models.config import DecoderConfig
-from qtool.models.layout import linear_infos, matrix_shapes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.budget import Costs, make_budget
 from qtool.quantize.auto.chosen_spec import chosen_spec

@@ -10,8 +10,8 @@ from fractions import Fraction
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.layout import branch_layouts, linear_infos, matrix_shapes, stored_bytes
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import all_branches, linear_infos, matrix_shapes, stored_bytes
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import Shapes, make_plan, module_owners
 from qtool.spec import QuantSpec, Scheme
@@ -90,7 +90,7 @@ def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = 
 
 def _units(model: Pretrained, spec: QuantSpec) -> list[Unit]:
     owners = module_owners(spec, linear_infos(model.config))
-    groups = [group for branch in branch_layouts(model.config) for group in branch.groups]
+    groups = [group for branch in all_branches(model.config) for group in branch.groups]
     units = [tuple(module for module in group.rows if owners[module] == AUTO) for group in groups]
     return [unit for unit in units if unit]
 

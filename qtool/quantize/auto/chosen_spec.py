@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from qtool.models.config import DecoderConfig
-from qtool.models.layout import block_layout
+from qtool.models.structure import block_branches
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import auto_rule
 from qtool.spec import QuantSpec, Scheme
@@ -68,7 +68,7 @@ def _globs(schemes: Mapping[Unit, Scheme], config: DecoderConfig) -> list[tuple[
     last_digits: dict[tuple[str, str, Scheme], str] = defaultdict(str)
     for block in range(config.layers):
         prefix = f"{_BLOCKS}.{block}."
-        groups = [group for branch in block_layout(config, block) for group in branch.groups]
+        groups = [group for branch in block_branches(config, block) for group in branch.groups]
         others = {module.removeprefix(prefix) for group in groups for module in group.rows}
         for group in groups:
             unit = next((unit for unit in schemes if unit[0] in group.rows), None)

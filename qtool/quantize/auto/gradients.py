@@ -15,11 +15,11 @@ from qtool.kernels import Backend
 from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import LoadedNorm, PackedBranch
-from qtool.models.layout import branch_layouts, stream_norm
 from qtool.models.linears import InputGroup
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
+from qtool.models.structure import all_branches, stream_norm
 from qtool.numerics.weight import dense, row_chunks
 from qtool.system.memory import Spill, release
 from qtool.system.progress import Progress
@@ -67,7 +67,7 @@ class GradientPass:
 
     def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
         """Yield the groups from the last to the first."""
-        branches = branch_layouts(self.config)
+        branches = all_branches(self.config)
         total = 2 * len(branches)
         spill_bytes = torch.bfloat16.itemsize * len(branches) * sum(self.lengths) * self.config.hidden
         spill = Spill(spill_bytes, self.scratch)

@@ -16,10 +16,10 @@ from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
 from qtool.models.config import DecoderConfig
 from qtool.models.layers import LoadedBranch, LoadedNorm
-from qtool.models.layout import stream_norm
 from qtool.models.linears import InputGroup
 from qtool.models.mixers import Attention
 from qtool.models.rope import RopeTables
+from qtool.models.structure import stream_norm
 from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.activation_store import ActivationStore, Batch
 from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics

@@ -21,11 +21,11 @@ from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import BranchList, PackedBranch
-from qtool.models.layout import branch_layouts
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
 from qtool.models.step import Span, Step
+from qtool.models.structure import all_branches
 from qtool.numerics.weight import Weight
 from qtool.runtime.runners.base import EagerRunner
 from qtool.system.progress import Progress, counted, silent
@@ -108,7 +108,7 @@ def _load_part(
     weights = part.checkpoint.mapped(_with_whole_groups)
     ropes = RopeTables(part.config, capacity, backend.device)
     branches = BranchList()
-    for branch in counted(progress, "Loading", branch_layouts(part.config)):
+    for branch in counted(progress, "Loading", all_branches(part.config)):
         packed = PackedBranch(branch, weights, backend, ropes)
         group = branch.mixer.output_group
         assert group, "rank_config allows only mixers that end in a product"

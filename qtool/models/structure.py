@@ -60,17 +60,17 @@ def transformer_block(config: DecoderConfig, index: int) -> list[Branch]:
     return [Branch(attention_norm, attention, attention_post_norm), Branch(mlp_norm, mlp, mlp_post_norm)]
 
 
-def block_layout(config: DecoderConfig, index: int) -> list[Branch]:
+def block_branches(config: DecoderConfig, index: int) -> list[Branch]:
     """Return the branches of one block."""
     return (config.block or transformer_block)(config, index)
 
 
-def branch_layouts(config: DecoderConfig) -> list[Branch]:
+def all_branches(config: DecoderConfig) -> list[Branch]:
     """Return the branches of all the blocks, in the order in which they run."""
-    return [branch for index in range(config.layers) for branch in block_layout(config, index)]
+    return [branch for index in range(config.layers) for branch in block_branches(config, index)]
 
 
-def table_group(config: DecoderConfig, module: str) -> InputGroup:
+def vocabulary_group(config: DecoderConfig, module: str) -> InputGroup:
     """Return the embedding or the head as a group of its own."""
     shape = (config.vocab_size, config.hidden)
     if module == HEAD:
@@ -80,8 +80,8 @@ def table_group(config: DecoderConfig, module: str) -> InputGroup:
 
 def linear_infos(config: DecoderConfig) -> dict[str, LinearInfo]:
     """Return the modules that can be quantized, by their names, from the embedding to the head."""
-    in_blocks = [group for branch in branch_layouts(config) for group in branch.groups]
-    groups = [table_group(config, EMBEDDING), *in_blocks, table_group(config, HEAD)]
+    in_blocks = [group for branch in all_branches(config) for group in branch.groups]
+    groups = [vocabulary_group(config, EMBEDDING), *in_blocks, vocabulary_group(config, HEAD)]
     return {linear.name: linear for group in groups for linear in group.linears}
 
 
@@ -93,7 +93,7 @@ def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]
     """Yield every tensor's name and shape. The head is among them even where it is tied."""
     yield f"{EMBEDDING}.weight", (config.vocab_size, config.hidden)
     for index in range(config.layers):
-        for branch in block_layout(config, index):
+        for branch in block_branches(config, index):
             yield from branch.tensors().items()
     yield f"{FINAL_NORM}.weight", (config.hidden,)
     yield f"{HEAD}.weight", (config.vocab_size, config.hidden)
@@ -119,7 +119,7 @@ def stacked_rows(config: DecoderConfig) -> dict[str, dict[str, list[int]]]:
     """For each module in which the checkpoint stacks linears, return the rows of it that each linear has."""
     if not config.stacked:
         return {}
-    groups = [group for branch in branch_layouts(config) for group in branch.groups]
+    groups = [group for branch in all_branches(config) for group in branch.groups]
     return {group.stacked_as: _rows_in_stack(config, group) for group in groups if group.stacked_as}
 
 
