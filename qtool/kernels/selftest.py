@@ -7,7 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from qtool.errors import UnavailableError, cause_in
 from qtool.kernels import reference
 from qtool.kernels.gpu import launch
+from qtool.kernels.gpu import ops as gpu_ops
 from qtool.kernels.interface import Kernel, Ops
 from qtool.numerics.weight import Weight, dense, rounded
 from qtool.spec import Scheme
@@ -152,17 +153,47 @@ def check_kernel(
 @functools.cache
 def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: AttentionForm = USUAL) -> str | None:
     """Return what is wrong with the ops between the products, if anything."""
+    # The GPU's attention is compiled once for a lone sequence, and once for a step of several.
+    if ops is not gpu_ops:
+        batching = [False]
+    elif device.type == "cpu":  # An interpreter is slow, and compiles nothing.
+        batching = [True]
+    else:
+        batching = [False, True]
 
     def pairs() -> Pairs:
-        found = _ops_results(ops, form, rounded_to=dtype, dtype=dtype, device=device)
-        right = _ops_results(reference, form, rounded_to=dtype, dtype=torch.float32, device=_CPU)
-        return zip(found, right, strict=True)
+        right = list(_ops_results(reference, form, rounded_to=dtype, dtype=torch.float32, device=_CPU))
+        for batched in batching:
+            found = _ops_results(ops, form, rounded_to=dtype, dtype=dtype, device=device, batched=batched)
+            yield from zip(found, right, strict=True)
 
     return _verdict(ops.NAME, device, pairs)
 
 
+def _attention_after_another_sequence(
+    qkv: Tensor, positions: Tensor, rope: Tensor, cache: Tensor, **settings: Any
+) -> Tensor:
+    """Attend in slot 0 of two, as the second sequence of a step. The first is one token, in slot 1."""
+    output = gpu_ops.attention(
+        torch.cat([torch.ones_like(qkv[:1]), qkv]),
+        torch.cat([positions.new_zeros(1), positions]),
+        rope,
+        cache,
+        sequence_starts=positions.new_tensor([0, 1, 1 + len(qkv)]),
+        slots=positions.new_tensor([1, 0]),
+        **settings,
+    )
+    return output[1:]
+
+
 def _ops_results(
-    ops: Ops, form: AttentionForm, *, rounded_to: torch.dtype, dtype: torch.dtype, device: torch.device
+    ops: Ops,
+    form: AttentionForm,
+    *,
+    rounded_to: torch.dtype,
+    dtype: torch.dtype,
+    device: torch.device,
+    batched: bool = False,
 ) -> Iterator[Tensor]:
     """Yield each op's result in `dtype`, on inputs that are exact in the dtype `rounded_to`."""
     noise = _noise()
@@ -185,7 +216,10 @@ def _ops_results(
     window = _WINDOW if form.window else 0
     cache = ops.new_cache(kv_heads, _CACHE_CAPACITY, form.dim, dtype, device, form.fp8)
     kv_scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
-    attention = ops.attention
+    attention: Callable[..., Tensor] = ops.attention
+    if batched:
+        attention = _attention_after_another_sequence
+        cache = torch.stack([cache, cache])
     if form.bias and rounded_to != torch.float32:  # Only 16-bit activations leave their bias to attention.
         attention = functools.partial(attention, bias=noise(width).to(device) / 2)
     for step in _ATTENTION_STEPS:

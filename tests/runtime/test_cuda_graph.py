@@ -90,8 +90,9 @@ def test_a_decode_step_of_several_sequences_is_one_graph(graphs, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
-    folder = tiny.family(tmp_path / "phi3", "phi3", **SIZES)
+    folder = tiny.family(tmp_path / "phi3", "phi3", hidden_size=48, **SIZES)
     runner = GraphRunner(decoder_of(folder, capacity=32), slots=2)
     long = tiny.IDS[: runner.long_rope_after + 3]
     short = tiny.IDS[40:43]
