@@ -109,7 +109,9 @@ def test_a_pages_commands(qtool, furnished, page):
         result = qtool(*words)
         assert result.code == 0, (line, result.err)
     if page == "programs.md":
-        assert run_program(section(page, "Call it"))["logits"].shape == (1, 512)
+        variables = run_program(section(page, "Call it"))
+        assert len(variables["every_logit"]) == 3
+        torch.testing.assert_close(variables["logits"], variables["every_logit"][-1:])
 
 
 def run_program(text):
