@@ -6,22 +6,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-_COUNTS = ("devices", "tensor_parallel")  # a command's first of these options is its number of ranks
+# The first of these options that a command has is its number of ranks.
+_RANK_OPTIONS = ("devices", "tensor_parallel")
 
 
-def _is_parent() -> bool:
+def _parent_is_torchrun() -> bool:
     with suppress(OSError):
         words = Path(f"/proc/{os.getppid()}/cmdline").read_bytes().split(b"\0")[:4]
         return any(word.endswith(b"torchrun") or word.startswith(b"torch.distributed.") for word in words)
     return False
 
 
-def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
-    """A training job's variables reach all that it starts, so they alone do not mean that ranks will come."""
-    option = next((name for name in _COUNTS if name in arguments), None)
+def _has_rank_variables() -> bool:
     size = os.environ.get("WORLD_SIZE", "")
-    ranked = size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
-    if not (option and ranked and ((arguments[option] or 1) > 1 or _is_parent())):
+    return size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
+    """Run the command. Under torchrun only rank 0 does, and the others serve it."""
+    option = next((name for name in _RANK_OPTIONS if name in arguments), None)
+    if option is None or not _has_rank_variables():
+        return command(**arguments)
+    # A training job's variables reach all that it starts, so they alone do not mean that ranks will come.
+    asks_for_ranks = (arguments[option] or 1) > 1
+    if not asks_for_ranks and not _parent_is_torchrun():
         return command(**arguments)
 
     from qtool.api.rank_tasks import TASKS
@@ -30,4 +38,5 @@ def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
     with join_torchrun() as process_group:
         if process_group.rank:
             return process_group.serve(TASKS)
-        command(**arguments | {option: arguments[option] or process_group.size})
+        ranks = arguments[option] or process_group.size
+        command(**{**arguments, option: ranks})

@@ -3,12 +3,13 @@
 import hashlib
 import heapq
 import json
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qtool.data import Completion, Conversation, Document, Tokens, read_documents, sequences
 from qtool.errors import InputError
@@ -19,7 +20,10 @@ CORPUS = Path(__file__).parent / "corpus"
 DEFAULT_LENGTH = 512
 
 _LOCAL_FILE = "a local file"
-_CHARACTERS = 16  # a token's, at the very most, on average over a file
+_CHARACTERS_PER_TOKEN = 16  # This is an upper bound on the mean over a file.
+_TOKENS_PER_INPUT = 8
+_LEAST_DEFAULT_TOKENS = 32 << 10
+_MOST_DEFAULT_TOKENS = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class CalibrationSet:
         return sum(map(len, self.sequences))
 
     def record(self) -> dict[str, Any]:
-        """What an output says of its calibration."""
+        """Return what an output says of its calibration."""
         return {
             "source": public_source(self.files) or "shipped corpus (model-written)",
             "sequences": len(self.sequences),
@@ -45,20 +49,21 @@ class CalibrationSet:
 
 
 def public_source(source: Any) -> Any:
-    """A record's source without the names of local files, which an output that is shared must not reveal."""
+    """Return a record's source without the names of local files, which a shared output must not reveal."""
     if not isinstance(source, list):
         return source
     return [name if _is_hub_name(str(name)) else _LOCAL_FILE for name in source]
 
 
 def _is_hub_name(name: str) -> bool:
-    """A file is known by its last part alone, which holds no slash."""
+    """Tell a Hub data set from a local file, which is recorded without its folder and so has no slash."""
     return "/" in name.partition("#")[0] or re.fullmatch(r"(?i)wikitext([:#].*)?", name) is not None
 
 
 def default_limit(widest: int, length: int) -> int:
-    """Sequences enough for 8 tokens an input of the widest layer, from 32K to 128K tokens."""
-    return -(-min(max(8 * widest, 1 << 15), 1 << 17) // length)
+    """Return how many sequences of `length` tokens suit a model whose widest layer has this many inputs."""
+    tokens = min(max(_TOKENS_PER_INPUT * widest, _LEAST_DEFAULT_TOKENS), _MOST_DEFAULT_TOKENS)
+    return math.ceil(tokens / length)
 
 
 def choose(
@@ -71,50 +76,70 @@ def choose(
     token: str | None = None,
     progress: Progress = silent,
 ) -> CalibrationSet:
-    """Up to limit x length tokens. Long rows are cut to `length`; short ones count for what they hold.
+    """Choose up to `limit` x `length` tokens. Long rows are cut, and short ones count for what they hold.
 
     `tasks` names Hub data sets, and `token` is the Hub's.
     """
     rng = random.Random(seed)
-    left = limit * length
-    part, enough = length * _CHARACTERS, left * _CHARACTERS
+    budget = limit * length
+    part_characters = length * _CHARACTERS_PER_TOKEN  # A long text is read in parts of this size.
+    sample_characters = budget * _CHARACTERS_PER_TOKEN  # A sample this large could fill the budget alone.
     paths = files if files or tasks else sorted(CORPUS.glob("*.jsonl"))
-    sources = [(str(path), read_documents(path, part)) for path in paths]
-    sources += [(task, _read_task(task, token, progress, part, enough)) for task in tasks]
-    queues = [
-        _queue(name, _sample(each, enough, rng), tokenizer, length, left, rng) for name, each in sources
-    ]
+    sources = [(str(path), read_documents(path, part_characters)) for path in paths]
+    for task in tasks:
+        documents = _read_task(
+            task, token=token, progress=progress, part_characters=part_characters, enough=sample_characters
+        )
+        sources.append((task, documents))
+
+    queues = []
+    for name, documents in sources:
+        sample = _sample(documents, sample_characters, rng)
+        queue = _queue(sample, tokenizer, length=length, budget=budget, rng=rng)
+        if not queue:
+            raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
+        queues.append(queue)
+    names = [*(path.name for path in files), *tasks]
+    return CalibrationSet(_take_equal_shares(queues, budget), names, seed)
+
+
+def _take_equal_shares(queues: list[list[list[int]]], budget: int) -> list[list[int]]:
+    """Take sequences until they hold `budget` tokens, each from the queue that has given the fewest."""
     chosen = []
-    taken = [0] * len(queues)
-    while left and (open_queues := [index for index, queue in enumerate(queues) if queue]):
-        index = min(open_queues, key=taken.__getitem__)
-        chosen.append(queues[index].pop()[:left])
-        taken[index] += len(chosen[-1])
-        left -= len(chosen[-1])
-    return CalibrationSet(chosen, [*(path.name for path in files), *tasks], seed)
+    given = [0] * len(queues)
+    while budget and any(queues):
+        index = min((index for index, queue in enumerate(queues) if queue), key=given.__getitem__)
+        sequence = queues[index].pop()[:budget]
+        chosen.append(sequence)
+        given[index] += len(sequence)
+        budget -= len(sequence)
+    return chosen
 
 
 def _read_task(
-    task: str, token: str | None, progress: Progress, part: int, enough: int
+    task: str, *, token: str | None, progress: Progress, part_characters: int, enough: int
 ) -> Iterator[Document]:
-    """The documents of a data set's first files. The next file is fetched only while they are too few."""
+    """Yield the documents of a data set's first files, until they hold `enough` characters."""
     from qtool.hub.datasets import Dataset
 
     name, mark, column = task.partition("#")
     dataset = Dataset(name)
+    characters = 0
     for path in dataset.train_files(token, progress):
-        for document in read_documents(Path(f"{path}{mark}{column}"), part, dataset.rows_are_lines):
-            enough -= _size(document)
+        for document in read_documents(
+            Path(f"{path}{mark}{column}"), part_characters, dataset.rows_are_lines
+        ):
+            characters += _size(document)
             yield document
-        if enough <= 0:
+        if characters >= enough:
             return
 
 
 def _size(document: Document) -> int:
-    """About how many characters the document takes to hold."""
+    """Return about how many characters the document takes to hold."""
     match document:
         case Tokens():
-            return len(document.ids) * _CHARACTERS
+            return len(document.ids) * _CHARACTERS_PER_TOKEN
         case Conversation():
             parts = (document.messages, document.tools, document.variables)
             return sum(len(str(part)) for part in parts if part)
@@ -123,29 +148,39 @@ def _size(document: Document) -> int:
     return len(str(document))
 
 
+class _Candidate(NamedTuple):
+    priority: float
+    position: int
+    size: int
+    document: Document
+
+
 def _sample(documents: Iterator[Document], characters: int, rng: random.Random) -> dict[int, Document]:
-    """A uniform sample of about this size, by place in the file, in memory that does not grow with it."""
-    heap: list[tuple[float, int, int, Document]] = []
+    """Return a uniform sample of about this size, by position, in memory that does not grow with the file.
+
+    This is reservoir sampling: each document draws a random priority, and the lowest ones are dropped.
+    """
+    heap: list[_Candidate] = []
     held = 0
-    for index, document in enumerate(documents):
-        size = _size(document)
-        heapq.heappush(heap, (rng.random(), index, size, document))
-        held += size
-        while held - heap[0][2] >= characters:
-            held -= heapq.heappop(heap)[2]
-    return {index: document for _, index, _, document in sorted(heap)}
+    for position, document in enumerate(documents):
+        candidate = _Candidate(
+            priority=rng.random(), position=position, size=_size(document), document=document
+        )
+        heapq.heappush(heap, candidate)
+        held += candidate.size
+        while held - heap[0].size >= characters:
+            held -= heapq.heappop(heap).size
+    return {candidate.position: candidate.document for candidate in sorted(heap)}
 
 
 def _queue(
-    name: str, sample: dict[int, Document], tokenizer: Tokenizer, length: int, budget: int, rng: random.Random
+    sample: dict[int, Document], tokenizer: Tokenizer, *, length: int, budget: int, rng: random.Random
 ) -> list[list[int]]:
-    """A source's sequences, to be taken from the end. Given ids that all fit keep their order."""
-    given = all(isinstance(document, Tokens) for document in sample.values())
-    order = sorted(sample) if given else sample
-    pieces = [piece for index in order for piece in sequences(sample[index], tokenizer, length)]
-    if not pieces:
-        raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
-    if given and sum(map(len, pieces)) <= budget:
+    """Return a source's sequences, to be taken from the end. Token ids that all fit keep their order."""
+    is_tokenized = all(isinstance(document, Tokens) for document in sample.values())
+    positions = sorted(sample) if is_tokenized else list(sample)
+    pieces = [piece for position in positions for piece in sequences(sample[position], tokenizer, length)]
+    if is_tokenized and sum(map(len, pieces)) <= budget:
         return pieces[::-1]
     rng.shuffle(pieces)
     return pieces
