@@ -18,8 +18,8 @@ def commands(text):
 
 
 def section(page, heading):
-    """The text from a heading to the next one."""
-    return re.search(rf"(?ms)^#+ {re.escape(heading)}\n(.*?)(?=^#+ |\Z)", PAGES[page])[1]
+    """The text from a subheading to the next one. A single # may start a comment in a block of code."""
+    return re.search(rf"(?ms)^##+ {re.escape(heading)}\n(.*?)(?=^##+ |\Z)", PAGES[page])[1]
 
 
 def table(text):
