@@ -68,5 +68,5 @@ def test_an_artifact_that_cannot_switch_ends_at_the_original_length(phi, format,
     model = Pretrained(phi)
     assert builders.cache_length(model, "so", CPU, asked=None) == 256
     assert builders.cache_length(model, format, torch.device(device), asked=None) == ORIGINAL
-    with pytest.raises(api.InputError, match=f"LongRoPE.*--max-seq-length {ORIGINAL}"):
+    with pytest.raises(api.InputError, match=f"LongRoPE.*`max_seq_length={ORIGINAL}`"):
         builders.cache_length(model, format, torch.device(device), asked=ORIGINAL + 1)
