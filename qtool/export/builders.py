@@ -91,7 +91,7 @@ class AotiBuilder(Builder):
     def load_decoder(self, verified: bool) -> Decoder:
         # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
         length = long_rope_after(self.model.config, self.capacity) or self.capacity
-        calls = verify_reference.probe_calls(self.model, length, self.on_gpu)
+        calls = verify_reference.probe_calls(self.model, length, long_prompt=self.on_gpu)
         plain_torch = None
         if verified:
             # Plain torch runs first, and is dropped, so that only one copy of the weights is held at a time.
@@ -230,7 +230,7 @@ class PteBuilder(Builder):
 
     def _simulate(self, is_float: bool) -> Expected:
         """XNNPACK runs only inside a `.pte`, so plain torch that rounds as it does stands in for it."""
-        calls = verify_reference.probe_calls(self.model, self.capacity, on_gpu=True)
+        calls = verify_reference.probe_calls(self.model, self.capacity, long_prompt=True)
         simulation = partial(rounding.Simulation, split=self.split)
         plain_torch = verify_reference.run_plain(
             self.model, calls, device=self.device, capacity=self.capacity, rounding=simulation

@@ -42,7 +42,7 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_bits(packed: Tensor, bits: int, width: int) -> Tensor:
     """Undo `pack_bits`, for rows of `width` codes."""
-    rows = len(packed)
+    rows = packed.shape[0]  # In a traced program, `len` would make this size a constant.
     data = packed.contiguous().flatten().view(torch.uint8).view(rows, -1)
     if bits == 8:
         return data[:, :width]

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from qtool.export.aoti import compilation
 from qtool.export.aoti.cpu_module import FusedModule, UnfusedModule, cpu_module
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
@@ -68,3 +69,13 @@ def test_it_follows_long_rope_by_itself(tmp_path):
             assert_close(run(module, start, end, rows=end - start), expected, atol=2e-3, rtol=0)
         of_long_sequence = judge(IDS[None]).logits[0, :4]
     assert_close(run(module, 0, 4, rows=4, offset=LONG_SEQUENCE), of_long_sequence, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_trace_that_assumes_the_number_of_tokens_is_refused():
+    class CountsItsTokens(torch.nn.Module):
+        def forward(self, tokens, input_pos):
+            return input_pos.new_zeros(len(tokens.flatten()))
+
+    with pytest.raises(RuntimeError, match="holds only for tokens"):
+        compilation.trace(CountsItsTokens(), torch.device("cpu"))

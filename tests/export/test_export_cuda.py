@@ -253,9 +253,9 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
 
 def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
     model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
-    calls = baseline.probe_calls(model, 512, on_gpu=True)
+    calls = baseline.probe_calls(model, 512, long_prompt=True)
     assert max(len(positions) for _, positions in calls) > max(launch_plan.STEP_TOKENS)
-    assert int(baseline.probe_calls(model, 64, on_gpu=True)[-1][1]) == 63
+    assert int(baseline.probe_calls(model, 64, long_prompt=True)[-1][1]) == 63
     plain = baseline.run_plain(model, calls)
 
     def check(logits):

@@ -206,7 +206,18 @@ def trace(
     rows, row_length, positions = torch.export.dims("rows", "row_length", "positions", min=1)
     dynamic_shapes = ({0: rows, 1: row_length}, {0: positions})
     example = (tokens, input_pos)
-    return torch.export.export(module, example, dynamic_shapes=dynamic_shapes), example
+    program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+    _check_no_size_is_fixed(program)
+    return program, example
+
+
+def _check_no_size_is_fixed(program: torch.export.ExportedProgram) -> None:
+    """torch refuses code that assumes the value of R or of T, but accepts code that assumes their product."""
+    tokens_name = program.graph_signature.user_inputs[0]
+    [tokens] = (node.meta["val"] for node in program.graph.nodes if node.name == tokens_name)
+    for guard in tokens.shape[0].node.shape_env.guards:
+        if guard.expr.is_Equality:
+            raise RuntimeError(f"the traced model holds only for tokens whose sizes satisfy {guard.expr}")
 
 
 @torch.no_grad()

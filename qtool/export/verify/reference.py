@@ -56,10 +56,10 @@ def _call(ids: list[int], start: int) -> Call:
     return Call(torch.tensor([ids]), torch.arange(start, start + len(ids)))
 
 
-def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[Call]:
+def probe_calls(model: Pretrained, capacity: int, long_prompt: bool = False) -> list[Call]:
     """Return a prompt, two single tokens, a later chunk, and then a second prompt over the used cache.
 
-    With `on_gpu`, the last two calls are a long prompt and one more token, if the cache has room. That
+    With `long_prompt`, the last two calls are a long prompt and one more token, if the cache has room. That
     is for a backend that has kernels of its own for long prompts.
     """
     text_ids = [token for token in model.tokenizer.encode(_TEXT) if token < model.config.vocab_size] or [0]
@@ -72,7 +72,7 @@ def probe_calls(model: Pretrained, capacity: int, on_gpu: bool = False) -> list[
     calls.append(_call(second_prompt[:_SECOND_PROMPT_TOKENS], start=0))
 
     long_length = min(_LONG_PROMPT_TOKENS, capacity - 1)
-    if on_gpu and long_length > len(ids):
+    if long_prompt and long_length > len(ids):
         calls.append(_call(list(islice(cycle(ids), long_length)), start=0))
         calls.append(_call(ids[:1], start=long_length))
     return calls
