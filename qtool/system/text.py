@@ -22,6 +22,8 @@ _REMEDY = "Save it as UTF-8 text."
 _GZIP_MAGIC = b"\x1f\x8b"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _BYTE_ORDER_MARK = "\ufeff"
+# Unicode assigns no such character. It is a line end of UTF-16 that was read in the wrong byte order.
+_SWAPPED_LINE_END = "\u0a00"
 _FRAGMENT_CHARACTERS = 1 << 20
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -113,7 +115,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _refuse_binary(text: str, name: object) -> None:
-    if "\0" in text:
+    if "\0" in text or _SWAPPED_LINE_END in text:
         raise InputError(f"{name} is a binary file, not text. {_REMEDY}")
 
 

@@ -27,3 +27,11 @@ def test_a_legacy_encoding_is_refused_and_never_guessed(tmp_path, read, text, en
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read(tmp_path / "a.txt")
+
+
+@READERS
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_unmarked_utf_16_is_never_read_in_the_wrong_byte_order(tmp_path, read, encoding):
+    (tmp_path / "a.txt").write_bytes("一 means one.\n".encode(encoding))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read(tmp_path / "a.txt")
