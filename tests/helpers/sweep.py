@@ -218,7 +218,7 @@ def run(case):
         except api.InputError as error:
             assert not steps and not list(folder.iterdir()), error
             assert str(error) == refusal(case)
-            advice = re.search(r"--quant '(.*)'", str(error))[1]
+            advice = re.search(r"quant='(.*)'", str(error))[1]
             assert api.export(model, advice, folder / "out", **options, dry_run=True).plan
             return False
         logits = logits_of(written.path)
