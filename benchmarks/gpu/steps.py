@@ -41,10 +41,10 @@ SCHEMES = [
     None,
 ]
 ATTENTIONS = {
-    "plain": selftest.AttentionForm(share=4, dim=128),
-    "biases": selftest.AttentionForm(share=7, dim=128, bias=True),
+    "plain": selftest.AttentionForm(heads_per_kv_head=4, dim=128),
+    "biases": selftest.AttentionForm(heads_per_kv_head=7, dim=128, bias=True),
     "head norms, window, FP8 cache": selftest.AttentionForm(
-        share=4, dim=128, norms=True, window=True, fp8=True
+        heads_per_kv_head=4, dim=128, norms=True, window=True, fp8=True
     ),
 }
 # Those of `qtool doctor`'s tools that these steps use.

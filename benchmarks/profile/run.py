@@ -75,16 +75,16 @@ def main() -> None:
         print(f"{native.path()}, {arguments.threads} threads")
     runner = open_model(arguments.model, "cpu").load(max(prompt, end))
     ids = [position * 7919 % runner.vocab_size for position in range(max(prompt, end))]
-    report(f"Prefill of {prompt}", library, lambda: runner.feed(ids[:prompt], 0), prompt)
+    report(f"Prefill of {prompt}", library, lambda: runner.advance_to_cpu(ids[:prompt], 0), prompt)
     if start > prompt:
-        runner.feed(ids[prompt:start], prompt)
+        runner.advance_to_cpu(ids[prompt:start], prompt)
 
     def decode() -> None:
         for position in range(start, end):
-            runner.feed(ids[position : position + 1], position)
+            runner.advance_to_cpu(ids[position : position + 1], position)
 
     report(f"Decode from {start}", library, decode, end - start)
-    report_sampling(runner.feed(ids[:1], 0))
+    report_sampling(runner.advance_to_cpu(ids[:1], 0))
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def quality(models: dict[str, Forward], model: str, folder: Path, wikitext: Path
     files = {"WikiText": [wikitext], "code": texts.CODE, "legal": texts.LEGAL}
     original, _, domains = texts.prepare(model, Path(__file__), 1, files, count)
     judge = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
-    plain = Backend(torch.device("cpu"), torch.float32, fused=False)
+    plain = Backend(torch.device("cpu"), torch.float32, own_kernels=False)
     alone = EagerRunner(Decoder(Pretrained(folder), plain, texts.LENGTH))
     found: dict[str, dict[str, float]] = {}
     for domain, windows in domains.items():

@@ -49,7 +49,8 @@ def load(folder: Path, int4: bool) -> Callable[[list[int], int], Tensor]:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     if int4:
         ids = AutoTokenizer.from_pretrained(folder)(CHECK_TEXT, return_tensors="pt").input_ids
-        if not (kl := to_int4(model, ids)) < MAX_KL:
+        kl = to_int4(model, ids)
+        if not kl < MAX_KL:
             raise SystemExit(f"With PyTorch's int4 kernel the logits are wrong: KL {kl:.2f} from bf16.")
     cache = None
 

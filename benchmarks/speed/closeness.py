@@ -45,9 +45,9 @@ class Reference:
         per_token = []
         for tokens, expected in self._read():
             ids = [*prefix, *tokens[len(prefix) : -1]]  # llama-perplexity puts any BOS over the first token.
-            model.runner.feed(ids[:_FIRST_SCORED], 0)
+            model.runner.advance_to_cpu(ids[:_FIRST_SCORED], 0)
             for position, log_p in enumerate(expected, _FIRST_SCORED):
-                log_q = model.runner.feed([ids[position]], position).flatten().log_softmax(-1)
+                log_q = model.runner.advance_to_cpu([ids[position]], position).flatten().log_softmax(-1)
                 terms = log_p.exp() * (log_p - log_q)
                 per_token.append(float(terms[log_p > _LEAST_LOG_PROBABILITY].sum()))
         return sum(per_token) / len(per_token)

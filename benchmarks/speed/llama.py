@@ -36,7 +36,8 @@ def _build(work: Path, name: str, options: list[str], targets: list[str]) -> Pat
     """OpenMP, llamafile and repacking are on by default."""
     folder = work / f"llama-{VERSION}-{name}"
     options = ["-DCMAKE_BUILD_TYPE=Release", *options, *(f"-DLLAMA_{each}=OFF" for each in UNUSED)]
-    stamp, wanted = folder / "built-for.txt", "\n".join([*options, *targets, machine.cpu_name()])
+    stamp = folder / "built-for.txt"
+    wanted = "\n".join([*options, *targets, machine.cpu_name()])
     if stamp.exists() and stamp.read_text() != wanted:
         shutil.rmtree(folder)
     if not stamp.exists():
@@ -73,7 +74,8 @@ def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int) -> Path
     if not file.exists():
         note(f"Writing {file}")
         with tempfile.TemporaryDirectory(dir=kept) as name:
-            floats, draft = Path(name) / "float.gguf", Path(name) / "draft.gguf"
+            floats = Path(name) / "float.gguf"
+            draft = Path(name) / "draft.gguf"
             convert(model, floats, work)
             output(built / "llama-quantize", floats, draft, "Q4_0", threads)
             draft.rename(file)
@@ -98,7 +100,9 @@ class Bench:
         flash: str,
         repack: bool = True,
     ) -> None:
-        self.test, self.held, self.commit = test, None, None
+        self.test = test
+        self.held = None
+        self.commit = None
         counts = ",".join([str(test.tokens)] * (rounds if test.depth else 1))
         self.command = [built / "llama-bench", "-m", file, "-t", threads, "-fa", flash, "-d", test.depth]
         self.command += ["-p", counts, "-n", 0] if test.prefill else ["-p", 0, "-n", counts]

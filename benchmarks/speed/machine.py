@@ -32,7 +32,8 @@ def beyond_avx2() -> bool:
 
 def cores() -> int:
     """Those that this process may run on, or fewer under a container's quota."""
-    allowed, limit = len(os.sched_getaffinity(0)), Path("/sys/fs/cgroup/cpu.max")
+    allowed = len(os.sched_getaffinity(0))
+    limit = Path("/sys/fs/cgroup/cpu.max")
     quota, period = limit.read_text().split() if limit.exists() else ("max", "")
     return allowed if quota == "max" else max(1, min(allowed, int(quota) // int(period)))
 
@@ -42,7 +43,8 @@ def _program(name: str, work: Path, avx2: bool = False) -> Path:
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = ["-std=c++17", "-O3", "-fopenmp", "-mavx2" if avx2 else native]
     key = hashlib.sha256(repr((source.read_text(), flags, cpu_name())).encode()).hexdigest()[:8]
-    if not (file := work / f"{name}-{key}").exists():
+    file = work / f"{name}-{key}"
+    if not file.exists():
         output(*shlex.split(os.environ.get("CXX", "c++")), *flags, source, "-o", file)
     return file
 

@@ -41,15 +41,19 @@ def source_hash() -> str:
 
 def locate(model: str) -> tuple[Path, str]:
     """The float model's folder, and a name for what is made from it."""
-    if (folder := Path(model).absolute()).is_dir():
+    folder = Path(model).absolute()
+    if folder.is_dir():
         files = [(file, file.stat().st_mtime_ns) for file in sorted(folder.iterdir())]
-        name, version = folder.name, hashlib.sha256(repr(files).encode()).hexdigest()
+        name = folder.name
+        version = hashlib.sha256(repr(files).encode()).hexdigest()
     else:
         try:
             found = qtool("where", model)
         except BenchmarkError:
             found = qtool("download", model)
-        folder, name, version = Path(found["path"]), found["model"], found["revision"]
+        folder = Path(found["path"])
+        name = found["model"]
+        version = found["revision"]
     return folder, re.sub(r"[^\w.-]+", "--", f"{name}-{version[:8]}")
 
 

@@ -64,8 +64,10 @@ def _speeds(run: dict, tests: dict[str, Test]) -> str:
 
 
 def _shares(run: dict, tests: dict[str, Test]) -> str:
-    facts, rows = run["facts"], []
-    memory, model = _limit(run, "bandwidth", "memory"), _limit(run, "bandwidth", "model")
+    facts = run["facts"]
+    rows = []
+    memory = _limit(run, "bandwidth", "memory")
+    model = _limit(run, "bandwidth", "model")
     peak = _limit(run, "peak", "rate")
     for name, test in tests.items():
         rates = run["results"][name]
@@ -90,7 +92,8 @@ def _shares(run: dict, tests: dict[str, Test]) -> str:
 
 
 def _memory(run: dict) -> str:
-    if not (memory := run.get("memory")):
+    memory = run.get("memory")
+    if not memory:
         return ""
     needed = run["facts"]["weight_bytes"] + memory["tokens"] * run["facts"]["cache_bytes_a_token"]
     above = {name: peak - memory["idle_bytes"] for name, peak in memory["peak_bytes"].items()}
@@ -102,7 +105,8 @@ def _memory(run: dict) -> str:
 
 
 def _export(run: dict) -> str:
-    if not (export := run.get("export")):
+    export = run.get("export")
+    if not export:
         return ""
     took = f"{export['seconds']:.0f} s (threads: {export['threads']})"
     return f"Exporting the quantized folder, with verification, took {took}."

@@ -96,11 +96,14 @@ def chosen_tests(arguments: argparse.Namespace) -> dict[str, Test]:
 def llama_turns(
     arguments: argparse.Namespace, model: Path, kept: Path, run: dict, stack: ExitStack
 ) -> list[Turn]:
-    work, threads, rounds = arguments.work, arguments.threads, arguments.rounds
+    work = arguments.work
+    threads = arguments.threads
+    rounds = arguments.rounds
     built = llama.programs(work, arguments.avx2)
     file = llama.q4_0(model, kept, work, built, threads)
     theirs = remembered(file.with_suffix(".json"), lambda: gguf_read_bytes(file, llama.source(work)))
-    if abs((read := run["facts"]["read_bytes"]) / theirs - 1) > BYTES_TOLERANCE:
+    read = run["facts"]["read_bytes"]
+    if abs(read / theirs - 1) > BYTES_TOLERANCE:
         raise BenchmarkError(
             f"For a token, qtool reads {read:,} bytes of weights and llama.cpp {theirs:,}. "
             f"They differ by more than {BYTES_TOLERANCE:.0%}, so their speeds cannot be compared."
@@ -116,7 +119,9 @@ def llama_turns(
 
 
 def limit_turns(arguments: argparse.Namespace, read_bytes: int) -> list[Turn]:
-    work, threads, turns = arguments.work, arguments.threads, []
+    work = arguments.work
+    threads = arguments.threads
+    turns = []
     if "bandwidth" in arguments.extras and {"decode", "deep"} & set(arguments.tests):
         measure = partial(machine.bandwidth, work, threads, read_bytes)
         turns.append(Turn("bandwidth", "machine", arguments.rounds, measure))
@@ -127,7 +132,9 @@ def limit_turns(arguments: argparse.Namespace, read_bytes: int) -> list[Turn]:
 
 
 def benchmark(arguments: argparse.Namespace, model: Path, kept: Path) -> dict:
-    threads, entrants, tests = arguments.threads, arguments.entrants, chosen_tests(arguments)
+    threads = arguments.threads
+    entrants = arguments.entrants
+    tests = chosen_tests(arguments)
     folder = ours.quantized(model, kept, threads)
     facts = folder_facts(folder)
     run = {name: getattr(arguments, name) for name in ("model", "threads", "rounds", "avx2", "entrants")}
@@ -171,14 +178,16 @@ def main() -> int:
         parser.error("--avx2 needs a CPU that has AVX2")
     if arguments.json and not arguments.json.parent.is_dir():
         parser.error(f"{arguments.json.parent} is not a folder")
-    arguments.work, threads = arguments.work.absolute(), str(arguments.threads)
+    arguments.work = arguments.work.absolute()
+    threads = str(arguments.threads)
     os.environ.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads, CUDA_VISIBLE_DEVICES="")
     os.environ.update(HELD_TO_AVX2 if arguments.avx2 else {})
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or stopped workers would be left behind
     note(f"Measuring {ours.package()}")
     try:
         model, name = ours.locate(arguments.model)
-        (kept := arguments.work / "models" / name).mkdir(parents=True, exist_ok=True)
+        kept = arguments.work / "models" / name
+        kept.mkdir(parents=True, exist_ok=True)
         run = benchmark(arguments, model, kept)
     except BenchmarkError as error:
         note(str(error))

@@ -33,7 +33,7 @@ def load(entrant: str, path: Path, threads: int, length: int) -> Feed:
     if entrant in ("so", "folder"):
         from qtool.runtime.loading import open_model
 
-        return open_model(path).load(length).feed
+        return open_model(path).load(length).advance_to_cpu
     import baselines
 
     return baselines.load(path, int4=entrant == "torch-int4")
@@ -57,7 +57,8 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever else is printed
     random.seed(0)
-    feed, seen = load(entrant, Path(path), int(threads), int(length)), set()
+    feed = load(entrant, Path(path), int(threads), int(length))
+    seen = set()
     for line in sys.stdin:
         test = Test(**json.loads(line))
         print(rate(feed, test, int(vocabulary), test not in seen), file=answers, flush=True)

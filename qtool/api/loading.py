@@ -25,7 +25,7 @@ class ModelLoader(LazyModel):
     """A caller checks its input against `tokenizer` and `context`, which need no weight, and then loads."""
 
     @cached_property
-    def opened(self) -> "loading.Model":
+    def opened(self) -> "loading.OpenedModel":
         """The checkpoint or the artifact as it is stored, before any spec."""
         from qtool.runtime.loading import open_model
 

@@ -25,7 +25,7 @@ from qtool.system.progress import warnings_logged
 def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
     """Open, plan, estimate, quantize, verify and write. Each step gives the next a frozen value."""
     with warnings_logged() as warnings:
-        # Opening, planning and estimating read no weight, so a model on the Hub is not downloaded yet.
+        # Opening, planning and estimating need only headers, so a model on the Hub is not downloaded yet.
         plan, needs = _prepare(request, model)
         if not request.is_temporary:
             reporting.announce(plan, needs)
@@ -38,16 +38,16 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
 
         # The output appears only if every step in this block succeeds.
         with _draft(request, plan) as draft:
-            checkpoint = _quantize(request, plan, needs, draft=draft)
-            manifest = _output_manifest(checkpoint, model)
+            quantized = _quantize(request, plan, needs, draft=draft)
+            manifest = _output_manifest(quantized, model)
             if plan.settings.verify:
-                verification = verify(checkpoint, model, format=plan.exporter.name, limits=plan.limits)
+                verification = verify(quantized, model, format=plan.exporter.name, limits=plan.limits)
                 manifest = manifest.updated(verification=verification)
             # The exporter also checks what it has written against the checkpoint.
             exported = plan.exporter.write(
-                checkpoint, manifest, draft, settings=plan.settings, progress=request.model.progress
+                quantized, manifest, draft, settings=plan.settings, progress=request.model.progress
             )
-        return reporting.written(plan, checkpoint, exported, warnings=warnings)
+        return reporting.written(plan, quantized, exported, warnings=warnings)
 
 
 def _prepare(
@@ -68,9 +68,9 @@ def _draft(request: ExportRequest, plan: ExportPlan) -> AbstractContextManager[P
 
 
 def _quantize(request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, draft: Path) -> Pretrained:
-    """Return the checkpoint to export: the job's result, or the source itself where there is no job."""
+    """Return the checkpoint to export: the job's result, or the input itself where there is no job."""
     if plan.job is None:
-        return plan.source
+        return plan.input_model
     folder = draft if plan.exporter.is_checkpoint else draft.with_name(f"{draft.name}.checkpoint")
     folder.mkdir(exist_ok=True)
     with _kept_after_failure(request, plan.job, plan.path) as journal:
@@ -81,7 +81,7 @@ def _quantize(request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, d
             journal=journal,
             progress=request.model.progress,
         )
-    return Pretrained(folder, plan.source.checkpoint.dtype)
+    return Pretrained(folder, plan.input_model.checkpoint.dtype)
 
 
 @contextmanager
@@ -89,7 +89,7 @@ def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Itera
     """Yield the journal that keeps the job's finished blocks. This decides which work outlives a failure.
 
     Blocks are kept after a failure of this step or any later one, until a run for the same output succeeds.
-    The three exceptions follow.
+    The comments below mark the three cases in which they are not kept.
     """
     if request.is_temporary:  # No later run could find the blocks.
         yield None
@@ -107,21 +107,23 @@ def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Itera
         raise
 
 
-def _output_manifest(checkpoint: Pretrained, model: LazyModel) -> Manifest:
+def _output_manifest(quantized: Pretrained, model: LazyModel) -> Manifest:
     """Return the manifest that the output starts from: all that is on record about the model itself."""
-    source = model.pretrained
-    this_run = origin(source, model.source)
-    recorded = checkpoint.checkpoint.manifest or Manifest()
+    input_model = model.pretrained
+    this_run = origin(input_model, model.source)
+    recorded = quantized.checkpoint.manifest or Manifest()
     # These describe the folder that the record came from, or a measurement that the output needs afresh.
     recorded = recorded.without("files", "checksums", "tensor_parallel", "verification")
 
-    # A converted model keeps its first origin, except for what this run changes.
-    manifest = this_run.updated(**recorded.data()).updated(dtype=this_run.dtype)
+    # A converted model keeps its first origin.
+    manifest = this_run.updated(**recorded.data())
+    # But the dtype and the adapter are this run's.
+    manifest = manifest.updated(dtype=this_run.dtype)
     if this_run.adapter:
         manifest = manifest.updated(adapter=this_run.adapter)
     if calibration := manifest.calibration:  # A stored manifest may name its maker's calibration files.
         manifest = manifest.updated(calibration=calibration.updated(source=public_source(calibration.source)))
-    if not is_original(source) and not manifest.layers:
+    if not is_original(input_model) and not manifest.layers:
         # Floats that another tool's codes gave are no original either.
         manifest = manifest.updated(quantized_before=True)
     return manifest

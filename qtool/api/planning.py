@@ -31,9 +31,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ExportPlan:
-    """What a run will do. Making one reads no weight."""
+    """What a run will do.
 
-    source: Pretrained
+    Making one reads no weight, with one exception. Where a consumer always ties the family's head, and the
+    model stores both a head and an embedding, `Pretrained.confirm_tied` compares them.
+    """
+
+    input_model: Pretrained
     job: Job | None  # It is None where the model is only converted.
     exporter: Exporter
     settings: ExportSettings
@@ -51,16 +55,16 @@ def plan_export(
     request: ExportRequest, model: LazyModel, calibration: CalibrationSet | None = None
 ) -> ExportPlan:
     """Choose the format and each module's recipe. `calibration` holds tokens that were chosen already."""
-    source = model.pretrained
-    format = request.output_format(quantized=request.model.quantizes or source.checkpoint.quantized)
+    input_model = model.pretrained
+    format = request.output_format(quantized=request.model.quantizes or input_model.checkpoint.quantized)
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
-    settings = _export_settings(request, source, exporter)
+    settings = _export_settings(request, input_model, exporter)
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
         delivery = None
-        limits = split_limits(ANY, source.config, request.ranks)
+        limits = split_limits(ANY, input_model.config, request.ranks)
     else:
-        delivery = Delivery(source, exporter, settings, named=request.consumer)
+        delivery = Delivery(input_model, exporter, settings, named=request.consumer)
         limits = delivery.limits
 
     if request.model.quantizes or request.is_checkpoint:
@@ -69,11 +73,11 @@ def plan_export(
     else:
         _check_conversion(request, model, limits)
         job = None
-        label = (source.checkpoint.manifest or Manifest()).label
+        label = (input_model.checkpoint.manifest or Manifest()).label
 
-    contents = OutputDescription.of(source, job, settings.max_seq_length)
+    contents = OutputDescription.of(input_model, job, settings.max_seq_length)
     return ExportPlan(
-        source=source,
+        input_model=input_model,
         job=job,
         exporter=exporter,
         settings=settings,
@@ -105,13 +109,13 @@ def check_destination(
         log.warning("%s will be a folder. For a %s file, use 'qtool export'.", plan.path, suffix)
 
 
-def _export_settings(request: ExportRequest, source: Pretrained, exporter: Exporter) -> ExportSettings:
+def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: Exporter) -> ExportSettings:
     device = choose_device(request.artifact_device(exporter.name))
     asked_length = request.options["max_seq_length"]
     if isinstance(exporter, Compiled):
-        length = cache_length(source, exporter.format, device, asked_length)
+        length = cache_length(input_model, exporter.format, device, asked_length)
     else:
-        length = source.context(asked_length, option("max_seq_length"))
+        length = input_model.context(asked_length, option("max_seq_length"))
     return ExportSettings(
         max_seq_length=length, verify=request.options["verify"], device=device, ranks=request.ranks
     )
@@ -139,10 +143,10 @@ def _plan_job(
 
 def _check_conversion(request: ExportRequest, model: LazyModel, limits: FormatConstraints) -> None:
     """Refuse a model that does not suit the format as it is, or a limit that nothing can be held against."""
-    source = model.pretrained
-    source.check_within(limits)
-    _ = source.tokenizer  # An output without a working tokenizer would be of no use.
-    if request.model.has_own_kl_limit and not is_original(source) and known_kl(source) is None:
+    input_model = model.pretrained
+    input_model.check_within(limits)
+    _ = input_model.tokenizer  # An output without a working tokenizer would be of no use.
+    if request.model.has_own_kl_limit and not is_original(input_model) and known_kl(input_model) is None:
         raise InputError(
             f"{model.source.name} is quantized already and records no KL, so {option('max_kl')} has nothing "
             "to judge. Leave it out, and measure the model with 'qtool eval --reference'."

@@ -26,7 +26,7 @@ def announce(plan: ExportPlan, needs: RunEstimate) -> None:
         parts = [f"{count} x {recipe}" for recipe, count in Counter(job.recipe_names().values()).items()]
         if job.plan.kv_cache:
             parts.append("an FP8 cache")
-        log.info("Plan for %s: %s; about %s.", job.source.name, ", ".join(parts), human_size(needs.size))
+        log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
     if calibration := plan.calibration:
         log.info(
             "Calibration: %d tokens in %d sequences, from %s.",
@@ -70,22 +70,22 @@ def written(plan: ExportPlan, checkpoint: Pretrained, exported: Exported, *, war
         path=plan.path,
         format=plan.exporter.name,
         size_bytes=size,
-        source_bytes=sum(plan.source.checkpoint.sizes().values()),
-        bits_per_weight=8 * size / plan.source.parameters(),
+        source_bytes=sum(plan.input_model.checkpoint.sizes().values()),
+        bits_per_weight=8 * size / plan.input_model.parameters(),
         block_bits_per_weight=_block_bits_per_weight(checkpoint, plan.exporter),
         manifest=manifest,
         verification=verification or None,
         warnings=warnings,
         consumer=plan.consumer.name if plan.consumer else None,
         serve_command=_serve_command(plan),
-        is_chat_model=bool(plan.source.tokenizer.chat_template),
+        is_chat_model=bool(plan.input_model.tokenizer.chat_template),
     )
 
 
 def _serve_command(plan: ExportPlan) -> str | None:
     if plan.consumer is None:
         return None
-    is_float16 = plan.source.checkpoint.dtype == torch.float16
+    is_float16 = plan.input_model.checkpoint.dtype == torch.float16
     runs_in_float16 = is_float16 or plan.consumer.formats[plan.exporter.name].always_float16
     return serve_command(plan.consumer, plan.path, plan.settings.ranks, bfloat16=not runs_in_float16)
 

@@ -18,22 +18,25 @@ log = logging.getLogger(__name__)
 
 
 def verify(
-    checkpoint: Pretrained, model: LazyModel, *, format: str, limits: FormatConstraints
+    quantized: Pretrained, model: LazyModel, *, format: str, limits: FormatConstraints
 ) -> Verification:
-    """Measure the checkpoint that was made from `model`, as `format` will run it, and apply the gates."""
+    """Measure the checkpoint that was made from `model`, and apply the gates.
+
+    Activations are rounded where its schemes or `format` say so, but not as qtool's own kernels round them.
+    """
     request = model.request
     has_float_source = request.quantizes or is_original(model.pretrained)
     measured = measure(
-        checkpoint,
+        quantized,
         model.pretrained if has_float_source else None,
-        rounding=rounding_for(format, checkpoint),
+        rounding=rounding_for(format, quantized),
         device=_measuring_device(request),
         progress=request.progress,
     )
-    gate.check_range(measured, checkpoint.checkpoint.dtype, limits)
+    gate.check_range(measured, quantized.checkpoint.dtype, limits)
     verification = _with_earlier_loss(measured, model)
     gate.check_kl(
-        verification, max_kl=request.options["max_kl"], model=checkpoint, format=format, limits=limits
+        verification, max_kl=request.options["max_kl"], model=quantized, format=format, limits=limits
     )
     return verification
 
@@ -69,11 +72,11 @@ def _measuring_device(request: ModelRequest) -> torch.device:
 
 def _with_earlier_loss(measured: Measurement, model: LazyModel) -> Verification:
     """Return what to record, counting what the source had lost before this run."""
-    source = model.pretrained
-    if is_original(source):
+    input_model = model.pretrained
+    if is_original(input_model):
         return record.of_measurement(measured)
-    earlier = (source.checkpoint.manifest or Manifest()).verification
-    if earlier is None or known_kl(source) is None:
+    earlier = (input_model.checkpoint.manifest or Manifest()).verification
+    if earlier is None or known_kl(input_model) is None:
         if model.request.quantizes:
             log.warning("%s was quantized before. The KL counts only what this run loses.", model.name)
         return record.of_measurement(measured)

@@ -9,14 +9,14 @@ from qtool.api.loading import ModelLoader
 from qtool.api.model_request import ModelRequest
 from qtool.api.options import LoadOptions
 from qtool.cli.console import console, table
-from qtool.cli.options import Model
+from qtool.cli.options import ModelArgument
 from qtool.errors import InputError
 from qtool.system.output import human_size
 from qtool.system.progress import counted
 
 
 def bench(
-    model: Model = None,
+    model: ModelArgument = None,
     prompt_tokens: Annotated[int, Option(min=1, help="Tokens to prefill.")] = 512,
     new_tokens: Annotated[int, Option(min=1, help="Tokens to decode after them.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Timed runs, after one to warm up.")] = 5,

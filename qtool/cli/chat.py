@@ -9,7 +9,7 @@ from qtool.api.options import LoadOptions, Option, SamplingOptions, only
 from qtool.cli.chat_input import BYE, CLEAR, read_turns
 from qtool.cli.console import console
 from qtool.cli.generate import report_speed
-from qtool.cli.options import Model
+from qtool.cli.options import ModelArgument
 from qtool.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def _answer(
     return answer
 
 
-def chat(model: Model = None, **options: Unpack[ChatOptions]) -> None:
+def chat(model: ModelArgument = None, **options: Unpack[ChatOptions]) -> None:
     """Talk with a model, one line of stdin for each turn.
 
     Examples:

@@ -9,12 +9,12 @@ from typer import Option
 from qtool import api
 from qtool.api.options import EvaluateOptions
 from qtool.cli.console import console, printable, table
-from qtool.cli.options import MODELS_OR_FILES, Model
+from qtool.cli.options import MODELS_OR_FILES, ModelArgument
 from qtool.errors import CheckError
 
 
 def eval_(
-    model: Model = None,
+    model: ModelArgument = None,
     text: Annotated[
         list[Path] | None,
         Option(help="Text, JSON, CSV or Parquet to score, or FILE#COLUMN; repeatable.", metavar="FILE"),

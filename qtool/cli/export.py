@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from qtool import api
-from qtool.cli.options import DryRun, Model, Output, Quant
+from qtool.cli.options import DryRun, ModelArgument, Output, Quant
 from qtool.cli.summary import show
 from qtool.errors import InputError
 
@@ -14,7 +14,7 @@ _TorchchatOutput = Annotated[Path | None, Option(hidden=True)]  # Such a flag na
 
 
 def export(
-    model: Model = None,
+    model: ModelArgument = None,
     quant: Quant = None,
     output: Output = None,
     dry_run: DryRun = False,

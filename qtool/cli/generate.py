@@ -10,7 +10,7 @@ from typer import Option
 from qtool import api
 from qtool.api.options import GenerateOptions
 from qtool.cli.console import console
-from qtool.cli.options import Model
+from qtool.cli.options import ModelArgument
 from qtool.errors import InputError
 from qtool.system.output import human_size
 from qtool.system.text import decode_text, read_stream
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def generate(
     prompt: Annotated[str, Option(help="The text to continue or answer; - reads stdin.")],
-    model: Model = None,
+    model: ModelArgument = None,
     **options: Unpack[GenerateOptions],
 ) -> None:
     """Generate text from a checkpoint or an artifact.

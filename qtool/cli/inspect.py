@@ -8,13 +8,13 @@ from qtool.api.loading import ModelLoader
 from qtool.api.model_request import ModelRequest
 from qtool.api.options import FindOptions
 from qtool.cli.console import console, printable, table
-from qtool.cli.options import Model
+from qtool.cli.options import ModelArgument
 from qtool.cli.summary import describe_recorded_kl, worst_layer_rows
 from qtool.formats.manifest import Manifest
 from qtool.system.output import human_size, size_on_disk
 
 
-def inspect(model: Model = None, **options: Unpack[FindOptions]) -> None:
+def inspect(model: ModelArgument = None, **options: Unpack[FindOptions]) -> None:
     """Show what a checkpoint or an artifact is, without loading its weights or code.
 
     Examples:

@@ -136,7 +136,7 @@ RequiredQuant = Annotated[str, _loading_flag("quant")]
 HubModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A Hub id or an alias.", autocompletion=among(_models))
 ]
-Model = Annotated[
+ModelArgument = Annotated[
     str | None,
     typer.Argument(
         metavar="MODEL",

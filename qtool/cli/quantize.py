@@ -3,12 +3,16 @@
 from typing import Any
 
 from qtool import api
-from qtool.cli.options import DryRun, Model, Output, RequiredQuant
+from qtool.cli.options import DryRun, ModelArgument, Output, RequiredQuant
 from qtool.cli.summary import show
 
 
 def quantize(
-    quant: RequiredQuant, model: Model = None, output: Output = None, dry_run: DryRun = False, **options: Any
+    quant: RequiredQuant,
+    model: ModelArgument = None,
+    output: Output = None,
+    dry_run: DryRun = False,
+    **options: Any,
 ) -> None:
     """Quantize a model into a compressed-tensors folder.
 

@@ -4,12 +4,12 @@
 (`rows`). `sequences` then encodes a document.
 """
 
-from qtool.data.documents import Completion, Conversation, Document, RunningText, Tokens
+from qtool.data.documents import CompletedPrompt, Conversation, Document, RunningText, Tokens
 from qtool.data.encoding import sequences
 from qtool.data.reading import read_documents, split_column
 
 __all__ = [
-    "Completion",
+    "CompletedPrompt",
     "Conversation",
     "Document",
     "RunningText",

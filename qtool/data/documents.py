@@ -23,7 +23,7 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletedPrompt:
     """A prompt and its completion as one text, which trainers end with EOS."""
 
     text: str
@@ -44,4 +44,4 @@ class RunningText:
     fragments: Iterator[str]
 
 
-Document = str | RunningText | Conversation | Completion | Tokens
+Document = str | RunningText | Conversation | CompletedPrompt | Tokens

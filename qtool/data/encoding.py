@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 
-from qtool.data.documents import Completion, Conversation, Document, RunningText, Tokens
+from qtool.data.documents import CompletedPrompt, Conversation, Document, RunningText, Tokens
 from qtool.errors import InputError
 from qtool.tokenizers import Tokenizer
 
@@ -44,7 +44,7 @@ def _encode(document: Document, tokenizer: Tokenizer) -> tuple[Iterator[int], li
             _check_roles(document, ids, tokenizer)
             prefix = tokenizer.prefix if ids[:1] == tokenizer.prefix else []
             return iter(ids), prefix
-        case Conversation(plain=str(text)) | Completion(text=text):
+        case Conversation(plain=str(text)) | CompletedPrompt(text=text):
             return _with_eos(_text_ids([text], tokenizer), tokenizer), tokenizer.prefix
         case Conversation():
             text = "\n\n".join(message["content"] for message in document.messages)

@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from qtool.data.cells import as_object, as_objects, as_text, clean_text, is_empty, lower_keys, parse_if_string
 from qtool.data.columns import REQUESTS_AND_ANSWERS, WHOLE_DOCUMENTS, has_document, no_document_error
-from qtool.data.documents import Completion, Conversation, Document, Message, Tokens
+from qtool.data.documents import CompletedPrompt, Conversation, Document, Message, Tokens
 from qtool.data.messages import as_function, holds_messages, read_messages, read_tools
 from qtool.errors import InputError
 
@@ -137,7 +137,7 @@ def _from_trl(row: _Row, answer_column: str) -> Document:
         answer = row.messages(answer_column, "assistant")
         return _conversation(row, _join(request, answer))
     text = row.text("prompt") + row.text(answer_column)
-    return Completion(text) if text.strip() else ""
+    return CompletedPrompt(text) if text.strip() else ""
 
 
 def _from_prompt_alone(row: _Row) -> Document:

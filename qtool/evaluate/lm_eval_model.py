@@ -94,9 +94,9 @@ class RunnerLM(TemplateLM):
 
     def _prefill(self, ids: list[int]) -> None:
         """Make the cache hold `ids`."""
-        shared = self.runner.shared(ids)
+        shared = self.runner.cached_prefix_length(ids)
         if shared < len(ids):
-            self.runner.feed(ids[shared:], shared)
+            self.runner.advance_to_cpu(ids[shared:], shared)
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
         """Return the continuation's log-probability, and whether greedy decoding would give it."""

@@ -23,10 +23,10 @@ def measure(runner: Runner, prompt_tokens: int, new_tokens: int) -> Rates:
     """Time one prompt of random tokens, then single tokens after it. Sampling is not timed."""
     ids = random.Random(0).choices(range(runner.vocab_size), k=prompt_tokens + new_tokens)
     started = time.perf_counter()
-    runner.feed(ids[:prompt_tokens], 0)
+    runner.advance_to_cpu(ids[:prompt_tokens], 0)
     prefilled = time.perf_counter()
     for position in range(prompt_tokens, len(ids)):
-        runner.feed(ids[position : position + 1], position)
+        runner.advance_to_cpu(ids[position : position + 1], position)
     finished = time.perf_counter()
     return Rates(prefill=prompt_tokens / (prefilled - started), decode=new_tokens / (finished - prefilled))
 

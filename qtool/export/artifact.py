@@ -19,7 +19,7 @@ def write_artifact(
 ) -> Exported:
     """Compile the model in a temporary folder, move it to `path`, and verify it in a fresh process."""
     device = settings.device
-    verifies_in_place = not settings.verify or _runs_at_destination(path, format)
+    moves_first = not settings.verify or _runs_at_destination(path, format)
     builder = builder_for(format, device)(model, format, settings.max_seq_length, device, settings.verify)
     facts = {
         "format": format,
@@ -35,12 +35,12 @@ def write_artifact(
     files = {MANIFEST: manifest.encode(), **model.tokenizer_files}
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         built = builder.build(files, Path(folder))
-        if verifies_in_place:
+        if moves_first:
             built = Path(shutil.move(built, path))
         distances = None
         if builder.expected is not None:
             distances = verify.check(built, format, builder.expected, Path(folder), device)
-        if not verifies_in_place:
+        if not moves_first:
             shutil.move(built, path)
     return Exported(manifest, distances)
 

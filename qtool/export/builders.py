@@ -99,7 +99,8 @@ class AotiBuilder(Builder):
         _release_memory(self.device)
 
         backend = backend_for(self.model, self.device, self_contained=True)
-        decoder = Decoder(self.model, backend, self.capacity, one_op=True)
+        decoder = Decoder(self.model, backend, self.capacity, fuse_branches=True)
+        # On a CPU, a weight that no kernel takes may stay on plain torch, in an `UnfusedModule`.
         if backend.ops is reference or (self.on_gpu and reference.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
         if not isinstance(decoder.branches, FusedCpuDecoder):

@@ -64,14 +64,19 @@ class Compiled(Exporter):
         return ExportCost(
             host=host,
             device=device,
-            temporary_disk=2 * size if self.name == "pt2" else size,
+            temporary_disk=self._temporary_copies * size,
             seconds=40 + seconds_per_billion_weights * contents.weights / 1e9,
         )
 
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
         builder_for(self.format, settings.device).check(settings.device)
-        temporary_copies = 3 if self.name == "pt2" else 2
-        check_space(Path(tempfile.gettempdir()), temporary_copies * size)
+        # The check asks for one copy more than the estimate reports, as a margin.
+        check_space(Path(tempfile.gettempdir()), (self._temporary_copies + 1) * size)
+
+    @property
+    def _temporary_copies(self) -> int:
+        """How many times the artifact's size the temporary folder holds. A .pt2 is a zip of what is built."""
+        return 2 if self.name == "pt2" else 1
 
     def write(
         self,

@@ -112,7 +112,9 @@ class Delivery:
         shapes = {HEAD: matrix_shapes(config)[HEAD]}
         for branch in all_branches(config):
             for group in branch.groups:
-                shapes |= dict.fromkeys(group.rows, (sum(group.rows.values()), group.width))
+                shapes |= dict.fromkeys(
+                    group.rows_by_module, (sum(group.rows_by_module.values()), group.width)
+                )
         return shapes
 
     def _limits_of(self, consumer: Consumer) -> FormatConstraints:
@@ -134,7 +136,7 @@ class Delivery:
 
         ranks = self.settings.ranks
         groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
-        fused = [tuple(group.rows) for group in groups if len(group.rows) > 1]
+        fused = [tuple(group.rows_by_module) for group in groups if len(group.rows_by_module) > 1]
         limits = replace(
             base,
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
@@ -193,7 +195,7 @@ class Delivery:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
         if self.model.config.family not in consumer.always_tied:
             return False
-        return not (contents.tied and self.model.tied)
+        return not (contents.tied and self.model.confirm_tied())
 
     def _check_head_is_read(self, contents: OutputDescription) -> None:
         """Refuse to untie a head that servers would replace by the embedding, some without a word."""
@@ -209,7 +211,9 @@ class Delivery:
     def _refusal(self, consumer: Consumer, fault: str) -> InputError:
         family = self.model.config.family
         is_beyond_a_spec = family in consumer.unknown_families or (
-            family in consumer.always_tied and not self.model.tied and not self.model.checkpoint.quantized
+            family in consumer.always_tied
+            and not self.model.confirm_tied()
+            and not self.model.checkpoint.quantized
         )
         if is_beyond_a_spec:
             return InputError(

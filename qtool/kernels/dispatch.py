@@ -17,7 +17,7 @@ from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 
 log = logging.getLogger(__name__)
 
-FUSED: dict[str, list[Kernel]] = {
+OWN_KERNELS: dict[str, list[Kernel]] = {
     "cpu": [cpu_kernel],
     "cuda": [cuda_kernel, triton_kernel],
     "xpu": [triton_kernel],
@@ -61,8 +61,8 @@ def _is_for(kernel: Kernel, scheme: Scheme | None) -> bool:
 
 
 def ops_for(kind: str, device: torch.device) -> tuple[Ops, str | None]:
-    """Return the fused ops for a type of device, and why they cannot run, if they cannot."""
-    if kind not in FUSED:
+    """Return qtool's own ops for a type of device, and why they cannot run, if they cannot."""
+    if kind not in OWN_KERNELS:
         return reference, f"There is no fused kernel for {kind}."
     if kind != "cpu":
         return gpu_ops, triton_kernel.missing(device)
@@ -79,13 +79,13 @@ class Backend:
         self,
         device: torch.device,
         dtype: torch.dtype,
-        fused: bool = True,
+        own_kernels: bool = True,
         *,
         attention: selftest.AttentionForm = selftest.USUAL,
         kind: str | None = None,
         self_contained: bool = False,
     ) -> None:
-        """Without `fused`, everything runs on plain torch.
+        """Without `own_kernels`, everything runs on plain torch.
 
         `attention` is the form in which that op is self-tested. `kind` is the type of device whose kernels
         are used, which differs from the device's own only under an interpreter. A GPU multiplies float
@@ -93,7 +93,7 @@ class Backend:
         """
         self.device = device
         self.dtype = dtype
-        self.fused = fused
+        self.own_kernels = own_kernels
         self.kind = kind or device.type
         self.self_contained = self_contained
         # A CPU computes in float32 whatever the weights' dtype, because few have faster 16-bit arithmetic.
@@ -102,16 +102,16 @@ class Backend:
         self.fallbacks: list[str] = []
         self.emulations: list[str] = []
         self.ops: Ops = reference
-        if fused:
+        if own_kernels:
             ops, reason = ops_for(self.kind, device)
             reason = reason or selftest.check_ops(ops, self.activations, device, attention)
             self.ops = reference if reason else ops
             self.fall_back(_TO_PLAIN_TORCH, reason)
-        self.native = self.ops is cpu_kernel
+        self.on_cpu_kernels = self.ops is cpu_kernel
 
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
         """Choose the kernel for a weight, and pack the weight for it."""
-        kernel = self._choose(weight) if self.fused else reference
+        kernel = self._choose(weight) if self.own_kernels else reference
         self.used[f"cpu-{native.path()}" if kernel is cpu_kernel else kernel.NAME] += 1
         if scheme := scheme_of(weight):
             self._note_emulation(_emulation_notice(scheme, kernel, self.device))
@@ -140,7 +140,7 @@ class Backend:
             log.warning("%s %s", outcome, reason)
 
     def _note_emulation(self, notice: str | None) -> None:
-        if self.fused and notice and notice not in self.emulations:
+        if self.own_kernels and notice and notice not in self.emulations:
             self.emulations.append(notice)
             log.warning("%s", notice)
 
@@ -149,7 +149,7 @@ class Backend:
         if scheme is None and self.kind != "cpu" and not self.self_contained:
             return reference
         stored = weight.dtype if isinstance(weight, Tensor) else weight.scales.dtype
-        untried = [kernel for kernel in FUSED.get(self.kind, []) if _is_for(kernel, scheme)]
+        untried = [kernel for kernel in OWN_KERNELS.get(self.kind, []) if _is_for(kernel, scheme)]
         while untried:
             kernel = untried.pop(0)
             reason = self.obstacle(kernel, scheme, weight.shape[1], stored)

@@ -101,8 +101,8 @@ class Ops(Hashable, Protocol):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
-    def rescale(self, x: Tensor, gain: float, cap: float) -> Tensor:
-        """Return y = x * gain, or cap * tanh(y / cap) if `cap` is not 0."""
+    def rescale(self, x: Tensor, scale: float, softcap: float) -> Tensor:
+        """Return y = x * scale, or softcap * tanh(y / softcap) if `softcap` is not 0."""
 
     def reorder(self, x: Tensor, order: Tensor) -> Tensor:
         """Return x[:, order], for an int32 `order`."""
@@ -134,13 +134,13 @@ class Ops(Hashable, Protocol):
         window: int,
         eps: float,
         kv_scales: Tensor | None = None,
-        cap: float = 0.0,
+        softcap: float = 0.0,
         bias: Tensor | None = None,
     ) -> Tensor:
         """Normalise and rotate q and k, store k and v at consecutive `input_pos`, and attend.
 
         `rope` is [capacity, dim], cosines then sines. A `window` of 0 is no window.
-        With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales. `cap` is for the
+        With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales. `softcap` is for the
         scores, as in `rescale`. A float32 `bias`, which is given only with 16-bit activations, is first added
         to `qkv`, with no rounding to 16 bits.
         """

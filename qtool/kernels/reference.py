@@ -90,8 +90,8 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
 
-def rescale(x: Tensor, gain: float, cap: float) -> Tensor:
-    return torch.tanh(x * (gain / cap)) * cap if cap else x * gain
+def rescale(x: Tensor, scale: float, softcap: float) -> Tensor:
+    return torch.tanh(x * (scale / softcap)) * softcap if softcap else x * scale
 
 
 def reorder(x: Tensor, order: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def attention(
     window: int,
     eps: float,
     kv_scales: Tensor | None = None,
-    cap: float = 0.0,
+    softcap: float = 0.0,
     bias: Tensor | None = None,
 ) -> Tensor:
     dtype = qkv.dtype
@@ -162,8 +162,8 @@ def attention(
     cache[1, :, start:end] = v
     keys, values = cache[:, :, :end]
 
-    if cap:
-        y = _capped_attention(q, keys, values, mask=_mask(input_pos, end, window), cap=cap)
+    if softcap:
+        y = _capped_attention(q, keys, values, mask=_mask(input_pos, end, window), softcap=softcap)
     else:
         # torch's own causal mask is faster, but it serves only a sequence that starts here and has no window.
         is_causal = start == 0 and not 0 < window < end
@@ -180,9 +180,9 @@ def _mask(positions: Tensor, length: int, window: int) -> Tensor:
     return (distance >= 0) & (distance < (window or length))
 
 
-def _capped_attention(q: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor, cap: float) -> Tensor:
+def _capped_attention(q: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor, softcap: float) -> Tensor:
     """Attend with soft-capped scores, which torch's fused attention cannot do."""
     by_kv_head = q.unflatten(0, (len(keys), -1))
-    scores = rescale(by_kv_head @ keys[:, None].mT, q.shape[-1] ** -0.5, cap)
+    scores = rescale(by_kv_head @ keys[:, None].mT, q.shape[-1] ** -0.5, softcap)
     weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32).to(q.dtype)
     return (weights @ values[:, None]).flatten(0, 1)

@@ -39,13 +39,13 @@ Pairs = Iterator[tuple[Tensor, Tensor]]
 class AttentionForm(NamedTuple):
     """What the attention kernels are compiled for."""
 
-    share: int = 2  # So many query heads share a KV head.
+    heads_per_kv_head: int = 2
     dim: int = 64
     norms: bool = False
     window: bool = False
     fp8: bool = False
-    cap: float = 0.0
-    extras: bool = False  # This is true if the model needs GeGLU, `add`, `rescale` or `reorder`.
+    softcap: float = 0.0
+    needs_extra_ops: bool = False  # Those are GeGLU, `add`, `rescale` and `reorder`.
     bias: bool = False  # This is true if q, k and v have biases.
 
 
@@ -197,12 +197,12 @@ def _ops_results(
 ) -> Iterator[Tensor]:
     """Yield each op's result in `dtype`, on inputs that are exact in the dtype `rounded_to`."""
     noise = _noise()
-    width = (form.share + 2) * form.dim  # The model has one KV head.
+    width = (form.heads_per_kv_head + 2) * form.dim  # The model has one KV head.
     x = noise(_ATTENTION_STEPS[-1].stop, width).to(rounded_to).to(device, dtype)
     gains = noise(width).to(rounded_to).to(device, dtype)
     yield ops.rms_norm(x[:3], gains, _EPS)
     yield ops.swiglu(x[:3])
-    if form.extras:
+    if form.needs_extra_ops:
         backward = torch.arange(width, dtype=torch.int32, device=device).flip(0)
         yield ops.geglu(x[:3])
         yield ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], backward), 2.0, 1.5))
@@ -230,10 +230,10 @@ def _ops_results(
             cache,
             q_norm=q_norm,
             k_norm=k_norm,
-            heads=form.share,
+            heads=form.heads_per_kv_head,
             kv_heads=kv_heads,
             window=window,
             eps=_EPS,
             kv_scales=kv_scales,
-            cap=form.cap,
+            softcap=form.softcap,
         )

@@ -21,7 +21,7 @@ def fits_fp16(attention: Attention, weights: Mapping[str, Weight], key_scale: fl
     a row w with the bias b gives at most |w * g| sqrt(n) + |b|, and for a random u about |w * g| + |b|.
     The rotary table multiplies the keys by `key_scale`.
     """
-    _, key_module, value_module = attention.in_proj.rows
+    _, key_module, value_module = attention.in_proj.rows_by_module
     typical_values, largest_value = _output_sizes(attention, value_module, weights)
     if attention.k_norm:
         typical_keys = _norm_weight(attention.k_norm, weights).abs()

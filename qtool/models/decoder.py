@@ -31,13 +31,13 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
     rescales = config.embedding_scale != 1 or config.logit_scale != 1
     reorders = any(scheme.ordered for scheme in checkpoint.schemes.values())
     form = AttentionForm(
-        share=config.heads // config.kv_heads,
+        heads_per_kv_head=config.heads // config.kv_heads,
         dim=config.head_dim,
         norms=any(attention.k_norm for attention in attentions),
         window=any(attention.window for attention in attentions),
         fp8=checkpoint.kv_cache,
-        cap=config.attention_softcap,
-        extras=rescales or reorders or first_nonstandard(branches) is not None,
+        softcap=config.attention_softcap,
+        needs_extra_ops=rescales or reorders or first_nonstandard(branches) is not None,
         bias=any(attention.qkv_bias for attention in attentions),
     )
     return Backend(device, checkpoint.dtype, attention=form, **options)
@@ -55,15 +55,15 @@ class Decoder(nn.Module):
         backend: Backend,
         capacity: int,
         *,
-        one_op: bool = False,
+        fuse_branches: bool = False,
         embedding: Any = None,
         branches: Any = None,
         progress: Progress = silent,
     ) -> None:
         """`capacity` is the length of the longest sequence.
 
-        With `one_op`, branches on the CPU kernels become one faster op. `embedding` is a module with a `rows`
-        method, for a backend whose kernels only multiply. `branches` runs in the place of a `BranchList`.
+        With `fuse_branches`, a `FusedCpuDecoder` runs the branches where it can. `embedding` is a module with
+        a `rows` method, for a backend whose kernels only multiply. `branches` replaces a `BranchList`.
         """
         super().__init__()
         self.config = model.config
@@ -71,12 +71,16 @@ class Decoder(nn.Module):
         self.capacity = capacity
         self.head = PackedLinear(model.matrix(HEAD), None, backend)
         if embedding is None:
-            embedding = self.head if model.tied else PackedLinear(model.matrix(EMBEDDING), None, backend)
+            embedding = (
+                self.head if model.confirm_tied() else PackedLinear(model.matrix(EMBEDDING), None, backend)
+            )
         self.embedding = embedding
-        self.branches: Any = self._load_branches(model, one_op, progress) if branches is None else branches
+        self.branches: Any = (
+            self._load_branches(model, fuse_branches, progress) if branches is None else branches
+        )
         self.norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), model.checkpoint, backend)
 
-    def _load_branches(self, model: Pretrained, one_op: bool, progress: Progress) -> nn.Module:
+    def _load_branches(self, model: Pretrained, fuse_branches: bool, progress: Progress) -> nn.Module:
         branches = all_branches(self.config)
         ropes = RopeTables(self.config, self.capacity, self.backend.device)
 
@@ -85,7 +89,7 @@ class Decoder(nn.Module):
                 yield PackedBranch(branch, model.checkpoint, self.backend, ropes)
                 memory.release()
 
-        if not one_op or not self.backend.native:
+        if not fuse_branches or not self.backend.on_cpu_kernels:
             return BranchList(read())
         if unknown := first_nonstandard(branches):
             outcome = "Running one op at a time, which is slower."
@@ -124,7 +128,7 @@ class Decoder(nn.Module):
         """
         return self.branches(self.embed(step.tokens), step, cache.states)
 
-    def narrow_logits(self, hidden: Tensor) -> Tensor:
+    def uncast_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits in the activations' dtype."""
         logits = self.head(self.norm(hidden))
         scale = self.config.logit_scale
@@ -134,7 +138,7 @@ class Decoder(nn.Module):
         return self.backend.ops.rescale(logits, scale, softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.narrow_logits(hidden).float()
+        return self.uncast_logits(hidden).float()
 
 
 class SingleSequence(nn.Module):

@@ -64,7 +64,7 @@ class InputGroup:
     """The one module in which the checkpoint stores all of these linears, if it stacks them."""
 
     @cached_property
-    def rows(self) -> dict[str, int]:
+    def rows_by_module(self) -> dict[str, int]:
         """The number of outputs of each linear, by its name."""
         return {linear.name: linear.shape[0] for linear in self.linears}
 
@@ -75,7 +75,9 @@ class InputGroup:
 
     def split(self, outputs: "Tensor") -> dict[str, "Tensor"]:
         """Return each linear's columns of the group's outputs, by its name."""
-        return dict(zip(self.rows, outputs.split(list(self.rows.values()), -1), strict=True))
+        return dict(
+            zip(self.rows_by_module, outputs.split(list(self.rows_by_module.values()), -1), strict=True)
+        )
 
     def tensors(self) -> TensorShapes:
         shapes: TensorShapes = {}

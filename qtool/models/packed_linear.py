@@ -17,7 +17,8 @@ class PackedLinear(nn.Module):
         self.bias = None if bias is None else dense(bias).to(backend.device, backend.activations)
         self.dtype = backend.activations
         self.ops = backend.ops
-        # A weight in activation order stores its columns permuted, so its input must be permuted alike.
+        # Another tool's weight in activation order has its columns permuted, so its input is permuted alike.
+        # qtool's own GPTQ never makes such a weight.
         self.order: Tensor | None = None
         if not isinstance(weight, Tensor) and weight.order is not None:
             self.order = weight.order.to(backend.device)
@@ -49,7 +50,7 @@ def pack_group(
     group: InputGroup, weights: Mapping[str, Weight], backend: Backend, *, bias: bool
 ) -> nn.Module:
     """Pack a group's linears into as few products as their schemes allow."""
-    matrices = {module: weights[f"{module}.weight"] for module in group.rows}
+    matrices = {module: weights[f"{module}.weight"] for module in group.rows_by_module}
 
     def pack(modules: Sequence[str]) -> PackedLinear:
         biases = stack([weights[f"{module}.bias"] for module in modules]) if bias else None

@@ -134,9 +134,15 @@ class Pretrained:
             )
         raise InputError(f"{mismatch}. {_MISMATCH_REMEDY}")
 
+    def confirm_tied(self) -> bool:
+        """Return whether the head is the embedding. As in transformers, a stored head that differs wins.
+
+        If the config ties them and both are stored, the first call reads both to compare them.
+        """
+        return self._is_tied
+
     @cached_property
-    def tied(self) -> bool:
-        """Whether the head is the embedding. As in transformers, a stored head that differs wins."""
+    def _is_tied(self) -> bool:
         if not self.config.tied or not all(name in self.checkpoint for name in EMBEDDING_AND_HEAD):
             return self.config.tied
         if self.checkpoint.is_preview:  # The real files are opened and compared later.

@@ -39,7 +39,7 @@ def shard_names(model: Pretrained) -> list[list[str]]:
             names += [name for branch in branches for name in branch.mixer.cache_scale_names()]
         shards.append(names)
     rest = [f"{FINAL_NORM}.weight"]
-    if not model.tied:
+    if not model.confirm_tied():
         rest.append(f"{HEAD}.weight")
     return [*shards, rest]
 
@@ -93,7 +93,9 @@ class FolderWriter:
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
         self.kv_cache = False
-        self._fused = [list(group.rows) for branch in all_branches(model.config) for group in branch.groups]
+        self._fused = [
+            list(group.rows_by_module) for branch in all_branches(model.config) for group in branch.groups
+        ]
 
     def state(self) -> dict[str, Any]:
         """Return JSON data from which `restore` can resume an interrupted run."""

@@ -77,7 +77,7 @@ class Cut:
         whole_shapes = matrix_shapes(config)
         for branch in all_branches(rank_config(config, ranks)):
             for group in branch.groups:
-                for module, rows in group.rows.items():
+                for module, rows in group.rows_by_module.items():
                     if group == branch.mixer.output_group:
                         self._columns[module] = slice(rank * group.width, (rank + 1) * group.width)
                     else:

@@ -25,7 +25,10 @@ class QuantizedWeight:
     input_scale: Tensor | None = None
     """float32 [1], if the scheme is static."""
     order: Tensor | None = None
-    """int32 [columns], if the scheme is ordered: the input that each column of codes multiplies."""
+    """int32 [columns], if the scheme is ordered: the input that each column of codes multiplies.
+
+    Only another tool's checkpoint has one. qtool's GPTQ stores the columns unpermuted, even with `actorder`.
+    """
 
     @classmethod
     def from_levels(cls, grid: Grid, levels: Tensor, params: GridParams) -> "QuantizedWeight":

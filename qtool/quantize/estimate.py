@@ -179,7 +179,7 @@ class JobEstimate:
         statistics = self._hessian_bytes(last)
         if statistics:  # The error's correlation has the weight's shape, and narrow operands need copies.
             statistics += (_FLOAT32 if self.task.operand_dtype == torch.float32 else 10) * last_weights
-        earlier_outputs = sum(rows for group in earlier for rows in group.rows.values())
+        earlier_outputs = sum(rows for group in earlier for rows in group.rows_by_module.values())
         values_per_token = earlier_outputs + 2 * last.width + 6 * self.config.hidden
         activations = _FLOAT32 * self.batch_tokens * values_per_token
         forward = floats + earlier_weights + matrices + statistics + activations
@@ -222,11 +222,11 @@ class JobEstimate:
 
     def _recipes(self, group: InputGroup) -> list[Recipe]:
         recipes = self.task.plan.recipes
-        return [recipes[module] for module in group.rows if module in recipes]
+        return [recipes[module] for module in group.rows_by_module if module in recipes]
 
 
 def _weights(group: InputGroup) -> int:
-    return group.width * sum(group.rows.values())
+    return group.width * sum(group.rows_by_module.values())
 
 
 def _measure_speeds(device: torch.device) -> _Speeds:

@@ -60,7 +60,7 @@ class Job:
     """`plan_job` makes one, and `run.run_job` carries it out."""
 
     model: Pretrained
-    source: Source
+    location: Source
     spec: QuantSpec
     options: JobOptions
     plan: Plan
@@ -142,11 +142,15 @@ class Job:
         return JobEstimate(self.model.config, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
 
     def digest(self) -> str:
-        """Return a hash of all that decides the result. A file counts as changed if its size or time has."""
+        """Return a hash of the job's inputs. A file counts as changed if its size or time has.
+
+        The device, `operand_dtype` and the batch size are left out, so that a run can resume on another
+        machine, or with less memory. They change the statistics slightly, and so some codes.
+        """
         checkpoint = self.model.checkpoint
         limits = self.options.limits
         facts = {
-            "origin": origin(self.model, self.source).data(),
+            "origin": origin(self.model, self.location).data(),
             "files": [
                 (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.files()
             ],
@@ -161,12 +165,12 @@ class Job:
 
 
 def plan_job(
-    model: Pretrained, source: Source, spec: QuantSpec, *, options: JobOptions, progress: Progress = silent
+    model: Pretrained, location: Source, spec: QuantSpec, *, options: JobOptions, progress: Progress = silent
 ) -> Job:
     """Resolve the spec against the model, choose the calibration tokens, and refuse what cannot work."""
     if model.checkpoint.quantized:
         raise InputError(
-            f"{source.name} is quantized already, and a second rounding would add to its error. "
+            f"{location.name} is quantized already, and a second rounding would add to its error. "
             f"Leave out {option('quant')}, or name the float model."
         )
     plan = make_plan(spec, linear_infos(model.config), options.limits, tied=model.config.tied)
@@ -186,7 +190,7 @@ def plan_job(
     check_carried_names(model.tokenizer_files)
     return Job(
         model=model,
-        source=source,
+        location=location,
         spec=spec,
         options=options,
         plan=plan,
@@ -243,15 +247,15 @@ def _count_ranks(calibration: CalibrationSet | None, options: JobOptions) -> int
     return ranks
 
 
-def origin(model: Pretrained, source: Source) -> Manifest:
+def origin(model: Pretrained, location: Source) -> Manifest:
     """Return the fields that every manifest starts with, which say where the model came from."""
     checkpoint = model.checkpoint
     recorded_tie = checkpoint.manifest.source_tied if checkpoint.manifest else None
     manifest = Manifest(
-        source=source.name,
-        revision=source.revision,
+        source=location.name,
+        revision=location.revision,
         dtype=dtype_name(checkpoint.dtype),
-        source_tied=model.tied if recorded_tie is None else recorded_tie,
+        source_tied=model.confirm_tied() if recorded_tie is None else recorded_tie,
         versions={"qtool": qtool.__version__, "torch": str(torch.__version__)},
     )
     return manifest.updated(adapter=checkpoint.adapter.record()) if checkpoint.adapter else manifest

@@ -11,8 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from qtool.checkpoint import channel_scales
-from qtool.checkpoint.channel_scales import ChannelScales
+from qtool.checkpoint.channel_scales import ChannelScales, read_file
 from qtool.distributed.process_group import ProcessGroup
 from qtool.formats.stored import ALL
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
@@ -63,7 +62,8 @@ class BlockLoop:
         self.journal = Journal(*task.journal) if task.journal else None
         self.device = process_group.select_device(task.device)
         self.shard_count = model.config.layers + 2
-        self.source: BlockSource = Uncalibrated()  # A calibrated plan replaces it after the embedding.
+        # A calibrated plan replaces this source after the embedding.
+        self.block_source: BlockSource = Uncalibrated()
         self.solver = Solver(
             recipes=task.plan.recipes,
             dtype=model.checkpoint.dtype,
@@ -96,26 +96,28 @@ class BlockLoop:
         weights: Weights = {}
         self.solver.solve(vocabulary_group(self.model.config, EMBEDDING), weights)
         if self.task.sequences:
-            self.source = self._embed_tokens(weights[f"{EMBEDDING}.weight"])
+            self.block_source = self._embed_tokens(weights[f"{EMBEDDING}.weight"])
         return weights
 
     def _block(self, index: int) -> Weights:
         weights: Weights = {}
         for branch in block_branches(self.model.config, index):
             weights |= {name: self._read(name) for name in branch.tensors()}
-            calibration = self.source.begin(branch, weights)
-            scales = {}
-            for group in calibration.groups:
-                scales[group.name] = self.solver.solve(group, weights, calibration.inputs(group))
-            calibration.advance(scales)
-            del calibration  # It holds float weights, which must not outlive their branch.
+            branch_inputs = self.block_source.begin(branch, weights)
+            channel_scales = {}
+            for group in branch_inputs.groups:
+                channel_scales[group.name] = self.solver.solve(
+                    group, weights, branch_inputs.gather_inputs(group)
+                )
+            branch_inputs.advance(channel_scales)
+            del branch_inputs  # It holds float weights, which must not outlive their branch.
         return weights
 
     def _final_norm_and_head(self) -> Weights:
         weights: Weights = {f"{FINAL_NORM}.weight": self._read(f"{FINAL_NORM}.weight")}
         if not self.task.tied:
             head = vocabulary_group(self.model.config, HEAD)
-            self.solver.solve(head, weights, self.source.head_inputs(head, weights))
+            self.solver.solve(head, weights, self.block_source.head_inputs(head, weights))
             memory.release()
         return weights
 
@@ -159,8 +161,8 @@ class BlockLoop:
         if self.writer:
             notes = {"layers": self.solver.records, "writer": self.writer.state()}
             attachments["scales"] = lambda stream: stream.write(ChannelScales(self.solver.folds).encode())
-        if isinstance(self.source, NativeSource) and done < self.shard_count:
-            attachments["streams"] = self.source.batches.save
+        if isinstance(self.block_source, NativeSource) and done < self.shard_count:
+            attachments["streams"] = self.block_source.batches.save
         journal.record(self.process_group, done, notes, shard, attachments)
 
     def _resume(self, journal: Journal) -> int:
@@ -173,7 +175,7 @@ class BlockLoop:
             blocks = self.model.config.layers
             log.info("Going on from an unfinished run, after %d of %d blocks.", min(done - 1, blocks), blocks)
             self.solver.records = notes["layers"]
-            scales = channel_scales.read_file(journal.attachment(self.process_group, done, "scales"))
+            scales = read_file(journal.attachment(self.process_group, done, "scales"))
             self.solver.folds = dict(scales.folds)
             for name in self.writer.restore(notes["writer"]):
                 link(journal.folder / name, self.writer.folder / name)
@@ -183,5 +185,5 @@ class BlockLoop:
             source = self._native_source(blank, blank, [[0] * len(each) for each in self.task.sequences])
             with journal.attachment(self.process_group, done, "streams").open("rb") as stream:
                 source.batches.load(stream)
-            self.source = source
+            self.block_source = source
         return done

@@ -89,7 +89,7 @@ def _quantize_blocks(
     job: Job, folder: Path, *, memory_settings: MemorySettings, journal: Journal | None, progress: Progress
 ) -> None:
     model = job.model
-    task = job.task(memory_settings, tied=job.shares_head() and model.tied, journal=journal)
+    task = job.task(memory_settings, tied=job.shares_head() and model.confirm_tied(), journal=journal)
     writer = FolderWriter(model, folder, own)
     is_finished = journal is not None and journal.reached(writer.shards.count)
     ranks = job.ranks if task.sequences and not is_finished else 1
@@ -104,7 +104,7 @@ def _quantize_blocks(
 
 
 def _manifest(job: Job, solver: Solver) -> Manifest:
-    return origin(job.model, job.source).updated(
+    return origin(job.model, job.location).updated(
         label=job.plan.label,
         spec=job.plan.spec,
         calibration=job.calibration.record() if job.calibration else None,

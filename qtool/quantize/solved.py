@@ -37,10 +37,10 @@ class Solved:
     """What the manifest says of how these rows were quantized."""
 
 
-def broadcast(solved: Solved | None, source: int, process_group: ProcessGroup) -> Solved:
-    """Give every rank the result of the rank `source`. What the other ranks pass is ignored."""
-    if process_group.rank != source:
-        return _receive(source, process_group)
+def broadcast(solved: Solved | None, sender: int, process_group: ProcessGroup) -> Solved:
+    """Give every rank the result of the rank `sender`. What the other ranks pass is ignored."""
+    if process_group.rank != sender:
+        return _receive(sender, process_group)
     assert solved
     weight = solved.weight
     scheme = scheme_of(weight)
@@ -49,16 +49,16 @@ def broadcast(solved: Solved | None, source: int, process_group: ProcessGroup) -
         "norms": solved.norms,
         "record": solved.record,
     }
-    process_group.broadcast_object(facts, source)
+    process_group.broadcast_object(facts, sender)
     process_group.broadcast_tensors(
-        {"floats": weight} if isinstance(weight, Tensor) else weight.tensors(), source
+        {"floats": weight} if isinstance(weight, Tensor) else weight.tensors(), sender
     )
     return solved
 
 
-def _receive(source: int, process_group: ProcessGroup) -> Solved:
-    facts: dict[str, Any] = process_group.broadcast_object({}, source)
-    tensors = process_group.broadcast_tensors({}, source)
+def _receive(sender: int, process_group: ProcessGroup) -> Solved:
+    facts: dict[str, Any] = process_group.broadcast_object({}, sender)
+    tensors = process_group.broadcast_tensors({}, sender)
     weight: Weight
     if facts["scheme"] is None:
         weight = tensors["floats"]

@@ -68,7 +68,7 @@ def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Re
     needing = [recipe for recipe in able if METHODS[recipe.method].needs_scales]
     if needing:
         return needing
-    changed = list(group.rows)
+    changed = list(group.rows_by_module)
     if not group.producer_is_norm:
         changed.append(group.producer)
     all_agree = all(module in recipes and recipes[module].equalize for module in changed)
@@ -76,7 +76,7 @@ def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Re
 
 
 def _recipes_of(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
-    return [recipes[module] for module in group.rows if module in recipes]
+    return [recipes[module] for module in group.rows_by_module if module in recipes]
 
 
 class Solver:
@@ -110,8 +110,8 @@ class Solver:
         """Return whether the group needs any statistics of its inputs."""
         return any(recipe.calibrated for recipe in _recipes_of(group, self.recipes))
 
-    def needs_products(self, group: InputGroup) -> bool:
-        """Return whether it needs their matrices as well as their peaks."""
+    def needs_gram(self, group: InputGroup) -> bool:
+        """Return whether the group needs the Gram matrix of its inputs, and not only their peaks."""
         return any(METHODS[recipe.method].solve for recipe in _recipes_of(group, self.recipes))
 
     def raised_damping(self) -> list[str]:
@@ -133,7 +133,7 @@ class Solver:
             hessian_for = cache(partial(factorize, inputs.gram))
 
         # Neighbouring modules that have one recipe are solved as one matrix.
-        for recipe, neighbours in groupby(group.rows, self.recipes.get):
+        for recipe, neighbours in groupby(group.rows_by_module, self.recipes.get):
             modules = list(neighbours)
             if recipe is None:
                 for module in modules:
@@ -143,7 +143,9 @@ class Solver:
             result = stack([part.weight for part in solved])
             if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
                 result = replace(result, input_scale=fp8_scale(inputs.peak))
-            for module, rows in end_to_end({module: group.rows[module] for module in modules}).items():
+            for module, rows in end_to_end(
+                {module: group.rows_by_module[module] for module in modules}
+            ).items():
                 weights[f"{module}.weight"] = result[rows]
                 self.records[module] = _record(module, solved, scaled=reader.channel_scales is not None)
         return reader.channel_scales
@@ -151,7 +153,7 @@ class Solver:
     def _fold_channel_scales(self, reader: RowReader, weights: Weights, inputs: Inputs) -> Tensor | None:
         """Choose and fold the one set of channel scales that a group can have, if it wants any."""
         group = reader.group
-        check_finite(inputs.peak, next(iter(group.rows)))
+        check_finite(inputs.peak, next(iter(group.rows_by_module)))
         candidates = scaling_recipes(group, self.recipes)
         if not candidates:
             return None
@@ -163,7 +165,7 @@ class Solver:
                 "Layers with one input share their channel scales, "
                 "so where their methods or alphas differ, the first layer's are used."
             )
-        modules = [module for module in group.rows if self.recipes.get(module) == recipe]
+        modules = [module for module in group.rows_by_module if self.recipes.get(module) == recipe]
         sample = Rows(reader.sample(modules, CHUNK), self.scale_dtype, recipe)
         try:
             scales = method.scales(sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
@@ -228,7 +230,7 @@ class Solver:
             for cause in process_group.all_gather_object(failure):
                 if cause is not None:
                     raise UnsolvableError(cause)
-            solved += [broadcast(own, source, process_group) for source in range(len(turn))]
+            solved += [broadcast(own, sender, process_group) for sender in range(len(turn))]
         return solved
 
 

@@ -127,7 +127,7 @@ def kernels(device: torch.device) -> Iterator[KernelState]:
     ops, obstacle = dispatch.ops_for(device.type, device)
     self_test = partial(selftest.check_ops, ops, activations, device)
     yield _tested(device, ops.NAME, case="norm, SwiGLU, attention", obstacle=obstacle, self_test=self_test)
-    for kernel in dispatch.FUSED.get(device.type, []):
+    for kernel in dispatch.OWN_KERNELS.get(device.type, []):
         schemes = _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES  # The CUDA kernel has only int4.
         for scheme in schemes:
             obstacle = kernel.supports(scheme, _COLUMNS, device, (stored, activations))

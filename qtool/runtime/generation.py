@@ -10,7 +10,7 @@ from qtool.runtime.runners.base import Runner
 from qtool.runtime.sampling import Sampler, Sampling
 from qtool.tokenizers import Tokenizer
 
-StopReason = Literal["stop_token", "max_new_tokens", "max_seq_length"]
+StopReason = Literal["stop_token", "stop_text", "max_new_tokens", "max_seq_length"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Completion:
     tokens: list[int]
     """The new ids, without the stop token."""
     stop_reason: StopReason
+    """It can be "stop_text" only if `Generator.complete` was given `stops`."""
     seconds_to_first_token: float
     tokens_per_second: float | None
     """The rate of the tokens after the first, if there are any."""
@@ -59,12 +60,12 @@ class Generator:
         `continues` is false for an answer, which is a text of its own and not the prompt's next words.
         """
         check_prompt(prompt, self.runner.max_seq_length)
-        sequence = list(prompt)  # These are the tokens that the model has run.
+        sequence = list(prompt)  # A new token joins these just before the model runs it.
         stream = self.tokenizer.stream(prompt if continues else ())
         pieces = []
         tokens = []
         started = time.perf_counter()
-        token = self._next_token(sequence[:-1], sequence[-1])
+        token = self._next_token(sequence)
         first_token_time = time.perf_counter()
 
         reason: StopReason = "stop_token"
@@ -73,6 +74,7 @@ class Generator:
             pieces.append(stream.push(token))
             on_text(pieces[-1])
             if any(stop in "".join(pieces) for stop in stops):
+                reason = "stop_text"
                 break
             if len(tokens) >= max_new_tokens:
                 reason = "max_new_tokens"
@@ -80,8 +82,8 @@ class Generator:
             if len(sequence) == self.runner.max_seq_length:
                 reason = "max_seq_length"
                 break
-            token = self._next_token(sequence, token)
-            sequence.append(tokens[-1])
+            sequence.append(token)
+            token = self._next_token(sequence)
 
         decode_steps = len(sequence) - len(prompt)
         decode_seconds = time.perf_counter() - first_token_time
@@ -95,10 +97,10 @@ class Generator:
             tokens_per_second=decode_steps / decode_seconds if decode_steps else None,
         )
 
-    def _next_token(self, earlier: list[int], last: int) -> int:
-        """Draw the token that follows `earlier` and `last`.
+    def _next_token(self, sequence: list[int]) -> int:
+        """Draw the token that follows `sequence`. Its last token is always run, for the logits.
 
         The cache is checked each time, since `on_text` may have run the model on another text.
         """
-        shared = self.runner.shared(earlier)
-        return self.sample(self.runner.advance([*earlier[shared:], last], shared))
+        start = self.runner.cached_prefix_length(sequence[:-1])
+        return self.sample(self.runner.advance(sequence[start:], start))

@@ -67,7 +67,7 @@ class CheckpointModel:
                 self.pretrained, device=self.device, capacity=capacity, ranks=self.ranks, progress=progress
             )
         backend = backend_for(self.pretrained, self.device)
-        decoder = Decoder(self.pretrained, backend, capacity, one_op=True, progress=progress)
+        decoder = Decoder(self.pretrained, backend, capacity, fuse_branches=True, progress=progress)
         if self.device.type != "cuda" or backend.ops is reference:
             return EagerRunner(decoder)
         if unknown := first_nonstandard(all_branches(decoder.config)):
@@ -98,7 +98,7 @@ class ArtifactModel:
         return CompiledRunner(self.artifact, length, self._device)
 
 
-Model = CheckpointModel | ArtifactModel
+OpenedModel = CheckpointModel | ArtifactModel
 
 
 def open_model(
@@ -109,7 +109,7 @@ def open_model(
     params: Path | None = None,
     adapter: Path | None = None,
     ranks: int | None = None,
-) -> Model:
+) -> OpenedModel:
     """Open a checkpoint or an artifact. No weight is read and no code is loaded until `load`."""
     found = artifact.read(path)
     if found is None:

@@ -63,10 +63,10 @@ class Sampler:
     The draw is the first token at which the cumulative weight passes a uniform share of the total.
     """
 
-    def __init__(self, settings: Sampling, tokens: int) -> None:
-        """Only the first `tokens` ids are drawn, since an embedding may have rows that are no token's."""
+    def __init__(self, settings: Sampling, vocab_size: int) -> None:
+        """Only the first `vocab_size` ids are drawn, since an embedding may have rows that are no token's."""
         self.settings = settings
-        self.tokens = tokens
+        self.vocab_size = vocab_size
         self._temperature = min(max(settings.temperature, _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE)
         self._generator = torch.Generator()
         if settings.seed is None:
@@ -82,7 +82,7 @@ class Sampler:
 
     def on_host(self, logits: Tensor) -> int:
         """Draw with numpy, since torch would wake its threads for each of these small steps."""
-        values = logits.numpy()[: self.tokens]
+        values = logits.numpy()[: self.vocab_size]
         best = int(values.argmax())  # If there is a NaN, this finds it.
         largest = values[best]
         if not math.isfinite(largest):
@@ -106,7 +106,7 @@ class Sampler:
 
     def on_device(self, logits: Tensor) -> int:
         """Make the same draw with torch, so that only one number comes back from a GPU, after one wait."""
-        values = logits[: self.tokens]
+        values = logits[: self.vocab_size]
         largest, token = values.max(0)
         if self.settings.temperature:
             token = self._draw_on_device(values, largest)

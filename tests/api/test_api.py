@@ -69,11 +69,15 @@ def test_a_loaded_model_serves_many_calls_with_no_stale_cache(qtool, model, text
 
 def test_an_interrupted_step_leaves_no_false_record_of_the_cache(model, monkeypatch):
     runner = tiny.runner(model)
-    runner.feed(tiny.IDS[:9], 0)
+    runner.advance_to_cpu(tiny.IDS[:9], 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(runner.decoder, "hidden", lambda *_: 1 / 0)
-        runner.feed(tiny.IDS[20:30], 4)
-    assert runner.shared(tiny.IDS) == 4 == runner.shared(tiny.IDS[:4] + tiny.IDS[20:])
+        runner.advance_to_cpu(tiny.IDS[20:30], 4)
+    assert (
+        runner.cached_prefix_length(tiny.IDS)
+        == 4
+        == runner.cached_prefix_length(tiny.IDS[:4] + tiny.IDS[20:])
+    )
 
 
 def test_warnings_come_back_with_the_result(qtool, model, monkeypatch):

@@ -115,7 +115,7 @@ def test_each_kind_gives_pefts_logits(tmp_path, kind):
     for name in merged:
         assert_close(merged.tensor(name, slice(5, 30)), merged[name][5:30])
     if "stays tied" in kind:
-        assert Pretrained(model, adapter=tmp_path / "lora").tied
+        assert Pretrained(model, adapter=tmp_path / "lora").confirm_tied()
 
 
 def test_adalora_with_ranks_that_training_has_pruned(model, tmp_path):

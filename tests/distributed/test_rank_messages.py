@@ -55,7 +55,7 @@ def test_a_rank_that_cannot_unpickle_runs_and_follows_long_rope(tmp_path, guard)
     runner = open_model(phi, ranks=2).load(64)
     for start, end in [(0, 9), (9, 17), (17, 30), (5, 12)]:  # The factors change beyond 16 tokens.
         expected = judge(torch.tensor([tiny.IDS[:end]])).logits[0, -1].detach()
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
+        assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
     runner.close()
     assert list(guard.glob("guarded-*"))
 

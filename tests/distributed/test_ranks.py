@@ -99,15 +99,15 @@ def test_torchruns_ranks_are_joined(qtool, model):
 @slow
 def test_ctrl_c_leaves_the_ranks_in_step(model, monkeypatch):
     runner, add = open_model(model, ranks=2).load(8), process_group.DistributedGroup.all_reduce_sum
-    expected, once = runner.feed(tiny.IDS[:4], 0), iter([signal.SIGINT])
+    expected, once = runner.advance_to_cpu(tiny.IDS[:4], 0), iter([signal.SIGINT])
     monkeypatch.setattr(
         process_group.DistributedGroup,
         "all_reduce_sum",
         lambda *given: [*map(signal.raise_signal, once), add(*given)][-1],
     )
     with pytest.raises(KeyboardInterrupt):
-        runner.feed(tiny.IDS[4:8], 4)
-    assert runner.feed(tiny.IDS[:4], 0).equal(expected)
+        runner.advance_to_cpu(tiny.IDS[4:8], 4)
+    assert runner.advance_to_cpu(tiny.IDS[:4], 0).equal(expected)
     runner.close()
 
 
@@ -127,7 +127,7 @@ def split_logits(folder, ranks):
     found = torch.cat(
         [
             *runner.every_logit(tiny.IDS[:40]),
-            *(runner.feed([t], 40 + i)[None] for i, t in enumerate(tiny.IDS[40:])),
+            *(runner.advance_to_cpu([t], 40 + i)[None] for i, t in enumerate(tiny.IDS[40:])),
         ]
     )
     runner.close()
@@ -168,7 +168,7 @@ def test_a_stored_folder_with_files_for_each_rank_still_runs(qtool):
     stored = STORED / "v1"
     known = json.loads((stored / "logits.json").read_text())
     runner = open_model(stored / "ranks").load(32)
-    logits = runner.feed(known["ids"], 0)
+    logits = runner.advance_to_cpu(known["ids"], 0)
     runner.close()
     assert_close(logits, torch.tensor(known["logits"]), atol=0.1, rtol=0)
     assert "tensor_parallel" in qtool("inspect", stored / "ranks").out

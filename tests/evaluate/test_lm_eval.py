@@ -96,7 +96,7 @@ class LastLogitOnly(ArtifactRunner):
         self.runner, self.vocab_size, self.max_seq_length = runner, runner.vocab_size, 48
 
     def forward(self, tokens, input_pos):
-        return self.runner.feed(tokens[0].tolist(), int(input_pos[0]))[None]
+        return self.runner.advance_to_cpu(tokens[0].tolist(), int(input_pos[0]))[None]
 
 
 def test_every_kind_of_request_gets_the_judges_answer(model, caplog):
@@ -130,8 +130,8 @@ def test_every_kind_of_request_gets_the_judges_answer(model, caplog):
 @pytest.mark.parametrize("model", ["no BOS"], indirect=True)
 def test_a_context_is_run_once_for_all_its_answers(model, monkeypatch):
     runner, fed = tiny.runner(model), []
-    feed = runner.feed
-    monkeypatch.setattr(runner, "feed", lambda ids, start: (fed.append(len(ids)), feed(ids, start)))
+    feed = runner.advance_to_cpu
+    monkeypatch.setattr(runner, "advance_to_cpu", lambda ids, start: (fed.append(len(ids)), feed(ids, start)))
     best = int(tiny.logits(model)[-1].argmax())
     requests = [(None, context, [token]) for token in (best, best - 1) for context in (tiny.IDS, [5] * 9)]
     scores = adapter(runner, model, 256)._loglikelihood_tokens(requests)

@@ -15,9 +15,11 @@ CAPACITY = 32
 IDS = torch.tensor(tiny.IDS[:CAPACITY])
 
 
-def load(folder, one_op=True):
+def load(folder, fuse_branches=True):
     model = Pretrained(folder)
-    return cpu_module(Decoder(model, backend_for(model, torch.device("cpu")), CAPACITY, one_op=one_op))
+    return cpu_module(
+        Decoder(model, backend_for(model, torch.device("cpu")), CAPACITY, fuse_branches=fuse_branches)
+    )
 
 
 def run(module, start, end, rows=1, offset=0):
@@ -26,7 +28,7 @@ def run(module, start, end, rows=1, offset=0):
 
 @pytest.fixture(params=[FusedModule, UnfusedModule])
 def module(request, model):
-    loaded = load(model, one_op=request.param is FusedModule)
+    loaded = load(model, fuse_branches=request.param is FusedModule)
     assert isinstance(loaded, request.param)
     return loaded
 

@@ -107,23 +107,23 @@ def test_it_runs_in_a_process_that_has_only_torch(built, tmp_path):
     subprocess.run(
         [sys.executable, "-IS", "-c", ALONE, copy, alone], cwd=tmp_path, env=environment, check=True
     )
-    expected = tiny.runner(built.with_name("quantized"), fused=True).feed([5, 6, 7], 0)
+    expected = tiny.runner(built.with_name("quantized"), own_kernels=True).advance_to_cpu([5, 6, 7], 0)
     assert_close(torch.load(tmp_path / "logits.pt"), expected[None])
 
 
 def test_every_length_and_no_stale_cache(built):
     runner = load(built)
     other = load(built)
-    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True)
+    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], own_kernels=True)
     for length in (32, 1, 31, 2):
-        runner.feed(tiny.IDS[32:], 0)
-        assert_close(runner.feed(tiny.IDS[:length], 0), expected[length - 1])
-    other.feed(tiny.IDS[32:], 0)  # A second copy has a cache of its own.
-    assert_close(runner.feed(tiny.IDS[2:20], 2), expected[19])
+        runner.advance_to_cpu(tiny.IDS[32:], 0)
+        assert_close(runner.advance_to_cpu(tiny.IDS[:length], 0), expected[length - 1])
+    other.advance_to_cpu(tiny.IDS[32:], 0)  # A second copy has a cache of its own.
+    assert_close(runner.advance_to_cpu(tiny.IDS[2:20], 2), expected[19])
     assert_close(torch.cat(list(runner.every_logit(tiny.IDS[:32]))), expected)
     for length in (0, 33):
         with pytest.raises(InputError, match="1 to 32 tokens"):
-            runner.feed(tiny.IDS[:length], 0)
+            runner.advance_to_cpu(tiny.IDS[:length], 0)
 
 
 def plain_loader(path):
@@ -135,7 +135,7 @@ def plain_loader(path):
 
 def test_it_gives_the_logits_after_each_row_of_tokens(built):
     model = plain_loader(built)
-    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True)
+    expected = tiny.logits(built.with_name("quantized"), tiny.IDS[:32], own_kernels=True)
     ids = torch.tensor(tiny.IDS[:32])
     for rows in (32, 1, 4):
         [logits] = model.run([ids.view(rows, -1), torch.arange(32)])
@@ -163,13 +163,13 @@ def test_it_is_scored_in_one_call_only_if_its_manifest_allows(built, monkeypatch
     monkeypatch.setattr(runner, "forward", record)
     logits = torch.cat(list(runner.every_logit(tiny.IDS[:32])))
     assert seen == shapes
-    assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True))
+    assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], own_kernels=True))
 
 
 @pytest.mark.parametrize("built", ["so"], indirect=True)
 def test_verification_sees_a_fault_in_any_row(built, tmp_path):
     model = Pretrained(built.with_name("quantized"))
-    decoder = tiny.runner(built.with_name("quantized"), fused=True).decoder
+    decoder = tiny.runner(built.with_name("quantized"), own_kernels=True).decoder
     calls = reference.probe_calls(model, 32)
     column_call = reference.column_call(calls)
     column_logits = reference.run_every_row(decoder, column_call)
@@ -197,12 +197,12 @@ def test_an_artifact_with_weights_on_plain_torch(qtool, model, monkeypatch):
         "overrides": [{"match": "model.layers.1.mlp.up_proj", "use": {"linear:int4": {"groupsize": 32}}}],
     }
     assert qtool("quantize", model, "--quant", json.dumps(spec), "-o", "quantized").code == 0
-    assert isinstance(tiny.runner(Path("quantized"), fused=True).decoder.branches, BranchList)
+    assert isinstance(tiny.runner(Path("quantized"), own_kernels=True).decoder.branches, BranchList)
     assert qtool("export", "quantized", "-o", "unfused.so", "--max-seq-length", 32).code == 0
     runner = load(Path("unfused.so"))
-    expected = tiny.logits(Path("quantized"), tiny.IDS[:32], fused=True)
+    expected = tiny.logits(Path("quantized"), tiny.IDS[:32], own_kernels=True)
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS[:32])))) < 1e-4
-    runner.feed(tiny.IDS[:3], 0)
+    runner.advance_to_cpu(tiny.IDS[:3], 0)
     with pytest.raises(RuntimeError):
         runner.forward(torch.tensor([[5]]), torch.tensor([4]))
 
@@ -309,13 +309,13 @@ def test_every_cpu_path_is_inside(built, monkeypatch):
     for path in native.runnable_paths():
         monkeypatch.setenv("QTOOL_CPU_PATH", path)
         logits = torch.cat(list(load(built).every_logit(tiny.IDS[:32])))
-        assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], fused=True))
+        assert torch.equal(logits, tiny.logits(built.with_name("quantized"), tiny.IDS[:32], own_kernels=True))
         assert tiny.kl(expected, logits) < 0.02
 
 
 def test_a_caller_without_qtool_cannot_write_out_of_bounds(built):
     runner = load(built)
-    expected = runner.feed([5, 6, 7], 0)
+    expected = runner.advance_to_cpu([5, 6, 7], 0)
     ones = torch.ones(1, 33, dtype=torch.int64)
     for tokens, positions in [
         (ones, torch.arange(33)),
@@ -329,7 +329,7 @@ def test_a_caller_without_qtool_cannot_write_out_of_bounds(built):
     ]:
         with pytest.raises(RuntimeError):
             runner.forward(tokens, positions)
-    assert_close(runner.feed([7], 2), expected)
+    assert_close(runner.advance_to_cpu([7], 2), expected)
 
 
 def test_it_carries_its_manifest_and_tokenizer(qtool, built):
@@ -374,7 +374,7 @@ def test_a_cut_copy_is_named(qtool, built, kept):
 
 def test_damaged_weights_do_not_run(qtool, built):
     data = bytearray(built.read_bytes())
-    rope = tiny.runner(built.with_name("quantized"), fused=True).decoder.branches.rope
+    rope = tiny.runner(built.with_name("quantized"), own_kernels=True).decoder.branches.rope
     data[data.index(rope[0, 0, 9].numpy().tobytes())] ^= 1
     copy = Path(f"damaged{built.suffix}")
     copy.write_bytes(data)
@@ -412,7 +412,7 @@ def test_a_wrong_artifact_is_exit_4_and_is_not_kept(qtool, model, monkeypatch):
 @pytest.mark.parametrize("built", ["so"], indirect=True)
 def test_a_float_model_equals_transformers_under_a_name_that_was_loaded_before(qtool, tmp_path, built):
     earlier = load(Path(shutil.copy(built, "tiny.so")))
-    earlier_logits = earlier.feed([5, 6, 7], 0)
+    earlier_logits = earlier.advance_to_cpu([5, 6, 7], 0)
     model = tiny.write(tmp_path / "tiny", "mistral", sliding_window=9)
     result = qtool("export", model, "--force", "--json").json
     assert result["path"].endswith("/tiny.so") and result["verification"]["distance_plain_torch"] < 1e-4
@@ -423,18 +423,18 @@ def test_a_float_model_equals_transformers_under_a_name_that_was_loaded_before(q
 
     shutil.copyfile(built, "tiny.so")  # This keeps the inode, as cp does.
     for runner in (earlier, load(Path("tiny.so"))):
-        assert torch.equal(runner.feed([5, 6, 7], 0), earlier_logits)
+        assert torch.equal(runner.advance_to_cpu([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("built", ["pt2"], indirect=True)
 def test_a_package_under_a_name_that_was_loaded_before_is_the_new_model(qtool, model, built):
     earlier = load(Path(shutil.copy(built, "a.pt2")))
-    earlier_logits = earlier.feed([5, 6, 7], 0)
+    earlier_logits = earlier.advance_to_cpu([5, 6, 7], 0)
     assert qtool("export", model, "--dtype", "bf16", "-o", "a.pt2", "--force", "--no-verify").code == 0
     logits = torch.cat(list(load(Path("a.pt2")).every_logit(tiny.IDS)))
     assert tiny.kl(tiny.transformers_logits(model), logits) < 0.01
-    assert torch.equal(earlier.feed([5, 6, 7], 0), earlier_logits)
+    assert torch.equal(earlier.advance_to_cpu([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.thorough
@@ -453,7 +453,7 @@ def test_constants_over_two_gigabytes(qtool, tmp_path):
         bench = [sys.executable, "-m", "qtool", "bench", "big.so", "--json", "--repeats", "1"]
         used = json.loads(subprocess.check_output([*bench, "--prompt-tokens", "2", "--new-tokens", "2"]))
         assert size < used["peak_memory_bytes"] < 1.25 * size  # The weights are held once.
-        logits = load(Path("big.so")).feed([rows - 1, 6], 0)
+        logits = load(Path("big.so")).advance_to_cpu([rows - 1, 6], 0)
         expected = tiny.logits(tiny.write(tmp_path / "small", hidden_size=2048), [499, 6])
         assert_close(logits[-500:], expected[-1, :500], atol=1e-3, rtol=0)
     finally:

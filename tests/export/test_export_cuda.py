@@ -185,8 +185,8 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     logits = run(first, ids[9:], [9])
     assert gpu.distance(logits, expected[9]) < 0.01 and fake.variable("graph_launches").value == 3
     eager = EagerRunner(decoder)
-    eager.feed(ids[:9], 0)
-    assert gpu.distance(logits, eager.feed(ids[9:], 9)) < 0.005
+    eager.advance_to_cpu(ids[:9], 0)
+    assert gpu.distance(logits, eager.advance_to_cpu(ids[9:], 9)) < 0.005
     again = tiny.IDS[20:23]  # over the used cache
     assert gpu.distance(run(first, again, range(3)), tiny.transformers_logits(folder, again)[-1]) < 0.01
 

@@ -79,11 +79,11 @@ def test_every_length_and_no_stale_cache(built):
     first = torch.cat(list(runner.every_logit(tiny.IDS[:32])))
     assert tiny.kl(expected, first) < 1e-3
     for length in (32, 1, 31, 2):
-        runner.feed(tiny.IDS[32:], 0)
-        assert tiny.kl(first[length - 1], runner.feed(tiny.IDS[:length], 0)) < 1e-4
+        runner.advance_to_cpu(tiny.IDS[32:], 0)
+        assert tiny.kl(first[length - 1], runner.advance_to_cpu(tiny.IDS[:length], 0)) < 1e-4
     for length in (0, 33):
         with pytest.raises(InputError, match="1 to 32 tokens"):
-            runner.feed(tiny.IDS[:length], 0)
+            runner.advance_to_cpu(tiny.IDS[:length], 0)
     ones = torch.ones(1, 33, dtype=torch.int64)
     for tokens, positions in [
         (ones, range(33)),
@@ -93,7 +93,7 @@ def test_every_length_and_no_stale_cache(built):
     ]:
         with pytest.raises(RuntimeError):  # for a caller without qtool
             runner.forward(tokens, torch.tensor(list(positions)))
-    assert tiny.kl(first[31], runner.feed(tiny.IDS[:32], 0)) < 1e-4
+    assert tiny.kl(first[31], runner.advance_to_cpu(tiny.IDS[:32], 0)) < 1e-4
 
 
 @slow
@@ -165,7 +165,7 @@ def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
     assert "split in two" in result["warnings"][-1] and b"aten::maximum" not in Path("a.pte").read_bytes()
     runner, expected = open_model(Path("a.pte")).load(64), tiny.logits(Path("folder"))
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 0.1
-    assert tiny.kl(expected[-1], runner.feed(tiny.IDS, 0)) < 0.1
+    assert tiny.kl(expected[-1], runner.advance_to_cpu(tiny.IDS, 0)) < 0.1
 
 
 def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
@@ -214,7 +214,7 @@ def test_running_a_model_that_they_ruin_is_exit_4_too(qtool, tmp_path, command):
 def test_each_family_gives_transformers_logits(qtool, tmp_path, built, family):
     """Each replaces a program that is still loaded."""
     earlier = open_model(Path(shutil.copy(built, "m.pte"))).load(32)
-    earlier_logits = earlier.feed([5, 6, 7], 0).clone()
+    earlier_logits = earlier.advance_to_cpu([5, 6, 7], 0).clone()
     model, checks = tiny.family(tmp_path / "m", family), ["--no-verify"] * (family != "llama")
     length = tiny.FAMILIES[family]["original_max_position_embeddings"] if family == "phi3" else 64
     assert qtool("export", model, "-o", "m.pte", "--force", "--max-seq-length", length, *checks).code == 0
@@ -222,8 +222,8 @@ def test_each_family_gives_transformers_logits(qtool, tmp_path, built, family):
     expected = tiny.transformers_logits(model, tiny.IDS[:length])
     half = length // 2
     for start, end in [(0, 5), (5, 6), (6, half), (half, half + 1), (half + 1, length), (0, 1), (0, length)]:
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
-    assert torch.equal(earlier.feed([5, 6, 7], 0), earlier_logits)
+        assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
+    assert torch.equal(earlier.advance_to_cpu([5, 6, 7], 0), earlier_logits)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_they_are_compiled(qtool, tmp_path, name):
     assert qtool("export", folder, "-o", name, "--max-seq-length", 64).code == 0
     runner, expected = open_model(Path(name)).load(64), tiny.transformers_logits(model)
     for start, end in [(0, 20), (20, 21), (21, 64)]:
-        assert tiny.kl(expected[end - 1], runner.feed(tiny.IDS[start:end], start)) < 1e-3
+        assert tiny.kl(expected[end - 1], runner.advance_to_cpu(tiny.IDS[start:end], start)) < 1e-3
 
 
 @pytest.mark.slow
@@ -56,5 +56,5 @@ def test_they_run_on_the_gpu_kernels(tmp_path):
     assert not decoder.backend.fallbacks and decoder.backend.used["triton"] == 5
     runner = EagerRunner(decoder)
     for start, end in [(0, 5), (5, 6)]:
-        found = runner.feed(tiny.IDS[start:end], start)
+        found = runner.advance_to_cpu(tiny.IDS[start:end], start)
         assert_close(found, expected[end - 1], atol=2e-3, rtol=0)

@@ -118,7 +118,7 @@ def test_the_kernels_give_the_references_logits_and_say_how(model, scheme, caplo
     store(model, [scheme], kv_cache=scheme.static)
     ids = tiny.IDS[:12]
     with caplog.at_level(logging.INFO):
-        assert distance(tiny.logits(model, ids, fused=True), tiny.logits(model, ids)) < 1e-4
+        assert distance(tiny.logits(model, ids, own_kernels=True), tiny.logits(model, ids)) < 1e-4
     assert caplog.text.count("run weight-only") == 1 and "plain torch" not in caplog.text
 
 
@@ -182,7 +182,7 @@ def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
     store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])
     calls = reference.probe_calls(model := Pretrained(folder), 64)
     plain, fused = reference.run_plain(model, calls), reference.run(tiny.runner(folder, True).decoder, calls)
-    assert reference.PLAIN_TORCH < plain.limit < reference.LOOSEST
+    assert reference.PLAIN_TORCH_LIMIT < plain.limit < reference.LOOSEST_LIMIT
     assert distance(fused, plain.logits) < plain.limit < distance(fused.roll(1, 0), plain.logits)
 
 
@@ -195,11 +195,11 @@ def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     measured = write_artifact(model, manifest, path, format="so", settings=ExportSettings(64)).distances
     assert measured["distance_same_kernels"] == 0
     logits = torch.cat(list(open_model(path).load(64).every_logit(tiny.IDS)))
-    assert_close(logits, tiny.logits(folder, fused=True))
+    assert_close(logits, tiny.logits(folder, own_kernels=True))
     assert distance(logits, tiny.logits(folder)) < 0.1
 
     calls = reference.probe_calls(model, 64)
-    same = reference.run(tiny.runner(folder, fused=True).decoder, calls)
+    same = reference.run(tiny.runner(folder, own_kernels=True).decoder, calls)
     tiny.edit(folder, lambda t: t["model.layers.0.self_attn.v_scale"].div_(16))
     wrong = Pretrained(folder)
     plain = reference.run_plain(wrong, calls)

@@ -145,14 +145,14 @@ def configure(folder, **changes):
     return folder
 
 
-def runner(folder, fused=False, capacity=256):
+def runner(folder, own_kernels=False, capacity=256):
     model = Pretrained(folder)
-    backend = Backend(torch.device("cpu"), model.checkpoint.dtype, fused)
-    return EagerRunner(Decoder(model, backend, capacity, one_op=True))
+    backend = Backend(torch.device("cpu"), model.checkpoint.dtype, own_kernels)
+    return EagerRunner(Decoder(model, backend, capacity, fuse_branches=True))
 
 
-def logits(folder, ids=IDS, fused=False):
-    return torch.cat(list(runner(folder, fused, len(ids)).every_logit(ids)))
+def logits(folder, ids=IDS, own_kernels=False):
+    return torch.cat(list(runner(folder, own_kernels, len(ids)).every_logit(ids)))
 
 
 def transformers_model(folder, dtype=torch.float32):

@@ -170,7 +170,7 @@ def test_kernels_pass_over_a_new_grid_with_a_notice(qtool, model, uneven_grid, c
     kernels = api.load("out").kernels
     assert "reference" in kernels and any(name.startswith("cpu") for name in kernels)
     assert "The cpu kernel cannot multiply uneven4 weights." in caplog.text
-    assert tiny.kl(tiny.logits(Path("out")), tiny.logits(Path("out"), fused=True)) < 1e-3
+    assert tiny.kl(tiny.logits(Path("out")), tiny.logits(Path("out"), own_kernels=True)) < 1e-3
     assert qtool("generate", "out", "--prompt", "The", "--max-new-tokens", 2).code == 0
 
 
@@ -243,5 +243,5 @@ def test_a_family(qtool, model, monkeypatch):
 def test_a_kernel(qtool, model, monkeypatch):
     kernel = type("Kernel", (), {})()
     vars(kernel).update(vars(reference), NAME="mine")
-    monkeypatch.setitem(dispatch.FUSED, "cpu", [kernel, *dispatch.FUSED["cpu"]])
+    monkeypatch.setitem(dispatch.OWN_KERNELS, "cpu", [kernel, *dispatch.OWN_KERNELS["cpu"]])
     assert api.load(model, quant="int4").kernels == ["mine"]

@@ -25,7 +25,7 @@ def test_gptq_beats_rounding_and_transformers_reads_the_result(qtool, tmp_path, 
     gptq, rounded = (tmp_path / "work" / name for name in ("gptq", "rounded"))
     expected, original = tiny.transformers_logits(gptq, ids), tiny.logits(model, ids)
     assert_close(tiny.logits(gptq, ids), expected, atol=2e-3, rtol=0)
-    assert tiny.kl(expected, tiny.logits(gptq, ids, fused=True)) < 2e-3
+    assert tiny.kl(expected, tiny.logits(gptq, ids, own_kernels=True)) < 2e-3
     assert tiny.kl(original, expected) < tiny.kl(original, tiny.logits(rounded, ids))
 
 
@@ -93,7 +93,7 @@ def test_a_library_gives_transformers_logits(qtool, tmp_path, family):
     for start, end in [(0, 20), (20, 21), (21, 64), (5, 9), (9, 16), (16, 17)]:
         ids = tiny.IDS[start:end]
         expected = judge(torch.tensor([tiny.IDS[:end]])).logits[0, -1]
-        assert_close(runner.feed(ids, start), expected, atol=2e-3, rtol=0)
+        assert_close(runner.advance_to_cpu(ids, start), expected, atol=2e-3, rtol=0)
         logits = alone.run([torch.tensor([ids]), torch.arange(start, end)])[0][0]
         assert_close(logits, expected, atol=2e-3, rtol=0)
     expected = judge(torch.tensor([tiny.IDS])).logits[0]
@@ -109,4 +109,4 @@ def test_the_gpu_kernels_give_transformers_logits(tmp_path, family):
     assert not decoder.backend.fallbacks
     runner = EagerRunner(decoder)
     for start, end in [(0, 11), (11, 12)]:
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
+        assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)

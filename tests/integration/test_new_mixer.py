@@ -154,8 +154,8 @@ def test_the_saved_model_runs_with_a_notice_and_goes_back(quantized, dequantized
     expected = plain_logits(dequantized, tiny.IDS)
     runner = tiny.runner(quantized.path)
     for start, end in [(0, 20), (20, 21), (21, 22), (21, 30), (25, 26), (7, 40), (39, 40), (0, 1)]:
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected[end - 1], atol=1e-3, rtol=0)
-        assert tiny.kl(expected[end - 1], loaded.runner.feed(tiny.IDS[start:end], start)) < 1e-3
+        assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected[end - 1], atol=1e-3, rtol=0)
+        assert tiny.kl(expected[end - 1], loaded.runner.advance_to_cpu(tiny.IDS[start:end], start)) < 1e-3
 
 
 def test_each_sample_of_a_prompt_starts_from_the_same_state(toy):
@@ -184,11 +184,13 @@ def test_truncating_falls_back_to_a_snapshot_and_spares_the_other_slots(toy):
 
 def test_a_step_that_was_interrupted_leaves_no_trace(toy):
     runner = tiny.runner(toy)
-    runner.feed(tiny.IDS[:9], 0)
-    runner.feed(tiny.IDS[9:10], 9)
+    runner.advance_to_cpu(tiny.IDS[:9], 0)
+    runner.advance_to_cpu(tiny.IDS[9:10], 9)
     with runner.decoder.branches[1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        runner.feed(tiny.IDS[10:11], 10)
-    assert_close(runner.feed(tiny.IDS[10:11], 10), plain_logits(toy, tiny.IDS[:11])[-1], atol=1e-3, rtol=0)
+        runner.advance_to_cpu(tiny.IDS[10:11], 10)
+    assert_close(
+        runner.advance_to_cpu(tiny.IDS[10:11], 10), plain_logits(toy, tiny.IDS[:11])[-1], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,7 @@ def test_what_auto_round_wrote(qtool, model, format, bits, symmetric):
             assert_close(
                 ours.matrix(module).dequantize(), theirs.matrix(module).float(), rtol=0.01, atol=1e-4
             )
-    assert distance(tiny.logits(folder, IDS, fused=True), expected) < 0.03
+    assert distance(tiny.logits(folder, IDS, own_kernels=True), expected) < 0.03
     assert {scheme.bits for scheme in Pretrained(folder).schemes.values()} == {bits}
 
 

@@ -36,7 +36,7 @@ def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):
     for folder, added_by_kernels in ((source, 1e-5), (Path("out"), 0.01)):
         expected = tiny.transformers_logits(folder, ids)
         assert_close(tiny.logits(folder, ids), expected, atol=2e-3, rtol=0)
-        fused = tiny.logits(folder, ids, fused=True)
+        fused = tiny.logits(folder, ids, own_kernels=True)
         assert tiny.kl(expected, fused) < added_by_kernels and not torch.equal(fused, expected)
 
 

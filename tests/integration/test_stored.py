@@ -29,7 +29,7 @@ def test_it_gives_the_logits_that_it_gave(qtool, name):
     model = api.load(V1 / name)
     ids = model.tokenizer.encode_chat([{"role": "user", "content": KNOWN["prompt"]}])
     assert ids == KNOWN["ids"] and model.tokenizer.stop_ids == {0, 2}
-    assert_close(model.runner.feed(ids, 0), torch.tensor(KNOWN["logits"]), atol=0.1, rtol=0)
+    assert_close(model.runner.advance_to_cpu(ids, 0), torch.tensor(KNOWN["logits"]), atol=0.1, rtol=0)
     assert qtool("inspect", V1 / name, "--json").json["manifest"]["layers"] == MANIFEST["layers"]
 
 

@@ -116,8 +116,11 @@ def test_wrong_attention_gives_way_to_torch(monkeypatch, caplog):
 def test_a_wrong_cpu_product_leaves_a_right_model(qtool, model, monkeypatch):
     expected = tiny.transformers_logits(model)
     monkeypatch.setattr(cpu_kernel, "matmul", one_token_is_off)
-    runner = tiny.runner(model, fused=True)
-    assert runner.kernels == ["reference"] and gpu.distance(runner.feed(tiny.IDS, 0), expected[-1]) < 1e-4
+    runner = tiny.runner(model, own_kernels=True)
+    assert (
+        runner.kernels == ["reference"]
+        and gpu.distance(runner.advance_to_cpu(tiny.IDS, 0), expected[-1]) < 1e-4
+    )
     states = {k["state"] for k in qtool("doctor", "--json").json["kernels"] if k["case"].startswith("int4")}
     assert states == {"failed"}
 

@@ -29,14 +29,14 @@ def test_only_the_layer_that_needs_it_gets_a_float32_cache(tmp_path, family, gro
         tensors[f"{ATTENTION}.{shrunk}.weight"] /= factor
 
     model = tiny.edit(tiny.family(tmp_path / "m", family, torch.bfloat16), rescale)
-    assert_close(tiny.logits(model, fused=True), tiny.transformers_logits(model), atol=0.02, rtol=0)
+    assert_close(tiny.logits(model, own_kernels=True), tiny.transformers_logits(model), atol=0.02, rtol=0)
     assert cache_dtypes(model) == [torch.float16, torch.float32]
 
 
 def test_a_bias_alone_can_need_it(tmp_path):
     model = tiny.family(tmp_path / "m", "qwen2", torch.bfloat16)
     tiny.edit(model, lambda tensors: tensors[f"{ATTENTION}.v_proj.bias"][3].fill_(1e5))
-    assert_close(tiny.logits(model, fused=True), tiny.transformers_logits(model), atol=0.02, rtol=0)
+    assert_close(tiny.logits(model, own_kernels=True), tiny.transformers_logits(model), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -48,7 +48,7 @@ def test_a_saved_config_has_both_spellings_and_each_is_enough(tmp_path, family):
     model = as_version_5_saves(tiny.family(tmp_path / "m", family, **SAVED[family]))
     expected = tiny.transformers_logits(model)
     opened = Pretrained(model)
-    saved = config_for(opened, opened.tied)
+    saved = config_for(opened, opened.confirm_tied())
     assert saved["dtype"] == saved["torch_dtype"] == "float32"
     old_keys = ("rope_theta", "rope_scaling", "rope_local_base_freq")
     new_keys = ("rope_parameters", "layer_types") if family == "gemma3_text" else ("rope_parameters",)

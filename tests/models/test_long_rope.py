@@ -31,7 +31,7 @@ def test_logits_follow_the_sequence_over_the_original_length_and_back(phi, judge
     runner = tiny.runner(phi, fused)
     for start, end in [(0, 9), (9, ORIGINAL), (ORIGINAL, ORIGINAL + 1), (17, 40), (5, 12), (12, 30), (0, 3)]:
         expected = judge(tiny.IDS[:end])[-1]
-        assert_close(runner.feed(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
+        assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected, atol=2e-3, rtol=0)
     for start, end in [(3, 64), (0, ORIGINAL)]:
         logits = torch.cat(list(runner.every_logit(tiny.IDS[start:end], start)))
         assert_close(logits, judge(tiny.IDS[:end])[start:], atol=2e-3, rtol=0)

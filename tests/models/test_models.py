@@ -62,14 +62,14 @@ def test_float_logits_equal_those_of_transformers(tmp_path, name):
         runner = tiny.runner(folder, fused)
         for start, end in [(0, 20), (20, 21), (21, 22), (22, 150), (150, 151), (0, 1), (1, 5)]:
             wanted = short if end <= len(short) else expected
-            assert_close(runner.feed(ids[start:end], start), wanted[end - 1], atol=2e-3, rtol=0)
+            assert_close(runner.advance_to_cpu(ids[start:end], start), wanted[end - 1], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_weights_with_large_biases(tmp_path, dtype):
     folder = tiny.write(tmp_path / "m", "qwen2", dtype)
     assert Pretrained(folder).checkpoint.dtype == dtype
-    assert tiny.kl(tiny.transformers_logits(folder), tiny.logits(folder, fused=True)) < 1e-4
+    assert tiny.kl(tiny.transformers_logits(folder), tiny.logits(folder, own_kernels=True)) < 1e-4
 
 
 @pytest.mark.parametrize("head", ["identical", "different", "only"])

@@ -180,7 +180,7 @@ def test_static_and_cache_scales_span_what_transformers_sees(qtool, model):
 def test_calibrated_activation_schemes_run_near_the_original(qtool, model, spec, most):
     quantize(qtool, model, spec)
     for fused in (False, True):
-        assert 1e-6 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), fused=fused)) < most
+        assert 1e-6 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), own_kernels=fused)) < most
     qtool("quantize", "out", "--quant", "int4").refused(2, "quantized already")
 
 
@@ -260,7 +260,10 @@ def test_the_hessians_triangular_shortcuts_equal_plain_algebra(seed):
     solved = hessian.factorize(products := z.T @ z, 0.01, True)
     inverse = damped(solved).double().inverse()
     torch.testing.assert_close(
-        solved.U.double().T @ solved.U.double(), inverse[solved.order][:, solved.order], atol=1e-5, rtol=1e-4
+        solved.U.double().T @ solved.U.double(),
+        inverse[solved.sweep_order][:, solved.sweep_order],
+        atol=1e-5,
+        rtol=1e-4,
     )
     torch.testing.assert_close(
         solved.corrected_target(weight, correlation),

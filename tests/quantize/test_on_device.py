@@ -96,7 +96,7 @@ def test_a_step_is_retried_on_exactly_the_tokens_that_are_left():
     def step(batch):
         if next(attempts) in (1, 3):
             raise torch.OutOfMemoryError
-        seen.extend(batch.x.flatten().tolist())
+        seen.extend(batch.float_stream.flatten().tolist())
 
     held.each(step)
     assert seen == list(range(40))

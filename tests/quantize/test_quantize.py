@@ -49,7 +49,7 @@ def test_transformers_loads_the_folder_and_gives_our_logits(qtool, tmp_path, nam
     assert_close(tiny.logits(Path("out")), expected, atol=2e-3, rtol=0)
     assert not torch.equal(expected, original)
     assert torch.cosine_similarity(expected, original).mean() > (0.99 if "int8" in name else 0.6)
-    assert torch.cosine_similarity(tiny.logits(Path("out"), fused=True), expected).median() > 0.995
+    assert torch.cosine_similarity(tiny.logits(Path("out"), own_kernels=True), expected).median() > 0.995
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -69,8 +69,8 @@ def test_a_tied_pair_is_stored_once(qtool, tmp_path):
     quantize(qtool, model, {"embedding": {"bitwidth": 8, "groupsize": 32}})
     out = Pretrained(Path("out"))
     assert list(out.checkpoint.schemes) == ["model.embed_tokens.weight"]
-    assert "lm_head.weight" not in out.checkpoint and out.tied
-    assert 0 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), fused=True)) < 0.01
+    assert "lm_head.weight" not in out.checkpoint and out.confirm_tied()
+    assert 0 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), own_kernels=True)) < 0.01
 
 
 def test_the_manifest_says_what_was_done(qtool, model):

@@ -134,4 +134,7 @@ def test_without_a_sound_graph_decoding_goes_on_and_says_why(
     runner = GraphRunner(decoder_of(folder))
     assert "cuda-graph" not in runner.kernels
     assert cause in caplog.text
-    assert gpu.distance(runner.feed(tiny.IDS[:1], 0), tiny.transformers_logits(folder, tiny.IDS[:1])) < 1e-4
+    assert (
+        gpu.distance(runner.advance_to_cpu(tiny.IDS[:1], 0), tiny.transformers_logits(folder, tiny.IDS[:1]))
+        < 1e-4
+    )

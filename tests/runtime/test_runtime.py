@@ -62,7 +62,7 @@ def test_seeds_repeat_and_samples_differ(qtool, model):
     ],
 )
 def test_draws_follow_the_distribution_and_never_reach_padding(settings, weights):
-    sample, logits = Sampler(settings, tokens=4), torch.tensor([0.1, 0.4, 0.2, 0.3, 50]).log()
+    sample, logits = Sampler(settings, vocab_size=4), torch.tensor([0.1, 0.4, 0.2, 0.3, 50]).log()
     counts = Counter(sample(logits) for _ in range(2000))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(
@@ -80,9 +80,9 @@ def test_streaming_breaks_no_character_and_ends_at_the_second_eos(model):
 
 def test_the_cache_is_reused_only_where_prompts_agree(model):
     tokenizer = Pretrained(model).tokenizer
-    shared = Generator(tiny.runner(model, fused=True), tokenizer, Sampling())
+    shared = Generator(tiny.runner(model, own_kernels=True), tokenizer, Sampling())
     for prompt in (tiny.IDS[:30], tiny.IDS[:30], tiny.IDS[:50], tiny.IDS[:9] + tiny.IDS[40:], tiny.IDS[3:4]):
-        fresh = Generator(tiny.runner(model, fused=True), tokenizer, Sampling())
+        fresh = Generator(tiny.runner(model, own_kernels=True), tokenizer, Sampling())
         assert shared.complete(prompt, 8).tokens == fresh.complete(prompt, 8).tokens
 
 
@@ -174,9 +174,9 @@ def test_evaluation_fails_rather_than_give_a_meaningless_score(qtool, model, tex
 
 
 def test_bench_runs_the_tokens_that_it_counts(qtool, model, monkeypatch):
-    fed, feed = [], Runner.feed
+    fed, feed = [], Runner.advance_to_cpu
     monkeypatch.setattr(
-        Runner, "feed", lambda self, ids, at: (fed.append((len(ids), at)), feed(self, ids, at))
+        Runner, "advance_to_cpu", lambda self, ids, at: (fed.append((len(ids), at)), feed(self, ids, at))
     )
     result = qtool("bench", model, "--prompt-tokens", 30, "--new-tokens", 2, "--repeats", 3, "--json").json
     assert fed == [(30, 0), (1, 30), (1, 31)] * 4
@@ -194,3 +194,10 @@ def test_a_seed_draws_the_tokens_that_a_full_sort_would(top_k, top_p):
         running = running[: int((running < top_p).sum()) + 1]
         draw = torch.rand((), dtype=torch.float64, generator=generator) * running[-1]
         assert sample(logits) == ids[(running <= draw).sum()]
+
+
+def test_a_stop_text_ends_the_answer_with_its_own_reason(model):
+    tokenizer = Pretrained(model).tokenizer
+    runner = Scripted([*tokenizer.encode("日本 🙂 é"), tiny.SECOND_END])
+    completion = Generator(runner, tokenizer, Sampling()).complete([5], 99, stops=["本"])
+    assert (completion.text, completion.stop_reason) == ("日本", "stop_text")

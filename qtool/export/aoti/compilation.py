@@ -3,7 +3,7 @@
 Every op of the module is normally one of qtool's, so Inductor writes only the calls between them.
 
 Inductor has no options for the flags of its compiler or its linker. But it splits the names of libraries,
-and its optimization level, into words. So this module passes flags after those.
+and its optimization level, into words. So `_with_flags` passes flags after those.
 """
 
 import os
@@ -50,7 +50,8 @@ def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, w
         shutil.copyfile(build.built() / name, work / name)
     # A name that starts with a colon makes the linker's -l look for a file of exactly that name.
     libraries = [f":{name}" for name in build.ARTIFACT_OBJECTS]
-    libraries[-1] += " -Wl," + ",".join(f"--wrap={name}" for name in _WRAPPED_FUNCTIONS)
+    wrap_flags = "-Wl," + ",".join(f"--wrap={name}" for name in _WRAPPED_FUNCTIONS)
+    libraries[-1] = _with_flags(libraries[-1], wrap_flags)
     with _weights_on_disk(decoder, work):
         return compile_module(
             module,
@@ -61,6 +62,11 @@ def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, w
             payload=payload,
             work=work,
         )
+
+
+def _with_flags(setting: str, flags: str) -> str:
+    """Append flags to a library's name or an optimization level, which Inductor splits into words."""
+    return f"{setting} {flags}"
 
 
 def _op_declarations() -> dict[Any, list[str]]:
@@ -119,10 +125,10 @@ def compile_module(
     payload_object = _compile_payload(payload, work)
     options = {
         "aot_inductor.custom_ops_to_c_shims": shims,
-        "aot_inductor.custom_op_libs": [*libraries, f":{payload_object} {linker_flags}"],
+        "aot_inductor.custom_op_libs": [*libraries, _with_flags(f":{payload_object}", linker_flags)],
         "aot_inductor.force_mmap_weights": True,  # This also lets the constants pass 2 GB.
         "aot_inductor.precompile_headers": False,
-        "aot_inductor.compile_wrapper_opt_level": f"O0 {private_paths.compiler_flags(work)}",
+        "aot_inductor.compile_wrapper_opt_level": _with_flags("O0", private_paths.compiler_flags(work)),
         **_compiler_options(work),
         "compile_threads": 1,
     }

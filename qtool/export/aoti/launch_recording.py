@@ -66,7 +66,7 @@ def record_step(decoder: Decoder, cache: Cache, tokens: int) -> Program:
     with recording() as launches, _RefuseTorchArithmetic():
         hidden = decoder.hidden(Step(ids[None], positions, logit_rows=ALL_ROWS), cache)
         last_hidden = hidden if tokens == 1 else ops.take_rows(hidden, last_row)
-        logits = ops.to_float32(decoder.narrow_logits(last_hidden))
+        logits = ops.to_float32(decoder.uncast_logits(last_hidden))
     return Program(tokens=tokens, launches=launches, inputs=inputs, hidden=hidden, logits=logits)
 
 
@@ -75,5 +75,5 @@ def record_head(decoder: Decoder, rows: int) -> Program:
     """Record the last norm and the head alone. Their input is the residual stream."""
     hidden = torch.empty(rows, decoder.config.hidden, dtype=decoder.backend.activations, device="meta")
     with recording() as launches, _RefuseTorchArithmetic():
-        logits = ops.to_float32(decoder.narrow_logits(hidden))
+        logits = ops.to_float32(decoder.uncast_logits(hidden))
     return Program(tokens=rows, launches=launches, inputs=hidden, hidden=hidden, logits=logits)

@@ -72,7 +72,7 @@ class Xnnpack(Backend):
     NAME = NAME
 
     def __init__(self) -> None:
-        super().__init__(torch.device("cpu"), torch.float32, fused=False)
+        super().__init__(torch.device("cpu"), torch.float32, own_kernels=False)
         self.ops = cast(Ops, self)
         self._split: set[Packed] = set()
         self._mean_filters: dict[int, Filter] = {}
@@ -151,7 +151,7 @@ class Xnnpack(Backend):
         window: int,
         eps: float,
         kv_scales: None = None,
-        cap: float = 0.0,
+        softcap: float = 0.0,
     ) -> Tensor:
         positions = self._shared_positions(input_pos, rope)
         capacity, dim = rope.shape
@@ -168,7 +168,7 @@ class Xnnpack(Backend):
         tokens = q.shape[1]
 
         llama = torch.ops.llama
-        if not cap and not 0 < window < capacity:
+        if not softcap and not 0 < window < capacity:
             y = llama.sdpa_with_kv_cache(
                 q, k, v, cache.keys, cache.values, start_pos=positions.start, seq_len=tokens, is_causal=True
             )
@@ -181,8 +181,8 @@ class Xnnpack(Backend):
         seen, mask = positions.window(min(window or capacity, capacity))
         k = cache.keys.index_select(1, seen)
         v = cache.values.index_select(1, seen)
-        if cap:
-            return _softcapped_attention(q, k, v, mask=mask, softcap=cap).view(-1, heads * dim)
+        if softcap:
+            return _softcapped_attention(q, k, v, mask=mask, softcap=softcap).view(-1, heads * dim)
         return llama.custom_sdpa(q, k, v, start_pos=0, attn_mask=mask).view(-1, heads * dim)
 
 

@@ -39,7 +39,7 @@ class StreamingForward:
         self.config = model.config
         self.device = device
         self.rounding = rounding
-        self.backend = Backend(device, torch.float32, fused=False)
+        self.backend = Backend(device, torch.float32, own_kernels=False)
         self.lengths = [len(sequence) for sequence in sequences]
         self.peak = 0.0
         self.peak_module = EMBEDDING
@@ -88,7 +88,7 @@ class StreamingForward:
     def _linear(self, group: InputGroup, x: Tensor) -> Tensor:
         """Return the outputs of a group's linears, side by side."""
         self._watch(group.producer if group.producer_is_norm else group.linears[0].name, x)
-        outputs = x.new_empty(len(x), sum(group.rows.values()))
+        outputs = x.new_empty(len(x), sum(group.rows_by_module.values()))
         for module, output in group.split(outputs).items():
             start = 0
             for part in self._partial_products(module, x):

@@ -16,7 +16,11 @@ InputRounding = Callable[[str, Tensor, QuantizedWeight], Tensor]
 
 
 def rounding_for(format: str, model: Pretrained) -> InputRounding | None:
-    """Return None where the output rounds neither its activations nor its KV cache."""
+    """Return None where neither the schemes nor the format round the activations or the KV cache.
+
+    What qtool's own kernels round for speed (`kernels/cpu/csrc/rounding.h`, and a cache in float16) is left
+    out, so it is not in the KL. `export/verify/` bounds it in an artifact.
+    """
     if format == "hf":
         return None
     if format == "pte":
@@ -37,7 +41,7 @@ def _xnnpack_rounding(model: Pretrained) -> InputRounding:
     decoder_names = {HEAD: "head"}
     for index, branch in enumerate(all_branches(model.config)):
         for group in branch.groups:
-            decoder_names |= dict.fromkeys(group.rows, f"branches.{index}.{group.name}")
+            decoder_names |= dict.fromkeys(group.rows_by_module, f"branches.{index}.{group.name}")
     split_groups = {name.partition(".parts.")[0] for name in xnnpack.choose(model).split}
 
     def round_input(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:

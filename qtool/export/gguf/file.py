@@ -75,7 +75,7 @@ def _carried_files(model: Pretrained, manifest: Manifest, places: dict[str, gguf
     for name, place in places.items():
         table[name] = vars(place) | {"scheme": place.scheme.model_dump() if place.scheme else None}
     return _tokenizer_files(model) | {
-        "config.json": json_bytes(config_for(model, model.tied)),
+        "config.json": json_bytes(config_for(model, model.confirm_tied())),
         gguf.PLACES: json_bytes(table),
         MANIFEST: manifest.encode(),
     }
@@ -161,7 +161,7 @@ class Gguf(Exporter):
     ) -> Exported:
         model.check_within(self.limits)
         manifest = manifest.updated(format=self.name)
-        _check(model, model.tied)
+        _check(model, model.confirm_tied())
         places = tensors.place_tensors(model)
         _write_header(model, manifest, places, path)
         distance = _write_tensors(model, places, path, progress)

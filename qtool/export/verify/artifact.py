@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, cause_in
-from qtool.export.verify.reference import CPU, LOOSEST, PLAIN_TORCH, Call, PlainRun, distances
+from qtool.export.verify.reference import CPU, LOOSEST_LIMIT, PLAIN_TORCH_LIMIT, Call, PlainRun, distances
 from qtool.formats.artifact import Format
 
 # These two are limits on `distances`.
@@ -48,7 +48,7 @@ class Expected:
         if not self.inexact:
             return SAME_KERNELS_LIMIT
         # A GPU's artifact pads its prompts, so it may add in another order, and so round to other 16 bits.
-        return min(max(PLAIN_TORCH / 2, 2 * self.plain_torch.worst), LOOSEST)
+        return min(max(PLAIN_TORCH_LIMIT / 2, 2 * self.plain_torch.worst), LOOSEST_LIMIT)
 
 
 def check(

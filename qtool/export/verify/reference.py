@@ -17,8 +17,8 @@ from qtool.models.step import ALL_ROWS
 from qtool.runtime.sampling import not_finite
 
 # These two are limits on `distances`.
-PLAIN_TORCH = 0.25  # The kernels round their activations, and plain torch does not.
-LOOSEST = 0.8  # A model whose own rounding makes its logits unsteady may be allowed up to this.
+PLAIN_TORCH_LIMIT = 0.25  # The kernels round their activations, and plain torch does not.
+LOOSEST_LIMIT = 0.8  # A model whose own rounding makes its logits unsteady may be allowed up to this.
 
 _DISTURBANCE = 1 / 256  # The kernels' rounding moves a product by about this fraction.
 
@@ -135,7 +135,7 @@ def run_plain(
     """
     checkpoint = model.checkpoint
     capacity = capacity or max(int(call.input_pos[-1]) + 1 for call in calls)
-    decoder = Decoder(model, Backend(device, checkpoint.dtype, fused=False), capacity)
+    decoder = Decoder(model, Backend(device, checkpoint.dtype, own_kernels=False), capacity)
     linears = _packed_linears(decoder)
     schemes = [linear.packed.scheme for linear in linears if linear.packed.scheme]
     rounds_activations = any(rounding or scheme.activations for scheme in schemes)
@@ -143,7 +143,7 @@ def run_plain(
         logits = run(decoder, calls)
     has_coarse_weights = any(scheme.bits < 4 for scheme in model.schemes.values())
     if not (rounds_activations or has_coarse_weights or checkpoint.kv_cache):
-        return PlainRun(logits, limit=PLAIN_TORCH)
+        return PlainRun(logits, limit=PLAIN_TORCH_LIMIT)
     if rounding:
         rounding(decoder)
     if rounds_activations:
@@ -153,7 +153,7 @@ def run_plain(
     # as unsteady. So the limit follows how far plain torch strays from itself when it is slightly disturbed.
     _disturb(linears)
     strayed = distances(run(decoder, calls), logits)
-    limit = min(max(PLAIN_TORCH, 2 * float(strayed.median())), LOOSEST)
+    limit = min(max(PLAIN_TORCH_LIMIT, 2 * float(strayed.median())), LOOSEST_LIMIT)
     return PlainRun(logits, limit=limit, worst=float(strayed.max()))
 
 

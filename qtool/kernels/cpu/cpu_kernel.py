@@ -17,7 +17,7 @@ from qtool.spec.grids import FLOAT8, INTEGER
 
 NAME = "cpu"
 GRIDS = (INTEGER, FLOAT8)
-REGIMES = (1, 8)
+REGIMES = (1, 8)  # One token and several take different code, so the self-test tries both.
 
 # csrc/ has the same numbers.
 PANEL = 16  # This many rows are stored side by side.
@@ -133,7 +133,26 @@ def geglu(x: Tensor) -> Tensor:
     return native.swiglu(x, gelu=1)
 
 
-attention = native.attention
+def attention(
+    qkv: Tensor,
+    input_pos: Tensor,
+    rope: Tensor,
+    cache: Tensor,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    heads: int,
+    kv_heads: int,
+    window: int,
+    eps: float,
+    kv_scales: Tensor | None = None,
+    softcap: float = 0.0,
+) -> Tensor:
+    """The op's schema calls the last argument `cap`."""
+    return native.attention(
+        qkv, input_pos, rope, cache, q_norm, k_norm, heads, kv_heads, window, eps, kv_scales, cap=softcap
+    )
+
+
 rescale = native.rescale
 rms_norm = native.normalize
 swiglu = native.swiglu

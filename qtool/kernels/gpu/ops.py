@@ -102,8 +102,8 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return _elementwise(x, addend=y.contiguous())
 
 
-def rescale(x: Tensor, gain: float, cap: float) -> Tensor:
-    return _elementwise(x, scale=gain, softcap=cap)
+def rescale(x: Tensor, scale: float, softcap: float) -> Tensor:
+    return _elementwise(x, scale=scale, softcap=softcap)
 
 
 def reorder(x: Tensor, order: Tensor) -> Tensor:
@@ -172,7 +172,7 @@ def attention(
     window: int,
     eps: float,
     kv_scales: Tensor | None = None,
-    cap: float = 0.0,
+    softcap: float = 0.0,
     bias: Tensor | None = None,
     *,
     sequence_starts: Tensor | None = None,
@@ -196,7 +196,7 @@ def attention(
         head_dim=head_dim,
         padded_head_dim=max(_MIN_TILE, _next_power_of_two(head_dim)),
         window=window,
-        softcap=cap,
+        softcap=softcap,
     )
     positions = input_pos.contiguous()
 

@@ -146,7 +146,7 @@ class Attention(Mixer):
             window=self.window,
             eps=self.input_norm.eps,
             kv_scales=parameters.kv_scales,
-            cap=self.softcap,
+            softcap=self.softcap,
             **bias,
         )
 

@@ -40,12 +40,12 @@ class AttentionParameters(nn.Module):
 
         self.bias: Tensor | None = None
         if mixer.adds_bias_of(mixer.in_proj, backend):
-            biases = [dense(weights[f"{module}.bias"]) for module in mixer.in_proj.rows]
+            biases = [dense(weights[f"{module}.bias"]) for module in mixer.in_proj.rows_by_module]
             self.bias = torch.cat(biases).to(backend.device)
 
         # Plain torch keeps a float32 bias in the cached keys. The CPU kernels cache 16-bit models as fp16.
         self.needs_float32_cache = self.bias is not None and backend.ops is reference
-        if backend.native and backend.dtype != torch.float32 and self.kv_scales is None:
+        if backend.on_cpu_kernels and backend.dtype != torch.float32 and self.kv_scales is None:
             self.needs_float32_cache = not fits_fp16(mixer, weights, ropes.magnitude(mixer.rope_index))
 
     def rope(self, long: bool) -> Tensor:

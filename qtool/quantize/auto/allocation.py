@@ -35,7 +35,7 @@ def choose_schemes(
 ) -> dict[Unit, Scheme]:
     """Measure what each unit loses in each scheme, and return the best choice within the spec's budget."""
     assert spec.auto
-    budget = make_budget(model, spec, limits, tied=model.tied)
+    budget = make_budget(model, spec, limits, tied=model.confirm_tied())
     candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
     losses = sensitivity.measure(
         model,

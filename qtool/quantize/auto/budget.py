@@ -91,7 +91,7 @@ def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = 
 def _units(model: Pretrained, spec: QuantSpec) -> list[Unit]:
     owners = module_owners(spec, linear_infos(model.config))
     groups = [group for branch in all_branches(model.config) for group in branch.groups]
-    units = [tuple(module for module in group.rows if owners[module] == AUTO) for group in groups]
+    units = [tuple(module for module in group.rows_by_module if owners[module] == AUTO) for group in groups]
     return [unit for unit in units if unit]
 
 

@@ -69,13 +69,13 @@ def _globs(schemes: Mapping[Unit, Scheme], config: DecoderConfig) -> list[tuple[
     for block in range(config.layers):
         prefix = f"{_BLOCKS}.{block}."
         groups = [group for branch in block_branches(config, block) for group in branch.groups]
-        others = {module.removeprefix(prefix) for group in groups for module in group.rows}
+        others = {module.removeprefix(prefix) for group in groups for module in group.rows_by_module}
         for group in groups:
-            unit = next((unit for unit in schemes if unit[0] in group.rows), None)
+            unit = next((unit for unit in schemes if unit[0] in group.rows_by_module), None)
             if unit is None:
                 continue
             names = [module.removeprefix(prefix) for module in unit]
-            outside_group = others - {module.removeprefix(prefix) for module in group.rows}
+            outside_group = others - {module.removeprefix(prefix) for module in group.rows_by_module}
             for pattern in _patterns(names, outside_group):
                 last_digits[str(block)[:-1], pattern, schemes[unit]] += str(block)[-1]
 

@@ -61,7 +61,7 @@ class GradientPass:
         self.device = device
         self.scratch = scratch
         self.lengths = [len(sequence) for sequence in sequences]
-        self.backend = Backend(device, torch.float32, fused=False)
+        self.backend = Backend(device, torch.float32, own_kernels=False)
         self.ropes = RopeTables(self.config, max(self.lengths), device)
         self.steps = [self.ropes.whole_sequences([length]) for length in self.lengths]
 
@@ -141,7 +141,9 @@ class GradientPass:
 
         # Unless a norm follows it, the gradients do not depend on the value of the last product.
         unread = None if branch.post_norm else branch.mixer.output_group
-        unread_matrix = torch.cat([weights[f"{module}.weight"] for module in unread.rows]) if unread else None
+        unread_matrix = (
+            torch.cat([weights[f"{module}.weight"] for module in unread.rows_by_module]) if unread else None
+        )
 
         def linear(group: InputGroup, x: Tensor) -> Tensor:
             output = _GradientOnly.apply(x, unread_matrix) if group == unread else packed.product(group)(x)

@@ -48,7 +48,7 @@ def measure(
     with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
         gradient_pass = GradientPass(model, _sample(sequences), device=device, scratch=scratch)
         for found in gradient_pass.groups(progress, seed):
-            units = [unit for unit in candidates if unit[0] in found.group.rows]
+            units = [unit for unit in candidates if unit[0] in found.group.rows_by_module]
             if units and gptq:
                 found.inputs = list(_innovations(torch.cat(found.inputs)).split(gradient_pass.lengths))
             for unit in units:

@@ -25,17 +25,15 @@ _HOST_BYTES = 1 << 29  # Streams that are larger lie on disk.
 
 @dataclass
 class Batch:
-    """Sequences end to end, with no padding, as two residual streams of shape [tokens, hidden].
-
-    `x` has gone through the float model, and `z` through the model as it has been quantized so far.
-    """
+    """Sequences end to end, with no padding, as two residual streams of shape [tokens, hidden]."""
 
     lengths: list[int]
-    x: Tensor
-    z: Tensor
-    mixed: Tensor | None = (
-        None  # This is the input of the mixer's output group, if it is kept between passes.
-    )
+    float_stream: Tensor
+    """The stream of the float model."""
+    quantized_stream: Tensor
+    """The stream of the model as it has been quantized so far."""
+    out_proj_input: Tensor | None = None
+    """The input of the mixer's output group, if it is kept until the quantized stream moves on."""
 
     def halves(self) -> list["Batch"]:
         """Return two batches with half of the sequences each, or this one if it has only one sequence."""
@@ -49,8 +47,13 @@ class Batch:
         ]
 
     def _part(self, lengths: list[int], rows: slice) -> "Batch":
-        mixed = None if self.mixed is None else self.mixed[rows]
-        return Batch(lengths, x=self.x[rows], z=self.z[rows], mixed=mixed)
+        out_proj_input = None if self.out_proj_input is None else self.out_proj_input[rows]
+        return Batch(
+            lengths,
+            float_stream=self.float_stream[rows],
+            quantized_stream=self.quantized_stream[rows],
+            out_proj_input=out_proj_input,
+        )
 
 
 def stream_bytes(tokens: int, hidden: int) -> int:
@@ -109,7 +112,11 @@ class ActivationStore:
             ids = torch.tensor([token for sequence in batch for token in sequence], device=device)
             lengths = [len(sequence) for sequence in batch]
             self._batches.append(
-                Batch(lengths, x=embed(float_embedding, ids), z=embed(stored_embedding, ids))
+                Batch(
+                    lengths,
+                    float_stream=embed(float_embedding, ids),
+                    quantized_stream=embed(stored_embedding, ids),
+                )
             )
 
     def each(self, step: Callable[[Batch], object]) -> None:
@@ -147,8 +154,10 @@ class ActivationStore:
             stream.copy_(values)
 
     def _streams(self) -> Iterator[Tensor]:
-        """Yield all of `x` and then all of `z`, an order that does not depend on the batches' sizes."""
-        for stream in [batch.x for batch in self._batches] + [batch.z for batch in self._batches]:
+        """Yield the float stream and then the quantized one, so that the batches' sizes do not matter."""
+        float_parts = [batch.float_stream for batch in self._batches]
+        quantized_parts = [batch.quantized_stream for batch in self._batches]
+        for stream in float_parts + quantized_parts:
             yield stream
             self._release_pages()
 
@@ -179,9 +188,9 @@ class ActivationStore:
         log.warning("The GPU is short of memory, so the calibration activations move to the host.")
         self.home = _HOST
         for batch in self._batches:
-            batch.x = batch.x.cpu()
-            batch.z = batch.z.cpu()
-            batch.mixed = None if batch.mixed is None else batch.mixed.cpu()
+            batch.float_stream = batch.float_stream.cpu()
+            batch.quantized_stream = batch.quantized_stream.cpu()
+            batch.out_proj_input = None if batch.out_proj_input is None else batch.out_proj_input.cpu()
 
 
 def _batched(sequences: Sequence[list[int]], most_tokens: int) -> Iterator[list[list[int]]]:

@@ -1,7 +1,5 @@
 """What calibration learns about the input of a group of linears.
 
-The names are those of `methods/hessian.py`:
-
     X   [tokens, columns]   the group's input in the float model
     Z   [tokens, columns]   its input in the model as quantized so far
     W   [rows, columns]     its float weights
@@ -40,14 +38,14 @@ class Inputs:
     gram: Tensor
     """Z'Z."""
     correlation: Tensor
-    """E'Z, or (X - Z)'Z if `lacks_weights`."""
-    lacks_weights: bool = False
-    produced: Tensor | None = None
+    """E'Z, or (X - Z)'Z if `is_input_error`."""
+    is_input_error: bool = False
+    producer_peak: Tensor | None = None
     """Where a linear produces the inputs, the largest magnitude of each of that linear's own outputs."""
 
     def error_correlation(self, weight: Tensor, rows: slice) -> Tensor:
         """Return E'Z for these rows of the group, whose float weights are `weight`."""
-        return weight @ self.correlation if self.lacks_weights else self.correlation[rows]
+        return weight @ self.correlation if self.is_input_error else self.correlation[rows]
 
     def divide(self, scales: Tensor) -> None:
         """Account for channel scales, which divide X and Z, and multiply the columns of W."""
@@ -55,54 +53,56 @@ class Inputs:
         if self.gram.numel():
             self.gram.div_(scales).div_(scales[:, None])
             self.correlation /= scales
-            if self.lacks_weights:
+            if self.is_input_error:
                 self.correlation /= scales[:, None]
+
+
+@dataclass(frozen=True)
+class StreamTarget:
+    """What a layer that adds to the residual stream should give for a batch. Each is [tokens, rows]."""
+
+    stream_error: Tensor
+    """R."""
+    float_output: Tensor
+    """X W'."""
+    weigh_by: Tensor
+    """What the next norm reads in the float model. Each token is divided by its root mean square in this."""
 
 
 class InputStatistics:
     """Sums the statistics over batches of tokens."""
 
-    def __init__(self, weight: Tensor, products: bool, operands: torch.dtype = torch.float32) -> None:
-        """Without `products`, only the peaks are kept. Matrices are multiplied in the dtype `operands`.
+    def __init__(self, weight: Tensor, needs_gram: bool, operands: torch.dtype = torch.float32) -> None:
+        """Without `needs_gram`, only the peaks are kept. Matrices are multiplied in the dtype `operands`.
 
-        `weight` is W. It needs rows only for the products of a layer that adds to the residual stream.
+        `weight` is W. It needs rows only with `needs_gram`, for a layer that adds to the residual stream.
         """
         self.weight = weight
-        self.products = products
+        self.needs_gram = needs_gram
         self.operands = operands
         columns = weight.shape[1]
         self._peak = weight.new_zeros(columns)
         # Z'Z is symmetric, so only the strips on and above its diagonal are summed.
-        self._gram = weight.new_zeros(columns, columns if products else 0)
+        self._gram = weight.new_zeros(columns, columns if needs_gram else 0)
         self._wanted_correlation: Tensor | None = None  # Y'Z
         self._input_error_correlation: Tensor | None = None  # (X - Z)'Z
 
-    def add(
-        self,
-        x: Tensor,
-        z: Tensor,
-        residuals: tuple[Tensor, Tensor] | None = None,
-        output: Tensor | None = None,
-    ) -> None:
-        """Add a batch of X and Z.
-
-        For a layer that adds to the residual stream, `residuals` holds R and the stream's next value, and
-        `output` is X W', if the caller has it already.
+    def add(self, x: Tensor, z: Tensor, target: StreamTarget | None = None) -> None:
+        """Add a batch of X and Z. Only a layer that adds to the residual stream has a `target`.
 
         No sum changes before the last allocation, so a batch that ran out of memory can be added again.
         """
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
-        if not self.products:
+        if not self.needs_gram:
             return
-        if residuals is None:
+        if target is None:
             input_error = x - z
             z = z.to(self.operands)
             self._input_error_correlation = _accumulate(self._input_error_correlation, input_error, z)
             del input_error
         else:
-            stream_error, stream = residuals
-            wanted = stream_error + (x @ self.weight.T if output is None else output)
-            token_weights = _inverse_rms(stream)
+            wanted = target.stream_error + target.float_output
+            token_weights = _inverse_rms(target.weigh_by)
             z = (z * token_weights).to(self.operands)
             self._wanted_correlation = _accumulate(self._wanted_correlation, wanted.mul_(token_weights), z)
         for strip in strips(z.shape[1]):
@@ -112,7 +112,7 @@ class InputStatistics:
         """Return the sums over the tokens of all the ranks."""
         process_group.barrier()  # The barrier runs on gloo, which notices a dead rank at once.
         peak = process_group.all_reduce_max(self._peak)
-        if not self.products:
+        if not self.needs_gram:
             return Inputs(peak=peak, gram=self._gram, correlation=self.weight[:, :0])
         gram = process_group.all_reduce_sum(self._gram)
         _mirror_upper_triangle(gram)
@@ -122,7 +122,7 @@ class InputStatistics:
             return Inputs(peak=peak, gram=gram, correlation=correlation)
         assert self._input_error_correlation is not None
         correlation = process_group.all_reduce_sum(self._input_error_correlation)
-        return Inputs(peak=peak, gram=gram, correlation=correlation, lacks_weights=True)
+        return Inputs(peak=peak, gram=gram, correlation=correlation, is_input_error=True)
 
 
 def _inverse_rms(stream: Tensor) -> Tensor:

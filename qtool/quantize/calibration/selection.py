@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qtool.data import Completion, Conversation, Document, Tokens, read_documents, sequences
+from qtool.data import CompletedPrompt, Conversation, Document, Tokens, read_documents, sequences
 from qtool.errors import InputError
 from qtool.system.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
@@ -143,7 +143,7 @@ def _size(document: Document) -> int:
         case Conversation():
             parts = (document.messages, document.tools, document.variables)
             return sum(len(str(part)) for part in parts if part)
-        case Completion():
+        case CompletedPrompt():
             return len(document.text)
     return len(str(document))
 

@@ -1,12 +1,14 @@
 """GPTQ (Frantar et al., 2022), followed by coordinate descent on its scales and codes.
 
-For each row w of a weight, and its quantized row q, all three steps lower the error of the layer's output,
+After a search for each group's clipping come the sweep, the refit of scales and the refit of levels. For each
+row w of a weight, and its quantized row q, those three steps lower the error of the layer's output,
 
     loss = (w - q) H (w - q)'
 
 where H is the Hessian of `hessian.py`. U is the upper Cholesky factor of its inverse, so that U'U = H^-1.
 
-Groups are static: their scales are chosen before the sweep, so activation order leaves no trace in the file.
+Each group's columns and scale are fixed before the sweep. So `actorder` changes only the order in which the
+sweep visits the columns, and they are stored in their own order.
 
 Inside `solve`, matrices are transposed to [columns, rows], so that the step for one column reads contiguous
 memory. W is the float weight, and `params[g]` holds the scales and zero points [rows] of group g.
@@ -29,7 +31,8 @@ from qtool.spec import Scheme
 
 PASSES = 2  # Coordinate descent refits the scales, and then the codes, this many times.
 
-# GPTQ's channel scales have fixed exponents, where AWQ searches for them.
+# GPTQ's channel scales are s = rms(x)^0.25 / rms(w)^0.75, for a channel's inputs x and its weights w. They
+# are no part of the paper. AWQ uses the same formula, but searches for the two exponents.
 INPUT_EXPONENT = 0.25
 WEIGHT_EXPONENT = 0.75
 
@@ -55,7 +58,7 @@ def solve(
 
 def _search_scales(weight: Tensor, hessian: Hessian, grid: Grid) -> GridParams:
     """Choose each group's clipping. In the sweep, an error e in column i adds (e / U_ii)^2 to the loss."""
-    importance = hessian.U.diagonal()[hessian.order.argsort()] ** -2
+    importance = hessian.U.diagonal()[hessian.sweep_order.argsort()] ** -2
     importance = (importance / importance.max()).reshape(-1, grid.scheme.group(weight.shape[1]))
     return clipping.search(weight, lambda error: error.square_().mul_(importance).sum(-1), grid)
 
@@ -73,12 +76,12 @@ def _sweep(W: Tensor, params: list[GridParams], hessian: Hessian, grid: Grid, *,
 
         w_j - (w_i - q_i) U_ij / U_ii
 
-    Updates are lazy. A column gets those from its own block just before it is rounded, and the columns
-    beyond a block get all of that block's in one product.
+    Updates are lazy, in runs of `blocksize` columns. A column gets those from its own run just before it is
+    rounded, and the columns beyond a run get all of that run's in one product.
     """
     columns = len(W)
-    W = W[hessian.order]
-    group_of_column = (hessian.order // grid.scheme.group(columns)).tolist()
+    W = W[hessian.sweep_order]
+    group_of_column = (hessian.sweep_order // grid.scheme.group(columns)).tolist()
     levels = torch.empty_like(W)
     for start in range(0, columns, blocksize):
         end = min(start + blocksize, columns)
@@ -92,7 +95,7 @@ def _sweep(W: Tensor, params: list[GridParams], hessian: Hessian, grid: Grid, *,
             # errors[done] = updated - (nearest - zeros) * scales
             torch.addcmul(updated, nearest.sub_(group.zeros), group.scales, value=-1, out=errors[done])
         W[end:].addmm_(shares[:, end - start :].T, errors, alpha=-1)
-    return levels[hessian.order.argsort()]
+    return levels[hessian.sweep_order.argsort()]
 
 
 def _error(W: Tensor, levels: Tensor, params: list[GridParams]) -> Tensor:

@@ -32,12 +32,12 @@ class UnsolvableError(Exception):
 
 @dataclass(frozen=True)
 class Hessian:
-    """H, which is never held whole, and the factor of its inverse."""
+    """The factor of H's inverse. H itself is not kept: `rows` rebuilds a part of it from `gram`."""
 
     gram: Tensor
     U: Tensor
-    """The upper triangle for which U'U = H^-1, when H's rows and columns are taken in `order`."""
-    order: Tensor
+    """The upper triangle for which U'U = H^-1, when H's rows and columns are taken in `sweep_order`."""
+    sweep_order: Tensor
     """The columns, in the order in which GPTQ rounds them."""
     damping: float
 
@@ -69,12 +69,12 @@ class Hessian:
         `error_correlation` is E'Z. The result is W + CORRECTION * E'Z H^-1, where H^-1 = U'U.
         """
         U = self.U
-        correlation = error_correlation[:, self.order]
+        correlation = error_correlation[:, self.sweep_order]
         column_strips = strips(len(U))
         # Each product leaves out the part of U that is zero.
         half = torch.cat([correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1)
         change = torch.cat([half[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
-        return weight + CORRECTION * change[:, self.order.argsort()]
+        return weight + CORRECTION * change[:, self.sweep_order.argsort()]
 
 
 def strips(width: int) -> list[slice]:
@@ -127,7 +127,7 @@ def factorize(gram: Tensor, percdamp: float, actorder: bool) -> Hessian:
     factor = torch.empty_like(gram).T
     dampings = [percdamp, *(damping for damping in _FALLBACK_DAMPINGS if damping > percdamp)]
     for damping in dampings:
-        hessian = Hessian(gram=gram, U=factor, order=order, damping=damping)
+        hessian = Hessian(gram=gram, U=factor, sweep_order=order, damping=damping)
         for strip in strips(len(factor)):
             factor.T[strip] = gram[backward[strip]][:, backward].mul_(1 - SHRINKAGE)
         factor.diagonal().copy_(hessian.diagonal[backward])

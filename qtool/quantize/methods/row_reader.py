@@ -26,7 +26,7 @@ class RowReader:
         """Once these are set, they multiply the columns of whatever is read."""
         self._read = read
         self._in_memory: dict[str, Tensor] = {}
-        for module in group.rows:
+        for module in group.rows_by_module:
             weight = weights.get(f"{module}.weight")
             if isinstance(weight, Tensor):
                 self._in_memory[module] = weight
@@ -36,7 +36,7 @@ class RowReader:
 
         Where there are enough rows, the number of chunks is a multiple of `multiple`.
         """
-        spans = end_to_end({module: self.group.rows[module] for module in modules})
+        spans = end_to_end({module: self.group.rows_by_module[module] for module in modules})
         total = spans[modules[-1]].stop
         count = min(total, multiple * math.ceil(total * self.group.width / (elements * multiple)))
         chunks = []
@@ -53,7 +53,7 @@ class RowReader:
 
     def span(self, chunk: Chunk) -> slice:
         """Return where a chunk lies among all the group's rows."""
-        spans = end_to_end(self.group.rows)
+        spans = end_to_end(self.group.rows_by_module)
         modules = list(chunk)
         first = modules[0]
         last = modules[-1]
@@ -73,7 +73,7 @@ class RowReader:
         """Return all of a module. The embedding or the head comes to the CPU, since it is only written."""
         if module in self._in_memory:
             return self.read({module: slice(None)}).to(dtype)
-        table = torch.empty(self.group.rows[module], self.group.width, dtype=dtype)
+        table = torch.empty(self.group.rows_by_module[module], self.group.width, dtype=dtype)
         for chunk in self.chunks([module], _COPIED_AT_ONCE):
             table[chunk[module]] = self.read(chunk)
         return table

@@ -37,6 +37,7 @@ class Magnitudes:
         self.weights = (squares.mean(0) + _SMALLEST_POWER).sqrt()
 
     def scales(self, input_exponent: float, weight_exponent: float) -> Tensor:
+        """Return s_j = rms(x_j)^input_exponent / rms(w_j)^weight_exponent for each channel j."""
         return self.inputs**input_exponent / self.weights**weight_exponent
 
 
@@ -50,8 +51,8 @@ def make_foldable(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
 
     # No input may grow beyond the largest that there was, and no output of the producer beyond what is safe.
     least = inputs.peak.reshape(shape).amax(1, keepdim=True) / inputs.peak.max().clamp(min=_TINY)
-    if inputs.produced is not None:
-        least = least.maximum((inputs.produced / _SAFE_IN_FLOAT16).clamp(max=1).reshape(least.shape))
+    if inputs.producer_peak is not None:
+        least = least.maximum((inputs.producer_peak / _SAFE_IN_FLOAT16).clamp(max=1).reshape(least.shape))
     return torch.maximum(scales, least).expand(-1, *group.sharing).flatten()
 
 
@@ -89,7 +90,7 @@ def _fold_into_norm(stored: Tensor, divisors: Tensor, offset: float) -> tuple[Te
 def fold_record(scales: Tensor, group: InputGroup) -> Fold:
     """Return what a folder keeps of the scales that `fold` returned."""
     shaped = scales.to("cpu", torch.float32, copy=True).reshape(-1, *group.sharing)
-    return Fold(shaped, tuple(group.rows), group.offset)
+    return Fold(shaped, tuple(group.rows_by_module), group.offset)
 
 
 def _divide(values: Tensor, divisors: Tensor) -> Tensor:

@@ -18,11 +18,14 @@ class BranchInputs(Protocol):
     def groups(self) -> Sequence[InputGroup]:
         """The groups in the order in which they must be solved."""
 
-    def inputs(self, group: InputGroup) -> Inputs | None:
-        """Return the statistics of the group's inputs, or None if its methods need none."""
+    def gather_inputs(self, group: InputGroup) -> Inputs | None:
+        """Return the statistics of the group's inputs, or None if its methods need none.
+
+        Call this once for each group, in order. It may move the float model's stream past the branch.
+        """
 
     def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
-        """Move the tokens past the quantized branch. `channel_scales` has each solve's, by group name."""
+        """Move the tokens past the solved branch. `channel_scales` has each solve's, by group name."""
 
 
 class BlockSource(Protocol):
@@ -47,7 +50,7 @@ class _WithoutInputs:
     def __init__(self, groups: Sequence[InputGroup]) -> None:
         self.groups = groups
 
-    def inputs(self, group: InputGroup) -> None:
+    def gather_inputs(self, group: InputGroup) -> None:
         return None
 
     def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:

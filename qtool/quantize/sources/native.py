@@ -1,7 +1,7 @@
 """Calibration on qtool's own decoder, one branch at a time.
 
-The calibration tokens run as two residual streams: X through the float model, and Z through the model as it
-has been quantized so far. Each group of linears is solved from its inputs in both.
+The calibration tokens run as two residual streams: one through the float model, and one through the model as
+it has been quantized so far. Each group of linears is solved from its inputs in both, which are `x` and `z`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,23 +22,27 @@ from qtool.models.rope import RopeTables
 from qtool.models.structure import stream_norm
 from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.activation_store import ActivationStore, Batch
-from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics
+from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
 from qtool.quantize.memory_settings import GPU_CHUNK
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
 from qtool.quantize.sources.partial_forward import FloatProduct, PartialForward, stacked_matrix
 from qtool.system import memory
 
-# Up to this size, the input of a mixer's output group is kept for the second pass, and not computed again.
+# The input of a mixer's output group is needed twice: to solve that group, and then to move the quantized
+# stream on. Up to this size it is kept, and not computed again.
 _KEEP_BYTES = 1 << 29
 
 
 def keeps(tokens: int, width: int, offload: bool) -> bool:
-    """Return whether an output group's input of this width is kept between passes."""
+    """Return whether an output group's input of this width is kept until the quantized stream moves on."""
     return not offload and torch.float32.itemsize * tokens * width <= _KEEP_BYTES
 
 
 def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """Return the dtype of the products over the tokens. On a CPU that has bf16, it is three times as fast."""
+    """Return the dtype of the products over the tokens.
+
+    A CPU that has bf16 instructions multiplies in it three times as fast as in float32.
+    """
     has_bf16 = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
     return torch.bfloat16 if has_bf16 and model_dtype == torch.bfloat16 else torch.float32
 
@@ -72,7 +76,7 @@ class NativeSource:
         self.device = device
         self.offload = offload
         self.process_group = process_group
-        self.backend = Backend(device, torch.float32, fused=False)
+        self.backend = Backend(device, torch.float32, own_kernels=False)
         self.ropes = RopeTables(config, max(map(len, sequences)), device)
         own_sequences = sequences[process_group.rank :: process_group.size]
         self.tokens = sum(map(len, own_sequences))
@@ -101,7 +105,10 @@ class NativeSource:
         statistics = self._statistics(group)
 
         def gather(batch: Batch) -> None:
-            statistics.add(normalize(batch.x.to(self.device)), normalize(batch.z.to(self.device)))
+            statistics.add(
+                normalize(batch.float_stream.to(self.device)),
+                normalize(batch.quantized_stream.to(self.device)),
+            )
 
         self.batches.each(gather)
         return statistics.finish(self.process_group)
@@ -116,14 +123,14 @@ class NativeSource:
 
         def gather(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
-            x = float_forward(batch.x.to(self.device), step)
-            statistics.add(x, quantized_forward(batch.z.to(self.device), step))
+            x = float_forward(batch.float_stream.to(self.device), step)
+            statistics.add(x, quantized_forward(batch.quantized_stream.to(self.device), step))
 
         self.batches.each(gather)
         return self._finish(statistics, quantized_forward)
 
     def _advance_float(self, branch: Branch, *, floats: Weights, weights: Weights) -> Inputs | None:
-        """Move X past the float branch. Return the output group's inputs, if its method needs them."""
+        """Move the float stream past the branch. Return the output group's inputs, if they are needed."""
         group = branch.mixer.output_group
         float_forward = self._forward(branch, floats, until=group)
         if group and self.solver.needs_inputs(group):
@@ -131,9 +138,11 @@ class NativeSource:
         product = FloatProduct(group, weights, self.operands) if group else None
 
         def advance(batch: Batch) -> None:
-            stream = batch.x.to(self.device)
-            x = float_forward(stream, self.ropes.whole_sequences(batch.lengths))
-            batch.x.copy_(stream + float_forward.branch.update_from(product(x) if product else x))
+            stream = batch.float_stream.to(self.device)
+            mixed = float_forward(stream, self.ropes.whole_sequences(batch.lengths))
+            if product:  # The forward has stopped at the output group's input.
+                mixed = product(mixed)
+            batch.float_stream.copy_(stream + float_forward.branch.update_from(mixed))
 
         self.batches.each(advance)
         return None
@@ -144,9 +153,9 @@ class NativeSource:
         group = branch.mixer.output_group
         assert group
         quantized_forward = self._forward(branch, weights, until=group, watch_producer=True)
-        if self.solver.needs_products(group):
+        if self.solver.needs_gram(group):
             matrix = stacked_matrix(group, weights, torch.float32)
-            statistics = InputStatistics(matrix, products=True, operands=self.operands)
+            statistics = InputStatistics(matrix, needs_gram=True, operands=self.operands)
             product = FloatProduct(group, weights, self.operands, matrix=matrix)
         else:
             statistics = self._statistics(group)
@@ -156,20 +165,23 @@ class NativeSource:
 
         def advance(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
-            float_stream = batch.x.to(self.device)
+            float_stream = batch.float_stream.to(self.device)
             x = float_forward(float_stream, step)
             output = product(x)
             next_stream = float_stream + float_forward.branch.update_from(output)
-            quantized_stream = batch.z.to(self.device)
+            quantized_stream = batch.quantized_stream.to(self.device)
             z = quantized_forward(quantized_stream, step)
             if branch.post_norm:
                 # Behind a norm, a layer cannot undo the stream's error, and only its own output counts.
-                residuals = torch.zeros_like(output), output
+                stream_error = torch.zeros_like(output)
+                weigh_by = output
             else:
-                residuals = (float_stream - quantized_stream).div_(branch.residual_scale), next_stream
-            statistics.add(x, z, residuals=residuals, output=output - bias)
-            batch.mixed = z.to(self.batches.home) if keeps_input else None
-            batch.x.copy_(next_stream)
+                # The branch's output is multiplied by residual_scale, so it must give R / residual_scale.
+                stream_error = (float_stream - quantized_stream).div_(branch.residual_scale)
+                weigh_by = next_stream
+            statistics.add(x, z, StreamTarget(stream_error, float_output=output - bias, weigh_by=weigh_by))
+            batch.out_proj_input = z.to(self.batches.home) if keeps_input else None
+            batch.float_stream.copy_(next_stream)
 
         self.batches.each(advance)
         return self._finish(statistics, quantized_forward)
@@ -177,7 +189,7 @@ class NativeSource:
     def _advance_quantized(
         self, branch: Branch, *, unfolded: Weights, weights: Weights, scales: Tensor | None
     ) -> None:
-        """Move Z past the quantized branch.
+        """Move the quantized stream past the branch.
 
         `unfolded` holds the earlier groups' weights from before the output group's channel scales were folded
         into them. So an input that is computed again equals one that was kept, and both are divided here.
@@ -187,28 +199,32 @@ class NativeSource:
         loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
         product = FloatProduct(group, weights, self.operands) if group else None
 
-        def advance(batch: Batch) -> None:
-            stream = batch.z.to(self.device)
-            if batch.mixed is None:
+        def mix(batch: Batch, stream: Tensor) -> Tensor:
+            """Return the mixer's output."""
+            if product is None:
+                return forward()(stream, self.ropes.whole_sequences(batch.lengths))
+            if batch.out_proj_input is None:
                 z = forward()(stream, self.ropes.whole_sequences(batch.lengths))
             else:
-                z = batch.mixed.to(self.device)
-            if product:
-                z = product(z if scales is None else z / scales)
-            batch.z.copy_(loaded.update_from(z).add_(stream))
-            batch.mixed = None
+                z = batch.out_proj_input.to(self.device)
+            return product(z if scales is None else z / scales)
+
+        def advance(batch: Batch) -> None:
+            stream = batch.quantized_stream.to(self.device)
+            batch.quantized_stream.copy_(loaded.update_from(mix(batch, stream)).add_(stream))
+            batch.out_proj_input = None
 
         self.batches.each(advance)
 
     def _kv_scales(self, branch: Branch, attention: Attention, weights: Weights) -> dict[str, Weight]:
-        """Return the FP8 cache's scales, from the largest key and the largest value in Z."""
+        """Return the FP8 cache's scales, from the quantized model's largest key and largest value."""
         loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
         in_proj = FloatProduct(attention.in_proj, weights, self.operands)
         peaks = torch.zeros(2, device=self.device)
 
         def gather(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
-            qkv = in_proj(loaded.norm(batch.z.to(self.device)))
+            qkv = in_proj(loaded.norm(batch.quantized_stream.to(self.device)))
             for span, rows, positions in zip(
                 step.spans, step.split(qkv), step.split(step.positions), strict=True
             ):
@@ -229,20 +245,20 @@ class NativeSource:
     def _statistics(self, group: InputGroup) -> InputStatistics:
         """Return empty statistics of the kind that needs none of the group's weights."""
         no_rows = torch.empty(0, group.width, device=self.device)
-        return InputStatistics(no_rows, products=self.solver.needs_products(group), operands=self.operands)
+        return InputStatistics(no_rows, needs_gram=self.solver.needs_gram(group), operands=self.operands)
 
     def _finish(self, statistics: InputStatistics, quantized_forward: PartialForward) -> Inputs:
         inputs = statistics.finish(self.process_group)
         if quantized_forward.peaks is not None:
-            inputs.produced = self.process_group.all_reduce_max(quantized_forward.peaks)
+            inputs.producer_peak = self.process_group.all_reduce_max(quantized_forward.peaks)
         return inputs
 
 
 class _NativeBranch:
     """One branch's passes over the streams.
 
-    X moves on in the pass that gathers the output group's inputs, and Z after that group's solve. Each pass
-    makes its own float32 matrices, so that none is held during a solve.
+    The float stream moves on in the pass that gathers the output group's inputs, and the quantized stream
+    after that group's solve. Each pass makes its own float32 matrices, so that none is held during a solve.
     """
 
     def __init__(self, source: NativeSource, branch: Branch, weights: Weights) -> None:
@@ -256,7 +272,7 @@ class _NativeBranch:
         if self._output_group:
             self.groups.append(self._output_group)
 
-    def inputs(self, group: InputGroup) -> Inputs | None:
+    def gather_inputs(self, group: InputGroup) -> Inputs | None:
         source = self._source
         memory.release()
         source.batches.leave_room(_solve_bytes(group))
@@ -281,16 +297,18 @@ class _NativeBranch:
         memory.release()
 
     def _advance_float(self) -> Inputs | None:
-        """Move X on, let go of the float weights, and note the others before the last solve changes them."""
+        """Move the float stream on, drop the float weights, and note the others before the last solve."""
         inputs = self._source._advance_float(self._branch, floats=self._floats, weights=self._weights)
         self._floats = {}
         memory.release()
-        solved_last = [f"{module}.weight" for module in self._output_group.rows] if self._output_group else []
+        solved_last = (
+            [f"{module}.weight" for module in self._output_group.rows_by_module] if self._output_group else []
+        )
         self._unfolded = {name: weight for name, weight in self._weights.items() if name not in solved_last}
         return inputs
 
 
 def _solve_bytes(group: InputGroup) -> int:
     """Return ample room for a solve: four float32 copies of a Hessian, and twelve of a chunk of weights."""
-    chunk = min(group.width * sum(group.rows.values()), GPU_CHUNK)
+    chunk = min(group.width * sum(group.rows_by_module.values()), GPU_CHUNK)
     return torch.float32.itemsize * (4 * group.width**2 + 12 * chunk)

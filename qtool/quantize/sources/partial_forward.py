@@ -17,9 +17,9 @@ _CHUNK_ELEMENTS = 1 << 22  # So many weights are dequantized at a time.
 
 def stacked_matrix(group: InputGroup, weights: Mapping[str, Weight], dtype: torch.dtype) -> Tensor:
     """Return a group's weights as one float matrix."""
-    parts = [weights[f"{module}.weight"] for module in group.rows]
-    matrix = dense(parts[0][:1]).new_empty(sum(group.rows.values()), group.width, dtype=dtype)
-    for destination, part in zip(matrix.split(list(group.rows.values())), parts, strict=True):
+    parts = [weights[f"{module}.weight"] for module in group.rows_by_module]
+    matrix = dense(parts[0][:1]).new_empty(sum(group.rows_by_module.values()), group.width, dtype=dtype)
+    for destination, part in zip(matrix.split(list(group.rows_by_module.values())), parts, strict=True):
         for rows in row_chunks(part.shape, _CHUNK_ELEMENTS):
             destination[rows] = dense(part[rows])
     return matrix
@@ -39,7 +39,7 @@ class FloatProduct:
         self.matrix = stacked_matrix(group, weights, operands) if matrix is None else matrix.to(operands)
         self.bias: Tensor | None = None
         if group.bias:
-            self.bias = torch.cat([dense(weights[f"{module}.bias"]) for module in group.rows])
+            self.bias = torch.cat([dense(weights[f"{module}.bias"]) for module in group.rows_by_module])
 
     def __call__(self, x: Tensor) -> Tensor:
         output = F.linear(x.to(self.matrix.dtype), self.matrix).float()
@@ -71,7 +71,7 @@ class PartialForward:
         """If `watched` names an earlier linear, `peaks` gathers the largest magnitude of each output."""
         self.branch = branch
         earlier = takewhile(lambda group: group != until, branch.mixer.input_groups)
-        self.products = {group.name: FloatProduct(group, weights, operands) for group in earlier}
+        self.earlier_products = {group.name: FloatProduct(group, weights, operands) for group in earlier}
         self.watched = watched
         self.peaks: Tensor | None = None
         if watched:
@@ -85,10 +85,10 @@ class PartialForward:
             return reached.inputs
 
     def _linear(self, group: InputGroup, x: Tensor) -> Tensor:
-        if group.name not in self.products:
+        if group.name not in self.earlier_products:
             raise _Reached(x)
-        outputs = self.products[group.name](x)
-        if self.peaks is not None and self.watched in group.rows:
+        outputs = self.earlier_products[group.name](x)
+        if self.peaks is not None and self.watched in group.rows_by_module:
             own = group.split(outputs)[self.watched]
             torch.maximum(self.peaks, own.amax(0).maximum(-own.amin(0)), out=self.peaks)
         return outputs

@@ -66,7 +66,7 @@ class Runner(ABC):
     def run(self, step: Step) -> Tensor:
         """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""
 
-    def shared(self, ids: Sequence[int]) -> int:
+    def cached_prefix_length(self, ids: Sequence[int]) -> int:
         """Return how many of the first ids the cache holds already."""
         held = self.cache.slots[0].tokens
         if held == ids:  # This is so at every step of decoding, and it is quick to see.
@@ -85,7 +85,7 @@ class Runner(ABC):
             logits = self.run(step)
         return logits[0]
 
-    def feed(self, ids: Sequence[int], start: int) -> Tensor:
+    def advance_to_cpu(self, ids: Sequence[int], start: int) -> Tensor:
         """Do as `advance` does, and bring the logits to the CPU."""
         return self.advance(ids, start).cpu()
 

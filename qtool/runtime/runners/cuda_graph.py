@@ -39,7 +39,7 @@ class DecodeGraph:
                 self._logits = self._run_eagerly()
 
     def _run_eagerly(self) -> Tensor:
-        return self._decoder.narrow_logits(self._decoder.hidden(self._inputs, self._cache))
+        return self._decoder.uncast_logits(self._decoder.hidden(self._inputs, self._cache))
 
     def follows_its_inputs(self) -> bool:
         """Try other tokens at another position, to show that the capture has fixed neither."""

@@ -38,14 +38,14 @@ def test_logits_are_as_close_as_the_dtype_allows(tmp_path, monkeypatch, dtype, c
     monkeypatch.setattr(selftest, "check_ops", lambda *arguments: None)  # It is slow here, and tested below.
     folder = tiny.edit(tiny.write(tmp_path / "tiny", "qwen2", dtype, num_hidden_layers=1), change)
     expected = tiny.transformers_logits(folder, IDS)
-    runner = EagerRunner(gpu.decoder(folder, len(IDS), fused=fused))
+    runner = EagerRunner(gpu.decoder(folder, len(IDS), own_kernels=fused))
     assert runner.decoder.backend.activations == dtype
     assert (runner.decoder.backend.ops is ops) == fused
     assert gpu.distance(torch.cat(list(runner.every_logit(IDS))), expected) < limit
-    assert gpu.distance(runner.feed(IDS[-1:], len(IDS) - 1), expected[-1]) < limit
+    assert gpu.distance(runner.advance_to_cpu(IDS[-1:], len(IDS) - 1), expected[-1]) < limit
 
 
 @pytest.mark.slow
 def test_the_check_on_first_use_passes_attention_with_biases():
-    form = selftest.AttentionForm(share=1, dim=16, bias=True)
+    form = selftest.AttentionForm(heads_per_kv_head=1, dim=16, bias=True)
     assert selftest.check_ops(ops, torch.bfloat16, gpu.DEVICE, form) is None

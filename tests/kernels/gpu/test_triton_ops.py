@@ -172,5 +172,5 @@ def test_a_decoder_on_the_gpu_kernels_gives_the_logits_of_transformers(
         tiny.transformers_logits(folder, tiny.IDS[:8]),
     )
     assert runner.kernels == ["reference", "triton"] and not runner.decoder.backend.fallbacks
-    found = torch.stack([runner.feed(tiny.IDS[:7], 0), runner.feed(tiny.IDS[7:8], 7)])
+    found = torch.stack([runner.advance_to_cpu(tiny.IDS[:7], 0), runner.advance_to_cpu(tiny.IDS[7:8], 7)])
     assert distance(found, expected[6:]) < 3 * CONSTRAINTS[dtype]
