@@ -139,7 +139,7 @@ def test_a_damaged_copy_does_not_run(qtool, built, place):
 def test_a_wrong_program_is_exit_4_and_is_not_kept(qtool, tmp_path, monkeypatch):
     with executorch.quiet():
         from qtool.export.executorch import ops
-    monkeypatch.setattr(ops._Step, "rotate", lambda step, x: x * step.sin + x * 0.1)
+    monkeypatch.setattr(ops._Positions, "rotate", lambda positions, x: x * positions.sin + x * 0.1)
     model = tiny.write(tmp_path / "m", num_hidden_layers=1)
     qtool("export", model, "--quant", "int8", "-o", "a.pte").refused(4, "failed verification")
     assert not list(Path().rglob("*.pte"))
