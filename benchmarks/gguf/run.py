@@ -35,10 +35,10 @@ def make(path: Path, *command: object) -> str:
 
 def build(model: str, calibration: Path, work: Path, threads: int) -> tuple[Path, dict[str, Path]]:
     folder, windows, _ = texts.prepare(model, calibration, 64, {}, 0)
-    (ids := work / "ids.jsonl").write_text(
-        "".join(json.dumps({"input_ids": each}) + "\n" for each in windows)
-    )
-    (text := work / "text.txt").write_text("".join(map(Pretrained(Path(folder)).tokenizer.decode, windows)))
+    ids = work / "ids.jsonl"
+    ids.write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in windows))
+    text = work / "text.txt"
+    text.write_text("".join(map(Pretrained(Path(folder)).tokenizer.decode, windows)))
     floats, matrix, theirs, ours = (work / f"{name}.gguf" for name in ("float", "imatrix", "theirs", "ours"))
     export = [sys.executable, "-m", "qtool", "export", folder, "--threads", threads]
     make(floats, *export, "--dtype", "fp16", "-o", floats)
@@ -63,9 +63,11 @@ def main() -> None:
     given = parser.parse_args()
     if not shutil.which("llama-perplexity"):
         sys.exit("Put llama.cpp's programs on the path.")
-    (work := given.work).mkdir(parents=True, exist_ok=True)
+    work = given.work
+    work.mkdir(parents=True, exist_ok=True)
     floats, files = build(str(hub.resolve(given.model).path), given.calibration, work, given.threads)
-    (code := work / "code.txt").write_text("\n".join(file.read_text() for file in texts.CODE))
+    code = work / "code.txt"
+    code.write_text("\n".join(file.read_text() for file in texts.CODE))
     found = {
         name: {"tensor MB": sum(int(t.n_bytes) for t in gguf.GGUFReader(file).tensors) / 1e6}
         for name, file in files.items()

@@ -39,7 +39,8 @@ def one_block(folder: Path, config: dict, device: torch.device) -> Path:
     # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
     tokens += [f"<unused{index}>" for index in range(len(tokens), config["vocab_size"])]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config))

@@ -34,7 +34,8 @@ def write(folder: Path, shape: str, blocks: int) -> None:
     }
     torch.manual_seed(0)
     folder.mkdir(parents=True, exist_ok=True)
-    shapes, files = dict(tensor_shapes(read_config(config | {"num_hidden_layers": 1}))), {}
+    shapes = dict(tensor_shapes(read_config(config | {"num_hidden_layers": 1})))
+    files = {}
     block = {name: _tensor(size) for name, size in shapes.items() if ".layers." in name}
 
     def save(file: str, tensors: dict) -> None:
@@ -54,7 +55,8 @@ def write(folder: Path, shape: str, blocks: int) -> None:
     # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
     tokens += [f"<unused{index}>" for index in range(len(tokens), config["vocab_size"])]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("t", "h")]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))

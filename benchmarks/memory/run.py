@@ -47,29 +47,38 @@ def _resident(pid: int) -> int:
 
 def qtool(work: Path, *arguments: object) -> dict:
     """Its JSON, with the peak and the time."""
-    command, started, peak = [sys.executable, "-m", "qtool", *map(str, arguments), "--json"], time.time(), 0
-    with (out := work / f"{os.getpid()}.json").open("w") as stdout:
+    command = [sys.executable, "-m", "qtool", *map(str, arguments), "--json"]
+    started = time.time()
+    peak = 0
+    out = work / f"{os.getpid()}.json"
+    with out.open("w") as stdout:
         process = subprocess.Popen(command, stdout=stdout, stderr=subprocess.DEVNULL)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        while True:
+            ended_pid, _, usage = os.wait4(process.pid, os.WNOHANG)
+            if ended_pid:
+                break
             peak = max(peak, _resident(process.pid))
             time.sleep(0.05)
     found = json.loads(out.read_text() or '{"error": "killed"}')
     out.unlink()
     if "error" in found:
         sys.exit(f"{' '.join(command)}: {found['error']}")
-    return found | {"peak": max(peak, 1024 * ended[2].ru_maxrss), "wall": time.time() - started}
+    return found | {"peak": max(peak, 1024 * usage.ru_maxrss), "wall": time.time() - started}
 
 
 def measure(work: Path, run: str, extra: list[str]) -> str:
     shape, blocks, spec, *format = run.split(":")
-    if not ((model := work / f"{shape}-{blocks}") / "config.json").exists():
+    model = work / f"{shape}-{blocks}"
+    if not (model / "config.json").exists():
         subprocess.run(
             [sys.executable, Path(__file__).with_name("models.py"), model, shape, blocks], check=True
         )
-    (folder := work / run.replace(":", "-")).mkdir(exist_ok=True)
+    folder = work / run.replace(":", "-")
+    folder.mkdir(exist_ok=True)
     command = ["export", "--format", *format] if format else ["quantize"]
     command += [model, "--quant", json.dumps(SPECS[spec]), "--device", "cpu", "-o", folder / "out", *extra]
-    ahead, done = qtool(work, *command, "--dry-run"), qtool(work, *command)
+    ahead = qtool(work, *command, "--dry-run")
+    done = qtool(work, *command)
     row = [
         run,
         f"{done['peak'] / 2**20:.0f}",

@@ -20,7 +20,8 @@ NAMES = {
 
 
 def _meta_layout(model: Path, work: Path) -> None:
-    config, tensors = json.loads((model / "config.json").read_text()), {}
+    config = json.loads((model / "config.json").read_text())
+    tensors = {}
     dim = config["hidden_size"] // config["num_attention_heads"]
     for name, tensor in load_file(model / "model.safetensors").items():
         if "q_proj" in name or "k_proj" in name:
@@ -45,7 +46,8 @@ def _meta_layout(model: Path, work: Path) -> None:
 
 def export(model: Path, path: Path, length: int) -> None:
     """8da4w in groups of 32, with an 8-bit embedding: the schemes of qtool's mobile preset."""
-    _meta_layout(model, work := path.parent)
+    work = path.parent
+    _meta_layout(model, work)
     command = [sys.executable, "-m", "executorch.examples.models.llama.export_llama", "--model", "llama3"]
     command += ["--checkpoint", work / "model.pth", "--params", work / "params.json", "-d", "fp32"]
     command += ["-kv", "--use_sdpa_with_kv_cache", "-X", "--xnnpack-extended-ops"]

@@ -28,12 +28,16 @@ from qtool.runtime.runners.base import EagerRunner
 sys.path.append(str(Path(__file__).parents[1] / "quality"))
 import texts
 
-LENGTH, PROMPT, NEW = 2048, 512, 128
+LENGTH = 2048
+PROMPT = 512
+NEW = 128
 Forward = Callable[[list[int], int], Tensor]
 
 
 def build(model: str, work: Path) -> dict[str, Path]:
-    folder, ours, theirs = work / "mobile", work / "mobile.pte", work / "peer.pte"
+    folder = work / "mobile"
+    ours = work / "mobile.pte"
+    theirs = work / "peer.pte"
     for path, *arguments in [(folder, "quantize", model, "--quant", "mobile"), (ours, "export", folder)]:
         if not path.exists():
             subprocess.run([sys.executable, "-m", "qtool", *arguments, "-o", path], check=True)
@@ -99,7 +103,8 @@ def main() -> None:
     parser.add_argument("--wikitext", type=Path, help="wiki.test.raw. Without it, KL is left out.")
     parser.add_argument("--windows", type=int, default=4, help="Of 512 tokens, in each domain.")
     given = parser.parse_args()
-    (work := given.work.absolute()).mkdir(parents=True, exist_ok=True)
+    work = given.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
     paths = build(given.model, work)
     models = {name: load(path) for name, path in paths.items()}
     found: dict = {"MB": {name: path.stat().st_size / 1e6 for name, path in paths.items()}}

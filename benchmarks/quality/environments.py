@@ -14,7 +14,8 @@ PINS = {
 def python(peer: str, work: Path) -> Path:
     """The peer's interpreter. The environment is built again if its pins have changed."""
     folder = work / "environments" / peer
-    interpreter, stamp = folder / "bin" / "python", folder / "requirements.txt"
+    interpreter = folder / "bin" / "python"
+    stamp = folder / "requirements.txt"
     pins = [*COMMON, *PINS[peer]]
     if not stamp.exists() or stamp.read_text().split() != pins:
         print(f"Installing {peer} in {folder}", file=sys.stderr)

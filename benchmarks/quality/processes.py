@@ -25,7 +25,8 @@ def apart(module: str, function: str, *arguments: object) -> Any:
 
 def measure(command: list, folder: Path) -> tuple[str, dict[str, float]]:
     """A command's stdout and what it cost, from start to exit. It runs in `folder`, and logs there."""
-    out, log = folder / "stdout.log", folder / "stderr.log"
+    out = folder / "stdout.log"
+    log = folder / "stderr.log"
     with out.open("w") as stdout, log.open("w") as stderr:
         started = time.perf_counter()
         with subprocess.Popen(

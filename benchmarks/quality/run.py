@@ -27,7 +27,8 @@ def positive(text: str) -> int:
 
 
 def named_spec(text: str) -> tuple[str, entrants.Qtool]:
-    if not (match := re.fullmatch(r"(\w[\w.+-]*)=(.+)", text, re.DOTALL)):
+    match = re.fullmatch(r"(\w[\w.+-]*)=(.+)", text, re.DOTALL)
+    if not match:
         raise argparse.ArgumentTypeError("expected NAME=JSON")
     calibrated = bool(re.search("gptq|awq|-sq|auto|static|kv_cache", match[2]))
     return match[1], entrants.Qtool(json.dumps(json.loads(match[2])), calibrated)
@@ -53,7 +54,9 @@ def command_line() -> argparse.ArgumentParser:
 
 
 def chosen(arguments: argparse.Namespace) -> dict[str, entrants.Entrant]:
-    options = ["--iters", str(arguments.auto_round_iters), *["--eager"] * arguments.auto_round_eager]
+    options = ["--iters", str(arguments.auto_round_iters)]
+    if arguments.auto_round_eager:
+        options.append("--eager")
     known = entrants.standard(arguments.sequences, options)
     for name, entrant in arguments.spec:
         if name in known:
@@ -73,7 +76,8 @@ def domain_files(arguments: argparse.Namespace) -> dict[str, list[Path]]:
 def main() -> int:
     parser = command_line()
     arguments = parser.parse_args()
-    work, threads = arguments.work.absolute(), arguments.threads
+    work = arguments.work.absolute()
+    threads = arguments.threads
     folder = work / "results" / re.sub(r"[^\w.-]+", "--", arguments.model).strip("-.")
     if arguments.table:
         print(table.markdown(folder))
@@ -109,7 +113,8 @@ def main() -> int:
             result |= cost | entrant.facts(stdout)
             result |= apart("evaluator", "score", result["folder"], model, domains, folder)
         except Exception as error:
-            failed, result["error"] = True, str(error) or repr(error)
+            failed = True
+            result["error"] = str(error) or repr(error)
             print(f"{name} failed: {result['error']}", file=sys.stderr)
         (folder / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
     print(table.markdown(folder))

@@ -19,7 +19,8 @@ def _entrant(result: dict) -> str:
     ]
     times = [f"{result[key]:.0f}" for key in ("wall_seconds", "cpu_seconds")]
     settings = f"{result['version']}: {result['settings']}"
-    tokens, peak = f"{result['calibration_tokens']:,}", f"{result['peak_bytes'] / 2**20:,.0f}"
+    tokens = f"{result['calibration_tokens']:,}"
+    peak = f"{result['peak_bytes'] / 2**20:,.0f}"
     return _row([name, *scores, *times, peak, tokens, settings])
 
 
