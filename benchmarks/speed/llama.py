@@ -11,7 +11,8 @@ import machine
 from commands import BenchmarkError, Held, note, output
 from workload import Test
 
-PACKAGE, VERSION = "llama-cpp-python", "0.3.38"  # its source package holds llama.cpp and the converter
+PACKAGE = "llama-cpp-python"  # Its source package holds llama.cpp and the converter.
+VERSION = "0.3.38"
 
 NATIVE = ["-DGGML_NATIVE=ON"]
 AVX2 = ["-DGGML_NATIVE=OFF"]
