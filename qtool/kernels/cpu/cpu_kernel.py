@@ -21,7 +21,7 @@ REGIMES = (1, 8)  # One token and several take different code, so the self-test 
 
 # csrc/ has the same numbers.
 PANEL = 16  # This many rows are stored side by side.
-STEP_COLUMNS = 8  # A group of integer codes is padded to a multiple of this.
+PACK_COLUMNS = 8  # A group of integer codes is padded to a multiple of this.
 STUB_BYTES = 64
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 ROUNDINGS = (None, "int8", "int8-asym", "fp8", "fp8-static")
@@ -54,10 +54,10 @@ def _pack_integer_codes(weight: QuantizedWeight) -> Tensor:
     if bits < 4:
         # A narrower code keeps its value, and moves to the middle of the int4 grid.
         groups = groups + (symmetric_zero(4) - symmetric_zero(bits))
-    if padding := -groups.shape[-1] % STEP_COLUMNS:
+    if padding := -groups.shape[-1] % PACK_COLUMNS:
         groups = F.pad(groups, (0, padding))
     if bits <= 4:
-        # A word holds four columns. Each step's second word goes into the high nibbles of its first.
+        # A word holds four columns. Each pack's second word goes into the high nibbles of its first.
         words = groups.contiguous().view(torch.int32).flatten(1)
         return _to_panels(words[:, 0::2] | (words[:, 1::2] << 4))
     # Flipping the top bit turns a code from 0 to 255 into the signed byte code - 128.

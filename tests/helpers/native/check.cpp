@@ -106,7 +106,7 @@ struct Weight {
       zeros.push_back(zero[lane]);
     }
     const size_t start = data.size();
-    const int64_t code_bytes = round_up(shape.group_size, kStepColumns) * kPanel * shape.bits / 8;
+    const int64_t code_bytes = round_up(shape.group_size, kPackColumns) * kPanel * shape.bits / 8;
     for (int64_t byte = 0; byte < code_bytes; ++byte) data.push_back(generator());
     for (int64_t column = 0; column < shape.group_size; ++column) {
       for (int lane = 0; lane < kPanel; ++lane) {

@@ -38,7 +38,7 @@ inline Matrix checked_matrix(const WeightArguments& given) {
   const int64_t groups = given.scales.size_in_bytes / size_of(weight.type) / padded_rows;
   require(groups > 0 && given.columns % groups == 0, "the groups do not divide the width");
   weight.group_size = given.columns / groups;
-  const int64_t group_bytes = round_up(weight.group_size, kStepColumns) * given.bits / 8;
+  const int64_t group_bytes = round_up(weight.group_size, kPackColumns) * given.bits / 8;
   weight.data = given.data.bytes(padded_rows * groups * group_bytes);
   weight.scales = given.scales.bytes(padded_rows * groups * size_of(weight.type));
   if (given.zeros) weight.zeros = reinterpret_cast<const int8_t*>(given.zeros.bytes(padded_rows * groups));

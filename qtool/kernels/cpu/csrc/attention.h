@@ -1,9 +1,9 @@
 // Causal attention, softmax(q K^T / sqrt(head_dim)) V, which reads the cache only from a window's start to the token.
 // The keys and the values lie in panels, so both products use the float tile of a linear layer.
 //
-// The positions are cut into spans with fixed ends. Each span has a softmax of its own, and the spans are merged in
-// order, as in FlashAttention. A span's keys then stay in L1 for many queries, threads can share one head of one token,
-// and the bits are the same however the work is shared.
+// The positions are cut into segments with fixed ends. Each segment has a softmax of its own, and the segments are
+// merged in order, as in FlashAttention. A segment's keys then stay in L1 for many queries, threads can share one head
+// of one token, and the bits are the same however the work is shared.
 #pragma once
 
 #include "loops.h"
@@ -14,7 +14,7 @@
 namespace qtool {
 namespace {
 
-constexpr int64_t kSpan = 256;
+constexpr int64_t kSegment = 256;
 constexpr int64_t kQueriesPerTask = 24;
 constexpr int kQueriesPerTile = kFloatTile.tokens;
 constexpr float kMinusInfinity = -__builtin_inff();
@@ -95,7 +95,7 @@ void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t to
 // A tile of few rows leaves registers for more panels.
 constexpr int panels_per_tile(int rows) {
   const int panels_that_fit = kQueriesPerTile * kFloatTile.panels / rows;
-  if (panels_that_fit >= 4) return kStreams;
+  if (panels_that_fit >= 4) return kPrefetchStreams;
   return 2 * rows <= kQueriesPerTile ? 2 : 1;
 }
 
@@ -108,15 +108,15 @@ void multiply_by_cache(const float* x, int64_t x_stride, int64_t rows, const uin
     with_constant<kQueriesPerTile>(rows - first_row, [&](auto tile_rows) NOINLINE {
       constexpr int kRows = tile_rows.value;
       constexpr int kPanels = panels_per_tile(kRows);
-      // A tile takes one panel from each of kPanels equal runs, because distant streams are read fastest.
-      const int64_t stream_length = ceil_div(panels, kPanels);
+      // A tile takes one panel from each of kPanels equal runs, because distant places are read fastest.
+      const int64_t run_length = ceil_div(panels, kPanels);
       const float* inputs[kRows];
       UNROLL for (int row = 0; row < kRows; ++row) inputs[row] = x + (first_row + row) * x_stride;
-      for (int64_t step = 0; step < stream_length; ++step) {
-        const auto panel_in = [&](int stream) { return minimum(step + stream * stream_length, panels - 1); };
+      for (int64_t offset = 0; offset < run_length; ++offset) {
+        const auto panel_in = [&](int run) { return minimum(offset + run * run_length, panels - 1); };
         const uint8_t* data[kPanels];
-        UNROLL for (int stream = 0; stream < kPanels; ++stream) {
-          data[stream] = first_panel + panel_in(stream) * panel_stride * size_of(Type);
+        UNROLL for (int run = 0; run < kPanels; ++run) {
+          data[run] = first_panel + panel_in(run) * panel_stride * size_of(Type);
         }
         F32 sums[kRows][kPanels * kVectorsPerPanel];
         float_tile<Type>(inputs, data, columns, sums);
@@ -160,19 +160,20 @@ PartialSoftmax scores_to_weights(float* scores, int64_t first, int64_t end, int6
   return {max_score, sum_of_lanes(weight_sums)};
 }
 
-// Merges a span's softmax into `merged`, and its weighted sum of values into y. Each side is multiplied by
+// Merges a segment's softmax into `merged`, and its weighted sum of values into y. Each side is multiplied by
 // e^(its max_score - the larger max_score).
-NOINLINE void merge_span(PartialSoftmax& merged, float* y, PartialSoftmax span, const float* span_y, int64_t head_dim) {
-  if (span.weight_sum == 0) return;
+NOINLINE void merge_segment(PartialSoftmax& merged, float* y, PartialSoftmax segment, const float* segment_y,
+                            int64_t head_dim) {
+  if (segment.weight_sum == 0) return;
   if (merged.weight_sum == 0) {
-    merged = span;
-    memcpy(y, span_y, head_dim * sizeof(float));
+    merged = segment;
+    memcpy(y, segment_y, head_dim * sizeof(float));
     return;
   }
-  const float max_score = maximum(merged.max_score, span.max_score);
-  const F32 factors = exp_or_zero(F32{merged.max_score - max_score, span.max_score - max_score});
-  for (int64_t i = 0; i < head_dim; ++i) y[i] = y[i] * factors[0] + span_y[i] * factors[1];
-  merged = {max_score, merged.weight_sum * factors[0] + span.weight_sum * factors[1]};
+  const float max_score = maximum(merged.max_score, segment.max_score);
+  const F32 factors = exp_or_zero(F32{merged.max_score - max_score, segment.max_score - max_score});
+  for (int64_t i = 0; i < head_dim; ++i) y[i] = y[i] * factors[0] + segment_y[i] * factors[1];
+  merged = {max_score, merged.weight_sum * factors[0] + segment.weight_sum * factors[1]};
 }
 
 // Some consecutive queries of those that share one KV head. Those are numbered through the first token's heads, then
@@ -198,47 +199,49 @@ struct Queries {
     return op.window ? maximum<int64_t>(0, visible_end(query) - op.window) : 0;
   }
 
-  int64_t first_span() const { return visible_start(0) / kSpan; }
+  int64_t first_segment() const { return visible_start(0) / kSegment; }
 
-  int64_t end_span() const { return ceil_div(visible_end(count - 1), kSpan); }
+  int64_t end_segment() const { return ceil_div(visible_end(count - 1), kSegment); }
 
   float* output(int64_t query) const { return op.y + (token(query) * op.heads + head(query)) * op.head_dim; }
 
-  // Calls on_span(query, its softmax, its weighted sum of values) for each query, in each of the spans [first, end).
-  template <class OnSpan>
-  void attend(int64_t first, int64_t end, const OnSpan& on_span) const {
-    auto* rotated = static_cast<float*>(scratch(Buffer::task, count * (2 * padded_dim + kSpan) * sizeof(float)));
-    float* span_y = rotated + count * padded_dim;
-    float* scores = span_y + count * padded_dim;
+  // Calls on_segment(query, its softmax, its weighted sum of values) for each query, in each segment of [first, end).
+  template <class OnSegment>
+  void attend(int64_t first, int64_t end, const OnSegment& on_segment) const {
+    auto* rotated = static_cast<float*>(scratch(Buffer::task, count * (2 * padded_dim + kSegment) * sizeof(float)));
+    float* segment_y = rotated + count * padded_dim;
+    float* scores = segment_y + count * padded_dim;
     for (int64_t query = 0; query < count; ++query) {
       const float* x = op.qkv + (token(query) * (op.heads + 2 * op.kv_heads) + head(query)) * op.head_dim;
       const float scale = cache.scale(kKeys) / __builtin_sqrtf(op.head_dim);
       normalize_and_rotate(op, x, op.q_norm, visible_end(query) - 1, scale, rotated + query * padded_dim);
     }
-    for (int64_t span = first; span < end; ++span) {
-      // Only the panels of the span that some query sees are read.
-      const int64_t start = maximum(span * kSpan, visible_start(0) / kPanel * kPanel);
-      const int64_t length = minimum((span + 1) * kSpan, visible_end(count - 1)) - start;
+    for (int64_t segment = first; segment < end; ++segment) {
+      // Only the panels of the segment that some query sees are read.
+      const int64_t start = maximum(segment * kSegment, visible_start(0) / kPanel * kPanel);
+      const int64_t length = minimum((segment + 1) * kSegment, visible_end(count - 1)) - start;
       const int64_t padded_length = round_up(length, kPanel);
 
       // scores = q K^T
       multiply_by_cache<Type>(rotated, padded_dim, count, cache.keys(kv_head, start), op.head_dim * kPanel,
-                              padded_length / kPanel, op.head_dim, scores, kSpan);
+                              padded_length / kPanel, op.head_dim, scores, kSegment);
       PartialSoftmax softmaxes[kQueriesPerTask];
       for (int64_t query = 0; query < count; ++query) {
-        float* row = scores + query * kSpan;
+        float* row = scores + query * kSegment;
         if (op.softcap) rescale(row, padded_length, /*scale=*/1, op.softcap, row);
         softmaxes[query] = scores_to_weights(row, maximum<int64_t>(visible_start(query) - start, 0),
                                              minimum(visible_end(query) - start, length), padded_length);
       }
-      // span_y = weights V
-      multiply_by_cache<Type>(scores, kSpan, count, cache.values(kv_head, start), cache.positions * kPanel,
-                              padded_dim / kPanel, length, span_y, padded_dim);
-      for (int64_t query = 0; query < count; ++query) on_span(query, softmaxes[query], span_y + query * padded_dim);
+      // segment_y = weights V
+      multiply_by_cache<Type>(scores, kSegment, count, cache.values(kv_head, start), cache.positions * kPanel,
+                              padded_dim / kPanel, length, segment_y, padded_dim);
+      for (int64_t query = 0; query < count; ++query) {
+        on_segment(query, softmaxes[query], segment_y + query * padded_dim);
+      }
     }
   }
 
-  // Divides a query's output by the sum of its weights, once all its spans are merged.
+  // Divides a query's output by the sum of its weights, once all its segments are merged.
   void normalize_output(int64_t query, PartialSoftmax merged) const {
     float* y = output(query);
     const float factor = cache.scale(kValues) / merged.weight_sum;
@@ -246,7 +249,7 @@ struct Queries {
   }
 };
 
-// This serves prefill, which has many queries. Each task takes some of them through all their spans.
+// This serves prefill, which has many queries. Each task takes some of them through all their segments.
 template <Float Type>
 void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
   // Sixteen neighbouring keys share their cache lines, so a task appends whole panels' worth of them.
@@ -269,48 +272,49 @@ void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_
         .count = minimum(kQueriesPerTask, queries_per_kv_head - first_query),
     };
     PartialSoftmax merged[kQueriesPerTask];
-    const auto merge = [&](int64_t query, PartialSoftmax span, const float* span_y) {
-      merge_span(merged[query], queries.output(query), span, span_y, op.head_dim);
+    const auto merge = [&](int64_t query, PartialSoftmax segment, const float* segment_y) {
+      merge_segment(merged[query], queries.output(query), segment, segment_y, op.head_dim);
     };
-    queries.attend(queries.first_span(), queries.end_span(), merge);
+    queries.attend(queries.first_segment(), queries.end_segment(), merge);
     for (int64_t query = 0; query < queries.count; ++query) queries.normalize_output(query, merged[query]);
   });
 }
 
-// This serves one token. There may be fewer KV heads than threads, so each span of each KV head is a task.
+// This serves one token. There may be fewer KV heads than threads, so each segment of each KV head is a task.
 template <Float Type>
-void attend_split_by_spans(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
+void attend_split_by_segments(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
   const Attention& op = cache.op;
   const auto queries_of = [&](int64_t kv_head) {
     return Queries<Type>{.cache = cache, .kv_head = kv_head, .first_query = 0, .count = queries_per_kv_head};
   };
-  const int64_t first_span = queries_of(0).first_span();
-  const int64_t spans = queries_of(0).end_span() - first_span;
-  const int64_t tasks = op.kv_heads * spans;
+  const int64_t first_segment = queries_of(0).first_segment();
+  const int64_t segments = queries_of(0).end_segment() - first_segment;
+  const int64_t tasks = op.kv_heads * segments;
 
-  // The results of the spans are [kv_heads][spans][queries_per_kv_head]: first the softmaxes, and then the sums.
+  // The results of the segments are [kv_heads][segments][queries_per_kv_head]: first the softmaxes, and then the sums.
   const int64_t bytes = tasks * queries_per_kv_head * (sizeof(PartialSoftmax) + op.head_dim * sizeof(float));
   auto* softmaxes = static_cast<PartialSoftmax*>(scratch(Buffer::shared, bytes));
-  auto* span_ys = reinterpret_cast<float*>(softmaxes + tasks * queries_per_kv_head);
+  auto* segment_ys = reinterpret_cast<float*>(softmaxes + tasks * queries_per_kv_head);
   parallel_for(tasks, [&](int64_t task) {
-    const int64_t kv_head = task / spans;
-    const int64_t span = first_span + task % spans;
-    // No other task reads the last span. So this one can append the token itself, and no thread waits for that.
-    if (span == first_span + spans - 1) append_to_cache(op, cache, /*token=*/0, kv_head);
-    queries_of(kv_head).attend(span, span + 1, [&](int64_t query, PartialSoftmax softmax, const float* span_y) {
+    const int64_t kv_head = task / segments;
+    const int64_t segment = first_segment + task % segments;
+    // No other task reads the last segment. So this one can append the token itself, and no thread waits for that.
+    if (segment == first_segment + segments - 1) append_to_cache(op, cache, /*token=*/0, kv_head);
+    const auto queries = queries_of(kv_head);
+    queries.attend(segment, segment + 1, [&](int64_t query, PartialSoftmax softmax, const float* segment_y) {
       softmaxes[task * queries_per_kv_head + query] = softmax;
-      memcpy(span_ys + (task * queries_per_kv_head + query) * op.head_dim, span_y, op.head_dim * sizeof(float));
+      memcpy(segment_ys + (task * queries_per_kv_head + query) * op.head_dim, segment_y, op.head_dim * sizeof(float));
     });
   });
 
-  parallel_for_rows(op.heads, spans * op.head_dim, [&](int64_t head) {
+  parallel_for_rows(op.heads, segments * op.head_dim, [&](int64_t head) {
     const int64_t kv_head = head / queries_per_kv_head;
     const int64_t query = head % queries_per_kv_head;
     PartialSoftmax merged;
-    for (int64_t result = kv_head * spans * queries_per_kv_head + query;
-         result < (kv_head + 1) * spans * queries_per_kv_head; result += queries_per_kv_head) {
-      merge_span(merged, queries_of(kv_head).output(query), softmaxes[result], span_ys + result * op.head_dim,
-                 op.head_dim);
+    for (int64_t result = kv_head * segments * queries_per_kv_head + query;
+         result < (kv_head + 1) * segments * queries_per_kv_head; result += queries_per_kv_head) {
+      merge_segment(merged, queries_of(kv_head).output(query), softmaxes[result], segment_ys + result * op.head_dim,
+                    op.head_dim);
     }
     queries_of(kv_head).normalize_output(query, merged);
   });
@@ -321,7 +325,7 @@ void attention_on_cache_of(const Attention& op) {
   const KvCache<Type> cache{op};
   const int64_t queries_per_kv_head = op.tokens * (op.heads / op.kv_heads);
   if (op.tokens == 1 && queries_per_kv_head <= kQueriesPerTask) {
-    attend_split_by_spans(cache, queries_per_kv_head);
+    attend_split_by_segments(cache, queries_per_kv_head);
   } else {
     attend_split_by_queries(cache, queries_per_kv_head);
   }

@@ -103,19 +103,19 @@ class BranchTableReader {
       branch.in_proj.push_back(read_projection(decoder.width));
       projected_width += branch.in_proj.back().linear.weight.rows;
     }
-    int64_t mixed_width = 0;
+    int64_t out_proj_columns = 0;
     switch (branch.kind) {
       case MixerKind::attention:
         branch.attention = read_attention(decoder, projected_width);
-        mixed_width = branch.attention.op.heads * rope_.head_dim;
+        out_proj_columns = branch.attention.op.heads * rope_.head_dim;
         break;
       case MixerKind::swiglu:
       case MixerKind::geglu:
-        mixed_width = projected_width / 2;
+        out_proj_columns = projected_width / 2;
         break;
     }
-    require(mixed_width > 0, "a branch has no mixer that the kernels know");
-    branch.out_proj = read_projection(mixed_width);
+    require(out_proj_columns > 0, "a branch has no mixer that the kernels know");
+    branch.out_proj = read_projection(out_proj_columns);
     const bool widths_fit = projected_width % 2 == 0 && branch.out_proj.linear.weight.rows == decoder.width;
     require(widths_fit, "a branch's widths do not fit");
     return branch;

@@ -56,21 +56,21 @@ class Chunk {
 
     std::copy_n(step_.x + first_row_ * decoder_.width, tokens_ * decoder_.width, residual_);
     for (const Branch& branch : decoder_.branches) {
-      float* const mixed = mix(branch);
+      float* const out_proj_input = run_to_out_proj(branch);
       if (&branch == dropping_branch) {
         if (wanted.empty()) return;
-        move_to_front(wanted, mixed, branch.out_proj.linear.weight.columns);
+        move_to_front(wanted, out_proj_input, branch.out_proj.linear.weight.columns);
         move_to_front(wanted, residual_, decoder_.width);
         tokens_ = wanted.size();
       }
-      add_to_residual(branch, mixed);
+      add_to_residual(branch, out_proj_input);
     }
     std::copy_n(residual_, tokens_ * decoder_.width, y + (first_wanted - all_wanted.begin()) * decoder_.width);
   }
 
  private:
-  // Returns mixer(in_proj(norm(x))).
-  float* mix(const Branch& branch) const {
+  // Returns core(in_proj(norm(x))).
+  float* run_to_out_proj(const Branch& branch) const {
     const int64_t width = branch.out_proj.linear.weight.columns;
     // A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
     const bool can_fuse = branch.in_proj.size() == 1 && width % kPanel == 0 && !branch.post_norm_weight;
@@ -93,19 +93,19 @@ class Chunk {
     }
     if (fuses_swiglu) return projected;
 
-    float* const mixed = scratch_rows(Buffer::mixed, tokens_, width);
+    float* const out_proj_input = scratch_rows(Buffer::out_proj_input, tokens_, width);
     switch (branch.kind) {
       case MixerKind::attention:
-        attend(branch.attention, projected, mixed);
+        attend(branch.attention, projected, out_proj_input);
         break;
       case MixerKind::swiglu:
-        kernels_.swiglu(projected, tokens_, width, /*gelu=*/false, mixed);
+        kernels_.swiglu(projected, tokens_, width, /*gelu=*/false, out_proj_input);
         break;
       case MixerKind::geglu:
-        kernels_.swiglu(projected, tokens_, width, /*gelu=*/true, mixed);
+        kernels_.swiglu(projected, tokens_, width, /*gelu=*/true, out_proj_input);
         break;
     }
-    return mixed;
+    return out_proj_input;
   }
 
   // Each sequence that has rows in this chunk attends to its own cache.
@@ -126,11 +126,11 @@ class Chunk {
     }
   }
 
-  // x += post_norm(out_proj(mixed))
-  void add_to_residual(const Branch& branch, const float* mixed) const {
+  // x += post_norm(out_proj(out_proj_input))
+  void add_to_residual(const Branch& branch, const float* out_proj_input) const {
     const int64_t width = decoder_.width;
     Linear op = branch.out_proj.linear;
-    op.x = mixed;
+    op.x = out_proj_input;
     op.y_stride = width;
     if (!branch.post_norm_weight) {
       op.residual = residual_;

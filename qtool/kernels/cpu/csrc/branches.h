@@ -22,7 +22,8 @@ struct AttentionMixer {
   int64_t rope_offset;   // The layer's rotary table lies this many floats into a sequence's tables.
 };
 
-// x + post_norm(out_proj(mixer(in_proj(norm(x))))), as models/branch.py defines it.
+// x + post_norm(out_proj(core(in_proj(norm(x))))), where `kind` says what the core is. This repeats the Python forward
+// of models/mixers/, whose Mixer includes the two projections. Unlike models/branch.py, it has no residual scale.
 struct Branch {
   MixerKind kind;
   const float* norm_weight;

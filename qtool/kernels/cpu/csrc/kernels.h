@@ -18,16 +18,16 @@ enum class Rounding { none, int8, int8_asym, fp8, fp8_static };
 // so no product needs a horizontal sum. Every path reads the same layout.
 constexpr int kPanel = 16;
 
-// Integer codes are packed in steps of this many columns.
-constexpr int kStepColumns = 8;
+// Integer codes are stored in packs of this many columns.
+constexpr int kPackColumns = 8;
 
 // A packed weight. Each panel has this layout:
 //   float  data [columns][16]
 //   fp8    data [columns][16] bytes, and scales [16]
-//   int4   data [steps][16][4] bytes. The low nibbles hold a step's first 4 columns, and the high ones the others.
-//   int8   data [steps][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
+//   int4   data [packs][16][4] bytes. The low nibbles hold a pack's first 4 columns, and the high ones the others.
+//   int8   data [packs][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
 // An integer weight also has scales [groups][16], and may have zeros [groups][16], which are signed offsets from the
-// middle of the grid. Each group is padded to whole steps, and the last panel is padded to 16 rows.
+// middle of the grid. Each group is padded to whole packs, and the last panel is padded to 16 rows.
 struct Matrix {
   const uint8_t* data;
   const uint8_t* scales;  // A float weight has none.

@@ -20,12 +20,15 @@ constexpr int kTasksPerThread = 4;
 
 // An input block has this many columns, or else, where those do not divide a group, the short number.
 constexpr int kBlockColumns = 32;
-constexpr int kShortBlockColumns = kStepColumns;
+constexpr int kShortBlockColumns = kPackColumns;
 
-// Halves a count of the weight's rows or panels if SwiGLU is fused, which makes one output from two rows.
+// A fused SwiGLU makes one output from two rows of the weight: a gate and its `up`.
+INLINE int rows_per_output(const Linear& op) { return op.fuses_swiglu ? 2 : 1; }
+
+// Turns a count of the weight's rows or panels, which is never negative, into a count of the output's.
 template <class Count>
 INLINE Count in_outputs(const Linear& op, Count count) {
-  return count >> op.fuses_swiglu;
+  return op.fuses_swiglu ? count / 2 : count;
 }
 
 // Adds the bias and the residual to one panel's sums for some tokens, and stores them. The sums of two tokens lie
@@ -36,9 +39,10 @@ NOINLINE void store_panel(const Linear& op, int64_t first_token, int64_t tokens,
   const bool is_up = panel * kPanel >= outputs;
   for (int64_t row = panel * kPanel; row < minimum(op.weight.rows, (panel + 1) * kPanel); row += kLanes) {
     const int64_t rows_left = op.weight.rows - row;
+    const int64_t output = is_up ? row - outputs : row;
     const F32 bias = op.bias ? load_partial(op.bias + row, rows_left) : F32{};
     for (int64_t token = 0; token < tokens; ++token) {
-      const int64_t index = (first_token + token) * op.y_stride + row - is_up * outputs;
+      const int64_t index = (first_token + token) * op.y_stride + output;
       F32 y = sums[token * sums_stride] + bias;
       if (is_up) y = silu_times(load<F32>(op.y + index), y);
       if (op.residual) y += load_partial(op.residual + index, rows_left);
@@ -50,31 +54,36 @@ NOINLINE void store_panel(const Linear& op, int64_t first_token, int64_t tokens,
 
 // Covers the output with tiles, by calling compute_tile(first token, the weight's panels, sums) for each.
 //
-// The output's panels are cut into `streams` equal runs, and a task takes one panel from each run, for one band of
-// tokens. So a thread that runs consecutive tasks reads each run from front to back (see kStreams). With SwiGLU, the
-// task also takes the `up` panel of each of its gates. A tile that hangs over an edge repeats the last token or panel,
-// and those sums are dropped.
+// The output's panels are cut into a few equal runs, and a task takes one panel from each run, for one band of
+// tokens. So a thread that runs consecutive tasks reads each run from front to back (see kPrefetchStreams). With
+// SwiGLU, the task also takes the `up` panel of each of its gates. A tile that hangs over an edge repeats the last
+// token or panel, and those sums are dropped.
 template <int Tokens, int Panels, class ComputeTile>
 void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const ComputeTile& compute_tile) {
   const int64_t output_panels = in_outputs(op, ceil_div(op.weight.rows, kPanel));
-  const int64_t streams = maximum(in_outputs(op, Panels), 1);
-  const int64_t stream_length = ceil_div(output_panels, streams);
-  const int64_t bands_for_cache = ceil_div(op.tokens, round_up(ceil_div(kBandBytes, input_bytes_per_token), Tokens));
-  const int64_t bands_for_threads = ceil_div(kTasksPerThread * thread_count(), stream_length);
-  const int64_t band_tokens = round_up(ceil_div(op.tokens, maximum(bands_for_cache, bands_for_threads)), Tokens);
+  const int64_t runs = maximum(in_outputs(op, Panels), 1);
+  const int64_t run_length = ceil_div(output_panels, runs);
+  const int64_t tokens_that_fit_l2 = round_up(ceil_div(kBandBytes, input_bytes_per_token), Tokens);
+  const int64_t bands_for_cache = ceil_div(op.tokens, tokens_that_fit_l2);
+  const int64_t bands_for_threads = ceil_div(kTasksPerThread * thread_count(), run_length);
+  const int64_t bands = maximum(bands_for_cache, bands_for_threads);
+  const int64_t band_tokens = round_up(ceil_div(op.tokens, bands), Tokens);
 
-  parallel_for(ceil_div(op.tokens, band_tokens) * stream_length, [&](int64_t task) {
-    const int64_t band_start = task / stream_length * band_tokens;
+  parallel_for(ceil_div(op.tokens, band_tokens) * run_length, [&](int64_t task) {
+    const int64_t band_start = task / run_length * band_tokens;
     const int64_t band_end = minimum(op.tokens, band_start + band_tokens);
     // This loop runs twice only if a tile has one panel, and so no room for both a gate and its `up`.
-    for (int panels_done = 0; panels_done < (streams << op.fuses_swiglu); panels_done += Panels) {
+    for (int panels_done = 0; panels_done < runs * rows_per_output(op); panels_done += Panels) {
       int64_t output_panel[Panels];
       int64_t weight_panel[Panels];
       for (int panel = 0; panel < Panels; ++panel) {
-        const bool is_up = panels_done + panel >= streams;
-        const int64_t stream = panels_done + panel - is_up * streams;
-        output_panel[panel] = task % stream_length + stream * stream_length;
-        weight_panel[panel] = minimum(output_panel[panel], output_panels - 1) + is_up * output_panels;
+        // A task lists one panel from each run, and then their `up` panels, which the weight stores after the gates.
+        const int64_t index_in_task = panels_done + panel;
+        const bool is_up = index_in_task >= runs;
+        const int64_t run = is_up ? index_in_task - runs : index_in_task;
+        output_panel[panel] = task % run_length + run * run_length;
+        weight_panel[panel] = minimum(output_panel[panel], output_panels - 1);
+        if (is_up) weight_panel[panel] += output_panels;
       }
       for (int64_t first_token = band_start; first_token < band_end; first_token += Tokens) {
         const int64_t tokens = minimum<int64_t>(Tokens, band_end - first_token);
@@ -152,7 +161,7 @@ void float_linear(const Linear& op) {
     x = prepared;
   }
   if (op.tokens == 1) {
-    float_product<Type, 1, kStreams>(op, x);
+    float_product<Type, 1, kPrefetchStreams>(op, x);
   } else {
     float_product<Type, kFloatTile.tokens, kFloatTile.panels>(op, x);
   }
@@ -205,10 +214,10 @@ void integer_linear(const Linear& op) {
     if (op.tokens == 1) return integer_product<Bits, kShortBlockColumns, /*Tokens=*/1, /*Panels=*/1>(op);
     return integer_product<Bits, kShortBlockColumns, /*Tokens=*/2, /*Panels=*/1>(op);
   }
-  const bool wide_tiles_leave_threads_idle = op.weight.rows < kPanel * kStreams * thread_count();
+  const bool wide_tiles_leave_threads_idle = op.weight.rows < kPanel * kPrefetchStreams * thread_count();
   if (op.tokens == 1) {
     if (wide_tiles_leave_threads_idle) return integer_product<Bits, kBlockColumns, /*Tokens=*/1, /*Panels=*/1>(op);
-    return integer_product<Bits, kBlockColumns, /*Tokens=*/1, kStreams>(op);
+    return integer_product<Bits, kBlockColumns, /*Tokens=*/1, kPrefetchStreams>(op);
   }
   integer_product<Bits, kBlockColumns, kIntegerTile.tokens, kIntegerTile.panels>(op);
 }
@@ -225,8 +234,8 @@ void linear(const Linear& op) {
 // Returns the signed code of one column of a group, in row `lane` of its panel. kernels.h describes both layouts.
 INLINE int read_code(const uint8_t* group_data, int bits, int64_t lane, int64_t column) {
   if (bits == 4) {
-    const uint8_t byte = group_data[column / kStepColumns * (kPanel * 4) + lane * 4 + column % 4];
-    const int shift = column & 4;  // The last four columns of a step are in the high nibbles.
+    const uint8_t byte = group_data[column / kPackColumns * (kPanel * 4) + lane * 4 + column % 4];
+    const int shift = column & 4;  // The last four columns of a pack are in the high nibbles.
     return ((byte >> shift) & 15) - kInt4Middle;
   }
   return static_cast<int8_t>(group_data[column / 2 * (kPanel * 2) + lane * 2 + column % 2]);
@@ -257,7 +266,7 @@ void read_row(const Matrix& weight, int64_t row, float* y) {
     return;
   }
   const int64_t groups = weight.columns / weight.group_size;
-  const int64_t group_bytes = ceil_div(weight.group_size, kStepColumns) * kPanel * weight.bits;
+  const int64_t group_bytes = ceil_div(weight.group_size, kPackColumns) * kPanel * weight.bits;
   for (int64_t group = panel * groups; group < (panel + 1) * groups; ++group) {
     const uint8_t* data = weight.data + group * group_bytes;
     const float scale = read_float(weight.scales, group);

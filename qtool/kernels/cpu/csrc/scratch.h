@@ -7,12 +7,12 @@ namespace qtool {
 
 // Buffers that are in use at the same time have different names.
 enum class Buffer {
-  residual,   // This holds the residual stream of a chunk of tokens.
-  projected,  // This holds the output of a branch's in_proj, or of an out_proj that a norm follows.
-  mixed,      // This holds the output of a branch's mixer.
-  reordered,  // This holds the input of a linear whose columns are permuted.
-  shared,     // A kernel's caller allocates this one, and all the kernel's tasks use it.
-  task,       // One task uses this one alone.
+  residual,        // This holds the residual stream of a chunk of tokens.
+  projected,       // This holds the output of a branch's in_proj, or of an out_proj that a norm follows.
+  out_proj_input,  // This holds what a branch's last product reads.
+  reordered,       // This holds the input of a linear whose columns are permuted.
+  shared,          // A kernel's caller allocates this one, and all the kernel's tasks use it.
+  task,            // One task uses this one alone.
   count,
 };
 

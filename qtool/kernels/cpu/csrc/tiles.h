@@ -14,7 +14,7 @@ namespace {
 
 // Decoding is bound by memory. One core reads it fastest from several distant places at once, because each place gets
 // a stream of its own in the hardware's prefetcher. So one token's tile is this many panels, which lie far apart.
-constexpr int kStreams = kLanes == 4 ? 2 : 4;
+constexpr int kPrefetchStreams = kLanes == 4 ? 2 : 4;
 
 // One token's tile also asks for the weights that lie this far ahead in each stream.
 constexpr int kPrefetchBytes = 2048;
