@@ -31,7 +31,7 @@ class Sample:
     texts: list[str]  # There is one for each model.
 
     @property
-    def cached_prefix_length(self) -> int:
+    def shared(self) -> int:
         """The number of characters at the start on which the models agree."""
         return len(commonprefix(self.texts))  # noqa: RUF071
 
