@@ -25,10 +25,9 @@ from qtool.kernels.gpu import driver
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
-from qtool.models.mixers import require_standard
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
-from qtool.models.structure import all_branches
+from qtool.models.standard import require_standard
 from qtool.numerics.weight import QuantizedWeight, rounding_of
 from qtool.runtime.runners import executorch
 from qtool.runtime.runners.aoti import this_platform
@@ -53,7 +52,7 @@ class Builder(ABC):
         self.format = format
         self.capacity = capacity
         self.device = device
-        require_standard(all_branches(model.config), f"A .{format}")
+        require_standard(model.config, f"A .{format}")
         if not self.follows_long_rope:
             _check_fixed_rope(model.config, capacity)
         self.load(verified)
@@ -264,7 +263,7 @@ def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
 
 def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
     """Return the length of an artifact's cache: as asked, or else the default, within what it can run."""
-    require_standard(all_branches(model.config), f"A .{format}")
+    require_standard(model.config, f"A .{format}")
     length = model.context(asked, option("max_seq_length"))
     if builder_for(format, device).follows_long_rope:
         return length

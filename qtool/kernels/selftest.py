@@ -47,6 +47,7 @@ class AttentionForm(NamedTuple):
     softcap: float = 0.0
     needs_extra_ops: bool = False  # Those are GeGLU, `add`, `rescale` and `reorder`.
     bias: bool = False  # This is true if q, k and v have biases.
+    lone_sequences: bool = True  # This is false if every call on a GPU names its slots.
 
 
 USUAL = AttentionForm()
@@ -156,7 +157,7 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
     # The GPU's attention is compiled once for a lone sequence, and once for a step of several.
     if ops is not gpu_ops:
         batching = [False]
-    elif device.type == "cpu":  # An interpreter is slow, and compiles nothing.
+    elif device.type == "cpu" or not form.lone_sequences:  # An interpreter is slow, and compiles nothing.
         batching = [True]
     else:
         batching = [False, True]

@@ -54,7 +54,7 @@ class Cache:
         long_rope_after: int | None = None,
     ) -> None:
         """`long_rope_after` is the length beyond which a slot must have LongRoPE's long factors."""
-        self._longest_short_rope = long_rope_after or capacity
+        self._long_rope_after = long_rope_after
         self.states = states
         self.slots = [Slot() for _ in range(slots)]
         self.capacity = capacity
@@ -62,17 +62,17 @@ class Cache:
         self._recurrent = [state for state in states if isinstance(state, RecurrentState)]
 
     def length(self, slot: int) -> int:
-        return len(self.slots[slot].tokens)
+        return len(self._record(slot).tokens)
+
+    def needs_long_rope(self, length: int) -> bool:
+        return self._long_rope_after is not None and length > self._long_rope_after
 
     def step(self, ids: Mapping[int, Sequence[int]], logit_rows: Sequence[int] | slice | None = None) -> Step:
         """Return the step that appends `ids[slot]` to each slot.
 
         By default, it asks for the logits after each sequence's last token.
         """
-        spans = [
-            Span(slot, start=self.length(slot), ids=own, long_rope=self.slots[slot].long_rope)
-            for slot, own in ids.items()
-        ]
+        spans = [self._next_span(slot, own) for slot, own in ids.items()]
         ends = list(accumulate(len(span.ids) for span in spans))
         if not spans or not all(span.ids for span in spans):
             raise ValueError("a step needs a sequence, and each of its sequences needs a token")
@@ -86,8 +86,10 @@ class Cache:
 
     def begin(self, step: Step) -> None:
         """Check that a step continues its slots. This comes before the step changes any state."""
+        if len({span.slot for span in step.spans}) < len(step.spans):
+            raise ValueError("a step cannot have two sequences in one slot")
         for span in step.spans:
-            slot = self.slots[span.slot]
+            slot = self._record(span.slot)
             if slot.is_midway:
                 raise ValueError(
                     f"slot {span.slot} is in the middle of a step, so it must be truncated first"
@@ -96,12 +98,15 @@ class Cache:
                 raise ValueError(f"slot {span.slot} holds {len(slot.tokens)} tokens, not {span.start}")
             if not 0 < len(span.ids) <= self.capacity - span.start:
                 raise ValueError(f"slot {span.slot} cannot take {len(span.ids)} more tokens")
-            if not span.long_rope and span.start + len(span.ids) > self._longest_short_rope:
+            if slot.tokens and span.long_rope != slot.long_rope:
+                raise ValueError(f"slot {span.slot} was filled with LongRoPE's other factors")
+            if not span.long_rope and self.needs_long_rope(span.start + len(span.ids)):
                 raise ValueError(f"slot {span.slot} must be filled again with LongRoPE's long factors")
         for span in step.spans:
             if self._recurrent and len(span.ids) > 1:
                 self._snapshot(span.slot)
             self.slots[span.slot].is_midway = True
+            self.slots[span.slot].long_rope = span.long_rope
 
     def commit(self, step: Step) -> None:
         """Record that the states have seen a step."""
@@ -112,16 +117,37 @@ class Cache:
             if self._recurrent and len(span.ids) > 1:
                 self._snapshot(span.slot)
 
-    def truncate(self, slot: int, length: int) -> int:
-        """Forget all but the first `length` tokens of a slot, and return how many were really kept."""
-        record = self.slots[slot]
+    def truncate(self, slot: int, length: int, final_length: int | None = None) -> int:
+        """Forget all but the first `length` tokens of a slot, and return how many were really kept.
+
+        `final_length` is the length to which the sequence is about to grow, if it is known. LongRoPE turns
+        every position by the factors of that length, so where those change, nothing is kept.
+        """
+        if length < 0:
+            raise ValueError(f"slot {slot} cannot be cut to {length} tokens")
+        record = self._record(slot)
         length = min(length, len(record.tokens))
+        long_rope = self.needs_long_rope(final_length or length)
+        if long_rope != record.long_rope:
+            length = 0
         if self._recurrent and (record.is_midway or length < len(record.tokens)):
             record.is_midway = True  # It stays so if the restoring is interrupted.
             length = self._restore(slot, length)
         del record.tokens[length:]
+        record.long_rope = long_rope
         record.is_midway = False
         return length
+
+    def _record(self, slot: int) -> Slot:
+        """Python would count a negative slot from the end, and a GPU kernel would write before the cache."""
+        if not 0 <= slot < len(self.slots):
+            raise ValueError(f"the cache has slots 0 to {len(self.slots) - 1}, and no slot {slot}")
+        return self.slots[slot]
+
+    def _next_span(self, slot: int, ids: Sequence[int]) -> Span:
+        record = self._record(slot)
+        starts_long = not record.tokens and self.needs_long_rope(len(ids))
+        return Span(slot, start=len(record.tokens), ids=ids, long_rope=record.long_rope or starts_long)
 
     def _recurrent_tensors(self, slot: int) -> list[Tensor]:
         return [tensor for state in self._recurrent for tensor in state[slot]]

@@ -12,17 +12,20 @@ from qtool.models.cache import Cache
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.fused_cpu_decoder import fuse_if_possible
 from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
-from qtool.models.mixers import Attention, first_nonstandard
+from qtool.models.mixers import Attention
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables, long_rope_after
+from qtool.models.standard import first_nonstandard
 from qtool.models.step import LAST_ROW, Span, Step
 from qtool.models.structure import all_branches, stream_norm
 from qtool.system import memory
 from qtool.system.progress import Progress, counted, silent
 
 
-def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Backend:
+def backend_for(
+    model: Pretrained, device: torch.device, *, self_contained: bool = False, **options: Any
+) -> Backend:
     """Return a backend whose ops have passed their self-test in the form that this model needs."""
     config = model.config
     checkpoint = model.checkpoint
@@ -37,10 +40,12 @@ def backend_for(model: Pretrained, device: torch.device, **options: Any) -> Back
         window=any(attention.window for attention in attentions),
         fp8=checkpoint.kv_cache,
         softcap=config.attention_softcap,
-        needs_extra_ops=rescales or reorders or first_nonstandard(branches) is not None,
+        needs_extra_ops=rescales or reorders or first_nonstandard(config) is not None,
         bias=any(attention.qkv_bias for attention in attentions),
+        # An artifact has one sequence, and sequences that differ in LongRoPE's factors attend one by one.
+        lone_sequences=self_contained or config.rope.type == "longrope",
     )
-    return Backend(device, checkpoint.dtype, attention=form, **options)
+    return Backend(device, checkpoint.dtype, attention=form, self_contained=self_contained, **options)
 
 
 class Decoder(nn.Module):
@@ -91,7 +96,7 @@ class Decoder(nn.Module):
 
         if not fuse_branches or not self.backend.on_cpu_kernels:
             return BranchList(read())
-        if unknown := first_nonstandard(branches):
+        if unknown := first_nonstandard(self.config):
             outcome = "Running one op at a time, which is slower."
             self.backend.fall_back(outcome, f"The fused CPU decoder does not support {unknown}.")
             return BranchList(read())

@@ -124,7 +124,8 @@ class FusedCpuDecoder(nn.Module):
         self.eps = eps
         # The rotary tables are [factor sets, tables, capacity, head_dim]. Only LongRoPE has a second set.
         factor_sets = [ropes.short, ropes.long] if ropes.long_after else [ropes.short]
-        self.rope = torch.stack([torch.stack(tables) for tables in factor_sets])
+        all_tables = torch.stack([table for tables in factor_sets for table in tables])
+        self.rope = all_tables.unflatten(0, (len(factor_sets), -1))
         self._last_row = torch.tensor([-1])
 
     def new_states(self, capacity: int, slots: int) -> list[Tensor]:

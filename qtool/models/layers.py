@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
+from qtool.models.cache import RecurrentState
 from qtool.models.linears import InputGroup
 from qtool.models.mixers.interface import Linear
 from qtool.models.packed_linear import pack_group
@@ -49,7 +50,14 @@ class LoadedBranch(nn.Module):
         self.mixer_parameters = branch.mixer.load(weights, backend, ropes)
 
     def new_state(self, capacity: int, slots: int) -> Any:
-        return self.mixer.state(self.mixer_parameters, self.backend, capacity=capacity, slots=slots)
+        state = self.mixer.state(self.mixer_parameters, self.backend, capacity=capacity, slots=slots)
+        # A cache resets only a `RecurrentState`, so any other would carry one sequence into the next.
+        if isinstance(state, RecurrentState) != self.mixer.recurrent:
+            raise TypeError(
+                f"the state of {type(self.mixer).__name__} must be a RecurrentState "
+                "if and only if the mixer is `recurrent`"
+            )
+        return state
 
     def passing_state(self, step: Step) -> Any:
         """Return the state for a step of whole sequences, of which nothing is kept afterwards."""

@@ -9,6 +9,21 @@ from torch import Tensor
 ALL_ROWS = slice(None)
 LAST_ROW = slice(-1, None)
 
+# Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes, which is two int64s.
+_ALIGNMENT = 2
+
+
+def _upload(lists: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
+    """Return each list as an aligned tensor. They are parts of one, since every copy to a GPU blocks."""
+    joined: list[int] = []
+    parts = []
+    for values in lists:
+        parts.append(slice(len(joined), len(joined) + len(values)))
+        joined += values
+        joined += [0] * (-len(joined) % _ALIGNMENT)
+    tensor = torch.tensor(joined, dtype=torch.int64, device=device)
+    return [tensor[part] for part in parts]
+
 
 @dataclass(slots=True)
 class Span:
@@ -52,15 +67,17 @@ class Step:
             positions += range(span.start, span.start + len(span.ids))
             starts.append(len(tokens))
 
-        def tensor(values: Sequence[int]) -> Tensor:
-            return torch.tensor(values, dtype=torch.int64, device=device)
-
+        slots = [span.slot for span in spans]
+        rows = [] if isinstance(logit_rows, slice) else logit_rows
+        token_tensor, position_tensor, start_tensor, slot_tensor, row_tensor = _upload(
+            [tokens, positions, starts, slots, rows], device
+        )
         return cls(
-            tokens=tensor(tokens)[None],
-            positions=tensor(positions),
-            sequence_starts=tensor(starts),
-            slots=tensor([span.slot for span in spans]),
-            logit_rows=logit_rows if isinstance(logit_rows, slice) else tensor(logit_rows),
+            tokens=token_tensor[None],
+            positions=position_tensor,
+            sequence_starts=start_tensor,
+            slots=slot_tensor,
+            logit_rows=logit_rows if isinstance(logit_rows, slice) else row_tensor,
             spans=spans,
         )
 

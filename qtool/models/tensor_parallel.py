@@ -13,7 +13,7 @@ from torch import Tensor
 from qtool.errors import InputError, option
 from qtool.formats.group_index import Grouping, plain_g_idx
 from qtool.models.config import DecoderConfig
-from qtool.models.mixers import require_standard
+from qtool.models.standard import require_standard
 from qtool.models.structure import all_branches, matrix_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
@@ -32,7 +32,7 @@ def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
     """Return the config of one rank's part. Ranks that outnumber the KV heads each have a copy of one."""
     if ranks == 1:
         return config
-    require_standard(all_branches(config), "Tensor parallelism")
+    require_standard(config, "Tensor parallelism")
     if not _can_split(config, ranks):
         counts = ", ".join(str(count) for count in range(1, config.heads + 1) if _can_split(config, count))
         raise InputError(

@@ -9,10 +9,9 @@ from qtool.errors import InputError, option
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.mixers import first_nonstandard
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import all_branches
+from qtool.models.standard import first_nonstandard
 from qtool.models.tensor_parallel import split_limits
 from qtool.runtime.runners.aoti import CompiledRunner
 from qtool.runtime.runners.base import EagerRunner, Runner
@@ -70,7 +69,7 @@ class CheckpointModel:
         decoder = Decoder(self.pretrained, backend, capacity, fuse_branches=True, progress=progress)
         if self.device.type != "cuda" or backend.ops is reference:
             return EagerRunner(decoder)
-        if unknown := first_nonstandard(all_branches(decoder.config)):
+        if unknown := first_nonstandard(decoder.config):
             outcome = "Decoding without a CUDA graph, which is slower."
             backend.fall_back(outcome, f"qtool's graphs do not support {unknown}.")
             return EagerRunner(decoder)

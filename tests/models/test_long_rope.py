@@ -44,6 +44,24 @@ def test_a_slot_cannot_pass_the_original_length_with_the_short_factors(phi):
         runner.run(runner.cache.step({0: [5]}))
 
 
+def test_a_slot_that_is_used_again_has_the_factors_of_its_new_sequence(phi, judge):
+    decoder = tiny.runner(phi).decoder
+    cache = decoder.new_cache(slots=2)
+
+    def grow_to(length):
+        logits = decoder(cache.step({1: tiny.IDS[cache.length(1) : length]}), cache)
+        assert_close(logits[0], judge(tiny.IDS[:length])[-1], atol=2e-3, rtol=0)
+
+    for short_length in (0, 4):
+        grow_to(ORIGINAL + 4)
+        assert cache.truncate(1, short_length) == 0
+        grow_to(6)
+        assert cache.truncate(1, 6, final_length=ORIGINAL + 2) == 0
+        decoder(cache.step({1: tiny.IDS[:5]}), cache)
+        grow_to(ORIGINAL + 2)
+        assert cache.truncate(1, 5, final_length=ORIGINAL + 4) == 5
+
+
 def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
     prompt = "The man"
     ids = Pretrained(phi).tokenizer.encode(prompt)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qtool.models.step import ALL_ROWS
+from qtool.models.step import ALL_ROWS, Span, Step
 from tests.helpers import tiny
 
 SEQUENCES = {2: tiny.IDS[:12], 0: tiny.IDS[20:45], 1: tiny.IDS[50:53]}
@@ -22,7 +22,6 @@ def test_each_sequence_of_a_step_gets_the_logits_that_it_has_alone(tmp_path, fam
         expected = {slot: judge(torch.tensor([ids])).logits[0] for slot, ids in SEQUENCES.items()}
     decoder = tiny.runner(folder, fused).decoder
     cache = decoder.new_cache(slots=3)
-    cache.slots[0].long_rope = family == "phi3"  # Only this sequence passes LongRoPE's original length.
 
     def check(step, rows):
         wanted = torch.stack([expected[slot][position] for slot, position in rows])
@@ -52,6 +51,30 @@ def test_a_step_that_does_not_continue_its_slot_is_refused(model):
         with pytest.raises(ValueError, match="logit_rows"):
             cache.step({0: [5, 6]}, rows)
     assert cache.slots[0].tokens == [5, 6, 7]
+
+
+def test_a_slot_that_does_not_exist_or_comes_twice_is_refused(model):
+    cache = tiny.runner(model).decoder.new_cache(slots=2)
+    for slot in (-1, 2):
+        with pytest.raises(ValueError, match=f"no slot {slot}"):
+            cache.step({slot: [5]})
+        with pytest.raises(ValueError, match=f"no slot {slot}"):
+            cache.begin(Step.of([Span(slot, ids=[5])], cache.device))
+        with pytest.raises(ValueError, match=f"no slot {slot}"):
+            cache.truncate(slot, 0)
+    with pytest.raises(ValueError, match="two sequences in one slot"):
+        cache.begin(Step.of([Span(1, ids=[5]), Span(1, ids=[6])], cache.device))
+    with pytest.raises(ValueError, match="cut to -1"):
+        cache.truncate(0, -1)
+
+
+def test_a_step_is_one_copy_to_the_device_with_its_parts_on_16_byte_boundaries():
+    spans = [Span(2, start=7, ids=[5, 6]), Span(0, ids=[9])]
+    step = Step.of(spans, torch.device("cpu"), logit_rows=[1])
+    parts = [step.tokens, step.positions, step.sequence_starts, step.slots, step.logit_rows]
+    assert [part.tolist() for part in parts] == [[[5, 6, 9]], [7, 8, 0], [0, 2, 3], [2, 0], [1]]
+    assert len({part.untyped_storage().data_ptr() for part in parts}) == 1
+    assert all(part.data_ptr() % 16 == 0 for part in parts)
 
 
 def test_shapes_are_known_without_torch(model):

@@ -7,7 +7,7 @@ llama.cpp fixes in its code much that config.json can vary. It would load such a
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,8 +16,8 @@ from torch import Tensor
 from qtool.errors import InputError
 from qtool.formats.gguf import library
 from qtool.models.config import DecoderConfig, Rope
-from qtool.models.mixers import require_standard
 from qtool.models.rope import stretch_factors
+from qtool.models.standard import require_standard
 from qtool.models.structure import all_branches
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def tensor_names(config: DecoderConfig) -> "TensorNameMap":
 
 def check(config: DecoderConfig, tied: bool) -> None:
     """Refuse what llama.cpp would load, and then run as another model."""
-    require_standard(all_branches(config), "A GGUF")
+    require_standard(config, "A GGUF")
     fault = next(_unsupported(config, tied), None)
     if fault:
         raise InputError(f"llama.cpp cannot run a {config.family} model with {fault}. Export another format.")
@@ -85,6 +85,8 @@ def check(config: DecoderConfig, tied: bool) -> None:
 
 def _unsupported(config: DecoderConfig, tied: bool) -> Iterator[str]:
     name = name_of(config)
+    if all_branches(config) != all_branches(replace(config, block=None)):
+        yield "blocks of its own"  # The file describes every block by the config alone.
     if not _supports_rope(name, config.rope):
         yield f"this RoPE ({config.rope.type})"
     if (config.output_bias or config.mlp_bias) and name not in ("llama", "granite"):

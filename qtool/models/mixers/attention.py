@@ -42,6 +42,16 @@ class Attention(Mixer):
     stacked: bool = False
     """Whether the checkpoint stores q, k and v as one tensor."""
 
+    def __post_init__(self) -> None:
+        query_eps, key_eps = (norm.eps if norm else None for norm in (self.q_norm, self.k_norm))
+        if query_eps != key_eps:
+            raise ValueError(f"{self.name} must have both q_norm and k_norm, with one eps, or neither")
+
+    @property
+    def head_norm_eps(self) -> float:
+        """The eps of `q_norm` and `k_norm`. The ops take one even where there are no such norms."""
+        return (self.q_norm or self.input_norm).eps
+
     @cached_property
     def in_proj(self) -> InputGroup:
         query_shape = (self.heads * self.head_dim, self.input_norm.width)
@@ -144,7 +154,7 @@ class Attention(Mixer):
             heads=self.heads,
             kv_heads=self.kv_heads,
             window=self.window,
-            eps=self.input_norm.eps,
+            eps=self.head_norm_eps,
             kv_scales=parameters.kv_scales,
             softcap=self.softcap,
             **bias,

@@ -77,6 +77,6 @@ class AttentionParameters(nn.Module):
             k_norm=self.k_norm,
             heads=self.mixer.heads,
             kv_heads=self.mixer.kv_heads,
-            eps=self.mixer.input_norm.eps,
+            eps=self.mixer.head_norm_eps,
         )
         return keys / self.ropes.scale, values

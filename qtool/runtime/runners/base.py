@@ -115,23 +115,21 @@ class Runner(ABC):
                 "(an artifact's is set when it is exported)."
             )
         check_ids(ids, self.vocab_size)
-        long_rope = self.long_rope_after is not None and length > self.long_rope_after
+        long_rope = self.cache.needs_long_rope(length)
         slot = self.cache.slots[0]
         if start != len(slot.tokens) or long_rope != slot.long_rope or slot.is_midway:
-            self._go_back(start, long_rope)
+            self._go_back(start, final_length=length)
 
-    def _go_back(self, start: int, long_rope: bool) -> None:
+    def _go_back(self, start: int, final_length: int) -> None:
         """Cut slot 0 to `start` tokens, and run again those of them that the cache could not keep.
 
         A recurrent state falls back to a snapshot. LongRoPE turns every position by the factors of the whole
         sequence's length, so where those change, nothing is kept, as in transformers.
         """
-        slot = self.cache.slots[0]
-        earlier = slot.tokens[:start]
+        earlier = self.cache.slots[0].tokens[:start]
         if len(earlier) < start:
             raise ValueError(f"the cache holds {len(earlier)} tokens, so it cannot go on from {start}")
-        kept = self.cache.truncate(0, start if long_rope == slot.long_rope else 0)
-        slot.long_rope = long_rope
+        kept = self.cache.truncate(0, start, final_length)
         for step in self._steps(earlier[kept:], PREFILL_CHUNK, LAST_ROW):
             self.run(step)
 
@@ -169,7 +167,13 @@ class ArtifactRunner(Runner):
 
     @cached_property
     def cache(self) -> Cache:  # type: ignore[override]
-        return Cache([], slots=1, capacity=self.max_seq_length, device=self.device)
+        return Cache(
+            [],
+            slots=1,
+            capacity=self.max_seq_length,
+            device=self.device,
+            long_rope_after=self.long_rope_after,
+        )
 
     @abstractmethod
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
