@@ -7,6 +7,7 @@ A repository's folder has this layout, to which qtool adds only `.qtool`:
     snapshots/COMMIT/NAME      a link to a blob
     refs/BRANCH                the commit that a branch or tag pointed at
     .qtool/COMMIT.json         the files that a whole copy holds
+    .qtool/COMMIT.DIGEST.unverified    a mark on a file whose checksum has yet to pass
 
 `scan_cache_dir` leaves out a repository that is damaged, and reads every other one. So it is used to delete,
 but not to find or list a model.
@@ -121,6 +122,9 @@ class Repository:
     def lock(self, file: File) -> Path:
         return root() / ".locks" / self.folder.name / f"{file.digest}.lock"
 
+    def unverified_mark(self, commit: str, file: File) -> Path:
+        return self.folder / ".qtool" / f"{commit}.{file.digest}.unverified"
+
     def _record(self, commit: str) -> Path:
         return self.folder / ".qtool" / f"{commit}.json"
 
@@ -183,7 +187,9 @@ class Repository:
         return {path for path in paths if path.exists()}
 
     def holds(self, commit: str, file: File) -> bool:
-        return size_of(self.snapshot(commit) / file.name) == file.size
+        # The mark is made before the file, so it is looked for after it.
+        has_size = size_of(self.snapshot(commit) / file.name) == file.size
+        return has_size and not self.unverified_mark(commit, file).exists()
 
     def is_complete(self, commit: str) -> bool:
         files = self._expected(commit)
@@ -259,6 +265,8 @@ class Repository:
                 for partial in self._partials(commit):
                     freed += size_of(partial)
                     partial.unlink()
+                for file in self._expected(commit):
+                    self.unverified_mark(commit, file).unlink(missing_ok=True)
                 self._record(commit).unlink(missing_ok=True)
             strategy.execute()
         return freed

@@ -5,10 +5,15 @@ those files, so they use the same commit, and need neither the network nor the l
 """
 
 import datetime
+import glob
+import gzip
 import json
 import os
-from collections.abc import Iterator
+import posixpath
+import zlib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -28,6 +33,7 @@ _WIKITEXT_CONFIG = "wikitext-2-raw-v1"
 # A shard may hold gigabytes, so only its start is streamed. This is about 16 million tokens.
 _SHARD_CHARACTERS = 1 << 26
 _CONFIGS_SHOWN = 12
+_DAMAGED_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 
 
 class _Split(BaseModel):
@@ -53,6 +59,8 @@ class Dataset:
                 f"a local file goes after {option('calibration')}."
             )
         self.repo = Repository(name, "dataset")
+        # With this prefix, the library does not take a local folder of the same name.
+        self._url = f"hf://datasets/{self.repo.name}"
         self.rows_are_lines = name.lower() == _WIKITEXT.lower()
         self.config = config or None
         if self.rows_are_lines and self.config is None:
@@ -87,7 +95,7 @@ class Dataset:
         with connect(self.repo, revision, token) as client, _using(datasets, self.repo.name):
             if client.is_gated:  # The library would report only that it found no data.
                 client.api.auth_check(self.repo.name, repo_type="dataset")
-            rows = self._train_split(self._load(datasets, client))
+            rows = self._train_rows(datasets, client)
             split = _Split(
                 commit=client.commit, shards=rows.num_shards, is_text=rows.info.builder_name == "text"
             )
@@ -100,21 +108,51 @@ class Dataset:
             write_if_changed(self._folder / "split.json", split.model_dump_json().encode())
         return split
 
-    def _load(self, datasets: Any, client: "Client") -> dict[str, Any]:
-        """Return the config's splits by name, none of which has been read yet."""
+    def _train_rows(self, datasets: Any, client: "Client") -> Any:
+        """Return the rows of the train split, none of which has been read yet."""
+        from qtool.hub.splits import card_names_splits, named_for_training
+
+        load = partial(datasets.load_dataset_builder, self._url, revision=client.commit, token=client.token)
+        builder = self._find_config(datasets, client)
+        config = builder.config.name
+        splits = [str(split) for split in builder.config.data_files]
+        split = _first_train_split(splits)
+        found = _file_names(builder, split, client.commit) if split else []
+        names = found
+        if not card_names_splits(client, config):
+            candidates = found
+            if split is None:
+                everything = load(config, data_files=posixpath.join(builder.config.data_dir or "", "**"))
+                candidates = _file_names(everything, "train", client.commit)
+            names = named_for_training(candidates)
+        if not names:
+            others = "held-out files" if split else ", ".join(splits)
+            raise InputError(
+                f"{self.repo.name} has no train split, only {others}, and qtool calibrates on no other. "
+                "Name another data set."
+            )
+        if names != found:
+            builder = load(config, data_files=[glob.escape(name) for name in names])
+            split = "train"
+        if builder.name == "csv":  # pandas would take a cell that says "None" or "NA" for an empty one.
+            builder.config.keep_default_na = False
+            builder.config.na_values = [""]
+        return builder.as_streaming_dataset(split)
+
+    def _find_config(self, datasets: Any, client: "Client") -> Any:
+        """Return the library's builder of the config, which knows the files of each split."""
         name = self.repo.name
-        path = f"hf://datasets/{name}"  # With this prefix, a local folder of the same name is not taken.
         access = {"revision": client.commit, "token": client.token}
         try:
-            return dict(datasets.load_dataset(path, self.config, streaming=True, **access))
+            return datasets.load_dataset_builder(self._url, self.config, **access)
         except ValueError:
-            configs = datasets.get_dataset_config_names(path, **access)
+            configs = datasets.get_dataset_config_names(self._url, **access)
             if self.config in configs or (self.config is None and len(configs) == 1):
                 raise  # The fault is not in the choice of a config.
         if configs != ["default"]:
             raise self._wrong_config(configs)
         try:  # A data set whose card names no configs may keep each in a folder.
-            return dict(datasets.load_dataset(path, data_dir=self.config, streaming=True, **access))
+            return datasets.load_dataset_builder(self._url, data_dir=self.config, **access)
         except FileNotFoundError:
             raise InputError(
                 f"{name} has no config '{self.config}'. Check the spelling, or leave it out."
@@ -130,17 +168,17 @@ class Dataset:
             shown += ", ..."
         return InputError(f"{name} {cause} Write {name}:CONFIG, with one of {shown}.")
 
-    def _train_split(self, splits: dict[str, Any]) -> Any:
-        """Return the split called train, or else the first whose name starts so, such as train_sft."""
-        if "train" in splits:
-            return splits["train"]
-        for name, rows in splits.items():
-            if name.startswith("train"):
-                return rows
-        raise InputError(
-            f"{self.repo.name} has no train split, only {', '.join(splits)}, and qtool calibrates on no "
-            "other. Name another data set."
-        )
+
+def _first_train_split(splits: Collection[str]) -> str | None:
+    """Return the split called train, or else the first whose name starts so, such as train_sft."""
+    if "train" in splits:
+        return "train"
+    return next((split for split in splits if split.startswith("train")), None)
+
+
+def _file_names(builder: Any, split: str, commit: str) -> list[str]:
+    """Return the paths in the repository of a split's files, which the library has as URLs."""
+    return [url.partition(f"@{commit}/")[2] for url in builder.config.data_files[split]]
 
 
 def _import_datasets(name: str) -> Any:
@@ -170,7 +208,14 @@ def _using(datasets: Any, name: str) -> Iterator[None]:
         raise InputError(
             f"{name} has no train split in Parquet, JSON, CSV or text files. {by_hand}"
         ) from None
-    except (datasets.exceptions.DatasetsError, ValueError, TypeError, RuntimeError, ImportError) as error:
+    except (
+        datasets.exceptions.DatasetsError,
+        ValueError,
+        TypeError,
+        RuntimeError,
+        ImportError,
+        *_DAMAGED_GZIP,
+    ) as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
         raise InputError(f"The datasets library cannot read {name}: {cause}. {by_hand}") from None
     finally:

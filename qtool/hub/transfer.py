@@ -39,18 +39,31 @@ def download_file(client: Client, file: File, report: Callable[[int], None], kno
     `report` is given the number of its bytes that have arrived. `known` is a copy that a preview has fetched.
     """
     repo = client.repo
+    mark = repo.unverified_mark(client.commit, file)
+    # huggingface_hub releases its lock before the checksum is checked, so qtool has one of its own too.
+    with _locked(repo.lock(file).with_suffix(".qtool.lock"), file):
+        if repo.holds(client.commit, file):  # Another run has fetched it meanwhile.
+            return
+        # Until the mark is gone, no run takes the file for whole, even if this one is killed.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+        _fetch_and_verify(client, file, report, known)
+        mark.unlink()
+
+
+def _fetch_and_verify(client: Client, file: File, report: Callable[[int], None], known: Path | None) -> None:
+    repo = client.repo
     partial = repo.partial(file)
     path = repo.snapshot(client.commit) / file.name
-    with _blob_lock(repo.lock(file), file):
-        if repo.holds(client.commit, file):  # Another process has fetched it meanwhile.
-            return
-        path.unlink(missing_ok=True)
+    with _locked(repo.lock(file), file):  # huggingface_hub takes this one, in any program, while it writes.
+        if size_of(path) != file.size:
+            path.unlink(missing_ok=True)
         repo.blob(file).parent.mkdir(parents=True, exist_ok=True)
         if size_of(repo.blob(file)) != file.size:
             _discard(repo.blob(file))
         if known is not None:
             partial.write_bytes(known.read_bytes())
-        is_verified = _finish_partial(client, file, report)
+        is_verified = not path.exists() and _finish_partial(client, file, report)
 
     _download_and_link(client, file, report)
     partial.unlink(missing_ok=True)
@@ -59,8 +72,7 @@ def download_file(client: Client, file: File, report: Callable[[int], None], kno
 
 
 @contextmanager
-def _blob_lock(path: Path, file: File) -> Iterator[None]:
-    """Hold the lock that huggingface_hub takes, in any program, while it writes this file."""
+def _locked(path: Path, file: File) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path, mode=0o664)
     try:
@@ -142,7 +154,7 @@ def _verify(path: Path, file: File, repo_name: str) -> None:
     try:
         is_right = _digest(path, file) == file.digest
     except BaseException:
-        path.unlink()  # Without its link the copy is not whole, so the next run checks the blob again.
+        path.unlink()  # Other programs do not know the mark, and would take the file for whole.
         raise
     if not is_right:
         _discard(path)

@@ -113,7 +113,8 @@ FILES = [
     *(f"{name}/{split}-0.jsonl" for name in ("en", "de") for split in SPLITS),
     "chat/train_sft-0.jsonl",
     "chat/test_sft-0.jsonl",
-    "latest/rows.jsonl",
+    "latest/contest.jsonl",
+    "latest/dev.jsonl",
     "held/test.jsonl",
 ]
 
@@ -134,8 +135,14 @@ def train_texts(remote, config, configs):
         (None, [*configs("en"), configs("de")[0] | {"default": True}], "de/train-0.jsonl"),
         (None, configs("chat", splits=("test_sft", "train_sft")), "chat/train_sft-0.jsonl"),
         (None, [{"config_name": "default", "data_dir": "de"}], "de/train-0.jsonl"),
+        (None, [{"config_name": "default", "data_files": "en/**/*.jsonl"}], "en/train-0.jsonl"),
+        (
+            None,
+            [{"config_name": "all", "data_files": [{"split": "train", "path": "held/*"}]}],
+            "held/test.jsonl",
+        ),
         ("en", None, "en/train-0.jsonl"),
-        ("latest", None, "latest/rows.jsonl"),
+        ("latest", None, "latest/contest.jsonl"),
     ],
 )
 def test_the_train_split_is_found(remote, config, configs, name):
@@ -150,6 +157,7 @@ def test_the_train_split_is_found(remote, config, configs, name):
         ("fr", None, "no config 'fr'"),
         (None, configs("en", splits=["test"]), "no train split, only test"),
         ("held", None, "no train split"),
+        (None, [{"config_name": "default", "data_files": "held/*"}], "no train split, only held-out files"),
     ],
 )
 def test_no_other_split_or_config_stands_in(remote, config, configs, words):
@@ -175,6 +183,19 @@ def test_a_data_set_reads_as_its_file_does(remote, tmp_path, capfd, name, text):
     [path] = hub_datasets.Dataset("a/b").train_files()
     assert list(read_documents(path, 1000)) == list(read_documents(tmp_path / name, 1000))
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_cell_that_pandas_would_call_missing_is_text(remote):
+    remote.publish("datasets/a/b", {"train.csv": b"id,text\n1,None\n,NA\n3,hello there\n"})
+    [path] = hub_datasets.Dataset("a/b").train_files()
+    assert list(read_documents(path)) == ["None", "NA", "hello there"]
+
+
+@pytest.mark.parametrize("data", [gzip.compress(shard("the"))[:-20], shard("the")], ids=["cut", "not gzip"])
+def test_a_damaged_archive_is_the_fault_of_the_data_set(remote, data):
+    remote.publish("datasets/a/b", {"train.jsonl.gz": data})
+    with pytest.raises(InputError, match="cannot read a/b"):
+        list(hub_datasets.Dataset("a/b").train_files())
 
 
 def test_only_the_start_of_a_large_shard_is_kept(remote, monkeypatch):

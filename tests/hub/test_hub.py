@@ -229,6 +229,29 @@ def test_a_file_whose_check_is_interrupted_is_checked_again(server, monkeypatch)
         hub.resolve(REPO)
 
 
+def test_a_file_is_not_whole_until_its_check_has_passed_even_if_the_process_is_killed(
+    server, monkeypatch, tmp_path
+):
+    server.corrupt = True
+    file_digest = hashlib.file_digest
+    left_by_a_kill = tmp_path / "killed"
+
+    def copy_the_cache(stream, hasher):
+        if stream.name.endswith(".safetensors"):
+            assert not hub.cached()[0].complete
+            shutil.copytree(constants.HF_HUB_CACHE, left_by_a_kill, symlinks=True)
+        return file_digest(stream, hasher)
+
+    with monkeypatch.context() as patch, pytest.raises(UnavailableError, match="arrived damaged"):
+        patch.setattr(hashlib, "file_digest", copy_the_cache)
+        hub.download(REPO)
+    server.corrupt = False
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(left_by_a_kill))
+    with pytest.raises(UnavailableError, match="arrived damaged"):
+        hub.resolve(REPO)
+    assert (hub.resolve(REPO).path / "model.safetensors").read_bytes() == MODEL["model.safetensors"]
+
+
 def test_partial_copy_is_never_taken_for_whole(server):
     break_off(server)
     assert [(model.complete, model.size_bytes) for model in hub.cached()] == [(False, SIZE - 200_000)]
