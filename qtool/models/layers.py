@@ -103,12 +103,23 @@ class PackedBranch(LoadedBranch):
 
     def forward(self, x: Tensor, step: Step, state: Any) -> Tensor:
         """Return the residual stream after this branch."""
+        new_stream: Tensor | None = None
 
         def linear(group: InputGroup, inputs: Tensor) -> Tensor:
-            return self.product(group)(inputs, x if group.name == self._adding_group else None)
+            nonlocal new_stream
+            if group.name != self._adding_group:
+                return self.product(group)(inputs, None)
+            new_stream = self.product(group)(inputs, x)
+            return new_stream
 
         mixed = self.mix(x, step, state=state, linear=linear)
-        return mixed if self._adding_group else self.backend.ops.add(x, self.update_from(mixed))
+        if not self._adding_group:
+            return self.backend.ops.add(x, self.update_from(mixed))
+        if mixed is not new_stream:
+            raise TypeError(
+                f"{type(self.mixer).__name__} changes its last product, so its `output_group` must be None"
+            )
+        return mixed
 
 
 class BranchList(nn.ModuleList):

@@ -22,6 +22,8 @@ IDS = tiny.IDS[:8]
 
 
 class DoubledMlp(GatedMlp):
+    output_group = None
+
     def forward(self, *arguments, **options):
         return 2 * super().forward(*arguments, **options)
 
@@ -70,6 +72,13 @@ def test_a_subclass_or_another_eps_runs_as_described_and_is_not_exported(qwen, m
     assert_close(tiny.logits(qwen, IDS, own_kernels=True), expected, atol=2e-3, rtol=0)
     with pytest.raises(InputError, match=r"DoubledMlp mixer|its own eps"):
         require_standard(Pretrained(qwen).config, "An artifact")
+
+
+def test_a_mixer_that_changes_its_last_product_cannot_have_the_stream_added_to_it(qwen, monkeypatch):
+    change_blocks(monkeypatch, doubled_mlp)
+    monkeypatch.delattr(DoubledMlp, "output_group")
+    with pytest.raises(TypeError, match="`output_group` must be None"):
+        tiny.logits(qwen, IDS)
 
 
 def test_a_gguf_refuses_blocks_that_its_metadata_would_not_describe(qwen, monkeypatch):
