@@ -22,6 +22,7 @@ from tests.helpers.manual import PAGES, commands
 pytestmark = pytest.mark.slow
 
 EXTRAS = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
+README_SPEC = '<"linear:int4-gptq":<"groupsize":32>>'
 EXPORTED = "SmolLM2-135M-Instruct-int4-gptq-g32.so"
 
 MAIN_JOB = """
@@ -66,23 +67,38 @@ def base(scratch, wheel):
     return environment
 
 
-@pytest.fixture(scope="module")
-def readme(scratch, base):
-    """The folder in which the README's commands have run, as they are typed."""
-    folder = scratch / "readme"
+def run_readme(scratch, base, name, spec=README_SPEC):
+    """Run the README's commands with this spec, and return the folder in which they ran."""
+    folder = scratch / name
     folder.mkdir()
     script = "\n".join(commands(PAGES["README.md"])) + " >answer"
-    base.shell(script, folder, QTOOL_CACHE=scratch / "cache")
+    assert README_SPEC in script
+    base.shell(script.replace(README_SPEC, spec), folder, QTOOL_CACHE=scratch / "cache")
     return folder
 
 
-def test_the_readmes_commands_answer_paris(readme):
+def recorded_kl(base, folder):
+    manifest = json.loads(base.shell(f"qtool inspect {EXPORTED} --json", folder).stdout)["manifest"]
+    return manifest["verification"]["kl"]
+
+
+@pytest.fixture(scope="module")
+def readme(scratch, base):
+    return run_readme(scratch, base, "readme")
+
+
+def test_the_readmes_commands_answer_paris_on_little_calibration(scratch, base):
+    """The default calibration takes most of the commands' time, so only `make thorough` runs it."""
+    spec = '<"linear:int4-gptq":<"groupsize":32,"calibration_limit":8>>'
+    folder = run_readme(scratch, base, "brief", spec)
+    assert "Paris" in (folder / "answer").read_text()
+    assert 0.01 < recorded_kl(base, folder) < 0.16  # Plain rounding gives over 0.24.
+
+
+@pytest.mark.thorough
+def test_the_readmes_commands_answer_paris_as_they_are_typed(base, readme):
     assert "Paris" in (readme / "answer").read_text()
-
-
-def test_their_model_is_measured_as_close_to_the_original(base, readme):
-    manifest = json.loads(base.shell(f"qtool inspect {EXPORTED} --json", readme).stdout)["manifest"]
-    assert 0.01 < manifest["verification"]["kl"] < 0.12  # Plain rounding gives over twice this limit.
+    assert 0.01 < recorded_kl(base, readme) < 0.12
 
 
 @pytest.mark.thorough
