@@ -128,7 +128,9 @@ def test_a_fault_is_named(model, tmp_path, words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release, rows", [("llama3", 128256), ("llama2", 32000)])
+@pytest.mark.parametrize(
+    "release, rows", [pytest.param("llama3", 128256, marks=pytest.mark.thorough), ("llama2", 32000)]
+)
 def test_torchchats_line_with_the_real_tokenizer(qtool, tmp_path, release, rows):
     if not (data := os.environ.get("QTOOL_TEST_DATA")):
         pytest.skip("QTOOL_TEST_DATA is not set")

@@ -174,7 +174,7 @@ def hub(model, tmp_path):
         }
 
 
-@slow
+@pytest.mark.thorough
 def test_the_example_script_gates_and_leaks_no_token(shell, hub, text, tmp_path):
     line = f"'{ROOT}/examples/pipeline.sh' acme/tiny '{text}' 'my out'"
     failed = shell(line, **hub, SPEC="int4", MAX_KL=1e-6, FORMAT="gguf")

@@ -207,7 +207,7 @@ def test_running_a_model_that_they_ruin_is_exit_4_too(qtool, tmp_path, command):
 @pytest.mark.parametrize(
     "family",
     [
-        name if name in ("llama", "gemma3_text", "phi3") else pytest.param(name, marks=pytest.mark.thorough)
+        name if name == "gemma3_text" else pytest.param(name, marks=pytest.mark.thorough)
         for name in tiny.FAMILIES
     ],
 )

@@ -39,7 +39,7 @@ def test_gptq_keeps_them_and_other_formats_refuse_them(qtool, model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["a.so", "a.pte"])
+@pytest.mark.parametrize("name", ["a.so", pytest.param("a.pte", marks=pytest.mark.thorough)])
 def test_they_are_compiled(qtool, tmp_path, name):
     folder = upload(model := tiny.write(tmp_path / "m", num_hidden_layers=1), tmp_path / "upload")
     assert qtool("export", folder, "-o", name, "--max-seq-length", 64).code == 0
@@ -48,7 +48,7 @@ def test_they_are_compiled(qtool, tmp_path, name):
         assert tiny.kl(expected[end - 1], runner.advance_to_cpu(tiny.IDS[start:end], start)) < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.gpu_offline
 def test_they_run_on_the_gpu_kernels(tmp_path):
     folder = upload(model := tiny.write(tmp_path / "m", num_hidden_layers=1), tmp_path / "upload")

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -16,24 +15,30 @@ pytestmark = [
     pytest.mark.gpu_offline,
     pytest.mark.slow,
     pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC"),
-    pytest.mark.parametrize("capability", compile_gpu.CAPABILITIES),
 ]
+HOPPER = 90
 PRODUCTS = ("matmul.gemm", "matmul.byte_gemm", "cuda.int4_matmul", "attention.attend")
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(each, marks=[] if each == HOPPER else [pytest.mark.thorough])
+        for each in compile_gpu.CAPABILITIES
+    ],
+)
+def capability(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def compiled(capability, tmp_path_factory):
     cache = str(tmp_path_factory.mktemp("compiled"))
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": cache, "QTOOL_CACHE": cache}
-
-    def run(capability):
-        command = [sys.executable, "-m", compile_gpu.__name__, str(capability)]
-        done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return capability, [json.loads(line) for line in done.stdout.splitlines()]
-
-    with ThreadPoolExecutor(2) as pool:
-        return dict(pool.map(run, compile_gpu.CAPABILITIES))
+    command = [sys.executable, "-m", compile_gpu.__name__, str(capability)]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def has(kernel, *words):
@@ -48,29 +53,29 @@ def test_every_kernel_is_compiled(compiled, capability):
         if not name.startswith("_")
         and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
     }
-    assert {kernel["kernel"] for kernel in compiled[capability]} == {*written, "cuda.int4_matmul"}
-    in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled[capability] if "cuda" in kernel["kernel"]]
+    assert {kernel["kernel"] for kernel in compiled} == {*written, "cuda.int4_matmul"}
+    in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled if "cuda" in kernel["kernel"]]
     assert in_cuda == [tile.tokens for tile in cuda_kernel.TILES]
     tiles = {
         (c.get("BLOCK_TOKENS", 1), c.get("BLOCK_ROWS"), c.get("BLOCK_SLABS", 1))
-        for k in compiled[capability]
+        for k in compiled
         if (c := k["constants"])
     }
     assert tiles >= {tile[:3] for tile in triton_kernel.TILES}
 
 
 def test_nothing_spills_or_overfills_shared_memory(compiled, capability):
-    for kernel in compiled[capability]:
+    for kernel in compiled:
         assert kernel["stack"] == 0 and not has(kernel, "STL"), kernel
         assert kernel["shared"] <= 99 << 10, kernel  # what sm_86 and sm_89 give a block
 
 
 def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
-    assert not [kernel["kernel"] for kernel in compiled[capability] if kernel["names_our_folder"]]
+    assert not [kernel["kernel"] for kernel in compiled if kernel["names_our_folder"]]
 
 
 def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, capability):
-    for kernel in compiled[capability]:
+    for kernel in compiled:
         if kernel["kernel"] in (*PRODUCTS, "matmul.gemv"):
             assert has(kernel, "LDG", ".128"), kernel
         if kernel["kernel"] in PRODUCTS:
@@ -80,8 +85,6 @@ def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, ca
 
 
 def test_eight_bit_arithmetic_is_used_where_it_exists(compiled, capability):
-    by_type = {
-        k["constants"]["LAYOUT"]["fp8"]: k for k in compiled[capability] if k["kernel"] == "matmul.byte_gemm"
-    }
+    by_type = {k["constants"]["LAYOUT"]["fp8"]: k for k in compiled if k["kernel"] == "matmul.byte_gemm"}
     assert has(by_type[False], "MMA", "S8.S8")
     assert has(by_type[True], "MMA", "E4M3.E4M3") == (capability >= 89)
