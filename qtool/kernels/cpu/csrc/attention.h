@@ -252,7 +252,8 @@ struct Queries {
 // This serves prefill, which has many queries. Each task takes some of them through all their segments.
 template <Float Type>
 void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_head) {
-  // Sixteen neighbouring keys share their cache lines, so a task appends whole panels' worth of them.
+  // Sixteen neighbouring keys share their cache lines, so a task appends two panels' worth of them. Tasks are cut by
+  // token, so two of them share a panel at their border unless `op.start` is a multiple of 16.
   constexpr int64_t kAppendsPerTask = 2 * kPanel;
   const Attention& op = cache.op;
   const int64_t attending_tasks = ceil_div(queries_per_kv_head, kQueriesPerTask);

@@ -6,7 +6,7 @@
 //   projection  the arrays data, scales, zeros, bias, input_scale and column order, and then rounding, bits and rows
 //   attention   heads, kv_heads, window, the rotary table's index, the softcap as the bits of a float, the cache's
 //               offset and type, and then the arrays q_norm, k_norm and kv_scales
-//   array       its offset in the block of weights, its bytes and its type; or only -1, if it is absent
+//   array       its offset in the buffer of weights, its bytes and its type; or only -1, if it is absent
 #pragma once
 
 #include <bit>

@@ -138,7 +138,8 @@ class Chunk {
       project(op, branch.out_proj.column_order);
       return;
     }
-    // This buffer is free, because `mix` leaves its result there only for a branch that has no second norm.
+    // This buffer is free. `run_to_out_proj` returns it only when it fuses SwiGLU, which it never does in a branch
+    // that has a post_norm.
     op.y = scratch_rows(Buffer::projected, tokens_, width);
     project(op, branch.out_proj.column_order);
     kernels_.rms_norm(op.y, branch.post_norm_weight, decoder_.eps, tokens_, width, op.y);

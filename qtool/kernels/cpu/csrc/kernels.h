@@ -10,7 +10,8 @@
 
 namespace qtool {
 
-// cpu_kernel.py numbers the members of these two in the same order.
+// cpu_kernel.py numbers the members of these two in the same order, except for e4m3. Python passes no number for
+// that type, since an FP8 weight or cache is known by its scales (see arguments.h).
 enum class Float { f32, f16, bf16, e4m3 };
 enum class Rounding { none, int8, int8_asym, fp8, fp8_static };
 

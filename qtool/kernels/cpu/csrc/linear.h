@@ -266,6 +266,7 @@ void read_row(const Matrix& weight, int64_t row, float* y) {
     return;
   }
   const int64_t groups = weight.columns / weight.group_size;
+  // One row's pack takes kPackColumns * bits / 8 bytes, which is `bits` bytes.
   const int64_t group_bytes = ceil_div(weight.group_size, kPackColumns) * kPanel * weight.bits;
   for (int64_t group = panel * groups; group < (panel + 1) * groups; ++group) {
     const uint8_t* data = weight.data + group * group_bytes;

@@ -98,7 +98,7 @@ off_t __wrap_lseek(int file, off_t offset, int whence) {
 
 off_t __wrap_lseek64(int, off_t, int) __attribute__((alias("__wrap_lseek")));
 
-// A model that is dropped frees the block of its tensors. Its cache and the mapping of its file go with that block.
+// A model that is dropped frees the buffer of its tensors. Its cache and its file's mapping go with that buffer.
 void __wrap_free(void* memory) {
   if (memory) qtool::release_attached(memory, malloc_usable_size(memory));
   __real_free(memory);
