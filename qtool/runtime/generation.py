@@ -44,8 +44,8 @@ class Generator:
         """In a `chat`, the template's end of a turn also ends an answer."""
         self.runner = runner
         self.tokenizer = tokenizer
-        self.sample = Sampler(sampling, tokenizer.vocab_size)
         self.stop_ids = tokenizer.chat_stop_ids if chat else tokenizer.stop_ids
+        self.sample = Sampler(sampling, tokenizer.vocab_size, self.stop_ids)
 
     def complete(
         self,

@@ -1,6 +1,7 @@
 """Choosing a token from logits: greedily, or by temperature, top-k and top-p sampling."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,10 +64,15 @@ class Sampler:
     The draw is the first token at which the cumulative weight passes a uniform share of the total.
     """
 
-    def __init__(self, settings: Sampling, vocab_size: int) -> None:
-        """Only the first `vocab_size` ids are drawn, since an embedding may have rows that are no token's."""
+    def __init__(self, settings: Sampling, vocab_size: int, stop_ids: Collection[int] = ()) -> None:
+        """Only the first `vocab_size` ids and the `stop_ids` are drawn.
+
+        An embedding may have spare rows, which are no token's, and a model may stop on one of those.
+        """
         self.settings = settings
         self.vocab_size = vocab_size
+        self._spare_stops = sorted(stop for stop in stop_ids if stop >= vocab_size)
+        self._candidates = vocab_size + len(self._spare_stops)
         self._temperature = min(max(settings.temperature, _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE)
         self._generator = torch.Generator()
         if settings.seed is None:
@@ -75,6 +81,13 @@ class Sampler:
             self._generator.manual_seed(settings.seed % 2**64)
 
     def __call__(self, logits: Tensor) -> int:
+        if not self._spare_stops:
+            return self._draw(logits)
+        spare_stops = [stop for stop in self._spare_stops if stop < len(logits)]
+        index = self._draw(torch.cat([logits[: self.vocab_size], logits[spare_stops]]))
+        return index if index < self.vocab_size else spare_stops[index - self.vocab_size]
+
+    def _draw(self, logits: Tensor) -> int:
         return self.on_host(logits) if logits.is_cpu else self.on_device(logits)
 
     def _uniform(self) -> float:
@@ -82,7 +95,7 @@ class Sampler:
 
     def on_host(self, logits: Tensor) -> int:
         """Draw with numpy, since torch would wake its threads for each of these small steps."""
-        values = logits.numpy()[: self.vocab_size]
+        values = logits.numpy()[: self._candidates]
         best = int(values.argmax())  # If there is a NaN, this finds it.
         largest = values[best]
         if not math.isfinite(largest):
@@ -106,7 +119,7 @@ class Sampler:
 
     def on_device(self, logits: Tensor) -> int:
         """Make the same draw with torch, so that only one number comes back from a GPU, after one wait."""
-        values = logits[: self.vocab_size]
+        values = logits[: self._candidates]
         largest, token = values.max(0)
         if self.settings.temperature:
             token = self._draw_on_device(values, largest)

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,6 +77,26 @@ def test_streaming_breaks_no_character_and_ends_at_the_second_eos(model):
     completion = Generator(runner, tokenizer, Sampling()).complete([5], 99, pieces.append)
     assert [piece for piece in pieces if piece] == list("日本 🙂 é")
     assert (completion.text, completion.stop_reason) == ("日本 🙂 é", "stop_token")
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_stop_id_on_a_spare_row_ends_the_answer(model, temperature):
+    tokenizer = Pretrained(model).tokenizer
+    stop = tokenizer.vocab_size + 5
+    rows = stop + 3
+    tokenizer = SimpleNamespace(
+        vocab_size=tokenizer.vocab_size, stream=tokenizer.stream, stop_ids={stop, rows + 100}
+    )
+    runner = Scripted([7, stop], height=100)
+    runner.vocab_size = rows
+    completion = Generator(runner, tokenizer, Sampling(temperature)).complete([5], 2)
+    assert (completion.tokens, completion.stop_reason) == ([7], "stop_token")
+
+
+def test_no_other_spare_row_is_drawn():
+    sample = Sampler(Sampling(0), vocab_size=2, stop_ids={3, 9})
+    assert sample(torch.tensor([0.0, 2, 50, 1, 50])) == 1
+    assert sample(torch.tensor([0.0, 2, 50])) == 1
 
 
 def test_the_cache_is_reused_only_where_prompts_agree(model):
