@@ -34,7 +34,7 @@ def prepare(
     def spread(files: list[Path], count: int) -> Windows:
         text = "\n".join("".join(read_lines(file)) for file in files)
         found = scores.spread(
-            scores.windows(tokenizer.encode(text, bos=False), tokenizer.prefix, LENGTH), count
+            scores.windows(tokenizer.encode(text, special_tokens=False), tokenizer.prefix, LENGTH), count
         )
         if sum(map(len, found)) < count * LENGTH:
             raise ValueError(f"{', '.join(map(str, files))}: fewer than {count} x {LENGTH} tokens.")

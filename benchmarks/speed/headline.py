@@ -53,7 +53,9 @@ def importance_matrix(model: Path, floats: Path, programs: Path, threads: int) -
     matrix = floats.with_name("imatrix.gguf")
     if not matrix.exists():
         note(f"Writing {matrix}")
-        corpus = selection.choose((), Pretrained(model).tokenizer, limit=1000, length=CHUNK, seed=0)
+        corpus = selection.choose(
+            (), Pretrained(model).tokenizer, budget_sequences=1000, length=CHUNK, seed=0
+        )
         text = floats.with_name("corpus.txt")
         passages = Tokenizer.from_file(str(model / "tokenizer.json")).decode_batch(
             corpus.sequences, skip_special_tokens=False

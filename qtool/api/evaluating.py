@@ -122,7 +122,7 @@ def evaluate(
             spread = _spread_over(windows.values(), _REPORT_SAMPLES)
             prompts = reports.choose_prompts(_listed(options["prompts"]), spread, tokenizer, length)
 
-        pair.model.check_dtype()
+        pair.model.check_stored_float16()
         runner, manifest = pair.model.load(length)
         reference_runner = pair.reference.load(length)[0] if pair.reference else None
 

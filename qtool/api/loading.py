@@ -14,6 +14,7 @@ from qtool.formats.manifest import Manifest, describe_kl
 
 if TYPE_CHECKING:
     from qtool.checkpoint.reader import Checkpoint
+    from qtool.models.pretrained import Pretrained
     from qtool.runtime import loading
     from qtool.runtime.runners.base import Runner
     from qtool.tokenizers import Tokenizer
@@ -75,7 +76,7 @@ class ModelLoader(LazyModel):
                 f"{option('quant')} here. Add one, or measure this model with 'qtool eval --reference'."
             )
         self.fetch_weights()
-        self._check_float16(converted=True)
+        self._check_cast_to_float16()
         return self.opened.load(length, self.request.progress), self.opened.manifest
 
     def _load_quantized(self, length: int) -> tuple["Runner", Manifest | None]:
@@ -97,25 +98,37 @@ class ModelLoader(LazyModel):
                 log.info("KL from the original: %.3g (%s).", manifest.kl, describe_kl(manifest.kl))
             return quantized.load(length, request.progress), manifest
 
-    def check_dtype(self) -> None:
-        """Refuse a checkpoint that is stored as float16 and overflows it. `load` checks every other case."""
-        if not self.request.quantizes:
-            self.fetch_weights()
-            self._check_float16(converted=False)
+    def check_stored_float16(self) -> None:
+        """Refuse a checkpoint that is stored as float16 and overflows it, as a CPU's float32 would hide.
 
-    def _check_float16(self, *, converted: bool) -> None:
-        """Refuse activations that overflow float16, which a CPU's float32 arithmetic would hide.
-
-        `converted` says which kind of model to check: one that is cast to float16, or one that is stored so.
+        The check runs the whole model over some text. So `load` makes it only where qtool's own cast to
+        float16 could be at fault, and evaluation, whose scores would mislead, asks for the rest here.
         """
+        if self.request.quantizes:  # The quantized model's verification checks this.
+            return
+        self.fetch_weights()
+        model = self._float16_model()
+        if model is not None and model.checkpoint.stored_dtype == model.checkpoint.dtype:
+            self._check_activations(model)
+
+    def _check_cast_to_float16(self) -> None:
+        """Refuse a checkpoint that is stored in another dtype, and overflows the float16 it is cast to."""
+        model = self._float16_model()
+        if model is not None and model.checkpoint.stored_dtype != model.checkpoint.dtype:
+            self._check_activations(model)
+
+    def _float16_model(self) -> "Pretrained | None":
+        """Return the model, if it is a checkpoint for one rank that will run as float16."""
         import torch
 
-        from qtool.api.verification import check_activations
         from qtool.runtime.loading import CheckpointModel
 
         if not isinstance(self.opened, CheckpointModel):
-            return
-        checkpoint = self.opened.pretrained.checkpoint
-        is_converted = checkpoint.stored_dtype != checkpoint.dtype
-        if checkpoint.dtype == torch.float16 and checkpoint.ranks == 1 and is_converted == converted:
-            check_activations(self.opened.pretrained, self.request)
+            return None
+        model = self.opened.pretrained
+        return model if model.checkpoint.dtype == torch.float16 and model.checkpoint.ranks == 1 else None
+
+    def _check_activations(self, model: "Pretrained") -> None:
+        from qtool.api.verification import check_activations
+
+        check_activations(model, self.request)

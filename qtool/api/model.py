@@ -93,7 +93,7 @@ class AlreadyLoaded:
     def context(self, default: int = sys.maxsize) -> int:
         return min(default, self._model.max_seq_length)
 
-    def check_dtype(self) -> None:
+    def check_stored_float16(self) -> None:
         """A loaded model has no checkpoint left to measure, and loading has checked any conversion."""
 
     def inputs(self) -> list[Path]:

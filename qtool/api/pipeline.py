@@ -7,7 +7,7 @@ from pathlib import Path
 from qtool.api import reporting
 from qtool.api.export_request import ExportRequest
 from qtool.api.lazy_model import LazyModel
-from qtool.api.planning import ExportPlan, check_destination, plan_export
+from qtool.api.planning import ExportPlan, check_destination, plan_export, warn_if_folder_has_file_suffix
 from qtool.api.results import Planned, Written
 from qtool.api.verification import is_original, verify
 from qtool.errors import InputError
@@ -26,70 +26,84 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
     """Open, plan, estimate, quantize, verify and write. Each step gives the next a frozen value."""
     with warnings_logged() as warnings:
         # Opening, planning and estimating need only headers, so a model on the Hub is not downloaded yet.
-        plan, needs = _prepare(request, model)
+        export_plan, needs = _prepare(request, model)
         if not request.is_temporary:
-            reporting.announce(plan, needs)
+            reporting.announce(export_plan, needs)
         if request.dry_run:
-            return reporting.planned(plan, needs, warnings)
+            return reporting.planned(export_plan, needs, warnings)
         if model.is_preview:
             # The real files are checked again. The calibration text is not read again, as it may be a pipe.
             model.fetch_weights()
-            plan, needs = _prepare(request, model, plan.calibration)
+            export_plan, needs = _prepare(request, model, export_plan.calibration)
 
         # The output appears only if every step in this block succeeds.
-        with _draft(request, plan) as draft:
-            quantized = _quantize(request, plan, needs, draft=draft)
+        with _draft(request, export_plan) as draft:
+            quantized = _quantize(request, export_plan, needs, draft=draft)
             manifest = _output_manifest(quantized, model)
-            if plan.settings.verify:
-                verification = verify(quantized, model, format=plan.exporter.name, limits=plan.limits)
+            if export_plan.settings.verify:
+                verification = verify(
+                    quantized, model, format=export_plan.exporter.name, constraints=export_plan.constraints
+                )
                 manifest = manifest.updated(verification=verification)
             # The exporter also checks what it has written against the checkpoint.
-            exported = plan.exporter.write(
-                quantized, manifest, draft, settings=plan.settings, progress=request.model.progress
+            exported = export_plan.exporter.write(
+                quantized, manifest, draft, settings=export_plan.settings, progress=request.model.progress
             )
-        return reporting.written(plan, quantized, exported, warnings=warnings)
+        return reporting.written(export_plan, quantized, exported, warnings=warnings)
 
 
 def _prepare(
     request: ExportRequest, model: LazyModel, calibration: CalibrationSet | None = None
 ) -> tuple[ExportPlan, RunEstimate]:
     """Open the model, plan the run, and estimate what it needs. Each of them may refuse it."""
-    plan = plan_export(request, model, calibration)
-    needs = estimate(plan.job, plan.exporter, plan.contents, settings=plan.settings, cap=request.memory_cap)
-    check_destination(request, plan, needs, inputs=model.inputs())
-    return plan, needs
+    export_plan = plan_export(request, model, calibration)
+    needs = estimate(
+        export_plan.job,
+        export_plan.exporter,
+        export_plan.contents,
+        settings=export_plan.settings,
+        cap=request.memory_cap,
+    )
+    check_destination(request, export_plan, needs, inputs=model.inputs())
+    # This checks the tools too. For a CPU's .so or .pt2, it compiles the kernels unless they are cached.
+    export_plan.exporter.check(export_plan.contents, export_plan.settings, needs.size)
+    warn_if_folder_has_file_suffix(export_plan)
+    return export_plan, needs
 
 
-def _draft(request: ExportRequest, plan: ExportPlan) -> AbstractContextManager[Path]:
+def _draft(request: ExportRequest, export_plan: ExportPlan) -> AbstractContextManager[Path]:
     """Return a context that gives the path to write at, and then moves the result to the plan's path."""
     if request.is_temporary:
-        return nullcontext(plan.path)
-    return staged(plan.path, folder=plan.exporter.is_folder, force=request.options["force"])
+        return nullcontext(export_plan.path)
+    return staged(export_plan.path, folder=export_plan.exporter.is_folder, force=request.options["force"])
 
 
-def _quantize(request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, draft: Path) -> Pretrained:
+def _quantize(
+    request: ExportRequest, export_plan: ExportPlan, needs: RunEstimate, *, draft: Path
+) -> Pretrained:
     """Return the checkpoint to export: the job's result, or the input itself where there is no job."""
-    if plan.job is None:
-        return plan.input_model
-    folder = draft if plan.exporter.is_checkpoint else draft.with_name(f"{draft.name}.checkpoint")
+    if export_plan.job is None:
+        return export_plan.input_model
+    folder = draft if export_plan.exporter.is_checkpoint else draft.with_name(f"{draft.name}.checkpoint")
     folder.mkdir(exist_ok=True)
-    with _kept_after_failure(request, plan.job, plan.path) as journal:
+    with _kept_after_failure(request, export_plan.job, export_plan.path) as journal:
         run_job(
-            plan.job,
+            export_plan.job,
             folder,
             memory_settings=needs.memory_settings,
             journal=journal,
             progress=request.model.progress,
         )
-    return Pretrained(folder, plan.input_model.checkpoint.dtype)
+    return Pretrained(folder, export_plan.input_model.checkpoint.dtype)
 
 
 @contextmanager
 def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Iterator[Journal | None]:
-    """Yield the journal that keeps the job's finished blocks. This decides which work outlives a failure.
+    """Yield the journal that keeps the job's finished blocks, or None if nothing is to be kept.
 
     Blocks are kept after a failure of this step or any later one, until a run for the same output succeeds.
-    The comments below mark the three cases in which they are not kept.
+    `_work_folder` in system/output/staging.py is what keeps or deletes them. This function only discards
+    blocks beforehand: other runs' under `force`, and this run's if its uncalibrated source is refused.
     """
     if request.is_temporary:  # No later run could find the blocks.
         yield None

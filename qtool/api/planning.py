@@ -20,7 +20,7 @@ from qtool.formats.manifest import Manifest
 from qtool.formats.names import FILES
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.models.tensor_parallel import split_limits
+from qtool.models.tensor_parallel import split_constraints
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.job import Job, JobOptions, plan_job
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -41,7 +41,7 @@ class ExportPlan:
     job: Job | None  # It is None where the model is only converted.
     exporter: Exporter
     settings: ExportSettings
-    limits: FormatConstraints  # These are the format's, narrowed to what its consumer runs.
+    constraints: FormatConstraints  # These are the format's, narrowed to what its consumer runs.
     contents: OutputDescription
     consumer: Consumer | None  # It is None where only qtool runs the output.
     path: Path
@@ -62,16 +62,16 @@ def plan_export(
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
         delivery = None
-        limits = split_limits(ANY, input_model.config, request.ranks)
+        constraints = split_constraints(ANY, input_model.config, request.ranks)
     else:
         delivery = Delivery(input_model, exporter, settings, named=request.consumer)
-        limits = delivery.limits
+        constraints = delivery.constraints
 
     if request.model.quantizes or request.is_checkpoint:
-        job = _plan_job(request, model, limits=limits, calibration=calibration)
+        job = _plan_job(request, model, constraints=constraints, calibration=calibration)
         label: str | None = job.plan.label
     else:
-        _check_conversion(request, model, limits)
+        _check_conversion(request, model, constraints)
         job = None
         label = (input_model.checkpoint.manifest or Manifest()).label
 
@@ -81,7 +81,7 @@ def plan_export(
         job=job,
         exporter=exporter,
         settings=settings,
-        limits=limits,
+        constraints=constraints,
         contents=contents,
         consumer=delivery.consumer(contents) if delivery else None,
         path=request.destination(format, model.name, label),
@@ -89,24 +89,26 @@ def plan_export(
 
 
 def check_destination(
-    request: ExportRequest, plan: ExportPlan, needs: RunEstimate, *, inputs: list[Path]
+    request: ExportRequest, export_plan: ExportPlan, needs: RunEstimate, *, inputs: list[Path]
 ) -> None:
-    """Refuse an output that would replace one of the `inputs`, or that there is no room or no tool for."""
+    """Refuse an output that would replace one of the `inputs`, or that there is no room for."""
     if request.is_temporary:
-        check_space(plan.path, needs.disk)
+        check_space(export_plan.path, needs.disk)
     else:
         check_output(
-            plan.path,
-            folder=plan.exporter.is_folder,
+            export_plan.path,
+            folder=export_plan.exporter.is_folder,
             force=request.options["force"],
             inputs=inputs,
             size=needs.disk,
             temporary=needs.temporary_disk,
         )
-    plan.exporter.check(plan.contents, plan.settings, needs.size)
-    suffix = plan.path.suffix.lower()
-    if plan.exporter.is_folder and suffix[1:] in FILES:
-        log.warning("%s will be a folder. For a %s file, use 'qtool export'.", plan.path, suffix)
+
+
+def warn_if_folder_has_file_suffix(export_plan: ExportPlan) -> None:
+    suffix = export_plan.path.suffix.lower()
+    if export_plan.exporter.is_folder and suffix[1:] in FILES:
+        log.warning("%s will be a folder. For a %s file, use 'qtool export'.", export_plan.path, suffix)
 
 
 def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: Exporter) -> ExportSettings:
@@ -122,7 +124,11 @@ def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: 
 
 
 def _plan_job(
-    request: ExportRequest, model: LazyModel, *, limits: FormatConstraints, calibration: CalibrationSet | None
+    request: ExportRequest,
+    model: LazyModel,
+    *,
+    constraints: FormatConstraints,
+    calibration: CalibrationSet | None,
 ) -> Job:
     assert request.model.spec is not None
     options = JobOptions(
@@ -133,18 +139,18 @@ def _plan_job(
         seed=request.options["seed"],
         strict=request.options["strict"],
         devices=request.options["devices"] or 1,
-        limits=limits,
-        token=request.model.options["token"],
+        constraints=constraints,
+        hub_token=request.model.options["token"],
     )
     return plan_job(
         model.pretrained, model.source, request.model.spec, options=options, progress=request.model.progress
     )
 
 
-def _check_conversion(request: ExportRequest, model: LazyModel, limits: FormatConstraints) -> None:
+def _check_conversion(request: ExportRequest, model: LazyModel, constraints: FormatConstraints) -> None:
     """Refuse a model that does not suit the format as it is, or a limit that nothing can be held against."""
     input_model = model.pretrained
-    input_model.check_within(limits)
+    input_model.check_within(constraints)
     _ = input_model.tokenizer  # An output without a working tokenizer would be of no use.
     if request.model.has_own_kl_limit and not is_original(input_model) and known_kl(input_model) is None:
         raise InputError(

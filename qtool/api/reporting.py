@@ -21,13 +21,13 @@ log = logging.getLogger(__name__)
 _NARROW_SCALE_BYTES = 2  # A format that has a dtype of its own for scales uses a 16-bit one.
 
 
-def announce(plan: ExportPlan, needs: RunEstimate) -> None:
-    if job := plan.job:
+def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
+    if job := export_plan.job:
         parts = [f"{count} x {recipe}" for recipe, count in Counter(job.recipe_names().values()).items()]
         if job.plan.kv_cache:
             parts.append("an FP8 cache")
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
-    if calibration := plan.calibration:
+    if calibration := export_plan.calibration:
         log.info(
             "Calibration: %d tokens in %d sequences, from %s.",
             calibration.tokens,
@@ -43,12 +43,12 @@ def announce(plan: ExportPlan, needs: RunEstimate) -> None:
     )
 
 
-def planned(plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planned:
-    job = plan.job
+def planned(export_plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planned:
+    job = export_plan.job
     return Planned(
-        path=plan.path,
-        format=plan.exporter.name,
-        consumer=plan.consumer.name if plan.consumer else None,
+        path=export_plan.path,
+        format=export_plan.exporter.name,
+        consumer=export_plan.consumer.name if export_plan.consumer else None,
         estimated_bytes=needs.size,
         host_memory_bytes=needs.host,
         device_memory_bytes=needs.device,
@@ -56,38 +56,42 @@ def planned(plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planne
         seconds=round(needs.seconds),
         batch_size=needs.memory_settings.batch_size if needs.memory_settings else None,
         spec=job.plan.spec if job else None,
-        calibration=plan.calibration.record() if plan.calibration else None,
+        calibration=export_plan.calibration.record() if export_plan.calibration else None,
         plan=job.recipe_names() if job else {},
         warnings=warnings,
     )
 
 
-def written(plan: ExportPlan, checkpoint: Pretrained, exported: Exported, *, warnings: list[str]) -> Written:
+def written(
+    export_plan: ExportPlan, checkpoint: Pretrained, exported: Exported, *, warnings: list[str]
+) -> Written:
     manifest = exported.manifest.data()
     verification = (exported.distances or {}) | manifest.get("verification", {})
-    size = size_on_disk(plan.path)
+    size = size_on_disk(export_plan.path)
     return Written(
-        path=plan.path,
-        format=plan.exporter.name,
+        path=export_plan.path,
+        format=export_plan.exporter.name,
         size_bytes=size,
-        source_bytes=sum(plan.input_model.checkpoint.sizes().values()),
-        bits_per_weight=8 * size / plan.input_model.parameters(),
-        block_bits_per_weight=_block_bits_per_weight(checkpoint, plan.exporter),
+        source_bytes=sum(export_plan.input_model.checkpoint.sizes().values()),
+        bits_per_weight=8 * size / export_plan.input_model.parameters(),
+        block_bits_per_weight=_block_bits_per_weight(checkpoint, export_plan.exporter),
         manifest=manifest,
         verification=verification or None,
         warnings=warnings,
-        consumer=plan.consumer.name if plan.consumer else None,
-        serve_command=_serve_command(plan),
-        is_chat_model=bool(plan.input_model.tokenizer.chat_template),
+        consumer=export_plan.consumer.name if export_plan.consumer else None,
+        serve_command=_serve_command(export_plan),
+        is_chat_model=bool(export_plan.input_model.tokenizer.chat_template),
     )
 
 
-def _serve_command(plan: ExportPlan) -> str | None:
-    if plan.consumer is None:
+def _serve_command(export_plan: ExportPlan) -> str | None:
+    if export_plan.consumer is None:
         return None
-    is_float16 = plan.input_model.checkpoint.dtype == torch.float16
-    runs_in_float16 = is_float16 or plan.consumer.formats[plan.exporter.name].always_float16
-    return serve_command(plan.consumer, plan.path, plan.settings.ranks, bfloat16=not runs_in_float16)
+    is_float16 = export_plan.input_model.checkpoint.dtype == torch.float16
+    runs_in_float16 = is_float16 or export_plan.consumer.formats[export_plan.exporter.name].always_float16
+    return serve_command(
+        export_plan.consumer, export_plan.path, export_plan.settings.ranks, bfloat16=not runs_in_float16
+    )
 
 
 def _block_bits_per_weight(model: Pretrained, exporter: Exporter) -> float:
@@ -102,7 +106,7 @@ def _block_bits_per_weight(model: Pretrained, exporter: Exporter) -> float:
         total_weights += math.prod(shape)
         if module not in schemes:
             total_bytes += math.prod(shape) * model.checkpoint.dtype.itemsize
-        elif exporter.limits.scales:
+        elif exporter.constraints.scales:
             total_bytes += schemes[module].bytes(shape, _NARROW_SCALE_BYTES)
         else:
             total_bytes += stored_bytes[f"{module}.weight"]

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def verify(
-    quantized: Pretrained, model: LazyModel, *, format: str, limits: FormatConstraints
+    quantized: Pretrained, model: LazyModel, *, format: str, constraints: FormatConstraints
 ) -> Verification:
     """Measure the checkpoint that was made from `model`, and apply the gates.
 
@@ -33,10 +33,14 @@ def verify(
         device=_measuring_device(request),
         progress=request.progress,
     )
-    gate.check_range(measured, quantized.checkpoint.dtype, limits)
+    gate.check_range(measured, quantized.checkpoint.dtype, constraints)
     verification = _with_earlier_loss(measured, model)
     gate.check_kl(
-        verification, max_kl=request.options["max_kl"], model=quantized, format=format, limits=limits
+        verification,
+        max_kl=request.options["max_kl"],
+        model=quantized,
+        format=format,
+        constraints=constraints,
     )
     return verification
 

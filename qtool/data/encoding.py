@@ -130,8 +130,8 @@ def _slices(text: str) -> Iterator[str]:
 
 
 def _ids_after(context: str, text: str, tokenizer: Tokenizer) -> list[int]:
-    dropped = len(tokenizer.encode(context, bos=False)) if context else 0
-    return tokenizer.encode(context + text, bos=False)[dropped:]
+    dropped = len(tokenizer.encode(context, special_tokens=False)) if context else 0
+    return tokenizer.encode(context + text, special_tokens=False)[dropped:]
 
 
 def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
@@ -144,8 +144,8 @@ def _safe_cut(text: str, tokenizer: Tokenizer) -> int | None:
     word_ends = [found.start() for found in _WORD_END.finditer(text, first, last)]
     other_places = range(last, last - _CUTS_TRIED, -1)
     for cut in chain(reversed(word_ends[-_CUTS_TRIED:]), other_places):
-        before = tokenizer.encode(text[cut - _CONTEXT : cut], bos=False)
-        around = tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], bos=False)
+        before = tokenizer.encode(text[cut - _CONTEXT : cut], special_tokens=False)
+        around = tokenizer.encode(text[cut - _CONTEXT : cut + _CONTEXT], special_tokens=False)
         if around[: len(before)] == before:
             return cut
     return None

@@ -50,7 +50,7 @@ class RunnerLM(TemplateLM):
         return next((token for token in candidates if token is not None), self.eot_token_id)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        return self._tokenizer.encode(string, bos=add_special_tokens is not False)
+        return self._tokenizer.encode(string, special_tokens=add_special_tokens is not False)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """An answer that merges into its question's last token would cost nothing, so it is encoded apart."""

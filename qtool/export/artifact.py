@@ -20,7 +20,9 @@ def write_artifact(
     """Compile the model in a temporary folder, move it to `path`, and verify it in a fresh process."""
     device = settings.device
     moves_first = not settings.verify or _runs_at_destination(path, format)
-    builder = builder_for(format, device)(model, format, settings.max_seq_length, device, settings.verify)
+    builder_class = builder_for(format, device)
+    builder = builder_class(model, format, capacity=settings.max_seq_length, device=device)
+    builder.load(will_verify=settings.verify)
     facts = {
         "format": format,
         "device": device.type,

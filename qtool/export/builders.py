@@ -13,9 +13,9 @@ import torch
 
 from qtool.errors import InputError, UnavailableError, option
 from qtool.export.aoti import compilation, cuda
-from qtool.export.aoti.launch_plan import make_plan
+from qtool.export.aoti.launch_plan import make_launch_plan
 from qtool.export.executorch import app_tokenizer, rounding
-from qtool.export.executorch.limits import CONSTRAINTS
+from qtool.export.executorch.constraints import CONSTRAINTS
 from qtool.export.verify import reference as verify_reference
 from qtool.export.verify.artifact import FLOAT_LIMIT, Expected
 from qtool.formats import artifact
@@ -46,7 +46,7 @@ class Builder(ABC):
     """Whether the artifact can change LongRoPE's factors as its sequence grows."""
 
     def __init__(
-        self, model: Pretrained, format: artifact.Format, capacity: int, device: torch.device, verified: bool
+        self, model: Pretrained, format: artifact.Format, *, capacity: int, device: torch.device
     ) -> None:
         self.model = model
         self.format = format
@@ -55,7 +55,6 @@ class Builder(ABC):
         require_standard(model.config, f"A .{format}")
         if not self.follows_long_rope:
             _check_fixed_rope(model.config, capacity)
-        self.load(verified)
 
     @staticmethod
     @abstractmethod
@@ -63,7 +62,7 @@ class Builder(ABC):
         """Raise an error, before any work is done, if this machine lacks a tool that the build needs."""
 
     @abstractmethod
-    def load(self, verified: bool) -> None:
+    def load(self, *, will_verify: bool) -> None:
         """Read the model, and set `facts`. If the artifact is to be verified, set `expected` too."""
 
     @abstractmethod
@@ -87,12 +86,12 @@ class AotiBuilder(Builder):
             artifact.seal(built)
         return built
 
-    def load_decoder(self, verified: bool) -> Decoder:
+    def load_decoder(self, will_verify: bool) -> Decoder:
         # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
         length = long_rope_after(self.model.config, self.capacity) or self.capacity
         calls = verify_reference.probe_calls(self.model, length, long_prompt=self.on_gpu)
         plain_torch = None
-        if verified:
+        if will_verify:
             # Plain torch runs first, and is dropped, so that only one copy of the weights is held at a time.
             plain_torch = verify_reference.run_plain(self.model, calls, self.device, self.capacity)
         _release_memory(self.device)
@@ -122,13 +121,14 @@ class CpuBuilder(AotiBuilder):
 
     @staticmethod
     def check(device: torch.device) -> None:
+        """This compiles the CPU kernels, unless they are cached."""
         _check_compiler()
-        if cause := native.missing():
+        if cause := native.load_or_reason():
             raise UnavailableError(cause)
         native.path()  # This refuses a QTOOL_CPU_PATH that the CPU cannot run.
 
-    def load(self, verified: bool) -> None:
-        self.decoder = self.load_decoder(verified)
+    def load(self, *, will_verify: bool) -> None:
+        self.decoder = self.load_decoder(will_verify)
         self.facts = {"cpu_paths": build.built_paths(), "platform": this_platform(), "logits_per_row": True}
         if original_length := long_rope_after(self.model.config, self.capacity):
             self.facts["long_rope_after"] = original_length
@@ -147,10 +147,10 @@ class CudaBuilder(AotiBuilder):
         _check_compiler()
         cuda.check_toolchain(device)
 
-    def load(self, verified: bool) -> None:
-        decoder = self.load_decoder(verified)
+    def load(self, *, will_verify: bool) -> None:
+        decoder = self.load_decoder(will_verify)
         capability = driver.capability(self.device)
-        self.plan = make_plan(decoder, lambda launch: launch.compile(capability))
+        self.plan = make_launch_plan(decoder, lambda launch: launch.compile(capability))
         self.facts = {
             "cuda_arch": f"sm_{capability}",
             "kernels": self.plan.kernels,
@@ -181,7 +181,7 @@ class PteBuilder(Builder):
     def check(device: torch.device) -> None:
         executorch.runtime()
 
-    def load(self, verified: bool) -> None:
+    def load(self, *, will_verify: bool) -> None:
         self.model.check_within(CONSTRAINTS)
         linears = {module: scheme for module, scheme in self.model.schemes.items() if module != EMBEDDING}
         scales_moved = self._check_scales(linears)
@@ -205,7 +205,7 @@ class PteBuilder(Builder):
             "split_inputs": sorted(choice.split),
             "rounding_kl": choice.kl,
         }
-        if verified:
+        if will_verify:
             self.expected = self._simulate(is_float=not linears)
 
     def _check_scales(self, linears: Mapping[str, Scheme]) -> float:

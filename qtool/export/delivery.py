@@ -1,4 +1,4 @@
-"""Who an output is for: a format's limits, narrowed to what its consumer runs."""
+"""Who an output is for: a format's constraints, narrowed to what its consumer runs."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import all_branches, matrix_shapes
-from qtool.models.tensor_parallel import rank_config, split_limits
+from qtool.models.tensor_parallel import rank_config, split_constraints
 from qtool.spec import Scheme, parse_spec
 from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
 
@@ -56,15 +56,15 @@ class Delivery:
     named: Consumer | None = None
 
     @cached_property
-    def limits(self) -> FormatConstraints:
+    def constraints(self) -> FormatConstraints:
         """What a plan must keep within, and what a quantized checkpoint is held to."""
         sizing = self._sizing()
         if self.named:
-            return replace(self._limits_of(self.named), sizing=sizing)
-        preferred = [self._limits_of(reader) for reader in self._readers]
-        examples = [limits.example for limits in preferred if limits.example]
-        example = examples[0] if examples else self._format_limits.example
-        return replace(self._format_limits, example=example, preferred=preferred, sizing=sizing)
+            return replace(self._constraints_of(self.named), sizing=sizing)
+        one_of = [self._constraints_of(reader) for reader in self._readers]
+        examples = [constraints.example for constraints in one_of if constraints.example]
+        example = examples[0] if examples else self._format_constraints.example
+        return replace(self._format_constraints, example=example, one_of=one_of, sizing=sizing)
 
     def consumer(self, contents: OutputDescription) -> Consumer | None:
         """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
@@ -102,8 +102,8 @@ class Delivery:
         return readers
 
     @cached_property
-    def _format_limits(self) -> FormatConstraints:
-        return split_limits(self.exporter.limits, self.model.config, self.settings.ranks)
+    def _format_constraints(self) -> FormatConstraints:
+        return split_constraints(self.exporter.constraints, self.model.config, self.settings.ranks)
 
     @cached_property
     def _served_shapes(self) -> dict[str, Shape]:
@@ -117,27 +117,27 @@ class Delivery:
                 )
         return shapes
 
-    def _limits_of(self, consumer: Consumer) -> FormatConstraints:
-        """Return the format's limits, with this consumer's added."""
-        base = self._format_limits
+    def _constraints_of(self, consumer: Consumer) -> FormatConstraints:
+        """Return the format's constraints, with this consumer's added."""
+        base = self._format_constraints
         if self.exporter.name not in CODECS:
             return base
         support = consumer.formats[self.exporter.name]
 
         # A tied head may be left out of the folder, and that of qtool's own folder may follow a quantized
         # embedding. Those are judged when the whole plan is known.
-        limits_head = not self.model.config.tied and not self.exporter.is_checkpoint
+        constrains_head = not self.model.config.tied and not self.exporter.is_checkpoint
 
         def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
             lacking = base.lacks(module, scheme, shape)
-            if lacking or not (in_block(module) or limits_head):
+            if lacking or not (in_block(module) or constrains_head):
                 return lacking
             return self._obstacle(consumer, module, scheme)
 
         ranks = self.settings.ranks
         groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
         fused = [tuple(group.rows_by_module) for group in groups if len(group.rows_by_module) > 1]
-        limits = replace(
+        constraints = replace(
             base,
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
             verb="run",
@@ -146,8 +146,8 @@ class Delivery:
             fused=() if support.mixes == "any" else fused,
         )
         if support.mixes == "none" and not base.uniform:
-            limits = replace(limits, uniform=True, floats=True)
-        return replace(limits, example=self._example(limits))
+            constraints = replace(constraints, uniform=True, floats=True)
+        return replace(constraints, example=self._example(constraints))
 
     def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme) -> str | None:
         support = consumer.formats[self.exporter.name]
@@ -155,15 +155,17 @@ class Delivery:
             return "a quantized head"
         return support.obstacle(scheme, self._served_shapes[module])
 
-    def _example(self, limits: FormatConstraints) -> str | None:
-        """Return a spec that these limits allow for this very model."""
+    def _example(self, constraints: FormatConstraints) -> str | None:
+        """Return a spec that these constraints allow for this very model."""
         shapes = {name: shape for name, shape in matrix_shapes(self.model.config).items() if in_block(name)}
         for data in _example_specs(self.exporter.name):
             [rule] = parse_spec(data).rules.values()
             assert rule is not None
             scheme = rule.with_groupsize(rule.options.groupsize or 0).scheme
             divides = all(width % scheme.group(width) == 0 for _, width in shapes.values())
-            if divides and not any(limits.obstacle(name, scheme, shape) for name, shape in shapes.items()):
+            if divides and not any(
+                constraints.obstacle(name, scheme, shape) for name, shape in shapes.items()
+            ):
                 return json.dumps(rule.data(brief=True))
         return None
 
@@ -179,7 +181,7 @@ class Delivery:
         stored = {
             module: scheme
             for module, scheme in contents.schemes.items()
-            if self.exporter.limits.holds(module) and not (module == HEAD and contents.tied)
+            if self.exporter.constraints.holds(module) and not (module == HEAD and contents.tied)
         }
         support = consumer.formats[self.exporter.name]
         for module, scheme in stored.items():
@@ -189,7 +191,7 @@ class Delivery:
             kernel = support.kernel_for(scheme, self._served_shapes[module])
             if kernel and not kernel.float16 and self.model.checkpoint.dtype == torch.float16:
                 return f"{scheme} in a float16 model, which {option('dtype', 'bfloat16')} would avoid"
-        return self._limits_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
+        return self._constraints_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
 
     def _misses_head(self, consumer: Consumer, contents: OutputDescription) -> bool:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
@@ -205,7 +207,7 @@ class Delivery:
             raise InputError(
                 f"{titles} would not read the head of this {self.model.config.family} model, whose scheme is "
                 f"not its embedding's. Keep them tied, with a spec such as "
-                f"{option('quant', self.limits.example)}, or pass {option('consumer', 'transformers')}."
+                f"{option('quant', self.constraints.example)}, or pass {option('consumer', 'transformers')}."
             )
 
     def _refusal(self, consumer: Consumer, fault: str) -> InputError:
@@ -219,15 +221,17 @@ class Delivery:
             return InputError(
                 f"{consumer.title} cannot run {fault}. Pass {option('consumer', 'transformers')}."
             )
-        limits = replace(self._limits_of(consumer), name=consumer.title, verb="run")
+        constraints = replace(self._constraints_of(consumer), name=consumer.title, verb="run")
         remedy = "Export the float model with" if self.model.checkpoint.quantized else "Use"
-        return limits.refusal(fault, remedy)
+        return constraints.refusal(fault, remedy)
 
     def _sizing(self) -> Sizing:
         """Return the sizes of this output, for a plan that must meet a size."""
         dtype = self.model.checkpoint.dtype
         shapes = matrix_shapes(self.model.config)
-        scales = getattr(torch, self.exporter.limits.scales) if self.exporter.limits.scales else dtype
+        scales = (
+            getattr(torch, self.exporter.constraints.scales) if self.exporter.constraints.scales else dtype
+        )
         blank = OutputDescription(
             self.model, {}, tied=False, scale_dtype=scales, length=self.settings.max_seq_length
         )

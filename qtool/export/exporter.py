@@ -51,7 +51,7 @@ class Exporter(ABC):
     """A kind of output. A run calls `estimate` and `check` before it reads a weight, and `write` last."""
 
     name: str
-    limits: FormatConstraints = ANY
+    constraints: FormatConstraints = ANY
     is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
     is_folder = False
 

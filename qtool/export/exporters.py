@@ -1,7 +1,7 @@
 """The exporter of each format that `quantize` and `export` write."""
 
 from qtool.export.compiled import Compiled, Pte
-from qtool.export.executorch.limits import CONSTRAINTS as PTE_LIMITS
+from qtool.export.executorch.constraints import CONSTRAINTS as PTE_CONSTRAINTS
 from qtool.export.exporter import Exporter
 from qtool.export.folders import Folder
 from qtool.export.gguf.file import Gguf
@@ -12,12 +12,12 @@ from qtool.spec.constraints import FormatConstraints
 
 CHECKPOINT = Folder("compressed-tensors", is_checkpoint=True)  # This is what `quantize` writes.
 
-_COMPILED_LIMITS = FormatConstraints(name="A compiled file", grids=cpu_kernel.GRIDS)
+_COMPILED_CONSTRAINTS = FormatConstraints(name="A compiled file", grids=cpu_kernel.GRIDS)
 
 _WITHOUT_CODEC: dict[str, Exporter] = {
-    "so": Compiled("so", _COMPILED_LIMITS),
-    "pt2": Compiled("pt2", _COMPILED_LIMITS),
-    "pte": Pte("pte", PTE_LIMITS),
+    "so": Compiled("so", _COMPILED_CONSTRAINTS),
+    "pt2": Compiled("pt2", _COMPILED_CONSTRAINTS),
+    "pte": Pte("pte", PTE_CONSTRAINTS),
     "gguf": Gguf("gguf", gguf.CONSTRAINTS),
     "hf": Folder("hf"),
 }

@@ -38,7 +38,7 @@ class Folder(Exporter):
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         codec = own if self.is_checkpoint else CODECS.get(self.name)
-        if isinstance(weight, Tensor) or not (codec and self.limits.holds(module)):
+        if isinstance(weight, Tensor) or not (codec and self.constraints.holds(module)):
             return _BYTES_PER_TENSOR + math.prod(weight.shape) * dtype.itemsize
         tensors = codec.encode(f"{module}.weight", weight).values()
         return _BYTES_PER_LAYER + sum(_BYTES_PER_TENSOR + tensor.nbytes for tensor in tensors)
@@ -64,7 +64,7 @@ class Folder(Exporter):
         if self.is_checkpoint:  # Quantizing has filled the folder, so only the card is left to add.
             card = model_card(manifest, self.name, is_standard=own.is_standard(model.schemes, EMBEDDING))
             return Exported(update_folder(path, manifest, {CARD: card}))
-        model.check_within(self.limits)
+        model.check_within(self.constraints)
         manifest = manifest.updated(format=self.name)
         codec = self._codec_for(model)
         shards = shard_names(model)

@@ -66,7 +66,7 @@ def ops_for(kind: str, device: torch.device) -> tuple[Ops, str | None]:
         return reference, f"There is no fused kernel for {kind}."
     if kind != "cpu":
         return gpu_ops, triton_kernel.missing(device)
-    reason = native.missing()
+    reason = native.load_or_reason()
     if reason is None:
         native.path()  # This raises for a wrong QTOOL_CPU_PATH, which is no cause to fall back.
     return cast(Ops, cpu_kernel), reason
@@ -97,14 +97,14 @@ class Backend:
         self.kind = kind or device.type
         self.self_contained = self_contained
         # A CPU computes in float32 whatever the weights' dtype, because few have faster 16-bit arithmetic.
-        self.activations = torch.float32 if self.kind == "cpu" else dtype
+        self.activation_dtype = torch.float32 if self.kind == "cpu" else dtype
         self.used: Counter[str] = Counter()
         self.fallbacks: list[str] = []
         self.emulations: list[str] = []
         self.ops: Ops = reference
         if own_kernels:
             ops, reason = ops_for(self.kind, device)
-            reason = reason or selftest.check_ops(ops, self.activations, device, attention)
+            reason = reason or selftest.check_ops(ops, self.activation_dtype, device, attention)
             self.ops = reference if reason else ops
             self.fall_back(_TO_PLAIN_TORCH, reason)
         self.on_cpu_kernels = self.ops is cpu_kernel
@@ -130,8 +130,8 @@ class Backend:
         """Return why a kernel cannot serve such a weight. `stored` is the dtype of its scales or floats."""
         if scheme is not None and scheme.type not in kernel.GRIDS:
             return f"The {kernel.NAME} kernel cannot multiply {scheme.grid_title} weights."
-        reason = kernel.supports(scheme, columns, self.device, (stored, self.activations))
-        return reason or selftest.check_kernel(kernel, scheme, stored, self.activations, self.device)
+        reason = kernel.supports(scheme, columns, self.device, (stored, self.activation_dtype))
+        return reason or selftest.check_kernel(kernel, scheme, stored, self.activation_dtype, self.device)
 
     def fall_back(self, outcome: str, reason: str | None) -> None:
         """Record a reason to use something slower, and warn of it once."""

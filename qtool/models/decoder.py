@@ -150,6 +150,7 @@ class SingleSequence(nn.Module):
     """A decoder and slot 0 of a cache, behind the `forward` that artifacts have.
 
     The caller gives the positions, and may go back to any of them. That rules out recurrent mixers.
+    `ArtifactRunner.forward` gives the shapes: [1, S] tokens for every artifact, and [R, T] for a .so or .pt2.
     """
 
     def __init__(self, decoder: Decoder, cache: Cache | None = None, long_rope: bool = False) -> None:

@@ -1,6 +1,6 @@
 """All of a decoder's branches in one call of the CPU kernels.
 
-The branches' tensors are copied into one block of bytes, and a table of integers says where each of them lies
+The branches' tensors are copied into one buffer, and a table of integers says where each of them lies
 and how it is used. csrc/branch_table.h gives the table's grammar, and reads it.
 """
 
@@ -20,7 +20,7 @@ from qtool.models.rope import RopeTables
 from qtool.models.step import LAST_ROW, Step
 
 _ABSENT = -1  # The table has this in the place of an array that is not there.
-_NOT_FLOAT = -1  # The table has this as the type of an array of integers.
+_NOT_FLOAT = -1  # The table has this as the type of an array of integers, or of an FP8 cache.
 
 
 class MixerKind(IntEnum):

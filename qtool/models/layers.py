@@ -9,7 +9,7 @@ from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
 from qtool.models.cache import RecurrentState
 from qtool.models.linears import InputGroup
-from qtool.models.mixers.interface import Linear
+from qtool.models.mixers.interface import Multiply
 from qtool.models.packed_linear import pack_group
 from qtool.models.rope import RopeTables
 from qtool.models.step import Step
@@ -19,7 +19,7 @@ Weights = Mapping[str, Weight]
 
 
 def load_floats(weight: Weight, backend: Backend) -> Tensor:
-    return dense(weight).to(backend.device, backend.activations)
+    return dense(weight).to(backend.device, backend.activation_dtype)
 
 
 def load_norm_weight(norm: Norm, weights: Weights, backend: Backend) -> Tensor:
@@ -65,7 +65,7 @@ class LoadedBranch(nn.Module):
             return None
         return self.new_state(max(len(span.ids) for span in step.spans), slots=len(step.spans))
 
-    def mix(self, x: Tensor, step: Step, *, state: Any, linear: Linear) -> Tensor:
+    def mix(self, x: Tensor, step: Step, *, state: Any, linear: Multiply) -> Tensor:
         """Return the mixer's output for the residual stream x."""
         return self.mixer.forward(
             self.norm(x),

@@ -14,8 +14,8 @@ class PackedLinear(nn.Module):
     def __init__(self, weight: Weight, bias: Weight | None, backend: Backend) -> None:
         super().__init__()
         self.kernel, self.packed = backend.pack(weight)
-        self.bias = None if bias is None else dense(bias).to(backend.device, backend.activations)
-        self.dtype = backend.activations
+        self.bias = None if bias is None else dense(bias).to(backend.device, backend.activation_dtype)
+        self.dtype = backend.activation_dtype
         self.ops = backend.ops
         # Another tool's weight in activation order has its columns permuted, so its input is permuted alike.
         # qtool's own GPTQ never makes such a weight.

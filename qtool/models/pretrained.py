@@ -38,7 +38,7 @@ DEFAULT_CONTEXT = 2048
 _MISMATCH_REMEDY = "Check that config.json belongs to these weights, or download the model again."
 _MOST_TOKENS_PER_ROW = 1.01  # A few added tokens without rows are refused only where they are used.
 _PADDING_ROWS = 8192  # An embedding may have so many rows without tokens, or a quarter of its rows.
-_ROUNDING_ROWS = 1024  # It may have only so many if the model's stop tokens are among them.
+_PADDING_ROWS_IF_STOPS_ARE_SPARE = 1024  # It may have only so many if all its stop ids are among them.
 
 
 @dataclass(frozen=True)
@@ -193,10 +193,10 @@ class Pretrained:
         view.checkpoint.dtype = dtype
         return view
 
-    def check_within(self, limits: FormatConstraints) -> None:
+    def check_within(self, constraints: FormatConstraints) -> None:
         """Refuse a model whose schemes a format cannot hold."""
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
-        limits.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy=remedy)
+        constraints.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy=remedy)
 
     def stored_name(self, name: str) -> str:
         """Return the name under which a tensor is stored. Either half of a tied pair stands for the other."""
@@ -246,7 +246,8 @@ class Pretrained:
             )
         spare = rows - tokens
         lacks_stops = bool(tokenizer.stop_ids) and all(tokens <= stop < rows for stop in tokenizer.stop_ids)
-        if spare > max(_PADDING_ROWS, rows // 4) or (lacks_stops and spare > _ROUNDING_ROWS):
+        most_spare = _PADDING_ROWS_IF_STOPS_ARE_SPARE if lacks_stops else max(_PADDING_ROWS, rows // 4)
+        if spare > most_spare:
             raise InputError(
                 f"The tokenizer has only {tokens} tokens, but the embedding has {rows} rows, "
                 f"so it is another model's. {remedy}"

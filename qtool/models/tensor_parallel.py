@@ -48,23 +48,25 @@ def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
     )
 
 
-def split_limits(limits: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
+def split_constraints(constraints: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
     """Return what a format can hold when each rank has its own part."""
     if ranks == 1:
-        return limits
+        return constraints
     shapes = matrix_shapes(rank_config(config, ranks))
 
     def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
         _, width = shapes[module]
         if width % scheme.group(width):
             return f"groups that do not divide a rank's {width} columns"
-        return limits.lacks(module, scheme, shapes[module])
+        return constraints.lacks(module, scheme, shapes[module])
 
     groupsize = math.gcd(_EXAMPLE_GROUP, *(width for _, width in shapes.values()))
     if groupsize < SMALLEST_GROUP:
         groupsize = 0  # This asks for one scale for each row.
-    example = limits.example and limits.example.replace(str(_EXAMPLE_GROUP), str(groupsize))
-    return replace(limits, name=f"{limits.name or 'A model'} on {ranks} ranks", lacks=lacks, example=example)
+    example = constraints.example and constraints.example.replace(str(_EXAMPLE_GROUP), str(groupsize))
+    return replace(
+        constraints, name=f"{constraints.name or 'A model'} on {ranks} ranks", lacks=lacks, example=example
+    )
 
 
 class Cut:

@@ -1,7 +1,7 @@
 """The memory, disk and time that a job will take, from shapes alone. docs/large-models.md has the model.
 
-A quantized weight is held as one byte a code until its shard is written. A factor that is a plain number of
-bytes a weight stands for the temporary tensors of a step, taken together.
+A quantized weight is held as one byte a code until its shard is written. A factor is a count where a comment
+says what it counts. The others are rough allowances for all of a step's temporary tensors or arithmetic.
 """
 
 import math
@@ -34,6 +34,26 @@ _JOURNAL_ENTRIES = 2  # The journal holds the new entry before it deletes the ol
 _SWEEPS_TO_ROUND = 40
 _SWEEPS_TO_SOLVE = 150
 _LAUNCHES_PER_COLUMN = 30  # A solve runs about this many small operations for each column of a chunk.
+
+# These are a solve's multiply-adds, for a group whose inputs are `width` wide. The first is for each token
+# and each entry of a width x width matrix: it counts half of the symmetric Z'Z, and all of (X - Z)'Z.
+_GATHERING_PER_ENTRY = 0.5 + 1
+_FACTORIZING_PER_CUBE = 0.5  # This allowance, times width^3, is for the factor of the Hessian's inverse.
+_UPDATING_PER_WEIGHT = 7  # This allowance, times width, is for the target, the sweep and each pass of refits.
+
+# These allowances are in bytes.
+_NARROW_OPERAND_BYTES = 10  # A weight's error correlation takes this, with the copies for bf16 operands.
+_ROUNDING_BYTES = 2  # Plain rounding takes this for each weight of a chunk, beside the floats.
+
+# These allowances are in float32 copies of the tensor that each names.
+_SOLVE_CHUNK_COPIES = 8
+_SOLVE_SAMPLE_COPIES = 3  # The sample is the one that channel scales are chosen on.
+_ROUNDING_SAMPLE_COPIES = 2  # This is the same for a method that has no Hessian.
+_LAST_INPUT_COPIES = 2  # A batch's forward holds the last group's input this often.
+_STREAM_COPIES = 6  # It holds the batch's residual stream this often.
+_AUTO_LOGIT_COPIES = 3
+_AUTO_WEIGHT_COPIES = 3
+_AUTO_ACTIVATION_COPIES = 6
 
 
 @dataclass(frozen=True)
@@ -114,9 +134,9 @@ class JobEstimate:
         if not self._hessian_bytes(group):
             return speeds.element * _SWEEPS_TO_ROUND * own_weights
         width = group.width
-        gathering = 1.5 * self.tokens * width**2
-        factorizing = width**3 / 2
-        updating = 7 * own_weights * width
+        gathering = _GATHERING_PER_ENTRY * self.tokens * width**2
+        factorizing = _FACTORIZING_PER_CUBE * width**3
+        updating = _UPDATING_PER_WEIGHT * own_weights * width
         chunks = math.ceil(own_weights / self.task.memory_settings.chunk)
         return (
             speeds.multiply_add * (gathering + factorizing + updating)
@@ -140,12 +160,13 @@ class JobEstimate:
     def _sensitivity_peaks(self) -> Iterator[_Peak]:
         """Yield the peaks of linear:auto's measurement, which holds gradients beside values."""
         tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
-        logits = 3 * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
+        logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
         yield _Peak(working=self.itemsize * _weights(self.embedding) + logits)
         for block in self.blocks:
             for branch in block:
-                weights = 3 * _FLOAT32 * sum(map(_weights, branch.groups))
-                activations = 6 * _FLOAT32 * tokens * (branch.groups[-1].width + self.config.hidden)
+                weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(map(_weights, branch.groups))
+                values_per_token = branch.groups[-1].width + self.config.hidden
+                activations = _AUTO_ACTIVATION_COPIES * _FLOAT32 * tokens * values_per_token
                 yield _Peak(working=weights + activations)
 
     def _writing_bytes(self, group: InputGroup) -> int:
@@ -178,9 +199,12 @@ class JobEstimate:
         matrices = self.task.operand_dtype.itemsize * (streams * earlier_weights + last_weights)
         statistics = self._hessian_bytes(last)
         if statistics:  # The error's correlation has the weight's shape, and narrow operands need copies.
-            statistics += (_FLOAT32 if self.task.operand_dtype == torch.float32 else 10) * last_weights
+            is_narrow = self.task.operand_dtype != torch.float32
+            statistics += (_NARROW_OPERAND_BYTES if is_narrow else _FLOAT32) * last_weights
         earlier_outputs = sum(rows for group in earlier for rows in group.rows_by_module.values())
-        values_per_token = earlier_outputs + 2 * last.width + 6 * self.config.hidden
+        values_per_token = (
+            earlier_outputs + _LAST_INPUT_COPIES * last.width + _STREAM_COPIES * self.config.hidden
+        )
         activations = _FLOAT32 * self.batch_tokens * values_per_token
         forward = floats + earlier_weights + matrices + statistics + activations
         return max(earlier_solve, kept_input + max(forward, last_solve))
@@ -198,15 +222,15 @@ class JobEstimate:
         hessian = self._hessian_bytes(group)
         if not hessian:
             chooses_scales = any(METHODS[recipe.method].scales is not None for recipe in recipes)
-            choosing_scales = 2 * _FLOAT32 * sample if chooses_scales else 0
+            choosing_scales = _ROUNDING_SAMPLE_COPIES * _FLOAT32 * sample if chooses_scales else 0
             joining_chunks = codes if chunk < weights else 0
-            rounding = (2 + self.itemsize) * chunk
+            rounding = (_ROUNDING_BYTES + self.itemsize) * chunk
             return max(choosing_scales, codes + max(joining_chunks, rounding))
         error_correlation = hessian if reads_norm else _FLOAT32 * weights
         factor = hessian
         factorizing = hessian // 2
-        solving = codes + max(codes, 8 * _FLOAT32 * chunk)
-        choosing_scales = 3 * _FLOAT32 * sample
+        solving = codes + max(codes, _SOLVE_CHUNK_COPIES * _FLOAT32 * chunk)
+        choosing_scales = _SOLVE_SAMPLE_COPIES * _FLOAT32 * sample
         return hessian + error_correlation + factor + max(factorizing, solving, choosing_scales)
 
     def _result_bytes(self, group: InputGroup) -> int:

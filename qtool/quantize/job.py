@@ -51,8 +51,8 @@ class JobOptions:
     seed: int = 0
     strict: bool = False
     devices: int = 1
-    limits: FormatConstraints = ANY  # These are of the format that the result is for.
-    token: str | None = field(default=None, repr=False)  # This is the Hub's, for data sets.
+    constraints: FormatConstraints = ANY  # These are of the format that the result is for.
+    hub_token: str | None = field(default=None, repr=False)  # Gated data sets need this.
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Job:
     @property
     def scale_dtype(self) -> torch.dtype:
         """The dtype in which the output will store scales, so that the methods solve on that very grid."""
-        name = self.options.limits.scales
+        name = self.options.constraints.scales
         return getattr(torch, name) if name else self.model.checkpoint.dtype
 
     @property
@@ -102,7 +102,7 @@ class Job:
         """Return about how many bytes the weights will take."""
         config = self.model.config
         if self.plan.automatic:
-            return make_budget(self.model, self.spec, self.options.limits, tied=config.tied).total
+            return make_budget(self.model, self.spec, self.options.constraints, tied=config.tied).total
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
         left_out = [HEAD] if self.shares_head() else []
         return stored_bytes(config, schemes, self.model.checkpoint.dtype.itemsize, left_out)
@@ -148,7 +148,7 @@ class Job:
         machine, or with less memory. They change the statistics slightly, and so some codes.
         """
         checkpoint = self.model.checkpoint
-        limits = self.options.limits
+        constraints = self.options.constraints
         facts = {
             "origin": origin(self.model, self.location).data(),
             "files": [
@@ -157,7 +157,7 @@ class Job:
             "config": checkpoint.config,
             "spec": self.plan.spec,
             "calibration": self.calibration.record() if self.calibration else None,
-            "limits": (limits.name, limits.scales, limits.one_static_scale),
+            "limits": (constraints.name, constraints.scales, constraints.one_static_scale),
             "strict": self.options.strict,
             "ranks": self.ranks,
         }
@@ -173,10 +173,12 @@ def plan_job(
             f"{location.name} is quantized already, and a second rounding would add to its error. "
             f"Leave out {option('quant')}, or name the float model."
         )
-    plan = make_plan(spec, linear_infos(model.config), options.limits, tied=model.config.tied)
+    plan = make_plan(spec, linear_infos(model.config), options.constraints, tied=model.config.tied)
     _check_stacked_modules(model, plan)
     if plan.automatic:
-        make_budget(model, spec, options.limits, tied=model.config.tied)  # It refuses one that cannot be met.
+        make_budget(
+            model, spec, options.constraints, tied=model.config.tied
+        )  # It refuses one that cannot be met.
 
     calibration = None
     if plan.calibrated:
@@ -217,11 +219,11 @@ def _choose_tokens(
     chosen = selection.choose(
         options.calibration_files,
         model.tokenizer,
-        limit=plan.calibration_limit or selection.default_limit(max(widths.values()), length),
+        budget_sequences=plan.calibration_limit or selection.default_limit(max(widths.values()), length),
         length=length,
         seed=options.seed,
         tasks=plan.calibration_tasks,
-        token=options.token,
+        hub_token=options.hub_token,
         progress=progress,
     )
     check_ids([max(sequence) for sequence in chosen.sequences], model.config.vocab_size)

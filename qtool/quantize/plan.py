@@ -2,7 +2,7 @@
 
 Each module has one *owner*, whose rule it follows: the last override that matches it, or else the spec's key
 for its part of the model. Options that a rule leaves out are chosen to suit the modules that it owns, and the
-limits of the output's format.
+constraints of the output's format.
 """
 
 import logging
@@ -63,31 +63,31 @@ class Plan:
 
 
 def make_plan(
-    spec: QuantSpec, linears: Linears, limits: FormatConstraints = ANY, *, tied: bool = False
+    spec: QuantSpec, linears: Linears, constraints: FormatConstraints = ANY, *, tied: bool = False
 ) -> Plan:
     """Plan a model's quantization. `tied` says whether its head is its embedding."""
     shapes = {module: linear.shape for module, linear in linears.items()}
     if spec.is_q4_0:
         spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
-    spec = _with_own_head(spec, linears, limits)
+    spec = _with_own_head(spec, linears, constraints)
     owners = module_owners(spec, linears)
-    spec = _with_defaults(spec, owners, shapes, limits)
+    spec = _with_defaults(spec, owners, shapes, constraints)
     if spec.auto and AUTO not in owners.values():
         raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
 
     recipes = {}
     for module, owner in owners.items():
         if rule := _rule_of(spec, owner):
-            recipes[module] = _recipe(rule, limits)
+            recipes[module] = _recipe(rule, constraints)
     _check_recipes(spec, recipes, owners)
 
     if spec.auto:
-        if limits.uniform:
-            raise limits.refusal(f"the mix of schemes that '{AUTO}' chooses")
+        if constraints.uniform:
+            raise constraints.refusal(f"the mix of schemes that '{AUTO}' chooses")
         # Its layers have no scheme yet, and it will give all the layers of a fused group the same one.
-        limits = replace(limits, fused=())
+        constraints = replace(constraints, fused=())
     chosen = {module: recipe.scheme for module, recipe in recipes.items() if owners[module] != AUTO}
-    limits.check(chosen, shapes, kv_cache=spec.kv_cache is not None)
+    constraints.check(chosen, shapes, kv_cache=spec.kv_cache is not None)
 
     return Plan(
         recipes=recipes,
@@ -134,11 +134,11 @@ def _rule_of(spec: QuantSpec, owner: Owner) -> Rule | None:
     return spec.rules.get(owner)
 
 
-def _recipe(rule: Rule, limits: FormatConstraints) -> Recipe:
+def _recipe(rule: Rule, constraints: FormatConstraints) -> Recipe:
     scheme = rule.scheme
     settings = rule.options.model_dump(include={field.name for field in fields(Recipe)} - {"method"})
     # Only static FP8 is ever stored with one scale for a whole weight.
-    one_scale = limits.one_static_scale and scheme.static and scheme.type == FLOAT8
+    one_scale = constraints.one_static_scale and scheme.static and scheme.type == FLOAT8
     return Recipe(scheme, rule.method, one_scale=one_scale, **settings)
 
 
@@ -158,7 +158,7 @@ def _check_recipes(spec: QuantSpec, recipes: Mapping[str, Recipe], owners: Mappi
 
 
 def _with_defaults(
-    spec: QuantSpec, owners: Mapping[str, Owner], shapes: Shapes, limits: FormatConstraints
+    spec: QuantSpec, owners: Mapping[str, Owner], shapes: Shapes, constraints: FormatConstraints
 ) -> QuantSpec:
     """Return the spec with a value for every option that its rules leave out."""
 
@@ -167,7 +167,7 @@ def _with_defaults(
             return None
         owned = {module: shape for module, shape in shapes.items() if owners[module] == owner}
         where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
-        return _fitted(rule, owned, where, limits)
+        return _fitted(rule, owned, where, constraints)
 
     rules = {key: complete(rule, key) for key, rule in spec.rules.items()}
     overrides = tuple(
@@ -176,13 +176,13 @@ def _with_defaults(
     return spec.model_copy(update={"rules": rules, "overrides": overrides})
 
 
-def _fitted(rule: Rule, shapes: Shapes, where: str, limits: FormatConstraints) -> Rule:
-    """Return the rule with its defaults, or else with the nearest values that are within the limits."""
+def _fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraints) -> Rule:
+    """Return the rule with its defaults, or else with the nearest values that are within the constraints."""
     widths = {module: width for module, (_, width) in shapes.items()}
     usual = rule.with_groupsize(_groupsize(rule, widths, where))
     left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
     variants = list(_variants(usual, left_out, widths))
-    for wanted in (*limits.preferred, limits):
+    for wanted in (*constraints.one_of, constraints):
         for variant in variants:
             scheme = variant.scheme
             if not any(wanted.obstacle(module, scheme, shape) for module, shape in shapes.items()):
@@ -233,8 +233,8 @@ def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
     )
 
 
-def _with_own_head(spec: QuantSpec, linears: Linears, limits: FormatConstraints) -> QuantSpec:
-    """Give the head a rule of its own, if it only follows the embedding's and the limits forbid that.
+def _with_own_head(spec: QuantSpec, linears: Linears, constraints: FormatConstraints) -> QuantSpec:
+    """Give the head a rule of its own, if it only follows the embedding's and the constraints forbid that.
 
     The head then keeps just the embedding's bits, or else stays float.
     """
@@ -243,7 +243,7 @@ def _with_own_head(spec: QuantSpec, linears: Linears, limits: FormatConstraints)
         return spec
     shapes = {module: linears[module].shape for module in (EMBEDDING, HEAD)}
     followed = _fitted(embedding, shapes, "'embedding'", ANY)
-    wanted = limits.preferred[0] if limits.preferred else limits
+    wanted = constraints.one_of[0] if constraints.one_of else constraints
     lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
     if not lacking:
         return spec

@@ -67,7 +67,7 @@ def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, pr
             job.spec,
             job.calibration.sequences,
             device=job.device,
-            limits=job.options.limits,
+            constraints=job.options.constraints,
             seed=job.options.seed,
             scratch=scratch,
             progress=progress,
@@ -77,7 +77,7 @@ def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, pr
     entries = journal.remember("auto", choose) if journal else choose()
     chosen = {tuple(unit): Scheme(**fields) for unit, fields in entries}
     plan = allocation.plan_with(
-        chosen, plan=job.plan, spec=job.spec, config=job.model.config, limits=job.options.limits
+        chosen, plan=job.plan, spec=job.spec, config=job.model.config, constraints=job.options.constraints
     )
     printed = json.dumps(chosen_spec(job.spec, chosen, job.model.config).data(brief=True))
     log.info("%s chose this spec, which %s takes as it is:\n%s", AUTO, option("quant"), printed)

@@ -105,7 +105,7 @@ def describe(device: torch.device) -> str:
         free_bytes = memory.available()
         if math.isfinite(free_bytes):
             facts.append(f"{human_size(free_bytes)} free")
-        if not native.missing():
+        if native.load_or_reason() is None:
             facts.append(native.path())
         return ", ".join(facts)
     if device.type == "mps":
@@ -123,15 +123,15 @@ def kernels(device: torch.device) -> Iterator[KernelState]:
     On a machine without a GPU, the CPU's list also says that the GPU kernels are unavailable.
     """
     stored = choose_dtype("fast", device) or torch.bfloat16
-    activations = torch.float32 if device.type == "cpu" else stored
+    activation_dtype = torch.float32 if device.type == "cpu" else stored
     ops, obstacle = dispatch.ops_for(device.type, device)
-    self_test = partial(selftest.check_ops, ops, activations, device)
+    self_test = partial(selftest.check_ops, ops, activation_dtype, device)
     yield _tested(device, ops.NAME, case="norm, SwiGLU, attention", obstacle=obstacle, self_test=self_test)
     for kernel in dispatch.OWN_KERNELS.get(device.type, []):
         schemes = _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES  # The CUDA kernel has only int4.
         for scheme in schemes:
-            obstacle = kernel.supports(scheme, _COLUMNS, device, (stored, activations))
-            self_test = partial(selftest.check_kernel, kernel, scheme, stored, activations, device)
+            obstacle = kernel.supports(scheme, _COLUMNS, device, (stored, activation_dtype))
+            self_test = partial(selftest.check_kernel, kernel, scheme, stored, activation_dtype, device)
             yield _tested(device, kernel.NAME, case=str(scheme), obstacle=obstacle, self_test=self_test)
     if present_devices() == [device]:
         no_gpu = f"torch {torch.__version__} sees no GPU."

@@ -12,7 +12,7 @@ from qtool.models.decoder import Decoder, backend_for
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.pretrained import Pretrained
 from qtool.models.standard import first_nonstandard
-from qtool.models.tensor_parallel import split_limits
+from qtool.models.tensor_parallel import split_constraints
 from qtool.runtime.runners.aoti import CompiledRunner
 from qtool.runtime.runners.base import EagerRunner, Runner
 from qtool.runtime.runners.cuda_graph import GraphRunner
@@ -51,7 +51,7 @@ class CheckpointModel:
                 f"Leave out {option('tensor_parallel')}."
             )
         if stored_ranks != self.ranks:
-            self.pretrained.check_within(split_limits(ANY, self.pretrained.config, self.ranks))
+            self.pretrained.check_within(split_constraints(ANY, self.pretrained.config, self.ranks))
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -29,7 +29,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class FormatConstraints:
-    """The limits of a format, or of a format as one consumer runs it."""
+    """The constraints of a format, or of a format as one consumer runs it."""
 
     name: str = ""
     """The subject of a refusal, as in "GGUF cannot hold FP8"."""
@@ -38,7 +38,7 @@ class FormatConstraints:
     grids: Collection[str] | None = (INTEGER,)
     """The grids that it takes, or None for any. `lacks` is never asked about another."""
     example: str | None = '{"linear:int4-gptq": {"groupsize": 32}}'
-    """A spec that is within these limits, or None if the model has none."""
+    """A spec that is within these constraints, or None if the model has none."""
     scales: str | None = None
     """The dtype in which it stores scales, if that is not the model's."""
     kv_cache: bool = True
@@ -61,8 +61,8 @@ class FormatConstraints:
     """Whether the consumer computes in float16, whatever the model's dtype."""
     verb: str = "hold"
     """What a refusal says that it cannot do."""
-    preferred: Sequence["FormatConstraints"] = ()
-    """Narrower limits, best first, of which one must be met. Options that were left out suit the earliest."""
+    one_of: Sequence["FormatConstraints"] = ()
+    """Narrower constraints, best first, of which one must be met. Omitted options suit the earliest."""
     sizing: Sizing | None = None
     """Without this, the output is as large as qtool's own folder."""
 
@@ -79,7 +79,7 @@ class FormatConstraints:
         return self.lacks(module, scheme, shape)
 
     def fault(self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool) -> str | None:
-        """Return the first thing about a whole model that is outside these limits, if there is one."""
+        """Return the first thing about a whole model that is outside these constraints, if there is one."""
         for module, scheme in schemes.items():
             if lacking := self.obstacle(module, scheme, shapes[module]):
                 return f"{lacking}, which {module} has ({scheme})"
@@ -103,11 +103,11 @@ class FormatConstraints:
     def check(
         self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool, remedy: str = "Use"
     ) -> None:
-        """Refuse a model that is outside these limits, or outside all the preferred ones."""
+        """Refuse a model that is outside these constraints, or outside every member of `one_of`."""
         if fault := self.fault(schemes, shapes, kv_cache):
             raise self.refusal(fault, remedy)
-        if self.preferred and all(each.fault(schemes, shapes, kv_cache) for each in self.preferred):
-            self.preferred[0].check(schemes, shapes, kv_cache, remedy)
+        if self.one_of and all(each.fault(schemes, shapes, kv_cache) for each in self.one_of):
+            self.one_of[0].check(schemes, shapes, kv_cache, remedy)
 
     def refusal(self, what: str, remedy: str = "Use") -> InputError:
         """Return the error for a fault. `remedy` begins the sentence that offers another spec."""

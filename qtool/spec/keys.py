@@ -10,7 +10,7 @@ from qtool.spec.options import (
     Fp8,
     Gptq,
     Hqq,
-    Linear,
+    LinearOptions,
     SmoothQuant,
     Table,
     W4a8,
@@ -32,7 +32,7 @@ class Key(NamedTuple):
 
 
 KEYS = {
-    **{f"linear:int{bits}": Key("rtn", bits, Linear) for bits in BITS},
+    **{f"linear:int{bits}": Key("rtn", bits, LinearOptions) for bits in BITS},
     **{f"linear:int{bits}-gptq": Key("gptq", bits, Gptq) for bits in BITS},
     **{f"linear:int{bits}-awq": Key("awq", bits, Awq) for bits in BITS},
     "linear:hqq": Key("hqq", 4, Hqq),

@@ -97,6 +97,7 @@ class WeightOptions(SpecObject):
     @field_validator("groupsize")
     @classmethod
     def _check_groupsize(cls, size: int | None) -> int:
+        # A default skips this validator, so None here is a null that the user typed.
         if size is None or size in (0, -1):
             return PER_CHANNEL
         if size < SMALLEST_GROUP:
@@ -110,7 +111,7 @@ class Table(WeightOptions):
     bitwidth: Literal[4, 8] | None = Field(default=None, description="4 or 8")
 
 
-class Linear(WeightOptions):
+class LinearOptions(WeightOptions):
     """Rounding to the nearest code."""
 
     node_type: Literal["*", "output", "!output"] | None = Field(
@@ -118,29 +119,29 @@ class Linear(WeightOptions):
     )
 
 
-class Hqq(Linear):
+class Hqq(LinearOptions):
     """Half-quadratic quantization, which needs no calibration."""
 
     symmetric: _Flag = False
 
 
-class Gptq(GptqSettings, CalibrationOptions, Linear):
+class Gptq(GptqSettings, CalibrationOptions, LinearOptions):
     """GPTQ: rounding that corrects its error on the calibration text."""
 
 
-class Awq(CalibrationOptions, Linear):
+class Awq(CalibrationOptions, LinearOptions):
     """AWQ: rounding after the channels with large inputs have been scaled up."""
 
     symmetric: _Flag = False
 
 
-class SmoothQuant(CalibrationOptions, Linear):
+class SmoothQuant(CalibrationOptions, LinearOptions):
     """SmoothQuant: int8 weights and activations, with the activations' outliers moved into the weights."""
 
     alpha: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
 
 
-class A8w4dq(GptqSettings, CalibrationOptions, Linear):
+class A8w4dq(GptqSettings, CalibrationOptions, LinearOptions):
     """int4 weights, and int8 activations with a scale and a zero for each token."""
 
     symmetric: _Symmetric = True
@@ -151,13 +152,13 @@ class A8w4dq(GptqSettings, CalibrationOptions, Linear):
         return _unused_gptq_settings(self.method) | dict.fromkeys(unused, '"method": "gptq" or "awq"')
 
 
-class W4a8(CalibrationOptions, Linear):
+class W4a8(CalibrationOptions, LinearOptions):
     """int4 weights by AWQ, and FP8 activations."""
 
     activations: _Scaling = "dynamic"
 
 
-class Fp8(CalibrationOptions, Linear):
+class Fp8(CalibrationOptions, LinearOptions):
     """FP8 (E4M3) weights and activations."""
 
     groupsize: Annotated[int | None, WithJsonSchema(_PER_CHANNEL_SCHEMA)] = Field(

@@ -8,7 +8,7 @@ from qtool.errors import InputError, option
 from qtool.spec import names
 from qtool.spec.grids import GRID_INFO
 from qtool.spec.keys import ALIASES, KEYS
-from qtool.spec.options import Linear, WeightOptions
+from qtool.spec.options import LinearOptions, WeightOptions
 from qtool.spec.scheme import Scheme
 
 
@@ -28,7 +28,7 @@ class Rule:
     @property
     def node_type(self) -> str | None:
         """torchchat's option that says whether a linear key also governs the head."""
-        return self.options.node_type if isinstance(self.options, Linear) else None
+        return self.options.node_type if isinstance(self.options, LinearOptions) else None
 
     @property
     def scheme(self) -> Scheme:
@@ -50,7 +50,7 @@ class Rule:
         """Return the rule as JSON data, with its defaults filled in unless `brief`."""
         options = self.options.data(brief)
         options.pop("bitwidth", None)
-        if isinstance(self.options, Linear):  # The key itself gives the bits.
+        if isinstance(self.options, LinearOptions):  # The key itself gives the bits.
             return {self.key: options}
         return {self.key: {"bitwidth": self.bits, **options}}
 
@@ -72,7 +72,7 @@ def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
 def parse_rule(key: str, value: object, where: str) -> Rule:
     entry = KEYS[key]
     rule = Rule(key, entry.options.parse(value, where, '{} or {"groupsize": 32}'))
-    if isinstance(rule.options, Linear) and rule.bits != entry.bits:
+    if isinstance(rule.options, LinearOptions) and rule.bits != entry.bits:
         fitting = key.replace(f"int{entry.bits}", f"int{rule.bits}")
         other = f", or use '{fitting}'" if fitting != key and fitting in KEYS else ""
         raise InputError(f"'bitwidth' {rule.bits} contradicts {where}. Remove it{other}.")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
-from qtool.spec.options import Auto, KvCache, Linear
+from qtool.spec.options import Auto, KvCache, LinearOptions
 from qtool.spec.target import DEVICE_PATTERN, DTYPES
 
 
@@ -19,7 +19,7 @@ def json_schema() -> dict[str, Any]:
     override = _object({"match": {"type": "string", "minLength": 1}, "use": _or_null(one_rule)})
     # At the top of a spec, the embedding and the head may also be null, which keeps them float.
     top_rules = {
-        name: rule if issubclass(keys[name].options, Linear) else _or_null(rule)
+        name: rule if issubclass(keys[name].options, LinearOptions) else _or_null(rule)
         for name, rule in rules.items()
     }
     properties = {

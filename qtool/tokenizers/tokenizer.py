@@ -137,11 +137,14 @@ class Tokenizer:
         """Return the text of a prompt, as an app without qtool would write it."""
         return self._template("default").render(messages, add_generation_prompt=True)
 
-    def encode(self, text: str, bos: bool = True) -> list[int]:
-        """Return a text's ids. `bos` adds those that the model puts around one, but never a second BOS."""
+    def encode(self, text: str, special_tokens: bool = True) -> list[int]:
+        """Return a text's ids.
+
+        `special_tokens` adds those that the model puts around a text (BOS, EOS), but never a second BOS.
+        """
         _require_unicode(text)
-        ids = self._backend.encode(text, add_special_tokens=bos)
-        if bos and self.prefix:
+        ids = self._backend.encode(text, add_special_tokens=special_tokens)
+        if special_tokens and self.prefix:
             return _without_repeated_start(ids, self.prefix[0])
         return ids
 

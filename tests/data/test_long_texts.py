@@ -30,7 +30,7 @@ def mixed_text():
 def check_same_windows(tokenizer, path, monkeypatch):
     monkeypatch.setattr(encoding, "_CHUNK", 1024)
     path.write_text(mixed_text(), encoding="utf-8")
-    whole = scores.windows(tokenizer.encode(mixed_text(), bos=False), tokenizer.prefix, 100)
+    whole = scores.windows(tokenizer.encode(mixed_text(), special_tokens=False), tokenizer.prefix, 100)
     [document] = read_documents(path)
     assert [ids for ids in sequences(document, tokenizer, 100) if len(ids) > 1] == whole
 

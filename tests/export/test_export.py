@@ -188,7 +188,7 @@ def test_an_artifact_with_weights_on_plain_torch(qtool, model, monkeypatch):
     """Its branches cannot be fused, so each attention has a cache of its own."""
 
     def supports(scheme, *others):
-        return "No int4 here." if scheme and scheme.bits == 4 else native.missing()
+        return "No int4 here." if scheme and scheme.bits == 4 else native.load_or_reason()
 
     monkeypatch.setattr(cpu_kernel, "supports", supports)
     spec = {
@@ -266,14 +266,14 @@ def test_a_stripped_library_says_so_in_any_loader(qtool, built, option, tmp_path
 
 
 def test_a_noexec_disk_is_named(qtool, built, monkeypatch):
-    assert native.missing() is None
+    assert native.load_or_reason() is None
     monkeypatch.setattr(os, "statvfs", lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
     place = built if built.suffix == ".so" else "TMPDIR"
     qtool("generate", built, "--prompt", "a").refused(3, "noexec", place)
 
 
 def test_an_export_is_verified_on_a_disk_where_code_can_run(qtool, model, built, tmp_path, monkeypatch):
-    assert native.missing() is None
+    assert native.load_or_reason() is None
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     statvfs = os.statvfs

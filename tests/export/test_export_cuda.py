@@ -120,7 +120,9 @@ def test_an_artifacts_kernels_are_compiled_without_the_paths_of_their_source(fak
         assert os.environ.get("TRITON_DISABLE_LINE_INFO") == "1"
         return fake.compile(launch)
 
-    assert launch_plan.make_plan(gpu.decoder(folder, 1, "cuda", self_contained=True), compile_kernel).kernels
+    assert launch_plan.make_launch_plan(
+        gpu.decoder(folder, 1, "cuda", self_contained=True), compile_kernel
+    ).kernels
 
 
 def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp_path, monkeypatch):
@@ -153,7 +155,10 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(launch_plan, "HEAD_ROWS", 4)
     gpu.use_large_tiles(monkeypatch)
     decoder, ids = gpu.decoder(folder, 130, "cuda", self_contained=True), tiny.IDS[:10]
-    made, expected = launch_plan.make_plan(decoder, fake.compile), tiny.transformers_logits(folder, ids)
+    made, expected = (
+        launch_plan.make_launch_plan(decoder, fake.compile),
+        tiny.transformers_logits(folder, ids),
+    )
     (work := tmp_path / "build").mkdir()
     path = cuda.compile_plan(made, vocab_size=512, device=gpu.DEVICE, format="so", payload=b"", work=work)
     # Inductor's code for CUDA calls the driver, and cannot be loaded unless the file names that library.

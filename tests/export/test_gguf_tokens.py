@@ -71,7 +71,7 @@ def test_bos_and_eos_are_added_as_after_llama_cpps_conversion(qtool, tmp_path, p
     model = model_with(tmp_path / "m", make(post=post, **flags))
     assert qtool("export", model, "-o", "m.gguf").code == 0
     adds = gguf.SpecialVocab(model).add_special_token
-    expected = Pretrained(model).tokenizer.encode("fox", bos=False)
+    expected = Pretrained(model).tokenizer.encode("fox", special_tokens=False)
     if adds.get("bos"):
         expected = [BOS, *expected]
     if adds.get("eos"):

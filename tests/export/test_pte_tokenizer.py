@@ -42,7 +42,7 @@ def assert_the_app_agrees(model, folder, text=TEXT):
     carried = model.tokenizer_files | app_tokenizer.files_for_apps(model)
     write(folder, {"tokenizer.json": carried["tokenizer.json"]})
     prompt = ours.render_chat(user(text))
-    answer = ours.encode("hello world the fox", bos=False)
+    answer = ours.encode("hello world the fox", special_tokens=False)
     done = subprocess.run(
         [sys.executable, "-c", APP],
         input=json.dumps([prompt, answer]),
@@ -52,7 +52,7 @@ def assert_the_app_agrees(model, folder, text=TEXT):
         check=True,
     )
     ids, shown = json.loads(done.stdout)
-    assert ids == ours.encode(prompt, bos=False)
+    assert ids == ours.encode(prompt, special_tokens=False)
     assert shown.strip() == "hello world the fox"
     # qtool itself goes on reading the model's own file, which composes accents.
     decomposed = "cafe\u0301 fox"

@@ -6,7 +6,7 @@ import re
 from qtool import api
 from qtool.quantize.methods.table import METHODS
 from qtool.spec.keys import KEYS, Key
-from qtool.spec.options import Linear
+from qtool.spec.options import LinearOptions
 from tests.helpers.manual import PAGES, ROOT, blocks, code_spans
 
 PAGE = PAGES["architecture.md"]
@@ -56,8 +56,8 @@ def test_the_example_of_a_method_works(model, tmp_path, monkeypatch):
     [program] = blocks(PAGE, "python")
     variables = {}
     exec(program, variables)
-    assert '`"linear:clip": Key("clip", 4, Linear)`' in PAGE
+    assert '`"linear:clip": Key("clip", 4, LinearOptions)`' in PAGE
     monkeypatch.setitem(METHODS, "clip", variables["METHOD"])
-    monkeypatch.setitem(KEYS, "linear:clip", Key("clip", 4, Linear))
+    monkeypatch.setitem(KEYS, "linear:clip", Key("clip", 4, LinearOptions))
     written = api.quantize(model, {"linear:clip": {}}, tmp_path / "out", verify=False)
     assert {layer["method"] for layer in written.manifest["layers"].values()} == {"clip"}

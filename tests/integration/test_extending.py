@@ -28,7 +28,7 @@ from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
 from qtool.spec.grids import GRID_INFO, GridInfo
 from qtool.spec.keys import KEYS, Key
-from qtool.spec.options import Awq, Gptq, Linear
+from qtool.spec.options import Awq, Gptq, LinearOptions
 from tests.helpers import tiny
 from tests.helpers.quantizing import FEW
 
@@ -99,7 +99,7 @@ class BytesFormat:
 def uneven_grid(monkeypatch):
     monkeypatch.setitem(GRID_INFO, "uneven", GridInfo("uneven{bits}"))
     monkeypatch.setitem(GRIDS, "uneven", UnevenGrid)
-    monkeypatch.setitem(KEYS, "linear:uneven4", Key("rtn", 4, Linear, grid="uneven"))
+    monkeypatch.setitem(KEYS, "linear:uneven4", Key("rtn", 4, LinearOptions, grid="uneven"))
     monkeypatch.setitem(KEYS, "linear:uneven4-gptq", Key("gptq", 4, Gptq, grid="uneven"))
     monkeypatch.setitem(KEYS, "linear:uneven4-awq", Key("awq", 4, Awq, grid="uneven"))
 
@@ -224,7 +224,7 @@ def test_a_method(qtool, model, monkeypatch):
         return rounded(rows.weight.clamp(-0.01, 0.01), rows.recipe.scheme, rows.scale_dtype)
 
     monkeypatch.setitem(METHODS, "clip", Method(round=clip))
-    monkeypatch.setitem(KEYS, "linear:clip", Key("clip", 4, Linear))
+    monkeypatch.setitem(KEYS, "linear:clip", Key("clip", 4, LinearOptions))
     layers = api.export(model, {"linear:clip": {}}, format="awq").manifest["layers"].values()
     assert all(layer["method"] == "clip" and layer["weight_error"] > 0.5 for layer in layers)
 

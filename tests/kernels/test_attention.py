@@ -102,7 +102,7 @@ def test_rewinding_leaves_nothing_of_the_old_tokens(kernel, start):
     ids=lambda value: str(value)[:12],
 )
 def test_bad_positions_are_refused_before_anything_is_written(positions, message):
-    assert native.missing() is None
+    assert native.load_or_reason() is None
     layer = Layer(cpu_kernel)
     layer.run(layer.input(), [10])
     before = layer.cache.view(torch.int32).clone()
@@ -113,7 +113,7 @@ def test_bad_positions_are_refused_before_anything_is_written(positions, message
 
 def test_a_stub_is_refused_outside_an_artifact():
     """Nothing would ever free the memory that was attached to it."""
-    assert native.missing() is None
+    assert native.load_or_reason() is None
     layer = Layer(cpu_kernel)
     layer.cache = cpu_kernel.stub(layer.cache.dtype)
     with pytest.raises(ValueError, match="only inside an artifact"):

@@ -158,7 +158,7 @@ def test_an_fp8_result_does_not_depend_on_its_tile(path, bias, residual):
 def test_an_output_of_over_2_to_the_31_elements(form):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9:
         pytest.skip("the output takes 8.6 GB")
-    assert native.missing() is None
+    assert native.load_or_reason() is None
     w = make_weight(form, 2**16 + 1, 32, 32)
     x = exact_input(2**15 + 9, w)
     y = cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None)

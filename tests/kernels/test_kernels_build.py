@@ -1,7 +1,9 @@
 """Compiling and choosing the kernels, and the fallback."""
 
 import ctypes
+import errno
 import os
+import platform
 import shlex
 import shutil
 import subprocess
@@ -122,11 +124,34 @@ def test_a_damaged_build_is_made_again(copied, caplog, name, damage):
     assert "damaged" in caplog.text
 
 
+def test_a_full_disk_is_a_reason_and_is_not_compiled_on_twice(monkeypatch):
+    attempts = []
+
+    def fill_the_disk():
+        attempts.append(1)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(native, "_load", native._load.__wrapped__)
+    monkeypatch.setattr(build, "built", fill_the_disk)
+    assert "No space left on device" in native.load_or_reason()
+    assert len(attempts) == 1
+
+
+def test_an_update_of_the_os_kernel_keeps_the_build(monkeypatch):
+    before = build._cache_key()
+    updated = platform.uname()._replace(release="99.0")
+    monkeypatch.setattr(platform, "uname", lambda: updated)
+    monkeypatch.setattr(platform, "platform", lambda: "Linux-99.0")
+    assert build._cache_key() == before
+    monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "99"))
+    assert build._cache_key() != before
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells of noexec")
 def test_a_cache_on_a_noexec_disk_is_named(copied, monkeypatch):
     monkeypatch.setattr(native, "_load", native._load.__wrapped__)
     monkeypatch.setattr(os, "statvfs", lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC))
-    assert "noexec" in native.missing() and "QTOOL_CACHE" in native.missing()
+    assert "noexec" in native.load_or_reason() and "QTOOL_CACHE" in native.load_or_reason()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs ELF")
@@ -149,7 +174,8 @@ def test_a_cache_that_cannot_be_written_is_done_without(unbuilt, tmp_path, monke
 def test_a_cached_build_needs_no_compiler_and_no_triton():
     build.built()
     code = (
-        "import sys; from qtool.kernels.cpu import native; print(native.missing(), 'triton' in sys.modules)"
+        "import sys; from qtool.kernels.cpu import native; "
+        "print(native.load_or_reason(), 'triton' in sys.modules)"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"CXX": "/nothing"})
     assert printed.split() == [b"None", b"False"]

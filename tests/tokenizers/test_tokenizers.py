@@ -32,7 +32,7 @@ def test_ids_and_text_equal_transformers(oracle, style, post):
     for text in TEXTS:
         ids = ours.encode(text)
         assert ids == theirs(text).input_ids
-        assert ours.encode(text, bos=False) == theirs(text, add_special_tokens=False).input_ids
+        assert ours.encode(text, special_tokens=False) == theirs(text, add_special_tokens=False).input_ids
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
     for prompt in (True, False):
         expected = theirs.apply_chat_template(CHAT, add_generation_prompt=prompt, return_dict=False)

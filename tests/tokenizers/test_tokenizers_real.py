@@ -37,7 +37,7 @@ def test_vectors(name):
     assert len(texts) == 46
     for text, line in zip(texts, lines, strict=True):
         ids = [int(i) for i in line.split()]
-        assert ours.encode(text, bos=False) == ids
+        assert ours.encode(text, special_tokens=False) == ids
         assert ours.encode(text) == [ours.bos_id, *ids]
         stream = ours.stream([ours.bos_id])
         assert "".join(map(stream.push, ids)) == ours.decode(ids) == text

@@ -107,7 +107,7 @@ class _PlanWriter:
         return struct.pack(f"<{len(table)}q", *table) + self._blob
 
 
-def make_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
+def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
     cache = decoder.new_cache()
     steps = [record_step(decoder, cache, tokens) for tokens in _step_sizes(decoder.capacity)]
     head = record_head(decoder, HEAD_ROWS)

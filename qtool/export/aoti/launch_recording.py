@@ -73,7 +73,7 @@ def record_step(decoder: Decoder, cache: Cache, tokens: int) -> Program:
 @torch.no_grad()
 def record_head(decoder: Decoder, rows: int) -> Program:
     """Record the last norm and the head alone. Their input is the residual stream."""
-    hidden = torch.empty(rows, decoder.config.hidden, dtype=decoder.backend.activations, device="meta")
+    hidden = torch.empty(rows, decoder.config.hidden, dtype=decoder.backend.activation_dtype, device="meta")
     with recording() as launches, _RefuseTorchArithmetic():
         logits = ops.to_float32(decoder.uncast_logits(hidden))
     return Program(tokens=rows, launches=launches, inputs=hidden, hidden=hidden, logits=logits)

@@ -1,1 +1,1 @@
-"""The decoder as a `.pte`, on XNNPACK. Only `limits` and `rounding` import without ExecuTorch."""
+"""The decoder as a `.pte`, on XNNPACK. Only `constraints` and `rounding` import without ExecuTorch."""

@@ -90,8 +90,8 @@ def _space_normalizers(tokenizer: Tokenizer) -> list[dict[str, Any]]:
     if tokenizer.has_chat_template and tokenizer.controls:
         sample = max(tokenizer.controls, key=tokenizer.controls.__getitem__) + sample
     # After other text, a stream keeps the space that a token starts with.
-    stream = tokenizer.stream(tokenizer.encode("a", bos=False))
-    text = "".join(map(stream.push, tokenizer.encode(sample, bos=False)))
+    stream = tokenizer.stream(tokenizer.encode("a", special_tokens=False))
+    text = "".join(map(stream.push, tokenizer.encode(sample, special_tokens=False)))
     return [convert.PREPEND_BAR, convert.SPACE_TO_BAR] if text.startswith(" ") else [convert.SPACE_TO_BAR]
 
 
@@ -194,7 +194,7 @@ def _prepare(model: Pretrained) -> _Prepared:
     texts = _samples(tokenizer)
     differences = []
     for text, found in zip(texts, _app_ids(data, texts), strict=True):
-        expected = tokenizer.encode(text, bos=False)
+        expected = tokenizer.encode(text, special_tokens=False)
         if found == expected:
             continue
         if "".join(tokenizer.decode(found).split()) != "".join(tokenizer.decode(expected).split()):

@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 _FLOAT_BITS = 16
 
 
-def check_range(measured: Measurement, dtype: torch.dtype, limits: FormatConstraints = ANY) -> None:
+def check_range(measured: Measurement, dtype: torch.dtype, constraints: FormatConstraints = ANY) -> None:
     """Refuse activations that a runtime could not hold in the dtype that it computes in."""
     largest = torch.finfo(torch.float16).max
-    if measured.peak > largest and (dtype == torch.float16 or limits.float16):
+    if measured.peak > largest and (dtype == torch.float16 or constraints.float16):
         remedy = f"Use {option('dtype', 'bf16')} (bfloat16), which has the same size and float32's range."
-        if limits.float16:
+        if constraints.float16:
             remedy = (
-                f"{limits.name} runs this format only in float16, "
+                f"{constraints.name} runs this format only in float16, "
                 f"so use {option('format', 'compressed-tensors')} with {option('dtype', 'bf16')}."
             )
         raise CheckError(
@@ -50,9 +50,9 @@ def check_kl(
     max_kl: float | None,
     model: Pretrained,
     format: str,
-    limits: FormatConstraints,
+    constraints: FormatConstraints,
 ) -> None:
-    """Refuse a KL over `max_kl`. The advice names a spec that a format with these limits can hold."""
+    """Refuse a KL over `max_kl`. The advice names a spec that a format with these constraints can hold."""
     rounding_kl = verification.rounding_kl or 0.0
     # Where the original is not at hand, the output's own rounding must still keep within the limit.
     kl = rounding_kl if verification.kl is None else verification.kl
@@ -66,16 +66,16 @@ def check_kl(
     if from_rounding:
         sentences.append(f"Rounding its activations or its cache adds {rounding_kl:.3g} by itself.")
     # A .pte rounds its activations whatever the spec says, so no other spec avoids that.
-    sentences.append(_advice(model, limits, from_rounding and format != "pte"))
+    sentences.append(_advice(model, constraints, from_rounding and format != "pte"))
     sentences.append(f"To accept it as it is, pass {option('max_kl', None)}.")
     raise CheckError(" ".join(sentences), {"verification": verification.data()})
 
 
-def _advice(model: Pretrained, limits: FormatConstraints, from_rounding: bool) -> str:
-    """Return a sentence that offers the smallest closer spec that is within the limits."""
+def _advice(model: Pretrained, constraints: FormatConstraints, from_rounding: bool) -> str:
+    """Return a sentence that offers the smallest closer spec that is within the constraints."""
     for spec in _closer_specs(model, from_rounding):
         try:
-            make_plan(parse_spec(spec), linear_infos(model.config), limits)
+            make_plan(parse_spec(spec), linear_infos(model.config), constraints)
         except InputError:
             continue
         return f"Quantizing the float model with {option('quant', json.dumps(spec))} would lose less."

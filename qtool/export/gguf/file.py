@@ -159,7 +159,7 @@ class Gguf(Exporter):
         settings: ExportSettings,
         progress: Progress,
     ) -> Exported:
-        model.check_within(self.limits)
+        model.check_within(self.constraints)
         manifest = manifest.updated(format=self.name)
         _check(model, model.confirm_tied())
         places = tensors.place_tensors(model)

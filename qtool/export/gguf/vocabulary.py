@@ -156,7 +156,7 @@ def write(writer: "GGUFWriter", model: Pretrained) -> None:
         writer.add_token_merges(vocabulary.merges)
     else:
         writer.add_token_scores([piece.score for piece in pieces])
-        first_piece = pieces[tokenizer.encode("a", bos=False)[0]]
+        first_piece = pieces[tokenizer.encode("a", special_tokens=False)[0]]
         writer.add_add_space_prefix(first_piece.text.startswith(_SPACE_MARK))
     if token_type.UNKNOWN in types:
         writer.add_unk_token_id(types.index(token_type.UNKNOWN))

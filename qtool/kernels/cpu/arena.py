@@ -52,7 +52,7 @@ def contiguous(tensor: Tensor) -> Tensor:
 
 
 class Arena:
-    """Many tensors in one block of bytes, so that an op can take them all as one argument."""
+    """Many tensors in one buffer of bytes, so that an op can take them all as one argument."""
 
     def __init__(self) -> None:
         self._memory = _map_huge_pages(_HUGE_PAGE)

@@ -1,4 +1,4 @@
-"""Compiles csrc/ on first use, into a cache whose key covers all that the result depends on.
+"""Compiles csrc/ on first use, into a cache whose key covers the sources, flags, torch and platform.
 
 A "path" is the kernels as they are compiled for one instruction set. A build holds every path of its
 architecture, and chooses among them when it runs.
@@ -134,11 +134,16 @@ def link(inputs: list[str], folder: Path) -> None:
 def _cache_key() -> str:
     """The key leaves out the compiler, so that a cached build can be used where none is installed."""
     unit_names = [unit.name for unit in _UNITS]
-    settings = (FLAGS, PATHS, unit_names, torch.__version__, platform.platform(), _TORCH.resolve())
+    system = (platform.system(), platform.machine(), platform.libc_ver())
+    settings = (FLAGS, PATHS, unit_names, torch.__version__, system, _TORCH.resolve())
     digest = hashlib.sha256(repr(settings).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def _cache_folder() -> Path:
+    return cache_dir() / "kernels" / _cache_key()
 
 
 def _absence_marker(path_name: str) -> str:
@@ -165,7 +170,11 @@ def _compile(folder: Path) -> None:
     for unit, error in zip(_UNITS, errors, strict=True):
         if error:
             log.warning(
-                "The %s kernels are left out, so CPUs that have them run slower ones. %s", unit.name, error
+                "The %s kernels are left out, so CPUs that have them run slower ones. "
+                "To try again with another compiler, delete %s. %s",
+                unit.name,
+                _cache_folder(),
+                error,
             )
     link(LIBRARY_OBJECTS, folder)
     (folder / _DIGEST_FILE).write_bytes(_digest(folder))
@@ -208,7 +217,7 @@ def built() -> Path:
 
     The build goes into a draft folder that is then renamed, so that no other process sees half of one.
     """
-    folder = cache_dir() / "kernels" / _cache_key()
+    folder = _cache_folder()
     was_built = folder.is_dir()
     if _is_intact(folder):
         return folder

@@ -32,7 +32,7 @@ def supports(
 ) -> str | None:
     if scheme is not None and scheme.type == FLOAT8 and scheme.group(columns) != columns:
         return f"The CPU kernels multiply FP8 weights only with a scale for each row, not {scheme}."
-    return native.missing()
+    return native.load_or_reason()
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -130,7 +130,7 @@ def stub(dtype: torch.dtype = torch.uint8) -> Tensor:
 
 
 def geglu(x: Tensor) -> Tensor:
-    return native.swiglu(x, gelu=1)
+    return native.gated_activation(x, gelu=1)
 
 
 def attention(
@@ -154,8 +154,8 @@ def attention(
 
 
 rescale = native.rescale
-rms_norm = native.normalize
-swiglu = native.swiglu
+rms_norm = native.rms_norm
+swiglu = native.gated_activation
 
 # Torch's own ops serve for these. They run only where the branches are not fused.
 add = reference.add

@@ -44,9 +44,13 @@ rows = _define(
     "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
     lambda call: (call.ids.numel(), call.columns),
 )
-normalize = _define("normalize", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
-swiglu = _define("swiglu", "Tensor x, int gelu=0", lambda call: (call.x.shape[0], call.x.shape[1] // 2))
+rms_norm = _define("normalize", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
+# This is SwiGLU, or GeGLU if `gelu` is 1.
+gated_activation = _define(
+    "swiglu", "Tensor x, int gelu=0", lambda call: (call.x.shape[0], call.x.shape[1] // 2)
+)
 rescale = _define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
+# `cap` is the scores' softcap.
 attention = _define(
     "cached_attention",
     "Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, Tensor? k_norm, "
@@ -90,13 +94,20 @@ def make_traceable() -> None:
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
+    remedy = "Set QTOOL_CACHE to a folder on another disk."
     try:
-        check_executable(build.built(), "Set QTOOL_CACHE to a folder on another disk.")
-        return ctypes.CDLL(str(build.built() / build.LIBRARY))
+        folder = build.built()
     except UnavailableError as error:
         return str(error)
     except OSError as error:
-        return f"The compiled kernels did not load ({error}). Delete {build.built()} to compile them again."
+        return f"The CPU kernels could not be compiled ({error}). {remedy}"
+    try:
+        check_executable(folder, remedy)
+        return ctypes.CDLL(str(folder / build.LIBRARY))
+    except UnavailableError as error:
+        return str(error)
+    except OSError as error:
+        return f"The compiled kernels did not load ({error}). Delete {folder} to compile them again."
 
 
 def _library_or_reason() -> ctypes.CDLL | str:
@@ -106,8 +117,8 @@ def _library_or_reason() -> ctypes.CDLL | str:
         return _load()
 
 
-def missing() -> str | None:
-    """Load the ops. Return why they cannot run, or None if they can."""
+def load_or_reason() -> str | None:
+    """Compile the ops unless they are cached, and load them. Return why they cannot run, if they cannot."""
     library = _library_or_reason()
     return library if isinstance(library, str) else None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from qtool.models.branch import Norm
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
-from qtool.models.mixers.interface import Linear, Mixer
+from qtool.models.mixers.interface import Mixer, Multiply
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -98,7 +98,7 @@ class Attention(Mixer):
 
         Qwen2's keys have biases in the hundreds, beside which a 16-bit sum would keep little of the key.
         """
-        return group == self.in_proj and group.bias and backend.activations.itemsize == 2
+        return group == self.in_proj and group.bias and backend.activation_dtype.itemsize == 2
 
     def load(self, weights: Mapping[str, Weight], backend: Backend, ropes: RopeTables) -> AttentionParameters:
         # This imports torch, which planning does without.
@@ -116,7 +116,7 @@ class Attention(Mixer):
         *,
         state: KvCache | None,
         parameters: AttentionParameters,
-        linear: Linear,
+        linear: Multiply,
         ops: Ops,
     ) -> Tensor:
         """Store each sequence's keys and values in its slot, and attend to all that the slot holds."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, assert_never
 
 from qtool.models.branch import Norm
 from qtool.models.linears import InputGroup, LinearInfo, Role
-from qtool.models.mixers.interface import Linear, Mixer
+from qtool.models.mixers.interface import Mixer, Multiply
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +52,7 @@ class GatedMlp(Mixer):
         return self.out_proj
 
     def forward(
-        self, x: Tensor, step: Step, *, state: None, parameters: object, linear: Linear, ops: Ops
+        self, x: Tensor, step: Step, *, state: None, parameters: object, linear: Multiply, ops: Ops
     ) -> Tensor:
         match self.activation:
             case "swiglu":

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from qtool.models.step import Step
     from qtool.numerics.weight import Weight
 
-Linear = Callable[[InputGroup, "Tensor"], "Tensor"]
+Multiply = Callable[[InputGroup, "Tensor"], "Tensor"]
 """A function that multiplies an input by a group's linears, and returns their outputs side by side."""
 
 
@@ -68,7 +68,7 @@ class Mixer(ABC):
 
     @abstractmethod
     def forward(
-        self, x: Tensor, step: Step, *, state: Any, parameters: Any, linear: Linear, ops: Ops
+        self, x: Tensor, step: Step, *, state: Any, parameters: Any, linear: Multiply, ops: Ops
     ) -> Tensor:
         """Mix the normalized stream x [tokens, hidden], and update the state of the step's slots in place.
 

@@ -28,14 +28,14 @@ def choose_schemes(
     sequences: Sequence[list[int]],
     *,
     device: torch.device,
-    limits: FormatConstraints = ANY,
+    constraints: FormatConstraints = ANY,
     seed: int = 0,
     scratch: Path | None = None,
     progress: Progress = silent,
 ) -> dict[Unit, Scheme]:
     """Measure what each unit loses in each scheme, and return the best choice within the spec's budget."""
     assert spec.auto
-    budget = make_budget(model, spec, limits, tied=model.confirm_tied())
+    budget = make_budget(model, spec, constraints, tied=model.confirm_tied())
     candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
     losses = sensitivity.measure(
         model,
@@ -93,7 +93,7 @@ def plan_with(
     plan: Plan,
     spec: QuantSpec,
     config: DecoderConfig,
-    limits: FormatConstraints = ANY,
+    constraints: FormatConstraints = ANY,
 ) -> Plan:
     """Return the plan of `spec` with the chosen schemes in the place of its placeholders."""
     recipes = dict(plan.recipes)
@@ -101,7 +101,7 @@ def plan_with(
         for module in unit:
             recipes[module] = replace(recipes[module], scheme=scheme)
     shapes = matrix_shapes(config)
-    limits.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.kv_cache)
+    constraints.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.kv_cache)
     # The manifest records an ordinary spec that gives the same recipes, with its defaults filled in.
-    recorded_spec = make_plan(chosen_spec(spec, chosen, config), linear_infos(config), limits).spec
+    recorded_spec = make_plan(chosen_spec(spec, chosen, config), linear_infos(config), constraints).spec
     return replace(plan, recipes=recipes, spec=recorded_spec, automatic=False)

@@ -38,17 +38,19 @@ class Budget:
         return self.free + self.fixed
 
 
-def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = ANY, *, tied: bool) -> Budget:
+def make_budget(
+    model: Pretrained, spec: QuantSpec, constraints: FormatConstraints = ANY, *, tied: bool
+) -> Budget:
     """Turn the spec's `size` or `bits` into bytes, and refuse a budget that no choice of schemes meets."""
     auto = spec.auto
     assert auto
     shapes = matrix_shapes(model.config)
-    recipes = make_plan(spec, linear_infos(model.config), limits).recipes
+    recipes = make_plan(spec, linear_infos(model.config), constraints).recipes
     # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
-    sizing = limits.sizing if auto.size_bytes and limits.sizing else _checkpoint_sizing(model)
+    sizing = constraints.sizing if auto.size_bytes and constraints.sizing else _checkpoint_sizing(model)
     costs: Costs = {}
     for unit in _units(model, spec):
-        candidates = _candidates(unit, shapes, only_symmetric=auto.symmetric, limits=limits)
+        candidates = _candidates(unit, shapes, only_symmetric=auto.symmetric, constraints=constraints)
         costs[unit] = {
             scheme: sum(sizing.weight_bytes(module, scheme) for module in unit) for scheme in candidates
         }
@@ -57,7 +59,7 @@ def make_budget(model: Pretrained, spec: QuantSpec, limits: FormatConstraints = 
     any_choice = {unit: next(iter(unit_costs)) for unit, unit_costs in costs.items()}
     schemes = {module: recipe.scheme for module, recipe in recipes.items()}
     schemes |= {module: scheme for unit, scheme in any_choice.items() for module in unit}
-    shares_head = tied and limits.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
+    shares_head = tied and constraints.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
     unit_bytes = sum(costs[unit][scheme] for unit, scheme in any_choice.items())
     fixed = sizing.output_bytes(schemes, shares_head) - unit_bytes
 
@@ -96,24 +98,24 @@ def _units(model: Pretrained, spec: QuantSpec) -> list[Unit]:
 
 
 def _candidates(
-    unit: Unit, shapes: Shapes, *, only_symmetric: bool, limits: FormatConstraints
+    unit: Unit, shapes: Shapes, *, only_symmetric: bool, constraints: FormatConstraints
 ) -> list[Scheme]:
-    """Return the schemes that a unit may have: those within the most preferred limits that allow it any."""
+    """Return the schemes that a unit may have: those within the first constraints that allow it any."""
     module = unit[0]
     _, width = shapes[module]
     group_sizes = [size for size in _GROUP_SIZES if size is None or (width % size == 0 and size < width)]
     useful = []
     for bits in BITS:
-        if bits < limits.least_bits:
+        if bits < constraints.least_bits:
             continue
         symmetries = [True] if only_symmetric or bits == 8 else [True, False]
         for size in group_sizes:
             useful += [Scheme(bits=bits, groupsize=size, symmetric=symmetric) for symmetric in symmetries]
-    for wanted in (*limits.preferred, limits):
+    for wanted in (*constraints.one_of, constraints):
         allowed = [scheme for scheme in useful if not wanted.obstacle(module, scheme, shapes[module])]
         if allowed:
             return allowed
-    raise limits.refusal(f"any scheme that '{AUTO}' could choose for {module}")
+    raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {module}")
 
 
 def _checkpoint_sizing(model: Pretrained) -> Sizing:

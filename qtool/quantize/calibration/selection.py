@@ -21,7 +21,7 @@ DEFAULT_LENGTH = 512
 
 _LOCAL_FILE = "a local file"
 _CHARACTERS_PER_TOKEN = 16  # This is an upper bound on the mean over a file.
-_TOKENS_PER_INPUT = 8
+_TOKENS_PER_INPUT = 8  # The default has this many tokens for each column of the widest Hessian.
 _LEAST_DEFAULT_TOKENS = 32 << 10
 _MOST_DEFAULT_TOKENS = 128 << 10
 
@@ -69,26 +69,30 @@ def default_limit(widest: int, length: int) -> int:
 def choose(
     files: Sequence[Path],
     tokenizer: Tokenizer,
-    limit: int,
+    budget_sequences: int,
     length: int,
     seed: int,
     tasks: Sequence[str] = (),
-    token: str | None = None,
+    hub_token: str | None = None,
     progress: Progress = silent,
 ) -> CalibrationSet:
-    """Choose up to `limit` x `length` tokens. Long rows are cut, and short ones count for what they hold.
+    """Choose up to `budget_sequences` x `length` tokens, from `files` and the Hub data sets in `tasks`.
 
-    `tasks` names Hub data sets, and `token` is the Hub's.
+    Long rows are cut. Short ones count for what they hold, so more than `budget_sequences` may be chosen.
     """
     rng = random.Random(seed)
-    budget = limit * length
+    budget = budget_sequences * length
     part_characters = length * _CHARACTERS_PER_TOKEN  # A long text is read in parts of this size.
     sample_characters = budget * _CHARACTERS_PER_TOKEN  # A sample this large could fill the budget alone.
     paths = files if files or tasks else sorted(CORPUS.glob("*.jsonl"))
     sources = [(str(path), read_documents(path, part_characters)) for path in paths]
     for task in tasks:
         documents = _read_task(
-            task, token=token, progress=progress, part_characters=part_characters, enough=sample_characters
+            task,
+            hub_token=hub_token,
+            progress=progress,
+            part_characters=part_characters,
+            enough=sample_characters,
         )
         sources.append((task, documents))
 
@@ -117,7 +121,7 @@ def _take_equal_shares(queues: list[list[list[int]]], budget: int) -> list[list[
 
 
 def _read_task(
-    task: str, *, token: str | None, progress: Progress, part_characters: int, enough: int
+    task: str, *, hub_token: str | None, progress: Progress, part_characters: int, enough: int
 ) -> Iterator[Document]:
     """Yield the documents of a data set's first files, until they hold `enough` characters."""
     from qtool.hub.datasets import Dataset
@@ -125,7 +129,7 @@ def _read_task(
     name, mark, column = task.partition("#")
     dataset = Dataset(name)
     characters = 0
-    for path in dataset.train_files(token, progress):
+    for path in dataset.train_files(hub_token, progress):
         for document in read_documents(
             Path(f"{path}{mark}{column}"), part_characters, dataset.rows_are_lines
         ):
@@ -156,9 +160,10 @@ class _Candidate(NamedTuple):
 
 
 def _sample(documents: Iterator[Document], characters: int, rng: random.Random) -> dict[int, Document]:
-    """Return a uniform sample of about this size, by position, in memory that does not grow with the file.
+    """Return a uniform sample of about this size, keyed by position in the file, and in random order.
 
-    This is reservoir sampling: each document draws a random priority, and the lowest ones are dropped.
+    This is reservoir sampling, whose memory does not grow with the file: each document draws a random
+    priority, and the lowest ones are dropped.
     """
     heap: list[_Candidate] = []
     held = 0

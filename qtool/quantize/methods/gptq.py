@@ -40,7 +40,7 @@ WEIGHT_EXPONENT = 0.75
 def solve(
     weight: Tensor, hessian: Hessian, scheme: Scheme, scale_dtype: torch.dtype, *, blocksize: int
 ) -> QuantizedWeight:
-    """Quantize a float32 matrix. `blocksize` affects only the speed."""
+    """Quantize a float32 matrix. `blocksize` counts the columns of a lazy update, and affects only speed."""
     grid = grid_of(scheme, scale_dtype)
     params = _split_by_group(_search_scales(weight, hessian, grid))
     W = weight.T.contiguous()
@@ -130,6 +130,7 @@ def _refit_scales(
             own = slice(index * size, (index + 1) * size)
             centred = levels[own] - group.zeros
             curvature = (centred * (H_rows[:size, own] @ centred)).sum(0)
+            # Where every level equals the zero, this is 0 / 0. For that NaN, `snap` keeps the old scale.
             step = (centred * H_error[:size]).sum(0) / curvature
             scales = grid.snap(group.scales + step, group)
             params[index] = replace(group, scales=scales)

@@ -57,7 +57,11 @@ def make_foldable(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
 
 
 def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]) -> Tensor:
-    """Divide the producer's outputs by foldable `scales`. Return what the inputs are really divided by."""
+    """Divide the producer's outputs by foldable `scales`. Return what the inputs are divided by.
+
+    For a norm, that takes in the rounding of its stored weight. For a linear it is `scales`, which is exact
+    only up to the rounding of the linear's stored weights or scales.
+    """
     weight_name = f"{group.producer}.weight"
     bias_name = f"{group.producer}.bias"
     divisors = scales.reshape(-1, *group.sharing)[:, 0].flatten()

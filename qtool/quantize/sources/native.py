@@ -2,6 +2,9 @@
 
 The calibration tokens run as two residual streams: one through the float model, and one through the model as
 it has been quantized so far. Each group of linears is solved from its inputs in both, which are `x` and `z`.
+
+`originals` are a branch's float weights as they were read. `current` are its weights as they stand: quantized
+where a group has been solved, and still floats where it has not.
 """
 
 from collections.abc import Mapping, Sequence
@@ -114,11 +117,11 @@ class NativeSource:
         return statistics.finish(self.process_group)
 
     def _inner_inputs(
-        self, branch: Branch, group: InputGroup, *, floats: Weights, weights: Weights
+        self, branch: Branch, group: InputGroup, *, originals: Weights, current: Weights
     ) -> Inputs:
         """Return the inputs of linears whose input the mixer computes, and whose output it goes on to use."""
-        float_forward = self._forward(branch, floats, until=group)
-        quantized_forward = self._forward(branch, weights, until=group, watch_producer=True)
+        float_forward = self._forward(branch, originals, until=group)
+        quantized_forward = self._forward(branch, current, until=group, watch_producer=True)
         statistics = self._statistics(group)
 
         def gather(batch: Batch) -> None:
@@ -129,13 +132,14 @@ class NativeSource:
         self.batches.each(gather)
         return self._finish(statistics, quantized_forward)
 
-    def _advance_float(self, branch: Branch, *, floats: Weights, weights: Weights) -> Inputs | None:
+    def _advance_float(self, branch: Branch, *, originals: Weights, current: Weights) -> Inputs | None:
         """Move the float stream past the branch. Return the output group's inputs, if they are needed."""
         group = branch.mixer.output_group
-        float_forward = self._forward(branch, floats, until=group)
+        float_forward = self._forward(branch, originals, until=group)
         if group and self.solver.needs_inputs(group):
-            return self._advance_float_and_gather(branch, float_forward, weights=weights)
-        product = FloatProduct(group, weights, self.operands) if group else None
+            return self._advance_float_and_gather(branch, float_forward, current=current)
+        # The output group is not solved yet, so `current` still has its floats.
+        product = FloatProduct(group, current, self.operands) if group else None
 
         def advance(batch: Batch) -> None:
             stream = batch.float_stream.to(self.device)
@@ -148,18 +152,19 @@ class NativeSource:
         return None
 
     def _advance_float_and_gather(
-        self, branch: Branch, float_forward: PartialForward, *, weights: Weights
+        self, branch: Branch, float_forward: PartialForward, *, current: Weights
     ) -> Inputs:
         group = branch.mixer.output_group
         assert group
-        quantized_forward = self._forward(branch, weights, until=group, watch_producer=True)
+        quantized_forward = self._forward(branch, current, until=group, watch_producer=True)
+        # The output group is not solved yet, so these products of `current` are the float model's.
         if self.solver.needs_gram(group):
-            matrix = stacked_matrix(group, weights, torch.float32)
+            matrix = stacked_matrix(group, current, torch.float32)
             statistics = InputStatistics(matrix, needs_gram=True, operands=self.operands)
-            product = FloatProduct(group, weights, self.operands, matrix=matrix)
+            product = FloatProduct(group, current, self.operands, matrix=matrix)
         else:
             statistics = self._statistics(group)
-            product = FloatProduct(group, weights, self.operands)
+            product = FloatProduct(group, current, self.operands)
         bias = 0 if product.bias is None else product.bias
         keeps_input = keeps(self.tokens, group.width, self.offload)
 
@@ -187,17 +192,18 @@ class NativeSource:
         return self._finish(statistics, quantized_forward)
 
     def _advance_quantized(
-        self, branch: Branch, *, unfolded: Weights, weights: Weights, scales: Tensor | None
+        self, branch: Branch, *, before_last_fold: Weights, current: Weights, scales: Tensor | None
     ) -> None:
         """Move the quantized stream past the branch.
 
-        `unfolded` holds the earlier groups' weights from before the output group's channel scales were folded
-        into them. So an input that is computed again equals one that was kept, and both are divided here.
+        `before_last_fold` holds the earlier groups' weights from before the output group's channel scales
+        were folded into them. So an input that is computed again equals one that was kept, and both are
+        divided here.
         """
         group = branch.mixer.output_group
-        forward = cache(lambda: self._forward(branch, unfolded, until=group))
-        loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
-        product = FloatProduct(group, weights, self.operands) if group else None
+        forward = cache(lambda: self._forward(branch, before_last_fold, until=group))
+        loaded = LoadedBranch(branch, current, self.backend, self.ropes)
+        product = FloatProduct(group, current, self.operands) if group else None
 
         def mix(batch: Batch, stream: Tensor) -> Tensor:
             """Return the mixer's output."""
@@ -264,9 +270,11 @@ class _NativeBranch:
     def __init__(self, source: NativeSource, branch: Branch, weights: Weights) -> None:
         self._source = source
         self._branch = branch
-        self._weights = weights
-        self._floats = dict(weights)
-        self._unfolded: Weights = {}
+        # This is the block loop's own dict. The solver replaces its entries between the calls of this object,
+        # and changes no tensor in place, so a shallow copy keeps the originals.
+        self._current = weights
+        self._originals = dict(weights)
+        self._before_last_fold: Weights = {}
         self._output_group = branch.mixer.output_group
         self.groups = [group for group in branch.groups if group != self._output_group]
         if self._output_group:
@@ -281,8 +289,8 @@ class _NativeBranch:
         if not source.solver.needs_inputs(group):
             return None
         if group.producer_is_norm:
-            return source._normed_inputs(group, self._branch.norm, self._weights)
-        return source._inner_inputs(self._branch, group, floats=self._floats, weights=self._weights)
+            return source._normed_inputs(group, self._branch.norm, self._current)
+        return source._inner_inputs(self._branch, group, originals=self._originals, current=self._current)
 
     def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
         branch = self._branch
@@ -292,19 +300,23 @@ class _NativeBranch:
         else:
             self._advance_float()
         if self._source.kv_cache and isinstance(branch.mixer, Attention):
-            self._weights.update(self._source._kv_scales(branch, branch.mixer, self._weights))
-        self._source._advance_quantized(branch, unfolded=self._unfolded, weights=self._weights, scales=scales)
+            self._current.update(self._source._kv_scales(branch, branch.mixer, self._current))
+        self._source._advance_quantized(
+            branch, before_last_fold=self._before_last_fold, current=self._current, scales=scales
+        )
         memory.release()
 
     def _advance_float(self) -> Inputs | None:
         """Move the float stream on, drop the float weights, and note the others before the last solve."""
-        inputs = self._source._advance_float(self._branch, floats=self._floats, weights=self._weights)
-        self._floats = {}
+        inputs = self._source._advance_float(self._branch, originals=self._originals, current=self._current)
+        self._originals = {}
         memory.release()
         solved_last = (
             [f"{module}.weight" for module in self._output_group.rows_by_module] if self._output_group else []
         )
-        self._unfolded = {name: weight for name, weight in self._weights.items() if name not in solved_last}
+        self._before_last_fold = {
+            name: weight for name, weight in self._current.items() if name not in solved_last
+        }
         return inputs
 
 

@@ -177,7 +177,11 @@ class ArtifactRunner(Runner):
 
     @abstractmethod
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        """Take int64 [1, S] and [S], and return the last position's float32 logits [1, vocabulary]."""
+        """Take int64 [1, S] and [S], and return the last position's float32 logits [1, vocabulary].
+
+        A .so or .pt2 whose manifest has `logits_per_row` also takes the tokens as [R, T], with R x T
+        positions, and gives R rows of logits: those of each row's last token.
+        """
 
     def run(self, step: Step) -> Tensor:
         self.cache.begin(step)

@@ -132,7 +132,7 @@ def follow(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
         spans: list[dict[str, Any]] = process_group.broadcast_object([])
         step = Step.of([Span(**fields) for fields in spans], backend.device)
         x = torch.empty(
-            len(step.positions), model.config.hidden, dtype=backend.activations, device=backend.device
+            len(step.positions), model.config.hidden, dtype=backend.activation_dtype, device=backend.device
         )
         branches(process_group.broadcast(x), step, states)
 

@@ -39,7 +39,7 @@ def test_logits_are_as_close_as_the_dtype_allows(tmp_path, monkeypatch, dtype, c
     folder = tiny.edit(tiny.write(tmp_path / "tiny", "qwen2", dtype, num_hidden_layers=1), change)
     expected = tiny.transformers_logits(folder, IDS)
     runner = EagerRunner(gpu.decoder(folder, len(IDS), own_kernels=fused))
-    assert runner.decoder.backend.activations == dtype
+    assert runner.decoder.backend.activation_dtype == dtype
     assert (runner.decoder.backend.ops is ops) == fused
     assert gpu.distance(torch.cat(list(runner.every_logit(IDS))), expected) < limit
     assert gpu.distance(runner.advance_to_cpu(IDS[-1:], len(IDS) - 1), expected[-1]) < limit
