@@ -73,6 +73,7 @@ class Chunk {
   float* run_to_out_proj(const Branch& branch) const {
     const int64_t width = branch.out_proj.linear.weight.columns;
     // A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
+    // A post_norm needs the buffer of those results for itself.
     const bool can_fuse = branch.in_proj.size() == 1 && width % kPanel == 0 && !branch.post_norm_weight;
     const bool fuses_swiglu = branch.kind == MixerKind::swiglu && can_fuse;
     const auto outputs_of = [&](const Projection& part) { return fuses_swiglu ? width : part.linear.weight.rows; };
