@@ -206,7 +206,7 @@ def _check_options(options: EvaluateOptions, *, has_text: bool, has_tasks: bool,
 
 def _lengths(pair: Pair, asked: int | None) -> tuple[int, int]:
     """Return the most tokens in a window of a text, and in an example of a task."""
-    most = min(loader.context() for loader in pair.loaders)
+    most = min(loader.cache_length() for loader in pair.loaders)
     if asked is None:
         return max(2, min(_TEXT_LENGTH, most)), min(_TASK_LENGTH, most)
     if asked > most:

@@ -60,7 +60,7 @@ def generate(
             ids = tokenizer.encode_chat([*system_messages(options["system"]), *messages])
         else:
             ids = tokenizer.encode(str(prompt))
-        length = loader.context(len(ids) + max_new_tokens)
+        length = loader.cache_length(len(ids) + max_new_tokens)
         check_prompt(ids, length)
         runner, _ = loader.load(length)
         generator = Generator(runner, tokenizer, sampling, chat=chat)

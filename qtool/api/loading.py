@@ -55,7 +55,7 @@ class ModelLoader(LazyModel):
     def tokenizer(self) -> "Tokenizer":
         return self.opened.tokenizer
 
-    def context(self, default: int = sys.maxsize) -> int:
+    def cache_length(self, default: int = sys.maxsize) -> int:
         """Return the cache's length: as asked, or else as much of `default` as the model holds."""
         asked = self.request.options["max_seq_length"]
         most = self.opened.max_seq_length

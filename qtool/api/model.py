@@ -53,7 +53,7 @@ def load(
         loader = ModelLoader(ModelRequest.of(model, options))
         if trial:
             loader.tokenizer.encode_chat(trial)
-        runner, manifest = loader.load(loader.context(loader.opened.usual_length))
+        runner, manifest = loader.load(loader.cache_length(loader.opened.usual_length))
         return Model(
             source=loader.source,
             tokenizer=loader.tokenizer,
@@ -90,7 +90,7 @@ class AlreadyLoaded:
     def manifest(self) -> Manifest | None:
         return Manifest.model_validate(self._model.manifest) if self._model.manifest else None
 
-    def context(self, default: int = sys.maxsize) -> int:
+    def cache_length(self, default: int = sys.maxsize) -> int:
         return min(default, self._model.max_seq_length)
 
     def check_stored_float16(self) -> None:

@@ -23,7 +23,7 @@ from qtool.system.progress import warnings_logged
 
 
 def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
-    """Open, plan, estimate, quantize, verify and write. Each step gives the next a frozen value."""
+    """Open, plan, estimate, quantize, verify and write."""
     with warnings_logged() as warnings:
         # Opening, planning and estimating need only headers, so a model on the Hub is not downloaded yet.
         export_plan, needs = _prepare(request, model)
@@ -102,8 +102,9 @@ def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Itera
     """Yield the journal that keeps the job's finished blocks, or None if nothing is to be kept.
 
     Blocks are kept after a failure of this step or any later one, until a run for the same output succeeds.
-    `_work_folder` in system/output/staging.py is what keeps or deletes them. This function only discards
-    blocks beforehand: other runs' under `force`, and this run's if its uncalibrated source is refused.
+    `_work_folder` in system/output/staging.py is what keeps or deletes them. This function discards
+    blocks in just two cases. Under `force`, it first discards other runs' blocks. If an `InputError` ends a
+    job that has no calibration, as when the input model is refused halfway, it discards this run's.
     """
     if request.is_temporary:  # No later run could find the blocks.
         yield None
@@ -116,7 +117,7 @@ def _kept_after_failure(request: ExportRequest, job: Job, output: Path) -> Itera
     try:
         yield journal
     except InputError:
-        if not job.calibration:  # The source was refused halfway, and rounding it again costs little.
+        if not job.calibration:  # The input was refused halfway, and rounding it again costs little.
             journal.discard()
         raise
 

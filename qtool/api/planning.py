@@ -117,7 +117,7 @@ def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: 
     if isinstance(exporter, Compiled):
         length = cache_length(input_model, exporter.format, device, asked_length)
     else:
-        length = input_model.context(asked_length, option("max_seq_length"))
+        length = input_model.sequence_length(asked_length, option("max_seq_length"))
     return ExportSettings(
         max_seq_length=length, verify=request.options["verify"], device=device, ranks=request.ranks
     )

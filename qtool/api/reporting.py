@@ -24,7 +24,7 @@ _NARROW_SCALE_BYTES = 2  # A format that has a dtype of its own for scales uses 
 def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
     if job := export_plan.job:
         parts = [f"{count} x {recipe}" for recipe, count in Counter(job.recipe_names().values()).items()]
-        if job.plan.kv_cache:
+        if job.plan.fp8_cache:
             parts.append("an FP8 cache")
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
     if calibration := export_plan.calibration:
@@ -106,7 +106,7 @@ def _block_bits_per_weight(model: Pretrained, exporter: Exporter) -> float:
         total_weights += math.prod(shape)
         if module not in schemes:
             total_bytes += math.prod(shape) * model.checkpoint.dtype.itemsize
-        elif exporter.constraints.scales:
+        elif exporter.constraints.scale_dtype_name:
             total_bytes += schemes[module].bytes(shape, _NARROW_SCALE_BYTES)
         else:
             total_bytes += stored_bytes[f"{module}.weight"]

@@ -52,7 +52,7 @@ class Checkpoint(Mapping[str, Weight]):
     """Its qtool.json, if qtool wrote it."""
     carried: dict[str, bytes] | None
     """The small files, such as the tokenizer's, if they lie inside the file of weights."""
-    kv_cache: bool
+    fp8_cache: bool
     """Whether it holds the scales of an FP8 cache."""
     shapes: dict[str, tuple[int, ...]]
     schemes: dict[str, Scheme]
@@ -75,7 +75,7 @@ class Checkpoint(Mapping[str, Weight]):
         self.format = "hf"
         self.manifest = None
         self.carried = None
-        self.kv_cache = False
+        self.fp8_cache = False
         self._stored: dict[str, Stored] = {}  # These are the tensors that are no part of a quantized weight.
         self._quantized: dict[str, Quantized] = {}
         self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
@@ -169,7 +169,7 @@ class Checkpoint(Mapping[str, Weight]):
         reader, settings, source = identified
         tensors = dict(self._stored)
         self.format = reader.NAME
-        self._quantized, self.kv_cache = reader.find(settings, tensors, source)
+        self._quantized, self.fp8_cache = reader.find(settings, tensors, source)
         used = {id(tensor) for weight in self._quantized.values() for tensor in weight.tensors}
         self._stored = {name: tensor for name, tensor in tensors.items() if id(tensor) not in used}
         if stray := self._packed_tensor():
@@ -229,7 +229,7 @@ class Checkpoint(Mapping[str, Weight]):
 
     @property
     def quantized(self) -> bool:
-        return bool(self.schemes) or self.kv_cache
+        return bool(self.schemes) or self.fp8_cache
 
     def _commonest_dtype(self) -> torch.dtype:
         tensors = list(self._stored.values())

@@ -35,9 +35,9 @@ def bench(
     from qtool.evaluate.timing import measure, peak_memory
 
     length = prompt_tokens + new_tokens
-    if length > loader.context():
+    if length > loader.cache_length():
         raise InputError(
-            f"The benchmark needs {length} tokens, and the model holds {loader.context()}. "
+            f"The benchmark needs {length} tokens, and the model holds {loader.cache_length()}. "
             "Lower --prompt-tokens or --new-tokens."
         )
     runner, _ = loader.load(length)

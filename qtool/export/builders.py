@@ -1,4 +1,4 @@
-"""A builder for each kind of artifact. Making one loads the model, and `build` compiles it and lets it go."""
+"""A builder for each kind of artifact. `load` reads the model, and `build` compiles it and lets it go."""
 
 import logging
 import sys
@@ -19,7 +19,7 @@ from qtool.export.executorch.constraints import CONSTRAINTS
 from qtool.export.verify import reference as verify_reference
 from qtool.export.verify.artifact import FLOAT_LIMIT, Expected
 from qtool.formats import artifact
-from qtool.kernels import reference
+from qtool.kernels import reference as reference_kernel
 from qtool.kernels.cpu import build, native
 from qtool.kernels.gpu import driver
 from qtool.models.config import EMBEDDING, DecoderConfig
@@ -99,7 +99,7 @@ class AotiBuilder(Builder):
         backend = backend_for(self.model, self.device, self_contained=True)
         decoder = Decoder(self.model, backend, self.capacity, fuse_branches=True)
         # On a CPU, a weight that no kernel takes may stay on plain torch, in an `UnfusedModule`.
-        if backend.ops is reference or (self.on_gpu and reference.NAME in backend.used):
+        if backend.ops is reference_kernel or (self.on_gpu and reference_kernel.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
         if not isinstance(decoder.branches, FusedCpuDecoder):
             _check_fixed_rope(self.model.config, self.capacity)
@@ -264,7 +264,7 @@ def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
 def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
     """Return the length of an artifact's cache: as asked, or else the default, within what it can run."""
     require_standard(model.config, f"A .{format}")
-    length = model.context(asked, option("max_seq_length"))
+    length = model.sequence_length(asked, option("max_seq_length"))
     if builder_for(format, device).follows_long_rope:
         return length
     if asked:

@@ -87,7 +87,8 @@ class Compiled(Exporter):
         settings: ExportSettings,
         progress: Progress,
     ) -> Exported:
-        # A compiler reports no progress, so the bar follows the clock. The size has no bearing on the time.
+        # A compiler reports no progress, so the bar follows the clock.
+        # `estimate` uses `size` only for memory and disk, so 0 will do.
         seconds = self.estimate(OutputDescription.of(model, None), settings, size=0).seconds
         with timed(progress, "Exporting", seconds):
             return write_artifact(model, manifest, path, format=self.format, settings=settings)

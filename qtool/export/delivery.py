@@ -191,7 +191,7 @@ class Delivery:
             kernel = support.kernel_for(scheme, self._served_shapes[module])
             if kernel and not kernel.float16 and self.model.checkpoint.dtype == torch.float16:
                 return f"{scheme} in a float16 model, which {option('dtype', 'bfloat16')} would avoid"
-        return self._constraints_of(consumer).fault(stored, matrix_shapes(self.model.config), kv_cache=False)
+        return self._constraints_of(consumer).fault(stored, matrix_shapes(self.model.config), fp8_cache=False)
 
     def _misses_head(self, consumer: Consumer, contents: OutputDescription) -> bool:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
@@ -229,11 +229,10 @@ class Delivery:
         """Return the sizes of this output, for a plan that must meet a size."""
         dtype = self.model.checkpoint.dtype
         shapes = matrix_shapes(self.model.config)
-        scales = (
-            getattr(torch, self.exporter.constraints.scales) if self.exporter.constraints.scales else dtype
-        )
+        scale_dtype_name = self.exporter.constraints.scale_dtype_name
+        scale_dtype = getattr(torch, scale_dtype_name) if scale_dtype_name else dtype
         blank = OutputDescription(
-            self.model, {}, tied=False, scale_dtype=scales, length=self.settings.max_seq_length
+            self.model, {}, tied=False, scale_dtype=scale_dtype, length=self.settings.max_seq_length
         )
         tensor_bytes = blank.tensor_sizer(partial(self.exporter.stored_bytes, dtype=dtype))
         reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.exporter.name, 0)

@@ -1,4 +1,4 @@
-"""What a whole run will take, known from headers alone, and held against what the machine has."""
+"""What a whole run will take, estimated without reading a weight, and held against what the machine has."""
 
 import logging
 import math

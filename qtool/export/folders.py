@@ -98,13 +98,13 @@ class Folder(Exporter):
     def _codec_for(self, model: Pretrained) -> Codec | None:
         """Return None if nothing stays quantized, since the config must not then say that anything is."""
         codec = CODECS.get(self.name)
-        if codec and (model.checkpoint.kv_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
+        if codec and (model.checkpoint.fp8_cache or any(map(codec.CONSTRAINTS.holds, model.schemes))):
             return codec
         return None
 
     def _warn_of_changes(self, model: Pretrained, widened: list[str]) -> None:
         """`widened` names the quantized modules that are written as floats."""
-        rounds = model.checkpoint.kv_cache or any(scheme.activations for scheme in model.schemes.values())
+        rounds = model.checkpoint.fp8_cache or any(scheme.activations for scheme in model.schemes.values())
         if self.name == "hf" and rounds:
             log.warning(
                 "The hf format rounds neither activations nor the cache, as the quantized model does."
@@ -129,6 +129,6 @@ def _cause_of_distance(model: Pretrained, codec: Codec | None, widened: list[str
     causes = []
     if widened:
         causes.append(f"floats are {dtype_name(model.checkpoint.dtype)}")
-    if codec and codec.CONSTRAINTS.scales:
-        causes.append(f"scales are {codec.CONSTRAINTS.scales}")
+    if codec and codec.CONSTRAINTS.scale_dtype_name:
+        causes.append(f"scales are {codec.CONSTRAINTS.scale_dtype_name}")
     return " and ".join(causes) or "it reads back otherwise"

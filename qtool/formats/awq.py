@@ -40,8 +40,8 @@ CONSTRAINTS = FormatConstraints(
     lacks=_lacks,
     grids=None,  # `_lacks` refuses every grid but the integer one, in words that say what would do.
     example='{"linear:int4-awq": {"groupsize": 32}}',
-    scales="float16",
-    kv_cache=False,
+    scale_dtype_name="float16",
+    fp8_cache=False,
     uniform=True,
     tables=(),
 )
@@ -70,7 +70,7 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
 
 
 def describe(
-    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
 ) -> dict[str, Any]:
     size = next(iter(schemes.values())).groupsize or -1
     return {"quant_method": NAME, "bits": _BITS, "group_size": size, "zero_point": True, "version": "gemm"}

@@ -37,7 +37,7 @@ class Codec(Reader, Protocol):
         """Return the tensors that store a weight, which is a float one or within `CONSTRAINTS`."""
 
     def describe(
-        self, schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+        self, schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
     ) -> dict[str, Any]:
         """Return config.json's quantization_config.
 

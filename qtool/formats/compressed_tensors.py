@@ -109,7 +109,7 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         scheme = description.scheme(name.removesuffix(".weight"))
         if scheme:
             weights[name] = _find_weight(name, scheme, stored)
-    return weights, description.kv_cache
+    return weights, description.fp8_cache
 
 
 def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Quantized:

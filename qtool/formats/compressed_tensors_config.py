@@ -39,7 +39,7 @@ def layout_of(scheme: Scheme) -> str:
 
 
 def describe(
-    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
 ) -> dict[str, Any]:
     targets = _targets_by_scheme(schemes, embedding)
     groups = {
@@ -54,7 +54,7 @@ def describe(
         "config_groups": groups,
         "ignore": list(ignored),
     }
-    if kv_cache:
+    if fp8_cache:
         settings["kv_cache_scheme"] = dict(_ACTIVATIONS["fp8-static"])
     return settings
 
@@ -96,7 +96,7 @@ class Description:
 
     targets: Mapping[str, Scheme]
     ignored: Sequence[str]
-    kv_cache: bool
+    fp8_cache: bool
 
     def scheme(self, module: str) -> Scheme | None:
         """Return a module's scheme. As in compressed-tensors, a name beats a pattern, which beats a class."""
@@ -149,7 +149,7 @@ def _read_description(settings: Any) -> Description:
         if layout not in _READABLE_LAYOUTS:
             raise _UnreadableError(f"{scheme} in the {layout} layout")
         targets |= dict.fromkeys(_read_targets(group.get("targets")), scheme)
-    return Description(targets, _read_targets(settings.get("ignore") or []), kv_cache=bool(cache))
+    return Description(targets, _read_targets(settings.get("ignore") or []), fp8_cache=bool(cache))
 
 
 def _read_targets(targets: Any) -> list[str]:

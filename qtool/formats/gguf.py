@@ -52,7 +52,7 @@ def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
 
 
 CONSTRAINTS = FormatConstraints(
-    name="GGUF", lacks=_lacks, grids=(INTEGER,), scales="float16", kv_cache=False, least_bits=4
+    name="GGUF", lacks=_lacks, grids=(INTEGER,), scale_dtype_name="float16", fp8_cache=False, least_bits=4
 )
 
 

@@ -45,8 +45,8 @@ CONSTRAINTS = FormatConstraints(
     name="The GPTQ format",
     lacks=_lacks,
     grids=(INTEGER,),
-    scales="float16",
-    kv_cache=False,
+    scale_dtype_name="float16",
+    fp8_cache=False,
     uniform=True,
     tables=(),
 )
@@ -77,7 +77,7 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
 
 
 def describe(
-    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
 ) -> dict[str, Any]:
     scheme = next(iter(schemes.values()))
     return {

@@ -125,7 +125,7 @@ def _codes_dtype(scheme: Scheme) -> str:
 
 
 def describe(
-    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
 ) -> dict[str, Any]:
     scheme = next(iter(schemes.values()))
     settings: dict[str, Any] = {
@@ -137,7 +137,7 @@ def describe(
     if scheme.groupsize:
         settings |= {"group_size": scheme.groupsize, "has_zero_point": False, "pre_quant_scale": True}
     settings["ignore"] = list(ignored)
-    if kv_cache:
+    if fp8_cache:
         settings["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
     return settings
 

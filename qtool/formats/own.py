@@ -59,11 +59,11 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
 
 
 def describe(
-    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, kv_cache: bool = False
+    schemes: Mapping[str, Scheme], ignored: Sequence[str], embedding: str, fp8_cache: bool = False
 ) -> dict[str, Any]:
     standard = {module: scheme for module, scheme in schemes.items() if _is_compressed_tensors(scheme)}
     others = {module: scheme.model_dump() for module, scheme in schemes.items() if module not in standard}
-    settings = compressed_tensors.describe(standard, [*ignored, *others], embedding, kv_cache)
+    settings = compressed_tensors.describe(standard, [*ignored, *others], embedding, fp8_cache)
     if others:
         settings |= {"quant_method": PRIVATE_METHOD, SCHEMES_KEY: others}
     return settings
@@ -80,11 +80,11 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         raise InputError(
             f"{source} describes a scheme that this qtool does not know. Upgrade it, or use the float model."
         ) from None
-    weights, kv_cache = compressed_tensors.find(settings, stored, source)
+    weights, fp8_cache = compressed_tensors.find(settings, stored, source)
     for module, scheme in schemes.items():
         name = f"{module}.weight"
         weights[name] = _find_weight(name, scheme, stored, source)
-    return weights, kv_cache
+    return weights, fp8_cache
 
 
 def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:

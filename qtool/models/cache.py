@@ -13,6 +13,11 @@ from qtool.models.step import LAST_ROW, Span, Step
 MOST_SNAPSHOTS = 4  # A slot keeps this many copies of its recurrent state, and forgets the oldest.
 
 
+def _ascend_within(rows: Sequence[int], count: int) -> bool:
+    """Return whether the rows strictly ascend, and all lie in range(count)."""
+    return all(earlier < later for earlier, later in pairwise([-1, *rows, count]))
+
+
 class RecurrentState:
     """Tensors of the shape [slots, ...] that each token updates in place. An empty slot is all zeros."""
 
@@ -78,9 +83,7 @@ class Cache:
             raise ValueError("a step needs a sequence, and each of its sequences needs a token")
         if logit_rows is None:
             logit_rows = LAST_ROW if len(spans) == 1 else [end - 1 for end in ends]
-        elif not isinstance(logit_rows, slice) and any(
-            a >= b for a, b in pairwise([-1, *logit_rows, ends[-1]])
-        ):
+        elif not isinstance(logit_rows, slice) and not _ascend_within(logit_rows, ends[-1]):
             raise ValueError(f"logit_rows must ascend, within the step's {ends[-1]} rows")
         return Step.of(spans, self.device, logit_rows)
 

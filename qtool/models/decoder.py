@@ -38,7 +38,7 @@ def backend_for(
         dim=config.head_dim,
         norms=any(attention.k_norm for attention in attentions),
         window=any(attention.window for attention in attentions),
-        fp8=checkpoint.kv_cache,
+        fp8=checkpoint.fp8_cache,
         softcap=config.attention_softcap,
         needs_extra_ops=rescales or reorders or first_nonstandard(config) is not None,
         bias=any(attention.qkv_bias for attention in attentions),
@@ -147,10 +147,10 @@ class Decoder(nn.Module):
 
 
 class SingleSequence(nn.Module):
-    """A decoder and slot 0 of a cache, behind the `forward` that artifacts have.
+    """A decoder and slot 0 of a cache, behind `forward(tokens, input_pos)`.
 
     The caller gives the positions, and may go back to any of them. That rules out recurrent mixers.
-    `ArtifactRunner.forward` gives the shapes: [1, S] tokens for every artifact, and [R, T] for a .so or .pt2.
+    A .pte is traced from this, and verification runs it for the logits that an artifact should give.
     """
 
     def __init__(self, decoder: Decoder, cache: Cache | None = None, long_rope: bool = False) -> None:

@@ -98,7 +98,7 @@ class Pretrained:
         for branch in all_branches(self.config):
             if self.rank != 0:
                 yield from branch.tensors().items()
-            if self.checkpoint.kv_cache:
+            if self.checkpoint.fp8_cache:
                 yield from ((name, (1,)) for name in branch.mixer.cache_scale_names())
 
     def _check_tensors(self) -> None:
@@ -196,7 +196,7 @@ class Pretrained:
     def check_within(self, constraints: FormatConstraints) -> None:
         """Refuse a model whose schemes a format cannot hold."""
         remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
-        constraints.check(self.schemes, matrix_shapes(self.config), self.checkpoint.kv_cache, remedy=remedy)
+        constraints.check(self.schemes, matrix_shapes(self.config), self.checkpoint.fp8_cache, remedy=remedy)
 
     def stored_name(self, name: str) -> str:
         """Return the name under which a tensor is stored. Either half of a tied pair stands for the other."""
@@ -208,7 +208,7 @@ class Pretrained:
     def matrix(self, module: str) -> Weight:
         return self.checkpoint[self.stored_name(f"{module}.weight")]
 
-    def context(self, length: int | None, called: str, default: int = DEFAULT_CONTEXT) -> int:
+    def sequence_length(self, length: int | None, called: str, default: int = DEFAULT_CONTEXT) -> int:
         """Return a sequence length that the model was made for. `called` is the user's name for `length`."""
         most = self.config.max_positions
         if length is not None and length > most:

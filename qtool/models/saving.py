@@ -35,7 +35,7 @@ def shard_names(model: Pretrained) -> list[list[str]]:
     for index in range(model.config.layers):
         branches = block_branches(model.config, index)
         names = [name for branch in branches for name in branch.tensors()]
-        if model.checkpoint.kv_cache:
+        if model.checkpoint.fp8_cache:
             names += [name for branch in branches for name in branch.mixer.cache_scale_names()]
         shards.append(names)
     rest = [f"{FINAL_NORM}.weight"]
@@ -92,7 +92,7 @@ class FolderWriter:
         self.shards = ShardWriter(folder, model.config.layers + 2)
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
-        self.kv_cache = False
+        self.fp8_cache = False
         self._fused = [
             list(group.rows_by_module) for branch in all_branches(model.config) for group in branch.groups
         ]
@@ -101,14 +101,14 @@ class FolderWriter:
         """Return JSON data from which `restore` can resume an interrupted run."""
         schemes = {module: scheme.model_dump() if scheme else None for module, scheme in self.schemes.items()}
         shards = {"written": self.shards.written, "size": self.shards.size, "files": self.shards.files}
-        return {"schemes": schemes, "kv_cache": self.kv_cache, "shards": shards}
+        return {"schemes": schemes, "kv_cache": self.fp8_cache, "shards": shards}
 
     def restore(self, state: Mapping[str, Any]) -> set[str]:
         """Resume from a `state`. Return the names of the shards that the caller must put in the folder."""
         self.schemes = {
             module: Scheme(**fields) if fields else None for module, fields in state["schemes"].items()
         }
-        self.kv_cache = state["kv_cache"]
+        self.fp8_cache = state["kv_cache"]
         self.shards.written = state["shards"]["written"]
         self.shards.size = state["shards"]["size"]
         self.shards.files = state["shards"]["files"]
@@ -123,7 +123,7 @@ class FolderWriter:
             weight = weights.pop(name).to(torch.device("cpu"))
             if len(weight.shape) == 2:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
-            self.kv_cache |= name.endswith(KV_SCALES)
+            self.fp8_cache |= name.endswith(KV_SCALES)
             tensors |= codec.encode(name, weight)
         share_fused_scales(tensors, self._fused)
         return self.shards.write(tensors)
@@ -156,7 +156,7 @@ class FolderWriter:
         # A tied head is not written, but loaders count it among the linears all the same.
         linears = [module for module in dict.fromkeys([*self.schemes, HEAD]) if module != EMBEDDING]
         ignored = [module for module in linears if module not in quantized]
-        return self.codec.describe(quantized, ignored, EMBEDDING, self.kv_cache)
+        return self.codec.describe(quantized, ignored, EMBEDDING, self.fp8_cache)
 
 
 def update_folder(

@@ -1,4 +1,6 @@
-"""The memory, disk and time that a job will take, from shapes alone. docs/large-models.md has the model.
+"""The memory, disk and time that a job will take. docs/large-models.md explains the estimate.
+
+Memory and disk follow from shapes alone, and time also from a moment's trial of the device.
 
 A quantized weight is held as one byte a code until its shard is written. A factor is a count where a comment
 says what it counts. The others are rough allowances for all of a step's temporary tensors or arithmetic.
@@ -22,7 +24,7 @@ from qtool.quantize.calibration import activation_store
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods.interface import Recipe
 from qtool.quantize.methods.table import METHODS
-from qtool.quantize.sources.native import keeps
+from qtool.quantize.sources.native import keeps_out_proj_input
 from qtool.quantize.task import Task
 
 _FLOAT32 = 4
@@ -194,7 +196,9 @@ class JobEstimate:
             return max(earlier_solve, last_solve)
 
         streams = 2 if self._is_calibrated(last) else 1
-        is_input_kept = streams == 2 and keeps(self.tokens, last.width, self.task.memory_settings.offload)
+        is_input_kept = streams == 2 and keeps_out_proj_input(
+            self.tokens, last.width, self.task.memory_settings.offload
+        )
         kept_input = _FLOAT32 * self.tokens * last.width if is_input_kept else 0
         matrices = self.task.operand_dtype.itemsize * (streams * earlier_weights + last_weights)
         statistics = self._hessian_bytes(last)
@@ -221,7 +225,9 @@ class JobEstimate:
         sample = min(weights, CHUNK)  # Channel scales are chosen on this many weights.
         hessian = self._hessian_bytes(group)
         if not hessian:
-            chooses_scales = any(METHODS[recipe.method].scales is not None for recipe in recipes)
+            chooses_scales = any(
+                METHODS[recipe.method].choose_channel_scales is not None for recipe in recipes
+            )
             choosing_scales = _ROUNDING_SAMPLE_COPIES * _FLOAT32 * sample if chooses_scales else 0
             joining_chunks = codes if chunk < weights else 0
             rounding = (_ROUNDING_BYTES + self.itemsize) * chunk

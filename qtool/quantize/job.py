@@ -79,7 +79,7 @@ class Job:
     @property
     def scale_dtype(self) -> torch.dtype:
         """The dtype in which the output will store scales, so that the methods solve on that very grid."""
-        name = self.options.constraints.scales
+        name = self.options.constraints.scale_dtype_name
         return getattr(torch, name) if name else self.model.checkpoint.dtype
 
     @property
@@ -122,7 +122,7 @@ class Job:
 
     def task(self, memory_settings: MemorySettings, *, tied: bool, journal: Journal | None = None) -> Task:
         """Return what each rank needs in order to run the block loop."""
-        needs_inputs = self.plan.kv_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
+        needs_inputs = self.plan.fp8_cache or any(recipe.calibrated for recipe in self.plan.recipes.values())
         return Task(
             plan=self.plan,
             sequences=self.calibration.sequences if self.calibration and needs_inputs else (),
@@ -157,7 +157,7 @@ class Job:
             "config": checkpoint.config,
             "spec": self.plan.spec,
             "calibration": self.calibration.record() if self.calibration else None,
-            "limits": (constraints.name, constraints.scales, constraints.one_static_scale),
+            "limits": (constraints.name, constraints.scale_dtype_name, constraints.one_static_scale),
             "strict": self.options.strict,
             "ranks": self.ranks,
         }
@@ -215,7 +215,9 @@ def _choose_tokens(
     model: Pretrained, plan: Plan, *, options: JobOptions, progress: Progress
 ) -> CalibrationSet:
     widths = {module: width for module, (_, width) in matrix_shapes(model.config).items()}
-    length = model.context(plan.calibration_seq_length, "calibration_seq_length", selection.DEFAULT_LENGTH)
+    length = model.sequence_length(
+        plan.calibration_seq_length, "calibration_seq_length", selection.DEFAULT_LENGTH
+    )
     chosen = selection.choose(
         options.calibration_files,
         model.tokenizer,

@@ -52,14 +52,14 @@ class Plan:
     label: str
     """A name for the result that is safe in a file's name, such as "int4-gptq-g32"."""
     calibration_tasks: tuple[str, ...] = ()
-    kv_cache: bool = False
+    fp8_cache: bool = False
     """Whether the cache gets FP8 scales."""
     automatic: bool = False
     """Whether linear:auto has yet to choose. Until it does, its layers have a placeholder recipe."""
 
     @property
     def calibrated(self) -> bool:
-        return self.kv_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
+        return self.fp8_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
 def make_plan(
@@ -87,7 +87,7 @@ def make_plan(
         # Its layers have no scheme yet, and it will give all the layers of a fused group the same one.
         constraints = replace(constraints, fused=())
     chosen = {module: recipe.scheme for module, recipe in recipes.items() if owners[module] != AUTO}
-    constraints.check(chosen, shapes, kv_cache=spec.kv_cache is not None)
+    constraints.check(chosen, shapes, fp8_cache=spec.kv_cache is not None)
 
     return Plan(
         recipes=recipes,
@@ -96,7 +96,7 @@ def make_plan(
         spec=spec.data(),
         label=_label(spec, recipes, linears),
         calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
-        kv_cache=spec.kv_cache is not None,
+        fp8_cache=spec.kv_cache is not None,
         automatic=spec.auto is not None,
     )
 

@@ -1,8 +1,8 @@
 """What a run has finished, kept on disk so that the same run can go on from there.
 
 After each shard, a rank writes its attachments, such as the calibration streams, and then an entry that lists
-its files with their checksums. The entry before it goes only when every rank has the new one, so the ranks
-always share one.
+its files with their checksums. The entry before is deleted only when every rank has the new one, so the
+ranks always share one.
 
 A journal's folder holds the finished shards, an entry RANK-DONE.json for each rank, where DONE counts the
 shards, and that entry's attachments, RANK-DONE.SUFFIX.

@@ -4,8 +4,9 @@ For each group, the solver
 
 1. chooses channel scales and folds them into the group's producer (`methods/scaling.py`);
 2. divides the rows into chunks, which are independent of each other, so that the ranks can take turns;
-3. runs the method on each chunk, or rounds if the calibration data cannot be used;
-4. measures each module's error.
+3. for a method that has `solve`, moves each chunk to undo earlier error (`Hessian.corrected_target`);
+4. runs the method on each chunk, or rounds if the calibration data cannot be used;
+5. measures each module's error.
 """
 
 import logging
@@ -57,15 +58,15 @@ def fp8_scale(peak: Tensor) -> Tensor:
 
 
 def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
-    """Return the recipes that want to choose a group's channel scales. The first of them does.
+    """Return the recipes that want to choose a group's channel scales. The first of them chooses.
 
     AWQ and SmoothQuant need such scales. GPTQ only gains from them, so it goes without if they would change
     a linear that stays float, or one whose recipe turns `equalize` off.
     """
     if not group.producer:  # Nothing could absorb the scales.
         return []
-    able = [recipe for recipe in _recipes_of(group, recipes) if METHODS[recipe.method].scales]
-    needing = [recipe for recipe in able if METHODS[recipe.method].needs_scales]
+    able = [recipe for recipe in _recipes_of(group, recipes) if METHODS[recipe.method].choose_channel_scales]
+    needing = [recipe for recipe in able if METHODS[recipe.method].needs_channel_scales]
     if needing:
         return needing
     changed = list(group.rows_by_module)
@@ -159,8 +160,8 @@ class Solver:
             return None
         recipe = candidates[0]
         method = METHODS[recipe.method]
-        assert method.scales
-        if method.needs_scales and len({(each.method, each.alpha) for each in candidates}) > 1:
+        assert method.choose_channel_scales
+        if method.needs_channel_scales and len({(each.method, each.alpha) for each in candidates}) > 1:
             log.warning(
                 "Layers with one input share their channel scales, "
                 "so where their methods or alphas differ, the first layer's are used."
@@ -168,7 +169,9 @@ class Solver:
         modules = [module for module in group.rows_by_module if self.recipes.get(module) == recipe]
         sample = Rows(reader.sample(modules, CHUNK), self.scale_dtype, recipe)
         try:
-            scales = method.scales(sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
+            scales = method.choose_channel_scales(
+                sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs)
+            )
         except UnsolvableError:  # Solving meets the same cause, and reports it.
             return None
         scales = self.process_group.broadcast(scales)  # The ranks' CPUs may have chosen differently.

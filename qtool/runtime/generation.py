@@ -31,7 +31,8 @@ def check_prompt(prompt: Sequence[int], max_seq_length: int) -> None:
     if len(prompt) > max_seq_length:
         raise InputError(
             f"The prompt has {len(prompt)} tokens, and this model holds {max_seq_length}. "
-            f"Shorten it, or raise {option('max_seq_length')} (an artifact's is set when it is exported)."
+            f"Shorten it, or raise {option('max_seq_length')} if the model was made for more "
+            "(an artifact's is set when it is exported)."
         )
 
 
@@ -45,7 +46,7 @@ class Generator:
         self.runner = runner
         self.tokenizer = tokenizer
         self.stop_ids = tokenizer.chat_stop_ids if chat else tokenizer.stop_ids
-        self.sample = Sampler(sampling, tokenizer.vocab_size, self.stop_ids)
+        self.sampler = Sampler(sampling, tokenizer.vocab_size, self.stop_ids)
 
     def complete(
         self,
@@ -103,4 +104,4 @@ class Generator:
         The cache is checked each time, since `on_text` may have run the model on another text.
         """
         start = self.runner.cached_prefix_length(sequence[:-1])
-        return self.sample(self.runner.advance(sequence[start:], start))
+        return self.sampler(self.runner.advance(sequence[start:], start))

@@ -130,6 +130,7 @@ def open_model(
 
 def _artifact_device(path: Path, found: artifact.Artifact, asked: str | None) -> str | None:
     """Return the device that the user asked for, or None if the choice is left to the artifact."""
+    # The user says "fast", for a device or a dtype, to leave the choice to qtool.
     device = "fast" if asked is None else parse_device(asked)
     if device == "fast":
         return None

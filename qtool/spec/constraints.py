@@ -39,9 +39,9 @@ class FormatConstraints:
     """The grids that it takes, or None for any. `lacks` is never asked about another."""
     example: str | None = '{"linear:int4-gptq": {"groupsize": 32}}'
     """A spec that is within these constraints, or None if the model has none."""
-    scales: str | None = None
-    """The dtype in which it stores scales, if that is not the model's."""
-    kv_cache: bool = True
+    scale_dtype_name: str | None = None
+    """The name of the dtype in which it stores its groups' scales, if that is not the model's."""
+    fp8_cache: bool = True
     """Whether it holds the scales of an FP8 cache."""
     uniform: bool = False
     """Whether the blocks' linears must share one scheme."""
@@ -78,12 +78,14 @@ class FormatConstraints:
             return scheme.grid_title
         return self.lacks(module, scheme, shape)
 
-    def fault(self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool) -> str | None:
+    def fault(
+        self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], fp8_cache: bool
+    ) -> str | None:
         """Return the first thing about a whole model that is outside these constraints, if there is one."""
         for module, scheme in schemes.items():
             if lacking := self.obstacle(module, scheme, shapes[module]):
                 return f"{lacking}, which {module} has ({scheme})"
-        if kv_cache and not self.kv_cache:
+        if fp8_cache and not self.fp8_cache:
             return "an FP8 cache"
 
         labels = {module: _label(schemes.get(module)) for module in shapes if module not in _TABLES}
@@ -101,13 +103,13 @@ class FormatConstraints:
         return None
 
     def check(
-        self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], kv_cache: bool, remedy: str = "Use"
+        self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], fp8_cache: bool, remedy: str = "Use"
     ) -> None:
         """Refuse a model that is outside these constraints, or outside every member of `one_of`."""
-        if fault := self.fault(schemes, shapes, kv_cache):
+        if fault := self.fault(schemes, shapes, fp8_cache):
             raise self.refusal(fault, remedy)
-        if self.one_of and all(each.fault(schemes, shapes, kv_cache) for each in self.one_of):
-            self.one_of[0].check(schemes, shapes, kv_cache, remedy)
+        if self.one_of and all(each.fault(schemes, shapes, fp8_cache) for each in self.one_of):
+            self.one_of[0].check(schemes, shapes, fp8_cache, remedy)
 
     def refusal(self, what: str, remedy: str = "Use") -> InputError:
         """Return the error for a fault. `remedy` begins the sentence that offers another spec."""

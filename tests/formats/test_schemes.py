@@ -47,7 +47,7 @@ SCHEMES = [
 DOWN = "model.layers.1.mlp.down_proj"
 
 
-def store(folder, schemes, kv_cache=False):
+def store(folder, schemes, fp8_cache=False):
     """Round a folder's linears in place, to each scheme in turn, and return their weights."""
     shapes = matrix_shapes(Pretrained(folder).config)
     linears = [module for module in shapes if module not in (EMBEDDING, HEAD)] if schemes else []
@@ -59,13 +59,13 @@ def store(folder, schemes, kv_cache=False):
             weight = replace(weight, input_scale=torch.tensor([(9 + index) / FP8_MAX]))
         weights[module] = weight
         tensors |= compressed_tensors.encode(f"{module}.weight", weight)
-    for layer in range(2 * kv_cache):
+    for layer in range(2 * fp8_cache):
         for name, largest in (("k_scale", 31), ("v_scale", 2)):
             tensors[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor([(largest + layer) / FP8_MAX])
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
     ignored = [module for module in shapes if module not in weights and module != EMBEDDING]
     described = {module: weight.scheme for module, weight in weights.items()}
-    settings = compressed_tensors.describe(described, ignored, EMBEDDING, kv_cache)
+    settings = compressed_tensors.describe(described, ignored, EMBEDDING, fp8_cache)
     tiny.configure(folder, quantization_config=settings)
     return weights
 
@@ -73,9 +73,9 @@ def store(folder, schemes, kv_cache=False):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_mixed_folder_is_read_back_as_it_was_written(tmp_path, dtype):
     folder = tiny.write(tmp_path / "tiny", dtype=dtype)
-    weights, checkpoint = store(folder, SCHEMES, kv_cache=True), Pretrained(folder).checkpoint
+    weights, checkpoint = store(folder, SCHEMES, fp8_cache=True), Pretrained(folder).checkpoint
     assert checkpoint.config["quantization_config"]["format"] == "mixed-precision"
-    assert checkpoint.dtype == dtype and checkpoint.kv_cache
+    assert checkpoint.dtype == dtype and checkpoint.fp8_cache
     assert checkpoint["model.layers.0.self_attn.k_scale"].equal(torch.tensor([31 / FP8_MAX]))
     for module, weight in weights.items():
         read = checkpoint[f"{module}.weight"]
@@ -101,13 +101,13 @@ def test_transformers_holds_our_weights_and_rounds_as_we_do(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "schemes, kv_cache",
+    "schemes, fp8_cache",
     [([FP8], False), ([STATIC], True), ([W8A8], False), ([INT3], False), ([], True), (SCHEMES[3:10], True)],
     ids=["fp8", "static-kv", "w8a8", "int3", "kv", "mixed-kv"],
 )
-def test_transformers_gives_our_logits(tmp_path, schemes, kv_cache):
+def test_transformers_gives_our_logits(tmp_path, schemes, fp8_cache):
     folder = tiny.write(tmp_path / "tiny", "qwen3")
-    store(folder, schemes, kv_cache)
+    store(folder, schemes, fp8_cache)
     ids = tiny.IDS[:12]
     limit = 0.05 if schemes == [W8A8] else 1e-4
     assert distance(tiny.logits(folder, ids), tiny.transformers_logits(folder, ids)) < limit
@@ -115,7 +115,7 @@ def test_transformers_gives_our_logits(tmp_path, schemes, kv_cache):
 
 @pytest.mark.parametrize("scheme", [FP8, STATIC, W8A8], ids=str)
 def test_the_kernels_give_the_references_logits_and_say_how(model, scheme, caplog):
-    store(model, [scheme], kv_cache=scheme.static)
+    store(model, [scheme], fp8_cache=scheme.static)
     ids = tiny.IDS[:12]
     with caplog.at_level(logging.INFO):
         assert distance(tiny.logits(model, ids, own_kernels=True), tiny.logits(model, ids)) < 1e-4
@@ -147,7 +147,7 @@ def group(settings):
     ],
 )
 def test_a_config_that_would_be_misread_is_refused(model, scheme, change, words):
-    store(model, [scheme], kv_cache=True)
+    store(model, [scheme], fp8_cache=True)
     settings = json.loads((model / "config.json").read_text())["quantization_config"]
     change(settings)
     with pytest.raises(InputError, match=words):
@@ -172,7 +172,7 @@ def test_a_name_beats_a_pattern_and_a_pattern_beats_a_class():
     ],
 )
 def test_damaged_tensors_are_named(model, change, words):
-    store(model, [STATIC], kv_cache=True)
+    store(model, [STATIC], fp8_cache=True)
     with pytest.raises(InputError, match=words):
         tiny.runner(tiny.edit(model, change))
 
@@ -189,7 +189,7 @@ def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
 @pytest.mark.slow
 def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     folder, path = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16), tmp_path / "mixed.so"
-    store(folder, SCHEMES, kv_cache=True)
+    store(folder, SCHEMES, fp8_cache=True)
     model = Pretrained(folder)
     manifest = Manifest(source="tiny", dtype="bfloat16")
     measured = write_artifact(model, manifest, path, format="so", settings=ExportSettings(64)).distances

@@ -75,7 +75,7 @@ class BytesFormat:
             return {name: weight}
         return {f"{name}.steps": weight.scales, f"{name}.bytes": weight.codes.T}
 
-    def describe(self, schemes, ignored, embedding, kv_cache=False):
+    def describe(self, schemes, ignored, embedding, fp8_cache=False):
         [scheme] = set(schemes.values())
         return {"quant_method": self.NAME, "group": scheme.groupsize}
 

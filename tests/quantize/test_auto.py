@@ -44,7 +44,7 @@ def resolve(folder, text, sequences=SEQUENCES):
     spec = chosen_spec(asked, chosen, model.config)
     for data in (plan.spec, spec.data(brief=True)):
         again = make_plan(load_spec(json.dumps(data)), linears)
-        assert (again.recipes, again.spec, again.kv_cache) == (plan.recipes, plan.spec, plan.kv_cache)
+        assert (again.recipes, again.spec, again.fp8_cache) == (plan.recipes, plan.spec, plan.fp8_cache)
     assert not plan.automatic
     return spec, plan
 
@@ -145,7 +145,7 @@ def test_the_rest_of_the_spec_is_kept(model):
         "linear:int4:{node_type:output},overrides:[{match:*.0.*.k_proj,use:null},"
         "{match:*.down_proj,use:{linear:hqq:{}}}]}",
     )
-    assert (plan.kv_cache, plan.calibration_limit, plan.spec["precision"]) == (True, 3, {"dtype": "float32"})
+    assert (plan.fp8_cache, plan.calibration_limit, plan.spec["precision"]) == (True, 3, {"dtype": "float32"})
     assert (plan.recipes[HEAD].scheme, plan.recipes[DOWN[0]].method) == (INT4, "hqq")
     assert QKV[1] not in plan.recipes and plan.recipes[QKV[0]] == plan.recipes[QKV[2]]
 

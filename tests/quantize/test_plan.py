@@ -215,7 +215,7 @@ def test_other_options_reach_the_recipe():
 
 def test_the_cache_can_stand_alone():
     result = plan("{kv_cache:{dtype:fp8,calibration_limit:3,calibration_tasks:[wikitext]}}")
-    assert (result.recipes, result.kv_cache, result.calibrated, result.label) == ({}, True, True, "kv-fp8")
+    assert (result.recipes, result.fp8_cache, result.calibrated, result.label) == ({}, True, True, "kv-fp8")
     assert (result.calibration_limit, result.calibration_tasks) == (3, ("wikitext",))
 
 

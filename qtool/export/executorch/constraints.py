@@ -21,5 +21,11 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
 
 
 CONSTRAINTS = FormatConstraints(
-    "A .pte", _obstacle, grids=(INTEGER,), scales="bfloat16", kv_cache=False, least_bits=4, ties=False
+    "A .pte",
+    _obstacle,
+    grids=(INTEGER,),
+    scale_dtype_name="bfloat16",
+    fp8_cache=False,
+    least_bits=4,
+    ties=False,
 )

@@ -74,7 +74,7 @@ class StreamingForward:
     def _run_branch(self, branch: Branch, ropes: RopeTables) -> None:
         checkpoint = self.model.checkpoint
         names = list(branch.small_tensors())
-        if self.rounding and checkpoint.kv_cache:
+        if self.rounding and checkpoint.fp8_cache:
             names += branch.mixer.cache_scale_names()
         loaded = LoadedBranch(branch, {name: checkpoint[name] for name in names}, self.backend, ropes)
         step = ropes.whole_sequences(self.lengths)

@@ -19,13 +19,13 @@ def rounding_for(format: str, model: Pretrained) -> InputRounding | None:
     """Return None where neither the schemes nor the format round the activations or the KV cache.
 
     What qtool's own kernels round for speed (`kernels/cpu/csrc/rounding.h`, and a cache in float16) is left
-    out, so it is not in the KL. `export/verify/` bounds it in an artifact.
+    out, so it is not in the KL. `export/verify/` catches only a gross fault in it, and only in an artifact.
     """
     if format == "hf":
         return None
     if format == "pte":
         return _xnnpack_rounding(model) if model.schemes else None
-    if model.checkpoint.kv_cache or any(scheme.activations for scheme in model.schemes.values()):
+    if model.checkpoint.fp8_cache or any(scheme.activations for scheme in model.schemes.values()):
         return _scheme_rounding
     return None
 

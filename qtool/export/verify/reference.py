@@ -139,10 +139,12 @@ def run_plain(
     linears = _packed_linears(decoder)
     schemes = [linear.packed.scheme for linear in linears if linear.packed.scheme]
     rounds_activations = any(rounding or scheme.activations for scheme in schemes)
+    # Where activations are rounded, a later pass replaces these logits. This one still checks that they are
+    # finite, since rounding could hide an overflow.
     with _inputs_unrounded(linears):
         logits = run(decoder, calls)
     has_coarse_weights = any(scheme.bits < 4 for scheme in model.schemes.values())
-    if not (rounds_activations or has_coarse_weights or checkpoint.kv_cache):
+    if not (rounds_activations or has_coarse_weights or checkpoint.fp8_cache):
         return PlainRun(logits, limit=PLAIN_TORCH_LIMIT)
     if rounding:
         rounding(decoder)

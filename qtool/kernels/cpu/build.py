@@ -1,7 +1,7 @@
 """Compiles csrc/ on first use, into a cache whose key covers the sources, flags, torch and platform.
 
 A "path" is the kernels as they are compiled for one instruction set. A build holds every path of its
-architecture, and chooses among them when it runs.
+architecture, less any optional one that the compiler lacks, and chooses among them when it runs.
 """
 
 import atexit

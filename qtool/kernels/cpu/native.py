@@ -44,13 +44,15 @@ rows = _define(
     "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
     lambda call: (call.ids.numel(), call.columns),
 )
+# Each op's first string is its name in the C++ and in artifacts, which Python's name may not match. So look
+# in csrc/ for `normalize` to find `rms_norm`, and for `swiglu` to find `gated_activation`.
 rms_norm = _define("normalize", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
 # This is SwiGLU, or GeGLU if `gelu` is 1.
 gated_activation = _define(
     "swiglu", "Tensor x, int gelu=0", lambda call: (call.x.shape[0], call.x.shape[1] // 2)
 )
 rescale = _define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
-# `cap` is the scores' softcap.
+# The argument `cap` is what Python calls the scores' `softcap`.
 attention = _define(
     "cached_attention",
     "Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, Tensor? k_norm, "

@@ -101,7 +101,7 @@ def plan_with(
         for module in unit:
             recipes[module] = replace(recipes[module], scheme=scheme)
     shapes = matrix_shapes(config)
-    constraints.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.kv_cache)
+    constraints.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.fp8_cache)
     # The manifest records an ordinary spec that gives the same recipes, with its defaults filled in.
     recorded_spec = make_plan(chosen_spec(spec, chosen, config), linear_infos(config), constraints).spec
     return replace(plan, recipes=recipes, spec=recorded_spec, automatic=False)

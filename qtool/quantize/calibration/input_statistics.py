@@ -72,14 +72,14 @@ class StreamTarget:
 class InputStatistics:
     """Sums the statistics over batches of tokens."""
 
-    def __init__(self, weight: Tensor, needs_gram: bool, operands: torch.dtype = torch.float32) -> None:
-        """Without `needs_gram`, only the peaks are kept. Matrices are multiplied in the dtype `operands`.
+    def __init__(self, weight: Tensor, needs_gram: bool, operand_dtype: torch.dtype = torch.float32) -> None:
+        """Without `needs_gram`, only the peaks are kept. Matrices are multiplied in `operand_dtype`.
 
         `weight` is W. It needs rows only with `needs_gram`, for a layer that adds to the residual stream.
         """
         self.weight = weight
         self.needs_gram = needs_gram
-        self.operands = operands
+        self.operand_dtype = operand_dtype
         columns = weight.shape[1]
         self._peak = weight.new_zeros(columns)
         # Z'Z is symmetric, so only the strips on and above its diagonal are summed.
@@ -90,20 +90,21 @@ class InputStatistics:
     def add(self, x: Tensor, z: Tensor, target: StreamTarget | None = None) -> None:
         """Add a batch of X and Z. Only a layer that adds to the residual stream has a `target`.
 
-        No sum changes before the last allocation, so a batch that ran out of memory can be added again.
+        With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
+        that ran out of the GPU's memory can be added again.
         """
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.needs_gram:
             return
         if target is None:
             input_error = x - z
-            z = z.to(self.operands)
+            z = z.to(self.operand_dtype)
             self._input_error_correlation = _accumulate(self._input_error_correlation, input_error, z)
             del input_error
         else:
             wanted = target.stream_error + target.float_output
             token_weights = _inverse_rms(target.weigh_by)
-            z = (z * token_weights).to(self.operands)
+            z = (z * token_weights).to(self.operand_dtype)
             self._wanted_correlation = _accumulate(self._wanted_correlation, wanted.mul_(token_weights), z)
         for strip in strips(z.shape[1]):
             _accumulate(self._gram[strip, strip.start :], z[:, strip], z[:, strip.start :])

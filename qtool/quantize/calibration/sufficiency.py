@@ -15,7 +15,7 @@ _TOKENS_FOR_RANGES = 128  # Fewer are unlikely to reach the activations' usual e
 
 
 def _calibrates_only_gptq(plan: Plan) -> bool:
-    if plan.kv_cache or plan.automatic:
+    if plan.fp8_cache or plan.automatic:
         return False
     calibrated = [recipe for recipe in plan.recipes.values() if recipe.calibrated]
     return all(recipe.method == "gptq" and not recipe.scheme.static for recipe in calibrated)

@@ -61,4 +61,4 @@ def _solve_rows(rows: Rows, hessian: Hessian) -> QuantizedWeight:
     return solve(rows.weight, hessian, rows.recipe.scheme, rows.scale_dtype)
 
 
-METHOD = Method(solve=_solve_rows, scales=search_channel_scales)
+METHOD = Method(solve=_solve_rows, choose_channel_scales=search_channel_scales)

@@ -1,17 +1,19 @@
 """GPTQ (Frantar et al., 2022), followed by coordinate descent on its scales and codes.
 
 After a search for each group's clipping come the sweep, the refit of scales and the refit of levels. For each
-row w of a weight, and its quantized row q, those three steps lower the error of the layer's output,
+row w of the target, and its quantized row q, those three steps lower the error of the layer's output,
 
     loss = (w - q) H (w - q)'
 
 where H is the Hessian of `hessian.py`. U is the upper Cholesky factor of its inverse, so that U'U = H^-1.
+The target is not the model's weight. It is that weight times its channel scales, which `quantize/solver.py`
+has then moved by `Hessian.corrected_target`.
 
 Each group's columns and scale are fixed before the sweep. So `actorder` changes only the order in which the
 sweep visits the columns, and they are stored in their own order.
 
 Inside `solve`, matrices are transposed to [columns, rows], so that the step for one column reads contiguous
-memory. W is the float weight, and `params[g]` holds the scales and zero points [rows] of group g.
+memory. W is the target, and `params[g]` holds the scales and zero points [rows] of group g.
 """
 
 import math
@@ -58,7 +60,8 @@ def solve(
 
 def _search_scales(weight: Tensor, hessian: Hessian, grid: Grid) -> GridParams:
     """Choose each group's clipping. In the sweep, an error e in column i adds (e / U_ii)^2 to the loss."""
-    importance = hessian.U.diagonal()[hessian.sweep_order.argsort()] ** -2
+    U_ii = hessian.U.diagonal()[hessian.stored_order]
+    importance = U_ii**-2
     importance = (importance / importance.max()).reshape(-1, grid.scheme.group(weight.shape[1]))
     return clipping.search(weight, lambda error: error.square_().mul_(importance).sum(-1), grid)
 
@@ -95,11 +98,11 @@ def _sweep(W: Tensor, params: list[GridParams], hessian: Hessian, grid: Grid, *,
             # errors[done] = updated - (nearest - zeros) * scales
             torch.addcmul(updated, nearest.sub_(group.zeros), group.scales, value=-1, out=errors[done])
         W[end:].addmm_(shares[:, end - start :].T, errors, alpha=-1)
-    return levels[hessian.sweep_order.argsort()]
+    return levels[hessian.stored_order]
 
 
 def _error(W: Tensor, levels: Tensor, params: list[GridParams]) -> Tensor:
-    """Return the float weights minus the quantized ones."""
+    """Return the target minus the quantized weights."""
     stacked = GridParams.merge(params, lambda groups: torch.stack(groups).unsqueeze(1))
     groups = levels.unflatten(0, (len(params), -1))
     return W - (groups - stacked.zeros).mul_(stacked.scales).flatten(0, 1)
@@ -175,4 +178,4 @@ def _channel_scales(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> 
     return make_foldable(magnitudes.scales(INPUT_EXPONENT, WEIGHT_EXPONENT))
 
 
-METHOD = Method(solve=_solve_rows, scales=_channel_scales, needs_scales=False)
+METHOD = Method(solve=_solve_rows, choose_channel_scales=_channel_scales, needs_channel_scales=False)

@@ -41,6 +41,11 @@ class Hessian:
     """The columns, in the order in which GPTQ rounds them."""
     damping: float
 
+    @property
+    def stored_order(self) -> Tensor:
+        """The inverse of `sweep_order`. Indexing by it puts swept columns back in the weight's order."""
+        return self.sweep_order.argsort()
+
     @cached_property
     def diagonal(self) -> Tensor:
         return self.gram.diagonal() + self.damping * mean_diagonal(self.gram)
@@ -74,7 +79,7 @@ class Hessian:
         # Each product leaves out the part of U that is zero.
         half = torch.cat([correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1)
         change = torch.cat([half[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
-        return weight + CORRECTION * change[:, self.sweep_order.argsort()]
+        return weight + CORRECTION * change[:, self.stored_order]
 
 
 def strips(width: int) -> list[slice]:

@@ -55,6 +55,7 @@ class Rows:
     """What a method quantizes in one call: some rows of the linears that share an input and a recipe."""
 
     weight: "Tensor"
+    """The float rows, times any channel scales. `Method.solve` gets them moved to undo earlier error."""
     scale_dtype: "torch.dtype"
     recipe: Recipe
     value_range: "Tensor | None" = None
@@ -68,8 +69,8 @@ class Method:
     round: "Callable[[Rows], Weight] | None" = None
     """Quantizes rows from their weights alone."""
     solve: "Callable[[Rows, Hessian], Weight] | None" = None
-    """Quantizes rows with the Hessian of their inputs."""
-    scales: "Callable[[Rows, Inputs, MakeFoldable], Tensor] | None" = None
+    """Quantizes rows with the Hessian of their inputs. Its `Rows.weight` is `Hessian.corrected_target`."""
+    choose_channel_scales: "Callable[[Rows, Inputs, MakeFoldable], Tensor] | None" = None
     """Chooses the channel scales (`scaling.py`), which are folded before anything is rounded."""
-    needs_scales: bool = True
+    needs_channel_scales: bool = True
     """If False, its channel scales give way to another method's, and to the option `equalize`."""

@@ -17,4 +17,4 @@ def _channel_scales(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> 
     return make_foldable(input_peaks**alpha / weight_peaks ** (1 - alpha))
 
 
-METHOD = Method(round=rtn.METHOD.round, scales=_channel_scales)
+METHOD = Method(round=rtn.METHOD.round, choose_channel_scales=_channel_scales)

@@ -36,7 +36,7 @@ from qtool.system import memory
 _KEEP_BYTES = 1 << 29
 
 
-def keeps(tokens: int, width: int, offload: bool) -> bool:
+def keeps_out_proj_input(tokens: int, width: int, offload: bool) -> bool:
     """Return whether an output group's input of this width is kept until the quantized stream moves on."""
     return not offload and torch.float32.itemsize * tokens * width <= _KEEP_BYTES
 
@@ -60,22 +60,22 @@ class NativeSource:
         sequences: Sequence[list[int]],
         *,
         solver: Solver,
-        kv_cache: bool,
+        fp8_cache: bool,
         batch_size: int,
         offload: bool,
         device: torch.device,
-        operands: torch.dtype,
+        operand_dtype: torch.dtype,
         process_group: ProcessGroup,
         scratch: Path | None,
     ) -> None:
-        """`embeddings` holds the float embedding and the one that the output stores.
+        """`embeddings` holds the rows that `sequences` index: as floats, and as the output stores them.
 
-        `solver` says which statistics each group needs. With `kv_cache`, the cache's scales are found too.
+        `solver` says which statistics each group needs. With `fp8_cache`, the cache's scales are found too.
         """
         self.solver = solver
-        self.kv_cache = kv_cache
+        self.fp8_cache = fp8_cache
         self.config = config
-        self.operands = operands
+        self.operand_dtype = operand_dtype
         self.device = device
         self.offload = offload
         self.process_group = process_group
@@ -139,7 +139,7 @@ class NativeSource:
         if group and self.solver.needs_inputs(group):
             return self._advance_float_and_gather(branch, float_forward, current=current)
         # The output group is not solved yet, so `current` still has its floats.
-        product = FloatProduct(group, current, self.operands) if group else None
+        product = FloatProduct(group, current, self.operand_dtype) if group else None
 
         def advance(batch: Batch) -> None:
             stream = batch.float_stream.to(self.device)
@@ -160,13 +160,13 @@ class NativeSource:
         # The output group is not solved yet, so these products of `current` are the float model's.
         if self.solver.needs_gram(group):
             matrix = stacked_matrix(group, current, torch.float32)
-            statistics = InputStatistics(matrix, needs_gram=True, operands=self.operands)
-            product = FloatProduct(group, current, self.operands, matrix=matrix)
+            statistics = InputStatistics(matrix, needs_gram=True, operand_dtype=self.operand_dtype)
+            product = FloatProduct(group, current, self.operand_dtype, matrix=matrix)
         else:
             statistics = self._statistics(group)
-            product = FloatProduct(group, current, self.operands)
+            product = FloatProduct(group, current, self.operand_dtype)
         bias = 0 if product.bias is None else product.bias
-        keeps_input = keeps(self.tokens, group.width, self.offload)
+        keeps_input = keeps_out_proj_input(self.tokens, group.width, self.offload)
 
         def advance(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
@@ -192,7 +192,7 @@ class NativeSource:
         return self._finish(statistics, quantized_forward)
 
     def _advance_quantized(
-        self, branch: Branch, *, before_last_fold: Weights, current: Weights, scales: Tensor | None
+        self, branch: Branch, *, before_last_fold: Weights, current: Weights, channel_scales: Tensor | None
     ) -> None:
         """Move the quantized stream past the branch.
 
@@ -203,7 +203,7 @@ class NativeSource:
         group = branch.mixer.output_group
         forward = cache(lambda: self._forward(branch, before_last_fold, until=group))
         loaded = LoadedBranch(branch, current, self.backend, self.ropes)
-        product = FloatProduct(group, current, self.operands) if group else None
+        product = FloatProduct(group, current, self.operand_dtype) if group else None
 
         def mix(batch: Batch, stream: Tensor) -> Tensor:
             """Return the mixer's output."""
@@ -213,7 +213,7 @@ class NativeSource:
                 z = forward()(stream, self.ropes.whole_sequences(batch.lengths))
             else:
                 z = batch.out_proj_input.to(self.device)
-            return product(z if scales is None else z / scales)
+            return product(z if channel_scales is None else z / channel_scales)
 
         def advance(batch: Batch) -> None:
             stream = batch.quantized_stream.to(self.device)
@@ -225,7 +225,7 @@ class NativeSource:
     def _kv_scales(self, branch: Branch, attention: Attention, weights: Weights) -> dict[str, Weight]:
         """Return the FP8 cache's scales, from the quantized model's largest key and largest value."""
         loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
-        in_proj = FloatProduct(attention.in_proj, weights, self.operands)
+        in_proj = FloatProduct(attention.in_proj, weights, self.operand_dtype)
         peaks = torch.zeros(2, device=self.device)
 
         def gather(batch: Batch) -> None:
@@ -246,12 +246,14 @@ class NativeSource:
     ) -> PartialForward:
         loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
         watched = until.producer if until and watch_producer and not until.producer_is_norm else ""
-        return PartialForward(loaded, weights, until=until, operands=self.operands, watched=watched)
+        return PartialForward(loaded, weights, until=until, operand_dtype=self.operand_dtype, watched=watched)
 
     def _statistics(self, group: InputGroup) -> InputStatistics:
         """Return empty statistics of the kind that needs none of the group's weights."""
         no_rows = torch.empty(0, group.width, device=self.device)
-        return InputStatistics(no_rows, needs_gram=self.solver.needs_gram(group), operands=self.operands)
+        return InputStatistics(
+            no_rows, needs_gram=self.solver.needs_gram(group), operand_dtype=self.operand_dtype
+        )
 
     def _finish(self, statistics: InputStatistics, quantized_forward: PartialForward) -> Inputs:
         inputs = statistics.finish(self.process_group)
@@ -294,15 +296,18 @@ class _NativeBranch:
 
     def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
         branch = self._branch
-        scales = None
+        output_group_scales = None
         if self._output_group:
-            scales = channel_scales[self._output_group.name]
+            output_group_scales = channel_scales[self._output_group.name]
         else:
             self._advance_float()
-        if self._source.kv_cache and isinstance(branch.mixer, Attention):
+        if self._source.fp8_cache and isinstance(branch.mixer, Attention):
             self._current.update(self._source._kv_scales(branch, branch.mixer, self._current))
         self._source._advance_quantized(
-            branch, before_last_fold=self._before_last_fold, current=self._current, scales=scales
+            branch,
+            before_last_fold=self._before_last_fold,
+            current=self._current,
+            channel_scales=output_group_scales,
         )
         memory.release()
 

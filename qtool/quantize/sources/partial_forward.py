@@ -26,17 +26,19 @@ def stacked_matrix(group: InputGroup, weights: Mapping[str, Weight], dtype: torc
 
 
 class FloatProduct:
-    """A group's linears as one product in the dtype `operands`, with a float32 result."""
+    """A group's linears as one product in `operand_dtype`, with a float32 result."""
 
     def __init__(
         self,
         group: InputGroup,
         weights: Mapping[str, Weight],
-        operands: torch.dtype,
+        operand_dtype: torch.dtype,
         matrix: Tensor | None = None,
     ) -> None:
         """`matrix` is the group's `stacked_matrix`, if the caller has it already."""
-        self.matrix = stacked_matrix(group, weights, operands) if matrix is None else matrix.to(operands)
+        self.matrix = (
+            stacked_matrix(group, weights, operand_dtype) if matrix is None else matrix.to(operand_dtype)
+        )
         self.bias: Tensor | None = None
         if group.bias:
             self.bias = torch.cat([dense(weights[f"{module}.bias"]) for module in group.rows_by_module])
@@ -65,13 +67,13 @@ class PartialForward:
         weights: Mapping[str, Weight],
         *,
         until: InputGroup | None,
-        operands: torch.dtype,
+        operand_dtype: torch.dtype,
         watched: str = "",
     ) -> None:
         """If `watched` names an earlier linear, `peaks` gathers the largest magnitude of each output."""
         self.branch = branch
         earlier = takewhile(lambda group: group != until, branch.mixer.input_groups)
-        self.earlier_products = {group.name: FloatProduct(group, weights, operands) for group in earlier}
+        self.earlier_products = {group.name: FloatProduct(group, weights, operand_dtype) for group in earlier}
         self.watched = watched
         self.peaks: Tensor | None = None
         if watched:

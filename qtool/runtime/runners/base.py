@@ -111,7 +111,7 @@ class Runner(ABC):
         if not ids or length > self.max_seq_length:
             raise InputError(
                 f"This model runs 1 to {self.max_seq_length} tokens, and was given {length}. "
-                f"Shorten the text, or raise {option('max_seq_length')} "
+                f"Shorten the text, or raise {option('max_seq_length')} if the model was made for more "
                 "(an artifact's is set when it is exported)."
             )
         check_ids(ids, self.vocab_size)
