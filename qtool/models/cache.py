@@ -43,7 +43,7 @@ class Slot:
 
 
 class Cache:
-    """The state of each of a model's branches, for `slots` sequences of up to `capacity` tokens.
+    """The states of a model's branches, for `slots` sequences of up to `capacity` tokens.
 
     A KV cache goes back to any length for free, since later positions are overwritten. A recurrent state can
     return only to a snapshot, and one is taken at both ends of every step of several tokens.

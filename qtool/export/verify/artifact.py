@@ -32,7 +32,7 @@ class Expected:
 
     calls: list[Call]
     same_kernels: Tensor
-    """The logits of the artifact's own kernels, run from Python."""
+    """The logits of the artifact's own kernels, run from Python. For a .pte, plain torch simulates them."""
     plain_torch: PlainRun
     inexact: bool = False
     """Whether the artifact's bits cannot be had without compiling it, as on a GPU or on XNNPACK."""

@@ -13,6 +13,7 @@ wanted depends on the layer:
 - A layer that adds to the residual stream should also undo the stream's error R, which is the float model's
   stream minus the quantized one's. It should give Y = R + X W', so E'Z = Y'Z - W Z'Z. Whatever reads the
   stream normalizes it first, so each token's Y and Z are divided by the root mean square of its stream.
+  If a norm lies between the layer and the stream, R is 0, and the root mean square is that of its output.
 """
 
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ The calibration tokens run as two residual streams: one through the float model,
 it has been quantized so far. Each group of linears is solved from its inputs in both, which are `x` and `z`.
 
 `originals` are a branch's float weights as they were read. `current` are its weights as they stand: quantized
-where a group has been solved, and still floats where it has not.
+where a group has been solved, and still floats where it has not. Any channel scales so far are folded in.
 """
 
 from collections.abc import Mapping, Sequence
@@ -181,7 +181,8 @@ class NativeSource:
                 stream_error = torch.zeros_like(output)
                 weigh_by = output
             else:
-                # The branch's output is multiplied by residual_scale, so it must give R / residual_scale.
+                # The branch's output is multiplied by residual_scale, so the error that it must undo
+                # is the stream's, divided by that.
                 stream_error = (float_stream - quantized_stream).div_(branch.residual_scale)
                 weigh_by = next_stream
             statistics.add(x, z, StreamTarget(stream_error, float_output=output - bias, weigh_by=weigh_by))
@@ -266,7 +267,8 @@ class _NativeBranch:
     """One branch's passes over the streams.
 
     The float stream moves on in the pass that gathers the output group's inputs, and the quantized stream
-    after that group's solve. Each pass makes its own float32 matrices, so that none is held during a solve.
+    after that group's solve. For a mixer without an output group, `advance` moves both. Each pass makes its
+    own copies of the matrices, so that none is held during a solve.
     """
 
     def __init__(self, source: NativeSource, branch: Branch, weights: Weights) -> None:
@@ -312,7 +314,7 @@ class _NativeBranch:
         memory.release()
 
     def _advance_float(self) -> Inputs | None:
-        """Move the float stream on, drop the float weights, and note the others before the last solve."""
+        """Move the float stream on, drop `originals`, and keep the weights that `before_last_fold` needs."""
         inputs = self._source._advance_float(self._branch, originals=self._originals, current=self._current)
         self._originals = {}
         memory.release()
