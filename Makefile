@@ -21,7 +21,7 @@ thorough: .venv/installed-dev
 
 # The fast tests, which need no artifact and no real model.
 quick: .venv/installed-dev
-	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough"
+	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough and not gpu_offline"
 
 # Triton's interpreter changes between releases, so the oldest and the newest that qtool allows run the kernels.
 tritons: triton-oldest triton-newest

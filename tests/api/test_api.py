@@ -15,6 +15,7 @@ from tests.helpers import tiny
 from tests.helpers.quantizing import GPTQ, contents
 
 
+@pytest.mark.slow
 def test_the_verbs_work_together_and_print_nothing(model, text, capfd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     calls = []
@@ -159,6 +160,7 @@ def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model):
     assert not Path("out").exists() and "after 2 of 2 blocks" in qtool(*arguments, "--no-verify").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "format", "bits"), [(None, "gguf", 16), ("int4", "awq", 4.5), ("int4", "hf", 16)]
 )

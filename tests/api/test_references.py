@@ -87,6 +87,7 @@ def test_an_adapter_alone_is_measured_against_its_base(evaluate, made):
     evaluate(*alone, "--max-kl", 0.01).refused(4, "--max-kl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gate", ["--max-kl", "--max-ppl-ratio"])
 def test_a_gate_never_compares_a_model_with_itself(evaluate, model, monkeypatch, gate):
     monkeypatch.setenv("QTOOL_MODEL", str(model))

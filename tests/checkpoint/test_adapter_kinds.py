@@ -104,6 +104,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_gives_pefts_logits(tmp_path, kind):
     family, config = KINDS[kind]
@@ -164,6 +165,7 @@ NEW_ROWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NEW_ROWS)
 def test_tables_that_were_changed_before_training(qtool, tmp_path, kind):
     family, rows, config = NEW_ROWS[kind]

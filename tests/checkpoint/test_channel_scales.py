@@ -47,6 +47,7 @@ def assert_factors_explain(original, folder):
             assert (stored[name] - tensor).norm() > 0.1 * tensor.norm(), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
 def test_the_factors_give_the_stored_tensors(qtool, tmp_path, family):
     original = tiny.family(tmp_path / "original", family)
@@ -54,6 +55,7 @@ def test_the_factors_give_the_stored_tensors(qtool, tmp_path, family):
     assert_factors_explain(original, "out")
 
 
+@pytest.mark.slow
 def test_the_record_follows_the_model_into_each_folder_and_is_no_weight(qtool, model):
     spec = {"linear:int4-gptq": FEW | {"groupsize": 32}}
     assert qtool("quantize", model, "--quant", spec, "-o", "own").code == 0

@@ -62,6 +62,7 @@ ALSO = {  # the name and the remedy
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", DAMAGE)
 def test_a_damaged_checkpoint_is_named(qtool, model, words):
     DAMAGE[words](model)
@@ -83,6 +84,7 @@ def test_a_config_from_windows_and_a_file_for_a_folder_give_the_same_model(model
     assert torch.equal(tiny.logits(model), expected)
 
 
+@pytest.mark.slow
 def test_outputs_never_replace_data_unasked(qtool, model):
     before = contents(model)
     quantize = ("quantize", model, "--quant", "int4", "-o")

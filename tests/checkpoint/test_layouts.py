@@ -34,6 +34,7 @@ def set_params(folder, **changes):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saver", SAVERS)
 def test_each_layout_gives_the_originals_tensors(model, tmp_path, saver):
     folder, original = SAVERS[saver](model, tmp_path / "saved"), Checkpoint(model)
@@ -127,10 +128,8 @@ def test_a_fault_is_named(model, tmp_path, words):
         Pretrained(folder)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "release, rows", [pytest.param("llama3", 128256, marks=pytest.mark.thorough), ("llama2", 32000)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("release, rows", [("llama3", 128256), ("llama2", 32000)])
 def test_torchchats_line_with_the_real_tokenizer(qtool, tmp_path, release, rows):
     if not (data := os.environ.get("QTOOL_TEST_DATA")):
         pytest.skip("QTOOL_TEST_DATA is not set")

@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 import typer
 
 import qtool
@@ -48,6 +49,7 @@ def test_the_search_finds_a_flag_but_not_a_whole_command():
     assert flags_in("""fail("Run 'qtool eval --reference'.")""") == []
 
 
+@pytest.mark.slow
 def test_no_library_message_spells_a_flag():
     names = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.py")}
     found = [

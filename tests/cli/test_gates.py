@@ -16,6 +16,7 @@ def compare(qtool, model, text, tmp_path):
     return lambda *options: qtool("eval", worse, "--reference", model, "--text", text, "--limit", 1, *options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "score"), [("--max-kl", "kl"), ("--max-ppl-ratio", "perplexity_ratio")])
 def test_a_gate_fails_just_over_its_limit_and_still_gives_the_scores(compare, flag, score):
     scores = compare("--json").json

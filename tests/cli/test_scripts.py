@@ -41,6 +41,7 @@ def test_closed_full_and_endless_streams(shell, line, code):
     assert "Exception ignored" not in result.err and (code == 0 or result.out == "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["spec", "schema"], ["spec", "schema", "--json"], ["--help"]])
 def test_a_reader_that_has_gone_is_no_error(arguments):
     reader, writer = os.pipe()
@@ -131,6 +132,7 @@ def test_bash_completes(shell, typed, offered):
     assert shell(line).out == f"{offered}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell_name", ["zsh", "fish"])
 def test_other_shells_get_answers(qtool, shell, shell_name):
     assert f"complete_{shell_name}" in qtool("completion", shell_name).out
@@ -189,7 +191,7 @@ def test_the_example_script_gates_and_leaks_no_token(shell, hub, text, tmp_path)
     assert not any(MEMBER.encode() in data for data in [*written, (passed.out + passed.err).encode()])
 
 
-@slow
+@pytest.mark.thorough
 def test_the_workflows_steps_run(shell, hub):
     workflow = yaml.safe_load((ROOT / ".github/workflows/quantize.yml").read_text())
     inputs, job = workflow[True]["workflow_dispatch"]["inputs"], workflow["jobs"]["quantize"]  # YAML's `on`

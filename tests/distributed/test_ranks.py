@@ -136,8 +136,17 @@ def split_logits(folder, ranks):
 
 
 @slow
-@pytest.mark.parametrize("ranks", [2, 4])
-@pytest.mark.parametrize("kind", ["float", "ordered", "awq"])
+@pytest.mark.parametrize(
+    "kind, ranks",
+    [
+        ("float", 2),
+        ("ordered", 2),
+        ("awq", 4),
+        pytest.param("float", 4, marks=pytest.mark.thorough),
+        pytest.param("ordered", 4, marks=pytest.mark.thorough),
+        pytest.param("awq", 2, marks=pytest.mark.thorough),
+    ],
+)
 def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
     if kind == "float":
         folder = tiny.family(tmp_path / "m", "gemma2" if ranks == 2 else "llama", **SIZES)

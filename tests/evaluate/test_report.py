@@ -120,6 +120,7 @@ def test_without_a_reference_or_a_record_it_says_what_is_missing(qtool, tmp_path
     assert "Loss by text" in page and "no record" in page and page.count('class="text answer"') == 2
 
 
+@pytest.mark.slow
 def test_several_texts_are_scored_apart_and_together(qtool, model, text):
     Path("b.txt").write_text("A short second text.")
     options = ["--quant", "int4", "--reference", model, "--limit", 2, "--json"]

@@ -67,6 +67,7 @@ def test_a_consumer_or_a_format_that_cannot_be_is_refused(qtool, model, options,
     planned(qtool, model, "int4", *options).refused(2, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec, options, words",
     [
@@ -117,6 +118,7 @@ def test_without_a_named_consumer_an_output_goes_to_one_that_runs_it(qtool, mode
     assert plan["consumer"] == "transformers" and "vLLM cannot run" in plan["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["linear:int4-awq", "linear:hqq"])
 def test_the_gptq_format_is_symmetric_by_default(qtool, model, key):
     spec = {key: FEW if "awq" in key else {}}
@@ -128,6 +130,7 @@ def test_the_gptq_format_is_symmetric_by_default(qtool, model, key):
     assert zeros.eq(0x77777777).all()  # TGI adds one to each, which gives the middle of the range.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec, options, recipe",
     [
@@ -141,6 +144,7 @@ def test_options_that_were_left_out_suit_the_consumer(qtool, model, spec, option
     assert set(planned(qtool, model, spec, *options).json["plan"].values()) == {recipe}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
 def test_gemmas_head_stays_tied_or_is_refused(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family, **SIZES)
@@ -164,6 +168,7 @@ def test_q4_0_keeps_a_tied_model_tied(qtool, tmp_path):
     assert plan["model.embed_tokens"] == plan["lm_head"] == "int8-g32"
 
 
+@pytest.mark.slow
 def test_fused_linears_share_modelopts_tensor_wide_scales(qtool, model):
     spec = {"linear:w4a8-awq": FEW}
     assert qtool("export", model, "--quant", spec, "--format", "modelopt", "-o", "out").code == 0
@@ -204,6 +209,7 @@ def test_a_quantize_folder_loads_in_transformers_or_does_not_look_as_if_it_would
     assert_close(tiny.transformers_logits("out"), tiny.logits(Path("own")), atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["quantize"], ["export", "--format", "gptq"]])
 def test_the_model_card_gives_the_kl_and_no_private_name(qtool, model, text, command):
     private = text.rename(text.with_name("acme-support-tickets.txt"))

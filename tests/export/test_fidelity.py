@@ -46,6 +46,7 @@ def overflowing(folder, dtype=torch.bfloat16, **sizes):
     return tiny.edit(tiny.write(folder, dtype=dtype, **sizes), change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_kl_is_the_one_that_transformers_finds(tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
@@ -57,6 +58,7 @@ def test_the_kl_is_the_one_that_transformers_finds(tmp_path, family):
     assert written.verification["top1_agreement"] == pytest.approx(agreement, abs=0.003)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3_text", "granite"])
 @pytest.mark.parametrize("spec", [{"linear:a8w4dq": {}}, {"linear:fp8": {}, "kv_cache": {}}])
 def test_the_kl_counts_the_rounding_of_activations_and_of_the_cache(tmp_path, family, spec):
@@ -93,6 +95,7 @@ def test_the_figure_is_in_the_summary_the_json_and_the_manifest_and_survives_a_c
     qtool("export", "first", "-o", "third.gguf", "--max-kl", kl / 2).refused(4, "over --max-kl")
 
 
+@pytest.mark.slow
 def test_a_second_quantization_counts_the_loss_of_the_first(qtool, model):
     api.export(model, INT2, "floats", format="hf")
     api.export("floats", "int4", "again", format="hf")
@@ -149,6 +152,7 @@ def test_the_advice_gives_the_linears_no_fewer_bits(qtool, model):
     qtool("quantize", model, "--quant", spec, "--max-kl", 1e-4).refused(4, '{"linear:int8": {}}')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["quantize", "-o", "out"], ["export", "-o", "out", "--format", "hf"]])
 def test_a_ruined_model_is_exit_4_with_a_better_spec_and_its_work_is_kept(qtool, tmp_path, text, command):
     model = fragile(tmp_path / "m")
@@ -183,6 +187,7 @@ def test_running_a_spec_has_the_same_gate(qtool, tmp_path):
         api.load(tmp_path / "m", quant=INT2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -76,7 +76,13 @@ def test_each_family_gives_our_logits(qtool, tmp_path, name):
 @llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "release, rows", [("llama3", 128256), ("llama2", 32000), ("llama2 as JSON", 32000), ("smollm2", 49152)]
+    "release, rows",
+    [
+        pytest.param("llama3", 128256, marks=pytest.mark.thorough),
+        ("llama2", 32000),
+        ("llama2 as JSON", 32000),
+        ("smollm2", 49152),
+    ],
 )
 def test_real_tokenizers_give_our_tokens(qtool, tmp_path, release, rows):
     if not (data := os.environ.get("QTOOL_TEST_DATA")):

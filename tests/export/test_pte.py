@@ -157,7 +157,7 @@ def spiked(folder, sharpness=6):
     return tiny.edit(tiny.write(folder), change)
 
 
-@slow
+@pytest.mark.thorough
 def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
     assert qtool("quantize", spiked(tmp_path / "m"), "--quant", "int8", "-o", "folder").code == 0
     result = qtool("export", "folder", "-o", "a.pte", "--max-seq-length", 64, "--json").json
@@ -179,6 +179,7 @@ def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
     assert choice.split == {"head"} and choice.kl < rounding.ENOUGH < choice.kl_unsplit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name, key", [("a.pte", "linear:int8"), ("a.so", "linear:a8w4dq")])
 def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkeypatch, name, key):
     monkeypatch.setattr(rounding, "ENOUGH", 1e9)
@@ -187,6 +188,7 @@ def test_a_model_that_rounded_activations_ruin_is_exit_4(qtool, tmp_path, monkey
     assert not Path(name).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["quantize"], ["export", "--format", "compressed-tensors"]])
 def test_a_folder_that_they_ruin_is_too_unless_it_is_not_checked(qtool, tmp_path, command):
     arguments = [*command, spiked(tmp_path / "m", 40), "--quant", {"linear:a8w4dq": {}}, "-o", "out"]
@@ -195,6 +197,7 @@ def test_a_folder_that_they_ruin_is_too_unless_it_is_not_checked(qtool, tmp_path
     assert qtool(*arguments, "--no-verify").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [["generate", "--prompt", "a"], ["chat"], ["bench", "--prompt-tokens", 8, "--new-tokens", 4]]
 )
@@ -226,6 +229,7 @@ def test_each_family_gives_transformers_logits(qtool, tmp_path, built, family):
     assert torch.equal(earlier.advance_to_cpu([5, 6, 7], 0), earlier_logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec, words",
     [
@@ -252,6 +256,7 @@ def test_a_checkpoint_is_held_to_the_same_limits(qtool, model):
     qtool("export", "folder", "-o", "a.pte").refused(2, "zero points", "float model")
 
 
+@pytest.mark.slow
 def test_defaults_give_way_to_the_format(qtool, model):
     plan = qtool("export", model, "--quant", "desktop", "-o", "a.pte", "--dry-run", "--json").json["plan"]
     assert (plan["model.embed_tokens"], plan["lm_head"]) == ("int8-g32", "int8-channel")

@@ -76,6 +76,7 @@ def there_and_back(format, weight):
     return found[NAME].read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", CONSTRAINTS)
 @settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(rows=st.sampled_from([32, 64, 7, 40]), width=st.sampled_from([128, 192]), seed=st.integers(0, 999))
@@ -126,6 +127,7 @@ def test_a_last_group_that_is_cut_short(seed, ordered):
 FOLDERS = ["compressed-tensors", "gptq", "awq", "modelopt", "hf"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_a_model_passes_through_every_format(qtool, tmp_path, family):
     sizes = {"hidden_size": 192, "intermediate_size": 128, "num_attention_heads": 8}  # for groups of 64
@@ -156,6 +158,7 @@ def test_a_model_passes_through_every_format(qtool, tmp_path, family):
     assert tiny.kl(tiny.transformers_logits("hf"), tiny.logits(Path("first"))) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, spec, words",
     [
@@ -204,6 +207,7 @@ def test_scales_beyond_float16_are_not_written(qtool, model):
     assert [path.name for path in Path().iterdir()] == ["first"]
 
 
+@pytest.mark.slow
 def test_modelopts_static_fp8_has_one_scale_and_the_caches(qtool, model):
     spec = {"linear:fp8": {"activations": "static", "calibration_limit": 2}, "kv_cache": {"dtype": "fp8"}}
     assert qtool("export", model, "--quant", spec, "--format", "modelopt", "-o", "out").code == 0
@@ -219,6 +223,7 @@ def test_modelopts_static_fp8_has_one_scale_and_the_caches(qtool, model):
     qtool("export", "by-row", "--format", "modelopt").refused(2, "a scale for each row")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, change, words",
     [
@@ -239,6 +244,7 @@ def test_settings_that_would_be_misread_are_refused(qtool, model, format, change
         Pretrained(tiny.configure(Path("out"), quantization_config=found | change))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, fields",
     [
@@ -280,6 +286,7 @@ def as_fp8(tensors, scale_name, static):
             tensors[name.removesuffix("weight") + "input_scale"] = torch.tensor(0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, scale_name, activations",
     [

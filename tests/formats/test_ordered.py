@@ -38,8 +38,8 @@ def test_gptq_keeps_them_and_other_formats_refuse_them(qtool, model, tmp_path):
         qtool("export", folder, "--format", format).refused(2, "activation order")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["a.so", pytest.param("a.pte", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["a.so", "a.pte"])
 def test_they_are_compiled(qtool, tmp_path, name):
     folder = upload(model := tiny.write(tmp_path / "m", num_hidden_layers=1), tmp_path / "upload")
     assert qtool("export", folder, "-o", name, "--max-seq-length", 64).code == 0

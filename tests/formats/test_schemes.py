@@ -177,6 +177,7 @@ def test_damaged_tensors_are_named(model, change, words):
         tiny.runner(tiny.edit(model, change))
 
 
+@pytest.mark.slow
 def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
     folder = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16, num_hidden_layers=24)
     store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])

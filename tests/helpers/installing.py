@@ -12,8 +12,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-# These would lead an installed qtool back to the checkout, or change its defaults.
-_NOT_A_USERS = ("PYTHONPATH", "QTOOL_MODEL", "TRITON_INTERPRET", "PIP_CONSTRAINT")
+# These would lead an installed qtool back to the checkout, change its defaults, or make each command compile
+# torch's sources again.
+_NOT_A_USERS = ("PYTHONPATH", "QTOOL_MODEL", "TRITON_INTERPRET", "PIP_CONSTRAINT", "PYTHONDONTWRITEBYTECODE")
 
 
 def run(*command, **options):

@@ -109,6 +109,7 @@ def test_good_pickles_are_downloaded(publish, qtool, tmp_path, family):
     assert torch.equal(tiny.logits(Path(qtool("download", REPO, "--json").json["path"])), tiny.logits(folder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq"])
 def test_a_quantized_model_is_previewed_from_its_bookkeeping_alone(stand_in, publish, model, format):
     publish(api.export(model, {"linear:int4": {"groupsize": 32}}, "out", format=format).path)
@@ -117,6 +118,7 @@ def test_a_quantized_model_is_previewed_from_its_bookkeeping_alone(stand_in, pub
     assert share_sent(stand_in) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save", [Path, pickled])
 def test_a_dry_run_plans_from_headers_what_it_would_from_the_weights(stand_in, publish, qtool, model, save):
     publish(save(model))
@@ -129,6 +131,7 @@ def test_a_dry_run_plans_from_headers_what_it_would_from_the_weights(stand_in, p
     assert share_sent(stand_in) < 0.02 and not hub.cached()
 
 
+@pytest.mark.slow
 def test_a_dry_run_of_an_adapter_fetches_neither_it_nor_its_base(stand_in, publish, qtool, model, tmp_path):
     publish(model)
     publish(lora(tmp_path / "lora", model), "acme/lora")
@@ -185,6 +188,7 @@ REFUSALS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrong", REFUSALS)
 def test_a_refusal_downloads_no_weights(stand_in, publish, qtool, model, text, wrong):
     publish(model)

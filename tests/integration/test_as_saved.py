@@ -30,6 +30,7 @@ EDITED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SAVED | EDITED)
 def test_a_models_small_files_give_the_same_model_and_an_output_that_others_can_read(qtool, model, how):
     from transformers import AutoTokenizer
@@ -123,12 +124,14 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 @settings(derandomize=True, deadline=None, database=None)
 def test_strict_json_is_left_alone(value):
     assert strict_json(text := json.dumps(value, indent=1)) == text
 
 
+@pytest.mark.slow
 def test_awkward_paths_links_read_only_sources_and_strangers_files(qtool, model, text, tmp_path):
     expected = api.quantize(model, GPTQ, "clean", calibration=text)
     home = tmp_path / "Zoë's [1] (copy) $HOME *"

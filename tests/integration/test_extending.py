@@ -152,6 +152,7 @@ def test_a_grid_rounds_each_weight_to_its_nearest_level(qtool, model, uneven_gri
         np.testing.assert_allclose(found[name].numpy(), expected, rtol=1e-5, atol=1e-20)
 
 
+@pytest.mark.slow
 def test_calibrated_methods_gain_on_a_new_grid_and_their_folders_run(qtool, model, uneven_grid):
     losses = {}
     for method, spec in {"rtn": RTN, "gptq": GPTQ, "awq": AWQ}.items():
@@ -200,6 +201,7 @@ def test_a_folder_on_a_new_grid_is_refused_if_damaged_or_unknown(qtool, model, u
     qtool("inspect", "out").refused(2, "model.layers.1.mlp.up_proj", "do not fit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [RTN, GPTQ], ids=["rtn", "gptq"])
 def test_a_folder_format(qtool, model, uneven_grid, bytes_format, spec):
     assert qtool("export", model, "--quant", spec, "--format", "bytes", "-o", "out").code == 0

@@ -29,6 +29,7 @@ def test_gptq_beats_rounding_and_transformers_reads_the_result(qtool, tmp_path, 
     assert tiny.kl(original, expected) < tiny.kl(original, tiny.logits(rounded, ids))
 
 
+@pytest.mark.slow
 @each_family
 def test_folded_scales_and_an_fp8_cache_keep_the_model(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
@@ -39,6 +40,7 @@ def test_folded_scales_and_an_fp8_cache_keep_the_model(qtool, tmp_path, family):
     assert tiny.kl(theirs, ours) < 0.2 * tiny.kl(tiny.logits(model), ours) < 0.004
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "phi3"])
 def test_a_budget_is_spent(qtool, tmp_path, family):
     model, spec = tiny.family(tmp_path / "m", family), {"linear:auto": {"bits": 6, "method": "rtn", **FEW}}
@@ -81,7 +83,13 @@ def test_gemma_3_with_images_gives_its_text_model(tmp_path):
 
 
 @pytest.mark.slow
-@each_family
+@pytest.mark.parametrize(
+    "family",
+    [
+        name if name in ("gemma3_text", "phi3") else pytest.param(name, marks=pytest.mark.thorough)
+        for name in NEWER
+    ],
+)
 def test_a_library_gives_transformers_logits(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
     checks = [] if family == "phi3" else ["--no-verify"]

@@ -165,6 +165,7 @@ def test_specs(model):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_configs(tmp_path, family):
     stretched = {
@@ -186,6 +187,7 @@ def test_configs(tmp_path, family):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["compressed-tensors", "gptq", "awq", "modelopt"])
 def test_quantization_settings(model, tmp_path, format):
     spec = {"linear:fp8": {}} if format == "modelopt" else {"linear:int4": {"symmetric": False}}
@@ -195,6 +197,7 @@ def test_quantization_settings(model, tmp_path, format):
     fuzz_file(40, out / "config.json", lambda: read_all(out), "quantization_config")
 
 
+@pytest.mark.slow
 def test_manifests_and_indexes(qtool, model):
     out, clean = api.quantize(model, "int4", "out").path, Path("out/qtool.json").read_bytes()
 
@@ -220,6 +223,7 @@ def test_headers(model):
     fuzz(150, lambda rng: mutated_value(json.loads(data[8:end]), rng), use)
 
 
+@pytest.mark.slow
 def test_metas_params_and_pickles(model, tmp_path):
     folder = layouts.meta(model, tmp_path / "meta")
     clean = (folder / "params.json").read_bytes()

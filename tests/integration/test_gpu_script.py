@@ -46,7 +46,7 @@ def script(monkeypatch):
         sys.modules.pop(path.stem, None)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_steps_give_their_figures_for_what_the_cuda_preset_writes(tmp_path):
     """The last step is left out, since at toy sizes it repeats the tiny export."""
     done, steps = run(tmp_path, "--toy", "--only", "decode,gptq,timings,correctness,tiny-export,machine")

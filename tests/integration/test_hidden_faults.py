@@ -26,6 +26,7 @@ from tests.helpers.tiny_tokenizers import make
 FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["hf", "gguf", "compressed-tensors", "gptq", "awq", "modelopt"])
 def test_each_format_keeps_a_head_that_differs_from_its_tied_embedding_and_a_second_eos(qtool, model, format):
     expected = tiny.logits(tiny.configure(model, tie_word_embeddings=True))
@@ -89,6 +90,7 @@ def test_an_unwritable_folder_is_refused_before_any_work(qtool, model, monkeypat
     assert result.code == 2 and "not a writable folder" in result.err and "Quantizing" not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "key", ["linear:int4", "linear:hqq", "linear:int4-gptq", "linear:int4-awq", "linear:int8-sq"]
 )

@@ -122,6 +122,7 @@ def run_program(text):
     return variables
 
 
+@pytest.mark.slow
 def test_the_python_apis_example(furnished):
     assert run_program(section("programs.md", "The Python API"))["answer"].samples
     assert Path("report.html").exists()

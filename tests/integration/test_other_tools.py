@@ -108,11 +108,11 @@ def test_auto_rounds_awq_layer_gives_our_product(qtool, model, seed):
     "format, bits, symmetric",
     [
         pytest.param("auto_gptq", 2, True, marks=pytest.mark.thorough),
-        ("auto_gptq", 3, True),
+        pytest.param("auto_gptq", 3, True, marks=pytest.mark.thorough),
         ("auto_gptq", 4, False),
         pytest.param("auto_gptq", 8, True, marks=pytest.mark.thorough),
         ("auto_awq", 4, False),
-        ("auto_round", 4, True),
+        pytest.param("auto_round", 4, True, marks=pytest.mark.thorough),
         pytest.param("auto_round", 4, False, marks=pytest.mark.thorough),
     ],
 )

@@ -40,6 +40,7 @@ def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):
         assert tiny.kl(expected, fused) < added_by_kernels and not torch.equal(fused, expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("save", [lambda source, folder: layouts.meta(source, folder, 3), layouts.torchtune])
 def test_metas_and_torchtunes_layouts_give_the_originals_logits(source, tmp_path, save):
     assert tiny.logits(save(source, tmp_path / "saved"), tiny.IDS[:9]).equal(

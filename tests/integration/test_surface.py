@@ -197,6 +197,7 @@ def test_the_manual_lists_the_pinned_json_fields():
     assert listed == pinned("json")
 
 
+@pytest.mark.slow
 def test_json_fields(qtool, model, text, monkeypatch):
     source = hub.Source(model, "a/b", "c")
     cached = dict.fromkeys(field.name for field in dataclasses.fields(hub.CachedModel))

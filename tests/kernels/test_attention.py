@@ -14,6 +14,7 @@ from tests.helpers.matrices import DTYPES
 pytestmark = pytest.mark.usefixtures("seed")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads, kv_heads, dim", [(1, 1, 2), (4, 4, 64), (9, 3, 22), (7, 1, 80), (28, 1, 10)])
 @pytest.mark.parametrize("window, norm", [(0, False), (1, False), (20, True), (75, True)])
 def test_attention_whole_in_chunks_and_token_by_token(kernel, heads, kv_heads, dim, window, norm):

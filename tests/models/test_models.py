@@ -50,6 +50,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_float_logits_equal_those_of_transformers(tmp_path, name):
     family, changes = MODELS[name]

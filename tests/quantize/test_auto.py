@@ -58,6 +58,7 @@ def rounded_kl(folder, copy, schemes):
     return tiny.kl(*(torch.cat([x for ids in SEQUENCES for x in r.every_logit(ids)]) for r in runners))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_the_prediction_is_the_real_divergence(family, tmp_path):
     folder, copy = (tiny.write(tmp_path / name, family) for name in "ab")
@@ -98,6 +99,7 @@ def test_it_beats_the_uniform_scheme_of_its_size(tmp_path):
     assert chosen < 0.85 * rounded_kl(folder, copy, dict.fromkeys(plan.recipes, INT4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [2.6, 3.5, 4.25, 6])
 def test_bits_are_nearly_filled_and_fused_layers_agree(bits, tmp_path):
     folder = tiny.write(tmp_path / "deep", dtype=torch.bfloat16, num_hidden_layers=3)
@@ -114,6 +116,7 @@ def test_bits_are_nearly_filled_and_fused_layers_agree(bits, tmp_path):
     assert [len({plan.recipes[module] for module in unit}) for unit in (QKV, GATE_UP)] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "bits"), [(False, 4), (True, 8)])
 def test_a_size_holds_for_the_whole_folder(tied, bits, tmp_path, qtool):
     folder = tiny.write(tmp_path / "m", tie_word_embeddings=tied, vocab_size=1024)
@@ -195,12 +198,14 @@ def test_zero_points_can_be_ruled_out(model):
         assert {recipe.scheme.symmetric for recipe in plan.recipes.values()} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequences", [[[5]], [[5] * 40], [tiny.IDS * 4] * 20])
 def test_any_amount_of_text_gives_a_choice(sequences, model):
     _, plan = resolve(model, "{linear:auto:{bits:4}}", sequences)
     assert len(plan.recipes) == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["rtn", "gptq"])
 def test_the_recorded_spec_gives_the_same_weights(method, model, qtool, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"

@@ -32,6 +32,7 @@ def choose(tokenizer, *files, limit=128, length=64):
     return selection.choose(files, tokenizer, limit, length, seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_rows_of_every_length_are_used_and_padding_is_never_counted(
     qtool, model, tokenizer, monkeypatch, batch_size
@@ -50,6 +51,7 @@ def test_rows_of_every_length_are_used_and_padding_is_never_counted(
     assert sum(seen) == 5043 * 8  # four input groups in each of two blocks
 
 
+@pytest.mark.slow
 def test_the_batch_size_does_not_change_the_model(qtool, model):
     spec = {"linear:gptq": {"calibration_limit": 12, "calibration_seq_length": 50}}
     for size in (1, 4):

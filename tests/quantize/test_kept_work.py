@@ -36,6 +36,7 @@ def quantize(qtool, model):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [InputError("Bad."), CheckError("Bad."), ValueError("A bug.")])
 def test_calibrated_blocks_outlive_any_failure(quantize, failure):
     result, _ = quantize("--json", stop=1, failure=failure)

@@ -30,6 +30,7 @@ def test_activations_on_disk_change_no_byte(qtool, model, monkeypatch):
     assert contents("spilled") == contents("held")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [GPTQ, {"linear:int4-awq": FEW}, {"linear:hqq": {}}, {"linear:fp8": {"activations": "static", **FEW}}],
@@ -55,6 +56,7 @@ def test_chunks_of_rows_give_the_same_model(qtool, model, monkeypatch, spec):
         assert layers[name]["weight_error"] == pytest.approx(error, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec, options",
     [
@@ -84,6 +86,7 @@ def wide(qtool, model, monkeypatch):
     return lambda *options: qtool(*command, *options)
 
 
+@pytest.mark.slow
 def test_a_cap_shrinks_the_batch_or_names_the_least_that_would_do(wide):
     usual = wide().json
     assert wide("--max-memory", "1G").json["batch_size"] == 128

@@ -65,12 +65,14 @@ def test_aiming_at_the_float_model_helps(held_out, monkeypatch):
     assert whole < held_out("linear:gptq")
 
 
+@pytest.mark.slow
 def test_smoothing_beats_none(held_out, monkeypatch):
     smoothed = held_out("linear:int8-sq")
     monkeypatch.setitem(METHODS, "smoothquant", rtn.METHOD)
     assert smoothed < 0.7 * held_out("linear:int8-sq")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["linear:int4-awq", "linear:int8-sq", "linear:int4-gptq"])
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gemma3_text"])
 def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, key, family):
@@ -98,6 +100,7 @@ def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, 
     assert_close(tiny.transformers_logits(Path("out")), tiny.transformers_logits(model), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_folding_into_quantized_rows_and_short_floats_stays_close(qtool, tmp_path, dtype):
     model = tiny.write(tmp_path / "m", dtype=getattr(torch, dtype), attention_bias=True, mlp_bias=True)
@@ -200,6 +203,7 @@ def test_identical_tokens_and_a_dead_channel(qtool, model, key):
     assert torch.cosine_similarity(before[:, 40], after.dequantize()[:, 40], dim=0) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["linear:int4-gptq", "linear:int4-awq"])
 def test_a_layer_that_cannot_be_solved_is_counted_or_fails_strict(qtool, model, key):
     tiny.edit(model, lambda t: t["model.layers.1.post_attention_layernorm.weight"].zero_())
@@ -232,6 +236,7 @@ def test_folding_keeps_a_large_producer_inside_fp16(qtool, model):
         )
 
 
+@pytest.mark.slow
 def test_who_chooses_the_scales_of_a_mixed_group(qtool, model):
     def run(key, use):
         spec = {key: FEW, "overrides": [{"match": "*.q_proj", "use": use}]}
@@ -244,6 +249,7 @@ def test_who_chooses_the_scales_of_a_mixed_group(qtool, model):
     assert "first layer's are used" in run("linear:int8-sq", {"linear:int8-sq": {"alpha": 1}})[1][0]
 
 
+@pytest.mark.slow
 def test_bf16_products_calibrate_as_well_as_float32(qtool, tmp_path, monkeypatch):
     source, losses = tiny.write(tmp_path / "bf16", "qwen2", torch.bfloat16), {}
     spec = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 16, "calibration_seq_length": 64}}

@@ -62,6 +62,7 @@ def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(mode
     assert memory.peak and tiny.kl(expected, tiny.logits(folder)) < tiny.kl(tiny.logits(model), expected) / 4
 
 
+@pytest.mark.slow
 def test_out_of_memory_halves_the_batch_and_counts_each_token_once(model, caplog):
     expected = tiny.logits(quantize(model, AWQ, "cpu", batch_size=1))
     failures = iter([False, True, False, False, False, True, False, False, False, True, False, True])
@@ -77,6 +78,7 @@ def test_out_of_memory_halves_the_batch_and_counts_each_token_once(model, caplog
     )
 
 
+@pytest.mark.slow
 def test_activations_leave_before_a_solve_that_would_not_fit(model, monkeypatch, caplog):
     free = iter([1 << 30, 1 << 30, 1 << 10])
     monkeypatch.setattr(activation_store, "free_bytes", lambda device: next(free))
@@ -102,6 +104,7 @@ def test_a_step_is_retried_on_exactly_the_tokens_that_are_left():
     assert seen == list(range(40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "op, remedy",
     [(torch.ops.aten.silu.default, "calibration_seq_length"), (torch.ops.aten.triu.default, "device='cpu'")],
@@ -111,7 +114,7 @@ def test_when_nothing_helps_the_option_is_named(model, op, remedy):
         quantize(model, AWQ)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_gptq_of_llama_3_8b_would_fit_in_8_gib(tmp_path, monkeypatch):
     """A sixteenth of every width, and of the sequences' length, is a 256th of every matrix."""
     monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)

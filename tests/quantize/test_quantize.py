@@ -40,6 +40,7 @@ SPECS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("name", SPECS)
 def test_transformers_loads_the_folder_and_gives_our_logits(qtool, tmp_path, name, tied):
@@ -52,6 +53,7 @@ def test_transformers_loads_the_folder_and_gives_our_logits(qtool, tmp_path, nam
     assert torch.cosine_similarity(tiny.logits(Path("out"), own_kernels=True), expected).median() > 0.995
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["asymmetric", "int8", "gptq"])
 def test_sixteen_bit_checkpoints(qtool, model, name, dtype):
@@ -96,6 +98,7 @@ def test_the_manifest_says_what_was_done(qtool, model):
     assert contents("again") == contents("out")
 
 
+@pytest.mark.slow
 def test_memory_saving_changes_no_byte_and_the_seed_does(qtool, model, monkeypatch):
     quantize(qtool, model, GPTQ)
     monkeypatch.setattr(native, "_KEEP_BYTES", 0)

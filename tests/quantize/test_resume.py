@@ -67,6 +67,7 @@ def test_it_goes_on_from_the_last_block(qtool, model, owner, name, call, left, f
     assert finish(qtool, arguments) == left
 
 
+@pytest.mark.slow
 def test_an_export_with_its_activations_on_disk(qtool, tmp_path, monkeypatch):
     monkeypatch.setattr(activation_store, "_HOST_BYTES", 0)
     model = tiny.family(tmp_path / "m", "phi3")
@@ -75,6 +76,7 @@ def test_an_export_with_its_activations_on_disk(qtool, tmp_path, monkeypatch):
     assert finish(qtool, arguments) == [1]
 
 
+@pytest.mark.slow
 def test_auto_does_not_measure_again(qtool, model, monkeypatch):
     arguments = ("quantize", model, "--quant", {"linear:auto": {"bits": 5, "method": "rtn", **FEW}})
     stop(qtool, arguments, ShardWriter, "write", 3)
@@ -122,7 +124,7 @@ main(sys.argv[3:])
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sigkill_again_and_again(qtool, model):
     arguments = ["quantize", str(model), "--quant", json.dumps(GPTQ), "--threads", "1"]
     for point in (["record", "2"], ["_clear", "2"], ["_write", "1"]):

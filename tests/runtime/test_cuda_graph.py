@@ -122,6 +122,7 @@ def capture_a_fixed_token(graph, stream):
     graph.launches[0] = replace(embedding, arguments=(ids.clone(), *others))
 
 
+@pytest.mark.slow
 @plays_the_graph
 @pytest.mark.parametrize(
     "capture, cause",

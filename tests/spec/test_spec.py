@@ -94,6 +94,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @seeded
 @given(JSON, st.booleans())
 def test_strict_json_keeps_its_meaning(value, ascii_only):

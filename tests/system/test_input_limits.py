@@ -70,6 +70,7 @@ HOSTILE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", HOSTILE)
 def test_a_checkpoint(qtool, model, words, monkeypatch):
     monkeypatch.setattr(input_limits, "PATTERN_SECONDS", 0.1)

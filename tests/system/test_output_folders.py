@@ -78,6 +78,7 @@ def add_field(file):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"note": "mine"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "edit"),
     [

@@ -26,6 +26,7 @@ def test_a_link_stays_and_its_target_is_written(qtool, model, tmp_path):
     assert (tmp_path / "elsewhere/config.json").is_file()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [("int8", ["quantize"]), ("a/b", ["export", "--format", "gptq"]), ("model.gguf", ["export"])],

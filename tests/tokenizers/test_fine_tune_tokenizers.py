@@ -66,6 +66,7 @@ def assert_every_output_stops_at(qtool, source, expected):
     assert {found[key].contents() for key in keys if key in found} == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base_stops", [{}, stops(EOS, 9)])
 @pytest.mark.parametrize("option", ["--adapter", "--tokenizer-path"])
 def test_a_new_eos_stops_as_after_trainers_alignment(qtool, tmp_path, oracle, option, base_stops):
@@ -80,6 +81,7 @@ def test_a_new_eos_stops_as_after_trainers_alignment(qtool, tmp_path, oracle, op
     assert_every_output_stops_at(qtool, [base, option, adapter_with(tmp_path / "lora", files)], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "saved, expected",
     [

@@ -79,6 +79,7 @@ def test_a_config_without_a_template_means_a_base_model():
     assert not load(read_files(folder("llama2")) | {"tokenizer_config.json": b"{}"}).has_chat_template
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama2", "llama3"])
 def test_very_long_input(name):
     text = "Some words. " * 20_000 + " " * 1_100_000 + "x" * 50_000

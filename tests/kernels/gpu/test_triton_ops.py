@@ -153,7 +153,7 @@ def test_an_fp8_cache_holds_one_byte_a_value():
 @pytest.mark.parametrize(
     "family, dtype, changes",
     [
-        ("qwen2", torch.float32, {"tie_word_embeddings": True}),
+        pytest.param("qwen2", torch.float32, {"tie_word_embeddings": True}, marks=pytest.mark.thorough),
         ("qwen3", torch.float16, {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
     ],
 )
