@@ -1,5 +1,7 @@
 """A kernel that is wrong or does not build is passed over, with a notice, and doctor says so."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -102,15 +104,21 @@ def test_a_fault_that_ends_the_use_of_a_gpu_names_its_cause_and_the_way_round(mo
         selftest.check_kernel(cuda_kernel, Scheme(bits=4, groupsize=64), torch.float16, torch.float16, CPU)
 
 
-def test_wrong_attention_gives_way_to_torch(monkeypatch, caplog):
+@pytest.mark.parametrize("forgets", [False, True])
+def test_only_wrong_attention_gives_way_to_torch(monkeypatch, caplog, forgets):
+    def attention(qkv, positions, rope, cache, *, sequence_starts, slots, **settings):
+        outputs = []
+        for (start, end), slot in zip(pairwise(sequence_starts.tolist()), slots.tolist(), strict=True):
+            own = positions[start:end] - positions[start] if forgets else positions[start:end]
+            outputs.append(reference.attention(qkv[start:end], own, rope, cache[slot], **settings))
+        return torch.cat(outputs)
+
     monkeypatch.setattr(ops, "new_cache", reference.new_cache)
-    monkeypatch.setattr(
-        ops, "attention", lambda qkv, at, *rest, **named: reference.attention(qkv, at - at[0], *rest, **named)
-    )
+    monkeypatch.setattr(ops, "attention", attention)
     monkeypatch.setattr(ops, "rms_norm", reference.rms_norm)
     monkeypatch.setattr(ops, "swiglu", reference.swiglu)
-    assert Backend(gpu.DEVICE, torch.float32, kind="xpu").ops is reference
-    assert "triton-ops kernel is wrong" in caplog.text
+    assert Backend(gpu.DEVICE, torch.float32, kind="xpu").ops is (reference if forgets else ops)
+    assert ("triton-ops kernel is wrong" in caplog.text) == forgets
 
 
 def test_a_wrong_cpu_product_leaves_a_right_model(qtool, model, monkeypatch):
