@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 class ModelLoader(LazyModel):
-    """A caller checks its input against `tokenizer` and `context`, which need no weight, and then loads."""
+    """Loads a requested model as a runner.
+
+    `tokenizer` and `cache_length` need no weight, so a caller checks its input against them before `load`.
+    """
 
     @cached_property
     def opened(self) -> "loading.OpenedModel":
@@ -66,7 +69,7 @@ class ModelLoader(LazyModel):
         return asked or min(default, most)
 
     def load(self, length: int) -> tuple["Runner", Manifest | None]:
-        """Return a runner whose cache holds `length` tokens, and the manifest of what it runs."""
+        """Return a runner whose cache holds up to `length` tokens, and the manifest of what it runs."""
         _ = self.opened  # A model that will be refused is not downloaded.
         if self.request.quantizes:
             return self._load_quantized(length)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """Making one checks only words, so that a typing mistake never waits for torch or a download."""
+    """Making one checks only the options and the spec, so a mistake never waits for torch or a download."""
 
     model: Name | None
     options: LoadOptions = field(repr=False)  # These hold the user's token.

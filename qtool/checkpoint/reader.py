@@ -56,7 +56,7 @@ class Checkpoint(Mapping[str, Weight]):
     """Whether it holds the scales of an FP8 cache."""
     shapes: dict[str, tuple[int, ...]]
     schemes: dict[str, Scheme]
-    """The scheme of each quantized weight, by the weight's name."""
+    """The scheme of each quantized weight, by the tensor's name, which ends in `.weight`."""
 
     def __init__(
         self,

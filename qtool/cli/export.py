@@ -10,7 +10,8 @@ from qtool.cli.options import DryRun, ModelArgument, Output, Quant
 from qtool.cli.summary import show
 from qtool.errors import InputError
 
-_TorchchatOutput = Annotated[Path | None, Option(hidden=True)]  # Such a flag names the format as well.
+# This is the type of torchchat's --output-*-path flags, each of which gives both the path and the format.
+_TorchchatOutput = Annotated[Path | None, Option(hidden=True)]
 
 
 def export(
@@ -30,12 +31,13 @@ def export(
       qtool export smollm2-135m --quant int4 -o model.gguf
       qtool export smollm2-135m --quant int8 --for vllm -o served
     """
+    # The key is the format that a flag implies. --output implies none.
     by_format = {None: output, "so": output_dso_path, "pt2": output_aoti_package_path, "pte": output_pte_path}
     given = [(format, str(path)) for format, path in by_format.items() if path is not None]
     if len(given) > 1:
         raise InputError("More than one output was named. Export each in a command of its own.")
-    implied_format, output = given[0] if given else (None, None)
+    implied_format, output_path = given[0] if given else (None, None)
     format = options.pop("format") or implied_format
     if implied_format and str(format).lower() != implied_format:
-        raise InputError(f"{output} and --format name different formats. Make them agree.")
-    show(api.export(model, quant, output, format=format, dry_run=dry_run, **options))  # type: ignore[call-overload]
+        raise InputError(f"{output_path} and --format name different formats. Make them agree.")
+    show(api.export(model, quant, output_path, format=format, dry_run=dry_run, **options))  # type: ignore[call-overload]

@@ -8,7 +8,7 @@ from typing import Any
 
 from qtool.system.output import human_time
 
-_QUIET_SECONDS = 10  # Plain lines come at most this often.
+_QUIET_SECONDS = 10  # Between a task's first line and its last, plain lines come at most this often.
 
 
 class Meter:

@@ -23,7 +23,7 @@ def _has_rank_variables() -> bool:
 
 
 def run(command: Callable[..., None], arguments: dict[str, Any]) -> None:
-    """Run the command. Under torchrun only rank 0 does, and the others serve it."""
+    """Run the command. Under torchrun, if it can use ranks, only rank 0 runs it and the others serve."""
     option = next((name for name in _RANK_OPTIONS if name in arguments), None)
     if option is None or not _has_rank_variables():
         return command(**arguments)

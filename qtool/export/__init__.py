@@ -1,1 +1,1 @@
-"""From a checkpoint to a file that runs without qtool."""
+"""From a checkpoint to an output: an artifact, a GGUF or a folder."""

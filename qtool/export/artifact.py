@@ -17,7 +17,10 @@ from qtool.system.programs import check_executable, is_noexec
 def write_artifact(
     model: Pretrained, manifest: Manifest, path: Path, *, format: artifact.Format, settings: ExportSettings
 ) -> Exported:
-    """Compile the model in a temporary folder, move it to `path`, and verify it in a fresh process."""
+    """Compile the model in a temporary folder, and move it to `path`.
+
+    With `settings.verify`, a fresh process checks it: at `path` if it can run there, or else before the move.
+    """
     device = settings.device
     moves_first = not settings.verify or _runs_at_destination(path, format)
     builder_class = builder_for(format, device)

@@ -98,7 +98,8 @@ class AotiBuilder(Builder):
 
         backend = backend_for(self.model, self.device, self_contained=True)
         decoder = Decoder(self.model, backend, self.capacity, fuse_branches=True)
-        # On a CPU, a weight that no kernel takes may stay on plain torch, in an `UnfusedModule`.
+        # Ops that fell back to plain torch are refused anywhere, and a weight that did is refused on a GPU.
+        # On a CPU such a weight is allowed, and runs in an `UnfusedModule`.
         if backend.ops is reference_kernel or (self.on_gpu and reference_kernel.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
         if not isinstance(decoder.branches, FusedCpuDecoder):

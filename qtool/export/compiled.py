@@ -35,7 +35,7 @@ _PTE_TOOLS_MEMORY = 600 << 20
 
 
 class Compiled(Exporter):
-    """A `.so` or `.pt2`."""
+    """The exporter of every artifact: a .so, .pt2 or .pte. The subclass `Pte` adapts it to the last."""
 
     @property
     def format(self) -> artifact.Format:

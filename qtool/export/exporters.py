@@ -10,7 +10,8 @@ from qtool.formats.codecs import CODECS
 from qtool.kernels.cpu import cpu_kernel
 from qtool.spec.constraints import FormatConstraints
 
-CHECKPOINT = Folder("compressed-tensors", is_checkpoint=True)  # This is what `quantize` writes.
+# This is qtool's own folder, which `quantize` writes. It is normally a compressed-tensors checkpoint.
+CHECKPOINT = Folder("compressed-tensors", is_checkpoint=True)
 
 _COMPILED_CONSTRAINTS = FormatConstraints(name="A compiled file", grids=cpu_kernel.GRIDS)
 

@@ -1,1 +1,1 @@
-"""Our own decoder: its config, its layers, and loading it from a checkpoint."""
+"""qtool's own decoder: its config, its layers, and loading it from a checkpoint."""

@@ -109,7 +109,7 @@ def _packed_linears(product: nn.Module) -> list[PackedLinear]:
 class FusedCpuDecoder(nn.Module):
     """Runs in the place of a `BranchList` whose weights are all on the CPU kernels, and gives the same bits.
 
-    Despite their names, this class and the C++ `Decoder` that it calls are only a decoder's branches. The
+    This class, like the C++ `Decoder` that it calls, holds only a decoder's branches. The
     embedding, the last norm and the head stay in the Python `Decoder`, whose `branches` this is.
 
     All the sequences of a step go through each weight together, so the weights are read once for them all.

@@ -43,7 +43,10 @@ class LinearInfo:
 
 @dataclass(frozen=True)
 class InputGroup:
-    """Linears that read the same input. They share its statistics, and run as one product."""
+    """Linears that read the same input. They share its statistics.
+
+    They run as one product where their schemes agree.
+    """
 
     name: str
     """A name that no other group of the same mixer has, such as `in_proj`."""

@@ -34,7 +34,7 @@ from qtool.tokenizers.standard import standard_files
 
 log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 2048
+DEFAULT_CONTEXT = 2048  # An artifact's cache has this length, unless the user or the model sets another.
 _MISMATCH_REMEDY = "Check that config.json belongs to these weights, or download the model again."
 _MOST_TOKENS_PER_ROW = 1.01  # A few added tokens without rows are refused only where they are used.
 _PADDING_ROWS = 8192  # An embedding may have so many rows without tokens, or a quarter of its rows.
@@ -161,7 +161,7 @@ class Pretrained:
 
     @property
     def schemes(self) -> dict[str, Scheme]:
-        """The scheme of each quantized module. A tied head has the embedding's."""
+        """Each quantized module's scheme, by its name without `.weight`. A tied head has the embedding's."""
         stored = self.checkpoint.schemes
         names = {module: self.stored_name(f"{module}.weight") for module in matrix_shapes(self.config)}
         return {module: stored[name] for module, name in names.items() if name in stored}
@@ -169,6 +169,7 @@ class Pretrained:
     def parameters(self) -> int:
         """Count the whole model's parameters, on all ranks. A head that the config ties is not counted."""
         config = read_config(self.checkpoint.config)
+        # At one byte each, the bytes are the parameters.
         return stored_bytes(config, schemes={}, itemsize=1, without=[HEAD] if config.tied else [])
 
     def describe(self) -> dict[str, Any]:

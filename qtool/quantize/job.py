@@ -61,6 +61,7 @@ class Job:
 
     model: Pretrained
     location: Source
+    """Where the model came from. It is unrelated to a `BlockSource`, which calibrates."""
     spec: QuantSpec
     options: JobOptions
     plan: Plan

@@ -1,6 +1,6 @@
-"""Quantizes one group of linears at a time, by each module's method, and records what was really done.
+"""Quantizes one input group at a time, by each module's method, and records what was really done.
 
-For each group, the solver
+For each input group, the solver
 
 1. chooses channel scales and folds them into the group's producer (`methods/scaling.py`);
 2. divides the rows into chunks, which are independent of each other, so that the ranks can take turns;
@@ -200,6 +200,8 @@ class Solver:
                 return Solved(result, _measure(chunk, rows.weight, result), record)
             assert method.solve and hessian_for and inputs
             hessian = hessian_for(recipe.percdamp, recipe.actorder)
+            # Unlike in the papers, a method aims at a weight that is moved to undo earlier layers' error.
+            # `target` is first the plain weight, and is rebound so that only one copy outlives the move.
             target = rows.weight.float()
             target = hessian.corrected_target(target, inputs.error_correlation(target, reader.span(chunk)))
             result = method.solve(replace(rows, weight=target), hessian)
@@ -267,7 +269,10 @@ def _weight_norms(original: Tensor, result: Weight) -> SquaredNorms:
 
 
 def _output_norms(original: Tensor, result: Weight, gram: Tensor) -> SquaredNorms:
-    """Return |Z (W - Q)'|^2 and |Z W'|^2, where Z is the calibration input."""
+    """Return |Z (W - Q)'|^2 and |Z W'|^2, where Z is the calibration input.
+
+    For a linear that adds to the residual stream, each token of Z is divided by the RMS of its stream.
+    """
     error = 0.0
     whole = 0.0
     for rows in row_chunks(original.shape, _MULTIPLIED_AT_ONCE):

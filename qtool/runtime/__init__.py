@@ -1,1 +1,1 @@
-"""Running a model, whatever file it came from: generation, evaluation and timing."""
+"""Running a model, whatever file it came from: loading it as a runner, sampling, generation and chats."""

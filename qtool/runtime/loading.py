@@ -40,6 +40,7 @@ class CheckpointModel:
         self.pretrained = Pretrained(
             path, dtype=choose_dtype(dtype, self.device), tokenizer=tokenizer, params=params, adapter=adapter
         )
+        # This is the model's own limit. The option of the same name is the cache's length, `capacity` below.
         self.max_seq_length = self.pretrained.config.max_positions
         self.usual_length = USUAL_LENGTH
         self.manifest = self.pretrained.checkpoint.manifest

@@ -1,6 +1,7 @@
 """The options of each kind of key.
 
-Users see the names and docstrings of the classes that `KEYS` lists, in the spec's JSON Schema.
+Users see the names and docstrings of the classes that `KEYS` lists, and of `Auto` and `KvCache`, in the
+spec's JSON Schema.
 """
 
 import re

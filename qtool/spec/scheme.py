@@ -52,7 +52,7 @@ class Scheme(BaseModel):
         return self.activations == "fp8-static"
 
     def group(self, width: int) -> int:
-        """Return the size of a group in a row this wide."""
+        """Return how many weights share a scale in a row this wide."""
         return self.groupsize or width
 
     def bytes(self, shape: Sequence[int], itemsize: int) -> int:

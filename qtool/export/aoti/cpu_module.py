@@ -44,6 +44,7 @@ class FusedModule(CpuModule):
     """All the branches are one op, which also changes LongRoPE's factors as the sequence grows."""
 
     def __init__(self, decoder: Decoder, branches: FusedCpuDecoder) -> None:
+        # The op's name for `long_rope_after` is `original_length`, and it takes 0 for None.
         original_length = long_rope_after(decoder.config, decoder.capacity) or 0
         kept_input_bytes = original_length * decoder.config.hidden * torch.float32.itemsize
         super().__init__(decoder, state_bytes=_RECORD_BYTES + branches.cache_bytes + kept_input_bytes)

@@ -24,7 +24,7 @@ _FLOAT_BITS = 16
 
 
 def check_range(measured: Measurement, dtype: torch.dtype, constraints: FormatConstraints = ANY) -> None:
-    """Refuse activations that a runtime could not hold in the dtype that it computes in."""
+    """Refuse activations that a runtime could not hold in its dtype, and logits that are not finite."""
     largest = torch.finfo(torch.float16).max
     if measured.peak > largest and (dtype == torch.float16 or constraints.float16):
         remedy = f"Use {option('dtype', 'bf16')} (bfloat16), which has the same size and float32's range."

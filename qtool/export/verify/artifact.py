@@ -35,7 +35,10 @@ class Expected:
     """The logits of the artifact's own kernels, run from Python. For a .pte, plain torch simulates them."""
     plain_torch: PlainRun
     inexact: bool = False
-    """Whether the artifact's bits cannot be had without compiling it, as on a GPU or on XNNPACK."""
+    """Whether the artifact's bits cannot be had without compiling it, as on a GPU or on XNNPACK.
+
+    The last two of `calls` are then also judged apart from the rest: see `_distance_from_plain_torch`.
+    """
     limit: float | None = None
     """A limit on the distance from `same_kernels`, where one is known that is tighter than the usual one."""
     column: tuple[Call, Tensor] | None = None
@@ -48,6 +51,7 @@ class Expected:
         if not self.inexact:
             return SAME_KERNELS_LIMIT
         # A GPU's artifact pads its prompts, so it may add in another order, and so round to other 16 bits.
+        # XNNPACK's rounding in a .pte is only simulated.
         return min(max(PLAIN_TORCH_LIMIT / 2, 2 * self.plain_torch.worst), LOOSEST_LIMIT)
 
 
@@ -107,7 +111,8 @@ def _distance_from_plain_torch(logits: Tensor, expected: Expected) -> float:
     median = float(by_call.median())
     if not expected.inexact:
         return median
-    # The last two calls are a long prompt and its next token. The median would miss a fault of those alone.
+    # Where the cache has room, the last two calls are a long prompt and its next token. The median would miss
+    # a fault of those alone. With a shorter cache they are two ordinary calls.
     return max(median, float(by_call[-2:].min()))
 
 

@@ -138,6 +138,7 @@ def run_plain(
     decoder = Decoder(model, Backend(device, checkpoint.dtype, own_kernels=False), capacity)
     linears = _packed_linears(decoder)
     schemes = [linear.packed.scheme for linear in linears if linear.packed.scheme]
+    # This is false if no linear is quantized, even with `rounding`.
     rounds_activations = any(rounding or scheme.activations for scheme in schemes)
     # Where activations are rounded, a later pass replaces these logits. This one still checks that they are
     # finite, since rounding could hide an overflow.

@@ -37,7 +37,7 @@ class Inputs:
     peak: Tensor
     """Each channel's largest magnitude in Z."""
     gram: Tensor
-    """Z'Z."""
+    """Z'Z. For a linear that adds to the stream, each token of Z is first divided by its stream's RMS."""
     correlation: Tensor
     """E'Z, or (X - Z)'Z if `is_input_error`."""
     is_input_error: bool = False
@@ -120,6 +120,8 @@ class InputStatistics:
         _mirror_upper_triangle(gram)
         if self._wanted_correlation is not None:
             correlation = process_group.all_reduce_sum(self._wanted_correlation)
+            # With bfloat16 operands, each batch's share of both sums was rounded to bfloat16. The sums are
+            # nearly equal, so their difference carries that rounding as noise.
             correlation.addmm_(self.weight, gram, alpha=-1)  # E'Z = Y'Z - W Z'Z
             return Inputs(peak=peak, gram=gram, correlation=correlation)
         assert self._input_error_correlation is not None

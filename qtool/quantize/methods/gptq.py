@@ -1,7 +1,10 @@
 """GPTQ (Frantar et al., 2022), followed by coordinate descent on its scales and codes.
 
-After a search for each group's clipping come the sweep, the refit of scales and the refit of levels. For each
-row w of the target, and its quantized row q, those three steps lower the error of the layer's output,
+1. A search chooses each group's clipping, and so its first scale.
+2. The sweep rounds one column at a time, and passes its error on to the columns that remain.
+3. Coordinate descent refits the scales, and then the levels, `PASSES` times. A code stands for a level.
+
+For each row w of the target, and its quantized row q, steps 2 and 3 lower the error of the layer's output,
 
     loss = (w - q) H (w - q)'
 
@@ -31,7 +34,7 @@ from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian, UnsolvableError
 from qtool.quantize.methods.interface import MakeFoldable, Method, Rows
 from qtool.spec import Scheme
 
-PASSES = 2  # Coordinate descent refits the scales, and then the codes, this many times.
+PASSES = 2  # Coordinate descent refits the scales, and then the levels, this many times.
 
 # GPTQ's channel scales are s = rms(x)^0.25 / rms(w)^0.75, for a channel's inputs x and its weights w. They
 # are no part of the paper. AWQ uses the same formula, but searches for the two exponents.
@@ -92,11 +95,13 @@ def _sweep(W: Tensor, params: list[GridParams], hessian: Hessian, grid: Grid, *,
         shares = hessian.U[start:end, start:] / hessian.U.diagonal()[start:end, None]
         for done, column in enumerate(range(start, end)):
             updated = torch.addmv(W[column], errors[:done].T, shares[:done, done], alpha=-1)
-            group = params[group_of_column[column]]
-            nearest = grid.nearest(updated, group)
+            group_params = params[group_of_column[column]]
+            nearest = grid.nearest(updated, group_params)
             levels[column] = nearest
             # errors[done] = updated - (nearest - zeros) * scales
-            torch.addcmul(updated, nearest.sub_(group.zeros), group.scales, value=-1, out=errors[done])
+            torch.addcmul(
+                updated, nearest.sub_(group_params.zeros), group_params.scales, value=-1, out=errors[done]
+            )
         W[end:].addmm_(shares[:, end - start :].T, errors, alpha=-1)
     return levels[hessian.stored_order]
 
@@ -129,16 +134,16 @@ def _refit_scales(
         H_rows = hessian.rows(slice(start, end))
         H_error = H_rows @ error
         for index in range(start // size, end // size):
-            group = params[index]
+            group_params = params[index]
             own = slice(index * size, (index + 1) * size)
-            centred = levels[own] - group.zeros
+            centred = levels[own] - group_params.zeros
             curvature = (centred * (H_rows[:size, own] @ centred)).sum(0)
             # Where every level equals the zero, this is 0 / 0. For that NaN, `snap` keeps the old scale.
             step = (centred * H_error[:size]).sum(0) / curvature
-            scales = grid.snap(group.scales + step, group)
-            params[index] = replace(group, scales=scales)
+            scales = grid.snap(group_params.scales + step, group_params)
+            params[index] = replace(group_params, scales=scales)
 
-            change = centred.mul_(scales - group.scales)
+            change = centred.mul_(scales - group_params.scales)
             error[own] -= change
             H_rows = H_rows[size:]
             H_error = H_error[size:].addmm_(H_rows[:, own], change, alpha=-1)

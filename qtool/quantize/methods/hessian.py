@@ -77,8 +77,10 @@ class Hessian:
         correlation = error_correlation[:, self.sweep_order]
         column_strips = strips(len(U))
         # Each product leaves out the part of U that is zero.
-        half = torch.cat([correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1)
-        change = torch.cat([half[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
+        correlation_Ut = torch.cat(
+            [correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1
+        )
+        change = torch.cat([correlation_Ut[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
         return weight + CORRECTION * change[:, self.stored_order]
 
 

@@ -22,7 +22,7 @@ from qtool.quantize.methods.hessian import mean_diagonal
 
 _LARGEST_SCALE = 32
 _SAFE_IN_FLOAT16 = 8192  # An eighth of the range leaves room for text with larger activations.
-_SMALLEST_POWER = 0.01  # This keeps a dead channel from getting an extreme scale.
+_MEAN_SQUARE_OFFSET = 0.01  # Adding this keeps a dead channel from getting an extreme scale.
 _TINY = 1e-30
 
 
@@ -30,11 +30,11 @@ class Magnitudes:
     """The root mean square of each channel's inputs and of its weights, relative to the average channel."""
 
     def __init__(self, weight: Tensor, gram: Tensor) -> None:
-        self.inputs = (gram.diagonal() / mean_diagonal(gram) + _SMALLEST_POWER).sqrt()
+        self.inputs = (gram.diagonal() / mean_diagonal(gram) + _MEAN_SQUARE_OFFSET).sqrt()
         squares = weight.square()
         # Each row is quantized on scales of its own, so only sizes within a row matter.
         squares /= squares.mean(1, keepdim=True).clamp(min=_TINY)
-        self.weights = (squares.mean(0) + _SMALLEST_POWER).sqrt()
+        self.weights = (squares.mean(0) + _MEAN_SQUARE_OFFSET).sqrt()
 
     def scales(self, input_exponent: float, weight_exponent: float) -> Tensor:
         """Return s_j = rms(x_j)^input_exponent / rms(w_j)^weight_exponent for each channel j."""
@@ -42,14 +42,17 @@ class Magnitudes:
 
 
 def make_foldable(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
-    """Return the nearest channel scales that can be folded, and that are safe in float16."""
+    """Return `scales`, changed so that they can be folded and are safe in float16."""
     # Under grouped-query attention, one output of the producer feeds a channel in each of several heads.
     # Those channels lie along dimension 1 of this shape, and get the geometric mean of their scales.
     shape = (-1, *group.sharing)
     logs = scales.log().reshape(shape).mean(1, keepdim=True)
+    # s = clamp(s / geometric_mean(s), 1 / _LARGEST_SCALE, _LARGEST_SCALE)
     scales = (logs - logs.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
 
     # No input may grow beyond the largest that there was, and no output of the producer beyond what is safe.
+    # The first needs peak_j / s_j <= max(peak), so s_j >= peak_j / max(peak). The second needs
+    # s_j >= producer_peak_j / _SAFE_IN_FLOAT16, but never asks for more than 1.
     least = inputs.peak.reshape(shape).amax(1, keepdim=True) / inputs.peak.max().clamp(min=_TINY)
     if inputs.producer_peak is not None:
         least = least.maximum((inputs.producer_peak / _SAFE_IN_FLOAT16).clamp(max=1).reshape(least.shape))

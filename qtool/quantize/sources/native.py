@@ -51,7 +51,10 @@ def operand_dtype(model_dtype: torch.dtype, device: torch.device) -> torch.dtype
 
 
 class NativeSource:
-    """A BlockSource with both streams in float32. Each rank takes a share of the sequences."""
+    """A BlockSource with both streams in float32. Each rank takes a share of the sequences.
+
+    "Native" means qtool's own model code, on plain torch. It is unrelated to `kernels/cpu/native.py`.
+    """
 
     def __init__(
         self,
@@ -318,11 +321,11 @@ class _NativeBranch:
         inputs = self._source._advance_float(self._branch, originals=self._originals, current=self._current)
         self._originals = {}
         memory.release()
-        solved_last = (
+        output_weight_names = (
             [f"{module}.weight" for module in self._output_group.rows_by_module] if self._output_group else []
         )
         self._before_last_fold = {
-            name: weight for name, weight in self._current.items() if name not in solved_last
+            name: weight for name, weight in self._current.items() if name not in output_weight_names
         }
         return inputs
 

@@ -21,7 +21,8 @@ from qtool.system.programs import check_executable
 
 log = logging.getLogger(__name__)
 
-# Adding this to the positions asks an artifact for LongRoPE's long factors (csrc/artifact_ops.cpp).
+# This is a flag, not a length. Adding it to the positions asks an artifact for LongRoPE's long factors.
+# It is kLongSequenceOffset in csrc/artifact_ops.cpp.
 LONG_SEQUENCE = 1 << 32
 
 
@@ -109,6 +110,8 @@ def _load(artifact: Artifact, device: torch.device) -> Any:
 
 
 class CompiledRunner(ArtifactRunner):
+    """Runs a .so or .pt2. A .pte is compiled too, but `PteRunner` runs that."""
+
     def __init__(self, artifact: Artifact, length: int, device: str | None = None) -> None:
         self.vocab_size = artifact.facts.vocab_size
         self.max_seq_length = length

@@ -1,5 +1,5 @@
-// Turns an op's arguments into the structures of kernels.h. The kernels trust their pointers, so every shape and index
-// is checked here, before anything is written.
+// Turns an op's arguments into the structures of kernels.h. The kernels trust their pointers, so shapes and indices are
+// checked here and in the ops, before anything is written. Only a column order is not: branches.cpp bounds it.
 #pragma once
 
 #include "attached_memory.h"

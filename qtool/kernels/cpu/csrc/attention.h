@@ -92,7 +92,9 @@ void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t to
   }
 }
 
-// A tile of few rows leaves registers for more panels.
+// A tile of few rows leaves registers for more panels. The registers hold the sums of a full tile, so
+// rows * panels <= kQueriesPerTile * kFloatTile.panels. Each panel is read as a stream of its own, so where 4 or more
+// fit, the tile takes kPrefetchStreams, which is at most 4. Otherwise it takes 2 if it has at most half the rows.
 constexpr int panels_per_tile(int rows) {
   const int panels_that_fit = kQueriesPerTile * kFloatTile.panels / rows;
   if (panels_that_fit >= 4) return kPrefetchStreams;

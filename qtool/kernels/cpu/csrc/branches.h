@@ -33,6 +33,7 @@ struct Branch {
   Projection out_proj;
 };
 
+// A decoder's branches alone, without its embedding, last norm or head.
 struct Decoder {
   std::vector<Branch> branches;
   int64_t width;  // This is the width of the residual stream.

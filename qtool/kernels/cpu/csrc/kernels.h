@@ -25,8 +25,9 @@ constexpr int kPackColumns = 8;
 // A packed weight. Each panel has this layout:
 //   float  data [columns][16]
 //   fp8    data [columns][16] bytes, and scales [16]
-//   int4   data [packs][16][4] bytes. The low nibbles hold a pack's first 4 columns, and the high ones the others.
-//   int8   data [packs][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
+//   int4   data [groups][packs per group][16][4] bytes. The low nibbles hold a pack's first 4 columns, and the high
+//          ones the others.
+//   int8   data [groups][packs per group][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
 // An integer weight also has scales [groups][16], and may have zeros [groups][16], which are signed offsets from the
 // middle of the grid. Each group is padded to whole packs, and the last panel is padded to 16 rows.
 struct Matrix {

@@ -74,6 +74,7 @@ void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const Comput
     const int64_t band_end = minimum(op.tokens, band_start + band_tokens);
     // This loop runs twice only if a tile has one panel, and so no room for both a gate and its `up`.
     for (int panels_done = 0; panels_done < runs * rows_per_output(op); panels_done += Panels) {
+      // The task first finds its panels. Then, for each tile of its band, it prefetches, computes and stores.
       int64_t output_panel[Panels];
       int64_t weight_panel[Panels];
       for (int panel = 0; panel < Panels; ++panel) {

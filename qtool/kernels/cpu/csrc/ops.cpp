@@ -1,6 +1,7 @@
 // Binds the kernels to torch. Each op checks its arguments, makes its result, and calls a kernel.
 //
-// These ops keep no state. The caller owns each cache, and knows how many of its positions are valid.
+// These ops keep no state. The caller owns each cache, and knows how many of its positions are valid. Inside an
+// artifact, the cache of `cached_attention` is a stub, whose memory attached_memory.h provides.
 #include "ops.h"
 
 #include <torch/csrc/stable/c/shim.h>

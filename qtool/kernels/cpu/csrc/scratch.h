@@ -9,9 +9,9 @@ namespace qtool {
 enum class Buffer {
   residual,        // This holds the residual stream of a chunk of tokens.
   projected,       // This holds the output of a branch's in_proj, or of an out_proj that a norm follows.
-  out_proj_input,  // This holds what a branch's last product reads.
+  out_proj_input,  // This holds what a branch's last product reads, unless a fused SwiGLU left that in `projected`.
   reordered,       // This holds the input of a linear whose columns are permuted.
-  shared,          // A kernel's caller allocates this one, and all the kernel's tasks use it.
+  shared,          // A kernel allocates this one before its parallel loop, and all its tasks use it.
   task,            // One task uses this one alone.
   count,
 };

@@ -174,7 +174,8 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
     }
     UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const int64_t index = (panels[panel_of(vector)] * groups + group) * kPanel + first_lane_of(vector);
-      // An input block's `offset` has the factor -kInt4Middle at either width of weight, so that is divided out.
+      // An input block's `offset` has the factor -kInt4Middle at either width of weight, so that is divided out:
+      // (s_weight z / 8) * (-8 sum(s_input c)) = -s_weight z sum(s_input c).
       const F32 scaled_zeros =
           to_float(load_i8(weight.zeros + index)) * load_float(scale_type, weight.scales, index) * (1.f / kInt4Middle);
       UNROLL for (int token = 0; token < Tokens; ++token) sums[token][vector] += scaled_zeros * offsets[token];
