@@ -279,7 +279,7 @@ def _check_fixed_rope(config: DecoderConfig, capacity: int) -> None:
         raise InputError(
             f"This model's LongRoPE changes its factors after {original_length} tokens, and only a .so or "
             f".pt2 on qtool's CPU kernels can follow that. Pass {option('max_seq_length', original_length)}, "
-            "or run the quantized folder."
+            "or make a folder with 'qtool quantize', and run that."
         )
 
 

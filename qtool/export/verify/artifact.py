@@ -18,7 +18,8 @@ SAME_KERNELS_LIMIT = 1e-4
 FLOAT_LIMIT = 2e-3  # This allows for float32 products that add up in another order.
 
 _COMPILER_REMEDY = (
-    "Run the quantized folder with 'qtool generate', or for a .so or .pt2, try another compiler (CXX)."
+    "Make a folder with 'qtool quantize', and run that with 'qtool generate', "
+    "or for a .so or .pt2, try another compiler (CXX)."
 )
 _SENSITIVITY_REMEDY = (
     "It does match qtool's uncompiled kernels, so the model is too sensitive to their rounding. "
@@ -62,9 +63,9 @@ def check(
     calls = expected.calls
     same_kernels = expected.same_kernels
     if expected.column:
-        column_call, column_logits = expected.column
-        calls = [*calls, column_call]
-        same_kernels = torch.cat([same_kernels, column_logits])
+        several_rows_call, several_rows_logits = expected.column
+        calls = [*calls, several_rows_call]
+        same_kernels = torch.cat([same_kernels, several_rows_logits])
     logits = _run_in_fresh_process(path, format, calls, work=work, device=device)
     if logits.shape != same_kernels.shape:
         raise _failed(f"its logits have the shape {list(logits.shape)}")
