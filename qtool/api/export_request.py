@@ -23,7 +23,7 @@ from qtool.formats.names import COMPILED, FILES
 
 @dataclass(frozen=True)
 class ExportRequest:
-    model: ModelRequest
+    model: ModelRequest  # This says which model to open and how. It is not the opened model.
     options: ExportOptions = field(repr=False)  # These hold the user's token.
     output: Path | None
     output_ends_in_slash: bool = False

@@ -49,7 +49,7 @@ class Written:
 
     @property
     def worst_layers(self) -> dict[str, float]:
-        """The three layers with the largest relative error."""
+        """The three linears with the largest relative error."""
         return Manifest.model_validate(self.manifest).worst_layers()
 
     @property

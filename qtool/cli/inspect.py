@@ -88,7 +88,7 @@ def _fact_rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
 def _layer_rows(
     manifest: Manifest, schemes: dict[str, int], *, is_dequantized: bool
 ) -> list[tuple[str, str]]:
-    """Count the layers of each scheme, and of each method too where the manifest records them."""
+    """Count the linears of each scheme, and of each method too where the manifest records them."""
     counts = schemes
     if manifest.layers and not is_dequantized:
         counts = Counter(f"{layer.scheme} ({layer.method})" for layer in manifest.layers.values())

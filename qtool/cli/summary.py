@@ -17,7 +17,7 @@ def show(result: Planned | Written) -> None:
 
 
 def worst_layer_rows(manifest: Manifest) -> list[tuple[str, str]]:
-    """Return a table's rows for the layers with the largest errors. Only the first row has a heading."""
+    """Return a table's rows for the linears with the largest errors. Only the first row has a heading."""
     kind, _ = manifest.layer_errors()
     rows: list[tuple[str, str]] = []
     for module, error in manifest.worst_layers().items():

@@ -24,7 +24,7 @@ from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
 
 log = logging.getLogger(__name__)
 
-# What a size budget sets aside for what the estimate cannot know: the manifest's record of each layer and of
+# What a size budget sets aside for what the estimate cannot know: the manifest's record of each linear and of
 # the chosen spec, and in a compiled file, the code of another compiler or CPU.
 _RESERVE = 4096
 _RESERVE_PER_MATRIX = 768

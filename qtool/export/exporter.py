@@ -67,6 +67,7 @@ class Exporter(ABC):
         """Estimate the cost of an output of `size` bytes. By default it is written a block at a time."""
         config = contents.model.config
         block_weights = (contents.weights - 2 * config.vocab_size * config.hidden) // config.layers
+        # The estimate allows 3 bytes of memory for each weight of the block that is being written.
         return ExportCost(
             host=max(contents.embedding_memory(), 3 * block_weights) + _ENCODER_BYTES,
             seconds=_SECONDS_PER_WEIGHT * contents.weights,

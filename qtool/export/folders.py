@@ -27,7 +27,7 @@ from qtool.system.progress import Progress
 log = logging.getLogger(__name__)
 
 _BYTES_PER_TENSOR = 200  # A tensor takes this much of its shard's header and of the index.
-_BYTES_PER_LAYER = 240  # A quantized layer takes this much of the manifest.
+_BYTES_PER_LAYER = 240  # A quantized linear takes this much of the manifest.
 _SMALL_FILES_BYTES = 3000  # This is for the config, the model card and the rest of the manifest.
 
 

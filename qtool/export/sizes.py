@@ -18,7 +18,7 @@ from qtool.spec.constraints import in_block
 
 _ROWS = 32  # Every format packs this many rows into whole words.
 _TYPICAL_LINEAR = "model.layers.10.self_attn.o_proj"  # It stands for all of the blocks' linears.
-_ZIPPED_BYTES_PER_LAYER = 25  # A layer's record takes about this much of a compressed manifest.
+_ZIPPED_BYTES_PER_LAYER = 25  # A linear's record takes about this much of a compressed manifest.
 
 
 @dataclass(frozen=True)

@@ -114,12 +114,12 @@ def _layout(settings: Mapping[str, Any]) -> str:
 
 
 def _per_layer_settings(settings: Mapping[str, Any]) -> object:
-    """Return GPTQModel's or auto-round's table of layers that differ from the rest, if there is one."""
+    """Return GPTQModel's or auto-round's table of linears that differ from the rest, if there is one."""
     return settings.get("dynamic") or settings.get("extra_config")
 
 
 def _bits_of(zeros: Stored, scales: Stored, settings: Mapping[str, Any]) -> int | None:
-    """Return the width of a layer's codes. In a mixed model, only the shapes may tell."""
+    """Return the width of a linear's codes. In a mixed model, only the shapes may tell."""
     groups, rows = scales.shape
     fitting = [bits for bits in BITS if zeros.shape == (groups, packed_words(rows, bits))]
     stated = settings.get("bits", settings.get("w_bit"))

@@ -130,7 +130,7 @@ class Manifest(_Record):
     calibration: CalibrationRecord | None = None
     calibration_dtype: str | None = None
     fallbacks: int = 0
-    layers: dict[str, LayerRecord] = {}
+    layers: dict[str, LayerRecord] = {}  # These are the linears, by module.
     folded_scales: bool = False  # This is also true where another tool may have folded some.
     quantized_before: bool = False
     verification: Verification | None = None
@@ -186,7 +186,7 @@ class Manifest(_Record):
         return f"about {figure}" if self.verification.estimated else figure
 
     def layer_errors(self) -> tuple[ErrorKind, dict[str, float]]:
-        """Return the most telling kind of error that most layers have on record, and each layer's."""
+        """Return the most telling kind of error that most linears have on record, and each linear's."""
         for kind in ("output_error", "weight_error"):
             errors = {}
             for module, layer in self.layers.items():
@@ -198,7 +198,7 @@ class Manifest(_Record):
         return "weight_error", {}
 
     def worst_layers(self, count: int = 3) -> dict[str, float]:
-        """Return the layers with the largest relative errors, the worst first."""
+        """Return the linears with the largest relative errors, the worst first."""
         _, errors = self.layer_errors()
         return dict(sorted(errors.items(), key=lambda item: -item[1])[:count])
 

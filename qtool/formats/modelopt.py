@@ -6,7 +6,7 @@ A module has these tensors:
     weight_scale      float32: [rows, groups] for int4, one number for static FP8, and otherwise [rows]
     input_scale       one number, if its activations are static
     weight_scale_2    for W4A8, the one scale on which the kernel widens int4 to FP8
-    pre_quant_scale   [columns], by which AWQ and SmoothQuant layers multiply their input
+    pre_quant_scale   [columns], by which AWQ and SmoothQuant linears multiply their input
 """
 
 import re
@@ -94,7 +94,7 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if _algorithm(scheme) == "W4A8_AWQ":
         parts["weight_scale_2"] = _INT4_MAGNITUDE * scales.abs().max() / FP8_MAX
     if scheme.bits == 4 or scheme.activations == "int8":
-        # qtool folds its channel scales into the layer before, so these are all one.
+        # qtool folds its channel scales into the producer, so these are all one.
         parts["pre_quant_scale"] = weight.scales.new_ones(weight.shape[1])
     module = name.removesuffix(".weight")
     return {f"{module}.{part}": tensor for part, tensor in parts.items()}

@@ -23,7 +23,7 @@ def misfit(name: str, source: object) -> InputError:
 
 
 def group_size(settings: Mapping[str, Any], width: int, groups: int) -> int:
-    """Return the config's group size if it gives this many groups. Otherwise the layer has its own."""
+    """Return the config's group size if it gives this many groups. Otherwise the linear has its own."""
     size = settings.get("group_size", settings.get("q_group_size"))
     if type(size) is int and size > 0 and math.ceil(width / size) == groups:
         return size

@@ -116,7 +116,7 @@ class Ops(Hashable, Protocol):
         device: torch.device,
         fp8: bool = False,
     ) -> Tensor:
-        """One layer's empty KV cache, for a model of this dtype, in a layout that only `attention` knows.
+        """One block's empty KV cache, for a model of this dtype, in a layout that only `attention` knows.
 
         `fp8` says that `attention` will be given `kv_scales`.
         """

@@ -1,1 +1,1 @@
-"""qtool's own decoder: its config, its layers, and loading it from a checkpoint."""
+"""qtool's own decoder: its config, its blocks, and loading it from a checkpoint."""

@@ -1,4 +1,4 @@
-"""Whether a layer's keys and values suit an fp16 cache, judged from its weights alone."""
+"""Whether a block's keys and values suit an fp16 cache, judged from its weights alone."""
 
 import math
 from collections.abc import Mapping

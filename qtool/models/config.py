@@ -40,6 +40,7 @@ class DecoderConfig:
     hidden: int
     intermediate: int
     layers: int
+    """The number of blocks."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -49,14 +50,14 @@ class DecoderConfig:
     tied: bool
     """Whether the head shares the embedding's weight."""
     windows: tuple[int, ...]
-    """Each layer's sliding window, with 0 for none."""
+    """Each block's sliding window, with 0 for none."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
     second_rope: Rope | None = None
     rope_choices: tuple[int, ...] = ()
-    """For each layer, 0 if it has `rope` and 1 if it has `second_rope`."""
+    """For each block, 0 if it has `rope` and 1 if it has `second_rope`."""
     attention_scale: float = 1.0
     """What the attention scores are multiplied by, beyond 1 / sqrt(head_dim)."""
     attention_softcap: float = 0.0

@@ -54,7 +54,7 @@ def both_spellings(values: Mapping[str, Any], config: DecoderConfig) -> dict[str
 
 
 def _by_layer_type(values: Mapping[str, Any], config: DecoderConfig) -> dict[str, Any]:
-    """Gemma 3 has one setting for the layers that see the whole text, and one for those with a window."""
+    """Gemma 3 has one setting for the blocks that see the whole text, and one for those with a window."""
     assert config.second_rope is not None
     stated = values.get("rope_parameters") or {}
     full = with_scaling(stated.get("full_attention") or {}, values.get("rope_scaling") or {})

@@ -1,4 +1,4 @@
-"""Rounding a layer's input, as a server does before it multiplies in int8 or FP8."""
+"""Rounding a linear's input, as a server does before it multiplies in int8 or FP8."""
 
 from typing import assert_never
 

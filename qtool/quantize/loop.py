@@ -124,25 +124,25 @@ class BlockLoop:
     def _read(self, name: str, rows: slice = ALL) -> Tensor:
         return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)
 
-    def _embed_tokens(self, output_embedding: Weight) -> NativeSource:
+    def _embed_tokens(self, stored_embedding: Weight) -> NativeSource:
         """Start a source on the calibration tokens. It gets only the rows of the embedding that they use."""
         used = sorted({token for sequence in self.task.sequences for token in sequence})
         ids = torch.tensor(used)
         float_rows = []
-        for chunk in row_chunks(output_embedding.shape, _EMBEDDING_CHUNK):
+        for chunk in row_chunks(stored_embedding.shape, _EMBEDDING_CHUNK):
             ids_in_chunk = ids[(ids >= chunk.start) & (ids < chunk.stop)]
             float_rows.append(self._read(f"{EMBEDDING}.weight", chunk)[ids_in_chunk - chunk.start])
         row_of = {token: row for row, token in enumerate(used)}
         renumbered = [[row_of[token] for token in sequence] for sequence in self.task.sequences]
-        return self._native_source(torch.cat(float_rows), output_embedding[ids], renumbered)
+        return self._native_source(torch.cat(float_rows), stored_embedding[ids], renumbered)
 
     def _native_source(
-        self, float_embedding: Weight, output_embedding: Weight, sequences: Sequence[list[int]]
+        self, float_embedding: Weight, stored_embedding: Weight, sequences: Sequence[list[int]]
     ) -> NativeSource:
         scratch = self.writer.folder if self.writer else None
         return NativeSource(
             self.model.config,
-            (float_embedding.to(self.device), output_embedding.to(self.device)),
+            (float_embedding.to(self.device), stored_embedding.to(self.device)),
             sequences,
             solver=self.solver,
             fp8_cache=self.task.plan.fp8_cache,
@@ -174,7 +174,7 @@ class BlockLoop:
         if self.writer:
             blocks = self.model.config.layers
             log.info("Going on from an unfinished run, after %d of %d blocks.", min(done - 1, blocks), blocks)
-            self.solver.records = notes["layers"]
+            self.solver.records = notes["layers"]  # As in the manifest, this key holds the linears.
             scales = read_file(journal.attachment(self.process_group, done, "scales"))
             self.solver.folds = dict(scales.folds)
             for name in self.writer.restore(notes["writer"]):

@@ -55,7 +55,7 @@ class Plan:
     fp8_cache: bool = False
     """Whether the cache gets FP8 scales."""
     automatic: bool = False
-    """Whether linear:auto has yet to choose. Until it does, its layers have a placeholder recipe."""
+    """Whether linear:auto has yet to choose. Until it does, its linears have a placeholder recipe."""
 
     @property
     def calibrated(self) -> bool:
@@ -84,7 +84,7 @@ def make_plan(
     if spec.auto:
         if constraints.uniform:
             raise constraints.refusal(f"the mix of schemes that '{AUTO}' chooses")
-        # Its layers have no scheme yet, and it will give all the layers of a fused group the same one.
+        # Its linears have no scheme yet, and it will give all the linears of a fused group the same one.
         constraints = replace(constraints, fused=())
     chosen = {module: recipe.scheme for module, recipe in recipes.items() if owners[module] != AUTO}
     constraints.check(chosen, shapes, fp8_cache=spec.kv_cache is not None)
@@ -120,7 +120,7 @@ def module_owners(spec: QuantSpec, linears: Linears) -> dict[str, Owner]:
 
 
 def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
-    """Return the ordinary rule that gives a layer this scheme, by the method that linear:auto names."""
+    """Return the ordinary rule that gives a linear this scheme, by the method that linear:auto names."""
     key = f"linear:int{scheme.bits}-gptq" if auto.method == "gptq" else f"linear:int{scheme.bits}"
     options = {name: value for name, value in auto.data().items() if name in KEYS[key].options.model_fields}
     return parse_rule(key, options | {"groupsize": scheme.groupsize, "symmetric": scheme.symmetric}, key)

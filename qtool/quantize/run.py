@@ -57,7 +57,7 @@ def run_job(
 
 
 def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, progress: Progress) -> Job:
-    """Return the job with a recipe for each layer that the spec leaves to linear:auto."""
+    """Return the job with a recipe for each linear that the spec leaves to linear:auto."""
 
     def choose() -> list[Any]:
         """Return the choice as JSON data, which the journal can keep."""

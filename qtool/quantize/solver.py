@@ -200,7 +200,7 @@ class Solver:
                 return Solved(result, _measure(chunk, rows.weight, result), record)
             assert method.solve and hessian_for and inputs
             hessian = hessian_for(recipe.percdamp, recipe.actorder)
-            # Unlike in the papers, a method aims at a weight that is moved to undo earlier layers' error.
+            # Unlike in the papers, a method aims at a weight that is moved to undo earlier linears' error.
             # `target` is first the plain weight, and is rebound so that only one copy outlives the move.
             target = rows.weight.float()
             target = hessian.corrected_target(target, inputs.error_correlation(target, reader.span(chunk)))

@@ -124,7 +124,7 @@ ANY = FormatConstraints(grids=None)
 
 
 def _label(scheme: Scheme | None) -> str:
-    """Name a scheme for comparison. A model in activation order may have layers that are in order anyway."""
+    """Name a scheme for comparison. A model in activation order may have linears that are in order anyway."""
     return str(scheme).removesuffix("-ordered") if scheme else "float"
 
 

@@ -180,7 +180,7 @@ class KvCache(CalibrationOptions):
 
 
 class Auto(GptqSettings, CalibrationOptions):
-    """Bits and groups chosen for each layer to meet a budget: either `bits` or `size`."""
+    """Bits and groups chosen for each linear to meet a budget: either `bits` or `size`."""
 
     bits: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="a positive number of bits a weight"

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from qtool.spec.grids import GRID_INFO, INTEGER, GridInfo, packed_bytes
 
 Activations = Literal["int8", "int8-asym", "fp8", "fp8-static"]
-"""How a layer's input is rounded. "fp8-static" has one calibrated scale, and the rest one for each token."""
+"""How a linear's input is rounded. "fp8-static" has one calibrated scale, and the rest one for each token."""
 
 FP8_ACTIVATIONS: tuple[Activations, ...] = ("fp8", "fp8-static")
 
@@ -48,7 +48,7 @@ class Scheme(BaseModel):
 
     @property
     def static(self) -> bool:
-        """Whether the layer's input is rounded on a calibrated scale."""
+        """Whether the linear's input is rounded on a calibrated scale."""
         return self.activations == "fp8-static"
 
     def group(self, width: int) -> int:

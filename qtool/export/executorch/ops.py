@@ -41,7 +41,7 @@ def _halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 
 
 class _Positions:
-    """What attention derives from a call's positions and one rotary table. The layers share it."""
+    """What attention derives from a call's positions and one rotary table. The blocks share it."""
 
     def __init__(self, input_pos: Tensor, rope: Tensor) -> None:
         self.input_pos = input_pos

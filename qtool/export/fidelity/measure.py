@@ -116,10 +116,10 @@ def measure(
         pairs["weights"] = ("original", "unrounded")
 
     # The passes take each branch in turn, so that the progress bar covers them all.
-    steps = [each.branches() for each in passes.values()]
+    walks = [each.branches() for each in passes.values()]
     for _ in counted(progress, "Measuring", all_branches(model.config)):
-        for step in steps:
-            next(step)
+        for walk in walks:
+            next(walk)
 
     divergences = {name: Divergence() for name in pairs}
     finite = True

@@ -51,7 +51,7 @@ class _Gemma:
     """What llama.cpp assumes of a generation of Gemma."""
 
     full_attention_period: int
-    """The last of every so many layers has no sliding window."""
+    """The last of every so many blocks has no sliding window."""
     layers_of_27b: int
     """The 27B model, which is known by its depth, scales attention by (hidden / heads) ** -0.5."""
 
@@ -117,7 +117,7 @@ def _unsupported_in_gemma(config: DecoderConfig, gemma: _Gemma) -> Iterator[str]
 
 
 def _every(period: int, layers: int) -> list[bool]:
-    """Return for each layer whether it is the last of a period."""
+    """Return for each block whether it is the last of a period."""
     return [(layer + 1) % period == 0 for layer in range(layers)]
 
 

@@ -152,7 +152,7 @@ def run_plain(
     if rounds_activations:
         logits = run(decoder, calls)
 
-    # A tiny difference flips a rounding, and each layer enlarges that. Very coarse weights make a model just
+    # A tiny difference flips a rounding, and each linear enlarges that. Very coarse weights make a model just
     # as unsteady. So the limit follows how far plain torch strays from itself when it is slightly disturbed.
     _disturb(linears)
     strayed = distances(run(decoder, calls), logits)

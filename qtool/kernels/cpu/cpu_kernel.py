@@ -52,7 +52,7 @@ def _pack_integer_codes(weight: QuantizedWeight) -> Tensor:
     bits = weight.scheme.bits
     groups = weight.codes.reshape(*weight.scales.shape, -1)
     if bits < 4:
-        # A narrower code keeps its value, and moves to the middle of the int4 grid.
+        # This shifts 2- and 3-bit codes so that their middle is 8, as int4's is. code - middle is unchanged.
         groups = groups + (symmetric_zero(4) - symmetric_zero(bits))
     if padding := -groups.shape[-1] % PACK_COLUMNS:
         groups = F.pad(groups, (0, padding))
@@ -117,7 +117,7 @@ def new_cache(
     if fp8:
         dtype = torch.uint8
     elif dtype != torch.float32:
-        # Keys with large biases need fp16's three extra bits more than they need bf16's range. A layer that
+        # Keys with large biases need fp16's three extra bits more than they need bf16's range. A block that
         # could leave fp16's range asks for float32 (models/cache_range.py).
         dtype = torch.float16
     key_and_value = dim + _round_up(dim, PANEL)

@@ -31,7 +31,8 @@ def _define(name: str, arguments: str, result_shape: ResultShape) -> Any:
     return op
 
 
-# csrc/ops.cpp says what these ops do. Those with a cache or a state write to it, but do not declare that.
+# csrc/ops.cpp implements these ops, and csrc/kernels.h describes the kernels that they call.
+# An op with a cache or a state writes to it, but does not declare that.
 # No other op reads that memory, and an export would copy a tensor that was declared as written.
 linear = _define(
     "packed_linear",

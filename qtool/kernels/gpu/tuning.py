@@ -54,7 +54,7 @@ def _describe_platform(device: torch.device) -> str:
 
 
 def milliseconds(work: Callable[[], object], device: torch.device) -> float:
-    """Time `work`. Triton's benchmark empties the L2 cache before each run, as a model's other layers do."""
+    """Time `work`. Triton's benchmark empties the L2 cache before each run, as a model's other linears do."""
     from triton.testing import do_bench
 
     with torch.accelerator.device_index(device.index):

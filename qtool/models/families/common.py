@@ -83,7 +83,7 @@ def read_window(settings: ConfigReader) -> int:
 
 
 def layer_windows(settings: ConfigReader, window: int, sliding: list[bool]) -> tuple[int, ...]:
-    """Return each layer's window. `sliding` says which layers have one, unless `layer_types` does."""
+    """Return each block's window. `sliding` says which blocks have one, unless `layer_types` does."""
     layer_type = Literal["full_attention", "sliding_attention"]
     layer_types = settings.get(
         "layer_types",

@@ -11,7 +11,7 @@ from qtool.models.rope_spellings import with_scaling
 
 
 def _gemma(settings: ConfigReader, *, default_positions: int, period: int) -> DecoderConfig:
-    """Every `period`-th layer sees the whole text, and the others have a window."""
+    """Every `period`-th block sees the whole text, and the others have a window."""
     settings = settings.with_defaults(
         tie_word_embeddings=True,
         hidden_size=2304,
@@ -47,7 +47,7 @@ def gemma2(settings: ConfigReader) -> DecoderConfig:
 
 
 def gemma3_text(settings: ConfigReader) -> DecoderConfig:
-    """The layers that see the whole text have one rotary table, and those with a window have another."""
+    """The blocks that see the whole text have one rotary table, and those with a window have another."""
     settings.refuse("attn_logit_softcapping")
     by_layer_type = settings.section("rope_parameters")
     global_rope = with_scaling(

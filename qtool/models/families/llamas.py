@@ -24,7 +24,7 @@ def mistral(settings: ConfigReader) -> DecoderConfig:
 
 
 def ministral(settings: ConfigReader) -> DecoderConfig:
-    """This is transformers' name for a Mistral in which only some layers have the window."""
+    """This is transformers' name for a Mistral in which only some blocks have the window."""
     return mistral(settings)
 
 
@@ -46,14 +46,14 @@ def granite(settings: ConfigReader) -> DecoderConfig:
 
 
 def smollm3(settings: ConfigReader) -> DecoderConfig:
-    """Some layers have no rotary positions, and only those may have a window."""
+    """Some blocks have no rotary positions, and only those may have a window."""
     config = llama(
         settings.with_defaults(
             rope_theta=2e6, num_key_value_heads=4, max_position_embeddings=32768, tie_word_embeddings=True
         )
     )
     period = settings.count("no_rope_layer_interval", 4)
-    has_rope = settings.get(  # Despite its name, this setting has a 1 for each layer that has RoPE.
+    has_rope = settings.get(  # Despite its name, this setting has a 1 for each block that has RoPE.
         "no_rope_layers",
         Annotated[list[Literal[0, 1] | bool], Field(min_length=config.layers)],
         wanted="0 or 1 for each layer",

@@ -71,8 +71,9 @@ class Grid(ABC):
 
     @abstractmethod
     def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
-        """Return the parameters whose range is each group's own range times `shrink`.
+        """Choose scales and zeros, so that the grid covers each group's own range times `shrink`.
 
+        A `shrink` below 1 clips the group's extremes, and one above 1 widens the range.
         `groups` is float32 [..., group size]. Only each group's least and greatest weight may matter.
         """
 

@@ -1,1 +1,1 @@
-"""`linear:auto`, which chooses each layer's scheme to meet a budget."""
+"""`linear:auto`, which chooses each linear's scheme to meet a budget."""

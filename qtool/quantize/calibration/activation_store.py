@@ -17,7 +17,7 @@ from qtool.system.memory import Spill
 log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
-# On a GPU, streams beyond either limit would take the room that a large layer's solve needs.
+# On a GPU, streams beyond either limit would take the room that a large linear's solve needs.
 _RESIDENT_BYTES = 2 << 30
 _RESIDENT_SHARE = 1 / 8
 _HOST_BYTES = 1 << 29  # Streams that are larger lie on disk.

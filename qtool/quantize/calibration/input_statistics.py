@@ -3,17 +3,17 @@
     X   [tokens, columns]   the group's input in the float model
     Z   [tokens, columns]   its input in the model as quantized so far
     W   [rows, columns]     its float weights
-    E   [tokens, rows]      the output that is wanted, minus Z W'
+    E   [tokens, rows]      the output that is wanted, minus Z W', where ' marks a transpose
 
 A solver needs two sums over the tokens: the Gram matrix Z'Z, and the error's correlation E'Z. What output is
-wanted depends on the layer:
+wanted depends on the linear:
 
-- Most layers should give the float model's output, X W'. Then E'Z = W (X - Z)'Z. Only (X - Z)'Z is summed,
+- Most linears should give the float model's output, X W'. Then E'Z = W (X - Z)'Z. Only (X - Z)'Z is summed,
   which is the smaller matrix, and rows of W multiply it as they are solved.
-- A layer that adds to the residual stream should also undo the stream's error R, which is the float model's
+- A linear that adds to the residual stream should also undo the stream's error R, which is the float model's
   stream minus the quantized one's. It should give Y = R + X W', so E'Z = Y'Z - W Z'Z. Whatever reads the
   stream normalizes it first, so each token's Y and Z are divided by the root mean square of its stream.
-  If a norm lies between the layer and the stream, R is 0, and the root mean square is that of its output.
+  If a norm lies between the linear and the stream, R is 0, and the root mean square is that of its output.
 """
 
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from qtool.distributed.process_group import ProcessGroup
 from qtool.quantize.methods.hessian import strips
 
 # A token whose stream is nearly zero would outweigh all the others, so a token's mean square counts as at
-# least this share of the median's.
+# least this share of the median token's in its batch.
 _SMALLEST_SHARE_OF_MEDIAN = 1 / 16
 _EPSILON = 1e-12
 
@@ -60,7 +60,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class StreamTarget:
-    """What a layer that adds to the residual stream should give for a batch. Each is [tokens, rows]."""
+    """What a linear that adds to the residual stream should give for a batch. Each is [tokens, rows]."""
 
     stream_error: Tensor
     """R."""
@@ -76,7 +76,7 @@ class InputStatistics:
     def __init__(self, weight: Tensor, needs_gram: bool, operand_dtype: torch.dtype = torch.float32) -> None:
         """Without `needs_gram`, only the peaks are kept. Matrices are multiplied in `operand_dtype`.
 
-        `weight` is W. It needs rows only with `needs_gram`, for a layer that adds to the residual stream.
+        `weight` is W. It needs rows only with `needs_gram`, for a linear that adds to the residual stream.
         """
         self.weight = weight
         self.needs_gram = needs_gram
@@ -89,7 +89,7 @@ class InputStatistics:
         self._input_error_correlation: Tensor | None = None  # (X - Z)'Z
 
     def add(self, x: Tensor, z: Tensor, target: StreamTarget | None = None) -> None:
-        """Add a batch of X and Z. Only a layer that adds to the residual stream has a `target`.
+        """Add a batch of X and Z. Only a linear that adds to the residual stream has a `target`.
 
         With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
         that ran out of the GPU's memory can be added again.

@@ -61,7 +61,7 @@ def _is_hub_name(name: str) -> bool:
 
 
 def default_limit(widest: int, length: int) -> int:
-    """Return how many sequences of `length` tokens suit a model whose widest layer has this many inputs."""
+    """Return how many sequences of `length` tokens suit a model whose widest linear has this many inputs."""
     tokens = min(max(_TOKENS_PER_INPUT * widest, _LEAST_DEFAULT_TOKENS), _MOST_DEFAULT_TOKENS)
     return math.ceil(tokens / length)
 

@@ -39,7 +39,7 @@ def _shortfall(sequences: Sequence[list[int]], plan: Plan) -> str | None:
 def check_enough_tokens(sequences: Sequence[list[int]], plan: Plan, widest: int) -> None:
     """Refuse far too few tokens, and warn of few.
 
-    `widest` is the width of the widest layer that is solved with a Hessian, or 0 if there is none.
+    `widest` is the width of the widest linear that is solved with a Hessian, or 0 if there is none.
     """
     if shortfall := _shortfall(sequences, plan):
         raise InputError(

@@ -1,6 +1,6 @@
 """AWQ (Lin et al., 2023): scale up the channels that have large inputs, search the clipping, and round.
 
-Both searches minimise the error of the layer's output. For a weight error E and inputs X, that is
+Both searches minimise the error of the linear's output. For a weight error E and inputs X, that is
 
     |X E'|^2 = trace(E H E'),  where H = X'X
 

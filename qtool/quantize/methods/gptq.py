@@ -4,7 +4,7 @@
 2. The sweep rounds one column at a time, and passes its error on to the columns that remain.
 3. Coordinate descent refits the scales, and then the levels, `PASSES` times. A code stands for a level.
 
-For each row w of the target, and its quantized row q, steps 2 and 3 lower the error of the layer's output,
+For each row w of the target, and its quantized row q, steps 2 and 3 lower the error of the linear's output,
 
     loss = (w - q) H (w - q)'
 

@@ -1,6 +1,8 @@
-"""The Hessian of a layer's output error, made safe to invert, and the weights that a solver should aim at.
+"""The Hessian of a linear's output error, made safe to invert, and the weights that a solver should aim at.
 
-Z [tokens, columns] is a layer's input on the calibration text. If a row w of its weight becomes q, the
+A ' marks a transpose.
+
+Z [tokens, columns] is a linear's input on the calibration text. If a row w of its weight becomes q, the
 squared error of that output is (w - q) Z'Z (w - q)'. So the Hessian is proportional to the Gram matrix Z'Z,
 which is called `gram` here. Solvers use a regularized form of it:
 
@@ -17,7 +19,7 @@ import torch
 from torch import Tensor
 
 SHRINKAGE = 0.5  # Correlations are trusted less than variances, since other text has other ones.
-CORRECTION = 0.5  # A layer tries to undo this share of the error that earlier layers made.
+CORRECTION = 0.5  # A linear tries to undo this share of the error that earlier linears made.
 STRIP_WIDTH = 192  # This is wide enough for a fast product, and narrow enough to skip most of a triangle.
 
 _FALLBACK_DAMPINGS = (0.01, 0.1, 1.0)
@@ -27,7 +29,7 @@ _REVERSED_AT_ONCE = 1 << 20
 
 
 class UnsolvableError(Exception):
-    """The calibration data says nothing usable about this layer."""
+    """The calibration data says nothing usable about this linear."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Hessian:
     def corrected_target(self, weight: Tensor, error_correlation: Tensor) -> Tensor:
         """Return float weights that move the output toward the float model's (Qronos; Zhang et al., 2025).
 
-        Earlier layers are quantized, so even with its float weights W, this layer's output Z W' misses the
+        Earlier linears are quantized, so even with its float weights W, this linear's output Z W' misses the
         float model's by an error E. The change D that undoes most of it minimises |E - Z D'|^2, so
 
             D = E'Z (Z'Z)^-1

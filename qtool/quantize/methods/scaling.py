@@ -1,4 +1,4 @@
-"""Channel scales, which make a layer easier to quantize without changing what it computes.
+"""Channel scales, which make a linear easier to quantize without changing what it computes.
 
 For any positive s with an entry for each input channel,
 

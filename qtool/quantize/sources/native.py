@@ -5,6 +5,8 @@ it has been quantized so far. Each group of linears is solved from its inputs in
 
 `originals` are a branch's float weights as they were read. `current` are its weights as they stand: quantized
 where a group has been solved, and still floats where it has not. Any channel scales so far are folded in.
+
+A mixer's output group is the input group whose product is the mixer's output, such as o_proj or down_proj.
 """
 
 from collections.abc import Mapping, Sequence
@@ -180,7 +182,7 @@ class NativeSource:
             quantized_stream = batch.quantized_stream.to(self.device)
             z = quantized_forward(quantized_stream, step)
             if branch.post_norm:
-                # Behind a norm, a layer cannot undo the stream's error, and only its own output counts.
+                # Behind a norm, a linear cannot undo the stream's error, and only its own output counts.
                 stream_error = torch.zeros_like(output)
                 weigh_by = output
             else:
@@ -254,6 +256,7 @@ class NativeSource:
 
     def _statistics(self, group: InputGroup) -> InputStatistics:
         """Return empty statistics of the kind that needs none of the group's weights."""
+        # This stand-in for the weight only gives the statistics their width and their device.
         no_rows = torch.empty(0, group.width, device=self.device)
         return InputStatistics(
             no_rows, needs_gram=self.solver.needs_gram(group), operand_dtype=self.operand_dtype

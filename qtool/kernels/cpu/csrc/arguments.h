@@ -45,7 +45,7 @@ inline Matrix checked_matrix(const WeightArguments& given) {
   return weight;
 }
 
-// Returns the part of a `Linear` that is the same in every call of the layer.
+// Returns the part of a `Linear` that is the same in every call of the linear.
 inline Linear checked_linear(const WeightArguments& weight, Array bias, Array input_scale, int64_t rounding) {
   constexpr auto kStatic = static_cast<int64_t>(Rounding::fp8_static);
   const Matrix matrix = checked_matrix(weight);
@@ -59,7 +59,7 @@ inline Linear checked_linear(const WeightArguments& weight, Array bias, Array in
   };
 }
 
-// The cosines and sines of RoPE, as [factor sets][tables][capacity][head_dim]. A model may turn different layers by
+// The cosines and sines of RoPE, as [factor sets][tables][capacity][head_dim]. A model may turn different blocks by
 // different tables. A model with LongRoPE has a second set of tables, made with its long factors.
 struct RopeTables {
   const float* data;
@@ -103,7 +103,7 @@ struct AttentionArguments {
   int cache_type;  // This is the cache's Array::type.
 };
 
-// Returns the part of an `Attention` that is the same in every call of the layer, for every sequence.
+// Returns the part of an `Attention` that is the same in every call of the block, for every sequence.
 inline Attention checked_attention(const AttentionArguments& given) {
   const Attention op{
       .q_norm = given.q_norm.optional_floats(given.head_dim),

@@ -11,7 +11,7 @@ namespace {
 
 // An artifact's state starts with this record, which starts as zeros.
 struct SequenceRecord {
-  int64_t length;         // The KV caches hold this many positions. No layer keeps a count of its own.
+  int64_t length;         // The KV caches hold this many positions. No block keeps a count of its own.
   bool has_long_factors;  // The cached keys were turned by LongRoPE's long factors.
 };
 

@@ -1,5 +1,5 @@
 // Causal attention, softmax(q K^T / sqrt(head_dim)) V, which reads the cache only from a window's start to the token.
-// The keys and the values lie in panels, so both products use the float tile of a linear layer.
+// The keys and the values lie in panels, so both products use the float tile of a linear.
 //
 // The positions are cut into segments with fixed ends. Each segment has a softmax of its own, and the segments are
 // merged in order, as in FlashAttention. A segment's keys then stay in L1 for many queries, threads can share one head
@@ -30,7 +30,8 @@ struct KvCache {
   const int64_t positions = round_up(op.capacity, kPanel);
   const int64_t padded_dim = round_up(op.head_dim, kPanel);
 
-  // These two return the address of the first element of a position's key or value.
+  // These two return the address of the first element of a position's key or value. `lane` is the position's place in
+  // its panel, 0 to 15.
   uint8_t* keys(int64_t kv_head, int64_t position) const {
     const int64_t lane = position % kPanel;
     return op.cache + ((kv_head * positions + position - lane) * op.head_dim + lane) * size_of(Type);
@@ -178,8 +179,8 @@ NOINLINE void merge_segment(PartialSoftmax& merged, float* y, PartialSoftmax seg
   merged = {max_score, merged.weight_sum * factors[0] + segment.weight_sum * factors[1]};
 }
 
-// Some consecutive queries of those that share one KV head. Those are numbered through the first token's heads, then
-// through the second token's, and so on. The methods count `query` from `first_query`.
+// A KV head's queries are numbered token * heads_per_kv_head + head. This is `count` of them, from `first_query`.
+// The methods count `query` from `first_query`.
 template <Float Type>
 struct Queries {
   const KvCache<Type>& cache;

@@ -7,7 +7,7 @@
 
 namespace qtool {
 
-// A linear layer. `run_branches` fills in the fields that belong to one call: the activations, the norm and the fusing.
+// A linear. `run_branches` fills in the fields that belong to one call: the activations, the norm and the fusing.
 struct Projection {
   Linear linear;
   const uint32_t* column_order;  // Unless this is null, column i of the weight reads input column_order[i].
@@ -18,8 +18,8 @@ enum class MixerKind { attention, swiglu, geglu };
 
 struct AttentionMixer {
   Attention op;          // `run_branches` fills in the fields that belong to one sequence.
-  int64_t cache_offset;  // The layer's KV cache lies this many bytes into a sequence's memory.
-  int64_t rope_offset;   // The layer's rotary table lies this many floats into a sequence's tables.
+  int64_t cache_offset;  // The block's KV cache lies this many bytes into a sequence's memory.
+  int64_t rope_offset;   // The block's rotary table lies this many floats into a sequence's tables.
 };
 
 // x + post_norm(out_proj(core(in_proj(norm(x))))), where `kind` says what the core is. This repeats the Python forward

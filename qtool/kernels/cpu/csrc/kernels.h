@@ -41,7 +41,8 @@ struct Matrix {
   int64_t group_size;
 };
 
-// A call of a linear layer: y = round(rms_norm(x)) weight^T + bias + residual. A part that is null is left out.
+// A call of a linear: y = round(rms_norm(x)) weight^T + bias + residual. A part that is null is left out.
+// `round` is only the scheme's `rounding`. An integer weight's kernel also rounds its input for speed: see rounding.h.
 struct Linear {
   Matrix weight;
   const float* bias;         // [rows]

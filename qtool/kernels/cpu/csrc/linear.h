@@ -1,4 +1,4 @@
-// Linear layers on packed weights, which are widened only in registers. This file prepares the input, shares the
+// Linears on packed weights, which are widened only in registers. This file prepares the input, shares the
 // output among threads and writes the results. tiles.h has the arithmetic.
 #pragma once
 
@@ -18,7 +18,7 @@ constexpr int64_t kBandBytes = 256 << 10;
 // With this many tasks for each thread, the threads finish at about the same time.
 constexpr int kTasksPerThread = 4;
 
-// An input block has this many columns, or else, where those do not divide a group, the short number.
+// An input block has kBlockColumns columns, or kShortBlockColumns if kBlockColumns does not divide the group size.
 constexpr int kBlockColumns = 32;
 constexpr int kShortBlockColumns = kPackColumns;
 
@@ -58,6 +58,9 @@ NOINLINE void store_panel(const Linear& op, int64_t first_token, int64_t tokens,
 // tokens. So a thread that runs consecutive tasks reads each run from front to back (see kPrefetchStreams). With
 // SwiGLU, the task also takes the `up` panel of each of its gates. A tile that hangs over an edge repeats the last
 // token or panel, and those sums are dropped.
+//
+// The function first sizes the runs and the bands. Each task then lists its panels, and walks its band a tile at a
+// time: it prefetches the tile's outputs, has `compute_tile` make the sums, and stores them.
 template <int Tokens, int Panels, class ComputeTile>
 void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const ComputeTile& compute_tile) {
   const int64_t output_panels = in_outputs(op, ceil_div(op.weight.rows, kPanel));
@@ -74,7 +77,7 @@ void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const Comput
     const int64_t band_end = minimum(op.tokens, band_start + band_tokens);
     // This loop runs twice only if a tile has one panel, and so no room for both a gate and its `up`.
     for (int panels_done = 0; panels_done < runs * rows_per_output(op); panels_done += Panels) {
-      // The task first finds its panels. Then, for each tile of its band, it prefetches, computes and stores.
+      // For each of the tile's panels, these say which panel of y it makes, and which panel of the weight it reads.
       int64_t output_panel[Panels];
       int64_t weight_panel[Panels];
       for (int panel = 0; panel < Panels; ++panel) {
@@ -245,6 +248,8 @@ INLINE int read_code(const uint8_t* group_data, int bits, int64_t lane, int64_t 
 // Dequantizes one row. An embedding is looked up in this way, so that it can share its memory with a tied head.
 void read_row(const Matrix& weight, int64_t row, float* y) {
   const int64_t panel = row / kPanel;
+  // `lane` is the row's place in its panel, 0 to 15, while kLanes is the width of a SIMD vector. So the row is element
+  // lane % kLanes of the vector that starts at lane / kLanes * kLanes.
   const int64_t lane = row % kPanel;
   // Returns this row's element of array[index], where the array is [...][16] floats.
   const auto read_float = [&](const uint8_t* array, int64_t index) {

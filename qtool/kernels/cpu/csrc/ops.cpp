@@ -155,7 +155,7 @@ AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle
   return AOTI_TORCH_SUCCESS;
 }
 
-// This attends for one layer of one sequence. `rope` is that layer's own table, [capacity][head_dim].
+// This attends for one block of one sequence. `rope` is that block's own table, [capacity][head_dim].
 AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,

@@ -24,7 +24,8 @@ constexpr int kCacheLineBytes = 64;
 // The line is brought only as far as L2, because L1 has few buffers for lines that are on their way.
 INLINE void prefetch_to_l2(const uint8_t* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
-// A tile's vector lies in this one of the tile's panels, and starts at this one of that panel's 16 rows.
+// A tile's vector lies in one of the tile's panels, and holds kLanes of that panel's 16 rows. These return the panel,
+// and the first of those rows. A "lane" of a panel is one of its rows.
 INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
 INLINE int first_lane_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
 
