@@ -19,7 +19,8 @@ def write_artifact(
 ) -> Exported:
     """Compile the model in a temporary folder, and move it to `path`.
 
-    With `settings.verify`, a fresh process checks it: at `path` if it can run there, or else before the move.
+    `path` is a draft, which the caller publishes. With `settings.verify`, a fresh process checks the file: at
+    `path` if it can run there, or else before the move.
     """
     device = settings.device
     moves_first = not settings.verify or _runs_at_destination(path, format)

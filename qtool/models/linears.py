@@ -37,8 +37,6 @@ class LinearInfo:
     role: Role
     block: int | None = None
     """The index of its block. The embedding and the head have none."""
-    expert: int | None = None
-    """Its expert's index, for a mixture of experts. No family sets it, as routed experts are unsupported."""
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ class FolderWriter:
 
         `folds` are the channel scales that were folded since the weights were read from the model.
         """
-        config = config_for(self.model, HEAD not in self.schemes)
+        config = config_for(self.model, tied=HEAD not in self.schemes)
         settings = self._quantization_config()
         beside = {}
         if self.codec:

@@ -177,9 +177,8 @@ def plan_job(
     plan = make_plan(spec, linear_infos(model.config), options.constraints, tied=model.config.tied)
     _check_stacked_modules(model, plan)
     if plan.automatic:
-        make_budget(
-            model, spec, options.constraints, tied=model.config.tied
-        )  # It refuses one that cannot be met.
+        # This refuses a budget that cannot be met.
+        make_budget(model, spec, options.constraints, tied=model.config.tied)
 
     calibration = None
     if plan.calibrated:

@@ -36,7 +36,9 @@ Owner = str | int
 """A key of the spec, the index of an override, or "" if nothing governs the module."""
 
 _DEFAULT_GROUPS = (128, 64, 32)
-_FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)  # The last is for ranks, and is still far better than per channel.
+# Groups of 16 are a last resort, as where tensor parallelism cuts a width so that 32 does not divide it. They
+# are still far better than one scale for each row.
+_FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)
 _AUTO_PLACEHOLDER = Scheme(bits=4, groupsize=None)  # This fits any width.
 _MISFITS_LISTED = 3
 

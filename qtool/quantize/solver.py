@@ -144,9 +144,8 @@ class Solver:
             result = stack([part.weight for part in solved])
             if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
                 result = replace(result, input_scale=fp8_scale(inputs.peak))
-            for module, rows in end_to_end(
-                {module: group.rows_by_module[module] for module in modules}
-            ).items():
+            row_counts = {module: group.rows_by_module[module] for module in modules}
+            for module, rows in end_to_end(row_counts).items():
                 weights[f"{module}.weight"] = result[rows]
                 self.records[module] = _record(module, solved, scaled=reader.channel_scales is not None)
         return reader.channel_scales

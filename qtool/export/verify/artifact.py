@@ -22,8 +22,8 @@ _COMPILER_REMEDY = (
     "or for a .so or .pt2, try another compiler (CXX)."
 )
 _SENSITIVITY_REMEDY = (
-    "It does match qtool's uncompiled kernels, so the model is too sensitive to their rounding. "
-    "Use more bits or a calibrated method."
+    "It does match the same kernels in Python, so the model is too sensitive to their rounding, or they are "
+    "at fault. Use more bits or a calibrated method."
 )
 
 

@@ -18,6 +18,10 @@ class IntegerGrid(Grid):
         self.top_level = (1 << scheme.bits) - 1
 
     def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        """The scale is (high - low) * shrink / (2^bits - 1).
+
+        A symmetric grid takes 2 max|w| for high - low, so a positive peak lies half a step past its top.
+        """
         low, high = range_with_zero(groups)
         width = 2 * torch.maximum(high, -low) if self.scheme.symmetric else high - low
         scales = self.positive_scales(width * (shrink / self.top_level))

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 
 SHRINKAGE = 0.5  # Correlations are trusted less than variances, since other text has other ones.
-CORRECTION = 0.5  # A linear tries to undo this share of the error that earlier linears made.
+# This scales a linear's correction of earlier error. At 1 - SHRINKAGE, the correction is ridge regression
+# with the penalty diag(gram), and above that it can overshoot.
+CORRECTION = 0.5
 STRIP_WIDTH = 192  # This is wide enough for a fast product, and narrow enough to skip most of a triangle.
 
 _FALLBACK_DAMPINGS = (0.01, 0.1, 1.0)
