@@ -29,7 +29,7 @@ triton-oldest: TRITON := triton==3.6.*
 triton-newest: TRITON := triton<4
 triton-%: .venv/installed-dev
 	.venv/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target build/$@ '$(TRITON)'
-	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow" tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_triton_ops.py \
+	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow and not thorough" tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_triton_ops.py \
 		-k "every_scheme or pointwise or attention or padding or rounded_as"
 
 lint: .venv/installed-dev

@@ -56,6 +56,7 @@ def test_an_older_x86_gets_a_path_that_it_runs(program, cpu, best):
     assert code and "this CPU cannot run" in said
 
 
+@pytest.mark.thorough
 @needs(ARM_CXX, "qemu-aarch64")
 def test_arm_with_and_without_dot_products(tmp_path):
     def compile_unit(unit):
@@ -96,6 +97,7 @@ def rerun_tests(folder, flags, paths, selection, **variables):
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.thorough
 def test_newer_x86_paths_under_emulation(tmp_path):
     runnable = native.runnable_paths()
     lacking = [name for name in build.PATHS if name not in runnable]

@@ -144,7 +144,7 @@ def test_spilled_tensors_leave_memory_and_keep_their_values(tmp_path):
 PEAK = "from qtool import cli; cli.main(); import qtool.evaluate.timing as t; print(t.peak_memory())"
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_depth(tmp_path):
     """glibc is told to keep no freed tensor. How many it keeps varies by chance, by more than this limit."""
     peaks, spec = (

@@ -149,11 +149,11 @@ def test_an_fp8_cache_holds_one_byte_a_value():
     assert layer.run(qkv, [1], 19).isnan().any()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "family, dtype, changes",
     [
-        pytest.param("qwen2", torch.float32, {"tie_word_embeddings": True}, marks=pytest.mark.thorough),
+        ("qwen2", torch.float32, {"tie_word_embeddings": True}),
         ("qwen3", torch.float16, {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 1}),
     ],
 )
