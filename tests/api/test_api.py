@@ -117,6 +117,7 @@ def test_bad_arguments(qtool, model, call, error, words):
         call(model)
 
 
+@pytest.mark.slow
 def test_the_summary_gives_sizes_bits_worst_layers_and_a_command_that_runs(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", dtype=torch.bfloat16)
     result = qtool("quantize", model, "--quant", GPTQ, "--output=-it's out", "--json")
@@ -154,6 +155,7 @@ def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp
     )
 
 
+@pytest.mark.slow
 def test_a_calibration_outlives_a_failed_check_of_its_output(qtool, model):
     arguments = ["quantize", model, "--quant", {"linear:int8-sq": GPTQ["linear:int4-gptq"]}, "-o", "out"]
     qtool(*arguments, "--max-kl", 0).refused(4, "over --max-kl 0", "are kept")

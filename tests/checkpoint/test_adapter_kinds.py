@@ -283,6 +283,7 @@ def test_what_was_folded_must_be_known(qtool, model, tmp_path):
         Pretrained(folded, adapter=tmp_path / "lora")
 
 
+@pytest.mark.slow
 def test_only_the_adapted_weights_of_a_quantized_folder_become_floats(qtool, model, tmp_path):
     assert qtool("quantize", model, "--quant", "int4", "-o", "int4").code == 0
     assert qtool("export", "int4", "--format", "hf", "-o", "rounded").code == 0

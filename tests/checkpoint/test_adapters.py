@@ -83,6 +83,7 @@ def test_torchtunes_adapter_equals_pefts(model, tmp_path):
     assert tiny.logits(folder.rename(tmp_path / "epoch_0")).equal(tiny.logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, words",
     [

@@ -68,6 +68,7 @@ def test_the_record_follows_the_model_into_each_folder_and_is_no_weight(qtool, m
         assert found == set(index["weight_map"].values())
 
 
+@pytest.mark.slow
 def test_a_second_quantization_adds_its_scales_to_the_first(qtool, model):
     export_hf(qtool, model, SMOOTH, "first")
     export_hf(qtool, "first", {"linear:int8-sq": FEW | {"alpha": 0.9, "node_type": "*"}}, "second")
@@ -75,6 +76,7 @@ def test_a_second_quantization_adds_its_scales_to_the_first(qtool, model):
     assert_factors_explain(model, "second")
 
 
+@pytest.mark.slow
 def test_a_lost_record_is_not_taken_for_no_scales(qtool, model):
     export_hf(qtool, model, "int8", "plain")
     assert scales_of("plain").factors() == {}
@@ -90,6 +92,7 @@ def test_a_lost_record_is_not_taken_for_no_scales(qtool, model):
     assert scales_of("rounded") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [SMOOTH, {"linear:int4-gptq": FEW | {"node_type": "*"}}])
 def test_the_records_size_is_known_beforehand(qtool, model, spec):
     assert qtool("quantize", model, "--quant", spec, "-o", "out").code == 0

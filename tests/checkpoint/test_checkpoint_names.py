@@ -34,6 +34,7 @@ def rename(folder, new_name):
     return tiny.edit(folder, change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trainer", RENAMED)
 def test_a_wrappers_names_give_the_same_model(model, trainer):
     expected = tiny.logits(model)

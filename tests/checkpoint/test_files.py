@@ -134,6 +134,7 @@ def test_a_full_disk_is_refused_early(qtool, model, monkeypatch):
     assert "Quantizing" not in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "code"), [(OSError(errno.ENOSPC, "No space left on device"), 3), (KeyboardInterrupt(), 130)]
 )

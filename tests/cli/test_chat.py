@@ -66,6 +66,7 @@ for turn in filter(None, read_turns(1000)):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("output", "paste"),
     [

@@ -12,6 +12,7 @@ from qtool.cli.app import app
 from qtool.cli.console import printable
 
 
+@pytest.mark.slow
 def test_help_does_not_import_torch():
     names = [command.name for command in app.registered_commands]
     script = (

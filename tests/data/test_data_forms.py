@@ -312,6 +312,7 @@ def test_a_role_that_the_template_leaves_out_is_refused(folder, tmp_path):
         read(tmp_path / "a.jsonl", tokenizer)
 
 
+@pytest.mark.slow
 def test_no_output_names_a_calibration_file(qtool, model, text):
     secret = text.rename(text.with_name("acme-lawsuit.csv"))
     save_table(secret, [{"acme_notes": tiny.prose()[:3000]}])

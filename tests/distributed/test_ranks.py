@@ -159,6 +159,7 @@ def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
     assert tiny.kl(tiny.logits(folder), split_logits(folder, ranks)) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_each_rank_has_its_own_part_of_the_weights(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family, torch.float16, num_attention_heads=8, intermediate_size=256)
@@ -198,6 +199,7 @@ def test_uneven_groups_run_on_the_gpu_kernels(model, tmp_path, seed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options, words",
     [

@@ -75,6 +75,7 @@ def test_the_page_shows_the_results_and_users_text_stays_text(qtool, model, text
     assert browser.execute_script("const e = document.documentElement; return e.scrollWidth <= e.clientWidth")
 
 
+@pytest.mark.slow
 def test_a_failed_gate_still_writes_it_and_nothing_is_replaced_unasked(qtool, model, text):
     command = [
         "eval",

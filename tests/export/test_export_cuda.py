@@ -78,6 +78,7 @@ def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
     assert logits.device == device
 
 
+@pytest.mark.slow
 def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
     decoder = gpu.decoder(folder, 256, "cuda", self_contained=True)
     names = [launch.kernel.partition(".")[2] for launch in record(decoder, 1).launches]

@@ -106,6 +106,7 @@ def test_a_second_quantization_counts_the_loss_of_the_first(qtool, model):
     assert "is about" in Path("out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_floats_from_another_tools_checkpoint_never_pass_for_the_original(qtool, model):
     api.export(model, "int4", "theirs", format="gptq")
     Path("theirs/qtool.json").unlink()
@@ -114,6 +115,7 @@ def test_floats_from_another_tools_checkpoint_never_pass_for_the_original(qtool,
     assert "counts only what this run loses" in qtool("quantize", "floats", "--quant", "int8").err
 
 
+@pytest.mark.slow
 def test_a_conversion_that_rounds_no_activations_has_the_kl_of_the_weights(qtool, model):
     first = api.quantize(model, {"linear:fp8": {}}, "first").verification
     second = api.export("first", output="second", format="hf").verification
@@ -128,6 +130,7 @@ def test_a_rounded_cache_leaves_no_kl_in_a_float_folder(qtool, model, text):
     assert api.export("first", output="second", format="hf").verification["kl"] == 0
 
 
+@pytest.mark.slow
 def test_a_conversion_to_pte_counts_its_rounding_and_no_advice_repeats_the_spec(qtool, model):
     pytest.importorskip("executorch")
     weights_kl = api.quantize(model, "int8", "first").verification["kl"]
@@ -178,6 +181,7 @@ def test_a_ruined_model_is_refused_before_any_compiler_runs(qtool, tmp_path):
     assert "compil" not in result.err.partition("Error:")[2].lower()
 
 
+@pytest.mark.slow
 def test_running_a_spec_has_the_same_gate(qtool, tmp_path):
     arguments = ["generate", fragile(tmp_path / "m"), "--prompt", "a", "--max-new-tokens", 1]
     qtool(*arguments, "--quant", INT2).refused(4, "a ruined model")

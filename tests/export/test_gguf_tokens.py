@@ -56,6 +56,7 @@ def test_markers_with_low_bars_are_one_token_each(qtool, tmp_path, oracle, style
     assert kinds == [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED, gguf.TokenType.USER_DEFINED]
 
 
+@pytest.mark.slow
 @llama_cpp
 @pytest.mark.parametrize(
     "post, flags",
@@ -79,6 +80,7 @@ def test_bos_and_eos_are_added_as_after_llama_cpps_conversion(qtool, tmp_path, p
     assert llama_cpp_ids("m.gguf", "fox") == expected
 
 
+@pytest.mark.slow
 @llama_cpp
 @pytest.mark.parametrize("name", ["epoch_0", "Phi-3-distilled", "phi3"])
 @pytest.mark.parametrize("family", ["phi3", "llama"])
@@ -154,6 +156,7 @@ def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_
     assert not any(b"someone" in data for data in [Path("m.gguf").read_bytes(), *checkpoint.carried.values()])
 
 
+@pytest.mark.slow
 @llama_cpp
 @pytest.mark.parametrize(
     "command, result, cause",

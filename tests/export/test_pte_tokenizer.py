@@ -61,6 +61,7 @@ def assert_the_app_agrees(model, folder, text=TEXT):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["NFC", "metaspace", "prepend", "sentencepiece", "added in the config"])
 def test_an_app_gets_our_ids_and_shows_spaces(tmp_path, spm, caplog, kind):
     config = {"chat_template": CHATML, "additional_special_tokens": SPECIAL[3:]}

@@ -185,6 +185,7 @@ def test_a_scheme_that_does_not_fit_is_refused_with_one_that_does(qtool, model, 
     assert qtool("export", model, "--quant", offered, "--format", format, "--dry-run").code == 0
 
 
+@pytest.mark.slow
 def test_what_is_only_close_is_said_with_its_figure(qtool, model):
     spec = {"linear:int4": {"groupsize": 32}, "embedding": {"bitwidth": 8}}
     assert qtool("quantize", model, "--quant", spec, "-o", "first").code == 0
@@ -199,6 +200,7 @@ def test_what_is_only_close_is_said_with_its_figure(qtool, model):
     assert direct["verification"]["distance_weights"] == 0 and not direct["warnings"]
 
 
+@pytest.mark.slow
 def test_scales_beyond_float16_are_not_written(qtool, model):
     tiny.edit(model, lambda tensors: tensors[NAME].mul_(1e-7))
     assert qtool("quantize", model, "--quant", "int4", "-o", "first").code == 0
@@ -265,6 +267,7 @@ def test_auto_rounds_packing_is_read_as_it_is_named(qtool, model, format, fields
     assert tiny.logits(tiny.configure(folder, quantization_config=settings)).equal(expected)
 
 
+@pytest.mark.slow
 def test_compressed_tensors_settings_under_their_early_name(qtool, model):
     assert qtool("quantize", model, "--quant", "int4", "-o", "early").code == 0
     folder = Path("early")
@@ -320,6 +323,7 @@ def test_a_folder_names_no_code_that_it_lacks(qtool, model):
     assert "auto_map" not in Path("out/config.json").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format, file", [("gptq", "quantize_config.json"), ("awq", "quant_config.json")])
 def test_settings_in_a_file_of_their_own_under_old_names(qtool, model, format, file):
     assert qtool("export", model, "--quant", "int4", "--format", format, "-o", "out").code == 0

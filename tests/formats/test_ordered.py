@@ -16,6 +16,7 @@ from tests.helpers import gpu, tiny
 from tests.helpers.ordered_uploads import upload
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "format, bits", [("gptq", 4), ("gptq", 8), ("compressed-tensors", 4), ("compressed-tensors", 3)]
 )

@@ -100,6 +100,7 @@ def test_transformers_holds_our_weights_and_rounds_as_we_do(tmp_path):
         assert distance(linear(x), expected) < (0.02 if weight.scheme.activations == "int8" else 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schemes, fp8_cache",
     [([FP8], False), ([STATIC], True), ([W8A8], False), ([INT3], False), ([], True), (SCHEMES[3:10], True)],

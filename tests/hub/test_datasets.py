@@ -49,6 +49,7 @@ def remote(stand_in):
     return stand_in
 
 
+@pytest.mark.slow
 def test_wikitext_is_the_running_text_of_its_train_split(remote, choose, tmp_path):
     lines = [f" {line} \n" if line else "" for line in tiny.prose()[:9000].splitlines()]
     data = parquet(tmp_path / "a", [{"text": line} for line in lines]).read_bytes()
@@ -127,6 +128,7 @@ def train_texts(remote, config, configs):
     return [text for path in dataset.train_files() for text in read_documents(path)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "configs", "name"),
     [
@@ -149,6 +151,7 @@ def test_the_train_split_is_found(remote, config, configs, name):
     assert train_texts(remote, config, configs) == [name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "configs", "words"),
     [

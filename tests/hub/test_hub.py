@@ -127,6 +127,7 @@ def test_progress_counts_bytes():
     assert any(10_000 < count < SIZE for count in done)
 
 
+@pytest.mark.slow
 def test_prints_nothing_and_imports_only_what_it_needs():
     result = run_python(
         "import sys; from qtool import hub\n"

@@ -3,6 +3,8 @@
 import ast
 import re
 
+import pytest
+
 from qtool import api
 from qtool.quantize.methods.table import METHODS
 from qtool.spec.keys import KEYS, Key
@@ -39,6 +41,7 @@ def test_every_path_exists():
     assert not [path for path in paths if not (ROOT / "qtool" / path).exists() and not (ROOT / path).exists()]
 
 
+@pytest.mark.slow
 def test_every_name_is_defined():
     shown = {span for span in code_spans(PAGE) if re.fullmatch(NAME, span) and not re.fullmatch(PATH, span)}
     assert shown

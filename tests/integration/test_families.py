@@ -59,6 +59,7 @@ def test_a_stacked_tensor_needs_one_scheme(qtool, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_gemma_3_with_images_gives_its_text_model(tmp_path):
     from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 

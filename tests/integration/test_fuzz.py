@@ -278,6 +278,7 @@ def test_rows(model, tmp_path):
     fuzz(200, lambda rng: mutated_bytes(saved(rows), rng), use)
 
 
+@pytest.mark.slow
 def test_tokenizer_settings_and_templates(model):
     files = tokenizers.read_files(model)
     settings = {

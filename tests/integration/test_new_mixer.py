@@ -130,6 +130,7 @@ def dequantized(toy, quantized):
     return api.export(quantized.path, output=toy.with_name("dequantized"), format="hf").path
 
 
+@pytest.mark.slow
 def test_gptq_solves_every_group_and_the_kl_check_measures_it(toy, quantized, dequantized):
     layers = quantized.manifest["layers"]
     assert len(layers) == 2 * 3 + 3
@@ -143,6 +144,7 @@ def test_gptq_solves_every_group_and_the_kl_check_measures_it(toy, quantized, de
     assert 0.5 * kl < tiny.kl(plain_logits(toy, tiny.IDS), plain_logits(dequantized, tiny.IDS)) < 3 * kl
 
 
+@pytest.mark.slow
 def test_auto_measures_its_groups(toy):
     written = api.quantize(toy, {"linear:auto": {"bits": 6, **FEW}}, toy.with_name("auto"))
     assert len({layer["scheme"] for layer in written.manifest["layers"].values()}) > 1

@@ -29,6 +29,7 @@ def test_attention_whole_in_chunks_and_token_by_token(kernel, heads, kv_heads, d
         assert all(torch.equal(results[0], other) for other in results[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heads, kv_heads, window", [(3, 3, 0), (6, 2, 256), (2, 1, 5), (25, 1, 300)])
 def test_long_attention_depends_on_neither_chunks_nor_threads(path, heads, kv_heads, window):
     """Positions are taken in spans of 256."""

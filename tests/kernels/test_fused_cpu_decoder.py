@@ -79,6 +79,7 @@ def run_alone(branches, x, long_rope=False):
     return branches(x, step, branches.new_states(LENGTH, slots=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_one_call_gives_the_bits_of_many(path, tmp_path, name):
     fused, unfused = both_forms_of_case(tmp_path, name)

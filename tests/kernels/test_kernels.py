@@ -166,6 +166,7 @@ def test_an_output_of_over_2_to_the_31_elements(form):
     assert_product(y[sample], x[sample], w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_are_exact(kernel, form):
     ids = torch.tensor([[36, 0, 16, 1, 15, 5, 5, 27]]).repeat_interleave(2, 1)[:, ::2]

@@ -18,6 +18,7 @@ def cache_dtypes(folder):
     return [state[0].dtype for state in decoder.new_cache().states if state is not None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [2.0**18, 2.0**-24])
 @pytest.mark.parametrize(
     ("family", "grown", "shrunk"),

@@ -43,6 +43,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", SAVED)
 def test_a_saved_config_has_both_spellings_and_each_is_enough(tmp_path, family):
     model = as_version_5_saves(tiny.family(tmp_path / "m", family, **SAVED[family]))
@@ -114,6 +115,7 @@ def test_an_unknown_family_is_refused_as_that_whatever_its_keys(model, family):
         Pretrained(tiny.configure(model, model_type=family))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "left",
     [

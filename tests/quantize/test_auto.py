@@ -92,6 +92,7 @@ def test_gptq_is_credited_with_what_correlated_inputs_recover(model):
     assert ratio() < 0.25
 
 
+@pytest.mark.slow
 def test_it_beats_the_uniform_scheme_of_its_size(tmp_path):
     folder, copy = (tiny.write(tmp_path / name) for name in "ab")
     _, plan = resolve(folder, "{linear:auto:{bits:5,method:rtn}}")  # int4 with a float32 scale for 32
@@ -153,6 +154,7 @@ def test_the_rest_of_the_spec_is_kept(model):
     assert QKV[1] not in plan.recipes and plan.recipes[QKV[0]] == plan.recipes[QKV[2]]
 
 
+@pytest.mark.slow
 def test_gptq_options_reach_every_layer_and_the_choice_repeats(model):
     text = "{linear:auto:{bits:4,percdamp:0.3,calibration_seq_length:48}}"
     spec, plan = resolve(model, text)

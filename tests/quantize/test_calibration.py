@@ -86,6 +86,7 @@ def test_a_small_file_gets_its_share_beside_a_large_one(tokenizer, tmp_path):
     assert len(tokens) == 16 * 64 and abs(tokens.count(*tokenizer.encode(" and")) - 512) <= 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["\n", ""], ids=["lines", "one line"])
 def test_a_large_file_is_sampled_throughout_in_little_memory(tokenizer, tmp_path, end):
     (tmp_path / "large").write_text((" the" * 20 + end) * 30000 + (" and" * 20 + end) * 30000)

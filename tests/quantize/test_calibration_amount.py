@@ -16,6 +16,7 @@ SPECS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 @pytest.mark.parametrize("text", ["a", "a " * 2000, "Hello world."], ids=["one", "repeated", "a few"])
 def test_too_few_tokens_are_refused(qtool, model, tmp_path, spec, text):

@@ -46,6 +46,7 @@ def test_calibrated_blocks_outlive_any_failure(quantize, failure):
     assert list(Path().iterdir()) == [Path("out")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [GPTQ, "int4"], ids=["calibrated", "rounded"])
 def test_a_model_over_the_kl_limit_is_not_quantized_again(quantize, spec):
     quantize("--max-kl", 1e-9, spec=spec)[0].refused(4, "blocks are kept in")
@@ -61,6 +62,7 @@ def test_a_rounding_whose_source_is_refused_halfway_leaves_nothing(quantize):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 def test_other_inputs_leave_the_first_runs_blocks_alone(quantize, model):
     weights = model / "model.safetensors"
     before = weights.stat()
@@ -79,6 +81,7 @@ def test_other_inputs_leave_the_first_runs_blocks_alone(quantize, model):
     assert list(Path().iterdir()) == [Path("out")]
 
 
+@pytest.mark.slow
 def test_force_deletes_only_the_blocks_of_other_inputs(quantize):
     quantize(stop=1)
     quantize("--seed", 1, stop=1)
@@ -86,6 +89,7 @@ def test_force_deletes_only_the_blocks_of_other_inputs(quantize):
     assert quantize()[1] == [0, 1]
 
 
+@pytest.mark.slow
 def test_what_appears_at_the_output_is_kept_with_the_output_and_the_blocks(qtool, quantize, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(staging, "flush_to_disk", lambda draft: Path("out").write_text("mine"))
@@ -114,6 +118,7 @@ def test_a_file_that_appears_is_not_the_one_that_force_was_for(tmp_path, force):
     assert str(kept) in failure.value.__notes__[0]
 
 
+@pytest.mark.slow
 def test_blocks_that_were_solved_for_one_format_are_not_used_for_another(qtool, model):
     spec = {"linear:fp8": {"activations": "static", "calibration_limit": 8, "calibration_seq_length": 64}}
     arguments = ["export", model, "--quant", spec, "--for", "vllm", "-o", "out"]

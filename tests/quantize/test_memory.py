@@ -23,6 +23,7 @@ FEW = {"calibration_limit": 8, "calibration_seq_length": 32}
 GPTQ = {"linear:int4-gptq": FEW | {"node_type": "*"}, "embedding": {}}
 
 
+@pytest.mark.slow
 def test_activations_on_disk_change_no_byte(qtool, model, monkeypatch):
     assert qtool("quantize", model, "--quant", GPTQ, "-o", "held").code == 0
     monkeypatch.setattr(activation_store, "_HOST_BYTES", 0)
@@ -98,6 +99,7 @@ def test_a_cap_shrinks_the_batch_or_names_the_least_that_would_do(wide):
         wide(f"--max-memory={text}").refused(2, "20GiB")
 
 
+@pytest.mark.slow
 def test_a_run_that_would_be_killed_is_refused_with_a_remedy(wide, monkeypatch):
     usual = wide().json["host_memory_bytes"]
     monkeypatch.setattr(memory, "available", lambda: usual / 2)

@@ -49,6 +49,7 @@ def test_calibration_beats_rounding(held_out, bits):
     assert held_out(f"linear:int{bits}-awq") < 0.7 * rounded
 
 
+@pytest.mark.slow
 def test_equalizing_helps_a_layer_with_outlier_channels(qtool, model):
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][7::8].fill_(20))
     errors = [
@@ -59,6 +60,7 @@ def test_equalizing_helps_a_layer_with_outlier_channels(qtool, model):
     assert on < 0.8 * off
 
 
+@pytest.mark.slow
 def test_aiming_at_the_float_model_helps(held_out, monkeypatch):
     whole = held_out("linear:gptq")
     monkeypatch.setattr(hessian, "CORRECTION", 0)
@@ -187,6 +189,7 @@ def test_calibrated_activation_schemes_run_near_the_original(qtool, model, spec,
     qtool("quantize", "out", "--quant", "int4").refused(2, "quantized already")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["linear:int4-gptq", "linear:int4-awq"])
 def test_identical_tokens_and_a_dead_channel(qtool, model, key):
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())

@@ -141,6 +141,7 @@ def test_device_memory_follows_one_block(tmp_path, monkeypatch):
     assert peaks[1] < 1.05 * peaks[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

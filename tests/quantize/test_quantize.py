@@ -75,6 +75,7 @@ def test_a_tied_pair_is_stored_once(qtool, tmp_path):
     assert 0 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), own_kernels=True)) < 0.01
 
 
+@pytest.mark.slow
 def test_the_manifest_says_what_was_done(qtool, model):
     manifest = quantize(qtool, model, MIXED)
     assert manifest == json.loads(Path("out/qtool.json").read_text())

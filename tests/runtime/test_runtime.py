@@ -162,6 +162,7 @@ def test_a_long_chat_forgets_its_oldest_turns(qtool, model, monkeypatch):
     assert len(result["turns"]) == 6 and any("oldest turns" in each for each in result["warnings"])
 
 
+@pytest.mark.slow
 def test_scores_equal_those_from_the_logits_of_transformers(qtool, model, text):
     assert qtool("quantize", model, "--quant", "int4", "-o", "out").code == 0
     tiny.edit(model, lambda tensors: tensors["model.norm.weight"].mul_(1.1))

@@ -21,6 +21,7 @@ def quantize(qtool, model, *options):
     return qtool("quantize", model, "--quant", "int8", "-o", "out", *options)
 
 
+@pytest.mark.slow
 def test_files_in_subfolders_are_written_listed_counted_and_replaced(qtool, model, monkeypatch):
     carried = Pretrained(model).tokenizer_files | {TEMPLATE: b"{{ tools }}"}
     monkeypatch.setattr(Pretrained, "tokenizer_files", carried)

@@ -95,6 +95,7 @@ def test_an_adapters_own_generation_config_wins_if_it_names_stops(qtool, tmp_pat
     assert_every_output_stops_at(qtool, [base, "--adapter", adapter_with(tmp_path / "lora", saved)], expected)
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_gains_no_stop_from_its_tokenizer_template_or_config(qtool, tmp_path):
     model = model_with(tmp_path / "m", make(eos_token="<|im_start|>") | stops(EOS), eos_token_id=7)
     assert_every_output_stops_at(qtool, [model], transformers_stops(model))
@@ -212,6 +213,7 @@ KINDS = ["generic", "LlamaTokenizer", "LlamaTokenizer with add_prefix_space", "G
 TEXT = "hello <tool> the fox</s>dog"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tokenizer_saved_by_version_5_is_written_for_version_4_too(qtool, tmp_path, kind):
     from transformers import AutoTokenizer

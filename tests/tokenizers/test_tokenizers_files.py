@@ -65,6 +65,7 @@ def test_bad_vocabularies_are_named(files, message):
         load(files)
 
 
+@pytest.mark.slow
 def test_a_sentencepiece_model_cut_anywhere_is_refused(spm, capfd):
     for end in [*range(1, 200), *range(200, len(spm), 41), len(spm) - 1]:
         with pytest.raises(InputError, match=r"tokenizer\.model is"):
