@@ -53,6 +53,7 @@ def test_the_commands_call_the_verbs(qtool, model, text, monkeypatch):
         qtool(*arguments, model).refused(2, f"reached {verb}")
 
 
+@pytest.mark.slow
 def test_a_loaded_model_serves_many_calls_with_no_stale_cache(qtool, model, text):
     loaded, prompt = api.load(model, quant="int8", max_seq_length=64), "The man who kept the lighthouse"
     assert (loaded.max_seq_length, loaded.manifest["label"]) == (64, "int8-channel")
@@ -81,6 +82,7 @@ def test_an_interrupted_step_leaves_no_false_record_of_the_cache(model, monkeypa
     )
 
 
+@pytest.mark.slow
 def test_warnings_come_back_with_the_result(qtool, model, monkeypatch):
     monkeypatch.setattr(logging.getLogger("qtool"), "propagate", False)
     assert "weight-only" in api.load(model, quant="fp8").warnings[0]
@@ -92,6 +94,7 @@ def test_a_dry_run_writes_nothing(qtool, model):
     assert (plan.path, len(plan.plan), list(Path().iterdir())) == (Path("tiny-int4-g32-awq"), 14, [])
 
 
+@pytest.mark.slow
 def test_a_failed_gate_carries_the_scores(qtool, model, text):
     with pytest.raises(api.CheckError) as raised:
         api.evaluate(model, [text], quant="int4", reference=model, limit=1, max_kl=1e-9)
@@ -143,6 +146,7 @@ def test_work_without_steps_reports_its_seconds_and_ends_at_its_total():
     assert calls[0] == ("Waiting", 0, 1) and 0 < calls[1][1] < calls[1][2] and calls[-1] == ("Waiting", 1, 1)
 
 
+@pytest.mark.slow
 def test_longrope_scores_depend_on_neither_a_report_nor_loading_first(qtool, tmp_path, text):
     model = tiny.family(tmp_path / "m", "phi3", original_max_position_embeddings=32)
     expected = api.evaluate(model, text, seq_length=32, limit=2).scores

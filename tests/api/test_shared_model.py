@@ -6,6 +6,8 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from qtool import api
 from qtool.api.model import taking_turns
 
@@ -16,6 +18,7 @@ def answer(model, prompt, **options):
     return api.generate(model, prompt, max_new_tokens=12, **options).text
 
 
+@pytest.mark.slow
 def test_threads_that_share_models_each_get_their_own_answer(model, text):
     first = api.load(model)
     second = api.load(model, quant="int8")

@@ -132,6 +132,7 @@ def test_adalora_with_ranks_that_training_has_pruned(model, tmp_path):
     assert_same(our_logits(model, folder), expected)
 
 
+@pytest.mark.slow
 def test_an_adapter_of_gemma_3_with_images(tmp_path):
     text = tiny.transformers_model(tiny.family(tmp_path / "text", "gemma3_text"))
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -263,6 +264,7 @@ def test_folded_channel_scales_are_applied_to_the_adapter(qtool, tmp_path, famil
     assert_same(our_logits("int8", tmp_path / "lora"), expected)
 
 
+@pytest.mark.slow
 def test_what_was_folded_must_be_known(qtool, model, tmp_path):
     assert qtool("export", model, "--quant", SMOOTH, "--format", "hf", "-o", "folded").code == 0
     folded = Path("folded").resolve()

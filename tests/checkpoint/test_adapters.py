@@ -111,6 +111,7 @@ def test_a_variant_that_is_not_built_is_refused(model, tmp_path, change, words):
         Pretrained(model, adapter=folder)
 
 
+@pytest.mark.slow
 def test_it_is_merged_before_quantizing(qtool, model, tmp_path):
     expected = train(model, folder := tmp_path / "lora")(torch.tensor([tiny.IDS])).logits[0]
     assert qtool("quantize", model, "--adapter", folder, "--quant", "int8", "-o", "int8").code == 0

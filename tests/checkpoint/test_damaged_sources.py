@@ -50,6 +50,7 @@ def test_a_source_whose_second_half_is_zeros_is_refused(qtool, model):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
 @pytest.mark.parametrize("start, stop", [(0.9, 1), (0.99, 1), (0.9999, 1), (0.1, 0.11), (0.6, 0.61)])
 def test_zeros_that_start_inside_a_tensor_are_found(tmp_path, family, start, stop):
@@ -69,6 +70,7 @@ def test_a_shard_that_holds_only_the_head(model):
         read_all(model)
 
 
+@pytest.mark.slow
 def test_a_quantized_shard_and_an_adapter_that_were_cut_off(qtool, model, tmp_path):
     assert qtool("quantize", model, "--quant", "int4", "-o", "out").code == 0
     blank(next(Path("out").glob("model-00002-*")), 0.95)
@@ -152,6 +154,7 @@ def test_a_link_or_a_new_mode_is_no_change(model):
     assert checkpoint[QUERY].equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pickle", "adapter", "gguf"])
 def test_any_file_of_weights_is_watched(model, tmp_path, kind):
     if kind == "pickle":

@@ -53,6 +53,7 @@ def test_keys_tell_the_layout_whatever_the_file_is_called(model, tmp_path):
         Pretrained(tiny.configure(model, model_type="qwen2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["one", "indexed", "loose", "before torch 1.6", "wrapped"])
 def test_pickled_weights(model, form):
     expected, tensors = tiny.logits(model), load_file(model / "model.safetensors")
@@ -90,6 +91,7 @@ def test_scaled_rope_of_another_size_needs_its_factor(tmp_path):
     assert Pretrained(set_params(folder, rope_scale_factor=16.0)).config == Pretrained(model).config
 
 
+@pytest.mark.slow
 def test_params_may_lie_elsewhere_or_inside_the_pickle(qtool, model, tmp_path):
     folder = layouts.torchchat(model, tmp_path / "chat")
     params, options = (

@@ -37,6 +37,7 @@ def test_a_full_cache_is_seldom_filled_again(chat, monkeypatch):
     assert 1 <= sum(length > 50 for length in lengths) <= 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [" the" * 300, "a " * 40_000 + "end"], ids=["tokens", "characters"])
 def test_a_line_that_is_too_long_costs_only_itself(chat, line):
     def said(result):

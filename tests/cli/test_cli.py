@@ -26,6 +26,7 @@ def test_help_does_not_import_torch():
     assert "--max-new-tokens" in done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
@@ -102,6 +103,7 @@ def test_text_cannot_steer_the_terminal():
     assert printable("a\x1b[2J\tb\r\n日") == "a\\x1b[2J\tb\\r\n日"
 
 
+@pytest.mark.slow
 def test_force_replaces_an_artifact_beside_the_model_unless_it_is_the_model(qtool, model):
     (old := model / "model.so").write_text("old")
     assert qtool("export", model, "-o", old, "--force", "--dry-run").code == 0

@@ -51,6 +51,7 @@ def test_a_reader_that_has_gone_is_no_error(arguments):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_stdout_whatever_a_library_prints(shell):
     script = "import os, qtool.hub, qtool.cli\n"
     script += "qtool.hub.cached = lambda: os.write(1, b'noise') and []; qtool.cli.main()"
@@ -99,6 +100,7 @@ def on_a_terminal(**variables):
     return shown
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_in_colour_unless_it_asks_otherwise():
     colour = re.compile(rb"\x1b\[[\d;]*(3\d|9\d)[\d;]*m")
     assert colour.search(on_a_terminal()) and not colour.search(on_a_terminal(NO_COLOR="1"))

@@ -267,6 +267,7 @@ def test_prose_and_code_stay_text(tokenizer, judge, tmp_path, text):
     assert read(tmp_path / "a.txt", tokenizer) == [judge.encode(text)]
 
 
+@pytest.mark.slow
 def test_an_array_on_one_line_is_read_in_little_memory(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps([{"text": '"]} the' * 200}] * 2000))
     tracemalloc.start()

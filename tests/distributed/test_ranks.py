@@ -116,6 +116,7 @@ def free_port():
         return server.getsockname()[1]
 
 
+@pytest.mark.slow
 def test_a_training_jobs_variables_alone_start_no_team(qtool, model, monkeypatch):
     for name, value in {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}.items():
         monkeypatch.setenv(name, value)
@@ -215,6 +216,7 @@ def test_a_split_that_cannot_work_is_refused_before_calibration(qtool, model, op
     assert "Quantizing" not in result.err
 
 
+@pytest.mark.slow
 def test_default_groups_fit_a_rank(qtool, model):
     plan = qtool(
         "export", model, "--quant", {"linear:gptq": {}}, "--tensor-parallel", 2, "--dry-run", "--json"

@@ -108,6 +108,7 @@ def test_a_matrix_that_marlin_refuses_is_not_planned_for_tgi(qtool, tmp_path):
     planned(qtool, model, "gptq", "--for", "tgi").refused(2, "192 x 192", "linear:fp8")
 
 
+@pytest.mark.slow
 def test_a_quantized_checkpoint_is_held_to_the_table_too(qtool, model):
     assert qtool("quantize", model, "--quant", "a8w4dq", "-o", "own").code == 0
     qtool("export", "own", "--for", "vllm").refused(2, "vLLM cannot run", "Export the float model")
@@ -162,6 +163,7 @@ def test_gemmas_head_stays_tied_or_is_refused(qtool, tmp_path, family):
     assert config_of("out")["tie_word_embeddings"] and not any("lm_head" in name for name in names)
 
 
+@pytest.mark.slow
 def test_q4_0_keeps_a_tied_model_tied(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", tie_word_embeddings=True)
     plan = planned(qtool, model, "Q4_0", "--for", "llama.cpp").json["plan"]
@@ -183,6 +185,7 @@ def test_fused_linears_share_modelopts_tensor_wide_scales(qtool, model):
         assert peak / shared == pytest.approx(448)
 
 
+@pytest.mark.slow
 def test_a_folder_for_two_ranks_is_a_plain_one_whose_groups_they_can_split(qtool, model):
     options = ["--format", "modelopt", "--tensor-parallel", 2, "-o", "out"]
     result = qtool("export", model, "--quant", "linear:int4", *options)

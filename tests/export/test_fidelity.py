@@ -84,6 +84,7 @@ def test_slices_of_the_vocabulary_give_the_whole_kl(seed):
     assert divergence.top1_agreement() == pytest.approx(float((a.argmax(1) == b.argmax(1)).float().mean()))
 
 
+@pytest.mark.slow
 def test_the_figure_is_in_the_summary_the_json_and_the_manifest_and_survives_a_conversion(qtool, model):
     result = qtool("quantize", model, "--quant", "int4", "-o", "first", "--json")
     kl = result.json["verification"]["kl"]
@@ -125,6 +126,7 @@ def test_a_conversion_that_rounds_no_activations_has_the_kl_of_the_weights(qtool
     assert api.export("first", output="third", format="compressed-tensors").verification["kl"] == first["kl"]
 
 
+@pytest.mark.slow
 def test_a_rounded_cache_leaves_no_kl_in_a_float_folder(qtool, model, text):
     assert api.quantize(model, {"kv_cache": {}}, "first", calibration=text).verification["kl"] > 0
     assert api.export("first", output="second", format="hf").verification["kl"] == 0
@@ -211,6 +213,7 @@ def test_activations_that_overflow_float16_are_refused(qtool, tmp_path, command)
     assert qtool(*command, model, "--dtype", "bf16", "--json").code == 0
 
 
+@pytest.mark.slow
 def test_a_consumer_that_would_choose_float16_never_gets_that_model_in_it(qtool, tmp_path):
     model = overflowing(tmp_path / "m", hidden_size=128, intermediate_size=256, head_dim=32)
     arguments = ["export", model, "--quant", "int8", "--for", "tgi", "--json"]
@@ -256,6 +259,7 @@ def test_the_held_out_text_shares_no_phrase_with_the_calibration_corpus():
     assert not ours & phrases(CORPUS.glob("*.jsonl"))
 
 
+@pytest.mark.slow
 def test_the_next_command_of_a_chat_model_chats(qtool, model):
     def next_command(name):
         result = qtool("quantize", model, "--quant", "int8", "-o", name, "--json")

@@ -44,6 +44,7 @@ def with_added(style, contents, **flags):
     return make() | {"tokenizer.json": dump(data)}
 
 
+@pytest.mark.slow
 @llama_cpp
 @pytest.mark.parametrize("style", ["bytes", "prepend"])
 def test_markers_with_low_bars_are_one_token_each(qtool, tmp_path, oracle, style):
@@ -118,6 +119,7 @@ def test_named_templates_and_only_the_true_stop_tokens_are_written(qtool, tmp_pa
     assert END not in found["tokenizer.ggml.eos_token_ids"]
 
 
+@pytest.mark.slow
 def test_a_large_tokenizer_makes_no_long_string(qtool, model):
     """@huggingface/gguf reads ahead only 500 kB, and fails on a string that passes what it has read."""
     ballast = random.Random(0).randbytes(1 << 20).hex()
@@ -128,6 +130,7 @@ def test_a_large_tokenizer_makes_no_long_string(qtool, model):
     assert ballast.encode() in Pretrained(Path("m.gguf")).tokenizer_files["tokenizer_config.json"]
 
 
+@pytest.mark.slow
 def test_a_file_whose_zip_is_one_string_still_opens(qtool, model, monkeypatch):
     """The first release wrote it so."""
     monkeypatch.setattr("qtool.formats.gguf.as_strings", lambda files: [b64encode(bundle(files)).decode()])

@@ -168,6 +168,7 @@ def test_an_input_that_one_scale_would_ruin_is_split(qtool, tmp_path):
     assert tiny.kl(expected[-1], runner.advance_to_cpu(tiny.IDS, 0)) < 0.1
 
 
+@pytest.mark.slow
 def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
     def change(tensors):
         tensors["model.norm.weight"][7] = 3000
@@ -251,6 +252,7 @@ def test_what_xnnpack_lacks_is_refused_with_a_spec_that_works(qtool, model, spec
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_held_to_the_same_limits(qtool, model):
     assert qtool("quantize", model, "--quant", {"linear:hqq": {}}, "-o", "folder").code == 0
     qtool("export", "folder", "-o", "a.pte").refused(2, "zero points", "float model")
@@ -266,6 +268,7 @@ def test_defaults_give_way_to_the_format(qtool, model):
     assert not Pretrained(model).schemes
 
 
+@pytest.mark.slow
 def test_without_the_extra_nothing_is_started(qtool, model, monkeypatch):
     def absent(name):
         raise importlib.metadata.PackageNotFoundError(name)

@@ -28,6 +28,7 @@ def test_they_run_on_the_fused_kernels(model, tmp_path, format, bits):
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 1e-3
 
 
+@pytest.mark.slow
 def test_gptq_keeps_them_and_other_formats_refuse_them(qtool, model, tmp_path):
     folder = upload(model, tmp_path / "upload")
     assert qtool("export", folder, "--format", "gptq", "-o", "out").code == 0

@@ -114,6 +114,7 @@ def test_transformers_gives_our_logits(tmp_path, schemes, fp8_cache):
     assert distance(tiny.logits(folder, ids), tiny.transformers_logits(folder, ids)) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [FP8, STATIC, W8A8], ids=str)
 def test_the_kernels_give_the_references_logits_and_say_how(model, scheme, caplog):
     store(model, [scheme], fp8_cache=scheme.static)
@@ -127,6 +128,7 @@ def group(settings):
     return settings["config_groups"]["group_0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "scheme, change, words",
     [
@@ -162,6 +164,7 @@ def test_a_name_beats_a_pattern_and_a_pattern_beats_a_class():
     assert [scheme(module) for module in modules] == [INT3, W8A8, FP8, None, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change, words",
     [

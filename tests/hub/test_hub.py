@@ -272,6 +272,7 @@ def test_broken_update_leaves_the_older_copy_in_use(server):
     assert contents(hub.download(REPO)) == contents(hub.where(REPO)) == MODEL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
 def test_damaged_cache_is_mended(name, damage):
@@ -307,6 +308,7 @@ def test_wrong_checksum(server):
 # Offline
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["setting", "stopped", 503, 429, 200])
 def test_offline(server, monkeypatch, caplog, how):
     source = hub.download(REPO)
@@ -340,6 +342,7 @@ def test_copies_fetched_by_other_programs(server):
 # Access
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("access", "token", "message"),
     [

@@ -92,6 +92,7 @@ def test_default_model(server, monkeypatch, caplog):
     assert caplog.messages[-1] == "Using acme/tiny, from $QTOOL_MODEL."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [b"", b"[]", b'{"model": 3}', b"\xff"])
 def test_damaged_record_of_the_last_download(tmp_path, state):
     hub.download(REPO)

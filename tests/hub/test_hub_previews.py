@@ -53,6 +53,7 @@ def lora(folder, base):
     return folder
 
 
+@pytest.mark.slow
 def test_a_preview_opens_as_the_model_does_and_leaves_nothing(stand_in, publish, model, tmp_path):
     publish(model)
     preview = find_source(REPO)
@@ -102,6 +103,7 @@ def test_download_refuses_what_the_headers_show(stand_in, publish, qtool, model)
     assert share_sent(stand_in) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2", "phi3"])
 def test_good_pickles_are_downloaded(publish, qtool, tmp_path, family):
     folder = pickled(tiny.family(tmp_path / "source", family))

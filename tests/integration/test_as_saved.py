@@ -110,6 +110,7 @@ def test_rows_after_a_comment_are_still_rows_and_a_long_comment_hides_none(tmp_p
         list(read_documents(file))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", SAVED)
 def test_evaluation_text(qtool, model, text, how):
     Path("saved.txt").write_bytes(SAVED[how](text.read_text(encoding="utf-8")))

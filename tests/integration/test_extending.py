@@ -165,6 +165,7 @@ def test_calibrated_methods_gain_on_a_new_grid_and_their_folders_run(qtool, mode
     assert losses["awq"] < losses["rtn"]
 
 
+@pytest.mark.slow
 def test_kernels_pass_over_a_new_grid_with_a_notice(qtool, model, uneven_grid, caplog):
     int8_attention = {"match": "*.self_attn.*", "use": {"linear:int8": {}}}
     api.quantize(model, RTN | {"overrides": [int8_attention]}, "out")
@@ -175,6 +176,7 @@ def test_kernels_pass_over_a_new_grid_with_a_notice(qtool, model, uneven_grid, c
     assert qtool("generate", "out", "--prompt", "The", "--max-new-tokens", 2).code == 0
 
 
+@pytest.mark.slow
 def test_other_loaders_and_formats_refuse_a_new_grid(qtool, model, uneven_grid):
     assert api.quantize(model, RTN, "out").consumer is None
     with pytest.raises(OSError, match="no file named"):

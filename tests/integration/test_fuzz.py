@@ -211,6 +211,7 @@ def test_manifests_and_indexes(qtool, model):
     fuzz_file(40, out / "model.safetensors.index.json", lambda: Pretrained(out))
 
 
+@pytest.mark.slow
 def test_headers(model):
     data = (file := model / "model.safetensors").read_bytes()
     end = 8 + struct.unpack_from("<Q", data)[0]
@@ -237,6 +238,7 @@ def test_metas_params_and_pickles(model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_adapters(model, tmp_path):
     (folder := tmp_path / "lora").mkdir()
     name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
@@ -255,6 +257,7 @@ def test_adapters(model, tmp_path):
     fuzz_file(60, file, lambda: read_all(model, adapter=folder))
 
 
+@pytest.mark.slow
 def test_rows(model, tmp_path):
     tokenizer, file = Pretrained(model).tokenizer, tmp_path / "rows.jsonl"
     rows = [
@@ -310,6 +313,7 @@ def elf(payload):
     return head + names + payload + sections
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["so", "pt2", "pte"])
 def test_what_artifacts_carry(tmp_path, kind):
     files, file = {"qtool.json": b'{"format_version": 1}', "a": b"b"}, tmp_path / f"a.{kind}"

@@ -79,6 +79,7 @@ def test_without_a_gpu_it_says_so_and_runs_nothing_else(tmp_path):
     assert [step["rows"][0]["failure"][:7] for step in steps.values()] == ["not run"] * 6
 
 
+@pytest.mark.slow
 def test_qtool_accepts_the_tokenizer_of_the_full_size_model(script, tmp_path):
     models = script("models")
     narrow = models.LLAMA_3_8B | {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8}

@@ -42,6 +42,7 @@ def test_every_method_and_kind_of_number_is_swept():
         assert {getattr(key, part) for key in swept} == {getattr(key, part) for key in KEYS.values()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [3, 4, 8])
 def test_a_quantizer_that_wastes_bits_fails(tmp_path, bits):
     """The weights have fewer bits than the manifest says."""

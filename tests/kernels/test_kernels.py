@@ -63,6 +63,7 @@ def test_matmul(kernel, form, groupsize, columns):
             assert_product(kernel.matmul(x, packed, None, None), x, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_seeded_shapes_around_the_tiles(path, form):
     draw = random.Random(form)
@@ -83,6 +84,7 @@ def test_bias_residual_and_strided_input(kernel, form):
         assert_product(kernel.matmul(x, kernel.pack(w), bias, residual), x, w, bias, residual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("columns", [4, 8, 13, 32])
 def test_codes_are_packed_from_any_view(kernel, bits, columns):
@@ -95,6 +97,7 @@ def test_codes_are_packed_from_any_view(kernel, bits, columns):
         assert_product(kernel.matmul(x, kernel.pack(w), None, None), x, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS[:4])
 @pytest.mark.parametrize("groupsize", [24, 32, None])
 def test_rounding_moves_an_activation_by_half_a_step_of_its_block(path, form, groupsize):
@@ -114,6 +117,7 @@ def test_the_largest_sums_do_not_overflow(path, bits):
     assert_product(cpu_kernel.matmul(x, cpu_kernel.pack(w), None, None), x, w)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("groupsize", [12, 32])
 def test_nan_and_inf_spread_through_their_own_token_only(kernel, form, groupsize):
@@ -212,6 +216,7 @@ def test_activations_are_rounded_exactly_as_defined(kernel, activations):
     assert y[7].isnan().all() and (y[8].isfinite() if w.scheme.static else y[8].isnan()).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("form, groupsize", [("int4", 32), ("int4-asym", 12), ("int8", None)])
 def test_a_second_rounding_adds_little_or_nothing(path, activations, form, groupsize):

@@ -111,6 +111,7 @@ def copied(tmp_path, monkeypatch):
     return Path(shutil.copytree(ready, tmp_path / "kernels" / ready.name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [build.LIBRARY, "portable.o"])
 @pytest.mark.parametrize("damage", ["cut", "zeroed", "deleted"])
 def test_a_damaged_build_is_made_again(copied, caplog, name, damage):

@@ -40,6 +40,7 @@ def test_a_bias_alone_can_need_it(tmp_path):
     assert_close(tiny.logits(model, own_kernels=True), tiny.transformers_logits(model), atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_an_ordinary_model_keeps_its_fp16_cache(tmp_path, family):
     assert set(cache_dtypes(tiny.family(tmp_path / "m", family, torch.bfloat16))) == {torch.float16}

@@ -69,6 +69,7 @@ def test_the_prediction_is_the_real_divergence(family, tmp_path):
         assert losses[unit][INT4] == pytest.approx(rounded_kl(folder, copy, dict.fromkeys(unit, INT4)), 0.3)
 
 
+@pytest.mark.slow
 def test_drawn_rows_stand_for_all(model, monkeypatch):
     whole = sensitivity.measure(Pretrained(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
     monkeypatch.setattr(sensitivity, "ROWS", 48)
@@ -76,6 +77,7 @@ def test_drawn_rows_stand_for_all(model, monkeypatch):
     assert drawn[GATE_UP][INT4] == pytest.approx(whole[GATE_UP][INT4], 0.15)
 
 
+@pytest.mark.slow
 def test_gptq_is_credited_with_what_correlated_inputs_recover(model):
     def ratio():
         rounded, solved = (
@@ -194,6 +196,7 @@ def test_the_allocation_is_the_best(budget):
     assert total(losses, chosen) == min(total(losses, each) for each in fitting)
 
 
+@pytest.mark.slow
 def test_zero_points_can_be_ruled_out(model):
     for option, expected in [("", {True, False}), (",symmetric:true", {True})]:
         _, plan = resolve(model, f"{{linear:auto:{{bits:6,method:rtn{option}}}}}")

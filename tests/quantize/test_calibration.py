@@ -98,6 +98,7 @@ def test_a_large_file_is_sampled_throughout_in_little_memory(tokenizer, tmp_path
     assert peak < (tmp_path / "large").stat().st_size / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "words"),
     [
@@ -130,6 +131,7 @@ def test_bad_files_are_named(tokenizer, tmp_path, data, words):
         choose(tokenizer, tmp_path / "a.jsonl")
 
 
+@pytest.mark.slow
 def test_too_few_tokens_are_warned_of(qtool, model):
     Path("short.txt").write_text(" the" * 10)
     result = qtool("quantize", model, "--quant", {"linear:gptq": {}}, "--calibration", "short.txt", "--json")

@@ -27,6 +27,7 @@ def test_too_few_tokens_are_refused(qtool, model, tmp_path, spec, text):
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["linear:int8-sq", "linear:int4-gptq"])
 @pytest.mark.parametrize(("limit", "length"), [(1, 1), (1, 7), (200, 1)])
 def test_a_spec_that_allows_too_few_tokens_is_refused(qtool, model, key, limit, length):

@@ -110,6 +110,7 @@ def test_folding_into_quantized_rows_and_short_floats_stays_close(qtool, tmp_pat
     assert tiny.kl(tiny.logits(model), tiny.logits(Path("out"))) < 5e-4
 
 
+@pytest.mark.slow
 def test_a_layer_kept_float_keeps_its_very_weights_under_gptq(qtool, model):
     kept = ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.up_proj"]
     quantize(qtool, model, GPTQ | {"overrides": [{"match": name, "use": None} for name in kept]})
@@ -225,6 +226,7 @@ def test_activations_that_overflow_are_named(qtool, model):
     qtool("quantize", model, "--quant", {"kv_cache": FEW}).refused(2, "model.layers.1.self_attn", "overflow")
 
 
+@pytest.mark.slow
 def test_folding_keeps_a_large_producer_inside_fp16(qtool, model):
     def change(tensors):
         tensors["model.layers.0.mlp.up_proj.weight"][5] *= 3000

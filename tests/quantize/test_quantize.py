@@ -109,6 +109,7 @@ def test_memory_saving_changes_no_byte_and_the_seed_does(qtool, model, monkeypat
     assert not torch.equal(tiny.logits(Path("seeded")), tiny.logits(Path("out")))
 
 
+@pytest.mark.slow
 def test_bad_requests_are_refused_before_any_weight_is_read(qtool, model, text):
     tiny.edit(model, lambda tensors: [tensor.fill_(torch.nan) for tensor in tensors.values()])
     run = ("quantize", model, "--quant")
@@ -127,6 +128,7 @@ def test_a_quantized_model_is_not_quantized_again(qtool, model):
     qtool("quantize", "out", "--quant", "int4").refused(2, "quantized already")
 
 
+@pytest.mark.slow
 def test_a_flag_beats_the_spec(qtool, model):
     spec = {"linear:int8": {}, "precision": {"dtype": "fp16"}, "executor": {"accelerator": "cuda:63"}}
     qtool("quantize", model, "--quant", spec).refused(3, "no cuda:63 device")

@@ -50,6 +50,7 @@ def test_seeds_repeat_and_samples_differ(qtool, model):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "weights"),
     [
@@ -131,6 +132,7 @@ def test_logits_that_overflow_get_a_message(qtool, model):
     assert result.out == ""
 
 
+@pytest.mark.slow
 def test_quantizing_on_the_fly_equals_the_saved_folder(qtool, model):
     assert qtool("quantize", model, "--quant", "int4", "-o", "out").code == 0
     on_the_fly = tokens(generate(qtool, model, "--quantize", "int4"))

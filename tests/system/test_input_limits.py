@@ -101,6 +101,7 @@ def test_text(qtool, model):
     qtool("eval", model, "--text", "/dev/zero").refused(2, "binary")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("template", "words"),
     [
@@ -144,6 +145,7 @@ def test_the_watch_on_a_template_changes_no_result():
     )
 
 
+@pytest.mark.slow
 def test_code_that_a_checkpoint_names_is_never_imported(qtool, model):
     (model / "custom.py").write_text("open('sprung', 'w')")
     names = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}

@@ -37,6 +37,7 @@ def test_files_in_subfolders_are_written_listed_counted_and_replaced(qtool, mode
     quantize(qtool, model, "--force").refused(2, "additional_chat_templates/mine.jinja")
 
 
+@pytest.mark.slow
 def test_an_updated_folder_is_still_our_own(qtool, model):
     assert quantize(qtool, model).code == 0
     updated = update_folder(Path("out"), Manifest(verification={"kl": 0.5}), {"README.md": b"card"}).data()
@@ -98,6 +99,7 @@ def test_force_leaves_an_edited_file_alone(qtool, model, name, edit):
     assert list(Path().iterdir()) == [Path("out")]
 
 
+@pytest.mark.slow
 def test_force_replaces_a_folder_whose_files_were_only_touched_or_deleted(qtool, model):
     assert export_hf(qtool, model).code == 0
     Path("out/config.json").touch()
@@ -136,6 +138,7 @@ def stored_folder(card=None):
     return folder
 
 
+@pytest.mark.slow
 def test_a_folder_without_checksums_is_replaced_unless_it_was_edited(qtool, model):
     stored_folder()
     assert export_hf(qtool, model, "--force").code == 0
@@ -152,6 +155,7 @@ def mode_of(path):
     return Path(path).stat().st_mode & 0o7777
 
 
+@pytest.mark.slow
 def test_a_private_output_stays_private_while_and_after_it_is_replaced(qtool, model):
     Path("out").mkdir(mode=0o700)
     assert export_hf(qtool, model).code == 0

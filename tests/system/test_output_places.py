@@ -16,6 +16,7 @@ from qtool.cli.failures import explain
 from qtool.system.output import staged, state_folder
 
 
+@pytest.mark.slow
 def test_a_link_stays_and_its_target_is_written(qtool, model, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     Path("out").symlink_to(tmp_path / "elsewhere")
@@ -41,6 +42,7 @@ def test_force_replaces_our_own_output_inside_the_models_folder(qtool, model, na
     assert source == {file: file.read_bytes() for file in source}
 
 
+@pytest.mark.slow
 def test_a_file_goes_into_the_folder_that_is_named(qtool, model):
     Path("existing").mkdir()
     Path("existing/notes").write_text("mine")
@@ -148,6 +150,7 @@ def test_a_write_that_finds_no_room_is_exit_3(tmp_path, writer):
     assert "no room on the disk" in message
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_is_exit_3_and_the_run_can_be_repeated(qtool, model):
     command = ["export", model, "--quant", "int8", "--format", "gptq", "-o", "out"]
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -121,6 +121,7 @@ STALE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [CHATML, None])
 def test_an_adapters_whole_tokenizer_takes_nothing_from_the_base(qtool, tmp_path, spm, template):
     from transformers import AutoTokenizer
@@ -150,6 +151,7 @@ def test_an_adapter_with_only_settings_keeps_the_bases_vocabulary_and_template(t
     assert model.tokenizer.stop_ids == {END, EOS}
 
 
+@pytest.mark.slow
 def test_named_templates_survive_each_output_and_are_in_json_too(qtool, tmp_path, oracle):
     files = make(chat_template=None) | {
         "chat_template.jinja": CHATML.encode(),

@@ -137,6 +137,7 @@ def test_the_space_after_a_prompt_is_kept(tokenizer):
     assert "".join(map(stream.push, whole[len(prompt) :])) == " world"
 
 
+@pytest.mark.slow
 @settings(max_examples=50, deadline=None, database=None)
 @given(ids=st.lists(st.integers(0, 400), max_size=30))
 def test_any_ids_stream_as_they_decode(tokenizer, ids):

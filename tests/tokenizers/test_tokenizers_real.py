@@ -29,6 +29,7 @@ def real(name):
     return load(read_files(folder(name)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama2", "llama3"])
 def test_vectors(name):
     ours = real(name)
