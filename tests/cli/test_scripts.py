@@ -15,8 +15,8 @@ import yaml
 
 from qtool.cli.meter import Meter
 from tests.helpers.hub_server import MEMBER, HubServer
+from tests.helpers.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 slow = pytest.mark.slow
 
 

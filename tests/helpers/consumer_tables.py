@@ -9,8 +9,9 @@ from pathlib import Path
 from qtool.formats.consumers import CONSUMERS, readers_of, serve_command
 from qtool.formats.consumers.support import ACTIVATION_NAMES
 from qtool.formats.names import FILES
+from tests.helpers.paths import ROOT
 
-PAGE = Path(__file__).parents[2] / "docs/servers.md"
+PAGE = ROOT / "docs/servers.md"
 MIXES = {"any": "any", "fused": "one for each fused group", "none": "one for all layers"}
 
 

@@ -3,7 +3,6 @@
 import os
 import runpy
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from qtool.kernels.gpu import triton_kernel
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.pretrained import Pretrained
 from tests.helpers.kernel_cases import make_weight
+from tests.helpers.paths import ROOT
 
 DEVICE = torch.device("cuda:0" if os.environ.get("QTOOL_TEST_GPU") else "cpu")
 HALVES = [torch.float16, torch.bfloat16]
@@ -42,7 +42,7 @@ def _teach_the_interpreter_bf16():
 
 
 _teach_the_interpreter_bf16()
-runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/gpu/interpreter.py"))["mend_loop_bounds"]()
+runpy.run_path(str(ROOT / "benchmarks/gpu/interpreter.py"))["mend_loop_bounds"]()
 
 
 def weight(form, rows, columns, groupsize, dtype, activations=None):

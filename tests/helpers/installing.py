@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.helpers.paths import ROOT
 
 # These would lead an installed qtool back to the checkout, change its defaults, or make each command compile
 # torch's sources again.

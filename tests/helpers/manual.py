@@ -1,9 +1,9 @@
 """The manual's pages, and the commands, sections and tables on them."""
 
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.helpers.paths import ROOT
+
 PATHS = {path.name: path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in PATHS.items()}
 

@@ -29,6 +29,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from qtool import api
 from qtool.formats.names import COMPILED, FORMATS
 from tests.helpers import tiny
+from tests.helpers.paths import ROOT
 
 FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
 SCHEMES = {
@@ -53,7 +54,7 @@ SCHEMES = {
     "`int8` and `kv_cache`": {"linear:int8": {}, "kv_cache": FEW},
 }
 DTYPES = ("float32", "float16", "bfloat16")
-PAGE = Path(__file__).parents[2] / "docs/formats.md"
+PAGE = ROOT / "docs/formats.md"
 # The limits below are distances between logits, relative to their size. Unrelated models are about 1.4 apart.
 FLOAT_NOISE = 0.005  # A 16-bit model has a 16-bit cache.
 KERNEL_NOISE = 0.04  # The CPU kernels round the inputs of weights under 8 bits to int8.

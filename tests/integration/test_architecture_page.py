@@ -9,7 +9,8 @@ from qtool import api
 from qtool.quantize.methods.table import METHODS
 from qtool.spec.keys import KEYS, Key
 from qtool.spec.options import LinearOptions
-from tests.helpers.manual import PAGES, ROOT, blocks, code_spans
+from tests.helpers.manual import PAGES, blocks, code_spans
+from tests.helpers.paths import ROOT
 
 PAGE = PAGES["architecture.md"]
 PATH = r"[\w/]+(?:/|\.(?:py|cpp|h))"

@@ -16,8 +16,9 @@ import pytest
 
 from tests.helpers import tiny
 from tests.helpers.hub_server import HubServer
-from tests.helpers.installing import ROOT, Environment, build_wheel, copy_sources
+from tests.helpers.installing import Environment, build_wheel, copy_sources
 from tests.helpers.manual import PAGES, commands
+from tests.helpers.paths import ROOT
 
 pytestmark = pytest.mark.slow
 

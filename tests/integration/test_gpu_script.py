@@ -18,15 +18,15 @@ import torch
 import triton
 
 from qtool.models.pretrained import Pretrained
+from tests.helpers.paths import ROOT
 
 pytestmark = pytest.mark.gpu_offline
-PROJECT = Path(__file__).parents[2]
 
 
 def run(tmp_path, *options, packages=True, **variables):
     """Without `site`, Python finds the dependencies, but not a qtool that is installed for editing."""
     out = tmp_path / "results"
-    command = [sys.executable, "-S", PROJECT / "benchmarks/gpu/run.py", "--out", out, *options]
+    command = [sys.executable, "-S", ROOT / "benchmarks/gpu/run.py", "--out", out, *options]
     # The first folder differs where another Triton has been put ahead of the installed one.
     folders = [str(Path(triton.__file__).parents[1]), sysconfig.get_path("purelib")]
     variables |= {"PYTHONPATH": os.pathsep.join(folders) if packages else "", "PIP_NO_INDEX": "1"}
@@ -40,9 +40,9 @@ def run(tmp_path, *options, packages=True, **variables):
 @pytest.fixture
 def script(monkeypatch):
     """Imports one of the script's modules."""
-    monkeypatch.syspath_prepend(PROJECT / "benchmarks/gpu")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks/gpu")
     yield importlib.import_module
-    for path in (PROJECT / "benchmarks/gpu").glob("*.py"):  # Other benchmarks have modules of these names.
+    for path in (ROOT / "benchmarks/gpu").glob("*.py"):  # Other benchmarks have modules of these names.
         sys.modules.pop(path.stem, None)
 
 

@@ -16,7 +16,8 @@ from qtool.kernels.cpu import build
 from qtool.spec import load_spec
 from qtool.system import input_limits
 from tests.helpers import layouts, tiny
-from tests.helpers.manual import PAGES, PATHS, ROOT, blocks, commands, section, table
+from tests.helpers.manual import PAGES, PATHS, blocks, commands, section, table
+from tests.helpers.paths import ROOT
 
 # These replacements let the commands run on two cores, with no GPU and no network.
 REPLACEMENTS = {

@@ -8,7 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from tests.helpers.installing import ROOT, Environment, build_wheel, copy_sources, run
+from tests.helpers.installing import Environment, build_wheel, copy_sources, run
+from tests.helpers.paths import ROOT
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 BASE = [Requirement(each) for each in PROJECT["dependencies"]]

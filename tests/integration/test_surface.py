@@ -25,8 +25,8 @@ from qtool.formats.consumers import CONSUMERS
 from qtool.formats.names import FORMATS
 from qtool.runtime.generation import Completion
 from qtool.spec import json_schema, load_spec, presets
-from tests.helpers.manual import PAGES, ROOT, code_spans, section, table
-from tests.helpers.paths import STORED
+from tests.helpers.manual import PAGES, code_spans, section, table
+from tests.helpers.paths import ROOT, STORED
 from tests.helpers.quantizing import GPTQ
 
 SURFACE = json.loads((STORED / "surface.json").read_text())
