@@ -1,6 +1,11 @@
-"""The files of a small model on the stand-in Hub."""
+"""The files of a small model on the stand-in Hub, and a download of them that breaks off."""
 
 import random
+
+import pytest
+
+from qtool import hub
+from qtool.errors import UnavailableError
 
 REPO = "acme/tiny"
 WEIGHTS = random.Random(0).randbytes(300_000)
@@ -18,3 +23,14 @@ NEWER = MODEL | {"model.safetensors": WEIGHTS[:200_000]}
 
 def contents(source):
     return {str(p.relative_to(source.path)): p.read_bytes() for p in source.path.rglob("*") if p.is_file()}
+
+
+NO_MORE = [0] * 20  # Each further attempt is cut off before its first byte.
+
+
+def break_off(server, after=100_000):
+    """A download whose connection drops partway through the weights and does not come back."""
+    server.cuts = [after, *NO_MORE]
+    with pytest.raises(UnavailableError, match="the same command resumes"):
+        hub.download(REPO)
+    server.cuts.clear()

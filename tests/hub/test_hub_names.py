@@ -10,11 +10,7 @@ from qtool import hub
 from qtool.errors import InputError
 from tests.helpers.hub_files import MODEL, NEWER, REPO, SIZE, WEIGHTS, contents
 
-
-@pytest.fixture(autouse=True)
-def server(stand_in):
-    stand_in.commit = stand_in.publish(REPO, MODEL)
-    return stand_in
+pytestmark = pytest.mark.usefixtures("server")
 
 
 def test_aliases_and_hub_ids_ignore_case(server):
