@@ -23,7 +23,7 @@ from qtool.formats.names import COMPILED, FILES
 
 @dataclass(frozen=True)
 class ExportRequest:
-    model: ModelRequest  # This says which model to open and how. It is not the opened model.
+    model_request: ModelRequest
     options: ExportOptions = field(repr=False)  # These hold the user's token.
     output: Path | None
     output_ends_in_slash: bool = False
@@ -54,7 +54,7 @@ class ExportRequest:
             )
         consumer = consumer_named(options["consumer"])
         request = cls(
-            model=model_request,
+            model_request=model_request,
             options=options,
             output=optional_path(output),
             output_ends_in_slash=str(output).endswith("/"),
@@ -67,13 +67,15 @@ class ExportRequest:
         return request
 
     @classmethod
-    def for_loading(cls, model: ModelRequest, folder: Path) -> "ExportRequest":
+    def for_loading(cls, model_request: ModelRequest, folder: Path) -> "ExportRequest":
         """Ask for a checkpoint in an empty temporary folder, from which a command will load the model."""
-        options = with_defaults(ExportOptions, {"tensor_parallel": model.options["tensor_parallel"]})
-        return cls(model=model, options=options, output=folder, is_checkpoint=True, is_temporary=True)
+        options = with_defaults(ExportOptions, {"tensor_parallel": model_request.options["tensor_parallel"]})
+        return cls(
+            model_request=model_request, options=options, output=folder, is_checkpoint=True, is_temporary=True
+        )
 
     def _check_format(self) -> None:
-        format = self.output_format(quantized=self.model.quantizes)
+        format = self.output_format(quantized=self.model_request.quantizes)
         if self.ranks > 1 and format in FILES:
             raise InputError(
                 f"A .{format} holds one rank. Leave out {option('tensor_parallel')}, "
@@ -97,7 +99,7 @@ class ExportRequest:
 
     def artifact_device(self, format: str) -> str:
         """Return the device that the output is compiled for, which is the CPU unless the user named one."""
-        device = self.model.device
+        device = self.model_request.device
         if device is None or device == "fast" or format not in ("so", "pt2"):
             return "cpu"
         return device

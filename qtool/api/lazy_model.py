@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Location:
+class _ModelAndAdapter:
     """Where the model is. If the user named an adapter, `model` is its base."""
 
     model: hub.Source
@@ -37,7 +37,7 @@ class LazyModel:
         self._dry_run = dry_run
 
     @cached_property
-    def _location(self) -> _Location:
+    def _location(self) -> _ModelAndAdapter:
         from qtool.checkpoint.adapter import base_of
         from qtool.models.placement import choose_device
         from qtool.system.threads import use_threads
@@ -49,14 +49,14 @@ class LazyModel:
         named = self._find(name, request.options["revision"])
         base = base_of(named.path)
         if base is None:
-            return _Location(named)
+            return _ModelAndAdapter(named)
         if request.options["adapter"] is not None:
             raise InputError(
                 f"{named.name} is an adapter itself, and only one can be merged at a time. "
                 f"Leave out {option('adapter')}, or name the base model."
             )
         log.info("%s is an adapter, so it is merged into its base model, %s.", named.name, base.name)
-        return _Location(self._find(base.name, base.revision), adapter=named)
+        return _ModelAndAdapter(self._find(base.name, base.revision), adapter=named)
 
     def _find(self, name: str | None, revision: str | None) -> hub.Source:
         token = self.request.options["token"]

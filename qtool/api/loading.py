@@ -61,7 +61,7 @@ class ModelLoader(LazyModel):
     def cache_length(self, default: int = sys.maxsize) -> int:
         """Return the cache's length: as asked, or else as much of `default` as the model holds."""
         asked = self.request.options["max_seq_length"]
-        most = self.opened.max_seq_length
+        most = self.opened.max_positions
         if asked and asked > most:
             raise InputError(
                 f"{option('max_seq_length')} is {asked}, but this model holds {most} tokens. Lower it."

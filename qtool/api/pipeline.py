@@ -47,7 +47,11 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
                 manifest = manifest.updated(verification=verification)
             # The exporter also checks what it has written against the checkpoint.
             exported = export_plan.exporter.write(
-                quantized, manifest, draft, settings=export_plan.settings, progress=request.model.progress
+                quantized,
+                manifest,
+                draft,
+                settings=export_plan.settings,
+                progress=request.model_request.progress,
             )
         return reporting.written(export_plan, quantized, exported, warnings=warnings)
 
@@ -92,7 +96,7 @@ def _quantize(
             folder,
             memory_settings=needs.memory_settings,
             journal=journal,
-            progress=request.model.progress,
+            progress=request.model_request.progress,
         )
     return Pretrained(folder, export_plan.input_model.checkpoint.dtype)
 

@@ -56,7 +56,9 @@ def plan_export(
 ) -> ExportPlan:
     """Choose the format and each module's recipe. `calibration` holds tokens that were chosen already."""
     input_model = model.pretrained
-    format = request.output_format(quantized=request.model.quantizes or input_model.checkpoint.quantized)
+    format = request.output_format(
+        quantized=request.model_request.quantizes or input_model.checkpoint.quantized
+    )
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
     settings = _export_settings(request, input_model, exporter)
 
@@ -67,7 +69,7 @@ def plan_export(
         delivery = Delivery(input_model, exporter, settings, named=request.consumer)
         constraints = delivery.constraints
 
-    if request.model.quantizes or request.is_checkpoint:
+    if request.model_request.quantizes or request.is_checkpoint:
         job = _plan_job(request, model, constraints=constraints, calibration=calibration)
         label: str | None = job.plan.label
     else:
@@ -130,20 +132,24 @@ def _plan_job(
     constraints: FormatConstraints,
     calibration: CalibrationSet | None,
 ) -> Job:
-    assert request.model.spec is not None
+    assert request.model_request.spec is not None
     options = JobOptions(
-        calibration_files=request.model.calibration_files,
+        calibration_files=request.model_request.calibration_files,
         calibration=calibration,
-        device=choose_device(request.model.device),
+        device=choose_device(request.model_request.device),
         batch_size=request.options["batch_size"],
         seed=request.options["seed"],
         strict=request.options["strict"],
         devices=request.options["devices"] or 1,
         constraints=constraints,
-        hub_token=request.model.options["token"],
+        hub_token=request.model_request.options["token"],
     )
     return plan_job(
-        model.pretrained, model.source, request.model.spec, options=options, progress=request.model.progress
+        model.pretrained,
+        model.source,
+        request.model_request.spec,
+        options=options,
+        progress=request.model_request.progress,
     )
 
 
@@ -152,7 +158,11 @@ def _check_conversion(request: ExportRequest, model: LazyModel, constraints: For
     input_model = model.pretrained
     input_model.check_within(constraints)
     _ = input_model.tokenizer  # An output without a working tokenizer would be of no use.
-    if request.model.has_own_kl_limit and not is_original(input_model) and known_kl(input_model) is None:
+    if (
+        request.model_request.has_own_kl_limit
+        and not is_original(input_model)
+        and known_kl(input_model) is None
+    ):
         raise InputError(
             f"{model.source.name} is quantized already and records no KL, so {option('max_kl')} has nothing "
             "to judge. Leave it out, and measure the model with 'qtool eval --reference'."

@@ -16,8 +16,8 @@ from qtool.export.aoti import compilation, cuda
 from qtool.export.aoti.launch_plan import make_launch_plan
 from qtool.export.executorch import app_tokenizer, rounding
 from qtool.export.executorch.constraints import CONSTRAINTS
-from qtool.export.verify import reference as verify_reference
-from qtool.export.verify.artifact import FLOAT_LIMIT, Expected
+from qtool.export.verify import plain_torch
+from qtool.export.verify.logits import FLOAT_LIMIT, Expected
 from qtool.formats import artifact
 from qtool.kernels import reference as reference_kernel
 from qtool.kernels.cpu import build, native
@@ -89,11 +89,11 @@ class AotiBuilder(Builder):
     def load_decoder(self, will_verify: bool) -> Decoder:
         # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
         length = long_rope_after(self.model.config, self.capacity) or self.capacity
-        calls = verify_reference.probe_calls(self.model, length, long_prompt=self.on_gpu)
+        calls = plain_torch.probe_calls(self.model, length, long_prompt=self.on_gpu)
         plain_torch = None
         if will_verify:
             # Plain torch runs first, and is dropped, so that only one copy of the weights is held at a time.
-            plain_torch = verify_reference.run_plain(self.model, calls, self.device, self.capacity)
+            plain_torch = plain_torch.run_plain(self.model, calls, self.device, self.capacity)
         _release_memory(self.device)
 
         backend = backend_for(self.model, self.device, self_contained=True)
@@ -105,13 +105,13 @@ class AotiBuilder(Builder):
         if not isinstance(decoder.branches, FusedCpuDecoder):
             _check_fixed_rope(self.model.config, self.capacity)
         if plain_torch:
-            column_call = verify_reference.column_call(calls)
+            column_call = plain_torch.column_call(calls)
             self.expected = Expected(
                 calls,
-                same_kernels=verify_reference.run(decoder, calls),
+                same_kernels=plain_torch.run(decoder, calls),
                 plain_torch=plain_torch,
                 inexact=self.on_gpu,
-                column=(column_call, verify_reference.run_every_row(decoder, column_call)),
+                column=(column_call, plain_torch.run_every_row(decoder, column_call)),
             )
         return decoder
 
@@ -231,9 +231,9 @@ class PteBuilder(Builder):
 
     def _simulate(self, is_float: bool) -> Expected:
         """XNNPACK runs only inside a `.pte`, so plain torch that rounds as it does stands in for it."""
-        calls = verify_reference.probe_calls(self.model, self.capacity, long_prompt=True)
+        calls = plain_torch.probe_calls(self.model, self.capacity, long_prompt=True)
         simulation = partial(rounding.Simulation, split=self.split)
-        plain_torch = verify_reference.run_plain(
+        plain_torch = plain_torch.run_plain(
             self.model, calls, device=self.device, capacity=self.capacity, rounding=simulation
         )
         return Expected(

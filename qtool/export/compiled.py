@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from qtool.export.artifact import write_artifact
+from qtool.export.artifact_writer import write_artifact
 from qtool.export.builders import builder_for
 from qtool.export.executorch import app_tokenizer
 from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings

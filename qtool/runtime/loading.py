@@ -40,8 +40,7 @@ class CheckpointModel:
         self.pretrained = Pretrained(
             path, dtype=choose_dtype(dtype, self.device), tokenizer=tokenizer, params=params, adapter=adapter
         )
-        # This is the model's own limit. The option of the same name is the cache's length, `capacity` below.
-        self.max_seq_length = self.pretrained.config.max_positions
+        self.max_positions = self.pretrained.config.max_positions
         self.usual_length = USUAL_LENGTH
         self.manifest = self.pretrained.checkpoint.manifest
         stored_ranks = self.pretrained.checkpoint.ranks
@@ -60,7 +59,7 @@ class CheckpointModel:
 
     def load(self, length: int, progress: Progress = silent) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
-        capacity = min(length, self.max_seq_length)
+        capacity = min(length, self.max_positions)
         if self.ranks > 1:
             check_devices(self.ranks, self.device, option("tensor_parallel"))
             return ParallelRunner(
@@ -83,8 +82,8 @@ class ArtifactModel:
         self._tokenizer_path = tokenizer
         self._device = device
         self.manifest = found.manifest
-        self.max_seq_length = found.facts.max_seq_length
-        self.usual_length = self.max_seq_length
+        self.max_positions = found.facts.max_seq_length
+        self.usual_length = self.max_positions
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -92,7 +91,7 @@ class ArtifactModel:
 
     def load(self, length: int, progress: Progress = silent) -> Runner:
         artifact.check_whole(self.artifact)
-        length = min(length, self.max_seq_length)
+        length = min(length, self.max_positions)
         if self.artifact.format == "pte":
             return PteRunner(self.artifact, length)
         return CompiledRunner(self.artifact, length, self._device)

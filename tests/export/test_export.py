@@ -18,8 +18,8 @@ from torch.testing import assert_close
 from qtool.cli import main
 from qtool.errors import CheckError, InputError
 from qtool.export.aoti import compilation
-from qtool.export.verify import artifact as verify
-from qtool.export.verify import reference
+from qtool.export.verify import logits as verify
+from qtool.export.verify import plain_torch
 from qtool.formats import artifact
 from qtool.kernels.cpu import cpu_kernel, native
 from qtool.models.layers import BranchList
@@ -170,13 +170,13 @@ def test_it_is_scored_in_one_call_only_if_its_manifest_allows(built, monkeypatch
 def test_verification_sees_a_fault_in_any_row(built, tmp_path):
     model = Pretrained(built.with_name("quantized"))
     decoder = tiny.runner(built.with_name("quantized"), own_kernels=True).decoder
-    calls = reference.probe_calls(model, 32)
-    column_call = reference.column_call(calls)
-    column_logits = reference.run_every_row(decoder, column_call)
+    calls = plain_torch.probe_calls(model, 32)
+    column_call = plain_torch.column_call(calls)
+    column_logits = plain_torch.run_every_row(decoder, column_call)
     expected = verify.Expected(
         calls,
-        same_kernels=reference.run(decoder, calls),
-        plain_torch=reference.run_plain(model, calls),
+        same_kernels=plain_torch.run(decoder, calls),
+        plain_torch=plain_torch.run_plain(model, calls),
         column=(column_call, column_logits[[1, 0, 2, 3, 4]]),
     )
     with pytest.raises(CheckError, match="from the model's"):

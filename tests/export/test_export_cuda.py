@@ -19,8 +19,8 @@ from qtool.export.aoti.launch_recording import record_step, storage_id
 from qtool.export.compiled import Compiled
 from qtool.export.exporter import ExportSettings
 from qtool.export.sizes import OutputDescription
-from qtool.export.verify import artifact as verify
-from qtool.export.verify import reference as baseline
+from qtool.export.verify import logits as verify
+from qtool.export.verify import plain_torch
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels import reference, selftest
@@ -259,10 +259,10 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
 
 def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
     model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
-    calls = baseline.probe_calls(model, 512, long_prompt=True)
+    calls = plain_torch.probe_calls(model, 512, long_prompt=True)
     assert max(len(positions) for _, positions in calls) > max(launch_plan.STEP_TOKENS)
-    assert int(baseline.probe_calls(model, 64, long_prompt=True)[-1][1]) == 63
-    plain = baseline.run_plain(model, calls)
+    assert int(plain_torch.probe_calls(model, 64, long_prompt=True)[-1][1]) == 63
+    plain = plain_torch.run_plain(model, calls)
 
     def check(logits):
         """The uncompiled kernels have the artifact's fault too."""

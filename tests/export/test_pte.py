@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from qtool.cli import main
 from qtool.errors import InputError
 from qtool.export.executorch import rounding
-from qtool.export.verify import reference
+from qtool.export.verify import plain_torch
 from qtool.models.pretrained import Pretrained
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import executorch
@@ -41,7 +41,7 @@ SPEC = {
 def built(tmp_path_factory):
     """A .pte of length 32 whose source is gone, beside the checkpoint that it was made from."""
     folder = tmp_path_factory.mktemp("pte") / "it's a (földer)"
-    model, export = tiny.family(folder / "source", "qwen2"), reference.run_plain
+    model, export = tiny.family(folder / "source", "qwen2"), plain_torch.run_plain
     vocabulary = json.loads((model / "tokenizer.json").read_text())
     vocabulary["normalizer"] = {"type": "NFC"}  # Qwen's has one.
     (model / "tokenizer.json").write_text(json.dumps(vocabulary))
@@ -51,7 +51,7 @@ def built(tmp_path_factory):
         return export(model, *rest, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reference, "run_plain", keep)
+        patch.setattr(plain_torch, "run_plain", keep)
         options = ["--quant", json.dumps(SPEC), "--max-seq-length", "32"]
         assert main(["export", str(model), *options, "--output-pte-path", str(folder / "my model.pte")]) == 0
     shutil.rmtree(model)

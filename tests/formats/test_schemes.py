@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from qtool.errors import CheckError, InputError
-from qtool.export.artifact import write_artifact
+from qtool.export.artifact_writer import write_artifact
 from qtool.export.exporter import ExportSettings
-from qtool.export.verify import artifact, reference
+from qtool.export.verify import logits as verify
+from qtool.export.verify import plain_torch
 from qtool.formats import compressed_tensors
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING, HEAD
@@ -185,9 +186,12 @@ def test_damaged_tensors_are_named(model, change, words):
 def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
     folder = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16, num_hidden_layers=24)
     store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])
-    calls = reference.probe_calls(model := Pretrained(folder), 64)
-    plain, fused = reference.run_plain(model, calls), reference.run(tiny.runner(folder, True).decoder, calls)
-    assert reference.PLAIN_TORCH_LIMIT < plain.limit < reference.LOOSEST_LIMIT
+    calls = plain_torch.probe_calls(model := Pretrained(folder), 64)
+    plain, fused = (
+        plain_torch.run_plain(model, calls),
+        plain_torch.run(tiny.runner(folder, True).decoder, calls),
+    )
+    assert plain_torch.PLAIN_TORCH_LIMIT < plain.limit < plain_torch.LOOSEST_LIMIT
     assert distance(fused, plain.logits) < plain.limit < distance(fused.roll(1, 0), plain.logits)
 
 
@@ -203,14 +207,14 @@ def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     assert_close(logits, tiny.logits(folder, own_kernels=True))
     assert distance(logits, tiny.logits(folder)) < 0.1
 
-    calls = reference.probe_calls(model, 64)
-    same = reference.run(tiny.runner(folder, own_kernels=True).decoder, calls)
+    calls = plain_torch.probe_calls(model, 64)
+    same = plain_torch.run(tiny.runner(folder, own_kernels=True).decoder, calls)
     tiny.edit(folder, lambda t: t["model.layers.0.self_attn.v_scale"].div_(16))
     wrong = Pretrained(folder)
-    plain = reference.run_plain(wrong, calls)
+    plain = plain_torch.run_plain(wrong, calls)
     for expected, words in [
-        (reference.run(tiny.runner(folder, True).decoder, calls), "model's"),
+        (plain_torch.run(tiny.runner(folder, True).decoder, calls), "model's"),
         (same, "plain"),
     ]:
         with pytest.raises(CheckError, match=words):
-            artifact.check(path, "so", artifact.Expected(calls, expected, plain), tmp_path)
+            verify.check(path, "so", verify.Expected(calls, expected, plain), tmp_path)

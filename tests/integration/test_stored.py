@@ -55,7 +55,7 @@ def test_a_librarys_manifest_is_understood():
     assert Manifest.decode(stored, "it").data() == record
     record["artifact"]["platform"] |= {"machine": "riscv64", "system": this_platform()["system"]}
     model = ArtifactModel(Artifact(Path("model.so"), "so", Manifest(**record), {}), None)
-    assert (model.max_seq_length, model.artifact.device) == (32, "cpu")
+    assert (model.max_positions, model.artifact.device) == (32, "cpu")
     assert model.manifest.data()["layers"] == MANIFEST["layers"]
     with pytest.raises(api.UnavailableError, match="on riscv64"):
         check_platform(model.artifact)

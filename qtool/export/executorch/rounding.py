@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from qtool.export.verify.reference import divergence
+from qtool.export.verify.plain_torch import divergence
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import PackedBranch
 from qtool.models.packed_linear import PackedLinear

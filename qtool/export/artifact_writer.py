@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qtool.export.builders import builder_for
 from qtool.export.exporter import Exported, ExportSettings
-from qtool.export.verify import artifact as verify
+from qtool.export.verify import logits as verify
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.models.pretrained import Pretrained

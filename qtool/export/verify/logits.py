@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, cause_in
-from qtool.export.verify.reference import CPU, LOOSEST_LIMIT, PLAIN_TORCH_LIMIT, Call, PlainRun, distances
+from qtool.export.verify.plain_torch import CPU, LOOSEST_LIMIT, PLAIN_TORCH_LIMIT, Call, PlainRun, distances
 from qtool.formats.artifact import Format
 
 # These two are limits on `distances`.
