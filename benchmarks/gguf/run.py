@@ -14,7 +14,7 @@ from pathlib import Path
 import gguf
 
 from qtool import hub
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 
 sys.path.append(str(Path(__file__).parents[1] / "quality"))
 import texts
@@ -38,7 +38,7 @@ def build(model: str, calibration: Path, work: Path, threads: int) -> tuple[Path
     ids = work / "ids.jsonl"
     ids.write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in windows))
     text = work / "text.txt"
-    text.write_text("".join(map(Pretrained(Path(folder)).tokenizer.decode, windows)))
+    text.write_text("".join(map(NativeModel(Path(folder)).tokenizer.decode, windows)))
     floats, matrix, theirs, ours = (work / f"{name}.gguf" for name in ("float", "imatrix", "theirs", "ours"))
     export = [sys.executable, "-m", "qtool", "export", folder, "--threads", threads]
     make(floats, *export, "--dtype", "fp16", "-o", floats)

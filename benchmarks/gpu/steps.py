@@ -22,8 +22,8 @@ from qtool.kernels import dispatch, selftest
 from qtool.kernels.gpu import cuda_kernel, triton_kernel
 from qtool.kernels.interface import Kernel
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.native import NativeModel
 from qtool.models.placement import choose_device
-from qtool.models.pretrained import Pretrained
 from qtool.runtime import doctor
 from qtool.spec import Scheme
 from qtool.spec.load import presets
@@ -145,7 +145,7 @@ def time_products(setting: Setting) -> Step:
 
 def _stored(folder: Path) -> dict:
     """How a checkpoint holds its blocks, head and embedding, for a row to say what was measured."""
-    schemes = dict(Pretrained(folder).schemes)
+    schemes = dict(NativeModel(folder).schemes)
     tables = {"head": schemes.pop(HEAD, "float"), "embedding": schemes.pop(EMBEDDING, "float")}
     blocks = ", ".join(sorted({str(scheme) for scheme in schemes.values()}))
     return {"blocks": blocks, **{name: str(scheme) for name, scheme in tables.items()}}

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 from qtool import hub
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.runners import executorch
 from qtool.runtime.runners.base import EagerRunner
 
@@ -83,7 +83,7 @@ def quality(models: dict[str, Forward], model: str, folder: Path, wikitext: Path
     original, _, domains = texts.prepare(model, Path(__file__), 1, files, count)
     judge = AutoModelForCausalLM.from_pretrained(original, dtype=torch.float32)
     plain = Backend(torch.device("cpu"), torch.float32, own_kernels=False)
-    alone = EagerRunner(Decoder(Pretrained(folder), plain, texts.LENGTH))
+    alone = EagerRunner(Decoder(NativeModel(folder), plain, texts.LENGTH))
     found: dict[str, dict[str, float]] = {}
     for domain, windows in domains.items():
         for ids in windows:

@@ -25,11 +25,11 @@ def prepare(
     """The model's folder, the calibration windows, and each domain's."""
     from qtool import hub
     from qtool.evaluate import scores
-    from qtool.models.pretrained import Pretrained
+    from qtool.models.native import NativeModel
     from qtool.system.text import read_lines
 
     folder = hub.resolve(model).path.absolute()
-    tokenizer = Pretrained(folder).tokenizer
+    tokenizer = NativeModel(folder).tokenizer
 
     def spread(files: list[Path], count: int) -> Windows:
         text = "\n".join("".join(read_lines(file)) for file in files)

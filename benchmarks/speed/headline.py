@@ -25,7 +25,7 @@ from rounds import Turn, interleave, worker_turns
 from tokenizers import Tokenizer
 from workload import Test
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration import selection
 
 sys.path.append(str(Path(__file__).parents[1] / "quality"))
@@ -54,7 +54,7 @@ def importance_matrix(model: Path, floats: Path, programs: Path, threads: int) -
     if not matrix.exists():
         note(f"Writing {matrix}")
         corpus = selection.choose(
-            (), Pretrained(model).tokenizer, budget_sequences=1000, length=CHUNK, seed=0
+            (), NativeModel(model).tokenizer, budget_sequences=1000, length=CHUNK, seed=0
         )
         text = floats.with_name("corpus.txt")
         passages = Tokenizer.from_file(str(model / "tokenizer.json")).decode_batch(
@@ -163,7 +163,7 @@ def benchmark(arguments: argparse.Namespace) -> dict:
     peers["readme"][SAME_LAYOUT] = None
 
     timed = {name: files[name] for ours_name in peers for name in (ours_name, *peers[ours_name])}
-    vocabulary = Pretrained(model).config.vocab_size
+    vocabulary = NativeModel(model).config.vocab_size
     rates = time_all(timed, programs, vocabulary=vocabulary, threads=threads, rounds=arguments.rounds)
     speed = {
         f"{name} over {peer}": {test: compare_speed(rates[test], name, peer) for test in rates}

@@ -104,14 +104,14 @@ class LazyModel:
     def pretrained(self) -> "Pretrained":
         """The model as a whole checkpoint, to quantize or convert."""
         from qtool.formats import artifact
+        from qtool.models.opening import open_pretrained
         from qtool.models.placement import choose_device, choose_dtype
-        from qtool.models.pretrained import Pretrained
 
         path = self.source.path
         if artifact.read(path):
             raise InputError(f"{path} is compiled already. Name the checkpoint that it was made from.")
         dtype = choose_dtype(self.request.dtype, choose_device(self.request.device))
-        model = Pretrained(
+        model = open_pretrained(
             path, dtype, tokenizer=self.tokenizer_path, params=self.params_path, adapter=self.adapter_path
         )
         ranks = model.checkpoint.ranks

@@ -13,6 +13,7 @@ from qtool.api.verification import is_original, verify
 from qtool.errors import InputError
 from qtool.export.estimate import RunEstimate, estimate
 from qtool.formats.manifest import Manifest
+from qtool.models.opening import open_output
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration.selection import CalibrationSet, public_source
 from qtool.quantize.job import Job, origin
@@ -98,7 +99,7 @@ def _quantize(
             journal=journal,
             progress=request.model_request.progress,
         )
-    return Pretrained(folder, export_plan.input_model.checkpoint.dtype)
+    return open_output(folder, export_plan.input_model)
 
 
 @contextmanager

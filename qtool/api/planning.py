@@ -18,9 +18,9 @@ from qtool.export.sizes import OutputDescription
 from qtool.formats.consumers import Consumer
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import FILES
+from qtool.models.native import require_native, split_constraints
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.models.tensor_parallel import split_constraints
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.job import Job, JobOptions, plan_job
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -60,11 +60,14 @@ def plan_export(
         quantized=request.model_request.quantizes or input_model.checkpoint.quantized
     )
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
+    if not exporter.is_folder:
+        remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
+        require_native(input_model, f"The {exporter.name} format", remedy)
     settings = _export_settings(request, input_model, exporter)
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
         delivery = None
-        constraints = split_constraints(ANY, input_model.config, request.ranks)
+        constraints = split_constraints(ANY, input_model, request.ranks)
     else:
         delivery = Delivery(input_model, exporter, settings, named=request.consumer)
         constraints = delivery.constraints
@@ -117,7 +120,9 @@ def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: 
     device = choose_device(request.artifact_device(exporter.name))
     asked_length = request.options["max_seq_length"]
     if isinstance(exporter, Compiled):
-        length = cache_length(input_model, exporter.format, device, asked_length)
+        length = cache_length(
+            require_native(input_model, "A compiled file"), exporter.format, device, asked_length
+        )
     else:
         length = input_model.sequence_length(asked_length, option("max_seq_length"))
     return ExportSettings(

@@ -12,7 +12,6 @@ from qtool.export.estimate import RunEstimate
 from qtool.export.exporter import Exported, Exporter
 from qtool.formats.consumers import serve_command
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import matrix_shapes
 from qtool.spec.constraints import in_block
 from qtool.system.output import human_size, human_time, size_on_disk
 
@@ -100,7 +99,7 @@ def _block_bits_per_weight(model: Pretrained, exporter: Exporter) -> float:
     stored_bytes = model.checkpoint.sizes()
     total_bytes = 0
     total_weights = 0
-    for module, shape in matrix_shapes(model.config).items():
+    for module, shape in model.outline.matrix_shapes.items():
         if not in_block(module):
             continue
         total_weights += math.prod(shape)

@@ -43,7 +43,7 @@ def check_preview(preview: Preview) -> None:
     """Refuse a model that no command could open."""
     from qtool.checkpoint.adapter import Adapter
     from qtool.checkpoint.adapter.settings import AdapterSettings
-    from qtool.models.pretrained import Pretrained
+    from qtool.models.opening import open_pretrained
 
     has_headers = _describe_pickles(preview)
     if _is_adapter(preview) and has_headers:
@@ -51,7 +51,7 @@ def check_preview(preview: Preview) -> None:
     elif _is_adapter(preview):
         AdapterSettings(preview.path)
     elif has_headers:
-        Pretrained(preview.path)
+        open_pretrained(preview.path)
 
 
 def _is_adapter(preview: Preview) -> bool:

@@ -57,6 +57,8 @@ class Checkpoint(Mapping[str, Weight]):
     shapes: dict[str, tuple[int, ...]]
     schemes: dict[str, Scheme]
     """The scheme of each quantized weight, by the tensor's name, which ends in `.weight`."""
+    as_stored: frozenset[str] = frozenset()
+    """The tensors that are read in their own dtype, and not in `dtype`."""
 
     def __init__(
         self,
@@ -65,11 +67,14 @@ class Checkpoint(Mapping[str, Weight]):
         params: Path | None = None,
         adapter: Path | None = None,
         rank: int = 0,
+        *,
+        keep_names: bool = False,
     ) -> None:
         """Floats are read in `dtype`, which defaults to the one that most of them are stored in.
 
         `params` is the params.json of a model in Meta's layout. An `adapter` is merged as weights are read.
-        Where the folder has a part for each rank, `rank` says which part to read.
+        Where the folder has a part for each rank, `rank` says which part to read. Unless `keep_names`,
+        the tensors get the names that qtool's own decoder has for them.
         """
         self.folder = folder_of(path)
         self.format = "hf"
@@ -82,7 +87,7 @@ class Checkpoint(Mapping[str, Weight]):
         if gguf.is_gguf(path):
             self._open_gguf(path)
         else:
-            self._open_folder(path, params=params, adapter=adapter, rank=rank)
+            self._open_folder(path, params=params, adapter=adapter, rank=rank, keep_names=keep_names)
 
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
@@ -96,14 +101,16 @@ class Checkpoint(Mapping[str, Weight]):
         self._files = sorted(files)
         self._index()
 
-    def _open_folder(self, path: Path, *, params: Path | None, adapter: Path | None, rank: int) -> None:
+    def _open_folder(
+        self, path: Path, *, params: Path | None, adapter: Path | None, rank: int, keep_names: bool
+    ) -> None:
         manifest_file = self.folder / MANIFEST
         if manifest_file.is_file():
             self.manifest = Manifest.decode(read_bytes(manifest_file), manifest_file)
         if self.ranks > 1:
             path = self.folder / f"{stem_of(rank)}.safetensors.index.json"
-        self.config, self._stored = weights.read(path, params, adapter)
-        if meta_layout.has_meta_keys(stored.name for stored in self._stored.values()):
+        self.config, self._stored = weights.read(path, params, adapter, keep_names=keep_names)
+        if not keep_names and meta_layout.has_meta_keys(stored.name for stored in self._stored.values()):
             self.format = "meta"
         self._find_quantized()
 
@@ -204,6 +211,22 @@ class Checkpoint(Mapping[str, Weight]):
         view._index()
         return view
 
+    def rearranged(
+        self, renames: Mapping[str, str], splits: Mapping[str, Mapping[str, Stored]]
+    ) -> "Checkpoint":
+        """Return a view in which some tensors have new names, and others are replaced by their parts."""
+        view = copy.copy(self)
+        view._stored = {}
+        for name, stored in self._stored.items():
+            view._stored |= splits.get(name, {renames.get(name, name): stored})
+        view._quantized = {renames.get(name, name): weight for name, weight in self._quantized.items()}
+        view._index()
+        return view
+
+    def entry(self, name: str) -> Stored:
+        """Return where a tensor lies that is not quantized."""
+        return self._stored[name]
+
     def mapped(self, change: Callable[[str, Weight], Weight]) -> "Checkpoint":
         """Return a view whose items pass through `change`. Its shapes and schemes stay as they are stored."""
         view = copy.copy(self)
@@ -273,11 +296,14 @@ class Checkpoint(Mapping[str, Weight]):
                 yield self.tensor(name, rows)
             return
         whole = self[name]
-        for rows in row_chunks((*whole.shape, 1), _ELEMENTS_AT_ONCE):  # A vector counts as one column.
+        if len(whole.shape) != 2:
+            yield whole
+            return
+        for rows in row_chunks(whole.shape, _ELEMENTS_AT_ONCE):
             yield whole[rows]
 
     def _read(self, name: str) -> Weight:
-        if name.endswith(KV_SCALES):
+        if name.endswith(KV_SCALES) and name not in self.as_stored:
             stored = self._stored[name]
             scale = stored.read(torch.float32).reshape(1)
             _check_scale(scale, name, stored.file)
@@ -297,6 +323,8 @@ class Checkpoint(Mapping[str, Weight]):
     def tensor(self, name: str, rows: slice = ALL) -> Tensor:
         """Return a float tensor, or some of its rows, in `self.dtype`."""
         stored = self._stored[name]
+        if name in self.as_stored:
+            return stored.read(rows=rows)
         if stored.dtype not in FLOATS:
             raise InputError(f"{name} in {stored.file} is {stored.dtype}, not a float. Use the float model.")
         if rows == ALL and len(stored.shape) == 2 and math.prod(stored.shape) > _LARGE_MATRIX:

@@ -38,16 +38,21 @@ def stated_config(path: Path, params: Path | None = None) -> dict[str, Any] | No
     return None if meta_params.are_params(values) else values
 
 
-def read(path: Path, params: Path | None = None, adapter: Path | None = None) -> ConfigAndTensors:
+def read(
+    path: Path, params: Path | None = None, adapter: Path | None = None, *, keep_names: bool = False
+) -> ConfigAndTensors:
     """Return the config and the lazy tensors of the checkpoint at `path`, which is a folder or a file.
 
     `params` is a params.json or config.json to use in the place of the folder's. `adapter` is the one that
     the caller will merge. It is needed here only to see that none is passed over, or merged twice.
+    With `keep_names`, the tensors are not renamed for qtool's own decoder.
     """
     config_file = _config_file(path, params)
     folders.check_holds_model(path, has_config=config_file is not None)
     config = read_json(config_file) if config_file else None
-    tensors = folders.base_tensors(path, _saved_tensors(path, config or {}), adapter)
+    tensors = folders.base_tensors(path, _saved_tensors(path, config or {}, keep_names), adapter)
+    if keep_names and config is not None:
+        return stale_settings.without_stale_settings(config, tensors), tensors
 
     has_meta_keys = meta_layout.has_meta_keys(tensors)
     if has_meta_keys:
@@ -74,13 +79,14 @@ def _config_file(path: Path, params: Path | None) -> Path | None:
     return params or next((file for file in candidates if file.is_file()), None)
 
 
-def _saved_tensors(path: Path, config: dict[str, Any]) -> dict[str, Stored]:
+def _saved_tensors(path: Path, config: dict[str, Any], is_foreign: bool) -> dict[str, Stored]:
     """Return the tensors under their saved names, less any wrappers' prefixes, with Meta's slices joined."""
-    is_gemma = str(config.get("model_type")).startswith("gemma")
+    # Of a family that qtool's decoder lacks, it is not known whether the norms are centred on zero.
+    zero_centered = is_foreign or str(config.get("model_type")).startswith("gemma")
     slices = []
     for tensors in discovery.find_slices(_named_by_config(path, config)):
         unwrapped = tensor_names.without_wrappers(tensors)
-        slices.append(zeroed_tensors.guarded(unwrapped, zero_centered_norms=is_gemma))
+        slices.append(zeroed_tensors.guarded(unwrapped, zero_centered_norms=zero_centered))
     return meta_layout.join_slices(slices)
 
 

@@ -50,7 +50,7 @@ def inspect(model: ModelArgument = None, **options: Unpack[FindOptions]) -> None
         "family": description["family"],
         "parameters": description["parameters"],
         "dtype": dtype,
-        "max_seq_length": opened.max_seq_length,
+        "max_seq_length": opened.max_positions,
     }
     size = size_on_disk(loader.source.path)
     schemes = description["schemes"]

@@ -9,13 +9,13 @@ from qtool.export.exporter import Exported, ExportSettings
 from qtool.export.verify import logits as verify
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.system.output import MANIFEST
 from qtool.system.programs import check_executable, is_noexec
 
 
 def write_artifact(
-    model: Pretrained, manifest: Manifest, path: Path, *, format: artifact.Format, settings: ExportSettings
+    model: NativeModel, manifest: Manifest, path: Path, *, format: artifact.Format, settings: ExportSettings
 ) -> Exported:
     """Compile the model in a temporary folder, and move it to `path`.
 

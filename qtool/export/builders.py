@@ -25,7 +25,7 @@ from qtool.kernels.gpu import driver
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.rope import long_rope_after
 from qtool.models.standard import require_standard
 from qtool.numerics.weight import QuantizedWeight, rounding_of
@@ -46,7 +46,7 @@ class Builder(ABC):
     """Whether the artifact can change LongRoPE's factors as its sequence grows."""
 
     def __init__(
-        self, model: Pretrained, format: artifact.Format, *, capacity: int, device: torch.device
+        self, model: NativeModel, format: artifact.Format, *, capacity: int, device: torch.device
     ) -> None:
         self.model = model
         self.format = format
@@ -90,10 +90,10 @@ class AotiBuilder(Builder):
         # The decoders that judge the artifact keep LongRoPE's short factors, so the calls stay within them.
         length = long_rope_after(self.model.config, self.capacity) or self.capacity
         calls = plain_torch.probe_calls(self.model, length, long_prompt=self.on_gpu)
-        plain_torch = None
+        plain_run = None
         if will_verify:
             # Plain torch runs first, and is dropped, so that only one copy of the weights is held at a time.
-            plain_torch = plain_torch.run_plain(self.model, calls, self.device, self.capacity)
+            plain_run = plain_torch.run_plain(self.model, calls, self.device, self.capacity)
         _release_memory(self.device)
 
         backend = backend_for(self.model, self.device, self_contained=True)
@@ -104,12 +104,12 @@ class AotiBuilder(Builder):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
         if not isinstance(decoder.branches, FusedCpuDecoder):
             _check_fixed_rope(self.model.config, self.capacity)
-        if plain_torch:
+        if plain_run:
             column_call = plain_torch.column_call(calls)
             self.expected = Expected(
                 calls,
                 same_kernels=plain_torch.run(decoder, calls),
-                plain_torch=plain_torch,
+                plain_torch=plain_run,
                 inexact=self.on_gpu,
                 column=(column_call, plain_torch.run_every_row(decoder, column_call)),
             )
@@ -233,13 +233,13 @@ class PteBuilder(Builder):
         """XNNPACK runs only inside a `.pte`, so plain torch that rounds as it does stands in for it."""
         calls = plain_torch.probe_calls(self.model, self.capacity, long_prompt=True)
         simulation = partial(rounding.Simulation, split=self.split)
-        plain_torch = plain_torch.run_plain(
+        plain_run = plain_torch.run_plain(
             self.model, calls, device=self.device, capacity=self.capacity, rounding=simulation
         )
         return Expected(
             calls,
-            same_kernels=plain_torch.logits,
-            plain_torch=plain_torch,
+            same_kernels=plain_run.logits,
+            plain_torch=plain_run,
             inexact=True,
             limit=FLOAT_LIMIT if is_float else None,
         )
@@ -262,7 +262,7 @@ def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
     return CpuBuilder if device.type == "cpu" else CudaBuilder
 
 
-def cache_length(model: Pretrained, format: artifact.Format, device: torch.device, asked: int | None) -> int:
+def cache_length(model: NativeModel, format: artifact.Format, device: torch.device, asked: int | None) -> int:
     """Return the length of an artifact's cache: as asked, or else the default, within what it can run."""
     require_standard(model.config, f"A .{format}")
     length = model.sequence_length(asked, option("max_seq_length"))

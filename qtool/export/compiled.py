@@ -17,6 +17,7 @@ from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels.cpu import cpu_kernel
 from qtool.models.config import EMBEDDING
+from qtool.models.native import require_native
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
 from qtool.numerics.weight import Weight
@@ -91,7 +92,13 @@ class Compiled(Exporter):
         # `estimate` uses `size` only for memory and disk, so 0 will do.
         seconds = self.estimate(OutputDescription.of(model, None), settings, size=0).seconds
         with timed(progress, "Exporting", seconds):
-            return write_artifact(model, manifest, path, format=self.format, settings=settings)
+            return write_artifact(
+                require_native(model, "A compiled file"),
+                manifest,
+                path,
+                format=self.format,
+                settings=settings,
+            )
 
 
 class Pte(Compiled):
@@ -109,8 +116,8 @@ class Pte(Compiled):
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
-        program = _PTE_PROGRAM_BYTES + _PTE_PROGRAM_BYTES_PER_BLOCK * contents.model.config.layers
-        carried = contents.carried() + app_tokenizer.extra_size(contents.model)
+        program = _PTE_PROGRAM_BYTES + _PTE_PROGRAM_BYTES_PER_BLOCK * contents.native_model.config.layers
+        carried = contents.carried() + app_tokenizer.extra_size(contents.native_model)
         return contents.tensors(stored, can_tie=False) + _rope_bytes(contents) + carried + program
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
@@ -118,7 +125,7 @@ class Pte(Compiled):
         if settings.verify:
             # ExecuTorch then holds the file, XNNPACK's copy of the weights, and the whole cache.
             host = max(host, 2 * size + _cache_bytes(contents))
-        tracing_seconds = 20 + 2 * contents.model.config.layers
+        tracing_seconds = 20 + 2 * contents.native_model.config.layers
         seconds_per_billion_weights = 125 if settings.verify else 25
         return ExportCost(
             host=host + _PTE_TOOLS_MEMORY,
@@ -127,12 +134,12 @@ class Pte(Compiled):
 
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
         super().check(contents, settings, size)
-        app_tokenizer.check(contents.model)
+        app_tokenizer.check(contents.native_model)
 
 
 def _rope_bytes(contents: OutputDescription) -> int:
     """Return the bytes of the rotary tables. Some models have a second base, and LongRoPE doubles them."""
-    config = contents.model.config
+    config = contents.native_model.config
     tables = 2 if any(config.rope_choices) else 1
     if long_rope_after(config, contents.length):
         tables *= 2
@@ -141,5 +148,5 @@ def _rope_bytes(contents: OutputDescription) -> int:
 
 def _cache_bytes(contents: OutputDescription) -> int:
     """Return the bytes of the keys and values in float32, as the run that verifies holds them."""
-    config = contents.model.config
+    config = contents.native_model.config
     return 2 * _FLOAT32_BYTES * contents.length * config.layers * config.kv_heads * config.head_dim

@@ -16,9 +16,10 @@ from qtool.formats import own
 from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.native import require_native, split_constraints
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import all_branches, matrix_shapes
-from qtool.models.tensor_parallel import rank_config, split_constraints
+from qtool.models.structure import outline_of
+from qtool.models.tensor_parallel import rank_config
 from qtool.spec import Scheme, parse_spec
 from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
 
@@ -103,18 +104,18 @@ class Delivery:
 
     @cached_property
     def _format_constraints(self) -> FormatConstraints:
-        return split_constraints(self.exporter.constraints, self.model.config, self.settings.ranks)
+        return split_constraints(self.exporter.constraints, self.model, self.settings.ranks)
 
     @cached_property
     def _served_shapes(self) -> dict[str, Shape]:
         """For each linear, the shape of the matrix that a server multiplies: a rank's part, after fusing."""
-        config = rank_config(self.model.config, self.settings.ranks)
-        shapes = {HEAD: matrix_shapes(config)[HEAD]}
-        for branch in all_branches(config):
-            for group in branch.groups:
-                shapes |= dict.fromkeys(
-                    group.rows_by_module, (sum(group.rows_by_module.values()), group.width)
-                )
+        outline = self.model.outline
+        if self.settings.ranks > 1:
+            config = require_native(self.model, "Tensor parallelism").config
+            outline = outline_of(rank_config(config, self.settings.ranks))
+        shapes = {HEAD: outline.matrix_shapes[HEAD]}
+        for group in outline.groups:
+            shapes |= dict.fromkeys(group.rows_by_module, (sum(group.rows_by_module.values()), group.width))
         return shapes
 
     def _constraints_of(self, consumer: Consumer) -> FormatConstraints:
@@ -126,7 +127,7 @@ class Delivery:
 
         # A tied head may be left out of the folder, and that of qtool's own folder may follow a quantized
         # embedding. Those are judged when the whole plan is known.
-        constrains_head = not self.model.config.tied and not self.exporter.is_checkpoint
+        constrains_head = not self.model.outline.tied and not self.exporter.is_checkpoint
 
         def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
             lacking = base.lacks(module, scheme, shape)
@@ -135,7 +136,7 @@ class Delivery:
             return self._obstacle(consumer, module, scheme)
 
         ranks = self.settings.ranks
-        groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
+        groups = self.model.outline.groups
         fused = [tuple(group.rows_by_module) for group in groups if len(group.rows_by_module) > 1]
         constraints = replace(
             base,
@@ -157,7 +158,7 @@ class Delivery:
 
     def _example(self, constraints: FormatConstraints) -> str | None:
         """Return a spec that these constraints allow for this very model."""
-        shapes = {name: shape for name, shape in matrix_shapes(self.model.config).items() if in_block(name)}
+        shapes = {name: shape for name, shape in self.model.outline.matrix_shapes.items() if in_block(name)}
         for data in _example_specs(self.exporter.name):
             [rule] = parse_spec(data).rules.values()
             assert rule is not None
@@ -171,7 +172,7 @@ class Delivery:
 
     def _fault(self, consumer: Consumer, contents: OutputDescription) -> str | None:
         """Return what keeps a consumer from running these contents rightly, if anything."""
-        family = self.model.config.family
+        family = self.model.outline.family
         if family in consumer.unknown_families:
             return f"a {family} model"
         if self._misses_head(consumer, contents):
@@ -191,11 +192,11 @@ class Delivery:
             kernel = support.kernel_for(scheme, self._served_shapes[module])
             if kernel and not kernel.float16 and self.model.checkpoint.dtype == torch.float16:
                 return f"{scheme} in a float16 model, which {option('dtype', 'bfloat16')} would avoid"
-        return self._constraints_of(consumer).fault(stored, matrix_shapes(self.model.config), fp8_cache=False)
+        return self._constraints_of(consumer).fault(stored, self.model.outline.matrix_shapes, fp8_cache=False)
 
     def _misses_head(self, consumer: Consumer, contents: OutputDescription) -> bool:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
-        if self.model.config.family not in consumer.always_tied:
+        if self.model.outline.family not in consumer.always_tied:
             return False
         return not (contents.tied and self.model.confirm_tied())
 
@@ -205,13 +206,13 @@ class Delivery:
         if missing and {EMBEDDING, HEAD} & contents.schemes.keys() and not contents.tied:
             titles = " and ".join(reader.title for reader in missing)
             raise InputError(
-                f"{titles} would not read the head of this {self.model.config.family} model, whose scheme is "
-                f"not its embedding's. Keep them tied, with a spec such as "
+                f"{titles} would not read the head of this {self.model.outline.family} model, whose scheme "
+                f"is not its embedding's. Keep them tied, with a spec such as "
                 f"{option('quant', self.constraints.example)}, or pass {option('consumer', 'transformers')}."
             )
 
     def _refusal(self, consumer: Consumer, fault: str) -> InputError:
-        family = self.model.config.family
+        family = self.model.outline.family
         is_beyond_a_spec = family in consumer.unknown_families or (
             family in consumer.always_tied
             and not self.model.confirm_tied()
@@ -228,7 +229,7 @@ class Delivery:
     def _sizing(self) -> Sizing:
         """Return the sizes of this output, for a plan that must meet a size."""
         dtype = self.model.checkpoint.dtype
-        shapes = matrix_shapes(self.model.config)
+        shapes = self.model.outline.matrix_shapes
         scale_dtype_name = self.exporter.constraints.scale_dtype_name
         scale_dtype = getattr(torch, scale_dtype_name) if scale_dtype_name else dtype
         blank = OutputDescription(
@@ -237,7 +238,7 @@ class Delivery:
         tensor_bytes = blank.tensor_sizer(partial(self.exporter.stored_bytes, dtype=dtype))
         reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(self.exporter.name, 0)
         if self.exporter.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
-            groups = [group for branch in all_branches(self.model.config) for group in branch.groups]
+            groups = self.model.outline.groups
             reserve += sum(torch.float32.itemsize * group.width for group in groups)
 
         def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:

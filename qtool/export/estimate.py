@@ -61,15 +61,15 @@ def estimate(
 
     `cap` limits the GPU's memory if one does the work, and else the host's.
     """
-    config = contents.model.config
+    outline = contents.model.outline
     size = _output_bytes(job, exporter, contents)
     gpu = _gpu_in_use(job, settings)
     export_cost = exporter.estimate(contents, settings, size)
     seconds = export_cost.seconds
     if settings.verify:
-        measuring_memory = measure.memory_needed(config, contents.schemes)
+        measuring_memory = measure.memory_needed(outline, contents.schemes)
         export_cost = replace(export_cost, host=max(export_cost.host, measuring_memory))
-        seconds += measure.seconds_needed(config, gpu or settings.device)
+        seconds += measure.seconds_needed(outline, gpu or settings.device)
 
     chosen = _choose(list(_candidates(job, export_cost)), gpu, cap)
     disk = size

@@ -1,5 +1,6 @@
 """The interface of a kind of output: it checks a plan, estimates its cost, and writes the result."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,8 +66,9 @@ class Exporter(ABC):
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         """Estimate the cost of an output of `size` bytes. By default it is written a block at a time."""
-        config = contents.model.config
-        block_weights = (contents.weights - 2 * config.vocab_size * config.hidden) // config.layers
+        block_weights = max(
+            sum(map(math.prod, block.tensors.values())) for block in contents.model.outline.blocks
+        )
         # The estimate allows 3 bytes of memory for each weight of the block that is being written.
         return ExportCost(
             host=max(contents.embedding_memory(), 3 * block_weights) + _ENCODER_BYTES,

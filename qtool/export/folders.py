@@ -18,6 +18,7 @@ from qtool.formats.codecs import CODECS, Codec
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
+from qtool.models.opening import open_output
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, shard_names, update_folder
 from qtool.numerics.weight import Weight, dense, row_chunks
@@ -85,7 +86,7 @@ class Folder(Exporter):
         written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, self.name)})
 
         tally = Tally()
-        read_back = Pretrained(path, model.checkpoint.dtype).checkpoint
+        read_back = open_output(path, model).checkpoint
         for done, names in enumerate(shards, len(shards) + 1):
             for name in names:
                 given = model.checkpoint.chunks(model.stored_name(name))

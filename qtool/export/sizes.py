@@ -9,8 +9,8 @@ import torch
 
 from qtool.formats import artifact
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import tensor_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.quantize.job import Job
 from qtool.spec import Scheme
@@ -35,22 +35,27 @@ class OutputDescription:
     def of(cls, model: Pretrained, job: Job | None, length: int = 0) -> "OutputDescription":
         dtype = model.checkpoint.dtype
         if job is None:
-            return cls(model, model.schemes, model.config.tied, dtype, length)
+            return cls(model, model.schemes, model.outline.tied, dtype, length)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
         return cls(model, schemes, job.shares_head(), job.scale_dtype, length)
 
     @property
+    def native_model(self) -> NativeModel:
+        """The model, for an output that is one file."""
+        return require_native(self.model, "This format")
+
+    @property
     def weights(self) -> int:
         """The number of the model's weights."""
-        return sum(math.prod(shape) for _, shape in tensor_shapes(self.model.config))
+        return sum(math.prod(shape) for shape in self.model.outline.tensor_shapes.values())
 
     def embedding_memory(self) -> int:
         """Return the most bytes that reading and encoding the embedding or the head holds at once."""
-        config = self.model.config
+        outline = self.model.outline
         is_quantized = EMBEDDING in self.schemes or HEAD in self.schemes
         # Codes take a byte each, and encoding them needs two more.
         bytes_per_weight = 3 if is_quantized else self.model.checkpoint.dtype.itemsize
-        return config.vocab_size * config.hidden * bytes_per_weight
+        return outline.vocab_size * outline.hidden * bytes_per_weight
 
     def carried(self) -> int:
         """Return the bytes of an artifact's zip of the tokenizer and the manifest."""
@@ -58,7 +63,7 @@ class OutputDescription:
 
     def tensors(self, stored: Callable[[str, Weight], int], *, can_tie: bool = True) -> int:
         """Return the bytes of all the tensors. `stored` gives those of a module's weight, or of a vector."""
-        shapes = dict(tensor_shapes(self.model.config))
+        shapes = dict(self.model.outline.tensor_shapes)
         if self.tied and can_tie:
             del shapes[f"{HEAD}.weight"]
         tensor_bytes = self.tensor_sizer(stored)

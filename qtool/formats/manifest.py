@@ -66,6 +66,7 @@ class LayerRecord(_Record):
     scaled: bool = False  # This is true if channel scales were folded into W.
     weight_error: float | None = None  # This is |W - Q| / |W|.
     output_error: float | None = None  # This is |X (W - Q)^T| / |X W^T|.
+    tokens: int | None = None  # For an expert, this counts the calibration tokens that were routed to it.
 
 
 class Verification(_Record):

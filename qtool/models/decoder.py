@@ -13,8 +13,8 @@ from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.fused_cpu_decoder import fuse_if_possible
 from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
 from qtool.models.mixers import Attention
+from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.standard import first_nonstandard
 from qtool.models.step import LAST_ROW, Span, Step
@@ -24,7 +24,7 @@ from qtool.system.progress import Progress, counted, silent
 
 
 def backend_for(
-    model: Pretrained, device: torch.device, *, self_contained: bool = False, **options: Any
+    model: NativeModel, device: torch.device, *, self_contained: bool = False, **options: Any
 ) -> Backend:
     """Return a backend whose ops have passed their self-test in the form that this model needs."""
     config = model.config
@@ -56,7 +56,7 @@ class Decoder(nn.Module):
 
     def __init__(
         self,
-        model: Pretrained,
+        model: NativeModel,
         backend: Backend,
         capacity: int,
         *,
@@ -85,7 +85,7 @@ class Decoder(nn.Module):
         )
         self.norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), model.checkpoint, backend)
 
-    def _load_branches(self, model: Pretrained, fuse_branches: bool, progress: Progress) -> nn.Module:
+    def _load_branches(self, model: NativeModel, fuse_branches: bool, progress: Progress) -> nn.Module:
         branches = all_branches(self.config)
         ropes = RopeTables(self.config, self.capacity, self.backend.device)
 

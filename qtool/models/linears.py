@@ -37,6 +37,8 @@ class LinearInfo:
     role: Role
     block: int | None = None
     """The index of its block. The embedding and the head have none."""
+    expert: int | None = None
+    """The index of its expert, if a router chooses the tokens that reach it."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class InputGroup:
     """What a producing norm adds to its stored weight."""
     stacked_as: str = ""
     """The one module in which the checkpoint stores all of these linears, if it stacks them."""
+    float_readers: tuple[str, ...] = ()
+    """The names of other weights that multiply the same input and always stay float, such as a router's."""
 
     @cached_property
     def rows_by_module(self) -> dict[str, int]:

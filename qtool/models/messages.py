@@ -21,6 +21,7 @@ def encode_address(address: Address) -> dict[str, Any]:
         "dtype": dtype_name(address.dtype),
         "params": str(address.params) if address.params else None,
         "adapter": str(address.adapter) if address.adapter else None,
+        "trust_remote_code": address.trust_remote_code,
     }
 
 
@@ -30,4 +31,5 @@ def decode_address(data: Mapping[str, Any]) -> Address:
         dtype=dtype_named(data["dtype"]),
         params=Path(data["params"]) if data["params"] else None,
         adapter=Path(data["adapter"]) if data["adapter"] else None,
+        trust_remote_code=data["trust_remote_code"],
     )

@@ -1,19 +1,21 @@
 """The config.json that an output carries. transformers 4 and 5 both read it, and read it alike."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qtool.checkpoint import stale_settings
 from qtool.checkpoint.reader import dtype_name
-from qtool.models.pretrained import Pretrained
 from qtool.models.rope_spellings import both_spellings
 from qtool.tokenizers.portable import portable_config
+
+if TYPE_CHECKING:
+    from qtool.models.native import NativeModel
 
 # These describe the source's files, or name code that is not copied.
 _DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights", "num_nextn_predict_layers")
 _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 
-def config_for(model: Pretrained, tied: bool) -> dict[str, Any]:
+def config_for(model: "NativeModel", tied: bool) -> dict[str, Any]:
     """Return the model's config.json without any quantization settings."""
     config = {key: value for key, value in model.checkpoint.config.items() if key not in _DROPPED}
     if not {"bos_token_id", "eos_token_id"} & config.keys():  # Meta's params.json has neither.

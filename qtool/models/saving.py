@@ -1,7 +1,8 @@
 """Writing a model as a Hugging Face folder, with a shard for each block."""
 
 import json
-from collections.abc import Collection, Mapping, MutableMapping
+import math
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,40 +18,54 @@ from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
-from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
-from qtool.models.saved_config import config_for
-from qtool.models.structure import all_branches, block_branches
-from qtool.numerics.weight import Weight, scheme_of, stack
+from qtool.numerics.weight import Weight, scheme_of
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, inventory
 
+_COPIED_SHARD_ELEMENTS = 1 << 27
 _LONGEST_NAME = 255
 _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 
 def shard_names(model: Pretrained) -> list[list[str]]:
-    """Return the names of the tensors in each shard: the embedding's, each block's, and then the rest."""
+    """Return the names of each shard's tensors.
+
+    There is a shard for the embedding, one for each block, one for the head, and then any that are copied.
+    """
+    outline = model.outline
     shards = [[f"{EMBEDDING}.weight"]]
-    for index in range(model.config.layers):
-        branches = block_branches(model.config, index)
-        names = [name for branch in branches for name in branch.tensors()]
+    for block in outline.blocks:
+        names = list(block.tensors)
         if model.checkpoint.fp8_cache:
-            names += [name for branch in branches for name in branch.mixer.cache_scale_names()]
+            parents = dict.fromkeys(name.rsplit(".", 2)[0] for name in names)
+            scales = [parent + suffix for parent in parents for suffix in KV_SCALES]
+            names += [name for name in scales if name in model.checkpoint]
         shards.append(names)
-    rest = [f"{FINAL_NORM}.weight"]
+    with_head = list(outline.beside_head)
     if not model.confirm_tied():
-        rest.append(f"{HEAD}.weight")
-    return [*shards, rest]
+        with_head.append(f"{HEAD}.weight")
+    return [*shards, with_head, *copied_shards(outline)]
 
 
-def restack(model: Pretrained, weights: MutableMapping[str, Weight]) -> None:
-    """Join the linears that this family stores as one module. This undoes `Checkpoint.unstacked`."""
-    for module, parts in model.stacks.items():
-        names = [f"{part}.weight" for part in parts]
-        if names[0] in weights:
-            stored_rows = torch.tensor([row for rows in parts.values() for row in rows])
-            weights[f"{module}.weight"] = stack([weights.pop(name) for name in names])[stored_rows.argsort()]
+def copied_shards(outline: Outline) -> list[list[str]]:
+    """Divide the tensors that are only passed on into shards that are small enough to hold in memory."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, shape in outline.copied.items():
+        elements = math.prod(shape)
+        if not shards or elements > room:
+            shards.append([])
+            room = _COPIED_SHARD_ELEMENTS
+        shards[-1].append(name)
+        room -= elements
+    return shards
+
+
+def shard_count(outline: Outline) -> int:
+    return len(outline.blocks) + 2 + len(copied_shards(outline))
 
 
 def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales | None:
@@ -89,13 +104,11 @@ class FolderWriter:
         self.model = model
         self.folder = folder
         self.codec = codec
-        self.shards = ShardWriter(folder, model.config.layers + 2)
+        self.shards = ShardWriter(folder, shard_count(model.outline))
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
         self.fp8_cache = False
-        self._fused = [
-            list(group.rows_by_module) for branch in all_branches(model.config) for group in branch.groups
-        ]
+        self._fused = [list(group.rows_by_module) for group in model.outline.groups]
 
     def state(self) -> dict[str, Any]:
         """Return JSON data from which `restore` can resume an interrupted run."""
@@ -116,12 +129,12 @@ class FolderWriter:
 
     def write(self, weights: dict[str, Weight]) -> Path:
         """Write the next shard, and return its file. This empties `weights`, to free their memory."""
-        restack(self.model, weights)
+        self.model.arrange_for_saving(weights)
         codec = self.codec or own
         tensors: dict[str, torch.Tensor] = {}
         for name in list(weights):
             weight = weights.pop(name).to(torch.device("cpu"))
-            if len(weight.shape) == 2:
+            if len(weight.shape) == 2 and name.endswith(".weight"):
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.fp8_cache |= name.endswith(KV_SCALES)
             tensors |= codec.encode(name, weight)
@@ -135,7 +148,7 @@ class FolderWriter:
 
         `folds` are the channel scales that were folded since the weights were read from the model.
         """
-        config = config_for(self.model, tied=HEAD not in self.schemes)
+        config = self.model.saved_config(tied=self.model.saved_name(HEAD) not in self.schemes)
         settings = self._quantization_config()
         beside = {}
         if self.codec:
@@ -153,10 +166,17 @@ class FolderWriter:
         if self.codec is None:
             return {}
         quantized = {module: scheme for module, scheme in self.schemes.items() if scheme}
+        embedding = self.model.saved_name(EMBEDDING)
+        loader_names = self.model.loader_names()
         # A tied head is not written, but loaders count it among the linears all the same.
-        linears = [module for module in dict.fromkeys([*self.schemes, HEAD]) if module != EMBEDDING]
-        ignored = [module for module in linears if module not in quantized]
-        return self.codec.describe(quantized, ignored, EMBEDDING, self.fp8_cache)
+        matrices = dict.fromkeys([*self.schemes, *loader_names])
+        ignored = [module for module in matrices if module not in quantized and module != EMBEDDING]
+        for module, loader_name in loader_names.items():
+            if module in quantized:
+                quantized[loader_name] = quantized[module]
+            elif loader_name not in matrices:
+                ignored.append(loader_name)
+        return self.codec.describe(quantized, ignored, embedding, self.fp8_cache)
 
 
 def update_folder(

@@ -1,13 +1,12 @@
 """Which branches, linears and tensors a decoder has. This module does not import torch."""
 
-import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 
 from qtool.models.branch import Branch, Norm
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD, DecoderConfig
 from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.models.mixers import Attention, GatedMlp
-from qtool.spec import Scheme
+from qtool.models.outline import BlockOutline, Outline
 
 
 def stream_norm(config: DecoderConfig, name: str) -> Norm:
@@ -80,9 +79,7 @@ def vocabulary_group(config: DecoderConfig, module: str) -> InputGroup:
 
 def linear_infos(config: DecoderConfig) -> dict[str, LinearInfo]:
     """Return the modules that can be quantized, by their names, from the embedding to the head."""
-    in_blocks = [group for branch in all_branches(config) for group in branch.groups]
-    groups = [vocabulary_group(config, EMBEDDING), *in_blocks, vocabulary_group(config, HEAD)]
-    return {linear.name: linear for group in groups for linear in group.linears}
+    return outline_of(config).linears
 
 
 def matrix_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
@@ -99,20 +96,21 @@ def tensor_shapes(config: DecoderConfig) -> Iterator[tuple[str, tuple[int, ...]]
     yield f"{HEAD}.weight", (config.vocab_size, config.hidden)
 
 
-def stored_bytes(
-    config: DecoderConfig, schemes: Mapping[str, Scheme], itemsize: int, without: Collection[str] = ()
-) -> int:
-    """Return the size of a checkpoint's tensors, leaving out the weights of the modules in `without`.
-
-    Each float and each scale takes `itemsize` bytes.
-    """
-    total = 0
-    for name, shape in tensor_shapes(config):
-        module = name.removesuffix(".weight")
-        if module in without:
-            continue
-        total += schemes[module].bytes(shape, itemsize) if module in schemes else math.prod(shape) * itemsize
-    return total
+def outline_of(config: DecoderConfig) -> Outline:
+    blocks = []
+    for index in range(config.layers):
+        branches = block_branches(config, index)
+        tensors = {name: shape for branch in branches for name, shape in branch.tensors().items()}
+        blocks.append(BlockOutline(tensors, parts=tuple(branch.groups for branch in branches)))
+    return Outline(
+        family=config.family,
+        max_positions=config.max_positions,
+        tied=config.tied,
+        embedding=vocabulary_group(config, EMBEDDING),
+        blocks=tuple(blocks),
+        head=vocabulary_group(config, HEAD),
+        beside_head=stream_norm(config, FINAL_NORM).tensors(),
+    )
 
 
 def stacked_rows(config: DecoderConfig) -> dict[str, dict[str, list[int]]]:

@@ -48,10 +48,8 @@ def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
     )
 
 
-def split_constraints(constraints: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
+def rank_constraints(constraints: FormatConstraints, config: DecoderConfig, ranks: int) -> FormatConstraints:
     """Return what a format can hold when each rank has its own part."""
-    if ranks == 1:
-        return constraints
     shapes = matrix_shapes(rank_config(config, ranks))
 
     def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:

@@ -8,17 +8,15 @@ says what it counts. The others are rough allowances for all of a step's tempora
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from qtool.models.branch import Branch
-from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
 from qtool.models.linears import InputGroup
-from qtool.models.structure import block_branches, vocabulary_group
+from qtool.models.outline import Outline
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.memory_settings import CHUNK
@@ -83,19 +81,19 @@ class _Speeds(NamedTuple):
 
 
 class JobEstimate:
-    def __init__(self, config: DecoderConfig, task: Task, *, dtype: torch.dtype, ranks: int) -> None:
-        self.config = config
+    def __init__(self, outline: Outline, task: Task, *, dtype: torch.dtype, ranks: int) -> None:
+        self.outline = outline
         self.task = task
         self.itemsize = dtype.itemsize
         self.ranks = ranks
         lengths = [len(sequence) for sequence in task.sequences[::ranks]]
         self.tokens = sum(lengths)  # These are one rank's.
         self.batch_tokens = min(self.tokens, task.memory_settings.batch_size * max(lengths, default=0))
-        self.blocks = [block_branches(config, index) for index in range(config.layers)]
-        self.embedding = vocabulary_group(config, EMBEDDING)
+        self.blocks = [block.parts for block in outline.blocks]
+        self.embedding = outline.embedding
         self.embedding_and_head = [self.embedding]
         if not task.tied:
-            self.embedding_and_head.append(vocabulary_group(config, HEAD))
+            self.embedding_and_head.append(outline.head)
 
     def needs(self) -> ResourceEstimate:
         task = self.task
@@ -106,7 +104,7 @@ class JobEstimate:
             host = max(host, working)
             working = 0
 
-        stream_bytes = activation_store.stream_bytes(self.tokens, self.config.hidden)
+        stream_bytes = activation_store.stream_bytes(self.tokens, self.outline.hidden)
         disk = _JOURNAL_ENTRIES * stream_bytes
         place = activation_store.place(stream_bytes, task.device, task.memory_settings.offload)
         if place == "device":
@@ -116,7 +114,7 @@ class JobEstimate:
         else:
             disk += stream_bytes
         if task.plan.automatic:  # It keeps the input of each block on disk, for the backward pass.
-            disk = max(disk, _FLOAT32 * self.config.layers * sensitivity.TOKENS * self.config.hidden)
+            disk = max(disk, _FLOAT32 * len(self.blocks) * sensitivity.TOKENS * self.outline.hidden)
         return ResourceEstimate(host=_LIBRARY_BYTES + host, device=working, disk=disk)
 
     def seconds(self) -> float:
@@ -124,7 +122,7 @@ class JobEstimate:
         speeds = _measure_speeds(self.task.device)
         total = sum(self._solve_seconds(group, speeds) for group in self.embedding_and_head)
         for block in self.blocks:
-            for group in (group for branch in block for group in branch.groups):
+            for group in (group for branch in block for group in branch):
                 # Both streams pass through each linear, and a calibrated one has a pass that gathers.
                 passes = 3 if self._is_calibrated(group) else 2
                 total += speeds.multiply_add * passes * self.tokens * _weights(group)
@@ -154,7 +152,7 @@ class JobEstimate:
             finished = 0  # The block's earlier branches wait in memory for its shard.
             for branch in block:
                 yield _Peak(working=finished + self._branch_bytes(branch))
-                finished += sum(map(self._result_bytes, branch.groups))
+                finished += sum(map(self._result_bytes, branch))
             yield _Peak(host=2 * finished)  # The shard is written from an encoded copy.
         if self.task.plan.automatic:
             yield from self._sensitivity_peaks()
@@ -162,12 +160,12 @@ class JobEstimate:
     def _sensitivity_peaks(self) -> Iterator[_Peak]:
         """Yield the peaks of linear:auto's measurement, which holds gradients beside values."""
         tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
-        logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.config.vocab_size
+        logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.outline.vocab_size
         yield _Peak(working=self.itemsize * _weights(self.embedding) + logits)
         for block in self.blocks:
             for branch in block:
-                weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(map(_weights, branch.groups))
-                values_per_token = branch.groups[-1].width + self.config.hidden
+                weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(map(_weights, branch))
+                values_per_token = branch[-1].width + self.outline.hidden
                 activations = _AUTO_ACTIVATION_COPIES * _FLOAT32 * tokens * values_per_token
                 yield _Peak(working=weights + activations)
 
@@ -179,10 +177,10 @@ class JobEstimate:
         two_packed_copies = 2 * weights * recipes[0].scheme.bits // 8 if recipes else 0
         return self._result_bytes(group) + two_packed_copies + reading
 
-    def _branch_bytes(self, branch: Branch) -> int:
+    def _branch_bytes(self, branch: Sequence[InputGroup]) -> int:
         """Return the peak while a branch is quantized. Its last group is solved after the streams' pass."""
-        earlier = branch.groups[:-1]
-        last = branch.groups[-1]
+        earlier = branch[:-1]
+        last = branch[-1]
         earlier_weights = sum(map(_weights, earlier))
         last_weights = _weights(last)
         floats = self.itemsize * (earlier_weights + last_weights)
@@ -207,7 +205,7 @@ class JobEstimate:
             statistics += (_NARROW_OPERAND_BYTES if is_narrow else _FLOAT32) * last_weights
         earlier_outputs = sum(rows for group in earlier for rows in group.rows_by_module.values())
         values_per_token = (
-            earlier_outputs + _LAST_INPUT_COPIES * last.width + _STREAM_COPIES * self.config.hidden
+            earlier_outputs + _LAST_INPUT_COPIES * last.width + _STREAM_COPIES * self.outline.hidden
         )
         activations = _FLOAT32 * self.batch_tokens * values_per_token
         forward = floats + earlier_weights + matrices + statistics + activations

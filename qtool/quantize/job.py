@@ -16,10 +16,10 @@ from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.native import require_native
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
-from qtool.models.structure import all_branches, linear_infos, matrix_shapes, stored_bytes, vocabulary_group
-from qtool.quantize.auto.budget import make_budget
+from qtool.quantize.auto.budget import Budget, make_budget
 from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.calibration.sufficiency import check_enough_tokens
@@ -89,11 +89,11 @@ class Job:
 
     def shares_head(self) -> bool:
         """Tell whether a tied embedding and head stay one, as far as is known without reading them."""
-        return self.model.config.tied and self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
+        return self.model.outline.tied and self.plan.recipes.get(HEAD) == self.plan.recipes.get(EMBEDDING)
 
     def recipe_names(self) -> dict[str, str]:
         """Return each quantized module's recipe, in words."""
-        owners = module_owners(self.spec, linear_infos(self.model.config))
+        owners = module_owners(self.spec, self.model.outline.linears)
         return {
             module: "auto" if owners[module] == AUTO else str(recipe)
             for module, recipe in self.plan.recipes.items()
@@ -101,19 +101,17 @@ class Job:
 
     def size(self) -> int:
         """Return about how many bytes the weights will take."""
-        config = self.model.config
         if self.plan.automatic:
-            return make_budget(self.model, self.spec, self.options.constraints, tied=config.tied).total
+            return _budget(self.model, self.spec, self.options.constraints).total
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
         left_out = [HEAD] if self.shares_head() else []
-        return stored_bytes(config, schemes, self.model.checkpoint.dtype.itemsize, left_out)
+        return self.model.outline.stored_bytes(schemes, self.model.checkpoint.dtype.itemsize, left_out)
 
     def channel_scales_bytes(self) -> int:
         """Return the size of the file in which a folder will record the folded channel scales."""
-        config = self.model.config
-        groups = [group for branch in all_branches(config) for group in branch.groups]
+        groups = list(self.model.outline.groups)
         if not self.shares_head():
-            groups.append(vocabulary_group(config, HEAD))
+            groups.append(self.model.outline.head)
         folds = {
             group.producer: scaling.fold_record(torch.ones(group.width), group)
             for group in groups
@@ -140,7 +138,7 @@ class Job:
         task = self.task(memory_settings, tied=self.shares_head())
         if self.calibration and self.plan.automatic:  # Choosing runs the tokens even if the method does not.
             task = replace(task, sequences=self.calibration.sequences)
-        return JobEstimate(self.model.config, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
+        return JobEstimate(self.model.outline, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
 
     def digest(self) -> str:
         """Return a hash of the job's inputs. A file counts as changed if its size or time has.
@@ -174,11 +172,13 @@ def plan_job(
             f"{location.name} is quantized already, and a second rounding would add to its error. "
             f"Leave out {option('quant')}, or name the float model."
         )
-    plan = make_plan(spec, linear_infos(model.config), options.constraints, tied=model.config.tied)
+    plan = make_plan(spec, model.outline.linears, options.constraints, tied=model.outline.tied)
     _check_stacked_modules(model, plan)
+    if plan.fp8_cache:
+        require_native(model, "'kv_cache'", "Leave it out of the spec.")
     if plan.automatic:
         # This refuses a budget that cannot be met.
-        make_budget(model, spec, options.constraints, tied=model.config.tied)
+        _budget(model, spec, options.constraints)
 
     calibration = None
     if plan.calibrated:
@@ -201,6 +201,11 @@ def plan_job(
     )
 
 
+def _budget(model: Pretrained, spec: QuantSpec, constraints: FormatConstraints) -> Budget:
+    native = require_native(model, f"'{AUTO}'", "Use linear:int4-gptq, with overrides for more bits.")
+    return make_budget(native, spec, constraints, tied=model.outline.tied)
+
+
 def _check_stacked_modules(model: Pretrained, plan: Plan) -> None:
     schemes = {module: recipe.scheme for module, recipe in plan.recipes.items()}
     for module, parts in model.stacks.items():
@@ -214,7 +219,7 @@ def _check_stacked_modules(model: Pretrained, plan: Plan) -> None:
 def _choose_tokens(
     model: Pretrained, plan: Plan, *, options: JobOptions, progress: Progress
 ) -> CalibrationSet:
-    widths = {module: width for module, (_, width) in matrix_shapes(model.config).items()}
+    widths = {module: width for module, (_, width) in model.outline.matrix_shapes.items()}
     length = model.sequence_length(
         plan.calibration_seq_length, "calibration_seq_length", selection.DEFAULT_LENGTH
     )
@@ -228,7 +233,7 @@ def _choose_tokens(
         hub_token=options.hub_token,
         progress=progress,
     )
-    check_ids([max(sequence) for sequence in chosen.sequences], model.config.vocab_size)
+    check_ids([max(sequence) for sequence in chosen.sequences], model.outline.vocab_size)
     hessian_widths = [
         widths[module] for module, recipe in plan.recipes.items() if METHODS[recipe.method].solve
     ]

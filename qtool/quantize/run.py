@@ -13,6 +13,7 @@ from qtool.distributed.launch import start_ranks
 from qtool.errors import UnavailableError, option
 from qtool.formats import own
 from qtool.formats.manifest import Manifest
+from qtool.models.native import require_native
 from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.chosen_spec import chosen_spec
@@ -58,12 +59,13 @@ def run_job(
 
 def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, progress: Progress) -> Job:
     """Return the job with a recipe for each linear that the spec leaves to linear:auto."""
+    model = require_native(job.model, AUTO)
 
     def choose() -> list[Any]:
         """Return the choice as JSON data, which the journal can keep."""
         assert job.calibration
         chosen = allocation.choose_schemes(
-            job.model,
+            model,
             job.spec,
             job.calibration.sequences,
             device=job.device,
@@ -77,9 +79,9 @@ def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, pr
     entries = journal.remember("auto", choose) if journal else choose()
     chosen = {tuple(unit): Scheme(**fields) for unit, fields in entries}
     plan = allocation.plan_with(
-        chosen, plan=job.plan, spec=job.spec, config=job.model.config, constraints=job.options.constraints
+        chosen, plan=job.plan, spec=job.spec, config=model.config, constraints=job.options.constraints
     )
-    printed = json.dumps(chosen_spec(job.spec, chosen, job.model.config).data(brief=True))
+    printed = json.dumps(chosen_spec(job.spec, chosen, model.config).data(brief=True))
     log.info("%s chose this spec, which %s takes as it is:\n%s", AUTO, option("quant"), printed)
     memory.release()
     return replace(job, plan=plan)

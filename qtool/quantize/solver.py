@@ -125,13 +125,17 @@ class Solver:
 
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
         """Quantize a group's linears in `weights`. Return the channel scales that its inputs now have."""
+        channel_scales = self.fold_channel_scales(group, weights, inputs) if inputs else None
+        self.solve_scaled(group, weights, inputs, channel_scales)
+        return channel_scales
+
+    def solve_scaled(
+        self, group: InputGroup, weights: Weights, inputs: Inputs | None, channel_scales: Tensor | None
+    ) -> None:
+        """Quantize a group whose channel scales, if it has any, are in its producer and in `inputs`."""
         reader = RowReader(group, weights, self.read)
-        hessian_for = None
-        if inputs:
-            reader.channel_scales = self._fold_channel_scales(reader, weights, inputs)
-            if reader.channel_scales is not None:
-                inputs.divide(reader.channel_scales)
-            hessian_for = cache(partial(factorize, inputs.gram))
+        reader.channel_scales = channel_scales
+        hessian_for = cache(partial(factorize, inputs.gram)) if inputs else None
 
         # Neighbouring modules that have one recipe are solved as one matrix.
         for recipe, neighbours in groupby(group.rows_by_module, self.recipes.get):
@@ -147,12 +151,14 @@ class Solver:
             row_counts = {module: group.rows_by_module[module] for module in modules}
             for module, rows in end_to_end(row_counts).items():
                 weights[f"{module}.weight"] = result[rows]
-                self.records[module] = _record(module, solved, scaled=reader.channel_scales is not None)
-        return reader.channel_scales
+                self.records[module] = _record(module, solved, scaled=channel_scales is not None)
 
-    def _fold_channel_scales(self, reader: RowReader, weights: Weights, inputs: Inputs) -> Tensor | None:
-        """Choose and fold the one set of channel scales that a group can have, if it wants any."""
-        group = reader.group
+    def fold_channel_scales(self, group: InputGroup, weights: Weights, inputs: Inputs) -> Tensor | None:
+        """Choose and fold the one set of channel scales that a group can have, if it wants any.
+
+        This divides the group's producer in `weights`, and `inputs`, by the scales.
+        """
+        reader = RowReader(group, weights, self.read)
         check_finite(inputs.peak, next(iter(group.rows_by_module)))
         candidates = scaling_recipes(group, self.recipes)
         if not candidates:
@@ -176,6 +182,7 @@ class Solver:
         scales = self.process_group.broadcast(scales)  # The ranks' CPUs may have chosen differently.
         folded = scaling.fold(scales, group, weights)
         self.folds[group.producer] = scaling.fold_record(folded, group)
+        inputs.divide(folded)
         return folded
 
     def _solve_modules(

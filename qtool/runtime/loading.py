@@ -9,10 +9,10 @@ from qtool.errors import InputError, option
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
+from qtool.models.native import require_native, split_constraints
+from qtool.models.opening import open_pretrained
 from qtool.models.placement import choose_device, choose_dtype
-from qtool.models.pretrained import Pretrained
 from qtool.models.standard import first_nonstandard
-from qtool.models.tensor_parallel import split_constraints
 from qtool.runtime.runners.aoti import CompiledRunner
 from qtool.runtime.runners.base import EagerRunner, Runner
 from qtool.runtime.runners.cuda_graph import GraphRunner
@@ -37,10 +37,10 @@ class CheckpointModel:
         ranks: int | None = None,
     ) -> None:
         self.device = choose_device(device)
-        self.pretrained = Pretrained(
+        self.pretrained = open_pretrained(
             path, dtype=choose_dtype(dtype, self.device), tokenizer=tokenizer, params=params, adapter=adapter
         )
-        self.max_positions = self.pretrained.config.max_positions
+        self.max_positions = self.pretrained.outline.max_positions
         self.usual_length = USUAL_LENGTH
         self.manifest = self.pretrained.checkpoint.manifest
         stored_ranks = self.pretrained.checkpoint.ranks
@@ -51,7 +51,7 @@ class CheckpointModel:
                 f"Leave out {option('tensor_parallel')}."
             )
         if stored_ranks != self.ranks:
-            self.pretrained.check_within(split_constraints(ANY, self.pretrained.config, self.ranks))
+            self.pretrained.check_within(split_constraints(ANY, self.pretrained, self.ranks))
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -60,13 +60,14 @@ class CheckpointModel:
     def load(self, length: int, progress: Progress = silent) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
         capacity = min(length, self.max_positions)
+        model = require_native(self.pretrained, "Running")
         if self.ranks > 1:
             check_devices(self.ranks, self.device, option("tensor_parallel"))
             return ParallelRunner(
-                self.pretrained, device=self.device, capacity=capacity, ranks=self.ranks, progress=progress
+                model, device=self.device, capacity=capacity, ranks=self.ranks, progress=progress
             )
-        backend = backend_for(self.pretrained, self.device)
-        decoder = Decoder(self.pretrained, backend, capacity, fuse_branches=True, progress=progress)
+        backend = backend_for(model, self.device)
+        decoder = Decoder(model, backend, capacity, fuse_branches=True, progress=progress)
         if self.device.type != "cuda" or backend.ops is reference:
             return EagerRunner(decoder)
         if unknown := first_nonstandard(decoder.config):

@@ -89,12 +89,12 @@ class Spill:
             file.truncate(size)
             if hasattr(os, "posix_fallocate"):  # A full disk would otherwise be a SIGBUS later.
                 os.posix_fallocate(file.fileno(), 0, size)
-            self._mapping = mmap.mmap(file.fileno(), size)
+            self.mapping = mmap.mmap(file.fileno(), size)
         self._used_bytes = 0
 
     def put(self, tensor: Tensor) -> Tensor:
         """Return a copy of the tensor that lies in the file. Only a chunk of it is in memory at a time."""
-        copy = self._allocate(tensor.shape, tensor.dtype)
+        copy = self.allocate(tensor.shape, tensor.dtype)
         targets = copy.view(-1).split(_CHUNK_ELEMENTS)
         sources = tensor.flatten().split(_CHUNK_ELEMENTS)
         for target, source in zip(targets, sources, strict=True):
@@ -102,12 +102,17 @@ class Spill:
             self.evict()
         return copy
 
+    @property
+    def free_bytes(self) -> int:
+        return len(self.mapping) - self._used_bytes
+
     def evict(self) -> None:
         """Take the file's pages out of this process's memory. They are read again when they are used."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
+        self.mapping.madvise(mmap.MADV_DONTNEED)
 
-    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor of zeros that lies in the file."""
         count = math.prod(shape)
         offset = self._used_bytes
         self._used_bytes += count * dtype.itemsize
-        return torch.frombuffer(self._mapping, dtype=dtype, count=count, offset=offset).view(*shape)
+        return torch.frombuffer(self.mapping, dtype=dtype, count=count, offset=offset).view(tuple(shape))

@@ -17,7 +17,7 @@ from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import tiny
 
@@ -52,7 +52,7 @@ def their_logits(adapted):
 
 def our_logits(model, adapter):
     decoder = Decoder(
-        Pretrained(Path(model), adapter=adapter),
+        NativeModel(Path(model), adapter=adapter),
         Backend(torch.device("cpu"), torch.float32, False),
         len(tiny.IDS),
     )
@@ -116,7 +116,7 @@ def test_each_kind_gives_pefts_logits(tmp_path, kind):
     for name in merged:
         assert_close(merged.tensor(name, slice(5, 30)), merged[name][5:30])
     if "stays tied" in kind:
-        assert Pretrained(model, adapter=tmp_path / "lora").confirm_tied()
+        assert NativeModel(model, adapter=tmp_path / "lora").confirm_tied()
 
 
 def test_adalora_with_ranks_that_training_has_pruned(model, tmp_path):
@@ -150,7 +150,7 @@ def test_an_adapter_that_repeats_blocks(model, tmp_path):
     adapted = train(model, lora(layer_replication=[[1, 2], [0, 2]]), tmp_path / "lora")
     assert_same(our_logits(model, tmp_path / "lora"), their_logits(adapted))
     with pytest.raises(InputError, match=r"layer_replication.* settings for each layer"):
-        Pretrained(tiny.family(tmp_path / "gemma", "gemma2"), adapter=tmp_path / "lora")
+        NativeModel(tiny.family(tmp_path / "gemma", "gemma2"), adapter=tmp_path / "lora")
 
 
 NEW_ROWS = {
@@ -179,14 +179,14 @@ def test_tables_that_were_changed_before_training(qtool, tmp_path, kind):
 def test_new_rows_that_were_not_saved_are_refused(model, tmp_path):
     train(model, lora(modules_to_save=["lm_head"]), tmp_path / "lora", 520, save_embedding_layers=False)
     with pytest.raises(InputError, match=r"520 tokens, but model\.embed_tokens.* save_embedding_layers"):
-        Pretrained(model, adapter=tmp_path / "lora")
+        NativeModel(model, adapter=tmp_path / "lora")
 
 
 def test_a_bias_that_the_family_cannot_hold_is_refused(tmp_path):
     model = tiny.family(tmp_path / "m", "mistral")
     train(model, lora(lora_bias=True), tmp_path / "lora")
     with pytest.raises(InputError, match=r"lora_bias.* a mistral model cannot hold"):
-        Pretrained(model, adapter=tmp_path / "lora")
+        NativeModel(model, adapter=tmp_path / "lora")
 
 
 def test_wrapped_names_and_a_value_head(model, tmp_path, caplog):
@@ -207,7 +207,7 @@ def test_a_whole_state_dict_with_its_adapter_inside(model, tmp_path):
     save_file({name: tensor.clone() for name, tensor in adapted.state_dict().items()}, model / "whole")
     (model / "whole").replace(file)
     with pytest.raises(InputError, match=r"not merged.* add `adapter=.*model\.safetensors"):
-        Pretrained(model)
+        NativeModel(model)
     shutil.copy(tmp_path / "lora/adapter_config.json", model)
     assert_same(our_logits(model, file), their_logits(adapted))
 
@@ -227,7 +227,7 @@ def test_a_stale_adapter_beside_a_newer_one_is_refused(model, tmp_path):
     train(model, lora(), tmp_path / "lora")
     train(model, lora(), tmp_path / "lora", safe_serialization=False)
     with pytest.raises(InputError, match=r"adapter_model\.safetensors and adapter_model\.bin"):
-        Pretrained(model, adapter=tmp_path / "lora")
+        NativeModel(model, adapter=tmp_path / "lora")
 
 
 def unfolded_copy(original, folded, folder):
@@ -274,7 +274,7 @@ def test_what_was_folded_must_be_known(qtool, model, tmp_path):
     settings = tmp_path / "on-folded/adapter_config.json"
     settings.write_text(settings.read_text().replace(str(folded), "someone/folded"))
     with pytest.raises(InputError, match=r"someone/folded, which could be"):
-        Pretrained(folded, adapter=settings.parent)
+        NativeModel(folded, adapter=settings.parent)
 
     train(model, lora(), tmp_path / "lora")
     (folded / "qtool.scales").unlink()
@@ -282,7 +282,7 @@ def test_what_was_folded_must_be_known(qtool, model, tmp_path):
     del manifest["folded_scales"]  # The earliest folders say it only of each layer.
     (folded / "qtool.json").write_text(json.dumps(manifest))
     with pytest.raises(InputError, match=r"no record of them.* original float model"):
-        Pretrained(folded, adapter=tmp_path / "lora")
+        NativeModel(folded, adapter=tmp_path / "lora")
 
 
 @pytest.mark.slow
@@ -294,15 +294,15 @@ def test_only_the_adapted_weights_of_a_quantized_folder_become_floats(qtool, mod
     result = qtool("export", "int4", "--adapter", folder, "-o", "out.gguf", "--json").json
     assert any("4 quantized weights" in warning for warning in result["warnings"])
     assert_same(our_logits("int4", folder), expected)
-    kept = {module.rpartition(".")[2] for module in Pretrained(Path("out.gguf")).schemes}
+    kept = {module.rpartition(".")[2] for module in NativeModel(Path("out.gguf")).schemes}
     assert "k_proj" in kept and not kept & {"q_proj", "v_proj"}
 
     Path("int4/qtool.json").unlink()
     with pytest.raises(InputError, match="quantized by another tool"):
-        Pretrained(Path("int4"), adapter=folder)
+        NativeModel(Path("int4"), adapter=folder)
     assert qtool("export", "int4", "--format", "hf", "-o", "converted", "--no-verify").code == 0
     with pytest.raises(InputError, match="no record of them"):
-        Pretrained(Path("converted"), adapter=folder)
+        NativeModel(Path("converted"), adapter=folder)
 
 
 def test_settings_that_only_training_reads_change_nothing(model, tmp_path):

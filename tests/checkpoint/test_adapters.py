@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import layouts, tiny
 
 pytestmark = [pytest.mark.usefixtures("seed"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -78,7 +78,7 @@ def test_torchtunes_adapter_equals_pefts(model, tmp_path):
         found = Checkpoint(base, adapter=folder)
         assert all(found[name].equal(expected[name]) for name in expected)
     with pytest.raises(InputError, match=r"add `adapter=.* name .*consolidated\.00\.pth"):
-        Pretrained(folder)
+        NativeModel(folder)
     assert tiny.logits(folder / "consolidated.00.pth").equal(tiny.logits(model))
     assert tiny.logits(folder.rename(tmp_path / "epoch_0")).equal(tiny.logits(model))
 
@@ -108,7 +108,7 @@ def test_a_variant_that_is_not_built_is_refused(model, tmp_path, change, words):
     file = folder / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(InputError, match=words):
-        Pretrained(model, adapter=folder)
+        NativeModel(model, adapter=folder)
 
 
 @pytest.mark.slow
@@ -124,7 +124,7 @@ def test_it_is_merged_before_quantizing(qtool, model, tmp_path):
 def test_its_own_chat_template_is_used(model, tmp_path):
     train(model, folder := tmp_path / "lora")
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
-    assert Pretrained(model, adapter=folder).tokenizer.chat_template.endswith("!")
+    assert NativeModel(model, adapter=folder).tokenizer.chat_template.endswith("!")
 
 
 def test_torchtunes_weights_are_neither_passed_over_nor_merged_twice(model, tmp_path):
@@ -133,6 +133,6 @@ def test_torchtunes_weights_are_neither_passed_over_nor_merged_twice(model, tmp_
     (model / "adapter_config.json").write_text(json.dumps({"r": 4, "lora_alpha": 6}))
     torch.save(load_file(model / "model.safetensors"), model / "hf_model_0001_0.pt")
     with pytest.raises(InputError, match=r"a fine-tune, hf_model_0001_0\.pt"):
-        Pretrained(model)
+        NativeModel(model)
     with pytest.raises(InputError, match="Leave out `adapter`"):
-        Pretrained(model / "hf_model_0001_0.pt", adapter=model)
+        NativeModel(model / "hf_model_0001_0.pt", adapter=model)

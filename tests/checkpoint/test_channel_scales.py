@@ -11,7 +11,7 @@ from qtool import hub
 from qtool.checkpoint import channel_scales
 from qtool.errors import InputError
 from qtool.formats.manifest import Manifest
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.job import JobOptions, plan_job
 from qtool.spec import parse_spec
 from tests.helpers import tiny
@@ -96,5 +96,5 @@ def test_a_lost_record_is_not_taken_for_no_scales(qtool, model):
 @pytest.mark.parametrize("spec", [SMOOTH, {"linear:int4-gptq": FEW | {"node_type": "*"}}])
 def test_the_records_size_is_known_beforehand(qtool, model, spec):
     assert qtool("quantize", model, "--quant", spec, "-o", "out").code == 0
-    job = plan_job(Pretrained(model), hub.resolve(str(model)), parse_spec(spec), options=JobOptions())
+    job = plan_job(NativeModel(model), hub.resolve(str(model)), parse_spec(spec), options=JobOptions())
     assert job.channel_scales_bytes() == Path("out", channel_scales.FILE_NAME).stat().st_size

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 
 RENAMED = {
@@ -53,7 +53,7 @@ def test_weights_inside_a_trainers_pickle(model, key):
 def test_two_models_in_one_file_are_refused(model, prefix, words):
     tiny.edit(model, lambda tensors: tensors.update({prefix + name: t * 2 for name, t in tensors.items()}))
     with pytest.raises(InputError, match=words):
-        Pretrained(model)
+        NativeModel(model)
 
 
 def test_tensors_outside_the_language_model_are_left_out_and_named(qtool, model):
@@ -74,12 +74,12 @@ def test_tensors_outside_the_language_model_are_left_out_and_named(qtool, model)
 def test_a_trained_bias_that_the_config_lacks_is_refused(tmp_path):
     model = tiny.configure(tiny.family(tmp_path / "m", "llama"), mlp_bias=False)
     with pytest.raises(InputError, match=r"proj\.bias, for which its config\.json has no place"):
-        Pretrained(model)
+        NativeModel(model)
 
 
 def test_a_classifier_is_refused_for_its_missing_head(model):
     with pytest.raises(InputError, match="a classifier or a bare decoder"):
-        Pretrained(rename(model, lambda name: name.replace("lm_head", "score")))
+        NativeModel(rename(model, lambda name: name.replace("lm_head", "score")))
 
 
 def test_gemma_3s_tower_is_among_the_warnings(qtool, tmp_path):
@@ -106,11 +106,11 @@ def save_shards(model, folder, *, trained):
 def test_an_old_single_file_beside_newer_shards_is_refused(model, tmp_path):
     save_shards(model, tmp_path / "newer", trained=True)
     with pytest.raises(InputError, match=r"both model\.safetensors and model\.safetensors\.index\.json"):
-        Pretrained(model)
+        NativeModel(model)
     assert tiny.logits(model / "model.safetensors.index.json").equal(tiny.logits(tmp_path / "newer"))
     next(model.glob("model-00002*")).unlink()
     with pytest.raises(InputError, match=r"both model\.safetensors and"):
-        Pretrained(model)
+        NativeModel(model)
 
 
 def test_second_copies_and_an_index_without_shards_are_harmless(model, tmp_path):
@@ -129,7 +129,7 @@ def test_a_pickle_of_another_save_is_refused_unless_the_config_chooses(model):
     tensors = load_file(model / "model.safetensors")
     torch.save({name: tensor * 2 for name, tensor in tensors.items()}, model / "pytorch_model.bin")
     with pytest.raises(InputError, match=r"both model\.safetensors and pytorch_model\.bin"):
-        Pretrained(model)
+        NativeModel(model)
     tiny.configure(model, transformers_weights="model.safetensors")
     assert Checkpoint(model)["lm_head.weight"].equal(tensors["lm_head.weight"])
 
@@ -138,7 +138,7 @@ def test_a_pickle_of_another_save_is_refused_unless_the_config_chooses(model):
 def test_weights_that_were_not_gathered_are_refused_as_such(model, height):
     tiny.edit(model, lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(height)}))
     with pytest.raises(InputError, match="without gathering"):
-        Pretrained(model)
+        NativeModel(model)
 
 
 @pytest.mark.parametrize(
@@ -155,4 +155,4 @@ def test_a_folder_whose_weights_lie_below_it_says_what_to_do(model, files, remed
         (model / name).parent.mkdir()
         (model / name).touch()
     with pytest.raises(InputError, match=remedy):
-        Pretrained(model)
+        NativeModel(model)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from qtool import api
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 
 WEIGHTS = "model.safetensors"
@@ -109,14 +109,14 @@ def test_a_tokenizer_that_is_far_too_small_is_refused(qtool, tmp_path):
     (model / "tokenizer.json").write_text(tiny.tokenizer_json(512), encoding="utf-8")
     qtool("quantize", model, "--quant", "int4").refused(2, "only 512 tokens", "49152 rows")
     padded = tiny.write(tmp_path / "padded", vocab_size=2048)
-    assert Pretrained(padded).tokenizer.vocab_size == tiny.TOKENS
+    assert NativeModel(padded).tokenizer.vocab_size == tiny.TOKENS
 
 
 def test_a_tokenizer_that_lacks_the_models_stop_tokens_is_refused(tmp_path):
     model = tiny.write(tmp_path / "m", vocab_size=4096, hidden_size=64, num_hidden_layers=1)
     (model / "generation_config.json").write_text('{"eos_token_id": [4000, 4002]}')
     with pytest.raises(InputError, match="another model's"):
-        _ = Pretrained(model).tokenizer
+        _ = NativeModel(model).tokenizer
 
 
 def other_model(model):

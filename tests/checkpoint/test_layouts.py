@@ -14,7 +14,7 @@ from qtool.checkpoint import meta_params
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
 from qtool.formats.stored import Stored
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import layouts, tiny
 
 GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 6, "calibration_seq_length": 64}}
@@ -50,7 +50,7 @@ def test_keys_tell_the_layout_whatever_the_file_is_called(model, tmp_path):
     save_file(layouts.state(model, layouts.TORCHTUNE), model / "model.safetensors")
     assert tiny.logits(model).equal(expected)
     with pytest.raises(InputError, match="only for Llama and Mistral"):
-        Pretrained(tiny.configure(model, model_type="qwen2"))
+        NativeModel(tiny.configure(model, model_type="qwen2"))
 
 
 @pytest.mark.slow
@@ -87,8 +87,8 @@ def test_scaled_rope_of_another_size_needs_its_factor(tmp_path):
     )
     folder = set_params(layouts.meta(model, tmp_path / "meta"), use_scaled_rope=True)
     with pytest.raises(InputError, match="Add rope_scale_factor"):
-        Pretrained(folder)
-    assert Pretrained(set_params(folder, rope_scale_factor=16.0)).config == Pretrained(model).config
+        NativeModel(folder)
+    assert NativeModel(set_params(folder, rope_scale_factor=16.0)).config == NativeModel(model).config
 
 
 @pytest.mark.slow
@@ -127,7 +127,7 @@ FAULTS = {
 def test_a_fault_is_named(model, tmp_path, words):
     FAULTS[words](folder := layouts.meta(model, tmp_path / "meta", 2))
     with pytest.raises(InputError, match=words):
-        Pretrained(folder)
+        NativeModel(folder)
 
 
 @pytest.mark.thorough
@@ -155,7 +155,7 @@ def test_torchchats_line_with_the_real_tokenizer(qtool, tmp_path, release, rows)
     assert qtool("export", *source, "--format", "hf", "-o", "hf").code == 0
     assert_close(tiny.transformers_logits("hf"), tiny.logits(model), atol=2e-3, rtol=0)
     ours, theirs, text = (
-        Pretrained(folder).tokenizer,
+        NativeModel(folder).tokenizer,
         AutoTokenizer.from_pretrained("hf"),
         tiny.prose()[:9000] + " 東京 🦙 12345",
     )

@@ -13,7 +13,7 @@ from qtool import api
 from qtool.data import read_documents, sequences
 from qtool.data.rows import to_document
 from qtool.errors import InputError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration import selection
 from tests.helpers import tiny
 
@@ -145,7 +145,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
-    return Pretrained(folder).tokenizer
+    return NativeModel(folder).tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +185,7 @@ def test_a_text_prompt_and_its_completion_are_joined_and_end_in_one_eos(
 
 def test_alpaca_has_its_own_prompt_where_there_is_no_template(model, tmp_path):
     (model / "chat_template.jinja").unlink()
-    tokenizer = Pretrained(model).tokenizer
+    tokenizer = NativeModel(model).tokenizer
     save_array(tmp_path / "a.json", [FORMS["alpaca"][0]])
     [ids] = read(tmp_path / "a.json", tokenizer)
     assert tokenizer.decode(ids).endswith(f"\n\n### Instruction:\n{QUESTION}\n\n### Response:\n{ANSWER}")
@@ -295,14 +295,14 @@ def test_text_that_is_templated_already_keeps_one_bos(folder, tokenizer, judge, 
 
 
 def test_a_conversation_has_no_bos_that_its_template_does_not_write(folder, judge, tmp_path):
-    tokenizer = Pretrained(folder).tokenizer
+    tokenizer = NativeModel(folder).tokenizer
     tokenizer.chat_templates["default"] = tiny.TEMPLATE
     save_lines(tmp_path / "a.jsonl", [{"messages": TALK}])
     assert read(tmp_path / "a.jsonl", tokenizer) == [chat_ids(judge, TALK, chat_template=tiny.TEMPLATE)]
 
 
 def test_a_role_that_the_template_leaves_out_is_refused(folder, tmp_path):
-    tokenizer = Pretrained(folder).tokenizer
+    tokenizer = NativeModel(folder).tokenizer
     tokenizer.chat_templates["default"] = (
         "{% for m in messages if m.role != 'bing' %}{{ m.content }}{% endfor %}"
     )

@@ -11,7 +11,7 @@ import pytest
 from qtool import api, tokenizers
 from qtool.data import encoding, read_documents, sequences
 from qtool.evaluate import scores
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration.selection import CORPUS
 from tests.helpers import tiny
 
@@ -36,7 +36,7 @@ def check_same_windows(tokenizer, path, monkeypatch):
 
 
 def test_chunks_give_the_ids_of_the_whole_text(model, tmp_path, monkeypatch):
-    check_same_windows(Pretrained(model).tokenizer, tmp_path / "a.txt", monkeypatch)
+    check_same_windows(NativeModel(model).tokenizer, tmp_path / "a.txt", monkeypatch)
 
 
 @pytest.mark.thorough

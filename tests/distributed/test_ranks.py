@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from qtool.distributed import launch, process_group
 from qtool.formats.group_index import padded
 from qtool.kernels.gpu import ops, triton_kernel
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.tensor_parallel import Cut
 from qtool.numerics.weight import dense
 from qtool.quantize.resume import Journal
@@ -50,10 +50,10 @@ def test_two_ranks_calibrate_as_well_as_one_and_resume_after_a_death(qtool, mode
     one, two = (qtool(*command, f"{n}", "--devices", n).json["manifest"]["layers"] for n in (1, 2))
     first = "model.layers.0.self_attn.v_proj"
     assert two[first]["output_error"] == pytest.approx(one[first]["output_error"], rel=0.01)
-    ids = Pretrained(model).tokenizer.encode(tiny.prose()[-900:])[:256]
+    ids = NativeModel(model).tokenizer.encode(tiny.prose()[-900:])[:256]
     alone, together = (tiny.kl(tiny.logits(model, ids), tiny.logits(Path(n), ids)) for n in "12")
     assert together < 1.15 * alone
-    scales = [Pretrained(Path(n)).checkpoint["model.layers.0.self_attn.k_scale"] for n in "12"]
+    scales = [NativeModel(Path(n)).checkpoint["model.layers.0.self_attn.k_scale"] for n in "12"]
     assert_close(*scales, rtol=1e-3, atol=0)
 
     def record(journal, ranks, done, *rest, method=Journal.record):
@@ -166,7 +166,7 @@ def test_each_rank_has_its_own_part_of_the_weights(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family, torch.float16, num_attention_heads=8, intermediate_size=256)
     spec = {"linear:int4": {"groupsize": 16}}
     assert qtool("export", model, "--quant", spec, "--tensor-parallel", 4, "-o", "out").code == 0
-    whole = Pretrained(Path("out"))
+    whole = NativeModel(Path("out"))
     parts = [whole.part(rank, 4) for rank in range(4)]
     for name, dim, order in [("mlp.up", 0, range(4)), ("mlp.down", 1, range(4)), ("self_attn.k", 0, (1, 2))]:
         module = f"model.layers.1.{name}_proj"
@@ -191,7 +191,7 @@ def test_a_stored_folder_with_files_for_each_rank_still_runs(qtool):
 
 @pytest.mark.gpu_offline
 def test_uneven_groups_run_on_the_gpu_kernels(model, tmp_path, seed):
-    whole = Pretrained(upload(model, tmp_path / "upload"))
+    whole = NativeModel(upload(model, tmp_path / "upload"))
     weight, x = Cut(whole.config, 1, 2)(f"{DOWN}.weight", whole.matrix(DOWN)), torch.randn(3, 128)
     wide = padded(weight)
     found = gpu.multiply(triton_kernel, ops.reorder(x.to(gpu.DEVICE), wide.order.to(gpu.DEVICE)), wide)

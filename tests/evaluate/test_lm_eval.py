@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, processors
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.runners.base import ArtifactRunner
 from tests.helpers import tiny
 
@@ -80,7 +80,7 @@ def judge(folder, length):
 def adapter(runner, folder, length):
     from qtool.evaluate.lm_eval_model import RunnerLM
 
-    return RunnerLM(runner, Pretrained(folder).tokenizer, length)
+    return RunnerLM(runner, NativeModel(folder).tokenizer, length)
 
 
 def ask(lm, kind, arguments):

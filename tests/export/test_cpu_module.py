@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from qtool.export.aoti import compilation
 from qtool.export.aoti.cpu_module import FusedModule, UnfusedModule, cpu_module
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.runners.aoti import LONG_SEQUENCE
 from tests.helpers import tiny
 
@@ -16,7 +16,7 @@ IDS = torch.tensor(tiny.IDS[:CAPACITY])
 
 
 def load(folder, fuse_branches=True):
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     return cpu_module(
         Decoder(model, backend_for(model, torch.device("cpu")), CAPACITY, fuse_branches=fuse_branches)
     )

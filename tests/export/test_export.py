@@ -23,7 +23,7 @@ from qtool.export.verify import plain_torch
 from qtool.formats import artifact
 from qtool.kernels.cpu import cpu_kernel, native
 from qtool.models.layers import BranchList
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import aoti as compiled
 from tests.helpers import tiny
@@ -168,7 +168,7 @@ def test_it_is_scored_in_one_call_only_if_its_manifest_allows(built, monkeypatch
 
 @pytest.mark.parametrize("built", ["so"], indirect=True)
 def test_verification_sees_a_fault_in_any_row(built, tmp_path):
-    model = Pretrained(built.with_name("quantized"))
+    model = NativeModel(built.with_name("quantized"))
     decoder = tiny.runner(built.with_name("quantized"), own_kernels=True).decoder
     calls = plain_torch.probe_calls(model, 32)
     column_call = plain_torch.column_call(calls)
@@ -473,7 +473,7 @@ def test_no_compiler_stops_an_export_early_and_only_slows_generation(model, tmp_
     )
     result = json.loads(run("generate", "--prompt", "The man", "--max-new-tokens", "1", "--json").stdout)
     assert result["kernels"] == ["reference"] and "plain torch" in result["warnings"][0]
-    expected = tiny.transformers_logits(model, Pretrained(model).tokenizer.encode("The man"))[
+    expected = tiny.transformers_logits(model, NativeModel(model).tokenizer.encode("The man"))[
         -1, : tiny.TOKENS
     ]
     assert result["samples"][0]["tokens"] == [int(expected.argmax())]

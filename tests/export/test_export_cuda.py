@@ -26,7 +26,7 @@ from qtool.formats.manifest import Manifest
 from qtool.kernels import reference, selftest
 from qtool.kernels.cpu import build
 from qtool.kernels.gpu import driver, toolkit
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime import loading
 from qtool.runtime.runners import aoti as compiled
 from qtool.runtime.runners.base import EagerRunner
@@ -142,7 +142,7 @@ def test_the_hosts_copy_of_the_weights_is_gone_before_inductor_makes_its_own(tmp
 
 def test_the_estimate_counts_inductors_two_copies_and_the_cache(model):
     def needs(size, length=0):
-        contents = OutputDescription.of(Pretrained(model), None, length)
+        contents = OutputDescription.of(NativeModel(model), None, length)
         return Compiled("so").estimate(contents, ExportSettings(length, device=torch.device("cuda:0")), size)
 
     assert needs(5 << 30).host - needs(4 << 30).host == 2 << 30
@@ -258,7 +258,7 @@ def test_the_wrong_gpu_is_refused_before_any_code_is_loaded(tmp_path, monkeypatc
 
 
 def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
-    model = Pretrained(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
+    model = NativeModel(tiny.write(tmp_path / "tiny", max_position_embeddings=512))
     calls = plain_torch.probe_calls(model, 512, long_prompt=True)
     assert max(len(positions) for _, positions in calls) > max(launch_plan.STEP_TOKENS)
     assert int(plain_torch.probe_calls(model, 64, long_prompt=True)[-1][1]) == 63

@@ -12,7 +12,7 @@ from qtool import api
 from qtool.errors import CheckError
 from qtool.export.fidelity import held_out
 from qtool.export.fidelity.measure import Divergence
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration.selection import CORPUS
 from tests.helpers import tiny
 
@@ -21,7 +21,7 @@ INT2 = {"linear:int2": {"groupsize": 32}}
 
 def transformers_kl(original, changed):
     """The mean KL and the top-1 agreement on the held-out text, with both models run by transformers."""
-    passages = held_out.sequences(Pretrained(original))
+    passages = held_out.sequences(NativeModel(original))
     logits = []
     for folder in (original, changed):
         model = tiny.transformers_model(folder)
@@ -66,7 +66,7 @@ def test_the_kl_counts_the_rounding_of_activations_and_of_the_cache(tmp_path, fa
     (tmp_path / "text.txt").write_text(tiny.prose()[:3000], encoding="utf-8")
     calibration = tmp_path / "text.txt" if "kv_cache" in spec else None
     written = api.quantize(model, spec, tmp_path / "out", calibration=calibration)
-    passages = held_out.sequences(Pretrained(model))
+    passages = held_out.sequences(NativeModel(model))
     expected, found = (
         torch.cat([tiny.logits(folder, ids) for ids in passages]) for folder in (model, written.path)
     )

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from qtool import hub
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 from tests.helpers.rope_settings import LLAMA3, YARN
 
@@ -69,7 +69,7 @@ def test_each_family_gives_our_logits(qtool, tmp_path, name):
         assert qtool("export", model, *options, "-o", path).code == 0
         ids, logits = run(path, TEXT)
         expected = tiny.logits(Path(path) if options else model, ids)[-1]
-        assert ids == Pretrained(model).tokenizer.encode(TEXT) and len(ids) > 32
+        assert ids == NativeModel(model).tokenizer.encode(TEXT) and len(ids) > 32
         assert (logits - expected).norm() < limit * expected.norm()
 
 
@@ -104,7 +104,7 @@ def test_real_tokenizers_give_our_tokens(qtool, tmp_path, release, rows):
         (model / "tokenizer.model").unlink()
     assert qtool("export", model, "-o", "m.gguf").code == 0
     text = TEXT + "  It's 12345 o'clock\n\n\tin 東京 🦙, naïvely"
-    assert run("m.gguf", text)[0] == Pretrained(model).tokenizer.encode(text)
+    assert run("m.gguf", text)[0] == NativeModel(model).tokenizer.encode(text)
 
 
 def test_it_carries_the_template_and_every_stop_token(qtool, model):

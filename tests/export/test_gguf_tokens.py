@@ -12,7 +12,7 @@ import gguf
 import pytest
 
 from qtool.formats.artifact import bundle
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 from tests.helpers.tiny_tokenizers import BOS, CHATML, END, EOS, START, dump, make, vocabulary, write
 
@@ -73,7 +73,7 @@ def test_bos_and_eos_are_added_as_after_llama_cpps_conversion(qtool, tmp_path, p
     model = model_with(tmp_path / "m", make(post=post, **flags))
     assert qtool("export", model, "-o", "m.gguf").code == 0
     adds = gguf.SpecialVocab(model).add_special_token
-    expected = Pretrained(model).tokenizer.encode("fox", special_tokens=False)
+    expected = NativeModel(model).tokenizer.encode("fox", special_tokens=False)
     if adds.get("bos"):
         expected = [BOS, *expected]
     if adds.get("eos"):
@@ -127,7 +127,7 @@ def test_a_large_tokenizer_makes_no_long_string(qtool, model):
     assert qtool("export", model, "-o", "m.gguf").code == 0
     values = [value if isinstance(value, list) else [value] for value in fields("m.gguf").values()]
     assert max(len(each) for value in values for each in value if isinstance(each, str)) < 500_000
-    assert ballast.encode() in Pretrained(Path("m.gguf")).tokenizer_files["tokenizer_config.json"]
+    assert ballast.encode() in NativeModel(Path("m.gguf")).tokenizer_files["tokenizer_config.json"]
 
 
 @pytest.mark.slow
@@ -142,7 +142,7 @@ def test_a_file_whose_zip_is_one_string_still_opens(qtool, model, monkeypatch):
     monkeypatch.setattr(gguf.GGUFWriter, "add_array", add_value)
     assert qtool("export", model, "-o", "m.gguf").code == 0
     assert isinstance(fields("m.gguf")["qtool.files"], str)
-    assert Pretrained(Path("m.gguf")).tokenizer.fingerprint == Pretrained(model).tokenizer.fingerprint
+    assert NativeModel(Path("m.gguf")).tokenizer.fingerprint == NativeModel(model).tokenizer.fingerprint
 
 
 def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_path):
@@ -153,7 +153,7 @@ def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_
     options = {"groupsize": 32, "calibration_limit": 8, "calibration_seq_length": 128}
     spec = json.dumps({"linear:int4-gptq": options})
     assert qtool("export", model, "--quant", spec, "--calibration", text, "-o", "m.gguf").code == 0
-    checkpoint = Pretrained(Path("m.gguf")).checkpoint
+    checkpoint = NativeModel(Path("m.gguf")).checkpoint
     assert checkpoint.manifest.calibration.tokens == 1024
     assert "someone" not in json.dumps(checkpoint.manifest.data())
     assert not any(b"someone" in data for data in [Path("m.gguf").read_bytes(), *checkpoint.carried.values()])

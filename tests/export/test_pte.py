@@ -18,7 +18,7 @@ from qtool.cli import main
 from qtool.errors import InputError
 from qtool.export.executorch import rounding
 from qtool.export.verify import plain_torch
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import executorch
 from tests.helpers import tiny
@@ -176,7 +176,7 @@ def test_only_the_harmful_input_is_split_even_the_heads(qtool, model):
 
     spec = {"linear:int8": {}, "embedding": {"bitwidth": 8}}
     assert qtool("quantize", tiny.edit(model, change), "--quant", spec, "-o", "folder").code == 0
-    choice = rounding.choose(Pretrained(Path("folder")))
+    choice = rounding.choose(NativeModel(Path("folder")))
     assert choice.split == {"head"} and choice.kl < rounding.ENOUGH < choice.kl_unsplit
 
 
@@ -265,7 +265,7 @@ def test_defaults_give_way_to_the_format(qtool, model):
     auto = ("export", model, "-o", "a.pte", "--dry-run", "--quant")
     assert qtool(*auto, {"linear:auto": {"bits": 5}}).code == 0
     qtool(*auto, {"linear:auto": {"bits": 3.1}}).refused(2, "too small")  # int3 would save no space
-    assert not Pretrained(model).schemes
+    assert not NativeModel(model).schemes
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import pytest
 from qtool import tokenizers
 from qtool.errors import InputError
 from qtool.export.executorch import app_tokenizer
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 from tests.helpers.tiny_tokenizers import CHATML, SPECIAL, dump, make, user, vocabulary, write
 
@@ -30,7 +30,7 @@ def model_with(folder, files, rows=512):
     tiny.write(folder, vocab_size=rows, hidden_size=32, num_hidden_layers=1, eos_token_id=2)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"):
         (folder / name).unlink()
-    return Pretrained(write(folder, files))
+    return NativeModel(write(folder, files))
 
 
 def with_fields(**fields):
@@ -89,7 +89,7 @@ def test_metas_tokenizers_in_an_app(tmp_path, caplog, release, rows):
 
 
 def test_a_file_that_apps_read_rightly_is_left_alone(model):
-    assert app_tokenizer.files_for_apps(Pretrained(model)) == {}
+    assert app_tokenizer.files_for_apps(NativeModel(model)) == {}
 
 
 def test_other_ids_for_the_same_words_are_reported(tmp_path, caplog):

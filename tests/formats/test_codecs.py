@@ -15,7 +15,7 @@ from qtool.errors import InputError
 from qtool.formats import awq, gguf, gptq
 from qtool.formats.codecs import CODECS
 from qtool.formats.stored import Stored
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.numerics.packing import pack_bits
 from qtool.numerics.weight import QuantizedWeight, dense
 from qtool.spec import Scheme
@@ -134,11 +134,11 @@ def test_a_model_passes_through_every_format(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family, torch.float16, **sizes)
     (model / "LICENSE.txt").write_text("Terms")
     assert qtool("quantize", model, "--quant", "linear:int4", "-o", "first").code == 0
-    original = Pretrained(last := Path("first")).checkpoint
+    original = NativeModel(last := Path("first")).checkpoint
     for format in [*FOLDERS[1:4], FOLDERS[0], "gguf"]:
         result = qtool("export", last, "--format", format, "--json").json
         assert result["verification"]["distance_weights"] == 0
-        read = Pretrained(last := Path(result["path"])).checkpoint
+        read = NativeModel(last := Path(result["path"])).checkpoint
         assert read.format == qtool("inspect", last, "--json").json["format"] == format
         assert read.schemes == original.schemes and all(
             dense(read[n]).equal(dense(original[n])) for n in original
@@ -243,7 +243,7 @@ def test_settings_that_would_be_misread_are_refused(qtool, model, format, change
         Path("out", file).unlink(missing_ok=True)
     found = json.loads(Path("out/config.json").read_text())["quantization_config"]
     with pytest.raises(InputError, match=words):
-        Pretrained(tiny.configure(Path("out"), quantization_config=found | change))
+        NativeModel(tiny.configure(Path("out"), quantization_config=found | change))
 
 
 @pytest.mark.slow
@@ -303,7 +303,7 @@ def test_fp8_with_a_scale_for_each_tensor(qtool, tmp_path, family, scale_name, a
     tiny.edit(folder, lambda tensors: as_fp8(tensors, scale_name, activations == "static"))
     settings = {"quant_method": "fp8", "activation_scheme": activations, "ignored_layers": ["lm_head"]}
     tiny.configure(folder, quantization_config=settings)
-    assert {scheme.static for scheme in Pretrained(folder).schemes.values()} == {activations == "static"}
+    assert {scheme.static for scheme in NativeModel(folder).schemes.values()} == {activations == "static"}
 
     assert qtool("export", folder, "--format", "hf", "--dtype", "fp32", "-o", "out").code == 0
     given = load_file(folder / "model.safetensors")

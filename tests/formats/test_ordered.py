@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import gpu, tiny
@@ -35,7 +35,7 @@ def test_gptq_keeps_them_and_other_formats_refuse_them(qtool, model, tmp_path):
     before, after = load_file(folder / "model.safetensors"), load_file("out/model-00002-of-00004.safetensors")
     assert all(t.equal(before[name]) for name, t in after.items() if not t.is_floating_point())
     assert json.loads(Path("out/quantize_config.json").read_text())["desc_act"]
-    assert all(scheme.ordered for scheme in Pretrained(Path("out")).schemes.values())
+    assert all(scheme.ordered for scheme in NativeModel(Path("out")).schemes.values())
     for format in ("awq", "gguf", "modelopt", "compressed-tensors"):
         qtool("export", folder, "--format", format).refused(2, "activation order")
 

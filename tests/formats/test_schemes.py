@@ -17,7 +17,7 @@ from qtool.export.verify import plain_torch
 from qtool.formats import compressed_tensors
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.structure import matrix_shapes
 from qtool.numerics.activations import round_activations
 from qtool.numerics.grids.fp8 import FP8_MAX
@@ -50,7 +50,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 def store(folder, schemes, fp8_cache=False):
     """Round a folder's linears in place, to each scheme in turn, and return their weights."""
-    shapes = matrix_shapes(Pretrained(folder).config)
+    shapes = matrix_shapes(NativeModel(folder).config)
     linears = [module for module in shapes if module not in (EMBEDDING, HEAD)] if schemes else []
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     weights = {}
@@ -74,7 +74,7 @@ def store(folder, schemes, fp8_cache=False):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_a_mixed_folder_is_read_back_as_it_was_written(tmp_path, dtype):
     folder = tiny.write(tmp_path / "tiny", dtype=dtype)
-    weights, checkpoint = store(folder, SCHEMES, fp8_cache=True), Pretrained(folder).checkpoint
+    weights, checkpoint = store(folder, SCHEMES, fp8_cache=True), NativeModel(folder).checkpoint
     assert checkpoint.config["quantization_config"]["format"] == "mixed-precision"
     assert checkpoint.dtype == dtype and checkpoint.fp8_cache
     assert checkpoint["model.layers.0.self_attn.k_scale"].equal(torch.tensor([31 / FP8_MAX]))
@@ -155,7 +155,7 @@ def test_a_config_that_would_be_misread_is_refused(model, scheme, change, words)
     settings = json.loads((model / "config.json").read_text())["quantization_config"]
     change(settings)
     with pytest.raises(InputError, match=words):
-        Pretrained(tiny.configure(model, quantization_config=settings))
+        NativeModel(tiny.configure(model, quantization_config=settings))
 
 
 def test_a_name_beats_a_pattern_and_a_pattern_beats_a_class():
@@ -186,7 +186,7 @@ def test_damaged_tensors_are_named(model, change, words):
 def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
     folder = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16, num_hidden_layers=24)
     store(folder, [Scheme(bits=4, groupsize=32, activations="fp8")])
-    calls = plain_torch.probe_calls(model := Pretrained(folder), 64)
+    calls = plain_torch.probe_calls(model := NativeModel(folder), 64)
     plain, fused = (
         plain_torch.run_plain(model, calls),
         plain_torch.run(tiny.runner(folder, True).decoder, calls),
@@ -199,7 +199,7 @@ def test_verification_allows_for_the_flips_of_a_deep_model(tmp_path):
 def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     folder, path = tiny.write(tmp_path / "tiny", "qwen3", torch.bfloat16), tmp_path / "mixed.so"
     store(folder, SCHEMES, fp8_cache=True)
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     manifest = Manifest(source="tiny", dtype="bfloat16")
     measured = write_artifact(model, manifest, path, format="so", settings=ExportSettings(64)).distances
     assert measured["distance_same_kernels"] == 0
@@ -210,7 +210,7 @@ def test_an_artifact_holds_every_scheme_and_the_fp8_cache(tmp_path):
     calls = plain_torch.probe_calls(model, 64)
     same = plain_torch.run(tiny.runner(folder, own_kernels=True).decoder, calls)
     tiny.edit(folder, lambda t: t["model.layers.0.self_attn.v_scale"].div_(16))
-    wrong = Pretrained(folder)
+    wrong = NativeModel(folder)
     plain = plain_torch.run_plain(wrong, calls)
     for expected, words in [
         (plain_torch.run(tiny.runner(folder, True).decoder, calls), "model's"),

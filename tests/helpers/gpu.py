@@ -11,7 +11,7 @@ from triton.runtime import interpreter
 
 from qtool.kernels.gpu import triton_kernel
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers.kernel_cases import make_weight
 from tests.helpers.paths import ROOT
 
@@ -62,7 +62,7 @@ def multiply(kernel, x, w, bias=None, residual=None):
 
 def decoder(folder, capacity, kind="xpu", **options):
     """On the GPU kernels. Those of an "xpu" are Triton's alone."""
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     backend = backend_for(model, DEVICE, kind=kind, **options)
     return Decoder(model, backend, capacity)
 

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
 from qtool.models.families import read_config
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.structure import stacked_rows, tensor_shapes
 from qtool.quantize.calibration.selection import CORPUS
 from qtool.runtime.runners.base import EagerRunner
@@ -146,7 +146,7 @@ def configure(folder, **changes):
 
 
 def runner(folder, own_kernels=False, capacity=256):
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     backend = Backend(torch.device("cpu"), model.checkpoint.dtype, own_kernels)
     return EagerRunner(Decoder(model, backend, capacity, fuse_branches=True))
 

@@ -11,7 +11,7 @@ from qtool import hub
 from qtool.data import read_documents
 from qtool.errors import InputError, UnavailableError
 from qtool.hub import datasets as hub_datasets
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration import selection
 from tests.helpers import tiny
 from tests.helpers.calibration_data import parquet
@@ -33,7 +33,7 @@ def configs(*names, splits=SPLITS):
 
 @pytest.fixture
 def tokenizer(model):
-    return Pretrained(model).tokenizer
+    return NativeModel(model).tokenizer
 
 
 @pytest.fixture

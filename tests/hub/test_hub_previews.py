@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from qtool import api, hub
 from qtool.api.sources import find_source
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 
 REPO = "acme/tiny"
@@ -57,7 +57,7 @@ def lora(folder, base):
 def test_a_preview_opens_as_the_model_does_and_leaves_nothing(stand_in, publish, model, tmp_path):
     publish(model)
     preview = find_source(REPO)
-    assert Pretrained(preview.path).checkpoint.shapes == Pretrained(model).checkpoint.shapes
+    assert NativeModel(preview.path).checkpoint.shapes == NativeModel(model).checkpoint.shapes
     assert share_sent(stand_in) < 0.01 and not hub.cached()
     assert (preview.path / "model.safetensors").stat().st_size == 0
     del preview
@@ -72,7 +72,7 @@ def test_a_tensor_that_is_read_from_a_preview_is_the_true_one(stand_in, publish,
     preview = find_source(REPO)
     name = "model.layers.1.mlp.up_proj.weight"
     assert torch.equal(
-        Pretrained(preview.path).checkpoint[name], load_file(model / "model.safetensors")[name]
+        NativeModel(preview.path).checkpoint[name], load_file(model / "model.safetensors")[name]
     )
 
 
@@ -116,7 +116,7 @@ def test_good_pickles_are_downloaded(publish, qtool, tmp_path, family):
 def test_a_quantized_model_is_previewed_from_its_bookkeeping_alone(stand_in, publish, model, format):
     publish(api.export(model, {"linear:int4": {"groupsize": 32}}, "out", format=format).path)
     preview = find_source(REPO)
-    assert Pretrained(preview.path).schemes == Pretrained(Path("out")).schemes
+    assert NativeModel(preview.path).schemes == NativeModel(Path("out")).schemes
     assert share_sent(stand_in) < 0.05
 
 

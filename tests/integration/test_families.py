@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import gpu, tiny
@@ -18,7 +18,7 @@ each_family = pytest.mark.parametrize("family", NEWER)
 @pytest.mark.slow
 def test_gptq_beats_rounding_and_transformers_reads_the_result(qtool, tmp_path, family):
     model = tiny.family(tmp_path / "m", family)
-    ids = Pretrained(model).tokenizer.encode(tiny.prose()[:400])[:64]
+    ids = NativeModel(model).tokenizer.encode(tiny.prose()[:400])[:64]
     spec = {"linear:int4-gptq": {"groupsize": 32, **FEW}}
     assert qtool("quantize", model, "--quant", spec, "-o", "gptq").code == 0
     assert qtool("quantize", model, "--quant", "int4", "-o", "rounded").code == 0
@@ -77,7 +77,7 @@ def test_gemma_3_with_images_gives_its_text_model(tmp_path):
     ranks = {"language_model.layers.0.self_attn.q_proj": 2}
     settings = LoraConfig(target_modules=["q_proj"], rank_pattern=ranks, init_lora_weights=False)
     get_peft_model(whole, settings).save_pretrained(tmp_path / "lora")  # the image model's too
-    merged = Pretrained(tmp_path / "whole", adapter=tmp_path / "lora")
+    merged = NativeModel(tmp_path / "whole", adapter=tmp_path / "lora")
     layer = whole.model.language_model.layers[0].self_attn.q_proj
     expected = layer.weight + layer.get_delta_weight("default")
     assert_close(merged.matrix("model.layers.0.self_attn.q_proj"), expected.detach())

@@ -23,7 +23,7 @@ from qtool.data import read_documents, sequences
 from qtool.errors import QtoolError
 from qtool.formats import artifact
 from qtool.models.families import read_config
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.rope import RopeTables
 from qtool.models.structure import linear_infos
 from qtool.quantize.plan import make_plan
@@ -146,7 +146,7 @@ def fuzz_file(count, file, use, part=None):
 
 
 def read_all(path, **options):
-    model = Pretrained(path, **options)
+    model = NativeModel(path, **options)
     for name in model.checkpoint:
         if "layers.1" not in name:
             model.checkpoint[name]
@@ -154,7 +154,7 @@ def read_all(path, **options):
 
 
 def test_specs(model):
-    linears, text = linear_infos(Pretrained(model).config), json.dumps(SPEC).encode()
+    linears, text = linear_infos(NativeModel(model).config), json.dumps(SPEC).encode()
     fuzz(400, lambda rng: mutated_value(SPEC, rng), lambda data: make_plan(parse_spec(data), linears))
     auto = {"linear:auto": {"size": "5GiB", "method": "gptq"}, "head": {"groupsize": 0}}
     fuzz(100, lambda rng: mutated_value(auto, rng), lambda data: make_plan(parse_spec(data), linears))
@@ -208,7 +208,7 @@ def test_manifests_and_indexes(qtool, model):
 
     fuzz_file(25, out / "qtool.json", use)
     (out / "qtool.json").write_bytes(clean)
-    fuzz_file(40, out / "model.safetensors.index.json", lambda: Pretrained(out))
+    fuzz_file(40, out / "model.safetensors.index.json", lambda: NativeModel(out))
 
 
 @pytest.mark.slow
@@ -228,7 +228,7 @@ def test_headers(model):
 def test_metas_params_and_pickles(model, tmp_path):
     folder = layouts.meta(model, tmp_path / "meta")
     clean = (folder / "params.json").read_bytes()
-    fuzz_file(40, folder / "params.json", lambda: Pretrained(folder))
+    fuzz_file(40, folder / "params.json", lambda: NativeModel(folder))
     (folder / "params.json").write_bytes(clean)
     data = (file := folder / "consolidated.00.pth").read_bytes()
     fuzz(
@@ -259,7 +259,7 @@ def test_adapters(model, tmp_path):
 
 @pytest.mark.slow
 def test_rows(model, tmp_path):
-    tokenizer, file = Pretrained(model).tokenizer, tmp_path / "rows.jsonl"
+    tokenizer, file = NativeModel(model).tokenizer, tmp_path / "rows.jsonl"
     rows = [
         {"text": "a"},
         {"messages": [{"role": "user", "content": [{"text": "a"}], "name": "b"}]},

@@ -17,7 +17,7 @@ import pytest
 import torch
 import triton
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers.paths import ROOT
 
 pytestmark = pytest.mark.gpu_offline
@@ -83,7 +83,7 @@ def test_without_a_gpu_it_says_so_and_runs_nothing_else(tmp_path):
 def test_qtool_accepts_the_tokenizer_of_the_full_size_model(script, tmp_path):
     models = script("models")
     narrow = models.LLAMA_3_8B | {"hidden_size": 8, "intermediate_size": 8, "head_dim": 8}
-    model = Pretrained(models.one_block(tmp_path / "model", narrow, torch.device("cpu")))
+    model = NativeModel(models.one_block(tmp_path / "model", narrow, torch.device("cpu")))
     assert model.tokenizer.vocab_size == 128256
     assert set(model.tokenizer.stop_ids) == {256}
 

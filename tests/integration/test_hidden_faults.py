@@ -13,7 +13,7 @@ from qtool import api, tokenizers
 from qtool.export.aoti import compilation
 from qtool.kernels import dispatch
 from qtool.kernels.gpu import triton_kernel
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.numerics.weight import dense
 from qtool.quantize.calibration import selection as calibration
 from qtool.runtime.generation import Generator
@@ -31,8 +31,8 @@ FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
 def test_each_format_keeps_a_head_that_differs_from_its_tied_embedding_and_a_second_eos(qtool, model, format):
     expected = tiny.logits(tiny.configure(model, tie_word_embeddings=True))
     path = api.export(model, "fp8" if format == "modelopt" else "int4", format=format).path
-    assert tiny.kl(expected, tiny.logits(path)) < 0.02 and not Pretrained(path).config.tied
-    assert Pretrained(path).tokenizer.stop_ids == {tiny.END, tiny.SECOND_END}
+    assert tiny.kl(expected, tiny.logits(path)) < 0.02 and not NativeModel(path).config.tied
+    assert NativeModel(path).tokenizer.stop_ids == {tiny.END, tiny.SECOND_END}
 
 
 def test_one_sided_groups_in_the_gguf_package(qtool, model):
@@ -42,7 +42,7 @@ def test_one_sided_groups_in_the_gguf_package(qtool, model):
     [stored] = [
         each for each in gguf.GGUFReader(api.export(model, spec, "a.gguf").path).tensors if each.name == name
     ]
-    weight = Pretrained(Path("a.gguf")).matrix("model.layers.0.mlp.up_proj")
+    weight = NativeModel(Path("a.gguf")).matrix("model.layers.0.mlp.up_proj")
     assert weight.zeros[2, :2].tolist() == [0, 15]
     read = torch.from_numpy(gguf.quants.dequantize(stored.data, stored.tensor_type))
     torch.testing.assert_close(read, dense(weight), atol=2e-4, rtol=0)
@@ -51,7 +51,7 @@ def test_one_sided_groups_in_the_gguf_package(qtool, model):
 def test_generation_never_draws_a_row_that_has_no_token(model):
     runner = Scripted([])
     runner.forward = lambda *_: (2 * torch.eye(512)[511] + torch.eye(512)[7])[None]
-    assert Generator(runner, Pretrained(model).tokenizer, Sampling()).complete([5], 2).tokens == [7, 7]
+    assert Generator(runner, NativeModel(model).tokenizer, Sampling()).complete([5], 2).tokens == [7, 7]
 
 
 def test_calibration_refuses_a_token_that_has_no_row(qtool, model):
@@ -96,6 +96,6 @@ def test_an_unwritable_folder_is_refused_before_any_work(qtool, model, monkeypat
 )
 def test_a_dead_channel_and_zero_rows_have_usable_scales_in_float16(qtool, model, key):
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())
-    written = Pretrained(api.quantize(model, {key: FEW if "-" in key else {}}, dtype="fp16").path)
+    written = NativeModel(api.quantize(model, {key: FEW if "-" in key else {}}, dtype="fp16").path)
     scales = torch.cat([written.matrix(module).scales.flatten() for module in written.schemes])
     assert scales.dtype == torch.float16 and scales.isfinite().all() and scales.min() > 0

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from tests.helpers import tiny
 from tests.helpers.distances import distance
@@ -86,7 +86,7 @@ def test_one_sided_groups_are_exact_in_auto_rounds_layers(qtool, model, format):
         else WQLinear_GEMM(4, 32, 256, 256, False, "cpu")
     )
     layer.load_state_dict({part: tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")})
-    weight = Pretrained(folder).matrix(module)
+    weight = NativeModel(folder).matrix(module)
     assert weight.zeros[2, :2].tolist() == [0, 15]
     assert layer(torch.eye(256).half()[None])[0].T.equal(weight.dequantize().half())
 
@@ -101,7 +101,7 @@ def test_auto_rounds_awq_layer_gives_our_product(qtool, model, seed):
     )
     layer.load_state_dict({part: tensors[f"{module}.{part}"] for part in ("qweight", "qzeros", "scales")})
     x = torch.randn(1, 5, 256).half()
-    assert distance(layer(x).float(), x.float() @ Pretrained(folder).matrix(module).dequantize().T) < 2e-3
+    assert distance(layer(x).float(), x.float() @ NativeModel(folder).matrix(module).dequantize().T) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -142,13 +142,13 @@ def test_what_auto_round_wrote(qtool, model, format, bits, symmetric):
             distance(tiny.logits(folder, IDS), expected) < 0.02 < distance(tiny.logits(model, IDS), expected)
         )
     else:  # its floats are bfloat16 on some CPUs, and even so tell a small code from the next
-        ours, theirs = Pretrained(folder), Pretrained(rounded)
+        ours, theirs = NativeModel(folder), NativeModel(rounded)
         for module in ours.schemes:
             assert_close(
                 ours.matrix(module).dequantize(), theirs.matrix(module).float(), rtol=0.01, atol=1e-4
             )
     assert distance(tiny.logits(folder, IDS, own_kernels=True), expected) < 0.03
-    assert {scheme.bits for scheme in Pretrained(folder).schemes.values()} == {bits}
+    assert {scheme.bits for scheme in NativeModel(folder).schemes.values()} == {bits}
 
 
 def test_what_llm_compressor_wrote(model, tmp_path):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from qtool import api
 from qtool.formats.artifact import Artifact
 from qtool.formats.manifest import Manifest
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.structure import linear_infos
 from qtool.quantize.plan import make_plan
 from qtool.runtime.loading import ArtifactModel
@@ -40,7 +40,7 @@ def test_its_weights_are_exact_and_it_converts(qtool):
 
 
 def test_the_spec_and_the_one_on_record_mean_what_they_meant():
-    linears = linear_infos(Pretrained(V1 / "checkpoint").config)
+    linears = linear_infos(NativeModel(V1 / "checkpoint").config)
     for spec in (load_spec(str(V1 / "spec.json")), parse_spec(MANIFEST["spec"])):
         recipes = make_plan(spec, linears).recipes
         done = {name: (recipe.method, str(recipe.scheme)) for name, recipe in recipes.items()}

@@ -9,7 +9,7 @@ import torch
 from qtool.kernels import Backend
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.layers import BranchList, PackedBranch
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.rope import RopeTables
 from qtool.models.step import ALL_ROWS, LAST_ROW, Span, Step
 from qtool.models.structure import all_branches
@@ -53,7 +53,7 @@ def both_forms(model, weights):
 
 def both_forms_of_case(folder, name):
     case = CASES[name]
-    model = Pretrained(tiny.write(folder / "model", case.family, **case.changes))
+    model = NativeModel(tiny.write(folder / "model", case.family, **case.changes))
     weights = dict(model.checkpoint)
     for key, weight in weights.items():
         if "proj.weight" in key and case.forms:
@@ -113,7 +113,7 @@ def test_a_token_does_not_depend_on_the_sequences_beside_it(path, mixed):
 
 
 def test_each_sequence_has_its_own_long_rope_factors(tmp_path):
-    model = Pretrained(tiny.family(tmp_path / "model", "phi3"))
+    model = NativeModel(tiny.family(tmp_path / "model", "phi3"))
     fused, unfused = both_forms(model, model.checkpoint)
     x = torch.randn(5, model.config.hidden)
     long, short = (run_alone(unfused, x, long_rope) for long_rope in (True, False))

@@ -6,14 +6,14 @@ from torch.testing import assert_close
 
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 
 ATTENTION = "model.layers.1.self_attn"
 
 
 def cache_dtypes(folder):
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     decoder = Decoder(model, Backend(torch.device("cpu"), model.checkpoint.dtype), 8)
     return [state[0].dtype for state in decoder.new_cache().states if state is not None]
 

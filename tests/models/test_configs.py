@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from qtool.errors import InputError
 from qtool.models.families import FAMILIES, read_config
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.saved_config import config_for
 from tests.helpers import tiny
 
@@ -48,7 +48,7 @@ SAVED = {
 def test_a_saved_config_has_both_spellings_and_each_is_enough(tmp_path, family):
     model = as_version_5_saves(tiny.family(tmp_path / "m", family, **SAVED[family]))
     expected = tiny.transformers_logits(model)
-    opened = Pretrained(model)
+    opened = NativeModel(model)
     saved = config_for(opened, opened.confirm_tied())
     assert saved["dtype"] == saved["torch_dtype"] == "float32"
     old_keys = ("rope_theta", "rope_scaling", "rope_local_base_freq")
@@ -66,14 +66,14 @@ def test_a_saved_config_has_both_spellings_and_each_is_enough(tmp_path, family):
 def test_a_saved_config_names_transformers_own_class(tmp_path, family):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    saved = config_for(Pretrained(tiny.write(tmp_path / "m", family)), tied=False)
+    saved = config_for(NativeModel(tiny.write(tmp_path / "m", family)), tied=False)
     assert saved["architectures"] == [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
 
 
 def test_a_saved_config_names_no_local_path(model):
     training = {"_name_or_path": "runs/private", "data": "/home/private/rows", "runs": [{"in": "/private"}]}
     tiny.configure(model, _name_or_path="/home/private/base", training=training)
-    assert "private" not in json.dumps(config_for(Pretrained(model), tied=False))
+    assert "private" not in json.dumps(config_for(NativeModel(model), tied=False))
 
 
 def test_ministral_has_a_window_in_some_layers(tmp_path):
@@ -93,7 +93,7 @@ def test_ministral_has_a_window_in_some_layers(tmp_path):
 )
 def test_custom_code_under_a_known_model_type_is_refused(model, classes):
     with pytest.raises(InputError, match=r"auto_map in config\.json"):
-        Pretrained(tiny.configure(model, auto_map=classes))
+        NativeModel(tiny.configure(model, auto_map=classes))
 
 
 def test_phis_published_code_is_transformers_own(tmp_path, caplog):
@@ -101,7 +101,7 @@ def test_phis_published_code_is_transformers_own(tmp_path, caplog):
         "AutoConfig": "configuration_phi3.Phi3Config",
         "AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM",
     }
-    model = Pretrained(tiny.family(tmp_path / "m", "phi3", auto_map=classes))
+    model = NativeModel(tiny.family(tmp_path / "m", "phi3", auto_map=classes))
     assert "auto_map" not in config_for(model, tied=False)
     assert "auto_map in config.json names" in caplog.text
 
@@ -112,7 +112,7 @@ def test_an_unknown_family_is_refused_as_that_whatever_its_keys(model, family):
         model, lambda tensors: tensors.update({"model.layers.0.feed_forward.w1.weight": torch.ones(2, 2)})
     )
     with pytest.raises(InputError, match=f"model_type '{family}', an architecture that qtool does not know"):
-        Pretrained(tiny.configure(model, model_type=family))
+        NativeModel(tiny.configure(model, model_type=family))
 
 
 @pytest.mark.slow
@@ -136,4 +136,4 @@ def test_leftover_settings_over_float_weights_are_dropped(qtool, model, left):
 def test_weights_that_bitsandbytes_has_packed_as_floats_are_still_refused(model):
     tiny.edit(model, lambda tensors: tensors.update({"lm_head.weight.absmax": torch.ones(8)}))
     with pytest.raises(InputError, match="quantized by bitsandbytes"):
-        Pretrained(tiny.configure(model, quantization_config={"quant_method": "bitsandbytes"}))
+        NativeModel(tiny.configure(model, quantization_config={"quant_method": "bitsandbytes"}))

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from qtool import api
 from qtool.export import builders
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.rope import RopeTables, rope_table
 from tests.helpers import tiny
 
@@ -64,7 +64,7 @@ def test_a_slot_that_is_used_again_has_the_factors_of_its_new_sequence(phi, judg
 
 def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
     prompt = "The man"
-    ids = Pretrained(phi).tokenizer.encode(prompt)
+    ids = NativeModel(phi).tokenizer.encode(prompt)
     expected = []
     for _ in range(30):
         expected.append(int(judge(ids + expected)[-1, : tiny.TOKENS].argmax()))
@@ -74,7 +74,7 @@ def test_an_answer_does_not_depend_on_how_long_it_may_be(phi, judge):
 
 
 def test_each_of_many_sequences_has_the_factors_of_its_own_length(phi):
-    config = Pretrained(phi).config
+    config = NativeModel(phi).config
     ropes = RopeTables(config, 40, CPU)
     short, long = ropes.whole_sequences([ORIGINAL, ORIGINAL + 1]).spans
     assert_close(ropes.table(0, short.long_rope), rope_table(config.rope, config.head_dim, 40, long=False))
@@ -83,7 +83,7 @@ def test_each_of_many_sequences_has_the_factors_of_its_own_length(phi):
 
 @pytest.mark.parametrize(("format", "device"), [("pte", "cpu"), ("so", "cuda")])
 def test_an_artifact_that_cannot_switch_ends_at_the_original_length(phi, format, device):
-    model = Pretrained(phi)
+    model = NativeModel(phi)
     assert builders.cache_length(model, "so", CPU, asked=None) == 256
     assert builders.cache_length(model, format, torch.device(device), asked=None) == ORIGINAL
     with pytest.raises(api.InputError, match=f"LongRoPE.*`max_seq_length={ORIGINAL}`"):

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from qtool.errors import InputError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from tests.helpers import tiny
 from tests.helpers.rope_settings import LLAMA3, YARN
 
@@ -69,7 +69,7 @@ def test_float_logits_equal_those_of_transformers(tmp_path, name):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_sixteen_bit_weights_with_large_biases(tmp_path, dtype):
     folder = tiny.write(tmp_path / "m", "qwen2", dtype)
-    assert Pretrained(folder).checkpoint.dtype == dtype
+    assert NativeModel(folder).checkpoint.dtype == dtype
     assert tiny.kl(tiny.transformers_logits(folder), tiny.logits(folder, own_kernels=True)) < 1e-4
 
 
@@ -94,7 +94,7 @@ def test_shards_that_transformers_saved_give_the_same_logits(model, tmp_path):
 
 
 def test_tensors_are_cast_as_they_are_read(model):
-    checkpoint = Pretrained(model, torch.bfloat16).checkpoint
+    checkpoint = NativeModel(model, torch.bfloat16).checkpoint
     assert {weight.dtype for weight in checkpoint.values()} == {torch.bfloat16}
 
 
@@ -121,4 +121,4 @@ def test_tensors_are_cast_as_they_are_read(model):
 )
 def test_a_config_that_would_give_a_wrong_model_is_refused(model, changes, words):
     with pytest.raises(InputError, match=words):
-        Pretrained(tiny.configure(model, **changes))
+        NativeModel(tiny.configure(model, **changes))

@@ -13,7 +13,7 @@ from qtool.models import families
 from qtool.models.cache import RecurrentState
 from qtool.models.decoder import backend_for
 from qtool.models.mixers import GatedMlp
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.standard import require_standard
 from qtool.models.structure import transformer_block
 from tests.helpers import tiny
@@ -71,7 +71,7 @@ def test_a_subclass_or_another_eps_runs_as_described_and_is_not_exported(qwen, m
     expected = judge(torch.tensor([IDS])).logits[0]
     assert_close(tiny.logits(qwen, IDS, own_kernels=True), expected, atol=2e-3, rtol=0)
     with pytest.raises(InputError, match=r"DoubledMlp mixer|its own eps"):
-        require_standard(Pretrained(qwen).config, "An artifact")
+        require_standard(NativeModel(qwen).config, "An artifact")
 
 
 def test_a_mixer_that_changes_its_last_product_cannot_have_the_stream_added_to_it(qwen, monkeypatch):
@@ -84,11 +84,11 @@ def test_a_mixer_that_changes_its_last_product_cannot_have_the_stream_added_to_i
 def test_a_gguf_refuses_blocks_that_its_metadata_would_not_describe(qwen, monkeypatch):
     change_blocks(monkeypatch, lambda attention, mlp: [mlp, attention])
     with pytest.raises(InputError, match="blocks of its own"):
-        architecture.check(Pretrained(qwen).config, tied=False)
+        architecture.check(NativeModel(qwen).config, tied=False)
 
 
 def test_head_norms_that_the_ops_cannot_apply_are_refused(qwen):
-    attention, _ = transformer_block(Pretrained(qwen).config, 0)
+    attention, _ = transformer_block(NativeModel(qwen).config, 0)
     for k_norm in (None, replace(attention.mixer.k_norm, eps=1.0)):
         with pytest.raises(ValueError, match="with one eps"):
             replace(attention.mixer, k_norm=k_norm)
@@ -107,5 +107,5 @@ def test_attention_of_a_lone_sequence_is_self_tested_only_where_it_can_run(qwen,
     monkeypatch.setattr(selftest, "check_ops", lambda ops, dtype, device, form: forms.append(form))
     long_rope = tiny.family(tmp_path / "phi", "phi3")
     for folder, self_contained in [(qwen, False), (qwen, True), (long_rope, False)]:
-        backend_for(Pretrained(folder), torch.device("cpu"), self_contained=self_contained)
+        backend_for(NativeModel(folder), torch.device("cpu"), self_contained=self_contained)
     assert [form.lone_sequences for form in forms] == [False, True, True]

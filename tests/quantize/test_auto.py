@@ -13,7 +13,7 @@ from qtool.errors import InputError
 from qtool.export.delivery import Delivery
 from qtool.export.exporter import ExportSettings
 from qtool.export.exporters import exporter_for
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.auto import allocation, sensitivity
 from qtool.quantize.auto.budget import make_budget
@@ -36,7 +36,7 @@ INT4 = Scheme(bits=4, groupsize=32)
 
 def resolve(folder, text, sequences=SEQUENCES):
     """The chosen spec and its plan, having checked that both printed forms give that plan again."""
-    model = Pretrained(folder)
+    model = NativeModel(folder)
     linears = linear_infos(model.config)
     asked = load_spec(text)
     chosen = allocation.choose_schemes(model, asked, sequences, device=CPU)
@@ -51,7 +51,7 @@ def resolve(folder, text, sequences=SEQUENCES):
 
 def rounded_kl(folder, copy, schemes):
     """The real divergence when these modules are rounded. `copy` is a second folder of the same model."""
-    weights = Pretrained(folder).checkpoint
+    weights = NativeModel(folder).checkpoint
     changed = {f"{m}.weight": rtn.solve(weights[f"{m}.weight"], s).dequantize() for m, s in schemes.items()}
     tiny.edit(copy, lambda tensors: tensors.update({**weights, **changed}))
     runners = [tiny.runner(each) for each in (folder, copy)]
@@ -64,16 +64,16 @@ def test_the_prediction_is_the_real_divergence(family, tmp_path):
     folder, copy = (tiny.write(tmp_path / name, family) for name in "ab")
     candidates = {unit: [INT4] for unit in (QKV, OUT, GATE_UP, DOWN)}
     with torch.inference_mode():
-        losses = sensitivity.measure(Pretrained(folder), candidates, SEQUENCES, False, CPU)
+        losses = sensitivity.measure(NativeModel(folder), candidates, SEQUENCES, False, CPU)
     for unit in candidates:
         assert losses[unit][INT4] == pytest.approx(rounded_kl(folder, copy, dict.fromkeys(unit, INT4)), 0.3)
 
 
 @pytest.mark.slow
 def test_drawn_rows_stand_for_all(model, monkeypatch):
-    whole = sensitivity.measure(Pretrained(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
+    whole = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
     monkeypatch.setattr(sensitivity, "ROWS", 48)
-    drawn = sensitivity.measure(Pretrained(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
+    drawn = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
     assert drawn[GATE_UP][INT4] == pytest.approx(whole[GATE_UP][INT4], 0.15)
 
 
@@ -81,7 +81,7 @@ def test_drawn_rows_stand_for_all(model, monkeypatch):
 def test_gptq_is_credited_with_what_correlated_inputs_recover(model):
     def ratio():
         rounded, solved = (
-            sensitivity.measure(Pretrained(model), {QKV: [INT4]}, SEQUENCES, gptq, CPU)[QKV][INT4]
+            sensitivity.measure(NativeModel(model), {QKV: [INT4]}, SEQUENCES, gptq, CPU)[QKV][INT4]
             for gptq in (False, True)
         )
         return solved / rounded
@@ -107,7 +107,7 @@ def test_it_beats_the_uniform_scheme_of_its_size(tmp_path):
 def test_bits_are_nearly_filled_and_fused_layers_agree(bits, tmp_path):
     folder = tiny.write(tmp_path / "deep", dtype=torch.bfloat16, num_hidden_layers=3)
     _, plan = resolve(folder, f"{{linear:auto:{{bits:{bits}}}}}")
-    shapes = matrix_shapes(Pretrained(folder).config)
+    shapes = matrix_shapes(NativeModel(folder).config)
     used = weights = 0
     for module, recipe in plan.recipes.items():
         (rows, width), scheme = shapes[module], recipe.scheme
@@ -126,14 +126,14 @@ def test_a_size_holds_for_the_whole_folder(tied, bits, tmp_path, qtool):
     text = f"{{linear:auto:{{size:250KiB,method:rtn}},embedding:{{bitwidth:{bits}}}}}"
     spec, _ = resolve(folder, text)
     assert qtool("quantize", folder, "--quant", spec.data(), "-o", tmp_path / "out").code == 0
-    budget = make_budget(Pretrained(folder), load_spec(text), tied=tied).total
+    budget = make_budget(NativeModel(folder), load_spec(text), tied=tied).total
     assert budget == 250 * 1024
     assert 0.85 * budget < sum(file.stat().st_size for file in (tmp_path / "out").iterdir()) <= budget
 
 
 @pytest.mark.parametrize("budget", ["bits:1.5", "bits:16", "size:1KiB", "size:5GiB"])
 def test_a_refusal_names_limits_that_work(budget, model, monkeypatch):
-    opened = Pretrained(model)
+    opened = NativeModel(model)
     monkeypatch.setattr(opened.checkpoint, "tensor", None)
     with pytest.raises(InputError, match=r"is too (small|large) for this model") as caught:
         make_budget(opened, load_spec(f"{{linear:auto:{{{budget}}}}}"), tied=False)
@@ -165,7 +165,7 @@ def test_gptq_options_reach_every_layer_and_the_choice_repeats(model):
 
 
 def test_the_globs_give_each_of_many_layers_its_choice(tmp_path, monkeypatch):
-    model, rng, picked = Pretrained(tiny.write(tmp_path / "m", num_hidden_layers=22)), random.Random(0), {}
+    model, rng, picked = NativeModel(tiny.write(tmp_path / "m", num_hidden_layers=22)), random.Random(0), {}
 
     def pick(costs, losses, budget):
         picked.update({unit: rng.choice(list(each)[:3]) for unit, each in costs.items()})
@@ -252,6 +252,6 @@ def test_a_size_holds_for_the_real_output(qtool, tmp_path, format):
 
 @pytest.mark.parametrize("format", ["so", "pt2", "pte", "gguf"])
 def test_a_size_counts_int3_as_int4_where_the_format_stores_it_so(model, format):
-    sizing = Delivery(Pretrained(model), exporter_for(format), ExportSettings()).constraints.sizing
+    sizing = Delivery(NativeModel(model), exporter_for(format), ExportSettings()).constraints.sizing
     int3, int4, int8 = (sizing.weight_bytes(DOWN[0], Scheme(bits=bits, groupsize=32)) for bits in (3, 4, 8))
     assert int3 == int4 < int8

@@ -11,7 +11,7 @@ import torch
 
 from qtool import data as documents
 from qtool.errors import InputError, UnavailableError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration import input_statistics, selection
 from qtool.system import input_limits
 from tests.helpers import tiny
@@ -20,7 +20,7 @@ from tests.helpers.calibration_data import parquet
 
 @pytest.fixture
 def tokenizer(model):
-    return Pretrained(model).tokenizer
+    return NativeModel(model).tokenizer
 
 
 def jsonl(path, rows):
@@ -56,7 +56,7 @@ def test_the_batch_size_does_not_change_the_model(qtool, model):
     spec = {"linear:gptq": {"calibration_limit": 12, "calibration_seq_length": 50}}
     for size in (1, 4):
         assert qtool("quantize", model, "--quant", spec, "--batch-size", size, "-o", size).code == 0
-    one, four = (Pretrained(Path(size)).matrix("model.layers.0.self_attn.o_proj") for size in "14")
+    one, four = (NativeModel(Path(size)).matrix("model.layers.0.self_attn.o_proj") for size in "14")
     assert torch.eq(one.codes, four.codes).float().mean() > 0.97
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from qtool.formats.stored import Stored
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.numerics.weight import dense
 from qtool.quantize import memory_settings
 from qtool.quantize.calibration import activation_store
@@ -52,8 +52,8 @@ def test_chunks_of_rows_give_the_same_model(qtool, model, monkeypatch, spec):
     original, whole = tiny.logits(model), tiny.logits(Path("whole"))
     assert tiny.kl(whole, tiny.logits(Path("chunks"))) < tiny.kl(original, whole) / 20
     if not layers[name := "model.layers.0.self_attn.k_proj"]["scaled"]:
-        given = Pretrained(model).matrix(name)
-        error = float((dense(Pretrained(Path("chunks")).matrix(name)) - given).norm() / given.norm())
+        given = NativeModel(model).matrix(name)
+        error = float((dense(NativeModel(Path("chunks")).matrix(name)) - given).norm() / given.norm())
         assert layers[name]["weight_error"] == pytest.approx(error, rel=1e-3)
 
 

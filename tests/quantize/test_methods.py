@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.quantize.methods import gptq, hessian, rtn
 from qtool.quantize.methods.table import METHODS
@@ -22,7 +22,7 @@ def held_out(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", num_hidden_layers=3)
     tiny.edit(model, lambda t: [t[name][7].mul_(6) for name in t if name.endswith("layernorm.weight")])
     (tmp_path / "seen.txt").write_text(tiny.prose()[:20000], encoding="utf-8")
-    ids = Pretrained(model).tokenizer.encode(tiny.prose()[20000:23000])
+    ids = NativeModel(model).tokenizer.encode(tiny.prose()[20000:23000])
 
     def logits(folder):
         runner = tiny.runner(Path(folder))
@@ -92,7 +92,7 @@ def test_folding_with_rounding_off_moves_no_logit(qtool, tmp_path, monkeypatch, 
     # Some servers would not read Gemma's own head, but the judge here is transformers, which does.
     monkeypatch.setattr("qtool.export.delivery.Delivery.consumer", lambda *_: None)
     quantize(qtool, model, {key: FEW | {"node_type": "*"}})
-    before, after = Pretrained(model), Pretrained(tiny.configure(Path("out"), quantization_config=None))
+    before, after = NativeModel(model), NativeModel(tiny.configure(Path("out"), quantization_config=None))
     for name in (
         "model.norm.weight",
         "model.layers.1.self_attn.v_proj.bias",
@@ -115,7 +115,7 @@ def test_a_layer_kept_float_keeps_its_very_weights_under_gptq(qtool, model):
     kept = ["model.layers.0.self_attn.k_proj", "model.layers.1.mlp.up_proj"]
     quantize(qtool, model, GPTQ | {"overrides": [{"match": name, "use": None} for name in kept]})
     for name in kept:
-        assert torch.equal(Pretrained(Path("out")).matrix(name), Pretrained(model).matrix(name))
+        assert torch.equal(NativeModel(Path("out")).matrix(name), NativeModel(model).matrix(name))
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_static_and_cache_scales_span_what_transformers_sees(qtool, model):
     Path("ids.jsonl").write_text(f'{{"input_ids": {tiny.IDS}}}')
     spec = {"linear:fp8": {"activations": "static"}, "kv_cache": {"dtype": "fp8"}}
     quantize(qtool, model, spec, "--calibration", "ids.jsonl")
-    judge, peaks, out = tiny.transformers_model(model), {}, Pretrained(Path("out"))
+    judge, peaks, out = tiny.transformers_model(model), {}, NativeModel(Path("out"))
     for name, module in judge.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(lambda _, x, name=name: peaks.update({name: x[0].abs().max()}))
@@ -203,7 +203,7 @@ def test_identical_tokens_and_a_dead_channel(qtool, model, key):
     assert result.json["manifest"]["layers"]["model.layers.0.self_attn.q_proj"]["damping"] == 0.01
     assert ("damping was raised" in result.err) == ("gptq" in key)
     assert torch.cosine_similarity(tiny.logits(Path("out")), tiny.logits(model)).mean() > 0.6
-    before, after = (Pretrained(f).matrix("model.layers.0.self_attn.q_proj") for f in (model, Path("out")))
+    before, after = (NativeModel(f).matrix("model.layers.0.self_attn.q_proj") for f in (model, Path("out")))
     assert torch.cosine_similarity(before[:, 40], after.dequantize()[:, 40], dim=0) > 0.95
 
 

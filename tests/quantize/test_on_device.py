@@ -8,7 +8,7 @@ import torch
 
 from qtool.errors import InputError, UnavailableError
 from qtool.hub import resolve
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.job import JobOptions, plan_job
 from qtool.quantize.run import run_job
@@ -36,7 +36,7 @@ def model(tmp_path):
 def quantize(model, spec, device=DEVICE, batch_size=8):
     (folder := model.with_name(f"quantized-{next(_names)}")).mkdir()
     options = JobOptions(device=torch.device(device), batch_size=batch_size)
-    job = plan_job(Pretrained(model), resolve(str(model)), load_spec(json.dumps(spec)), options=options)
+    job = plan_job(NativeModel(model), resolve(str(model)), load_spec(json.dumps(spec)), options=options)
     run_job(job, folder)
     return folder
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.quantize.sources import native
 from tests.helpers import tiny
 from tests.helpers.quantizing import FEW, GPTQ, contents, quantize
@@ -58,7 +58,7 @@ def test_transformers_loads_the_folder_and_gives_our_logits(qtool, tmp_path, nam
 @pytest.mark.parametrize("name", ["asymmetric", "int8", "gptq"])
 def test_sixteen_bit_checkpoints(qtool, model, name, dtype):
     assert quantize(qtool, model, SPECS[name], "--dtype", dtype)["dtype"] == dtype
-    weight = Pretrained(Path("out")).checkpoint["model.layers.0.mlp.up_proj.weight"]
+    weight = NativeModel(Path("out")).checkpoint["model.layers.0.mlp.up_proj.weight"]
     assert weight.scales.dtype == getattr(torch, dtype)
     assert weight.scales.isfinite().all() and (weight.scales > 0).all()
     assert not weight.dequantize()[4].any() or name == "gptq"
@@ -69,7 +69,7 @@ def test_a_tied_pair_is_stored_once(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", tie_word_embeddings=True)
     tiny.edit(model, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
     quantize(qtool, model, {"embedding": {"bitwidth": 8, "groupsize": 32}})
-    out = Pretrained(Path("out"))
+    out = NativeModel(Path("out"))
     assert list(out.checkpoint.schemes) == ["model.embed_tokens.weight"]
     assert "lm_head.weight" not in out.checkpoint and out.confirm_tied()
     assert 0 < tiny.kl(tiny.logits(model), tiny.logits(Path("out"), own_kernels=True)) < 0.01
@@ -88,7 +88,7 @@ def test_the_manifest_says_what_was_done(qtool, model):
         "model.layers.1.mlp.down_proj"
     ]
     name = "model.layers.0.mlp.up_proj"
-    before, after = (Pretrained(folder).matrix(name) for folder in (model, Path("out")))
+    before, after = (NativeModel(folder).matrix(name) for folder in (model, Path("out")))
     error = (before - after.dequantize()).norm() / before.norm()
     assert layers[name]["weight_error"] == pytest.approx(float(error), rel=1e-3)
     for file in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):

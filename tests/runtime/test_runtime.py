@@ -12,7 +12,7 @@ import torch
 
 from qtool.errors import CheckError
 from qtool.evaluate import scores as evaluation
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.generation import Generator
 from qtool.runtime.runners.base import Runner
 from qtool.runtime.sampling import Sampler, Sampling
@@ -30,7 +30,7 @@ def stdin(monkeypatch, data):
 
 def test_greedy_text_equals_that_of_transformers(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", vocab_size=tiny.TOKENS)
-    tokenizer = Pretrained(model).tokenizer
+    tokenizer = NativeModel(model).tokenizer
     ids = tokenizer.encode("The old man")
     expected = tiny.transformers_model(model).generate(torch.tensor([ids]), max_new_tokens=20)[0, len(ids) :]
     assert tokens(generate(qtool, model)) == [expected.tolist()]
@@ -73,7 +73,7 @@ def test_draws_follow_the_distribution_and_never_reach_padding(settings, weights
 
 
 def test_streaming_breaks_no_character_and_ends_at_the_second_eos(model):
-    tokenizer, pieces = Pretrained(model).tokenizer, []
+    tokenizer, pieces = NativeModel(model).tokenizer, []
     runner = Scripted([*tokenizer.encode("日本 🙂 é"), tiny.SECOND_END])
     completion = Generator(runner, tokenizer, Sampling()).complete([5], 99, pieces.append)
     assert [piece for piece in pieces if piece] == list("日本 🙂 é")
@@ -82,7 +82,7 @@ def test_streaming_breaks_no_character_and_ends_at_the_second_eos(model):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_a_stop_id_on_a_spare_row_ends_the_answer(model, temperature):
-    tokenizer = Pretrained(model).tokenizer
+    tokenizer = NativeModel(model).tokenizer
     stop = tokenizer.vocab_size + 5
     rows = stop + 3
     tokenizer = SimpleNamespace(
@@ -101,7 +101,7 @@ def test_no_other_spare_row_is_drawn():
 
 
 def test_the_cache_is_reused_only_where_prompts_agree(model):
-    tokenizer = Pretrained(model).tokenizer
+    tokenizer = NativeModel(model).tokenizer
     shared = Generator(tiny.runner(model, own_kernels=True), tokenizer, Sampling())
     for prompt in (tiny.IDS[:30], tiny.IDS[:30], tiny.IDS[:50], tiny.IDS[:9] + tiny.IDS[40:], tiny.IDS[3:4]):
         fresh = Generator(tiny.runner(model, own_kernels=True), tokenizer, Sampling())
@@ -121,7 +121,7 @@ def test_prompts_at_the_edge_of_the_cache(qtool, model):
 
 def test_a_token_without_a_row_is_refused(qtool, model):
     (model / "tokenizer.json").write_text(tiny.tokenizer_json(515), encoding="utf-8")
-    prompt = Pretrained(model).tokenizer.decode([514])
+    prompt = NativeModel(model).tokenizer.decode([514])
     qtool("generate", model, "--prompt", prompt).refused(2, "token id 514", "512 rows")
 
 
@@ -171,7 +171,7 @@ def test_scores_equal_those_from_the_logits_of_transformers(qtool, model, text):
     other = tiny.write(model.with_name("other"))
     options = ["--text", text, "--seq-length", 200, "--limit", 2, "--json"]
     scores = qtool("eval", other, "--reference", model, *options).json
-    ids = Pretrained(model).tokenizer.encode(text.read_text(encoding="utf-8"))
+    ids = NativeModel(model).tokenizer.encode(text.read_text(encoding="utf-8"))
     middle = -(-len(ids) // 200) // 2 * 200
     windows = [ids[:200], ids[middle : middle + 200]]
     p, q = (torch.cat([tiny.transformers_logits(m, w)[:-1] for w in windows]) for m in (model, other))
@@ -221,7 +221,7 @@ def test_a_seed_draws_the_tokens_that_a_full_sort_would(top_k, top_p):
 
 
 def test_a_stop_text_ends_the_answer_with_its_own_reason(model):
-    tokenizer = Pretrained(model).tokenizer
+    tokenizer = NativeModel(model).tokenizer
     runner = Scripted([*tokenizer.encode("日本 🙂 é"), tiny.SECOND_END])
     completion = Generator(runner, tokenizer, Sampling()).complete([5], 99, stops=["本"])
     assert (completion.text, completion.stop_reason) == ("日本", "stop_text")

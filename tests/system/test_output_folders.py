@@ -9,7 +9,7 @@ import pytest
 
 from qtool.errors import InputError
 from qtool.formats.manifest import Manifest
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.saving import update_folder
 from qtool.system.output import size_on_disk, staged
 from tests.helpers.paths import STORED
@@ -23,8 +23,8 @@ def quantize(qtool, model, *options):
 
 @pytest.mark.slow
 def test_files_in_subfolders_are_written_listed_counted_and_replaced(qtool, model, monkeypatch):
-    carried = Pretrained(model).tokenizer_files | {TEMPLATE: b"{{ tools }}"}
-    monkeypatch.setattr(Pretrained, "tokenizer_files", carried)
+    carried = NativeModel(model).tokenizer_files | {TEMPLATE: b"{{ tools }}"}
+    monkeypatch.setattr(NativeModel, "tokenizer_files", carried)
     assert quantize(qtool, model).code == 0
     assert Path("out", TEMPLATE).read_bytes() == b"{{ tools }}"
     listed = json.loads(Path("out/qtool.json").read_text())["files"]

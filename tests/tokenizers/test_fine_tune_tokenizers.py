@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.sampling import Sampler
 from qtool.tokenizers import load
 from tests.helpers import tiny
@@ -57,7 +57,7 @@ def assert_every_output_stops_at(qtool, source, expected):
     assert qtool("export", *source, "-o", "m.gguf").code == 0
     assert transformers_stops("hf") == expected
     for output in ("hf", "int8", "m.gguf"):
-        opened = Pretrained(Path(output))
+        opened = NativeModel(Path(output))
         assert opened.tokenizer.stop_ids == expected
         assert as_set(opened.checkpoint.config["eos_token_id"]) <= expected
         assert load(opened.tokenizer_files).stop_ids == expected  # A .so or .pte carries these.
@@ -101,7 +101,7 @@ def test_a_full_fine_tune_gains_no_stop_from_its_tokenizer_template_or_config(qt
     assert_every_output_stops_at(qtool, [model], transformers_stops(model))
     result = qtool("export", model, "--format", "hf", "-o", "again", "--json").json
     assert f"add {START} to eos_token_id" in " ".join(result["warnings"])
-    assert Pretrained(model).tokenizer.chat_stop_ids == {EOS, START, END}
+    assert NativeModel(model).tokenizer.chat_stop_ids == {EOS, START, END}
 
 
 def test_only_a_chat_also_stops_at_the_end_of_a_turn(qtool, tmp_path, monkeypatch):
@@ -134,19 +134,19 @@ def test_an_adapters_whole_tokenizer_takes_nothing_from_the_base(qtool, tmp_path
     found = AutoTokenizer.from_pretrained("out")
     assert found.get_vocab() == expected.get_vocab()
     assert (found.eos_token, found.chat_template) == (expected.eos_token, expected.chat_template)
-    assert Pretrained(base, adapter=adapter).tokenizer.encode("a <stale>") == expected("a <stale>").input_ids
+    assert NativeModel(base, adapter=adapter).tokenizer.encode("a <stale>") == expected("a <stale>").input_ids
     assert not Path("out/tokenizer.model").exists()
 
 
 def test_an_adapters_sentencepiece_model_is_not_hidden_by_the_bases_json(tmp_path, spm):
     saved = {"tokenizer.model": spm, "tokenizer_config.json": b"{}"}
-    model = Pretrained(model_with(tmp_path / "base", make()), adapter=adapter_with(tmp_path / "lora", saved))
+    model = NativeModel(model_with(tmp_path / "base", make()), adapter=adapter_with(tmp_path / "lora", saved))
     assert model.tokenizer.fingerprint == load(saved).fingerprint
 
 
 def test_an_adapter_with_only_settings_keeps_the_bases_vocabulary_and_template(tmp_path):
     saved = {"tokenizer_config.json": dump({"eos_token": "<|im_end|>", "bos_token": "<s>"})}
-    model = Pretrained(model_with(tmp_path / "base", make()), adapter=adapter_with(tmp_path / "lora", saved))
+    model = NativeModel(model_with(tmp_path / "base", make()), adapter=adapter_with(tmp_path / "lora", saved))
     assert model.tokenizer.encode_chat(CHAT) == load(make()).encode_chat(CHAT)
     assert model.tokenizer.stop_ids == {END, EOS}
 
@@ -176,11 +176,11 @@ def test_no_file_that_an_output_carries_names_a_local_path(qtool, tmp_path):
     assert qtool("export", model, "-o", "m.gguf").code == 0
     carried = [
         *(file.read_bytes() for file in Path("hf").iterdir()),
-        *Pretrained(Path("m.gguf")).checkpoint.carried.values(),
-        *Pretrained(model).tokenizer_files.values(),  # A .so or .pte carries these.
+        *NativeModel(Path("m.gguf")).checkpoint.carried.values(),
+        *NativeModel(model).tokenizer_files.values(),  # A .so or .pte carries these.
     ]
     assert not any(b"someone" in data for data in carried)
-    assert "/think" in Pretrained(Path("hf")).tokenizer.controls
+    assert "/think" in NativeModel(Path("hf")).tokenizer.controls
 
 
 def saved_by_version_5(folder, kind):
@@ -265,9 +265,11 @@ def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, name, add_bos, 
     }
     theirs = AutoTokenizer.from_pretrained(write(tmp_path / "tokenizer", files))
     if owner == "model":
-        model = Pretrained(model_with(tmp_path / "m", files))
+        model = NativeModel(model_with(tmp_path / "m", files))
     else:
-        model = Pretrained(model_with(tmp_path / "m", make()), adapter=adapter_with(tmp_path / "lora", files))
+        model = NativeModel(
+            model_with(tmp_path / "m", make()), adapter=adapter_with(tmp_path / "lora", files)
+        )
     text = "<|im_start|>The quick fox'S 12345 cafe\u0301s,\n\n  <tide> jumps</s>"
     expected = theirs(text).input_ids
     assert model.tokenizer.encode(text) == expected

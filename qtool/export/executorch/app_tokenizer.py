@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 
 from qtool.errors import InputError, UnavailableError, cause_in, option
 from qtool.formats import artifact
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.system.text import decode_json
 from qtool.tokenizers import Tokenizer, convert
 from qtool.tokenizers.files import ORIGINAL_FOLDER, find_vocabulary
@@ -140,7 +140,7 @@ def _rewrite(fields: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
     return fields
 
 
-def _app_file(model: Pretrained) -> bytes:
+def _app_file(model: NativeModel) -> bytes:
     files = model.standard_files
     name, kind = find_vocabulary(files)
     if kind == "sentencepiece":
@@ -186,7 +186,7 @@ def _app_ids(data: bytes, texts: list[str]) -> list[list[int]]:
     raise InputError(f"ExecuTorch's apps cannot use this tokenizer ({cause}). {_remedy()}")
 
 
-def _prepare(model: Pretrained) -> _Prepared:
+def _prepare(model: NativeModel) -> _Prepared:
     tokenizer = model.tokenizer
     if tokenizer in _prepared:
         return _prepared[tokenizer]
@@ -214,17 +214,17 @@ def _prepare(model: Pretrained) -> _Prepared:
     return _prepared[tokenizer]
 
 
-def check(model: Pretrained) -> None:
+def check(model: NativeModel) -> None:
     """Refuse a tokenizer that apps cannot load, or with which they would change a prompt's words."""
     _prepare(model)
 
 
-def extra_size(model: Pretrained) -> int:
+def extra_size(model: NativeModel) -> int:
     """Return how many bytes the app's tokenizer adds to the files that every artifact carries."""
     return _prepare(model).extra_size
 
 
-def files_for_apps(model: Pretrained) -> dict[str, bytes]:
+def files_for_apps(model: NativeModel) -> dict[str, bytes]:
     """Return the files to lay over the model's own in a .pte, and warn of what still differs."""
     prepared = _prepare(model)
     if prepared.differences:

@@ -13,11 +13,11 @@ from qtool.export.executorch import delegate, ops
 from qtool.export.executorch.embedding import embedding_for
 from qtool.models.config import EMBEDDING
 from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.pretrained import Pretrained
 
 
-def metadata(model: Pretrained, capacity: int) -> dict[str, object]:
+def metadata(model: NativeModel, capacity: int) -> dict[str, object]:
     """Return the constant methods that ExecuTorch's runners read."""
     methods: dict[str, object] = {
         "get_max_seq_len": capacity,
@@ -35,7 +35,7 @@ def metadata(model: Pretrained, capacity: int) -> dict[str, object]:
     return methods
 
 
-def _module(model: Pretrained, capacity: int, split: Collection[str]) -> SingleSequence:
+def _module(model: NativeModel, capacity: int, split: Collection[str]) -> SingleSequence:
     backend = ops.Xnnpack()
     decoder = Decoder(model, backend, capacity, embedding=embedding_for(model.matrix(EMBEDDING)))
     backend.prepare(
@@ -56,7 +56,7 @@ def _trace(module: SingleSequence, capacity: int) -> torch.export.ExportedProgra
 
 
 @torch.no_grad()
-def write(model: Pretrained, capacity: int, path: Path, split: Collection[str] = ()) -> None:
+def write(model: NativeModel, capacity: int, path: Path, split: Collection[str] = ()) -> None:
     """Write a .pte. `split` names the linears whose input is split in two, as rounding.py describes."""
     # The trace only names the weights, so the module that holds them must outlive the lowering.
     module = _module(model, capacity, split)

@@ -17,8 +17,8 @@ from torch import Tensor
 from qtool.export.verify.plain_torch import divergence
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import PackedBranch
+from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.pretrained import Pretrained
 from qtool.models.step import Span, Step
 from qtool.numerics.activations import round_activations
 from qtool.quantize.calibration.selection import CORPUS
@@ -77,7 +77,7 @@ class Simulation:
         return rounded(inputs[0], split=name in self.split), *inputs[1:]
 
 
-def _probe(model: Pretrained) -> list[Step]:
+def _probe(model: NativeModel) -> list[Step]:
     """Return a step for each of a few texts, which the files of the shipped corpus give in turn."""
     files = [file.read_text(encoding="utf-8").splitlines() for file in sorted(CORPUS.glob("*.jsonl"))]
     rows = [json.loads(line) for lines in zip(*files, strict=False) for line in lines]
@@ -96,7 +96,7 @@ def _probe(model: Pretrained) -> list[Step]:
 class _Search:
     """Measures what XNNPACK's rounding does to one model on the probe."""
 
-    def __init__(self, model: Pretrained) -> None:
+    def __init__(self, model: NativeModel) -> None:
         self.steps = _probe(model)
         self.decoder = Decoder(model, backend_for(model, _CPU), _PROBE_TOKENS)
         self.cache = self.decoder.new_cache()
@@ -144,10 +144,10 @@ def _worst_error(found: Tensor, exact: Tensor) -> float:
     return float(((found - exact).norm(dim=-1) / exact.norm(dim=-1).clamp(min=1e-20)).max())
 
 
-_choices: WeakKeyDictionary[Pretrained, Choice] = WeakKeyDictionary()
+_choices: WeakKeyDictionary[NativeModel, Choice] = WeakKeyDictionary()
 
 
-def choose(model: Pretrained) -> Choice:
+def choose(model: NativeModel) -> Choice:
     """Return the inputs to split. The KL check and the export both ask, and the search runs once."""
     if model not in _choices:
         _choices[model] = _choose(model)
@@ -155,7 +155,7 @@ def choose(model: Pretrained) -> Choice:
 
 
 @torch.no_grad()
-def _choose(model: Pretrained) -> Choice:
+def _choose(model: NativeModel) -> Choice:
     """Split the most harmful groups, in doubling numbers, until the rounding adds little enough."""
     split = frozenset[str]()
     if not model.schemes:

@@ -11,7 +11,7 @@ from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import LoadedBranch, LoadedNorm
 from qtool.models.linears import InputGroup
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.rope import RopeTables
 from qtool.models.structure import all_branches, stream_norm
 from qtool.numerics.weight import QuantizedWeight, Weight, dense
@@ -29,7 +29,7 @@ class StreamingForward:
 
     def __init__(
         self,
-        model: Pretrained,
+        model: NativeModel,
         sequences: Sequence[list[int]],
         *,
         device: torch.device,

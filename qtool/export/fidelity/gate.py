@@ -12,7 +12,6 @@ from qtool.errors import CheckError, InputError, option
 from qtool.export.fidelity.measure import Measurement
 from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.plan import make_plan
 from qtool.spec import parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints, in_block
@@ -75,7 +74,7 @@ def _advice(model: Pretrained, constraints: FormatConstraints, from_rounding: bo
     """Return a sentence that offers the smallest closer spec that is within the constraints."""
     for spec in _closer_specs(model, from_rounding):
         try:
-            make_plan(parse_spec(spec), linear_infos(model.config), constraints)
+            make_plan(parse_spec(spec), model.outline.linears, constraints)
         except InputError:
             continue
         return f"Quantizing the float model with {option('quant', json.dumps(spec))} would lose less."
@@ -105,5 +104,5 @@ def _closer_specs(model: Pretrained, from_rounding: bool) -> Iterator[dict[str, 
 def _usual_bits(model: Pretrained) -> int:
     """Return the median of the bits of the blocks' linears."""
     schemes = model.schemes
-    linears = filter(in_block, matrix_shapes(model.config))
+    linears = filter(in_block, model.outline.matrix_shapes)
     return statistics.median_low(schemes[name].bits if name in schemes else _FLOAT_BITS for name in linears)

@@ -23,11 +23,11 @@ _TODAY = datetime.date(2025, 1, 1)
 
 def sequences(model: Pretrained) -> list[list[int]]:
     """Return the token ids of each passage, leaving out any token that the embedding has no row for."""
-    length = min(PASSAGE_TOKENS, model.config.max_positions)
+    length = min(PASSAGE_TOKENS, model.outline.max_positions)
     found = []
     for line in FILE.read_text(encoding="utf-8").splitlines():
         ids = _encode(json.loads(line), model.tokenizer)
-        known = [token for token in ids if token < model.config.vocab_size]
+        known = [token for token in ids if token < model.outline.vocab_size]
         if known:
             found.append(known[:length])
     return found

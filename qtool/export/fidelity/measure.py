@@ -11,9 +11,10 @@ from torch import Tensor
 from qtool.export.fidelity import held_out
 from qtool.export.fidelity.forward import StreamingForward
 from qtool.export.fidelity.rounding import InputRounding
-from qtool.models.config import DecoderConfig
+from qtool.models.native import require_native
+from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import all_branches, matrix_shapes
+from qtool.models.structure import all_branches
 from qtool.spec import Scheme
 from qtool.system.progress import Progress, counted
 
@@ -100,13 +101,14 @@ def measure(
     progress: Progress,
 ) -> Measurement:
     """Run the held-out text through `model`, with `rounding` on its inputs, and through its original."""
+    model = require_native(model, "Measuring the KL")
     sequences = held_out.sequences(model)
     output = StreamingForward(model, sequences, device=device, rounding=rounding)
     passes = {"output": output}
     pairs = {}  # Each KL is between a pass that is the reference and one that is judged.
     if original:
         # Its weights are not narrowed to the output's dtype, so that what this loses is measured too.
-        exact = original.at_dtype(torch.float32)
+        exact = require_native(original, "Measuring the KL").at_dtype(torch.float32)
         passes["original"] = StreamingForward(exact, sequences, device=device, rounding=None)
         pairs["whole"] = ("original", "output")
     if rounding:
@@ -142,19 +144,20 @@ def measure(
     )
 
 
-def memory_needed(config: DecoderConfig, schemes: Mapping[str, Scheme]) -> int:
+def memory_needed(outline: Outline, schemes: Mapping[str, Scheme]) -> int:
     """Estimate the peak bytes. A quantized matrix is unpacked whole, and a float one is read in chunks."""
-    shapes = matrix_shapes(config)
+    shapes = outline.matrix_shapes
     # Unpacking takes two bytes a weight, and a chunk of floats about ten, with its float32 copies.
     unpacked = max((2 * math.prod(shapes[module]) for module in schemes), default=0)
     chunks = 10 * min(max(map(math.prod, shapes.values())), 1 << 24)
-    activations = 4 * _MOST_TOKENS * (3 * config.intermediate + 6 * config.hidden)
+    widest_input = max(group.width for group in outline.groups)
+    activations = 4 * _MOST_TOKENS * (3 * widest_input + 6 * outline.hidden)
     return unpacked + chunks + activations
 
 
-def seconds_needed(config: DecoderConfig, device: torch.device) -> float:
+def seconds_needed(outline: Outline, device: torch.device) -> float:
     """Estimate the time of two passes, each of which reads every weight and multiplies the text by it."""
-    weights = sum(map(math.prod, matrix_shapes(config).values()))
+    weights = sum(map(math.prod, outline.matrix_shapes.values()))
     operations_per_second = 4e10 * torch.get_num_threads() if device.type == "cpu" else 1e13
     operations_per_weight = 4 * _MOST_TOKENS  # Each pass does a multiply and an add for each token.
     return weights * (operations_per_weight / operations_per_second + _READING_SECONDS_PER_WEIGHT)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qtool.export.executorch import rounding as xnnpack
 from qtool.models.config import HEAD
+from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import all_branches
 from qtool.numerics.activations import round_activations
@@ -24,7 +25,7 @@ def rounding_for(format: str, model: Pretrained) -> InputRounding | None:
     if format == "hf":
         return None
     if format == "pte":
-        return _xnnpack_rounding(model) if model.schemes else None
+        return _xnnpack_rounding(require_native(model, "A .pte")) if model.schemes else None
     if model.checkpoint.fp8_cache or any(scheme.activations for scheme in model.schemes.values()):
         return _scheme_rounding
     return None
@@ -35,7 +36,7 @@ def _scheme_rounding(module: str, x: Tensor, weight: QuantizedWeight) -> Tensor:
     return round_activations(x, weight.scheme.activations, input_scale)
 
 
-def _xnnpack_rounding(model: Pretrained) -> InputRounding:
+def _xnnpack_rounding(model: NativeModel) -> InputRounding:
     """XNNPACK rounds every quantized linear's input to int8, in two parts where the export splits it."""
     # The split inputs are named after the decoder's modules, of which each holds one input group.
     decoder_names = {HEAD: "head"}

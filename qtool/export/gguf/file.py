@@ -16,9 +16,10 @@ from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
 from qtool.formats.manifest import Manifest
 from qtool.models.config import HEAD
+from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
 from qtool.models.saved_config import config_for
-from qtool.models.saving import json_bytes, restack, shard_names
+from qtool.models.saving import json_bytes, shard_names
 from qtool.numerics.weight import Weight
 from qtool.system import memory
 from qtool.system.output import MANIFEST
@@ -33,19 +34,19 @@ _PLACES_BYTES_PER_LAYER = 540
 _SETTINGS_BYTES = 3000
 
 
-def _check(model: Pretrained, tied: bool) -> None:
+def _check(model: NativeModel, tied: bool) -> None:
     """Raise if the gguf package is missing, or if llama.cpp would misread the model or its tokenizer."""
     gguf.library()
     architecture.check(model.config, tied)
     vocabulary.read(model)
 
 
-def _tokenizer_files(model: Pretrained) -> dict[str, bytes]:
+def _tokenizer_files(model: NativeModel) -> dict[str, bytes]:
     redundant = ("vocab.json", "merges.txt")  # tokenizer.json holds both.
     return {name: data for name, data in model.tokenizer_files.items() if name not in redundant}
 
 
-def _header_size(model: Pretrained) -> int:
+def _header_size(model: NativeModel) -> int:
     """Estimate the header's bytes. Nearly all of it is the tokenizer, in llama.cpp's form and in ours."""
     vocab = vocabulary.read(model)
     vocab_size = model.config.vocab_size
@@ -69,7 +70,7 @@ def _file_type(places: dict[str, gguf.Place]) -> Any:
     return gguf.library().LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
 
 
-def _carried_files(model: Pretrained, manifest: Manifest, places: dict[str, gguf.Place]) -> dict[str, bytes]:
+def _carried_files(model: NativeModel, manifest: Manifest, places: dict[str, gguf.Place]) -> dict[str, bytes]:
     """Return the small files that let qtool read the GGUF back."""
     table = {}
     for name, place in places.items():
@@ -81,7 +82,7 @@ def _carried_files(model: Pretrained, manifest: Manifest, places: dict[str, gguf
     }
 
 
-def _write_header(model: Pretrained, manifest: Manifest, places: dict[str, gguf.Place], path: Path) -> None:
+def _write_header(model: NativeModel, manifest: Manifest, places: dict[str, gguf.Place], path: Path) -> None:
     library = gguf.library()
     writer = library.GGUFWriter(path, architecture.name_of(model.config))
     writer.add_name(general_name(str(manifest.source), model.tokenizer))
@@ -109,7 +110,9 @@ def _write_header(model: Pretrained, manifest: Manifest, places: dict[str, gguf.
         writer.close()
 
 
-def _write_tensors(model: Pretrained, places: dict[str, gguf.Place], path: Path, progress: Progress) -> float:
+def _write_tensors(
+    model: NativeModel, places: dict[str, gguf.Place], path: Path, progress: Progress
+) -> float:
     """Append the tensors, and return how far they are from the model's as the gguf package reads them."""
     tally = Tally()
     shards = shard_names(model)
@@ -119,7 +122,7 @@ def _write_tensors(model: Pretrained, places: dict[str, gguf.Place], path: Path,
         for done, names in enumerate(shards):
             progress("Exporting", done, len(shards))
             weights = {name: model.checkpoint[model.stored_name(name)] for name in names}
-            restack(model, weights)
+            model.arrange_for_saving(weights)
             for name, place in places.items():
                 if name in weights:
                     _append(stream, tensors.encode(weights.pop(name), place, tally))
@@ -145,10 +148,10 @@ class Gguf(Exporter):
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
-        return contents.tensors(stored) + _header_size(contents.model)
+        return contents.tensors(stored) + _header_size(contents.native_model)
 
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
-        _check(contents.model, contents.tied)
+        _check(contents.native_model, contents.tied)
 
     def write(
         self,
@@ -159,6 +162,7 @@ class Gguf(Exporter):
         settings: ExportSettings,
         progress: Progress,
     ) -> Exported:
+        model = require_native(model, "GGUF")
         model.check_within(self.constraints)
         manifest = manifest.updated(format=self.name)
         _check(model, model.confirm_tied())

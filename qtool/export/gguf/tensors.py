@@ -13,14 +13,14 @@ from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
 from qtool.formats.stored import rope_rows
 from qtool.models.linears import Role
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.saving import shard_names
 from qtool.models.structure import linear_infos
 from qtool.numerics.weight import Weight, row_chunks
 from qtool.spec import Scheme
 
 
-def place_tensors(model: Pretrained) -> dict[str, gguf.Place]:
+def place_tensors(model: NativeModel) -> dict[str, gguf.Place]:
     """Return each tensor's place by its name in Hugging Face's files, in the order of the GGUF."""
     config = model.config
     names = architecture.tensor_names(config)
@@ -44,7 +44,7 @@ def place_tensors(model: Pretrained) -> dict[str, gguf.Place]:
     return places
 
 
-def _stacked_tensors(model: Pretrained) -> Iterator[tuple[str, tuple[int, ...], Scheme | None]]:
+def _stacked_tensors(model: NativeModel) -> Iterator[tuple[str, tuple[int, ...], Scheme | None]]:
     """Yield each tensor's name, shape and scheme. A part of a stack, such as Phi's qkv, gives the whole."""
     stack_of = {f"{part}.weight": stack for stack, parts in model.stacks.items() for part in parts}
     for name in chain.from_iterable(shard_names(model)):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from qtool.errors import InputError, option
 from qtool.export.gguf.pre_tokenizers import llama_cpp_name
 from qtool.formats.gguf import library
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.system.text import decode_json
 from qtool.tokenizers import Tokenizer
 
@@ -50,7 +50,7 @@ class Vocabulary:
     """A byte-level BPE has merges. A SentencePiece vocabulary has its pieces' scores instead."""
 
 
-def read(model: Pretrained) -> Vocabulary:
+def read(model: NativeModel) -> Vocabulary:
     files = model.standard_files
     if "tokenizer.json" in files:
         vocabulary = _from_json(files["tokenizer.json"])
@@ -136,7 +136,7 @@ def _with_leading_spaces(text: str) -> str:
     return " " * (len(text) - len(rest)) + rest
 
 
-def write(writer: "GGUFWriter", model: Pretrained) -> None:
+def write(writer: "GGUFWriter", model: NativeModel) -> None:
     vocabulary = read(model)
     tokenizer = model.tokenizer
     vocab_size = model.config.vocab_size

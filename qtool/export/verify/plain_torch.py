@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.pretrained import Pretrained
 from qtool.models.step import ALL_ROWS
 from qtool.runtime.sampling import not_finite
 
@@ -56,7 +56,7 @@ def _call(ids: list[int], start: int) -> Call:
     return Call(torch.tensor([ids]), torch.arange(start, start + len(ids)))
 
 
-def probe_calls(model: Pretrained, capacity: int, long_prompt: bool = False) -> list[Call]:
+def probe_calls(model: NativeModel, capacity: int, long_prompt: bool = False) -> list[Call]:
     """Return a prompt, two single tokens, a later chunk, and then a second prompt over the used cache.
 
     With `long_prompt`, the last two calls are a long prompt and one more token, if the cache has room. That
@@ -123,7 +123,7 @@ def _inputs_unrounded(linears: list[PackedLinear]) -> Iterator[None]:
 
 
 def run_plain(
-    model: Pretrained,
+    model: NativeModel,
     calls: list[Call],
     device: torch.device = CPU,
     capacity: int | None = None,

@@ -30,6 +30,9 @@ class Tally:
     def add(self, name: str, given: Weight, read: Weight) -> None:
         """Count a tensor, or some of its rows, as it was given and as it reads back from the output."""
         chunks = row_chunks(given.shape) if len(given.shape) == 2 else [slice(None)]
+        if not given.shape:
+            given = dense(given).reshape(1)
+            read = dense(read).reshape(1)
         for rows in chunks:
             values = dense(given[rows])
             self._squared_changes[name] += _squared_norm(dense(read[rows]) - values)

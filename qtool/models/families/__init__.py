@@ -24,6 +24,12 @@ FAMILIES = {
 _UPSTREAMED = {"phi3": ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")}
 
 
+def is_native(values: Mapping[str, Any]) -> bool:
+    """Tell whether a config.json is for qtool's own decoder, which refuses one that names no type."""
+    family = values.get("model_type")
+    return not isinstance(family, str) or family in FAMILIES or family == "gemma3"
+
+
 def read_config(values: Mapping[str, Any]) -> DecoderConfig:
     _check_known(values.get("model_type"))
     return FAMILIES[values["model_type"]](ConfigReader(reconciled(values)))

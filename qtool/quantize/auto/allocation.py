@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from qtool.models.config import DecoderConfig
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.models.structure import linear_infos, matrix_shapes
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.budget import Costs, make_budget
@@ -23,7 +23,7 @@ _CELLS = 1 << 16  # The knapsack divides its spare bytes into at most this many 
 
 
 def choose_schemes(
-    model: Pretrained,
+    model: NativeModel,
     spec: QuantSpec,
     sequences: Sequence[list[int]],
     *,

@@ -10,8 +10,8 @@ from fractions import Fraction
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.pretrained import Pretrained
-from qtool.models.structure import all_branches, linear_infos, matrix_shapes, stored_bytes
+from qtool.models.native import NativeModel
+from qtool.models.structure import all_branches, linear_infos, matrix_shapes
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import Shapes, make_plan, module_owners
 from qtool.spec import QuantSpec, Scheme
@@ -39,7 +39,7 @@ class Budget:
 
 
 def make_budget(
-    model: Pretrained, spec: QuantSpec, constraints: FormatConstraints = ANY, *, tied: bool
+    model: NativeModel, spec: QuantSpec, constraints: FormatConstraints = ANY, *, tied: bool
 ) -> Budget:
     """Turn the spec's `size` or `bits` into bytes, and refuse a budget that no choice of schemes meets."""
     auto = spec.auto
@@ -90,7 +90,7 @@ def make_budget(
     return Budget(costs, free, fixed)
 
 
-def _units(model: Pretrained, spec: QuantSpec) -> list[Unit]:
+def _units(model: NativeModel, spec: QuantSpec) -> list[Unit]:
     owners = module_owners(spec, linear_infos(model.config))
     groups = [group for branch in all_branches(model.config) for group in branch.groups]
     units = [tuple(module for module in group.rows_by_module if owners[module] == AUTO) for group in groups]
@@ -118,7 +118,7 @@ def _candidates(
     raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {module}")
 
 
-def _checkpoint_sizing(model: Pretrained) -> Sizing:
+def _checkpoint_sizing(model: NativeModel) -> Sizing:
     """Count weights at their nominal size, which is what qtool's own folder takes."""
     itemsize = model.checkpoint.dtype.itemsize
     shapes = matrix_shapes(model.config)
@@ -129,7 +129,7 @@ def _checkpoint_sizing(model: Pretrained) -> Sizing:
     def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
         records = _RECORD_BYTES + _RECORD_BYTES_PER_MATRIX * len(shapes) + len(str(model.checkpoint.config))
         files = sum(map(len, (model.tokenizer_files | model.licences).values()))
-        return records + files + stored_bytes(model.config, schemes, itemsize, [HEAD] if tied else [])
+        return records + files + model.outline.stored_bytes(schemes, itemsize, [HEAD] if tied else [])
 
     return Sizing(weight_bytes, output_bytes)
 

@@ -16,8 +16,8 @@ from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
 from qtool.models.layers import LoadedNorm, PackedBranch
 from qtool.models.linears import InputGroup
+from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.pretrained import Pretrained
 from qtool.models.rope import RopeTables
 from qtool.models.structure import all_branches, stream_norm
 from qtool.numerics.weight import dense, row_chunks
@@ -52,7 +52,12 @@ class _GradientOnly(torch.autograd.Function):
 
 class GradientPass:
     def __init__(
-        self, model: Pretrained, sequences: Sequence[list[int]], *, device: torch.device, scratch: Path | None
+        self,
+        model: NativeModel,
+        sequences: Sequence[list[int]],
+        *,
+        device: torch.device,
+        scratch: Path | None,
     ) -> None:
         """Each branch's input waits in the folder `scratch` for the way back."""
         self.model = model

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtool.errors import CheckError
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel
 from qtool.numerics.grids import grid_of
 from qtool.quantize.auto.gradients import GradientPass, GroupGradients
 from qtool.quantize.methods.hessian import SHRINKAGE
@@ -33,7 +33,7 @@ Losses = dict[Unit, dict[Scheme, float]]
 
 
 def measure(
-    model: Pretrained,
+    model: NativeModel,
     candidates: Mapping[Unit, Sequence[Scheme]],
     sequences: Sequence[list[int]],
     gptq: bool,

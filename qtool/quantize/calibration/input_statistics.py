@@ -88,8 +88,12 @@ class InputStatistics:
         self._wanted_correlation: Tensor | None = None  # Y'Z
         self._input_error_correlation: Tensor | None = None  # (X - Z)'Z
 
-    def add(self, x: Tensor, z: Tensor, target: StreamTarget | None = None) -> None:
+    def add(
+        self, x: Tensor, z: Tensor, target: StreamTarget | None = None, importance: Tensor | None = None
+    ) -> None:
         """Add a batch of X and Z. Only a linear that adds to the residual stream has a `target`.
+
+        `importance` [tokens, 1] multiplies each token's error, as an expert's gate does.
 
         With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
         that ran out of the GPU's memory can be added again.
@@ -99,12 +103,17 @@ class InputStatistics:
             return
         if target is None:
             input_error = x - z
+            if importance is not None:
+                input_error *= importance
+                z = z * importance
             z = z.to(self.operand_dtype)
             self._input_error_correlation = _accumulate(self._input_error_correlation, input_error, z)
             del input_error
         else:
             wanted = target.stream_error + target.float_output
             token_weights = _inverse_rms(target.weigh_by)
+            if importance is not None:
+                token_weights *= importance
             z = (z * token_weights).to(self.operand_dtype)
             self._wanted_correlation = _accumulate(self._wanted_correlation, wanted.mul_(token_weights), z)
         for strip in strips(z.shape[1]):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qtool.models.linears import InputGroup
-from qtool.numerics.weight import Weight
+from qtool.numerics.weight import Weight, row_chunks
 
 Chunk = dict[str, slice]
 """Some rows of one module, or of several modules that follow each other, by the module's name."""
@@ -82,6 +82,15 @@ class RowReader:
         if module in self._in_memory:
             return self._in_memory[module][rows]
         return self._read(f"{module}.weight", rows)
+
+
+def read_rows(read: Reader, name: str, shape: Sequence[int], ids: Tensor) -> Tensor:
+    """Return the rows `ids` of a large table, which is never held whole. The ids must be in rising order."""
+    parts = []
+    for chunk in row_chunks(shape, _COPIED_AT_ONCE):
+        ids_in_chunk = ids[(ids >= chunk.start) & (ids < chunk.stop)]
+        parts.append(read(name, chunk)[ids_in_chunk - chunk.start])
+    return torch.cat(parts)
 
 
 def end_to_end(row_counts: Mapping[str, int]) -> dict[str, slice]:

@@ -74,11 +74,15 @@ def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]
     elif weight.dim() == 2:
         weights[weight_name] = _divide(weight, divisors[:, None])
     else:
-        weights[weight_name], achieved = _fold_into_norm(weight, divisors, group.offset)
-        return achieved
+        weights[weight_name], divisors = _fold_into_norm(weight, divisors, group.offset)
+        scales = divisors
     bias = weights.get(bias_name)
     if isinstance(bias, Tensor):
         weights[bias_name] = _divide(bias, divisors)
+    for name in group.float_readers:
+        reader = weights[name]
+        assert isinstance(reader, Tensor)
+        weights[name] = _divide(reader, 1 / scales)
     return scales
 
 
@@ -97,7 +101,8 @@ def _fold_into_norm(stored: Tensor, divisors: Tensor, offset: float) -> tuple[Te
 def fold_record(scales: Tensor, group: InputGroup) -> Fold:
     """Return what a folder keeps of the scales that `fold` returned."""
     shaped = scales.to("cpu", torch.float32, copy=True).reshape(-1, *group.sharing)
-    return Fold(shaped, tuple(group.rows_by_module), group.offset)
+    float_readers = [name.removesuffix(".weight") for name in group.float_readers]
+    return Fold(shaped, (*group.rows_by_module, *float_readers), group.offset)
 
 
 def _divide(values: Tensor, divisors: Tensor) -> Tensor:

@@ -1,57 +1,61 @@
-"""What the block loop asks of a block source: a branch's input groups, and the statistics of their inputs."""
+"""What the block loop asks of a block source, and the source for a plan that needs no calibration."""
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import IO, Protocol
 
-from torch import Tensor
-
-from qtool.models.branch import Branch
+from qtool.formats.stored import ALL
 from qtool.models.linears import InputGroup
+from qtool.models.outline import Outline
+from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.input_statistics import Inputs
-from qtool.quantize.solver import Weights
-
-
-class BranchInputs(Protocol):
-    """One branch while it is quantized. The loop solves each of its groups in turn, and then advances."""
-
-    @property
-    def groups(self) -> Sequence[InputGroup]:
-        """The groups in the order in which they must be solved."""
-
-    def gather_inputs(self, group: InputGroup) -> Inputs | None:
-        """Return the statistics of the group's inputs, or None if its methods need none.
-
-        Call this once for each group, in order. It may move the float model's stream past the branch.
-        """
-
-    def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
-        """Move the tokens past the solved branch. `channel_scales` has each solve's, by group name."""
+from qtool.quantize.solver import Solver, Weights
 
 
 class BlockSource(Protocol):
-    def begin(self, branch: Branch, weights: Weights) -> BranchInputs:
-        """Start on the next branch. `weights` holds its floats, and the solver replaces them as it goes."""
+    """Runs the calibration tokens through a model, and gives the solver each input group with its inputs.
+
+    The loop calls `start` or `load`, then `solve_block` for each block in turn, and last `head_inputs`.
+    """
+
+    def start(self, stored_embedding: Weight) -> None:
+        """Embed the tokens. The quantized stream starts from the embedding as the output stores it."""
+
+    def solve_block(self, index: int) -> Weights:
+        """Solve a block's groups, and move the tokens past it. Return all of the block's tensors."""
 
     def head_inputs(self, head: InputGroup, weights: Weights) -> Inputs | None:
-        """Return the statistics of the head's inputs, after the last block. `weights` has the last norm."""
+        """Return the statistics of the head's inputs, if it needs any. `weights` has the last norm."""
+
+    def save(self, file: IO[bytes]) -> None:
+        """Write where the tokens stand, between two blocks."""
+
+    def load(self, file: IO[bytes]) -> None:
+        """Go on from what `save` wrote."""
 
 
 class Uncalibrated:
-    """The source for a plan whose methods look only at the weights."""
+    """The source for a plan whose methods look only at the weights. It has no tokens to run or to save."""
 
-    def begin(self, branch: Branch, weights: Weights) -> BranchInputs:
-        return _WithoutInputs(branch.groups)
+    def __init__(self, outline: Outline, solver: Solver) -> None:
+        self.outline = outline
+        self.solver = solver
+
+    def start(self, stored_embedding: Weight) -> None:
+        pass
+
+    def solve_block(self, index: int) -> Weights:
+        block = self.outline.blocks[index]
+        weights: Weights = {}
+        for group in block.groups:
+            self.solver.solve(group, weights)
+        return {
+            name: weights[name] if name in weights else self.solver.read(name, ALL) for name in block.tensors
+        }
 
     def head_inputs(self, head: InputGroup, weights: Weights) -> None:
         return None
 
+    def save(self, file: IO[bytes]) -> None:
+        pass
 
-class _WithoutInputs:
-    def __init__(self, groups: Sequence[InputGroup]) -> None:
-        self.groups = groups
-
-    def gather_inputs(self, group: InputGroup) -> None:
-        return None
-
-    def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
-        """There are no tokens to move."""
+    def load(self, file: IO[bytes]) -> None:
+        pass

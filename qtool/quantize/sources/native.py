@@ -12,25 +12,28 @@ A mixer's output group is the input group whose product is the mixer's output, s
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import torch
 from torch import Tensor
 
-from qtool.distributed.process_group import ProcessGroup
+from qtool.formats.stored import ALL
 from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
-from qtool.models.config import DecoderConfig
+from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.layers import LoadedBranch, LoadedNorm
 from qtool.models.linears import InputGroup
 from qtool.models.mixers import Attention
 from qtool.models.rope import RopeTables
-from qtool.models.structure import stream_norm
+from qtool.models.structure import block_branches, stream_norm
 from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.activation_store import ActivationStore, Batch
 from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
 from qtool.quantize.memory_settings import GPU_CHUNK
+from qtool.quantize.methods.row_reader import read_rows
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
 from qtool.quantize.sources.partial_forward import FloatProduct, PartialForward, stacked_matrix
+from qtool.quantize.task import Task
 from qtool.system import memory
 
 # The input of a mixer's output group is needed twice: to solve that group, and then to move the quantized
@@ -58,48 +61,66 @@ class NativeSource:
     "Native" means qtool's own model code, on plain torch. It is unrelated to `kernels/cpu/native.py`.
     """
 
-    def __init__(
-        self,
-        config: DecoderConfig,
-        embeddings: tuple[Weight, Weight],
-        sequences: Sequence[list[int]],
-        *,
-        solver: Solver,
-        fp8_cache: bool,
-        batch_size: int,
-        offload: bool,
-        device: torch.device,
-        operand_dtype: torch.dtype,
-        process_group: ProcessGroup,
-        scratch: Path | None,
-    ) -> None:
-        """`embeddings` holds the rows that `sequences` index: as floats, and as the output stores them.
+    batches: ActivationStore
 
-        `solver` says which statistics each group needs. With `fp8_cache`, the cache's scales are found too.
-        """
-        self.solver = solver
-        self.fp8_cache = fp8_cache
+    def __init__(
+        self, config: DecoderConfig, task: Task, *, solver: Solver, device: torch.device, scratch: Path | None
+    ) -> None:
+        """Activations that are too large for memory go to a file in the folder `scratch`."""
         self.config = config
-        self.operand_dtype = operand_dtype
+        self.solver = solver
         self.device = device
-        self.offload = offload
-        self.process_group = process_group
+        self.scratch = scratch
+        self.fp8_cache = task.plan.fp8_cache
+        self.operand_dtype = task.operand_dtype
+        self.batch_size = task.memory_settings.batch_size
+        self.offload = task.memory_settings.offload
+        self.process_group = solver.process_group
         self.backend = Backend(device, torch.float32, own_kernels=False)
-        self.ropes = RopeTables(config, max(map(len, sequences)), device)
-        own_sequences = sequences[process_group.rank :: process_group.size]
-        self.tokens = sum(map(len, own_sequences))
+        self.ropes = RopeTables(config, max(map(len, task.sequences)), device)
+        self.sequences = task.sequences[self.process_group.rank :: self.process_group.size]
+        self.tokens = sum(map(len, self.sequences))
+
+    def start(self, stored_embedding: Weight) -> None:
+        """Only the rows of the embedding that the tokens use are held."""
+        used = sorted({token for sequence in self.sequences for token in sequence})
+        ids = torch.tensor(used)
+        float_rows = read_rows(self.solver.read, f"{EMBEDDING}.weight", stored_embedding.shape, ids)
+        row_of = {token: row for row, token in enumerate(used)}
+        renumbered = [[row_of[token] for token in sequence] for sequence in self.sequences]
+        self._embed(float_rows, stored_embedding[ids], renumbered)
+
+    def save(self, file: IO[bytes]) -> None:
+        self.batches.save(file)
+
+    def load(self, file: IO[bytes]) -> None:
+        """The streams start as blanks of the right shapes, and are then filled from the file."""
+        blank = torch.zeros(1, self.config.hidden)
+        self._embed(blank, blank, [[0] * len(sequence) for sequence in self.sequences])
+        self.batches.load(file)
+
+    def _embed(self, float_rows: Weight, stored_rows: Weight, sequences: Sequence[list[int]]) -> None:
         self.batches = ActivationStore(
-            embeddings,
-            own_sequences,
-            batch_size,
-            device,
-            embedding_scale=config.embedding_scale,
-            scratch=scratch,
-            offload=offload,
+            (float_rows.to(self.device), stored_rows.to(self.device)),
+            sequences,
+            self.batch_size,
+            self.device,
+            embedding_scale=self.config.embedding_scale,
+            scratch=self.scratch,
+            offload=self.offload,
         )
 
-    def begin(self, branch: Branch, weights: Weights) -> "_NativeBranch":
-        return _NativeBranch(self, branch, weights)
+    def solve_block(self, index: int) -> Weights:
+        weights: Weights = {}
+        for branch in block_branches(self.config, index):
+            weights |= {name: self.solver.read(name, ALL) for name in branch.tensors()}
+            passes = _NativeBranch(self, branch, weights)
+            channel_scales = {}
+            for group in passes.groups:
+                channel_scales[group.name] = self.solver.solve(group, weights, passes.gather_inputs(group))
+            passes.advance(channel_scales)
+            del passes  # It holds float weights, which must not outlive their branch.
+        return weights
 
     def head_inputs(self, head: InputGroup, weights: Weights) -> Inputs | None:
         self.batches.leave_room(_solve_bytes(head))
@@ -280,7 +301,7 @@ class _NativeBranch:
     def __init__(self, source: NativeSource, branch: Branch, weights: Weights) -> None:
         self._source = source
         self._branch = branch
-        # This is the block loop's own dict. The solver replaces its entries between the calls of this object,
+        # This is the block's own dict. The solver replaces its entries between the calls of this object,
         # and changes no tensor in place, so a shallow copy keeps the originals.
         self._current = weights
         self._originals = dict(weights)
@@ -291,6 +312,7 @@ class _NativeBranch:
             self.groups.append(self._output_group)
 
     def gather_inputs(self, group: InputGroup) -> Inputs | None:
+        """Return the statistics that the group needs, if any. Call this once for each group, in order."""
         source = self._source
         memory.release()
         source.batches.leave_room(_solve_bytes(group))
@@ -303,6 +325,7 @@ class _NativeBranch:
         return source._inner_inputs(self._branch, group, originals=self._originals, current=self._current)
 
     def advance(self, channel_scales: Mapping[str, Tensor | None]) -> None:
+        """Move the tokens past the solved branch. `channel_scales` has each solve's, by group name."""
         branch = self._branch
         output_group_scales = None
         if self._output_group:

@@ -22,7 +22,8 @@ from qtool.kernels import Backend
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import BranchList, PackedBranch
 from qtool.models.messages import decode_address, encode_address
-from qtool.models.pretrained import Pretrained
+from qtool.models.native import NativeModel, require_native
+from qtool.models.opening import open_address
 from qtool.models.rope import RopeTables
 from qtool.models.step import Span, Step
 from qtool.models.structure import all_branches
@@ -95,7 +96,7 @@ def _with_whole_groups(name: str, weight: Weight) -> Weight:
 
 
 def _load_part(
-    model: Pretrained,
+    model: NativeModel,
     process_group: ProcessGroup,
     *,
     device: torch.device,
@@ -123,7 +124,9 @@ def _load_part(
 @torch.inference_mode()
 def follow(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
     """Run the steps that rank 0 sends, until it dismisses the other ranks."""
-    model = decode_address(arguments["model"]).open(process_group.rank)
+    model = require_native(
+        open_address(decode_address(arguments["model"]), process_group.rank), "Tensor parallelism"
+    )
     capacity = arguments["capacity"]
     device = torch.device(arguments["device"])
     branches, backend = _load_part(model, process_group, device=device, capacity=capacity)
@@ -142,7 +145,7 @@ class ParallelRunner(EagerRunner):
 
     def __init__(
         self,
-        model: Pretrained,
+        model: NativeModel,
         *,
         device: torch.device,
         capacity: int,

@@ -1,0 +1,64 @@
+"""Opening a checkpoint on qtool's own decoder if that knows its family, and else on transformers' modules."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from qtool import hub
+from qtool.checkpoint import weights
+from qtool.errors import InputError, missing_extra
+from qtool.formats import gguf
+from qtool.hub.names import repo_name
+from qtool.models.families import is_native
+from qtool.models.native import NativeModel
+from qtool.models.pretrained import Address, Pretrained
+
+
+def open_pretrained(
+    path: Path,
+    dtype: torch.dtype | None = None,
+    *,
+    tokenizer: Path | None = None,
+    params: Path | None = None,
+    adapter: Path | None = None,
+    rank: int = 0,
+    trust_remote_code: bool = False,
+) -> Pretrained:
+    """Open a model, without reading any of its weights."""
+    stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
+    if stated is None or is_native(stated):
+        return NativeModel(path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, rank=rank)
+    if find_spec("transformers") is None:
+        purpose = f"A model of the type {stated['model_type']!r}, which qtool's own decoder lacks,"
+        raise missing_extra(purpose, "transformers", "transformers")
+    from qtool.models.transformers.model import TransformersModel
+
+    return TransformersModel(
+        path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, trust_remote_code=trust_remote_code
+    )
+
+
+def open_output(folder: Path, source: Pretrained) -> Pretrained:
+    """Open a folder that was written from `source`, in the way that `source` was opened."""
+    return open_pretrained(
+        folder, source.checkpoint.dtype, trust_remote_code=source.address.trust_remote_code
+    )
+
+
+def open_address(address: Address, rank: int = 0) -> Pretrained:
+    """Open another process's model. On a machine that lacks it, a Hub model is fetched by its commit."""
+    path = address.path
+    repo = path.parent.parent
+    if not path.exists() and path.parent.name == "snapshots" and repo.name.startswith("models--"):
+        path = hub.resolve(repo_name(repo), path.name).path
+    if not path.exists():
+        raise InputError(f"{path} does not exist on this rank's machine. Put the model there too.")
+    return open_pretrained(
+        path,
+        address.dtype,
+        params=address.params,
+        adapter=address.adapter,
+        rank=rank,
+        trust_remote_code=address.trust_remote_code,
+    )

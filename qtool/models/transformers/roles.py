@@ -1,0 +1,90 @@
+"""Which of a model's matrices stay float, by what each does. The plan gives users these words."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from torch import nn
+
+from qtool.models.transformers.experts import Experts
+from qtool.models.transformers.probe import Probe
+
+ROUTER = "router"
+GATE = "gate"
+CONVOLUTION = "convolution"
+STATE = "state parameter"
+TABLE = "table"
+OUTSIDE_BLOCKS = "matrix outside the blocks"
+NOT_FOR_TEXT = "tower or other part that text does not reach"
+NOT_LOADED = "tensor that transformers does not load"
+SHARED = "linear that blocks share"
+READ_WHOLE = "linear whose weight the model's code rearranges"
+CONVERTED = "linear that transformers converts as it loads"
+NOT_A_LINEAR = "matrix that no loader takes quantized"
+
+_HEAD_COUNT = re.compile(r"(num|n)_\w*heads?")
+
+
+class Roles:
+    def __init__(self, probe: Probe, experts: Sequence[Experts], owners: Mapping[str, list[str]]) -> None:
+        """`owners` has the paths of the modules that hold each tensor as it is stored."""
+        self.probe = probe
+        self.model = probe.skeleton.model
+        self.owners = owners
+        self.read_whole = set(probe.read_whole)
+        self.routers = {name for each in experts for name in self._routers(each)}
+        blocks = set(probe.blocks)
+        visits = {(use.name, caller) for use in probe.uses for caller in use.callers if caller in blocks}
+        self.block_counts = Counter(name for name, _ in visits)
+
+    def role_of(self, name: str) -> str | None:
+        """Return why a tensor of two or more dimensions stays float, or None if it can be quantized."""
+        if name not in self.probe.used:
+            return NOT_FOR_TEXT
+        if name in self.routers:
+            return ROUTER
+        if name in self.probe.looked_up:
+            return TABLE
+        if name not in self.owners:
+            return CONVERTED
+        path = self.owners[name][0]
+        module = self.model.get_submodule(path)
+        if isinstance(module, nn.Conv1d | nn.Conv2d):
+            return CONVOLUTION
+        is_multiplied = name in self.block_counts
+        if not isinstance(module, nn.Linear) or not name.endswith(".weight"):
+            is_large = self.probe.weights.blanks[name].dim() > 2 or name.endswith(".weight")
+            return NOT_A_LINEAR if is_multiplied or is_large else STATE
+        if name in self.read_whole:
+            return READ_WHOLE
+        if not is_multiplied:
+            return OUTSIDE_BLOCKS
+        if self.block_counts[name] > 1 or len(self.owners[name]) > 1:
+            return SHARED
+        return GATE if self._is_gate(path, module) else None
+
+    def _routers(self, experts: Experts) -> list[str]:
+        """Return the last matrix before the experts that has a row for each, and all in its module."""
+        names = [use.name for use in self.probe.uses]
+        position = names.index(experts.path)
+        callers = self.probe.uses[position].callers
+        block = next(caller for caller in callers if caller in self.probe.blocks)
+        earlier = [use for use in self.probe.uses[:position] if block in use.callers]
+        blanks = self.probe.weights.blanks
+        scoring = [use for use in earlier if use.name in blanks and len(blanks[use.name]) == experts.count]
+        if not scoring:
+            return []
+        # The router's module is the outermost one around that matrix which is not around the experts too.
+        own_modules = [path for path in scoring[-1].callers if path not in callers]
+        beside = [use.name for use in earlier if own_modules and own_modules[0] in use.callers]
+        return beside or [scoring[-1].name]
+
+    def _is_gate(self, path: str, linear: nn.Linear) -> bool:
+        """A gate has one output, or one or two for each head. It is tiny, and each of its errors is large."""
+        parent = self.model.get_submodule(path.rpartition(".")[0])
+        config = self.model.config.get_text_config(decoder=True)
+        settings = [*vars(parent).items(), *vars(config).items()]
+        heads = {value for key, value in settings if _HEAD_COUNT.fullmatch(key) and isinstance(value, int)}
+        rows = linear.out_features
+        is_narrow = 2 * rows <= linear.in_features
+        return rows == 1 or (is_narrow and (rows in heads or rows / 2 in heads))

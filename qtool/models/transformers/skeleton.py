@@ -1,0 +1,82 @@
+"""A transformers model whose weights are all stand-ins, so that a `ForwardPass` decides what they are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from qtool.models.transformers.building import quiet
+from qtool.models.transformers.forward_pass import ForwardPass, ModuleCall, Stop
+from qtool.models.transformers.lazy import Joined, LazyWeight, Stacked
+
+
+class Skeleton:
+    def __init__(
+        self, model: PreTrainedModel, sources: Mapping[str, Joined | Stacked], device: torch.device
+    ) -> None:
+        """`model` is on the meta device, and `sources` says what stands for each of its weights."""
+        self.model = model
+        self.device = device
+        self._current: ForwardPass | None = None
+        self._compute_buffers(sources)
+        dtype = model.dtype
+        for name, weight in model.state_dict().items():
+            if name in sources:
+                lazy = LazyWeight.of(
+                    sources[name],
+                    weight.shape,
+                    dtype=dtype if weight.is_floating_point() else weight.dtype,
+                    device=device,
+                    current_pass=self._current_pass,
+                )
+                self._set(name, lazy)
+        for path, module in model.named_modules():
+            if path:
+                module.forward = self._intercepted(path, module.forward)
+
+    @contextmanager
+    def using(self, forward_pass: ForwardPass) -> Iterator[None]:
+        """Have calls of the model or of its modules go through this pass, until it stops them."""
+        outer = self._current
+        self._current = forward_pass
+        try:
+            with torch.inference_mode(), quiet(), suppress(Stop):
+                yield
+        finally:
+            self._current = outer
+
+    def run(self, ids: Tensor, forward_pass: ForwardPass) -> Tensor | None:
+        """Return the logits of [sequences, tokens] ids, or None if the pass stopped before them."""
+        with self.using(forward_pass):
+            return self.model(input_ids=ids.to(self.device), use_cache=False).logits
+        return None
+
+    def _compute_buffers(self, sources: Mapping[str, Joined | Stacked]) -> None:
+        """Fill the buffers that no checkpoint holds, such as rotary frequencies, as transformers does."""
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            if name not in sources:
+                self._set(name, torch.zeros_like(buffer, device=self.device))
+        with quiet():
+            for module in self.model.modules():
+                # Building the model has marked each module as initialized.
+                vars(module).pop("_is_hf_initialized", None)
+            self.model.initialize_weights()
+
+    def _set(self, name: str, tensor: Tensor) -> None:
+        path, _, leaf = name.rpartition(".")
+        setattr(self.model.get_submodule(path), leaf, tensor)
+
+    def _current_pass(self) -> ForwardPass:
+        assert self._current, "A skeleton has weights only while it is in use."
+        return self._current
+
+    def _intercepted(self, path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)  # Some models choose a module's arguments by its signature.
+        def intercepted(*args: Any, **kwargs: Any) -> Any:
+            return self._current_pass().call(ModuleCall(path, forward, args, kwargs))
+
+        return intercepted

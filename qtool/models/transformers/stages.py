@@ -1,0 +1,84 @@
+"""A block's linears, gathered by the inputs that the probe saw them read."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from qtool.models.linears import InputGroup, LinearInfo, Role
+from qtool.models.transformers.experts import Experts
+from qtool.models.transformers.probe import Probe, Use
+
+
+@dataclass(frozen=True)
+class Stage:
+    """All that reads one input in a block. Calibration takes a block's stages in order."""
+
+    group: InputGroup
+    """The linears that every token reaches. There may be none beside the experts."""
+    experts: Experts | None
+    entry: str
+    """Where a pass meets the input: the path of the experts, or else the first linear's weight."""
+    branches: frozenset[str]
+    """The paths of the block's outermost modules that hold these linears, such as its attention."""
+
+
+def find_stages(
+    probe: Probe,
+    index: int,
+    *,
+    quantizable: Collection[str],
+    stored: Collection[str],
+    experts: Mapping[str, Experts],
+) -> list[Stage]:
+    """Return the stages of a block, in the order in which their inputs are first read.
+
+    `stored` names the weights that are stored as they are used, and `quantizable` some of those.
+    """
+    block = probe.blocks[index]
+    readers_by_input: list[list[Use]] = []
+    seen = set()
+    for use in probe.uses:
+        is_an_experts_own = use.name not in experts and any(caller in experts for caller in use.callers)
+        if block not in use.callers or is_an_experts_own or use.name in seen:
+            continue
+        seen.add(use.name)
+        for readers in readers_by_input:
+            has_two_experts = use.name in experts and any(reader.name in experts for reader in readers)
+            if _is_same_input(readers[0], use) and not has_two_experts:
+                readers.append(use)
+                break
+        else:
+            readers_by_input.append([use])
+
+    stages = []
+    for readers in readers_by_input:
+        linears = [use for use in readers if use.name in quantizable]
+        routed = [use for use in readers if use.name in experts]
+        if not linears and not routed:
+            continue
+        entry = (routed or linears)[0].name
+        group = InputGroup(
+            entry,
+            tuple(_linear_info(use.name, probe, index) for use in linears),
+            float_readers=tuple(
+                use.name for use in readers if use.name in stored and use.name not in quantizable
+            ),
+        )
+        # A linear that the block calls directly is in no branch. Its callers end with the block and itself.
+        branches = {
+            use.callers[use.callers.index(block) + 1] for use in linears if block not in use.callers[-2:]
+        }
+        branches |= {use.callers[use.callers.index(block) + 1] for use in routed}
+        stages.append(Stage(group, experts.get(entry), entry=entry, branches=frozenset(branches)))
+    return stages
+
+
+def _is_same_input(first: Use, second: Use) -> bool:
+    """The weights are random, so inputs with the same values were computed in the same way."""
+    return first.x.shape[-1] == second.x.shape[-1] and torch.equal(first.x.flatten(), second.x.flatten())
+
+
+def _linear_info(name: str, probe: Probe, block: int) -> LinearInfo:
+    rows, width = probe.weights.blanks[name].shape
+    return LinearInfo(name.removesuffix(".weight"), (rows, width), Role.OTHER, block=block)

@@ -1,0 +1,1 @@
+"""Calibration on transformers' own modules, for a `TransformersModel`."""

@@ -1,0 +1,120 @@
+"""One block's passes over the streams.
+
+For each stage, both streams run as far as that stage's input. A branch whose linears are all solved is
+recorded, so that later stages need not run it again.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from qtool.formats.stored import ALL
+from qtool.models.linears import InputGroup, LinearInfo
+from qtool.quantize.calibration.input_statistics import Inputs
+from qtool.quantize.solver import Weights
+from qtool.quantize.sources.partial_forward import stacked_matrix
+from qtool.quantize.sources.transformers.experiments import BlockExperiments
+from qtool.quantize.sources.transformers.passes import BlockWeights
+from qtool.quantize.sources.transformers.tokens import CalibrationTokens
+
+
+class Block:
+    """One block while it is quantized.
+
+    `originals` has its floats as they were read, and `current` its weights as they stand. The experts' floats
+    are in neither, and are read as they are needed.
+    """
+
+    def __init__(self, tokens: CalibrationTokens, index: int) -> None:
+        self.tokens = tokens
+        self.solver = tokens.solver
+        self.index = index
+        self.path = tokens.model.probe.blocks[index]
+        self.stages = tokens.model.stages[index]
+        self.experiments = BlockExperiments(tokens.model, index)
+        self.names = list(tokens.model.outline.blocks[index].tensors)
+        self.originals: Weights = {
+            name: self.solver.read(name, ALL)
+            for name in self.names
+            if name.removesuffix(".weight") not in tokens.in_experts
+        }
+        self.current = dict(self.originals)
+
+    def solve(self, position: int) -> None:
+        """Solve a stage that has no experts."""
+        stage = self.stages[position]
+        if self.solver.needs_inputs(stage.group):
+            group = self.with_producer(stage.group, position)
+            self.solver.solve(group, self.current, self._inputs(group, position))
+        else:
+            self.solver.solve(stage.group, self.current)
+
+    def finish(self) -> Weights:
+        """Move both streams past the block, and return its tensors."""
+        tokens = self.tokens
+        earlier = tokens.model.probe.blocks[: self.index]
+        tokens.float_stream.advance(self.floats(), self.path, earlier=earlier, keeps_all=tokens.keeps_all)
+        self.originals = {}
+        tokens.quantized_stream.advance(
+            self.quantized(), self.path, earlier=earlier, keeps_all=tokens.keeps_all
+        )
+        return {name: self.current[name] for name in self.names}
+
+    def floats(self) -> BlockWeights:
+        return self.tokens.pass_on(self.originals, self.tokens.stored)
+
+    def quantized(self) -> BlockWeights:
+        return self.tokens.pass_on(self.current, self.tokens.embedded)
+
+    def finished_before(self, position: int) -> set[str]:
+        """Return the modules whose outputs are final once the stages before this one are solved."""
+        if position == len(self.stages):
+            return {self.path}
+        unfinished = {path for stage in self.stages[position:] for path in stage.branches}
+        finished: set[str] = set()
+        for stage in self.stages[:position]:
+            if stage.branches & unfinished:
+                continue
+            finished |= stage.branches
+        return finished
+
+    def with_producer(self, group: InputGroup, position: int) -> InputGroup:
+        """Return the group with its producer. A linear in a recorded branch is none, as it may not change."""
+        finished = self.finished_before(position)
+        earlier: Sequence[LinearInfo] = [
+            linear
+            for stage in self.stages[:position]
+            if not stage.branches & finished
+            for linear in stage.group.linears
+        ]
+        return self.experiments.with_producer(group, earlier)
+
+    def _inputs(self, group: InputGroup, position: int) -> Inputs:
+        tokens = self.tokens
+        entry = self.stages[position].entry
+        reader = None
+        if len(group.linears) == 1 and self.solver.needs_gram(group):
+            reader = self.experiments.stream_reader(entry)
+        weight = stacked_matrix(group, self.current, torch.float32) if reader else None
+        statistics = tokens.statistics(group, weight)
+        producer = f"{group.producer}.weight" if group.producer and not group.producer_is_norm else ""
+        producer_peak = tokens.gather(
+            statistics,
+            # The float weights never change, so this pass can finish that stream's branch.
+            tokens.float_stream.watch(
+                self.floats(), entry, reader=reader, record=self.finished_before(position + 1)
+            ),
+            tokens.quantized_stream.watch(
+                self.quantized(),
+                entry,
+                reader=reader,
+                silenced=True,
+                producer=producer,
+                record=self.finished_before(position),
+            ),
+            reader,
+        )
+        inputs = statistics.finish(tokens.process_group)
+        if producer_peak is not None:
+            inputs.producer_peak = tokens.process_group.all_reduce_max(producer_peak)
+        return inputs

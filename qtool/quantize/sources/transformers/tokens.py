@@ -1,0 +1,173 @@
+"""The calibration tokens of a `TransformersModel`, and the statistics that are summed over them."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from qtool.errors import InputError
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.linears import InputGroup
+from qtool.models.pretrained import Pretrained
+from qtool.models.transformers.forward_pass import ForwardPass
+from qtool.models.transformers.model import TransformersModel
+from qtool.models.transformers.stored_weights import StoredWeights
+from qtool.numerics.weight import QuantizedWeight, Weight
+from qtool.quantize.calibration import activation_store
+from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
+from qtool.quantize.solver import Solver, Weights
+from qtool.quantize.sources.transformers.experiments import needs_every_output
+from qtool.quantize.sources.transformers.passes import BlockWeights, StreamReader, Watch
+from qtool.quantize.sources.transformers.stash import Stash
+from qtool.quantize.sources.transformers.streams import Stream, read_tensors, write_tensors
+from qtool.quantize.task import Task
+
+log = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+HELD_STREAMS = 3
+"""Within a block, this many pairs of tensors of the streams' size may be held."""
+
+
+class _EmbeddedWeights(StoredWeights):
+    """The source's weights, but for the rows of a quantized embedding that the calibration tokens use."""
+
+    ids: Tensor | None = None
+    embedding: Tensor | None = None
+
+    def rows(self, name: str, ids: Tensor) -> Tensor:
+        if name != f"{EMBEDDING}.weight" or self.ids is None or self.embedding is None:
+            return super().rows(name, ids)
+        places = torch.searchsorted(self.ids, ids.cpu()).clamp(max=len(self.ids) - 1)
+        if not torch.equal(self.ids[places], ids.cpu()):  # The model has put other ids in the tokens' place.
+            return super().rows(name, ids)
+        return self.embedding[places].to(self.device)
+
+
+class CalibrationTokens:
+    """This rank's sequences, as a float stream and a quantized one."""
+
+    def __init__(
+        self, model: Pretrained, task: Task, *, solver: Solver, device: torch.device, scratch: Path | None
+    ) -> None:
+        """Activations that are too large for memory go to files in the folder `scratch`."""
+        assert isinstance(model, TransformersModel)
+        self.model = model
+        self.solver = solver
+        self.device = device
+        self.operand_dtype = task.operand_dtype
+        self.process_group = solver.process_group
+        self.keeps_all = needs_every_output(model.probe)
+        self._check_calls(task)
+        self.sequences = task.sequences[self.process_group.rank :: self.process_group.size]
+        self.batch_tokens = task.memory_settings.batch_size * max(map(len, self.sequences))
+
+        tokens = sum(map(len, self.sequences))
+        size = HELD_STREAMS * activation_store.stream_bytes(tokens, model.outline.hidden)
+        on_disk = (
+            activation_store.place(size, _CPU, task.memory_settings.offload and device == _CPU) == "disk"
+        )
+        if on_disk:
+            log.info("The calibration activations lie on disk, and are read in batches.")
+        self.stash = Stash(on_disk=on_disk or self.keeps_all, folder=scratch)
+        self.skeleton = model.skeleton(device)
+        self.float_stream = Stream(self.skeleton, self.sequences, self.stash)
+        self.quantized_stream = Stream(self.skeleton, self.sequences, self.stash)
+        self.stored = StoredWeights(model, device)
+        self.embedded = _EmbeddedWeights(model, device)
+        self.in_experts = {
+            name for name, linear in model.outline.linears.items() if linear.expert is not None
+        }
+
+    def _check_calls(self, task: Task) -> None:
+        probe = self.model.probe
+        if any(probe.calls[block] > 1 for block in probe.blocks) and self.process_group.rank == 0:
+            log.warning("This model runs its blocks several times, and each is calibrated on its first run.")
+        is_head_multiplied = any(use.name == f"{HEAD}.weight" for use in probe.uses)
+        if self.solver.needs_inputs(self.model.outline.head) and not is_head_multiplied:
+            raise InputError(
+                "This model's code changes its head before use, so the head cannot be calibrated."
+            )
+
+    def start(self, stored_embedding: Weight) -> None:
+        if isinstance(stored_embedding, QuantizedWeight):
+            ids = torch.tensor(sorted({token for sequence in self.sequences for token in sequence}))
+            self.embedded.ids = ids
+            self.embedded.embedding = stored_embedding[ids].dequantize().cpu()
+
+    def save(self, file: IO[bytes]) -> None:
+        embedding = [each for each in (self.embedded.ids, self.embedded.embedding) if each is not None]
+        write_tensors({EMBEDDING: embedding}, file)
+        self.float_stream.save(file)
+        self.quantized_stream.save(file)
+
+    def load(self, file: IO[bytes]) -> None:
+        embedding = read_tensors(file)[EMBEDDING]
+        if embedding:
+            self.embedded.ids, self.embedded.embedding = embedding
+        self.float_stream.load(file, like=self.model.probe.recordings)
+        self.quantized_stream.load(file, like=self.model.probe.recordings)
+
+    def head_inputs(self, head: InputGroup, weights: Weights) -> Inputs | None:
+        if not self.solver.needs_inputs(head):
+            return None
+        entry = f"{HEAD}.weight"
+        statistics = self.statistics(head)
+        self.gather(
+            statistics,
+            self.float_stream.watch(self.pass_on({}, self.stored), entry),
+            self.quantized_stream.watch(self.pass_on({}, self.embedded), entry),
+        )
+        return statistics.finish(self.process_group)
+
+    def pass_on(self, held: Weights, stored: ForwardPass) -> BlockWeights:
+        fleeting = {f"{module}.weight" for module in self.in_experts}
+        return BlockWeights(held, stored, operand_dtype=self.operand_dtype, fleeting=fleeting)
+
+    def statistics(self, group: InputGroup, weight: Tensor | None = None) -> InputStatistics:
+        """Return empty statistics. Only those with a `StreamTarget` need the group's float `weight`."""
+        if weight is None:
+            weight = torch.empty(0, group.width, device=self.device)
+        return InputStatistics(weight, self.solver.needs_gram(group), self.operand_dtype)
+
+    def gather(
+        self,
+        statistics: InputStatistics,
+        floats: Iterator[Watch],
+        quantized: Iterator[Watch],
+        reader: StreamReader | None = None,
+    ) -> Tensor | None:
+        """Add what the two streams' watches see, in batches. Return the peaks of any watched producer."""
+        producer_peak = None
+        for pairs in self._batches(zip(floats, quantized, strict=True)):
+            x = torch.cat([seen.arguments[0] for seen, _ in pairs])
+            z = torch.cat([seen.arguments[0] for _, seen in pairs])
+            target = None
+            if reader:
+                # The quantized stream lacks the linear's output, which should make up the whole difference.
+                output = torch.cat([seen.output for seen, _ in pairs])
+                stream = torch.cat([seen.stream for seen, _ in pairs])
+                wanted = (stream - torch.cat([seen.stream for _, seen in pairs])).div_(reader.scale)
+                target = StreamTarget(wanted.sub_(output), float_output=output, weigh_by=stream)
+            statistics.add(x, z, target)
+            for _, seen in pairs:
+                if seen.producer_peak is not None:
+                    peak = seen.producer_peak
+                    producer_peak = peak if producer_peak is None else producer_peak.maximum(peak)
+        return producer_peak
+
+    def _batches(self, pairs: Iterator[tuple[Watch, Watch]]) -> Iterator[list[tuple[Watch, Watch]]]:
+        """Short sequences are summed several at a time, since each sum touches the whole Gram matrix."""
+        batch: list[tuple[Watch, Watch]] = []
+        tokens = 0
+        for sequence, pair in zip(self.sequences, pairs, strict=True):
+            if batch and tokens + len(sequence) > self.batch_tokens:
+                yield batch
+                batch = []
+                tokens = 0
+            batch.append(pair)
+            tokens += len(sequence)
+        yield batch
