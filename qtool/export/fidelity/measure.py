@@ -1,22 +1,25 @@
 """The KL divergence of a model from its original on the held-out text, in flat memory."""
 
 import math
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qtool.export.fidelity import held_out
-from qtool.export.fidelity.forward import StreamingForward
+from qtool.export.fidelity.measured_pass import HEAD_PRODUCTS_AT_ONCE, MeasuredPass
+from qtool.export.fidelity.native_pass import NativePass
 from qtool.export.fidelity.rounding import InputRounding
-from qtool.models.native import require_native
+from qtool.models.families import FAMILIES
+from qtool.models.native import NativeModel
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
-from qtool.models.structure import all_branches
 from qtool.spec import Scheme
-from qtool.system.progress import Progress, counted
+from qtool.system.progress import Progress
 
 _MOST_TOKENS = held_out.PASSAGES * held_out.PASSAGE_TOKENS
 _READING_SECONDS_PER_WEIGHT = 6e-9
@@ -55,10 +58,10 @@ class Divergence:
     """
 
     def __init__(self) -> None:
-        self._slices: list[Tensor] = []
+        self._slices: dict[int, list[Tensor]] = defaultdict(list)
 
-    def add(self, a: Tensor, b: Tensor) -> None:
-        """Take the next slice of both models' logits, each [tokens, rows]."""
+    def add(self, a: Tensor, b: Tensor, first_token: int = 0) -> None:
+        """Take both models' logits, each [tokens, rows], for the next slice of one run of tokens."""
         expectation = (a.softmax(-1) * (a - b)).sum(-1)
         top_a, place_a = a.max(-1)
         top_b, place_b = b.max(-1)
@@ -70,7 +73,7 @@ class Divergence:
             top_b=top_b,
             same_top=(place_a == place_b).float(),
         )
-        self._slices.append(torch.stack(summary).cpu())
+        self._slices[first_token].append(torch.stack(summary).cpu())
 
     def kl(self) -> float:
         slices = self._gathered()
@@ -88,7 +91,8 @@ class Divergence:
 
     def _gathered(self) -> _Slice:
         """Return all the slices as one, whose fields are [tokens, slices]."""
-        return _Slice(*torch.stack(self._slices, -1))
+        runs = [torch.stack(slices, -1) for slices in self._slices.values()]
+        return _Slice(*torch.cat(runs, 1))
 
 
 @torch.inference_mode()
@@ -101,35 +105,34 @@ def measure(
     progress: Progress,
 ) -> Measurement:
     """Run the held-out text through `model`, with `rounding` on its inputs, and through its original."""
-    model = require_native(model, "Measuring the KL")
     sequences = held_out.sequences(model)
-    output = StreamingForward(model, sequences, device=device, rounding=rounding)
+    output = _pass_of(model, sequences, device=device, rounding=rounding)
     passes = {"output": output}
     pairs = {}  # Each KL is between a pass that is the reference and one that is judged.
     if original:
         # Its weights are not narrowed to the output's dtype, so that what this loses is measured too.
-        exact = require_native(original, "Measuring the KL").at_dtype(torch.float32)
-        passes["original"] = StreamingForward(exact, sequences, device=device, rounding=None)
+        exact = original.at_dtype(torch.float32)
+        passes["original"] = _pass_of(exact, sequences, device=device, rounding=None)
         pairs["whole"] = ("original", "output")
     if rounding:
-        passes["unrounded"] = StreamingForward(model, sequences, device=device, rounding=None)
+        passes["unrounded"] = _pass_of(model, sequences, device=device, rounding=None)
         pairs["rounding"] = ("unrounded", "output")
     if original and rounding:
         pairs["weights"] = ("original", "unrounded")
 
-    # The passes take each branch in turn, so that the progress bar covers them all.
-    walks = [each.branches() for each in passes.values()]
-    for _ in counted(progress, "Measuring", all_branches(model.config)):
-        for walk in walks:
-            next(walk)
+    steps = sum(each.steps for each in passes.values())
+    steps_done = count(1)
+    progress("Measuring", 0, steps)
+    for each in passes.values():
+        each.run_blocks(lambda: progress("Measuring", next(steps_done), steps))
 
     divergences = {name: Divergence() for name in pairs}
     finite = True
-    for slices in zip(*(each.logits() for each in passes.values()), strict=True):
-        logits = dict(zip(passes, slices, strict=True))
+    for parts in zip(*(each.logits() for each in passes.values()), strict=True):
+        logits = {name: part.values for name, part in zip(passes, parts, strict=True)}
         finite = finite and bool(logits["output"].isfinite().all())
         for name, (expected, found) in pairs.items():
-            divergences[name].add(logits[expected], logits[found])
+            divergences[name].add(logits[expected], logits[found], parts[0].first_token)
 
     kls = {name: divergence.kl() for name, divergence in divergences.items()}
     return Measurement(
@@ -144,6 +147,19 @@ def measure(
     )
 
 
+def _pass_of(
+    model: Pretrained, sequences: Sequence[list[int]], *, device: torch.device, rounding: InputRounding | None
+) -> MeasuredPass:
+    if isinstance(model, NativeModel):
+        return NativePass(model, sequences, device=device, rounding=rounding)
+    # These modules import transformers, which qtool's own families do without.
+    from qtool.export.fidelity.transformers_pass import TransformersPass
+    from qtool.models.transformers.model import TransformersModel
+
+    assert isinstance(model, TransformersModel)
+    return TransformersPass(model, sequences, device=device, rounding=rounding)
+
+
 def memory_needed(outline: Outline, schemes: Mapping[str, Scheme]) -> int:
     """Estimate the peak bytes. A quantized matrix is unpacked whole, and a float one is read in chunks."""
     shapes = outline.matrix_shapes
@@ -152,7 +168,12 @@ def memory_needed(outline: Outline, schemes: Mapping[str, Scheme]) -> int:
     chunks = 10 * min(max(map(math.prod, shapes.values())), 1 << 24)
     widest_input = max(group.width for group in outline.groups)
     activations = 4 * _MOST_TOKENS * (3 * widest_input + 6 * outline.hidden)
-    return unpacked + chunks + activations
+    if outline.family in FAMILIES:
+        return unpacked + chunks + activations
+    passes = 3 if any(scheme.activations for scheme in schemes.values()) else 2
+    head_products = 4 * passes * min(_MOST_TOKENS * outline.vocab_size, HEAD_PRODUCTS_AT_ONCE)
+    # transformers' modules make more copies than qtool's decoder, and the blocks are done before the head.
+    return unpacked + chunks + max(2 * activations, head_products)
 
 
 def seconds_needed(outline: Outline, device: torch.device) -> float:
