@@ -3,7 +3,6 @@
 import copy
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +11,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qtool.checkpoint import meta_layout, previews, weights
+from qtool.checkpoint import meta_layout, previews, stale_settings, weights
 from qtool.checkpoint.adapter import Adapter, blocks, rescaled
+from qtool.checkpoint.dequantized import Dequantization, as_floats
+from qtool.checkpoint.dequantized.tensor import Dequantized
 from qtool.checkpoint.shards import stem_of
 from qtool.errors import InputError, option
 from qtool.formats import codecs, compressed_tensors, gguf, own
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.file_version import FileVersion
 from qtool.formats.manifest import Manifest
-from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
+from qtool.formats.stored import ALL, FLOATS, Quantized, Stored, commonest_dtype, stored_bytes
 from qtool.numerics.weight import Weight, row_chunks
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, folder_of
@@ -57,6 +58,8 @@ class Checkpoint(Mapping[str, Weight]):
     shapes: dict[str, tuple[int, ...]]
     schemes: dict[str, Scheme]
     """The scheme of each quantized weight, by the tensor's name, which ends in `.weight`."""
+    dequantization: Dequantization | None = None
+    """How its floats are made, if it ships in a quantization for which qtool has no scheme."""
     as_stored: frozenset[str] = frozenset()
     """The tensors that are read in their own dtype, and not in `dtype`."""
 
@@ -88,10 +91,13 @@ class Checkpoint(Mapping[str, Weight]):
             self._open_gguf(path)
         else:
             self._open_folder(path, params=params, adapter=adapter, rank=rank, keep_names=keep_names)
+            self._find_quantized(dtype)
 
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
-        self.stored_dtype = self._commonest_dtype()
+        if self.dequantization:
+            self.quantized_elsewhere = self.format == compressed_tensors.NAME  # Its tools smooth as they go.
+        self.stored_dtype = self.dequantization.dtype if self.dequantization else self._commonest_dtype()
         self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
@@ -112,7 +118,6 @@ class Checkpoint(Mapping[str, Weight]):
         self.config, self._stored = weights.read(path, params, adapter, keep_names=keep_names)
         if not keep_names and meta_layout.has_meta_keys(stored.name for stored in self._stored.values()):
             self.format = "meta"
-        self._find_quantized()
 
     def _open_gguf(self, path: Path) -> None:
         version = FileVersion(path)
@@ -140,7 +145,8 @@ class Checkpoint(Mapping[str, Weight]):
             raise InputError(
                 f"{path} has the adapter {merged.name} merged in already. Leave out {option('adapter')}."
             )
-        factors = rescaled.factors_for(adapter, path, self.manifest, quantized=bool(self._quantized))
+        quantized = bool(self._quantized) or self.quantized_elsewhere
+        factors = rescaled.factors_for(adapter, path, self.manifest, quantized=quantized)
         self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)
         dtype_label = next(name for name, dtype in FLOATS.items() if dtype == self.stored_dtype)
         floats = {
@@ -168,29 +174,35 @@ class Checkpoint(Mapping[str, Weight]):
             kept = {module: record for module, record in layers.items() if f"{module}.weight" not in widened}
             self.manifest = self.manifest.updated(layers=kept)
 
-    def _find_quantized(self) -> None:
-        """Let the format's reader gather the tensors of each quantized weight."""
-        identified = codecs.identify(self.config, self.folder, packed=self._packed_tensor() is not None)
-        if identified is None:
-            return
-        reader, settings, source = identified
-        tensors = dict(self._stored)
-        self.format = reader.NAME
-        self._quantized, self.fp8_cache = reader.find(settings, tensors, source)
-        used = {id(tensor) for weight in self._quantized.values() for tensor in weight.tensors}
-        self._stored = {name: tensor for name, tensor in tensors.items() if id(tensor) not in used}
+    def _find_quantized(self, dtype: torch.dtype | None) -> None:
+        """Gather the tensors of each quantized weight, which then keeps its codes or is read as floats."""
+        self.config, self._stored, self.dequantization = as_floats(
+            self.config, self._stored, self.folder / "config.json", dtype
+        )
+        if self.dequantization:
+            self.format = self.dequantization.method
+        else:
+            identified = codecs.identify(self.config, self.folder, packed=self._packed_tensor() is not None)
+            if identified is None:
+                return
+            self._gather(identified)
         if stray := self._packed_tensor():
             raise InputError(
                 f"{stray.name.removesuffix('_packed')} in {stray.file} is quantized, but config.json gives "
                 "it no scheme. Check that config.json belongs to these weights."
             )
 
+    def _gather(self, identified: codecs.Identified) -> None:
+        reader, settings, source = identified
+        tensors = dict(self._stored)
+        self.format = reader.NAME
+        self._quantized, self.fp8_cache = reader.find(settings, tensors, source)
+        used = {id(tensor) for weight in self._quantized.values() for tensor in weight.tensors}
+        self._stored = {name: tensor for name, tensor in tensors.items() if id(tensor) not in used}
+
     def _packed_tensor(self) -> Stored | None:
         """Return a weight that is not stored as floats, and that no reader has claimed, if there is one."""
-        for tensor in self._stored.values():
-            if tensor.name.endswith(("weight", "_packed")) and tensor.dtype not in FLOATS:
-                return tensor
-        return None
+        return next(filter(stale_settings.holds_codes, self._stored.values()), None)
 
     def _index(self) -> None:
         self.shapes = {}
@@ -243,6 +255,8 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _tensor_files(self) -> set[Path]:
         files = {tensor.file for tensor in self._stored.values()}
+        if self.dequantization:
+            files |= {tensor.file for tensor in self.dequantization.stored_tensors}
         return files | {tensor.file for weight in self._quantized.values() for tensor in weight.tensors}
 
     @property
@@ -258,17 +272,16 @@ class Checkpoint(Mapping[str, Weight]):
         tensors = list(self._stored.values())
         if self.format in (compressed_tensors.NAME, own.NAME):  # Only these keep scales in the model's dtype.
             tensors += [weight.scales for weight in self._quantized.values()]
-        elements: Counter[torch.dtype] = Counter()
-        for tensor in tensors:
-            if tensor.dtype in FLOATS:
-                elements[FLOATS[tensor.dtype]] += math.prod(tensor.shape)
-        return max(elements, key=elements.__getitem__, default=torch.float32)
+        return commonest_dtype(tensors)
 
     def sizes(self) -> dict[str, int]:
         """Return about how many bytes each weight takes as it is stored."""
         sizes = {}
         for name, tensor in self._stored.items():
-            sizes[name] = math.prod(tensor.shape) * FLOATS.get(tensor.dtype, torch.uint8).itemsize
+            if isinstance(tensor, Dequantized):
+                sizes[name] = round(math.prod(tensor.shape) * tensor.bytes_per_element)
+            else:
+                sizes[name] = stored_bytes(tensor)
         for name, weight in self._quantized.items():
             scale_dtype = FLOATS.get(weight.scales.dtype, torch.float16)
             sizes[name] = weight.scheme.bytes(weight.shape, scale_dtype.itemsize)

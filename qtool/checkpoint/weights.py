@@ -86,7 +86,9 @@ def _saved_tensors(path: Path, config: dict[str, Any], is_foreign: bool) -> dict
     slices = []
     for tensors in discovery.find_slices(_named_by_config(path, config)):
         unwrapped = tensor_names.without_wrappers(tensors)
-        slices.append(zeroed_tensors.guarded(unwrapped, zero_centered_norms=zero_centered))
+        slices.append(
+            zeroed_tensors.guarded(unwrapped, zero_centered_norms=zero_centered, is_foreign=is_foreign)
+        )
     return meta_layout.join_slices(slices)
 
 

@@ -4,12 +4,16 @@ A download manager may allocate the whole file first, so that its length and its
 have zeros too: biases, Gemma's norms, a LoRA's B, unused rows of the embedding, pruned rows, and the output
 projections of blocks that were added for later training. Those are whole rows. A hole, which is a stretch
 of the file that was never written, starts and ends wherever a piece of the download did.
+
+A *foreign* model is of a family that qtool's own decoder lacks. There it is not known which matrices may be
+zero, since routers, gates and output projections have many names, so only the few that never are must not be.
 """
 
 import math
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,23 +27,41 @@ _DENSE_SHARE = 0.9  # A row is dense if more than this share of it is not zero.
 _CHUNK_ROWS = 256
 _CHUNK_ELEMENTS = 1 << 22
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_MATRIX = re.compile(r".*\.(weight|weight_packed|qweight|scales|weight_scale)")
+_MATRIX = re.compile(r".*\.(weight|weight_packed|qweight|scales|weight_scale|weight_scale_inv)")
+_FUSED_EXPERTS = re.compile(r".*(_proj|_proj_blocks|_linear\.weight)")
+_NEVER_ZERO = re.compile(r"(.*\.)?(embed_tokens|lm_head|[qkv]_proj|mlp\.up_proj)\.weight")
 _MAY_BE_ZERO = re.compile(r"\.(o_proj|down_proj|output_proj|wo|w2|lora_[ab]|oft_r)\.", re.IGNORECASE)
+_SCALES = re.compile(r"scale\w*$")
 _FINAL_NORM = re.compile(r"(.*\.)?norm\.(weight|scale)")
 
 
-def guarded(tensors: dict[str, Stored], *, zero_centered_norms: bool) -> dict[str, Stored]:
+def guarded(
+    tensors: dict[str, Stored], *, zero_centered_norms: bool, is_foreign: bool = False
+) -> dict[str, Stored]:
     """Return the same tensors, each of which raises an error when a hole in it is read.
 
     With `zero_centered_norms`, as in Gemma, a norm's weight is stored less one, so it may be all zeros.
     """
     found = dict(tensors)
     for name, stored in tensors.items():
-        if len(stored.shape) == 2 and all(stored.shape) and _MATRIX.fullmatch(name):
-            found[name] = replace(stored, fetch=_MatrixGuard(stored).fetch)
+        if _has_rows(name, stored.shape):
+            found[name] = guarded_matrix(stored, is_foreign=is_foreign)
         elif len(stored.shape) == 1 and _FINAL_NORM.fullmatch(name):
             found[name] = _guarded_norm(stored, zero_centered_norms)
     return found
+
+
+def guarded_matrix(stored: Stored, *, is_foreign: bool) -> Stored:
+    return replace(stored, fetch=_MatrixGuard(stored, is_foreign).fetch)
+
+
+def _has_rows(name: str, shape: tuple[int, ...]) -> bool:
+    if not all(shape):
+        return False
+    if len(shape) > 2:
+        return _FUSED_EXPERTS.fullmatch(name) is not None
+    is_flattened = name.endswith(".weight") and shape[1:] == (1,)  # bitsandbytes stores its codes so.
+    return len(shape) == 2 and not is_flattened and _MATRIX.fullmatch(name) is not None
 
 
 def refusal(stored: Stored) -> InputError:
@@ -67,9 +89,23 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGER_OF_SIZE[tensor.element_size()])
 
 
-def _zero_rows(matrix: Tensor) -> Tensor:
+def _as_matrix(tensor: Tensor) -> Tensor:
+    """Return fused experts as one matrix, which has the rows of one expert after another."""
+    return tensor if tensor.dim() == 2 else tensor.flatten(2).flatten(0, 1)
+
+
+def _ends_in_zeros(file: Path, length: int) -> bool:
+    with file.open("rb") as stream:
+        stream.seek(-length, os.SEEK_END)
+        while data := stream.read(_CHUNK_ELEMENTS):
+            if data.count(0) < len(data):
+                return False
+    return True
+
+
+def _zero_rows(tensor: Tensor) -> Tensor:
     """Return a mask of the rows that are all zeros. Only those with zeros at both ends are read through."""
-    bits = _bits(matrix)
+    bits = _bits(_as_matrix(tensor))
     zero = (bits[:, 0] == 0) & (bits[:, -1] == 0)
     for rows in zero.nonzero().flatten().split(_CHUNK_ROWS):
         zero[rows] = bits[rows].count_nonzero(1) == 0
@@ -79,8 +115,10 @@ def _zero_rows(matrix: Tensor) -> Tensor:
 class _MatrixGuard:
     """Examines the whole matrix once, when a read first meets a row of zeros."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: Stored, is_foreign: bool) -> None:
         self._stored = stored
+        self._is_foreign = is_foreign
+        self._rows_per_slice = 1 if len(stored.shape) == 2 else stored.shape[1]
         self._examined = False
 
     def fetch(self, rows: slice) -> Tensor:
@@ -93,7 +131,7 @@ class _MatrixGuard:
 
     def _has_hole(self) -> bool:
         stored = self._stored
-        chunks = row_chunks(stored.shape, _CHUNK_ELEMENTS)
+        chunks = row_chunks((stored.shape[0], math.prod(stored.shape[1:])), _CHUNK_ELEMENTS)
         is_zero = torch.cat([_zero_rows(stored.read(rows=rows)) for rows in chunks])
 
         last_third = math.ceil(len(is_zero) / 3)  # No vocabulary or width is padded by as much as this.
@@ -111,11 +149,15 @@ class _MatrixGuard:
         return False
 
     def _may_end_in_zeros(self) -> bool:
-        if "scale" in self._stored.name:  # Scales may underflow, but then the file does not end in zeros.
-            with self._stored.file.open("rb") as stream:
-                stream.seek(-_RUN * torch.float32.itemsize, os.SEEK_END)
-                return any(stream.read())
-        return _MAY_BE_ZERO.search(self._stored.name) is not None
+        name = self._stored.name
+        file = self._stored.file
+        if _SCALES.search(name):  # Scales may underflow, but then the file does not end in zeros.
+            return not _ends_in_zeros(file, _RUN * torch.float32.itemsize)
+        if _MAY_BE_ZERO.search(name):
+            return True
+        if not self._is_foreign or _NEVER_ZERO.fullmatch(name):
+            return False
+        return not _ends_in_zeros(file, file.stat().st_size // 3)
 
     def _is_torn(self, row: int, *, zeros_follow: bool) -> bool:
         """Return whether the rows of zeros that follow or precede this row reach into it, as a hole would."""
@@ -124,7 +166,7 @@ class _MatrixGuard:
             return False
         # The row's other neighbor shows whether such zeros are usual, as in a padded or a sparse matrix.
         neighbor_row = row - 1 if zeros_follow else row + 1
-        if not 0 <= neighbor_row < self._stored.shape[0]:
+        if not 0 <= neighbor_row < self._stored.shape[0] * self._rows_per_slice:
             return True
         neighbor = self._row(neighbor_row)
         is_padded = not neighbor[edge].any()
@@ -132,4 +174,5 @@ class _MatrixGuard:
         return is_dense and not is_padded
 
     def _row(self, row: int) -> Tensor:
-        return _bits(self._stored.read(rows=slice(row, row + 1)))[0]
+        index, row_in_slice = divmod(row, self._rows_per_slice)
+        return _bits(_as_matrix(self._stored.read(rows=slice(index, index + 1))))[row_in_slice]

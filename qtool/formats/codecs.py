@@ -104,13 +104,21 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> Identifie
     return Identified(reader, settings, source)
 
 
+def stated_settings(config: Mapping[str, Any]) -> Any:
+    """Return a config's quantization settings. A model with towers may have them in its text_config."""
+    if config.get("quantization_config"):
+        return config["quantization_config"]
+    early = config.get("compression_config")  # Early versions of compressed-tensors use this key.
+    if isinstance(early, dict):
+        return early | {"quant_method": compressed_tensors.NAME}
+    text_config = config.get("text_config")
+    return text_config.get("quantization_config") if isinstance(text_config, dict) else None
+
+
 def _settings(config: Mapping[str, Any], folder: Path, packed: bool) -> tuple[Any, Path]:
     """Return the quantization's settings, and the file to blame for them."""
-    settings = config.get("quantization_config")
+    settings = stated_settings(config)
     source = folder / "config.json"
-    early = config.get("compression_config")  # Early versions of compressed-tensors use this key.
-    if not settings and isinstance(early, dict):
-        settings = early | {"quant_method": compressed_tensors.NAME}
     if packed and isinstance(settings or {}, dict):
         for name, method in _SETTINGS_FILES.items():
             file = folder / name

@@ -23,13 +23,15 @@ _INPUT_SCALES = ("input_scale", "activation_scale")
 _CACHE_SCALE = re.compile(
     r"(?P<attention>.*\.self_attn)\.(?:(?P<projection>[kv])_proj\.(?:output|[kv])|(?P<letters>k|v|kv))_scale"
 )
+_OTHER_ATTENTION_TENSOR = re.compile(r".*\.self_attn\.((q|prob)_scale|[qkv]_zero_point)")
+
+
+def is_for_attention(name: str) -> bool:
+    """Return whether a tensor only says how a server should round the cache, or what attention multiplies."""
+    return bool(_CACHE_SCALE.fullmatch(name) or _OTHER_ATTENTION_TENSOR.fullmatch(name))
 
 
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
-    if settings.get("weight_block_size"):
-        raise InputError(
-            f"{source} describes FP8 scaled by blocks, which qtool cannot read. Use the float model."
-        )
     activations = settings.get("activation_scheme") or "dynamic"
     if activations not in ("dynamic", "static"):
         raise InputError(

@@ -1,6 +1,9 @@
 """Stored: one tensor of a file, or one that is derived from such tensors as it is read."""
 
-from collections.abc import Callable
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -54,6 +57,21 @@ class Stored:
             return self.read(rows=slice(first, last + 1))[index[rows] - first]
 
         return replace(self, shape=(len(index), *self.shape[1:]), fetch=fetch)
+
+
+def stored_bytes(tensor: Stored) -> int:
+    """Return a tensor's size. The first number in the name of a dtype is its bits, and BOOL has none."""
+    bits = re.search(r"\d+", tensor.dtype)
+    return math.prod(tensor.shape) * (int(bits[0]) if bits else 8) // 8
+
+
+def commonest_dtype(tensors: Iterable[Stored]) -> torch.dtype:
+    """Return the float dtype that most of these tensors' elements have."""
+    elements: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.dtype in FLOATS:
+            elements[FLOATS[tensor.dtype]] += math.prod(tensor.shape)
+    return max(elements, key=elements.__getitem__, default=torch.float32)
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,9 @@ def test_rounded_activations_count_and_each_matrix_is_read_once(tmp_path, uneven
     assert rounding_for("compressed-tensors", model)
     reads = Counter()
     read = Checkpoint.__getitem__
-    monkeypatch.setattr(Checkpoint, "__getitem__", lambda self, name: reads.update([name]) or read(self, name))
+    monkeypatch.setattr(
+        Checkpoint, "__getitem__", lambda self, name: reads.update([name]) or read(self, name)
+    )
     steps = []
     measure(model, None, rounding=None, device=CPU, progress=lambda task, *step: steps.append(step))
     assert {reads[name] for name in model.checkpoint.schemes} == {1}

@@ -315,7 +315,7 @@ def test_fp8_with_a_scale_for_each_tensor(qtool, tmp_path, family, scale_name, a
     assert tiny.logits(Path("served")).equal(tiny.logits(folder))
 
     tiny.configure(folder, quantization_config=settings | {"weight_block_size": [128, 128]})
-    qtool("inspect", folder).refused(2, "scaled by blocks")
+    qtool("inspect", folder).refused(2, "in blocks of [128, 128]")
 
 
 def test_a_folder_names_no_code_that_it_lacks(qtool, model):

@@ -133,7 +133,7 @@ def test_leftover_settings_over_float_weights_are_dropped(qtool, model, left):
     assert tiny.transformers_logits("out").equal(expected)
 
 
-def test_weights_that_bitsandbytes_has_packed_as_floats_are_still_refused(model):
+def test_floats_with_only_some_of_the_parts_of_bitsandbytes_are_refused(model):
     tiny.edit(model, lambda tensors: tensors.update({"lm_head.weight.absmax": torch.ones(8)}))
-    with pytest.raises(InputError, match="quantized by bitsandbytes"):
+    with pytest.raises(InputError, match="quantized by bitsandbytes, but the checkpoint lacks"):
         NativeModel(tiny.configure(model, quantization_config={"quant_method": "bitsandbytes"}))

@@ -1,0 +1,80 @@
+"""Checkpoints that ship in a quantization for which qtool has no scheme, read as the floats that they mean.
+
+Each quantized weight becomes one lazy float tensor, under the name that a float checkpoint has for it. The
+rest of qtool then sees neither scales nor a quantization_config.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qtool.checkpoint import stale_settings
+from qtool.checkpoint.dequantized import bitsandbytes, block_fp8, mxfp4
+from qtool.checkpoint.dequantized.tensor import Dequantized
+from qtool.formats.codecs import stated_settings
+from qtool.formats.stored import Stored, commonest_dtype
+
+_STATED_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Dequantization:
+    """How a checkpoint's floats were made."""
+
+    name: str
+    """What the user is told that the checkpoint is, such as "block FP8"."""
+    method: str
+    """Its `quant_method`."""
+    dtype: torch.dtype
+    """The dtype of the model that was quantized."""
+    sources: Mapping[str, tuple[Stored, ...]]
+    """The stored tensors that make each float one."""
+    dropped: tuple[Stored, ...]
+    """The quantizer's tensors that belong to no weight, such as the scales of an FP8 cache."""
+
+    @property
+    def stored_tensors(self) -> list[Stored]:
+        return [*(part for parts in self.sources.values() for part in parts), *self.dropped]
+
+
+def as_floats(
+    config: dict[str, Any], tensors: dict[str, Stored], source: Path, dtype: torch.dtype | None
+) -> tuple[dict[str, Any], dict[str, Stored], Dequantization | None]:
+    """Return the config and the tensors of the float model. Any other kind of checkpoint stays as it is.
+
+    `source` is the config's file. Weights are dequantized to `dtype`, or else to the model's own.
+    """
+    settings = stated_settings(config)
+    if not isinstance(settings, dict):
+        return config, tensors, None
+    found = (
+        block_fp8.find(settings, tensors, source)
+        or mxfp4.find(settings, tensors)
+        or bitsandbytes.find(settings, tensors, family=config.get("model_type"))
+    )
+    if found is None or not found.weights:
+        return config, tensors, None
+    sources = {name: weight.parts for name, weight in found.weights.items()}
+    used = {id(part) for parts in (*sources.values(), found.dropped) for part in parts}
+    floats = {name: stored for name, stored in tensors.items() if id(stored) not in used}
+    own_dtype = _stated_dtype(config) or commonest_dtype(floats.values())
+    floats |= {
+        name: Dequantized.of(name, weight, dtype or own_dtype) for name, weight in found.weights.items()
+    }
+    dequantization = Dequantization(
+        name=found.name, method=found.method, dtype=own_dtype, sources=sources, dropped=found.dropped
+    )
+    return stale_settings.without_settings(config), floats, dequantization
+
+
+def _stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    """Return None unless the config names a dtype in which a model can compute. Some name FP8's."""
+    for section in (config, config.get("text_config")):
+        if isinstance(section, dict):
+            stated = str(section.get("dtype") or section.get("torch_dtype"))
+            if stated in _STATED_DTYPES:
+                return _STATED_DTYPES[stated]
+    return None

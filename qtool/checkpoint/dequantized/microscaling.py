@@ -1,0 +1,23 @@
+"""The number formats of the OCP Microscaling specification: E2M1 codes, and E8M0 scales."""
+
+import torch
+from torch import Tensor
+
+GROUP = 32  # So many consecutive codes share a scale.
+CODES_PER_BYTE = 2
+
+_MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+_E2M1 = torch.cat([_MAGNITUDES, -_MAGNITUDES])  # Bit 3 is the sign.
+_BYTES = torch.arange(256)
+_PAIRS = torch.stack([_E2M1[_BYTES & 0xF], _E2M1[_BYTES >> 4]], dim=1)
+
+
+def e2m1_values(packed: Tensor) -> Tensor:
+    """Return the values of bytes that hold two codes each, the first in the low four bits."""
+    indices = packed.view(torch.uint8).flatten().int()
+    return _PAIRS.index_select(0, indices).view(*packed.shape[:-1], -1)
+
+
+def e8m0_values(exponents: Tensor) -> Tensor:
+    """Return 2^(byte - 127) for each byte. The byte 255 means NaN."""
+    return exponents.view(torch.float8_e8m0fnu).float()
