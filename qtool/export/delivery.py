@@ -11,17 +11,18 @@ import torch
 
 from qtool.errors import InputError, option
 from qtool.export.exporter import Exporter, ExportSettings
+from qtool.export.served_experts import ServedExperts, mix_of_schemes
 from qtool.export.sizes import OutputDescription
-from qtool.formats import own
+from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.native import require_native, split_constraints
+from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import outline_of
 from qtool.models.tensor_parallel import rank_config
 from qtool.spec import Scheme, parse_spec
-from qtool.spec.constraints import FormatConstraints, Shape, Sizing, in_block
+from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape, Sizing, in_block
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +60,22 @@ class Delivery:
     @cached_property
     def constraints(self) -> FormatConstraints:
         """What a plan must keep within, and what a quantized checkpoint is held to."""
+        self._check_format_names_floats()
         sizing = self._sizing()
         if self.named:
             return replace(self._constraints_of(self.named), sizing=sizing)
         one_of = [self._constraints_of(reader) for reader in self._readers]
         examples = [constraints.example for constraints in one_of if constraints.example]
         example = examples[0] if examples else self._format_constraints.example
-        return replace(self._format_constraints, example=example, one_of=one_of, sizing=sizing)
+        # Many who take a folder load it in transformers, which runs fewer experts than the servers do.
+        also_suit = [
+            constraints
+            for reader, constraints in zip(self._readers, one_of, strict=True)
+            if reader.converts_experts and self._expert_linears
+        ]
+        return replace(
+            self._format_constraints, example=example, one_of=one_of, also_suit=also_suit, sizing=sizing
+        )
 
     def consumer(self, contents: OutputDescription) -> Consumer | None:
         """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
@@ -90,6 +100,15 @@ class Delivery:
             level = logging.INFO if self.exporter.is_checkpoint else logging.WARNING
             titles = " and ".join(reader.title for reader in able)
             log.log(level, "%s cannot run %s. This output is only for %s.", first.title, fault, titles)
+        self._check_experts_are_not_misread(contents)
+        for reader in self._readers[1:]:
+            if reader.converts_experts and faults[reader.name] and self._expert_linears:
+                log.warning(
+                    "%s cannot run %s. For a folder that it loads, pass %s.",
+                    reader.title,
+                    faults[reader.name],
+                    option("consumer", reader.name),
+                )
         return able[0]
 
     @cached_property
@@ -115,8 +134,20 @@ class Delivery:
             outline = outline_of(rank_config(config, self.settings.ranks))
         shapes = {HEAD: outline.matrix_shapes[HEAD]}
         for group in outline.groups:
-            shapes |= dict.fromkeys(group.rows_by_module, (sum(group.rows_by_module.values()), group.width))
+            for fused in group.siblings():
+                rows = sum(group.rows_by_module[module] for module in fused)
+                shapes |= dict.fromkeys(fused, (rows, group.width))
+        for experts in outline.experts:
+            shapes |= dict.fromkeys(experts.linears, experts.shape)
         return shapes
+
+    @cached_property
+    def _expert_linears(self) -> frozenset[str]:
+        return frozenset(linear for experts in self.model.outline.experts for linear in experts.linears)
+
+    def _experts_in(self, consumer: Consumer) -> ServedExperts:
+        support = consumer.formats[self.exporter.name]
+        return ServedExperts(self.model.outline.experts, consumer, support.experts)
 
     def _constraints_of(self, consumer: Consumer) -> FormatConstraints:
         """Return the format's constraints, with this consumer's added."""
@@ -133,32 +164,45 @@ class Delivery:
             lacking = base.lacks(module, scheme, shape)
             if lacking or not (in_block(module) or constrains_head):
                 return lacking
-            return self._obstacle(consumer, module, scheme)
+            served_shape = shape if shape == ROUND_SHAPE else self._served_shapes[module]
+            return self._obstacle(consumer, module, scheme, served_shape)
 
         ranks = self.settings.ranks
-        groups = self.model.outline.groups
-        fused = [tuple(group.rows_by_module) for group in groups if len(group.rows_by_module) > 1]
+        outline = self.model.outline
+        fused = [experts.linears for experts in outline.experts]
+        if support.mixes != "any":
+            dense = [group for group in outline.groups if group.linears[0].expert is None]
+            fused += [modules for group in dense for modules in group.siblings() if len(modules) > 1]
+        served_experts = self._experts_in(consumer)
         constraints = replace(
             base,
             name=f"{consumer.title} on {ranks} ranks" if ranks > 1 else consumer.title,
             verb="run",
             lacks=lacks,
             float16=support.always_float16,
-            fused=() if support.mixes == "any" else fused,
+            fused=fused,
+            float_only=served_experts.float_only,
+            lacks_together=served_experts.lacks_together,
         )
         if support.mixes == "none" and not base.uniform:
             constraints = replace(constraints, uniform=True, floats=True)
         return replace(constraints, example=self._example(constraints))
 
-    def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme) -> str | None:
+    def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme, shape: Shape) -> str | None:
         support = consumer.formats[self.exporter.name]
         if module == HEAD and not support.quantized_head:
             return "a quantized head"
-        return support.obstacle(scheme, self._served_shapes[module])
+        if module in self._expert_linears:
+            return self._experts_in(consumer).obstacle(scheme, shape)
+        return support.obstacle(scheme, shape)
 
     def _example(self, constraints: FormatConstraints) -> str | None:
         """Return a spec that these constraints allow for this very model."""
-        shapes = {name: shape for name, shape in self.model.outline.matrix_shapes.items() if in_block(name)}
+        shapes = {
+            name: shape
+            for name, shape in self.model.outline.matrix_shapes.items()
+            if in_block(name) and name not in constraints.float_only
+        }
         for data in _example_specs(self.exporter.name):
             [rule] = parse_spec(data).rules.values()
             assert rule is not None
@@ -186,7 +230,7 @@ class Delivery:
         }
         support = consumer.formats[self.exporter.name]
         for module, scheme in stored.items():
-            lacking = self._obstacle(consumer, module, scheme)
+            lacking = self._obstacle(consumer, module, scheme, self._served_shapes[module])
             if lacking:
                 return f"{lacking}, which {module} has ({scheme})"
             kernel = support.kernel_for(scheme, self._served_shapes[module])
@@ -199,6 +243,35 @@ class Delivery:
         if self.model.outline.family not in consumer.always_tied:
             return False
         return not (contents.tied and self.model.confirm_tied())
+
+    def _check_format_names_floats(self) -> None:
+        """Refuse a format whose loaders would have to guess which of the model's matrices are quantized."""
+        outline = self.model.outline
+        is_plain = isinstance(self.model, NativeModel) or not (outline.experts or outline.left_float)
+        if is_plain or self.exporter.name not in CODECS or self.exporter.name == compressed_tensors.NAME:
+            return
+        if outline.experts:
+            cause = "it has experts"
+        else:
+            module, kind = next(iter(outline.left_float.items()))
+            cause = f"{module} is a {kind}, and stays float"
+        needs_other = self.named and compressed_tensors.NAME not in self.named.formats
+        consumer = f" and {option('consumer', 'vllm')}" if needs_other else ""
+        raise InputError(
+            f"qtool does not write this {outline.family} model in the {self.exporter.name} format, "
+            f"since {cause}. Use {option('format', compressed_tensors.NAME)}{consumer}."
+        )
+
+    def _check_experts_are_not_misread(self, contents: OutputDescription) -> None:
+        """Write what transformers would misread only for a user who has named another consumer."""
+        loadable = [experts for experts in self.model.outline.experts if experts.loads_apart]
+        mix = mix_of_schemes(loadable, contents.schemes)
+        if mix is None or self.exporter.name != compressed_tensors.NAME:
+            return
+        danger = f"transformers would load {mix} with wrong weights, and without an error."
+        if self.named is None:
+            raise InputError(f"{danger} Give all experts one scheme, or pass {option('consumer', 'vllm')}.")
+        log.warning("%s Run this output only in %s.", danger, self.named.title)
 
     def _check_head_is_read(self, contents: OutputDescription) -> None:
         """Refuse to untie a head that servers would replace by the embedding, some without a word."""

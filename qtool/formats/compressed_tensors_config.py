@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
+from qtool.formats.module_patterns import is_expert, with_expert_patterns
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.spec.grids import FLOAT8, INTEGER
 from qtool.spec.keys import BITS
@@ -22,6 +23,7 @@ _READABLE_LAYOUTS = (PACKED_LAYOUT, INT8_LAYOUT, FP8_LAYOUT, "naive-quantized", 
 WEIGHT_TYPES = {INTEGER: "int", FLOAT8: "float"}
 """The grids that the format holds, each with its name in a config."""
 
+_HEADS = ("lm_head", "embed_out")
 _PER_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
 _ACTIVATIONS: dict[Activations, dict[str, Any]] = {
     "int8": {"type": "int", "symmetric": True, **_PER_TOKEN},
@@ -60,16 +62,25 @@ def describe(
 
 
 def _targets_by_scheme(schemes: Mapping[str, Scheme], embedding: str) -> dict[Scheme, list[str]]:
-    """Return the modules that have each scheme. Where all linears share one, their class stands for them."""
-    targets: dict[Scheme, list[str]] = {}
+    """Return the targets that have each scheme.
+
+    Where all linears but the experts' share a scheme, their class stands for them.
+    """
+    modules_by_scheme: dict[Scheme, list[str]] = {}
     for module, scheme in schemes.items():
-        targets.setdefault(scheme, []).append(module)
-    linear_schemes = {scheme for module, scheme in schemes.items() if module != embedding}
-    if len(linear_schemes) == 1:
-        [shared] = linear_schemes
-        # vLLM matches a head only by its name.
-        named = [module for module in targets[shared] if module in (embedding, "lm_head")]
-        targets[shared] = ["Linear", *named]
+        modules_by_scheme.setdefault(scheme, []).append(module)
+    dense_schemes = {
+        scheme for module, scheme in schemes.items() if module != embedding and not is_expert(module)
+    }
+    targets = {}
+    for scheme, modules in modules_by_scheme.items():
+        if dense_schemes == {scheme}:
+            # vLLM matches a head only by its name.
+            named = [module for module in modules if module == embedding or module.endswith(_HEADS)]
+            targets[scheme] = ["Linear", *named]
+        else:
+            others = [module for module in schemes if schemes[module] != scheme]
+            targets[scheme] = with_expert_patterns(modules, others)
     return targets
 
 

@@ -79,6 +79,13 @@ class InputGroup:
         """The number of input channels."""
         return self.linears[0].shape[1]
 
+    def siblings(self) -> list[tuple[str, ...]]:
+        """Return the linears' names, gathered by the module that holds them. A server fuses only siblings."""
+        by_parent: dict[str, list[str]] = {}
+        for name in self.rows_by_module:
+            by_parent.setdefault(name.rpartition(".")[0], []).append(name)
+        return [tuple(names) for names in by_parent.values()]
+
     def split(self, outputs: "Tensor") -> dict[str, "Tensor"]:
         """Return each linear's columns of the group's outputs, by its name."""
         return dict(

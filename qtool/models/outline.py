@@ -26,6 +26,19 @@ class BlockOutline:
 
 
 @dataclass(frozen=True)
+class ExpertsOutline:
+    """One module of routed experts. Loaders stack its linears, so those need one scheme."""
+
+    linears: tuple[str, ...]
+    shape: tuple[int, int]
+    """The width inside one expert, and the width of its input."""
+    loads_apart: bool
+    """Whether transformers can load them from separate linears, as it must if they are quantized."""
+    float_apart: bool
+    """Whether a folder holds them as separate linears even while they are float."""
+
+
+@dataclass(frozen=True)
 class Outline:
     """The embedding is called `EMBEDDING` here and the head `HEAD`, whatever the checkpoint calls them."""
 
@@ -42,6 +55,9 @@ class Outline:
     """The tensors that a folder only passes on, such as a vision tower's."""
     left_float: Mapping[str, str] = field(default_factory=dict)
     """The matrices that are never quantized, each with its role in a few words, such as "router"."""
+    experts: tuple[ExpertsOutline, ...] = ()
+    leaves_misfits: bool = False
+    """Whether a plan leaves a linear float if its shape does not suit its scheme. Otherwise it is refused."""
 
     @property
     def vocab_size(self) -> int:

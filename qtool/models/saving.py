@@ -12,13 +12,14 @@ from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales, Fold
 from qtool.checkpoint.shards import ShardWriter
 from qtool.errors import InputError
-from qtool.formats import own
+from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.loader_modules import loader_modules
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight, scheme_of
@@ -165,18 +166,9 @@ class FolderWriter:
     def _quantization_config(self) -> dict[str, Any]:
         if self.codec is None:
             return {}
-        quantized = {module: scheme for module, scheme in self.schemes.items() if scheme}
-        embedding = self.model.saved_name(EMBEDDING)
-        loader_names = self.model.loader_names()
-        # A tied head is not written, but loaders count it among the linears all the same.
-        matrices = dict.fromkeys([*self.schemes, *loader_names])
-        ignored = [module for module in matrices if module not in quantized and module != EMBEDDING]
-        for module, loader_name in loader_names.items():
-            if module in quantized:
-                quantized[loader_name] = quantized[module]
-            elif loader_name not in matrices:
-                ignored.append(loader_name)
-        return self.codec.describe(quantized, ignored, embedding, self.fp8_cache)
+        patterns = self.codec in (own, compressed_tensors)
+        quantized, ignored = loader_modules(self.model, self.schemes, patterns=patterns)
+        return self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
 
 
 def update_folder(

@@ -27,7 +27,7 @@ from qtool.quantize.estimate import JobEstimate
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.table import METHODS
-from qtool.quantize.plan import Plan, make_plan, module_owners
+from qtool.quantize.plan import Plan, module_owners, plan_outline
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import scaling_recipes
 from qtool.quantize.sources.native import operand_dtype
@@ -172,7 +172,7 @@ def plan_job(
             f"{location.name} is quantized already, and a second rounding would add to its error. "
             f"Leave out {option('quant')}, or name the float model."
         )
-    plan = make_plan(spec, model.outline.linears, options.constraints, tied=model.outline.tied)
+    plan = plan_outline(spec, model.outline, options.constraints)
     _check_stacked_modules(model, plan)
     if plan.fp8_cache:
         require_native(model, "'kv_cache'", "Leave it out of the spec.")

@@ -9,38 +9,33 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
-from itertools import product
 from typing import Any
 
 from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import LinearInfo, Role
+from qtool.models.outline import Outline
+from qtool.quantize.fitting import Shapes, fitted, misfits
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.spec.grids import FLOAT8
 from qtool.spec.keys import AUTO, KEYS
 from qtool.spec.names import q4_0_spec
-from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, Auto
+from qtool.spec.options import Auto
 from qtool.spec.rule import Rule, parse_rule
 
 log = logging.getLogger(__name__)
 
 Linears = Mapping[str, LinearInfo]
 """The embedding, the head and every linear, by module name, as `linear_infos` gives them."""
-Shapes = Mapping[str, tuple[int, int]]
 Owner = str | int
 """A key of the spec, the index of an override, or "" if nothing governs the module."""
 
-_DEFAULT_GROUPS = (128, 64, 32)
-# Groups of 16 are a last resort, as where tensor parallelism cuts a width so that 32 does not divide it. They
-# are still far better than one scale for each row.
-_FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)
 _AUTO_PLACEHOLDER = Scheme(bits=4, groupsize=None)  # This fits any width.
-_MISFITS_LISTED = 3
 
 
 @dataclass(frozen=True)
@@ -58,21 +53,45 @@ class Plan:
     """Whether the cache gets FP8 scales."""
     automatic: bool = False
     """Whether linear:auto has yet to choose. Until it does, its linears have a placeholder recipe."""
+    left_float: dict[str, str] = field(default_factory=dict)
+    """The matrices that stay float although the spec does not say so, each with what it is."""
 
     @property
     def calibrated(self) -> bool:
         return self.fp8_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
 
 
+def plan_outline(spec: QuantSpec, outline: Outline, constraints: FormatConstraints = ANY) -> Plan:
+    """Plan a model's quantization."""
+    return make_plan(
+        spec,
+        outline.linears,
+        constraints,
+        tied=outline.tied,
+        always_float=outline.left_float,
+        leaves_misfits=outline.leaves_misfits,
+    )
+
+
 def make_plan(
-    spec: QuantSpec, linears: Linears, constraints: FormatConstraints = ANY, *, tied: bool = False
+    spec: QuantSpec,
+    linears: Linears,
+    constraints: FormatConstraints = ANY,
+    *,
+    tied: bool = False,
+    always_float: Mapping[str, str] | None = None,
+    leaves_misfits: bool = False,
 ) -> Plan:
-    """Plan a model's quantization. `tied` says whether its head is its embedding."""
+    """Plan the quantization of these linears. `Outline` describes the other arguments."""
+    always_float = always_float or {}
     shapes = {module: linear.shape for module, linear in linears.items()}
     if spec.is_q4_0:
         spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
+    _check_overrides(spec, linears, always_float, constraints)
     spec = _with_own_head(spec, linears, constraints)
     owners = module_owners(spec, linears)
+    spared = _spared(spec, owners, linears, constraints=constraints, leaves_misfits=leaves_misfits)
+    owners |= dict.fromkeys(spared, "")
     spec = _with_defaults(spec, owners, shapes, constraints)
     if spec.auto and AUTO not in owners.values():
         raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
@@ -100,6 +119,7 @@ def make_plan(
         calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
         fp8_cache=spec.kv_cache is not None,
         automatic=spec.auto is not None,
+        left_float=spared | dict(always_float),
     )
 
 
@@ -115,10 +135,51 @@ def module_owners(spec: QuantSpec, linears: Linears) -> dict[str, Owner]:
     }
     for index, override in enumerate(spec.overrides):
         matched = [name for name in linears if fnmatchcase(name, override.match)]
-        if not matched:
-            raise _no_match(override.match, index, linears)
         owners.update(dict.fromkeys(matched, index))
     return owners
+
+
+def _check_overrides(
+    spec: QuantSpec, linears: Linears, always_float: Mapping[str, str], constraints: FormatConstraints
+) -> None:
+    """Refuse an override that matches nothing, or that would quantize only what must stay float."""
+    floats = {**always_float, **constraints.float_only}
+    for index, override in enumerate(spec.overrides):
+        matched = [name for name in (*linears, *always_float) if fnmatchcase(name, override.match)]
+        if not matched:
+            raise _no_match(override.match, index, linears)
+        if override.use and all(name in floats for name in matched):
+            raise InputError(
+                f"The glob '{override.match}' of overrides[{index}] matches only what must stay float: "
+                f"{matched[0]} is a {floats[matched[0]]}. Remove that override."
+            )
+
+
+def _spared(
+    spec: QuantSpec,
+    owners: Mapping[str, Owner],
+    linears: Linears,
+    *,
+    constraints: FormatConstraints,
+    leaves_misfits: bool,
+) -> dict[str, str]:
+    """Return the blocks' linears that stay float although they have a rule, each with what it is."""
+    spared = {}
+    for owner in dict.fromkeys(owners.values()):
+        rule = _rule_of(spec, owner)
+        if rule is None:
+            continue
+        shapes = {}
+        for module, linear in linears.items():
+            if owners[module] != owner or linear.block is None:
+                continue
+            if module in constraints.float_only:
+                spared[module] = constraints.float_only[module]
+            else:
+                shapes[module] = linear.shape
+        if leaves_misfits and owner != AUTO:
+            spared |= misfits(rule, shapes, constraints)
+    return spared
 
 
 def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
@@ -138,7 +199,7 @@ def _rule_of(spec: QuantSpec, owner: Owner) -> Rule | None:
 
 def _recipe(rule: Rule, constraints: FormatConstraints) -> Recipe:
     scheme = rule.scheme
-    settings = rule.options.model_dump(include={field.name for field in fields(Recipe)} - {"method"})
+    settings = rule.options.model_dump(include={each.name for each in fields(Recipe)} - {"method"})
     # Only static FP8 is ever stored with one scale for a whole weight.
     one_scale = constraints.one_static_scale and scheme.static and scheme.type == FLOAT8
     return Recipe(scheme, rule.method, one_scale=one_scale, **settings)
@@ -169,70 +230,13 @@ def _with_defaults(
             return None
         owned = {module: shape for module, shape in shapes.items() if owners[module] == owner}
         where = f"overrides[{owner}]" if isinstance(owner, int) else f"'{owner}'"
-        return _fitted(rule, owned, where, constraints)
+        return fitted(rule, owned, where, constraints)
 
     rules = {key: complete(rule, key) for key, rule in spec.rules.items()}
     overrides = tuple(
         replace(override, use=complete(override.use, index)) for index, override in enumerate(spec.overrides)
     )
     return spec.model_copy(update={"rules": rules, "overrides": overrides})
-
-
-def _fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraints) -> Rule:
-    """Return the rule with its defaults, or else with the nearest values that are within the constraints."""
-    widths = {module: width for module, (_, width) in shapes.items()}
-    usual = rule.with_groupsize(_groupsize(rule, widths, where))
-    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
-    variants = list(_variants(usual, left_out, widths))
-    for wanted in (*constraints.one_of, constraints):
-        for variant in variants:
-            scheme = variant.scheme
-            if not any(wanted.obstacle(module, scheme, shape) for module, shape in shapes.items()):
-                return variant
-    return usual
-
-
-def _variants(usual: Rule, left_out: Collection[str], widths: Mapping[str, int]) -> Iterator[Rule]:
-    """Yield the usual rule, and then that rule with other values for the options that were left out."""
-    common_divisor = math.gcd(*widths.values())
-    group_sizes = [size for size in _FITTED_GROUPS if common_divisor % size == 0]
-    alternatives: dict[str, list[Any]] = {
-        "symmetric": [True],
-        "activations": ["static"],
-        "groupsize": [*group_sizes, PER_CHANNEL],
-    }
-    choices = {
-        name: [getattr(usual.options, name), *values]
-        for name, values in alternatives.items()
-        if name in left_out
-    }
-    for values in product(*choices.values()):
-        changes = dict(zip(choices, values, strict=True))
-        yield replace(usual, options=usual.options.model_copy(update=changes))
-
-
-def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
-    """Return the rule's group size, or its default, which must divide the width of each of its modules."""
-    size = rule.options.groupsize
-    if size == PER_CHANNEL or (size is None and rule.bits == 8):
-        return PER_CHANNEL
-    common_divisor = math.gcd(*widths.values())
-    tried = (size,) if size else _DEFAULT_GROUPS
-    for candidate in tried:
-        if common_divisor % candidate == 0:
-            return candidate
-
-    smallest = tried[-1]
-    misfits = [f"{module} ({width})" for module, width in widths.items() if width % smallest]
-    listed = ", ".join(misfits[:_MISFITS_LISTED])
-    if len(misfits) > _MISFITS_LISTED:
-        listed += f" and {len(misfits) - _MISFITS_LISTED} more"
-    subject = f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {smallest}"
-    divisors = [str(each) for each in range(SMALLEST_GROUP, common_divisor + 1) if common_divisor % each == 0]
-    raise InputError(
-        f"{subject} does not divide the width of {listed}. "
-        f"Sizes that work: {', '.join([*divisors, '0 (per channel)'])}."
-    )
 
 
 def _with_own_head(spec: QuantSpec, linears: Linears, constraints: FormatConstraints) -> QuantSpec:
@@ -244,13 +248,13 @@ def _with_own_head(spec: QuantSpec, linears: Linears, constraints: FormatConstra
     if embedding is None or module_owners(spec, linears).get(HEAD) != "embedding":
         return spec
     shapes = {module: linears[module].shape for module in (EMBEDDING, HEAD)}
-    followed = _fitted(embedding, shapes, "'embedding'", ANY)
+    followed = fitted(embedding, shapes, "'embedding'", ANY)
     wanted = constraints.one_of[0] if constraints.one_of else constraints
     lacking = wanted.obstacle(HEAD, followed.scheme, shapes[HEAD])
     if not lacking:
         return spec
     same_bits = parse_rule("head", {"bitwidth": embedding.bits}, "'head'")
-    head = _fitted(same_bits, {HEAD: shapes[HEAD]}, "'head'", wanted)
+    head = fitted(same_bits, {HEAD: shapes[HEAD]}, "'head'", wanted)
     stays_float = wanted.obstacle(HEAD, head.scheme, shapes[HEAD]) is not None
     outcome = "float" if stays_float else head.scheme
     log.info("%s cannot multiply by %s, so the head is %s.", wanted.name, lacking, outcome)

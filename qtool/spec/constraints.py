@@ -1,7 +1,7 @@
 """What an output format can hold. A plan keeps within that, and a checkpoint is checked against it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from qtool.errors import InputError, option
 from qtool.spec.grids import INTEGER
@@ -9,6 +9,10 @@ from qtool.spec.scheme import Scheme
 
 Shape = tuple[int, int]
 
+ROUND_SHAPE = (1 << 20, 1 << 20)
+"""Every kernel and packing takes this shape. So what a format lacks for it, it lacks for any matrix."""
+
+_FUSED_LISTED = 3
 _TABLES = ("model.embed_tokens", "lm_head")
 
 
@@ -57,12 +61,18 @@ class FormatConstraints:
     """Whether static FP8 has one scale for a whole weight."""
     fused: Sequence[Sequence[str]] = ()
     """Groups of modules that the consumer multiplies as one, and that must each share a scheme."""
+    float_only: Mapping[str, str] = field(default_factory=dict)
+    """The modules that the consumer takes only as floats, each with what it is. A plan leaves them float."""
+    lacks_together: Callable[[Mapping[str, Scheme]], str | None] = lambda schemes: None
+    """What it lacks for these modules' schemes in one model, although it takes each of them."""
     float16: bool = False
     """Whether the consumer computes in float16, whatever the model's dtype."""
     verb: str = "hold"
     """What a refusal says that it cannot do."""
     one_of: Sequence["FormatConstraints"] = ()
     """Narrower constraints, best first, of which one must be met. Omitted options suit the earliest."""
+    also_suit: Sequence["FormatConstraints"] = ()
+    """Constraints that omitted options meet together with the first of `one_of`, where they can."""
     sizing: Sizing | None = None
     """Without this, the output is as large as qtool's own folder."""
 
@@ -74,6 +84,8 @@ class FormatConstraints:
         """Return what keeps one module from being written in this scheme, if anything."""
         if not self.holds(module):
             return None
+        if module in self.float_only:
+            return f"a quantized {self.float_only[module]}"
         if self.grids is not None and scheme.type not in self.grids:
             return scheme.grid_title
         return self.lacks(module, scheme, shape)
@@ -99,8 +111,8 @@ class FormatConstraints:
                 return " beside ".join(sorted(distinct)[:2])
         for modules in self.fused:
             if len({labels[module] for module in modules}) > 1:
-                return f"different schemes among {', '.join(modules)}, which it fuses"
-        return None
+                return f"different schemes among {_listed(modules, labels)}, which it fuses"
+        return self.lacks_together(schemes)
 
     def check(
         self, schemes: Mapping[str, Scheme], shapes: Mapping[str, Shape], fp8_cache: bool, remedy: str = "Use"
@@ -126,6 +138,14 @@ ANY = FormatConstraints(grids=None)
 def _label(scheme: Scheme | None) -> str:
     """Name a scheme for comparison. A model in activation order may have linears that are in order anyway."""
     return str(scheme).removesuffix("-ordered") if scheme else "float"
+
+
+def _listed(modules: Sequence[str], labels: Mapping[str, str]) -> str:
+    """Name fused modules. Of many, such as a block's experts, only one with each scheme is named."""
+    if len(modules) <= _FUSED_LISTED:
+        return ", ".join(modules)
+    examples = {labels[module]: module for module in reversed(modules)}
+    return f"{', '.join(sorted(examples.values()))} and {len(modules) - len(examples)} more"
 
 
 def weights_only(scheme: Scheme) -> str | None:

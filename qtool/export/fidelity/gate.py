@@ -12,7 +12,7 @@ from qtool.errors import CheckError, InputError, option
 from qtool.export.fidelity.measure import Measurement
 from qtool.formats.manifest import DEFAULT_MAX_KL, Manifest, Verification, describe_kl
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.plan import make_plan
+from qtool.quantize.plan import plan_outline
 from qtool.spec import parse_spec
 from qtool.spec.constraints import ANY, FormatConstraints, in_block
 from qtool.spec.grids import INTEGER
@@ -74,7 +74,7 @@ def _advice(model: Pretrained, constraints: FormatConstraints, from_rounding: bo
     """Return a sentence that offers the smallest closer spec that is within the constraints."""
     for spec in _closer_specs(model, from_rounding):
         try:
-            make_plan(parse_spec(spec), model.outline.linears, constraints)
+            plan_outline(parse_spec(spec), model.outline, constraints)
         except InputError:
             continue
         return f"Quantizing the float model with {option('quant', json.dumps(spec))} would lose less."

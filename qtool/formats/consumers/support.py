@@ -49,6 +49,11 @@ class Support:
     quantized_head: bool = True
     always_float16: bool = False
     """Whether it computes in float16, whatever the model's dtype."""
+    experts: "Support | None" = None
+    """What it runs of routed experts, whose shape is that of one `up_proj`. Without this, only float ones.
+
+    A block's experts always share a scheme. If `mixes` is "none", those of all blocks do.
+    """
 
     def kernel_for(self, scheme: Scheme, shape: Shape) -> ServerKernel | None:
         """Return the kernel that multiplies this scheme, if the table names one."""
@@ -98,3 +103,5 @@ class Consumer:
     always_tied: tuple[str, ...] = ()
     """The families for which it takes the embedding as the head, whatever the checkpoint holds."""
     unknown_families: tuple[str, ...] = ()
+    converts_experts: bool = False
+    """Whether it loads experts by transformers' rules for each family, which expect one way to store them."""

@@ -17,6 +17,17 @@ _W8A8 = ServerKernel(bits=(8,), activations=("int8", "int8-asym"))
 # What Marlin does not take, vLLM gives to Humming, whose limits it does not check. So only the usual group
 # sizes are listed.
 _HUMMING_GROUPS = (None, 16, 32, 64, 128, 256)
+# Its Triton kernel takes experts in groups of any size. Only Marlin takes them with one scale for each row.
+_VLLM_EXPERTS = Support(
+    kernels=[
+        ServerKernel(bits=(4,), groups=(16, 32, 64, 128, 256), symmetric=_WITH_OR_WITHOUT_ZEROS),
+        ServerKernel(bits=(8,), groups=(16, 32, 64, 128, 256)),
+        ServerKernel(bits=(4,), symmetric=_WITH_OR_WITHOUT_ZEROS, tiles=((1, 128),)),
+        ServerKernel(bits=(8,), tiles=((1, 128),)),
+        ServerKernel(bits=(8,), type="fp", activations=("fp8",)),
+        ServerKernel(bits=(8,), activations=("int8",)),
+    ]
+)
 _VLLM = Consumer(
     name="vllm",
     title="vLLM",
@@ -43,6 +54,7 @@ _VLLM = Consumer(
                 ),
             ],
             mixes="fused",
+            experts=_VLLM_EXPERTS,
         ),
         "gptq": Support([ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS)], mixes="none"),
         "awq": Support(
@@ -86,15 +98,22 @@ _SGLANG = Consumer(
     always_tied=("gemma2", "gemma3_text"),
 )
 
+# transformers turns experts into floats as it loads them, all by one scheme. It reads no zero points there,
+# and integers only if they are packed. It does not round their activations.
+_TRANSFORMERS_EXPERTS = Support(
+    kernels=[ServerKernel(bits=(2, 3, 4, 8), groups=None), _FP8],
+    mixes="none",
+)
 _TRANSFORMERS = Consumer(
     name="transformers",
     title="transformers",
     formats={
-        "compressed-tensors": _EVERY_SCHEME,
+        "compressed-tensors": Support(experts=_TRANSFORMERS_EXPERTS),
         "gptq": _EVERY_SCHEME,
         "awq": _EVERY_SCHEME,
         "hf": _EVERY_SCHEME,
     },
+    converts_experts=True,
 )
 
 # TGI adds one to every zero point of the GPTQ format, whatever its version, so only symmetric ones are right.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from qtool.checkpoint.reader import Checkpoint
 from qtool.formats.stored import Stored
 from qtool.models.linears import InputGroup, LinearInfo, Role
+from qtool.models.outline import ExpertsOutline
 from qtool.models.transformers.bindings import Bindings
 from qtool.models.transformers.lazy import Joined, Stacked
 from qtool.numerics.weight import Weight
@@ -94,6 +95,16 @@ class Experts:
     @property
     def fused_weights(self) -> tuple[FusedWeight, ...]:
         return (self.in_proj, self.out_proj, *self.biases)
+
+    def outline(self) -> ExpertsOutline:
+        names = [*self.in_proj.stacked.names, *self.out_proj.stacked.names]
+        hidden, inner = self.out_proj.part_shape
+        return ExpertsOutline(
+            linears=tuple(name.removesuffix(".weight") for name in names),
+            shape=(inner, hidden),
+            loads_apart=self.loads_apart,
+            float_apart=self.out_proj.saved_name is None,
+        )
 
     def groups(self, expert: int, block: int) -> tuple[InputGroup, InputGroup]:
         """Return one expert's two input groups, which have no producer yet."""

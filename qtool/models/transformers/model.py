@@ -179,6 +179,8 @@ class TransformersModel(Pretrained):
             beside_head=beside_head,
             copied={name: shape for name, shape in rest.items() if name not in beside_head},
             left_float=left_float,
+            experts=tuple(experts.outline() for experts in self.experts),
+            leaves_misfits=True,
         )
 
     def _block_outline(self, index: int, quantizable: set[str], rest: TensorShapes) -> BlockOutline:

@@ -1,0 +1,55 @@
+"""What one consumer can do with one model's routed experts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from qtool.formats.consumers import Consumer
+from qtool.formats.consumers.support import Support
+from qtool.models.outline import ExpertsOutline
+from qtool.spec import Scheme
+from qtool.spec.constraints import Shape
+from qtool.spec.grids import FLOAT8
+
+FUSED_EXPERT = "linear of experts that transformers loads only fused"
+
+
+def mix_of_schemes(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:
+    """Name two different schemes of experts, if there are any. transformers reads all experts by one."""
+    distinct = sorted({str(schemes[each.linears[0]]) for each in modules if each.linears[0] in schemes})
+    return f"experts in {distinct[0]} beside experts in {distinct[1]}" if len(distinct) > 1 else None
+
+
+@dataclass(frozen=True)
+class ServedExperts:
+    modules: Sequence[ExpertsOutline]
+    consumer: Consumer
+    support: Support | None
+    """What the consumer runs of experts in the output's format."""
+
+    @cached_property
+    def float_only(self) -> dict[str, str]:
+        if not self.consumer.converts_experts:
+            return {}
+        fused = [experts for experts in self.modules if not experts.loads_apart]
+        return {linear: FUSED_EXPERT for experts in fused for linear in experts.linears}
+
+    def obstacle(self, scheme: Scheme, shape: Shape) -> str | None:
+        """Return what the consumer lacks for experts of this scheme."""
+        if self.support is None:
+            return "quantized experts"
+        lacking = self.support.obstacle(scheme, shape)
+        return f"experts with {lacking}" if lacking else None
+
+    def lacks_together(self, schemes: Mapping[str, Scheme]) -> str | None:
+        """Return what keeps the consumer from loading the experts beside the rest of these schemes."""
+        mix = mix_of_schemes(self.modules, schemes)
+        if mix and self.support and self.support.mixes == "none":
+            return mix
+        # transformers hands every expert that is stored apart to its decompressor. Only the one for FP8
+        # lets float ones through.
+        has_floats_apart = any(each.float_apart and each.linears[0] not in schemes for each in self.modules)
+        has_integers = any(scheme.type != FLOAT8 for scheme in schemes.values())
+        if self.consumer.converts_experts and has_floats_apart and has_integers:
+            return "float experts that are stored apart, in a model with integer weights"
+        return None

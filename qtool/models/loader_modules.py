@@ -1,0 +1,39 @@
+"""The modules that a folder's quantization_config speaks of, under every name that a loader may use."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from qtool.formats.module_patterns import ignore_list
+from qtool.models.config import EMBEDDING
+from qtool.models.pretrained import Pretrained
+from qtool.spec import Scheme
+
+
+class LoaderModules(NamedTuple):
+    quantized: dict[str, Scheme]
+    ignored: list[str]
+
+
+def loader_modules(
+    model: Pretrained, written: Mapping[str, Scheme | None], *, patterns: bool
+) -> LoaderModules:
+    """`written` has each matrix of the folder. With `patterns`, one entry may ignore many modules."""
+    outline = model.outline
+    quantized = {module: scheme for module, scheme in written.items() if scheme}
+    loader_names = model.loader_names()
+    # A tied head is not written, and float experts may be fused, but loaders ask about both.
+    in_experts = [linear for experts in outline.experts for linear in experts.linears]
+    matrices = dict.fromkeys([*written, *loader_names, *in_experts])
+    ignored = [module for module in matrices if module not in quantized and module != EMBEDDING]
+    for module, loader_name in loader_names.items():
+        if module in quantized:
+            quantized[loader_name] = quantized[module]
+        elif loader_name not in matrices:
+            ignored.append(loader_name)
+    if patterns:
+        # Experts that are only passed on may be fused too, as an MTP head's are.
+        ignored += [
+            module for module in outline.left_float if ".experts." in module and module not in matrices
+        ]
+        ignored = ignore_list(ignored, quantized, by_role=outline.left_float)
+    return LoaderModules(quantized, ignored)

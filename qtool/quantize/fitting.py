@@ -1,0 +1,135 @@
+"""Chooses the options that a rule leaves out, to suit its modules' shapes and the output's constraints."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.spec import Scheme
+from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape
+from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP
+from qtool.spec.rule import Rule
+
+Shapes = Mapping[str, Shape]
+
+_DEFAULT_GROUPS = (128, 64, 32)
+# Groups of 16 are a last resort, as where tensor parallelism cuts a width so that 32 does not divide it. They
+# are still far better than one scale for each row.
+_FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)
+_MISFITS_LISTED = 3
+
+
+def fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraints) -> Rule:
+    """Return the rule with its defaults, or else with the nearest values that are within the constraints."""
+    widths = {module: width for module, (_, width) in shapes.items()}
+    usual = rule.with_groupsize(_groupsize(rule, widths, where))
+    common_divisor = math.gcd(*widths.values())
+    group_sizes = [size for size in _FITTED_GROUPS if common_divisor % size == 0]
+    variants = list(_variants(rule, usual, [*group_sizes, PER_CHANNEL]))
+    for wanted in _aims(constraints):
+        for variant in variants:
+            scheme = variant.scheme
+            if not any(_has_obstacle(wanted, module, scheme, shape) for module, shape in shapes.items()):
+                return variant
+    return usual
+
+
+def misfits(rule: Rule, shapes: Shapes, constraints: FormatConstraints) -> dict[str, str]:
+    """Return the few linears whose shapes keep a rule from suiting the rest, each with what it is.
+
+    A rule that suits under half of its weights has none, so that it is fitted or refused as a whole.
+    """
+    first_size = rule.options.groupsize
+    if first_size is None:
+        first_size = PER_CHANNEL if rule.bits == 8 else _DEFAULT_GROUPS[0]
+    variants = _variants(rule, rule.with_groupsize(first_size), _DEFAULT_GROUPS)
+    schemes = list(dict.fromkeys(variant.scheme for variant in variants))
+
+    def weights(modules: Iterable[str]) -> int:
+        return sum(math.prod(shapes[module]) for module in modules)
+
+    for wanted in _aims(constraints):
+        candidates = [
+            _unsuited(scheme, shapes, wanted)
+            for scheme in schemes
+            if not any(_has_obstacle(wanted, module, scheme, ROUND_SHAPE) for module in shapes)
+        ]
+        if candidates:
+            fewest = min(candidates, key=weights)
+            if 2 * weights(fewest) <= weights(shapes):
+                return fewest
+    return {}
+
+
+def _unsuited(scheme: Scheme, shapes: Shapes, wanted: Sequence[FormatConstraints]) -> dict[str, str]:
+    """Return the linears whose shapes rule out a scheme, and those that are fused with them."""
+    found = {}
+    for module, (rows, width) in shapes.items():
+        if width % scheme.group(width):
+            found[module] = f"linear whose width, {width}, is not a multiple of the group size"
+            continue
+        for constraints in wanted:
+            if constraints.obstacle(module, scheme, (rows, width)):
+                found[module] = f"linear of a shape that {constraints.name} cannot {constraints.verb}"
+    for constraints in wanted:
+        for fused in constraints.fused:
+            cause = next((found[module] for module in fused if module in found), None)
+            if cause:
+                found |= {module: cause for module in fused if module in shapes}
+    return found
+
+
+def _aims(constraints: FormatConstraints) -> list[Sequence[FormatConstraints]]:
+    """Return the sets of constraints that omitted options should meet together, best first."""
+    aims: list[Sequence[FormatConstraints]] = [(each,) for each in (*constraints.one_of, constraints)]
+    if constraints.also_suit:
+        aims.insert(0, (*aims[0], *constraints.also_suit))
+    return aims
+
+
+def _has_obstacle(wanted: Sequence[FormatConstraints], module: str, scheme: Scheme, shape: Shape) -> bool:
+    return any(constraints.obstacle(module, scheme, shape) for constraints in wanted)
+
+
+def _variants(rule: Rule, usual: Rule, group_sizes: Sequence[int]) -> Iterator[Rule]:
+    """Yield the usual rule, and then that rule with other values for the options that `rule` leaves out."""
+    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    alternatives: dict[str, list[Any]] = {
+        "symmetric": [True],
+        "activations": ["static"],
+        "groupsize": list(group_sizes),
+    }
+    choices = {
+        name: [getattr(usual.options, name), *values]
+        for name, values in alternatives.items()
+        if name in left_out
+    }
+    for values in product(*choices.values()):
+        changes = dict(zip(choices, values, strict=True))
+        yield replace(usual, options=usual.options.model_copy(update=changes))
+
+
+def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
+    """Return the rule's group size, or its default, which must divide the width of each of its modules."""
+    size = rule.options.groupsize
+    if size == PER_CHANNEL or (size is None and rule.bits == 8):
+        return PER_CHANNEL
+    common_divisor = math.gcd(*widths.values())
+    tried = (size,) if size else _DEFAULT_GROUPS
+    for candidate in tried:
+        if common_divisor % candidate == 0:
+            return candidate
+
+    smallest = tried[-1]
+    undivided = [f"{module} ({width})" for module, width in widths.items() if width % smallest]
+    listed = ", ".join(undivided[:_MISFITS_LISTED])
+    if len(undivided) > _MISFITS_LISTED:
+        listed += f" and {len(undivided) - _MISFITS_LISTED} more"
+    subject = f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {smallest}"
+    divisors = [str(each) for each in range(SMALLEST_GROUP, common_divisor + 1) if common_divisor % each == 0]
+    raise InputError(
+        f"{subject} does not divide the width of {listed}. "
+        f"Sizes that work: {', '.join([*divisors, '0 (per channel)'])}."
+    )

@@ -1,0 +1,111 @@
+"""Folders of models with experts, as each consumer needs them. transformers itself is the judge."""
+
+import json
+
+import pytest
+import torch
+
+from qtool.api import quantize
+from qtool.errors import InputError
+from tests.helpers import architectures
+from tests.helpers.stored_logits import stored_logits
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
+
+INT8 = {"linear:int8": {}}
+ZERO_POINTS = {"linear:int4": {"symmetric": False}}
+IDS = torch.arange(3, 40)[None]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("experts")
+    return {family: architectures.write(folder / family, family) for family in ("granitemoe", "qwen3_moe")}
+
+
+def with_override(spec, match, use):
+    return spec | {"overrides": [{"match": match, "use": use}]}
+
+
+def check_in_transformers(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(model(IDS).logits, stored_logits(folder, IDS), atol=1e-4, rtol=1e-4)
+
+
+def test_experts_that_transformers_loads_only_fused_stay_float_for_it(sources, tmp_path):
+    written = quantize(sources["granitemoe"], INT8, tmp_path / "out", consumer="transformers", verify=False)
+    check_in_transformers(written.path)
+    assert not [module for module in written.manifest["layers"] if "experts" in module]
+
+
+def test_they_are_quantized_by_default_and_transformers_is_said_not_to_load_them(sources, tmp_path):
+    planned = quantize(sources["granitemoe"], INT8, tmp_path / "out", dry_run=True)
+    assert planned.consumer == "vllm"
+    assert [module for module in planned.plan if "experts" in module]
+    assert [warning for warning in planned.warnings if warning.startswith("transformers cannot run")]
+
+
+@pytest.mark.parametrize(("consumer", "symmetric"), [(None, True), ("transformers", True), ("vllm", False)])
+def test_default_zero_points_give_way_where_transformers_may_load_the_experts(
+    sources, tmp_path, consumer, symmetric
+):
+    planned = quantize(
+        sources["qwen3_moe"], {"linear:hqq": {}}, tmp_path / "o", consumer=consumer, dry_run=True
+    )
+    assert planned.spec["linear:hqq"]["symmetric"] is symmetric
+    assert not planned.warnings
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (ZERO_POINTS, "experts with zero points"),
+        (with_override(INT8, "*.experts.*", None), "float experts that are stored apart"),
+    ],
+)
+def test_what_is_refused_for_transformers_does_fail_there(sources, tmp_path, spec, cause):
+    source = sources["qwen3_moe"]
+    with pytest.raises(InputError, match=f"transformers cannot run .*{cause}"):
+        quantize(source, spec, tmp_path / "out", consumer="transformers", dry_run=True)
+    written = quantize(source, spec, tmp_path / "out", verify=False)
+    assert [warning for warning in written.warnings if cause in warning]
+    with pytest.raises(RuntimeError):
+        check_in_transformers(written.path)
+
+
+@pytest.mark.parametrize(
+    ("consumer", "spec", "cause"),
+    [
+        (
+            None,
+            with_override(INT8, "*.down_proj", {"linear:int4": {}}),
+            "different schemes among .* and 16 more",
+        ),
+        ("vllm", {"linear:fp8": {"activations": "static"}}, "experts with FP8 with static"),
+        ("vllm", {"linear:int3": {}}, "experts with int3"),
+        ("tgi", {"linear:fp8": {}}, "quantized experts"),
+    ],
+)
+def test_experts_that_a_consumer_cannot_run_are_refused(sources, tmp_path, consumer, spec, cause):
+    with pytest.raises(InputError, match=cause):
+        quantize(sources["qwen3_moe"], spec, tmp_path / "out", consumer=consumer, dry_run=True)
+
+
+def test_a_folder_that_transformers_would_misread_is_written_only_for_a_named_server(sources, tmp_path):
+    spec = with_override(INT8, "model.layers.0.*", {"linear:int4": {}})
+    with pytest.raises(InputError, match=r"transformers would load .* wrong"):
+        quantize(sources["qwen3_moe"], spec, tmp_path / "out", dry_run=True)
+    written = quantize(sources["qwen3_moe"], spec, tmp_path / "out", consumer="vllm", verify=False)
+    assert [warning for warning in written.warnings if warning.startswith("transformers would load")]
+    with pytest.raises(AssertionError, match="not close"):
+        check_in_transformers(written.path)
+
+
+def test_experts_may_have_a_scheme_of_their_own(sources, tmp_path):
+    spec = with_override({"linear:int4": {}}, "*.experts.*", INT8)
+    written = quantize(sources["qwen3_moe"], spec, tmp_path / "out", verify=False)
+    check_in_transformers(written.path)
+    config = json.loads((written.path / "config.json").read_text())["quantization_config"]
+    assert sum(len(group["targets"]) for group in config["config_groups"].values()) < 12
