@@ -112,7 +112,12 @@ class LazyModel:
             raise InputError(f"{path} is compiled already. Name the checkpoint that it was made from.")
         dtype = choose_dtype(self.request.dtype, choose_device(self.request.device))
         model = open_pretrained(
-            path, dtype, tokenizer=self.tokenizer_path, params=self.params_path, adapter=self.adapter_path
+            path,
+            dtype,
+            tokenizer=self.tokenizer_path,
+            params=self.params_path,
+            adapter=self.adapter_path,
+            trust_remote_code=self.request.options["trust_remote_code"],
         )
         ranks = model.checkpoint.ranks
         if ranks > 1:

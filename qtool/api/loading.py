@@ -41,6 +41,7 @@ class ModelLoader(LazyModel):
             params=self.params_path,
             adapter=self.adapter_path,
             ranks=self.request.options["tensor_parallel"],
+            trust_remote_code=self.request.options["trust_remote_code"],
         )
 
     def _close_preview(self) -> None:
@@ -95,6 +96,7 @@ class ModelLoader(LazyModel):
                 device=request.device,
                 dtype=request.dtype,
                 ranks=request.options["tensor_parallel"],
+                trust_remote_code=request.options["trust_remote_code"],
             )
             manifest = quantized.manifest
             if manifest and manifest.kl is not None:

@@ -46,6 +46,9 @@ class FindOptions(TypedDict, total=False):
     params_path: Annotated[
         Name | None, Option("A params.json or config.json, where the checkpoint has none.")
     ]
+    trust_remote_code: Annotated[
+        bool, Option("Run the model's own Python code, which could do anything.", default=False)
+    ]
     progress: Annotated[
         Progress, Option("Called with a task, its steps done, and its steps.", default=silent)
     ]

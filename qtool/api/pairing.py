@@ -56,7 +56,10 @@ class Pair:
 
     def _model_loader(self, adapter: Path | None) -> Loader:
         # Loading sets no limit on KL, since a ruined model is one that the user may want to measure.
-        return loader_for(self._given_model, {**self._options, "adapter": adapter, "max_kl": None})
+        options: LoadOptions = {**self._options, "adapter": adapter, "max_kl": None}
+        if isinstance(self._given_model, Model):  # Only its reference is still to be opened.
+            options.pop("trust_remote_code", None)
+        return loader_for(self._given_model, options)
 
     def _reference_loader(self, adapter: Path | None) -> Loader:
         if isinstance(self._given_reference, Model):
@@ -66,6 +69,7 @@ class Pair:
             "device": self.model.request.device if isinstance(self.model, ModelLoader) else None,
             "progress": self._options.get("progress", silent),
             "adapter": adapter,
+            "trust_remote_code": self._options.get("trust_remote_code", False),
         }
         return loader_for(self._given_reference, options)
 

@@ -1,5 +1,7 @@
 """Finding a model without downloading its weights, so that every check can come before them."""
 
+from contextlib import suppress
+
 from qtool import hub
 from qtool.errors import InputError
 from qtool.hub.files import ADAPTER_CONFIG, CONFIG, PICKLED, PICKLED_INDEX
@@ -40,9 +42,10 @@ def find_source(
 
 
 def check_preview(preview: Preview) -> None:
-    """Refuse a model that no command could open."""
+    """Refuse a model that no command could open. Only running its own code would show that of some."""
     from qtool.checkpoint.adapter import Adapter
     from qtool.checkpoint.adapter.settings import AdapterSettings
+    from qtool.models.families import OwnCodeError
     from qtool.models.opening import open_pretrained
 
     has_headers = _describe_pickles(preview)
@@ -51,7 +54,8 @@ def check_preview(preview: Preview) -> None:
     elif _is_adapter(preview):
         AdapterSettings(preview.path)
     elif has_headers:
-        open_pretrained(preview.path)
+        with suppress(OwnCodeError):
+            open_pretrained(preview.path)
 
 
 def _is_adapter(preview: Preview) -> bool:
@@ -63,7 +67,8 @@ def _describe_pickles(preview: Preview) -> bool:
 
     Returns whether every file's tensors are now known. The real ones are checked after the download.
     """
-    from qtool.models.families import read_config
+    from qtool.models.config_reader import UnsupportedSettingError
+    from qtool.models.families import is_native, read_config
     from qtool.models.structure import tensor_shapes
 
     pickles = [file for file in preview.files.values() if file.tensors is None]
@@ -74,7 +79,12 @@ def _describe_pickles(preview: Preview) -> bool:
     values = read_json(preview.path / CONFIG)
     if values.get("model_type") == "gemma3":  # The text model's tensors have several possible prefixes.
         return False
-    config = read_config(values)
+    if not is_native(values):  # Its pickles may have any of the names that transformers accepts.
+        return False
+    try:
+        config = read_config(values)
+    except UnsupportedSettingError:
+        return False
     if values.get("quantization_config") or values.get("compression_config"):
         return False
     dtype = _HEADER_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), "F32")

@@ -19,6 +19,14 @@ _SETTING = re.compile(
 )
 
 
+class UnsupportedSettingError(InputError):
+    """config.json has a setting that qtool's own decoder lacks, and that transformers may have."""
+
+    def __init__(self, setting: str, remedy: str) -> None:
+        super().__init__(f"config.json asks for {setting}, which qtool's own decoder lacks. {remedy}")
+        self.setting = setting
+
+
 class ConfigReader:
     """Checked access to one JSON object of config.json. A null setting counts as an absent one."""
 
@@ -64,6 +72,12 @@ class ConfigReader:
     def section(self, key: str) -> "ConfigReader":
         """Return a reader of the object under `key`, which may be absent."""
         return ConfigReader(self.get(key, dict, wanted="an object", default={}))
+
+    def require_activation(self, key: str, *names: str) -> None:
+        """Refuse an activation that has none of these names."""
+        name = self.get(key, str, wanted=f"an activation, such as {names[0]}", default=names[0])
+        if name not in names:
+            raise UnsupportedSettingError(f"the {key} {name!r}", f"Use a model with {names[0]}.")
 
     def refuse(self, *keys: str) -> None:
         """Refuse settings that would change the result, and that qtool does not implement."""

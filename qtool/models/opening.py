@@ -10,7 +10,8 @@ from qtool.checkpoint import weights
 from qtool.errors import InputError, missing_extra
 from qtool.formats import gguf
 from qtool.hub.names import repo_name
-from qtool.models.families import is_native
+from qtool.models.config_reader import UnsupportedSettingError
+from qtool.models.families import OwnCodeError, is_native
 from qtool.models.native import NativeModel
 from qtool.models.pretrained import Address, Pretrained
 
@@ -28,9 +29,20 @@ def open_pretrained(
     """Open a model, without reading any of its weights."""
     stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
     if stated is None or is_native(stated):
-        return NativeModel(path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, rank=rank)
+        try:
+            return NativeModel(path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, rank=rank)
+        except OwnCodeError:
+            if not trust_remote_code:
+                raise
+            lacking = "code of its own"
+        except UnsupportedSettingError as error:
+            if stated is None:
+                raise
+            lacking = error.setting
+    else:
+        lacking = f"the type {stated['model_type']!r}"
     if find_spec("transformers") is None:
-        purpose = f"A model of the type {stated['model_type']!r}, which qtool's own decoder lacks,"
+        purpose = f"A model with {lacking}, which qtool's own decoder lacks,"
         raise missing_extra(purpose, "transformers", "transformers")
     from qtool.models.transformers.model import TransformersModel
 

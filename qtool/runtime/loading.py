@@ -9,7 +9,7 @@ from qtool.errors import InputError, option
 from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
-from qtool.models.native import require_native, split_constraints
+from qtool.models.native import NativeModel, split_constraints
 from qtool.models.opening import open_pretrained
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.standard import first_nonstandard
@@ -35,10 +35,16 @@ class CheckpointModel:
         params: Path | None = None,
         adapter: Path | None = None,
         ranks: int | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         self.device = choose_device(device)
         self.pretrained = open_pretrained(
-            path, dtype=choose_dtype(dtype, self.device), tokenizer=tokenizer, params=params, adapter=adapter
+            path,
+            dtype=choose_dtype(dtype, self.device),
+            tokenizer=tokenizer,
+            params=params,
+            adapter=adapter,
+            trust_remote_code=trust_remote_code,
         )
         self.max_positions = self.pretrained.outline.max_positions
         self.usual_length = USUAL_LENGTH
@@ -60,7 +66,9 @@ class CheckpointModel:
     def load(self, length: int, progress: Progress = silent) -> Runner:
         """Read the weights, with a cache for `length` tokens or as many as the model allows."""
         capacity = min(length, self.max_positions)
-        model = require_native(self.pretrained, "Running")
+        model = self.pretrained
+        if not isinstance(model, NativeModel):
+            return self._load_on_transformers(capacity, progress)
         if self.ranks > 1:
             check_devices(self.ranks, self.device, option("tensor_parallel"))
             return ParallelRunner(
@@ -75,6 +83,14 @@ class CheckpointModel:
             backend.fall_back(outcome, f"qtool's graphs do not support {unknown}.")
             return EagerRunner(decoder)
         return GraphRunner(decoder)
+
+    def _load_on_transformers(self, capacity: int, progress: Progress) -> Runner:
+        # These import transformers, which is an extra.
+        from qtool.models.transformers.model import TransformersModel
+        from qtool.runtime.runners.transformers import TransformersRunner
+
+        assert isinstance(self.pretrained, TransformersModel)
+        return TransformersRunner(self.pretrained, device=self.device, capacity=capacity, progress=progress)
 
 
 class ArtifactModel:
@@ -109,12 +125,20 @@ def open_model(
     params: Path | None = None,
     adapter: Path | None = None,
     ranks: int | None = None,
+    trust_remote_code: bool = False,
 ) -> OpenedModel:
     """Open a checkpoint or an artifact. No weight is read and no code is loaded until `load`."""
     found = artifact.read(path)
     if found is None:
         return CheckpointModel(
-            path, device=device, dtype=dtype, tokenizer=tokenizer, params=params, adapter=adapter, ranks=ranks
+            path,
+            device=device,
+            dtype=dtype,
+            tokenizer=tokenizer,
+            params=params,
+            adapter=adapter,
+            ranks=ranks,
+            trust_remote_code=trust_remote_code,
         )
     if ranks and ranks > 1:
         raise InputError(

@@ -3,6 +3,7 @@
 import datetime
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +13,8 @@ from jinja2.parser import Parser
 
 from qtool.errors import InputError, option
 from qtool.tokenizers.sandbox import Sandbox
+
+_TRIAL_TEXT = "The text of a trial."
 
 
 def _remedy() -> str:
@@ -50,10 +53,19 @@ def _as_templates_read_it(message: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a message whose text is a typed part, as a processor gives it to a template."""
+    content = message.get("content")
+    if not isinstance(content, str):
+        return message
+    return {**message, "content": [{"type": "text", "text": content}]}
+
+
 class ChatTemplate:
     """A compiled template. It sees `named_tokens`, such as bos_token, as variables."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._may_read_parts = "text" in source
         self._sandbox = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
@@ -75,6 +87,47 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Return the conversation's text. `variables` are the template's other inputs, such as `tools`."""
+        typed = self._roles_that_need_parts
+        return self._render(
+            [_with_parts(message) if message.get("role") in typed else message for message in messages],
+            add_generation_prompt=add_generation_prompt,
+            today=today,
+            variables=variables,
+        )
+
+    @cached_property
+    def _roles_that_need_parts(self) -> tuple[str, ...]:
+        """Some vision-language models' templates read only typed parts, and drop a plain text in silence."""
+        if not self._may_read_parts or not self._needs_parts("user"):
+            return ()
+        question = _with_parts({"role": "user", "content": "A question?"})
+        roles = ["user"]
+        if self._needs_parts("system", after=[question]):
+            roles.append("system")
+        if self._needs_parts("assistant", before=[question]):
+            roles.append("assistant")
+        return tuple(roles)
+
+    def _needs_parts(
+        self, role: str, *, before: Sequence[Mapping[str, Any]] = (), after: Sequence[Mapping[str, Any]] = ()
+    ) -> bool:
+        def shows(message: Mapping[str, Any]) -> bool:
+            try:
+                return _TRIAL_TEXT in self._render([*before, message, *after], add_generation_prompt=False)
+            except InputError:
+                return False
+
+        plain = {"role": role, "content": _TRIAL_TEXT}
+        return not shows(plain) and shows(_with_parts(plain))
+
+    def _render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        today: datetime.date | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         now = today or datetime.datetime.now()
         context = {
             **(variables or {}),

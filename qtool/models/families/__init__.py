@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.models.config import DecoderConfig
 from qtool.models.config_reader import ConfigReader
 from qtool.models.families.gemma import gemma2, gemma3_text
@@ -22,6 +22,10 @@ FAMILIES = {
 
 # Microsoft's Phi repositories still name the code that has since become transformers' own.
 _UPSTREAMED = {"phi3": ("configuration_phi3.Phi3Config", "modeling_phi3.Phi3ForCausalLM")}
+
+
+class OwnCodeError(InputError):
+    """A model needs its own code, and the user has not allowed that to run."""
 
 
 def is_native(values: Mapping[str, Any]) -> bool:
@@ -46,9 +50,10 @@ def check_architecture(values: Mapping[str, Any]) -> None:
         code = classes.get(key)
         class_name = str(code).rpartition("--")[2]  # Code in another repository is named REPOSITORY--CLASS.
         if code and class_name not in _UPSTREAMED.get(str(family), ()):
-            raise InputError(
-                f"auto_map in config.json names the model's own code, {code}, which qtool does not run. "
-                f"If that code computes what transformers' {family} does, delete auto_map from config.json."
+            raise OwnCodeError(
+                f"auto_map in config.json names the model's own code, {code}, which could do anything. "
+                f"If you have read it or trust its authors, pass {option('trust_remote_code', True)}. "
+                f"If it computes what transformers' {family} does, delete auto_map from config.json."
             )
     if classes.get(loader):
         log.warning(

@@ -23,8 +23,7 @@ def common(
     partial_rotary: bool = False,
 ) -> DecoderConfig:
     """Read a plain Llama, which a family then changes. `partial_rotary` lets only part of a head turn."""
-    only_silu = "silu, the only one that qtool runs"
-    settings.get("hidden_act", Literal["silu", "swish"], wanted=only_silu, default=None)
+    settings.require_activation("hidden_act", "silu", "swish")
     hidden = settings.count("hidden_size", most=input_limits.WIDTH)
     heads = settings.count("num_attention_heads", most=input_limits.WIDTH)
     layers = settings.count("num_hidden_layers", most=input_limits.LAYERS)

@@ -1,7 +1,6 @@
 """Gemma 2, and the text model of Gemma 3."""
 
 from dataclasses import replace
-from typing import Literal
 
 from qtool.models.config import DecoderConfig
 from qtool.models.config_reader import ConfigReader
@@ -20,7 +19,7 @@ def _gemma(settings: ConfigReader, *, default_positions: int, period: int) -> De
         num_attention_heads=8,
     )
     settings = settings.with_values(hidden_act=None)  # transformers ignores this older setting.
-    settings.get("hidden_activation", Literal["gelu_pytorch_tanh"], wanted="gelu_pytorch_tanh", default=None)
+    settings.require_activation("hidden_activation", "gelu_pytorch_tanh")
     config = common(settings, default_positions=default_positions, default_kv_heads=4, default_head_dim=256)
     bias = settings.flag("attention_bias")
     sliding = [(index + 1) % period > 0 for index in range(config.layers)]

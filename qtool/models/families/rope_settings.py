@@ -7,7 +7,7 @@ from pydantic import Field
 
 from qtool.errors import InputError
 from qtool.models.config import Rope
-from qtool.models.config_reader import ConfigReader, PositiveNumber
+from qtool.models.config_reader import ConfigReader, PositiveNumber, UnsupportedSettingError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -50,9 +50,8 @@ def read_rope(settings: ConfigReader, section: ConfigReader, *, positions: int, 
         return _long_rope(section, theta, positions=positions, original_length=original_length, width=width)
     if kind == "yarn":
         return _yarn(section, theta, positions=positions, original_length=original_length)
-    raise InputError(
-        f"config.json asks for the RoPE type {kind!r}, which qtool cannot run. "
-        "Use a model with default, linear, dynamic, llama3, yarn or longrope."
+    raise UnsupportedSettingError(
+        f"the RoPE type {kind!r}", "Use a model with default, linear, dynamic, llama3, yarn or longrope."
     )
 
 

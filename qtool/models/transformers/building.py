@@ -16,6 +16,7 @@ from transformers.models.auto import modeling_auto
 
 from qtool.checkpoint import stale_settings
 from qtool.errors import InputError, QtoolError, UnavailableError, option
+from qtool.models.families import OwnCodeError
 
 log = logging.getLogger(__name__)
 
@@ -82,8 +83,17 @@ def build(
 def _config(values: Mapping[str, Any]) -> PreTrainedConfig:
     """transformers reads some values, such as an infinity, only from a file."""
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(values))
+        Path(folder, "config.json").write_text(json.dumps(_without_implementations(values)))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _without_implementations(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop a config's choice of kernels, which may name a repository whose code transformers would run."""
+    return {
+        key: _without_implementations(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not key.lstrip("_").startswith(("attn_implementation", "experts_implementation"))
+    }
 
 
 def _runs_own_code(values: Mapping[str, Any], trust_remote_code: bool) -> bool:
@@ -102,7 +112,7 @@ def _runs_own_code(values: Mapping[str, Any], trust_remote_code: bool) -> bool:
             )
         return False
     if has_own_code:
-        raise InputError(
+        raise OwnCodeError(
             f"Only its own code can run this {family} model, and that could do anything on this machine. "
             f"If you have read it or trust its authors, pass {option('trust_remote_code', True)}."
         )
