@@ -59,8 +59,14 @@ class LazyModel:
         return _ModelAndAdapter(self._find(base.name, base.revision), adapter=named)
 
     def _find(self, name: str | None, revision: str | None) -> hub.Source:
-        token = self.request.options["token"]
-        return find_source(name, revision, token=token, progress=self.request.progress, dry_run=self._dry_run)
+        return find_source(
+            name,
+            revision,
+            token=self.request.options["token"],
+            progress=self.request.progress,
+            dry_run=self._dry_run,
+            trust_remote_code=self.request.options["trust_remote_code"],
+        )
 
     @property
     def source(self) -> hub.Source:

@@ -19,6 +19,7 @@ def find_source(
     progress: Progress = silent,
     *,
     dry_run: bool = False,
+    trust_remote_code: bool = False,
 ) -> hub.Source:
     """Return a local or cached model, or else a preview of one on the Hub.
 
@@ -31,7 +32,7 @@ def find_source(
     if _is_adapter(source) and not dry_run:  # Its base model, which is the large part, is previewed next.
         check_preview(source)
         return hub.complete(source, token, progress)
-    if _describe_pickles(source):
+    if _describe_pickles(source, trust_remote_code=trust_remote_code):
         return source
     if dry_run:
         raise InputError(
@@ -42,19 +43,19 @@ def find_source(
 
 
 def check_preview(preview: Preview) -> None:
-    """Refuse a model that no command could open. Only running its own code would show that of some."""
+    """Refuse a model that no command could open. A model's own code is not run, so it is not checked."""
     from qtool.checkpoint.adapter import Adapter
     from qtool.checkpoint.adapter.settings import AdapterSettings
     from qtool.models.families import OwnCodeError
     from qtool.models.opening import open_pretrained
 
-    has_headers = _describe_pickles(preview)
-    if _is_adapter(preview) and has_headers:
-        Adapter(preview.path)
-    elif _is_adapter(preview):
-        AdapterSettings(preview.path)
-    elif has_headers:
-        with suppress(OwnCodeError):
+    with suppress(OwnCodeError):
+        has_headers = _describe_pickles(preview)
+        if _is_adapter(preview) and has_headers:
+            Adapter(preview.path)
+        elif _is_adapter(preview):
+            AdapterSettings(preview.path)
+        elif has_headers:
             open_pretrained(preview.path)
 
 
@@ -62,13 +63,14 @@ def _is_adapter(preview: Preview) -> bool:
     return (preview.path / ADAPTER_CONFIG).is_file()
 
 
-def _describe_pickles(preview: Preview) -> bool:
+def _describe_pickles(preview: Preview, *, trust_remote_code: bool = False) -> bool:
     """Pickles have no header, so take their tensors to be those that the config calls for.
 
     Returns whether every file's tensors are now known. The real ones are checked after the download.
     """
     from qtool.models.config_reader import UnsupportedSettingError
     from qtool.models.families import is_native, read_config
+    from qtool.models.opening import check_buildable
     from qtool.models.structure import tensor_shapes
 
     pickles = [file for file in preview.files.values() if file.tensors is None]
@@ -80,6 +82,7 @@ def _describe_pickles(preview: Preview) -> bool:
     if values.get("model_type") == "gemma3":  # The text model's tensors have several possible prefixes.
         return False
     if not is_native(values):  # Its pickles may have any of the names that transformers accepts.
+        check_buildable(values, preview.path, trust_remote_code=trust_remote_code)
         return False
     try:
         config = read_config(values)

@@ -1,7 +1,9 @@
 """Opening a checkpoint on qtool's own decoder if that knows its family, and else on transformers' modules."""
 
+from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,14 +43,26 @@ def open_pretrained(
             lacking = error.setting
     else:
         lacking = f"the type {stated['model_type']!r}"
-    if find_spec("transformers") is None:
-        purpose = f"A model with {lacking}, which qtool's own decoder lacks,"
-        raise missing_extra(purpose, "transformers", "transformers")
+    _require_transformers(lacking)
     from qtool.models.transformers.model import TransformersModel
 
     return TransformersModel(
         path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, trust_remote_code=trust_remote_code
     )
+
+
+def check_buildable(values: Mapping[str, Any], folder: Path, *, trust_remote_code: bool) -> None:
+    """Refuse a model of a type that qtool's own decoder lacks, as far as its config.json alone shows."""
+    _require_transformers(f"the type {values['model_type']!r}")
+    from qtool.models.transformers.building import build
+
+    build(values, folder, dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+
+def _require_transformers(lacking: str) -> None:
+    if find_spec("transformers") is None:
+        purpose = f"A model with {lacking}, which qtool's own decoder lacks,"
+        raise missing_extra(purpose, "transformers", "transformers")
 
 
 def open_output(folder: Path, source: Pretrained) -> Pretrained:

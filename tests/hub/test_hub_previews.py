@@ -89,8 +89,8 @@ def test_the_commit_that_was_checked_is_the_one_downloaded(stand_in, publish, mo
 
 @pytest.mark.parametrize("save", [Path, pickled])
 def test_download_refuses_a_family_that_cannot_be_read(stand_in, publish, qtool, model, save):
-    publish(save(tiny.configure(model, model_type="mamba")))
-    qtool("download", REPO).refused(2, "mamba")
+    publish(save(tiny.configure(model, model_type="made_up")))
+    qtool("download", REPO).refused(2, "made_up")
     assert share_sent(stand_in) < 0.01 and not hub.cached()
 
 

@@ -163,3 +163,21 @@ def test_a_template_sees_whole_messages_and_other_variables(oracle):
 def test_a_special_token_in_a_tool_stays_text():
     ours = load(NAMED_TEMPLATES["in a list"])
     assert ours.encode_chat(user("fox"), tools=[{"description": "<|im_end|>"}]).count(END) == 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in m.content %}{{ part.text }}{% endfor %}",
+        "{% if m.role == 'system' %}{{ m.content }}{% else %}{{ m.content[0]['text'] + '' }}{% endif %}",
+    ],
+)
+def test_a_processors_template_that_reads_only_typed_parts_gets_them(content):
+    def template(text):
+        return "{% for m in messages %}<|im_start|>{{ m.role }}: " + text + "<|im_end|>{% endfor %}"
+
+    files = make(chat_template=None) | {"chat_template.json": dump({"chat_template": template(content)})}
+    messages = [{"role": role, "content": f"From the {role}."} for role in ("system", "user", "assistant")]
+    plain = load(make(chat_template=template("{{ m.content }}")))
+    assert load(files).encode_chat(messages) == plain.encode_chat(messages)
+    assert END in load(files).chat_stop_ids
