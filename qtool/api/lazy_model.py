@@ -124,6 +124,7 @@ class LazyModel:
             params=self.params_path,
             adapter=self.adapter_path,
             trust_remote_code=self.request.options["trust_remote_code"],
+            dequantize=self.request.quantizes,
         )
         ranks = model.checkpoint.ranks
         if ranks > 1:

@@ -8,6 +8,7 @@ import torch
 
 from qtool.api.planning import ExportPlan
 from qtool.api.results import Planned, Written
+from qtool.errors import option
 from qtool.export.estimate import RunEstimate
 from qtool.export.exporter import Exported, Exporter
 from qtool.formats.consumers import serve_command
@@ -26,6 +27,7 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
         if job.plan.fp8_cache:
             parts.append("an FP8 cache")
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
+    _announce_dequantization(export_plan)
     if calibration := export_plan.calibration:
         log.info(
             "Calibration: %d tokens in %d sequences, from %s.",
@@ -40,6 +42,25 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
         human_size(needs.disk + needs.temporary_disk),
         human_time(needs.seconds),
     )
+
+
+def _announce_dequantization(export_plan: ExportPlan) -> None:
+    dequantization = export_plan.input_model.checkpoint.dequantization
+    if dequantization is None:
+        return
+    if export_plan.job:
+        log.warning(
+            "The source is quantized already, as %s. It is read as floats, so its weights will be rounded "
+            "twice. If the model has a float release, that one gives a closer result.",
+            dequantization.name,
+        )
+    else:
+        log.warning(
+            "The source is quantized as %s, whose codes qtool cannot keep. The output holds their values as "
+            "floats, and so is larger. To make it small again, add %s.",
+            dequantization.name,
+            option("quant"),
+        )
 
 
 def planned(export_plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planned:

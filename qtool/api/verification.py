@@ -64,8 +64,10 @@ def is_original(model: Pretrained) -> bool:
     checkpoint = model.checkpoint
     if checkpoint.adapter and checkpoint.format not in ("hf", "meta"):
         return False  # An adapter turns the quantized weights that it changes into floats.
+    if checkpoint.quantized or checkpoint.dequantization:
+        return False
     manifest = checkpoint.manifest or Manifest()
-    return not (checkpoint.quantized or manifest.layers or manifest.quantized_before)
+    return not (manifest.layers or manifest.quantized_before)
 
 
 def _measuring_device(request: ModelRequest) -> torch.device:

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qtool.checkpoint import meta_layout, previews, stale_settings, weights
+from qtool.checkpoint import dequantized, meta_layout, previews, stale_settings, weights
 from qtool.checkpoint.adapter import Adapter, blocks, rescaled
-from qtool.checkpoint.dequantized import Dequantization, as_floats
-from qtool.checkpoint.dequantized.tensor import Dequantized
+from qtool.checkpoint.dequantized import Dequantization, from_codecs
+from qtool.checkpoint.dequantized.tensor import Dequantized, Found
 from qtool.checkpoint.shards import stem_of
 from qtool.errors import InputError, option
 from qtool.formats import codecs, compressed_tensors, gguf, own
@@ -59,7 +59,7 @@ class Checkpoint(Mapping[str, Weight]):
     schemes: dict[str, Scheme]
     """The scheme of each quantized weight, by the tensor's name, which ends in `.weight`."""
     dequantization: Dequantization | None = None
-    """How its floats are made, if it ships in a quantization for which qtool has no scheme."""
+    """How its floats are made, if it is stored quantized and read as floats."""
     as_stored: frozenset[str] = frozenset()
     """The tensors that are read in their own dtype, and not in `dtype`."""
 
@@ -72,12 +72,16 @@ class Checkpoint(Mapping[str, Weight]):
         rank: int = 0,
         *,
         keep_names: bool = False,
+        dequantize: bool = False,
     ) -> None:
         """Floats are read in `dtype`, which defaults to the one that most of them are stored in.
 
         `params` is the params.json of a model in Meta's layout. An `adapter` is merged as weights are read.
         Where the folder has a part for each rank, `rank` says which part to read. Unless `keep_names`,
         the tensors get the names that qtool's own decoder has for them.
+
+        A quantization for which qtool has no scheme is read as floats. With `dequantize`, so is any other
+        that qtool did not make itself.
         """
         self.folder = folder_of(path)
         self.format = "hf"
@@ -95,8 +99,10 @@ class Checkpoint(Mapping[str, Weight]):
 
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
+        if dequantize and self.quantized_elsewhere:
+            self._read_as_floats(from_codecs.find(self.format, self._quantized, self._stored), dtype)
         if self.dequantization:
-            self.quantized_elsewhere = self.format == compressed_tensors.NAME  # Its tools smooth as they go.
+            self.quantized_elsewhere = self.dequantization.may_be_rescaled
         self.stored_dtype = self.dequantization.dtype if self.dequantization else self._commonest_dtype()
         self.dtype = dtype or self.stored_dtype
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
@@ -176,11 +182,8 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _find_quantized(self, dtype: torch.dtype | None) -> None:
         """Gather the tensors of each quantized weight, which then keeps its codes or is read as floats."""
-        self.config, self._stored, self.dequantization = as_floats(
-            self.config, self._stored, self.folder / "config.json", dtype
-        )
-        if self.dequantization:
-            self.format = self.dequantization.method
+        if found := dequantized.find(self.config, self._stored, self.folder / "config.json"):
+            self._read_as_floats(found, dtype)
         else:
             identified = codecs.identify(self.config, self.folder, packed=self._packed_tensor() is not None)
             if identified is None:
@@ -191,6 +194,13 @@ class Checkpoint(Mapping[str, Weight]):
                 f"{stray.name.removesuffix('_packed')} in {stray.file} is quantized, but config.json gives "
                 "it no scheme. Check that config.json belongs to these weights."
             )
+
+    def _read_as_floats(self, found: Found, dtype: torch.dtype | None) -> None:
+        self._stored, self.dequantization = dequantized.as_floats(found, self.config, self._stored, dtype)
+        self._quantized = {}
+        self.fp8_cache = False
+        self.format = found.method
+        self.config = stale_settings.without_settings(self.config)
 
     def _gather(self, identified: codecs.Identified) -> None:
         reader, settings, source = identified
@@ -267,6 +277,13 @@ class Checkpoint(Mapping[str, Weight]):
     @property
     def quantized(self) -> bool:
         return bool(self.schemes) or self.fp8_cache
+
+    @property
+    def source_quantization(self) -> str | None:
+        """The quantization that its floats were read from, now or by the run that wrote it."""
+        if self.dequantization:
+            return self.dequantization.name
+        return self.manifest.source_quantization if self.manifest else None
 
     def _commonest_dtype(self) -> torch.dtype:
         tensors = list(self._stored.values())

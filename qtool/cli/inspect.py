@@ -9,7 +9,7 @@ from qtool.api.model_request import ModelRequest
 from qtool.api.options import FindOptions
 from qtool.cli.console import console, printable, table
 from qtool.cli.options import ModelArgument
-from qtool.cli.summary import describe_recorded_kl, worst_layer_rows
+from qtool.cli.summary import describe_recorded_kl, rounding_rows, worst_layer_rows
 from qtool.formats.manifest import Manifest
 from qtool.system.output import human_size, size_on_disk
 
@@ -57,6 +57,7 @@ def inspect(model: ModelArgument = None, **options: Unpack[FindOptions]) -> None
     rows = [
         *_fact_rows({**fields, "size": human_size(size), **_recorded_facts(manifest)}),
         *_fact_rows({"KL": describe_recorded_kl(manifest)}),
+        *rounding_rows(manifest),
         *_layer_rows(manifest, schemes, is_dequantized=format == "hf"),
         *worst_layer_rows(manifest),
     ]

@@ -29,7 +29,20 @@ def worst_layer_rows(manifest: Manifest) -> list[tuple[str, str]]:
 def describe_recorded_kl(manifest: Manifest) -> str | None:
     if manifest.kl is None:
         return None
-    return f"{manifest.kl_figure()} from the original: {describe_kl(manifest.kl)}"
+    reference = (
+        f"the {manifest.source_quantization} source" if manifest.source_quantization else "the original"
+    )
+    return f"{manifest.kl_figure()} from {reference}: {describe_kl(manifest.kl)}"
+
+
+def rounding_rows(manifest: Manifest) -> list[tuple[str, str]]:
+    """Return a table's row that says how another tool had rounded the weights, if one had."""
+    first = manifest.source_quantization
+    if first is None:
+        return []
+    if manifest.layers:
+        return [("rounded", f"twice: to {first} in the source, and again by qtool")]
+    return [("rounded", f"once: to {first} in the source, whose values it holds as floats")]
 
 
 def _show_planned(result: Planned) -> None:
@@ -72,6 +85,7 @@ def _rows(result: Written, manifest: Manifest) -> list[tuple[str, str]]:
         ("size", f"{human_size(result.source_bytes)} before, {human_size(result.size_bytes)} after"),
         ("bits a weight", bits),
         ("KL", describe_recorded_kl(manifest) or _why_kl_is_unknown(manifest)),
+        *rounding_rows(manifest),
         *worst_layer_rows(manifest),
         ("fallbacks", _describe_fallbacks(result, manifest)),
         ("next", _next_command(result)),

@@ -11,7 +11,7 @@
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ from qtool.formats.compressed_tensors_config import (
 )
 from qtool.formats.group_index import Grouping
 from qtool.formats.packed import flip_sign_bit
-from qtool.formats.stored import Quantized, Stored
+from qtool.formats.stored import FLOATS, Quantized, Stored
 from qtool.numerics.grids.fp8 import FP8
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.packing import pack_bits, unpack_bits
@@ -106,6 +106,9 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         name = key.removesuffix("_packed")
         if not name.endswith(".weight") or len(tensor.shape) != 2:
             continue
+        # A config cannot show that a router or a table is no Linear, but then it has floats and no scales.
+        if key == name and tensor.dtype in FLOATS and f"{name}_scale" not in stored:
+            continue
         scheme = description.scheme(name.removesuffix(".weight"))
         if scheme:
             weights[name] = _find_weight(name, scheme, stored)
@@ -127,10 +130,7 @@ def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Qua
 
 def _checked_shape(name: str, scheme: Scheme, parts: Mapping[str, Stored]) -> Shape:
     """Return a quantized weight's shape, with which its tensors and its scheme must all agree."""
-    size: Sequence[int] = parts[name].shape if name in parts else ()
-    record = parts.get(f"{name}_shape")
-    if record and record.shape == (2,):
-        size = record.read().long().tolist()
+    size = _shape_from_groups(name, scheme, parts) or _recorded_shape(name, parts)
 
     # Some versions store zero points where there are none, with every byte zero.
     needless = [_input_zero_point_name(name)]
@@ -145,8 +145,31 @@ def _checked_shape(name: str, scheme: Scheme, parts: Mapping[str, Stored]) -> Sh
             any(form.fits(needed[key]) for form in forms) for key, forms in allowed.items()
         ):
             return shape
+    raise _misfit(name, scheme)
+
+
+def _shape_from_groups(name: str, scheme: Scheme, parts: Mapping[str, Stored]) -> tuple[int, ...]:
+    """Return a packed weight's shape, if the headers show it.
+
+    A large mixture of experts has tens of thousands of weights, and on the Hub each read is a request.
+    """
+    scales = parts.get(f"{name}_scale")
+    if name in parts or scales is None or not scheme.groupsize or len(scales.shape) != 2:
+        return ()
+    rows, groups = scales.shape
+    return (rows, groups * scheme.groupsize) if groups > 1 else ()
+
+
+def _recorded_shape(name: str, parts: Mapping[str, Stored]) -> tuple[int, ...]:
+    record = parts.get(f"{name}_shape")
+    if record and record.shape == (2,):
+        return tuple(record.read().long().tolist())
+    return parts[name].shape if name in parts else ()
+
+
+def _misfit(name: str, scheme: Scheme) -> InputError:
     with_g_idx = " (with g_idx)" if scheme.ordered else ""
-    raise InputError(
+    return InputError(
         f"The tensors of {name} do not fit together as {scheme}{with_g_idx}, "
         "which config.json says that they are. Quantize the original model again."
     )
@@ -201,6 +224,8 @@ def _grouping(name: str, parts: Mapping[str, Stored]) -> Grouping:
 
 
 def _decode(name: str, scheme: Scheme, shape: Shape, parts: Mapping[str, Stored]) -> QuantizedWeight:
+    if _recorded_shape(name, parts) != shape:
+        raise _misfit(name, scheme)
     rows, width = shape
     data = parts[name if name in parts else f"{name}_packed"].read()
     padded = data.shape[1] != packed_words(width, scheme.bits)

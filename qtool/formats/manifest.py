@@ -134,6 +134,7 @@ class Manifest(_Record):
     layers: dict[str, LayerRecord] = {}  # These are the linears, by module.
     folded_scales: bool = False  # This is also true where another tool may have folded some.
     quantized_before: bool = False
+    source_quantization: str | None = None  # The source was read as floats from this, such as "block FP8".
     verification: Verification | None = None
 
     # These describe the folder or the file that holds it.

@@ -22,6 +22,7 @@ def encode_address(address: Address) -> dict[str, Any]:
         "params": str(address.params) if address.params else None,
         "adapter": str(address.adapter) if address.adapter else None,
         "trust_remote_code": address.trust_remote_code,
+        "dequantize": address.dequantize,
     }
 
 
@@ -32,4 +33,5 @@ def decode_address(data: Mapping[str, Any]) -> Address:
         params=Path(data["params"]) if data["params"] else None,
         adapter=Path(data["adapter"]) if data["adapter"] else None,
         trust_remote_code=data["trust_remote_code"],
+        dequantize=data["dequantize"],
     )

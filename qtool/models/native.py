@@ -33,12 +33,14 @@ class NativeModel(Pretrained):
         params: Path | None = None,
         adapter: Path | None = None,
         rank: int = 0,
+        *,
+        dequantize: bool = False,
     ) -> None:
         """If the folder has a part for each rank, this opens `rank`'s part, and `config` describes that."""
         stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
         if stated is not None:
             check_architecture(stated)
-        stored = Checkpoint(path, dtype, params, adapter, rank)
+        stored = Checkpoint(path, dtype, params, adapter, rank, dequantize=dequantize)
         self.config = rank_config(read_config(stored.config), stored.ranks)
         self.rank = rank if stored.ranks > 1 else 0
         self.address = Address(
@@ -46,6 +48,7 @@ class NativeModel(Pretrained):
             dtype=stored.dtype,
             params=params.absolute() if params else None,
             adapter=adapter.absolute() if adapter else None,
+            dequantize=dequantize,
         )
         self.stacks = stacked_rows(self.config)
         self.checkpoint = stored.unstacked(self.stacks)

@@ -27,12 +27,24 @@ def open_pretrained(
     adapter: Path | None = None,
     rank: int = 0,
     trust_remote_code: bool = False,
+    dequantize: bool = False,
 ) -> Pretrained:
-    """Open a model, without reading any of its weights."""
+    """Open a model, without reading any of its weights.
+
+    With `dequantize`, weights that another tool has quantized are read as floats.
+    """
     stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
     if stated is None or is_native(stated):
         try:
-            return NativeModel(path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, rank=rank)
+            return NativeModel(
+                path,
+                dtype,
+                tokenizer=tokenizer,
+                params=params,
+                adapter=adapter,
+                rank=rank,
+                dequantize=dequantize,
+            )
         except OwnCodeError:
             if not trust_remote_code:
                 raise
@@ -47,7 +59,13 @@ def open_pretrained(
     from qtool.models.transformers.model import TransformersModel
 
     return TransformersModel(
-        path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, trust_remote_code=trust_remote_code
+        path,
+        dtype,
+        tokenizer=tokenizer,
+        params=params,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        dequantize=dequantize,
     )
 
 
@@ -87,4 +105,5 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
         adapter=address.adapter,
         rank=rank,
         trust_remote_code=address.trust_remote_code,
+        dequantize=address.dequantize,
     )

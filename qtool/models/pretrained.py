@@ -45,6 +45,7 @@ class Address:
     params: Path | None
     adapter: Path | None
     trust_remote_code: bool = False
+    dequantize: bool = False
 
 
 class Pretrained(ABC):

@@ -267,4 +267,6 @@ def origin(model: Pretrained, location: Source) -> Manifest:
         source_tied=model.confirm_tied() if recorded_tie is None else recorded_tie,
         versions={"qtool": qtool.__version__, "torch": str(torch.__version__)},
     )
+    if first_rounding := checkpoint.source_quantization:
+        manifest = manifest.updated(source_quantization=first_rounding)
     return manifest.updated(adapter=checkpoint.adapter.record()) if checkpoint.adapter else manifest

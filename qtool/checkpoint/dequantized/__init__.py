@@ -1,4 +1,4 @@
-"""Checkpoints that ship in a quantization for which qtool has no scheme, read as the floats that they mean.
+"""Checkpoints that another tool has quantized, read as the floats that they mean.
 
 Each quantized weight becomes one lazy float tensor, under the name that a float checkpoint has for it. The
 rest of qtool then sees neither scales nor a quantization_config.
@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from qtool.checkpoint import stale_settings
 from qtool.checkpoint.dequantized import bitsandbytes, block_fp8, mxfp4
-from qtool.checkpoint.dequantized.tensor import Dequantized
+from qtool.checkpoint.dequantized.tensor import Dequantized, Found
 from qtool.formats.codecs import stated_settings
 from qtool.formats.stored import Stored, commonest_dtype
 
@@ -34,40 +33,46 @@ class Dequantization:
     """The stored tensors that make each float one."""
     dropped: tuple[Stored, ...]
     """The quantizer's tensors that belong to no weight, such as the scales of an FP8 cache."""
+    may_be_rescaled: bool
+    """Whether the quantizer may have folded channel scales into the weights."""
 
     @property
     def stored_tensors(self) -> list[Stored]:
         return [*(part for parts in self.sources.values() for part in parts), *self.dropped]
 
 
-def as_floats(
-    config: dict[str, Any], tensors: dict[str, Stored], source: Path, dtype: torch.dtype | None
-) -> tuple[dict[str, Any], dict[str, Stored], Dequantization | None]:
-    """Return the config and the tensors of the float model. Any other kind of checkpoint stays as it is.
-
-    `source` is the config's file. Weights are dequantized to `dtype`, or else to the model's own.
-    """
+def find(config: Mapping[str, Any], tensors: Mapping[str, Stored], source: Path) -> Found | None:
+    """Return the quantized weights, if no codec reads their kind. `source` is the config's file."""
     settings = stated_settings(config)
     if not isinstance(settings, dict):
-        return config, tensors, None
+        return None
     found = (
         block_fp8.find(settings, tensors, source)
         or mxfp4.find(settings, tensors)
         or bitsandbytes.find(settings, tensors, family=config.get("model_type"))
     )
-    if found is None or not found.weights:
-        return config, tensors, None
+    return found if found and found.weights else None
+
+
+def as_floats(
+    found: Found, config: Mapping[str, Any], tensors: Mapping[str, Stored], dtype: torch.dtype | None
+) -> tuple[dict[str, Stored], Dequantization]:
+    """Return the float model's tensors. Weights are dequantized to `dtype`, or else to the model's own."""
     sources = {name: weight.parts for name, weight in found.weights.items()}
     used = {id(part) for parts in (*sources.values(), found.dropped) for part in parts}
     floats = {name: stored for name, stored in tensors.items() if id(stored) not in used}
     own_dtype = _stated_dtype(config) or commonest_dtype(floats.values())
-    floats |= {
-        name: Dequantized.of(name, weight, dtype or own_dtype) for name, weight in found.weights.items()
-    }
+    for name, weight in found.weights.items():
+        floats[name] = Dequantized.of(name, weight, dtype or own_dtype)
     dequantization = Dequantization(
-        name=found.name, method=found.method, dtype=own_dtype, sources=sources, dropped=found.dropped
+        name=found.name,
+        method=found.method,
+        dtype=own_dtype,
+        sources=sources,
+        dropped=found.dropped,
+        may_be_rescaled=found.may_be_rescaled,
     )
-    return stale_settings.without_settings(config), floats, dequantization
+    return floats, dequantization
 
 
 def _stated_dtype(config: Mapping[str, Any]) -> torch.dtype | None:

@@ -20,6 +20,7 @@ from torch import Tensor
 from qtool.checkpoint import zeroed_tensors
 from qtool.checkpoint.dequantized.tensor import (
     DOWNLOAD_AGAIN,
+    Decode,
     Encoded,
     Found,
     checked_scales,
@@ -77,10 +78,11 @@ def find(settings: Mapping[str, Any], tensors: Mapping[str, Stored], family: obj
 
 
 def _transposed(weight: Encoded) -> Encoded:
-    def decode(start: int, stop: int) -> Tensor:
-        return weight.decode(0, weight.shape[0]).T[start:stop]
+    def decoder() -> Decode:
+        whole = weight.decoder()(0, weight.shape[0]).T
+        return lambda start, stop: whole[start:stop]
 
-    return replace(weight, shape=weight.shape[::-1], decode=decode)
+    return replace(weight, shape=weight.shape[::-1], decoder=decoder)
 
 
 def _eight_bits(name: str, tensors: Mapping[str, Stored]) -> Encoded:
@@ -105,7 +107,8 @@ def _eight_bits(name: str, tensors: Mapping[str, Stored]) -> Encoded:
         largest = checked_scales(scales.read(torch.float32, rows), scales)
         return codes.read(torch.float32, rows).mul_(largest[:, None]).div_(_LARGEST_INT8)
 
-    return Encoded(codes.shape, parts=tuple(part for part in (codes, scales, order) if part), decode=decode)
+    parts = tuple(part for part in (codes, scales, order) if part)
+    return Encoded(codes.shape, parts, decoder=lambda: decode)
 
 
 def _four_bit_names(tensors: Mapping[str, Stored]) -> list[str]:
@@ -181,7 +184,7 @@ class _FourBits:
             values = table.index_select(0, read_codes(start, stop).int())
             return values.mul_(self._scales(start * width, stop * width)).view(-1, *row_shape)
 
-        return Encoded(like.shape, self.parts, decode)
+        return Encoded(like.shape, self.parts, decoder=lambda: decode)
 
     def _code_reader(self, height: int, width: int) -> Callable[[int, int], Tensor]:
         """Return a function that gives the codes of some rows. A byte's high four bits come first."""

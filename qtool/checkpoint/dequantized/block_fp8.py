@@ -77,7 +77,13 @@ def find(settings: Mapping[str, Any], tensors: Mapping[str, Stored], source: Pat
     if any(weight.parts[0].dtype == _PACKED_FP4 for weight in weights.values()):
         kind += " and FP4"
     dropped = tuple(stored for name, stored in tensors.items() if fp8.is_for_attention(name))
-    return Found(kind, layout.method, weights, dropped)
+    return Found(
+        name=kind,
+        method=layout.method,
+        weights=weights,
+        dropped=dropped,
+        may_be_rescaled=layout.method == compressed_tensors.NAME,  # Its tools smooth as they quantize.
+    )
 
 
 def _read_layout(settings: Mapping[str, Any], source: Path) -> _Layout | None:
@@ -175,7 +181,7 @@ def _encoded(codes: Stored, scales: Stored, layout: _Layout, *, idle: list[Store
         values[..., edge:].mul_(factors[..., -1:])
         return values
 
-    return Encoded(shape, parts=(codes, scales, *idle), decode=decode)
+    return Encoded(shape, parts=(codes, scales, *idle), decoder=lambda: decode)
 
 
 @dataclass(frozen=True)

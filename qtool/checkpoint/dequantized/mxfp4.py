@@ -44,4 +44,4 @@ def _encoded(blocks: Stored, scales: Stored) -> Encoded:
         values = e2m1_values(blocks.read(rows=rows)).mul_(factors.unsqueeze(-1))
         return values.flatten(2).transpose(1, 2)
 
-    return Encoded((experts, groups * GROUP, outputs), parts=(blocks, scales), decode=decode)
+    return Encoded((experts, groups * GROUP, outputs), parts=(blocks, scales), decoder=lambda: decode)

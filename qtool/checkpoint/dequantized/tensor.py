@@ -15,6 +15,9 @@ DOWNLOAD_AGAIN = "Check that config.json belongs to these weights, or download t
 
 _ELEMENTS_AT_ONCE = 1 << 22  # This bounds the float32 copies that dequantizing makes.
 
+Decode = Callable[[int, int], Tensor]
+"""Returns a weight's float32 values, from a start up to a stop in the first dimension."""
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -22,9 +25,9 @@ class Encoded:
 
     shape: tuple[int, ...]
     parts: tuple[Stored, ...]
-    """The tensors that store it, with the codes first."""
-    decode: Callable[[int, int], Tensor]
-    """Returns its float32 values, from a start up to a stop in the first dimension."""
+    """The tensors that store it."""
+    decoder: Callable[[], Decode]
+    """It is called once for each read, so the function that it returns may hold the codes."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Found:
     method: str
     weights: Mapping[str, Encoded]
     dropped: tuple[Stored, ...] = ()
+    may_be_rescaled: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,11 @@ class Dequantized(Stored):
 
         def fetch(rows: slice) -> Tensor:
             start, stop, step = rows.indices(height)
+            decode = weight.decoder()
             values = torch.empty((max(stop - start, 0), *row_shape), dtype=dtype)
             for first in range(start, stop, rows_at_once):
                 last = min(first + rows_at_once, stop)
-                values[first - start : last - start] = weight.decode(first, last)
+                values[first - start : last - start] = decode(first, last)
             return values[::step]
 
         return cls(

@@ -40,8 +40,9 @@ class TransformersModel(Pretrained):
         params: Path | None = None,
         adapter: Path | None = None,
         trust_remote_code: bool = False,
+        dequantize: bool = False,
     ) -> None:
-        stored = Checkpoint(path, dtype, params, keep_names=True)
+        stored = Checkpoint(path, dtype, params, keep_names=True, dequantize=dequantize)
         self.family = stored.config["model_type"]
         if adapter:
             raise InputError(
@@ -54,6 +55,7 @@ class TransformersModel(Pretrained):
             params=params.absolute() if params else None,
             adapter=None,
             trust_remote_code=trust_remote_code,
+            dequantize=dequantize,
         )
         self._tokenizer_path = tokenizer
         self.checkpoint = stored
