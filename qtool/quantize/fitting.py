@@ -28,10 +28,10 @@ def fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraint
     common_divisor = math.gcd(*widths.values())
     group_sizes = [size for size in _FITTED_GROUPS if common_divisor % size == 0]
     variants = list(_variants(rule, usual, [*group_sizes, PER_CHANNEL]))
-    for wanted in _aims(constraints):
+    for wanted in aims(constraints):
         for variant in variants:
             scheme = variant.scheme
-            if not any(_has_obstacle(wanted, module, scheme, shape) for module, shape in shapes.items()):
+            if not any(has_obstacle(wanted, module, scheme, shape) for module, shape in shapes.items()):
                 return variant
     return usual
 
@@ -50,11 +50,11 @@ def misfits(rule: Rule, shapes: Shapes, constraints: FormatConstraints) -> dict[
     def weights(modules: Iterable[str]) -> int:
         return sum(math.prod(shapes[module]) for module in modules)
 
-    for wanted in _aims(constraints):
+    for wanted in aims(constraints):
         candidates = [
             _unsuited(scheme, shapes, wanted)
             for scheme in schemes
-            if not any(_has_obstacle(wanted, module, scheme, ROUND_SHAPE) for module in shapes)
+            if not any(has_obstacle(wanted, module, scheme, ROUND_SHAPE) for module in shapes)
         ]
         if candidates:
             fewest = min(candidates, key=weights)
@@ -81,15 +81,15 @@ def _unsuited(scheme: Scheme, shapes: Shapes, wanted: Sequence[FormatConstraints
     return found
 
 
-def _aims(constraints: FormatConstraints) -> list[Sequence[FormatConstraints]]:
+def aims(constraints: FormatConstraints) -> list[Sequence[FormatConstraints]]:
     """Return the sets of constraints that omitted options should meet together, best first."""
-    aims: list[Sequence[FormatConstraints]] = [(each,) for each in (*constraints.one_of, constraints)]
+    found: list[Sequence[FormatConstraints]] = [(each,) for each in (*constraints.one_of, constraints)]
     if constraints.also_suit:
-        aims.insert(0, (*aims[0], *constraints.also_suit))
-    return aims
+        found.insert(0, (*found[0], *constraints.also_suit))
+    return found
 
 
-def _has_obstacle(wanted: Sequence[FormatConstraints], module: str, scheme: Scheme, shape: Shape) -> bool:
+def has_obstacle(wanted: Sequence[FormatConstraints], module: str, scheme: Scheme, shape: Shape) -> bool:
     return any(constraints.obstacle(module, scheme, shape) for constraints in wanted)
 
 

@@ -19,7 +19,7 @@ from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.native import require_native
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
-from qtool.quantize.auto.budget import Budget, make_budget
+from qtool.quantize.auto.budget import make_budget
 from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.calibration.sufficiency import check_enough_tokens
@@ -102,7 +102,8 @@ class Job:
     def size(self) -> int:
         """Return about how many bytes the weights will take."""
         if self.plan.automatic:
-            return _budget(self.model, self.spec, self.options.constraints).total
+            tied = self.model.outline.tied
+            return make_budget(self.model, self.spec, self.options.constraints, tied=tied).total
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
         left_out = [HEAD] if self.shares_head() else []
         return self.model.outline.stored_bytes(schemes, self.model.checkpoint.dtype.itemsize, left_out)
@@ -178,7 +179,7 @@ def plan_job(
         require_native(model, "'kv_cache'", "Leave it out of the spec.")
     if plan.automatic:
         # This refuses a budget that cannot be met.
-        _budget(model, spec, options.constraints)
+        make_budget(model, spec, options.constraints, tied=model.outline.tied)
 
     calibration = None
     if plan.calibrated:
@@ -199,11 +200,6 @@ def plan_job(
         calibration=calibration,
         ranks=_count_ranks(calibration, options),
     )
-
-
-def _budget(model: Pretrained, spec: QuantSpec, constraints: FormatConstraints) -> Budget:
-    native = require_native(model, f"'{AUTO}'", "Use linear:int4-gptq, with overrides for more bits.")
-    return make_budget(native, spec, constraints, tied=model.outline.tied)
 
 
 def _check_stacked_modules(model: Pretrained, plan: Plan) -> None:

@@ -13,7 +13,6 @@ from qtool.distributed.launch import start_ranks
 from qtool.errors import UnavailableError, option
 from qtool.formats import own
 from qtool.formats.manifest import Manifest
-from qtool.models.native import require_native
 from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.chosen_spec import chosen_spec
@@ -59,7 +58,7 @@ def run_job(
 
 def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, progress: Progress) -> Job:
     """Return the job with a recipe for each linear that the spec leaves to linear:auto."""
-    model = require_native(job.model, AUTO)
+    model = job.model
 
     def choose() -> list[Any]:
         """Return the choice as JSON data, which the journal can keep."""
@@ -79,9 +78,9 @@ def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, pr
     entries = journal.remember("auto", choose) if journal else choose()
     chosen = {tuple(unit): Scheme(**fields) for unit, fields in entries}
     plan = allocation.plan_with(
-        chosen, plan=job.plan, spec=job.spec, config=model.config, constraints=job.options.constraints
+        chosen, plan=job.plan, spec=job.spec, outline=model.outline, constraints=job.options.constraints
     )
-    printed = json.dumps(chosen_spec(job.spec, chosen, model.config).data(brief=True))
+    printed = json.dumps(chosen_spec(job.spec, chosen, model.outline).data(brief=True))
     log.info("%s chose this spec, which %s takes as it is:\n%s", AUTO, option("quant"), printed)
     memory.release()
     return replace(job, plan=plan)

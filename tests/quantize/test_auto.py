@@ -40,8 +40,8 @@ def resolve(folder, text, sequences=SEQUENCES):
     linears = linear_infos(model.config)
     asked = load_spec(text)
     chosen = allocation.choose_schemes(model, asked, sequences, device=CPU)
-    plan = allocation.plan_with(chosen, plan=make_plan(asked, linears), spec=asked, config=model.config)
-    spec = chosen_spec(asked, chosen, model.config)
+    plan = allocation.plan_with(chosen, plan=make_plan(asked, linears), spec=asked, outline=model.outline)
+    spec = chosen_spec(asked, chosen, model.outline)
     for data in (plan.spec, spec.data(brief=True)):
         again = make_plan(load_spec(json.dumps(data)), linears)
         assert (again.recipes, again.spec, again.fp8_cache) == (plan.recipes, plan.spec, plan.fp8_cache)
@@ -64,24 +64,25 @@ def test_the_prediction_is_the_real_divergence(family, tmp_path):
     folder, copy = (tiny.write(tmp_path / name, family) for name in "ab")
     candidates = {unit: [INT4] for unit in (QKV, OUT, GATE_UP, DOWN)}
     with torch.inference_mode():
-        losses = sensitivity.measure(NativeModel(folder), candidates, SEQUENCES, False, CPU)
+        losses = sensitivity.measure(NativeModel(folder), candidates, SEQUENCES, gptq=False, device=CPU)
     for unit in candidates:
         assert losses[unit][INT4] == pytest.approx(rounded_kl(folder, copy, dict.fromkeys(unit, INT4)), 0.3)
 
 
 @pytest.mark.slow
 def test_drawn_rows_stand_for_all(model, monkeypatch):
-    whole = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
+    whole = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, gptq=False, device=CPU)
     monkeypatch.setattr(sensitivity, "ROWS", 48)
-    drawn = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, False, CPU)
+    drawn = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, gptq=False, device=CPU)
     assert drawn[GATE_UP][INT4] == pytest.approx(whole[GATE_UP][INT4], 0.15)
 
 
 @pytest.mark.slow
 def test_gptq_is_credited_with_what_correlated_inputs_recover(model):
     def ratio():
+        opened = NativeModel(model)
         rounded, solved = (
-            sensitivity.measure(NativeModel(model), {QKV: [INT4]}, SEQUENCES, gptq, CPU)[QKV][INT4]
+            sensitivity.measure(opened, {QKV: [INT4]}, SEQUENCES, gptq=gptq, device=CPU)[QKV][INT4]
             for gptq in (False, True)
         )
         return solved / rounded
@@ -174,7 +175,7 @@ def test_the_globs_give_each_of_many_layers_its_choice(tmp_path, monkeypatch):
     monkeypatch.setattr(sensitivity, "measure", lambda *arguments, **keywords: {})
     monkeypatch.setattr(allocation, "allocate", pick)
     asked = parse_spec({"linear:auto": {"bits": 4}})
-    spec = chosen_spec(asked, allocation.choose_schemes(model, asked, SEQUENCES, device=CPU), model.config)
+    spec = chosen_spec(asked, allocation.choose_schemes(model, asked, SEQUENCES, device=CPU), model.outline)
     recipes = make_plan(spec, linear_infos(model.config)).recipes
     assert {m: r.scheme for m, r in recipes.items()} == {m: s for unit, s in picked.items() for m in unit}
     assert len(spec.overrides) <= 24

@@ -39,19 +39,19 @@ class Skeleton:
                 module.forward = self._intercepted(path, module.forward)
 
     @contextmanager
-    def using(self, forward_pass: ForwardPass) -> Iterator[None]:
+    def using(self, forward_pass: ForwardPass, *, with_gradients: bool = False) -> Iterator[None]:
         """Have calls of the model or of its modules go through this pass, until it stops them."""
         outer = self._current
         self._current = forward_pass
         try:
-            with torch.inference_mode(), quiet(), suppress(Stop):
+            with torch.inference_mode(not with_gradients), quiet(), suppress(Stop):
                 yield
         finally:
             self._current = outer
 
-    def run(self, ids: Tensor, forward_pass: ForwardPass) -> Tensor | None:
+    def run(self, ids: Tensor, forward_pass: ForwardPass, *, with_gradients: bool = False) -> Tensor | None:
         """Return the logits of [sequences, tokens] ids, or None if the pass stopped before them."""
-        with self.using(forward_pass):
+        with self.using(forward_pass, with_gradients=with_gradients):
             return self.model(input_ids=ids.to(self.device), use_cache=False).logits
         return None
 

@@ -7,14 +7,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from qtool.models.config import DecoderConfig
-from qtool.models.native import NativeModel
-from qtool.models.structure import linear_infos, matrix_shapes
+from qtool.models.outline import Outline
+from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.budget import Costs, make_budget
 from qtool.quantize.auto.chosen_spec import chosen_spec
 from qtool.quantize.auto.sensitivity import Losses, Unit
-from qtool.quantize.plan import Plan, make_plan
+from qtool.quantize.plan import Plan, plan_outline
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.system.progress import Progress, silent
@@ -23,7 +22,7 @@ _CELLS = 1 << 16  # The knapsack divides its spare bytes into at most this many 
 
 
 def choose_schemes(
-    model: NativeModel,
+    model: Pretrained,
     spec: QuantSpec,
     sequences: Sequence[list[int]],
     *,
@@ -92,7 +91,7 @@ def plan_with(
     *,
     plan: Plan,
     spec: QuantSpec,
-    config: DecoderConfig,
+    outline: Outline,
     constraints: FormatConstraints = ANY,
 ) -> Plan:
     """Return the plan of `spec` with the chosen schemes in the place of its placeholders."""
@@ -100,8 +99,8 @@ def plan_with(
     for unit, scheme in chosen.items():
         for module in unit:
             recipes[module] = replace(recipes[module], scheme=scheme)
-    shapes = matrix_shapes(config)
-    constraints.check({module: recipe.scheme for module, recipe in recipes.items()}, shapes, plan.fp8_cache)
+    schemes = {module: recipe.scheme for module, recipe in recipes.items()}
+    constraints.check(schemes, outline.matrix_shapes, plan.fp8_cache)
     # The manifest records an ordinary spec that gives the same recipes, with its defaults filled in.
-    recorded_spec = make_plan(chosen_spec(spec, chosen, config), linear_infos(config), constraints).spec
+    recorded_spec = plan_outline(chosen_spec(spec, chosen, outline), outline, constraints).spec
     return replace(plan, recipes=recipes, spec=recorded_spec, automatic=False)

@@ -1,24 +1,26 @@
 """The budget of linear:auto in bytes, and what each scheme would cost. This reads no weight.
 
 A unit is the linears of one input group that linear:auto governs. They get one scheme, since they are fused.
+All of a block's experts are one unit, since servers stack them. For transformers, all the model's are one.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.native import NativeModel
-from qtool.models.structure import all_branches, linear_infos, matrix_shapes
+from qtool.models.outline import Outline
+from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto.sensitivity import Unit
-from qtool.quantize.plan import Shapes, make_plan, module_owners
+from qtool.quantize.fitting import aims, has_obstacle
+from qtool.quantize.plan import Shapes, module_owners, plan_outline
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.constraints import ANY, FormatConstraints, Sizing
 from qtool.spec.keys import AUTO, BITS
 
-_GROUP_SIZES = (None, 128, 64, 32)  # None gives each row one scale.
+_GROUP_SIZES = (128, 64, 32)
 # These are upper bounds on the bytes of the shards' headers, their index, config.json and the manifest.
 _RECORD_BYTES_PER_MATRIX = 2048
 _RECORD_BYTES = 8192
@@ -39,17 +41,19 @@ class Budget:
 
 
 def make_budget(
-    model: NativeModel, spec: QuantSpec, constraints: FormatConstraints = ANY, *, tied: bool
+    model: Pretrained, spec: QuantSpec, constraints: FormatConstraints = ANY, *, tied: bool
 ) -> Budget:
     """Turn the spec's `size` or `bits` into bytes, and refuse a budget that no choice of schemes meets."""
     auto = spec.auto
     assert auto
-    shapes = matrix_shapes(model.config)
-    recipes = make_plan(spec, linear_infos(model.config), constraints).recipes
+    shapes = model.outline.matrix_shapes
+    recipes = plan_outline(spec, model.outline, constraints).recipes
+    owners = module_owners(spec, model.outline.linears)
+    governed = {module for module in recipes if owners[module] == AUTO}
     # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
     sizing = constraints.sizing if auto.size_bytes and constraints.sizing else _checkpoint_sizing(model)
     costs: Costs = {}
-    for unit in _units(model, spec):
+    for unit in _units(model.outline, governed, constraints):
         candidates = _candidates(unit, shapes, only_symmetric=auto.symmetric, constraints=constraints)
         costs[unit] = {
             scheme: sum(sizing.weight_bytes(module, scheme) for module in unit) for scheme in candidates
@@ -90,20 +94,44 @@ def make_budget(
     return Budget(costs, free, fixed)
 
 
-def _units(model: NativeModel, spec: QuantSpec) -> list[Unit]:
-    owners = module_owners(spec, linear_infos(model.config))
-    groups = [group for branch in all_branches(model.config) for group in branch.groups]
-    units = [tuple(module for module in group.rows_by_module if owners[module] == AUTO) for group in groups]
+def _units(outline: Outline, governed: Collection[str], constraints: FormatConstraints) -> list[Unit]:
+    units: list[Unit] = []
+    experts_by_block: list[Unit] = []
+    for block in outline.blocks:
+        in_experts: list[str] = []
+        for group in block.groups:
+            unit = [module for module in group.rows_by_module if module in governed]
+            if group.linears[0].expert is None:
+                units.append(tuple(unit))
+            else:
+                in_experts += unit
+        if in_experts:
+            experts_by_block.append(tuple(in_experts))
+    if _may_differ(experts_by_block, constraints):
+        units += experts_by_block
+    else:
+        units.append(tuple(module for unit in experts_by_block for module in unit))
     return [unit for unit in units if unit]
+
+
+def _may_differ(experts_by_block: Sequence[Unit], constraints: FormatConstraints) -> bool:
+    """Tell whether the output's consumers take another scheme for each block's experts."""
+    trial = {
+        module: Scheme(bits=8 if place else 4, groupsize=None)
+        for place, unit in enumerate(experts_by_block)
+        for module in unit
+    }
+    return not any(wanted.lacks_together(trial) for wanted in aims(constraints)[0])
 
 
 def _candidates(
     unit: Unit, shapes: Shapes, *, only_symmetric: bool, constraints: FormatConstraints
 ) -> list[Scheme]:
     """Return the schemes that a unit may have: those within the first constraints that allow it any."""
-    module = unit[0]
-    _, width = shapes[module]
-    group_sizes = [size for size in _GROUP_SIZES if size is None or (width % size == 0 and size < width)]
+    module_by_shape = {shapes[module]: module for module in unit}
+    widths = [width for _, width in module_by_shape]
+    divisors = [size for size in _GROUP_SIZES if math.gcd(*widths) % size == 0 and size < max(widths)]
+    group_sizes = [None, *divisors]  # None gives each row one scale.
     useful = []
     for bits in BITS:
         if bits < constraints.least_bits:
@@ -111,17 +139,23 @@ def _candidates(
         symmetries = [True] if only_symmetric or bits == 8 else [True, False]
         for size in group_sizes:
             useful += [Scheme(bits=bits, groupsize=size, symmetric=symmetric) for symmetric in symmetries]
-    for wanted in (*constraints.one_of, constraints):
-        allowed = [scheme for scheme in useful if not wanted.obstacle(module, scheme, shapes[module])]
+    for wanted in aims(constraints):
+        allowed = [
+            scheme
+            for scheme in useful
+            if not any(
+                has_obstacle(wanted, module, scheme, shape) for shape, module in module_by_shape.items()
+            )
+        ]
         if allowed:
             return allowed
-    raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {module}")
+    raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {unit[0]}")
 
 
-def _checkpoint_sizing(model: NativeModel) -> Sizing:
+def _checkpoint_sizing(model: Pretrained) -> Sizing:
     """Count weights at their nominal size, which is what qtool's own folder takes."""
     itemsize = model.checkpoint.dtype.itemsize
-    shapes = matrix_shapes(model.config)
+    shapes = model.outline.matrix_shapes
 
     def weight_bytes(module: str, scheme: Scheme) -> int:
         return scheme.bytes(shapes[module], itemsize)

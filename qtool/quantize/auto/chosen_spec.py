@@ -1,13 +1,14 @@
 """linear:auto's choice as a short ordinary spec, which is printed and recorded for a user to repeat."""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from itertools import groupby
 from typing import Any, TypeVar
 
-from qtool.models.config import DecoderConfig
-from qtool.models.structure import block_branches
+from qtool.models.outline import Outline
 from qtool.quantize.auto.sensitivity import Unit
 from qtool.quantize.plan import auto_rule
 from qtool.spec import QuantSpec, Scheme
@@ -16,12 +17,12 @@ from qtool.spec.options import CalibrationOptions
 from qtool.spec.quantspec import Override
 from qtool.spec.rule import Rule
 
-_BLOCKS = "model.layers"
+_NAME_IN_BLOCK = re.compile(r"(|.*?\.)(\d+)\.(.+)")
 
 _Options = TypeVar("_Options", bound=SpecObject)
 
 
-def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderConfig) -> QuantSpec:
+def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], outline: Outline) -> QuantSpec:
     """Return `spec` with the commonest scheme in the place of linear:auto, and overrides for the rest.
 
     The user's own overrides come last, so they still win.
@@ -32,7 +33,7 @@ def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderC
     exceptions = {unit: scheme for unit, scheme in chosen.items() if scheme != commonest}
     without_calibration = spec.auto.model_copy(update=dict.fromkeys(CalibrationOptions.model_fields))
     overrides = [
-        Override(glob, auto_rule(without_calibration, scheme)) for glob, scheme in _globs(exceptions, config)
+        Override(glob, auto_rule(without_calibration, scheme)) for glob, scheme in _globs(exceptions, outline)
     ]
 
     # A key that only rounds takes no calibration options, so the user's other keys must carry them.
@@ -43,7 +44,8 @@ def chosen_spec(spec: QuantSpec, chosen: Mapping[Unit, Scheme], config: DecoderC
 
     rules = {key: carrying(rule) for key, rule in spec.rules.items()}
     if main_rule.key in rules:  # The user's key of that name is for the head.
-        overrides.insert(0, Override(f"{_BLOCKS}.*", main_rule))
+        before_number, _, _ = _split_name(next(iter(chosen))[0])
+        overrides.insert(0, Override(f"{before_number}*", main_rule))
     else:
         rules = {main_rule.key: main_rule, **rules}
     overrides += [replace(override, use=carrying(override.use)) for override in spec.overrides]
@@ -60,37 +62,57 @@ def _with_calibration(options: _Options, calibration: dict[str, Any]) -> _Option
     return options
 
 
-def _globs(schemes: Mapping[Unit, Scheme], config: DecoderConfig) -> list[tuple[str, Scheme]]:
+def _split_name(module: str) -> tuple[str, str, str]:
+    """Return what comes before the first number in a name, such as its block's, that number, and the rest."""
+    match = _NAME_IN_BLOCK.fullmatch(module)
+    return (match[1], match[2], match[3]) if match else ("", "", module)
+
+
+def _globs(schemes: Mapping[Unit, Scheme], outline: Outline) -> list[tuple[str, Scheme]]:
     """Return globs that give each unit its scheme.
 
     Blocks whose numbers differ only in the last digit share one, as in `model.layers.1[024].mlp.down_proj`.
     """
-    last_digits: dict[tuple[str, str, Scheme], str] = defaultdict(str)
-    for block in range(config.layers):
-        prefix = f"{_BLOCKS}.{block}."
-        groups = [group for branch in block_branches(config, block) for group in branch.groups]
-        others = {module.removeprefix(prefix) for group in groups for module in group.rows_by_module}
-        for group in groups:
-            unit = next((unit for unit in schemes if unit[0] in group.rows_by_module), None)
-            if unit is None:
-                continue
-            names = [module.removeprefix(prefix) for module in unit]
-            outside_group = others - {module.removeprefix(prefix) for module in group.rows_by_module}
-            for pattern in _patterns(names, outside_group):
-                last_digits[str(block)[:-1], pattern, schemes[unit]] += str(block)[-1]
-
     globs = []
-    for (leading_digits, pattern, scheme), digits in last_digits.items():
+    last_digits: dict[tuple[str, str, Scheme], str] = defaultdict(str)
+    for index, unit, scheme in _by_block(schemes, outline):
+        prefix, number, _ = _split_name(unit[0])
+        block = f"{prefix}{number}."
+        if not number or not all(module.startswith(block) for module in unit):
+            globs += [(module, scheme) for module in unit]
+            continue
+        # A glob may match the other linears of the unit's group, since the user's overrides own those.
+        members = set(unit)
+        others = [group for group in outline.blocks[index].groups if members.isdisjoint(group.rows_by_module)]
+        excluded = [module.removeprefix(block) for group in others for module in group.rows_by_module]
+        for pattern in _patterns([module.removeprefix(block) for module in unit], excluded):
+            last_digits[f"{prefix}{number[:-1]}", pattern, scheme] += number[-1]
+
+    for (beginning, pattern, scheme), digits in last_digits.items():
         last_digit = digits if len(digits) == 1 else f"[{digits}]"
-        globs.append((f"{_BLOCKS}.{leading_digits}{last_digit}.{pattern}", scheme))
+        globs.append((f"{beginning}{last_digit}.{pattern}", scheme))
     return globs
 
 
+def _by_block(schemes: Mapping[Unit, Scheme], outline: Outline) -> Iterator[tuple[int, Unit, Scheme]]:
+    """Yield each unit's modules in each block, with that block's index. Only experts are in several."""
+    for unit, scheme in schemes.items():
+        for index, modules in groupby(unit, lambda module: outline.linears[module].block):
+            assert index is not None
+            yield index, tuple(modules), scheme
+
+
 def _patterns(names: list[str], excluded: Collection[str]) -> list[str]:
-    """Return patterns for these names within a block: one such as `self_attn.[qkv]*`, if that is exact."""
+    """Return patterns for these names within a block: one, if that is exact, or else the names."""
+    if len(names) == 1:
+        return names
     parent = names[0].rpartition(".")[0]
     initials = "".join(name.rpartition(".")[2][0] for name in names)
-    pattern = f"{parent}.[{initials}]*"
-    matches_all = all(fnmatchcase(name, pattern) for name in names)
-    matches_more = any(fnmatchcase(name, pattern) for name in excluded)
-    return [pattern] if len(names) > 1 and matches_all and not matches_more else names
+    before_number, _, _ = _split_name(names[0])
+    # These are such as `self_attn.[qkv]*` and `mlp.experts.*`.
+    for pattern in (f"{parent}.[{initials}]*", f"{before_number}*"):
+        matches_all = all(fnmatchcase(name, pattern) for name in names)
+        matches_more = any(fnmatchcase(name, pattern) for name in excluded)
+        if matches_all and not matches_more:
+            return [pattern]
+    return names

@@ -1,168 +1,43 @@
-"""Each input group's inputs and output gradients, from a pass forward and back through the float model.
+"""What a pass forward and back through the float model gives: each input group's inputs and gradients.
 
-The loss is the cross entropy of labels that the model itself draws. Only one branch's weights are in memory.
+The loss is the cross entropy of labels that the model itself draws. `NativeGradients` makes the pass on
+qtool's own decoder, and `TransformersGradients` on transformers' modules.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from qtool.kernels import Backend
-from qtool.models.branch import Branch
-from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import LoadedNorm, PackedBranch
 from qtool.models.linears import InputGroup
-from qtool.models.native import NativeModel
-from qtool.models.packed_linear import PackedLinear
-from qtool.models.rope import RopeTables
-from qtool.models.structure import all_branches, stream_norm
-from qtool.numerics.weight import dense, row_chunks
-from qtool.system.memory import Spill, release
 from qtool.system.progress import Progress
 
-_TASK = "Measuring sensitivity"
+TASK = "Measuring sensitivity"
 
 
 @dataclass
 class GroupGradients:
+    """Each list has an entry for each sequence that reaches the group. An expert sees only some tokens."""
+
     group: InputGroup
-    weights: Mapping[str, Tensor]
     inputs: list[Tensor]
-    """For each sequence, the group's input [tokens, columns]."""
+    """The group's input [tokens, columns]."""
     gradients: list[Tensor]
-    """For each sequence, the loss's gradient at the group's output [tokens, rows]."""
+    """The loss's gradient at the group's output [tokens, rows]."""
 
 
-class _GradientOnly(torch.autograd.Function):
-    """The product x W' where nothing reads its value, so that only the way back is computed."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, matrix: Tensor) -> Tensor:
-        context.matrix = matrix
-        return x.new_zeros(len(x), len(matrix))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.matrix, None
-
-
-class GradientPass:
-    def __init__(
-        self,
-        model: NativeModel,
-        sequences: Sequence[list[int]],
-        *,
-        device: torch.device,
-        scratch: Path | None,
-    ) -> None:
-        """Each branch's input waits in the folder `scratch` for the way back."""
-        self.model = model
-        self.config = model.config
-        self.sequences = sequences
-        self.device = device
-        self.scratch = scratch
-        self.lengths = [len(sequence) for sequence in sequences]
-        self.backend = Backend(device, torch.float32, own_kernels=False)
-        self.ropes = RopeTables(self.config, max(self.lengths), device)
-        self.steps = [self.ropes.whole_sequences([length]) for length in self.lengths]
-
+class GradientPass(Protocol):
     def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
-        """Yield the groups from the last to the first."""
-        branches = all_branches(self.config)
-        total = 2 * len(branches)
-        spill_bytes = torch.bfloat16.itemsize * len(branches) * sum(self.lengths) * self.config.hidden
-        spill = Spill(spill_bytes, self.scratch)
-        streams = self._embed()
-        branch_inputs = []
-        for done, branch in enumerate(branches):
-            progress(_TASK, done, total)
-            branch_inputs.append([spill.put(x.to("cpu", torch.bfloat16)) for x in streams])
-            streams = self._forward(branch, streams)
+        """Yield the groups, from the last block's to the first's."""
 
-        gradients = self._head_gradients(streams, seed)
-        for done, branch in enumerate(reversed(branches), len(branches)):
-            progress(_TASK, done, total)
-            found, gradients = self._backward(branch, branch_inputs.pop(), gradients)
-            while found:
-                yield found.pop()
-            spill.evict()
-            release()
-        progress(_TASK, total, total)
 
-    def _embed(self) -> list[Tensor]:
-        embedding = self.model.matrix(EMBEDDING)
-        scale = self.config.embedding_scale
-        return [dense(embedding[torch.tensor(ids)]).to(self.device) * scale for ids in self.sequences]
-
-    def _read(self, branch: Branch) -> dict[str, Tensor]:
-        return {name: self.model.checkpoint.tensor(name).to(self.device).float() for name in branch.tensors()}
-
-    def _forward(self, branch: Branch, streams: Sequence[Tensor]) -> list[Tensor]:
-        packed = PackedBranch(branch, self._read(branch), self.backend, self.ropes)
-        return [
-            packed(x, step, packed.passing_state(step)) for x, step in zip(streams, self.steps, strict=True)
-        ]
-
-    def _head_gradients(self, streams: Sequence[Tensor], seed: int) -> list[Tensor]:
-        """Return the loss's gradient at the last residual stream.
-
-        At the logits it is softmax(logits) - onehot(label). The head's own backward is written out, since
-        autograd would hold a float32 copy of its whole weight.
-        """
-        generator = torch.Generator().manual_seed(seed % 2**64)
-        norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
-        weight = self.model.matrix(HEAD).to(self.device)
-        head = PackedLinear(weight, None, self.backend)
-        scale = self.config.logit_scale
-        softcap = self.config.logit_softcap
-        gradients: list[Tensor] = []
-        for x, step in zip(streams, self.steps, strict=True):
-            normed = norm(x.requires_grad_())
-            logits = self.backend.ops.rescale(head(normed.detach()), scale, softcap)
-            at_head = logits.softmax(-1)
-            draws = torch.rand(len(x), 1, generator=generator)
-            labels = torch.searchsorted(at_head.cpu().cumsum(-1), draws).clamp(max=at_head.shape[1] - 1)
-            at_head[step.positions, labels.flatten().to(self.device)] -= 1
-            # The derivative of softcap * tanh(scale * y / softcap) is scale * (1 - (logits / softcap)²).
-            at_head *= scale * (1 - logits.div_(softcap).square_()) if softcap else scale
-            at_normed = torch.zeros_like(x)
-            for rows in row_chunks(weight.shape):
-                at_normed.addmm_(at_head[:, rows], dense(weight[rows]))
-            gradients += torch.autograd.grad(normed, x, at_normed)
-        return gradients
-
-    def _backward(
-        self, branch: Branch, streams: Sequence[Tensor], gradients: Sequence[Tensor]
-    ) -> tuple[list[GroupGradients], list[Tensor]]:
-        """From a branch's inputs and the gradients after it, return its groups and those before it."""
-        weights = self._read(branch)
-        packed = PackedBranch(branch, weights, self.backend, self.ropes)
-        found = {group.name: GroupGradients(group, weights, [], []) for group in branch.groups}
-        outputs: list[Tensor] = []
-
-        # Unless a norm follows it, the gradients do not depend on the value of the last product.
-        unread = None if branch.post_norm else branch.mixer.output_group
-        unread_matrix = (
-            torch.cat([weights[f"{module}.weight"] for module in unread.rows_by_module]) if unread else None
-        )
-
-        def linear(group: InputGroup, x: Tensor) -> Tensor:
-            output = _GradientOnly.apply(x, unread_matrix) if group == unread else packed.product(group)(x)
-            found[group.name].inputs.append(x.detach())
-            outputs.append(output)
-            return output
-
-        earlier_gradients = []
-        for stream, gradient, step in zip(streams, gradients, self.steps, strict=True):
-            x = stream.to(self.device).float().requires_grad_()
-            update = packed.update_from(packed.mix(x, step, state=packed.passing_state(step), linear=linear))
-            *at_outputs, at_x = torch.autograd.grad(update, (*outputs, x), gradient)
-            outputs.clear()
-            for group, at_output in zip(branch.groups, at_outputs, strict=True):
-                found[group.name].gradients.append(at_output)
-            earlier_gradients.append(gradient + at_x)
-        return list(found.values()), earlier_gradients
+def gradient_at_logits(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """Draw a label for each row of logits, and return softmax(logits) - onehot(label)."""
+    gradient = logits.softmax(-1)
+    tokens, vocab_size = gradient.shape
+    draws = torch.rand(tokens, 1, generator=generator)
+    labels = torch.searchsorted(gradient.cpu().cumsum(-1), draws).clamp(max=vocab_size - 1)
+    gradient[torch.arange(tokens, device=gradient.device), labels.flatten().to(gradient.device)] -= 1
+    return gradient

@@ -14,8 +14,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtool.errors import CheckError
 from qtool.models.native import NativeModel
+from qtool.models.pretrained import Pretrained
 from qtool.numerics.grids import grid_of
-from qtool.quantize.auto.gradients import GradientPass, GroupGradients
+from qtool.numerics.weight import dense
+from qtool.quantize.auto.gradients import GradientPass
+from qtool.quantize.auto.native_gradients import NativeGradients
 from qtool.quantize.methods.hessian import SHRINKAGE
 from qtool.spec import Scheme
 from qtool.system.progress import Progress, silent
@@ -23,19 +26,21 @@ from qtool.system.progress import Progress, silent
 TOKENS = 4096  # So many of the calibration tokens are used,
 LENGTH = 512  # in sequences of at most this length.
 ROWS = 256  # So many rows of a matrix are drawn to stand for all of them.
+_LEAST_EXPERT_ROWS = 8
 # These are coarse stand-ins for GPTQ's damping and, for each number of bits, for its search of scales.
 _DAMPING = 0.01
 _SHRINKS = {2: (0.85, 0.7, 0.55, 0.4), 3: (1.0, 0.87, 0.74, 0.6), 4: (1.0, 0.93, 0.86, 0.78), 8: (1.0,)}
 
 Unit = tuple[str, ...]
-"""Modules of one input group, which get the same scheme."""
+"""Modules that get the same scheme: those of one input group, or all of a block's experts."""
 Losses = dict[Unit, dict[Scheme, float]]
 
 
 def measure(
-    model: NativeModel,
+    model: Pretrained,
     candidates: Mapping[Unit, Sequence[Scheme]],
     sequences: Sequence[list[int]],
+    *,
     gptq: bool,
     device: torch.device,
     progress: Progress = silent,
@@ -43,35 +48,51 @@ def measure(
     scratch: Path | None = None,
 ) -> Losses:
     """Predict the KL, in nats a token, of quantizing each unit alone, by GPTQ or else by rounding."""
-    losses: Losses = {}
+    sample = _sample(sequences)
+    tokens = sum(map(len, sample))
+    unit_of = {module: unit for unit in candidates for module in unit}
+    losses = {unit: dict.fromkeys(schemes, 0.0) for unit, schemes in candidates.items()}
     # Of the attention kernels, only the plain one has a deterministic gradient on a GPU.
     with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
-        gradient_pass = GradientPass(model, _sample(sequences), device=device, scratch=scratch)
-        for found in gradient_pass.groups(progress, seed):
-            units = [unit for unit in candidates if unit[0] in found.group.rows_by_module]
-            if units and gptq:
-                found.inputs = list(_innovations(torch.cat(found.inputs)).split(gradient_pass.lengths))
-            for unit in units:
-                schemes = candidates[unit]
-                losses[unit] = _unit_losses(found, unit, schemes, dtype=model.checkpoint.dtype, search=gptq)
+        for found in _gradient_pass(model, sample, device=device, scratch=scratch).groups(progress, seed):
+            linears = [linear for linear in found.group.linears if linear.name in unit_of]
+            if not linears or not found.inputs:
+                continue
+            inputs = found.inputs
+            if gptq:
+                inputs = list(_innovations(torch.cat(inputs)).split([len(x) for x in inputs]))
+            for linear in linears:
+                unit = unit_of[linear.name]
+                gradients = [found.group.split(gradient)[linear.name] for gradient in found.gradients]
+                weight = dense(model.matrix(linear.name)).to(device).float()
+                # A block's experts share one unit, so a few rows of each are enough.
+                count = ROWS if linear.expert is None else max(3 * ROWS // len(unit), _LEAST_EXPERT_ROWS)
+                rows, fisher = _draw_rows(weight, _fisher(inputs, gradients, tokens), count)
+                for scheme in candidates[unit]:
+                    loss = _loss(rows, fisher, scheme, dtype=model.checkpoint.dtype, search=gptq)
+                    losses[unit][scheme] += loss
+                _check_finite(losses[unit], linear.name)
     return losses
 
 
-def _unit_losses(
-    found: GroupGradients, unit: Unit, schemes: Sequence[Scheme], *, dtype: torch.dtype, search: bool
-) -> dict[Scheme, float]:
-    losses = dict.fromkeys(schemes, 0.0)
-    for module in unit:
-        gradients = [found.group.split(gradient)[module] for gradient in found.gradients]
-        rows, fisher = _draw_rows(found.weights[f"{module}.weight"], _fisher(found.inputs, gradients))
-        for scheme in schemes:
-            losses[scheme] += _loss(rows, fisher, scheme, dtype=dtype, search=search)
+def _gradient_pass(
+    model: Pretrained, sequences: Sequence[list[int]], *, device: torch.device, scratch: Path | None
+) -> GradientPass:
+    if isinstance(model, NativeModel):
+        return NativeGradients(model, sequences, device=device, scratch=scratch)
+    from qtool.models.transformers.model import TransformersModel
+    from qtool.quantize.auto.transformers_gradients import TransformersGradients
+
+    assert isinstance(model, TransformersModel)
+    return TransformersGradients(model, sequences, device=device, scratch=scratch)
+
+
+def _check_finite(losses: Mapping[Scheme, float], module: str) -> None:
     if not math.isfinite(sum(losses.values())):
         raise CheckError(
-            f"The model overflows on the calibration text, so {unit[0]} cannot be measured. "
+            f"The model overflows on the calibration text, so {module} cannot be measured. "
             "Calibrate on other text, or name a scheme instead of linear:auto."
         )
-    return losses
 
 
 def _sample(sequences: Sequence[list[int]]) -> list[list[int]]:
@@ -109,7 +130,7 @@ def _innovations(inputs: Tensor) -> Tensor:
     return inputs
 
 
-def _fisher(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+def _fisher(inputs: Sequence[Tensor], gradients: Sequence[Tensor], tokens: int) -> Tensor:
     """Return F / 2 for one token: the sum over sequences of (G'X)², divided by twice the number of tokens.
 
     Squaring each sequence's gradient, and not each token's, counts the errors that attention adds up.
@@ -117,18 +138,18 @@ def _fisher(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
     total = inputs[0].new_zeros(gradients[0].shape[1], inputs[0].shape[1])
     for x, gradient in zip(inputs, gradients, strict=True):
         total += (gradient.T @ x).square_()
-    return total / (2 * sum(map(len, inputs)))
+    return total / (2 * tokens)
 
 
-def _draw_rows(weight: Tensor, fisher: Tensor) -> tuple[Tensor, Tensor]:
+def _draw_rows(weight: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Draw rows in proportion to their likely loss, and scale their Fisher to keep the expected sum."""
     likely_loss = (fisher.sum(1) * weight.square().mean(1)).cpu().double()
-    if len(weight) <= ROWS or not 0 < likely_loss.sum() < math.inf:
+    if len(weight) <= count or not 0 < likely_loss.sum() < math.inf:
         return weight, fisher
     share = likely_loss / likely_loss.sum()
-    quantiles = (torch.arange(ROWS) + 0.5) / ROWS
+    quantiles = (torch.arange(count) + 0.5) / count
     rows, counts = torch.searchsorted(share.cumsum(0), quantiles).unique(return_counts=True)
-    importance = (counts / (ROWS * share[rows])).float().to(fisher.device)
+    importance = (counts / (count * share[rows])).float().to(fisher.device)
     return weight[rows], fisher[rows] * importance[:, None]
 
 

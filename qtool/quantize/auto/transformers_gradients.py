@@ -1,0 +1,219 @@
+"""The `GradientPass` of a model that only transformers' modules run.
+
+The way forward records what each block hands on. On the way back, each block is run again from the recordings
+before it, and autograd carries the gradients of its own recording to theirs. No weight is held for that: a
+product reads its matrix again.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qtool.models.transformers import building
+from qtool.models.transformers.model import TransformersModel
+from qtool.models.transformers.nested import map_tensors, tensors_in
+from qtool.models.transformers.replay import Recordings, Replay
+from qtool.models.transformers.stored_weights import StoredWeights, in_float32
+from qtool.quantize.auto.gradients import TASK, GroupGradients, gradient_at_logits
+from qtool.quantize.sources.transformers.experiments import needs_every_output
+from qtool.quantize.sources.transformers.stash import Stash
+from qtool.system import memory
+from qtool.system.progress import Progress
+
+_Gradients = dict[tuple[str, int], Tensor]
+"""The loss's gradient at each recorded tensor, by its block's path and its place in the recording."""
+
+
+@dataclass
+class _Product:
+    """One product x W', with a row for each token."""
+
+    x: Tensor
+    gradient: Tensor | None = None
+    """This stays None if the loss does not depend on the product."""
+
+
+class _Multiply(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, anchor: Tensor, weights: "_WatchedWeights", name: str) -> Tensor:
+        """`anchor` needs a gradient, so that `backward` is called even where `x` needs none."""
+        context.weights = weights
+        context.name = name
+        context.product = weights.watch(name, x)
+        return torch.cat([F.linear(x, rows) for rows in weights.float_chunks(name)], -1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
+        if context.product is not None:
+            context.product.gradient = gradient.reshape(-1, gradient.shape[-1]).clone()
+        at_x = None
+        start = 0
+        for rows in context.weights.float_chunks(context.name):
+            part = gradient[..., start : start + len(rows)] @ rows
+            at_x = part if at_x is None else at_x.add_(part)
+            start += len(rows)
+        return at_x, None, None, None
+
+
+class _WatchedWeights(StoredWeights):
+    """The stored weights, which note the input and the gradient of each product of the `watched` linears."""
+
+    def __init__(self, model: TransformersModel, device: torch.device, watched: Collection[str]) -> None:
+        super().__init__(model, device)
+        self.watched = watched
+        self.products: dict[str, list[_Product]] = defaultdict(list)
+        self._anchor = torch.zeros((), requires_grad=True)
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return _Multiply.apply(x, self._anchor, self, name)
+
+    def float_chunks(self, name: str) -> Iterator[Tensor]:
+        return (in_float32(rows.to(self.device)) for rows in self.chunks(name))
+
+    def watch(self, name: str, x: Tensor) -> _Product | None:
+        module = name.removesuffix(".weight")
+        if module not in self.watched:
+            return None
+        product = _Product(x.detach().reshape(-1, x.shape[-1]).clone())
+        self.products[module].append(product)
+        return product
+
+
+class TransformersGradients:
+    def __init__(
+        self,
+        model: TransformersModel,
+        sequences: Sequence[list[int]],
+        *,
+        device: torch.device,
+        scratch: Path | None,
+    ) -> None:
+        """The recordings wait in the folder `scratch` for the way back."""
+        self.model = model
+        self.blocks = model.probe.blocks
+        self.sequences = [torch.tensor([ids]) for ids in sequences]
+        self.device = device
+        self.skeleton = model.skeleton(device)
+        self.stash = Stash(on_disk=True, folder=scratch)
+        self.keeps_all = needs_every_output(model.probe)
+
+    def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
+        total = len(self.sequences) + len(self.blocks)
+        generator = torch.Generator().manual_seed(seed % 2**64)
+        recordings: list[Recordings] = []
+        gradients: list[_Gradients] = []
+        for done, ids in enumerate(self.sequences):
+            progress(TASK, done, total)
+            recordings.append(self._record(ids))
+            gradients.append(self._head_gradients(ids, recordings[-1], generator))
+
+        for index in reversed(range(len(self.blocks))):
+            progress(TASK, total - index - 1, total)
+            found = [GroupGradients(group, [], []) for group in self.model.outline.blocks[index].groups]
+            for ids, own_recordings, own_gradients in zip(self.sequences, recordings, gradients, strict=True):
+                products = self._backward(index, ids, recordings=own_recordings, gradients=own_gradients)
+                for each in found:
+                    _add_sequence(each, products)
+            while found:
+                yield found.pop()
+            memory.release()
+        progress(TASK, total, total)
+
+    def _record(self, ids: Tensor) -> Recordings:
+        recordings: Recordings = {}
+        forward = Replay(
+            StoredWeights(self.model, self.device),
+            recordings,
+            device=self.device,
+            record=self.blocks,
+            until=self.blocks[-1],
+            keep=self.stash.put,
+        )
+        self.skeleton.run(ids, forward)
+        self.stash.release_pages()
+        return recordings
+
+    def _head_gradients(self, ids: Tensor, recordings: Recordings, generator: torch.Generator) -> _Gradients:
+        leaves = self._leaves(recordings, len(self.blocks))
+        weights = _WatchedWeights(self.model, self.device, watched=())
+        with self._refusing():
+            logits = self.skeleton.run(ids, Replay(weights, leaves, device=self.device), with_gradients=True)
+            assert logits is not None
+            logits.backward(gradient_at_logits(logits[0].detach(), generator)[None])
+        gradients: _Gradients = {}
+        _accumulate(gradients, leaves)
+        return gradients
+
+    def _backward(
+        self, index: int, ids: Tensor, *, recordings: Recordings, gradients: _Gradients
+    ) -> dict[str, list[_Product]]:
+        """Move one sequence's `gradients` back through a block, and return the block's products."""
+        block = self.blocks[index]
+        groups = self.model.outline.blocks[index].groups
+        watched = {module for group in groups for module in group.rows_by_module}
+        weights = _WatchedWeights(self.model, self.device, watched)
+        leaves = self._leaves(recordings, index)
+        again = dict(leaves)
+        with self._refusing():
+            replay = Replay(weights, again, device=self.device, record=[block], until=block)
+            self.skeleton.run(ids, replay, with_gradients=True)
+            results = []
+            at_results = []
+            for place, result in enumerate(tensors_in(again[block])):
+                gradient = gradients.pop((block, place), None)
+                if gradient is not None and result.requires_grad:
+                    results.append(result)
+                    at_results.append(gradient)
+            torch.autograd.backward(results, at_results)
+        _accumulate(gradients, leaves)
+        return weights.products
+
+    def _leaves(self, recordings: Recordings, index: int) -> Recordings:
+        """Return copies of the recordings before a block, at which autograd will leave its gradients."""
+
+        def leaf(tensor: Tensor) -> Tensor:
+            if tensor.is_meta:
+                return tensor
+            return tensor.to(self.device, copy=True).requires_grad_(tensor.is_floating_point())
+
+        leaves = {}
+        for earlier, block in enumerate(self.blocks[:index]):
+            is_read = self.keeps_all or earlier == index - 1
+            recording = recordings[block] if is_read else recordings[block].without_output()
+            leaves[block] = map_tensors(leaf, recording)
+        self.stash.release_pages()
+        return leaves
+
+    def _refusing(self) -> AbstractContextManager[None]:
+        return building.refusing(f"find the gradients of this {self.model.family} model for linear:auto")
+
+
+def _accumulate(gradients: _Gradients, leaves: Recordings) -> None:
+    """Add what autograd has left at the leaves. Several blocks may read one tensor, such as shared keys."""
+    for block, recording in leaves.items():
+        for place, leaf in enumerate(tensors_in(recording)):
+            if leaf.grad is not None:
+                gradients[block, place] = leaf.grad + gradients.get((block, place), 0)
+
+
+def _add_sequence(found: GroupGradients, products: Mapping[str, list[_Product]]) -> None:
+    group = found.group
+    first = products.get(group.linears[0].name)
+    if not first:  # The router sent this expert none of the sequence's tokens.
+        return
+    found.inputs.append(torch.cat([product.x for product in first]))
+    columns = []
+    for module, rows in group.rows_by_module.items():
+        gradients = [
+            product.x.new_zeros(len(product.x), rows) if product.gradient is None else product.gradient
+            for product in products[module]
+        ]
+        columns.append(torch.cat(gradients))
+    found.gradients.append(torch.cat(columns, 1))
