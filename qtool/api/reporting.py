@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 
 import torch
@@ -12,12 +13,15 @@ from qtool.errors import option
 from qtool.export.estimate import RunEstimate
 from qtool.export.exporter import Exported, Exporter
 from qtool.formats.consumers import serve_command
+from qtool.formats.manifest import describe_left_float
 from qtool.models.pretrained import Pretrained
+from qtool.quantize.left_float import left_float_records
 from qtool.spec.constraints import in_block
 from qtool.system.output import human_size, human_time, size_on_disk
 
 log = logging.getLogger(__name__)
 
+_EXPERT_INDEX = re.compile(r"(?<=\.experts\.)\d+")
 _NARROW_SCALE_BYTES = 2  # A format that has a dtype of its own for scales uses a 16-bit one.
 
 
@@ -27,6 +31,8 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
         if job.plan.fp8_cache:
             parts.append("an FP8 cache")
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
+        for line in describe_left_float(left_float_records(job.plan.left_float)):
+            log.info("Left float: %s.", line)
     _announce_dequantization(export_plan)
     if calibration := export_plan.calibration:
         log.info(
@@ -65,6 +71,7 @@ def _announce_dequantization(export_plan: ExportPlan) -> None:
 
 def planned(export_plan: ExportPlan, needs: RunEstimate, warnings: list[str]) -> Planned:
     job = export_plan.job
+    left_float = left_float_records(job.plan.left_float) if job else {}
     return Planned(
         path=export_plan.path,
         format=export_plan.exporter.name,
@@ -77,9 +84,22 @@ def planned(export_plan: ExportPlan, needs: RunEstimate, warnings: list[str]) ->
         batch_size=needs.memory_settings.batch_size if needs.memory_settings else None,
         spec=job.plan.spec if job else None,
         calibration=export_plan.calibration.record() if export_plan.calibration else None,
-        plan=job.recipe_names() if job else {},
+        plan=_with_experts_gathered(job.recipe_names()) if job else {},
+        left_float={kind: record.data() for kind, record in left_float.items()},
         warnings=warnings,
     )
+
+
+def _with_experts_gathered(recipes: dict[str, str]) -> dict[str, str]:
+    """Give one entry to the same linear of all of a block's experts, where they share a recipe."""
+    recipes_by_glob: dict[str, dict[str, str]] = {}
+    for module, recipe in recipes.items():
+        recipes_by_glob.setdefault(_EXPERT_INDEX.sub("*", module), {})[module] = recipe
+    gathered = {}
+    for glob, members in recipes_by_glob.items():
+        distinct = set(members.values())
+        gathered |= {glob: distinct.pop()} if len(distinct) == 1 else members
+    return gathered
 
 
 def written(

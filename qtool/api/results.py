@@ -9,7 +9,10 @@ from qtool.formats.manifest import Manifest
 
 @dataclass(frozen=True)
 class Planned:
-    """What a run would write and take. `plan` gives each quantized module's recipe."""
+    """What a run would write and take. `plan` gives each quantized module's recipe.
+
+    There, `experts.*` stands for all of a block's experts. `left_float` is as in the manifest.
+    """
 
     path: Path
     format: str
@@ -23,6 +26,7 @@ class Planned:
     spec: dict[str, Any] | None
     calibration: dict[str, Any] | None
     plan: dict[str, str]
+    left_float: dict[str, dict[str, Any]]
     warnings: list[str]
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from qtool.api import Planned, Written
 from qtool.cli.console import console, table
-from qtool.formats.manifest import Manifest, describe_kl
+from qtool.formats.manifest import Manifest, describe_kl, describe_left_float
 from qtool.system.output import human_size
 
 
@@ -87,12 +87,18 @@ def _rows(result: Written, manifest: Manifest) -> list[tuple[str, str]]:
         ("KL", describe_recorded_kl(manifest) or _why_kl_is_unknown(manifest)),
         *rounding_rows(manifest),
         *worst_layer_rows(manifest),
+        *_left_float_rows(manifest),
         ("fallbacks", _describe_fallbacks(result, manifest)),
         ("next", _next_command(result)),
     ]
     if result.serve_command:
         rows.append(("serve", result.serve_command))
     return rows
+
+
+def _left_float_rows(manifest: Manifest) -> list[tuple[str, str]]:
+    lines = describe_left_float(manifest.left_float)
+    return [("" if index else "left float", line) for index, line in enumerate(lines)]
 
 
 def _why_kl_is_unknown(manifest: Manifest) -> str:

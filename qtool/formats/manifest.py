@@ -1,6 +1,7 @@
 """The manifest, `qtool.json`: where a checkpoint or an artifact came from, and what was done to it."""
 
 import json
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -69,6 +70,13 @@ class LayerRecord(_Record):
     tokens: int | None = None  # For an expert, this counts the calibration tokens that were routed to it.
 
 
+class LeftFloatRecord(_Record):
+    """The matrices of one kind, such as routers, that stayed float although the spec did not say so."""
+
+    count: int
+    modules: list[str]  # These are their names, with * in the place of each index.
+
+
 class Verification(_Record):
     """How far a model's predictions are from the original's. Each KL is a mean over `tokens`, in nats."""
 
@@ -132,6 +140,7 @@ class Manifest(_Record):
     calibration_dtype: str | None = None
     fallbacks: int = 0
     layers: dict[str, LayerRecord] = {}  # These are the linears, by module.
+    left_float: dict[str, LeftFloatRecord] = {}  # Each key says what those matrices are.
     folded_scales: bool = False  # This is also true where another tool may have folded some.
     quantized_before: bool = False
     source_quantization: str | None = None  # The source was read as floats from this, such as "block FP8".
@@ -203,6 +212,15 @@ class Manifest(_Record):
         """Return the linears with the largest relative errors, the worst first."""
         _, errors = self.layer_errors()
         return dict(sorted(errors.items(), key=lambda item: -item[1])[:count])
+
+
+def describe_left_float(records: Mapping[str, LeftFloatRecord]) -> list[str]:
+    """Return a line for each kind of matrix, with one of the names."""
+    lines = []
+    for kind, record in records.items():
+        example = ", ".join(record.modules[:1]) + (", ..." if len(record.modules) > 1 else "")
+        lines.append(f"{record.count} x {kind} ({example})")
+    return lines
 
 
 def describe_kl(kl: float) -> str:

@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+
+from qtool.formats.manifest import LeftFloatRecord
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
-def left_float_record(left_float: Mapping[str, str]) -> dict[str, dict[str, Any]]:
-    """Return, for each kind of matrix, how many stay float, and their names with `*` for each index."""
+def left_float_records(left_float: Mapping[str, str]) -> dict[str, LeftFloatRecord]:
+    """Return a record for each kind of matrix, given the kind of each."""
     modules_by_kind: dict[str, list[str]] = {}
     for module, kind in left_float.items():
         modules_by_kind.setdefault(kind, []).append(module)
-    return {
-        kind: {
-            "count": len(modules),
-            "modules": list(dict.fromkeys(_INDEX.sub("*", name) for name in modules)),
-        }
-        for kind, modules in modules_by_kind.items()
-    }
+    records = {}
+    for kind, modules in modules_by_kind.items():
+        globs = dict.fromkeys(_INDEX.sub("*", module) for module in modules)
+        records[kind] = LeftFloatRecord(count=len(modules), modules=list(globs))
+    return records

@@ -17,6 +17,7 @@ from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.chosen_spec import chosen_spec
 from qtool.quantize.job import Job, origin
+from qtool.quantize.left_float import left_float_records
 from qtool.quantize.loop import BlockLoop, start_other_ranks
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.resume import Journal
@@ -105,7 +106,7 @@ def _quantize_blocks(
 
 
 def _manifest(job: Job, solver: Solver) -> Manifest:
-    return origin(job.model, job.location).updated(
+    manifest = origin(job.model, job.location).updated(
         label=job.plan.label,
         spec=job.plan.spec,
         calibration=job.calibration.record() if job.calibration else None,
@@ -113,3 +114,5 @@ def _manifest(job: Job, solver: Solver) -> Manifest:
         fallbacks=sum("fallback" in record for record in solver.records.values()),
         layers=solver.records,
     )
+    left_float = left_float_records(job.plan.left_float)
+    return manifest.updated(left_float=left_float) if left_float else manifest
