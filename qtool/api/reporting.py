@@ -95,7 +95,7 @@ def _with_experts_gathered(recipes: dict[str, str]) -> dict[str, str]:
     recipes_by_glob: dict[str, dict[str, str]] = {}
     for module, recipe in recipes.items():
         recipes_by_glob.setdefault(_EXPERT_INDEX.sub("*", module), {})[module] = recipe
-    gathered = {}
+    gathered: dict[str, str] = {}
     for glob, members in recipes_by_glob.items():
         distinct = set(members.values())
         gathered |= {glob: distinct.pop()} if len(distinct) == 1 else members

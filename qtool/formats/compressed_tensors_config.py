@@ -155,10 +155,12 @@ def _read_description(settings: Any) -> Description:
 
     targets: dict[str, Scheme] = {}
     for group in settings["config_groups"].values():
-        scheme = _read_scheme(group)
-        layout = group.get("format") or settings.get("format")
+        # The layout comes first, since it is the name by which users know a format such as NVFP4.
+        own_layout = group.get("format") if isinstance(group, dict) else None
+        layout = own_layout or settings.get("format")
         if layout not in _READABLE_LAYOUTS:
-            raise _UnreadableError(f"{scheme} in the {layout} layout")
+            raise _UnreadableError(f"weights in the {layout} layout")
+        scheme = _read_scheme(group)
         targets |= dict.fromkeys(_read_targets(group.get("targets")), scheme)
     return Description(targets, _read_targets(settings.get("ignore") or []), fp8_cache=bool(cache))
 
