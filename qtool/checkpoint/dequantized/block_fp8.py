@@ -135,6 +135,8 @@ def _check_unscaled(name: str, tensors: Mapping[str, Stored]) -> None:
     """Refuse a float weight that has scales. Nothing shows whether they have been applied to it."""
     weight = tensors[name]
     scales = _beside(name, tensors, _SCALE_SUFFIXES)
+    if scales and weight.dtype not in FLOATS:
+        raise misshapen(weight, "the FP8 that config.json describes")
     if scales:
         raise InputError(
             f"{weight.name} in {weight.file} is {weight.dtype}, not FP8, and yet has the scales "

@@ -79,6 +79,7 @@ def test_as_compressed_tensors_names_it(model):
         (lambda tensors: tensors.pop(f"{UP}_scale_inv"), f"lacks {UP}_scale_inv"),
         (lambda tensors: tensors.update({f"{UP}_scale_inv": torch.ones(3, 5)}), r"not the \[5, 3\] scales"),
         (lambda tensors: tensors.update({UP: tensors[UP].float()}), "not FP8, and yet has the scales"),
+        (lambda tensors: tensors.update({UP: tensors[UP].view(torch.uint8)}), "is U8 .* not the FP8"),
         (lambda tensors: tensors[f"{UP}_scale_inv"].fill_(torch.inf), "a scale that is NaN or infinite"),
     ],
 )

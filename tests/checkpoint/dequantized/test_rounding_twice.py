@@ -7,12 +7,13 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from qtool import hub
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.opening import open_address, open_pretrained
 from tests.helpers import architectures, tiny
-from tests.helpers.quantized_sources import config_of, tensors_in, to_block_fp8
+from tests.helpers.quantized_sources import by_bitsandbytes, config_of, tensors_in, to_block_fp8
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +83,7 @@ def test_the_result_is_that_of_its_floats_and_says_so(qtool, request, fixture, q
     torch.testing.assert_close(tensors_in("out"), tensors_in("plain"), rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_the_first_rounding_stays_on_record_through_a_float_folder(qtool, model):
     to_block_fp8(model, (64, 64))
     assert "once: to block FP8" in qtool("export", model, "--format", "hf", "-o", "floats").err
@@ -102,3 +104,20 @@ def test_a_recorded_shape_is_checked_when_its_weight_is_read(mixture):
     checkpoint = Checkpoint(mixture, keep_names=True)
     with pytest.raises(InputError, match="do not fit together"):
         checkpoint[EXPERT]
+
+
+@pytest.mark.parametrize(
+    "quantize",
+    [
+        lambda folder: to_block_fp8(folder, (32, 32), "ue8m0"),
+        lambda folder: by_bitsandbytes(folder, folder, load_in_4bit=True),
+    ],
+    ids=["block FP8", "bitsandbytes"],
+)
+def test_a_dry_run_downloads_no_weights(qtool, stand_in, model, quantize):
+    quantize(model)
+    stand_in.publish("acme/tiny", {file.name: file.read_bytes() for file in model.iterdir()})
+    remote = qtool("quantize", "acme/tiny", "--quant", INT4, "--dry-run", "--json").json
+    local = qtool("quantize", model, "--quant", INT4, "--dry-run", "--json").json
+    assert (remote["plan"], remote["estimated_bytes"]) == (local["plan"], local["estimated_bytes"])
+    assert not hub.cached()
