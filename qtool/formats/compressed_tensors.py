@@ -44,6 +44,7 @@ __all__ = ["CONSTRAINTS", "NAME", "Description", "beside", "describe", "encode",
 
 GRIDS = tuple(WEIGHT_TYPES)
 KV_SCALES = (".k_scale", ".v_scale")  # These follow the name of an attention module.
+_ALWAYS_LINEAR = ("_proj.weight", "lm_head.weight")
 
 
 def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
@@ -107,7 +108,8 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         if not name.endswith(".weight") or len(tensor.shape) != 2:
             continue
         # A config cannot show that a router or a table is no Linear, but then it has floats and no scales.
-        if key == name and tensor.dtype in FLOATS and f"{name}_scale" not in stored:
+        is_float = key == name and tensor.dtype in FLOATS and f"{name}_scale" not in stored
+        if is_float and not name.endswith(_ALWAYS_LINEAR):
             continue
         scheme = description.scheme(name.removesuffix(".weight"))
         if scheme:
