@@ -1,9 +1,14 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+PIP_INSTALL := .venv/bin/python -m pip install --quiet --disable-pip-version-check
+UV_INSTALL := .venv/bin/python -m tests.helpers.uv_install --quiet
 TOGETHER := -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test thorough quick tritons lint constraints
+# uv compiles no module as it installs, and the tests start hundreds of Pythons. So each module is compiled once,
+# when it is first used.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test thorough quick tritons lint kernels constraints
 
 # From the Hub to an answer, in build/demo.
 demo: .venv/installed
@@ -12,15 +17,15 @@ demo: .venv/installed
 	cd build/demo && "$(BIN)/qtool" export --quant '<"linear:int4-gptq":<"groupsize":32>>'
 	cd build/demo && "$(BIN)/qtool" generate ./*.so --chat --prompt "What is the capital of France?"
 
-test: lint
+test: lint kernels
 	.venv/bin/pytest $(TOGETHER) -m "not thorough"
 
-thorough: .venv/installed-dev
+thorough: kernels
 	.venv/bin/pytest $(TOGETHER) -m thorough
 	QTOOL_FUZZ=30 .venv/bin/pytest -q -n 2 tests/integration/test_fuzz.py
 
 # The fast tests, which need no artifact and no real model.
-quick: .venv/installed-dev
+quick: kernels
 	.venv/bin/pytest $(TOGETHER) -q -m "not slow and not thorough and not gpu_offline"
 
 # Triton's interpreter changes between releases, so the oldest and the newest that qtool allows run the kernels.
@@ -28,7 +33,7 @@ tritons: triton-oldest triton-newest
 triton-oldest: TRITON := triton==3.6.*
 triton-newest: TRITON := triton<4
 triton-%: .venv/installed-dev
-	.venv/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target build/$@ '$(TRITON)'
+	$(UV_INSTALL) --no-deps --upgrade --target build/$@ '$(TRITON)'
 	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow and not thorough" tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_triton_ops.py \
 		-k "every_scheme or pointwise or attention or padding or rounded_as"
 
@@ -37,6 +42,10 @@ lint: .venv/installed-dev
 	.venv/bin/ruff format --check
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Otherwise each of pytest's workers would compile the CPU kernels for itself.
+kernels: .venv/installed-dev
+	.venv/bin/python -c 'from qtool.kernels.cpu import build; build.built()'
 
 # Pins what .venv holds now. Upgrade packages there and run the tests first.
 constraints:
@@ -48,9 +57,10 @@ constraints:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) .
+	$(PIP_INSTALL) --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) '.[dev]'
+	$(PIP_INSTALL) --constraint constraints.txt uv
+	$(UV_INSTALL) --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/installed

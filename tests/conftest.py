@@ -29,10 +29,15 @@ def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left alone with one at the end."""
     longest = (
         "test_fresh_install",
-        "test_real_model",
+        "test_export",
         "test_pte",
+        "test_manual",
         "test_gpu_compiled",
+        "test_sweep",
         "test_families",
+        "test_triton",
+        "test_ranks",
+        "test_real_model",
         "test_other_tools",
     )
     items.sort(key=lambda item: longest.index(item.path.stem) if item.path.stem in longest else len(longest))

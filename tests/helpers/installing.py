@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.helpers import uv_install
 from tests.helpers.paths import ROOT
 
 # These would lead an installed qtool back to the checkout, change its defaults, or make each command compile
@@ -37,6 +38,10 @@ def build_wheel(sources, folder):
     return next(folder.glob("*.whl"))
 
 
+def _pins():
+    return [] if os.environ.get("QTOOL_TEST_NEWEST") else ["--constraint", ROOT / "constraints.txt"]
+
+
 @dataclass(frozen=True)
 class Environment:
     """A virtual environment, which starts with nothing in it, not even pip."""
@@ -53,9 +58,13 @@ class Environment:
         return Path(sysconfig.get_path("purelib", "venv", {"base": self.folder, "platbase": self.folder}))
 
     def install(self, *arguments):
-        pip = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python"]
-        pins = [] if os.environ.get("QTOOL_TEST_NEWEST") else ["--constraint", ROOT / "constraints.txt"]
-        run(*pip, "install", "--no-compile", *pins, *arguments, cwd=self.folder, env=self._variables())
+        """Install with uv, since pip takes minutes over torch."""
+        command = [sys.executable, "-m", uv_install.__name__, "--python", self.folder / "bin/python"]
+        run(*command, *_pins(), *arguments, cwd=ROOT, env=self._variables())
+
+    def install_with_pip(self, *arguments):
+        command = [sys.executable, "-m", "pip", "--python", self.folder / "bin/python", "install"]
+        run(*command, "--no-compile", *_pins(), *arguments, cwd=self.folder, env=self._variables())
 
     @contextmanager
     def restored_afterwards(self):

@@ -6,6 +6,7 @@ QTOOL_TEST_NEWEST set, as in CI, these take the newest versions that qtool allow
 
 import json
 import os
+import shlex
 import shutil
 import tomllib
 from pathlib import Path
@@ -14,15 +15,19 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from tests.helpers import tiny
+from qtool.kernels.cpu import build
+from tests.helpers import architectures, real_model, tiny
 from tests.helpers.hub_server import HubServer
 from tests.helpers.installing import Environment, build_wheel, copy_sources
 from tests.helpers.manual import PAGES, commands
 from tests.helpers.paths import ROOT
+from tests.helpers.shell_scripts import script
 
 pytestmark = pytest.mark.slow
 
-EXTRAS = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"])
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = sorted(set(PROJECT["optional-dependencies"]) - {"dev"})
+DOWNLOAD, *AFTER_DOWNLOAD = commands(PAGES["README.md"])
 README_SPEC = '<"linear:int4-gptq":<"groupsize":32>>'
 EXPORTED = "SmolLM2-135M-Instruct-int4-gptq-g32.so"
 
@@ -42,8 +47,9 @@ EXTRA_JOBS = {
         "qtool generate out.gguf --prompt Hello --max-new-tokens 4 --json",
         "samples",
     ),
-    "lm-eval": ("qtool eval main.so --tasks guess --include-path tasks --json", "tasks"),
-    "parquet": ("qtool eval main.so --text rows.parquet --json", "perplexity"),
+    "lm-eval": ('qtool eval "$MODEL" --tasks guess --include-path tasks --json', "tasks"),
+    "parquet": ('qtool eval "$MODEL" --text rows.parquet --json', "perplexity"),
+    "transformers": ("qtool quantize olmo2 --quant int4 -o out --json", "verification"),
 }
 
 
@@ -68,14 +74,39 @@ def base(scratch, wheel):
     return environment
 
 
-def run_readme(scratch, base, name, spec=README_SPEC):
-    """Run the README's commands with this spec, and return the folder in which they ran."""
-    folder = scratch / name
+@pytest.fixture(scope="module")
+def quick_build(scratch):
+    """The variables for a build of the kernels that compiles only what depends on torch.
+
+    The paths take most of a build's time, and do not depend on it. So their objects are the checkout's.
+    """
+    ready = shlex.quote(str(build.built()))
+    cases = [f"*QTOOL_PATH={name}\\ *) cp {ready}/{name}.o . ;;" for name in build.built_paths()]
+    cases.append(f'*) exec {shlex.join(build.compiler())} "$@" ;;')
+    compiler = script(scratch / "cxx", "\n".join(['#!/bin/sh\ncase "$*" in', *cases, "esac\n"]))
+    return {"CXX": shlex.quote(str(compiler)), "QTOOL_CACHE": scratch / "quick-cache"}
+
+
+def download(scratch, base, **variables):
+    """Run the README's download into a Hub cache of its own, and return the variables for what follows it.
+
+    Where the Hub cannot list the model, its files are fetched by name, and a variable makes it the default.
+    """
+    if real_model.why_it_cannot_be_listed():
+        real_model.fetch()
+        return variables | {"QTOOL_MODEL": real_model.NAME}
+    variables["HF_HUB_CACHE"] = scratch / "hub"
+    base.shell(DOWNLOAD, scratch, **variables)
+    return variables
+
+
+def export_and_ask(base, folder, spec, variables):
+    """Run the README's other commands with this spec, and return the answer."""
     folder.mkdir()
-    script = "\n".join(commands(PAGES["README.md"])) + " >answer"
-    assert README_SPEC in script
-    base.shell(script.replace(README_SPEC, spec), folder, QTOOL_CACHE=scratch / "cache")
-    return folder
+    lines = "\n".join(AFTER_DOWNLOAD)
+    assert README_SPEC in lines
+    base.shell(lines.replace(README_SPEC, spec) + " >answer", folder, **variables)
+    return (folder / "answer").read_text()
 
 
 def recorded_kl(base, folder):
@@ -83,36 +114,48 @@ def recorded_kl(base, folder):
     return manifest["verification"]["kl"]
 
 
-@pytest.fixture(scope="module")
-def readme(scratch, base):
-    return run_readme(scratch, base, "readme")
+def test_the_readmes_download_fetches_the_whole_model(scratch, base, quick_build):
+    if reason := real_model.why_it_cannot_be_listed():
+        pytest.skip(reason)
+    variables = download(scratch, base, **quick_build)
+    [model] = json.loads(base.shell("qtool list --json", scratch, **variables).stdout)["models"]
+    assert model["name"] == real_model.NAME
+    assert model["complete"]
 
 
-def test_the_readmes_commands_answer_paris_on_little_calibration(scratch, base):
+def test_the_readmes_commands_answer_paris_on_little_calibration(scratch, base, quick_build):
     """The default calibration takes most of the commands' time, so only `make thorough` runs it."""
     spec = '<"linear:int4-gptq":<"groupsize":32,"calibration_limit":8>>'
-    folder = run_readme(scratch, base, "brief", spec)
-    assert "Paris" in (folder / "answer").read_text()
+    folder = scratch / "brief"
+    assert "Paris" in export_and_ask(base, folder, spec, download(scratch, base, **quick_build))
     assert 0.01 < recorded_kl(base, folder) < 0.16  # Plain rounding gives over 0.24.
+
+
+@pytest.fixture(scope="module")
+def readme(scratch, base):
+    """The folder in which the README's commands ran as they are typed, and the variables that they had."""
+    variables = download(scratch, base, QTOOL_CACHE=scratch / "cache")
+    export_and_ask(base, scratch / "readme", README_SPEC, variables)
+    return scratch / "readme", variables
 
 
 @pytest.mark.thorough
 def test_the_readmes_commands_answer_paris_as_they_are_typed(base, readme):
-    assert "Paris" in (readme / "answer").read_text()
-    assert 0.01 < recorded_kl(base, readme) < 0.12
+    folder, _ = readme
+    assert "Paris" in (folder / "answer").read_text()
+    assert 0.01 < recorded_kl(base, folder) < 0.12
 
 
 @pytest.mark.thorough
-def test_their_gptq_is_closer_than_rounding_on_unlike_text(scratch, base, readme):
+def test_their_gptq_is_closer_than_rounding_on_unlike_text(base, readme):
     if not os.environ.get("QTOOL_TEST_DATA"):
         pytest.skip("QTOOL_TEST_DATA is not set")
     text = Path(os.environ["QTOOL_TEST_DATA"]) / "wiki.test.raw"
+    folder, variables = readme
 
     def kl(model):
-        script = (
-            f'qtool eval {model} --reference smollm2-135m --text "$TEXT" --limit 4 --seq-length 256 --json'
-        )
-        return json.loads(base.shell(script, readme, TEXT=text, QTOOL_CACHE=scratch / "cache").stdout)["kl"]
+        line = f'qtool eval {model} --reference smollm2-135m --text "$TEXT" --limit 4 --seq-length 256 --json'
+        return json.loads(base.shell(line, folder, TEXT=text, **variables).stdout)["kl"]
 
     assert kl(EXPORTED) < 0.4 * kl("smollm2-135m --quant int4")
 
@@ -136,26 +179,33 @@ def write_data(folder):
     (folder / "tasks/guess.yaml").write_text(json.dumps(task))
 
 
-@pytest.mark.parametrize("extra", sorted(EXTRAS - {"dev", "datasets"}))
-def test_each_extra_alone_runs_the_main_job_and_its_own(scratch, wheel, base, model, text, tmp_path, extra):
+@pytest.fixture
+def offline(quick_build, model, text, tmp_path):
+    """The variables for a job on the tiny model."""
+    return quick_build | {"MODEL": model, "TEXT": text, "HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hf"}
+
+
+@pytest.mark.parametrize(
+    "extras", [",".join(EXTRAS), *(pytest.param(extra, marks=pytest.mark.thorough) for extra in EXTRAS)]
+)
+def test_the_main_job_runs_beside_extras(wheel, base, offline, tmp_path, extras):
+    with base.restored_afterwards():
+        base.install(f"{wheel}[{extras}]")
+        assert "Verified in a fresh process" in base.shell(MAIN_JOB, tmp_path, **offline).stderr
+    assert json.loads((tmp_path / "main.json").read_text())["kernels"] == ["cpu, in the .so"]
+
+
+@pytest.mark.parametrize("extra", [extra for extra in EXTRAS if extra != "datasets"])
+def test_each_extra_alone_runs_its_own_job(wheel, base, offline, tmp_path, extra):
     write_data(tmp_path)
+    architectures.write(tmp_path / "olmo2", "olmo2")
     job, field = EXTRA_JOBS[extra]
-    variables = {
-        "MODEL": model,
-        "TEXT": text,
-        "HF_HUB_OFFLINE": 1,
-        "HF_HOME": tmp_path / "hf",
-        "QTOOL_CACHE": scratch / "cache",
-    }
     with base.restored_afterwards():
         base.install(f"{wheel}[{extra}]")
-        assert "Verified in a fresh process" in base.shell(MAIN_JOB, tmp_path, **variables).stderr
-        assert json.loads((tmp_path / "main.json").read_text())["kernels"] == ["cpu, in the .so"]
-        assert json.loads(base.shell(job, tmp_path, **variables).stdout)[field]
+        assert json.loads(base.shell(job, tmp_path, **offline).stdout)[field]
 
 
 def test_the_datasets_extra_alone_calibrates_on_a_hub_data_set(wheel, base, model, text, tmp_path):
-    """This leaves out the main job. The lm-eval extra installs these packages too, and runs it."""
     spec = {"linear:int4-gptq": {"groupsize": 32, "calibration_tasks": ["acme/prose"]}}
     job = 'qtool quantize "$MODEL" --quant "$SPEC" -o out --dry-run --json'
     with HubServer() as server, base.restored_afterwards():

@@ -21,6 +21,7 @@ from tests.helpers.paths import ROOT
 
 # These replacements let the commands run on two cores, with no GPU and no network.
 REPLACEMENTS = {
+    " --device cuda -o llama3.so": " -o llama3.so --dry-run",  # Its page compiles one for the CPU already.
     " --device cuda": " --device cpu",
     "--quant cuda": "--quant cuda --device cpu",
     "--devices 8": "--devices 2",

@@ -77,6 +77,6 @@ def test_a_git_url_installs_the_wheels_files_and_those_are_all_the_sources(tmp_p
     expected = contents(clone / "qtool") | presets
     for name, source in {"wheel": build_wheel(clone, tmp_path), "git": f"git+{clone.as_uri()}"}.items():
         environment = Environment.create(tmp_path / name)
-        environment.install("--no-deps", source)
+        environment.install_with_pip("--no-deps", source)
         assert contents(environment.packages / "qtool") == expected
         assert (environment.folder / "bin/qtool").exists()

@@ -9,17 +9,16 @@ from torch.testing import assert_close
 from qtool import hub
 from qtool.models.native import NativeModel
 from qtool.spec import presets
-from tests.helpers import layouts, tiny
+from tests.helpers import layouts, real_model, tiny
 from tests.helpers.stock_runner import stock_runner
 
 pytestmark = pytest.mark.slow
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @pytest.fixture(scope="module")
 def source():
-    return hub.resolve(MODEL).path
+    real_model.fetch()
+    return hub.resolve(real_model.NAME).path
 
 
 @pytest.mark.thorough
@@ -31,7 +30,7 @@ def test_rounding_to_two_or_three_bits_is_measured_and_refused(qtool, source, ke
 
 
 def test_float_and_quantized_logits_equal_those_of_transformers(qtool, source):
-    assert qtool("quantize", source, "--quant", "int4", "-o", "out").code == 0
+    assert qtool("quantize", source, "--quant", "int4", "-o", "out", "--no-verify").code == 0
     ids = NativeModel(source).tokenizer.encode(tiny.prose()[:600])
     for folder, added_by_kernels in ((source, 1e-5), (Path("out"), 0.01)):
         expected = tiny.transformers_logits(folder, ids)

@@ -13,7 +13,7 @@ REFUSED = [case for case in sweep.cases() if (case.scheme, case.format) not in W
 SAMPLE = [
     *sweep.covering([case for case in GOOD if case.format not in COMPILED], 1),
     *sweep.covering(REFUSED, 1),
-    sweep.Case("`w4a8-awq`", "float16", "so", "gemma3_text"),
+    pytest.param(sweep.Case("`w4a8-awq`", "float16", "so", "gemma3_text"), marks=pytest.mark.thorough),
     sweep.Case("`auto`", "bfloat16", "pte", "phi3"),
 ]
 

@@ -9,6 +9,7 @@ import sentencepiece
 
 from qtool.errors import InputError
 from qtool.tokenizers import load, read_files
+from tests.helpers import real_model
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -97,14 +98,11 @@ def test_truncated_files_are_refused(name):
 
 @pytest.mark.slow
 def test_smollm2_equals_transformers():
-    from huggingface_hub import snapshot_download
     from transformers import PreTrainedTokenizerFast
 
-    path = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*config.json", "*token*"]
-    )
+    path = real_model.fetch(weights=False)
     # AutoTokenizer would swap in GPT-2's splitting, and lose the file's rule for digits.
-    ours, theirs = load(read_files(Path(path))), PreTrainedTokenizerFast.from_pretrained(path)
+    ours, theirs = load(read_files(path)), PreTrainedTokenizerFast.from_pretrained(path)
     assert (ours.vocab_size, ours.bos_id, ours.stop_ids) == (49152, 1, {2})
     text = Path(__file__).read_text(encoding="utf-8")
     assert ours.encode(text) == theirs(text).input_ids
