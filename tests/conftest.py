@@ -108,6 +108,7 @@ def stand_in(tmp_path, monkeypatch):
 
     from tests.helpers.hub_server import HubServer
 
+    native.load_or_reason()  # The kernels would otherwise be compiled again, in the empty cache.
     for name in list(os.environ):
         if name.startswith(("HF_", "HUGGING", "QTOOL_", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)

@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import save_file
 
 from qtool import api, hub
-from qtool.kernels.cpu import build
 from qtool.spec import load_spec
 from qtool.system import input_limits
 from tests.helpers import layouts, tiny
@@ -81,11 +80,6 @@ def furnished(qtool, stand_in, tmp_path, text, monkeypatch):
     layouts.torchtune(model, Path("epoch_0"))
     lora(Path("my-lora"))
     api.export(model, "int4", "someones-gptq-folder", format="gptq")
-
-
-@pytest.fixture(autouse=True)
-def kernels():
-    build.built()  # before the cache is emptied
 
 
 @pytest.mark.slow

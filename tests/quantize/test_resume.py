@@ -49,18 +49,26 @@ def finish(qtool, arguments):
     return blocks
 
 
+STOPS = [
+    (ShardWriter, "write", 1, [0, 1]),
+    (ShardWriter, "write", 3, [1]),
+    (activation_store.ActivationStore, "each", 11, [1]),  # with the streams half moved
+    (activation_store.ActivationStore, "save", 3, [1]),
+    (Journal, "_clear", 4, []),  # with two entries
+    (ShardWriter, "finish", 1, []),
+]
+FAILURES = [KeyboardInterrupt, OSError(errno.ENOSPC, "No space left on device")]
+
+
 @pytest.mark.parametrize(
-    "owner, name, call, left",
+    "owner, name, call, left, failure",
     [
-        (ShardWriter, "write", 1, [0, 1]),
-        (ShardWriter, "write", 3, [1]),
-        (activation_store.ActivationStore, "each", 11, [1]),  # with the streams half moved
-        (activation_store.ActivationStore, "save", 3, [1]),
-        (Journal, "_clear", 4, []),  # with two entries
-        (ShardWriter, "finish", 1, []),
+        # The failures take turns, and `make thorough` gives each place the other one.
+        pytest.param(*place, failure, marks=[pytest.mark.thorough] if (row + column) % 2 else [])
+        for row, place in enumerate(STOPS)
+        for column, failure in enumerate(FAILURES)
     ],
 )
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.slow
 def test_it_goes_on_from_the_last_block(qtool, model, owner, name, call, left, failure):
     stop(qtool, arguments := ("quantize", model, "--quant", GPTQ), owner, name, call, failure)
