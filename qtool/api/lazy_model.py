@@ -32,8 +32,9 @@ class _ModelAndAdapter:
 class LazyModel:
     """A model on the Hub is at first a preview, with only its config and headers, until `fetch_weights`."""
 
-    def __init__(self, request: ModelRequest, *, dry_run: bool = False) -> None:
+    def __init__(self, request: ModelRequest, *, dry_run: bool = False, text_only: bool = False) -> None:
         self.request = request
+        self._text_only = text_only
         self._dry_run = dry_run
 
     @cached_property
@@ -125,24 +126,30 @@ class LazyModel:
             adapter=self.adapter_path,
             trust_remote_code=self.request.options["trust_remote_code"],
             dequantize=self.request.quantizes,
+            text_only=self._text_only,
         )
+        model.private_files = self._named_inputs()
         ranks = model.checkpoint.ranks
         if ranks > 1:
             raise InputError(f"{path} is split for {ranks} ranks. Name the model that it was made from.")
         return model
 
-    def inputs(self) -> list[Path]:
-        """Return the files and folders that an output must not replace."""
+    def _named_inputs(self) -> list[Path]:
+        """Return the files and folders that the user named beside the model."""
         from qtool.data import split_column
 
-        path = self.source.path
-        named = [path]
-        named += [split_column(file)[0] for file in self.request.calibration_files]
+        named = [split_column(file)[0] for file in self.request.calibration_files]
         named += filter(None, [self.tokenizer_path, self.params_path, self.adapter_path])
         quant = self.request.options["quant"]
         # A spec may be any text, on which pathlib would raise where os.path does not.
         if isinstance(quant, str | os.PathLike) and os.path.isfile(os.path.expanduser(quant)):  # noqa: PTH111, PTH113
             named.append(user_path(quant))
+        return named
+
+    def inputs(self) -> list[Path]:
+        """Return the files and folders that an output must not replace."""
+        path = self.source.path
+        named = [path, *self._named_inputs()]
         folders = [each for each in named if each.is_dir()]
         if not path.is_dir() and path.suffix.lower()[1:] not in FILES:
             folders.append(path.parent)  # The config and the tokenizer lie beside a file of weights.

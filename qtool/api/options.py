@@ -87,6 +87,7 @@ class _Writing(TypedDict, total=False):
         str | None, Option(f"The program that will run it, which picks the format: {', '.join(CONSUMERS)}.")
     ]
     force: Annotated[bool, Option("Replace the output if it exists.", default=False)]
+    text_only: Annotated[bool, Option("Leave out the towers for images and sound.", default=False)]
     strict: Annotated[bool, Option("Exit 4 rather than use a weaker method for any layer.", default=False)]
     # The flag of an option that is on by default turns it off, and the help is the flag's.
     verify: Annotated[bool, Option("Do not run the result to measure and check it.", default=True)]

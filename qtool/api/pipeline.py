@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
-from qtool.api import reporting
+from qtool.api import passing_on, reporting
 from qtool.api.export_request import ExportRequest
 from qtool.api.lazy_model import LazyModel
 from qtool.api.planning import ExportPlan, check_destination, plan_export, warn_if_folder_has_file_suffix
@@ -12,6 +12,7 @@ from qtool.api.results import Planned, Written
 from qtool.api.verification import is_original, verify
 from qtool.errors import InputError
 from qtool.export.estimate import RunEstimate, estimate
+from qtool.export.verify.completeness import check_complete
 from qtool.formats.manifest import Manifest
 from qtool.models.opening import open_output
 from qtool.models.pretrained import Pretrained
@@ -30,6 +31,7 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
         export_plan, needs = _prepare(request, model)
         if not request.is_temporary:
             reporting.announce(export_plan, needs)
+            passing_on.announce(model.pretrained, export_plan.exporter)
         if request.dry_run:
             return reporting.planned(export_plan, needs, warnings)
         if model.is_preview:
@@ -54,6 +56,8 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
                 settings=export_plan.settings,
                 progress=request.model_request.progress,
             )
+            if export_plan.exporter.is_folder and not request.is_temporary:
+                check_complete(export_plan.input_model, draft)
         return reporting.written(export_plan, quantized, exported, warnings=warnings)
 
 

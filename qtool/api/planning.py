@@ -18,7 +18,9 @@ from qtool.export.sizes import OutputDescription
 from qtool.formats.consumers import Consumer
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import FILES
-from qtool.models.native import require_native, split_constraints
+from qtool.hub import Source
+from qtool.models.families import FAMILIES
+from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration.selection import CalibrationSet
@@ -60,9 +62,7 @@ def plan_export(
         quantized=request.model_request.quantizes or input_model.checkpoint.quantized
     )
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
-    if not exporter.is_folder:
-        remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
-        require_native(input_model, f"The {exporter.name} format", remedy)
+    input_model = _what_output_holds(request, input_model, exporter)
     settings = _export_settings(request, input_model, exporter)
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
@@ -73,7 +73,7 @@ def plan_export(
         constraints = delivery.constraints
 
     if request.model_request.quantizes or request.is_checkpoint:
-        job = _plan_job(request, model, constraints=constraints, calibration=calibration)
+        job = _plan_job(request, input_model, model.source, constraints=constraints, calibration=calibration)
         label: str | None = job.plan.label
     else:
         _check_conversion(request, model, constraints)
@@ -116,6 +116,17 @@ def warn_if_folder_has_file_suffix(export_plan: ExportPlan) -> None:
         log.warning("%s will be a folder. For a %s file, use 'qtool export'.", export_plan.path, suffix)
 
 
+def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Exporter) -> Pretrained:
+    """Return the model, or only its decoder if the output is one file or is only to be loaded."""
+    if exporter.is_folder:
+        return model.decoder_only() if request.is_temporary and isinstance(model, NativeModel) else model
+    remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
+    text_family = (model.checkpoint.config.get("text_config") or {}).get("model_type")
+    if text_family in FAMILIES:
+        remedy = f"Pass {option('text_only', True)} for the {text_family} model within it, or write a folder."
+    return require_native(model, f"The {exporter.name} format", remedy).decoder_only()
+
+
 def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: Exporter) -> ExportSettings:
     device = choose_device(request.artifact_device(exporter.name))
     asked_length = request.options["max_seq_length"]
@@ -132,7 +143,8 @@ def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: 
 
 def _plan_job(
     request: ExportRequest,
-    model: LazyModel,
+    model: Pretrained,
+    location: Source,
     *,
     constraints: FormatConstraints,
     calibration: CalibrationSet | None,
@@ -150,8 +162,8 @@ def _plan_job(
         hub_token=request.model_request.options["token"],
     )
     return plan_job(
-        model.pretrained,
-        model.source,
+        model,
+        location,
         request.model_request.spec,
         options=options,
         progress=request.model_request.progress,

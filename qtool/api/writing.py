@@ -78,4 +78,5 @@ def _run(request: ExportRequest) -> Written | Planned:
     # This imports torch, so it comes only after the request's words have been checked.
     from qtool.api.pipeline import run_export
 
-    return run_export(request, LazyModel(request.model_request, dry_run=request.dry_run))
+    model = LazyModel(request.model_request, dry_run=request.dry_run, text_only=request.options["text_only"])
+    return run_export(request, model)

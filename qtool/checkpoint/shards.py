@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from qtool.checkpoint.headers import FETCH_AGAIN, read_header
+from qtool.checkpoint.streaming import write_in_chunks
 from qtool.errors import InputError
 from qtool.formats.stored import Stored
 from qtool.system.text import read_json
@@ -66,8 +67,7 @@ class ShardWriter:
 
     def write(self, tensors: Mapping[str, Tensor]) -> Path:
         """Write the next shard, and return its file."""
-        self.written += 1
-        file = self.folder / f"model-{self.written:05}-of-{self.count:05}.safetensors"
+        file = self._next_file()
         try:
             save_file(
                 {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"}
@@ -80,6 +80,17 @@ class ShardWriter:
         self.size += sum(tensor.nbytes for tensor in tensors.values())
         self.files |= dict.fromkeys(tensors, file.name)
         return file
+
+    def copy(self, tensors: Mapping[str, Stored]) -> Path:
+        """Write the next shard from tensors that are never held whole, and return its file."""
+        file = self._next_file()
+        self.size += write_in_chunks(file, tensors)
+        self.files |= dict.fromkeys(tensors, file.name)
+        return file
+
+    def _next_file(self) -> Path:
+        self.written += 1
+        return self.folder / f"model-{self.written:05}-of-{self.count:05}.safetensors"
 
     def finish(self, index_name: str | None = None) -> None:
         index = {"metadata": {"total_size": self.size}, "weight_map": self.files}

@@ -17,7 +17,7 @@ EMBEDDING_AND_HEAD = (EMBEDDING, HEAD)
 _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\."
 )
-_IMAGES = re.compile(r"(.*\.)?(vision_tower|multi_modal_projector)\.")
+_IMAGES = re.compile(r"(.*?\.)??(?=(vision_tower|multi_modal_projector)\.)")
 _MOST_NAMES_IN_WARNING = 4
 _FIRST_NORM = "layers.0.input_layernorm.weight"
 
@@ -56,7 +56,7 @@ def without_wrappers(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 def standard(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     """Return the tensors with the decoder under `model.` and the head at the top, wherever they were.
 
-    Others, such as a value head, keep their names.
+    A tower loses a trainer's prefix too. Others, such as a value head, keep their names.
     """
     plain: dict[str, Stored] = {}
     for name, stored in tensors.items():
@@ -66,10 +66,14 @@ def standard(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
     if prefix is None:
         return plain
     decoder = re.compile(rf"{re.escape(prefix)}(?=(layers|embed_tokens|norm|rotary_emb)\.)")
+    # A tower lies under `model.` only in a checkpoint that is named as transformers' modules are.
+    tower_prefix = "model." if prefix.endswith("model.language_model.") else ""
     found: dict[str, Stored] = {}
     for name, stored in plain.items():
         owner, head, parameter = name.partition("lm_head.")
-        if head and prefix.startswith(owner):
+        if tower := _IMAGES.match(name):
+            add_once(found, tower_prefix + name[tower.end() :], stored)
+        elif head and prefix.startswith(owner):
             add_once(found, head + parameter, stored)
         elif match := decoder.match(name):
             add_once(found, "model." + name[match.end() :], stored)
@@ -91,12 +95,18 @@ def _decoder_prefix(tensors: Mapping[str, Stored]) -> str | None:
     return prefixes[0] if prefixes else None
 
 
-def report_left_out(names: Iterable[str], owner: str) -> None:
-    """Warn of tensors that the language model does not use."""
+def summary(names: Iterable[str]) -> str:
+    """Return a few of the names for a message, with one for all that differ only in a block's number."""
     kinds = sorted({re.sub(r"\.\d+\.", ".N.", name) for name in names})
-    if not kinds:
-        return
     listed = ", ".join(kinds[:_MOST_NAMES_IN_WARNING])
     if len(kinds) > _MOST_NAMES_IN_WARNING:
         listed += f" and {len(kinds) - _MOST_NAMES_IN_WARNING} more"
-    log.warning("%s has tensors that are no part of the language model, and are left out: %s.", owner, listed)
+    return listed
+
+
+def report_left_out(names: Iterable[str], owner: str) -> None:
+    """Warn of tensors that the language model does not use."""
+    if listed := summary(names):
+        log.warning(
+            "%s has tensors that are no part of the language model, and are left out: %s.", owner, listed
+        )

@@ -1,7 +1,6 @@
 """A checkpoint's config and tensors in Hugging Face's layout, whichever program saved it."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,9 @@ from qtool.checkpoint import (
 from qtool.checkpoint.adapter import folders
 from qtool.checkpoint.headers import is_pickle
 from qtool.errors import InputError, option
-from qtool.formats.stored import Stored
+from qtool.formats.stored import FLOATS, Stored
 from qtool.system.output import folder_of
 from qtool.system.text import read_json
-
-log = logging.getLogger(__name__)
 
 ConfigAndTensors = tuple[dict[str, Any], dict[str, Stored]]
 
@@ -68,10 +65,17 @@ def read(
     if meta_params.are_params(config):
         config = meta_params.config_from(config, tensors, config_file or path)
     if config.get("model_type") == "gemma3":
-        config, tensors = _text_model(config, tensors)
+        config = _gemma3_text_config(config, tensors)
     if has_meta_keys:
         tensors = meta_layout.reordered(tensors, config)
     return stale_settings.without_stale_settings(config, tensors), tensors
+
+
+def source_tensors(path: Path, params: Path | None, adapter: Path | None) -> dict[str, Stored]:
+    """Return all that the headers list of the model, under its saved names less any wrappers' prefixes."""
+    files = _named_by_config(path, stated_config(path, params) or {})
+    slices = [tensor_names.without_wrappers(tensors) for tensors in discovery.find_slices(files)]
+    return folders.base_tensors(path, meta_layout.join_slices(slices), adapter)
 
 
 def _config_file(path: Path, params: Path | None) -> Path | None:
@@ -114,19 +118,24 @@ def _params_inside(file: Path) -> dict[str, Any] | None:
     return params if isinstance(params, dict) else None
 
 
-def _text_model(config: dict[str, Any], tensors: dict[str, Stored]) -> ConfigAndTensors:
-    """Return the language model of a Gemma 3 that takes images too."""
+def _gemma3_text_config(config: dict[str, Any], tensors: dict[str, Stored]) -> dict[str, Any]:
+    """Return the config of the language model in a Gemma 3 that takes images too."""
     if not isinstance(config.get("text_config"), dict):
         raise InputError("config.json of this Gemma 3 has no text_config. Download the model again.")
-    text_tensors = {name: stored for name, stored in tensors.items() if not tensor_names.is_for_images(name)}
-    if len(text_tensors) < len(tensors):
-        log.warning("This Gemma 3's vision tower is left out, so the result takes text and no images.")
-
     text_config = dict(config["text_config"])
     text_config |= {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
     text_config |= {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    tower_floats = [
+        name.removesuffix(".weight")
+        for name, stored in tensors.items()
+        if tensor_names.is_for_images(name) and name.endswith(".weight") and stored.dtype in FLOATS
+    ]
     for key in stale_settings.KEYS:
         if isinstance(text_config.get(key), dict):
             # A quantization's settings name modules at any depth, so they are renamed in its JSON text.
-            text_config[key] = json.loads(tensor_names.text_name(json.dumps(text_config[key])))
-    return text_config, text_tensors
+            settings = json.loads(tensor_names.text_name(json.dumps(text_config[key])))
+            if isinstance(settings.get("ignore", []), list):
+                # Other tools list the tower's linears by their names in memory, and not in the files.
+                settings["ignore"] = [*settings.get("ignore", []), *tower_floats]
+            text_config[key] = settings
+    return text_config

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from qtool.checkpoint import streaming
 from qtool.checkpoint.reader import dtype_name
 from qtool.export.card import CARD, model_card
 from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
@@ -20,7 +21,7 @@ from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
 from qtool.models.opening import open_output
 from qtool.models.pretrained import Pretrained
-from qtool.models.saving import FolderWriter, shard_names, update_folder
+from qtool.models.saving import FolderWriter, copied_shards, shard_names, update_folder
 from qtool.numerics.weight import Weight, dense, row_chunks
 from qtool.system import memory
 from qtool.system.progress import Progress
@@ -48,7 +49,7 @@ class Folder(Exporter):
         model = contents.model
         files = model.tokenizer_files if self.is_checkpoint else model.standard_files
         weights = contents.tensors(partial(self.stored_bytes, dtype=model.checkpoint.dtype))
-        return weights + sum(map(len, (files | model.licences).values())) + _SMALL_FILES_BYTES
+        return weights + _passed_on_bytes(model) + sum(map(len, files.values())) + _SMALL_FILES_BYTES
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         return ExportCost() if self.is_checkpoint else super().estimate(contents, settings, size)
@@ -75,19 +76,23 @@ class Folder(Exporter):
         widened = [module for module in quantized if not (codec and codec.CONSTRAINTS.holds(module))]
         if codec is None:
             shards = [[name for name in names if not name.endswith(KV_SCALES)] for names in shards]
-        steps = 2 * len(shards)  # Each shard is written, and later read back.
+        copies = copied_shards(model.outline)  # `check_complete` compares these bit for bit.
+        steps = 2 * len(shards) + len(copies)  # Each of the other shards is written, and later read back.
 
         writer = FolderWriter(model, path, codec)
         for done, names in enumerate(shards):
             progress("Exporting", done, steps)
             writer.write({name: _read(model, name, codec) for name in names})
             memory.release()
+        for done, names in enumerate(copies, len(shards)):
+            progress("Exporting", done, steps)
+            writer.write_copies(names)
         self._warn_of_changes(model, widened)
         written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, self.name)})
 
         tally = Tally()
         read_back = open_output(path, model).checkpoint
-        for done, names in enumerate(shards, len(shards) + 1):
+        for done, names in enumerate(shards, len(shards) + len(copies) + 1):
             for name in names:
                 given = model.checkpoint.chunks(model.stored_name(name))
                 for expected, found in zip(given, read_back.chunks(name), strict=True):
@@ -112,6 +117,18 @@ class Folder(Exporter):
             )
         if self.name != "hf" and widened:
             log.warning("This format's loaders want floats for %s, so it gets them.", " and ".join(widened))
+
+
+def _passed_on_bytes(model: Pretrained) -> int:
+    """Return the size of the tensors and files that a folder only copies."""
+    checkpoint = model.checkpoint
+    total = model.extra_files.size()
+    for name, shape in model.outline.copied.items():
+        if name in checkpoint.as_stored:
+            total += _BYTES_PER_TENSOR + streaming.stored_bytes(checkpoint.entry(name))
+        else:
+            total += _BYTES_PER_TENSOR + math.prod(shape) * checkpoint.dtype.itemsize
+    return total + sum(map(streaming.stored_bytes, model.unused_tensors().values()))
 
 
 def _read(model: Pretrained, name: str, codec: Codec | None) -> Weight:

@@ -62,8 +62,9 @@ class OutputDescription:
         return len(artifact.bundle(self.model.tokenizer_files)) + _ZIPPED_BYTES_PER_LAYER * len(self.schemes)
 
     def tensors(self, stored: Callable[[str, Weight], int], *, can_tie: bool = True) -> int:
-        """Return the bytes of all the tensors. `stored` gives those of a module's weight, or of a vector."""
-        shapes = dict(self.model.outline.tensor_shapes)
+        """Return the bytes of all but the copied tensors. `stored` gives those of a weight or a vector."""
+        outline = self.model.outline
+        shapes = {name: shape for name, shape in outline.tensor_shapes.items() if name not in outline.copied}
         if self.tied and can_tie:
             del shapes[f"{HEAD}.weight"]
         tensor_bytes = self.tensor_sizer(stored)

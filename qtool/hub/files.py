@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from qtool.errors import InputError, option
+from qtool.hub.extras import is_licence
 from qtool.system.text import decode_json
 from qtool.tokenizers.files import NAMES as TOKENIZER_FILES
+from qtool.tokenizers.files import TEMPLATE_FOLDER
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -28,7 +30,6 @@ _COMPANIONS = (
     "quantize_config.json",
 )
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/\\:]+\.jinja")
-_LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ class File:
 
 
 def select(repo: str, names: Collection[str], read: Callable[[str], bytes]) -> list[str]:
-    """Return the small files, and then one copy of the weights. `read` is called only for an index."""
+    """Return the small files that a model needs, and then one copy of the weights.
+
+    `read` is called only for an index.
+    """
     small = sorted(name for name in names if _is_small(name))
     weights = next((name for name in _WEIGHTS_BY_PREFERENCE if name in names), None)
     adapter = next((name for name in _ADAPTER_WEIGHTS if name in names), None)
@@ -90,8 +94,9 @@ def _is_small(name: str) -> bool:
     return name in _COMPANIONS or is_licence(name) or bool(_NAMED_TEMPLATE.fullmatch(name))
 
 
-def is_licence(name: str) -> bool:
-    return name.upper().startswith(_LICENCES) and _is_at_top_level(name)
+def is_read_by_qtool(name: str) -> bool:
+    """Tell whether an output has its own form of this file or folder, such as a config or an index."""
+    return name in (*_COMPANIONS, *_WEIGHTS_BY_PREFERENCE, TEMPLATE_FOLDER)
 
 
 def _is_at_top_level(name: str) -> bool:

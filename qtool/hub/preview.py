@@ -34,6 +34,7 @@ class RemoteFile:
 
     tensors: dict[str, RemoteTensor] | None
     read: RangeReader
+    size: int
 
 
 @dataclass(frozen=True)
@@ -67,5 +68,7 @@ def new_preview(name: str, commit: str, ref: str) -> Preview:
 
 def remote_file(path: Path) -> RemoteFile | None:
     """Return what a placeholder stands for, or None if the path is an ordinary file."""
-    preview = _previews.get(path.parent)
-    return preview.files.get(path.name) if preview else None
+    for folder in path.parents:
+        if preview := _previews.get(folder):
+            return preview.files.get(path.relative_to(folder).as_posix())
+    return None

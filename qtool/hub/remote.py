@@ -1,5 +1,6 @@
 """Previewing a model on the Hub, and downloading it into the cache."""
 
+import logging
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,16 @@ from functools import partial
 from qtool.errors import UnavailableError
 from qtool.hub.cache import Repository, root, size_of
 from qtool.hub.client import Client, connect
+from qtool.hub.extras import is_extra, listed
 from qtool.hub.files import File, is_weights, select
 from qtool.hub.headers import read_header
 from qtool.hub.names import Source
 from qtool.hub.preview import Preview, RemoteFile, new_preview
 from qtool.hub.transfer import download_file
+from qtool.system import input_limits
 from qtool.system.progress import Progress
+
+log = logging.getLogger(__name__)
 
 _PARALLEL_REQUESTS = 8
 _MIB = 1 << 20
@@ -29,36 +34,54 @@ def fetch(
 ) -> Source:
     """Bring the cached copy of a model's revision up to date. `check` may refuse it before any weight."""
     with connect(repo, revision, token) as client:
-        files = _model_files(client, seen=None)
+        listing = client.list_files()
+        files = _model_files(client, listing, seen=None)
         seen = None
         if check and _missing(client, files):
             seen = _preview(client, files, revision)
             check(seen)
+        _report_left_on_hub(client, listing, files)
         return _download(client, files, ref=revision, progress=progress, seen=seen)
 
 
 def preview(repo: Repository, revision: str, token: str | None) -> Preview:
     """Fetch a model's small files and the headers of its weights. The cache is left as it is."""
     with connect(repo, revision, token) as client:
-        return _preview(client, _model_files(client, seen=None), revision)
+        return _preview(client, _model_files(client, client.list_files(), seen=None), revision)
 
 
 def complete(seen: Preview, token: str | None, progress: Progress) -> Source:
     """Download a preview's commit, even if its branch has moved since."""
     assert seen.revision is not None
     with connect(Repository(seen.name), seen.revision, token) as client:
-        return _download(client, _model_files(client, seen), ref=seen.ref, progress=progress, seen=seen)
+        listing = client.list_files()
+        files = _model_files(client, listing, seen)
+        _report_left_on_hub(client, listing, files)
+        return _download(client, files, ref=seen.ref, progress=progress, seen=seen)
 
 
-def _model_files(client: Client, seen: Preview | None) -> list[File]:
+def _model_files(client: Client, listing: dict[str, File], seen: Preview | None) -> list[File]:
     """Return the files that make up the model, with the weights last."""
-    listing = client.list_files()
 
     def read_index(name: str) -> bytes:
         copy = seen.small_file(name) if seen else None
         return copy.read_bytes() if copy else client.read_small_file(listing[name])
 
-    return [listing[name] for name in select(client.repo.name, listing, read_index)]
+    needed = select(client.repo.name, listing, read_index)
+    passed_on = [name for name in sorted(listing) if name not in needed and _is_passed_on(listing[name])]
+    return [listing[name] for name in [*passed_on, *needed]]
+
+
+def _is_passed_on(file: File) -> bool:
+    """A file of an unknown kind that is larger than any vocabulary is taken for other weights, or data."""
+    return is_extra(file.name) and (is_weights(file.name) or file.size <= input_limits.TOKENIZER_BYTES)
+
+
+def _report_left_on_hub(client: Client, listing: dict[str, File], files: list[File]) -> None:
+    left = sorted(listing.keys() - {file.name for file in files})
+    entries = dict.fromkeys("".join(name.partition("/")[:2]) for name in left)
+    if entries and _missing(client, files):
+        log.info("These files of %s are not downloaded: %s.", client.repo.name, listed(list(entries)))
 
 
 def _missing(client: Client, files: list[File]) -> list[File]:
@@ -70,7 +93,7 @@ def _preview(client: Client, files: list[File], ref: str) -> Preview:
 
     def add(file: File) -> None:
         path = preview.path / file.name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         if not is_weights(file.name):
             path.write_bytes(client.read_small_file(file))
             return
@@ -79,7 +102,7 @@ def _preview(client: Client, files: list[File], ref: str) -> Preview:
         tensors = None
         if file.name.endswith(".safetensors"):
             tensors = read_header(read, file.size, f"{file.name} of {client.repo.name}")
-        preview.files[file.name] = RemoteFile(tensors, read)
+        preview.files[file.name] = RemoteFile(tensors, read, file.size)
 
     with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
         list(pool.map(add, files))

@@ -23,6 +23,8 @@ def encode_address(address: Address) -> dict[str, Any]:
         "adapter": str(address.adapter) if address.adapter else None,
         "trust_remote_code": address.trust_remote_code,
         "dequantize": address.dequantize,
+        "text_only": address.text_only,
+        "decoder_only": address.decoder_only,
     }
 
 
@@ -34,4 +36,6 @@ def decode_address(data: Mapping[str, Any]) -> Address:
         adapter=Path(data["adapter"]) if data["adapter"] else None,
         trust_remote_code=data["trust_remote_code"],
         dequantize=data["dequantize"],
+        text_only=data["text_only"],
+        decoder_only=data["decoder_only"],
     )

@@ -1,6 +1,7 @@
 """Opening a checkpoint on qtool's own decoder if that knows its family, and else on transformers' modules."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from qtool.models.config_reader import UnsupportedSettingError
 from qtool.models.families import OwnCodeError, is_native
 from qtool.models.native import NativeModel
 from qtool.models.pretrained import Address, Pretrained
+from qtool.models.text_part import TextPart
 
 
 def open_pretrained(
@@ -28,12 +30,22 @@ def open_pretrained(
     rank: int = 0,
     trust_remote_code: bool = False,
     dequantize: bool = False,
+    text_only: bool = False,
 ) -> Pretrained:
     """Open a model, without reading any of its weights.
 
-    With `dequantize`, weights that another tool has quantized are read as floats.
+    With `dequantize`, weights that another tool has quantized are read as floats. With `text_only`,
+    towers for images and sound are left out.
     """
     stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
+    find_text_part = partial(
+        _find_text_part, path, params, trust_remote_code=trust_remote_code, dequantize=dequantize
+    )
+    text_part = None
+    if text_only and stated and not is_native(stated):
+        text_part = find_text_part()
+    if text_part and not adapter:  # An adapter names the whole model's modules, and is refused below.
+        stated = text_part.config
     if stated is None or is_native(stated):
         try:
             return NativeModel(
@@ -44,6 +56,8 @@ def open_pretrained(
                 adapter=adapter,
                 rank=rank,
                 dequantize=dequantize,
+                text_only=text_only,
+                text_part=text_part,
             )
         except OwnCodeError:
             if not trust_remote_code:
@@ -56,6 +70,8 @@ def open_pretrained(
     else:
         lacking = f"the type {stated['model_type']!r}"
     _require_transformers(lacking)
+    if text_only and text_part is None and stated and is_native(stated):  # This may be a Gemma 3.
+        text_part = find_text_part()
     from qtool.models.transformers.model import TransformersModel
 
     return TransformersModel(
@@ -66,6 +82,7 @@ def open_pretrained(
         adapter=adapter,
         trust_remote_code=trust_remote_code,
         dequantize=dequantize,
+        text_part=text_part,
     )
 
 
@@ -83,6 +100,15 @@ def _require_transformers(lacking: str) -> None:
         raise missing_extra(purpose, "transformers", "transformers")
 
 
+def _find_text_part(
+    path: Path, params: Path | None, *, trust_remote_code: bool, dequantize: bool
+) -> TextPart | None:
+    _require_transformers("towers of another family than Gemma 3")
+    from qtool.models.transformers.text_only import find_text_part
+
+    return find_text_part(path, params, trust_remote_code=trust_remote_code, dequantize=dequantize)
+
+
 def open_output(folder: Path, source: Pretrained) -> Pretrained:
     """Open a folder that was written from `source`, in the way that `source` was opened."""
     return open_pretrained(
@@ -98,7 +124,7 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
         path = hub.resolve(repo_name(repo), path.name).path
     if not path.exists():
         raise InputError(f"{path} does not exist on this rank's machine. Put the model there too.")
-    return open_pretrained(
+    model = open_pretrained(
         path,
         address.dtype,
         params=address.params,
@@ -106,4 +132,6 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
         rank=rank,
         trust_remote_code=address.trust_remote_code,
         dequantize=address.dequantize,
+        text_only=address.text_only,
     )
+    return model.decoder_only() if address.decoder_only and isinstance(model, NativeModel) else model

@@ -4,7 +4,7 @@ import copy
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,17 +13,19 @@ from typing import Any, Self
 import torch
 
 from qtool import tokenizers
+from qtool.checkpoint import weights as stored_weights
 from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.tensor_names import EMBEDDING_AND_HEAD
 from qtool.errors import InputError, option
-from qtool.hub.files import is_licence
+from qtool.formats.stored import Stored
 from qtool.models.config import HEAD
+from qtool.models.extra_files import ExtraFiles, find_extra_files
 from qtool.models.outline import Outline
+from qtool.models.text_part import TextPart
 from qtool.models.tokenizer_files import read_tokenizer_files
 from qtool.numerics.weight import Weight, dense
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
-from qtool.system.text import read_bytes
 from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
 
@@ -46,6 +48,8 @@ class Address:
     adapter: Path | None
     trust_remote_code: bool = False
     dequantize: bool = False
+    text_only: bool = False
+    decoder_only: bool = False  # This is true of what `NativeModel.decoder_only` returns.
 
 
 class Pretrained(ABC):
@@ -61,7 +65,10 @@ class Pretrained(ABC):
     address: Address
     stacks: Mapping[str, Mapping[str, list[int]]] = {}
     """For each module in which the stored checkpoint stacks linears, the rows of it that each linear has."""
+    private_files: Collection[Path] = ()
+    """The user's own inputs, such as calibration text, which no output carries wherever they lie."""
     _tokenizer_path: Path | None
+    _text_part: TextPart | None
 
     @abstractmethod
     def saved_config(self, tied: bool) -> dict[str, Any]:
@@ -81,6 +88,24 @@ class Pretrained(ABC):
     def saved_name(self, module: str) -> str:
         """Return what a folder calls one of the outline's modules."""
         return module
+
+    def source_tensors(self) -> dict[str, Stored]:
+        """Return what the source's headers list, by the names that a folder must have for it.
+
+        Only the towers of a model that was opened for text alone are absent.
+        """
+        if self.checkpoint.carried:  # A GGUF is read only if it holds just the config's tensors.
+            return {}
+        address = self.address
+        tensors = stored_weights.source_tensors(address.path, address.params, address.adapter)
+        return self._as_saved(self._text_part.tensors_among(tensors) if self._text_part else tensors)
+
+    def _as_saved(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        return tensors
+
+    def unused_tensors(self) -> dict[str, Stored]:
+        """Return the tensors that a folder keeps outside its index."""
+        return {}
 
     def confirm_tied(self) -> bool:
         """Return whether the head is the embedding. As in transformers, a stored head that differs wins.
@@ -159,13 +184,13 @@ class Pretrained(ABC):
         return length or min(default, most)
 
     @cached_property
-    def _source_tokenizer_files(self) -> dict[str, bytes]:
+    def source_tokenizer_files(self) -> dict[str, bytes]:
         return read_tokenizer_files(self.checkpoint, self._tokenizer_path)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, bytes]:
         """The tokenizer's files as an output carries them."""
-        return portable_files(self._source_tokenizer_files, self.tokenizer)
+        return portable_files(self.source_tokenizer_files, self.tokenizer)
 
     @cached_property
     def standard_files(self) -> dict[str, bytes]:
@@ -173,13 +198,15 @@ class Pretrained(ABC):
         return standard_files(self.tokenizer_files, self.tokenizer)
 
     @cached_property
-    def licences(self) -> dict[str, bytes]:
-        files = [] if self.checkpoint.carried else sorted(self.checkpoint.folder.iterdir())
-        return {file.name: read_bytes(file) for file in files if is_licence(file.name) and file.is_file()}
+    def extra_files(self) -> ExtraFiles:
+        """The source's other files, such as its licence, its processor's config and its own code."""
+        if self.address.decoder_only:
+            return ExtraFiles()
+        return find_extra_files(self.checkpoint, text_only=self.address.text_only, private=self.private_files)
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:
-        tokenizer = tokenizers.load(self._source_tokenizer_files)
+        tokenizer = tokenizers.load(self.source_tokenizer_files)
         tokens = tokenizer.vocab_size
         rows = self.outline.vocab_size
         remedy = f"Name the model's own tokenizer with {option('tokenizer_path')}."

@@ -10,14 +10,16 @@ from qtool.tokenizers.portable import portable_config
 if TYPE_CHECKING:
     from qtool.models.native import NativeModel
 
-# These describe the source's files, or name code that is not copied.
-_DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights", "num_nextn_predict_layers")
+# These describe the source's files, or name code that transformers' own has replaced.
+_DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights")
 _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 
 def config_for(model: "NativeModel", tied: bool) -> dict[str, Any]:
-    """Return the model's config.json without any quantization settings."""
+    """Return the language model's config.json without any quantization settings."""
     config = {key: value for key, value in model.checkpoint.config.items() if key not in _DROPPED}
+    if not model.surplus.drafts:
+        config.pop("num_nextn_predict_layers", None)
     if not {"bos_token_id", "eos_token_id"} & config.keys():  # Meta's params.json has neither.
         config |= {"bos_token_id": model.tokenizer.bos_id, "eos_token_id": sorted(model.tokenizer.stop_ids)}
     config = portable_config(config, model.tokenizer)

@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,7 +12,9 @@ import torch
 
 from qtool.checkpoint import channel_scales
 from qtool.checkpoint.channel_scales import ChannelScales, Fold
+from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.shards import ShardWriter
+from qtool.checkpoint.streaming import write_in_chunks
 from qtool.errors import InputError
 from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import Codec
@@ -18,15 +22,17 @@ from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
+from qtool.formats.stored import FLOATS, Stored
+from qtool.hub.extras import UNUSED_TENSORS
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.loader_modules import loader_modules
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import Weight, scheme_of
+from qtool.numerics.weight import Weight, dense, scheme_of
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, inventory
 
-_COPIED_SHARD_ELEMENTS = 1 << 27
+_COPIED_SHARD_ELEMENTS = 1 << 25
 _LONGEST_NAME = 255
 _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
@@ -34,7 +40,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 def shard_names(model: Pretrained) -> list[list[str]]:
     """Return the names of each shard's tensors.
 
-    There is a shard for the embedding, one for each block, one for the head, and then any that are copied.
+    There is a shard for the embedding, one for each block, and one for the head. `copied_shards` follow them.
     """
     outline = model.outline
     shards = [[f"{EMBEDDING}.weight"]]
@@ -48,11 +54,14 @@ def shard_names(model: Pretrained) -> list[list[str]]:
     with_head = list(outline.beside_head)
     if not model.confirm_tied():
         with_head.append(f"{HEAD}.weight")
-    return [*shards, with_head, *copied_shards(outline)]
+    return [*shards, with_head]
 
 
 def copied_shards(outline: Outline) -> list[list[str]]:
-    """Divide the tensors that are only passed on into shards that are small enough to hold in memory."""
+    """Divide the tensors that are only passed on into shards that are small enough to hold in memory.
+
+    A tensor that is larger has a shard to itself.
+    """
     shards: list[list[str]] = []
     room = 0
     for name, shape in outline.copied.items():
@@ -96,7 +105,7 @@ def json_bytes(value: object) -> bytes:
 
 
 class FolderWriter:
-    """Writes a folder one shard at a time, in the order of `shard_names`.
+    """Writes a folder one shard at a time, in the order of `shard_names` and then of `copied_shards`.
 
     Without a codec, every weight must be a float one.
     """
@@ -109,7 +118,7 @@ class FolderWriter:
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
         self.fp8_cache = False
-        self._fused = [list(group.rows_by_module) for group in model.outline.groups]
+        self._fused = [list(map(model.saved_name, group.rows_by_module)) for group in model.outline.groups]
 
     def state(self) -> dict[str, Any]:
         """Return JSON data from which `restore` can resume an interrupted run."""
@@ -142,6 +151,16 @@ class FolderWriter:
         share_fused_scales(tensors, self._fused)
         return self.shards.write(tensors)
 
+    def write_copies(self, names: Sequence[str]) -> Path:
+        """Write one of the `copied_shards`, and return its file. A large tensor is never held whole."""
+        checkpoint = self.model.checkpoint
+        name = names[0]
+        if name in checkpoint.schemes or math.prod(checkpoint.shapes[name]) <= _COPIED_SHARD_ELEMENTS:
+            return self.write({name: _read_copied(checkpoint, name) for name in names})
+        if len(checkpoint.shapes[name]) == 2 and name.endswith(".weight"):
+            self.schemes[name.removesuffix(".weight")] = None
+        return self.shards.copy({name: _as_read(checkpoint, name)})
+
     def finish(
         self, manifest: Manifest, files: Mapping[str, bytes], folds: Mapping[str, Fold] | None = None
     ) -> Manifest:
@@ -161,7 +180,10 @@ class FolderWriter:
         if scales is None or scales.folds:
             manifest = manifest.updated(folded_scales=True)
         written |= scales_files(scales)
-        return _complete_folder(self.folder, manifest, {**self.model.licences, **files, **written})
+        self.model.extra_files.copy_to(self.folder)
+        if unused := self.model.unused_tensors():
+            write_in_chunks(self.folder / UNUSED_TENSORS, unused)
+        return _complete_folder(self.folder, manifest, {**files, **written})
 
     def _quantization_config(self) -> dict[str, Any]:
         if self.codec is None:
@@ -169,6 +191,21 @@ class FolderWriter:
         patterns = self.codec in (own, compressed_tensors)
         quantized, ignored = loader_modules(self.model, self.schemes, patterns=patterns)
         return self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
+
+
+def _read_copied(checkpoint: Checkpoint, name: str) -> torch.Tensor:
+    """Only the outline's linears were checked against the format, so a quantized tower becomes floats."""
+    weight = checkpoint[name]
+    return weight if isinstance(weight, torch.Tensor) else dense(weight).to(checkpoint.dtype)
+
+
+def _as_read(checkpoint: Checkpoint, name: str) -> Stored:
+    """Return a lazy tensor in the dtype in which the checkpoint gives it."""
+    stored = checkpoint.entry(name)
+    if name in checkpoint.as_stored:
+        return stored
+    dtype = next(label for label, each in FLOATS.items() if each == checkpoint.dtype)
+    return replace(stored, dtype=dtype, fetch=partial(checkpoint.tensor, name))
 
 
 def update_folder(

@@ -6,6 +6,7 @@ bias is more likely a sign that the config is another model's.
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass, field
 
 from qtool.checkpoint import tensor_names
 from qtool.checkpoint.reader import Checkpoint
@@ -14,23 +15,44 @@ from qtool.errors import InputError
 _BUFFER = re.compile(r".*(rotary_emb\.\w+|\._extra_state|\.masked_bias)")
 _IN_DECODER = re.compile(r"(model\.(layers|embed_tokens|norm)|lm_head)\.")
 _BLOCK = re.compile(r"model\.layers\.(\d+)\.")
+_DRAFT_HEAD = re.compile(r"(model\.)?mtp\w*\.")
 
 
-def check_surplus(checkpoint: Checkpoint, expected: Collection[str], layers: int) -> None:
-    """Refuse the tensors that could be part of the model, and say which others are left out."""
-    left_out = []
+@dataclass(frozen=True)
+class Surplus:
+    """The names of the tensors that qtool's decoder does not run."""
+
+    towers: list[str] = field(default_factory=list)
+    drafts: list[str] = field(default_factory=list)
+    """These are of the heads that predict further tokens, for a server that speculates."""
+    unused: list[str] = field(default_factory=list)
+    """No loader of the language model has a place for these, and vLLM refuses a shard that holds one."""
+    idle: list[str] = field(default_factory=list)
+    """These hold nothing that was trained, such as rotary frequencies, which every loader computes anew."""
+
+
+def sort_surplus(checkpoint: Checkpoint, expected: Collection[str], layers: int) -> Surplus:
+    """Refuse the tensors that could be part of the model, and sort the others."""
+    surplus = Surplus()
     for name in checkpoint:
-        if name in expected or _BUFFER.fullmatch(name) or _is_idle_bias(checkpoint, name):
+        if name in expected:
             continue
         could_matter = name.endswith((".weight", ".bias")) or checkpoint.quantized
-        if could_matter and _IN_DECODER.match(name) and not _is_draft(checkpoint, name, layers):
+        if tensor_names.is_for_images(name):
+            surplus.towers.append(name)
+        elif _is_draft(checkpoint, name, layers):
+            surplus.drafts.append(name)
+        elif _BUFFER.fullmatch(name) or _is_idle_bias(checkpoint, name):
+            surplus.idle.append(name)
+        elif could_matter and _IN_DECODER.match(name):
             raise InputError(
                 f"{checkpoint.folder} holds {name}, for which its config.json has no place, so a loader "
                 "would run the model without it. Check that config.json belongs to these weights, "
                 "or remove the tensor if it is not meant."
             )
-        left_out.append(name)
-    tensor_names.report_left_out(left_out, "The checkpoint")
+        else:
+            surplus.unused.append(name)
+    return surplus
 
 
 def _is_idle_bias(checkpoint: Checkpoint, name: str) -> bool:
@@ -39,6 +61,8 @@ def _is_idle_bias(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def _is_draft(checkpoint: Checkpoint, name: str, layers: int) -> bool:
-    """Blocks that predict further tokens are numbered on from the model's last."""
+    """Such heads have a prefix of their own, or are blocks that are numbered on from the model's last."""
     block = _BLOCK.match(name)
-    return bool(checkpoint.config.get("num_nextn_predict_layers") and block and int(block[1]) >= layers)
+    if block and checkpoint.config.get("num_nextn_predict_layers"):
+        return int(block[1]) >= layers
+    return _DRAFT_HEAD.match(name) is not None

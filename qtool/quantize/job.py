@@ -155,6 +155,7 @@ class Job:
                 (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.files()
             ],
             "config": checkpoint.config,
+            "copied": list(self.model.outline.copied),
             "spec": self.plan.spec,
             "calibration": self.calibration.record() if self.calibration else None,
             "limits": (constraints.name, constraints.scale_dtype_name, constraints.one_static_scale),

@@ -79,20 +79,24 @@ class BlockLoop:
         first = self._resume(self.journal) if self.journal else 0
         progress("Quantizing", first, self.shard_count)
         for index in range(first, self.shard_count):
-            if index == 0:
-                weights = self._embedding()
-            elif index < self.head_shard:
-                weights = self._block(index - 1)
-            elif index == self.head_shard:
-                weights = self._head()
-            else:
-                weights = self._copied(self.copied_shards[index - self.head_shard - 1])
-            shard = self.writer.write(weights) if self.writer else None
-            del weights
+            shard = self._make_shard(index)
             if self.journal:
                 self._record(self.journal, index + 1, shard)
             memory.release()
             progress("Quantizing", index + 1, self.shard_count)
+
+    def _make_shard(self, index: int) -> Path | None:
+        """Return the shard's file, on the rank that writes it."""
+        if index > self.head_shard:
+            names = self.copied_shards[index - self.head_shard - 1]
+            return self.writer.write_copies(names) if self.writer else None
+        if index == 0:
+            weights = self._embedding()
+        elif index < self.head_shard:
+            weights = self._block(index - 1)
+        else:
+            weights = self._head()
+        return self.writer.write(weights) if self.writer else None
 
     def _choose_source(self) -> BlockSource:
         if not self.task.sequences:
@@ -126,9 +130,6 @@ class BlockLoop:
             self.solver.solve(outline.head, weights, self.block_source.head_inputs(outline.head, weights))
             memory.release()
         return weights
-
-    def _copied(self, names: list[str]) -> Weights:
-        return {name: self.model.checkpoint.tensor(name) for name in names} if self.writer else {}
 
     def _read(self, name: str, rows: slice = ALL) -> Tensor:
         return self.model.checkpoint.tensor(self.model.stored_name(name), rows).to(self.device)

@@ -82,18 +82,6 @@ def test_a_classifier_is_refused_for_its_missing_head(model):
         NativeModel(rename(model, lambda name: name.replace("lm_head", "score")))
 
 
-def test_gemma_3s_tower_is_among_the_warnings(qtool, tmp_path):
-    model = tiny.family(tmp_path / "m", "gemma3_text")
-    expected = tiny.transformers_logits(model)
-    rename(model, lambda name: f"language_model.{name}")
-    tiny.edit(model, lambda tensors: tensors.update({"vision_tower.head.weight": torch.ones(4, 4)}))
-    text = (model / "config.json").read_text()
-    (model / "config.json").write_text(f'{{"model_type": "gemma3", "text_config": {text}}}')
-    (warning,) = qtool("export", model, "--format", "hf", "-o", "out", "--json").json["warnings"]
-    assert "vision tower" in warning
-    assert tiny.transformers_logits("out").equal(expected)
-
-
 def save_shards(model, folder, *, trained):
     loaded = tiny.transformers_model(model)
     if trained:

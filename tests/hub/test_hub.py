@@ -59,6 +59,20 @@ def test_one_copy_of_the_weights(server, sharded):
     assert set(server.sent) == set(wanted)
 
 
+def test_the_files_that_an_output_passes_on_are_fetched_and_the_others_are_named(server, caplog):
+    extras = [
+        "preprocessor_config.json",
+        "modeling_acme.py",
+        "mtp.safetensors",
+        "audio_tokenizer/config.json",
+    ]
+    wanted = MODEL | {name: name.encode() for name in extras}
+    server.publish(REPO, wanted | dict.fromkeys([".env", "onnx/a.onnx", "onnx/b.onnx", "optimizer.pt"], b"x"))
+    with caplog.at_level("INFO"):
+        assert contents(hub.download(REPO)) == wanted
+    assert "are not downloaded: .env, onnx/, optimizer.pt." in caplog.text
+
+
 def test_named_templates_and_qtools_own_files_are_fetched(server):
     wanted = MODEL | {"additional_chat_templates/tool_use.jinja": b"{{ tools }}", "qtool.scales": b"scales"}
     server.publish(REPO, wanted | {"additional_chat_templates/deeper/other.jinja": b"x"})

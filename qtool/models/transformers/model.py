@@ -17,6 +17,7 @@ from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
 from qtool.models.outline import BlockOutline, Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, Pretrained
+from qtool.models.text_part import TextPart
 from qtool.models.transformers import building, roles
 from qtool.models.transformers.naming import Naming
 from qtool.models.transformers.probe import Probe
@@ -41,8 +42,13 @@ class TransformersModel(Pretrained):
         adapter: Path | None = None,
         trust_remote_code: bool = False,
         dequantize: bool = False,
+        text_part: TextPart | None = None,
     ) -> None:
+        """With a `text_part`, this is only the text model within the checkpoint."""
         stored = Checkpoint(path, dtype, params, keep_names=True, dequantize=dequantize)
+        if text_part:
+            stored = text_part.view_of(stored)
+        self._text_part = text_part
         self.family = stored.config["model_type"]
         if adapter:
             raise InputError(
@@ -56,6 +62,7 @@ class TransformersModel(Pretrained):
             adapter=None,
             trust_remote_code=trust_remote_code,
             dequantize=dequantize,
+            text_only=text_part is not None,
         )
         self._tokenizer_path = tokenizer
         self.checkpoint = stored

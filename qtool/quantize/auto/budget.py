@@ -162,7 +162,7 @@ def _checkpoint_sizing(model: Pretrained) -> Sizing:
 
     def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
         records = _RECORD_BYTES + _RECORD_BYTES_PER_MATRIX * len(shapes) + len(str(model.checkpoint.config))
-        files = sum(map(len, (model.tokenizer_files | model.licences).values()))
+        files = sum(map(len, model.tokenizer_files.values())) + model.extra_files.size()
         return records + files + model.outline.stored_bytes(schemes, itemsize, [HEAD] if tied else [])
 
     return Sizing(weight_bytes, output_bytes)

@@ -1,0 +1,64 @@
+"""--text-only gives the text model within a model that has towers, as transformers judges it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.helpers import tiny, wrappers
+from tests.helpers.quantizing import GPTQ
+
+pytestmark = pytest.mark.slow
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    ("family", "text_family"),
+    [
+        ("gemma3", "gemma3_text"),
+        ("mistral3", "mistral"),
+        ("qwen3_5_moe", "qwen3_5_moe_text"),
+        thorough("gemma4", "gemma4_text"),
+        thorough("idefics3", "llama"),
+        thorough("qwen3_5", "qwen3_5_text"),
+    ],
+)
+def test_the_text_model_has_the_whole_models_logits(qtool, tmp_path, family, text_family):
+    source = wrappers.write(tmp_path / "m", family)
+    assert qtool("export", source, "--text-only", "--format", "hf", "-o", "out", "--no-verify").code == 0
+    assert json.loads(Path("out/config.json").read_text())["model_type"] == text_family
+    assert not Path("out/preprocessor_config.json").exists()
+    assert_close(tiny.transformers_logits("out"), wrappers.text_logits(source))
+
+
+@pytest.mark.parametrize("family", ["idefics3", thorough("qwen3_5")])
+def test_the_text_model_is_calibrated_and_keeps_its_draft_head(qtool, tmp_path, family):
+    source = wrappers.write(tmp_path / "m", family)
+    expected = wrappers.text_logits(source)
+    tiny.edit(source, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128)}))
+    assert (
+        qtool("quantize", source, "--text-only", "--quant", GPTQ, "--for", "transformers", "-o", "out").code
+        == 0
+    )
+    assert "mtp.fc.weight" in Path("out/model.safetensors.index.json").read_text()
+
+    from transformers import AutoModelForCausalLM
+
+    found = AutoModelForCausalLM.from_pretrained("out")(torch.tensor([tiny.IDS])).logits[0].detach()
+    assert 0 < tiny.kl(expected, found) < 0.1
+
+
+def test_a_family_without_a_class_for_its_text_model_is_refused_by_name(qtool, tmp_path):
+    source = wrappers.write(tmp_path / "m", "qwen3_vl")
+    qtool("quantize", source, "--text-only", "--quant", "int8").refused(2, "qwen3_vl_text", "--text-only")
+
+
+def test_a_file_can_hold_the_text_model_of_a_family_that_the_decoder_lacks(qtool, tmp_path):
+    arguments = ["export", wrappers.write(tmp_path / "m", "idefics3"), "-o", "out.gguf", "--dry-run"]
+    qtool(*arguments).refused(2, "--text-only for the llama model")
+    assert qtool(*arguments, "--text-only").code == 0
