@@ -35,7 +35,7 @@ def why_it_cannot_be_listed():
     """Return the Hub's refusal, or None. Hugging Face's own client asks, so no fault of qtool counts."""
     api = HfApi()
     try:
-        commit = api.model_info(NAME).sha
+        commit = api.model_info(NAME, revision="main").sha
         list(api.list_repo_tree(NAME, revision=commit, recursive=True))
     except HfHubHTTPError as error:
         status = error.response.status_code
