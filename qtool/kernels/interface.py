@@ -4,13 +4,26 @@
 """
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import Protocol
+from typing import Literal, Protocol, assert_never
 
 import torch
 from torch import Tensor, nn
 
 from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
 from qtool.spec import Scheme
+
+GatedActivation = Literal["swiglu", "geglu"]
+
+
+def uses_gelu(activation: GatedActivation) -> bool:
+    """Return the flag by which the kernels tell GELU from SiLU. They have no third function."""
+    match activation:
+        case "swiglu":
+            return False
+        case "geglu":
+            return True
+        case unreachable:
+            assert_never(unreachable)
 
 
 class Packed(nn.Module):
@@ -79,7 +92,7 @@ class Kernel(Hashable, Protocol):
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
         """Return x W' + bias + residual, where x [tokens, columns] is first rounded as the scheme says."""
 
-    def rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+    def read_rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
         """Look up the rows `ids` as [tokens, columns], so that a tied embedding can share the head's data."""
 
 
@@ -93,11 +106,11 @@ class Ops(Hashable, Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """Return silu(gate) * up, where x holds the two side by side."""
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
+        """Return silu(gate) * up for SwiGLU, or gelu(gate) * up for GeGLU, with GELU in its tanh form.
 
-    def geglu(self, x: Tensor) -> Tensor:
-        """Return gelu(gate) * up, with GELU in its tanh form."""
+        x holds gate and up side by side.
+        """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 

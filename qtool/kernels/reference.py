@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels.interface import Packed
+from qtool.kernels.interface import GatedActivation, Packed, uses_gelu
 from qtool.numerics import grids
 from qtool.numerics.activations import round_activations
 from qtool.numerics.packing import pack_bits, unpack_bits
@@ -62,7 +62,7 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     return y if residual is None else y.add_(residual)
 
 
-def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     return _float_rows(w, ids.flatten(), dtype)
 
 
@@ -76,14 +76,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return normalized.to(x.dtype).mul_(weight)
 
 
-def swiglu(x: Tensor) -> Tensor:
+def gated_activation(x: Tensor, activation: GatedActivation) -> Tensor:
     gate, up = x.chunk(2, -1)
-    return F.silu(gate).mul_(up)
-
-
-def geglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return F.gelu(gate, approximate="tanh").mul_(up)
+    activated = F.gelu(gate, approximate="tanh") if uses_gelu(activation) else F.silu(gate)
+    return activated.mul_(up)
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:

@@ -132,7 +132,7 @@ def check_kernel(
         packed = kernel.pack(weight.to(device))
         plain = reference.pack(weight)
         ids = torch.tensor([[70, 3]])
-        yield kernel.rows(ids.to(device), packed, dtype), dense(weight[ids[0]])
+        yield kernel.read_rows(ids.to(device), packed, dtype), dense(weight[ids[0]])
 
         for tokens in _token_counts(kernel, on_gpu):
             x = noise(tokens, columns).to(dtype)
@@ -202,10 +202,10 @@ def _ops_results(
     x = noise(_ATTENTION_STEPS[-1].stop, width).to(rounded_to).to(device, dtype)
     gains = noise(width).to(rounded_to).to(device, dtype)
     yield ops.rms_norm(x[:3], gains, _EPS)
-    yield ops.swiglu(x[:3])
+    yield ops.gated_activation(x[:3], "swiglu")
     if form.needs_extra_ops:
         backward = torch.arange(width, dtype=torch.int32, device=device).flip(0)
-        yield ops.geglu(x[:3])
+        yield ops.gated_activation(x[:3], "geglu")
         yield ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], backward), 2.0, 1.5))
 
     angles = noise(_CACHE_CAPACITY, form.dim // 2).to(device)

@@ -141,14 +141,14 @@ class FusedCpuDecoder(nn.Module):
         long_rope = None
         if any(span.long_rope for span in step.spans):
             long_rope = torch.tensor([span.long_rope for span in step.spans], dtype=torch.int64)
-        output_rows = self._last_row if step.logit_rows is LAST_ROW else step.logit_indices()
+        output_tokens = self._last_row if step.logit_rows is LAST_ROW else step.logit_indices()
         return native.branches(
             x,
             step.positions,
             step.sequence_starts,
             step.slots,
             long_rope,
-            output_rows,
+            output_tokens,
             self.rope,
             self.table,
             self.weights,

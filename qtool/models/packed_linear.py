@@ -30,7 +30,7 @@ class PackedLinear(nn.Module):
 
     def rows(self, ids: Tensor) -> Tensor:
         """Look up rows of the weight, as an embedding does."""
-        return self.kernel.rows(ids, self.packed, self.dtype)
+        return self.kernel.read_rows(ids, self.packed, self.dtype)
 
 
 class ConcatLinear(nn.Module):

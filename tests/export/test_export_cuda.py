@@ -85,7 +85,7 @@ def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
     mixed_qkv = ["int4_matmul", "gemv", "int4_matmul", *["copy_rows"] * 3]
     assert names == [
         *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
-        *("rms_norm", "int4_matmul", "swiglu", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
+        *("rms_norm", "int4_matmul", "gated_activation", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
     ]
 
 

@@ -87,16 +87,16 @@ def products(turn, everything):
             triton_kernel.matmul(
                 empty(tokens, COLUMNS, dtype=dtype), packed(triton_kernel, scheme, dtype), None, None
             )
-    triton_kernel.rows(empty(1, 2, dtype=torch.int64), packed(triton_kernel, INT4[1], dtype), dtype)
+    triton_kernel.read_rows(empty(1, 2, dtype=torch.int64), packed(triton_kernel, INT4[1], dtype), dtype)
 
 
 def between(turn, everything):
     dtype = DTYPES[turn % 2]
     x = empty(2, 4096, dtype=dtype)
-    ops.join([ops.swiglu(ops.rms_norm(x, x[0], 1e-5))])
+    ops.join([ops.gated_activation(ops.rms_norm(x, x[0], 1e-5), "swiglu")])
     ops.add(x, ops.rescale(ops.reorder(x, empty(4096, dtype=torch.int32)), 2.0, 30.0))
     if everything or turn == 2:
-        ops.geglu(x)
+        ops.gated_activation(x, "geglu")
     for dim, fp8 in [(128, False), (128, True), (64, False), (256, False)][:: 1 if everything else 4] + [
         (128, True)
     ] * (turn == 1):

@@ -176,19 +176,19 @@ def test_rows_are_exact(kernel, form):
     ids = torch.tensor([[36, 0, 16, 1, 15, 5, 5, 27]]).repeat_interleave(2, 1)[:, ::2]
     for (groupsize, columns), dtype in itertools.product(GROUPS, DTYPES):
         w = make_weight(form, 37, columns, groupsize, dtype)
-        assert torch.equal(kernel.rows(ids, kernel.pack(w), torch.float32), dense(w)[ids[0]])
+        assert torch.equal(kernel.read_rows(ids, kernel.pack(w), torch.float32), dense(w)[ids[0]])
 
 
 def test_every_fp16_value_is_widened_exactly(path):
     w = torch.arange(-(2**15), 2**15).short().view(torch.float16).view(32, -1)
-    read = cpu_kernel.rows(torch.arange(32)[None], cpu_kernel.pack(w), torch.float32)
+    read = cpu_kernel.read_rows(torch.arange(32)[None], cpu_kernel.pack(w), torch.float32)
     torch.testing.assert_close(read, w.float(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_every_fp8_value_is_widened_exactly(path):
     codes = torch.arange(256).to(torch.uint8).view(32, -1)
     w = QuantizedWeight(codes, torch.ones(32, 1), None, Scheme(bits=8, groupsize=None, type="fp"))
-    read = cpu_kernel.rows(torch.arange(32)[None], cpu_kernel.pack(w), torch.float32)
+    read = cpu_kernel.read_rows(torch.arange(32)[None], cpu_kernel.pack(w), torch.float32)
     torch.testing.assert_close(read, codes.view(FP8).float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -236,7 +236,7 @@ def test_wrong_arguments_are_refused(path):
     x = torch.randn(2, 96)
     for ids in ([19], [-1], [0, 2**32], []):
         with pytest.raises(ValueError, match="token"):
-            cpu_kernel.rows(torch.tensor([ids], dtype=torch.int64), packed, torch.float32)
+            cpu_kernel.read_rows(torch.tensor([ids], dtype=torch.int64), packed, torch.float32)
     wrong = [(bad, None, None) for bad in (x.half(), x[:0], x[None], x[:, :48], x[:, :95])]
     for given, bias, residual in [*wrong, (x, torch.ones(18), None), (x, None, torch.ones(1, 19))]:
         with pytest.raises(ValueError, match="qtool"):
@@ -250,14 +250,14 @@ def test_norm_and_swiglu(kernel, shape):
     gains = torch.randn(width)
     assert_close(kernel.rms_norm(x, gains, EPS), F.rms_norm(x.double(), (width,), gains.double(), EPS), 2e-6)
     up = torch.randn(shape)
-    assert_close(kernel.swiglu(torch.cat([x, up], 1)), F.silu(x.double()) * up, 2e-6)
+    assert_close(kernel.gated_activation(torch.cat([x, up], 1), "swiglu"), F.silu(x.double()) * up, 2e-6)
 
 
 def test_norm_and_swiglu_keep_zero_and_nan(kernel):
     x = torch.zeros(2, 40)
     x[1, 3] = torch.nan
     normed = kernel.rms_norm(x, torch.ones(40), EPS)
-    gated = kernel.swiglu(x)
+    gated = kernel.gated_activation(x, "swiglu")
     assert not normed[0].any() and normed[1].isnan().all()
     assert gated.nonzero().tolist() == [[1, 3]] and gated[1, 3].isnan()
 
@@ -269,10 +269,10 @@ def test_the_reference_in_a_gpus_dtypes(dtype):
     for form in FORMS:
         w = make_weight(form, 37, 96, 32, dtype)
         y = reference.matmul(x, reference.pack(w), bias, residual)
-        assert y.dtype == reference.rows(torch.tensor([[3]]), reference.pack(w), dtype).dtype == dtype
+        assert y.dtype == reference.read_rows(torch.tensor([[3]]), reference.pack(w), dtype).dtype == dtype
         assert_product(y, x, w, bias, residual, precision=2 * eps)
     normed = reference.rms_norm(x * 1000, x[0], EPS)  # The squares overflow fp16.
-    gated = reference.swiglu(x)
+    gated = reference.gated_activation(x, "swiglu")
     assert normed.dtype == gated.dtype == dtype
     assert_close(normed, F.rms_norm(x.double(), (96,), x[0].double()), 2 * eps)
     assert_close(gated, F.silu(x[:, :48].double()) * x[:, 48:], 2 * eps)

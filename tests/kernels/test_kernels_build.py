@@ -45,7 +45,7 @@ def test_a_path_that_cannot_run_is_refused(monkeypatch):
         with pytest.raises(InputError, match=f"QTOOL_CPU_PATH is '{name}'.*portable"):
             native.path()
         with pytest.raises(RuntimeError, match="QTOOL_CPU_PATH"):
-            cpu_kernel.swiglu(torch.ones(1, 2))
+            cpu_kernel.gated_activation(torch.ones(1, 2), "swiglu")
 
 
 def test_grouped_fp8_is_left_to_the_reference():

@@ -24,7 +24,11 @@ def untried(monkeypatch):
 
 def stand_in(monkeypatch, kernel, matmul=reference.matmul):
     monkeypatch.setattr(kernel, "missing", lambda device: None)
-    for name, function in {"pack": reference.pack, "rows": reference.rows, "matmul": matmul}.items():
+    for name, function in {
+        "pack": reference.pack,
+        "read_rows": reference.read_rows,
+        "matmul": matmul,
+    }.items():
         monkeypatch.setattr(kernel, name, function)
 
 
@@ -116,7 +120,7 @@ def test_only_wrong_attention_gives_way_to_torch(monkeypatch, caplog, forgets):
     monkeypatch.setattr(ops, "new_cache", reference.new_cache)
     monkeypatch.setattr(ops, "attention", attention)
     monkeypatch.setattr(ops, "rms_norm", reference.rms_norm)
-    monkeypatch.setattr(ops, "swiglu", reference.swiglu)
+    monkeypatch.setattr(ops, "gated_activation", reference.gated_activation)
     assert Backend(gpu.DEVICE, torch.float32, kind="xpu").ops is (reference if forgets else ops)
     assert ("triton-ops kernel is wrong" in caplog.text) == forgets
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from qtool.export.aoti.launch_recording import Program, storage_id
 from qtool.kernels.cpu.arena import Arena
 from qtool.kernels.gpu.driver import Argument
-from qtool.kernels.gpu.launch import round_up
+from qtool.kernels.sizes import round_up
 from qtool.models.cache import Cache
 
 _ALIGNMENT = 256  # The driver aligns its own allocations to this many bytes.

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from qtool.export.executorch.delegate import Filter, linear, make_filter, narrow
 from qtool.export.executorch.rounding import SPAN
 from qtool.kernels import Backend, Kernel, Ops, Packed, reference
+from qtool.kernels.interface import GatedActivation, uses_gelu
 from qtool.models.packed_linear import PackedLinear
 from qtool.numerics.weight import Weight
 
@@ -117,13 +118,11 @@ class Xnnpack(Backend):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return x * torch.rsqrt(self._mean(x * x) + eps) * weight
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def gated_activation(self, x: Tensor, activation: GatedActivation) -> Tensor:
         gate, up = _halves(x, 1)
+        if uses_gelu(activation):
+            return gate * torch.sigmoid((gate * gate * _GELU_A + _GELU_B) * gate) * up
         return gate * torch.sigmoid(gate) * up
-
-    def geglu(self, x: Tensor) -> Tensor:
-        gate, up = _halves(x, 1)
-        return gate * torch.sigmoid((gate * gate * _GELU_A + _GELU_B) * gate) * up
 
     add = staticmethod(reference.add)
     rescale = staticmethod(reference.rescale)

@@ -11,6 +11,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from qtool.kernels.sizes import round_up
+
 ALIGNMENT = 64  # Each tensor in an arena starts on a cache line.
 _HUGE_PAGE = 2 << 20
 
@@ -21,7 +23,7 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux
 
 def aligned(size: int) -> int:
     """Round a size in bytes up to a multiple of ALIGNMENT."""
-    return size + -size % ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 def _map(size: int, flags: int, advice: str) -> mmap.mmap:

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference
 from qtool.kernels.cpu import arena, native
-from qtool.kernels.interface import Packed
+from qtool.kernels.interface import GatedActivation, Packed, uses_gelu
+from qtool.kernels.sizes import round_up
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
@@ -35,13 +36,9 @@ def supports(
     return native.load_or_reason()
 
 
-def _round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
-
-
 def _to_panels(matrix: Tensor) -> Tensor:
     """Turn [rows, columns] into [panels, columns, PANEL]. The last panel is padded with zeros."""
-    rows = _round_up(len(matrix), PANEL)
+    rows = round_up(len(matrix), PANEL)
     if rows > len(matrix):
         matrix = F.pad(matrix, (0, 0, 0, rows - len(matrix)))
     return arena.contiguous(matrix.reshape(rows // PANEL, PANEL, -1).transpose(1, 2))
@@ -92,7 +89,7 @@ class WeightFormat(NamedTuple):
 def format_of(w: Packed) -> WeightFormat:
     if w.scheme is None:
         return WeightFormat(rounding=0, bits=0, rows=w.rows)
-    bits = 0 if w.scheme.type == FLOAT8 else _round_up(w.bits, 4)
+    bits = 0 if w.scheme.type == FLOAT8 else round_up(w.bits, 4)
     return WeightFormat(rounding=ROUNDINGS.index(w.scheme.activations), bits=bits, rows=w.rows)
 
 
@@ -100,14 +97,14 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     if residual is not None:
         residual = residual.contiguous()
     rounding, bits, rows = format_of(w)
-    return native.linear(
+    return native.packed_linear(
         x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, rounding, bits, rows
     )
 
 
-def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     """The result is float32, as all the activations are on a CPU."""
-    return native.rows(ids, w.data, w.scales, w.zeros, format_of(w).bits, w.rows, w.columns)
+    return native.packed_rows(ids, w.data, w.scales, w.zeros, format_of(w).bits, w.rows, w.columns)
 
 
 def new_cache(
@@ -120,8 +117,8 @@ def new_cache(
         # Keys with large biases need fp16's three extra bits more than they need bf16's range. A block that
         # could leave fp16's range asks for float32 (models/cache_range.py).
         dtype = torch.float16
-    key_and_value = dim + _round_up(dim, PANEL)
-    return torch.empty(kv_heads * _round_up(capacity, PANEL) * key_and_value, dtype=dtype)
+    key_and_value = dim + round_up(dim, PANEL)
+    return torch.empty(kv_heads * round_up(capacity, PANEL) * key_and_value, dtype=dtype)
 
 
 def stub(dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -129,33 +126,13 @@ def stub(dtype: torch.dtype = torch.uint8) -> Tensor:
     return torch.zeros(STUB_BYTES // dtype.itemsize, dtype=dtype)
 
 
-def geglu(x: Tensor) -> Tensor:
-    return native.gated_activation(x, gelu=1)
+def gated_activation(x: Tensor, activation: GatedActivation) -> Tensor:
+    return native.gated_activation(x, gelu=int(uses_gelu(activation)))
 
 
-def attention(
-    qkv: Tensor,
-    input_pos: Tensor,
-    rope: Tensor,
-    cache: Tensor,
-    q_norm: Tensor | None,
-    k_norm: Tensor | None,
-    heads: int,
-    kv_heads: int,
-    window: int,
-    eps: float,
-    kv_scales: Tensor | None = None,
-    softcap: float = 0.0,
-) -> Tensor:
-    """The op's schema calls the last argument `cap`."""
-    return native.attention(
-        qkv, input_pos, rope, cache, q_norm, k_norm, heads, kv_heads, window, eps, kv_scales, cap=softcap
-    )
-
-
+attention = native.cached_attention
 rescale = native.rescale
 rms_norm = native.rms_norm
-swiglu = native.gated_activation
 
 # Torch's own ops serve for these. They run only where the branches are not fused.
 add = reference.add

@@ -34,37 +34,36 @@ def _define(name: str, arguments: str, result_shape: ResultShape) -> Any:
 # csrc/ops.cpp implements these ops, and csrc/kernels.h describes the kernels that they call.
 # An op with a cache or a state writes to it, but does not declare that.
 # No other op reads that memory, and an export would copy a tensor that was declared as written.
-linear = _define(
+packed_linear = _define(
     "packed_linear",
     "Tensor x, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? residual, "
     "Tensor? input_scale, int rounding, int bits, int rows",
     lambda call: (call.x.shape[0], call.rows),
 )
-rows = _define(
+packed_rows = _define(
     "packed_rows",
     "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
     lambda call: (call.ids.numel(), call.columns),
 )
-# Each op's first string is its name in the C++ and in artifacts, which Python's name may not match. So look
-# in csrc/ for `normalize` to find `rms_norm`, and for `swiglu` to find `gated_activation`.
-rms_norm = _define("normalize", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
+rms_norm = _define("rms_norm", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
 # This is SwiGLU, or GeGLU if `gelu` is 1.
 gated_activation = _define(
-    "swiglu", "Tensor x, int gelu=0", lambda call: (call.x.shape[0], call.x.shape[1] // 2)
+    "gated_activation", "Tensor x, int gelu", lambda call: (call.x.shape[0], call.x.shape[1] // 2)
 )
 rescale = _define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
-# The argument `cap` is what Python calls the scores' `softcap`.
-attention = _define(
+cached_attention = _define(
     "cached_attention",
     "Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, Tensor? k_norm, "
-    "int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float cap=0.0",
+    "int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float softcap=0.0",
     lambda call: (call.qkv.shape[0], call.heads * call.rope.shape[1]),
 )
 branches = _define(
     "branches",
     "Tensor x, Tensor positions, Tensor? sequence_starts, Tensor? slots, Tensor? long_rope, "
-    "Tensor? output_rows, Tensor rope, Tensor table, Tensor weights, Tensor cache, float eps",
-    lambda call: call.x.shape if call.output_rows is None else (call.output_rows.shape[0], call.x.shape[1]),
+    "Tensor? output_tokens, Tensor rope, Tensor table, Tensor weights, Tensor cache, float eps",
+    lambda call: (
+        call.x.shape if call.output_tokens is None else (call.output_tokens.shape[0], call.x.shape[1])
+    ),
 )
 
 # csrc/artifact_ops.cpp says what these two do.

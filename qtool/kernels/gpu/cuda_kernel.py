@@ -11,12 +11,12 @@ from qtool.kernels.gpu import driver
 from qtool.kernels.gpu.launch import (
     WARP_SIZE,
     Launch,
-    ceil_div,
     is_aligned,
     is_nvidia,
     multiprocessors_to_fill,
 )
 from qtool.kernels.interface import Packed, check_shapes
+from qtool.kernels.sizes import ceil_div
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.grids import INTEGER
@@ -185,7 +185,7 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     return y
 
 
-def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
     Launch(
         "cuda.int4_rows",

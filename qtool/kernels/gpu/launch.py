@@ -194,11 +194,3 @@ def multiprocessors_to_fill(device: torch.device) -> int:
 def without_source_paths() -> AbstractContextManager[None]:
     """Make Triton leave out its line tables, which name the folder that qtool is installed in."""
     return environment(TRITON_DISABLE_LINE_INFO="1")
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple

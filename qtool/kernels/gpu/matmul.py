@@ -43,14 +43,14 @@ def _levels(words, zero_point, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _dequantize_plane(words, scales, zeros, rows, slab, lanes, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
-    """Return one plane's weights, (code - zero) * scale, as float32. `lanes` number its columns."""
+def _dequantize_plane(words, scales, zeros, rows, slab, in_plane, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
+    """Return one plane's weights, (code - zero) * scale, as float32. `in_plane` counts its columns from 0."""
     slab_start = slab * LAYOUT.slab_width
     if LAYOUT.span_width % LAYOUT.plane_width == 0:
         # The plane lies in one group. All the planes of a span name the same address, and so share one load.
         columns = slab_start + PLANE * LAYOUT.plane_width // LAYOUT.span_width * LAYOUT.span_width
     else:
-        columns = slab_start + PLANE * LAYOUT.plane_width + lanes
+        columns = slab_start + PLANE * LAYOUT.plane_width + in_plane
     group_offsets = columns // LAYOUT.group_size * LAYOUT.padded_rows + rows
     if zeros is None:
         weights = _levels(words, (1 << LAYOUT.bits) / 2, PLANE, LAYOUT)
@@ -112,14 +112,14 @@ def gemv(
     """
     MIDDLE: tl.constexpr = (1 << LAYOUT.bits) / 2  # This is a symmetric grid's zero point.
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    lanes = tl.arange(0, LAYOUT.plane_width)[None, None, :]
+    in_plane = tl.arange(0, LAYOUT.plane_width)[None, None, :]
     sums = tl.full((BLOCK_ROWS, BLOCK_SLABS), 0, tl.float32)
     for first_slab in range(0, LAYOUT.slabs, BLOCK_SLABS):
         slabs = first_slab + tl.arange(0, BLOCK_SLABS)[None, :]
         # Past the end, the last slab is read again and meets zeros in x. So the weights' load needs no mask.
         stored_slabs = tl.minimum(slabs, LAYOUT.slabs - 1)
         stored_rows = (stored_slabs * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
-        words = tl.load(data + stored_rows[:, :, None] * LAYOUT.plane_width + lanes)
+        words = tl.load(data + stored_rows[:, :, None] * LAYOUT.plane_width + in_plane)
 
         for span_start in tl.static_range(
             0, tl.constexpr(LAYOUT.slab_width), tl.constexpr(LAYOUT.span_width)
@@ -129,7 +129,7 @@ def gemv(
             for plane in tl.static_range(
                 span_start // LAYOUT.plane_width, (span_start + LAYOUT.span_width) // LAYOUT.plane_width
             ):
-                columns = (slabs[:, :, None] * LAYOUT.planes + plane) * LAYOUT.plane_width + lanes
+                columns = (slabs[:, :, None] * LAYOUT.planes + plane) * LAYOUT.plane_width + in_plane
                 # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
                 columns = tl.broadcast_to(columns, words.shape)
                 inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
@@ -170,22 +170,22 @@ def gemm(
     """
     tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
-    lanes = tl.arange(0, LAYOUT.plane_width)
+    in_plane = tl.arange(0, LAYOUT.plane_width)
     # Past the end, the last token is read again, so that loads need no mask. Its results are not stored.
     x += tl.minimum(tokens, token_count - 1).to(tl.int64)[None, :] * LAYOUT.columns
 
     sums = tl.full((BLOCK_ROWS, BLOCK_TOKENS), 0, tl.float32)
     for slab in range(first_slab, end_slab):
         stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
-        words = tl.load(data + stored_rows * LAYOUT.plane_width + lanes[None, :])
+        words = tl.load(data + stored_rows * LAYOUT.plane_width + in_plane[None, :])
         for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
-            columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + lanes[:, None]
+            columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[:, None]
             if LAYOUT.columns % LAYOUT.slab_width == 0:
                 inputs = tl.load(x + columns)
             else:
                 inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0)
             weights = _dequantize_plane(
-                words, scales, zeros, rows[:, None], slab, lanes[None, :], PLANE=plane, LAYOUT=LAYOUT
+                words, scales, zeros, rows[:, None], slab, in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
             )
             # "ieee" keeps tensor cores from cutting float32 operands to TF32.
             sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
@@ -216,15 +216,15 @@ def byte_gemm(
     """
     tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
-    lanes = tl.arange(0, LAYOUT.slab_width)
+    in_slab = tl.arange(0, LAYOUT.slab_width)
     stored_tokens = tl.minimum(tokens, token_count - 1)
     x += stored_tokens.to(tl.int64)[None, :] * (LAYOUT.slabs * LAYOUT.slab_width)
 
     sums = tl.full((BLOCK_ROWS, BLOCK_TOKENS), 0, tl.float32 if LAYOUT.fp8 else tl.int32)
     for slab in range(first_slab, end_slab):
         stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
-        weights = tl.load(data + stored_rows * LAYOUT.slab_width + lanes[None, :])
-        inputs = tl.load(x + slab * LAYOUT.slab_width + lanes[:, None])
+        weights = tl.load(data + stored_rows * LAYOUT.slab_width + in_slab[None, :])
+        inputs = tl.load(x + slab * LAYOUT.slab_width + in_slab[:, None])
         if not LAYOUT.fp8:
             sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
         elif HAS_FP8:
@@ -265,11 +265,11 @@ def read_rows(ids, data, scales, zeros, y, LAYOUT: tl.constexpr):
     """Dequantize one slab of the row that a token's id names. An id out of range reads the nearest row."""
     token = tl.program_id(0).to(tl.int64)
     slab = tl.program_id(1)
-    lanes = tl.arange(0, LAYOUT.plane_width)
+    in_plane = tl.arange(0, LAYOUT.plane_width)
     row = tl.minimum(tl.maximum(tl.load(ids + token), 0), LAYOUT.rows - 1)
-    words = tl.load(data + (slab * LAYOUT.padded_rows + row) * LAYOUT.plane_width + lanes)
+    words = tl.load(data + (slab * LAYOUT.padded_rows + row) * LAYOUT.plane_width + in_plane)
     for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
-        columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + lanes
-        weights = _dequantize_plane(words, scales, zeros, row, slab, lanes, PLANE=plane, LAYOUT=LAYOUT)
+        columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane
+        weights = _dequantize_plane(words, scales, zeros, row, slab, in_plane, PLANE=plane, LAYOUT=LAYOUT)
         target = y + token * LAYOUT.columns + columns
         tl.store(target, weights.to(y.dtype.element_ty), mask=columns < LAYOUT.columns)

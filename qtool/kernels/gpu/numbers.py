@@ -60,6 +60,6 @@ def from_e4m3(code):
 
 
 @triton.jit
-def softcap(x, CAP: tl.constexpr):
-    """Return CAP * tanh(x / CAP), by tanh(z) = 2 sigmoid(2z) - 1, since Triton has no portable tanh."""
-    return tl.sigmoid(x * (2 / CAP)) * (2 * CAP) - CAP
+def softcap(x, SOFTCAP: tl.constexpr):
+    """Return SOFTCAP * tanh(x / SOFTCAP). Triton has no portable tanh, so tanh(z) = 2 sigmoid(2z) - 1."""
+    return tl.sigmoid(x * (2 / SOFTCAP)) * (2 * SOFTCAP) - SOFTCAP

@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.kernels.gpu.launch import MAX_REGISTERS, Launch, ceil_div
+from qtool.kernels.gpu.launch import MAX_REGISTERS, Launch
+from qtool.kernels.interface import GatedActivation, uses_gelu
+from qtool.kernels.sizes import ceil_div
 
 NAME = "triton-ops"
 
@@ -52,24 +54,16 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def _gated_activation(x: Tensor, gelu: bool) -> Tensor:
+def gated_activation(x: Tensor, activation: GatedActivation) -> Tensor:
     width = x.shape[1] // 2
     y = x.new_empty(len(x), width)
     Launch(
-        "pointwise.swiglu",
+        "pointwise.gated_activation",
         grid=(len(x), ceil_div(width, _BLOCK)),
         arguments=(x.contiguous(), y),
-        constants={"WIDTH": width, "GELU": gelu, "BLOCK": _BLOCK},
+        constants={"WIDTH": width, "GELU": uses_gelu(activation), "BLOCK": _BLOCK},
     ).run()
     return y
-
-
-def swiglu(x: Tensor) -> Tensor:
-    return _gated_activation(x, gelu=False)
-
-
-def geglu(x: Tensor) -> Tensor:
-    return _gated_activation(x, gelu=True)
 
 
 def _elementwise(

@@ -27,7 +27,7 @@ def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def swiglu(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
+def gated_activation(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
     """y = activation(gate) * up, where x holds gate and up side by side.
 
     SiLU is g sigmoid(g), and GELU in its tanh form is g sigmoid(2 sqrt(2 / pi) (g + 0.044715 g^3)).

@@ -26,12 +26,11 @@ from qtool.kernels.gpu import tuning
 from qtool.kernels.gpu.launch import (
     MAX_REGISTERS,
     Launch,
-    ceil_div,
     is_nvidia,
     multiprocessors_to_fill,
-    round_up,
 )
 from qtool.kernels.interface import Packed, check_shapes
+from qtool.kernels.sizes import ceil_div, round_up
 from qtool.numerics.weight import Weight
 from qtool.spec.grids import FLOAT8, INTEGER
 from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
@@ -330,7 +329,7 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     return run(tile)
 
 
-def rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     layout = _layout(w.scheme, w.rows, w.columns)
     y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
     Launch(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, assert_never
+from typing import TYPE_CHECKING
 
 from qtool.models.branch import Norm
 from qtool.models.linears import InputGroup, LinearInfo, Role
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from qtool.kernels import Ops
+    from qtool.kernels.interface import GatedActivation
     from qtool.models.step import Step
 
 
@@ -23,7 +24,7 @@ class GatedMlp(Mixer):
     block: int
     input_norm: Norm
     intermediate: int
-    activation: Literal["swiglu", "geglu"] = "swiglu"
+    activation: GatedActivation = "swiglu"
     bias: bool = False
     stacked: bool = False
     """Whether the checkpoint stores gate and up as one tensor."""
@@ -54,11 +55,5 @@ class GatedMlp(Mixer):
     def forward(
         self, x: Tensor, step: Step, *, state: None, parameters: object, linear: Multiply, ops: Ops
     ) -> Tensor:
-        match self.activation:
-            case "swiglu":
-                gated = ops.swiglu(linear(self.in_proj, x))
-            case "geglu":
-                gated = ops.geglu(linear(self.in_proj, x))
-            case unreachable:
-                assert_never(unreachable)
+        gated = ops.gated_activation(linear(self.in_proj, x), self.activation)
         return linear(self.out_proj, gated)

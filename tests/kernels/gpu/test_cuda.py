@@ -66,7 +66,7 @@ def test_every_weight_is_converted_exactly(fake, form, groupsize, dtype):
     w, ids = gpu.weight(form, 130, 64, groupsize, dtype), torch.arange(130)[None]
     expected = dense(w).to(dtype)
     assert torch.equal(
-        cuda_kernel.rows(ids.to(DEVICE), cuda_kernel.pack(w.to(DEVICE)), dtype).cpu(), expected
+        cuda_kernel.read_rows(ids.to(DEVICE), cuda_kernel.pack(w.to(DEVICE)), dtype).cpu(), expected
     )
     size = 8 if groupsize else 32
     assert torch.equal(

@@ -143,7 +143,9 @@ def test_wrong_shapes_are_refused():
 @pytest.mark.parametrize("form, groupsize, rows, columns", WEIGHTS)
 def test_rows_are_exact(form, groupsize, rows, columns):
     w, ids = gpu.weight(form, rows, columns, groupsize, HALVES[1]), torch.tensor([[6, 2]], device=DEVICE)
-    assert torch.equal(kernel.rows(ids, kernel.pack(w.to(DEVICE)), torch.float32).cpu(), dense(w)[[6, 2]])
+    assert torch.equal(
+        kernel.read_rows(ids, kernel.pack(w.to(DEVICE)), torch.float32).cpu(), dense(w)[[6, 2]]
+    )
 
 
 def test_tuning_is_asked_for_once_and_then_remembered(tmp_path, monkeypatch):

@@ -36,7 +36,8 @@ def test_pointwise(dtype):
     x, gains = (torch.randn(shape).to(dtype) for shape in ((3, 2100), 2100))
     normed = F.rms_norm(x.float(), (2100,), gains.float(), EPS)
     assert distance(ops.rms_norm(x.to(DEVICE), gains.to(DEVICE), EPS), normed) < CONSTRAINTS[dtype] / 4
-    assert distance(ops.swiglu(x.to(DEVICE)), reference.swiglu(x.float())) < CONSTRAINTS[dtype] / 4
+    gated = ops.gated_activation(x.to(DEVICE), "swiglu")
+    assert distance(gated, reference.gated_activation(x.float(), "swiglu")) < CONSTRAINTS[dtype] / 4
     assert torch.equal(ops.join([part.contiguous().to(DEVICE) for part in x.split(1030, 1)]).cpu(), x)
 
 

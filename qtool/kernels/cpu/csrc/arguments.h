@@ -128,7 +128,7 @@ inline Attention checked_attention(const AttentionArguments& given) {
 class Positions {
  public:
   Positions(AtenTensorHandle handle, int64_t tokens) : tensor_(handle) {
-    require(tensor_.is_int64_row() && tensor_.numel() == tokens, "input_pos must be int64, one for each token");
+    require(tensor_.is_int64_list() && tensor_.numel() == tokens, "input_pos must be int64, one for each token");
   }
 
   int64_t first() const { return tensor_.int64_at(0); }

@@ -73,19 +73,19 @@ AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHa
   const Step step{
       .x = input.data,
       .tokens = input.tokens,
-      .sequences = {{.first_row = 0, .tokens = input.tokens, .start = start, .cache = cache, .rope = tables}},
-      .output_rows = last_of_each_row(Tensor(tokens), input.tokens),
+      .sequences = {{.first_token = 0, .tokens = input.tokens, .start = start, .cache = cache, .rope = tables}},
+      .output_tokens = last_of_each_row(Tensor(tokens), input.tokens),
   };
   const Kernels& kernels = chosen_kernels();
-  float* const y = new_result(step.output_rows.size(), input.width, result);
+  float* const y = new_result(step.output_tokens.size(), input.width, result);
 
   if (needs_long_factors != record.has_long_factors && start > 0) {
     // Either the old sequence or the new one is short, so all that they share lies within the original length.
     const Step earlier_tokens{
         .x = kept_inputs,
         .tokens = start,
-        .sequences = {{.first_row = 0, .tokens = start, .start = 0, .cache = cache, .rope = tables}},
-        .output_rows = {},
+        .sequences = {{.first_token = 0, .tokens = start, .start = 0, .cache = cache, .rope = tables}},
+        .output_tokens = {},
     };
     run_branches(kernels, decoder, earlier_tokens, /*y=*/nullptr);
   }

@@ -30,11 +30,11 @@ struct KvCache {
   const int64_t positions = round_up(op.capacity, kPanel);
   const int64_t padded_dim = round_up(op.head_dim, kPanel);
 
-  // These two return the address of the first element of a position's key or value. `lane` is the position's place in
-  // its panel, 0 to 15.
+  // These two return the address of the first element of a position's key or value.
   uint8_t* keys(int64_t kv_head, int64_t position) const {
-    const int64_t lane = position % kPanel;
-    return op.cache + ((kv_head * positions + position - lane) * op.head_dim + lane) * size_of(Type);
+    const int64_t place_in_panel = position % kPanel;
+    const int64_t panel_start = kv_head * positions + position - place_in_panel;
+    return op.cache + (panel_start * op.head_dim + place_in_panel) * size_of(Type);
   }
 
   uint8_t* values(int64_t kv_head, int64_t position) const {
@@ -63,7 +63,7 @@ struct KvCache {
 void normalize_and_rotate(const Attention& op, const float* x, const float* norm_weight, int64_t position, float scale,
                           float* y) {
   if (norm_weight) {
-    rms_norm_row(x, norm_weight, op.eps, op.head_dim, y);
+    rms_norm_of_one(x, norm_weight, op.eps, op.head_dim, y);
     x = y;
   }
   const int64_t half = op.head_dim / 2;
@@ -93,40 +93,40 @@ void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t to
   }
 }
 
-// A tile of few rows leaves registers for more panels. The registers hold the sums of a full tile, so
-// rows * panels <= kQueriesPerTile * kFloatTile.panels. Each panel is read as a stream of its own, so where 4 or more
-// fit, the tile takes kPrefetchStreams, which is at most 4. Otherwise it takes 2 if it has at most half the rows.
-constexpr int panels_per_tile(int rows) {
-  const int panels_that_fit = kQueriesPerTile * kFloatTile.panels / rows;
+// A tile of few queries leaves registers for more panels. The registers hold the sums of a full tile, so
+// queries * panels <= kQueriesPerTile * kFloatTile.panels. Each panel is read as a stream of its own, so where 4 or
+// more fit, the tile takes kPrefetchStreams, which is at most 4. Otherwise it takes 2 if it is at most half full.
+constexpr int panels_per_tile(int queries) {
+  const int panels_that_fit = kQueriesPerTile * kFloatTile.panels / queries;
   if (panels_that_fit >= 4) return kPrefetchStreams;
-  return 2 * rows <= kQueriesPerTile ? 2 : 1;
+  return 2 * queries <= kQueriesPerTile ? 2 : 1;
 }
 
-// y [rows][16 panels] = x [rows][columns] times the transpose of some panels of the cache. Each panel is
-// [columns][16]. The strides count elements.
+// y [queries][16 panels] = x [queries][columns] times the transpose of some panels of the cache, which stand for a
+// linear's weight. Each panel is [columns][16]. The strides count elements.
 template <Float Type>
-void multiply_by_cache(const float* x, int64_t x_stride, int64_t rows, const uint8_t* first_panel,
+void multiply_by_cache(const float* x, int64_t x_stride, int64_t queries, const uint8_t* first_panel,
                        int64_t panel_stride, int64_t panels, int64_t columns, float* y, int64_t y_stride) {
-  for (int64_t first_row = 0; first_row < rows; first_row += kQueriesPerTile) {
-    with_constant<kQueriesPerTile>(rows - first_row, [&](auto tile_rows) NOINLINE {
-      constexpr int kRows = tile_rows.value;
-      constexpr int kPanels = panels_per_tile(kRows);
+  for (int64_t first_query = 0; first_query < queries; first_query += kQueriesPerTile) {
+    with_constant<kQueriesPerTile>(queries - first_query, [&](auto tile_queries) NOINLINE {
+      constexpr int kQueries = tile_queries.value;
+      constexpr int kPanels = panels_per_tile(kQueries);
       // A tile takes one panel from each of kPanels equal runs, because distant places are read fastest.
       const int64_t run_length = ceil_div(panels, kPanels);
-      const float* inputs[kRows];
-      UNROLL for (int row = 0; row < kRows; ++row) inputs[row] = x + (first_row + row) * x_stride;
+      const float* inputs[kQueries];
+      UNROLL for (int query = 0; query < kQueries; ++query) inputs[query] = x + (first_query + query) * x_stride;
       for (int64_t offset = 0; offset < run_length; ++offset) {
         const auto panel_in = [&](int run) { return minimum(offset + run * run_length, panels - 1); };
         const uint8_t* data[kPanels];
         UNROLL for (int run = 0; run < kPanels; ++run) {
           data[run] = first_panel + panel_in(run) * panel_stride * size_of(Type);
         }
-        F32 sums[kRows][kPanels * kVectorsPerPanel];
+        F32 sums[kQueries][kPanels * kVectorsPerPanel];
         float_tile<Type>(inputs, data, columns, sums);
-        UNROLL for (int row = 0; row < kRows; ++row) {
+        UNROLL for (int query = 0; query < kQueries; ++query) {
           UNROLL for (int vector = 0; vector < kPanels * kVectorsPerPanel; ++vector) {
-            store(y + (first_row + row) * y_stride + panel_in(panel_of(vector)) * kPanel + first_lane_of(vector),
-                  sums[row][vector]);
+            store(y + (first_query + query) * y_stride + panel_in(panel_of(vector)) * kPanel + first_row_of(vector),
+                  sums[query][vector]);
           }
         }
       }
@@ -230,9 +230,9 @@ struct Queries {
                               padded_length / kPanel, op.head_dim, scores, kSegment);
       PartialSoftmax softmaxes[kQueriesPerTask];
       for (int64_t query = 0; query < count; ++query) {
-        float* row = scores + query * kSegment;
-        if (op.softcap) rescale(row, padded_length, /*scale=*/1, op.softcap, row);
-        softmaxes[query] = scores_to_weights(row, maximum<int64_t>(visible_start(query) - start, 0),
+        float* own_scores = scores + query * kSegment;
+        if (op.softcap) rescale(own_scores, padded_length, /*scale=*/1, op.softcap, own_scores);
+        softmaxes[query] = scores_to_weights(own_scores, maximum<int64_t>(visible_start(query) - start, 0),
                                              minimum(visible_end(query) - start, length), padded_length);
       }
       // segment_y = weights V
@@ -311,7 +311,7 @@ void attend_split_by_segments(const KvCache<Type>& cache, int64_t queries_per_kv
     });
   });
 
-  parallel_for_rows(op.heads, segments * op.head_dim, [&](int64_t head) {
+  parallel_for_items(op.heads, segments * op.head_dim, [&](int64_t head) {
     const int64_t kv_head = head / queries_per_kv_head;
     const int64_t query = head % queries_per_kv_head;
     PartialSoftmax merged;

@@ -21,7 +21,7 @@ class BranchTableReader {
  public:
   BranchTableReader(const Tensor& table, Array weights, const RopeTables& rope)
       : table_(table), weights_(weights), rope_(rope) {
-    require(table.is_int64_row(), "the table of branches must be int64");
+    require(table.is_int64_list(), "the table of branches must be int64");
   }
 
   Decoder read_decoder(int64_t width, float eps) {
@@ -36,8 +36,8 @@ class BranchTableReader {
   // Every array and cache starts on a cache line.
   static constexpr int64_t kAlignment = 64;
 
-  static void require_inside(int64_t offset, int64_t bytes, int64_t block_bytes) {
-    const bool is_inside = offset >= 0 && bytes >= 0 && bytes <= block_bytes && offset <= block_bytes - bytes;
+  static void require_inside(int64_t offset, int64_t bytes, int64_t buffer_bytes) {
+    const bool is_inside = offset >= 0 && bytes >= 0 && bytes <= buffer_bytes && offset <= buffer_bytes - bytes;
     require(is_inside && offset % kAlignment == 0, "the table of branches points outside its tensors");
   }
 

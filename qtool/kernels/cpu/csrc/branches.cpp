@@ -1,3 +1,4 @@
+// Cuts a step into chunks of tokens, and takes each chunk through all the branches.
 #include "branches.h"
 
 #include <algorithm>
@@ -22,11 +23,11 @@ int64_t next_chunk_tokens(int64_t tokens_left) {
   return std::min(tokens_left, round_up(ceil_div(tokens_left, chunks), kChunkMultiple));
 }
 
-float* scratch_rows(Buffer buffer, int64_t rows, int64_t width) {
-  return static_cast<float*>(scratch(buffer, rows * width * sizeof(float)));
+float* scratch_activations(Buffer buffer, int64_t tokens, int64_t width) {
+  return static_cast<float*>(scratch(buffer, tokens * width * sizeof(float)));
 }
 
-// After this branch's mixer no token reads another, so the rows that nobody wants can be dropped there.
+// After this branch's mixer no token reads another, so the tokens whose output is not wanted can be dropped.
 const Branch* last_to_mix_tokens(const Decoder& decoder) {
   const Branch* last = &decoder.branches.front();
   for (const Branch& branch : decoder.branches) {
@@ -35,29 +36,39 @@ const Branch* last_to_mix_tokens(const Decoder& decoder) {
   return last;
 }
 
-// Takes the rows [first_row, first_row + tokens) of a step through all the branches.
+// A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
+// A post_norm needs the buffer of those results for itself.
+bool can_fuse_swiglu(const Branch& branch) {
+  const bool is_whole_panels = branch.out_proj.linear.weight.columns % kPanel == 0;
+  return branch.kind == MixerKind::swiglu && branch.in_proj.size() == 1 && is_whole_panels && !branch.post_norm_weight;
+}
+
+// Takes the tokens [first_token, first_token + tokens) of a step through all the branches.
 class Chunk {
  public:
-  Chunk(const Kernels& kernels, const Decoder& decoder, const Step& step, int64_t first_row, int64_t tokens)
+  Chunk(const Kernels& kernels, const Decoder& decoder, const Step& step, int64_t first_token, int64_t tokens)
       : kernels_(kernels),
         decoder_(decoder),
         step_(step),
-        first_row_(first_row),
+        first_token_(first_token),
         tokens_(tokens),
-        residual_(scratch_rows(Buffer::residual, tokens, decoder.width)) {}
+        residual_(scratch_activations(Buffer::residual, tokens, decoder.width)) {}
 
   // `y` is the whole step's output, of which this writes the chunk's part.
   void run(float* y) {
-    const auto& all_wanted = step_.output_rows;
-    const auto first_wanted = std::lower_bound(all_wanted.begin(), all_wanted.end(), first_row_);
-    const auto end_wanted = std::lower_bound(first_wanted, all_wanted.end(), first_row_ + tokens_);
+    const auto& all_wanted = step_.output_tokens;
+    const auto first_wanted = std::lower_bound(all_wanted.begin(), all_wanted.end(), first_token_);
+    const auto end_wanted = std::lower_bound(first_wanted, all_wanted.end(), first_token_ + tokens_);
     const std::span<const int64_t> wanted(first_wanted, end_wanted);
-    const Branch* const dropping_branch = last_to_mix_tokens(decoder_);
+    const Branch* const last_mixing_branch = last_to_mix_tokens(decoder_);
 
-    std::copy_n(step_.x + first_row_ * decoder_.width, tokens_ * decoder_.width, residual_);
+    std::copy_n(step_.x + first_token_ * decoder_.width, tokens_ * decoder_.width, residual_);
     for (const Branch& branch : decoder_.branches) {
-      float* const out_proj_input = run_to_out_proj(branch);
-      if (&branch == dropping_branch) {
+      const bool fuses_swiglu = can_fuse_swiglu(branch);
+      float* const projected = run_in_proj(branch, fuses_swiglu);
+      float* const out_proj_input = fuses_swiglu ? projected : run_core(branch, projected);
+      if (&branch == last_mixing_branch) {
+        // The caches are filled, so only the wanted tokens go on.
         if (wanted.empty()) return;
         move_to_front(wanted, out_proj_input, branch.out_proj.linear.weight.columns);
         move_to_front(wanted, residual_, decoder_.width);
@@ -69,18 +80,15 @@ class Chunk {
   }
 
  private:
-  // Returns core(in_proj(norm(x))).
-  float* run_to_out_proj(const Branch& branch) const {
-    const int64_t width = branch.out_proj.linear.weight.columns;
-    // A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
-    // A post_norm needs the buffer of those results for itself.
-    const bool can_fuse = branch.in_proj.size() == 1 && width % kPanel == 0 && !branch.post_norm_weight;
-    const bool fuses_swiglu = branch.kind == MixerKind::swiglu && can_fuse;
-    const auto outputs_of = [&](const Projection& part) { return fuses_swiglu ? width : part.linear.weight.rows; };
+  // Returns in_proj(norm(x)), or SwiGLU of that if it is fused.
+  float* run_in_proj(const Branch& branch, bool fuses_swiglu) const {
+    const auto outputs_of = [&](const Projection& part) {
+      return fuses_swiglu ? part.linear.weight.rows / 2 : part.linear.weight.rows;
+    };
     int64_t projected_width = 0;
     for (const Projection& part : branch.in_proj) projected_width += outputs_of(part);
 
-    float* const projected = scratch_rows(Buffer::projected, tokens_, projected_width);
+    float* const projected = scratch_activations(Buffer::projected, tokens_, projected_width);
     int64_t first_column = 0;
     for (const Projection& part : branch.in_proj) {
       Linear op = part.linear;
@@ -92,35 +100,39 @@ class Chunk {
       project(op, part.column_order);
       first_column += outputs_of(part);
     }
-    if (fuses_swiglu) return projected;
+    return projected;
+  }
 
-    float* const out_proj_input = scratch_rows(Buffer::out_proj_input, tokens_, width);
+  // Returns what lies between the two projections: attention, or the gated activation.
+  float* run_core(const Branch& branch, const float* projected) const {
+    const int64_t width = branch.out_proj.linear.weight.columns;
+    float* const out_proj_input = scratch_activations(Buffer::out_proj_input, tokens_, width);
     switch (branch.kind) {
       case MixerKind::attention:
         attend(branch.attention, projected, out_proj_input);
         break;
       case MixerKind::swiglu:
-        kernels_.swiglu(projected, tokens_, width, /*gelu=*/false, out_proj_input);
+        kernels_.gated_activation(projected, tokens_, width, /*gelu=*/false, out_proj_input);
         break;
       case MixerKind::geglu:
-        kernels_.swiglu(projected, tokens_, width, /*gelu=*/true, out_proj_input);
+        kernels_.gated_activation(projected, tokens_, width, /*gelu=*/true, out_proj_input);
         break;
     }
     return out_proj_input;
   }
 
-  // Each sequence that has rows in this chunk attends to its own cache.
+  // Each sequence that has tokens in this chunk attends to its own cache.
   void attend(const AttentionMixer& mixer, const float* qkv, float* y) const {
     Attention op = mixer.op;
     const int64_t qkv_width = (op.heads + 2 * op.kv_heads) * op.head_dim;
     for (const Sequence& sequence : step_.sequences) {
-      const int64_t first = std::max(sequence.first_row, first_row_);
-      const int64_t end = std::min(sequence.first_row + sequence.tokens, first_row_ + tokens_);
+      const int64_t first = std::max(sequence.first_token, first_token_);
+      const int64_t end = std::min(sequence.first_token + sequence.tokens, first_token_ + tokens_);
       if (first >= end) continue;
-      op.qkv = qkv + (first - first_row_) * qkv_width;
-      op.y = y + (first - first_row_) * op.heads * op.head_dim;
+      op.qkv = qkv + (first - first_token_) * qkv_width;
+      op.y = y + (first - first_token_) * op.heads * op.head_dim;
       op.tokens = end - first;
-      op.start = sequence.start + (first - sequence.first_row);
+      op.start = sequence.start + (first - sequence.first_token);
       op.cache = sequence.cache + mixer.cache_offset;
       op.rope = sequence.rope + mixer.rope_offset;
       kernels_.attention(op);
@@ -139,14 +151,14 @@ class Chunk {
       project(op, branch.out_proj.column_order);
       return;
     }
-    // This buffer is free. `run_to_out_proj` returns it only when it fuses SwiGLU, which it never does in a branch
-    // that has a post_norm.
-    op.y = scratch_rows(Buffer::projected, tokens_, width);
+    // This buffer is free. It holds out_proj's input only after a fused SwiGLU, which a post_norm rules out.
+    op.y = scratch_activations(Buffer::projected, tokens_, width);
     project(op, branch.out_proj.column_order);
     kernels_.rms_norm(op.y, branch.post_norm_weight, decoder_.eps, tokens_, width, op.y);
     for (int64_t i = 0; i < tokens_ * width; ++i) residual_[i] += op.y[i];
   }
 
+  // Runs a linear on the chunk's tokens.
   void project(Linear op, const uint32_t* column_order) const {
     op.tokens = tokens_;
     op.eps = decoder_.eps;
@@ -160,7 +172,8 @@ class Chunk {
   // The norm's weight is in the order of the input, so the norm comes before the columns are permuted.
   const float* normalize_and_reorder(const Linear& op, const uint32_t* column_order) const {
     const int64_t width = op.weight.columns;
-    float* const reordered = scratch_rows(Buffer::reordered, op.tokens + 1, width);
+    // The buffer has room for one more token, in which each token is normalized before it is permuted.
+    float* const reordered = scratch_activations(Buffer::reordered, op.tokens + 1, width);
     float* const normalized = reordered + op.tokens * width;
     for (int64_t token = 0; token < op.tokens; ++token) {
       const float* x = op.x + token * width;
@@ -169,18 +182,19 @@ class Chunk {
         x = normalized;
       }
       for (int64_t column = 0; column < width; ++column) {
-        // The bound keeps a damaged order from reading outside the row.
+        // The bound keeps a damaged order from reading outside the token.
         reordered[token * width + column] = x[std::min<int64_t>(column_order[column], width - 1)];
       }
     }
     return reordered;
   }
 
-  // `rows` count from the start of the step, and they ascend, so no row is overwritten before it has moved.
-  void move_to_front(std::span<const int64_t> rows, float* matrix, int64_t width) const {
-    float* to = matrix;
-    for (const int64_t row : rows) {
-      const float* from = matrix + (row - first_row_) * width;
+  // Packs some tokens of the chunk's activations together at their start. `kept` counts from the start of the step,
+  // and ascends, so no token is overwritten before it has moved.
+  void move_to_front(std::span<const int64_t> kept, float* activations, int64_t width) const {
+    float* to = activations;
+    for (const int64_t token : kept) {
+      const float* from = activations + (token - first_token_) * width;
       if (from != to) std::copy_n(from, width, to);
       to += width;
     }
@@ -189,8 +203,8 @@ class Chunk {
   const Kernels& kernels_;
   const Decoder& decoder_;
   const Step& step_;
-  const int64_t first_row_;
-  int64_t tokens_;
+  const int64_t first_token_;
+  int64_t tokens_;         // This falls when the tokens that are not wanted are dropped.
   float* const residual_;  // [tokens][width]
 };
 
@@ -198,11 +212,11 @@ class Chunk {
 
 void run_branches(const Kernels& kernels, const Decoder& decoder, const Step& step, float* y) {
   with_thread_pool([&] {
-    int64_t first_row = 0;
-    while (first_row < step.tokens) {
-      const int64_t tokens = next_chunk_tokens(step.tokens - first_row);
-      Chunk(kernels, decoder, step, first_row, tokens).run(y);
-      first_row += tokens;
+    int64_t first_token = 0;
+    while (first_token < step.tokens) {
+      const int64_t tokens = next_chunk_tokens(step.tokens - first_token);
+      Chunk(kernels, decoder, step, first_token, tokens).run(y);
+      first_token += tokens;
     }
   });
 }

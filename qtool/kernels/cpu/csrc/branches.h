@@ -1,4 +1,5 @@
 // All of a decoder's branches in one call, so that a token pays for no dispatch, allocation or fork between them.
+// A branch is one addition to the residual stream: a block's attention or its MLP, with its norms.
 #pragma once
 
 #include <vector>
@@ -41,25 +42,26 @@ struct Decoder {
   int64_t cache_bytes;  // The KV caches of all the branches take this much for one sequence.
 };
 
-// One sequence's part of a step: `tokens` consecutive rows of x, from `first_row` on.
+// One sequence's part of a step: `tokens` consecutive tokens of x, from `first_token` on.
 struct Sequence {
-  int64_t first_row;
+  int64_t first_token;
   int64_t tokens;
   int64_t start;  // This is the position of the first of those tokens.
   uint8_t* cache;
-  const float* rope;  // These are the tables of the short factors or of the long ones.
+  const float* rope;  // These are the rotary tables. LongRoPE has two sets, of which this is one.
 };
 
 // Some tokens of one or more sequences, which lie end to end. This is models/step.py's Step, after the embedding.
+// `output_tokens` is its `logit_rows`.
 struct Step {
   const float* x;  // [tokens][width]
   int64_t tokens;
   std::vector<Sequence> sequences;
-  std::vector<int64_t> output_rows;  // These ascend.
+  std::vector<int64_t> output_tokens;  // Only these tokens of x get an output. They ascend.
 };
 
-// Appends each sequence's tokens to its cache, and writes the last residual stream to y [output rows][width].
-// A row's bits do not depend on the other sequences, nor on which other rows are wanted.
+// Appends each sequence's tokens to its cache, and writes the last residual stream to y [output tokens][width].
+// A token's bits do not depend on the other sequences, nor on which other tokens are wanted.
 void run_branches(const Kernels& kernels, const Decoder& decoder, const Step& step, float* y);
 
 }  // namespace qtool

@@ -48,8 +48,8 @@ constexpr auto packed_rows =
 constexpr auto cached_attention =
     &call_op<aoti_torch_cpu_cached_attention, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor, int64_t,
              int64_t, int64_t, double, OptionalTensor, double>;
-constexpr auto normalize = &call_op<aoti_torch_cpu_normalize, Tensor, Tensor, double>;
-constexpr auto swiglu = &call_op<aoti_torch_cpu_swiglu, Tensor, int64_t>;
+constexpr auto rms_norm = &call_op<aoti_torch_cpu_rms_norm, Tensor, Tensor, double>;
+constexpr auto gated_activation = &call_op<aoti_torch_cpu_gated_activation, Tensor, int64_t>;
 constexpr auto rescale = &call_op<aoti_torch_cpu_rescale, Tensor, double, double>;
 constexpr auto artifact_branches =
     &call_op<aoti_torch_cpu_artifact_branches, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, double, int64_t>;
@@ -63,8 +63,8 @@ STABLE_TORCH_LIBRARY_IMPL(qtool, CPU, library) {
   library.impl("packed_linear", TORCH_BOX(+packed_linear));
   library.impl("packed_rows", TORCH_BOX(+packed_rows));
   library.impl("cached_attention", TORCH_BOX(+cached_attention));
-  library.impl("normalize", TORCH_BOX(+normalize));
-  library.impl("swiglu", TORCH_BOX(+swiglu));
+  library.impl("rms_norm", TORCH_BOX(+rms_norm));
+  library.impl("gated_activation", TORCH_BOX(+gated_activation));
   library.impl("rescale", TORCH_BOX(+rescale));
   library.impl("artifact_branches", TORCH_BOX(+artifact_branches));
   library.impl("artifact_advance", TORCH_BOX(+artifact_advance));

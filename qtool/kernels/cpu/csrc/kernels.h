@@ -1,8 +1,10 @@
 // The interface of the CPU kernels, which uses no type of torch's. Activations are float32 and row-major.
 //
-// Two words have one meaning each in this folder:
+// These words have one meaning each in this folder:
 //   A path is the kernels as they are compiled for one instruction set, such as AVX2.
 //   A layout is the order in which the bytes of a packed weight, or of a KV cache, lie in memory.
+//   A row belongs to a weight, unless another matrix is named. Activations are counted in tokens.
+//   A lane is one 32-bit element of a SIMD vector.
 #pragma once
 
 #include <cstddef>
@@ -91,8 +93,8 @@ struct Kernels {
   void (*attention)(const Attention&);
   void (*read_row)(const Matrix&, int64_t row, float* y);
   void (*rms_norm)(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y);
-  // x is [tokens][2 width]: each token's gate, and then its `up`. With `gelu`, this is GeGLU.
-  void (*swiglu)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);
+  // This is SwiGLU, or GeGLU if `gelu` is set. x is [tokens][2 width]: each token's gate, and then its `up`.
+  void (*gated_activation)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);
   void (*rescale)(const float* x, int64_t count, float scale, float softcap, float* y);
 };
 

@@ -7,13 +7,14 @@
 namespace qtool {
 namespace {
 
-// Runs body(row) for each row of `width` elements. Small rows share a task, so a little work stays on one thread.
+// Runs body(item) for each item, such as a token or a head. Small items share a task, so that a little work stays on
+// one thread.
 template <class Body>
-void parallel_for_rows(int64_t rows, int64_t width, const Body& body) {
+void parallel_for_items(int64_t items, int64_t elements_per_item, const Body& body) {
   constexpr int64_t kElementsPerTask = 8192;  // Fewer than these take less time than waking another thread.
-  const int64_t rows_per_task = ceil_div(kElementsPerTask, width);
-  parallel_for(ceil_div(rows, rows_per_task), [&](int64_t task) {
-    for (int64_t row = task * rows_per_task; row < minimum(rows, (task + 1) * rows_per_task); ++row) body(row);
+  const int64_t items_per_task = ceil_div(kElementsPerTask, elements_per_item);
+  parallel_for(ceil_div(items, items_per_task), [&](int64_t task) {
+    for (int64_t item = task * items_per_task; item < minimum(items, (task + 1) * items_per_task); ++item) body(item);
   });
 }
 

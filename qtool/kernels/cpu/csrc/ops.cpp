@@ -14,6 +14,7 @@
 
 namespace qtool {
 
+// thread_pool.h borrows torch's threads through these two functions.
 int host_threads() {
   uint32_t count = 1;
   torch_get_num_threads(&count);
@@ -36,30 +37,30 @@ void host_fork(int count, Task task, const void* context) {
 
 namespace {
 
-// Reads an optional int64 row, and returns `otherwise` if it was left out.
+// Reads an optional list of int64, and returns `otherwise` if it was left out.
 std::vector<int64_t> indices_or(AtenTensorHandle* handle, std::vector<int64_t> otherwise) {
   if (!handle) return otherwise;
   const Tensor tensor(*handle);
-  require(tensor.is_int64_row(), "a step's indices must be int64 rows");
+  require(tensor.is_int64_list(), "a step's indices must be lists of int64");
   std::vector<int64_t> indices(tensor.numel());
   for (int64_t i = 0; i < tensor.numel(); ++i) indices[i] = tensor.int64_at(i);
   return indices;
 }
 
-// A negative row counts from the end, as in Python. If the rows are left out, all of them are wanted.
-std::vector<int64_t> checked_output_rows(AtenTensorHandle* handle, int64_t tokens) {
-  std::vector<int64_t> rows = indices_or(handle, {});
+// A negative index counts from the end, as in Python. If the list is left out, every token is wanted.
+std::vector<int64_t> checked_output_tokens(AtenTensorHandle* handle, int64_t tokens) {
+  std::vector<int64_t> wanted = indices_or(handle, {});
   if (!handle) {
-    rows.resize(tokens);
-    std::iota(rows.begin(), rows.end(), 0);
+    wanted.resize(tokens);
+    std::iota(wanted.begin(), wanted.end(), 0);
   }
   int64_t previous = -1;
-  for (int64_t& row : rows) {
-    if (row < 0) row += tokens;
-    require(row > previous && row < tokens, "the rows that are wanted must ascend, within the step");
-    previous = row;
+  for (int64_t& token : wanted) {
+    if (token < 0) token += tokens;
+    require(token > previous && token < tokens, "the tokens that are wanted must ascend, within the step");
+    previous = token;
   }
-  return rows;
+  return wanted;
 }
 
 }  // namespace
@@ -67,11 +68,13 @@ std::vector<int64_t> checked_output_rows(AtenTensorHandle* handle, int64_t token
 
 using namespace qtool;
 
-// Sequence i has the rows [sequence_starts[i], sequence_starts[i + 1]) of x, and row slots[i] of `cache`. It is turned
-// by LongRoPE's long factors unless long_rope[i] is 0. By default there is one sequence, in slot 0.
+// Runs all of a decoder's branches, which `table` describes (see branch_table.h), on the tokens of some sequences.
+//
+// Sequence i has the tokens [sequence_starts[i], sequence_starts[i + 1]) of x, and its KV caches are cache[slots[i]].
+// It is rotated by LongRoPE's long factors unless long_rope[i] is 0. By default there is one sequence, in slot 0.
 AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
-                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_rows,
+                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
                                        AtenTensorHandle cache, double eps, AtenTensorHandle* result) {
   const Activations input = activations_of(x);
@@ -80,7 +83,7 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
   const Decoder decoder = BranchTableReader(Tensor(table), array_of(weights), ropes).read_decoder(input.width, eps);
 
   const Tensor caches(cache);
-  require(caches.dims() == 2 && caches.size(1) == decoder.cache_bytes, "the cache must have a row for each slot");
+  require(caches.dims() == 2 && caches.size(1) == decoder.cache_bytes, "the cache must be [slots, a slot's bytes]");
   uint8_t* const cache_memory = caches.array().bytes(caches.numel());
 
   const std::vector<int64_t> starts = indices_or(sequence_starts, {0, input.tokens});
@@ -89,13 +92,14 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
   require(starts.size() == slot_of.size() + 1 && is_long.size() == slot_of.size(), "each sequence needs one slot");
   require(starts.front() == 0 && starts.back() == input.tokens, "the sequences must cover the step's tokens");
 
-  Step step{.x = input.data, .tokens = input.tokens, .output_rows = checked_output_rows(output_rows, input.tokens)};
+  Step step{.x = input.data, .tokens = input.tokens};
+  step.output_tokens = checked_output_tokens(output_tokens, input.tokens);
   for (size_t i = 0; i < slot_of.size(); ++i) {
     require(starts[i] < starts[i + 1] && starts[i + 1] <= input.tokens, "the sequences' starts must ascend");
     require(slot_of[i] >= 0 && slot_of[i] < caches.size(0), "the cache has no such slot");
     const int64_t tokens = starts[i + 1] - starts[i];
     step.sequences.push_back({
-        .first_row = starts[i],
+        .first_token = starts[i],
         .tokens = tokens,
         .start = token_positions.checked_start(starts[i], tokens, ropes.capacity),
         .cache = cache_memory + slot_of[i] * decoder.cache_bytes,
@@ -103,7 +107,7 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
     });
   }
   const Kernels& kernels = chosen_kernels();
-  run_branches(kernels, decoder, step, new_result(step.output_rows.size(), input.width, result));
+  run_branches(kernels, decoder, step, new_result(step.output_tokens.size(), input.width, result));
   return AOTI_TORCH_SUCCESS;
 }
 
@@ -136,7 +140,7 @@ AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle
                                           AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
                                           AtenTensorHandle* result) {
   const Tensor tokens(ids);
-  require((tokens.is_int64_row() || tokens.is_int64_matrix()) && tokens.numel() > 0,
+  require((tokens.is_int64_list() || tokens.is_int64_matrix()) && tokens.numel() > 0,
           "tokens must be an int64 matrix, such as [1, S], with S at least 1");
   for (int64_t i = 0; i < tokens.numel(); ++i) {
     require(tokens.int64_at(i) >= 0 && tokens.int64_at(i) < rows, "a token id has no row in the embedding");
@@ -155,7 +159,7 @@ AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle
   return AOTI_TORCH_SUCCESS;
 }
 
-// This attends for one block of one sequence. `rope` is that block's own table, [capacity][head_dim].
+// This is one attention layer, for one sequence. `rope` is that layer's own table, [capacity][head_dim].
 AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
                                                AtenTensorHandle rope, AtenTensorHandle cache,
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
@@ -189,8 +193,8 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorH
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
-                                        AtenTensorHandle* result) {
+AOTITorchError aoti_torch_cpu_rms_norm(AtenTensorHandle x, AtenTensorHandle weight, double eps,
+                                       AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const float* norm_weight = array_of(weight).floats(input.width);
   const Kernels& kernels = chosen_kernels();
@@ -199,12 +203,12 @@ AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle wei
   return AOTI_TORCH_SUCCESS;
 }
 
-AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result) {
+AOTITorchError aoti_torch_cpu_gated_activation(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   require(input.width % 2 == 0, "expected a gate and a value of one width");
   const int64_t width = input.width / 2;
   const Kernels& kernels = chosen_kernels();
-  kernels.swiglu(input.data, input.tokens, width, gelu != 0, new_result(input.tokens, width, result));
+  kernels.gated_activation(input.data, input.tokens, width, gelu != 0, new_result(input.tokens, width, result));
   return AOTI_TORCH_SUCCESS;
 }
 

@@ -9,7 +9,7 @@ extern "C" {
 // ops.cpp defines these.
 AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
-                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_rows,
+                                       AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
                                        AtenTensorHandle cache, double eps, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
@@ -24,9 +24,9 @@ AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorH
                                                AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
                                                int64_t kv_heads, int64_t window, double eps,
                                                AtenTensorHandle* kv_scales, double softcap, AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_normalize(AtenTensorHandle x, AtenTensorHandle weight, double eps,
-                                        AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_swiglu(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_rms_norm(AtenTensorHandle x, AtenTensorHandle weight, double eps,
+                                       AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_gated_activation(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double softcap, AtenTensorHandle* result);
 
 // artifact_ops.cpp defines these.

@@ -3,6 +3,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "pointwise.h"
+#include "read_row.h"
 
 #define QUOTED(name) #name
 #define EXPANDED_AND_QUOTED(macro) QUOTED(macro)
@@ -15,7 +16,7 @@ const Kernels QTOOL_PATH = {
     .attention = attention,
     .read_row = read_row,
     .rms_norm = rms_norm,
-    .swiglu = swiglu,
+    .gated_activation = gated_activation,
     .rescale = rescale,
 };
 }  // namespace qtool

@@ -27,8 +27,8 @@ void rescale(const float* x, int64_t count, float scale, float softcap, float* y
   }
 }
 
-// y = x / sqrt(mean(x^2) + eps) * weight, for one token.
-NOINLINE void rms_norm_row(const float* x, const float* weight, float eps, int64_t width, float* y) {
+// y = x / sqrt(mean(x^2) + eps) * weight, for one token or one head.
+NOINLINE void rms_norm_of_one(const float* x, const float* weight, float eps, int64_t width, float* y) {
   F32 squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
     const F32 values = load_partial(x + i, width - i);
@@ -39,17 +39,17 @@ NOINLINE void rms_norm_row(const float* x, const float* weight, float eps, int64
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y) {
-  parallel_for_rows(tokens, width, [&](int64_t token) {
-    rms_norm_row(x + token * width, weight, eps, width, y + token * width);
+  parallel_for_items(tokens, width, [&](int64_t token) {
+    rms_norm_of_one(x + token * width, weight, eps, width, y + token * width);
   });
 }
 
-void swiglu(const float* x, int64_t tokens, int64_t width, bool gelu, float* y) {
-  parallel_for_rows(tokens, width, [&](int64_t token) {
-    const float* row = x + 2 * token * width;
+void gated_activation(const float* x, int64_t tokens, int64_t width, bool gelu, float* y) {
+  parallel_for_items(tokens, width, [&](int64_t token) {
+    const float* gate_and_up = x + 2 * token * width;
     for (int64_t i = 0; i < width; i += kLanes) {
-      const F32 gate = load_partial(row + i, width - i);
-      const F32 up = load_partial(row + width + i, width - i);
+      const F32 gate = load_partial(gate_and_up + i, width - i);
+      const F32 up = load_partial(gate_and_up + width + i, width - i);
       store_partial(y + token * width + i, gelu ? gelu_times(gate, up) : silu_times(gate, up), width - i);
     }
   });

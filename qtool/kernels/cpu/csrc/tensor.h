@@ -75,10 +75,11 @@ class Tensor {
     return array;
   }
 
-  bool is_int64_row() const { return is_int64() && dims_ > 0 && sizes_[dims_ - 1] == numel_; }
+  // A list has the shape [n], or [1, n] and so on.
+  bool is_int64_list() const { return is_int64() && dims_ > 0 && sizes_[dims_ - 1] == numel_; }
   bool is_int64_matrix() const { return is_int64() && dims_ == 2; }
 
-  // Reads an int64 row or matrix, at any strides, as if it were flattened.
+  // Reads an int64 list or matrix, at any strides, as if it were flattened.
   int64_t int64_at(int64_t index) const {
     const auto* values = static_cast<const int64_t*>(data_);
     const int64_t columns = sizes_[dims_ - 1];
@@ -104,7 +105,7 @@ inline Array array_of(AtenTensorHandle handle) { return Tensor(handle).array(); 
 // torch passes an optional tensor as a pointer to its handle, or as null.
 inline Array array_of(AtenTensorHandle* optional) { return optional ? array_of(*optional) : Array{}; }
 
-// A contiguous float32 matrix, with a row for each token.
+// A contiguous float32 matrix [tokens][width].
 struct Activations {
   const float* data;
   int64_t tokens;
@@ -117,10 +118,10 @@ inline Activations activations_of(AtenTensorHandle handle) {
   return {.data = tensor.array().floats(tensor.numel()), .tokens = tensor.size(0), .width = tensor.size(1)};
 }
 
-// Makes a float32 matrix, which `*result` owns, and returns its data.
-inline float* new_result(int64_t rows, int64_t columns, AtenTensorHandle* result) {
-  const int64_t sizes[] = {rows, columns};
-  const int64_t strides[] = {columns, 1};
+// Makes a float32 matrix [tokens][width], which `*result` owns, and returns its data.
+inline float* new_result(int64_t tokens, int64_t width, AtenTensorHandle* result) {
+  const int64_t sizes[] = {tokens, width};
+  const int64_t strides[] = {width, 1};
   const AOTITorchError error = aoti_torch_empty_strided(/*ndim=*/2, sizes, strides, aoti_torch_dtype_float32(),
                                                         aoti_torch_device_type_cpu(), /*device_index=*/0, result);
   if (error != AOTI_TORCH_SUCCESS) throw std::bad_alloc();

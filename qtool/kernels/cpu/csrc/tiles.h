@@ -2,7 +2,8 @@
 // columns, and keeps its sums in registers. A sum depends only on its own token and row, never on the shape of the
 // tile that computed it. That is why a token's result does not depend on the tokens that it is run with.
 //
-// sums[token][vector] holds kLanes rows. Its vectors go through the tile's first panel, then its second, and so on.
+// sums[token][vector] holds kLanes rows of the weight, one in each lane. A token's vectors go through the tile's first
+// panel, then its second, and so on.
 #pragma once
 
 #include "conversions.h"
@@ -16,8 +17,9 @@ namespace {
 // a stream of its own in the hardware's prefetcher. So one token's tile is this many panels, which lie far apart.
 constexpr int kPrefetchStreams = kLanes == 4 ? 2 : 4;
 
-// One token's tile also asks for the weights that lie this far ahead in each stream.
+// One token's tile also asks for the weights and the scales that lie this far ahead in each stream.
 constexpr int kPrefetchBytes = 2048;
+constexpr int kScalePrefetchBytes = 1024;
 
 constexpr int kCacheLineBytes = 64;
 
@@ -25,9 +27,9 @@ constexpr int kCacheLineBytes = 64;
 INLINE void prefetch_to_l2(const uint8_t* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
 // A tile's vector lies in one of the tile's panels, and holds kLanes of that panel's 16 rows. These return the panel,
-// and the first of those rows. A "lane" of a panel is one of its rows.
+// and the first of those rows, from 0 to 15.
 INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
-INLINE int first_lane_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
+INLINE int first_row_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
 
 // sums = inputs weights^T, where each input is [columns] floats and each panel is [columns][16] of type `Type`.
 template <Float Type, int Tokens, int Panels>
@@ -43,9 +45,9 @@ INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* cons
     F32 weights[kVectors];
     UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const uint8_t* address = panels[panel_of(vector)] + column * kPanel * size_of(Type);
-      const int lane = first_lane_of(vector);
-      if (Tokens == 1 && lane == 0) prefetch_to_l2(address + kPrefetchBytes);
-      weights[vector] = Type == Float::e4m3 ? load_e4m3(address + lane) : load_float(Type, address, lane);
+      const int first_row = first_row_of(vector);
+      if (Tokens == 1 && first_row == 0) prefetch_to_l2(address + kPrefetchBytes);
+      weights[vector] = Type == Float::e4m3 ? load_e4m3(address + first_row) : load_float(Type, address, first_row);
       if constexpr (kHoldsInputs) {
         UNROLL for (int token = 0; token < Tokens; ++token) {
           sums[token][vector] += weights[vector] * splat(inputs[token][column]);
@@ -62,15 +64,46 @@ INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* cons
   }
 }
 
-// sums = inputs weight^T, for these panels of an integer weight. `inputs` is [blocks][Tokens]. With s for a scale, q
-// for a weight's signed code, z for its zero and c for an input's code, a sum is
+// The next two functions compute sums = inputs weight^T, for these panels of an integer weight. `inputs` is
+// [blocks][Tokens]. With s for a scale, q for a weight's signed code, z for its zero and c for an input's code,
+// a sum is
 //
 //   the sum over blocks of s_weight s_input sum(q c)  -  the sum over groups of s_weight z sum(s_input c).
+//
+// This one subtracts the second term, which only an asymmetric weight has.
+template <int Bits, int Columns, int Tokens, int Panels>
+INLINE void subtract_zero_points(const InputBlock<Bits, Columns>* inputs, const Matrix& weight,
+                                 const int64_t (&panels)[Panels], F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
+  constexpr int kVectors = Panels * kVectorsPerPanel;
+  const int64_t groups = weight.columns / weight.group_size;
+  const int64_t blocks_per_group = ceil_div(weight.group_size, Columns);
+  for (int64_t group = 0; group < groups; ++group) {
+    // A block's `offset` is -8 sum(c) at either width of weight, so these come to -8 sum(s_input c) over the group.
+    float offsets[Tokens] = {};
+    for (int64_t block = 0; block < blocks_per_group; ++block) {
+      UNROLL for (int token = 0; token < Tokens; ++token) {
+        offsets[token] += inputs->scale * inputs->offset;
+        ++inputs;
+      }
+    }
+    UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+      const int64_t index = (panels[panel_of(vector)] * groups + group) * kPanel + first_row_of(vector);
+      // (s_weight z / 8) * (-8 sum(s_input c)) = -s_weight z sum(s_input c)
+      const F32 scaled_zeros =
+          to_float(load_i8(weight.zeros + index)) * load_float(weight.type, weight.scales, index) * (1.f / kInt4Middle);
+      UNROLL for (int token = 0; token < Tokens; ++token) sums[token][vector] += scaled_zeros * offsets[token];
+    }
+  }
+}
+
+// This one computes the whole formula. For each block it makes the integer sums sum(q c), which are `dots`, and then
+// adds them to the float sums with their two scales.
 template <int Bits, int Columns, int Tokens, int Panels>
 INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& weight, const int64_t (&panels)[Panels],
                          F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
   constexpr int kVectors = Panels * kVectorsPerPanel;
-  constexpr int kBlockBytes = Columns * kPanel * Bits / 8;
+  // A panel's codes for the columns of one input block take this many bytes.
+  constexpr int kWeightBytesPerBlock = Columns * kPanel * Bits / 8;
   // One dot product takes a 32-bit word of a token's codes. Two words use up one cache line of a panel.
   constexpr int kWords = sizeof inputs->codes / sizeof(int32_t);
   const int64_t groups = weight.columns / weight.group_size;
@@ -80,7 +113,7 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
   const uint8_t* codes[Panels];
   const uint8_t* scales[Panels];
   UNROLL for (int panel = 0; panel < Panels; ++panel) {
-    codes[panel] = weight.data + panels[panel] * groups * blocks_per_group * kBlockBytes;
+    codes[panel] = weight.data + panels[panel] * groups * blocks_per_group * kWeightBytesPerBlock;
     scales[panel] = weight.scales + panels[panel] * groups * kPanel * size_of(scale_type);
   }
   UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -88,30 +121,32 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
   }
 
   int64_t group = 0;
-  int64_t next_groups_block = blocks_per_group;
+  int64_t group_end_block = blocks_per_group;  // This is the first block of the next group.
   for (int64_t block = 0; group < groups; ++block) {
-    const InputBlock<Bits, Columns>* const input = inputs + block * Tokens;
+    const InputBlock<Bits, Columns>* const block_of = inputs + block * Tokens;
     I32 dots[Tokens][kVectors];
     UNROLL for (int token = 0; token < Tokens; ++token) {
       UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        dots[token][vector] = Bits == 4 ? begin_u4(splat(input[token].offset)) : I32{};
+        dots[token][vector] = Bits == 4 ? begin_u4(splat(block_of[token].offset)) : I32{};
       }
     }
 
+    // Returns the codes of one vector's rows, in the columns that one word of a token's codes covers.
     const auto load_weights = [&](int vector, int word) INLINE_LAMBDA {
-      const uint8_t* line = codes[panel_of(vector)] + block * kBlockBytes + word / 2 * kCacheLineBytes;
-      const int lane = first_lane_of(vector);
+      const uint8_t* line = codes[panel_of(vector)] + block * kWeightBytesPerBlock + word / 2 * kCacheLineBytes;
+      const int first_row = first_row_of(vector);
+      // A line's first word is its low nibbles for int4, and its first 32 bytes for int8. The second is the rest.
       const int half = word % 2;
-      if (Tokens == 1 && lane == 0 && half == 0) prefetch_to_l2(line + kPrefetchBytes);
+      if (Tokens == 1 && first_row == 0 && half == 0) prefetch_to_l2(line + kPrefetchBytes);
       if constexpr (Bits == 8) {
-        return load_i8_pairs(line + half * (kCacheLineBytes / 2) + lane * 2);
+        return load_i8_pairs(line + half * (kCacheLineBytes / 2) + first_row * 2);
       } else {
         constexpr int32_t kLowNibbles = 0x0f0f0f0f;
-        return (I32)(load<U32>(line + lane * 4) >> (half * 4)) & kLowNibbles;
+        return (I32)(load<U32>(line + first_row * 4) >> (half * 4)) & kLowNibbles;
       }
     };
     const auto accumulate = [&](int token, int vector, int word, I32 weights) INLINE_LAMBDA {
-      const I32 input_word = splat(load<int32_t>(input[token].codes + 4 * word));
+      const I32 input_word = splat(load<int32_t>(block_of[token].codes + 4 * word));
       if constexpr (Bits == 4) {
         dots[token][vector] = dot_u4(dots[token][vector], weights, input_word);
       } else {
@@ -139,12 +174,12 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
 
     const auto add_scaled_dots = [&](Float type) INLINE_LAMBDA {
       UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        const uint8_t* ahead = scales[panel_of(vector)] + group * kPanel * size_of(type) + kPrefetchBytes / 2;
-        if (Tokens == 1 && first_lane_of(vector) == 0) prefetch_to_l2(ahead);
-        const F32 scale = load_float(type, scales[panel_of(vector)], group * kPanel + first_lane_of(vector));
+        const uint8_t* ahead = scales[panel_of(vector)] + group * kPanel * size_of(type) + kScalePrefetchBytes;
+        if (Tokens == 1 && first_row_of(vector) == 0) prefetch_to_l2(ahead);
+        const F32 scale = load_float(type, scales[panel_of(vector)], group * kPanel + first_row_of(vector));
         UNROLL for (int token = 0; token < Tokens; ++token) {
-          const I32 dot = Bits == 4 ? end_u4(dots[token][vector], splat(input[token].offset)) : dots[token][vector];
-          sums[token][vector] = multiply_add(to_float(dot), scale * input[token].scale, sums[token][vector]);
+          const I32 dot = Bits == 4 ? end_u4(dots[token][vector], splat(block_of[token].offset)) : dots[token][vector];
+          sums[token][vector] = multiply_add(to_float(dot), scale * block_of[token].scale, sums[token][vector]);
         }
       }
     };
@@ -158,30 +193,13 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
     }
 
     // The groups are counted along, because a division would be slow.
-    if (block + 1 == next_groups_block) {
+    if (block + 1 == group_end_block) {
       ++group;
-      next_groups_block += blocks_per_group;
+      group_end_block += blocks_per_group;
     }
   }
 
-  // An asymmetric weight has the formula's second term. The blocks' offsets give -8 sum(s_input c).
-  for (int64_t group = 0; weight.zeros && group < groups; ++group) {
-    float offsets[Tokens] = {};
-    for (int64_t block = 0; block < blocks_per_group; ++block) {
-      UNROLL for (int token = 0; token < Tokens; ++token) {
-        offsets[token] += inputs->scale * inputs->offset;
-        ++inputs;
-      }
-    }
-    UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      const int64_t index = (panels[panel_of(vector)] * groups + group) * kPanel + first_lane_of(vector);
-      // An input block's `offset` has the factor -kInt4Middle at either width of weight, so that is divided out:
-      // (s_weight z / 8) * (-8 sum(s_input c)) = -s_weight z sum(s_input c).
-      const F32 scaled_zeros =
-          to_float(load_i8(weight.zeros + index)) * load_float(scale_type, weight.scales, index) * (1.f / kInt4Middle);
-      UNROLL for (int token = 0; token < Tokens; ++token) sums[token][vector] += scaled_zeros * offsets[token];
-    }
-  }
+  if (weight.zeros) subtract_zero_points(inputs, weight, panels, sums);
 }
 
 }  // namespace
