@@ -73,8 +73,18 @@ class Delivery:
             for reader, constraints in zip(self._readers, one_of, strict=True)
             if reader.converts_experts and self._expert_linears
         ]
+        float_for_all = {
+            module: "linear of experts that stay fused for every consumer"
+            for module in self.model.outline.linears
+            if one_of and all(module in constraints.float_only for constraints in one_of)
+        }
         return replace(
-            self._format_constraints, example=example, one_of=one_of, also_suit=also_suit, sizing=sizing
+            self._format_constraints,
+            example=example,
+            float_only=float_for_all,
+            one_of=one_of,
+            also_suit=also_suit,
+            sizing=sizing,
         )
 
     def consumer(self, contents: OutputDescription) -> Consumer | None:
@@ -147,7 +157,8 @@ class Delivery:
 
     def _experts_in(self, consumer: Consumer) -> ServedExperts:
         support = consumer.formats[self.exporter.name]
-        return ServedExperts(self.model.outline.experts, consumer, support.experts)
+        outline = self.model.outline
+        return ServedExperts(outline.experts, outline.family, consumer=consumer, support=support.experts)
 
     def _constraints_of(self, consumer: Consumer) -> FormatConstraints:
         """Return the format's constraints, with this consumer's added."""

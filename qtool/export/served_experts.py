@@ -11,8 +11,6 @@ from qtool.spec import Scheme
 from qtool.spec.constraints import Shape
 from qtool.spec.grids import FLOAT8
 
-FUSED_EXPERT = "linear of experts that transformers loads only fused"
-
 
 def mix_of_schemes(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:
     """Name two different schemes of experts, if there are any. transformers reads all experts by one."""
@@ -23,16 +21,19 @@ def mix_of_schemes(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Sche
 @dataclass(frozen=True)
 class ServedExperts:
     modules: Sequence[ExpertsOutline]
+    family: str
     consumer: Consumer
     support: Support | None
     """What the consumer runs of experts in the output's format."""
 
     @cached_property
     def float_only(self) -> dict[str, str]:
-        if not self.consumer.converts_experts:
+        """The linears of the experts that the consumer is known to load only fused, and so as floats."""
+        if self.family in self.consumer.splits_experts_of:
             return {}
+        kind = f"linear of experts that stay fused for {self.consumer.title}"
         fused = [experts for experts in self.modules if not experts.loads_apart]
-        return {linear: FUSED_EXPERT for experts in fused for linear in experts.linears}
+        return {linear: kind for experts in fused for linear in experts.linears}
 
     def obstacle(self, scheme: Scheme, shape: Shape) -> str | None:
         """Return what the consumer lacks for experts of this scheme."""

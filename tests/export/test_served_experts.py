@@ -40,7 +40,13 @@ def test_experts_that_transformers_loads_only_fused_stay_float_for_it(sources, t
     assert not [module for module in written.manifest["layers"] if "experts" in module]
 
 
-def test_they_are_quantized_by_default_and_transformers_is_said_not_to_load_them(sources, tmp_path):
+def test_experts_that_no_consumer_loads_apart_stay_float_by_default(tmp_path):
+    planned = quantize(architectures.write(tmp_path / "m", "gpt_oss"), INT8, tmp_path / "out", dry_run=True)
+    assert planned.left_float["linear of experts that stay fused for every consumer"]["count"] == 2 * 6 * 3
+    assert len(planned.plan) == 2 * 4
+
+
+def test_those_that_vllm_loads_apart_are_quantized_with_a_warning_about_transformers(sources, tmp_path):
     planned = quantize(sources["granitemoe"], INT8, tmp_path / "out", dry_run=True)
     assert planned.consumer == "vllm"
     assert [module for module in planned.plan if "experts" in module]

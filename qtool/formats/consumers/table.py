@@ -65,10 +65,25 @@ _VLLM = Consumer(
     },
     rank_flag="--tensor-parallel-size",
     always_tied=("gemma2",),
+    # Its loader for gpt_oss passes over separate experts without an error.
+    splits_experts_of=(
+        "granitemoe",
+        "granitemoeshared",
+        "granitemoehybrid",
+        "gemma4",
+        "gemma4_text",
+        "qwen3_vl_moe",
+    ),
 )
 
 # SGLang ignores the activations of packed weights, and rounds all int8 activations symmetrically.
 _SGLANG_TILES = ((1, 128), (128, 64))
+_SGLANG_EXPERTS = Support(
+    kernels=[
+        ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, tiles=((64, 128),)),
+        ServerKernel(bits=(8,), type="fp", activations=("fp8",)),
+    ]
+)
 _SGLANG = Consumer(
     name="sglang",
     title="SGLang",
@@ -83,6 +98,7 @@ _SGLANG = Consumer(
                 ServerKernel(bits=(8,), activations=("int8",)),
             ],
             mixes="fused",
+            experts=_SGLANG_EXPERTS,
         ),
         "gptq": Support(
             kernels=[ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, ordered=True, tiles=((64, 128),))],

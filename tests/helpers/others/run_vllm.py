@@ -6,6 +6,7 @@ import os
 import sys
 
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile its sampler.
 
 import torch
 from vllm import LLM, SamplingParams
