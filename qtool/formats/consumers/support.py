@@ -104,6 +104,6 @@ class Consumer:
     """The families for which it takes the embedding as the head, whatever the checkpoint holds."""
     unknown_families: tuple[str, ...] = ()
     splits_experts_of: tuple[str, ...] = ()
-    """The families whose experts it loads from separate linears, although transformers has them only fused."""
+    """The families whose experts it loads apart, although transformers loads them only fused."""
     converts_experts: bool = False
     """Whether it loads experts by transformers' rules for each family, which expect one way to store them."""
