@@ -1,15 +1,20 @@
-"""The result of solving one chunk of rows, and how a rank gives it to the others."""
+"""The result of solving one chunk of rows: how its error is measured, and how ranks share it."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from qtool.distributed.process_group import ProcessGroup
-from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
+from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, scheme_of
+from qtool.quantize.methods.hessian import squared_output
+from qtool.quantize.methods.row_reader import Chunk, places
 from qtool.spec import Scheme
+
+_MULTIPLIED_AT_ONCE = 1 << 22  # A product with the Gram matrix is slow on fewer weights.
 
 
 class SquaredNorms(NamedTuple):
@@ -35,6 +40,50 @@ class Solved:
     """By module, and then by the error's name in the manifest."""
     record: dict[str, Any]
     """What the manifest says of how these rows were quantized."""
+
+
+def measure(
+    chunk: Chunk, original: Tensor, result: Weight, *, gram: Tensor | None = None
+) -> dict[str, dict[str, SquaredNorms]]:
+    """Measure the error of each module's weights, and with a Gram matrix, that of its outputs too."""
+    norms = {}
+    for module, rows in places(chunk).items():
+        norms[module] = {"weight_error": _weight_norms(original[rows], result[rows])}
+        if gram is not None:
+            norms[module]["output_error"] = _output_norms(original[rows], result[rows], gram)
+    return norms
+
+
+def _weight_norms(original: Tensor, result: Weight) -> SquaredNorms:
+    """Return |W - Q|^2 and |W|^2."""
+    error = 0.0
+    whole = 0.0
+    for rows in row_chunks(original.shape):
+        W = original[rows].float()
+        error += float((W - dense(result[rows])).square().sum(1).sum(dtype=torch.float64))
+        whole += float(W.square().sum(1).sum(dtype=torch.float64))
+    return SquaredNorms(error, whole)
+
+
+def _output_norms(original: Tensor, result: Weight, gram: Tensor) -> SquaredNorms:
+    """Return |Z (W - Q)'|^2 and |Z W'|^2, where Z is the calibration input.
+
+    For a linear that adds to the residual stream, each token of Z is divided by the RMS of its stream.
+    """
+    error = 0.0
+    whole = 0.0
+    for rows in row_chunks(original.shape, _MULTIPLIED_AT_ONCE):
+        W = original[rows].float()
+        error += squared_output(W - dense(result[rows]), gram)
+        whole += squared_output(W, gram)
+    return SquaredNorms(error, whole)
+
+
+def layer_record(module: str, solved: list[Solved], *, scaled: bool) -> dict[str, Any]:
+    """Return the manifest's record of a module, from the chunks among which its rows lie."""
+    parts = [part.norms[module] for part in solved if module in part.norms]
+    errors = {name: relative_error([part[name] for part in parts]) for name in parts[0]}
+    return {**solved[0].record, "scaled": scaled, **errors}
 
 
 def broadcast(solved: Solved | None, sender: int, process_group: ProcessGroup) -> Solved:

@@ -7,11 +7,17 @@ For each input group, the solver
 3. for a method that has `solve`, moves each chunk to undo earlier error (`Hessian.corrected_target`);
 4. runs the method on each chunk, or rounds if the calibration data cannot be used;
 5. measures each module's error.
+
+`problems.py` has the last three steps. Small groups, such as experts, are not divided, and go through those
+steps in batches.
 """
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from typing import Any
@@ -24,24 +30,40 @@ from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError, option
 from qtool.models.linears import InputGroup
 from qtool.numerics.grids.fp8 import FP8_MAX
-from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, stack
+from qtool.numerics.weight import QuantizedWeight, Weight, stack
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods import scaling
-from qtool.quantize.methods.hessian import Hessian, UnsolvableError, factorize, squared_output
+from qtool.quantize.methods.hessian import UnsolvableError, factorize
 from qtool.quantize.methods.interface import Recipe, Rows
-from qtool.quantize.methods.row_reader import Chunk, Reader, RowReader, end_to_end, places
+from qtool.quantize.methods.row_reader import Reader, RowReader, places
 from qtool.quantize.methods.table import METHODS
-from qtool.quantize.solved import Solved, SquaredNorms, broadcast, relative_error
+from qtool.quantize.problems import Part, Problem, round_instead, solve_parts
+from qtool.quantize.solved import Solved, broadcast, layer_record
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Weight]
-Factorize = Callable[[float, bool], Hessian]
-"""Gives a group's Hessian for a recipe's `percdamp` and `actorder`."""
 
 _SMALLEST_FP8_SCALE = 1e-12
-_MULTIPLIED_AT_ONCE = 1 << 22  # A product with the Gram matrix is slow on fewer weights.
+
+
+@dataclass(frozen=True)
+class ScaledGroup:
+    """A group whose channel scales, if it has any, are already in its producer and in `inputs`."""
+
+    group: InputGroup
+    inputs: Inputs | None
+    channel_scales: Tensor | None
+    operand_dtype: torch.dtype = torch.float32
+    """See `Hessian.operand_dtype`. Experts take that of their statistics, as they have so many weights."""
+
+
+def groups_per_batch(group: InputGroup, chunk_size: int, ranks: int) -> int:
+    """Return how many groups like this one are solved at a time. Each rank gets at least one."""
+    weights = group.width * sum(group.rows_by_module.values())
+    statistics = 3 * group.width**2  # These are the Gram matrix, its factor and the error's correlation.
+    return max(ranks, chunk_size // (weights + statistics))
 
 
 def check_finite(peak: Tensor, module: str) -> None:
@@ -126,32 +148,19 @@ class Solver:
     def solve(self, group: InputGroup, weights: Weights, inputs: Inputs | None = None) -> Tensor | None:
         """Quantize a group's linears in `weights`. Return the channel scales that its inputs now have."""
         channel_scales = self.fold_channel_scales(group, weights, inputs) if inputs else None
-        self.solve_scaled(group, weights, inputs, channel_scales)
+        self.solve_batch([ScaledGroup(group, inputs, channel_scales)], weights)
         return channel_scales
 
-    def solve_scaled(
-        self, group: InputGroup, weights: Weights, inputs: Inputs | None, channel_scales: Tensor | None
-    ) -> None:
-        """Quantize a group whose channel scales, if it has any, are in its producer and in `inputs`."""
-        reader = RowReader(group, weights, self.read)
-        reader.channel_scales = channel_scales
-        hessian_for = cache(partial(factorize, inputs.gram)) if inputs else None
-
-        # Neighbouring modules that have one recipe are solved as one matrix.
-        for recipe, neighbours in groupby(group.rows_by_module, self.recipes.get):
-            modules = list(neighbours)
-            if recipe is None:
-                for module in modules:
-                    weights[f"{module}.weight"] = reader.whole(module, self.dtype)
-                continue
-            solved = self._solve_modules(reader, modules, recipe, inputs=inputs, hessian_for=hessian_for)
-            result = stack([part.weight for part in solved])
-            if inputs and recipe.scheme.static and isinstance(result, QuantizedWeight):
-                result = replace(result, input_scale=fp8_scale(inputs.peak))
-            row_counts = {module: group.rows_by_module[module] for module in modules}
-            for module, rows in end_to_end(row_counts).items():
-                weights[f"{module}.weight"] = result[rows]
-                self.records[module] = _record(module, solved, scaled=channel_scales is not None)
+    def solve_batch(self, batch: Sequence[ScaledGroup], weights: Weights) -> None:
+        """Quantize one group in `weights`, or as many as `groups_per_batch` allows."""
+        # Problems are alike if they come from different groups, and have the same recipe and shape.
+        alike: defaultdict[Hashable, list[Problem]] = defaultdict(list)
+        for scaled in batch:
+            for position, problem in enumerate(self._problems(scaled, weights)):
+                alike[position, problem.recipe, problem.shape].append(problem)
+        for problems in alike.values():
+            for problem, solved in zip(problems, self._solve_alike(problems), strict=True):
+                self._store(problem, solved, weights)
 
     def fold_channel_scales(self, group: InputGroup, weights: Weights, inputs: Inputs) -> Tensor | None:
         """Choose and fold the one set of channel scales that a group can have, if it wants any.
@@ -185,53 +194,63 @@ class Solver:
         inputs.divide(folded)
         return folded
 
-    def _solve_modules(
-        self,
-        reader: RowReader,
-        modules: list[str],
-        recipe: Recipe,
-        *,
-        inputs: Inputs | None,
-        hessian_for: Factorize | None,
-    ) -> list[Solved]:
-        """Return a result for each chunk of these modules' rows."""
-        chunks = reader.chunks(modules, self.chunk_size, self.process_group.size)
-        value_range = _value_range(reader, chunks) if recipe.one_scale else None
+    def _problems(self, scaled: ScaledGroup, weights: Weights) -> list[Problem]:
+        """Return a problem for each run of modules with one recipe. Store those without one as floats."""
+        reader = RowReader(scaled.group, weights, self.read)
+        reader.channel_scales = scaled.channel_scales
+        hessian_for = None
+        if scaled.inputs:
+            hessian_for = cache(partial(factorize, scaled.inputs.gram, operand_dtype=scaled.operand_dtype))
+        problems = []
+        for recipe, neighbours in groupby(scaled.group.rows_by_module, self.recipes.get):
+            modules = list(neighbours)
+            if recipe is None:
+                for module in modules:
+                    weights[f"{module}.weight"] = reader.whole(module, self.dtype)
+                continue
+            problem = Problem(
+                reader=reader,
+                modules=modules,
+                recipe=recipe,
+                chunks=reader.chunks(modules, self.chunk_size, self.process_group.size),
+                scale_dtype=self.scale_dtype,
+                inputs=scaled.inputs,
+                hessian_for=hessian_for,
+            )
+            problems.append(problem)
+        return problems
 
-        def solve_chunk(chunk: Chunk, record: dict[str, Any]) -> Solved:
-            method = METHODS[record["method"]]
-            rows = Rows(reader.read(chunk), self.scale_dtype, recipe, value_range=value_range)
-            if method.round:
-                result = method.round(rows)
-                return Solved(result, _measure(chunk, rows.weight, result), record)
-            assert method.solve and hessian_for and inputs
-            hessian = hessian_for(recipe.percdamp, recipe.actorder)
-            # Unlike in the papers, a method aims at a weight that is moved to undo earlier linears' error.
-            # `target` is first the plain weight, and is rebound so that only one copy outlives the move.
-            target = rows.weight.float()
-            target = hessian.corrected_target(target, inputs.error_correlation(target, reader.span(chunk)))
-            result = method.solve(replace(rows, weight=target), hessian)
-            norms = _measure(chunk, rows.weight, result, gram=inputs.gram)
-            return Solved(result, norms, record | {"damping": hessian.damping})
+    def _solve_alike(self, problems: list[Problem]) -> list[list[Solved]]:
+        """Return the results of each problem's chunks. Several problems are not divided into chunks."""
+        if len(problems) > 1:
+            whole = [Part(problem, problem.whole) for problem in problems]
+            size = math.ceil(len(whole) / self.process_group.size)
+            batches = [whole[start : start + size] for start in range(0, len(whole), size)]
+            # One bad problem stops its whole batch. Solving each alone then finds which it is.
+            with suppress(UnsolvableError):
+                return [[solved] for solved in self._share_among_ranks(batches, solve_parts)]
+        return [self._solve_alone(problem) for problem in problems]
 
-        record = {"method": recipe.method, "scheme": str(recipe.scheme)}
+    def _solve_alone(self, problem: Problem) -> list[Solved]:
+        batches = [[Part(problem, chunk)] for chunk in problem.chunks]
         try:
-            return self._share_among_ranks(chunks, partial(solve_chunk, record=record))
+            return self._share_among_ranks(batches, solve_parts)
         except UnsolvableError as error:
-            cause = f"{recipe.method.upper()} cannot solve {', '.join(modules)}: {error}."
+            cause = f"{problem.recipe.method.upper()} cannot solve {', '.join(problem.modules)}: {error}."
         if self.strict:
             raise CheckError(f"{cause} Calibrate on other text, or drop {option('strict')} to round instead.")
         log.warning("%s Rounding instead.", cause)
-        record |= {"method": "rtn", "fallback": cause}
-        return self._share_among_ranks(chunks, partial(solve_chunk, record=record))
+        return self._share_among_ranks(batches, partial(round_instead, cause=cause))
 
-    def _share_among_ranks(self, chunks: list[Chunk], solve: Callable[[Chunk], Solved]) -> list[Solved]:
-        """Have each rank solve one chunk in each turn. Every rank gets all the results, or one failure."""
+    def _share_among_ranks(
+        self, batches: list[list[Part]], solve: Callable[[list[Part]], list[Solved]]
+    ) -> list[Solved]:
+        """Have each rank solve one batch in each turn. Every rank gets all the results, or one failure."""
         process_group = self.process_group
         solved: list[Solved] = []
-        for start in range(0, len(chunks), process_group.size):
-            turn = chunks[start : start + process_group.size]
-            own = None
+        for start in range(0, len(batches), process_group.size):
+            turn = batches[start : start + process_group.size]
+            own: list[Solved] = []
             failure = None
             try:
                 if process_group.rank < len(turn):
@@ -241,55 +260,17 @@ class Solver:
             for cause in process_group.all_gather_object(failure):
                 if cause is not None:
                     raise UnsolvableError(cause)
-            solved += [broadcast(own, sender, process_group) for sender in range(len(turn))]
+            for sender, batch in enumerate(turn):
+                for index in range(len(batch)):
+                    result = own[index] if sender == process_group.rank else None
+                    solved.append(broadcast(result, sender, process_group))
         return solved
 
-
-def _value_range(reader: RowReader, chunks: list[Chunk]) -> Tensor:
-    """Return the least and the greatest weight in these chunks."""
-    extremes = torch.stack([extreme for chunk in chunks for extreme in reader.read(chunk).aminmax()])
-    return torch.stack(extremes.aminmax()).float()
-
-
-def _measure(
-    chunk: Chunk, original: Tensor, result: Weight, *, gram: Tensor | None = None
-) -> dict[str, dict[str, SquaredNorms]]:
-    """Measure the error of each module's weights, and with a Gram matrix, that of its outputs too."""
-    norms = {}
-    for module, rows in places(chunk).items():
-        norms[module] = {"weight_error": _weight_norms(original[rows], result[rows])}
-        if gram is not None:
-            norms[module]["output_error"] = _output_norms(original[rows], result[rows], gram)
-    return norms
-
-
-def _weight_norms(original: Tensor, result: Weight) -> SquaredNorms:
-    """Return |W - Q|^2 and |W|^2."""
-    error = 0.0
-    whole = 0.0
-    for rows in row_chunks(original.shape):
-        W = original[rows].float()
-        error += float((W - dense(result[rows])).square().sum(dtype=torch.float64))
-        whole += float(W.square().sum(dtype=torch.float64))
-    return SquaredNorms(error, whole)
-
-
-def _output_norms(original: Tensor, result: Weight, gram: Tensor) -> SquaredNorms:
-    """Return |Z (W - Q)'|^2 and |Z W'|^2, where Z is the calibration input.
-
-    For a linear that adds to the residual stream, each token of Z is divided by the RMS of its stream.
-    """
-    error = 0.0
-    whole = 0.0
-    for rows in row_chunks(original.shape, _MULTIPLIED_AT_ONCE):
-        W = original[rows].float()
-        error += squared_output(W - dense(result[rows]), gram)
-        whole += squared_output(W, gram)
-    return SquaredNorms(error, whole)
-
-
-def _record(module: str, solved: list[Solved], *, scaled: bool) -> dict[str, Any]:
-    """Return the manifest's record of a module, from the chunks among which its rows lie."""
-    parts = [part.norms[module] for part in solved if module in part.norms]
-    errors = {name: relative_error([part[name] for part in parts]) for name in parts[0]}
-    return {**solved[0].record, "scaled": scaled, **errors}
+    def _store(self, problem: Problem, solved: list[Solved], weights: Weights) -> None:
+        result = stack([part.weight for part in solved])
+        if problem.inputs and problem.recipe.scheme.static and isinstance(result, QuantizedWeight):
+            result = replace(result, input_scale=fp8_scale(problem.inputs.peak))
+        is_scaled = problem.reader.channel_scales is not None
+        for module, rows in places(problem.whole).items():
+            weights[f"{module}.weight"] = result[rows]
+            self.records[module] = layer_record(module, solved, scaled=is_scaled)

@@ -45,8 +45,10 @@ class Inputs:
     """Where a linear produces the inputs, the largest magnitude of each of that linear's own outputs."""
 
     def error_correlation(self, weight: Tensor, rows: slice) -> Tensor:
-        """Return E'Z for these rows of the group, whose float weights are `weight`."""
-        return weight @ self.correlation if self.is_input_error else self.correlation[rows]
+        """Return E'Z for these rows of the group. `weight` has their floats, in the product's dtype."""
+        if self.is_input_error:
+            return weight @ self.correlation.to(weight.dtype)
+        return self.correlation[rows]
 
     def divide(self, scales: Tensor) -> None:
         """Account for channel scales, which divide X and Z, and multiply the columns of W."""
@@ -98,7 +100,8 @@ class InputStatistics:
         With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
         that ran out of the GPU's memory can be added again.
         """
-        torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
+        if len(z):  # The text may send an expert no tokens.
+            torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.needs_gram:
             return
         if target is None:

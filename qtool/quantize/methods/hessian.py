@@ -44,6 +44,8 @@ class Hessian:
     sweep_order: Tensor
     """The columns, in the order in which GPTQ rounds them."""
     damping: float
+    operand_dtype: torch.dtype = torch.float32
+    """The dtype of the large products with H, U or `gram`. Those within GPTQ's sweep are always float32."""
 
     @property
     def stored_order(self) -> Tensor:
@@ -77,15 +79,15 @@ class Hessian:
 
         `error_correlation` is E'Z. The result is W + CORRECTION * E'Z H^-1, where H^-1 = U'U.
         """
-        U = self.U
-        correlation = error_correlation[:, self.sweep_order]
+        U = self.U.to(self.operand_dtype)
+        correlation = error_correlation.to(self.operand_dtype).index_select(1, self.sweep_order)
         column_strips = strips(len(U))
         # Each product leaves out the part of U that is zero.
         correlation_Ut = torch.cat(
             [correlation[:, at.start :] @ U[at, at.start :].T for at in column_strips], 1
         )
         change = torch.cat([correlation_Ut[:, : at.stop] @ U[: at.stop, at] for at in column_strips], 1)
-        return weight + CORRECTION * change[:, self.stored_order]
+        return weight + CORRECTION * change.index_select(1, self.stored_order)
 
 
 def strips(width: int) -> list[slice]:
@@ -94,16 +96,17 @@ def strips(width: int) -> list[slice]:
 
 
 def squared_output(weight: Tensor, gram: Tensor) -> float:
-    """Return |Z W'|^2 = trace(W gram W') for a weight W.
+    """Return |Z W'|^2 = trace(W gram W') for a float32 weight W, multiplying in `gram`'s dtype.
 
     `gram` is symmetric, so the part above each diagonal block counts twice, and the part below is not read.
     """
     total = 0.0
+    operand = weight.to(gram.dtype)
     for strip in strips(len(gram)):
         before = slice(0, strip.start)
-        on_diagonal = weight[:, strip] @ gram[strip, strip]
-        product = torch.addmm(on_diagonal, weight[:, before], gram[before, strip], alpha=2)
-        total += float(product.mul_(weight[:, strip]).sum(dtype=torch.float64))
+        on_diagonal = operand[:, strip] @ gram[strip, strip]
+        product = torch.addmm(on_diagonal, operand[:, before], gram[before, strip], alpha=2).float()
+        total += float(product.mul_(weight[:, strip]).sum(1).sum(dtype=torch.float64))
     return total
 
 
@@ -122,7 +125,9 @@ def regularize(gram: Tensor, damping: float) -> Tensor:
     return H
 
 
-def factorize(gram: Tensor, percdamp: float, actorder: bool) -> Hessian:
+def factorize(
+    gram: Tensor, percdamp: float, actorder: bool, *, operand_dtype: torch.dtype = torch.float32
+) -> Hessian:
     """Compute U. The damping starts at `percdamp`, and rises for as long as float32 cannot factor H.
 
     The usual way takes three cubic steps: factor H, invert it, and factor the inverse. This takes one, and
@@ -138,9 +143,11 @@ def factorize(gram: Tensor, percdamp: float, actorder: bool) -> Hessian:
     factor = torch.empty_like(gram).T
     dampings = [percdamp, *(damping for damping in _FALLBACK_DAMPINGS if damping > percdamp)]
     for damping in dampings:
-        hessian = Hessian(gram=gram, U=factor, sweep_order=order, damping=damping)
+        hessian = Hessian(
+            gram=gram, U=factor, sweep_order=order, damping=damping, operand_dtype=operand_dtype
+        )
         for strip in strips(len(factor)):
-            factor.T[strip] = gram[backward[strip]][:, backward].mul_(1 - SHRINKAGE)
+            factor.T[strip] = gram[backward[strip]].index_select(1, backward).mul_(1 - SHRINKAGE)
         factor.diagonal().copy_(hessian.diagonal[backward])
         _, failed = torch.linalg.cholesky_ex(factor, out=(factor, factor.new_empty((), dtype=torch.int32)))
         if not failed and (factor.diagonal().square() > _SMALLEST_PIVOT * hessian.diagonal.mean()).all():

@@ -1,6 +1,6 @@
 """What a method is: a way to choose a weight's codes. Planning reads this module, so it needs no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -70,6 +70,8 @@ class Method:
     """Quantizes rows from their weights alone."""
     solve: "Callable[[Rows, Hessian], Weight] | None" = None
     """Quantizes rows with the Hessian of their inputs. Its `Rows.weight` is `Hessian.corrected_target`."""
+    solve_batch: "Callable[[Sequence[Rows], Sequence[Hessian]], Sequence[Weight]] | None" = None
+    """Does what `solve` does, but faster, for several matrices of one shape and recipe, such as experts."""
     choose_channel_scales: "Callable[[Rows, Inputs, MakeFoldable], Tensor] | None" = None
     """Chooses the channel scales (`scaling.py`), which are folded before anything is rounded."""
     needs_channel_scales: bool = True

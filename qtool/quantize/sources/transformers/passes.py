@@ -37,6 +37,10 @@ class BlockWeights(ForwardPass):
         self._tensors: dict[str, Tensor] = {}
         self._matrices: dict[str, Tensor] = {}
 
+    def for_one_expert(self) -> "BlockWeights":
+        """Return the same weights, but with no fleeting ones, for several runs of a single expert."""
+        return BlockWeights(self.held, self.stored, operand_dtype=self.operand_dtype)
+
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
             self._tensors[name] = self._read(name)

@@ -1,0 +1,92 @@
+"""What a block's router sends to its experts, and running the experts on it, one at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.models.transformers.experts import Experts
+from qtool.models.transformers.forward_pass import ForwardPass
+from qtool.quantize.sources.transformers.passes import BlockWeights, StreamReader, Watch
+from qtool.quantize.sources.transformers.streams import Stream
+from qtool.quantize.sources.transformers.tokens import CalibrationTokens
+
+
+@dataclass(frozen=True)
+class Routed:
+    """What the experts are given in one stream, with a row for each of this rank's tokens."""
+
+    x: Tensor
+    indices: Tensor
+    gates: Tensor
+    stream: Tensor | None
+    """What the experts' output is added to."""
+
+    @classmethod
+    def gather(
+        cls,
+        stream: Stream,
+        weights: BlockWeights,
+        *,
+        entry: str,
+        reader: StreamReader | None,
+        record: set[str],
+    ) -> "Routed":
+        """Run a stream up to the experts, and on to `reader` as if their output were zero."""
+        count = sum(map(len, stream.sequences))
+        columns: list[Tensor] = []
+        start = 0
+        for seen in stream.watch(weights, entry, reader=reader, silenced=True, record=record):
+            parts = [*seen.arguments[:3], seen.stream] if reader else seen.arguments[:3]
+            columns = columns or [stream.stash.zeros((count, part.shape[1]), part.dtype) for part in parts]
+            for column, part in zip(columns, parts, strict=True):
+                column[start : start + len(part)] = part
+            start += len(parts[0])
+        return cls(x=columns[0], indices=columns[1], gates=columns[2], stream=columns[3] if reader else None)
+
+    def tokens_of(self, expert: int) -> tuple[Tensor, Tensor]:
+        """Return the rows that are sent to an expert, and their gates as [rows, 1]."""
+        rows, places = (self.indices == expert).nonzero(as_tuple=True)
+        return rows, self.gates[rows, places, None]
+
+
+class ExpertRunner:
+    """Sends tokens to one expert at a time, through the model's own code."""
+
+    def __init__(self, tokens: CalibrationTokens, experts: Experts) -> None:
+        self.tokens = tokens
+        self.experts = experts
+        self.device = tokens.device
+
+    def outputs(self, routed: Routed, weights: BlockWeights, channel_scales: Tensor | None = None) -> Tensor:
+        """Return the sum of the experts' outputs for each token. Each expert's weights are read once."""
+        total = self.tokens.stash.zeros((len(routed.x), self.experts.out_proj.part_shape[0]))
+        size = self.tokens.batch_tokens
+        for expert in routed.indices.unique().tolist():
+            own_weights = weights.for_one_expert()
+            all_rows, all_gates = routed.tokens_of(expert)
+            for rows, gates in zip(all_rows.split(size), all_gates.split(size), strict=True):
+                x = routed.x[rows].to(self.device)
+                if channel_scales is not None:
+                    x /= channel_scales
+                output = self._run(expert, x, gates, own_weights)
+                assert output is not None
+                total.index_add_(0, rows, output.cpu())
+                self.tokens.stash.release_pages()
+        return total
+
+    def watch(
+        self, expert: int, x: Tensor, weights: BlockWeights, *, entry: str, producer: str = ""
+    ) -> Watch:
+        """Run an expert as far as the input of the linear whose weight is `entry`."""
+        watch = Watch(weights, {}, device=self.device).aim(entry, None, silenced=False, producer=producer)
+        self._run(expert, x, x.new_ones(len(x), 1), watch)
+        return watch
+
+    def _run(self, expert: int, x: Tensor, gates: Tensor, forward_pass: ForwardPass) -> Tensor | None:
+        """Return None if the pass stops the run."""
+        skeleton = self.tokens.skeleton
+        indices = torch.full((len(x), 1), expert, device=self.device)
+        with skeleton.using(forward_pass):
+            return skeleton.model.get_submodule(self.experts.path)(x, indices, gates.to(self.device))
+        return None
