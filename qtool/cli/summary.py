@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from qtool.api import Planned, Written
 from qtool.cli.console import console, table
+from qtool.formats.expert_tokens import describe_expert_tokens
 from qtool.formats.manifest import Manifest, describe_kl, describe_left_float
 from qtool.system.output import human_size
 
@@ -88,6 +89,7 @@ def _rows(result: Written, manifest: Manifest) -> list[tuple[str, str]]:
         *rounding_rows(manifest),
         *worst_layer_rows(manifest),
         *_left_float_rows(manifest),
+        *_expert_rows(manifest),
         ("fallbacks", _describe_fallbacks(result, manifest)),
         ("next", _next_command(result)),
     ]
@@ -99,6 +101,11 @@ def _rows(result: Written, manifest: Manifest) -> list[tuple[str, str]]:
 def _left_float_rows(manifest: Manifest) -> list[tuple[str, str]]:
     lines = describe_left_float(manifest.left_float)
     return [("" if index else "left float", line) for index, line in enumerate(lines)]
+
+
+def _expert_rows(manifest: Manifest) -> list[tuple[str, str]]:
+    words = describe_expert_tokens(manifest)
+    return [("experts", words)] if words else []
 
 
 def _why_kl_is_unknown(manifest: Manifest) -> str:

@@ -16,6 +16,7 @@ from qtool.formats.manifest import Manifest
 from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.chosen_spec import chosen_spec
+from qtool.quantize.calibration.sufficiency import warn_of_starved_experts
 from qtool.quantize.job import Job, origin
 from qtool.quantize.left_float import left_float_records
 from qtool.quantize.loop import BlockLoop, start_other_ranks
@@ -102,7 +103,9 @@ def _quantize_blocks(
         process_group.barrier()
     if raised := loop.solver.raised_damping():
         log.warning("The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST)
-    writer.finish(_manifest(job, loop.solver), model.tokenizer_files, loop.solver.folds)
+    manifest = _manifest(job, loop.solver)
+    warn_of_starved_experts(manifest)
+    writer.finish(manifest, model.tokenizer_files, loop.solver.folds)
 
 
 def _manifest(job: Job, solver: Solver) -> Manifest:

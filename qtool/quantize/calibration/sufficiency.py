@@ -4,7 +4,10 @@ import logging
 from collections.abc import Sequence
 
 from qtool.errors import InputError
+from qtool.formats.expert_tokens import describe_starved
+from qtool.formats.manifest import Manifest
 from qtool.quantize.plan import Plan
+from qtool.system.output import MANIFEST
 
 log = logging.getLogger(__name__)
 
@@ -60,4 +63,14 @@ def check_enough_tokens(sequences: Sequence[list[int]], plan: Plan, widest: int)
             "%d calibration tokens are too few to show the range of the activations. Give at least %d.",
             tokens,
             _TOKENS_FOR_RANGES,
+        )
+
+
+def warn_of_starved_experts(manifest: Manifest) -> None:
+    if starved := describe_starved(manifest):
+        log.warning(
+            "%s. They were calibrated mostly on other experts' tokens, and %s records each one's count. "
+            "Raise calibration_limit, or give more varied text.",
+            starved,
+            MANIFEST,
         )
