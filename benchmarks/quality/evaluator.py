@@ -2,22 +2,39 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
+import split_experts
 import torch
 from safetensors.torch import load_file, save_file
 from texts import Windows, digest
 from torch import Tensor
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, PreTrainedModel, logging
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    CompressedTensorsConfig,
+    PreTrainedModel,
+    logging,
+)
 
 GROUP_SIZE = 32
 LEVELS = 16
 CHUNK = 128  # positions whose logits are held at once
 
 
-def load(folder: str, **options: object) -> PreTrainedModel:
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, **options
+def load(folder: str, *, quantized: bool) -> PreTrainedModel:
+    config = AutoConfig.from_pretrained(folder)
+    source: str | None = folder
+    options = {}
+    if quantized and config.model_type in split_experts.FAMILIES:
+        del config.quantization_config
+        source = None
+        options = {"config": config, "state_dict": split_experts.float_tensors(Path(folder))}
+    elif quantized:
+        options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True, **options
     )
     if wrong := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise ValueError(f"{folder} has missing or unexpected tensors, such as {wrong[0]}.")
@@ -30,19 +47,27 @@ def most_levels(weight: Tensor) -> int:
     return int((groups.diff() != 0).sum(1).max()) + 1
 
 
+def matrices(model: PreTrainedModel) -> Iterator[tuple[str, Tensor]]:
+    """The blocks' linears and experts, each as [outputs, inputs]. A router is not a `Linear`."""
+    for name, module in model.base_model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            yield name, module.weight
+        elif name.endswith(".experts"):
+            for leaf, stacked in module.named_parameters(recurse=False):
+                for expert, weight in enumerate(stacked if stacked.dim() == 3 else []):
+                    yield f"{name}.{expert}.{leaf}", weight.T if module.is_transposed else weight
+
+
 def off_grid(model: PreTrainedModel) -> list[str]:
-    """The blocks' linears that int4 in groups of 32 cannot hold."""
-    return [
-        name
-        for name, module in model.base_model.named_modules()
-        if isinstance(module, torch.nn.Linear) and most_levels(module.weight) > LEVELS
-    ]
+    """The matrices that int4 in groups of 32 cannot hold."""
+    return [name for name, weight in matrices(model) if most_levels(weight) > LEVELS]
 
 
 def hidden_states(model: PreTrainedModel, windows: Windows) -> Tensor:
-    """The head's input at every position that has a next token."""
+    """The head's input at every position that has a next token, divided by any divisor of the logits."""
     outputs = (model.base_model(torch.tensor([ids[:-1]]), use_cache=False) for ids in windows)
-    return torch.cat([output.last_hidden_state[0] for output in outputs])
+    states = torch.cat([output.last_hidden_state[0] for output in outputs])
+    return states / getattr(model.config, "logits_scaling", 1)
 
 
 def reference(original: str, domains: dict[str, Windows], cache: Path) -> dict[str, Tensor]:
@@ -50,7 +75,7 @@ def reference(original: str, domains: dict[str, Windows], cache: Path) -> dict[s
     weights = [(file.name, file.stat().st_mtime_ns) for file in sorted(Path(original).glob("*.safetensors"))]
     path = cache / f"reference-{digest([original, weights, domains])}.safetensors"
     if not path.exists():
-        model = load(original)
+        model = load(original, quantized=False)
         head = model.get_output_embeddings().weight
         probe = next(iter(domains.values()))[0][:9]
         logits = model(torch.tensor([probe[:-1]])).logits[0]
@@ -88,7 +113,7 @@ def score(folder: str, original: str, domains: dict[str, Windows], cache: Path) 
     logging.disable_progress_bar()
     warnings.filterwarnings("ignore", "You passed `quantization_config`")
     theirs = reference(original, domains, cache)
-    model = load(folder, quantization_config=CompressedTensorsConfig(dequantize=True))
+    model = load(folder, quantized=True)
     return {
         "off_grid": off_grid(model),
         "scores": {

@@ -49,6 +49,7 @@ def command_line() -> argparse.ArgumentParser:
     add("--auto-round-iters", type=positive, default=200, help="steps for each block (its default: 200)")
     add("--auto-round-eager", action="store_true", help="turn off its torch.compile")
     add("--work", type=Path, default=Path("build/quality"), help="holds environments and results")
+    add("--rescore", action="store_true", help="score the folders of earlier runs, and quantize nothing")
     add("--table", action="store_true", help="print the model's stored results, and run nothing")
     return parser
 
@@ -71,6 +72,25 @@ def chosen(arguments: argparse.Namespace) -> dict[str, entrants.Entrant]:
 def domain_files(arguments: argparse.Namespace) -> dict[str, list[Path]]:
     third = {arguments.third.name: [arguments.third]} if arguments.third else {"Legal": texts.LEGAL}
     return {"WikiText": [arguments.wikitext], "Code": texts.CODE, **third}
+
+
+def earlier_result(file: Path, setup: dict) -> dict:
+    """An earlier run's cost and facts, without its scores. Only the evaluation text may differ."""
+    result = json.loads(file.read_text()) if file.exists() else {}
+    if "folder" not in result:
+        raise ValueError(f"No finished run is recorded in {file}. Leave out --rescore.")
+    if any(result["setup"][key] != setup[key] for key in ("calibration", "threads")):
+        raise ValueError(f"The run in {file} had other calibration tokens or threads. Give the same again.")
+    return {key: value for key, value in result.items() if key not in ("setup", "error", "scores")}
+
+
+def start_afresh(run: Path, calibration: texts.Windows) -> Path:
+    """Empty an entrant's folder, and return the file of calibration tokens that it then holds."""
+    shutil.rmtree(run, ignore_errors=True)
+    run.mkdir(parents=True)
+    tokens = run / "calibration.jsonl"
+    tokens.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in calibration))
+    return tokens
 
 
 def main() -> int:
@@ -99,18 +119,22 @@ def main() -> int:
         "calibration": texts.digest(calibration),
         "evaluation": {name: texts.digest(windows) for name, windows in domains.items()},
     }
+    try:
+        earlier = {
+            name: earlier_result(folder / f"{name}.json", setup) for name in field if arguments.rescore
+        }
+    except ValueError as error:
+        parser.error(str(error))
     failed = False
     for name, entrant in field.items():
         print(f"Running {name}", file=sys.stderr)
-        run = folder / "runs" / name
-        shutil.rmtree(run, ignore_errors=True)
-        run.mkdir(parents=True)
-        tokens = run / "calibration.jsonl"
-        tokens.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in calibration))
-        result = {"name": name, "setup": setup}
+        result = {"name": name, "setup": setup} | earlier.get(name, {})
         try:
-            stdout, cost = measure(entrant.command(model, tokens, run / "model", work, threads), run)
-            result |= cost | entrant.facts(stdout)
+            if not arguments.rescore:
+                run = folder / "runs" / name
+                tokens = start_afresh(run, calibration)
+                stdout, cost = measure(entrant.command(model, tokens, run / "model", work, threads), run)
+                result |= cost | entrant.facts(stdout)
             result |= apart("evaluator", "score", result["folder"], model, domains, folder)
         except Exception as error:
             failed = True

@@ -25,11 +25,11 @@ def prepare(
     """The model's folder, the calibration windows, and each domain's."""
     from qtool import hub
     from qtool.evaluate import scores
-    from qtool.models.native import NativeModel
+    from qtool.models.opening import open_pretrained
     from qtool.system.text import read_lines
 
     folder = hub.resolve(model).path.absolute()
-    tokenizer = NativeModel(folder).tokenizer
+    tokenizer = open_pretrained(folder).tokenizer
 
     def spread(files: list[Path], count: int) -> Windows:
         text = "\n".join("".join(read_lines(file)) for file in files)
