@@ -19,11 +19,23 @@ SHAPES = {
 }
 
 
-def _tensor(shape: tuple[int, ...]) -> torch.Tensor:
+def random_tensor(shape: tuple[int, ...]) -> torch.Tensor:
     if len(shape) == 1:
         return torch.ones(shape, dtype=torch.bfloat16)
     rows = (torch.randn(min(shape[0], 4099), shape[1]) * shape[1] ** -0.5).bfloat16()
     return rows[torch.arange(shape[0]) % len(rows)]
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]  # GGUF wants a merge
+    tokens = [*alphabet, "<|end|>"]
+    # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
+    tokens += [f"<unused{index}>" for index in range(len(tokens), vocab_size)]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def write(folder: Path, shape: str, blocks: int) -> None:
@@ -36,29 +48,21 @@ def write(folder: Path, shape: str, blocks: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     shapes = dict(tensor_shapes(read_config(config | {"num_hidden_layers": 1})))
     files = {}
-    block = {name: _tensor(size) for name, size in shapes.items() if ".layers." in name}
+    block = {name: random_tensor(size) for name, size in shapes.items() if ".layers." in name}
 
     def save(file: str, tensors: dict) -> None:
         save_file(tensors, folder / file)
         files.update(dict.fromkeys(tensors, file))
 
     for name in sorted(shapes.keys() - block.keys()):
-        save(f"{name}.safetensors", {name: _tensor(shapes[name])})
+        save(f"{name}.safetensors", {name: random_tensor(shapes[name])})
     for index in range(blocks):
         save(
             f"{index}.safetensors",
             {name.replace(".0.", f".{index}."): t.roll(index, 0) for name, t in block.items()},
         )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    alphabet = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th"]  # GGUF wants a merge
-    tokens = [*alphabet, "<|end|>"]
-    # qtool refuses a tokenizer that is far smaller than the embedding. No text encodes to these.
-    tokens += [f"<unused{index}>" for index in range(len(tokens), config["vocab_size"])]
-    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [("t", "h")]))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    write_tokenizer(folder, config["vocab_size"])
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": blocks}))
 
 
