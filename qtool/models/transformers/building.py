@@ -72,11 +72,12 @@ def build(
                 if getattr(each, key, False):
                     setattr(each, key, False)
         auto_class = getattr(transformers, _auto_class_name(values, own_code))
+        # The plain loop over the experts takes one expert's weights at a time.
+        implementations = {"experts_implementation": "eager"}
+        if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+            implementations["attn_implementation"] = "eager"  # torch's fused attention leaves the cap out.
         with torch.device("meta"):
-            # The plain loop over the experts takes one expert's weights at a time.
-            model = auto_class.from_config(
-                config, dtype=dtype, experts_implementation="eager", trust_remote_code=own_code
-            )
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=own_code, **implementations)
     return model.eval()
 
 

@@ -1,5 +1,6 @@
 """A transformers model whose weights are all stand-ins, so that a `ForwardPass` decides what they are."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import wraps
@@ -34,6 +35,7 @@ class Skeleton:
                     current_pass=self._current_pass,
                 )
                 self._set(name, lazy)
+        self._copy_plain_functions()
         for path, module in model.named_modules():
             if path:
                 module.forward = self._intercepted(path, module.forward)
@@ -57,14 +59,22 @@ class Skeleton:
 
     def _compute_buffers(self, sources: Mapping[str, Joined | Stacked]) -> None:
         """Fill the buffers that no checkpoint holds, such as rotary frequencies, as transformers does."""
-        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            if name not in sources:
-                self._set(name, torch.zeros_like(buffer, device=self.device))
+        buffers = self.model.named_buffers(remove_duplicate=False)
+        computed = {name: buffer for name, buffer in buffers if name not in sources}
+        for name, buffer in computed.items():
+            self._set(name, torch.zeros_like(buffer, device=self.device))
+        # transformers initializes each module that is not marked. Any module around a buffer may fill it.
+        for path, module in self.model.named_modules():
+            is_around_one = not path or any(name.startswith(f"{path}.") for name in computed)
+            vars(module)["_is_hf_initialized"] = not is_around_one
         with quiet():
-            for module in self.model.modules():
-                # Building the model has marked each module as initialized.
-                vars(module).pop("_is_hf_initialized", None)
             self.model.initialize_weights()
+
+    def _copy_plain_functions(self) -> None:
+        """Give the model its own copy of each activation. transformers shares some among all models."""
+        for path, module in list(self.model.named_modules(remove_duplicate=False)):
+            if not [*module.children(), *module.parameters(), *module.buffers()]:
+                self.model.set_submodule(path, copy.copy(module))
 
     def _set(self, name: str, tensor: Tensor) -> None:
         path, _, leaf = name.rpartition(".")
