@@ -137,7 +137,11 @@ def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: 
     else:
         length = input_model.sequence_length(asked_length, option("max_seq_length"))
     return ExportSettings(
-        max_seq_length=length, verify=request.options["verify"], device=device, ranks=request.ranks
+        max_seq_length=length,
+        verify=request.options["verify"],
+        device=device,
+        ranks=request.ranks,
+        joins_weights=request.consumer is not None and request.consumer.converts_experts,
     )
 
 

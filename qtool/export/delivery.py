@@ -23,6 +23,7 @@ from qtool.models.structure import outline_of
 from qtool.models.tensor_parallel import rank_config
 from qtool.spec import Scheme, parse_spec
 from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape, Sizing, in_block
+from qtool.spec.grids import FLOAT8
 
 log = logging.getLogger(__name__)
 
@@ -119,6 +120,7 @@ class Delivery:
                     faults[reader.name],
                     option("consumer", reader.name),
                 )
+        self._warn_of_parts(contents)
         return able[0]
 
     @cached_property
@@ -283,6 +285,19 @@ class Delivery:
         if self.named is None:
             raise InputError(f"{danger} Give all experts one scheme, or pass {option('consumer', 'vllm')}.")
         log.warning("%s Run this output only in %s.", danger, self.named.title)
+
+    def _warn_of_parts(self, contents: OutputDescription) -> None:
+        """Servers want the source's own tensors, and transformers may fail to join those."""
+        joined = self.model.joined_weights()
+        has_integers = any(scheme.type != FLOAT8 for scheme in contents.schemes.values())
+        is_for_any = self.named is None and any(reader.converts_experts for reader in self._readers)
+        if joined and has_integers and is_for_any:
+            log.warning(
+                "transformers cannot run this model while %s is stored in parts beside integer weights. "
+                "For a folder that it loads, pass %s.",
+                next(iter(joined)),
+                option("consumer", "transformers"),
+            )
 
     def _check_head_is_read(self, contents: OutputDescription) -> None:
         """Refuse to untie a head that servers would replace by the embedding, some without a word."""

@@ -27,6 +27,7 @@ class ExportSettings:
     verify: bool = True
     device: torch.device = _CPU  # A compiled file runs on this device.
     ranks: int = 1  # A server will split the model among this many.
+    joins_weights: bool = False  # A quantized folder then holds `Pretrained.joined_weights`, not their parts.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
 from qtool.models.opening import open_output
-from qtool.models.pretrained import Pretrained
+from qtool.models.pretrained import JoinedWeight, Pretrained
 from qtool.models.saving import FolderWriter, copied_shards, shard_names, update_folder
 from qtool.numerics.weight import Weight, dense, row_chunks
 from qtool.system import memory
@@ -76,13 +77,17 @@ class Folder(Exporter):
         widened = [module for module in quantized if not (codec and codec.CONSTRAINTS.holds(module))]
         if codec is None:
             shards = [[name for name in names if not name.endswith(KV_SCALES)] for names in shards]
+        joined = model.joined_weights() if codec and settings.joins_weights else {}
+        shards = [_with_parts_joined(names, joined) for names in shards]
         copies = copied_shards(model.outline)  # `check_complete` compares these bit for bit.
         steps = 2 * len(shards) + len(copies)  # Each of the other shards is written, and later read back.
 
         writer = FolderWriter(model, path, codec)
         for done, names in enumerate(shards):
             progress("Exporting", done, steps)
-            writer.write({name: _read(model, name, codec) for name in names})
+            writer.write(
+                {name: joined[name].read() if name in joined else _read(model, name, codec) for name in names}
+            )
             memory.release()
         for done, names in enumerate(copies, len(shards)):
             progress("Exporting", done, steps)
@@ -94,6 +99,9 @@ class Folder(Exporter):
         read_back = open_output(path, model).checkpoint
         for done, names in enumerate(shards, len(shards) + len(copies) + 1):
             for name in names:
+                if name in joined:
+                    tally.add(name, joined[name].read(), read_back[name])
+                    continue
                 given = model.checkpoint.chunks(model.stored_name(name))
                 for expected, found in zip(given, read_back.chunks(name), strict=True):
                     tally.add(name, expected, found)
@@ -129,6 +137,13 @@ def _passed_on_bytes(model: Pretrained) -> int:
         else:
             total += _BYTES_PER_TENSOR + math.prod(shape) * checkpoint.dtype.itemsize
     return total + sum(map(streaming.stored_bytes, model.unused_tensors().values()))
+
+
+def _with_parts_joined(names: list[str], joined: Mapping[str, JoinedWeight]) -> list[str]:
+    """Return a shard's names, with each joined weight in the place of its parts."""
+    parts = {part for weight in joined.values() for part in weight.parts}
+    in_shard = [name for name, weight in joined.items() if weight.parts[0] in names]
+    return [name for name in names if name not in parts] + in_shard
 
 
 def _read(model: Pretrained, name: str, codec: Codec | None) -> Weight:

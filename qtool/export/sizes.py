@@ -84,6 +84,7 @@ class OutputDescription:
             return stored(module, self._blank(scheme, shape))
 
         def tensor_bytes(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
+            shape = shape or (1,)  # Some activations have a parameter that is a single number.
             sampled = _TYPICAL_LINEAR if in_block(module) else module
             small = sample_bytes(sampled, scheme, (_ROWS, *shape[1:]))
             large = sample_bytes(sampled, scheme, (2 * _ROWS, *shape[1:]))

@@ -4,7 +4,7 @@ import copy
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +52,14 @@ class Address:
     decoder_only: bool = False  # This is true of what `NativeModel.decoder_only` returns.
 
 
+@dataclass(frozen=True)
+class JoinedWeight:
+    """A float weight that transformers makes of other tensors as it loads them."""
+
+    parts: tuple[str, ...]
+    read: Callable[[], Weight]
+
+
 class Pretrained(ABC):
     """A model's outline, tensors and tokenizer. Opening one reads no weight.
 
@@ -77,6 +85,16 @@ class Pretrained(ABC):
     @abstractmethod
     def arrange_for_saving(self, weights: MutableMapping[str, Weight]) -> None:
         """Give a shard's weights the names and the shapes that they must have in a folder."""
+
+    def joined_weights(self) -> Mapping[str, JoinedWeight]:
+        """Return the weights that transformers fails to make of their parts beside integer weights."""
+        return {}
+
+    def check_can_be_quantized(self) -> None:  # noqa: B027
+        """Refuse a model that can be run, but that would stay mostly float."""
+
+    def check_can_be_calibrated(self) -> None:  # noqa: B027
+        """Refuse a model that only the methods without calibration can quantize."""
 
     def loader_names(self) -> Mapping[str, str]:
         """Return the name in transformers of each of its linear modules, by that module's name in a folder.

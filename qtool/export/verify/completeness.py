@@ -6,6 +6,7 @@ written. A tensor is accounted for in one of these ways:
 - The folder has it under the same name, as floats or as the parts of a quantized weight.
 - It is a part of a quantized weight, such as its scales, and the folder has that weight.
 - It is a tied head, and the folder has the embedding, or the other way round.
+- It is a part of a weight that transformers joins as it loads, and the folder has that weight.
 - It holds experts, and the same block of the folder has as many weights in experts under other names.
 """
 
@@ -60,6 +61,10 @@ def check_complete(source: Pretrained, folder: Path) -> None:
 def _check_tensors(source: Pretrained, given: Mapping[str, Stored], written: Mapping[str, Stored]) -> None:
     given_weights = _weight_counts(given)
     written_weights = _weight_counts(written)
+    for name, joined in source.joined_weights().items():
+        if name in written_weights:
+            del written_weights[name]
+            written_weights |= {part: given_weights.get(part, 0) for part in joined.parts}
     tied_pair = {f"{source.saved_name(module)}.weight" for module in (EMBEDDING, HEAD)}
     absent = [name for name in given_weights if name not in written_weights]
     if source.confirm_tied() and tied_pair & written_weights.keys():

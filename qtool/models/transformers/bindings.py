@@ -33,6 +33,13 @@ class Conversion:
     def operations(self) -> list[str]:
         return [type(operation).__name__ for operation in self.converter.operations]
 
+    def fails_when_quantized(self) -> bool:
+        """Tell whether transformers takes the tensors for packed ones in a model with integer weights.
+
+        It then drops them if they are floats, and the model does not load.
+        """
+        return all(pattern.rstrip("$").endswith(".weight") for pattern in self.converter.source_patterns)
+
     def run(self, target: str, model: PreTrainedModel, read: Callable[[str], Tensor]) -> Tensor:
         converter = copy.deepcopy(self.converter)  # A converter keeps the tensors that it is given.
         for pattern, names in self.sources.items():
@@ -57,7 +64,7 @@ class Bindings:
         """The stored name of each weight that is stored as it is used."""
         self.converted: dict[str, Conversion] = {}
         self.unused: dict[str, str] = {}
-        """The stored tensors that the model has no place for, by the weight's name that each would get."""
+        """The stored tensors that the model has no place for, each with the name that it would get."""
         for stored_name in sorted(stored_names, key=dot_natural_key):
             self._bind(stored_name)
 
@@ -71,10 +78,14 @@ class Bindings:
             return stored_name, None
         return name, pattern
 
+    def loads_as_is(self, name: str) -> bool:
+        """Tell whether a tensor that is stored under a weight's own name becomes that weight, unchanged."""
+        return self.target_of(name) == (name, None)
+
     def _bind(self, stored_name: str) -> None:
         name, pattern = self.target_of(stored_name)
         if name not in self.weights or name in self.direct:
-            self.unused[name] = stored_name
+            self.unused[stored_name] = name
         elif pattern is None:
             self.direct[name] = stored_name
         else:

@@ -173,10 +173,13 @@ class _ExpertsFinder:
         if not self._is_stacked_on_loading("down_proj"):
             for stored in self.bindings.stored_names_of(f"{self.path}.down_proj"):
                 if stored.endswith(".weight"):  # Granite has a module for each fused weight.
-                    return f"{stored.rsplit('.', 2)[0]}.{self.path.rpartition('.')[2]}"
+                    leaf = f".{self.path.rpartition('.')[2]}"
+                    return stored.rsplit(".", 2)[0].removesuffix(leaf) + leaf
                 return stored.rpartition(".")[0]
-        apart = self.bindings.unused.get(f"{self.path}.0.down_proj.weight")
-        return apart.removesuffix(".0.down_proj.weight") if apart else self.path
+        for stored, target in self.bindings.unused.items():
+            if target == f"{self.path}.0.down_proj.weight":
+                return stored.removesuffix(".0.down_proj.weight")
+        return self.path
 
     def _loads(self, down: str) -> bool:
         target, _ = self.bindings.target_of(f"{self.prefix}.0.{down}.weight")

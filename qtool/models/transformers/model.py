@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, MutableMapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from qtool.checkpoint import stale_settings
@@ -16,13 +17,13 @@ from qtool.formats.stored import FLOATS
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
 from qtool.models.outline import BlockOutline, Outline
-from qtool.models.pretrained import MISMATCH_REMEDY, Address, Pretrained
+from qtool.models.pretrained import MISMATCH_REMEDY, Address, JoinedWeight, Pretrained
 from qtool.models.text_part import TextPart
-from qtool.models.transformers import building, roles
+from qtool.models.transformers import building, obstacles, roles
 from qtool.models.transformers.naming import Naming
 from qtool.models.transformers.probe import Probe
 from qtool.models.transformers.skeleton import Skeleton
-from qtool.models.transformers.stages import Stage, find_stages
+from qtool.models.transformers.stages import Stage, find_stages, listed_expert_groups
 from qtool.numerics.weight import Weight, dense
 from qtool.tokenizers.portable import portable_config
 
@@ -89,6 +90,21 @@ class TransformersModel(Pretrained):
         if conversion:
             return conversion.run(name, self.probe.skeleton.model, lambda part: dense(self.checkpoint[part]))
         return self.checkpoint[self.stored_name(name)]
+
+    def joined_weights(self) -> Mapping[str, JoinedWeight]:
+        bindings = self.naming.bindings
+        return {
+            name: JoinedWeight(tuple(bindings.stored_names_of(name)), partial(self.weight, name))
+            for name, conversion in bindings.converted.items()
+            # Experts are no single blank. A weight that would be converted again cannot be stored as it is.
+            if conversion.fails_when_quantized() and name in self.naming.blanks and bindings.loads_as_is(name)
+        }
+
+    def check_can_be_quantized(self) -> None:
+        obstacles.check_most_can_be_quantized(self.outline, self.naming.blanks)
+
+    def check_can_be_calibrated(self) -> None:
+        obstacles.check_can_be_calibrated(self.probe)
 
     def saved_name(self, module: str) -> str:
         return self.naming.saved_names.get(f"{module}.weight", module).removesuffix(".weight")
@@ -165,14 +181,12 @@ class TransformersModel(Pretrained):
         }
         quantizable = {name for name, role in role_by_name.items() if role is None}
         left_float = {name.removesuffix(".weight"): role for name, role in role_by_name.items() if role}
-        for name in naming.bindings.unused.values():
+        for name in naming.bindings.unused:
             if name not in naming.blanks and len(self.checkpoint.shapes.get(name, ())) > 1:
                 left_float[name.removesuffix(".weight")] = roles.NOT_LOADED
 
         rest = {name: shape for name, shape in self.checkpoint.shapes.items() if name not in tables}
         blocks = [self._block_outline(index, quantizable, rest) for index in range(len(self.probe.blocks))]
-        if not any(block.groups for block in blocks):
-            raise self._nothing_to_quantize(left_float)
         beside_head = {
             name: shape
             for name, shape in rest.items()
@@ -204,6 +218,8 @@ class TransformersModel(Pretrained):
         for stage in stages:
             if stage.experts:
                 parts += [stage.experts.groups(expert, index) for expert in range(stage.experts.count)]
+        listed = listed_expert_groups(self.probe, index, quantizable=quantizable, owners=naming.owners)
+        parts += [(group,) for group in listed]
 
         prefix = f"{self.probe.blocks[index]}."
         names = []
@@ -225,19 +241,6 @@ class TransformersModel(Pretrained):
         keys = ("max_position_embeddings", "max_target_positions", "max_seq_len")
         limits = [getattr(config, key, None) for key in keys]
         return next((limit for limit in limits if isinstance(limit, int) and limit > 0), _UNLIMITED_POSITIONS)
-
-    def _nothing_to_quantize(self, left_float: Mapping[str, str]) -> InputError:
-        sizes = {
-            module: self.naming.blanks.get(f"{module}.weight", Tensor()).numel() for module in left_float
-        }
-        in_blocks = [
-            module for module in sizes if left_float[module] not in (roles.TABLE, roles.NOT_FOR_TEXT)
-        ]
-        example = max(in_blocks, key=sizes.__getitem__)
-        return InputError(
-            f"This {self.family} model has no linear that can be quantized. For example, {example} is a "
-            f"{left_float[example]}. Use a model of another architecture."
-        )
 
     def _tensors_that_keep_their_dtype(self) -> frozenset[str]:
         """Return the tensors that are not cast to the model's dtype, such as a recurrent state's decay.

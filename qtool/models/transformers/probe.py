@@ -84,11 +84,16 @@ class Probe:
         self.blocks = self._find_blocks(listed)
         """The blocks' paths, in the order in which they run."""
         self.recordings = {block: observer.recordings[block] for block in self.blocks}
+        self.expert_lists = self._find_expert_lists()
+        """The paths of the lists in which each expert is a module, as in some checkpoints' own code."""
 
     @cached_property
     def used(self) -> set[str]:
         """The names of all the weights that a text needs, but for experts that these tokens missed."""
         return {use.name for use in self.uses} | set(self.read_whole) | self.looked_up
+
+    def is_in_listed_expert(self, path: str) -> bool:
+        return any(path.startswith(f"{experts}.") for experts in self.expert_lists)
 
     def before(self, index: int) -> Recordings:
         """Return the recordings of the blocks before this one."""
@@ -106,6 +111,18 @@ class Probe:
             raise InputError("This model has no list of blocks, so it cannot be quantized a block at a time.")
         [(largest, _)] = weights_by_list.most_common(1)
         return [path for path in ran if listed[path] == largest]
+
+    def _find_expert_lists(self) -> list[str]:
+        """Experts are alike, and some of them get only a part of the tokens, or none."""
+        tokens = {caller: use.x.shape[:-1].numel() for use in self.uses for caller in use.callers}
+        found = []
+        for block in self.blocks:
+            for path, module in self.skeleton.model.get_submodule(block).named_modules(prefix=block):
+                if isinstance(module, nn.ModuleList) and len(set(map(type, module))) == 1:
+                    counts = [tokens.get(f"{path}.{index}", 0) for index in range(len(module))]
+                    if any(counts) and min(counts) < self.ids.numel():
+                        found.append(path)
+        return found
 
 
 def _listed_modules(model: nn.Module) -> dict[str, str]:

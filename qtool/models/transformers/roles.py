@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from qtool.models.transformers.experts import Experts
 from qtool.models.transformers.probe import Probe
 
 ROUTER = "router"
+INDEXER = "indexer of sparse attention"
 GATE = "gate"
 CONVOLUTION = "convolution"
 STATE = "state parameter"
@@ -20,8 +22,11 @@ NOT_LOADED = "tensor that transformers does not load"
 SHARED = "linear that blocks share"
 READ_WHOLE = "linear whose weight the model's code rearranges"
 CONVERTED = "linear that transformers converts as it loads"
-NOT_A_LINEAR = "matrix that no loader takes quantized"
+TRANSPOSED = "transposed linear (Conv1D), which transformers cannot load quantized"
+NOT_A_LINEAR = "matrix in a module of its own kind, not in a linear"
 
+# These modules choose experts or tokens, so a small error changes the choice. transformers names them alike.
+_CHOOSERS = {ROUTER: re.compile(r"Router|Gating$|MoEGate$"), INDEXER: re.compile("Indexer")}
 _HEAD_COUNT = re.compile(r"(num|n)_\w*heads?")
 
 
@@ -32,36 +37,62 @@ class Roles:
         self.model = probe.skeleton.model
         self.owners = owners
         self.read_whole = set(probe.read_whole)
-        self.routers = {name for each in experts for name in self._routers(each)}
+        self.tied = {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
+        self.choosers = self._in_choosers()
+        self.choosers |= {name: ROUTER for each in experts for name in self._routers(each)}
         blocks = set(probe.blocks)
         visits = {(use.name, caller) for use in probe.uses for caller in use.callers if caller in blocks}
         self.block_counts = Counter(name for name, _ in visits)
 
     def role_of(self, name: str) -> str | None:
         """Return why a tensor of two or more dimensions stays float, or None if it can be quantized."""
+        # A weight that transformers converts has no owner, and goes by its name in the modules.
+        path = self.owners[name][0] if name in self.owners else name.rpartition(".")[0]
+        if self.probe.is_in_listed_expert(path) and self._is_linear(name, path):
+            return None
         if name not in self.probe.used:
             return NOT_FOR_TEXT
-        if name in self.routers:
-            return ROUTER
+        if name in self.choosers:
+            return self.choosers[name]
         if name in self.probe.looked_up:
             return TABLE
+        module = self.model.get_submodule(path)
+        if not isinstance(module, nn.Linear) or not name.endswith(".weight"):
+            return self._role_beside_linears(name, module)
         if name not in self.owners:
             return CONVERTED
-        path = self.owners[name][0]
-        module = self.model.get_submodule(path)
-        if isinstance(module, nn.Conv1d | nn.Conv2d):
-            return CONVOLUTION
-        is_multiplied = name in self.block_counts
-        if not isinstance(module, nn.Linear) or not name.endswith(".weight"):
-            is_large = self.probe.weights.blanks[name].dim() > 2 or name.endswith(".weight")
-            return NOT_A_LINEAR if is_multiplied or is_large else STATE
         if name in self.read_whole:
             return READ_WHOLE
-        if not is_multiplied:
+        if name not in self.block_counts:
             return OUTSIDE_BLOCKS
-        if self.block_counts[name] > 1 or len(self.owners[name]) > 1:
+        if self.block_counts[name] > 1 or len(self.owners[name]) > 1 or f"{path}.weight" in self.tied:
             return SHARED
         return GATE if self._is_gate(path, module) else None
+
+    def _is_linear(self, name: str, path: str) -> bool:
+        module = self.model.get_submodule(path)
+        return name in self.owners and name.endswith(".weight") and isinstance(module, nn.Linear)
+
+    def _role_beside_linears(self, name: str, module: nn.Module) -> str:
+        if isinstance(module, nn.Conv1d | nn.Conv2d):
+            return CONVOLUTION
+        if isinstance(module, nn.Embedding):
+            return TABLE
+        if isinstance(module, Conv1D):
+            return TRANSPOSED
+        hidden = self.model.get_input_embeddings().weight.shape[1]
+        is_large = self.probe.weights.blanks[name].numel() >= hidden**2
+        return NOT_A_LINEAR if is_large or name in self.block_counts else STATE
+
+    def _in_choosers(self) -> dict[str, str]:
+        """Return the role of each matrix that a router's or an indexer's module multiplies by."""
+        found = {}
+        for use in self.probe.uses:
+            classes = [type(self.model.get_submodule(path)).__name__ for path in use.callers]
+            for role, pattern in _CHOOSERS.items():
+                if any(map(pattern.search, classes)):
+                    found[use.name] = role
+        return found
 
     def _routers(self, experts: Experts) -> list[str]:
         """Return the last matrix before the experts that has a row for each, and all in its module."""

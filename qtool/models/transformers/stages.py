@@ -40,7 +40,8 @@ def find_stages(
     seen = set()
     for use in probe.uses:
         is_an_experts_own = use.name not in experts and any(caller in experts for caller in use.callers)
-        if block not in use.callers or is_an_experts_own or use.name in seen:
+        is_in_a_list = probe.is_in_listed_expert(use.callers[-1]) if use.callers else False
+        if block not in use.callers or is_an_experts_own or is_in_a_list or use.name in seen:
             continue
         seen.add(use.name)
         for readers in readers_by_input:
@@ -72,6 +73,18 @@ def find_stages(
         branches |= {use.callers[use.callers.index(block) + 1] for use in routed}
         stages.append(Stage(group, experts.get(entry), entry=entry, branches=frozenset(branches)))
     return stages
+
+
+def listed_expert_groups(
+    probe: Probe, index: int, *, quantizable: Collection[str], owners: Mapping[str, list[str]]
+) -> list[InputGroup]:
+    """Return a group for each linear of the experts that a block has as modules. They are in no stage."""
+    prefix = f"{probe.blocks[index]}."
+    return [
+        InputGroup(name, (_linear_info(name, probe, index),))
+        for name, (path, *_) in owners.items()
+        if name in quantizable and path.startswith(prefix) and probe.is_in_listed_expert(path)
+    ]
 
 
 def _is_same_input(first: Use, second: Use) -> bool:
