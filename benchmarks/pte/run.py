@@ -101,7 +101,7 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("build/pte"))
     parser.add_argument("--rounds", type=int, default=7, help="0 leaves out the speed.")
     parser.add_argument("--wikitext", type=Path, help="wiki.test.raw. Without it, KL is left out.")
-    parser.add_argument("--windows", type=int, default=4, help="Of 512 tokens, in each domain.")
+    parser.add_argument("--windows", type=int, default=texts.WINDOWS, help="Of 512 tokens, in each domain.")
     given = parser.parse_args()
     work = given.work.absolute()
     work.mkdir(parents=True, exist_ok=True)
