@@ -48,7 +48,10 @@ def with_draft(folder, rows=8):
 )
 def test_a_model_keeps_its_towers_and_loads_as_what_it_was(qtool, tmp_path, family):
     source = wrappers.write(tmp_path / "m", family)
-    assert qtool("quantize", source, "--quant", INT8, "--for", "transformers", "-o", "out").code == 0
+    assert (
+        qtool("quantize", source, "--quant", INT8, "--for", "transformers", "-o", "out", "--no-verify").code
+        == 0
+    )
     assert_nothing_is_lost(source, "out")
     assert Path("out/preprocessor_config.json").is_file()
     assert 0 < tiny.kl(wrappers.text_logits(source), wrappers.text_logits("out")) < 0.005
@@ -76,8 +79,21 @@ def test_gemma_3_sees_a_picture_after_quantizing_and_converting(qtool, tmp_path,
 @pytest.mark.slow
 def test_a_gguf_says_that_it_holds_text_only(qtool, tmp_path):
     source = wrappers.write(tmp_path / "m", "gemma3")
-    planned = qtool("export", source, "--quant", INT8, "-o", "out.gguf", "--dry-run", "--json").json
-    assert any("takes text and no images" in warning for warning in planned["warnings"])
+    written = qtool("export", source, "--quant", INT8, "-o", "out.gguf", "--no-verify", "--json").json
+    assert any("takes text and no images" in warning for warning in written["warnings"])
+    assert tiny.kl(wrappers.text_logits(source), tiny.logits(Path("out.gguf"))) < 0.001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["gptq", pytest.param("awq", marks=pytest.mark.thorough)])
+def test_gemma_3_keeps_its_tower_in_another_format(qtool, tmp_path, format):
+    source = wrappers.write(tmp_path / "m", "gemma3", torch.float16)
+    spec = {"linear:int4": {"groupsize": 32, "symmetric": format == "gptq"}}
+    assert qtool("export", source, "--quant", spec, "--format", format, "-o", "out", "--no-verify").code == 0
+    assert qtool("export", "out", "--format", "hf", "-o", "floats", "--no-verify").code == 0
+    written = tensors_of("floats")
+    for name, tensor in tensors_of(source).items():
+        assert written[name].equal(tensor) or name.startswith("language_model.model.layers.")
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo2"])

@@ -46,6 +46,7 @@ SETTINGS = {
         {"vision_config": _GEMMA4_TOWER, "audio_config": _GEMMA4_AUDIO},
     ),
     "idefics3": ({"model_type": "llama"}, {"vision_config": _SIGLIP, "pad_token_id": 0}),
+    "llava": ({"model_type": "granite", "logits_scaling": 4.0}, {"vision_config": _SIGLIP}),
     "mistral3": ({"model_type": "mistral"}, {"vision_config": _SIGLIP | {"model_type": "pixtral"}}),
     "qwen3_5": (architectures.SETTINGS["qwen3_5_text"], {"vision_config": _QWEN_TOWER}),
     "qwen3_5_moe": (architectures.SETTINGS["qwen3_5_moe_text"], {"vision_config": _QWEN_TOWER}),

@@ -7,10 +7,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from qtool.models.messages import decode_address, encode_address
+from qtool.models.opening import open_address, open_pretrained
 from tests.helpers import tiny, wrappers
 from tests.helpers.quantizing import GPTQ
 
 pytestmark = pytest.mark.slow
+
+INT8 = {"linear:int8": {}}
 
 
 def thorough(*values):
@@ -58,7 +62,20 @@ def test_a_family_without_a_class_for_its_text_model_is_refused_by_name(qtool, t
     qtool("quantize", source, "--text-only", "--quant", "int8").refused(2, "qwen3_vl_text", "--text-only")
 
 
+def test_a_text_model_that_computes_otherwise_alone_is_refused(qtool, tmp_path):
+    """Granite divides its logits by a constant, and LLaVA around it does not."""
+    source = wrappers.write(tmp_path / "m", "llava")
+    qtool("quantize", source, "--text-only", "--quant", "int8").refused(2, "other logits", "granite")
+
+
+def test_another_rank_opens_the_same_text_model(tmp_path):
+    model = open_pretrained(wrappers.write(tmp_path / "m", "idefics3"), text_only=True)
+    assert open_address(decode_address(encode_address(model.address))).outline == model.outline
+
+
 def test_a_file_can_hold_the_text_model_of_a_family_that_the_decoder_lacks(qtool, tmp_path):
-    arguments = ["export", wrappers.write(tmp_path / "m", "idefics3"), "-o", "out.gguf", "--dry-run"]
+    source = wrappers.write(tmp_path / "m", "idefics3")
+    arguments = ["export", source, "--quant", INT8, "-o", "out.gguf", "--no-verify"]
     qtool(*arguments).refused(2, "--text-only for the llama model")
     assert qtool(*arguments, "--text-only").code == 0
+    assert tiny.kl(wrappers.text_logits(source), tiny.logits(Path("out.gguf"))) < 0.001

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -15,10 +16,15 @@ from qtool.errors import InputError, option
 from qtool.models.text_part import TextPart
 from qtool.models.transformers import building
 from qtool.models.transformers.bindings import Bindings
+from qtool.models.transformers.forward_pass import ForwardPass
+from qtool.models.transformers.made_up import MadeUpWeights
+from qtool.models.transformers.naming import Naming
+from qtool.models.transformers.skeleton import Skeleton
 
 # Loaders take these from the whole model's config, and its text_config may state others.
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _DROPPED = (*stale_settings.KEYS, "auto_map", "_name_or_path", "transformers_version")
+_IDS = (7, 10, 13, 16, 19)
 _TOWER_KEYS = ("vision_config", "audio_config")
 
 
@@ -51,7 +57,13 @@ def find_text_part(
     alone = building.build(config, stored.folder, dtype=torch.float32, trust_remote_code=False)
     # The headers may list more than the checkpoint does, such as the scales of weights that it widens.
     stored_names = {*stored, *weights.source_tensors(path, params, None)}
-    return TextPart(config, _text_names(Bindings(whole, stored), alone, stored_names))
+    text_part = TextPart(config, _text_names(Bindings(whole, stored), alone, stored_names))
+    if not torch.allclose(_logits(whole, stored), _logits(alone, text_part.view_of(stored)), atol=1e-4):
+        raise _refusal(
+            f"In transformers, this {family} model gives other logits for a text than its "
+            f"{text_config.model_type} model does alone"
+        )
+    return text_part
 
 
 def _text_config(
@@ -82,7 +94,6 @@ def _text_names(bindings: Bindings, alone: PreTrainedModel, stored_names: Collec
     decoder = embedding_in_whole.removesuffix(embedding)
     stored_decoder = stored_embedding.removesuffix(embedding)
     head = f"{_head_path(whole)}."
-    _check_same_decoder(whole, alone, decoder)
 
     # Whatever lies beside the decoder and the head, or beside a module around them, serves a tower.
     modules = [f"{path}." for path, _ in whole.named_modules() if path]
@@ -99,14 +110,32 @@ def _text_names(bindings: Bindings, alone: PreTrainedModel, stored_names: Collec
     return names
 
 
-def _check_same_decoder(whole: PreTrainedModel, alone: PreTrainedModel, decoder: str) -> None:
-    """Refuse a model that has another decoder than the one that its text_config's type names."""
-    within = whole.get_submodule(decoder.removesuffix("."))
-    if type(within) is not type(alone.base_model):
-        raise _refusal(
-            f"This {whole.config.model_type} model runs its text on {type(within).__name__}, which is not "
-            f"what {type(alone).__name__} runs"
+class _WeightsByShape(ForwardPass):
+    """Made-up weights that depend only on their shapes, so that models with other names get the same ones."""
+
+    def __init__(self, blanks: Mapping[str, Tensor]) -> None:
+        self._keys = {name: f"{blank.shape} {blank.dtype}" for name, blank in blanks.items()}
+        self._weights = MadeUpWeights({self._keys[name]: blank for name, blank in blanks.items()})
+
+    def tensor(self, name: str) -> Tensor:
+        return self._weights.tensor(self._keys[name])
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return self._weights.linear(self._keys[name], x)
+
+    def rows(self, name: str, ids: Tensor) -> Tensor:
+        return self._weights.rows(self._keys[name], ids)
+
+
+def _logits(model: PreTrainedModel, stored: Checkpoint) -> Tensor:
+    """Run a few tokens on made-up weights. A whole model may scale or cap its logits in a way of its own."""
+    naming = Naming(model, stored)
+    with building.refusing(f"run this {model.config.model_type} model on text alone"):
+        logits = Skeleton(model, naming.sources, torch.device("cpu")).run(
+            torch.tensor([_IDS]), _WeightsByShape(naming.blanks)
         )
+    assert logits is not None
+    return logits
 
 
 def _head_path(model: PreTrainedModel) -> str:
