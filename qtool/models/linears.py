@@ -86,6 +86,11 @@ class InputGroup:
             by_parent.setdefault(name.rpartition(".")[0], []).append(name)
         return [tuple(names) for names in by_parent.values()]
 
+    @property
+    def size(self) -> int:
+        """The number of weights in all the linears."""
+        return self.width * sum(self.rows_by_module.values())
+
     def split(self, outputs: "Tensor") -> dict[str, "Tensor"]:
         """Return each linear's columns of the group's outputs, by its name."""
         return dict(

@@ -28,7 +28,7 @@ from qtool.quantize.task import Task
 _FLOAT32 = 4
 _LIBRARY_BYTES = 48 << 20  # torch first touches this much code and buffers as it works.
 _READ_CHUNK = 1 << 24  # At most this many weights of the embedding or the head are read at a time.
-_JOURNAL_ENTRIES = 2  # The journal holds the new entry before it deletes the old one.
+JOURNAL_ENTRIES = 2  # The journal holds the new entry before it deletes the old one.
 
 # A method goes over each weight about this often, in elementwise operations.
 _SWEEPS_TO_ROUND = 40
@@ -56,6 +56,10 @@ _AUTO_WEIGHT_COPIES = 3
 _AUTO_ACTIVATION_COPIES = 6
 
 
+Parts = Sequence[Sequence[InputGroup]]
+"""A block's groups, as `BlockOutline.parts` has them."""
+
+
 @dataclass(frozen=True)
 class ResourceEstimate:
     """One rank's needs, in bytes. Memory is what comes on top of the process as it is before the work."""
@@ -81,6 +85,8 @@ class _Speeds(NamedTuple):
 
 
 class JobEstimate:
+    """The estimate for qtool's own decoder. `TransformersEstimate` changes what differs in that source."""
+
     def __init__(self, outline: Outline, task: Task, *, dtype: torch.dtype, ranks: int) -> None:
         self.outline = outline
         self.task = task
@@ -104,18 +110,12 @@ class JobEstimate:
             host = max(host, working)
             working = 0
 
-        stream_bytes = activation_store.stream_bytes(self.tokens, self.outline.hidden)
-        disk = _JOURNAL_ENTRIES * stream_bytes
-        place = activation_store.place(stream_bytes, task.device, task.memory_settings.offload)
-        if place == "device":
-            working += stream_bytes
-        elif place == "host":
-            host += stream_bytes
-        else:
-            disk += stream_bytes
+        streams = self._stream_needs()
+        disk = streams.disk
         if task.plan.automatic:  # It keeps the input of each block on disk, for the backward pass.
             disk = max(disk, _FLOAT32 * len(self.blocks) * sensitivity.TOKENS * self.outline.hidden)
-        return ResourceEstimate(host=_LIBRARY_BYTES + host, device=working, disk=disk)
+        host += _LIBRARY_BYTES + streams.host
+        return ResourceEstimate(host=host, device=working + streams.device, disk=disk)
 
     def seconds(self) -> float:
         """Return a rough time: the job's arithmetic, at the speeds that a moment's trial finds."""
@@ -125,23 +125,41 @@ class JobEstimate:
             for group in (group for branch in block for group in branch):
                 # Both streams pass through each linear, and a calibrated one has a pass that gathers.
                 passes = 3 if self._is_calibrated(group) else 2
-                total += speeds.multiply_add * passes * self.tokens * _weights(group)
+                total += speeds.multiply_add * passes * self._tokens_of(group) * group.size
                 total += self._solve_seconds(group, speeds)
         return total
 
+    def _stream_needs(self) -> ResourceEstimate:
+        """Return what the two streams take where they lie, and their copies in the journal."""
+        size = activation_store.stream_bytes(self.tokens, self.outline.hidden)
+        place = activation_store.place(size, self.task.device, self.task.memory_settings.offload)
+        return ResourceEstimate(
+            host=size if place == "host" else 0,
+            device=size if place == "device" else 0,
+            disk=JOURNAL_ENTRIES * size + (size if place == "disk" else 0),
+        )
+
+    def _tokens_of(self, group: InputGroup) -> float:
+        """Return how many of a rank's tokens reach a group."""
+        return self.tokens
+
+    def _solves_at_once(self, group: InputGroup) -> int:
+        """Return how many groups like this one share the operations of one solve."""
+        return 1
+
     def _solve_seconds(self, group: InputGroup, speeds: _Speeds) -> float:
-        own_weights = _weights(group) / self.ranks
+        own_weights = group.size / self.ranks
         if not self._hessian_bytes(group):
             return speeds.element * _SWEEPS_TO_ROUND * own_weights
         width = group.width
-        gathering = _GATHERING_PER_ENTRY * self.tokens * width**2
+        gathering = _GATHERING_PER_ENTRY * self._tokens_of(group) * width**2
         factorizing = _FACTORIZING_PER_CUBE * width**3
         updating = _UPDATING_PER_WEIGHT * own_weights * width
         chunks = math.ceil(own_weights / self.task.memory_settings.chunk)
         return (
             speeds.multiply_add * (gathering + factorizing + updating)
             + speeds.element * _SWEEPS_TO_SOLVE * own_weights
-            + speeds.launch * _LAUNCHES_PER_COLUMN * width * chunks
+            + speeds.launch * _LAUNCHES_PER_COLUMN * width * chunks / self._solves_at_once(group)
         )
 
     def _peaks(self) -> Iterator[_Peak]:
@@ -149,29 +167,36 @@ class JobEstimate:
         for group in self.embedding_and_head:
             yield _Peak(working=self._solve_bytes(group, reads_norm=True), host=self._writing_bytes(group))
         for block in self.blocks:
-            finished = 0  # The block's earlier branches wait in memory for its shard.
-            for branch in block:
-                yield _Peak(working=finished + self._branch_bytes(branch))
-                finished += sum(map(self._result_bytes, branch))
+            yield _Peak(working=self._block_bytes(block))
+            finished = sum(self._result_bytes(group) for part in block for group in part)
             yield _Peak(host=2 * finished)  # The shard is written from an encoded copy.
         if self.task.plan.automatic:
             yield from self._sensitivity_peaks()
+
+    def _block_bytes(self, block: Parts) -> int:
+        """Return the peak while a block is quantized."""
+        peak = 0
+        finished = 0  # The block's earlier branches wait in memory for its shard.
+        for branch in block:
+            peak = max(peak, finished + self._branch_bytes(branch))
+            finished += sum(map(self._result_bytes, branch))
+        return peak
 
     def _sensitivity_peaks(self) -> Iterator[_Peak]:
         """Yield the peaks of linear:auto's measurement, which holds gradients beside values."""
         tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
         logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.outline.vocab_size
-        yield _Peak(working=self.itemsize * _weights(self.embedding) + logits)
+        yield _Peak(working=self.itemsize * self.embedding.size + logits)
         for block in self.blocks:
             for branch in block:
-                weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(map(_weights, branch))
+                weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(group.size for group in branch)
                 values_per_token = branch[-1].width + self.outline.hidden
                 activations = _AUTO_ACTIVATION_COPIES * _FLOAT32 * tokens * values_per_token
                 yield _Peak(working=weights + activations)
 
     def _writing_bytes(self, group: InputGroup) -> int:
         """Return the host's peak while the embedding or the head is read and encoded."""
-        weights = _weights(group)
+        weights = group.size
         reading = 2 * self.itemsize * min(weights // 2, _READ_CHUNK)
         recipes = self._recipes(group)
         two_packed_copies = 2 * weights * recipes[0].scheme.bits // 8 if recipes else 0
@@ -181,8 +206,8 @@ class JobEstimate:
         """Return the peak while a branch is quantized. Its last group is solved after the streams' pass."""
         earlier = branch[:-1]
         last = branch[-1]
-        earlier_weights = sum(map(_weights, earlier))
-        last_weights = _weights(last)
+        earlier_weights = sum(group.size for group in earlier)
+        last_weights = last.size
         floats = self.itemsize * (earlier_weights + last_weights)
         earlier_solve = floats + max(
             (self._solve_bytes(group, reads_norm=True) for group in earlier), default=0
@@ -216,7 +241,7 @@ class JobEstimate:
         recipes = self._recipes(group)
         if not recipes:
             return 0
-        weights = _weights(group)
+        weights = group.size
         codes = weights
         chunks = math.ceil(weights / (self.task.memory_settings.chunk * self.ranks))
         chunk = weights // chunks // self.ranks
@@ -238,7 +263,7 @@ class JobEstimate:
         return hessian + error_correlation + factor + max(factorizing, solving, choosing_scales)
 
     def _result_bytes(self, group: InputGroup) -> int:
-        return _weights(group) if self._recipes(group) else self.itemsize * _weights(group)
+        return group.size if self._recipes(group) else self.itemsize * group.size
 
     def _hessian_bytes(self, group: InputGroup) -> int:
         """Return the bytes of the group's Hessian, or 0 if none of its methods uses one."""
@@ -251,10 +276,6 @@ class JobEstimate:
     def _recipes(self, group: InputGroup) -> list[Recipe]:
         recipes = self.task.plan.recipes
         return [recipes[module] for module in group.rows_by_module if module in recipes]
-
-
-def _weights(group: InputGroup) -> int:
-    return group.width * sum(group.rows_by_module.values())
 
 
 def _measure_speeds(device: torch.device) -> _Speeds:

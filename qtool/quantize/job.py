@@ -16,7 +16,7 @@ from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.native import require_native
+from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
 from qtool.quantize.auto.budget import make_budget
@@ -139,7 +139,11 @@ class Job:
         task = self.task(memory_settings, tied=self.shares_head())
         if self.calibration and self.plan.automatic:  # Choosing runs the tokens even if the method does not.
             task = replace(task, sequences=self.calibration.sequences)
-        return JobEstimate(self.model.outline, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
+        if isinstance(self.model, NativeModel):
+            return JobEstimate(self.model.outline, task, dtype=self.model.checkpoint.dtype, ranks=self.ranks)
+        from qtool.quantize.sources.transformers.estimate import TransformersEstimate
+
+        return TransformersEstimate(self.model, task, ranks=self.ranks)
 
     def digest(self) -> str:
         """Return a hash of the job's inputs. A file counts as changed if its size or time has.
@@ -185,6 +189,10 @@ def plan_job(
     if plan.automatic:
         # This refuses a budget that cannot be met.
         make_budget(model, spec, options.constraints, tied=model.outline.tied)
+    if plan.calibrated and not isinstance(model, NativeModel):
+        from qtool.quantize.sources.transformers.checks import check_can_calibrate
+
+        check_can_calibrate(model, plan)
 
     calibration = None
     if plan.calibrated:

@@ -9,10 +9,25 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from qtool.quantize.calibration import activation_store
+from qtool.quantize.task import Task
 from qtool.system.memory import Spill
 
 _FILE_BYTES = 1 << 27
 _ALIGNMENT = 64
+_HELD_STREAMS = 3  # Within a block, this many pairs of tensors of the streams' size may be held.
+_CPU = torch.device("cpu")
+
+
+def held_bytes(tokens: int, hidden: int) -> int:
+    """Return the most that a stash holds of so many tokens."""
+    return _HELD_STREAMS * activation_store.stream_bytes(tokens, hidden)
+
+
+def lie_on_disk(size: int, task: Task) -> bool:
+    """Tell whether so many bytes of activations go to disk. A stash is never on a GPU."""
+    offload = task.memory_settings.offload and task.device.type == "cpu"
+    return activation_store.place(size, _CPU, offload) == "disk"
 
 
 class Stash:

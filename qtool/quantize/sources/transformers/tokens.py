@@ -21,15 +21,11 @@ from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics,
 from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.sources.transformers.experiments import needs_every_output
 from qtool.quantize.sources.transformers.passes import BlockWeights, StreamReader, Watch
-from qtool.quantize.sources.transformers.stash import Stash
+from qtool.quantize.sources.transformers.stash import Stash, held_bytes, lie_on_disk
 from qtool.quantize.sources.transformers.streams import Stream, read_tensors, write_tensors
 from qtool.quantize.task import Task
 
 log = logging.getLogger(__name__)
-
-_CPU = torch.device("cpu")
-HELD_STREAMS = 3
-"""Within a block, this many pairs of tensors of the streams' size may be held."""
 
 
 class _EmbeddedWeights(StoredWeights):
@@ -61,15 +57,11 @@ class CalibrationTokens:
         self.operand_dtype = task.operand_dtype
         self.process_group = solver.process_group
         self.keeps_all = needs_every_output(model.probe)
-        self._check_calls(task)
         self.sequences = task.sequences[self.process_group.rank :: self.process_group.size]
         self.batch_tokens = task.memory_settings.batch_size * max(map(len, self.sequences))
 
         tokens = sum(map(len, self.sequences))
-        size = HELD_STREAMS * activation_store.stream_bytes(tokens, model.outline.hidden)
-        on_disk = (
-            activation_store.place(size, _CPU, task.memory_settings.offload and device == _CPU) == "disk"
-        )
+        on_disk = lie_on_disk(held_bytes(tokens, model.outline.hidden), task)
         if on_disk:
             log.info("The calibration activations lie on disk, and are read in batches.")
         self.stash = Stash(on_disk=on_disk or self.keeps_all, folder=scratch)
@@ -81,16 +73,6 @@ class CalibrationTokens:
         self.in_experts = {
             name for name, linear in model.outline.linears.items() if linear.expert is not None
         }
-
-    def _check_calls(self, task: Task) -> None:
-        probe = self.model.probe
-        if any(probe.calls[block] > 1 for block in probe.blocks) and self.process_group.rank == 0:
-            log.warning("This model runs its blocks several times, and each is calibrated on its first run.")
-        is_head_multiplied = any(use.name == f"{HEAD}.weight" for use in probe.uses)
-        if self.solver.needs_inputs(self.model.outline.head) and not is_head_multiplied:
-            raise InputError(
-                "This model's code changes its head before use, so the head cannot be calibrated."
-            )
 
     def start(self, stored_embedding: Weight) -> None:
         if isinstance(stored_embedding, QuantizedWeight):
