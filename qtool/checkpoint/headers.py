@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from qtool.checkpoint import pickles, previews
+from qtool.checkpoint import pickles, previews, safetensors_file
 from qtool.errors import InputError
 from qtool.formats.file_version import FileVersion
 from qtool.formats.stored import Stored
@@ -44,16 +44,9 @@ def is_pickle(file: Path) -> bool:
 
 
 def _safetensors_header(file: Path) -> dict[str, Stored]:
-    tensors = {}
     try:
-        with safe_open(file, "pt") as shard:
-            for name in shard.keys():  # noqa: SIM118
-                entry = shard.get_slice(name)
-                tensors[name] = Stored(
-                    file=file, name=name, shape=tuple(entry.get_shape()), dtype=entry.get_dtype()
-                )
+        return safetensors_file.header(file)
     except SafetensorError as error:
         raise InputError(
             f"{file} is cut short or is not a safetensors file ({error}). {FETCH_AGAIN}"
         ) from None
-    return tensors

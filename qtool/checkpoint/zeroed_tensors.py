@@ -122,7 +122,7 @@ class _MatrixGuard:
         self._examined = False
 
     def fetch(self, rows: slice) -> Tensor:
-        values = self._stored.view(rows)
+        values = self._stored.fetch(rows)
         if not self._examined and _zero_rows(values).any():
             if self._has_hole():
                 raise refusal(self._stored)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from qtool.formats.file_version import FileVersion
@@ -29,25 +28,16 @@ class Stored:
     shape: tuple[int, ...]
     dtype: str
     """The dtype as safetensors names it, such as "BF16"."""
-    fetch: Callable[[slice], Tensor] | None = None
-    """Returns some of its rows. Without this, the tensor is read from a safetensors file."""
+    fetch: Callable[[slice], Tensor]
+    """Returns some of its rows, which may still lie in the file."""
     version: FileVersion | None = None
     """Reading fails once the file has changed from this."""
 
     def read(self, dtype: torch.dtype | None = None, rows: slice = ALL) -> Tensor:
         """Return these rows in a new contiguous tensor, which does not keep the file open."""
         with self.version.unchanged() if self.version else nullcontext():
-            tensor = self.view(rows)
+            tensor = self.fetch(rows)
             return tensor.to(dtype or tensor.dtype, copy=True, memory_format=torch.contiguous_format)
-
-    def view(self, rows: slice) -> Tensor:
-        """Return rows that may still lie in the file, for a derived tensor's `fetch`."""
-        if self.fetch:
-            return self.fetch(rows)
-        # The file is opened for each tensor, because pages of an open mapping stay resident.
-        with safe_open(self.file, "pt") as shard:
-            tensor = shard.get_tensor(self.name)
-            return tensor if rows == ALL else tensor[rows]
 
     def picked(self, index: Tensor) -> "Stored":
         """Return the tensor that has the rows `index` of this one, in that order."""
@@ -59,10 +49,14 @@ class Stored:
         return replace(self, shape=(len(index), *self.shape[1:]), fetch=fetch)
 
 
+def bits_of(dtype: str) -> int:
+    """Return the bits of one element. They are the first number in the dtype's name, and BOOL has none."""
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) if bits else 8
+
+
 def stored_bytes(tensor: Stored) -> int:
-    """Return a tensor's size. The first number in the name of a dtype is its bits, and BOOL has none."""
-    bits = re.search(r"\d+", tensor.dtype)
-    return math.prod(tensor.shape) * (int(bits[0]) if bits else 8) // 8
+    return math.prod(tensor.shape) * bits_of(tensor.dtype) // 8
 
 
 def commonest_dtype(tensors: Iterable[Stored]) -> torch.dtype:

@@ -73,7 +73,7 @@ def test_pickled_weights(model, form):
 
 @pytest.mark.parametrize("hidden, layers, factor", [(4096, 32, 8.0), (2048, 16, 32.0), (3072, 28, 32.0)])
 def test_scaled_rope_has_its_releases_factor(hidden, layers, factor):
-    table = Stored(Path("consolidated.00.pth"), "table", (128256, hidden), "BF16")
+    table = Stored(Path("consolidated.00.pth"), "table", (128256, hidden), "BF16", fetch=None)
     tensors = {"model.embed_tokens.weight": table, "model.layers.0.mlp.gate_proj.weight": table}
     params = {"dim": hidden, "n_layers": layers, "n_heads": 32, "use_scaled_rope": True}
     assert meta_params.config_from(params, tensors, "params.json")["rope_scaling"]["factor"] == factor

@@ -8,7 +8,6 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import InputGroup
 from qtool.models.pretrained import Pretrained
@@ -16,7 +15,6 @@ from qtool.models.transformers.forward_pass import ForwardPass
 from qtool.models.transformers.model import TransformersModel
 from qtool.models.transformers.stored_weights import StoredWeights
 from qtool.numerics.weight import QuantizedWeight, Weight
-from qtool.quantize.calibration import activation_store
 from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
 from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.sources.transformers.experiments import needs_every_output
