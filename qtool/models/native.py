@@ -12,11 +12,11 @@ import torch
 from qtool.checkpoint import discovery, meta_layout, tensor_names, weights
 from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.tensor_names import EMBEDDING_AND_HEAD
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.formats import gguf
 from qtool.formats.stored import Stored
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.families import FAMILIES, check_architecture, read_config
+from qtool.models.families import FAMILIES, check_architecture, is_native, read_config
 from qtool.models.gemma3_wrapper import Gemma3Wrapper
 from qtool.models.outline import Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, Pretrained
@@ -226,11 +226,15 @@ def require_native(model: Pretrained, subject: str, remedy: str = "") -> NativeM
     if isinstance(model, NativeModel):
         return model
     remedy = remedy or f"That has these families: {', '.join(FAMILIES)}."
-    raise InputError(f"{subject} needs qtool's own decoder, which lacks {model.outline.family}. {remedy}")
+    lacking = model.outline.family
+    if is_native(model.checkpoint.config):
+        lacking = f"this {lacking}'s activation, RoPE type or own code"
+    raise InputError(f"{subject} needs qtool's own decoder, which lacks {lacking}. {remedy}")
 
 
 def split_constraints(constraints: FormatConstraints, model: Pretrained, ranks: int) -> FormatConstraints:
     """Return what a format can hold when each rank has its own part of the model."""
     if ranks == 1:
         return constraints
-    return rank_constraints(constraints, require_native(model, "Tensor parallelism").config, ranks)
+    native = require_native(model, "Tensor parallelism", f"Leave out {option('tensor_parallel')}.")
+    return rank_constraints(constraints, native.config, ranks)

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, processors
 
+from qtool import api
 from qtool.models.native import NativeModel
 from qtool.runtime.runners.base import ArtifactRunner
-from tests.helpers import tiny
+from tests.helpers import architectures, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -136,6 +137,17 @@ def test_a_context_is_run_once_for_all_its_answers(model, monkeypatch):
     requests = [(None, context, [token]) for token in (best, best - 1) for context in (tiny.IDS, [5] * 9)]
     scores = adapter(runner, model, 256)._loglikelihood_tokens(requests)
     assert sorted(fed) == [8, 63] and (scores[0][1], scores[2][1]) == (True, False)
+
+
+def test_a_recurrent_model_goes_back_to_the_context_for_each_answer(tmp_path):
+    from qtool.evaluate.lm_eval_model import RunnerLM
+
+    folder = architectures.write(tmp_path / "m", "qwen3_5_text", vocab_size=tiny.TOKENS)
+    loaded = api.load(folder)
+    pairs = [(tiny.prose()[:length], answer) for length in (40, 60) for answer in (" the end", " of it", "!")]
+    expected = ask(judge(folder, 48), "loglikelihood", pairs)
+    found = ask(RunnerLM(loaded.runner, loaded.tokenizer, 48), "loglikelihood", pairs)
+    assert found == [(pytest.approx(score, abs=1e-3), greedy) for score, greedy in expected]
 
 
 def test_the_command_gives_the_judges_metrics(qtool, model, tasks, monkeypatch):
