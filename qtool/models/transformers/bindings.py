@@ -82,6 +82,12 @@ class Bindings:
         """Tell whether a tensor that is stored under a weight's own name becomes that weight, unchanged."""
         return self.target_of(name) == (name, None)
 
+    def renamed_for_saving(self, name: str) -> str:
+        """Return what transformers itself calls a weight as it saves it, unless it also converts it."""
+        renamings = [each.reverse_transform() for each in reversed(self._renamings)]
+        renamed, _ = rename_source_key(name, renamings, [])
+        return renamed if self.target_of(renamed) == (name, None) else name
+
     def _bind(self, stored_name: str) -> None:
         name, pattern = self.target_of(stored_name)
         if name not in self.weights or name in self.direct:

@@ -208,7 +208,10 @@ class _ExpertsFinder:
         if all(self.checkpoint.shapes.get(part) == fused.part_shape for part in fused.stacked.names):
             if self.loads_apart:
                 return fused
-            return replace(fused, saved_name=f"{self.prefix}.{leaf}", saved_transposed=transposed)
+            saved_name = self.bindings.renamed_for_saving(name)
+            if not saved_name.endswith(".weight"):  # Only Granite's kind has a module for each fused weight.
+                saved_name = f"{self.prefix}.{leaf}"
+            return replace(fused, saved_name=saved_name, saved_transposed=transposed)
 
         stored_names = self.bindings.stored_names_of(name)
         conversion = self.bindings.converted.get(name)
