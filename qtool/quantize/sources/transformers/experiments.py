@@ -7,6 +7,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ def _is_close(expected: Tensor, found: Tensor) -> bool:
     return bool((found - expected).norm() <= _TOLERANCE * expected.norm())
 
 
+@lru_cache(maxsize=1)  # Planning, estimating and calibrating all ask, and each trial runs the model.
 def needs_every_output(probe: Probe) -> bool:
     """Tell whether the model reads a block's output again after the next block, so that all must be kept."""
     for keeps_all in (False, True):
