@@ -4,8 +4,6 @@ Tools that need an environment of their own run only where a variable names its 
 """
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -17,11 +15,10 @@ from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from tests.helpers import tiny
 from tests.helpers.distances import distance
-from tests.helpers.paths import OTHERS
+from tests.helpers.other_tools import IDS, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 FEW = {"calibration_limit": 4, "calibration_seq_length": 64}
-IDS = tiny.IDS[:24]
 
 
 @pytest.fixture
@@ -38,14 +35,6 @@ def model(tmp_path):
 
 def export(qtool, model, spec, format):
     return Path(qtool("export", model, "--quant", spec, "--format", format, "--json").json["path"])
-
-
-def run(tool, *arguments):
-    if not (python := os.environ.get(variable := f"QTOOL_TEST_{tool.upper()}")):
-        pytest.skip(f"{variable} is not set")
-    command = [python, OTHERS / f"run_{tool}.py", json.dumps(IDS), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, (done.stdout + done.stderr)[-6000:]
 
 
 def test_transformers_loads_a_model_whose_embedding_was_quantized(qtool, tmp_path):
