@@ -1,22 +1,28 @@
 """The model card of a folder. People publish it, so it names no local path and no calibration file."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from qtool.formats.manifest import Manifest, describe_kl
 
 CARD = "README.md"
 
+Library = Literal["transformers", "vllm", "qtool"]
 
-def model_card(manifest: Manifest, format: str, *, is_standard: bool = True) -> bytes:
-    """Return the card for a folder with this manifest. Only qtool loads a folder that is not standard."""
-    metadata = [f"library_name: {'transformers' if is_standard else 'qtool'}", f"tags: [qtool, {format}]"]
+
+def model_card(manifest: Manifest, format: str, *, library: Library) -> bytes:
+    """Return the card for a folder with this manifest. `library` is the most widely used that loads it."""
+    is_standard = library != "qtool"
+    metadata = [f"library_name: {library}", f"tags: [qtool, {format}]"]
     if manifest.revision:  # Only a model from the Hub has a revision.
         metadata.insert(0, f"base_model: {_quoted(manifest.source)}")
     facts = [f"{key}: {_quoted(value)}" for key, value in _facts(manifest).items()]
     paragraphs = [
         "\n".join(["---", *metadata, "---"]),
         f"# A model in the {format} format" if is_standard else "# A model that only qtool loads",
+        "Run it in vLLM, since transformers does not read its experts rightly."
+        if library == "vllm"
+        else None,
         _quality(manifest),
         "qtool wrote it from:",
         "\n".join(["```yaml", *facts, "```"]),

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from qtool.checkpoint import streaming
 from qtool.checkpoint.reader import dtype_name
-from qtool.export.card import CARD, model_card
+from qtool.export.card import CARD, Library, model_card
 from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
+from qtool.export.served_experts import transformers_loads_experts
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats import own
@@ -65,7 +66,7 @@ class Folder(Exporter):
         progress: Progress,
     ) -> Exported:
         if self.is_checkpoint:  # Quantizing has filled the folder, so only the card is left to add.
-            card = model_card(manifest, self.name, is_standard=own.is_standard(model.schemes, EMBEDDING))
+            card = model_card(manifest, self.name, library=self._library(model))
             return Exported(update_folder(path, manifest, {CARD: card}))
         model.check_within(self.constraints)
         manifest = manifest.updated(format=self.name)
@@ -93,7 +94,8 @@ class Folder(Exporter):
             progress("Exporting", done, steps)
             writer.write_copies(names)
         self._warn_of_changes(model, widened)
-        written = writer.finish(manifest, model.standard_files | {CARD: model_card(manifest, self.name)})
+        card = model_card(manifest, self.name, library=self._library(model))
+        written = writer.finish(manifest, model.standard_files | {CARD: card})
 
         tally = Tally()
         read_back = open_output(path, model).checkpoint
@@ -108,6 +110,14 @@ class Folder(Exporter):
             progress("Exporting", done, steps)
         distance = tally.report(_cause_of_distance(model, codec, widened))
         return Exported(written, {"distance_weights": distance})
+
+    def _library(self, model: Pretrained) -> Library:
+        schemes = model.schemes
+        if self.is_checkpoint and not own.is_standard(schemes, EMBEDDING):
+            return "qtool"
+        if self.name in CODECS and not transformers_loads_experts(model.outline, schemes):
+            return "vllm"
+        return "transformers"
 
     def _codec_for(self, model: Pretrained) -> Codec | None:
         """Return None if nothing stays quantized, since the config must not then say that anything is."""

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from qtool.formats.consumers import Consumer
+from qtool.formats.consumers import CONSUMERS, Consumer
 from qtool.formats.consumers.support import Support
-from qtool.models.outline import ExpertsOutline
+from qtool.models.outline import ExpertsOutline, Outline
 from qtool.spec import Scheme
 from qtool.spec.constraints import Shape
 from qtool.spec.grids import FLOAT8
@@ -54,3 +54,17 @@ class ServedExperts:
         if self.consumer.converts_experts and has_floats_apart and has_integers:
             return "float experts that are stored apart, in a model with integer weights"
         return None
+
+
+def transformers_loads_experts(outline: Outline, schemes: Mapping[str, Scheme]) -> bool:
+    """Tell whether transformers rightly loads the experts of a compressed-tensors folder, if it has any."""
+    consumer = CONSUMERS["transformers"]
+    support = consumer.formats["compressed-tensors"].experts
+    served = ServedExperts(outline.experts, outline.family, consumer=consumer, support=support)
+    for experts in outline.experts:
+        linear = experts.linears[0]
+        if linear not in schemes:
+            continue
+        if linear in served.float_only or served.obstacle(schemes[linear], experts.shape):
+            return False
+    return served.lacks_together(schemes) is None

@@ -37,6 +37,7 @@ def check_in_transformers(folder):
 def test_experts_that_transformers_loads_only_fused_stay_float_for_it(sources, tmp_path):
     written = quantize(sources["granitemoe"], INT8, tmp_path / "out", consumer="transformers", verify=False)
     check_in_transformers(written.path)
+    assert "library_name: transformers" in (written.path / "README.md").read_text()
     assert not [module for module in written.manifest["layers"] if "experts" in module]
 
 
@@ -77,6 +78,7 @@ def test_what_is_refused_for_transformers_does_fail_there(sources, tmp_path, spe
         quantize(source, spec, tmp_path / "out", consumer="transformers", dry_run=True)
     written = quantize(source, spec, tmp_path / "out", verify=False)
     assert [warning for warning in written.warnings if cause in warning]
+    assert "library_name: vllm" in (written.path / "README.md").read_text()
     with pytest.raises(RuntimeError):
         check_in_transformers(written.path)
 

@@ -106,10 +106,20 @@ def mixes_table():
     return markdown(["Consumer of `compressed-tensors`", "Schemes", "Head"], rows)
 
 
+def experts_table():
+    rows = [
+        [consumer.title, *kernel_cells(kernel)]
+        for consumer in CONSUMERS.values()
+        if (support := consumer.formats.get("compressed-tensors")) and support.experts
+        for kernel in support.experts.kernels
+    ]
+    return markdown(["Consumer of experts", "Weights", "Groups", "Zero points", "Activations", "Also"], rows)
+
+
 def current_page():
     """The page, with each generated table in the place of the one that has its titles."""
     page = PAGE.read_text()
-    for table in (consumers_table(), schemes_table(), mixes_table()):
+    for table in (consumers_table(), schemes_table(), mixes_table(), experts_table()):
         titles = re.escape(table.partition("\n")[0])
         old = re.search(rf"(?m)^{titles}\n(\|.*\n)*", page)
         page = page[: old.start()] + table + page[old.end() :]

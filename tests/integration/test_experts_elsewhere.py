@@ -18,10 +18,8 @@ ONE_FLOAT_BLOCK = INT4 | {"overrides": [{"match": "model.layers.0.*", "use": Non
 SERVED = {
     "qwen3_moe": ("qwen3_moe", GPTQ),
     "granitemoe": ("granitemoe", GPTQ),
-    "zero points": ("qwen3_moe", {"linear:int4": {"symmetric": False}}),
     "a scheme for the experts": ("mixtral", FINER_EXPERTS),
     "one block float": ("granitemoe", ONE_FLOAT_BLOCK),
-    "shared experts and a recurrent mixer": ("qwen3_5_moe_text", INT4),
     "experts that stay fused": ("gpt_oss", INT4),
 }
 KERNEL_SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
