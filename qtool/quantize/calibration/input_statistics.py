@@ -100,8 +100,7 @@ class InputStatistics:
         With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
         that ran out of the GPU's memory can be added again.
         """
-        if len(z):  # The text may send an expert no tokens.
-            torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
+        torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.needs_gram:
             return
         if target is None:

@@ -20,7 +20,7 @@ from qtool.quantize.calibration.input_statistics import Inputs, StreamTarget
 from qtool.quantize.solver import Weights
 from qtool.quantize.sources.partial_forward import stacked_matrix
 from qtool.quantize.sources.transformers.passes import StreamReader
-from qtool.quantize.sources.transformers.routing import ExpertRunner, Routed
+from qtool.quantize.sources.transformers.routing import ExpertRunner, Routed, padded_batches
 
 _COMMON_SHARE = 2.0  # The common tokens together count this many times as much as an average expert's own.
 # Each expert must run on the common tokens to get its down projection's input, so that takes only a sample.
@@ -115,8 +115,7 @@ class ExpertStatistics:
             rows = torch.cat([rows, common_rows])
             gates = F.pad(gates, (0, 0, 0, common_count))
             importance = F.pad(importance, (0, 0, 0, common_count), value=common_importance)
-        columns = (rows, gates, importance.to(tokens.device))
-        for batch in zip(*(column.split(tokens.batch_tokens) for column in columns), strict=True):
+        for batch in padded_batches([rows, gates, importance.to(tokens.device)], tokens.batch_tokens):
             yield _Batch(*batch)
             tokens.stash.release_pages()
 

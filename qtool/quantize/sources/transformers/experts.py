@@ -15,6 +15,7 @@ from qtool.quantize.sources.transformers.block import Block
 from qtool.quantize.sources.transformers.expert_statistics import ExpertStatistics
 from qtool.quantize.sources.transformers.routing import ExpertRunner, Routed
 from qtool.quantize.sources.transformers.streams import Stream
+from qtool.system import memory
 
 
 class ExpertsStage:
@@ -123,7 +124,9 @@ class ExpertsStage:
             return ScaledGroup(group, inputs, channel_scales, operand_dtype=self.tokens.operand_dtype)
 
         solver.solve_batch([in_proj(expert) for expert in batch], current)
+        memory.release()
         solver.solve_batch([out_proj(expert) for expert in batch], current)
+        memory.release()
 
     def _modules(self, expert: int) -> list[str]:
         return [*self.in_groups[expert].rows_by_module, *self.out_groups[expert].rows_by_module]

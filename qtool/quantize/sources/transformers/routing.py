@@ -1,5 +1,6 @@
 """What a block's router sends to its experts, and running the experts on it, one at a time."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,18 @@ from qtool.models.transformers.forward_pass import ForwardPass
 from qtool.quantize.sources.transformers.passes import BlockWeights, StreamReader, Watch
 from qtool.quantize.sources.transformers.streams import Stream
 from qtool.quantize.sources.transformers.tokens import CalibrationTokens
+
+# On a CPU, torch compiles a bfloat16 product for each new shape, and keeps about a thousand of them, which
+# take a gigabyte. Every expert has another number of tokens, so those are padded to a multiple of this.
+_ROW_MULTIPLE = 128
+
+
+def padded_batches(columns: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
+    """Yield at least one batch of these tensors' rows. Padding is zeros: the first token, with no gate."""
+    for parts in zip(*(column.split(size) for column in columns), strict=True):
+        count = len(parts[0])
+        padding = -count % _ROW_MULTIPLE if count else _ROW_MULTIPLE
+        yield [torch.cat([part, part.new_zeros(padding, *part.shape[1:])]) for part in parts]
 
 
 @dataclass(frozen=True)
@@ -64,8 +77,7 @@ class ExpertRunner:
         size = self.tokens.batch_tokens
         for expert in routed.indices.unique().tolist():
             own_weights = weights.for_one_expert()
-            all_rows, all_gates = routed.tokens_of(expert)
-            for rows, gates in zip(all_rows.split(size), all_gates.split(size), strict=True):
+            for rows, gates in padded_batches(routed.tokens_of(expert), size):
                 x = routed.x[rows].to(self.device)
                 if channel_scales is not None:
                     x /= channel_scales
