@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 from qtool.spec.constraints import Shape
@@ -39,7 +40,7 @@ class ServerKernel:
         return any(shape[0] % rows == 0 and shape[1] % columns == 0 for rows, columns in self.tiles)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Support:
     """What a consumer runs of one format. The defaults mean all that the format can hold."""
 
@@ -57,36 +58,38 @@ class Support:
 
     def kernel_for(self, scheme: Scheme, shape: Shape) -> ServerKernel | None:
         """Return the kernel that multiplies this scheme, if the table names one."""
-        kernels, _ = self._narrow(scheme, shape)
+        kernels, _ = _narrow(self, scheme, shape)
         return kernels[0] if kernels else None
 
     def obstacle(self, scheme: Scheme, shape: Shape) -> str | None:
         """Return what the consumer lacks for a matrix of this scheme. `shape` is that of one rank's part."""
-        _, lacking = self._narrow(scheme, shape)
+        _, lacking = _narrow(self, scheme, shape)
         return lacking
 
-    def _narrow(self, scheme: Scheme, shape: Shape) -> tuple[list[ServerKernel], str | None]:
-        """Return the kernels that fit, or else the first property of the matrix that rules out all."""
-        if self.kernels is None:
-            return [], None
-        weights = scheme.grid_title
-        if scheme.activations:
-            weights += f" with {ACTIVATION_NAMES[scheme.activations]} activations"
-        grouping = f"in groups of {scheme.groupsize}" if scheme.groupsize else "per channel"
-        conditions: list[tuple[str, Callable[[ServerKernel], bool]]] = [
-            (weights, lambda kernel: kernel.type == scheme.type and scheme.bits in kernel.bits),
-            (weights, lambda kernel: scheme.activations in kernel.activations),
-            (f"zero points in {weights}", lambda kernel: scheme.symmetric in kernel.symmetric),
-            ("groups in activation order (g_idx)", lambda kernel: kernel.ordered or not scheme.ordered),
-            (f"{weights} {grouping}", lambda kernel: not kernel.groups or scheme.groupsize in kernel.groups),
-            (f"{weights} in a matrix of {shape[0]} x {shape[1]}", lambda kernel: kernel.takes_shape(shape)),
-        ]
-        kernels = list(self.kernels)
-        for lacking, condition in conditions:
-            kernels = list(filter(condition, kernels))
-            if not kernels:
-                return [], lacking
-        return kernels, None
+
+@cache  # A model with experts has thousands of linears, of a few shapes.
+def _narrow(support: Support, scheme: Scheme, shape: Shape) -> tuple[tuple[ServerKernel, ...], str | None]:
+    """Return the kernels that fit, or else the first property of the matrix that rules out all."""
+    if support.kernels is None:
+        return (), None
+    weights = scheme.grid_title
+    if scheme.activations:
+        weights += f" with {ACTIVATION_NAMES[scheme.activations]} activations"
+    grouping = f"in groups of {scheme.groupsize}" if scheme.groupsize else "per channel"
+    conditions: list[tuple[str, Callable[[ServerKernel], bool]]] = [
+        (weights, lambda kernel: kernel.type == scheme.type and scheme.bits in kernel.bits),
+        (weights, lambda kernel: scheme.activations in kernel.activations),
+        (f"zero points in {weights}", lambda kernel: scheme.symmetric in kernel.symmetric),
+        ("groups in activation order (g_idx)", lambda kernel: kernel.ordered or not scheme.ordered),
+        (f"{weights} {grouping}", lambda kernel: not kernel.groups or scheme.groupsize in kernel.groups),
+        (f"{weights} in a matrix of {shape[0]} x {shape[1]}", lambda kernel: kernel.takes_shape(shape)),
+    ]
+    kernels = tuple(support.kernels)
+    for lacking, condition in conditions:
+        kernels = tuple(filter(condition, kernels))
+        if not kernels:
+            return (), lacking
+    return kernels, None
 
 
 @dataclass(frozen=True)
