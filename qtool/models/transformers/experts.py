@@ -151,7 +151,10 @@ class _ExpertsFinder:
         self.checkpoint = checkpoint
         self.in_leaf = "gate_up_proj" if module.has_gate else "up_proj"
         self.prefix = self._stored_prefix()
-        loadable = [spelling for spelling in _SPELLINGS if self._loads(spelling["down_proj"][0])]
+        # llm-compressor gives all experts the first spelling, even where transformers loads only another.
+        has_first_spelling = f"{self.prefix}.0.down_proj.weight" in checkpoint
+        spellings = _SPELLINGS[:1] if has_first_spelling else _SPELLINGS
+        loadable = [spelling for spelling in spellings if self._loads(spelling["down_proj"][0])]
         self.loads_apart = bool(loadable) or self._is_stacked_on_loading("down_proj")
         self.spelling = loadable[0] if loadable else _SPELLINGS[0]
 
