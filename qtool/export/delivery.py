@@ -17,6 +17,7 @@ from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.loader_modules import private_experts
 from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import outline_of
@@ -65,6 +66,9 @@ class Delivery:
         sizing = self._sizing()
         if self.named:
             return replace(self._constraints_of(self.named), sizing=sizing)
+        private = private_experts(self.model.outline)
+        if private and self.exporter.is_checkpoint:  # qtool's own folder may be for qtool alone.
+            return replace(self._format_constraints, sizing=sizing)
         one_of = [self._constraints_of(reader) for reader in self._readers]
         examples = [constraints.example for constraints in one_of if constraints.example]
         example = examples[0] if examples else self._format_constraints.example
@@ -74,15 +78,11 @@ class Delivery:
             for reader, constraints in zip(self._readers, one_of, strict=True)
             if reader.converts_experts and self._expert_linears
         ]
-        float_for_all = {
-            module: "linear of experts that stay fused for every consumer"
-            for module in self.model.outline.linears
-            if one_of and all(module in constraints.float_only for constraints in one_of)
-        }
+        kind = "linear of experts that stay fused for every consumer"
         return replace(
             self._format_constraints,
             example=example,
-            float_only=float_for_all,
+            float_only=dict.fromkeys(private, kind) if self.exporter.name in CODECS else {},
             one_of=one_of,
             also_suit=also_suit,
             sizing=sizing,
@@ -97,6 +97,15 @@ class Delivery:
             return None
         if self.exporter.is_checkpoint and not own.is_standard(contents.schemes, EMBEDDING):
             log.info("Only qtool loads a folder with weights on this grid. 'qtool export' converts it.")
+            return None
+        if self.exporter.is_checkpoint and not private_experts(self.model.outline).isdisjoint(
+            contents.schemes
+        ):
+            log.warning(
+                "Only qtool loads a %s folder with quantized experts. %s leaves them float, for a server.",
+                self.model.outline.family,
+                option("consumer", "vllm"),
+            )
             return None
         if self.named is None:
             self._check_head_is_read(contents)

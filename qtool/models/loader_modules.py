@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from qtool.formats.consumers import CONSUMERS
 from qtool.formats.module_patterns import ignore_list
 from qtool.models.config import EMBEDDING
+from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.spec import Scheme
 
@@ -37,3 +39,10 @@ def loader_modules(
         ]
         ignored = ignore_list(ignored, quantized, by_role=outline.left_float)
     return LoaderModules(quantized, ignored)
+
+
+def private_experts(outline: Outline) -> frozenset[str]:
+    """Return the linears of the experts that no program but qtool is known to load apart, and so quantized."""
+    if any(outline.family in consumer.splits_experts_of for consumer in CONSUMERS.values()):
+        return frozenset()
+    return frozenset(linear for each in outline.experts if not each.loads_apart for linear in each.linears)

@@ -25,7 +25,7 @@ from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.formats.stored import FLOATS, Stored
 from qtool.hub.extras import UNUSED_TENSORS
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.loader_modules import loader_modules
+from qtool.models.loader_modules import loader_modules, private_experts
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight, dense, scheme_of
@@ -190,7 +190,10 @@ class FolderWriter:
             return {}
         patterns = self.codec in (own, compressed_tensors)
         quantized, ignored = loader_modules(self.model, self.schemes, patterns=patterns)
-        return self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
+        settings = self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
+        if not private_experts(self.model.outline).isdisjoint(quantized):
+            settings["quant_method"] = PRIVATE_METHOD  # A server might otherwise pass over those experts.
+        return settings
 
 
 def _read_copied(checkpoint: Checkpoint, name: str) -> torch.Tensor:

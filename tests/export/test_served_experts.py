@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from qtool.api import quantize
+from qtool.api import export, quantize
 from qtool.errors import InputError
 from tests.helpers import architectures
 from tests.helpers.stored_logits import stored_logits
@@ -41,10 +41,22 @@ def test_experts_that_transformers_loads_only_fused_stay_float_for_it(sources, t
     assert not [module for module in written.manifest["layers"] if "experts" in module]
 
 
-def test_experts_that_no_consumer_loads_apart_stay_float_by_default(tmp_path):
-    planned = quantize(architectures.write(tmp_path / "m", "gpt_oss"), INT8, tmp_path / "out", dry_run=True)
-    assert planned.left_float["linear of experts that stay fused for every consumer"]["count"] == 2 * 6 * 3
-    assert len(planned.plan) == 2 * 4
+def test_experts_that_no_consumer_loads_apart_are_quantized_only_for_qtool(tmp_path):
+    source = architectures.write(tmp_path / "m", "gpt_oss")
+    for_servers = export(source, INT8, tmp_path / "out", format="compressed-tensors", dry_run=True)
+    assert (
+        for_servers.left_float["linear of experts that stay fused for every consumer"]["count"] == 2 * 6 * 3
+    )
+    assert len(for_servers.plan) == 2 * 4
+
+    written = quantize(source, INT8, tmp_path / "out", verify=False)
+    assert written.consumer is None and written.warnings[0].startswith("Only qtool loads")
+    assert len(written.manifest["layers"]) == 2 * (4 + 6 * 3)
+    with pytest.raises(OSError, match="no file named"):
+        check_in_transformers(written.path)
+    with pytest.raises(InputError, match="needs as floats"):
+        export(written.path, None, tmp_path / "served", consumer="vllm", dry_run=True)
+    check_in_transformers(export(written.path, None, tmp_path / "floats", format="hf", verify=False).path)
 
 
 def test_those_that_vllm_loads_apart_are_quantized_with_a_warning_about_transformers(sources, tmp_path):
