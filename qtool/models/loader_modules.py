@@ -42,7 +42,7 @@ def loader_modules(
 
 
 def private_experts(outline: Outline) -> frozenset[str]:
-    """Return the linears of the experts that no program but qtool is known to load apart, and so quantized."""
+    """Return the linears of the experts that no program but qtool is known to load quantized."""
     if any(outline.family in consumer.splits_experts_of for consumer in CONSUMERS.values()):
         return frozenset()
     return frozenset(linear for each in outline.experts if not each.loads_apart for linear in each.linears)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from qtool.api import export, quantize
 from qtool.errors import InputError
@@ -121,6 +122,21 @@ def test_a_folder_that_transformers_would_misread_is_written_only_for_a_named_se
     assert [warning for warning in written.warnings if warning.startswith("transformers would load")]
     with pytest.raises(AssertionError, match="not close"):
         check_in_transformers(written.path)
+
+
+def test_experts_that_llm_compressor_spells_otherwise_get_the_loaders_names_back(tmp_path):
+    source = architectures.write(tmp_path / "m", "mixtral")
+    expected = stored_logits(source, IDS)
+    tensors = {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        spelled = (
+            name.replace(".w1.", ".gate_proj.").replace(".w3.", ".up_proj.").replace(".w2.", ".down_proj.")
+        )
+        tensors[spelled] = tensor.clone()
+    save_file(tensors, source / "model.safetensors")
+    written = export(source, None, tmp_path / "out", format="hf", verify=False)
+    check_in_transformers(written.path)
+    torch.testing.assert_close(stored_logits(written.path, IDS), expected)
 
 
 def test_experts_may_have_a_scheme_of_their_own(sources, tmp_path):

@@ -5,7 +5,7 @@ A checkpoint either has them *fused* like that, or has each expert's linears *ap
 apart, under the names that servers expect, such as `experts.7.gate_proj`.
 """
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -87,6 +87,8 @@ class Experts:
     biases: tuple[FusedWeight, ...]
     loads_apart: bool
     """Whether transformers can load these experts from separate linears, as it must if they are quantized."""
+    respelled: Mapping[str, str]
+    """The stored name of each linear's weight that the checkpoint spells otherwise than loaders do."""
 
     @property
     def count(self) -> int:
@@ -151,12 +153,10 @@ class _ExpertsFinder:
         self.checkpoint = checkpoint
         self.in_leaf = "gate_up_proj" if module.has_gate else "up_proj"
         self.prefix = self._stored_prefix()
-        # llm-compressor gives all experts the first spelling, even where transformers loads only another.
-        has_first_spelling = f"{self.prefix}.0.down_proj.weight" in checkpoint
-        spellings = _SPELLINGS[:1] if has_first_spelling else _SPELLINGS
-        loadable = [spelling for spelling in spellings if self._loads(spelling["down_proj"][0])]
+        loadable = [spelling for spelling in _SPELLINGS if self._loads(spelling["down_proj"][0])]
         self.loads_apart = bool(loadable) or self._is_stacked_on_loading("down_proj")
         self.spelling = loadable[0] if loadable else _SPELLINGS[0]
+        self.respelled: dict[str, str] = {}
 
     def find(self) -> Experts | None:
         leaves = [self.in_leaf, "down_proj"]
@@ -169,7 +169,14 @@ class _ExpertsFinder:
                 return None
             fused_weights.append(fused)
         in_proj, out_proj, *biases = fused_weights
-        return Experts(self.path, in_proj, out_proj, biases=tuple(biases), loads_apart=self.loads_apart)
+        return Experts(
+            self.path,
+            in_proj,
+            out_proj,
+            biases=tuple(biases),
+            loads_apart=self.loads_apart,
+            respelled=self.respelled,
+        )
 
     def _stored_prefix(self) -> str:
         """Return what the checkpoint calls the module, or would call it."""
@@ -208,7 +215,9 @@ class _ExpertsFinder:
         rows, *width = shape[:0:-1] if transposed else shape[1:]
         fused = FusedWeight(name, stacked, part_shape=(rows // len(names[0]), *width), saved_name=None)
 
-        if all(self.checkpoint.shapes.get(part) == fused.part_shape for part in fused.stacked.names):
+        self._find_respelled(leaf, names)
+        stored_parts = [self.respelled.get(part, part) for part in fused.stacked.names]
+        if all(self.checkpoint.shapes.get(part) == fused.part_shape for part in stored_parts):
             if self.loads_apart:
                 return fused
             saved_name = self.bindings.renamed_for_saving(name)
@@ -227,6 +236,14 @@ class _ExpertsFinder:
         if stored_shape != ((shape[0], *shape[:0:-1]) if is_turned else shape):
             return None
         return replace(fused, saved_name=stored_names[0], saved_transposed=transposed != is_turned)
+
+    def _find_respelled(self, leaf: str, names: list[tuple[str, ...]]) -> None:
+        """llm-compressor gives all experts the first spelling, even where loaders take only another."""
+        for expert, parts in enumerate(names):
+            for part, linear in zip(parts, _SPELLINGS[0].get(leaf, ()), strict=False):
+                stored = f"{self.prefix}.{expert}.{linear}.weight"
+                if part not in self.checkpoint and stored in self.checkpoint:
+                    self.respelled[part] = stored
 
     def _part_names(self, leaf: str, count: int) -> list[tuple[str, ...]]:
         """Return the names of each expert's tensors in one fused weight."""

@@ -59,7 +59,7 @@ class Naming:
         return next((self.bindings.direct[each] for each in others if each in self.bindings.direct), name)
 
     def _renames(self, stored: Checkpoint) -> dict[str, str]:
-        renames: dict[str, str] = {}
+        renames = {given: usual for experts in self.experts for usual, given in experts.respelled.items()}
         for usual, saved in self.saved_names.items():
             if usual in stored and usual not in self.saved_names.values():
                 raise InputError(
