@@ -65,6 +65,11 @@ ALIASES |= {
     "llama3.2-1b-instruct": ALIASES["llama3.2-1b"],
     "llama3.2-3b-chat": ALIASES["llama3.2-3b"],
     "llama3.2-3b-instruct": ALIASES["llama3.2-3b"],
+    "llama3.2-11b": "meta-llama/Llama-3.2-11B-Vision-Instruct",
+    "llama-3.2-11b-vision": "meta-llama/Llama-3.2-11B-Vision-Instruct",
+    "llama-3.2-mm": "meta-llama/Llama-3.2-11B-Vision-Instruct",
+    "llama3.2-11b-base": "meta-llama/Llama-3.2-11B-Vision",
+    "llama-3.2-11b-vision-base": "meta-llama/Llama-3.2-11B-Vision",
     "mistral-7b": ALIASES["mistral"],
     "mistral-7b-instruct": ALIASES["mistral"],
     "mistral-7b-v01-base": ALIASES["mistral-base"],
@@ -83,11 +88,4 @@ TORCHCHAT_IDS = {
     "meta-llama/meta-llama-3.2-3b-instruct": ALIASES["llama3.2-3b"],
 }
 # qtool cannot use the models that torchchat calls by these names.
-TORCHCHAT_VISION = (
-    "llama3.2-11b",
-    "llama3.2-11b-base",
-    "llama-3.2-11b-vision",
-    "llama-3.2-11b-vision-base",
-    "llama-3.2-mm",
-)
 TORCHCHAT_STORIES = ("stories15m", "stories42m", "stories110m")

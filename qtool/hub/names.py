@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qtool.errors import InputError, option, suggestion
-from qtool.hub.aliases import ALIASES, TORCHCHAT_IDS, TORCHCHAT_STORIES, TORCHCHAT_VISION
+from qtool.hub.aliases import ALIASES, TORCHCHAT_IDS, TORCHCHAT_STORIES
 from qtool.system.output import check_unicode
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -67,11 +67,6 @@ def hub_id(model: str) -> str:
         return ALIASES[model.lower()]
     if model.lower() in TORCHCHAT_IDS:
         return TORCHCHAT_IDS[model.lower()]
-    if model.lower() in TORCHCHAT_VISION:
-        raise InputError(
-            f"{model} is torchchat's name for Llama 3.2 Vision, an architecture that qtool does not know. "
-            "Use llama3.1, the text model that it was built on."
-        )
     if model.lower() in TORCHCHAT_STORIES:
         file = model.lower().removesuffix("m") + "M.pt"
         raise InputError(

@@ -155,6 +155,7 @@ def test_remove_refuses_local_paths():
     [
         ("granite3.1", "ibm-granite/granite-3.1-2b-instruct"),
         ("deepseek-r1:8b", "deepseek-ai/DeepSeek-R1-Distill-Llama-8B"),
+        ("llama3.2-11B", "meta-llama/Llama-3.2-11B-Vision-Instruct"),
         ("open-llama", "openlm-research/open_llama_7b"),
         ("meta-llama/Meta-Llama-3.2-1B", "meta-llama/Llama-3.2-1B"),
     ],
@@ -164,7 +165,6 @@ def test_torchchats_names_keep_their_meanings(server, name, repo):
     assert hub.download(name).name == repo
 
 
-@pytest.mark.parametrize(("name", "words"), [("llama3.2-11B", "Vision"), ("stories15M", "stories15M.pt")])
-def test_torchchats_other_names_are_refused_by_their_cause(server, name, words):
-    with pytest.raises(InputError, match=words):
-        hub.resolve(name)
+def test_torchchats_stories_are_refused_by_their_cause(server):
+    with pytest.raises(InputError, match=r"stories15M\.pt"):
+        hub.resolve("stories15M")
