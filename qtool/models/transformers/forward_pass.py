@@ -28,7 +28,7 @@ class ModuleCall:
 
 
 class ForwardPass(ABC):
-    """A weight's `name` is the checkpoint's, with its `.weight`. Each expert's linears have their own."""
+    """A weight's `name` is that of `Naming`'s view, with `.weight`. Each expert's linears have their own."""
 
     @abstractmethod
     def tensor(self, name: str) -> Tensor:

@@ -312,7 +312,10 @@ class _NativeBranch:
             self.groups.append(self._output_group)
 
     def gather_inputs(self, group: InputGroup) -> Inputs | None:
-        """Return the statistics that the group needs, if any. Call this once for each group, in order."""
+        """Return the statistics that the group needs, if any. Call this once for each group, in order.
+
+        For the output group, this also moves the float stream past the branch.
+        """
         source = self._source
         memory.release()
         source.batches.leave_room(_solve_bytes(group))
