@@ -1,0 +1,43 @@
+"""A real vision-language model, quantized, still sees in transformers."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from qtool import hub
+
+pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SPEC = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 32}}
+
+
+def red_circle():
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(picture).ellipse((106, 106, 406, 406), fill="red")
+    return picture
+
+
+def describe(folder, picture):
+    """Return what the model says of a picture, with the folder's own processor."""
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    processor = AutoProcessor.from_pretrained(folder, backend="pil", do_image_splitting=False)
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    content = [{"type": "image"}, {"type": "text", "text": "Describe this image in one sentence."}]
+    prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    inputs = processor(text=prompt, images=[picture], return_tensors="pt")
+    ids = model.generate(**inputs, max_new_tokens=24, do_sample=False)
+    return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+
+def test_smolvlm_describes_a_picture_as_the_original_does(qtool):
+    source = hub.resolve(MODEL).path
+    written = qtool("quantize", source, "--quant", SPEC, "-o", "out", "--json").json
+    assert written["verification"]["kl"] < 0.1
+    for folder in (source, Path("out")):
+        description = describe(folder, red_circle()).lower()
+        assert "red" in description and "circle" in description, description
