@@ -129,7 +129,7 @@ class Delivery:
                     faults[reader.name],
                     option("consumer", reader.name),
                 )
-        self._warn_of_parts(contents)
+        self._check_parts_can_be_joined(contents)
         return able[0]
 
     @cached_property
@@ -295,12 +295,19 @@ class Delivery:
             raise InputError(f"{danger} Give all experts one scheme, or pass {option('consumer', 'vllm')}.")
         log.warning("%s Run this output only in %s.", danger, self.named.title)
 
-    def _warn_of_parts(self, contents: OutputDescription) -> None:
+    def _check_parts_can_be_joined(self, contents: OutputDescription) -> None:
         """Servers want the source's own tensors, and transformers may fail to join those."""
         joined = self.model.joined_weights()
         has_integers = any(scheme.type != FLOAT8 for scheme in contents.schemes.values())
-        is_for_any = self.named is None and any(reader.converts_experts for reader in self._readers)
-        if joined and has_integers and is_for_any:
+        if not (joined and has_integers and any(reader.converts_experts for reader in self._readers)):
+            return
+        in_towers = [name for name, weight in joined.items() if weight.parts[0] in self.model.outline.copied]
+        if in_towers:  # A tower is only passed on, tensor by tensor.
+            fault = f"transformers cannot join a tower's {in_towers[0]} beside integer weights."
+            if self.named:
+                raise InputError(f"{fault} Pass {option('text_only', True)}, or name another consumer.")
+            log.warning("%s It cannot load this output.", fault)
+        elif self.named is None:
             log.warning(
                 "transformers cannot run this model while %s is stored in parts beside integer weights. "
                 "For a folder that it loads, pass %s.",

@@ -90,6 +90,10 @@ class Pretrained(ABC):
         """Return the weights that transformers fails to make of their parts beside integer weights."""
         return {}
 
+    def loads_packed(self, modules: Collection[str]) -> bool:
+        """Tell whether transformers can load the model with these of a folder's modules packed."""
+        return True
+
     def check_can_be_quantized(self) -> None:  # noqa: B027
         """Refuse a model that can be run, but that would stay mostly float."""
 

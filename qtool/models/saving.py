@@ -1,6 +1,7 @@
 """Writing a model as a Hugging Face folder, with a shard for each block."""
 
 import json
+import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from qtool.errors import InputError
 from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES
+from qtool.formats.compressed_tensors_config import PACKED_LAYOUT, layout_of
 from qtool.formats.fused_scales import share_fused_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
@@ -31,6 +33,8 @@ from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight, dense, scheme_of
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, inventory
+
+log = logging.getLogger(__name__)
 
 _COPIED_SHARD_ELEMENTS = 1 << 25
 _LONGEST_NAME = 255
@@ -193,7 +197,24 @@ class FolderWriter:
         settings = self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
         if not private_experts(self.model.outline).isdisjoint(quantized):
             settings["quant_method"] = PRIVATE_METHOD  # A server might otherwise pass over those experts.
+        if patterns and settings["quant_method"] != PRIVATE_METHOD:
+            settings |= self._loading_settings(quantized)
         return settings
+
+    def _loading_settings(self, quantized: Mapping[str, Scheme]) -> dict[str, Any]:
+        """Have transformers unpack the weights as it loads them, if the family's code needs that."""
+        packed = {module for module, scheme in quantized.items() if layout_of(scheme) == PACKED_LAYOUT}
+        if not packed or self.model.loads_packed(packed):
+            return {}
+        schemes = set(quantized.values())
+        if len(schemes) == 1 and not any(scheme.activations for scheme in schemes):
+            return {"dequantize": True}
+        log.warning(
+            "transformers cannot load this folder. It takes a %s model with packed weights only if all of "
+            "them have one scheme, which rounds no activations.",
+            self.model.outline.family,
+        )
+        return {}
 
 
 def _read_copied(checkpoint: Checkpoint, name: str) -> torch.Tensor:

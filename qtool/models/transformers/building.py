@@ -4,7 +4,7 @@ import json
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -79,6 +79,23 @@ def build(
         with torch.device("meta"):
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=own_code, **implementations)
     return model.eval()
+
+
+def initializes_without(model: PreTrainedModel, linears: Iterable[str]) -> bool:
+    """Tell whether transformers can load a model in which these linears are packed, and so have no `weight`.
+
+    It runs the family's initialization even on a loaded model. This uses up `model`.
+    """
+    for path in linears:
+        del model.get_submodule(path).weight
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    try:
+        with quiet():
+            model.initialize_weights()
+    except AttributeError:
+        return False
+    return True
 
 
 def _config(values: Mapping[str, Any]) -> PreTrainedConfig:

@@ -1,7 +1,7 @@
 """A checkpoint of a family that only transformers' modules can run."""
 
 import math
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,12 +93,17 @@ class TransformersModel(Pretrained):
 
     def joined_weights(self) -> Mapping[str, JoinedWeight]:
         bindings = self.naming.bindings
+        in_experts = {fused.name for experts in self.experts for fused in experts.fused_weights}
         return {
             name: JoinedWeight(tuple(bindings.stored_names_of(name)), partial(self.weight, name))
             for name, conversion in bindings.converted.items()
-            # Experts are no single blank. A weight that would be converted again cannot be stored as it is.
-            if conversion.fails_when_quantized() and name in self.naming.blanks and bindings.loads_as_is(name)
+            # A weight that would be converted again cannot be stored as it is.
+            if conversion.fails_when_quantized() and name not in in_experts and bindings.loads_as_is(name)
         }
+
+    def loads_packed(self, modules: Collection[str]) -> bool:
+        linears = [path for module, path in self.loader_names().items() if module in modules]
+        return building.initializes_without(self._build(torch.float32), linears)
 
     def check_can_be_quantized(self) -> None:
         obstacles.check_most_can_be_quantized(self.outline, self.naming.blanks)

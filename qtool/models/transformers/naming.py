@@ -55,6 +55,8 @@ class Naming:
     def _saved_name(self, name: str) -> str:
         if name in self.bindings.converted:
             raise InputError(f"transformers converts {name} as it loads this model, which qtool cannot undo.")
+        if self.tied and name == self.tables[HEAD]:  # Any third name for the two is the embedding's.
+            return self.bindings.direct.get(name, name)
         others = [each for each in self._tied_to(name) if each == name or each not in self.tables.values()]
         return next((self.bindings.direct[each] for each in others if each in self.bindings.direct), name)
 

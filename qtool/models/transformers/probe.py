@@ -113,14 +113,19 @@ class Probe:
         return [path for path in ran if listed[path] == largest]
 
     def _find_expert_lists(self) -> list[str]:
-        """Experts are alike, and some of them get only a part of the tokens, or none."""
+        """Experts are alike, and some of them get only a part of the tokens, or none.
+
+        A list that blocks share holds no experts. Each block uses its own member, as in Zamba 2.
+        """
+        tied = [name for pair in self.skeleton.model.all_tied_weights_keys.items() for name in pair]
         tokens = {caller: use.x.shape[:-1].numel() for use in self.uses for caller in use.callers}
         found = []
         for block in self.blocks:
             for path, module in self.skeleton.model.get_submodule(block).named_modules(prefix=block):
                 if isinstance(module, nn.ModuleList) and len(set(map(type, module))) == 1:
                     counts = [tokens.get(f"{path}.{index}", 0) for index in range(len(module))]
-                    if any(counts) and min(counts) < self.ids.numel():
+                    is_shared = any(name.startswith(f"{path}.") for name in tied)
+                    if any(counts) and min(counts) < self.ids.numel() and not is_shared:
                         found.append(path)
         return found
 
