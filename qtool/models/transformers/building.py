@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
@@ -61,7 +63,7 @@ def refusing(what: str) -> Iterator[None]:
 def build(
     values: Mapping[str, Any], folder: Path, *, dtype: torch.dtype, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """Return the model that a config.json describes, on the meta device. `folder` may hold its own code."""
+    """Return the model that a config.json describes, without weights. `folder` may hold its own code."""
     own_code = _runs_own_code(values, trust_remote_code)
     with refusing(f"build this {values['model_type']} model"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=True) if own_code else _config(values)
@@ -76,7 +78,7 @@ def build(
         implementations = {"experts_implementation": "eager"}
         if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
             implementations["attn_implementation"] = "eager"  # torch's fused attention leaves the cap out.
-        with torch.device("meta"):
+        with _only_parameters_on_meta() if own_code else torch.device("meta"):
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=own_code, **implementations)
     return model.eval()
 
@@ -96,6 +98,22 @@ def initializes_without(model: PreTrainedModel, linears: Iterable[str]) -> bool:
     except AttributeError:
         return False
     return True
+
+
+@contextmanager
+def _only_parameters_on_meta() -> Iterator[None]:
+    """Let modules compute their buffers, such as rotary frequencies, as they are built.
+
+    transformers can fill those of its own classes later, but a checkpoint's own code seldom says how.
+    """
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # A tied weight must stay the same object.
+            return parameter
+        return nn.Parameter(parameter.to("meta"), requires_grad=parameter.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
 
 
 def _config(values: Mapping[str, Any]) -> PreTrainedConfig:

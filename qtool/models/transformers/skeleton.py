@@ -19,7 +19,7 @@ class Skeleton:
     def __init__(
         self, model: PreTrainedModel, sources: Mapping[str, Joined | Stacked], device: torch.device
     ) -> None:
-        """`model` is on the meta device, and `sources` says what stands for each of its weights."""
+        """`model`'s weights are on the meta device, and `sources` says what stands for each of them."""
         self.model = model
         self.device = device
         self._current: ForwardPass | None = None
@@ -60,9 +60,11 @@ class Skeleton:
     def _compute_buffers(self, sources: Mapping[str, Joined | Stacked]) -> None:
         """Fill the buffers that no checkpoint holds, such as rotary frequencies, as transformers does."""
         buffers = self.model.named_buffers(remove_duplicate=False)
-        computed = {name: buffer for name, buffer in buffers if name not in sources}
-        for name, buffer in computed.items():
-            self._set(name, torch.zeros_like(buffer, device=self.device))
+        unstored = {name: buffer for name, buffer in buffers if name not in sources}
+        computed = [name for name, buffer in unstored.items() if buffer.is_meta]
+        for name, buffer in unstored.items():
+            values = torch.zeros_like(buffer, device=self.device) if buffer.is_meta else buffer
+            self._set(name, values.to(self.device))
         # transformers initializes each module that is not marked. Any module around a buffer may fill it.
         for path, module in self.model.named_modules():
             is_around_one = not path or any(name.startswith(f"{path}.") for name in computed)

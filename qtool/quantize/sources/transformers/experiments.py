@@ -7,7 +7,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -169,6 +169,8 @@ class BlockExperiments:
         """Return the group with the norm or the `earlier` linear that can absorb its scales, if any can."""
         if any(len(self.model.naming.owners[name]) > 1 for name in group.float_readers):
             return group
+        if group.width in self._unseen_sizes:
+            return group
         for candidate in self._candidates(group, earlier):
             folded = _Trace(self.probe, self.index, _Folded(self.probe.weights, candidate))
             names = self.plain.products.keys() - {f"{candidate.producer}.weight"}
@@ -183,6 +185,24 @@ class BlockExperiments:
     def reached(self, linear: LinearInfo) -> bool:
         """Tell whether the probe's tokens reach a linear. They miss most experts."""
         return f"{linear.name}.weight" in self.plain.products
+
+    @cached_property
+    def _unseen_sizes(self) -> set[int]:
+        """The dimensions of the block's weights that a text does not reach, such as an MLP for pictures.
+
+        One that has a group's width may read the same producer, or be another, and no experiment shows it.
+        """
+        naming = self.model.naming
+        prefix = f"{self.probe.blocks[self.index]}."
+        routed = tuple(f"{experts.path}." for experts in self.model.experts)
+        return {
+            size
+            for path, source in naming.sources.items()
+            if path.startswith(prefix) and not path.startswith(routed)
+            for name in source.names
+            if name not in self.probe.used and name not in naming.missing
+            for size in naming.blanks[name].shape
+        }
 
     def _candidates(self, group: InputGroup, earlier: Sequence[LinearInfo]) -> Iterator[InputGroup]:
         """Yield the group with each producer whose size fits, from the likeliest."""
