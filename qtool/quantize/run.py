@@ -21,6 +21,7 @@ from qtool.quantize.job import Job, origin
 from qtool.quantize.left_float import left_float_records
 from qtool.quantize.loop import BlockLoop, start_other_ranks
 from qtool.quantize.memory_settings import MemorySettings
+from qtool.quantize.methods.table import METHODS
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver
 from qtool.spec import Scheme
@@ -105,7 +106,29 @@ def _quantize_blocks(
         log.warning("The damping was raised for %d layers; %s records by how much.", len(raised), MANIFEST)
     manifest = _manifest(job, loop.solver)
     warn_of_starved_experts(manifest)
+    _warn_of_unscaled(job, manifest)
     writer.finish(manifest, model.tokenizer_files, loop.solver.folds)
+
+
+def _warn_of_unscaled(job: Job, manifest: Manifest) -> None:
+    """AWQ and SmoothQuant rest on channel scales, and some blocks have nothing that could absorb them."""
+    linears = job.model.outline.linears
+    scaling = [
+        module
+        for module, recipe in job.plan.recipes.items()
+        if METHODS[recipe.method].needs_channel_scales and linears[module].block is not None
+    ]
+    records = manifest.layers
+    unscaled = [module for module in scaling if not records[module].scaled and not records[module].fallback]
+    if unscaled:
+        log.warning(
+            "%d of %d layers, such as %s, got no channel scales, since nothing before them can absorb any. "
+            "%s records which. GPTQ does not depend on such scales.",
+            len(unscaled),
+            len(scaling),
+            unscaled[0],
+            MANIFEST,
+        )
 
 
 def _manifest(job: Job, solver: Solver) -> Manifest:

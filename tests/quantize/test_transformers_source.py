@@ -69,6 +69,14 @@ def test_each_method_quantizes_experts_and_stays_close(qtool, experts_model, spe
     assert 0 < manifest["verification"]["kl"] < most
 
 
+def test_a_warning_counts_the_layers_that_smoothquant_could_not_scale(qtool, tmp_path):
+    """OLMo 2 has its norms after the branches, so only o_proj and down_proj have a producer."""
+    source = architectures.write(tmp_path / "m", "olmo2")
+    result = qtool("quantize", source, "--quant", {"linear:int8-sq": FEW}, "--no-verify", "-o", "out")
+    assert result.code == 0
+    assert "10 of 14 layers, such as model.layers.0.self_attn.q_proj, got no channel scales" in result.err
+
+
 @pytest.mark.parametrize(
     ("family", "left"),
     [pytest.param("qwen3_moe", [1], marks=pytest.mark.thorough), ("gemma4_text", [1, 2, 3])],
