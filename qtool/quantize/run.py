@@ -112,12 +112,12 @@ def _quantize_blocks(
 
 def _warn_of_unscaled(job: Job, manifest: Manifest) -> None:
     """AWQ and SmoothQuant rest on channel scales, and some blocks have nothing that could absorb them."""
-    linears = job.model.outline.linears
-    scaling = [
-        module
-        for module, recipe in job.plan.recipes.items()
-        if METHODS[recipe.method].needs_channel_scales and linears[module].block is not None
-    ]
+    scaling = []
+    for module, recipe in job.plan.recipes.items():
+        method = METHODS[recipe.method]
+        is_in_block = job.model.outline.linears[module].block is not None
+        if is_in_block and method.choose_channel_scales and method.needs_channel_scales:
+            scaling.append(module)
     records = manifest.layers
     unscaled = [module for module in scaling if not records[module].scaled and not records[module].fallback]
     if unscaled:

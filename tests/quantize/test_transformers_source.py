@@ -75,6 +75,8 @@ def test_a_warning_counts_the_layers_that_smoothquant_could_not_scale(qtool, tmp
     result = qtool("quantize", source, "--quant", {"linear:int8-sq": FEW}, "--no-verify", "-o", "out")
     assert result.code == 0
     assert "10 of 14 layers, such as model.layers.0.self_attn.q_proj, got no channel scales" in result.err
+    rounded = qtool("quantize", source, "--quant", "int8", "--no-verify", "-o", "rounded")
+    assert rounded.code == 0 and "channel scales" not in rounded.err
 
 
 @pytest.mark.parametrize(
