@@ -97,9 +97,6 @@ class Pretrained(ABC):
     def check_can_be_quantized(self) -> None:  # noqa: B027
         """Refuse a model that can be run, but that would stay mostly float."""
 
-    def check_can_be_calibrated(self) -> None:  # noqa: B027
-        """Refuse a model that only the methods without calibration can quantize."""
-
     def loader_names(self) -> Mapping[str, str]:
         """Return the name in transformers of each of its linear modules, by that module's name in a folder.
 

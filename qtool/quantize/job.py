@@ -181,8 +181,6 @@ def plan_job(
     if any(spec.rules.values()) or spec.auto:
         model.check_can_be_quantized()
     plan = plan_outline(spec, model.outline, options.constraints)
-    if plan.calibrated:
-        model.check_can_be_calibrated()
     _check_stacked_modules(model, plan)
     if plan.fp8_cache:
         require_native(model, "'kv_cache'", "Leave it out of the spec.")

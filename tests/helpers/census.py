@@ -23,7 +23,17 @@ _CLASSES = {
     **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
-_ONLY_WITH_A_TOWER = ("glm5_next", "idefics3", "kimi_k25", "qwen3_vl", "qwen3_vl_moe")
+_ONLY_WITH_A_TOWER = (
+    "glm4v",
+    "glm4v_moe",
+    "glm5_next",
+    "idefics3",
+    "kimi_k25",
+    "qwen2_5_vl",
+    "qwen2_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 TYPES = sorted({*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_ONLY_WITH_A_TOWER})
 
 ROUNDING = {"linear:int4": {"groupsize": 32}}

@@ -59,17 +59,15 @@ _SHARED_INDEXER = {
     "mlp_layer_types": ["dense", "sparse", "sparse"],
     "indexer_types": ["full", "full", "shared"],
 }
+_THREE_AXES = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+_HALF_ON_THREE_AXES = _THREE_AXES | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 CHANGES = {
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "blt": {"vocab_size": VOCABULARY},
     "blt_local_decoder": {"vocab_size": VOCABULARY},
     "blt_local_encoder": {"vocab_size": VOCABULARY},
     "blt_patcher": {"vocab_size": VOCABULARY},
-    "cohere_compass_text": {
-        "rope_parameters": {
-            "full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
-        }
-    },
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _THREE_AXES}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"moe_top_k": 2}},
     "deepseek_v2": _ROUTED,
     "dory": {
@@ -90,6 +88,8 @@ CHANGES = {
     | _WIDE_GLOBAL_HEADS
     | {"enable_moe_block": True, "num_experts": EXPERTS, "top_k_experts": 2, "moe_intermediate_size": WIDTH},
     "gemma4_unified_text": _SHARED_KEYS | _WIDE_GLOBAL_HEADS | {"attention_k_eq_v": True},
+    "glm4v_moe_text": {"rope_parameters": _HALF_ON_THREE_AXES},
+    "glm4v_text": {"rope_parameters": _HALF_ON_THREE_AXES},
     "glm_moe_dsa": _SHARED_INDEXER,
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "granitemoeshared": {"shared_intermediate_size": 128},
@@ -111,6 +111,8 @@ CHANGES = {
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"moe_latent_size": 32},
+    "qwen2_5_vl_text": {"rope_parameters": _THREE_AXES},
+    "qwen2_vl_text": {"rope_parameters": _THREE_AXES},
     "qwen4_exp_text": {
         "indexer_n_heads": 2,
         "indexer_kv_heads": 1,

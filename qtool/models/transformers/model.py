@@ -108,9 +108,6 @@ class TransformersModel(Pretrained):
     def check_can_be_quantized(self) -> None:
         obstacles.check_most_can_be_quantized(self.outline, self.naming.blanks)
 
-    def check_can_be_calibrated(self) -> None:
-        obstacles.check_can_be_calibrated(self.probe)
-
     def saved_name(self, module: str) -> str:
         return self.naming.saved_names.get(f"{module}.weight", module).removesuffix(".weight")
 

@@ -1,4 +1,4 @@
-"""Why a model that transformers' modules can run may still not be quantized, or not by every method."""
+"""Why a model that transformers' modules can run may still not be quantized."""
 
 import math
 from collections import Counter
@@ -6,14 +6,12 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from qtool.errors import InputError, option
+from qtool.errors import InputError
 from qtool.models.outline import Outline
 from qtool.models.transformers import roles
-from qtool.models.transformers.probe import Probe
 
 # Tables are left float in every model, and so is what a text does not reach.
 _NOT_COUNTED = (roles.TABLE, roles.NOT_FOR_TEXT, roles.NOT_LOADED)
-_WITHOUT_CALIBRATION = 'Use a method that needs no calibration, such as {"linear:int8": {}} or linear:hqq'
 
 
 def check_most_can_be_quantized(outline: Outline, blanks: Mapping[str, Tensor]) -> None:
@@ -36,12 +34,3 @@ def check_most_can_be_quantized(outline: Outline, blanks: Mapping[str, Tensor]) 
         f"{share:.0%} of this {outline.family} model's matrices would stay float, so it is not quantized. "
         f"For example, {example} is a {cause}. Use a model of another architecture."
     )
-
-
-def check_can_be_calibrated(probe: Probe) -> None:
-    if probe.expert_lists:
-        raise InputError(
-            f"This model's code runs each expert in {probe.expert_lists[0]} as a module of its own, which "
-            f"calibration cannot follow. {_WITHOUT_CALIBRATION}. If transformers has this architecture, "
-            f"leave out {option('trust_remote_code', True)} instead."
-        )

@@ -22,21 +22,21 @@ class Block:
     """One block while it is quantized.
 
     `originals` has its floats as they were read, and `current` its weights as they stand. The experts' floats
-    are in neither, and are read as they are needed.
+    are read as they are needed, and only those of the batch that is being solved are in `current`.
     """
 
-    def __init__(self, tokens: CalibrationTokens, index: int) -> None:
-        self.tokens = tokens
-        self.solver = tokens.solver
+    def __init__(self, source: CalibrationTokens, index: int) -> None:
+        self.source = source
+        self.solver = source.solver
         self.index = index
-        self.path = tokens.model.probe.blocks[index]
-        self.stages = tokens.model.stages[index]
-        self.experiments = BlockExperiments(tokens.model, index)
-        self.names = list(tokens.model.outline.blocks[index].tensors)
+        self.path = source.model.probe.blocks[index]
+        self.stages = source.model.stages[index]
+        self.experiments = BlockExperiments(source.model, index)
+        self.names = list(source.model.outline.blocks[index].tensors)
         self.originals: Weights = {
             name: self.solver.read(name, ALL)
             for name in self.names
-            if name.removesuffix(".weight") not in tokens.in_experts
+            if name.removesuffix(".weight") not in source.in_experts
         }
         self.current = dict(self.originals)
 
@@ -51,20 +51,20 @@ class Block:
 
     def finish(self) -> Weights:
         """Move both streams past the block, and return its tensors."""
-        tokens = self.tokens
-        earlier = tokens.model.probe.blocks[: self.index]
-        tokens.float_stream.advance(self.floats(), self.path, earlier=earlier, keeps_all=tokens.keeps_all)
+        source = self.source
+        earlier = source.model.probe.blocks[: self.index]
+        source.float_stream.advance(self.floats(), self.path, earlier=earlier, keeps_all=source.keeps_all)
         self.originals = {}
-        tokens.quantized_stream.advance(
-            self.quantized(), self.path, earlier=earlier, keeps_all=tokens.keeps_all
+        source.quantized_stream.advance(
+            self.quantized(), self.path, earlier=earlier, keeps_all=source.keeps_all
         )
         return {name: self.current[name] for name in self.names}
 
     def floats(self) -> BlockWeights:
-        return self.tokens.pass_on(self.originals, self.tokens.stored)
+        return self.source.pass_on(self.originals, self.source.stored)
 
     def quantized(self) -> BlockWeights:
-        return self.tokens.pass_on(self.current, self.tokens.embedded)
+        return self.source.pass_on(self.current, self.source.embedded)
 
     def finished_before(self, position: int) -> set[str]:
         """Return the modules whose outputs are final once the stages before this one are solved."""
@@ -90,21 +90,21 @@ class Block:
         return self.experiments.with_producer(group, earlier)
 
     def _inputs(self, group: InputGroup, position: int) -> Inputs:
-        tokens = self.tokens
+        source = self.source
         entry = self.stages[position].entry
         reader = None
         if len(group.linears) == 1 and self.solver.needs_gram(group):
             reader = self.experiments.stream_reader(entry)
         weight = stacked_matrix(group, self.current, torch.float32) if reader else None
-        statistics = tokens.statistics(group, weight)
+        statistics = source.statistics(group, weight)
         producer = f"{group.producer}.weight" if group.producer and not group.producer_is_norm else ""
-        producer_peak = tokens.gather(
+        producer_peak = source.gather(
             statistics,
             # The float weights never change, so this pass can finish that stream's branch.
-            tokens.float_stream.watch(
+            source.float_stream.watch(
                 self.floats(), entry, reader=reader, record=self.finished_before(position + 1)
             ),
-            tokens.quantized_stream.watch(
+            source.quantized_stream.watch(
                 self.quantized(),
                 entry,
                 reader=reader,
@@ -114,7 +114,7 @@ class Block:
             ),
             reader,
         )
-        inputs = statistics.finish(tokens.process_group)
+        inputs = statistics.finish(source.process_group)
         if producer_peak is not None:
-            inputs.producer_peak = tokens.process_group.all_reduce_max(producer_peak)
+            inputs.producer_peak = source.process_group.all_reduce_max(producer_peak)
         return inputs

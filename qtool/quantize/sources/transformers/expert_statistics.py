@@ -53,13 +53,13 @@ class ExpertStatistics:
     """These divide the quantized experts' input. They were folded after `quantized` was gathered."""
 
     def of_in_proj(self, expert: int, group: InputGroup) -> Inputs:
-        tokens = self.runner.tokens
-        statistics = tokens.statistics(group)
+        source = self.runner.source
+        statistics = source.statistics(group)
         for batch in self._batches(expert, common_count=0):
             x = self._scaled(self.floats, batch)
             z = self._scaled(self.quantized, batch)
             statistics.add(x, z, importance=batch.importance)
-        inputs = statistics.finish(tokens.process_group)
+        inputs = statistics.finish(source.process_group)
 
         common = self.common_inputs
         assert common
@@ -72,14 +72,14 @@ class ExpertStatistics:
     def of_out_proj(
         self, expert: int, group: InputGroup, *, originals: Weights, current: Weights, up: str
     ) -> Inputs:
-        """`originals` has the expert's floats. In `current`, its gate and `up` projections are solved."""
+        """`originals` has the expert's floats. In `current`, its gate_proj and `up` are solved."""
         runner = self.runner
-        tokens = runner.tokens
+        source = runner.source
         entry = f"{group.linears[0].name}.weight"
-        float_weights = tokens.pass_on(originals, tokens.stored).for_one_expert()
-        current_weights = tokens.pass_on(current, tokens.stored).for_one_expert()
+        float_weights = source.pass_on(originals, source.stored).for_one_expert()
+        current_weights = source.pass_on(current, source.stored).for_one_expert()
         weight = stacked_matrix(group, originals, torch.float32) if self.reader else None
-        statistics = tokens.statistics(group, weight)
+        statistics = source.statistics(group, weight)
         peaks = []
         for batch in self._batches(expert, common_count=min(_COMMON_SAMPLE, len(self.floats.x))):
             x = self.floats.x[batch.rows].to(runner.device)
@@ -90,22 +90,22 @@ class ExpertStatistics:
             statistics.add(inner_x, seen.arguments[0], target, importance=batch.importance)
             assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
-        inputs = statistics.finish(tokens.process_group)
-        inputs.producer_peak = tokens.process_group.all_reduce_max(torch.stack(peaks).amax(0))
+        inputs = statistics.finish(source.process_group)
+        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
         return inputs
 
     @cached_property
     def _common_weight(self) -> float:
         """What multiplies each common token's squared error. Every rank has the same."""
-        tokens = self.runner.tokens
+        source = self.runner.source
         gates = self.floats.gates
-        sums = torch.tensor([float(gates.square().sum()), len(gates)], device=tokens.device)
-        squared_gates, count = tokens.process_group.all_reduce_sum(sums).tolist()
+        sums = torch.tensor([float(gates.square().sum()), len(gates)], device=source.device)
+        squared_gates, count = source.process_group.all_reduce_sum(sums).tolist()
         return _COMMON_SHARE * squared_gates / self.runner.experts.count / count
 
     def _batches(self, expert: int, *, common_count: int) -> Iterator[_Batch]:
         """Yield the expert's own tokens, and an evenly spaced sample that stands for the common ones."""
-        tokens = self.runner.tokens
+        source = self.runner.source
         rows, gates = self.floats.tokens_of(expert)
         importance = gates
         if common_count:
@@ -115,9 +115,9 @@ class ExpertStatistics:
             rows = torch.cat([rows, common_rows])
             gates = F.pad(gates, (0, 0, 0, common_count))
             importance = F.pad(importance, (0, 0, 0, common_count), value=common_importance)
-        for batch in padded_batches([rows, gates, importance.to(tokens.device)], tokens.batch_tokens):
+        for batch in padded_batches([rows, gates, importance.to(source.device)], source.batch_tokens):
             yield _Batch(*batch)
-            tokens.stash.release_pages()
+            source.stash.release_pages()
 
     def _scaled(self, routed: Routed, batch: _Batch) -> Tensor:
         x = routed.x[batch.rows].to(self.runner.device)

@@ -22,28 +22,28 @@ class ExpertsStage:
     def __init__(self, block: Block, position: int) -> None:
         self.block = block
         self.position = position
-        self.tokens = block.tokens
+        self.source = block.source
         self.solver = block.solver
         self.stage = block.stages[position]
         assert self.stage.experts
         self.experts = self.stage.experts
-        self.runner = ExpertRunner(self.tokens, self.experts)
+        self.runner = ExpertRunner(self.source, self.experts)
         groups = [self.experts.groups(expert, block.index) for expert in range(self.experts.count)]
         self.in_groups = [in_group for in_group, _ in groups]
         self.out_groups = [out_group for _, out_group in groups]
 
     def solve(self) -> None:
         block = self.block
-        tokens = self.tokens
+        source = self.source
         entry = self.stage.entry
         reader = block.experiments.stream_reader(entry)
         record = block.finished_before(self.position)
-        floats = Routed.gather(tokens.float_stream, block.floats(), entry=entry, reader=reader, record=record)
+        floats = Routed.gather(source.float_stream, block.floats(), entry=entry, reader=reader, record=record)
         quantized = Routed.gather(
-            tokens.quantized_stream, block.quantized(), entry=entry, reader=reader, record=record
+            source.quantized_stream, block.quantized(), entry=entry, reader=reader, record=record
         )
         float_output = self.runner.outputs(floats, block.floats())
-        self._record_output(tokens.float_stream, float_output)
+        self._record_output(source.float_stream, float_output)
 
         beside = self._solve_beside_experts(floats, quantized)
         statistics = ExpertStatistics(
@@ -61,35 +61,35 @@ class ExpertsStage:
                 for in_group, out_group in zip(self.in_groups, self.out_groups, strict=True)
             ]
         everyone = range(self.experts.count)
-        size = groups_per_batch(self.in_groups[0], self.solver.chunk_size, tokens.process_group.size)
+        size = groups_per_batch(self.in_groups[0], self.solver.chunk_size, source.process_group.size)
         for start in everyone[::size]:
             self._solve_batch(everyone[start : start + size], statistics)
         self._record_token_counts(floats)
         output = self.runner.outputs(quantized, block.quantized(), beside.channel_scales)
-        self._record_output(tokens.quantized_stream, output)
+        self._record_output(source.quantized_stream, output)
 
     def _solve_beside_experts(self, floats: Routed, quantized: Routed) -> ScaledGroup:
         """Solve any linears that share the experts' input. One set of channel scales serves them all."""
         routed_linears = [linear for group in self.in_groups for linear in group.linears]
-        readers = replace(self.stage.group, linears=(*self.stage.group.linears, *routed_linears))
+        shared_group = replace(self.stage.group, linears=(*self.stage.group.linears, *routed_linears))
         inputs = None
         channel_scales = None
-        if self.solver.needs_inputs(readers):
-            readers = self.block.with_producer(readers, self.position)
-            inputs = self._all_token_inputs(readers, floats, quantized)
-            channel_scales = self.solver.fold_channel_scales(readers, self.block.current, inputs)
+        if self.solver.needs_inputs(shared_group):
+            shared_group = self.block.with_producer(shared_group, self.position)
+            inputs = self._all_token_inputs(shared_group, floats, quantized)
+            channel_scales = self.solver.fold_channel_scales(shared_group, self.block.current, inputs)
         beside = ScaledGroup(self.stage.group, inputs, channel_scales)
         self.solver.solve_batch([beside], self.block.current)
         return beside
 
-    def _all_token_inputs(self, readers: InputGroup, floats: Routed, quantized: Routed) -> Inputs:
-        tokens = self.tokens
-        statistics = tokens.statistics(readers)
-        size = tokens.batch_tokens
+    def _all_token_inputs(self, shared_group: InputGroup, floats: Routed, quantized: Routed) -> Inputs:
+        source = self.source
+        statistics = source.statistics(shared_group)
+        size = source.batch_tokens
         for x, z in zip(floats.x.split(size), quantized.x.split(size), strict=True):
-            statistics.add(x.to(tokens.device), z.to(tokens.device))
-            tokens.stash.release_pages()
-        return statistics.finish(tokens.process_group)
+            statistics.add(x.to(source.device), z.to(source.device))
+            source.stash.release_pages()
+        return statistics.finish(source.process_group)
 
     def _folds_into_up(self) -> bool:
         """Tell whether an expert's up projection can absorb the channel scales of its down projection."""
@@ -111,7 +111,7 @@ class ExpertsStage:
             group = self.in_groups[expert]
             inputs = statistics.of_in_proj(expert, group) if solver.needs_inputs(group) else None
             return ScaledGroup(
-                group, inputs, statistics.channel_scales, operand_dtype=self.tokens.operand_dtype
+                group, inputs, statistics.channel_scales, operand_dtype=self.source.operand_dtype
             )
 
         def out_proj(expert: int) -> ScaledGroup:
@@ -121,7 +121,7 @@ class ExpertsStage:
             up = self.in_groups[expert].linears[-1].name
             inputs = statistics.of_out_proj(expert, group, originals=originals, current=current, up=up)
             channel_scales = solver.fold_channel_scales(group, current, inputs)
-            return ScaledGroup(group, inputs, channel_scales, operand_dtype=self.tokens.operand_dtype)
+            return ScaledGroup(group, inputs, channel_scales, operand_dtype=self.source.operand_dtype)
 
         solver.solve_batch([in_proj(expert) for expert in batch], current)
         memory.release()
@@ -140,7 +140,7 @@ class ExpertsStage:
         """Note in each calibrated linear's record how many tokens the router sent to its expert."""
         everyone = range(self.experts.count)
         counts = torch.stack([(floats.indices == expert).sum() for expert in everyone])
-        counts = self.tokens.process_group.all_reduce_sum(counts.to(self.tokens.device))
+        counts = self.source.process_group.all_reduce_sum(counts.to(self.source.device))
         records = self.solver.records
         for expert, count in enumerate(counts.tolist()):
             for module in self._modules(expert):

@@ -66,15 +66,15 @@ class Routed:
 class ExpertRunner:
     """Sends tokens to one expert at a time, through the model's own code."""
 
-    def __init__(self, tokens: CalibrationTokens, experts: Experts) -> None:
-        self.tokens = tokens
+    def __init__(self, source: CalibrationTokens, experts: Experts) -> None:
+        self.source = source
         self.experts = experts
-        self.device = tokens.device
+        self.device = source.device
 
     def outputs(self, routed: Routed, weights: BlockWeights, channel_scales: Tensor | None = None) -> Tensor:
         """Return the sum of the experts' outputs for each token. Each expert's weights are read once."""
-        total = self.tokens.stash.zeros((len(routed.x), self.experts.out_proj.part_shape[0]))
-        size = self.tokens.batch_tokens
+        total = self.source.stash.zeros((len(routed.x), self.experts.out_proj.part_shape[0]))
+        size = self.source.batch_tokens
         for expert in routed.indices.unique().tolist():
             own_weights = weights.for_one_expert()
             for rows, gates in padded_batches(routed.tokens_of(expert), size):
@@ -84,7 +84,7 @@ class ExpertRunner:
                 output = self._run(expert, x, gates, own_weights)
                 assert output is not None
                 total.index_add_(0, rows, output.cpu())
-                self.tokens.stash.release_pages()
+                self.source.stash.release_pages()
         return total
 
     def watch(
@@ -97,7 +97,7 @@ class ExpertRunner:
 
     def _run(self, expert: int, x: Tensor, gates: Tensor, forward_pass: ForwardPass) -> Tensor | None:
         """Return None if the pass stops the run."""
-        skeleton = self.tokens.skeleton
+        skeleton = self.source.skeleton
         indices = torch.full((len(x), 1), expert, device=self.device)
         with skeleton.using(forward_pass):
             return skeleton.model.get_submodule(self.experts.path)(x, indices, gates.to(self.device))
