@@ -212,7 +212,8 @@ class Delivery:
 
     def _obstacle(self, consumer: Consumer, module: str, scheme: Scheme, shape: Shape) -> str | None:
         support = consumer.formats[self.exporter.name]
-        if module == HEAD and not support.quantized_head:
+        takes_head = support.quantized_head and self.model.outline.family not in consumer.float_head_of
+        if module == HEAD and not takes_head:
             return "a quantized head"
         if module in self._expert_linears:
             return self._experts_in(consumer).obstacle(scheme, shape)

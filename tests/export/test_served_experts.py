@@ -145,3 +145,15 @@ def test_experts_may_have_a_scheme_of_their_own(sources, tmp_path):
     check_in_transformers(written.path)
     config = json.loads((written.path / "config.json").read_text())["quantization_config"]
     assert sum(len(group["targets"]) for group in config["config_groups"].values()) < 12
+
+
+def test_a_head_that_vllm_builds_only_for_floats_stays_float(sources, tmp_path):
+    def plan_of(source, spec):
+        return export(source, spec, tmp_path / "out", consumer="vllm", dry_run=True).plan
+
+    gpt_oss = architectures.write(tmp_path / "m", "gpt_oss")
+    with_embedding = INT8 | {"embedding": {"bitwidth": 8}}
+    assert "lm_head" in plan_of(sources["qwen3_moe"], with_embedding)
+    assert "lm_head" not in plan_of(gpt_oss, with_embedding)
+    with pytest.raises(InputError, match="a quantized head"):
+        plan_of(gpt_oss, INT8 | {"head": {"bitwidth": 8}})

@@ -105,6 +105,8 @@ class Consumer:
     """The words that keep its command from running a wider model in float16."""
     always_tied: tuple[str, ...] = ()
     """The families for which it takes the embedding as the head, whatever the checkpoint holds."""
+    float_head_of: tuple[str, ...] = ()
+    """The families whose head it builds only for floats, although it runs others' quantized."""
     unknown_families: tuple[str, ...] = ()
     splits_experts_of: tuple[str, ...] = ()
     """The families whose experts it loads apart, although transformers loads them only fused."""

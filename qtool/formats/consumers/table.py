@@ -65,6 +65,7 @@ _VLLM = Consumer(
     },
     rank_flag="--tensor-parallel-size",
     always_tied=("gemma2",),
+    float_head_of=("bloom", "falcon_h1", "gpt_oss", "mamba2", "opt", "qwen3_next", "zamba2"),
     # Its loader for gpt_oss passes over separate experts without an error.
     splits_experts_of=(
         "granitemoe",
