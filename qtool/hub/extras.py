@@ -18,16 +18,22 @@ _MOST_FILES_NAMED = 12
 _LICENCES = ("LICENSE", "LICENCE", "NOTICE", "USE_POLICY")
 # These describe the source's weights or how they were made, and would be untrue of an output's.
 _ABOUT_THE_WEIGHTS = re.compile(
-    r"readme\.md|qtool\..*|params\.json|.*\.index\.json|adapter_config\.json|recipe\.ya?ml"
+    r"readme\.md|qtool\..*|params\.json|.*\.index\.json|adapter_config\.json"
     r"|(hf_)?quant(ize|ization)?_config\.json|.*\.(chk|md5|sha256|sig)|(md5|sha256)sums.*"
 )
 _TRAINERS_OWN = re.compile(
     r"(trainer|training|optimizer|scheduler|rng_state|recipe_state|deepspeed|ds_config|wandb)([-_.].*)?"
-    r"|(.*_)?(args|results)\.(json|ya?ml)|(.*[-_])?logs?([-_].*)?\.\w+"
-    r"|events\.out\..*|latest|zero_to_fp32\.py"
+    r"|(.*_)?(args|results)\.json|(.*[-_])?logs?([-_].*)?\.\w+"
+    r"|events\.out\..*|latest|zero_to_fp32\.py|(train|finetune|run)([-_].*)?\.py"
+)
+# A data set in JSON or plain text has the same suffix as a config or a vocabulary.
+_DATA = re.compile(
+    r"(.*[-_.])?(train|val|valid|validation|dev|test|eval|data|dataset|corpus|calibration|predictions)"
+    r"([-_.].*)?\.(json|txt)"
 )
 _SECRETS = re.compile(
-    r".*(secret|credential|password|api[-_]?key).*|(hf_|access_)?token(\.\w+)?|id_(rsa|ed25519).*"
+    r".*(secret|credential|password|api[-_]?key|service[-_]?account).*"
+    r"|(.*[-_])?(token|keys?)(\.\w+)?|id_(rsa|ed25519).*"
 )
 _SUFFIXES_LEFT_OUT = {
     "other weights": ".bin .pt .pth .ckpt .pkl .distcp .h5 .keras .msgpack .ot .npz .nemo .onnx .onnx_data",
@@ -68,6 +74,9 @@ def is_extra(name: str) -> bool:
         return False
     if is_nested:
         return True
+    # Loaders read no YAML. Trainers keep their settings in it, with local paths and at times a token.
+    if path.suffix in (".yaml", ".yml") or _DATA.fullmatch(path.name):
+        return False
     if path.suffix == ".safetensors":
         return _HEADS.fullmatch(path.name) is not None
     return not _ABOUT_THE_WEIGHTS.fullmatch(path.name)

@@ -9,6 +9,7 @@ from tests.helpers.quantizing import GPTQ
 CARRIED = [
     "LICENSE",
     "audio_tokenizer/config.json",
+    "data_utils.py",
     "modeling_acme.py",
     "mtp.safetensors",
     "preprocessor_config.json",
@@ -16,11 +17,15 @@ CARRIED = [
 LEFT = {
     ".env": ".env",
     ".git/config": ".git/",
+    "alpaca_data.json": "alpaca_data.json",
+    "config.yaml": "config.yaml",
+    "github-token": "github-token",
     "hf_token.txt": "hf_token.txt",
     "model-q4.gguf": "model-q4.gguf",
     "onnx/model.onnx": "onnx/",
     "optimizer.pt": "optimizer.pt",
     "train.jsonl": "train.jsonl",
+    "train.py": "train.py",
     "trainer_state.json": "trainer_state.json",
 }
 
