@@ -100,7 +100,9 @@ class ModelLoader(LazyModel):
             )
             manifest = quantized.manifest
             if manifest and manifest.kl is not None:
-                log.info("KL from the original: %.3g (%s).", manifest.kl, describe_kl(manifest.kl))
+                log.info(
+                    "KL from %s: %.3g (%s).", manifest.kl_reference, manifest.kl, describe_kl(manifest.kl)
+                )
             return quantized.load(length, request.progress), manifest
 
     def check_stored_float16(self) -> None:

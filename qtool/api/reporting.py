@@ -33,7 +33,7 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
         for line in describe_left_float(left_float_records(job.plan.left_float)):
             log.info("Left float: %s.", line)
-    _announce_dequantization(export_plan)
+    _announce_dequantization(export_plan, needs)
     if calibration := export_plan.calibration:
         log.info(
             "Calibration: %d tokens in %d sequences, from %s.",
@@ -50,7 +50,7 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
     )
 
 
-def _announce_dequantization(export_plan: ExportPlan) -> None:
+def _announce_dequantization(export_plan: ExportPlan, needs: RunEstimate) -> None:
     dequantization = export_plan.input_model.checkpoint.dequantization
     if dequantization is None:
         return
@@ -60,6 +60,14 @@ def _announce_dequantization(export_plan: ExportPlan) -> None:
             "twice. If the model has a float release, that one gives a closer result.",
             dequantization.name,
         )
+        source_size = sum(export_plan.input_model.checkpoint.sizes().values())
+        if needs.size > source_size:
+            log.warning(
+                "The output will be larger than the source's %s of weights, since all that stays float is "
+                "written as floats. If your consumer runs %s, the source itself is smaller and closer.",
+                human_size(source_size),
+                dequantization.name,
+            )
     else:
         log.warning(
             "The source is quantized as %s, whose codes qtool cannot keep. The output holds their values as "

@@ -30,10 +30,7 @@ def worst_layer_rows(manifest: Manifest) -> list[tuple[str, str]]:
 def describe_recorded_kl(manifest: Manifest) -> str | None:
     if manifest.kl is None:
         return None
-    reference = (
-        f"the {manifest.source_quantization} source" if manifest.source_quantization else "the original"
-    )
-    return f"{manifest.kl_figure()} from {reference}: {describe_kl(manifest.kl)}"
+    return f"{manifest.kl_figure()} from {manifest.kl_reference}: {describe_kl(manifest.kl)}"
 
 
 def rounding_rows(manifest: Manifest) -> list[tuple[str, str]]:

@@ -23,6 +23,7 @@ def model_card(manifest: Manifest, format: str, *, library: Library) -> bytes:
         "Run it in vLLM, since transformers does not read its experts rightly."
         if library == "vllm"
         else None,
+        _earlier_rounding(manifest),
         _quality(manifest),
         "qtool wrote it from:",
         "\n".join(["```yaml", *facts, "```"]),
@@ -47,13 +48,19 @@ def _facts(manifest: Manifest) -> dict[str, Any]:
     return facts
 
 
+def _earlier_rounding(manifest: Manifest) -> str | None:
+    if manifest.source_quantization is None:
+        return None
+    return f"Its source was quantized already, as {manifest.source_quantization}, and that loss remains."
+
+
 def _quality(manifest: Manifest) -> str | None:
     """Return a paragraph on how close the model is to the original, if that was measured."""
     verification = manifest.verification
     if verification is None or manifest.kl is None:
         return None
     paragraph = (
-        f"Its mean KL divergence from the original is {manifest.kl_figure()} nats a token: "
+        f"Its mean KL divergence from {manifest.kl_reference} is {manifest.kl_figure()} nats a token: "
         f"{describe_kl(manifest.kl)}."
     )
     if verification.top1_agreement is not None and verification.tokens is not None:

@@ -190,6 +190,11 @@ class Manifest(_Record):
         kl = self.verification.kl if self.verification else None
         return kl if kl is not None and kl >= 0 else None
 
+    @property
+    def kl_reference(self) -> str:
+        """What the KL was measured from, for a sentence."""
+        return f"the {self.source_quantization} source" if self.source_quantization else "the original"
+
     def kl_figure(self) -> str:
         """Return the recorded KL for a sentence, with "about" where it is an estimate."""
         assert self.verification is not None

@@ -13,7 +13,13 @@ from qtool.errors import InputError
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.opening import open_address, open_pretrained
 from tests.helpers import architectures, tiny
-from tests.helpers.quantized_sources import by_bitsandbytes, config_of, tensors_in, to_block_fp8
+from tests.helpers.quantized_sources import (
+    by_bitsandbytes,
+    config_of,
+    gpt_oss_in_mxfp4,
+    tensors_in,
+    to_block_fp8,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +80,8 @@ def test_the_result_is_that_of_its_floats_and_says_so(qtool, request, fixture, q
     summary = qtool("quantize", source, "--quant", INT4, "-o", "out").err
     assert f"twice: to {name} in the source" in summary
     assert f"from the {name} source" in summary
+    card = Path("out/README.md").read_text()
+    assert f"from the {name} source" in card and f"quantized already, as {name}" in card
     assert json.loads(Path("out/qtool.json").read_text())["source_quantization"] == name
 
     save_file({key: each.contiguous() for key, each in floats.items()}, source / "model.safetensors")
@@ -121,3 +129,14 @@ def test_a_dry_run_downloads_no_weights(qtool, stand_in, model, quantize):
     local = qtool("quantize", model, "--quant", INT4, "--dry-run", "--json").json
     assert (remote["plan"], remote["estimated_bytes"]) == (local["plan"], local["estimated_bytes"])
     assert not hub.cached()
+
+
+def test_the_plan_warns_of_an_output_that_is_larger_than_its_source(qtool, model, tmp_path):
+    def warns(source):
+        result = qtool("export", source, "--quant", INT4, "--for", "vllm", "--dry-run")
+        assert result.code == 0, result.err
+        return "larger than the source" in result.err
+
+    to_block_fp8(model, (64, 64))
+    assert not warns(model)
+    assert warns(gpt_oss_in_mxfp4(tmp_path / "gpt-oss"))
