@@ -123,7 +123,9 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
     remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
     text_family = (model.checkpoint.config.get("text_config") or {}).get("model_type")
     if text_family in FAMILIES:
-        remedy = f"Pass {option('text_only', True)} for the {text_family} model within it, or write a folder."
+        text_only = f"{option('text_only', True)} for the {text_family} model within it"
+        start = "Start from the float model and pass" if model.schemes else "Pass"
+        remedy = f"{start} {text_only}, or write a folder."
     return require_native(model, f"The {exporter.name} format", remedy).decoder_only()
 
 

@@ -110,7 +110,7 @@ def _tokenizer_config(
         # Version 4 would also return token_type_ids, which generate() refuses.
         fields.setdefault("model_input_names", ["input_ids", "attention_mask"])
     if fields.pop("auto_map", None):
-        log.warning("The tokenizer's own code, which its auto_map names, is neither run nor copied.")
+        log.warning("The tokenizer's own code is not run, and the output's tokenizer drops its auto_map.")
     if str(fields.get("tokenizer_class")).removesuffix("Fast") in _CLASSES_THAT_ADD_BOS:
         fields.setdefault("add_bos_token", bool(tokenizer.prefix))
         fields.setdefault("add_eos_token", tokenizer.appends_eos)

@@ -77,5 +77,7 @@ def test_a_file_can_hold_the_text_model_of_a_family_that_the_decoder_lacks(qtool
     source = wrappers.write(tmp_path / "m", "idefics3")
     arguments = ["export", source, "--quant", INT8, "-o", "out.gguf", "--no-verify"]
     qtool(*arguments).refused(2, "--text-only for the llama model")
+    assert qtool("quantize", source, "--quant", INT8, "-o", "whole", "--no-verify").code == 0
+    qtool("export", "whole", "-o", "out.gguf").refused(2, "Start from the float model and pass --text-only")
     assert qtool(*arguments, "--text-only").code == 0
     assert tiny.kl(wrappers.text_logits(source), tiny.logits(Path("out.gguf"))) < 0.001
