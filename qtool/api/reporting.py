@@ -63,8 +63,8 @@ def _announce_dequantization(export_plan: ExportPlan, needs: RunEstimate) -> Non
         source_size = sum(export_plan.input_model.checkpoint.sizes().values())
         if needs.size > source_size:
             log.warning(
-                "The output will be larger than the source's %s of weights, since all that stays float is "
-                "written as floats. If your consumer runs %s, the source itself is smaller and closer.",
+                "The output will be larger than the source's %s of weights. If your consumer runs %s, "
+                "the source itself is both smaller and closer.",
                 human_size(source_size),
                 dequantization.name,
             )
