@@ -1,0 +1,41 @@
+"""The sizes of an output, for a plan that must meet a size."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from qtool.export.exporter import Exporter
+from qtool.export.sizes import OutputDescription
+from qtool.models.pretrained import Pretrained
+from qtool.spec import Scheme
+from qtool.spec.constraints import Sizing
+
+# What a size budget sets aside for what the estimate cannot know: the manifest's record of each linear and of
+# the chosen spec, and in a compiled file, the code of another compiler or CPU.
+_RESERVE = 4096
+_RESERVE_PER_MATRIX = 768
+_RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
+
+
+def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
+    """`length` is that of a compiled file's cache."""
+    dtype = model.checkpoint.dtype
+    shapes = model.outline.matrix_shapes
+    scale_dtype_name = exporter.constraints.scale_dtype_name
+    scale_dtype = getattr(torch, scale_dtype_name) if scale_dtype_name else dtype
+    blank = OutputDescription(model, {}, tied=False, scale_dtype=scale_dtype, length=length)
+    tensor_bytes = blank.tensor_sizer(partial(exporter.stored_bytes, dtype=dtype))
+    reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(exporter.name, 0)
+    if exporter.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
+        groups = model.outline.groups
+        reserve += sum(torch.float32.itemsize * group.width for group in groups)
+
+    def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
+        return exporter.size(replace(blank, schemes=schemes, tied=tied)) + reserve
+
+    def weight_bytes(module: str, scheme: Scheme) -> int:
+        return tensor_bytes(module, scheme, shapes[module])
+
+    return Sizing(weight_bytes, output_bytes)
