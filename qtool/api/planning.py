@@ -76,6 +76,8 @@ def plan_export(
         job = _plan_job(request, input_model, model.source, constraints=constraints, calibration=calibration)
         label: str | None = job.plan.label
     else:
+        if delivery:
+            delivery.check_stored_experts()
         _check_conversion(request, model, constraints)
         job = None
         label = (input_model.checkpoint.manifest or Manifest()).label

@@ -129,7 +129,13 @@ def written(
         consumer=export_plan.consumer.name if export_plan.consumer else None,
         serve_command=_serve_command(export_plan),
         is_chat_model=bool(export_plan.input_model.tokenizer.chat_template),
+        runs_own_code=_runs_own_code(export_plan.input_model),
     )
+
+
+def _runs_own_code(model: Pretrained) -> bool:
+    """Tell whether the model was read with code of its own, which its output then names too."""
+    return model.address.trust_remote_code and bool(model.checkpoint.config.get("auto_map"))
 
 
 def _serve_command(export_plan: ExportPlan) -> str | None:
@@ -138,7 +144,11 @@ def _serve_command(export_plan: ExportPlan) -> str | None:
     is_float16 = export_plan.input_model.checkpoint.dtype == torch.float16
     runs_in_float16 = is_float16 or export_plan.consumer.formats[export_plan.exporter.name].always_float16
     return serve_command(
-        export_plan.consumer, export_plan.path, export_plan.settings.ranks, bfloat16=not runs_in_float16
+        export_plan.consumer,
+        export_plan.path,
+        export_plan.settings.ranks,
+        bfloat16=not runs_in_float16,
+        own_code=_runs_own_code(export_plan.input_model),
     )
 
 

@@ -50,6 +50,7 @@ class Written:
     consumer: str | None
     serve_command: str | None
     is_chat_model: bool
+    runs_own_code: bool  # This is true if loading the output needs `trust_remote_code`.
 
     @property
     def worst_layers(self) -> dict[str, float]:

@@ -38,6 +38,7 @@ def verify(
     gate.check_kl(
         verification,
         max_kl=request.options["max_kl"],
+        reference=_kl_reference(model.pretrained),
         model=quantized,
         format=format,
         constraints=constraints,
@@ -68,6 +69,15 @@ def is_original(model: Pretrained) -> bool:
         return False
     manifest = checkpoint.manifest or Manifest()
     return not (manifest.layers or manifest.quantized_before)
+
+
+def _kl_reference(source: Pretrained) -> str:
+    """Return what the KL is measured from, for a sentence."""
+    if first_rounding := source.checkpoint.source_quantization:
+        return Manifest(source_quantization=first_rounding).kl_reference
+    if is_original(source) or known_kl(source) is not None:
+        return (source.checkpoint.manifest or Manifest()).kl_reference
+    return "its quantized source"
 
 
 def _measuring_device(request: ModelRequest) -> torch.device:

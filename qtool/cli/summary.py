@@ -121,6 +121,9 @@ def _next_command(result: Written) -> str:
     name = str(result.path)
     if name.startswith(("-", "~")):  # The name would otherwise be read as a flag or a home folder.
         name = f"./{name}"
+    words = ["qtool", "generate", name]
+    if result.runs_own_code:
+        words.append("--trust-remote-code")
     if result.is_chat_model:
-        return shlex.join(["qtool", "generate", name, "--chat", "--prompt", "What is the capital of France?"])
-    return shlex.join(["qtool", "generate", name, "--prompt", "Once upon a time"])
+        return shlex.join([*words, "--chat", "--prompt", "What is the capital of France?"])
+    return shlex.join([*words, "--prompt", "Once upon a time"])

@@ -65,6 +65,20 @@ class Delivery:
             sizing=sizing,
         )
 
+    def check_stored_experts(self) -> None:
+        """Refuse a checkpoint whose experts are quantized, if the output can hold them only as floats."""
+        if self.constraints.float_only.keys().isdisjoint(self.model.schemes):
+            return
+        experts = f"the experts of a {self.model.outline.family} model"
+        if self.named:
+            cause = f"{self.named.title} loads {experts} only as floats"
+        else:
+            cause = f"Servers load {experts} only as floats"
+        raise InputError(
+            f"{cause}, and these are quantized. Export the float model with {option('quant')}, which then "
+            f"leaves its experts float, or turn all of this one into floats with {option('format', 'hf')}."
+        )
+
     def consumer(self, contents: OutputDescription) -> Consumer | None:
         """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
         if not self._readers:

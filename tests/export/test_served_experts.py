@@ -55,7 +55,7 @@ def test_experts_that_no_consumer_loads_apart_are_quantized_only_for_qtool(tmp_p
     assert len(written.manifest["layers"]) == 2 * (4 + 6 * 3)
     with pytest.raises(OSError, match="no file named"):
         check_in_transformers(written.path)
-    with pytest.raises(InputError, match="needs as floats"):
+    with pytest.raises(InputError, match=r"vLLM loads the experts of a gpt_oss model only as floats.*hf"):
         export(written.path, None, tmp_path / "served", consumer="vllm", dry_run=True)
     check_in_transformers(export(written.path, None, tmp_path / "floats", format="hf", verify=False).path)
 

@@ -47,15 +47,19 @@ def check_kl(
     verification: Verification,
     *,
     max_kl: float | None,
+    reference: str,
     model: Pretrained,
     format: str,
     constraints: FormatConstraints,
 ) -> None:
-    """Refuse a KL over `max_kl`. The advice names a spec that a format with these constraints can hold."""
+    """Refuse a KL over `max_kl`. `reference` says what it was measured from.
+
+    The advice names a spec that a format with these constraints can hold.
+    """
     rounding_kl = verification.rounding_kl or 0.0
     # Where the original is not at hand, the output's own rounding must still keep within the limit.
     kl = rounding_kl if verification.kl is None else verification.kl
-    finding = f"The model's KL from the original is {kl:.3g} ({describe_kl(kl)})"
+    finding = f"The model's KL from {reference} is {kl:.3g} ({describe_kl(kl)})"
     if max_kl is None and kl > DEFAULT_MAX_KL:
         log.warning("%s.", finding)
     if max_kl is None or kl <= max_kl:

@@ -32,10 +32,13 @@ def _ollama(path: Path) -> str:
     return f"{write} > {shlex.quote(modelfile)} && {create} && {shlex.join(['ollama', 'run', name])}"
 
 
-def serve_command(consumer: Consumer, path: Path, ranks: int = 1, *, bfloat16: bool = False) -> str:
+def serve_command(
+    consumer: Consumer, path: Path, ranks: int = 1, *, bfloat16: bool = False, own_code: bool = False
+) -> str:
     """Return one line for a POSIX shell, which serves the output at `path` on `ranks` devices.
 
-    With `bfloat16`, a consumer that would choose float16 by itself is told not to.
+    With `bfloat16`, a consumer that would choose float16 by itself is told not to. With `own_code`, it is
+    allowed to run the model's own code.
     """
     if consumer.name == "ollama":
         return _ollama(path)
@@ -54,4 +57,6 @@ def serve_command(consumer: Consumer, path: Path, ranks: int = 1, *, bfloat16: b
         words += [consumer.rank_flag, str(ranks)]
     if bfloat16:
         words += consumer.bfloat16_option
+    if own_code:
+        words.append("--trust_remote_code" if consumer.name == "tensorrt-llm" else "--trust-remote-code")
     return shlex.join(words)

@@ -80,6 +80,8 @@ def test_the_result_is_that_of_its_floats_and_says_so(qtool, request, fixture, q
     summary = qtool("quantize", source, "--quant", INT4, "-o", "out").err
     assert f"twice: to {name} in the source" in summary
     assert f"from the {name} source" in summary
+    refusal = qtool("quantize", source, "--quant", INT4, "-o", "strict", "--max-kl", "0")
+    refusal.refused(4, f"KL from the {name} source is")
     card = Path("out/README.md").read_text()
     assert f"from the {name} source" in card and f"quantized already, as {name}" in card
     assert json.loads(Path("out/qtool.json").read_text())["source_quantization"] == name

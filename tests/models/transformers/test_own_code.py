@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shlex
 
 import pytest
 import torch
@@ -104,3 +105,13 @@ def test_channel_scales_do_not_change_what_a_picture_gets(folder, model, tmp_pat
     expected = model(IDS).logits
     model.load_state_dict({name: weights.tensor(name) for name in load_file(folder / "model.safetensors")})
     assert (model(IDS).logits - expected).norm() < 0.03 * expected.norm()
+
+
+def test_the_summarys_commands_allow_the_code_that_the_output_needs(qtool, folder, model):
+    arguments = ["--quant", "int8", "--trust-remote-code", "--no-verify", "--json"]
+    summary = qtool("quantize", folder, "-o", "out", *arguments).json["summary"]
+    assert summary["serve_command"].endswith(" --trust-remote-code")
+    assert qtool(*shlex.split(summary["next_command"])[1:], "--max-new-tokens", 1).code == 0
+
+    plain = architectures.write(folder.with_name("plain"), "olmo2")
+    assert "trust" not in str(qtool("quantize", plain, "-o", "other", *arguments).json["summary"])
