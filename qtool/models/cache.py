@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.models.history import History, Reach
+from qtool.models.ring import RING_SLACK
 from qtool.models.step import LAST_ROW, Span, Step
-
-MOST_SNAPSHOTS = 4  # A slot keeps this many copies of its recurrent state, and forgets the oldest.
 
 
 def _ascend_within(rows: Sequence[int], count: int) -> bool:
@@ -28,6 +28,43 @@ class RecurrentState:
         return [tensor[slot] for tensor in self.tensors]
 
 
+@dataclass(frozen=True, eq=False)
+class RingState:
+    """A sliding window's KV cache [slots, ...], which holds the latest `positions` of each sequence."""
+
+    tensor: Tensor
+    window: int
+    positions: int
+    cuts_long_steps: bool = False
+    """Whether its owner gives attention at most RING_SLACK tokens at a time, however long the step is."""
+
+
+@dataclass(frozen=True)
+class StateBytes:
+    """Where a recurrent state or a ring lies, among the bytes that hold all of one sequence's states."""
+
+    offset: int
+    size: int
+    window: int = 0
+    """A ring's window. It is 0 for a recurrent state."""
+    positions: int = 0
+
+    def of(self, memory: Tensor) -> RecurrentState | RingState:
+        """Return this part of the fused CPU decoder's memory [slots, bytes], as a view that `Cache` knows."""
+        view = memory[:, self.offset : self.offset + self.size]
+        if not self.window:
+            return RecurrentState(view)
+        return RingState(view, window=self.window, positions=self.positions, cuts_long_steps=True)
+
+
+def _reach_of(recurrent: Sequence[RecurrentState], rings: Sequence[RingState]) -> Reach:
+    if recurrent:
+        return Reach(tokens=0, whole_length=0)
+    # A token reads the `window - 1` positions before its own.
+    tokens = min(ring.positions - (ring.window - 1) for ring in rings)
+    return Reach(tokens=tokens, whole_length=min(ring.positions for ring in rings))
+
+
 @dataclass
 class Slot:
     """The record of one sequence."""
@@ -38,15 +75,15 @@ class Slot:
     """Whether the sequence has LongRoPE's long factors. It may change only while the slot is empty."""
     is_midway: bool = False
     """Whether a step has begun and not ended, which leaves a recurrent state at no known length."""
-    snapshots: dict[int, list[Tensor]] = field(default_factory=dict)
-    """Copies of the recurrent states, by the length at which they were taken."""
+    history: History | None = None
+    """The snapshots of the recurrent states and the rings, if the model has any of those."""
 
 
 class Cache:
     """The states of a model's branches, for `slots` sequences of up to `capacity` tokens.
 
-    A KV cache goes back to any length for free, since later positions are overwritten. A recurrent state can
-    return only to a snapshot, and one is taken at both ends of every step of several tokens.
+    A whole KV cache goes back to any length for free, since later positions are overwritten. `History` says
+    how far a `RingState` and a `RecurrentState` can go.
     """
 
     def __init__(
@@ -61,10 +98,19 @@ class Cache:
         """`long_rope_after` is the length beyond which a slot must have LongRoPE's long factors."""
         self._long_rope_after = long_rope_after
         self.states = states
-        self.slots = [Slot() for _ in range(slots)]
         self.capacity = capacity
         self.device = device
         self._recurrent = [state for state in states if isinstance(state, RecurrentState)]
+        self._rings = [state for state in states if isinstance(state, RingState)]
+        self.slots = [Slot(history=self._new_history(slot)) for slot in range(slots)]
+        # Beyond this length, a step of more than RING_SLACK tokens would overwrite keys that it needs.
+        self._long_steps_end = min(
+            (ring.positions for ring in self._rings if not ring.cuts_long_steps), default=capacity
+        )
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self._recurrent)
 
     def length(self, slot: int) -> int:
         return len(self._record(slot).tokens)
@@ -101,15 +147,18 @@ class Cache:
                 raise ValueError(f"slot {span.slot} holds {len(slot.tokens)} tokens, not {span.start}")
             if not 0 < len(span.ids) <= self.capacity - span.start:
                 raise ValueError(f"slot {span.slot} cannot take {len(span.ids)} more tokens")
+            if len(span.ids) > RING_SLACK and span.start + len(span.ids) > self._long_steps_end:
+                raise ValueError(f"slot {span.slot} has a ring, which takes {RING_SLACK} tokens at a time")
             if slot.tokens and span.long_rope != slot.long_rope:
                 raise ValueError(f"slot {span.slot} was filled with LongRoPE's other factors")
             if not span.long_rope and self.needs_long_rope(span.start + len(span.ids)):
                 raise ValueError(f"slot {span.slot} must be filled again with LongRoPE's long factors")
         for span in step.spans:
-            if self._recurrent and len(span.ids) > 1:
-                self._snapshot(span.slot)
-            self.slots[span.slot].is_midway = True
-            self.slots[span.slot].long_rope = span.long_rope
+            slot = self.slots[span.slot]
+            slot.is_midway = True
+            slot.long_rope = span.long_rope
+            if slot.history:
+                slot.history.begin(span.start, len(span.ids))
 
     def commit(self, step: Step) -> None:
         """Record that the states have seen a step."""
@@ -117,8 +166,8 @@ class Cache:
             slot = self.slots[span.slot]
             slot.tokens += span.ids
             slot.is_midway = False
-            if self._recurrent and len(span.ids) > 1:
-                self._snapshot(span.slot)
+            if slot.history:
+                slot.history.commit(span.start, len(span.ids))
 
     def truncate(self, slot: int, length: int, final_length: int | None = None) -> int:
         """Forget all but the first `length` tokens of a slot, and return how many were really kept.
@@ -133,13 +182,20 @@ class Cache:
         long_rope = self.needs_long_rope(final_length or length)
         if long_rope != record.long_rope:
             length = 0
-        if self._recurrent and (record.is_midway or length < len(record.tokens)):
+        if record.history:
             record.is_midway = True  # It stays so if the restoring is interrupted.
-            length = self._restore(slot, length)
+            length = record.history.go_back(length)
         del record.tokens[length:]
         record.long_rope = long_rope
         record.is_midway = False
         return length
+
+    def clear(self) -> None:
+        """Empty every slot, also of what was run without `begin`, as in the capture of a CUDA graph."""
+        for index, slot in enumerate(self.slots):
+            self.truncate(index, 0)
+            if slot.history:
+                slot.history.clear()
 
     def _record(self, slot: int) -> Slot:
         """Python would count a negative slot from the end, and a GPU kernel would write before the cache."""
@@ -152,26 +208,11 @@ class Cache:
         starts_long = not record.tokens and self.needs_long_rope(len(ids))
         return Span(slot, start=len(record.tokens), ids=ids, long_rope=record.long_rope or starts_long)
 
-    def _recurrent_tensors(self, slot: int) -> list[Tensor]:
-        return [tensor for state in self._recurrent for tensor in state[slot]]
-
-    def _snapshot(self, slot: int) -> None:
-        snapshots = self.slots[slot].snapshots
-        length = self.length(slot)
-        if length > 0 and length not in snapshots:
-            snapshots[length] = [tensor.clone() for tensor in self._recurrent_tensors(slot)]
-        if len(snapshots) > MOST_SNAPSHOTS:
-            del snapshots[min(snapshots)]
-
-    @torch.inference_mode()
-    def _restore(self, slot: int, most: int) -> int:
-        """Return to the latest snapshot of up to `most` tokens, or else to the start. Return its length."""
-        record = self.slots[slot]
-        record.snapshots = {length: saved for length, saved in record.snapshots.items() if length <= most}
-        length = max(record.snapshots, default=0)
-        for index, tensor in enumerate(self._recurrent_tensors(slot)):
-            if length:
-                tensor.copy_(record.snapshots[length][index])
-            else:
-                tensor.zero_()
-        return length
+    def _new_history(self, slot: int) -> History | None:
+        if not self._recurrent and not self._rings:
+            return None
+        return History(
+            _reach_of(self._recurrent, self._rings),
+            recurrent=[tensor for state in self._recurrent for tensor in state[slot]],
+            rings=[ring.tensor[slot] for ring in self._rings],
+        )

@@ -99,9 +99,8 @@ class Generator:
         )
 
     def _next_token(self, sequence: list[int]) -> int:
-        """Draw the token that follows `sequence`. Its last token is always run, for the logits.
+        """Draw the token that follows `sequence`.
 
         The cache is checked each time, since `on_text` may have run the model on another text.
         """
-        start = self.runner.cached_prefix_length(sequence[:-1])
-        return self.sampler(self.runner.advance(sequence[start:], start))
+        return self.sampler(self.runner.logits_after(sequence))

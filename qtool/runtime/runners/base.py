@@ -14,11 +14,13 @@ from torch import Tensor
 from qtool.errors import InputError, option
 from qtool.models.cache import Cache
 from qtool.models.decoder import Decoder
+from qtool.models.history import SHORT_STEP
 from qtool.models.pretrained import check_ids
+from qtool.models.ring import RING_SLACK
 from qtool.models.rope import long_rope_after
 from qtool.models.step import ALL_ROWS, LAST_ROW, Span, Step
 
-PREFILL_CHUNK = 512  # A step has at most this many tokens, which bounds the activations' memory.
+PREFILL_CHUNK = RING_SLACK  # A step has at most this many tokens, which also bounds the activations' memory.
 LOGITS_CHUNK = 128  # At most this many rows of logits exist at a time.
 
 
@@ -66,6 +68,11 @@ class Runner(ABC):
     def run(self, step: Step) -> Tensor:
         """Append a step to the cache, and return float32 logits [len(logit_rows), vocabulary]."""
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether the model can go back only to a snapshot, and must run the tokens after that again."""
+        return self.cache.is_recurrent
+
     def cached_prefix_length(self, ids: Sequence[int]) -> int:
         """Return how many of the first ids the cache holds already."""
         held = self.cache.slots[0].tokens
@@ -75,6 +82,23 @@ class Runner(ABC):
             if held_id != given_id:
                 return index
         return min(len(held), len(ids))
+
+    def logits_after(self, sequence: Sequence[int]) -> Tensor:
+        """Return the next token's logits. Only the last token, and those that the cache lacks, are run.
+
+        A recurrent model runs the last few tokens of a prompt as a step of their own, which leaves a snapshot
+        before them. Another sample goes back there. So does a chat's next turn, if its template words the
+        start of an answer differently once that is in the past.
+        """
+        start = self.cached_prefix_length(sequence[:-1])
+        if self.is_recurrent:
+            tail_start = max(len(sequence) - SHORT_STEP, 0)
+            if start < tail_start:
+                self.advance(sequence[start:tail_start], start)
+                start = tail_start
+            elif start < self.cache.length(0):
+                start = tail_start
+        return self.advance(sequence[start:], start)
 
     def advance(self, ids: Sequence[int], start: int) -> Tensor:
         """Run `ids` from position `start`, forgetting all later ones, and return the next token's logits."""
@@ -123,8 +147,8 @@ class Runner(ABC):
     def _go_back(self, start: int, final_length: int) -> None:
         """Cut slot 0 to `start` tokens, and run again those of them that the cache could not keep.
 
-        A recurrent state falls back to a snapshot. LongRoPE turns every position by the factors of the whole
-        sequence's length, so where those change, nothing is kept, as in transformers.
+        A recurrent state or a ring may fall back to a snapshot. LongRoPE turns every position by the factors
+        of the whole sequence's length, so where those change, nothing is kept, as in transformers.
         """
         earlier = self.cache.slots[0].tokens[:start]
         if len(earlier) < start:

@@ -1,0 +1,124 @@
+"""How a sequence goes back when later tokens have overwritten its state.
+
+A whole KV cache goes back to any length for free. A ring does so only as far as it still holds the window,
+and a recurrent state not at all. Beyond that, they return to a snapshot or to the start, and the tokens after
+it must run again. An artifact follows the same rules, which kernels/cpu/csrc/sequence_history.h repeats.
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SHORT_STEP = 8
+"""A step of up to this many tokens is so cheap to repeat that its end gets no snapshot."""
+
+MOST_RECURRENT_SNAPSHOTS = 3
+MOST_RING_SNAPSHOTS = 1  # A ring is much larger than a recurrent state, and seldom needs a snapshot.
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far back all of a model's states can go without a snapshot. A recurrent state has zeros here."""
+
+    tokens: int
+    """They go back by this many tokens from the greatest length that they have had."""
+    whole_length: int
+    """Up to this length they overwrite nothing, and so go back all the way."""
+
+    def earliest(self, length: int) -> int:
+        """Return the shortest length to which a sequence can be cut, once it has grown to `length`."""
+        return length - self.tokens if length > self.whole_length else 0
+
+    @property
+    def most_snapshots(self) -> int:
+        return MOST_RING_SNAPSHOTS if self.tokens else MOST_RECURRENT_SNAPSHOTS
+
+
+@dataclass
+class Snapshot:
+    """A copy of the states, from which the sequence can go on at any length from `earliest` to `length`."""
+
+    earliest: int
+    length: int
+    tensors: list[Tensor]
+
+
+class History:
+    """The snapshots of one sequence's recurrent states and rings.
+
+    A caller is most likely to come back to either end of a step of several tokens. The latest such length is
+    the anchor. A snapshot is taken only when a step is about to put the anchor out of reach.
+    """
+
+    def __init__(self, reach: Reach, *, recurrent: Sequence[Tensor], rings: Sequence[Tensor]) -> None:
+        self.snapshots: list[Snapshot] = []
+        self._reach = reach
+        self._recurrent = recurrent
+        self._tensors = [*recurrent, *rings]
+        self._earliest = 0  # The states themselves can be cut to this length, and to no shorter one.
+        self._anchor = 0
+
+    def begin(self, start: int, count: int) -> None:
+        """Prepare for a step of `count` tokens from position `start`."""
+        if count > 1:
+            self._anchor = start
+        # A second sample goes back to just before its prompt's end, so a ring is copied well in time.
+        margin = self._reach.tokens // 2 if count == 1 else 0
+        earliest_after = self._reach.earliest(start + count)
+        is_at_risk = 0 < self._anchor - margin < earliest_after and self._earliest <= self._anchor
+        if is_at_risk and not any(each.earliest <= self._anchor <= each.length for each in self.snapshots):
+            self._take_snapshot(start)
+        # This comes before the step, so that one which is interrupted also counts as having overwritten.
+        self._earliest = max(self._earliest, earliest_after)
+
+    def commit(self, start: int, count: int) -> None:
+        if count > SHORT_STEP:
+            self._anchor = start + count
+
+    @torch.inference_mode()
+    def go_back(self, length: int) -> int:
+        """Return to the greatest length up to `length` that can be had, and say which that is."""
+        self.snapshots = [snapshot for snapshot in self.snapshots if length and snapshot.earliest <= length]
+        for snapshot in self.snapshots:
+            snapshot.length = min(snapshot.length, length)
+        if length < self._earliest:
+            length = self._restore_latest()
+        self._anchor = min(self._anchor, length)
+        return length
+
+    @torch.inference_mode()
+    def clear(self) -> None:
+        """Return to the start. A ring needs no zeros, since no position of it is read before it is stored."""
+        self._earliest = sys.maxsize  # It stays so if this is interrupted.
+        self.snapshots = []
+        for tensor in self._recurrent:
+            tensor.zero_()
+        self._anchor = 0
+        self._earliest = 0
+
+    def _restore_latest(self) -> int:
+        if not self.snapshots:
+            self.clear()
+            return 0
+        snapshot = self.snapshots[-1]
+        self._earliest = sys.maxsize  # It stays so if the copying is interrupted.
+        for tensor, saved in zip(self._tensors, snapshot.tensors, strict=True):
+            tensor.copy_(saved)
+        self._earliest = snapshot.earliest
+        return snapshot.length
+
+    def _take_snapshot(self, length: int) -> None:
+        if len(self.snapshots) == self._reach.most_snapshots:
+            del self.snapshots[self._least_useful()]
+        copies = [tensor.clone() for tensor in self._tensors]
+        self.snapshots.append(Snapshot(self._earliest, length, copies))
+
+    def _least_useful(self) -> int:
+        """Of the two oldest snapshots, return the index of the one that saves fewer tokens."""
+        if len(self.snapshots) == 1:
+            return 0
+        first, second = self.snapshots[:2]
+        return 1 if second.length - first.length < first.length else 0

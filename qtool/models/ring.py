@@ -1,0 +1,18 @@
+"""The size of a sliding window's KV cache, which is a ring. This module does not import torch.
+
+Position p lies in row p % rows, so each new token overwrites one that has long left the window.
+"""
+
+RING_SLACK = 512
+"""A ring has at least this many rows beyond its window. Attention stores a call's keys before it reads any,
+so a call may have this many tokens. A sequence can also go back by this many for free."""
+
+_ROW_MULTIPLE = 256  # The kernels read the positions in segments of up to this many, none of which may wrap.
+
+
+def ring_positions(window: int, capacity: int) -> int:
+    """Return the rows of a layer's KV cache. With `capacity` of them it is no ring, and never wraps."""
+    if not window:
+        return capacity
+    rows = window + RING_SLACK
+    return min(capacity, rows + -rows % _ROW_MULTIPLE)
