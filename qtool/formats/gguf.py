@@ -12,8 +12,10 @@ A file that qtool wrote has a zip under the key `qtool.files`: the manifest, con
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,9 @@ from torch import Tensor
 
 from qtool.errors import InputError, missing_extra
 from qtool.formats.artifact import bundle, damaged, unzip
+from qtool.formats.gguf_place import BLOCK, BLOCK_BYTES, Place
 from qtool.formats.packed import flip_sign_bit
-from qtool.formats.stored import Quantized, Stored, rope_rows
+from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
@@ -36,9 +39,6 @@ PLACES = "tensors.json"
 # Hugging Face's parser fails on a string much over 500 kB, and Ollama on one over 16 MiB.
 _STRING_LENGTH = 1 << 15
 
-BLOCK = 32
-# The gguf package has this table too, but sizes are estimated without that package.
-BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "F32": 128, "F16": 64, "BF16": 64}
 FLOAT_KINDS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _HALF_BLOCK = BLOCK // 2
 
@@ -54,32 +54,6 @@ def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
 CONSTRAINTS = FormatConstraints(
     name="GGUF", lacks=_lacks, grids=(INTEGER,), scale_dtype_name="float16", fp8_cache=False, least_bits=4
 )
-
-
-@dataclass(frozen=True)
-class Place:
-    """How one of Hugging Face's tensors lies in the file. The names of these fields are stored."""
-
-    name: str
-    """Its name in the file."""
-    kind: str
-    """Its GGML type, such as "Q4_0"."""
-    shape: tuple[int, ...]
-    scheme: Scheme | None = None
-    head_dim: int = 0
-    """The size of a head, if each head's rows are in Meta's order. Otherwise 0."""
-    offset: float = 0.0
-    """What was added to it, as one is to Gemma's norms."""
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Place":
-        scheme = Scheme(**fields["scheme"]) if fields["scheme"] else None
-        converted: dict[str, Any] = {"shape": tuple(fields["shape"]), "scheme": scheme}
-        return cls(**(fields | converted))
-
-    @property
-    def row_bytes(self) -> int:
-        return self.shape[-1] * BLOCK_BYTES[self.kind] // BLOCK
 
 
 def library() -> Any:
@@ -158,45 +132,26 @@ def as_strings(files: Mapping[str, bytes]) -> list[str]:
     return [text[start : start + _STRING_LENGTH] for start in range(0, len(text), _STRING_LENGTH)]
 
 
-def _start_of(place: Place, tensors: Mapping[str, Any], path: Path) -> int:
-    """Return a tensor's offset. llama.cpp's tools keep our key while they change the tensors under it."""
-    remedy = "qtool reads only its own GGUFs as it wrote them. Name that file, or the original model."
-    tensor = tensors.get(place.name)
-    if tensor is None:
-        raise InputError(
-            f"{path} lacks the tensor {place.name}, so another program, such as llama-gguf-split, has "
-            f"rewritten it. {remedy}"
-        )
-    if tensor.tensor_type.name != place.kind:
-        raise InputError(
-            f"{path} was quantized again by another program, such as llama-quantize: {place.name} is "
-            f"{tensor.tensor_type.name}, and qtool wrote {place.kind}. {remedy}"
-        )
-    if tensor.shape.tolist()[::-1] != list(place.shape):
-        raise damaged(path)
-    return int(tensor.data_offset)
+@dataclass(frozen=True)
+class _Entry:
+    """What the file's header says of a tensor."""
+
+    kind: str
+    shape: tuple[int, ...]
+    start: int
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored], dict[str, Quantized]]:
-    """Return a file's config, the small files that it carries, and its float and its quantized tensors."""
+@dataclass(frozen=True)
+class _Header:
+    files: Mapping[str, bytes]
+    entries: Mapping[str, _Entry]
+
+
+@contextmanager
+def _reporting_damage(path: Path) -> Iterator[None]:
     try:
-        reader = library().GGUFReader(path)
-        field = reader.get_field(KEY)
-        if field is None:
-            raise InputError(f"{path} was not written by qtool. Name the model that it was converted from.")
-        files = unzip(io.BytesIO(base64.b64decode("".join(field.contents()))), path)
-        tensors = {tensor.name: tensor for tensor in reader.tensors}
-        floats = {}
-        quantized = {}
-        for name, fields in decode_json(files.pop(PLACES), path).items():
-            place = Place.from_json(fields)
-            stored = _stored(path, place, _start_of(place, tensors, path))
-            if place.scheme:
-                quantized[name] = _quantized(stored, place.scheme)
-            else:
-                floats[name] = stored
-        return decode_json(files["config.json"], path), files, floats, quantized
-    except (ValueError, LookupError, TypeError, OverflowError) as error:
+        yield
+    except (ValueError, LookupError, TypeError, OverflowError, ZeroDivisionError) as error:
         if "GGMLQuantizationType" in str(error):
             raise InputError(
                 f"{path} has a tensor type that qtool does not write, so another program, such as "
@@ -205,24 +160,93 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored
         raise damaged(path) from None
 
 
+def _header(path: Path) -> _Header:
+    status = path.stat()
+    version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return _parsed_header(path, version)
+
+
+@lru_cache(maxsize=1)
+def _parsed_header(path: Path, version: tuple[int, ...]) -> _Header:
+    """A model is opened several times, and the gguf package takes seconds to read a large vocabulary."""
+    reader = library().GGUFReader(path)
+    field = reader.get_field(KEY)
+    if field is None:
+        raise InputError(f"{path} was not written by qtool. Name the model that it was converted from.")
+    entries = {
+        tensor.name: _Entry(
+            kind=tensor.tensor_type.name,
+            shape=tuple(reversed(tensor.shape.tolist())),
+            start=int(tensor.data_offset),
+        )
+        for tensor in reader.tensors
+    }
+    return _Header(unzip(io.BytesIO(base64.b64decode("".join(field.contents()))), path), entries)
+
+
+def _start_of(place: Place, entries: Mapping[str, _Entry], path: Path) -> int:
+    """Return a tensor's offset. llama.cpp's tools keep our key while they change the tensors under it."""
+    remedy = "qtool reads only its own GGUFs as it wrote them. Name that file, or the original model."
+    entry = entries.get(place.name)
+    if entry is None:
+        raise InputError(
+            f"{path} lacks the tensor {place.name}, so another program, such as llama-gguf-split, has "
+            f"rewritten it. {remedy}"
+        )
+    if entry.kind != place.kind:
+        raise InputError(
+            f"{path} was quantized again by another program, such as llama-quantize: {place.name} is "
+            f"{entry.kind}, and qtool wrote {place.kind}. {remedy}"
+        )
+    if entry.shape != place.file_shape or place.expert not in range(place.experts or 1):
+        raise damaged(path)
+    return entry.start + place.expert * place.nbytes
+
+
+def stated_config(path: Path) -> dict[str, Any]:
+    """Return the config.json that a file carries."""
+    with _reporting_damage(path):
+        return decode_json(_header(path).files["config.json"], path)
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, bytes], dict[str, Stored], dict[str, Quantized]]:
+    """Return a file's config, the small files that it carries, and its float and its quantized tensors.
+
+    The tensors have the names and the order that a folder has for them. Each expert's linears are apart.
+    """
+    with _reporting_damage(path):
+        header = _header(path)
+        files = dict(header.files)
+        floats = {}
+        quantized = {}
+        for name, fields in decode_json(files.pop(PLACES), path).items():
+            place = Place.from_json(fields)
+            stored = _stored(path, place, _start_of(place, header.entries, path))
+            if place.scheme:
+                quantized[name] = _quantized(stored, place.scheme)
+            else:
+                floats[name] = stored
+        return decode_json(files["config.json"], path), files, floats, quantized
+
+
 def _stored(path: Path, place: Place, start: int) -> Stored:
-    dtype = next((dtype for dtype, kind in FLOAT_KINDS.items() if kind == place.kind), torch.uint8)
-    is_matrix = len(place.shape) == 2
-    row_bytes = place.row_bytes if is_matrix else dtype.itemsize
+    """Return a float tensor, or the encoded rows of a quantized one."""
+    dtype = next((dtype for dtype, kind in FLOAT_KINDS.items() if kind == place.kind), None)
 
     def fetch(rows: slice) -> Tensor:
         first, last, _ = rows.indices(place.shape[0])
-        data = torch.empty((last - first) * row_bytes, dtype=torch.uint8)
+        data = torch.empty((last - first, place.row_bytes), dtype=torch.uint8)
         with path.open("rb") as stream:
-            stream.seek(start + first * row_bytes)
+            stream.seek(start + first * place.row_bytes)
             stream.readinto(data.numpy().data)
-        values = data.view(dtype)
-        if is_matrix:
-            values = values.view(last - first, -1)
-        return values - place.offset if place.offset else values
+        data = place.columns_from_file(data)
+        if dtype is None:
+            return data
+        return place.values_from_file(data.view(dtype).view(-1, *place.shape[1:]))
 
     stored = Stored(file=path, name=place.name, shape=place.shape, dtype=place.kind, fetch=fetch)
-    return stored.picked(rope_rows(place.shape[0], place.head_dim)) if place.head_dim else stored
+    rows_in_file = place.rows_in_file()
+    return stored if rows_in_file is None else stored.picked(rows_in_file)
 
 
 def _quantized(stored: Stored, scheme: Scheme) -> Quantized:

@@ -14,6 +14,7 @@ from qtool.export.gguf.name import general_name
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
+from qtool.formats.gguf_place import Place
 from qtool.formats.manifest import Manifest
 from qtool.models.config import HEAD
 from qtool.models.native import NativeModel, require_native
@@ -63,18 +64,16 @@ def _header_size(model: NativeModel) -> int:
     return size + _PLACES_BYTES_PER_LAYER * model.config.layers + _SETTINGS_BYTES
 
 
-def _file_type(places: dict[str, gguf.Place]) -> Any:
+def _file_type(places: dict[str, Place]) -> Any:
     """Return the label that llama.cpp shows for the file, which is the commonest type of its matrices."""
     matrices = [place for name, place in places.items() if len(place.shape) == 2 and HEAD not in name]
     [(kind, _)] = Counter(place.kind for place in matrices).most_common(1)
     return gguf.library().LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
 
 
-def _carried_files(model: NativeModel, manifest: Manifest, places: dict[str, gguf.Place]) -> dict[str, bytes]:
+def _carried_files(model: NativeModel, manifest: Manifest, places: dict[str, Place]) -> dict[str, bytes]:
     """Return the small files that let qtool read the GGUF back."""
-    table = {}
-    for name, place in places.items():
-        table[name] = vars(place) | {"scheme": place.scheme.model_dump() if place.scheme else None}
+    table = {name: place.to_json() for name, place in places.items()}
     return _tokenizer_files(model) | {
         "config.json": json_bytes(config_for(model, model.confirm_tied())),
         gguf.PLACES: json_bytes(table),
@@ -82,7 +81,7 @@ def _carried_files(model: NativeModel, manifest: Manifest, places: dict[str, ggu
     }
 
 
-def _write_header(model: NativeModel, manifest: Manifest, places: dict[str, gguf.Place], path: Path) -> None:
+def _write_header(model: NativeModel, manifest: Manifest, places: dict[str, Place], path: Path) -> None:
     library = gguf.library()
     writer = library.GGUFWriter(path, architecture.name_of(model.config))
     writer.add_name(general_name(str(manifest.source), model.tokenizer))
@@ -93,7 +92,7 @@ def _write_header(model: NativeModel, manifest: Manifest, places: dict[str, gguf
     writer.add_array(gguf.KEY, gguf.as_strings(_carried_files(model, manifest, places)))
 
     rope_tensors = architecture.rope_tensors(model.config)
-    rope_places = [gguf.Place(name, "F32", tuple(tensor.shape)) for name, tensor in rope_tensors.items()]
+    rope_places = [Place(name, "F32", tuple(tensor.shape)) for name, tensor in rope_tensors.items()]
     for place in [*rope_places, *places.values()]:
         writer.add_tensor_info(
             name=place.name,
@@ -110,9 +109,7 @@ def _write_header(model: NativeModel, manifest: Manifest, places: dict[str, gguf
         writer.close()
 
 
-def _write_tensors(
-    model: NativeModel, places: dict[str, gguf.Place], path: Path, progress: Progress
-) -> float:
+def _write_tensors(model: NativeModel, places: dict[str, Place], path: Path, progress: Progress) -> float:
     """Append the tensors, and return how far they are from the model's as the gguf package reads them."""
     tally = Tally()
     shards = shard_names(model)

@@ -11,6 +11,7 @@ from torch import Tensor
 from qtool.export.gguf import architecture
 from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
+from qtool.formats.gguf_place import Place
 from qtool.formats.stored import rope_rows
 from qtool.models.linears import Role
 from qtool.models.native import NativeModel
@@ -20,7 +21,7 @@ from qtool.numerics.weight import Weight, row_chunks
 from qtool.spec import Scheme
 
 
-def place_tensors(model: NativeModel) -> dict[str, gguf.Place]:
+def place_tensors(model: NativeModel) -> dict[str, Place]:
     """Return each tensor's place by its name in Hugging Face's files, in the order of the GGUF."""
     config = model.config
     names = architecture.tensor_names(config)
@@ -33,7 +34,7 @@ def place_tensors(model: NativeModel) -> dict[str, gguf.Place]:
         module = name.removesuffix(".weight").removesuffix(".bias")
         is_rotated = module in linears and linears[module].role in (Role.QUERY, Role.KEY)
         is_norm = module not in linears and module not in model.stacks
-        places[name] = gguf.Place(
+        places[name] = Place(
             name=gguf_name,
             kind=_ggml_type(shape, scheme, model.checkpoint.dtype),
             shape=shape,
@@ -65,18 +66,18 @@ def _ggml_type(shape: tuple[int, ...], scheme: Scheme | None, dtype: torch.dtype
     return gguf.FLOAT_KINDS[dtype] if len(shape) == 2 else "F32"  # llama.cpp wants vectors in float32.
 
 
-def byte_shape(place: gguf.Place) -> tuple[int, ...]:
+def byte_shape(place: Place) -> tuple[int, ...]:
     """Return the shape of a tensor's bytes, from the gguf package's sizes of blocks."""
     library = gguf.library()
     ggml_type = library.GGMLQuantizationType[place.kind]
     return tuple(library.quants.quant_shape_to_byte_shape(place.shape, ggml_type))
 
 
-def byte_count(place: gguf.Place) -> int:
+def byte_count(place: Place) -> int:
     return math.prod(byte_shape(place))
 
 
-def encode(weight: Weight, place: gguf.Place, tally: Tally) -> np.ndarray:
+def encode(weight: Weight, place: Place, tally: Tally) -> np.ndarray:
     """Return a tensor's bytes. The gguf package decodes quantized ones, and `tally` gets their error."""
     if place.head_dim:
         weight = weight[rope_rows(place.shape[0], place.head_dim).argsort()]
