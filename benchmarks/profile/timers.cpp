@@ -58,7 +58,7 @@ void timed_attention(const Attention& op) {
   const double bytes = 2. * (op.start + op.tokens) * op.kv_heads * op.head_dim * size_of(op.cache_type);
   const double mean_positions_seen = op.start + (op.tokens + 1) / 2.;
   const double multiply_adds = 2. * op.tokens * mean_positions_seen * op.heads * op.head_dim;
-  record({"attention", op.heads, op.head_dim}, bytes, multiply_adds, [&] { real_kernels.attention(op); });
+  record({"attention", op.heads, op.head_dim}, bytes, multiply_adds, [&] { real_kernels.mixers.attention(op); });
 }
 
 }  // namespace
@@ -67,7 +67,7 @@ extern "C" const Kernels& __wrap__ZN5qtool14chosen_kernelsEv() {
   real_kernels = __real__ZN5qtool14chosen_kernelsEv();
   timed_kernels = real_kernels;
   timed_kernels.linear = timed_linear;
-  timed_kernels.attention = timed_attention;
+  timed_kernels.mixers.attention = timed_attention;
   return timed_kernels;
 }
 

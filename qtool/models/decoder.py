@@ -100,7 +100,7 @@ class Decoder(nn.Module):
             outcome = "Running one op at a time, which is slower."
             self.backend.fall_back(outcome, f"The fused CPU decoder does not support {unknown}.")
             return BranchList(read())
-        return fuse_if_possible(read, self.backend, ropes, eps=self.config.eps)
+        return fuse_if_possible(read, self.backend, ropes)
 
     def new_cache(self, slots: int = 1) -> Cache:
         states = self.branches.new_states(self.capacity, slots)

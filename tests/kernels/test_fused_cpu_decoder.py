@@ -48,7 +48,7 @@ def both_forms(model, weights):
     backend = Backend(CPU, torch.float16)
     ropes = RopeTables(model.config, LENGTH, CPU)
     branches = [PackedBranch(branch, weights, backend, ropes) for branch in all_branches(model.config)]
-    return FusedCpuDecoder(branches, ropes, model.config.eps), BranchList(branches)
+    return FusedCpuDecoder(branches, ropes), BranchList(branches)
 
 
 def both_forms_of_case(folder, name):

@@ -25,7 +25,7 @@ from qtool.errors import UnavailableError
 from qtool.export.aoti import private_paths
 from qtool.export.aoti.cpu_module import cpu_module
 from qtool.formats import artifact
-from qtool.kernels.cpu import build, native
+from qtool.kernels.cpu import build, schemas
 from qtool.kernels.gpu import toolkit
 from qtool.models.decoder import Decoder
 from qtool.system import memory
@@ -45,7 +45,7 @@ def compile_decoder(decoder: Decoder, format: artifact.Format, payload: bytes, w
     """Build an artifact for the CPU in the empty folder `work`. The decoder cannot run afterwards."""
     module = cpu_module(decoder)
     module.replace_state_with_stubs()
-    native.make_traceable()
+    schemas.make_traceable()
     for name in build.ARTIFACT_OBJECTS:
         shutil.copyfile(build.built() / name, work / name)
     # A name that starts with a colon makes the linker's -l look for a file of exactly that name.
@@ -70,11 +70,11 @@ def _with_flags(setting: str, flags: str) -> str:
 
 
 def _op_declarations() -> dict[Any, list[str]]:
-    """Return the C declaration of each CPU op, as csrc/ops.h has it."""
-    header = (build.SOURCES / "ops.h").read_text()
+    """Return the C declaration of each CPU op, as the headers in csrc/ have it."""
+    header = "".join(file.read_text() for file in build.SOURCES.glob("*ops.h"))
     matches = re.finditer(r"AOTITorchError aoti_torch_cpu_(?P<name>\w+)\([^)]*\)", header)
     declarations = {f"qtool::{match['name']}": match.group() for match in matches}
-    return {op: [declarations[op.name()]] for op in native.OPS}
+    return {op: [declarations[op.name()]] for op in schemas.defined_ops()}
 
 
 @contextmanager

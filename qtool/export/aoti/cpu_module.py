@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
-from qtool.kernels.cpu import arena, cpu_kernel, native
+from qtool.kernels.cpu import arena, artifact_ops, cpu_kernel
 from qtool.models.decoder import Decoder
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.rope import long_rope_after
@@ -52,7 +52,7 @@ class FusedModule(CpuModule):
 
     def hidden(self, x: Tensor, tokens: Tensor, input_pos: Tensor) -> Tensor:
         branches = self.decoder.branches
-        return native.artifact_branches(
+        return artifact_ops.artifact_branches(
             x,
             tokens,
             input_pos,
@@ -60,7 +60,6 @@ class FusedModule(CpuModule):
             table=branches.table,
             weights=branches.weights,
             state=self.state,
-            eps=branches.eps,
             original_length=self.original_length,
         )
 
@@ -79,7 +78,7 @@ class UnfusedModule(CpuModule):
         ]
 
     def hidden(self, x: Tensor, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        x = native.artifact_advance(x, input_pos, self.state, capacity=self.decoder.capacity)
+        x = artifact_ops.artifact_advance(x, input_pos, self.state, capacity=self.decoder.capacity)
         x = self.decoder.branches(x, Step(tokens, input_pos, logit_rows=ALL_ROWS), self.branch_states)
         # The rows are indexed, because a view of x would make the trace assume that no size is 1.
         rows, row_length = tokens.shape

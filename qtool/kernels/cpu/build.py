@@ -95,7 +95,8 @@ def kernel_units(machine: str) -> list[Unit]:
     return [*units, _unit("dispatch"), _unit("scratch"), _unit("thread_pool")]
 
 
-_COMMON_UNITS = [*kernel_units(platform.machine()), _unit("ops"), _unit("artifact_ops"), _unit("branches")]
+_OP_UNITS = [_unit(name) for name in ("ops", "mixer_ops", "artifact_ops", "branch_table", "branches")]
+_COMMON_UNITS = [*kernel_units(platform.machine()), *_OP_UNITS]
 _LIBRARY_UNITS = [_unit("eager")]
 _ARTIFACT_UNITS = [_unit("attached_memory"), _unit("loading")]
 _UNITS = [*_LIBRARY_UNITS, *_COMMON_UNITS, *_ARTIFACT_UNITS]

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.kernels import reference
-from qtool.kernels.cpu import arena, native
+from qtool.kernels.cpu import arena, mixer_ops, native
 from qtool.kernels.interface import GatedActivation, Packed, uses_gelu
 from qtool.kernels.sizes import round_up
 from qtool.numerics.grids.integer import symmetric_zero
@@ -130,7 +130,7 @@ def gated_activation(x: Tensor, activation: GatedActivation) -> Tensor:
     return native.gated_activation(x, gelu=int(uses_gelu(activation)))
 
 
-attention = native.cached_attention
+attention = mixer_ops.cached_attention
 rescale = native.rescale
 rms_norm = native.rms_norm
 

@@ -4,94 +4,40 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from qtool.errors import InputError, UnavailableError
-from qtool.kernels.cpu import build
+from qtool.kernels.cpu import artifact_ops, build, mixer_ops  # noqa: F401 (The library needs their schemas.)
+from qtool.kernels.cpu.schemas import define
 from qtool.system.programs import check_executable
 
-# `torch.library.custom_op` would do the same, at the cost of importing torch's compiler at every start.
-_library = torch.library.Library("qtool", "DEF")
 _loading = threading.Lock()
 
-# This gives the shape of an op's float32 result, from an object that has each argument as an attribute.
-ResultShape = Callable[[Any], tuple[int, ...]]
-_result_shapes: dict[Any, ResultShape] = {}
-
-
-def _define(name: str, arguments: str, result_shape: ResultShape) -> Any:
-    _library.define(f"{name}({arguments}) -> Tensor")
-    op = getattr(torch.ops.qtool, name).default
-    _result_shapes[op] = result_shape
-    return op
-
-
 # csrc/ops.cpp implements these ops, and csrc/kernels.h describes the kernels that they call.
-# An op with a cache or a state writes to it, but does not declare that.
-# No other op reads that memory, and an export would copy a tensor that was declared as written.
-packed_linear = _define(
+packed_linear = define(
     "packed_linear",
     "Tensor x, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? residual, "
     "Tensor? input_scale, int rounding, int bits, int rows",
     lambda call: (call.x.shape[0], call.rows),
 )
-packed_rows = _define(
+packed_rows = define(
     "packed_rows",
     "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
     lambda call: (call.ids.numel(), call.columns),
 )
-rms_norm = _define("rms_norm", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
+rms_norm = define("rms_norm", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
 # This is SwiGLU, or GeGLU if `gelu` is 1.
-gated_activation = _define(
+gated_activation = define(
     "gated_activation", "Tensor x, int gelu", lambda call: (call.x.shape[0], call.x.shape[1] // 2)
 )
-rescale = _define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
-cached_attention = _define(
-    "cached_attention",
-    "Tensor qkv, Tensor input_pos, Tensor rope, Tensor cache, Tensor? q_norm, Tensor? k_norm, "
-    "int heads, int kv_heads, int window, float eps, Tensor? kv_scales=None, float softcap=0.0",
-    lambda call: (call.qkv.shape[0], call.heads * call.rope.shape[1]),
-)
-branches = _define(
+rescale = define("rescale", "Tensor x, float scale, float softcap", lambda call: call.x.shape)
+branches = define(
     "branches",
     "Tensor x, Tensor positions, Tensor? sequence_starts, Tensor? slots, Tensor? long_rope, "
-    "Tensor? output_tokens, Tensor rope, Tensor table, Tensor weights, Tensor cache, float eps",
+    "Tensor? output_tokens, Tensor rope, Tensor table, Tensor weights, Tensor cache",
     lambda call: (
         call.x.shape if call.output_tokens is None else (call.output_tokens.shape[0], call.x.shape[1])
     ),
 )
-
-# csrc/artifact_ops.cpp says what these two do.
-artifact_branches = _define(
-    "artifact_branches",
-    "Tensor x, Tensor tokens, Tensor input_pos, Tensor rope, Tensor table, Tensor weights, Tensor state, "
-    "float eps, int original_length",
-    lambda call: (call.tokens.shape[0], call.x.shape[1]),
-)
-artifact_advance = _define(
-    "artifact_advance", "Tensor x, Tensor input_pos, Tensor state, int capacity", lambda call: call.x.shape
-)
-
-OPS = list(_result_shapes)
-
-
-def _fake_result(op: Any, *arguments: Any) -> Tensor:
-    """Return an empty result. torch passes the arguments in order, less those that keep their defaults."""
-    names = [argument.name for argument in op._schema.arguments]
-    call = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
-    return arguments[0].new_empty(_result_shapes[op](call), dtype=torch.float32)
-
-
-@functools.cache
-def make_traceable() -> None:
-    """Give each op the fake implementation that an export needs."""
-    for op in OPS:
-        torch.library.register_fake(op, functools.partial(_fake_result, op), lib=_library)
 
 
 @functools.cache

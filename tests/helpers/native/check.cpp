@@ -223,6 +223,7 @@ static void check_attention() {
       .heads = heads,
       .kv_heads = kv_heads,
       .head_dim = head_dim,
+      .rope_stride = head_dim,
       .window = window,
   };
   Bytes cache(cache_bytes(op), 0xff);  // Memory that was never written may hold NaN.
@@ -233,7 +234,7 @@ static void check_attention() {
     op.y = &y[start * heads * head_dim];
     op.start = start;
     op.tokens = end - start;
-    chosen_kernels().attention(op);
+    chosen_kernels().mixers.attention(op);
   };
   run(y, [&] {
     attend(0, second_start);

@@ -59,69 +59,29 @@ inline Linear checked_linear(const WeightArguments& weight, Array bias, Array in
   };
 }
 
-// The cosines and sines of RoPE, as [factor sets][tables][capacity][head_dim]. A model may turn different blocks by
-// different tables. A model with LongRoPE has a second set of tables, made with its long factors.
+// The cosines and sines of RoPE, as [factor sets][capacity][width]. A model may turn different blocks by different
+// tables, whose rows lie side by side. A model with LongRoPE has a second set of tables, made with its long factors.
 struct RopeTables {
   const float* data;
   int64_t factor_sets;
-  int64_t tables;
   int64_t capacity;
-  int64_t head_dim;
-
-  int64_t floats_per_table() const { return capacity * head_dim; }
+  int64_t width;
 
   const float* tables_of(bool long_factors) const {
     require(!long_factors || factor_sets == 2, "there are no tables of LongRoPE's long factors");
-    return long_factors ? data + tables * floats_per_table() : data;
+    return long_factors ? data + capacity * width : data;
   }
 };
 
 inline RopeTables checked_rope_tables(AtenTensorHandle handle) {
   const Tensor rope(handle);
-  require(rope.dims() == 4, "the rotary tables must have four dimensions");
+  require(rope.dims() == 3, "the rotary tables must have three dimensions");
   return {
       .data = rope.array().floats(rope.numel()),
       .factor_sets = rope.size(0),
-      .tables = rope.size(1),
-      .capacity = rope.size(2),
-      .head_dim = rope.size(3),
+      .capacity = rope.size(1),
+      .width = rope.size(2),
   };
-}
-
-struct AttentionArguments {
-  int64_t qkv_width;
-  int64_t capacity;
-  int64_t heads;
-  int64_t kv_heads;
-  int64_t head_dim;
-  int64_t window;
-  float eps;
-  float softcap;
-  Array q_norm;
-  Array k_norm;
-  Array kv_scales;
-  int cache_type;  // This is the cache's Array::type.
-};
-
-// Returns the part of an `Attention` that is the same in every call of the block, for every sequence.
-inline Attention checked_attention(const AttentionArguments& given) {
-  const Attention op{
-      .q_norm = given.q_norm.optional_floats(given.head_dim),
-      .k_norm = given.k_norm.optional_floats(given.head_dim),
-      .cache_type = given.kv_scales ? Float::e4m3 : Array{.type = given.cache_type}.float_type(),
-      .kv_scales = given.kv_scales.optional_floats(2),
-      .capacity = given.capacity,
-      .heads = given.heads,
-      .kv_heads = given.kv_heads,
-      .head_dim = given.head_dim,
-      .window = given.window,
-      .eps = given.eps,
-      .softcap = given.softcap,
-  };
-  const bool heads_fit = op.kv_heads > 0 && op.heads > 0 && op.heads % op.kv_heads == 0;
-  const bool widths_fit = op.head_dim % 2 == 0 && given.qkv_width == (op.heads + 2 * op.kv_heads) * op.head_dim;
-  require(heads_fit && widths_fit && op.window >= 0 && op.cache_type != Float::bf16, "not an attention layer's shapes");
-  return op;
 }
 
 // The position of each of a call's tokens in its sequence.

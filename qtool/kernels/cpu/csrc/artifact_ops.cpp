@@ -1,10 +1,11 @@
 // The ops behind an artifact's forward(tokens, input_pos). Its caller has no Cache, so these keep the record of the
 // artifact's one sequence, and hold each call to it.
+#include "artifact_ops.h"
+
 #include <algorithm>
 
 #include "arguments.h"
 #include "branch_table.h"
-#include "ops.h"
 
 namespace qtool {
 namespace {
@@ -46,11 +47,11 @@ using namespace qtool;
 // The state is the record, the KV caches, and then those inputs.
 AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHandle tokens, AtenTensorHandle input_pos,
                                                 AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                                AtenTensorHandle state, double eps, int64_t original_length,
+                                                AtenTensorHandle state, int64_t original_length,
                                                 AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const RopeTables ropes = checked_rope_tables(rope);
-  const Decoder decoder = BranchTableReader(Tensor(table), array_of(weights), ropes).read_decoder(input.width, eps);
+  const Decoder decoder = read_decoder(Tensor(table), array_of(weights), ropes.capacity, ropes.width, input.width);
   const bool follows_long_rope = original_length != 0;
   require(!follows_long_rope || (ropes.factor_sets == 2 && original_length > 0 && original_length <= ropes.capacity),
           "LongRoPE needs the tables of its long factors, and an original length inside the cache");

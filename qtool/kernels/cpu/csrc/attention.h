@@ -23,7 +23,7 @@ constexpr float kMinusInfinity = -__builtin_inff();
 constexpr int kKeys = 0;
 constexpr int kValues = 1;
 
-// A cache of type `Type`, in the layout that kernels.h describes.
+// A cache of type `Type`, in the layout that mixer_kernels.h describes.
 template <Float Type>
 struct KvCache {
   const Attention& op;
@@ -67,7 +67,7 @@ void normalize_and_rotate(const Attention& op, const float* x, const float* norm
     x = y;
   }
   const int64_t half = op.head_dim / 2;
-  const float* rope = op.rope + position * op.head_dim;
+  const float* rope = op.rope + position * op.rope_stride;
   for (int64_t i = 0; i < half; i += kLanes) {
     const F32 a = load_partial(x + i, half - i);
     const F32 b = load_partial(x + half + i, half - i);

@@ -2,53 +2,68 @@
 // A branch is one addition to the residual stream: a block's attention or its MLP, with its norms.
 #pragma once
 
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "kernels.h"
 
 namespace qtool {
 
-// A linear. `run_branches` fills in the fields that belong to one call: the activations, the norm and the fusing.
+// A linear. A `Chunk` fills in the fields that belong to one call: the activations, the norm and the fusing.
 struct Projection {
   Linear linear;
   const uint32_t* column_order;  // Unless this is null, column i of the weight reads input column_order[i].
 };
 
-// models/fused_cpu_decoder.py numbers these in the same order.
-enum class MixerKind { attention, swiglu, geglu };
-
-struct AttentionMixer {
-  Attention op;          // `run_branches` fills in the fields that belong to one sequence.
-  int64_t cache_offset;  // The block's KV cache lies this many bytes into a sequence's memory.
-  int64_t rope_offset;   // The block's rotary table lies this many floats into a sequence's tables.
+// Linears that read one input. Their outputs lie side by side.
+struct InputGroup {
+  std::vector<Projection> parts;
+  int64_t rows;  // This counts the rows of all the parts.
 };
 
-// x + post_norm(out_proj(core(in_proj(norm(x))))), where `kind` says what the core is. This repeats the Python forward
-// of models/mixers/, whose Mixer includes the two projections. Unlike models/branch.py, it has no residual scale.
+// An RMS norm, which is left out if it has no weight.
+struct Norm {
+  const float* weight;
+  float eps;
+};
+
+// One sequence's part of a step or of a chunk: `tokens` consecutive tokens of it, from `first_token` on.
+struct Sequence {
+  int64_t first_token;
+  int64_t tokens;
+  int64_t start;      // This is the position of the first of those tokens.
+  uint8_t* cache;     // This memory holds the states of all the branches.
+  const float* rope;  // These are the rotary tables. LongRoPE has two sets, of which this is one.
+};
+
+class Chunk;
+
+// What a branch computes. Each subclass repeats the Python forward of a mixer in models/mixers/.
+class Mixer {
+ public:
+  virtual ~Mixer() = default;
+
+  // Whether a token reads the earlier tokens of its sequence. Such a mixer must call `Chunk::finish_mixing`.
+  virtual bool mixes_tokens() const { return false; }
+
+  // Reads the chunk's residual stream, and adds to it.
+  virtual void run(Chunk& chunk) const = 0;
+};
+
+// x + residual_scale * post_norm(mixer(norm(x))), as in models/branch.py.
 struct Branch {
-  MixerKind kind;
-  const float* norm_weight;
-  const float* post_norm_weight;    // This is null if the branch has no second norm.
-  std::vector<Projection> in_proj;  // Their outputs lie side by side.
-  AttentionMixer attention;         // Only MixerKind::attention uses this.
-  Projection out_proj;
+  Norm norm;
+  Norm post_norm;
+  float residual_scale;
+  std::unique_ptr<const Mixer> mixer;
 };
 
 // A decoder's branches alone, without its embedding, last norm or head.
 struct Decoder {
   std::vector<Branch> branches;
-  int64_t width;  // This is the width of the residual stream.
-  float eps;
-  int64_t cache_bytes;  // The KV caches of all the branches take this much for one sequence.
-};
-
-// One sequence's part of a step: `tokens` consecutive tokens of x, from `first_token` on.
-struct Sequence {
-  int64_t first_token;
-  int64_t tokens;
-  int64_t start;  // This is the position of the first of those tokens.
-  uint8_t* cache;
-  const float* rope;  // These are the rotary tables. LongRoPE has two sets, of which this is one.
+  int64_t width;        // This is the width of the residual stream.
+  int64_t cache_bytes;  // The states of all the branches take this much for one sequence.
 };
 
 // Some tokens of one or more sequences, which lie end to end. This is models/step.py's Step, after the embedding.

@@ -5,9 +5,12 @@
 
 #include <optional>
 #include <stdexcept>
+#include <tuple>
 
+#include "artifact_ops.h"
 #include "attached_memory.h"
 #include "kernels.h"
+#include "mixer_ops.h"
 #include "ops.h"
 
 namespace {
@@ -30,6 +33,11 @@ OptionalHandle to_c_argument(const OptionalTensor& tensor) { return OptionalHand
 int64_t to_c_argument(int64_t value) { return value; }
 double to_c_argument(double value) { return value; }
 
+// This is the dispatcher's type for a parameter of an op in ops.h.
+template <class C>
+using DispatcherType = std::conditional_t<std::is_same_v<C, AtenTensorHandle>, Tensor,
+                                          std::conditional_t<std::is_same_v<C, AtenTensorHandle*>, OptionalTensor, C>>;
+
 // Calls an op of ops.h with the dispatcher's types.
 template <auto Op, class... Arguments>
 Tensor call_op(Arguments... arguments) {
@@ -38,36 +46,28 @@ Tensor call_op(Arguments... arguments) {
   return Tensor(result);
 }
 
-// Each list of types follows the op's schema in native.py.
-constexpr auto branches = &call_op<aoti_torch_cpu_branches, Tensor, Tensor, OptionalTensor, OptionalTensor,
-                                   OptionalTensor, OptionalTensor, Tensor, Tensor, Tensor, Tensor, double>;
-constexpr auto packed_linear = &call_op<aoti_torch_cpu_packed_linear, Tensor, Tensor, OptionalTensor, OptionalTensor,
-                                        OptionalTensor, OptionalTensor, OptionalTensor, int64_t, int64_t, int64_t>;
-constexpr auto packed_rows =
-    &call_op<aoti_torch_cpu_packed_rows, Tensor, Tensor, OptionalTensor, OptionalTensor, int64_t, int64_t, int64_t>;
-constexpr auto cached_attention =
-    &call_op<aoti_torch_cpu_cached_attention, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor, int64_t,
-             int64_t, int64_t, double, OptionalTensor, double>;
-constexpr auto rms_norm = &call_op<aoti_torch_cpu_rms_norm, Tensor, Tensor, double>;
-constexpr auto gated_activation = &call_op<aoti_torch_cpu_gated_activation, Tensor, int64_t>;
-constexpr auto rescale = &call_op<aoti_torch_cpu_rescale, Tensor, double, double>;
-constexpr auto artifact_branches =
-    &call_op<aoti_torch_cpu_artifact_branches, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, double, int64_t>;
-constexpr auto artifact_advance = &call_op<aoti_torch_cpu_artifact_advance, Tensor, Tensor, Tensor, int64_t>;
+// Returns `call_op` for the types of an op's parameters. The last of those is the result, which is left out.
+template <auto Op, class... Parameters>
+constexpr auto caller_of(AOTITorchError (*)(Parameters...)) {
+  using Types = std::tuple<DispatcherType<Parameters>...>;
+  const auto with_indices = []<size_t... Indices>(std::index_sequence<Indices...>) {
+    return &call_op<Op, std::tuple_element_t<Indices, Types>...>;
+  };
+  return with_indices(std::make_index_sequence<sizeof...(Parameters) - 1>());
+}
+
+template <auto Op>
+constexpr auto kCaller = caller_of<Op>(Op);
 
 }  // namespace
 
 // TORCH_BOX needs a plain pointer to a function, and the unary plus drops the const.
+#define REGISTER(name) library.impl(#name, TORCH_BOX(+kCaller<aoti_torch_cpu_##name>));
+
 STABLE_TORCH_LIBRARY_IMPL(qtool, CPU, library) {
-  library.impl("branches", TORCH_BOX(+branches));
-  library.impl("packed_linear", TORCH_BOX(+packed_linear));
-  library.impl("packed_rows", TORCH_BOX(+packed_rows));
-  library.impl("cached_attention", TORCH_BOX(+cached_attention));
-  library.impl("rms_norm", TORCH_BOX(+rms_norm));
-  library.impl("gated_activation", TORCH_BOX(+gated_activation));
-  library.impl("rescale", TORCH_BOX(+rescale));
-  library.impl("artifact_branches", TORCH_BOX(+artifact_branches));
-  library.impl("artifact_advance", TORCH_BOX(+artifact_advance));
+  QTOOL_OPS(REGISTER)
+  QTOOL_MIXER_OPS(REGISTER)
+  QTOOL_ARTIFACT_OPS(REGISTER)
 }
 
 // Outside an artifact, nothing would ever free the memory of a stub.

@@ -1,7 +1,6 @@
 // Binds the kernels to torch. Each op checks its arguments, makes its result, and calls a kernel.
 //
-// These ops keep no state. The caller owns each cache, and knows how many of its positions are valid. Inside an
-// artifact, the cache of `cached_attention` is a stub, whose memory attached_memory.h provides.
+// These ops keep no state. The caller owns each cache, and knows how many of its positions are valid.
 #include "ops.h"
 
 #include <torch/csrc/stable/c/shim.h>
@@ -76,11 +75,11 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
                                        AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                       AtenTensorHandle cache, double eps, AtenTensorHandle* result) {
+                                       AtenTensorHandle cache, AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const Positions token_positions(positions, input.tokens);
   const RopeTables ropes = checked_rope_tables(rope);
-  const Decoder decoder = BranchTableReader(Tensor(table), array_of(weights), ropes).read_decoder(input.width, eps);
+  const Decoder decoder = read_decoder(Tensor(table), array_of(weights), ropes.capacity, ropes.width, input.width);
 
   const Tensor caches(cache);
   require(caches.dims() == 2 && caches.size(1) == decoder.cache_bytes, "the cache must be [slots, a slot's bytes]");
@@ -156,40 +155,6 @@ AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle
   const Kernels& kernels = chosen_kernels();
   float* const y = new_result(tokens.numel(), columns, result);
   for (int64_t i = 0; i < tokens.numel(); ++i) kernels.read_row(weight, tokens.int64_at(i), y + i * columns);
-  return AOTI_TORCH_SUCCESS;
-}
-
-// This is one attention layer, for one sequence. `rope` is that layer's own table, [capacity][head_dim].
-AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
-                                               AtenTensorHandle rope, AtenTensorHandle cache,
-                                               AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
-                                               int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, double softcap, AtenTensorHandle* result) {
-  const Activations input = activations_of(qkv);
-  const Activations rope_table = activations_of(rope);
-  const Array cache_array = array_of(cache);
-  Attention op = checked_attention({
-      .qkv_width = input.width,
-      .capacity = rope_table.tokens,
-      .heads = heads,
-      .kv_heads = kv_heads,
-      .head_dim = rope_table.width,
-      .window = window,
-      .eps = static_cast<float>(eps),
-      .softcap = static_cast<float>(softcap),
-      .q_norm = array_of(q_norm),
-      .k_norm = array_of(k_norm),
-      .kv_scales = array_of(kv_scales),
-      .cache_type = cache_array.type,
-  });
-  op.qkv = input.data;
-  op.tokens = input.tokens;
-  op.rope = rope_table.data;
-  op.start = Positions(input_pos, input.tokens).checked_start(/*first_token=*/0, input.tokens, op.capacity);
-  op.cache = state_memory(cache_array, cache_bytes(op));
-  const Kernels& kernels = chosen_kernels();
-  op.y = new_result(op.tokens, heads * op.head_dim, result);
-  with_thread_pool([&] { kernels.attention(op); });
   return AOTI_TORCH_SUCCESS;
 }
 

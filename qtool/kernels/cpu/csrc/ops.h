@@ -6,12 +6,11 @@
 
 extern "C" {
 
-// ops.cpp defines these.
 AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
                                        AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                       AtenTensorHandle cache, double eps, AtenTensorHandle* result);
+                                       AtenTensorHandle cache, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
@@ -19,22 +18,18 @@ AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle
 AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
                                           AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
                                           AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_cached_attention(AtenTensorHandle qkv, AtenTensorHandle input_pos,
-                                               AtenTensorHandle rope, AtenTensorHandle cache,
-                                               AtenTensorHandle* q_norm, AtenTensorHandle* k_norm, int64_t heads,
-                                               int64_t kv_heads, int64_t window, double eps,
-                                               AtenTensorHandle* kv_scales, double softcap, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_rms_norm(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                        AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_gated_activation(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double softcap, AtenTensorHandle* result);
 
-// artifact_ops.cpp defines these.
-AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHandle tokens, AtenTensorHandle input_pos,
-                                                AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                                AtenTensorHandle state, double eps, int64_t original_length,
-                                                AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_artifact_advance(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle state,
-                                               int64_t capacity, AtenTensorHandle* result);
-
 }  // extern "C"
+
+// eager.cpp registers each op of this list with torch's dispatcher.
+#define QTOOL_OPS(OP) \
+  OP(branches) \
+  OP(packed_linear) \
+  OP(packed_rows) \
+  OP(rms_norm) \
+  OP(gated_activation) \
+  OP(rescale)

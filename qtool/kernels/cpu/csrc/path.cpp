@@ -1,7 +1,7 @@
 // This file is compiled once for each instruction set, and the macro QTOOL_PATH names the result. All that its headers
 // define is in an unnamed namespace, so no path can be linked with another's code.
-#include "attention.h"
 #include "linear.h"
+#include "mixer_path.h"
 #include "pointwise.h"
 #include "read_row.h"
 
@@ -13,10 +13,10 @@ extern const Kernels QTOOL_PATH;
 const Kernels QTOOL_PATH = {
     .name = EXPANDED_AND_QUOTED(QTOOL_PATH),
     .linear = linear,
-    .attention = attention,
     .read_row = read_row,
     .rms_norm = rms_norm,
     .gated_activation = gated_activation,
     .rescale = rescale,
+    .mixers = kMixerKernels,
 };
 }  // namespace qtool

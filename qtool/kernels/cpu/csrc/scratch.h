@@ -8,9 +8,11 @@ namespace qtool {
 // Buffers that are in use at the same time have different names.
 enum class Buffer {
   residual,        // This holds the residual stream of a chunk of tokens.
-  projected,       // This holds the output of a branch's in_proj, or of an out_proj that a norm follows.
+  projected,       // This holds the output of a branch's in_proj.
   out_proj_input,  // This holds what a branch's last product reads, unless a fused SwiGLU left that in `projected`.
+  update,          // This holds a mixer's output, if a norm or a scale comes before it is added to the stream.
   reordered,       // This holds the input of a linear whose columns are permuted.
+  mixer,           // A mixer may use this one between its products.
   shared,          // A kernel allocates this one before its parallel loop, and all its tasks use it.
   task,            // One task uses this one alone.
   count,
@@ -19,5 +21,9 @@ enum class Buffer {
 // Returns memory of the calling thread that starts on a cache line. It is valid until that thread asks for the same
 // buffer again.
 void* scratch(Buffer buffer, size_t bytes);
+
+static inline float* scratch_floats(Buffer buffer, size_t count) {
+  return static_cast<float*>(scratch(buffer, count * sizeof(float)));
+}
 
 }  // namespace qtool

@@ -1,0 +1,22 @@
+// The mixers in which a token reads the earlier tokens of its sequence. Each one's part of the table starts with its
+// kind.
+#pragma once
+
+#include "attention_mixer.h"
+
+namespace qtool {
+namespace {
+
+// models/branch_table/sequence_mixers.py numbers these in the same order.
+enum class SequenceMixerKind : int64_t { attention };
+
+std::unique_ptr<const Mixer> read_sequence_mixer(TableReader& table, const DecoderSizes& sizes) {
+  switch (static_cast<SequenceMixerKind>(table.read_number())) {
+    case SequenceMixerKind::attention:
+      return std::make_unique<AttentionMixer>(table, sizes);
+  }
+  throw std::invalid_argument("qtool: a branch has no mixer that the kernels know");
+}
+
+}  // namespace
+}  // namespace qtool
