@@ -2,16 +2,26 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from qtool.kernels import reference, selftest
+from qtool.kernels import reference, selftest, selftest_features
 from qtool.kernels.cpu import cpu_kernel, native
 from qtool.kernels.gpu import cuda_kernel, triton_kernel
 from qtool.kernels.gpu import ops as gpu_ops
-from qtool.kernels.interface import Kernel, Ops, Packed
+from qtool.kernels.interface import (
+    ExpertsKernel,
+    ExtendedOps,
+    Kernel,
+    Ops,
+    Packed,
+    PackedExperts,
+    features_of,
+)
 from qtool.numerics.weight import Weight, scheme_of
 from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
 
@@ -82,14 +92,18 @@ class Backend:
         own_kernels: bool = True,
         *,
         attention: selftest.AttentionForm = selftest.USUAL,
+        forms: Sequence[selftest_features.Form] = (),
         kind: str | None = None,
         self_contained: bool = False,
+        rings: bool = True,
     ) -> None:
         """Without `own_kernels`, everything runs on plain torch.
 
-        `attention` is the form in which that op is self-tested. `kind` is the type of device whose kernels
-        are used, which differs from the device's own only under an interpreter. A GPU multiplies float
-        weights with its maker's library, unless the model must be `self_contained`, as an artifact is.
+        `attention` is the form in which that op is self-tested, and `forms` are those of the features that
+        the model needs beyond it. `kind` is the type of device whose kernels are used, which differs from the
+        device's own only under an interpreter. A GPU multiplies float weights with its maker's library,
+        unless the model must be `self_contained`, as an artifact is. Without `rings`, a block with a window
+        keeps all of its positions.
         """
         self.device = device
         self.dtype = dtype
@@ -101,21 +115,49 @@ class Backend:
         self.used: Counter[str] = Counter()
         self.fallbacks: list[str] = []
         self.emulations: list[str] = []
+        self.rings = rings
+        # This becomes true if some experts' product reads the routes on the host, which a GPU cannot replay.
+        self.routes_on_host = False
         self.ops: Ops = reference
         if own_kernels:
             ops, reason = ops_for(self.kind, device)
             reason = reason or selftest.check_ops(ops, self.activation_dtype, device, attention)
+            for form in forms:
+                reason = reason or selftest_features.check_form(ops, form, self.activation_dtype, device)
             self.ops = reference if reason else ops
             self.fall_back(_TO_PLAIN_TORCH, reason)
         self.on_cpu_kernels = self.ops is cpu_kernel
 
+    @property
+    def extended_ops(self) -> ExtendedOps:
+        """The ops, which have all that `forms` asked for."""
+        return cast(ExtendedOps, self.ops)
+
+    @property
+    def has_rings(self) -> bool:
+        """Whether `ops.attention` is given a ring, where that is smaller than a whole cache."""
+        return self.rings and "ring" in features_of(self.ops)
+
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
         """Choose the kernel for a weight, and pack the weight for it."""
         kernel = self._choose(weight) if self.own_kernels else reference
-        self.used[f"cpu-{native.path()}" if kernel is cpu_kernel else kernel.NAME] += 1
-        if scheme := scheme_of(weight):
-            self._note_emulation(_emulation_notice(scheme, kernel, self.device))
+        self._record_use(kernel, weight)
         return kernel, kernel.pack(weight.to(self.device))
+
+    def pack_experts(self, weights: Iterator[Weight], count: int) -> tuple[ExpertsKernel, PackedExperts]:
+        """Choose the kernel for one matrix of each expert, all of one scheme, and pack them as they come."""
+        first = next(weights)
+        kernel = self._choose(first, for_experts=True) if self.own_kernels else reference
+        packed = PackedExperts(
+            (kernel.pack(weight.to(self.device)) for weight in chain([first], weights)), count
+        )
+        self._record_use(kernel, first)
+        self.routes_on_host |= kernel is reference
+        return cast(ExpertsKernel, kernel), packed
+
+    def new_convolution_state(self, taps: Tensor, slots: int, capacity: int) -> tuple[Tensor, ...]:
+        """`capacity` is for a backend that keeps the convolution's input at every position."""
+        return self.extended_ops.new_convolution_state(taps, slots)
 
     def new_cache(self, kv_heads: int, capacity: int, dim: int, fp8: bool) -> Tensor:
         if fp8 and self.ops is reference:
@@ -139,20 +181,38 @@ class Backend:
             self.fallbacks.append(reason)
             log.warning("%s %s", outcome, reason)
 
+    def _record_use(self, kernel: Kernel, weight: Weight) -> None:
+        self.used[f"cpu-{native.path()}" if kernel is cpu_kernel else kernel.NAME] += 1
+        if scheme := scheme_of(weight):
+            self._note_emulation(_emulation_notice(scheme, kernel, self.device))
+
     def _note_emulation(self, notice: str | None) -> None:
         if self.own_kernels and notice and notice not in self.emulations:
             self.emulations.append(notice)
             log.warning("%s", notice)
 
-    def _choose(self, weight: Weight) -> Kernel:
+    def _choose(self, weight: Weight, for_experts: bool = False) -> Kernel:
         scheme = scheme_of(weight)
-        if scheme is None and self.kind != "cpu" and not self.self_contained:
+        # The maker's library has no product over experts by id.
+        if scheme is None and self.kind != "cpu" and not self.self_contained and not for_experts:
             return reference
         stored = weight.dtype if isinstance(weight, Tensor) else weight.scales.dtype
         untried = [kernel for kernel in OWN_KERNELS.get(self.kind, []) if _is_for(kernel, scheme)]
+        if for_experts and untried:
+            untried = [kernel for kernel in untried if hasattr(kernel, "matmul_experts")]
+            if not untried:
+                self.fall_back(_TO_PLAIN_TORCH, f"No kernel for {self.kind} multiplies by experts.")
         while untried:
             kernel = untried.pop(0)
             reason = self.obstacle(kernel, scheme, weight.shape[1], stored)
+            if reason is None and for_experts:
+                reason = selftest_features.check_experts(
+                    cast(ExpertsKernel, kernel),
+                    scheme,
+                    stored=stored,
+                    dtype=self.activation_dtype,
+                    device=self.device,
+                )
             if reason is None:
                 return kernel
             outcome = f"Falling back to the {untried[0].NAME} kernel." if untried else _TO_PLAIN_TORCH

@@ -3,8 +3,9 @@
 `Kernel` and `Ops` are protocols that a module fulfils with its functions and constants.
 """
 
-from collections.abc import Collection, Hashable, Sequence
-from typing import Literal, Protocol, assert_never
+import copy
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, assert_never
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,23 @@ from qtool.numerics.weight import QuantizedWeight, Weight, scheme_of
 from qtool.spec import Scheme
 
 GatedActivation = Literal["swiglu", "geglu"]
+
+Feature = Literal[
+    "ring",
+    "attention gate",
+    "attention sinks",
+    "wide norms",
+    "value norm",
+    "borrowed cache",
+    "query growth",
+    "experts",
+    "clamped gate",
+    "delta net",
+    "short convolution",
+]
+"""What a set of ops may lack. `Ops` and `AttentionExtras` say what each is."""
+
+L2_NORM_EPS = 1e-6  # Gated DeltaNet adds this to the squared length of a query or a key.
 
 
 def uses_gelu(activation: GatedActivation) -> bool:
@@ -48,6 +66,129 @@ class Packed(nn.Module):
         self.data = data
         self.scales = scales
         self.zeros = zeros
+
+
+class PackedExperts(nn.Module):
+    """One matrix of each expert, all of one shape and scheme.
+
+    Each is packed by `Kernel.pack`, and its tensors are stacked on a new first dimension, which counts the
+    experts. `rows` and `columns` are one expert's.
+    """
+
+    data: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    input_scale: Tensor | None
+
+    _STACKED = ("data", "scales", "zeros", "input_scale")
+
+    def __init__(self, experts: Iterable[Packed], count: int) -> None:
+        """Each expert is copied as it comes, so `experts` need not hold more than one at a time."""
+        super().__init__()
+        self.count = count
+        for index, expert in zip(range(count), experts, strict=True):
+            if index == 0:
+                self._allocate(expert)
+            for name in self._STACKED:
+                if (stacked := getattr(self, name)) is not None:
+                    stacked[index] = getattr(expert, name)
+
+    def _allocate(self, first: Packed) -> None:
+        self.rows = first.rows
+        self.columns = first.columns
+        self.scheme = first.scheme
+        self.bits = first.bits
+        for name in self._STACKED:
+            tensor = getattr(first, name)
+            setattr(self, name, None if tensor is None else tensor.new_empty(self.count, *tensor.shape))
+        self._pattern = first
+        self._pattern = self.expert(0)  # This frees the first expert's own tensors.
+
+    def expert(self, index: int) -> Packed:
+        """Return a view of one expert, as `Kernel.pack` made it."""
+        view = copy.copy(self._pattern)
+        for name in self._STACKED:
+            stacked = getattr(self, name)
+            setattr(view, name, None if stacked is None else stacked[index])
+        return view
+
+
+class Routing(NamedTuple):
+    """How `Ops.route` chooses a token's experts."""
+
+    top_k: int
+    sigmoid: bool = False
+    """Whether an expert's score is the sigmoid of its logit. Otherwise the scores are the logits' softmax."""
+    normalize: bool = True
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+class Routes(NamedTuple):
+    """Each token's experts. The tensors are contiguous, and stay on the device."""
+
+    ids: Tensor
+    """int32 [tokens, top_k], from the best choice to the worst."""
+    gates: Tensor
+    """float32 [tokens, top_k]."""
+    grouping: Any = None
+    """What `route` leaves for its own backend's products, such as the choices sorted by expert.
+
+    It is None if another backend's ops chose the experts.
+    """
+
+
+class AttentionExtras(NamedTuple):
+    """The ways in which attention may differ from Llama's and Gemma 3's. Each is a `Feature`."""
+
+    gated: bool = False
+    """Whether `qkv` ends with heads * dim more columns, by whose sigmoid the output is multiplied."""
+    sinks: Tensor | None = None
+    """float32 [heads]. Each joins its head's softmax as one more score, unscaled, whose value is zero."""
+    wide_norms: bool = False
+    """Whether one norm spans all of q's heads and one all of k's, with weights that are as wide."""
+    value_norm: bool = False
+    """Whether each head of v passes an RMS norm without a weight."""
+    borrows: bool = False
+    """Whether `qkv` lacks k and v. `cache` is then an earlier block's, which has stored this step's tokens.
+
+    Nothing is stored, and `k_norm` is None even where there is a `q_norm`.
+    """
+    query_growth: tuple[float, int] | None = None
+    """(beta, length): the rotated query at position p is multiplied by 1 + beta * ln(1 + p // length)."""
+
+    def features(self) -> set[Feature]:
+        used: dict[Feature, bool] = {
+            "attention gate": self.gated,
+            "attention sinks": self.sinks is not None,
+            "wide norms": self.wide_norms,
+            "value norm": self.value_norm,
+            "borrowed cache": self.borrows,
+            "query growth": self.query_growth is not None,
+        }
+        return {feature for feature, is_used in used.items() if is_used}
+
+
+PLAIN_ATTENTION = AttentionExtras()
+
+
+class DeltaNetWeights(NamedTuple):
+    """What `Ops.gated_delta_net` needs beside its input. The tensors are float32 and contiguous."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: Tensor
+    """The convolution's weight, [taps, channels of q, k and v]. The last tap is for the token itself."""
+    decay_rates: Tensor
+    """exp(A_log), [value_heads]."""
+    dt_bias: Tensor
+    """[value_heads]."""
+    norm: Tensor
+    """The output norm's weight, [value_dim]."""
+    eps: float
 
 
 def check_shapes(
@@ -96,8 +237,22 @@ class Kernel(Hashable, Protocol):
         """Look up the rows `ids` as [tokens, columns], so that a tied embedding can share the head's data."""
 
 
+class ExpertsKernel(Kernel, Protocol):
+    """A kernel that also multiplies by stacked experts."""
+
+    def matmul_experts(self, x: Tensor, w: PackedExperts, bias: Tensor | None, routes: Routes) -> Tensor:
+        """Return [tokens * top_k, rows], whose row t * top_k + j is x W' + bias of the expert ids[t, j].
+
+        x has a row for each token, which all of its choices read, or else a row for each choice, in the
+        result's order. It is rounded as in `matmul`. `bias` is [experts, rows]. The gates are not applied.
+        """
+
+
 class Ops(Hashable, Protocol):
-    """All that lies between a decoder's matrix products. Activations are [tokens, width]."""
+    """All that lies between a decoder's matrix products. Activations are [tokens, width].
+
+    A set of ops names the `Feature`s that it has in `FEATURES`. Those of `ExtendedOps` are features too.
+    """
 
     NAME: str
 
@@ -156,4 +311,88 @@ class Ops(Hashable, Protocol):
         With `kv_scales` (float32 [2]), k and v are rounded to E4M3 on those scales. `softcap` is for the
         scores, as in `rescale`. A float32 `bias`, which is given only with 16-bit activations, is first added
         to `qkv`, with no rounding to 16 bits.
+
+        Ops that have the features of `AttentionExtras` take one as the keyword `extras`, which is given only
+        where it is not plain. Ops with the feature "ring" accept, for a window, a cache of fewer positions
+        than `rope` has, as models/ring.py describes.
         """
+
+
+class ExtendedOps(Ops, Protocol):
+    """The ops of experts and of recurrent mixers. Only those of a backend's `FEATURES` are ever called.
+
+    A recurrent op runs all of a step's sequences, which lie end to end as in a `Step`. If `sequence_starts`
+    and `slots` are None, there is one sequence, in slot 0. The op continues each slot's state in place, and
+    computes in float32. The caller has emptied the slot of a sequence that starts at position 0.
+    """
+
+    def route(self, logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Routes:
+        """Choose each token's experts from its logits [tokens, experts], in float32. It is part of "experts".
+
+        The experts are ranked by their scores plus `choice_bias` (float32 [experts]), and of two equal ones
+        the earlier wins. With several `groups` of neighbouring experts, only those in the `top_groups` best
+        compete, where a group is ranked by the sum of its two best. The gates are the chosen experts'
+        scores without that bias, divided by their sum plus 1e-20 if `normalize`, and multiplied by `scale`.
+        """
+
+    def combine(self, y: Tensor, routes: Routes, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+        """Return [tokens, width]: the sum of a token's rows of y [tokens * top_k, width] times their gates.
+
+        `shared` [tokens, width] is added last, times the sigmoid of `shared_gate` [tokens, 1] if that is
+        given. The sum is made in float32. It is part of "experts".
+        """
+
+    def clamped_swiglu(self, x: Tensor, alpha: float, limit: float) -> Tensor:
+        """Return (u + 1) * g * sigmoid(alpha * g), where g = min(gate, limit) and u = clamp(up, ±limit).
+
+        x holds gate and up side by side. This is the feature "clamped gate".
+        """
+
+    def new_delta_net_state(self, weights: DeltaNetWeights, slots: int) -> tuple[Tensor, ...]:
+        """Return tensors [slots, ...] of zeros, in a layout that only `gated_delta_net` knows."""
+
+    def gated_delta_net(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        weights: DeltaNetWeights,
+        state: Sequence[Tensor],
+        sequence_starts: Tensor | None,
+        slots: Tensor | None,
+    ) -> Tensor:
+        """Return [tokens, value_heads * value_dim], for x = [q | k | v | z | b | a]. This is "delta net".
+
+        q and k have `key_heads` heads of `key_dim`, v and z have `value_heads` of `value_dim`, and b and a
+        have a column for each value head. Value head h uses key head h // (value_heads / key_heads).
+
+        q, k and v pass a causal convolution of each channel, and then SiLU. Each head of q and of k is
+        divided by sqrt(its squared length + L2_NORM_EPS), and q also by sqrt(key_dim). A value head has a
+        matrix S [key_dim, value_dim], and for each token:
+
+            S = S * exp(-decay_rate * softplus(a + dt_bias))
+            S = S + k (sigmoid(b) * (v - S'k))'
+            output = rms_norm(S'q, norm, eps) * silu(z)
+        """
+
+    def new_convolution_state(self, taps: Tensor, slots: int) -> tuple[Tensor, ...]:
+        """Return tensors [slots, ...] of zeros, in a layout that only `short_convolution` knows."""
+
+    def short_convolution(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        taps: Tensor,
+        bias: Tensor | None,
+        state: Sequence[Tensor],
+        sequence_starts: Tensor | None,
+        slots: Tensor | None,
+    ) -> Tensor:
+        """Return C * (convolution(B * u) + bias), for x = [B | C | u]. This is "short convolution".
+
+        The convolution is causal, and of each channel alone. `taps` is float32 [taps, channels], and its last
+        row is for the token itself. `bias` is float32 [channels].
+        """
+
+
+def features_of(ops: Ops) -> frozenset[Feature]:
+    return frozenset(getattr(ops, "FEATURES", ()))

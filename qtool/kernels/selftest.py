@@ -60,7 +60,7 @@ def skipped(name: str) -> str | None:
     return None
 
 
-def _verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str | None:
+def verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str | None:
     """Run a kernel's test cases, and return what is wrong with it, if anything."""
     if reason := skipped(name):
         return reason
@@ -88,12 +88,12 @@ def _check_usable(device: torch.device, message: str) -> None:
         raise UnavailableError(message) from error
 
 
-def _noise() -> Callable[..., Tensor]:
+def seeded_noise() -> Callable[..., Tensor]:
     """Return a `torch.randn` that always gives the same sequence."""
     return functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
 
 
-def _test_weight(
+def uneven_weight(
     noise: Callable[..., Tensor], rows: int, scheme: Scheme | None, dtype: torch.dtype
 ) -> Weight:
     """Return a weight whose rows differ widely in size, with at least two groups a row if it has groups."""
@@ -126,8 +126,8 @@ def check_kernel(
     on_gpu = device.type != "cpu"
 
     def pairs() -> Pairs:
-        noise = _noise()
-        weight = _test_weight(noise, _ROWS_ON_GPU if on_gpu else _ROWS_ON_CPU, scheme, stored)
+        noise = seeded_noise()
+        weight = uneven_weight(noise, _ROWS_ON_GPU if on_gpu else _ROWS_ON_CPU, scheme, stored)
         rows, columns = weight.shape
         packed = kernel.pack(weight.to(device))
         plain = reference.pack(weight)
@@ -148,7 +148,7 @@ def check_kernel(
                     undivided = multiply()
                 yield undivided, right
 
-    return _verdict(kernel.NAME, device, pairs)
+    return verdict(kernel.NAME, device, pairs)
 
 
 @functools.cache
@@ -168,10 +168,10 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
             found = _ops_results(ops, form, rounded_to=dtype, dtype=dtype, device=device, batched=batched)
             yield from zip(found, right, strict=True)
 
-    return _verdict(ops.NAME, device, pairs)
+    return verdict(ops.NAME, device, pairs)
 
 
-def _attention_after_another_sequence(
+def attention_after_another_sequence(
     qkv: Tensor, positions: Tensor, rope: Tensor, cache: Tensor, **settings: Any
 ) -> Tensor:
     """Attend in slot 0 of two, as the second sequence of a step. The first is one token, in slot 1."""
@@ -197,7 +197,7 @@ def _ops_results(
     batched: bool = False,
 ) -> Iterator[Tensor]:
     """Yield each op's result in `dtype`, on inputs that are exact in the dtype `rounded_to`."""
-    noise = _noise()
+    noise = seeded_noise()
     width = (form.heads_per_kv_head + 2) * form.dim  # The model has one KV head.
     x = noise(_ATTENTION_STEPS[-1].stop, width).to(rounded_to).to(device, dtype)
     gains = noise(width).to(rounded_to).to(device, dtype)
@@ -219,7 +219,7 @@ def _ops_results(
     kv_scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
     attention: Callable[..., Tensor] = ops.attention
     if batched:
-        attention = _attention_after_another_sequence
+        attention = attention_after_another_sequence
         cache = torch.stack([cache, cache])
     if form.bias and rounded_to != torch.float32:  # Only 16-bit activations leave their bias to attention.
         attention = functools.partial(attention, bias=noise(width).to(device) / 2)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,13 +22,21 @@ def fits_fp16(attention: Attention, weights: Mapping[str, Weight], key_scale: fl
     a row w with the bias b gives at most |w * g| sqrt(n) + |b|, and for a random u about |w * g| + |b|.
     The rotary table multiplies the keys by `key_scale`.
     """
-    _, key_module, value_module = attention.in_proj.rows_by_module
-    typical_values, largest_value = _output_sizes(attention, value_module, weights)
+    input_norm = attention.input_norm
+    if input_norm is None:
+        return False  # Nothing bounds the residual stream itself.
+    key_module, value_module = (rows.module for rows in attention.product_rows(attention.in_proj)[1:3])
+    output_sizes = partial(_output_sizes, weights=weights, input_norm=input_norm, bias=attention.qkv_bias)
+    if attention.value_norm:
+        typical_values = torch.ones(1)
+        largest_value = math.sqrt(attention.head_dim)
+    else:
+        typical_values, largest_value = output_sizes(value_module)
     if attention.k_norm:
         typical_keys = _norm_weight(attention.k_norm, weights).abs()
-        largest_key = float(typical_keys.max()) * math.sqrt(attention.head_dim)
+        largest_key = float(typical_keys.max()) * math.sqrt(attention.k_norm.width)
     else:
-        typical_keys, largest_key = _output_sizes(attention, key_module, weights)
+        typical_keys, largest_key = output_sizes(key_module)
 
     # The rotation can move the whole length of a pair into one of its elements.
     largest = max(largest_key * key_scale * math.sqrt(2), largest_value)
@@ -39,13 +48,15 @@ def _norm_weight(norm: Norm, weights: Mapping[str, Weight]) -> Tensor:
     return dense(weights[f"{norm.name}.weight"]) + norm.offset
 
 
-def _output_sizes(attention: Attention, module: str, weights: Mapping[str, Weight]) -> tuple[Tensor, float]:
+def _output_sizes(
+    module: str, *, weights: Mapping[str, Weight], input_norm: Norm, bias: bool
+) -> tuple[Tensor, float]:
     """Return the typical size of each output of k or v, and the most that any of them can reach."""
-    norm_weight = _norm_weight(attention.input_norm, weights)
+    norm_weight = _norm_weight(input_norm, weights)
     weight = weights[f"{module}.weight"]
     lengths = torch.cat(
         [(dense(weight[rows]) * norm_weight).norm(dim=1) for rows in row_chunks(weight.shape)]
     )
-    bias = dense(weights[f"{module}.bias"]).abs() if attention.qkv_bias else 0
-    largest = (lengths * math.sqrt(len(norm_weight)) + bias).max()
-    return lengths + bias, float(largest)
+    offsets = dense(weights[f"{module}.bias"]).abs() if bias else 0
+    largest = (lengths * math.sqrt(len(norm_weight)) + offsets).max()
+    return lengths + offsets, float(largest)

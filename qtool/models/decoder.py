@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
-from qtool.kernels.selftest import AttentionForm
+from qtool.models.block_inputs import BlockInputs
 from qtool.models.cache import Cache
-from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.fused_cpu_decoder import fuse_if_possible
 from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
-from qtool.models.mixers import Attention
 from qtool.models.native import NativeModel
+from qtool.models.op_forms import feature_forms, usual_attention_form
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.standard import first_nonstandard
@@ -27,25 +27,15 @@ def backend_for(
     model: NativeModel, device: torch.device, *, self_contained: bool = False, **options: Any
 ) -> Backend:
     """Return a backend whose ops have passed their self-test in the form that this model needs."""
-    config = model.config
-    checkpoint = model.checkpoint
-    branches = all_branches(config)
-    attentions = [branch.mixer for branch in branches if isinstance(branch.mixer, Attention)]
-    rescales = config.embedding_scale != 1 or config.logit_scale != 1
-    reorders = any(scheme.ordered for scheme in checkpoint.schemes.values())
-    form = AttentionForm(
-        heads_per_kv_head=config.heads // config.kv_heads,
-        dim=config.head_dim,
-        norms=any(attention.k_norm for attention in attentions),
-        window=any(attention.window for attention in attentions),
-        fp8=checkpoint.fp8_cache,
-        softcap=config.attention_softcap,
-        needs_extra_ops=rescales or reorders or first_nonstandard(config) is not None,
-        bias=any(attention.qkv_bias for attention in attentions),
-        # An artifact has one sequence, and sequences that differ in LongRoPE's factors attend one by one.
-        lone_sequences=self_contained or config.rope.type == "longrope",
+    attention = usual_attention_form(model, self_contained=self_contained)
+    return Backend(
+        device,
+        model.checkpoint.dtype,
+        attention=attention,
+        forms=feature_forms(model.config, attention),
+        self_contained=self_contained,
+        **options,
     )
-    return Backend(device, checkpoint.dtype, attention=form, self_contained=self_contained, **options)
 
 
 class Decoder(nn.Module):
@@ -62,13 +52,15 @@ class Decoder(nn.Module):
         *,
         fuse_branches: bool = False,
         embedding: Any = None,
+        block_embedding: Any = None,
         branches: Any = None,
         progress: Progress = silent,
     ) -> None:
         """`capacity` is the length of the longest sequence.
 
         With `fuse_branches`, a `FusedCpuDecoder` runs the branches where it can. `embedding` is a module with
-        a `rows` method, for a backend whose kernels only multiply. `branches` replaces a `BranchList`.
+        a `rows` method, for a backend whose kernels only multiply, and `block_embedding` is the same for the
+        table of the block inputs. `branches` replaces a `BranchList`.
         """
         super().__init__()
         self.config = model.config
@@ -80,10 +72,13 @@ class Decoder(nn.Module):
                 self.head if model.confirm_tied() else PackedLinear(model.matrix(EMBEDDING), None, backend)
             )
         self.embedding = embedding
+        self.block_inputs: BlockInputs | None = None
+        if self.config.block_input_width:
+            self.block_inputs = BlockInputs(self.config, model.checkpoint, backend, table=block_embedding)
         self.branches: Any = (
             self._load_branches(model, fuse_branches, progress) if branches is None else branches
         )
-        self.norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), model.checkpoint, backend)
+        self.norm = LoadedNorm(stream_norm(self.config, self.config.final_norm), model.checkpoint, backend)
 
     def _load_branches(self, model: NativeModel, fuse_branches: bool, progress: Progress) -> nn.Module:
         branches = all_branches(self.config)
@@ -131,7 +126,10 @@ class Decoder(nn.Module):
 
         This updates the cache's states but not its record of them, so it can be traced and replayed.
         """
-        return self.branches(self.embed(step.tokens), step, cache.states)
+        x = self.embed(step.tokens)
+        if self.block_inputs is None:
+            return self.branches(x, step, cache.states)
+        return self.branches(x, step, cache.states, self.block_inputs(step.tokens, x))
 
     def uncast_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits in the activations' dtype."""
@@ -149,7 +147,8 @@ class Decoder(nn.Module):
 class SingleSequence(nn.Module):
     """A decoder and slot 0 of a cache, behind `forward(tokens, input_pos)`.
 
-    The caller gives the positions, and may go back to any of them. That rules out recurrent mixers.
+    The caller gives the positions, and may go back to any of them. With a recurrent mixer, that
+    takes a backend that keeps its inputs by position, or else a return to position 0 on plain torch.
     A .pte is traced from this, and verification runs it for the logits that an artifact should give.
     """
 

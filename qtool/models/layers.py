@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
 from qtool.models.cache import RecurrentState
 from qtool.models.linears import InputGroup
+from qtool.models.mixers import Attention, BlockInputGate
 from qtool.models.mixers.interface import Multiply
-from qtool.models.packed_linear import pack_group
+from qtool.models.packed_linear import pack_rows
 from qtool.models.rope import RopeTables
 from qtool.models.step import Step
 from qtool.numerics.weight import Weight, dense
@@ -20,6 +22,15 @@ Weights = Mapping[str, Weight]
 
 def load_floats(weight: Weight, backend: Backend) -> Tensor:
     return dense(weight).to(backend.device, backend.activation_dtype)
+
+
+def load_float32(weight: Weight, backend: Backend) -> Tensor:
+    return dense(weight).to(backend.device, torch.float32)
+
+
+def load_taps(weight: Weight, backend: Backend) -> Tensor:
+    """Turn the weight [channels, 1, taps] of a convolution into the ops' float32 [taps, channels]."""
+    return load_float32(weight, backend).flatten(1).T.contiguous()
 
 
 def load_norm_weight(norm: Norm, weights: Weights, backend: Backend) -> Tensor:
@@ -45,7 +56,8 @@ class LoadedBranch(nn.Module):
         self.backend = backend
         self.mixer = branch.mixer
         self.residual_scale = branch.residual_scale
-        self.norm = LoadedNorm(branch.norm, weights, backend)
+        self.stream_scale = float(dense(weights[branch.stream_scale])) if branch.stream_scale else 1.0
+        self.norm = LoadedNorm(branch.norm, weights, backend) if branch.norm else None
         self.post_norm = LoadedNorm(branch.post_norm, weights, backend) if branch.post_norm else None
         self.mixer_parameters = branch.mixer.load(weights, backend, ropes)
 
@@ -68,7 +80,7 @@ class LoadedBranch(nn.Module):
     def mix(self, x: Tensor, step: Step, *, state: Any, linear: Multiply) -> Tensor:
         """Return the mixer's output for the residual stream x."""
         return self.mixer.forward(
-            self.norm(x),
+            self.norm(x) if self.norm else x,
             step,
             state=state,
             parameters=self.mixer_parameters,
@@ -92,7 +104,9 @@ class PackedBranch(LoadedBranch):
         super().__init__(branch, weights, backend, ropes)
         for group in branch.groups:
             bias = group.bias and not self.mixer.adds_bias_of(group, backend)
-            self.add_module(group.name, pack_group(group, weights, backend, bias=bias))
+            self.add_module(
+                group.name, pack_rows(self.mixer.product_rows(group), weights, backend, bias=bias)
+            )
         # Where nothing comes between the last product and the stream, that product's kernel adds the stream.
         self._adding_group: str | None = None
         if self.mixer.output_group and not self.post_norm and self.residual_scale == 1:
@@ -114,12 +128,14 @@ class PackedBranch(LoadedBranch):
 
         mixed = self.mix(x, step, state=state, linear=linear)
         if not self._adding_group:
-            return self.backend.ops.add(x, self.update_from(mixed))
-        if mixed is not new_stream:
+            new_stream = self.backend.ops.add(x, self.update_from(mixed))
+        elif mixed is not new_stream:
             raise TypeError(
                 f"{type(self.mixer).__name__} changes its last product, so its `output_group` must be None"
             )
-        return mixed
+        if self.stream_scale == 1:
+            return new_stream
+        return self.backend.ops.rescale(new_stream, self.stream_scale, 0.0)
 
 
 class BranchList(nn.ModuleList):
@@ -128,8 +144,19 @@ class BranchList(nn.ModuleList):
     def new_states(self, capacity: int, slots: int) -> list[Any]:
         return [branch.new_state(capacity, slots) for branch in cast(Iterable[PackedBranch], self)]
 
-    def forward(self, x: Tensor, step: Step, states: Iterable[Any]) -> Tensor:
+    def forward(
+        self, x: Tensor, step: Step, states: Iterable[Any], block_inputs: Tensor | None = None
+    ) -> Tensor:
         """Return the residual stream after the branches, at the rows whose logits are wanted."""
-        for branch, state in zip(self, states, strict=True):
+        kv_caches: dict[str, Any] = {}
+        for branch, own_state in zip(self, states, strict=True):
+            state = own_state
+            match branch.mixer:
+                case Attention(name=name, borrows_from=""):
+                    kv_caches[name] = own_state
+                case Attention(borrows_from=lender):
+                    state = kv_caches[lender]
+                case BlockInputGate():
+                    state = block_inputs
             x = branch(x, step, state)
         return step.select(x)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +23,7 @@ class Role(StrEnum):
     GATE = auto()
     UP = auto()
     DOWN = auto()
+    ROUTER = auto()
     OTHER = auto()
 
 
@@ -39,6 +40,14 @@ class LinearInfo:
     """The index of its block. The embedding and the head have none."""
     expert: int | None = None
     """The index of its expert, if a router chooses the tokens that reach it."""
+
+
+class Rows(NamedTuple):
+    """Some rows of a linear, in the order in which a product gives their outputs."""
+
+    module: str
+    indices: list[int] | None = None
+    """None stands for all the rows, as they are stored."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,10 @@ class InputGroup:
     def rows_by_module(self) -> dict[str, int]:
         """The number of outputs of each linear, by its name."""
         return {linear.name: linear.shape[0] for linear in self.linears}
+
+    @property
+    def whole_rows(self) -> list[Rows]:
+        return [Rows(module) for module in self.rows_by_module]
 
     @property
     def width(self) -> int:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import Literal
 
+import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, Ops
-from qtool.models.linears import InputGroup
+from qtool.models.linears import Rows
 from qtool.numerics.weight import Weight, dense, stack
 
 
@@ -46,22 +48,34 @@ class ConcatLinear(nn.Module):
         return outputs if residual is None else self.ops.add(residual, outputs)
 
 
-def pack_group(
-    group: InputGroup, weights: Mapping[str, Weight], backend: Backend, *, bias: bool
+def read_rows(
+    rows: Sequence[Rows], weights: Mapping[str, Weight], tensor: Literal["weight", "bias"]
+) -> list[Weight]:
+    """Return each part of a product's weight or bias. A linear that gives several parts is read once."""
+    stored = {module: weights[f"{module}.{tensor}"] for module in dict.fromkeys(part.module for part in rows)}
+    return [
+        stored[module] if indices is None else stored[module][torch.tensor(indices)]
+        for module, indices in rows
+    ]
+
+
+def pack_rows(
+    rows: Sequence[Rows], weights: Mapping[str, Weight], backend: Backend, *, bias: bool
 ) -> nn.Module:
-    """Pack a group's linears into as few products as their schemes allow."""
-    matrices = {module: weights[f"{module}.weight"] for module in group.rows_by_module}
+    """Pack the rows of some linears that read one input into as few products as their schemes allow."""
+    matrices = read_rows(rows, weights, "weight")
+    biases = read_rows(rows, weights, "bias") if bias else []
 
-    def pack(modules: Sequence[str]) -> PackedLinear:
-        biases = stack([weights[f"{module}.bias"] for module in modules]) if bias else None
-        return PackedLinear(stack([matrices[module] for module in modules]), biases, backend)
+    def pack(run: Sequence[int]) -> PackedLinear:
+        stacked_bias = stack([biases[index] for index in run]) if bias else None
+        return PackedLinear(stack([matrices[index] for index in run]), stacked_bias, backend)
 
-    runs = groupby(matrices, key=lambda module: _storage(matrices[module]))
-    parts = [pack(list(modules)) for _, modules in runs]
+    runs = groupby(range(len(rows)), key=lambda index: storage_of(matrices[index]))
+    parts = [pack(list(run)) for _, run in runs]
     return parts[0] if len(parts) == 1 else ConcatLinear(parts, backend.ops)
 
 
-def _storage(weight: Weight) -> object:
+def storage_of(weight: Weight) -> object:
     """Return a value that is equal for weights that can be stacked into one."""
     if isinstance(weight, Tensor):
         return weight.dtype

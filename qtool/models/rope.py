@@ -58,7 +58,9 @@ def rope_table(rope: Rope, dim: int, capacity: int, long: bool = False) -> Tenso
     """
     width = dim if rope.width is None else rope.width
     frequencies = _frequencies(rope, width)
-    if rope.type == "longrope":
+    if rope.type == "proportional":
+        frequencies = _frequencies(rope, dim)[: width // 2] / rope.factor
+    elif rope.type == "longrope":
         frequencies /= torch.tensor(rope.long if long else rope.short)
     else:
         frequencies = torch.lerp(frequencies, frequencies / rope.factor, _stretch_weights(rope, frequencies))
@@ -82,21 +84,25 @@ def long_rope_after(config: DecoderConfig, capacity: int) -> int | None:
 class RopeTables:
     """A model's one or two rotary tables, for sequences of up to `capacity` tokens.
 
-    A table turns both the queries and the keys, so it also carries `scale`, the root of the scores' scale.
+    A table turns both the queries and the keys, so it also carries the root of the scores' scale, beyond
+    the 1 / sqrt(width of a head) that the ops apply. `scales` has that factor of each table.
     """
 
     def __init__(self, config: DecoderConfig, capacity: int, device: torch.device) -> None:
         self.capacity = capacity
         self.device = device
-        self.scale = config.attention_scale**0.5
         self.long_after = long_rope_after(config, capacity)
         self._ropes = [config.rope]
         if config.second_rope and any(config.rope_choices):
             self._ropes.append(config.second_rope)
+        dims = [rope.head_dim or config.head_dim for rope in self._ropes]
+        self.scales = [(config.attention_scale * (dim / config.head_dim) ** 0.5) ** 0.5 for dim in dims]
 
         def tables(long: bool) -> list[Tensor]:
-            unscaled = [rope_table(rope, config.head_dim, capacity, long=long) for rope in self._ropes]
-            return [(table * self.scale).to(device) for table in unscaled]
+            return [
+                (rope_table(rope, dim, capacity, long=long) * scale).to(device)
+                for rope, dim, scale in zip(self._ropes, dims, self.scales, strict=True)
+            ]
 
         self.short = tables(long=False)
         self.long = tables(long=True) if self.long_after else self.short
@@ -106,7 +112,7 @@ class RopeTables:
 
     def magnitude(self, index: int) -> float:
         """Return what a table multiplies the length of a pair by."""
-        return self._ropes[index].attention_factor * self.scale
+        return self._ropes[index].attention_factor * self.scales[index]
 
     def whole_sequences(self, lengths: Sequence[int]) -> Step:
         """Return a step over whole sequences that are embedded already, so its ids are all zero.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qtool.models.branch import Norm
+from qtool.models.branch import Norm, group_after
 from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.models.mixers.interface import Mixer, Multiply
 
@@ -22,25 +22,30 @@ if TYPE_CHECKING:
 class GatedMlp(Mixer):
     name: str
     block: int
-    input_norm: Norm
+    hidden: int
+    input_norm: Norm | None
     intermediate: int
     activation: GatedActivation = "swiglu"
     bias: bool = False
     stacked: bool = False
     """Whether the checkpoint stores gate and up as one tensor."""
+    linear_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    """What the checkpoint calls gate, up and down."""
 
     @cached_property
     def in_proj(self) -> InputGroup:
-        shape = (self.intermediate, self.input_norm.width)
-        gate = LinearInfo(f"{self.name}.gate_proj", shape, Role.GATE, self.block)
-        up = LinearInfo(f"{self.name}.up_proj", shape, Role.UP, self.block)
+        shape = (self.intermediate, self.hidden)
+        gate_name, up_name, _ = self.linear_names
+        gate = LinearInfo(f"{self.name}.{gate_name}", shape, Role.GATE, self.block)
+        up = LinearInfo(f"{self.name}.{up_name}", shape, Role.UP, self.block)
         stacked_as = f"{self.name}.gate_up_proj" if self.stacked else ""
-        return self.input_norm.feeding("in_proj", (gate, up), bias=self.bias, stacked_as=stacked_as)
+        return group_after(self.input_norm, "in_proj", (gate, up), bias=self.bias, stacked_as=stacked_as)
 
     @cached_property
     def out_proj(self) -> InputGroup:
-        shape = (self.input_norm.width, self.intermediate)
-        down = LinearInfo(f"{self.name}.down_proj", shape, Role.DOWN, self.block)
+        shape = (self.hidden, self.intermediate)
+        _, _, down_name = self.linear_names
+        down = LinearInfo(f"{self.name}.{down_name}", shape, Role.DOWN, self.block)
         _, up = self.in_proj.linears
         return InputGroup("out_proj", (down,), bias=self.bias, producer=up.name)
 

@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from qtool.models.linears import InputGroup, TensorShapes
+from qtool.models.linears import InputGroup, Rows, TensorShapes
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qtool.kernels import Backend, Ops
+    from qtool.kernels import Backend
     from qtool.models.rope import RopeTables
     from qtool.models.step import Step
     from qtool.numerics.weight import Weight
@@ -37,6 +37,18 @@ class Mixer(ABC):
         """The groups of linears. `forward` multiplies by each once, in this order, with a row for a token."""
 
     @property
+    def expert_groups(self) -> tuple[tuple[InputGroup, ...], ...]:
+        """Each routed expert's groups. `load` packs these, since only some tokens reach them."""
+        return ()
+
+    def product_rows(self, group: InputGroup) -> list[Rows]:
+        """Return the rows whose outputs `forward` expects from a group's product, side by side.
+
+        Only packed kernels follow this, so a mixer that moves rows cannot be calibrated by its own forward.
+        """
+        return group.whole_rows
+
+    @property
     def output_group(self) -> InputGroup | None:
         """The last group, if `forward` returns its product unchanged.
 
@@ -47,6 +59,10 @@ class Mixer(ABC):
     def tensors(self) -> TensorShapes:
         """Return the shapes of the mixer's tensors that belong to no linear."""
         return {}
+
+    def float32_names(self) -> tuple[str, ...]:
+        """Return those of `tensors` that must not be rounded to the model's dtype."""
+        return ()
 
     def cache_scale_names(self) -> tuple[str, ...]:
         """Return the names of the scales that a checkpoint with an FP8 KV cache adds to this mixer."""
@@ -68,9 +84,10 @@ class Mixer(ABC):
 
     @abstractmethod
     def forward(
-        self, x: Tensor, step: Step, *, state: Any, parameters: Any, linear: Multiply, ops: Ops
+        self, x: Tensor, step: Step, *, state: Any, parameters: Any, linear: Multiply, ops: Any
     ) -> Tensor:
         """Mix the normalized stream x [tokens, hidden], and update the state of the step's slots in place.
 
         Unless the mixer is recurrent, `state` is None in a pass over whole sequences that keeps nothing.
+        `ops` are the backend's `Ops`, with those of `ExtendedOps` that the model needs.
         """
