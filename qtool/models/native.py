@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +17,44 @@ from qtool.errors import InputError, option
 from qtool.formats import gguf
 from qtool.formats.stored import Stored
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.families import FAMILIES, check_architecture, is_native, read_config
+from qtool.models.config_reader import UnsupportedSettingError
+from qtool.models.decoder_view import DecoderView, view_outline
+from qtool.models.families import (
+    FAMILIES,
+    VIEWED_FAMILIES,
+    check_architecture,
+    is_viewed,
+    read_config,
+    viewed_family,
+)
 from qtool.models.gemma3_wrapper import Gemma3Wrapper
 from qtool.models.outline import Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, Pretrained
-from qtool.models.saved_config import config_for
+from qtool.models.saved_config import config_for, text_config_for
 from qtool.models.structure import all_branches, outline_of, stacked_rows, tensor_shapes
-from qtool.models.surplus import Surplus, sort_surplus
+from qtool.models.surplus import NOT_FOR_TEXT, Surplus, sort_surplus
 from qtool.models.tensor_parallel import Cut, rank_config, rank_constraints
 from qtool.models.text_part import TextPart
 from qtool.numerics.weight import Weight, stack
+from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
 from qtool.tokenizers.portable import without_local_paths
 
 log = logging.getLogger(__name__)
 
 
+class NoNativeViewError(InputError):
+    """Only transformers' modules can run a model."""
+
+    def __init__(self, lacking: str) -> None:
+        super().__init__(f"qtool's own decoder lacks {lacking}. Use another model.")
+        self.lacking = lacking
+
+
 class NativeModel(Pretrained):
+    is_view: bool
+    """Whether it is only for running and compiling. A `TransformersModel` then makes its folders."""
+
     def __init__(
         self,
         path: Path,
@@ -45,26 +67,37 @@ class NativeModel(Pretrained):
         dequantize: bool = False,
         text_only: bool = False,
         text_part: TextPart | None = None,
+        opened: Checkpoint | None = None,
     ) -> None:
         """If the folder has a part for each rank, this opens `rank`'s part, and `config` describes that.
 
-        With a `text_part`, the checkpoint is of another family, which has this model within it.
+        With a `text_part`, the checkpoint is of another family, which has this model within it. `opened` is
+        the same checkpoint under its stored names, if the caller has read its headers already.
         """
-        stated = None if gguf.is_gguf(path) else weights.stated_config(path, params)
-        if text_part:
-            stated = text_part.config
-        if stated is not None:
+        stated = text_part.config if text_part else stated_config(path, params)
+        self.is_view = stated is not None and is_viewed(stated)
+        if stated is not None and not self.is_view:
             check_architecture(stated)
-        stored = Checkpoint(
-            path, dtype, params, adapter, rank, keep_names=text_part is not None, dequantize=dequantize
-        )
+        if opened is not None and self.is_view:
+            stored = copy.copy(opened)
+            stored.dtype = dtype or stored.dtype
+        else:
+            if adapter and stated and self.is_view:
+                raise adapter_refusal(stated["model_type"])
+            keep_names = self.is_view or text_part is not None
+            stored = Checkpoint(
+                path, dtype, params, adapter, rank, keep_names=keep_names, dequantize=dequantize
+            )
         if text_part:
             stored = text_part.view_of(stored)
         self._text_part = text_part
         self.config = rank_config(read_config(stored.config), stored.ranks)
+        self._view = DecoderView(stored, self.config, viewed_family(stored.config)) if self.is_view else None
+        if self._view:
+            stored = self._view.checkpoint
         self.rank = rank if stored.ranks > 1 else 0
-        is_wrapped = stated is not None and stated.get("model_type") == "gemma3"
-        if is_wrapped and not text_only and _adapter_changes_tower(stored):
+        is_gemma3 = stated is not None and stated.get("model_type") == "gemma3"
+        if is_gemma3 and not text_only and _adapter_changes_tower(stored):
             log.warning(
                 "The adapter changes this Gemma 3's vision tower, which qtool cannot merge. So the tower is "
                 "left out, and the result takes no images. To keep it, merge with PEFT's merge_and_unload."
@@ -77,6 +110,7 @@ class NativeModel(Pretrained):
             adapter=adapter.absolute() if adapter else None,
             dequantize=dequantize,
             text_only=text_only,
+            is_view=self.is_view,
         )
         self.stacks = stacked_rows(self.config)
         self.checkpoint = stored.unstacked(self.stacks)
@@ -85,17 +119,33 @@ class NativeModel(Pretrained):
         surplus = self._check_tensors()
         if text_only:
             surplus = replace(surplus, towers=[])
-        elif not is_wrapped:
+        elif not is_gemma3 and not (self._view and self._view.towers):
             surplus = replace(surplus, towers=[], unused=[*surplus.unused, *surplus.towers])
         self.surplus = surplus
-        self._wrapper = Gemma3Wrapper(stated, surplus.towers) if stated and surplus.towers else None
-        copied = {name: self.checkpoint.shapes[name] for name in [*surplus.towers, *surplus.drafts]}
-        self.checkpoint.as_stored = frozenset(copied.keys() - self.checkpoint.schemes.keys())
-        self.outline = replace(outline_of(self.config), copied=copied)
+        self._wrapper = (
+            Gemma3Wrapper(stated, surplus.towers) if stated and is_gemma3 and surplus.towers else None
+        )
+        self.outline = self._decoder_outline()
+        if not self.is_view:
+            self._add_copied()
+
+    def _decoder_outline(self) -> Outline:
+        return view_outline(self.config) if self.is_view else outline_of(self.config)
+
+    def _add_copied(self) -> None:
+        """Put the tensors in the outline that a folder passes on."""
+        checkpoint = self.checkpoint
+        copied = {name: checkpoint.shapes[name] for name in [*self.surplus.towers, *self.surplus.drafts]}
+        checkpoint.as_stored = frozenset(copied.keys() - checkpoint.schemes.keys())
+        matrices = [name.removesuffix(".weight") for name in self.surplus.towers if len(copied[name]) > 1]
+        self.outline = replace(self.outline, copied=copied, left_float=dict.fromkeys(matrices, NOT_FOR_TEXT))
 
     @property
     def takes_images(self) -> bool:
-        return self._wrapper is not None
+        return bool(self.surplus.towers)
+
+    def open_native(self) -> "NativeModel":
+        return self
 
     def decoder_only(self) -> "NativeModel":
         """Return a view with nothing to pass on, for an output that holds only what qtool's decoder runs."""
@@ -103,8 +153,31 @@ class NativeModel(Pretrained):
         view.address = replace(self.address, decoder_only=True)
         view.surplus = Surplus()
         view._wrapper = None
-        view.outline = outline_of(self.config)
+        view.outline = self._decoder_outline()
         return view
+
+    def outer_name(self, module: str) -> str:
+        """Return what plans and manifests call one of the outline's modules."""
+        if self._view is None:
+            return module
+        stored_as = next((stack for stack, parts in self.stacks.items() if module in parts), module)
+        return self._view.outer_name(f"{stored_as}.weight").removesuffix(".weight")
+
+    def modules_of(self, outer_name: str) -> tuple[str, ...]:
+        """Return the outline's modules that have this `outer_name`. A tower's or a draft head's has none."""
+        return self._modules_by_outer_name.get(outer_name, ())
+
+    @cached_property
+    def _modules_by_outer_name(self) -> dict[str, tuple[str, ...]]:
+        found: dict[str, tuple[str, ...]] = {}
+        for module in self.outline.linears:
+            outer_name = self.outer_name(module)
+            found[outer_name] = (*found.get(outer_name, ()), module)
+        return found
+
+    def schemes_from(self, outer_schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
+        """Return a plan's schemes by the names of the outline's modules."""
+        return {module: scheme for name, scheme in outer_schemes.items() for module in self.modules_of(name)}
 
     def _expected(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         """Yield the name and shape of each tensor that the config calls for. Other ranks have only blocks."""
@@ -126,7 +199,8 @@ class NativeModel(Pretrained):
                 self._check_shape(name, found[name], expected=shape)
             elif not (has_tied_pair and name in EMBEDDING_AND_HEAD):
                 raise self._lacking(name)
-        return sort_surplus(self.checkpoint, expected, self.config.layers)
+        towers = set(self._view.towers) if self._view else ()
+        return sort_surplus(self.checkpoint, expected, self.config.layers, towers=towers)
 
     def _lacking(self, name: str) -> InputError:
         folder = self.checkpoint.folder
@@ -164,6 +238,8 @@ class NativeModel(Pretrained):
         return replace(outline_of(read_config(self.checkpoint.config)), copied=self.outline.copied)
 
     def saved_config(self, tied: bool) -> dict[str, Any]:
+        if self._view:
+            return text_config_for(self, self._view.family.architecture, tied)
         config = config_for(self, tied)
         return without_local_paths(self._wrapper.config(config)) if self._wrapper else config
 
@@ -205,6 +281,9 @@ class NativeModel(Pretrained):
 
     def arrange_for_saving(self, weights: MutableMapping[str, Weight]) -> None:
         """Undo `Checkpoint.unstacked`, and give the tensors the names that they have beside a tower."""
+        assert not self.is_view, (
+            "A folder is written from the TransformersModel, which keeps the stored names."
+        )
         for module, parts in self.stacks.items():
             names = [f"{part}.weight" for part in parts]
             if names[0] in weights:
@@ -221,15 +300,38 @@ def _adapter_changes_tower(checkpoint: Checkpoint) -> bool:
     return any(map(tensor_names.is_for_images, discovery.find_tensors(checkpoint.adapter.file)))
 
 
+def adapter_refusal(family: str) -> InputError:
+    return InputError(
+        f"{option('adapter')} does not work for this {family} model. "
+        "Merge the adapter with PEFT's merge_and_unload, and name the result."
+    )
+
+
+def stated_config(path: Path, params: Path | None) -> dict[str, Any] | None:
+    """Return a folder's or a GGUF's config.json, or None if there is only Meta's params.json, or nothing."""
+    return gguf.stated_config(path) if gguf.is_gguf(path) else weights.stated_config(path, params)
+
+
+def native_view(model: Pretrained) -> NativeModel:
+    """Return the same checkpoint as qtool's own decoder runs it. This reads no weight."""
+    try:
+        return model.open_native()
+    except UnsupportedSettingError as error:
+        raise NoNativeViewError(error.setting) from error
+    except InputError as error:
+        reason = str(error).partition(". ")[0].removesuffix(".")
+        raise NoNativeViewError(f"a way to run this {model.outline.family} ({reason})") from error
+
+
 def require_native(model: Pretrained, subject: str, remedy: str = "") -> NativeModel:
-    """Refuse a model that only transformers' modules run. `subject` names what needs qtool's decoder."""
-    if isinstance(model, NativeModel):
-        return model
-    remedy = remedy or f"That has these families: {', '.join(FAMILIES)}."
-    lacking = model.outline.family
-    if is_native(model.checkpoint.config):
-        lacking = f"this {lacking}'s activation, RoPE type or own code"
-    raise InputError(f"{subject} needs qtool's own decoder, which lacks {lacking}. {remedy}")
+    """Return the `native_view`, or else refuse the model. `subject` names what needs qtool's decoder."""
+    try:
+        return native_view(model)
+    except NoNativeViewError as error:
+        remedy = remedy or f"That has these families: {', '.join([*FAMILIES, *VIEWED_FAMILIES])}."
+        raise InputError(
+            f"{subject} needs qtool's own decoder, which lacks {error.lacking}. {remedy}"
+        ) from error
 
 
 def split_constraints(constraints: FormatConstraints, model: Pretrained, ranks: int) -> FormatConstraints:

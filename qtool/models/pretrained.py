@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapp
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -28,6 +28,9 @@ from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
 from qtool.tokenizers.portable import portable_files
 from qtool.tokenizers.standard import standard_files
+
+if TYPE_CHECKING:
+    from qtool.models.native import NativeModel
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +53,7 @@ class Address:
     dequantize: bool = False
     text_only: bool = False
     decoder_only: bool = False  # This is true of what `NativeModel.decoder_only` returns.
+    is_view: bool = False  # This is `NativeModel.is_view`.
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Pretrained(ABC):
     """A model's outline, tensors and tokenizer. Opening one reads no weight.
 
     A `NativeModel` runs on qtool's own decoder, and a `TransformersModel` on transformers' modules.
-    `open_pretrained` chooses between them.
+    `open_pretrained` chooses between them. Some families are quantized as the latter, and run as the former.
     """
 
     checkpoint: Checkpoint
@@ -77,6 +81,10 @@ class Pretrained(ABC):
     """The user's own inputs, such as calibration text, which no output carries wherever they lie."""
     _tokenizer_path: Path | None
     _text_part: TextPart | None
+
+    @abstractmethod
+    def open_native(self) -> "NativeModel":
+        """Return the same checkpoint on qtool's own decoder, or raise what stands in the way."""
 
     @abstractmethod
     def saved_config(self, tied: bool) -> dict[str, Any]:

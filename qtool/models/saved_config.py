@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from qtool.checkpoint import stale_settings
 from qtool.checkpoint.reader import dtype_name
+from qtool.models.families.wrappers import TIE_KEYS
 from qtool.models.rope_spellings import both_spellings
 from qtool.tokenizers.portable import portable_config
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 # These describe the source's files, or name code that transformers' own has replaced.
 _DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights")
+_DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 
 
@@ -28,6 +30,21 @@ def config_for(model: "NativeModel", tied: bool) -> dict[str, Any]:
         **config,
         **both_spellings(config, model.config),
         "architectures": _architectures(config),
+        "dtype": dtype,
+        "torch_dtype": dtype,
+        "tie_word_embeddings": tied,
+    }
+
+
+def text_config_for(model: "NativeModel", architecture: str, tied: bool) -> dict[str, Any]:
+    """Return the config.json of a view's text model alone, without heads that predict further tokens."""
+    dropped = (*_DROPPED, *TIE_KEYS)
+    config = {key: value for key, value in model.checkpoint.config.items() if key not in dropped}
+    config |= {key: 0 for key in _DRAFT_COUNTS if key in config}
+    dtype = dtype_name(model.checkpoint.dtype)
+    return {
+        **portable_config(config, model.tokenizer),
+        "architectures": [architecture],
         "dtype": dtype,
         "torch_dtype": dtype,
         "tie_word_embeddings": tied,

@@ -5,12 +5,15 @@ bias is more likely a sign that the config is another model's.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from qtool.checkpoint import tensor_names
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
+
+NOT_FOR_TEXT = "tower or other part that text does not reach"  # This is a role in `Outline.left_float`.
 
 _BUFFER = re.compile(r".*(rotary_emb\.\w+|\._extra_state|\.masked_bias)")
 _IN_DECODER = re.compile(r"(model\.(layers|embed_tokens|norm)|lm_head)\.")
@@ -31,16 +34,18 @@ class Surplus:
     """These hold nothing that was trained, such as rotary frequencies, which every loader computes anew."""
 
 
-def sort_surplus(checkpoint: Checkpoint, expected: Collection[str], layers: int) -> Surplus:
-    """Refuse the tensors that could be part of the model, and sort the others."""
+def sort_surplus(
+    checkpoint: Checkpoint, expected: Collection[str], layers: int, towers: Collection[str] = ()
+) -> Surplus:
+    """Refuse the tensors that could be part of the model, and sort the others. Some `towers` may be known."""
     surplus = Surplus()
     for name in checkpoint:
         if name in expected:
             continue
         could_matter = name.endswith((".weight", ".bias")) or checkpoint.quantized
-        if tensor_names.is_for_images(name):
+        if name in towers or tensor_names.is_for_images(name):
             surplus.towers.append(name)
-        elif _is_draft(checkpoint, name, layers):
+        elif is_draft(checkpoint.config, name, layers):
             surplus.drafts.append(name)
         elif _BUFFER.fullmatch(name) or _is_idle_bias(checkpoint, name):
             surplus.idle.append(name)
@@ -60,9 +65,9 @@ def _is_idle_bias(checkpoint: Checkpoint, name: str) -> bool:
     return name.endswith(".bias") and bool(_IN_DECODER.match(name)) and not checkpoint.tensor(name).any()
 
 
-def _is_draft(checkpoint: Checkpoint, name: str, layers: int) -> bool:
+def is_draft(config: Mapping[str, Any], name: str, layers: int) -> bool:
     """Such heads have a prefix of their own, or are blocks that are numbered on from the model's last."""
     block = _BLOCK.match(name)
-    if block and checkpoint.config.get("num_nextn_predict_layers"):
+    if block and (config.get("num_nextn_predict_layers") or config.get("num_mtp_layers")):
         return int(block[1]) >= layers
     return _DRAFT_HEAD.match(name) is not None

@@ -7,11 +7,12 @@ from pydantic import Field
 
 from qtool.errors import InputError
 from qtool.models.config import DecoderConfig, Rope
-from qtool.models.config_reader import ConfigReader
+from qtool.models.config_reader import ConfigReader, UnsupportedSettingError
 from qtool.models.families.rope_settings import read_rope, rope_section
 from qtool.system import input_limits
 
 _DEFAULT_WINDOW = 4096
+MOST_TAPS = 64  # A short convolution sees three or four tokens.
 
 
 def common(
@@ -81,15 +82,26 @@ def read_window(settings: ConfigReader) -> int:
     return settings.count("sliding_window", 0 if "sliding_window" in settings.values else _DEFAULT_WINDOW)
 
 
-def layer_windows(settings: ConfigReader, window: int, sliding: list[bool]) -> tuple[int, ...]:
-    """Return each block's window. `sliding` says which blocks have one, unless `layer_types` does."""
-    layer_type = Literal["full_attention", "sliding_attention"]
+def blocks_of_type(settings: ConfigReader, layer_type: str, usual: list[bool]) -> tuple[bool, ...]:
+    """Tell which blocks have this type and not full attention. `usual` says so, unless `layer_types` does."""
+    either = Literal["full_attention", layer_type]  # type: ignore[valid-type]
     layer_types = settings.get(
         "layer_types",
-        Annotated[list[layer_type], Field(min_length=len(sliding), max_length=len(sliding))],
-        wanted="full_attention or sliding_attention for each layer",
+        Annotated[list[either], Field(min_length=len(usual), max_length=len(usual))],
+        wanted=f"full_attention or {layer_type} for each layer",
         default=None,
     )
-    if layer_types is not None:
-        sliding = [kind == "sliding_attention" for kind in layer_types]
-    return tuple(window if slides else 0 for slides in sliding)
+    return tuple(usual if layer_types is None else (kind == layer_type for kind in layer_types))
+
+
+def layer_windows(settings: ConfigReader, window: int, sliding: list[bool]) -> tuple[int, ...]:
+    """Return each block's window. `sliding` says which blocks have one, unless `layer_types` does."""
+    return tuple(window if slides else 0 for slides in blocks_of_type(settings, "sliding_attention", sliding))
+
+
+def same_windows(settings: ConfigReader, window: int, layers: int) -> tuple[int, ...]:
+    """Return each block's window, for a family whose masks in transformers take no heed of `layer_types`."""
+    windows = (window,) * layers
+    if layer_windows(settings, window, [True] * layers) != windows:
+        raise UnsupportedSettingError("a window in only some layers of this family", "Delete layer_types.")
+    return windows

@@ -1,27 +1,66 @@
 """From config.json's rotary settings to a `Rope`."""
 
 import math
-from typing import Annotated
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from qtool.errors import InputError
-from qtool.models.config import Rope
+from qtool.models.config import DecoderConfig, Rope
 from qtool.models.config_reader import ConfigReader, PositiveNumber, UnsupportedSettingError
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 def rope_section(settings: ConfigReader) -> ConfigReader:
     """Return the object that holds the rotary settings, under either of its names."""
     key = "rope_scaling" if settings.values.get("rope_scaling") else "rope_parameters"
     section = settings.section(key)
-    if section.values.keys() & {"full_attention", "sliding_attention"}:
+    if section.values.keys() & _LAYER_TYPES:
         raise InputError(
             f"{key} in config.json has settings for each type of layer, which qtool runs only in "
-            "Gemma 3's rope_parameters. Give one setting for all layers."
+            "the rope_parameters of Gemma and Olmo 3. Give one setting for all layers."
         )
     return section
+
+
+def with_default_rope(settings: ConfigReader, parameters: Mapping[str, Any]) -> ConfigReader:
+    """Give a config that states no rotary settings its family's. One that states any gets none of those."""
+    if settings.values.get("rope_parameters") is None:
+        return settings.with_values(rope_parameters=dict(parameters))
+    return settings
+
+
+def sections_by_layer_type(settings: ConfigReader) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the rotary settings of the blocks that see the whole text, and of those with a window."""
+    parameters = settings.section("rope_parameters")
+    if parameters.values.keys() - _LAYER_TYPES:
+        remedy = "Put them under full_attention and sliding_attention."
+        raise UnsupportedSettingError("one rope_parameters for all layers of this family", remedy)
+    full, sliding = (dict(parameters.section(layer_type).values) for layer_type in _LAYER_TYPES)
+    return full, sliding
+
+
+def read_layer_rope(values: Mapping[str, Any], config: DecoderConfig, head_dim: int | None = None) -> Rope:
+    """Read the rotary settings of one type of layer, whose heads may have a width of their own."""
+    section = ConfigReader({**values, "truncate": None})  # transformers does not read that one here.
+    width = head_dim or config.head_dim
+    theta = section.number("rope_theta")
+    share = section.number("partial_rotary_factor", 1)
+    if values.get("rope_type") == "proportional" and share <= 1:
+        turned = 2 * int(share * width // 2)
+        return Rope(
+            theta, "proportional", factor=section.number("factor", 1), width=turned, head_dim=head_dim
+        )
+    rope = read_rope(ConfigReader({}), section, positions=config.max_positions, width=width)
+    if share != 1 or rope.type == "longrope":
+        raise UnsupportedSettingError(
+            "a partial_rotary_factor or LongRoPE for one type of layer", "Use a model without it."
+        )
+    return replace(rope, head_dim=head_dim)
 
 
 def read_rope(settings: ConfigReader, section: ConfigReader, *, positions: int, width: int) -> Rope:

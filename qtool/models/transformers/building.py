@@ -1,7 +1,6 @@
 """Has transformers build a model's modules from its config, with no memory behind their weights."""
 
 import json
-import logging
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,9 +17,7 @@ from transformers.models.auto import modeling_auto
 
 from qtool.checkpoint import stale_settings
 from qtool.errors import InputError, QtoolError, UnavailableError, option
-from qtool.models.families import OwnCodeError
-
-log = logging.getLogger(__name__)
+from qtool.models.families import OwnCodeError, warn_of_idle_code
 
 # These are the kinds of model that continue a text, each with the names of its classes by model type.
 _AUTO_CLASSES: dict[str, Mapping[str, Any]] = {
@@ -140,12 +137,7 @@ def _runs_own_code(values: Mapping[str, Any], trust_remote_code: bool) -> bool:
         return True
     if family in transformers.CONFIG_MAPPING:
         if has_own_code:
-            log.warning(
-                "auto_map in config.json names the model's own code, which is not run without %s. "
-                "The model is read as transformers' own %s.",
-                option("trust_remote_code", True),
-                family,
-            )
+            warn_of_idle_code(family)
         return False
     if has_own_code:
         raise OwnCodeError(

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from qtool.checkpoint.fused_experts import split_fused
 from qtool.checkpoint.reader import Checkpoint
 from qtool.formats.stored import Stored
 from qtool.models.linears import InputGroup, LinearInfo, Role
@@ -42,25 +43,10 @@ class FusedWeight:
 
     def split(self, stored: Stored) -> dict[str, Stored]:
         """Return a view of each linear's rows in the fused tensor."""
-
-        def view(expert: int, part: int) -> Stored:
-            joined = self.stacked.experts[expert]
-
-            def fetch(rows: slice) -> Tensor:
-                whole = stored.read(rows=slice(expert, expert + 1))[0]
-                if self.saved_transposed:
-                    whole = whole.T
-                count = len(joined.names)
-                own = whole[part::count] if joined.interleaved else whole.chunk(count)[part]
-                return own[rows]
-
-            return replace(stored, shape=self.part_shape, fetch=fetch)
-
-        return {
-            name: view(expert, part)
-            for expert, joined in enumerate(self.stacked.experts)
-            for part, name in enumerate(joined.names)
-        }
+        experts = self.stacked.experts
+        names = [joined.names for joined in experts]
+        interleaved = experts[0].interleaved
+        return split_fused(stored, names, transposed=self.saved_transposed, interleaved=interleaved)
 
     def fuse(self, weights: MutableMapping[str, Weight]) -> None:
         """Replace the float parts in `weights` by the one tensor that `split` would take apart."""

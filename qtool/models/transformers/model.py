@@ -12,10 +12,13 @@ from transformers import PreTrainedModel
 
 from qtool.checkpoint import stale_settings
 from qtool.checkpoint.reader import Checkpoint, dtype_name
-from qtool.errors import InputError, option
+from qtool.errors import InputError
 from qtool.formats.stored import FLOATS
 from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.families import check_viewable
+from qtool.models.families.wrappers import TIE_KEYS
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
+from qtool.models.native import NativeModel, adapter_refusal
 from qtool.models.outline import BlockOutline, Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, JoinedWeight, Pretrained
 from qtool.models.text_part import TextPart
@@ -47,15 +50,14 @@ class TransformersModel(Pretrained):
     ) -> None:
         """With a `text_part`, this is only the text model within the checkpoint."""
         stored = Checkpoint(path, dtype, params, keep_names=True, dequantize=dequantize)
+        self._whole = stored
+        self._native_views: dict[torch.dtype, NativeModel] = {}
         if text_part:
             stored = text_part.view_of(stored)
         self._text_part = text_part
         self.family = stored.config["model_type"]
         if adapter:
-            raise InputError(
-                f"{option('adapter')} needs qtool's own decoder, which lacks {self.family}. "
-                "Merge the adapter with PEFT's merge_and_unload, and name the result."
-            )
+            raise adapter_refusal(self.family)
         self.address = Address(
             path=path.absolute(),
             dtype=stored.dtype,
@@ -77,6 +79,23 @@ class TransformersModel(Pretrained):
         """The stages of each block."""
         self.outline = self._make_outline()
         self.checkpoint.as_stored = self._tensors_that_keep_their_dtype()
+
+    def open_native(self) -> NativeModel:
+        address = self.address
+        dtype = self.checkpoint.dtype
+        if dtype not in self._native_views:
+            check_viewable(self.checkpoint.config, trust_remote_code=address.trust_remote_code)
+            self._native_views[dtype] = NativeModel(
+                address.path,
+                dtype,
+                tokenizer=self._tokenizer_path,
+                params=address.params,
+                dequantize=address.dequantize,
+                text_only=address.text_only,
+                text_part=self._text_part,
+                opened=self._whole,
+            )
+        return self._native_views[dtype]
 
     def skeleton(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Skeleton:
         """Return the model's modules, which compute in `dtype` on `device` and hold no weights."""
@@ -130,11 +149,12 @@ class TransformersModel(Pretrained):
                 weights[saved] = weights.pop(usual)
 
     def saved_config(self, tied: bool) -> dict[str, Any]:
-        dropped = (*stale_settings.KEYS, "transformers_weights")
+        dropped: tuple[str, ...] = (*stale_settings.KEYS, "transformers_weights")
         changes: dict[str, Any] = {"dtype": dtype_name(self.checkpoint.dtype)}
         changes["torch_dtype"] = changes["dtype"]
         if tied != self.outline.tied:
             changes["tie_word_embeddings"] = tied
+            dropped += TIE_KEYS
 
         def changed(config: Mapping[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in config.items() if key not in dropped} | changes

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.models.outline import Outline
+from qtool.models.surplus import NOT_FOR_TEXT
 from qtool.models.transformers import roles
 
 # Tables are left float in every model, and so is what a text does not reach.
-_NOT_COUNTED = (roles.TABLE, roles.NOT_FOR_TEXT, roles.NOT_LOADED)
+_NOT_COUNTED = (roles.TABLE, NOT_FOR_TEXT, roles.NOT_LOADED)
 
 
 def check_most_can_be_quantized(outline: Outline, blanks: Mapping[str, Tensor]) -> None:

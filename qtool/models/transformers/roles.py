@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from qtool.models.surplus import NOT_FOR_TEXT
 from qtool.models.transformers.experts import Experts
 from qtool.models.transformers.probe import Probe
 
@@ -17,7 +18,6 @@ CONVOLUTION = "convolution"
 STATE = "state parameter"
 TABLE = "table"
 OUTSIDE_BLOCKS = "matrix outside the blocks"
-NOT_FOR_TEXT = "tower or other part that text does not reach"
 NOT_LOADED = "tensor that transformers does not load"
 SHARED = "linear that blocks share"
 READ_WHOLE = "linear whose weight the model's code rearranges"
