@@ -1,16 +1,17 @@
 """Gemma 4's per-layer embeddings, which give each block an input of its own for each token."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from qtool.checkpoint.reader import Checkpoint
 from qtool.kernels import Backend
 from qtool.models.config import BLOCK_EMBEDDING, BLOCK_PROJECTION, DecoderConfig
 from qtool.models.layers import load_floats
 from qtool.models.packed_linear import PackedLinear
+from qtool.models.packed_table import pack_table
 from qtool.models.structure import block_input_norm
-from qtool.numerics.weight import Weight, dense
+from qtool.numerics.weight import dense
 
 _HALF_VARIANCE = 0.5**0.5
 
@@ -22,16 +23,14 @@ class BlockInputs(nn.Module):
     """
 
     def __init__(
-        self, config: DecoderConfig, weights: Mapping[str, Weight], backend: Backend, table: Any = None
+        self, config: DecoderConfig, weights: Checkpoint, backend: Backend, table: Any = None
     ) -> None:
         """`table` is a module with a `rows` method, for a backend whose kernels only multiply."""
         super().__init__()
         norm = block_input_norm(config)
         self.ops = backend.ops
         self.width = norm.width
-        self.table = (
-            PackedLinear(weights[f"{BLOCK_EMBEDDING}.weight"], None, backend) if table is None else table
-        )
+        self.table = pack_table(weights, f"{BLOCK_EMBEDDING}.weight", backend) if table is None else table
         self.table_scale = self.width**0.5 * _HALF_VARIANCE
         self.projection = PackedLinear(weights[f"{BLOCK_PROJECTION}.weight"], None, backend)
         self.norm_weight = load_floats(

@@ -15,6 +15,7 @@ from qtool.models.layers import BranchList, LoadedNorm, PackedBranch
 from qtool.models.native import NativeModel
 from qtool.models.op_forms import feature_forms, usual_attention_form
 from qtool.models.packed_linear import PackedLinear
+from qtool.models.packed_table import pack_table
 from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.standard import first_nonstandard
 from qtool.models.step import LAST_ROW, Span, Step
@@ -66,11 +67,13 @@ class Decoder(nn.Module):
         self.config = model.config
         self.backend = backend
         self.capacity = capacity
-        self.head = PackedLinear(model.matrix(HEAD), None, backend)
+
+        def table(module: str) -> PackedLinear:
+            return pack_table(model.checkpoint, model.stored_name(f"{module}.weight"), backend)
+
+        self.head = table(HEAD)
         if embedding is None:
-            embedding = (
-                self.head if model.confirm_tied() else PackedLinear(model.matrix(EMBEDDING), None, backend)
-            )
+            embedding = self.head if model.confirm_tied() else table(EMBEDDING)
         self.embedding = embedding
         self.block_inputs: BlockInputs | None = None
         if self.config.block_input_width:
