@@ -71,7 +71,7 @@ def _traits_of(branch: Branch) -> Iterator[str]:
             "keys and values that blocks share": bool(mixer.borrows_from),
             "queries that grow with their position": mixer.query_growth is not None,
         }
-    if name := _MIXERS.get(type(mixer)):
+    if name := _MIXERS.get(type(mixer), f"the {type(mixer).__name__} mixer"):
         yield name
     yield from (name for name, is_present in traits.items() if is_present)
 
@@ -104,9 +104,6 @@ def first_nonstandard(config: DecoderConfig) -> str | None:
     for branch in all_branches(config):
         if beyond := next(_traits_of(branch), None):
             return beyond
-        # A subclass is another mixer, since it may compute anything.
-        if type(branch.mixer) not in (Attention, GatedMlp):
-            return f"the {type(branch.mixer).__name__} mixer"
         for norm in _norms_of(branch):
             if norm.eps != config.eps:
                 return f"a norm with its own eps ({norm.name})"
