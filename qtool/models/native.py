@@ -235,7 +235,8 @@ class NativeModel(Pretrained):
         return view
 
     def _whole_outline(self) -> Outline:
-        return replace(outline_of(read_config(self.checkpoint.config)), copied=self.outline.copied)
+        copied = {name: self.checkpoint.shapes[name] for name in [*self.surplus.towers, *self.surplus.drafts]}
+        return replace(outline_of(read_config(self.checkpoint.config)), copied=copied)
 
     def saved_config(self, tied: bool) -> dict[str, Any]:
         if self._view:

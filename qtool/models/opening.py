@@ -92,13 +92,16 @@ def open_for_running(
     params: Path | None = None,
     adapter: Path | None = None,
     trust_remote_code: bool = False,
+    text_only: bool = False,
 ) -> Pretrained:
     """Open a model on qtool's own decoder if that can run it, in which case transformers is not imported."""
     stated = stated_config(path, params)
     if stated and is_viewed(stated):
         try:
             check_viewable(stated, trust_remote_code=trust_remote_code)
-            view = NativeModel(path, dtype, tokenizer=tokenizer, params=params, adapter=adapter)
+            view = NativeModel(
+                path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, text_only=text_only
+            )
         except UnsupportedSettingError as error:
             _require_transformers(error.setting)
         except InputError:
@@ -110,7 +113,13 @@ def open_for_running(
                 warn_of_idle_code(stated["model_type"])
             return view
     return open_pretrained(
-        path, dtype, tokenizer=tokenizer, params=params, adapter=adapter, trust_remote_code=trust_remote_code
+        path,
+        dtype,
+        tokenizer=tokenizer,
+        params=params,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        text_only=text_only,
     )
 
 
@@ -159,9 +168,14 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
     if not path.exists():
         raise InputError(f"{path} does not exist on this rank's machine. Put the model there too.")
     model: Pretrained
-    if address.is_view and not address.text_only:
+    if address.is_view and is_viewed(stated_config(path, address.params) or {}):
         model = NativeModel(
-            path, address.dtype, params=address.params, rank=rank, dequantize=address.dequantize
+            path,
+            address.dtype,
+            params=address.params,
+            rank=rank,
+            dequantize=address.dequantize,
+            text_only=address.text_only,
         )
     else:
         model = open_pretrained(

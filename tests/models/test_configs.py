@@ -106,7 +106,7 @@ def test_phis_published_code_is_transformers_own(tmp_path, caplog):
     assert "auto_map in config.json names" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["lfm2", "internlm2"])
+@pytest.mark.parametrize("family", ["lfm2_moe", "internlm2"])
 def test_an_unknown_family_is_refused_as_that_whatever_its_keys(model, family):
     tiny.edit(
         model, lambda tensors: tensors.update({"model.layers.0.feed_forward.w1.weight": torch.ones(2, 2)})
