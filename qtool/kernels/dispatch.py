@@ -122,6 +122,8 @@ class Backend:
         if own_kernels:
             ops, reason = ops_for(self.kind, device)
             reason = reason or selftest.check_ops(ops, self.activation_dtype, device, attention)
+            if rings and attention.window and "ring" in features_of(ops):
+                forms = [*forms, selftest_features.RingForm(attention)]
             for form in forms:
                 reason = reason or selftest_features.check_form(ops, form, self.activation_dtype, device)
             self.ops = reference if reason else ops

@@ -27,6 +27,7 @@ from qtool.kernels.interface import (
     features_of,
 )
 from qtool.kernels.selftest import (
+    AttentionForm,
     Pairs,
     attention_after_another_sequence,
     seeded_noise,
@@ -42,6 +43,7 @@ _STEPS = (slice(0, 70), slice(70, 73), slice(73, 74))  # A prompt of over one ch
 _TOKENS = _STEPS[-1].stop
 _CACHE_CAPACITY = 96
 _WINDOW = 40
+_RING_ROWS = 256
 _EXPERTS = 3
 _EXPERT_ROWS = 40
 _TOKENS_TO_EXPERTS = (1, 21)  # Decoding reads each choice's expert, and a prompt is grouped by expert.
@@ -92,6 +94,8 @@ class ExtrasForm(Form):
     value_norm: bool = False
     borrows: bool = False
     query_growth: bool = False
+    lone_sequence: bool = False
+    """Whether a GPU's attention is called without slots, as in an artifact. It is compiled apart for that."""
 
     def _extras(self, sinks: Tensor) -> AttentionExtras:
         return AttentionExtras(
@@ -111,7 +115,7 @@ class ExtrasForm(Form):
         cache = ops.new_cache(
             kv_heads, _CACHE_CAPACITY, self.dim, dtype=inputs.dtype, device=inputs.device, fp8=self.fp8
         )
-        if ops is gpu_ops:
+        if self._is_batched(ops):
             cache = torch.stack([cache, cache])
         angles = inputs.float32(_CACHE_CAPACITY, self.dim // 2)
         rope = torch.cat([angles.cos(), angles.sin()], 1)
@@ -119,6 +123,9 @@ class ExtrasForm(Form):
         blocks = [form._block(ops, inputs, kv_heads=kv_heads, rope=rope, cache=cache) for form in forms]
         for step in _STEPS:
             yield from (attend(step) for attend in blocks)
+
+    def _is_batched(self, ops: Ops) -> bool:
+        return ops is gpu_ops and not self.lone_sequence
 
     def _block(
         self, ops: Ops, inputs: Inputs, *, kv_heads: int, rope: Tensor, cache: Tensor
@@ -146,9 +153,48 @@ class ExtrasForm(Form):
         if self.bias and inputs.rounded_to != torch.float32:  # Only 16-bit activations leave it to attention.
             settings["bias"] = inputs.float32(width) / 2
         attention: Callable[..., Tensor] = (
-            attention_after_another_sequence if ops is gpu_ops else ops.attention
+            attention_after_another_sequence if self._is_batched(ops) else ops.attention
         )
         return lambda step: attention(qkv[step], positions[step], rope, cache, **settings)
+
+
+@dataclass(frozen=True)
+class RingForm(Form):
+    """Attention whose window crosses the end of a ring. The reference keeps every position."""
+
+    usual: AttentionForm
+
+    def features(self) -> set[Feature]:
+        return {"ring"}
+
+    def results(self, ops: ExtendedOps, inputs: Inputs) -> Iterator[Tensor]:
+        # The sequence starts late, to save time. The positions before it have keys and values of zero.
+        positions = torch.arange(_RING_ROWS - 12, _RING_ROWS + 8, device=inputs.device)
+        capacity = 2 * _RING_ROWS
+        rows = _RING_ROWS if "ring" in features_of(ops) else capacity
+        dim = self.usual.dim
+        cache = ops.new_cache(1, rows, dim, dtype=inputs.dtype, device=inputs.device).zero_()
+        attention: Callable[..., Tensor] = ops.attention
+        if ops is gpu_ops and not self.usual.lone_sequences:
+            attention = attention_after_another_sequence
+            cache = torch.stack([cache, cache])
+        angles = inputs.float32(capacity, dim // 2)
+        rope = torch.cat([angles.cos(), angles.sin()], 1)
+        heads = self.usual.heads_per_kv_head
+        qkv = inputs.activations(len(positions), (heads + 2) * dim)
+        for step in (slice(0, -1), slice(-1, None)):
+            yield attention(
+                qkv[step],
+                positions[step],
+                rope,
+                cache,
+                q_norm=None,
+                k_norm=None,
+                heads=heads,
+                kv_heads=1,
+                window=_WINDOW,
+                eps=_EPS,
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ def _extras_form(mixer: Attention, usual: AttentionForm) -> ExtrasForm:
         heads_per_kv_head=mixer.heads // mixer.kv_heads,
         dim=mixer.head_dim,
         norms=mixer.q_norm is not None,
-        window=usual.window,
+        window=mixer.window > 0,
         fp8=usual.fp8,
         bias=mixer.qkv_bias,
         gated=mixer.gated,
@@ -89,4 +89,5 @@ def _extras_form(mixer: Attention, usual: AttentionForm) -> ExtrasForm:
         value_norm=mixer.value_norm,
         borrows=bool(mixer.borrows_from),
         query_growth=mixer.query_growth is not None,
+        lone_sequence=usual.lone_sequences,
     )

@@ -7,6 +7,7 @@ import torch
 
 from qtool.kernels import Backend, dispatch, reference
 from qtool.kernels.interface import PLAIN_ATTENTION, Routing
+from qtool.kernels.selftest import AttentionForm
 from qtool.kernels.selftest_features import (
     ClampedGateForm,
     ConvolutionForm,
@@ -92,6 +93,31 @@ def test_a_wrong_op_is_passed_over(monkeypatch, form, fault):
     assert backend.ops is reference
     [reason] = backend.fallbacks
     assert "is wrong here" in reason
+
+
+def ring_attention(qkv, positions, rope, cache, **settings):
+    """Unroll a ring that has wrapped at most once, attend, and roll the new rows back in."""
+    unrolled = torch.cat([cache, cache], 2)
+    y = reference.attention(qkv, positions, rope, unrolled, **settings)
+    cache[:, :, positions % cache.shape[2]] = unrolled[:, :, positions]
+    return y
+
+
+def ring_that_stores_nothing_past_its_end(qkv, positions, rope, cache, **settings):
+    before = cache[:, :, :100].clone()
+    y = ring_attention(qkv, positions, rope, cache, **settings)
+    if positions[0] > 200:
+        cache[:, :, :100] = before
+    return y
+
+
+@pytest.mark.parametrize("attention", [ring_attention, ring_that_stores_nothing_past_its_end])
+def test_a_ring_is_tested_where_it_wraps(monkeypatch, attention):
+    ops = reference_but(attention=attention, FEATURES={"ring"})
+    monkeypatch.setattr(dispatch, "ops_for", lambda kind, device: (ops, None))
+    windowed = AttentionForm(window=True)
+    assert Backend(CPU, torch.float32, attention=windowed, rings=False).ops is ops
+    assert Backend(CPU, torch.float32, attention=windowed).has_rings == (attention is ring_attention)
 
 
 def test_a_lacking_feature_is_named(monkeypatch):
