@@ -61,6 +61,21 @@ void timed_attention(const Attention& op) {
   record({"attention", op.heads, op.head_dim}, bytes, multiply_adds, [&] { real_kernels.mixers.attention(op); });
 }
 
+// The state is read and written once a call. A token makes four multiplications with each of its elements.
+void timed_delta_net(const DeltaNet& op) {
+  const double bytes = 2. * state_floats(op) * sizeof(float);
+  const double multiply_adds = 4. * op.tokens * op.value_heads * op.key_dim * op.value_dim;
+  record({"delta_net", op.value_heads, op.value_dim}, bytes, multiply_adds, [&] { real_kernels.mixers.delta_net(op); });
+}
+
+void timed_short_convolution(const ShortConvolution& op) {
+  const int64_t channels = op.convolution.channels;
+  const int64_t taps = op.convolution.taps;
+  const double bytes = (2. * state_floats(op) + taps * channels) * sizeof(float);
+  record({"convolution", channels, taps}, bytes, op.tokens * taps * channels,
+         [&] { real_kernels.mixers.short_convolution(op); });
+}
+
 }  // namespace
 
 extern "C" const Kernels& __wrap__ZN5qtool14chosen_kernelsEv() {
@@ -68,6 +83,8 @@ extern "C" const Kernels& __wrap__ZN5qtool14chosen_kernelsEv() {
   timed_kernels = real_kernels;
   timed_kernels.linear = timed_linear;
   timed_kernels.mixers.attention = timed_attention;
+  timed_kernels.mixers.delta_net = timed_delta_net;
+  timed_kernels.mixers.short_convolution = timed_short_convolution;
   return timed_kernels;
 }
 

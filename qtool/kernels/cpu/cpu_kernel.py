@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference
 from qtool.kernels.cpu import arena, mixer_ops, native
+from qtool.kernels.cpu.mixer_ops import PANEL
 from qtool.kernels.interface import GatedActivation, Packed, uses_gelu
 from qtool.kernels.sizes import round_up
 from qtool.numerics.grids.integer import symmetric_zero
@@ -19,9 +20,9 @@ from qtool.spec.grids import FLOAT8, INTEGER
 NAME = "cpu"
 GRIDS = (INTEGER, FLOAT8)
 REGIMES = (1, 8)  # One token and several take different code, so the self-test tries both.
+FEATURES = mixer_ops.FEATURES
 
 # csrc/ has the same numbers.
-PANEL = 16  # This many rows are stored side by side.
 PACK_COLUMNS = 8  # A group of integer codes is padded to a multiple of this.
 STUB_BYTES = 64
 FLOAT_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -130,7 +131,11 @@ def gated_activation(x: Tensor, activation: GatedActivation) -> Tensor:
     return native.gated_activation(x, gelu=int(uses_gelu(activation)))
 
 
-attention = mixer_ops.cached_attention
+attention = mixer_ops.attention
+gated_delta_net = mixer_ops.gated_delta_net
+new_convolution_state = mixer_ops.new_convolution_state
+new_delta_net_state = mixer_ops.new_delta_net_state
+short_convolution = mixer_ops.short_convolution
 rescale = native.rescale
 rms_norm = native.rms_norm
 

@@ -1,5 +1,6 @@
 """Writes attention, as csrc/attention_mixer.h reads it."""
 
+from qtool.kernels.interface import PLAIN_ATTENTION, AttentionExtras
 from qtool.models.branch_table.writer import TableWriter, type_of
 from qtool.models.layers import PackedBranch
 from qtool.models.mixers import Attention
@@ -11,10 +12,28 @@ def add_attention(writer: TableWriter, mixer: Attention, branch: PackedBranch) -
     writer.add_numbers(mixer.window, writer.rope_column(mixer.rope_index))
     writer.add_float(mixer.softcap)
     writer.add_float(mixer.head_norm_eps)
-    # This cache is made only to learn its size and type. It is never written, so it takes no memory.
-    [cache] = branch.new_state(writer.capacity, slots=1)
-    writer.add_numbers(writer.reserve_state(cache.nbytes), type_of(cache))
+    if not mixer.borrows_from:
+        writer.shared_states[mixer.name] = _reserve_cache(writer, mixer, branch)
+    writer.add_numbers(*writer.shared_states[mixer.borrows_from or mixer.name])
     parameters = branch.mixer_parameters
     for array in (parameters.q_norm, parameters.k_norm, parameters.kv_scales):
         writer.add_array(array)
+    _add_extras(writer, parameters.extras or PLAIN_ATTENTION)
     writer.add_projection(branch.product(mixer.out_proj))
+
+
+def _reserve_cache(writer: TableWriter, mixer: Attention, branch: PackedBranch) -> tuple[int, int, int]:
+    """Return the offset, the type and the rows of a block's own cache."""
+    rows = writer.capacity
+    # This cache is made only to learn its size and type. It is never written, so it takes no memory.
+    [cache] = branch.new_state(rows, slots=1)
+    return writer.reserve_state(cache.nbytes), type_of(cache), rows
+
+
+def _add_extras(writer: TableWriter, extras: AttentionExtras) -> None:
+    for flag in (extras.gated, extras.wide_norms, extras.value_norm, extras.borrows):
+        writer.add_numbers(int(flag))
+    growth, growth_length = extras.query_growth or (0.0, 0)
+    writer.add_float(growth)
+    writer.add_numbers(growth_length)
+    writer.add_array(extras.sinks)

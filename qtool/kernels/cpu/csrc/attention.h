@@ -14,7 +14,6 @@
 namespace qtool {
 namespace {
 
-constexpr int64_t kSegment = 256;
 constexpr int64_t kQueriesPerTask = 24;
 constexpr int kQueriesPerTile = kFloatTile.tokens;
 constexpr float kMinusInfinity = -__builtin_inff();
@@ -27,19 +26,19 @@ constexpr int kValues = 1;
 template <Float Type>
 struct KvCache {
   const Attention& op;
-  const int64_t positions = round_up(op.capacity, kPanel);
+  const int64_t rows = round_up(op.cache_rows, kPanel);
   const int64_t padded_dim = round_up(op.head_dim, kPanel);
 
   // These two return the address of the first element of a position's key or value.
   uint8_t* keys(int64_t kv_head, int64_t position) const {
     const int64_t place_in_panel = position % kPanel;
-    const int64_t panel_start = kv_head * positions + position - place_in_panel;
+    const int64_t panel_start = kv_head * rows + position % rows - place_in_panel;
     return op.cache + (panel_start * op.head_dim + place_in_panel) * size_of(Type);
   }
 
   uint8_t* values(int64_t kv_head, int64_t position) const {
     uint8_t* const end_of_keys = keys(op.kv_heads, 0);
-    return end_of_keys + (kv_head * padded_dim * positions + position * kPanel) * size_of(Type);
+    return end_of_keys + (kv_head * padded_dim * rows + position % rows * kPanel) * size_of(Type);
   }
 
   // What a tile loads from the keys or from the values is still to be multiplied by this.
@@ -78,18 +77,24 @@ void normalize_and_rotate(const Attention& op, const float* x, const float* norm
   }
 }
 
+float query_growth(const AttentionExtras& extras, int64_t position) {
+  if (extras.growth_length == 0) return 1;
+  return 1 + extras.growth * __builtin_logf(1 + position / extras.growth_length);
+}
+
 template <Float Type>
 void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t token, int64_t kv_head) {
-  const float* key = op.qkv + (token * (op.heads + 2 * op.kv_heads) + op.heads + kv_head) * op.head_dim;
+  const float* key = op.qkv + token * projected_width(op) + (op.heads + kv_head) * op.head_dim;
   const float* value = key + op.kv_heads * op.head_dim;
   auto* rotated_key = static_cast<float*>(scratch(Buffer::task, op.head_dim * sizeof(float)));
   normalize_and_rotate(op, key, op.k_norm, op.start + token, /*scale=*/1, rotated_key);
   uint8_t* cached_key = cache.keys(kv_head, op.start + token);
   uint8_t* cached_value = cache.values(kv_head, op.start + token);
   for (int64_t i = 0; i < op.head_dim; ++i) cache.write(kKeys, cached_key, i * kPanel, rotated_key[i]);
+  const float value_factor = op.extras.value_norm ? inverse_rms(value, op.eps, op.head_dim) : 1;
   for (int64_t i = 0; i < cache.padded_dim; ++i) {
-    const int64_t index = i / kPanel * cache.positions * kPanel + i % kPanel;
-    cache.write(kValues, cached_value, index, i < op.head_dim ? value[i] : 0);
+    const int64_t index = i / kPanel * cache.rows * kPanel + i % kPanel;
+    cache.write(kValues, cached_value, index, i < op.head_dim ? value[i] * value_factor : 0);
   }
 }
 
@@ -215,9 +220,10 @@ struct Queries {
     float* segment_y = rotated + count * padded_dim;
     float* scores = segment_y + count * padded_dim;
     for (int64_t query = 0; query < count; ++query) {
-      const float* x = op.qkv + (token(query) * (op.heads + 2 * op.kv_heads) + head(query)) * op.head_dim;
-      const float scale = cache.scale(kKeys) / __builtin_sqrtf(op.head_dim);
-      normalize_and_rotate(op, x, op.q_norm, visible_end(query) - 1, scale, rotated + query * padded_dim);
+      const float* x = op.qkv + token(query) * projected_width(op) + head(query) * op.head_dim;
+      const int64_t position = visible_end(query) - 1;
+      const float scale = cache.scale(kKeys) / __builtin_sqrtf(op.head_dim) * query_growth(op.extras, position);
+      normalize_and_rotate(op, x, op.q_norm, position, scale, rotated + query * padded_dim);
     }
     for (int64_t segment = first; segment < end; ++segment) {
       // Only the panels of the segment that some query sees are read.
@@ -235,20 +241,28 @@ struct Queries {
         softmaxes[query] = scores_to_weights(own_scores, maximum<int64_t>(visible_start(query) - start, 0),
                                              minimum(visible_end(query) - start, length), padded_length);
       }
-      // segment_y = weights V
-      multiply_by_cache<Type>(scores, kSegment, count, cache.values(kv_head, start), cache.positions * kPanel,
-                              padded_dim / kPanel, length, segment_y, padded_dim);
+      // segment_y = weights V. A ring may hold anything before the window, even NaN, which a weight of 0 would keep.
+      const int64_t unseen = maximum<int64_t>(visible_start(0) - start, 0);
+      multiply_by_cache<Type>(scores + unseen, kSegment, count, cache.values(kv_head, start + unseen),
+                              cache.rows * kPanel, padded_dim / kPanel, length - unseen, segment_y, padded_dim);
       for (int64_t query = 0; query < count; ++query) {
         on_segment(query, softmaxes[query], segment_y + query * padded_dim);
       }
     }
   }
 
-  // Divides a query's output by the sum of its weights, once all its segments are merged.
-  void normalize_output(int64_t query, PartialSoftmax merged) const {
+  // Divides a query's output by the sum of its weights, once all its segments are merged, and applies any gate.
+  NOINLINE void finish_output(int64_t query, PartialSoftmax merged) const {
     float* y = output(query);
+    if (op.extras.sinks) merged.weight_sum += exp(splat(op.extras.sinks[head(query)] - merged.max_score))[0];
     const float factor = cache.scale(kValues) / merged.weight_sum;
     for (int64_t i = 0; i < op.head_dim; ++i) y[i] *= factor;
+    if (!op.extras.gated) return;
+    const float* gate = op.qkv + (token(query) + 1) * projected_width(op) - (op.heads - head(query)) * op.head_dim;
+    for (int64_t i = 0; i < op.head_dim; i += kLanes) {
+      const int64_t left = op.head_dim - i;
+      store_partial(y + i, load_partial(y + i, left) / (1.f + exp(-load_partial(gate + i, left))), left);
+    }
   }
 };
 
@@ -260,7 +274,7 @@ void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_
   constexpr int64_t kAppendsPerTask = 2 * kPanel;
   const Attention& op = cache.op;
   const int64_t attending_tasks = ceil_div(queries_per_kv_head, kQueriesPerTask);
-  const int64_t appending_tasks = ceil_div(op.tokens, kAppendsPerTask);
+  const int64_t appending_tasks = op.extras.borrows ? 0 : ceil_div(op.tokens, kAppendsPerTask);
   parallel_for(op.kv_heads * appending_tasks, [&](int64_t task) {
     const int64_t first = task % appending_tasks * kAppendsPerTask;
     const int64_t end = minimum(op.tokens, first + kAppendsPerTask);
@@ -280,7 +294,7 @@ void attend_split_by_queries(const KvCache<Type>& cache, int64_t queries_per_kv_
       merge_segment(merged[query], queries.output(query), segment, segment_y, op.head_dim);
     };
     queries.attend(queries.first_segment(), queries.end_segment(), merge);
-    for (int64_t query = 0; query < queries.count; ++query) queries.normalize_output(query, merged[query]);
+    for (int64_t query = 0; query < queries.count; ++query) queries.finish_output(query, merged[query]);
   });
 }
 
@@ -303,7 +317,8 @@ void attend_split_by_segments(const KvCache<Type>& cache, int64_t queries_per_kv
     const int64_t kv_head = task / segments;
     const int64_t segment = first_segment + task % segments;
     // No other task reads the last segment. So this one can append the token itself, and no thread waits for that.
-    if (segment == first_segment + segments - 1) append_to_cache(op, cache, /*token=*/0, kv_head);
+    const bool is_last = segment == first_segment + segments - 1;
+    if (is_last && !op.extras.borrows) append_to_cache(op, cache, /*token=*/0, kv_head);
     const auto queries = queries_of(kv_head);
     queries.attend(segment, segment + 1, [&](int64_t query, PartialSoftmax softmax, const float* segment_y) {
       softmaxes[task * queries_per_kv_head + query] = softmax;
@@ -320,7 +335,7 @@ void attend_split_by_segments(const KvCache<Type>& cache, int64_t queries_per_kv
       merge_segment(merged, queries_of(kv_head).output(query), softmaxes[result], segment_ys + result * op.head_dim,
                     op.head_dim);
     }
-    queries_of(kv_head).normalize_output(query, merged);
+    queries_of(kv_head).finish_output(query, merged);
   });
 }
 
@@ -335,7 +350,28 @@ void attention_on_cache_of(const Attention& op) {
   }
 }
 
-void attention(const Attention& op) {
+// Returns the same call with its norms across all heads already applied, to a copy of its input. Each head would
+// otherwise have to read all the others.
+Attention after_wide_norms(const Attention& op) {
+  const int64_t width = projected_width(op);
+  const int64_t query_width = op.heads * op.head_dim;
+  float* const normalized = scratch_floats(Buffer::mixer, op.tokens * width);
+  parallel_for_items(op.tokens, width, [&](int64_t token) {
+    float* const q = normalized + token * width;
+    float* const k = q + query_width;
+    memcpy(q, op.qkv + token * width, width * sizeof(float));
+    if (op.q_norm) rms_norm_of_one(q, op.q_norm, op.eps, query_width, q);
+    if (op.k_norm) rms_norm_of_one(k, op.k_norm, op.eps, op.kv_heads * op.head_dim, k);
+  });
+  Attention rest = op;
+  rest.qkv = normalized;
+  rest.q_norm = nullptr;
+  rest.k_norm = nullptr;
+  return rest;
+}
+
+void attention(const Attention& given) {
+  const Attention op = given.extras.wide_norms ? after_wide_norms(given) : given;
   if (op.cache_type == Float::e4m3) return attention_on_cache_of<Float::e4m3>(op);
   if (op.cache_type == Float::f16) return attention_on_cache_of<Float::f16>(op);
   attention_on_cache_of<Float::f32>(op);

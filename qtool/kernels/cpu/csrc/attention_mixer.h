@@ -1,10 +1,11 @@
 // Attention as a branch's mixer. Its part of the table has, in this order:
 //
-//   the group of q, k and v
+//   the group of q, k, v and any gate
 //   heads, kv_heads, head_dim, window, and the first column of its rotary table
 //   the floats softcap and eps
-//   the cache's offset and type
+//   the cache's offset, type and rows
 //   the arrays q_norm, k_norm and kv_scales
+//   the flags gated, wide_norms, value_norm and borrows, the float growth, growth_length, and the array sinks
 //   out_proj
 #pragma once
 
@@ -29,9 +30,17 @@ class AttentionMixer : public Mixer {
     given.eps = table.read_float();
     cache_offset_ = table.read_number();
     given.cache_type = table.read_number();
+    given.cache_rows = table.read_number();
     given.q_norm = table.read_array();
     given.k_norm = table.read_array();
     given.kv_scales = table.read_array();
+    given.extras.gated = table.read_number();
+    given.extras.wide_norms = table.read_number();
+    given.extras.value_norm = table.read_number();
+    given.extras.borrows = table.read_number();
+    given.extras.growth = table.read_float();
+    given.extras.growth_length = table.read_number();
+    given.sinks = table.read_array();
     op_ = checked_attention(given);
     require(rope_offset_ >= 0 && rope_offset_ <= sizes.rope_width - op_.head_dim, "there is no such rotary table");
     TableReader::require_inside(cache_offset_, cache_bytes(op_), sizes.cache_bytes);

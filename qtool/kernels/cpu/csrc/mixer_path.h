@@ -2,12 +2,16 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
+#include "delta_net.h"
 
 namespace qtool {
 namespace {
 
 constexpr MixerKernels kMixerKernels = {
     .attention = attention,
+    .short_convolution = short_convolution,
+    .delta_net = delta_net,
 };
 
 }  // namespace

@@ -27,15 +27,24 @@ void rescale(const float* x, int64_t count, float scale, float softcap, float* y
   }
 }
 
-// y = x / sqrt(mean(x^2) + eps) * weight, for one token or one head.
-NOINLINE void rms_norm_of_one(const float* x, const float* weight, float eps, int64_t width, float* y) {
+INLINE float sum_of_squares(const float* x, int64_t width) {
   F32 squares = {};
   for (int64_t i = 0; i < width; i += kLanes) {
     const F32 values = load_partial(x + i, width - i);
     squares += values * values;
   }
-  const float inverse_rms = 1 / __builtin_sqrtf(sum_of_lanes(squares) / width + eps);
-  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * inverse_rms * weight[i];
+  return sum_of_lanes(squares);
+}
+
+// Returns 1 / sqrt(mean(x^2) + eps).
+INLINE float inverse_rms(const float* x, float eps, int64_t width) {
+  return 1 / __builtin_sqrtf(sum_of_squares(x, width) / width + eps);
+}
+
+// y = x / sqrt(mean(x^2) + eps) * weight, for one token or one head.
+NOINLINE void rms_norm_of_one(const float* x, const float* weight, float eps, int64_t width, float* y) {
+  const float factor = inverse_rms(x, eps, width);
+  for (int64_t i = 0; i < width; ++i) y[i] = x[i] * factor * weight[i];
 }
 
 void rms_norm(const float* x, const float* weight, float eps, int64_t tokens, int64_t width, float* y) {
