@@ -97,6 +97,10 @@ class ExportRequest:
     def ranks(self) -> int:
         return self.options["tensor_parallel"] or 1
 
+    @property
+    def is_one_file(self) -> bool:
+        return self.output_format(quantized=self.model_request.quantizes) in FILES
+
     def artifact_device(self, format: str) -> str:
         """Return the device that the output is compiled for, which is the CPU unless the user named one."""
         device = self.model_request.device

@@ -2,8 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,16 @@ class _ModelAndAdapter:
 class LazyModel:
     """A model on the Hub is at first a preview, with only its config and headers, until `fetch_weights`."""
 
-    def __init__(self, request: ModelRequest, *, dry_run: bool = False, text_only: bool = False) -> None:
+    def __init__(
+        self,
+        request: ModelRequest,
+        *,
+        dry_run: bool = False,
+        text_only: bool = False,
+        for_one_file: bool = False,
+    ) -> None:
+        """`for_one_file` says that the output is written from qtool's own decoder."""
+        self._for_one_file = for_one_file
         self.request = request
         self._text_only = text_only
         self._dry_run = dry_run
@@ -111,21 +121,23 @@ class LazyModel:
     def pretrained(self) -> "Pretrained":
         """The model as a whole checkpoint, to quantize or convert."""
         from qtool.formats import artifact
-        from qtool.models.opening import open_pretrained
+        from qtool.models.opening import open_for_running, open_pretrained
         from qtool.models.placement import choose_device, choose_dtype
 
         path = self.source.path
         if artifact.read(path):
             raise InputError(f"{path} is compiled already. Name the checkpoint that it was made from.")
         dtype = choose_dtype(self.request.dtype, choose_device(self.request.device))
-        model = open_pretrained(
+        opener: Callable[..., Pretrained] = partial(open_pretrained, dequantize=self.request.quantizes)
+        if self._for_one_file and not self.request.quantizes:  # This has no need of transformers' modules.
+            opener = open_for_running
+        model = opener(
             path,
             dtype,
             tokenizer=self.tokenizer_path,
             params=self.params_path,
             adapter=self.adapter_path,
             trust_remote_code=self.request.options["trust_remote_code"],
-            dequantize=self.request.quantizes,
             text_only=self._text_only,
         )
         model.private_files = self._named_inputs()

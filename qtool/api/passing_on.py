@@ -25,7 +25,7 @@ def _announce_file(model: NativeModel, format: str) -> None:
     """Warn of what a format leaves out that holds the language model alone."""
     if model.takes_images:
         log.warning(
-            "The %s format cannot hold this Gemma 3's vision tower, so the result takes text and no images.",
+            "The %s format cannot hold this model's towers, so the result takes text and no images.",
             format,
         )
     tensor_names.report_left_out([*model.surplus.drafts, *model.surplus.unused], "The checkpoint")

@@ -103,7 +103,7 @@ def _quantize(
             journal=journal,
             progress=request.model_request.progress,
         )
-    return open_output(folder, export_plan.input_model)
+    return open_output(folder, export_plan.contents.model)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Planning an export from a model's config and headers, which refuses all it can before the work starts."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,13 +15,14 @@ from qtool.export.delivery import Delivery
 from qtool.export.estimate import RunEstimate
 from qtool.export.exporter import Exporter, ExportSettings
 from qtool.export.exporters import CHECKPOINT, exporter_for
+from qtool.export.outer_constraints import outer_constraints
 from qtool.export.sizes import OutputDescription
 from qtool.formats.consumers import Consumer
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import FILES
 from qtool.hub import Source
-from qtool.models.families import FAMILIES
-from qtool.models.native import NativeModel, require_native, split_constraints
+from qtool.models.families import FAMILIES, VIEWED_FAMILIES, is_viewed
+from qtool.models.native import NativeModel, NoNativeViewError, native_view, require_native, split_constraints
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.calibration.selection import CalibrationSet
@@ -39,12 +41,12 @@ class ExportPlan:
     model stores both a head and an embedding, `Pretrained.confirm_tied` compares them.
     """
 
-    input_model: Pretrained
+    input_model: Pretrained  # This is what the job quantizes, or else what is converted.
     job: Job | None  # It is None where the model is only converted.
     exporter: Exporter
     settings: ExportSettings
     constraints: FormatConstraints  # These are the format's, narrowed to what its consumer runs.
-    contents: OutputDescription
+    contents: OutputDescription  # Its model may be the input's native view, whose names `constraints` use.
     consumer: Consumer | None  # It is None where only qtool runs the output.
     path: Path
 
@@ -62,27 +64,33 @@ def plan_export(
         quantized=request.model_request.quantizes or input_model.checkpoint.quantized
     )
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
-    input_model = _what_output_holds(request, input_model, exporter)
-    settings = _export_settings(request, input_model, exporter)
+    held = _what_output_holds(request, input_model, exporter)
+    if isinstance(input_model, NativeModel) and (request.is_temporary or not exporter.is_folder):
+        input_model = input_model.decoder_only()
+    settings = _export_settings(request, held, exporter)
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
         delivery = None
-        constraints = split_constraints(ANY, input_model, request.ranks)
+        constraints = split_constraints(ANY, held, request.ranks)
     else:
-        delivery = Delivery(input_model, exporter, settings, named=request.consumer)
+        delivery = Delivery(held, exporter, settings, named=request.consumer)
         constraints = delivery.constraints
 
     if request.model_request.quantizes or request.is_checkpoint:
-        job = _plan_job(request, input_model, model.source, constraints=constraints, calibration=calibration)
+        for_plan = constraints
+        if isinstance(held, NativeModel) and held.is_view:
+            for_plan = outer_constraints(constraints, held)
+        job = _plan_job(request, input_model, model.source, constraints=for_plan, calibration=calibration)
         label: str | None = job.plan.label
     else:
         if delivery:
             delivery.check_stored_experts()
-        _check_conversion(request, model, constraints)
+        _check_conversion(request, held, model.source, constraints=constraints)
+        input_model = held
         job = None
-        label = (input_model.checkpoint.manifest or Manifest()).label
+        label = (held.checkpoint.manifest or Manifest()).label
 
-    contents = OutputDescription.of(input_model, job, settings.max_seq_length)
+    contents = OutputDescription.of(held, job, settings.max_seq_length)
     return ExportPlan(
         input_model=input_model,
         job=job,
@@ -119,16 +127,30 @@ def warn_if_folder_has_file_suffix(export_plan: ExportPlan) -> None:
 
 
 def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Exporter) -> Pretrained:
-    """Return the model, or only its decoder if the output is one file or is only to be loaded."""
+    """Return the model, or only its native decoder if the output is one file or is only to be loaded."""
+    if request.is_temporary:
+        with suppress(NoNativeViewError):
+            model = native_view(model)
+        return model.decoder_only() if isinstance(model, NativeModel) else model
     if exporter.is_folder:
-        return model.decoder_only() if request.is_temporary and isinstance(model, NativeModel) else model
+        _check_can_be_split(model, request.ranks)
+        return model
     remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
     text_family = (model.checkpoint.config.get("text_config") or {}).get("model_type")
-    if text_family in FAMILIES:
+    if text_family in (*FAMILIES, *VIEWED_FAMILIES) and not is_viewed(model.checkpoint.config):
         text_only = f"{option('text_only', True)} for the {text_family} model within it"
         start = "Start from the float model and pass" if model.schemes else "Pass"
         remedy = f"{start} {text_only}, or write a folder."
     return require_native(model, f"The {exporter.name} format", remedy).decoder_only()
+
+
+def _check_can_be_split(model: Pretrained, ranks: int) -> None:
+    if ranks > 1 and not isinstance(model, NativeModel):
+        raise InputError(
+            f"qtool does not know how a server splits this {model.outline.family} model, so it cannot fit a "
+            f"folder to {ranks} ranks. Leave out {option('tensor_parallel')} here, and give the number of "
+            "ranks to the server."
+        )
 
 
 def _export_settings(request: ExportRequest, input_model: Pretrained, exporter: Exporter) -> ExportSettings:
@@ -178,9 +200,10 @@ def _plan_job(
     )
 
 
-def _check_conversion(request: ExportRequest, model: LazyModel, constraints: FormatConstraints) -> None:
+def _check_conversion(
+    request: ExportRequest, input_model: Pretrained, location: Source, *, constraints: FormatConstraints
+) -> None:
     """Refuse a model that does not suit the format as it is, or a limit that nothing can be held against."""
-    input_model = model.pretrained
     input_model.check_within(constraints)
     _ = input_model.tokenizer  # An output without a working tokenizer would be of no use.
     if (
@@ -189,6 +212,6 @@ def _check_conversion(request: ExportRequest, model: LazyModel, constraints: For
         and known_kl(input_model) is None
     ):
         raise InputError(
-            f"{model.source.name} is quantized already and records no KL, so {option('max_kl')} has nothing "
+            f"{location.name} is quantized already and records no KL, so {option('max_kl')} has nothing "
             "to judge. Leave it out, and measure the model with 'qtool eval --reference'."
         )

@@ -47,7 +47,7 @@ def check_preview(preview: Preview) -> None:
     from qtool.checkpoint.adapter import Adapter
     from qtool.checkpoint.adapter.settings import AdapterSettings
     from qtool.models.families import OwnCodeError
-    from qtool.models.opening import open_pretrained
+    from qtool.models.opening import open_for_running
 
     with suppress(OwnCodeError):
         has_headers = _describe_pickles(preview)
@@ -56,7 +56,7 @@ def check_preview(preview: Preview) -> None:
         elif _is_adapter(preview):
             AdapterSettings(preview.path)
         elif has_headers:
-            open_pretrained(preview.path)
+            open_for_running(preview.path)
 
 
 def _is_adapter(preview: Preview) -> bool:

@@ -78,5 +78,10 @@ def _run(request: ExportRequest) -> Written | Planned:
     # This imports torch, so it comes only after the request's words have been checked.
     from qtool.api.pipeline import run_export
 
-    model = LazyModel(request.model_request, dry_run=request.dry_run, text_only=request.options["text_only"])
+    model = LazyModel(
+        request.model_request,
+        dry_run=request.dry_run,
+        text_only=request.options["text_only"],
+        for_one_file=request.is_one_file,
+    )
     return run_export(request, model)

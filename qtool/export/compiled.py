@@ -1,6 +1,8 @@
 """The exporters of compiled files. The constants were measured on x86, with GCC 12 and torch 2.13."""
 
+import math
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -17,10 +19,12 @@ from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels.cpu import cpu_kernel
 from qtool.models.config import EMBEDDING
-from qtool.models.native import require_native
+from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
 from qtool.numerics.weight import Weight
+from qtool.spec import Scheme
+from qtool.spec.constraints import FormatConstraints, Shape, in_order
 from qtool.system.output import check_space
 from qtool.system.progress import Progress, timed
 
@@ -42,9 +46,20 @@ class Compiled(Exporter):
     def format(self) -> artifact.Format:
         return cast(artifact.Format, self.name)
 
+    def constraints_for(self, model: NativeModel) -> FormatConstraints:
+        """One call of a kernel runs all of a block's experts, so it cannot permute each one's input."""
+        in_experts = {linear for experts in model.outline.experts for linear in experts.linears}
+
+        def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
+            if module in in_experts and (lacking := in_order(scheme)):
+                return f"experts with {lacking}"
+            return self.constraints.lacks(module, scheme, shape)
+
+        return replace(self.constraints, lacks=lacks)
+
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
-        if len(weight.shape) == 1:
-            return _FLOAT32_BYTES * weight.shape[0]
+        if len(weight.shape) != 2:
+            return _FLOAT32_BYTES * math.prod(weight.shape)
         return sum(t.nbytes for t in vars(cpu_kernel.pack(weight)).values() if isinstance(t, Tensor))
 
     def size(self, contents: OutputDescription) -> int:
@@ -138,12 +153,15 @@ class Pte(Compiled):
 
 
 def _rope_bytes(contents: OutputDescription) -> int:
-    """Return the bytes of the rotary tables. Some models have a second base, and LongRoPE doubles them."""
+    """Return the bytes of the rotary tables. Some models have a second one, and LongRoPE doubles them."""
     config = contents.native_model.config
-    tables = 2 if any(config.rope_choices) else 1
+    ropes = [config.rope]
+    if config.second_rope and any(config.rope_choices):
+        ropes.append(config.second_rope)
+    width = sum(rope.head_dim or config.head_dim for rope in ropes)
     if long_rope_after(config, contents.length):
-        tables *= 2
-    return _FLOAT32_BYTES * contents.length * config.head_dim * tables
+        width *= 2
+    return _FLOAT32_BYTES * contents.length * width
 
 
 def _cache_bytes(contents: OutputDescription) -> int:

@@ -15,12 +15,22 @@ from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.loader_modules import private_experts
-from qtool.models.native import NativeModel, split_constraints
+from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
+from qtool.models.structure import all_branches
 from qtool.spec.constraints import FormatConstraints
 from qtool.spec.grids import FLOAT8
 
 log = logging.getLogger(__name__)
+
+
+def _stacked_experts(model: NativeModel) -> list[list[str]]:
+    """Return the linears that a file stacks: the gates and ups of a block's experts, and then their downs."""
+    return [
+        [module for group in same_of_each for module in group.rows_by_module]
+        for branch in all_branches(model.config)
+        for same_of_each in zip(*branch.mixer.expert_groups, strict=True)
+    ]
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,13 @@ class Delivery:
             for reader, constraints in zip(self._readers, one_of, strict=True)
             if reader.converts_experts and self.model.outline.experts
         ]
-        kind = "linear of experts that stay fused for every consumer"
+        float_only = dict(self._format_constraints.float_only)
+        if self.exporter.name in CODECS:
+            float_only |= dict.fromkeys(private, "linear of experts that stay fused for every consumer")
         return replace(
             self._format_constraints,
             example=example,
-            float_only=dict.fromkeys(private, kind) if self.exporter.name in CODECS else {},
+            float_only=float_only,
             one_of=one_of,
             also_suit=also_suit,
             sizing=sizing,
@@ -67,7 +79,8 @@ class Delivery:
 
     def check_stored_experts(self) -> None:
         """Refuse a checkpoint whose experts are quantized, if the output can hold them only as floats."""
-        if self.constraints.float_only.keys().isdisjoint(self.model.schemes):
+        in_experts = {linear for each in self.model.outline.experts for linear in each.linears}
+        if in_experts.isdisjoint(self.constraints.float_only.keys() & self.model.schemes.keys()):
             return
         experts = f"the experts of a {self.model.outline.family} model"
         if self.named:
@@ -135,7 +148,11 @@ class Delivery:
 
     @cached_property
     def _format_constraints(self) -> FormatConstraints:
-        return split_constraints(self.exporter.constraints, self.model, self.settings.ranks)
+        if self.exporter.is_folder:
+            return split_constraints(self.exporter.constraints, self.model, self.settings.ranks)
+        model = require_native(self.model, "One file")
+        constraints = self.exporter.constraints_for(model)
+        return replace(constraints, fused=[*constraints.fused, *_stacked_experts(model)])
 
     @cached_property
     def _served(self) -> dict[str, ServedModel]:

@@ -13,6 +13,7 @@ from qtool.errors import UnavailableError, option
 from qtool.export.exporter import ExportCost, Exporter, ExportSettings
 from qtool.export.fidelity import measure
 from qtool.export.sizes import OutputDescription
+from qtool.models.native import NativeModel
 from qtool.quantize.calibration.activation_store import free_bytes
 from qtool.quantize.job import Job
 from qtool.quantize.memory_settings import MemorySettings
@@ -67,7 +68,8 @@ def estimate(
     export_cost = exporter.estimate(contents, settings, size)
     seconds = export_cost.seconds
     if settings.verify:
-        measuring_memory = measure.memory_needed(outline, contents.schemes)
+        on_transformers = not isinstance(job.model if job else contents.model, NativeModel)
+        measuring_memory = measure.memory_needed(outline, contents.schemes, on_transformers=on_transformers)
         export_cost = replace(export_cost, host=max(export_cost.host, measuring_memory))
         seconds += measure.seconds_needed(outline, gpu or settings.device)
 

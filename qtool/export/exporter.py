@@ -9,6 +9,7 @@ import torch
 
 from qtool.export.sizes import OutputDescription
 from qtool.formats.manifest import Manifest
+from qtool.models.native import NativeModel
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -56,6 +57,10 @@ class Exporter(ABC):
     constraints: FormatConstraints = ANY
     is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
     is_folder = False
+
+    def constraints_for(self, model: NativeModel) -> FormatConstraints:
+        """Return what a file can hold of this very model, under the names of its modules."""
+        return self.constraints
 
     @abstractmethod
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:

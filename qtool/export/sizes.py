@@ -25,7 +25,7 @@ _ZIPPED_BYTES_PER_LAYER = 25  # A linear's record takes about this much of a com
 class OutputDescription:
     """What is to be written."""
 
-    model: Pretrained  # Where there is a job, this is the float model that the output is made from.
+    model: Pretrained  # Where there is a job, this is the float model. For one file, it is a `NativeModel`.
     schemes: Mapping[str, Scheme]
     tied: bool
     scale_dtype: torch.dtype
@@ -37,6 +37,8 @@ class OutputDescription:
         if job is None:
             return cls(model, model.schemes, model.outline.tied, dtype, length)
         schemes = {module: recipe.scheme for module, recipe in job.plan.recipes.items()}
+        if isinstance(model, NativeModel) and model.is_view:
+            schemes = model.schemes_from(schemes)
         return cls(model, schemes, job.shares_head(), job.scale_dtype, length)
 
     @property

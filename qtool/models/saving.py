@@ -197,7 +197,8 @@ class FolderWriter:
         settings = self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
         if not private_experts(self.model.outline).isdisjoint(quantized):
             settings["quant_method"] = PRIVATE_METHOD  # A server might otherwise pass over those experts.
-        if patterns and settings["quant_method"] != PRIVATE_METHOD:
+        is_for_others = settings["quant_method"] != PRIVATE_METHOD and not self.model.address.decoder_only
+        if patterns and is_for_others:
             settings |= self._loading_settings(quantized)
         return settings
 

@@ -16,7 +16,7 @@ from qtool.errors import InputError, option
 from qtool.formats.manifest import Manifest
 from qtool.hub import Source
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.native import NativeModel, require_native
+from qtool.models.native import NativeModel
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
 from qtool.quantize.auto.budget import make_budget
@@ -182,8 +182,11 @@ def plan_job(
         model.check_can_be_quantized()
     plan = plan_outline(spec, model.outline, options.constraints)
     _check_stacked_modules(model, plan)
-    if plan.fp8_cache:
-        require_native(model, "'kv_cache'", "Leave it out of the spec.")
+    if plan.fp8_cache and not isinstance(model, NativeModel):
+        raise InputError(
+            f"This {model.outline.family} model is calibrated on transformers' modules, where qtool cannot "
+            "measure the keys and values that 'kv_cache' needs. Leave 'kv_cache' out of the spec."
+        )
     if plan.automatic:
         # This refuses a budget that cannot be met.
         make_budget(model, spec, options.constraints, tied=model.outline.tied)

@@ -10,7 +10,7 @@ from qtool.formats import artifact
 from qtool.kernels import reference
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel, split_constraints
-from qtool.models.opening import open_pretrained
+from qtool.models.opening import open_for_running
 from qtool.models.placement import choose_device, choose_dtype
 from qtool.models.standard import first_nonstandard
 from qtool.runtime.runners.aoti import CompiledRunner
@@ -38,7 +38,7 @@ class CheckpointModel:
         trust_remote_code: bool = False,
     ) -> None:
         self.device = choose_device(device)
-        self.pretrained = open_pretrained(
+        self.pretrained = open_for_running(
             path,
             dtype=choose_dtype(dtype, self.device),
             tokenizer=tokenizer,

@@ -85,7 +85,7 @@ class FormatConstraints:
         if not self.holds(module):
             return None
         if module in self.float_only:
-            return "quantized weights that it needs as floats"
+            return f"a quantized {self.float_only[module]}"
         if self.grids is not None and scheme.type not in self.grids:
             return scheme.grid_title
         return self.lacks(module, scheme, shape)

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from qtool.export.fidelity import held_out
 from qtool.export.fidelity.measured_pass import HEAD_PRODUCTS_AT_ONCE, MeasuredPass
 from qtool.export.fidelity.native_pass import NativePass
 from qtool.export.fidelity.rounding import InputRounding
-from qtool.models.families import FAMILIES
 from qtool.models.native import NativeModel
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
@@ -104,18 +104,24 @@ def measure(
     device: torch.device,
     progress: Progress,
 ) -> Measurement:
-    """Run the held-out text through `model`, with `rounding` on its inputs, and through its original."""
+    """Run the held-out text through `model`, with `rounding` on its inputs, and through its original.
+
+    If `model` is a native view, its original may be on transformers' modules. The KL then also shows any way
+    in which qtool's decoder strays from those.
+    """
     sequences = held_out.sequences(model)
-    output = _pass_of(model, sequences, device=device, rounding=rounding)
+    whole_rows = original is not None and not isinstance(original, NativeModel)
+    pass_of = partial(_pass_of, sequences=sequences, device=device, whole_rows=whole_rows)
+    output = pass_of(model, rounding=rounding)
     passes = {"output": output}
     pairs = {}  # Each KL is between a pass that is the reference and one that is judged.
     if original:
         # Its weights are not narrowed to the output's dtype, so that what this loses is measured too.
         exact = original.at_dtype(torch.float32)
-        passes["original"] = _pass_of(exact, sequences, device=device, rounding=None)
+        passes["original"] = pass_of(exact, rounding=None)
         pairs["whole"] = ("original", "output")
     if rounding:
-        passes["unrounded"] = _pass_of(model, sequences, device=device, rounding=None)
+        passes["unrounded"] = pass_of(model, rounding=None)
         pairs["rounding"] = ("unrounded", "output")
     if original and rounding:
         pairs["weights"] = ("original", "unrounded")
@@ -148,10 +154,15 @@ def measure(
 
 
 def _pass_of(
-    model: Pretrained, sequences: Sequence[list[int]], *, device: torch.device, rounding: InputRounding | None
+    model: Pretrained,
+    sequences: Sequence[list[int]],
+    *,
+    device: torch.device,
+    rounding: InputRounding | None,
+    whole_rows: bool,
 ) -> MeasuredPass:
     if isinstance(model, NativeModel):
-        return NativePass(model, sequences, device=device, rounding=rounding)
+        return NativePass(model, sequences, device=device, rounding=rounding, whole_rows=whole_rows)
     # These modules import transformers, which qtool's own families do without.
     from qtool.export.fidelity.transformers_pass import TransformersPass
     from qtool.models.transformers.model import TransformersModel
@@ -160,7 +171,7 @@ def _pass_of(
     return TransformersPass(model, sequences, device=device, rounding=rounding)
 
 
-def memory_needed(outline: Outline, schemes: Mapping[str, Scheme]) -> int:
+def memory_needed(outline: Outline, schemes: Mapping[str, Scheme], *, on_transformers: bool) -> int:
     """Estimate the peak bytes. A quantized matrix is unpacked whole, and a float one is read in chunks."""
     shapes = outline.matrix_shapes
     # Unpacking takes two bytes a weight, and a chunk of floats about ten, with its float32 copies.
@@ -168,7 +179,7 @@ def memory_needed(outline: Outline, schemes: Mapping[str, Scheme]) -> int:
     chunks = 10 * min(max(map(math.prod, shapes.values())), 1 << 24)
     widest_input = max(group.width for group in outline.groups)
     activations = 4 * _MOST_TOKENS * (3 * widest_input + 6 * outline.hidden)
-    if outline.family in FAMILIES:
+    if not on_transformers:
         return unpacked + chunks + activations
     passes = 3 if any(scheme.activations for scheme in schemes.values()) else 2
     head_products = 4 * passes * min(_MOST_TOKENS * outline.vocab_size, HEAD_PRODUCTS_AT_ONCE)

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from qtool.export.fidelity.rounding import InputRounding
-from qtool.models.config import EMBEDDING
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import QuantizedWeight, Weight, dense
 
 HEAD_PRODUCTS_AT_ONCE = 1 << 25
-"""A pass on transformers' modules holds so many of the head's outputs. It reads the head for each lot."""
+"""`head_rows` holds so many of the head's outputs. It reads the head for each lot."""
 
 _ROWS_AT_ONCE = 512
+_LOGITS_AT_ONCE = 1 << 22
 
 
 class LogitsPart(NamedTuple):
@@ -63,6 +65,21 @@ class MeasuredPass(ABC):
             out[..., start : start + part.shape[-1]] = part
             start += part.shape[-1]
         return out
+
+    def head_rows(
+        self, model: Pretrained, inputs: Tensor, read_head: Callable[[], Iterable[Weight]]
+    ) -> Iterator[LogitsPart]:
+        """Yield the head's products for a few tokens at a time, each time for the whole vocabulary."""
+        vocab_size = model.outline.vocab_size
+        runs = inputs.split(max(1, HEAD_PRODUCTS_AT_ONCE // vocab_size))
+        products = torch.empty(len(runs[0]), vocab_size, device=self.device)
+        unpacked = list(read_head()) if HEAD in model.schemes else None
+        first_token = 0
+        for run in runs:
+            of_run = self.multiply(HEAD, run, unpacked or read_head(), out=products[: len(run)])
+            for part in self.watch(HEAD, of_run).split(max(1, _LOGITS_AT_ONCE // vocab_size)):
+                yield LogitsPart(first_token, part)
+                first_token += len(part)
 
     def watch(self, module: str, activations: Tensor) -> Tensor:
         peak = float(torch.linalg.vector_norm(activations, torch.inf)) if activations.numel() else 0.0

@@ -6,13 +6,14 @@ stopped at the head, since the logits of all the tokens would take gigabytes.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qtool.export.fidelity.measured_pass import HEAD_PRODUCTS_AT_ONCE, LogitsPart, MeasuredPass
+from qtool.export.fidelity.measured_pass import LogitsPart, MeasuredPass
 from qtool.export.fidelity.rounding import InputRounding
 from qtool.models.config import HEAD
 from qtool.models.transformers import building
@@ -25,7 +26,6 @@ from qtool.system import memory
 
 _CPU = torch.device("cpu")
 _HEAD_WEIGHT = f"{HEAD}.weight"
-_LOGITS_AT_ONCE = 1 << 22
 
 
 class TransformersPass(MeasuredPass):
@@ -60,12 +60,10 @@ class TransformersPass(MeasuredPass):
         if self._whole_logits is not None:
             yield LogitsPart(0, self._whole_logits)
             return
-        tokens_at_once = max(1, _LOGITS_AT_ONCE // self.model.outline.vocab_size)
-        first_token = 0
-        for products in self._head_products():
-            for part in products.split(tokens_at_once):
-                yield LogitsPart(first_token, self._logits_from(part))
-                first_token += len(part)
+        assert self._head_inputs is not None
+        read_head = partial(StoredWeights(self.model, self.device).chunks, _HEAD_WEIGHT)
+        for first_token, products in self.head_rows(self.model, self._head_inputs, read_head):
+            yield LogitsPart(first_token, self._logits_from(products))
 
     def without_padding(self, activations: Tensor) -> Tensor:
         """Return the text's rows of a tensor that has a row for each token. Any other is returned whole."""
@@ -74,18 +72,6 @@ class TransformersPass(MeasuredPass):
         if activations.shape[:-1] == (self.is_text.numel(),):
             return activations[self.is_text.flatten()]
         return activations
-
-    def _head_products(self) -> Iterator[Tensor]:
-        """Yield the head's product for one run of tokens after another, each in the same memory."""
-        assert self._head_inputs is not None
-        vocab_size = self.model.outline.vocab_size
-        runs = self._head_inputs.split(max(1, HEAD_PRODUCTS_AT_ONCE // vocab_size))
-        products = torch.empty(len(runs[0]), vocab_size, device=self.device)
-        weights = StoredWeights(self.model, self.device)
-        unpacked = list(weights.chunks(_HEAD_WEIGHT)) if HEAD in self.model.schemes else None
-        for inputs in runs:
-            chunks = unpacked or weights.chunks(_HEAD_WEIGHT)
-            yield self.watch(HEAD, self.multiply(HEAD, inputs, chunks, out=products[: len(inputs)]))
 
     def _logits_from(self, products: Tensor) -> Tensor:
         """Have the model's own code add its bias to the head's products, and scale or cap them."""

@@ -105,7 +105,7 @@ def _load_part(
 ) -> tuple[BranchList, Backend]:
     """Load this rank's part of the branches."""
     part = model.part(process_group.rank, process_group.size)
-    backend = backend_for(part, process_group.select_device(device))
+    backend = backend_for(part, process_group.select_device(device), rings=False)
     weights = part.checkpoint.mapped(_with_whole_groups)
     ropes = RopeTables(part.config, capacity, backend.device)
     branches = BranchList()
