@@ -17,7 +17,7 @@ from qtool.models.op_forms import feature_forms, usual_attention_form
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.packed_table import pack_table
 from qtool.models.rope import RopeTables, long_rope_after
-from qtool.models.standard import first_nonstandard
+from qtool.models.standard import Target, first_unsupported
 from qtool.models.step import LAST_ROW, Span, Step
 from qtool.models.structure import all_branches, stream_norm
 from qtool.system import memory
@@ -94,7 +94,7 @@ class Decoder(nn.Module):
 
         if not fuse_branches or not self.backend.on_cpu_kernels:
             return BranchList(read())
-        if unknown := first_nonstandard(self.config):
+        if unknown := first_unsupported(self.config, Target.FUSED_CPU_DECODER):
             outcome = "Running one op at a time, which is slower."
             self.backend.fall_back(outcome, f"The fused CPU decoder does not support {unknown}.")
             return BranchList(read())

@@ -95,8 +95,9 @@ def kernel_units(machine: str) -> list[Unit]:
     return [*units, _unit("dispatch"), _unit("scratch"), _unit("thread_pool")]
 
 
-_OP_UNITS = [_unit(name) for name in ("ops", "mixer_ops", "artifact_ops", "branch_table", "branches")]
-_COMMON_UNITS = [*kernel_units(platform.machine()), *_OP_UNITS]
+_OP_UNITS = [_unit(name) for name in ("ops", "experts_ops", "mixer_ops", "artifact_ops")]
+_DECODER_UNITS = [_unit(name) for name in ("branch_table", "branches", "projection", "routing")]
+_COMMON_UNITS = [*kernel_units(platform.machine()), *_OP_UNITS, *_DECODER_UNITS]
 _LIBRARY_UNITS = [_unit("eager")]
 _ARTIFACT_UNITS = [_unit("attached_memory"), _unit("loading")]
 _UNITS = [*_LIBRARY_UNITS, *_COMMON_UNITS, *_ARTIFACT_UNITS]

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.kernels import reference
-from qtool.kernels.cpu import arena, mixer_ops, native
+from qtool.kernels.cpu import arena, experts_ops, mixer_ops, native
 from qtool.kernels.cpu.mixer_ops import PANEL
-from qtool.kernels.interface import GatedActivation, Packed, uses_gelu
+from qtool.kernels.interface import GatedActivation, Packed, PackedExperts, Routes, uses_gelu
 from qtool.kernels.sizes import round_up
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.weight import QuantizedWeight, Weight
@@ -20,7 +20,7 @@ from qtool.spec.grids import FLOAT8, INTEGER
 NAME = "cpu"
 GRIDS = (INTEGER, FLOAT8)
 REGIMES = (1, 8)  # One token and several take different code, so the self-test tries both.
-FEATURES = mixer_ops.FEATURES
+FEATURES = experts_ops.FEATURES | mixer_ops.FEATURES
 
 # csrc/ has the same numbers.
 PACK_COLUMNS = 8  # A group of integer codes is padded to a multiple of this.
@@ -87,7 +87,7 @@ class WeightFormat(NamedTuple):
     rows: int
 
 
-def format_of(w: Packed) -> WeightFormat:
+def format_of(w: Packed | PackedExperts) -> WeightFormat:
     if w.scheme is None:
         return WeightFormat(rounding=0, bits=0, rows=w.rows)
     bits = 0 if w.scheme.type == FLOAT8 else round_up(w.bits, 4)
@@ -101,6 +101,11 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     return native.packed_linear(
         x.contiguous(), w.data, w.scales, w.zeros, bias, residual, w.input_scale, rounding, bits, rows
     )
+
+
+def matmul_experts(x: Tensor, w: PackedExperts, bias: Tensor | None, routes: Routes) -> Tensor:
+    weights = (w.data, w.scales, w.zeros, bias, w.input_scale)
+    return native.packed_experts(x.contiguous(), routes.ids.long(), *weights, w.count, *format_of(w))
 
 
 def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
@@ -138,6 +143,10 @@ new_delta_net_state = mixer_ops.new_delta_net_state
 short_convolution = mixer_ops.short_convolution
 rescale = native.rescale
 rms_norm = native.rms_norm
+
+clamped_swiglu = experts_ops.clamped_swiglu
+combine = experts_ops.combine
+route = experts_ops.route
 
 # Torch's own ops serve for these. They run only where the branches are not fused.
 add = reference.add

@@ -33,10 +33,35 @@ rescale = define("rescale", "Tensor x, float scale, float softcap", lambda call:
 branches = define(
     "branches",
     "Tensor x, Tensor positions, Tensor? sequence_starts, Tensor? slots, Tensor? long_rope, "
-    "Tensor? output_tokens, Tensor rope, Tensor table, Tensor weights, Tensor cache",
+    "Tensor? output_tokens, Tensor rope, Tensor table, Tensor weights, Tensor cache, "
+    "Tensor? block_inputs=None",
     lambda call: (
         call.x.shape if call.output_tokens is None else (call.output_tokens.shape[0], call.x.shape[1])
     ),
+)
+
+# csrc/experts_ops.cpp implements these.
+route = define(
+    "route",
+    "Tensor logits, Tensor? choice_bias, int top_k, int sigmoid, int normalize, int groups, int top_groups, "
+    "float scale",
+    lambda call: (call.logits.shape[0], 2 * call.top_k),
+)
+packed_experts = define(
+    "packed_experts",
+    "Tensor x, Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? input_scale, "
+    "int experts, int rounding, int bits, int rows",
+    lambda call: (call.ids.numel(), call.rows),
+)
+combine = define(
+    "combine",
+    "Tensor y, Tensor ids, Tensor gates, Tensor? shared, Tensor? shared_gate",
+    lambda call: (call.ids.shape[0], call.y.shape[1]),
+)
+clamped_swiglu = define(
+    "clamped_swiglu",
+    "Tensor x, float alpha, float limit",
+    lambda call: (call.x.shape[0], call.x.shape[1] // 2),
 )
 
 

@@ -15,27 +15,37 @@ from torch import Tensor
 # `torch.library.custom_op` would do the same, at the cost of importing torch's compiler at every start.
 _library = torch.library.Library("qtool", "DEF")
 
-# This gives the shape of an op's float32 result, from an object that has each argument as an attribute.
+# Each of these takes an object that has each of an op's arguments as an attribute. The first gives the shape
+# of a float32 result, and the second an empty result of any kind.
 ResultShape = Callable[[Any], tuple[int, ...]]
-_result_shapes: dict[Any, ResultShape] = {}
+Fake = Callable[[Any], Tensor]
+
+_fakes: dict[Any, Fake] = {}
 
 
-def define(name: str, arguments: str, result_shape: ResultShape) -> Any:
+def define(
+    name: str, arguments: str, result_shape: ResultShape | None = None, *, fake: Fake | None = None
+) -> Any:
+    """An op has either a `result_shape` or a `fake`."""
     _library.define(f"{name}({arguments}) -> Tensor")
     op = getattr(torch.ops.qtool, name).default
-    _result_shapes[op] = result_shape
+    _fakes[op] = fake or functools.partial(_empty_floats, result_shape)
     return op
 
 
 def defined_ops() -> list[Any]:
-    return list(_result_shapes)
+    return list(_fakes)
+
+
+def _empty_floats(result_shape: Any, call: Any) -> Tensor:
+    first_argument = next(iter(vars(call).values()))
+    return first_argument.new_empty(result_shape(call), dtype=torch.float32)
 
 
 def _fake_result(op: Any, *arguments: Any) -> Tensor:
     """Return an empty result. torch passes the arguments in order, less those that keep their defaults."""
     names = [argument.name for argument in op._schema.arguments]
-    call = SimpleNamespace(**dict(zip(names, arguments, strict=False)))
-    return arguments[0].new_empty(_result_shapes[op](call), dtype=torch.float32)
+    return _fakes[op](SimpleNamespace(**dict(zip(names, arguments, strict=False))))
 
 
 @functools.cache

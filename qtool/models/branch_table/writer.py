@@ -5,7 +5,9 @@ import struct
 from torch import Tensor, nn
 
 from qtool.kernels.cpu import arena, cpu_kernel
+from qtool.models.cache import StateBytes
 from qtool.models.layers import LoadedNorm
+from qtool.models.packed_experts import StackedExperts
 from qtool.models.packed_linear import PackedLinear
 from qtool.models.rope import RopeTables
 
@@ -29,6 +31,7 @@ class TableWriter:
         self.numbers: list[int] = []
         self.weights = arena.Arena()
         self.cache_bytes = 0
+        self.overwritten: list[StateBytes] = []
         # A branch leaves here where its state lies, if a later branch reads that state too.
         self.shared_states: dict[object, tuple[int, ...]] = {}
         self._rope_widths = [table.shape[1] for table in ropes.short]
@@ -41,6 +44,18 @@ class TableWriter:
         """Set aside some bytes of each sequence's cache, and return their offset."""
         offset = self.cache_bytes
         self.cache_bytes += arena.aligned(size)
+        return offset
+
+    def reserve_recurrent(self, size: int) -> int:
+        """Reserve a state that sums up the past."""
+        offset = self.reserve_state(size)
+        self.overwritten.append(StateBytes(offset, size))
+        return offset
+
+    def reserve_ring(self, size: int, *, window: int, positions: int) -> int:
+        """Reserve a KV cache that has fewer positions than a sequence may have."""
+        offset = self.reserve_state(size)
+        self.overwritten.append(StateBytes(offset, size, window=window, positions=positions))
         return offset
 
     def add_numbers(self, *numbers: int) -> None:
@@ -62,13 +77,10 @@ class TableWriter:
     def add_projection(self, linear: nn.Module) -> None:
         """Append the product of an input group that has one linear."""
         assert isinstance(linear, PackedLinear)
-        if linear.kernel is not cpu_kernel:
-            raise OtherKernelError
-        packed = linear.packed
-        arrays = (packed.data, packed.scales, packed.zeros, linear.bias, packed.input_scale, linear.order)
-        for array in arrays:
-            self.add_array(array)
-        self.add_numbers(*cpu_kernel.format_of(packed))
+        self._add_linear(linear, order=linear.order)
+
+    def add_stacked_linear(self, experts: StackedExperts) -> None:
+        self._add_linear(experts, order=None)
 
     def add_group(self, product: nn.Module) -> None:
         """Append the product of an input group, which has a part for each run of linears of one scheme."""
@@ -76,3 +88,11 @@ class TableWriter:
         self.add_numbers(len(parts))
         for part in parts:
             self.add_projection(part)
+
+    def _add_linear(self, linear: PackedLinear | StackedExperts, order: Tensor | None) -> None:
+        if linear.kernel is not cpu_kernel:
+            raise OtherKernelError
+        packed = linear.packed
+        for array in (packed.data, packed.scales, packed.zeros, linear.bias, packed.input_scale, order):
+            self.add_array(array)
+        self.add_numbers(*cpu_kernel.format_of(packed))

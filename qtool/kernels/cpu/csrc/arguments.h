@@ -1,5 +1,5 @@
 // Turns an op's arguments into the structures of kernels.h. The kernels trust their pointers, so shapes and indices are
-// checked here and in the ops, before anything is written. Only a column order is not: branches.cpp bounds it.
+// checked here and in the ops, before anything is written. Only a column order is not: projection.cpp bounds it.
 #pragma once
 
 #include "attached_memory.h"
@@ -56,6 +56,21 @@ inline Linear checked_linear(const WeightArguments& weight, Array bias, Array in
       .bias = bias.optional_floats(matrix.rows),
       .rounding = static_cast<Rounding>(rounding),
       .input_scale = input_scale.optional_floats(1),
+  };
+}
+
+// Each array holds the tensors of all the experts, end to end.
+inline StackedLinear checked_stacked_linear(int64_t experts, WeightArguments weight, Array bias, Array input_scale,
+                                            int64_t rounding) {
+  for (Array* array : {&weight.data, &weight.scales, &weight.zeros, &bias, &input_scale}) {
+    require(experts > 0 && array->size_in_bytes % experts == 0, "a tensor does not hold all the experts");
+    array->size_in_bytes /= experts;
+  }
+  return {
+      .first = checked_linear(weight, bias, input_scale, rounding),
+      .data_stride = weight.data.size_in_bytes,
+      .scales_stride = weight.scales.size_in_bytes,
+      .zeros_stride = weight.zeros.size_in_bytes,
   };
 }
 

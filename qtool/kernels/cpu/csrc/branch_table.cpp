@@ -1,5 +1,7 @@
 #include "branch_table.h"
 
+#include "block_input_mixer.h"
+#include "experts_mixer.h"
 #include "gated_mlp_mixer.h"
 #include "sequence_mixers.h"
 
@@ -7,7 +9,7 @@ namespace qtool {
 namespace {
 
 // models/branch_table/branches.py numbers these in the same order.
-enum class MixerKind : int64_t { sequence, gated_mlp };
+enum class MixerKind : int64_t { sequence, gated_mlp, experts, block_input };
 
 std::unique_ptr<const Mixer> read_mixer(MixerKind kind, TableReader& table, const DecoderSizes& sizes) {
   switch (kind) {
@@ -15,6 +17,10 @@ std::unique_ptr<const Mixer> read_mixer(MixerKind kind, TableReader& table, cons
       return read_sequence_mixer(table, sizes);
     case MixerKind::gated_mlp:
       return std::make_unique<GatedMlpMixer>(table, sizes);
+    case MixerKind::experts:
+      return std::make_unique<ExpertsMixer>(table, sizes);
+    case MixerKind::block_input:
+      return std::make_unique<BlockInputMixer>(table, sizes);
   }
   throw std::invalid_argument("qtool: a branch has no mixer that the kernels know");
 }
@@ -25,6 +31,7 @@ Branch read_branch(TableReader& table, const DecoderSizes& sizes) {
       .norm = table.read_norm(sizes.width),
       .post_norm = table.read_norm(sizes.width),
       .residual_scale = table.read_float(),
+      .stream_scale = table.read_float(),
       .mixer = read_mixer(kind, table, sizes),
   };
 }

@@ -1,7 +1,7 @@
 // Reads the table of int64 in which models/branch_table/ describes a decoder's branches:
 //
 //   table   the bytes of one sequence's cache, and then each branch
-//   branch  the mixer's kind, the norm, the post_norm, the residual scale as a float, and then the mixer
+//   branch  the mixer's kind, the norm, the post_norm, the floats residual_scale and stream_scale, and then the mixer
 //
 // table_reader.h gives the smaller parts. Each mixer's own file gives its part, and its constructor reads that.
 #pragma once

@@ -2,6 +2,7 @@
 #include "branches.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "chunk.h"
 #include "scratch.h"
@@ -14,13 +15,16 @@ namespace {
 // stay in the CPU's cache.
 constexpr int64_t kMostChunkTokens = 192;
 
+// Experts need more. No ring of keys and values has room for more than this (RING_SLACK in models/ring.py).
+constexpr int64_t kMostLongChunkTokens = 512;
+
 // A multiple of this many tokens fills whole tiles on every path.
 constexpr int64_t kChunkMultiple = 12;
 
 // The tokens are cut evenly, because a short chunk at the end would read all the weights for little work.
-int64_t next_chunk_tokens(int64_t tokens_left) {
-  const int64_t chunks = ceil_div(tokens_left, kMostChunkTokens);
-  return std::min(tokens_left, round_up(ceil_div(tokens_left, chunks), kChunkMultiple));
+int64_t next_chunk_tokens(int64_t tokens_left, int64_t most_tokens) {
+  const int64_t chunks = ceil_div(tokens_left, most_tokens);
+  return std::min({tokens_left, most_tokens, round_up(ceil_div(tokens_left, chunks), kChunkMultiple)});
 }
 
 }  // namespace
@@ -52,10 +56,7 @@ Chunk::Chunk(const Kernels& kernels, const Decoder& decoder, const Step& step, i
 void Chunk::run(float* y) {
   const int64_t width = decoder_.width;
   std::copy_n(step_.x + first_token_ * width, tokens_ * width, residual_);
-  if (!last_to_mix_tokens_) {
-    move_wanted_to_front(residual_, width);
-    tokens_ = wanted_.size();
-  }
+  if (!last_to_mix_tokens_) drop_unwanted_tokens();
   for (const Branch& branch : decoder_.branches) {
     if (tokens_ == 0) return;
     branch_ = &branch;
@@ -64,80 +65,77 @@ void Chunk::run(float* y) {
   std::copy_n(residual_, tokens_ * width, y + (wanted_.data() - step_.output_tokens.data()) * width);
 }
 
+const float* Chunk::block_inputs(int64_t token) const {
+  const int64_t token_of_step = has_dropped_tokens_ ? wanted_[token] : first_token_ + token;
+  return step_.block_inputs + token_of_step * step_.block_inputs_width;
+}
+
+const float* Chunk::normalized_stream() const {
+  const Norm& norm = branch_->norm;
+  if (!norm.weight) return residual_;
+  float* const normalized = scratch_floats(Buffer::normalized, tokens_ * decoder_.width);
+  kernels_.rms_norm(residual_, norm.weight, norm.eps, tokens_, decoder_.width, normalized);
+  return normalized;
+}
+
 float* Chunk::project_stream(const InputGroup& group, bool fuses_swiglu) const {
-  const int64_t rows_per_output = fuses_swiglu ? 2 : 1;
-  const int64_t width = group.rows / rows_per_output;
+  const int64_t width = fuses_swiglu ? group.rows / 2 : group.rows;
   float* const projected = scratch_floats(Buffer::projected, tokens_ * width);
-  int64_t first_column = 0;
-  for (const Projection& part : group.parts) {
-    Linear op = part.linear;
-    op.x = residual_;
-    op.y = projected + first_column;
-    op.y_stride = width;
-    op.norm_weight = branch_->norm.weight;
-    op.eps = branch_->norm.eps;
-    op.fuses_swiglu = fuses_swiglu;
-    project(op, part.column_order);
-    first_column += op.weight.rows / rows_per_output;
-  }
+  group.multiply(kernels_, stream(), {.y = projected, .y_stride = width, .fuses_swiglu = fuses_swiglu});
   return projected;
 }
 
 void Chunk::finish_mixing(float* mixed, int64_t width) {
   if (branch_ != last_to_mix_tokens_) return;
   move_wanted_to_front(mixed, width);
-  move_wanted_to_front(residual_, decoder_.width);
-  tokens_ = wanted_.size();
+  drop_unwanted_tokens();
 }
 
 void Chunk::add_product(const Projection& out_proj, const float* input) const {
   if (tokens_ == 0) return;
   const int64_t width = decoder_.width;
-  const Norm& post_norm = branch_->post_norm;
-  Linear op = out_proj.linear;
-  op.x = input;
-  op.y_stride = width;
-  if (!post_norm.weight && branch_->residual_scale == 1) {
-    op.residual = residual_;
-    op.y = residual_;
-    project(op, out_proj.column_order);
+  const LinearInput product_input{.x = input, .tokens = tokens_};
+  if (!branch_->post_norm.weight && branch_->residual_scale == 1 && branch_->stream_scale == 1) {
+    out_proj.multiply(kernels_, product_input, {.y = residual_, .y_stride = width, .residual = residual_});
     return;
   }
-  op.y = scratch_floats(Buffer::update, tokens_ * width);
-  project(op, out_proj.column_order);
-  if (post_norm.weight) kernels_.rms_norm(op.y, post_norm.weight, post_norm.eps, tokens_, width, op.y);
-  if (branch_->residual_scale != 1) kernels_.rescale(op.y, tokens_ * width, branch_->residual_scale, 0, op.y);
-  for (int64_t i = 0; i < tokens_ * width; ++i) residual_[i] += op.y[i];
+  float* const mixed = scratch_floats(Buffer::update, tokens_ * width);
+  out_proj.multiply(kernels_, product_input, {.y = mixed, .y_stride = width});
+  add_to_stream(mixed);
 }
 
-// Runs a linear on the chunk's tokens.
-void Chunk::project(Linear op, const uint32_t* column_order) const {
-  op.tokens = tokens_;
-  if (column_order) {
-    op.x = normalize_and_reorder(op, column_order);
-    op.norm_weight = nullptr;
-  }
-  kernels_.linear(op);
+void Chunk::add_to_stream(float* mixed) const {
+  kernels_.update_stream({
+      .mixed = mixed,
+      .stream = residual_,
+      .norm_weight = branch_->post_norm.weight,
+      .eps = branch_->post_norm.eps,
+      .residual_scale = branch_->residual_scale,
+      .stream_scale = branch_->stream_scale,
+      .tokens = tokens_,
+      .width = decoder_.width,
+  });
 }
 
-// The norm's weight is in the order of the input, so the norm comes before the columns are permuted.
-const float* Chunk::normalize_and_reorder(const Linear& op, const uint32_t* column_order) const {
-  const int64_t width = op.weight.columns;
-  // The buffer has room for one more token, in which each token is normalized before it is permuted.
-  float* const reordered = scratch_floats(Buffer::reordered, (op.tokens + 1) * width);
-  float* const normalized = reordered + op.tokens * width;
-  for (int64_t token = 0; token < op.tokens; ++token) {
-    const float* x = op.x + token * width;
-    if (op.norm_weight) {
-      kernels_.rms_norm(x, op.norm_weight, op.eps, /*tokens=*/1, width, normalized);
-      x = normalized;
+void Chunk::drop_unwanted_tokens() {
+  if (std::ssize(wanted_) == tokens_) return;
+  move_wanted_to_front(residual_, decoder_.width);
+  tokens_ = std::ssize(wanted_);
+  has_dropped_tokens_ = true;
+
+  std::vector<Sequence> runs;
+  auto sequence = sequences_.begin();
+  for (int64_t place = 0; place < tokens_; ++place) {
+    const int64_t token = wanted_[place] - first_token_;
+    while (token >= sequence->first_token + sequence->tokens) ++sequence;
+    const bool continues_run = place > 0 && token > sequence->first_token && wanted_[place] == wanted_[place - 1] + 1;
+    if (!continues_run) {
+      const int64_t start = sequence->start + token - sequence->first_token;
+      runs.push_back({.first_token = place, .start = start, .cache = sequence->cache, .rope = sequence->rope});
     }
-    for (int64_t column = 0; column < width; ++column) {
-      // The bound keeps a damaged order from reading outside the token.
-      reordered[token * width + column] = x[std::min<int64_t>(column_order[column], width - 1)];
-    }
+    ++runs.back().tokens;
   }
-  return reordered;
+  sequences_ = std::move(runs);
 }
 
 // Packs the wanted tokens of some activations together at their start. They ascend, so no token is overwritten before
@@ -152,10 +150,17 @@ void Chunk::move_wanted_to_front(float* activations, int64_t width) const {
 }
 
 void run_branches(const Kernels& kernels, const Decoder& decoder, const Step& step, float* y) {
+  int64_t most_tokens = kMostChunkTokens;
+  for (const Branch& branch : decoder.branches) {
+    if (branch.mixer->wants_long_chunks()) most_tokens = kMostLongChunkTokens;
+    if (branch.mixer->block_input_columns() > step.block_inputs_width) {
+      throw std::invalid_argument("qtool: the step lacks the inputs of some blocks");
+    }
+  }
   with_thread_pool([&] {
     int64_t first_token = 0;
     while (first_token < step.tokens) {
-      const int64_t tokens = next_chunk_tokens(step.tokens - first_token);
+      const int64_t tokens = next_chunk_tokens(step.tokens - first_token, most_tokens);
       Chunk(kernels, decoder, step, first_token, tokens).run(y);
       first_token += tokens;
     }

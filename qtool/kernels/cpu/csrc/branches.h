@@ -6,27 +6,9 @@
 #include <span>
 #include <vector>
 
-#include "kernels.h"
+#include "projection.h"
 
 namespace qtool {
-
-// A linear. A `Chunk` fills in the fields that belong to one call: the activations, the norm and the fusing.
-struct Projection {
-  Linear linear;
-  const uint32_t* column_order;  // Unless this is null, column i of the weight reads input column_order[i].
-};
-
-// Linears that read one input. Their outputs lie side by side.
-struct InputGroup {
-  std::vector<Projection> parts;
-  int64_t rows;  // This counts the rows of all the parts.
-};
-
-// An RMS norm, which is left out if it has no weight.
-struct Norm {
-  const float* weight;
-  float eps;
-};
 
 // One sequence's part of a step or of a chunk: `tokens` consecutive tokens of it, from `first_token` on.
 struct Sequence {
@@ -44,18 +26,25 @@ class Mixer {
  public:
   virtual ~Mixer() = default;
 
-  // Whether a token reads the earlier tokens of its sequence. Such a mixer must call `Chunk::finish_mixing`.
+  // Whether a token leaves something for the later tokens of its sequence, so that even one whose output is not wanted
+  // must pass the mixer. Such a mixer must call `Chunk::finish_mixing`.
   virtual bool mixes_tokens() const { return false; }
+
+  virtual bool wants_long_chunks() const { return false; }
+
+  // The step's block inputs must have at least this many columns.
+  virtual int64_t block_input_columns() const { return 0; }
 
   // Reads the chunk's residual stream, and adds to it.
   virtual void run(Chunk& chunk) const = 0;
 };
 
-// x + residual_scale * post_norm(mixer(norm(x))), as in models/branch.py.
+// (x + residual_scale * post_norm(mixer(norm(x)))) * stream_scale, as in models/branch.py.
 struct Branch {
   Norm norm;
   Norm post_norm;
   float residual_scale;
+  float stream_scale;
   std::unique_ptr<const Mixer> mixer;
 };
 
@@ -73,6 +62,8 @@ struct Step {
   int64_t tokens;
   std::vector<Sequence> sequences;
   std::vector<int64_t> output_tokens;  // Only these tokens of x get an output. They ascend.
+  const float* block_inputs;           // [tokens][block_inputs_width]. Only Gemma 4 has these.
+  int64_t block_inputs_width;
 };
 
 // Appends each sequence's tokens to its cache, and writes the last residual stream to y [output tokens][width].

@@ -8,33 +8,45 @@
 namespace qtool {
 namespace {
 
-class GatedMlpMixer : public Mixer {
- public:
-  GatedMlpMixer(TableReader& table, const DecoderSizes& sizes)
-      : gelu_(table.read_number() != 0),
-        in_proj_(table.read_group(sizes.width)),
-        intermediate_(in_proj_.rows / 2),
-        out_proj_(table.read_out_proj(intermediate_, sizes)) {
-    require(in_proj_.rows % 2 == 0, "a branch's widths do not fit");
+// This is a block's MLP, or the shared expert of a mixture.
+struct GatedMlp {
+  GatedMlp(TableReader& table, const DecoderSizes& sizes)
+      : gelu(table.read_number() != 0),
+        in_proj(table.read_group(sizes.width)),
+        intermediate(in_proj.rows / 2),
+        out_proj(table.read_out_proj(intermediate, sizes)) {
+    require(in_proj.rows % 2 == 0, "a branch's widths do not fit");
   }
 
-  void run(Chunk& chunk) const override { chunk.add_product(out_proj_, activate(chunk)); }
-
- private:
-  const float* activate(const Chunk& chunk) const {
-    // A product can apply SwiGLU as it stores its results, if it has both the gate and `up`, each in whole panels.
-    const bool fuses_swiglu = !gelu_ && in_proj_.parts.size() == 1 && intermediate_ % kPanel == 0;
-    const float* const projected = chunk.project_stream(in_proj_, fuses_swiglu);
-    if (fuses_swiglu) return projected;
-    float* const activated = scratch_floats(Buffer::out_proj_input, chunk.tokens() * intermediate_);
-    chunk.kernels().gated_activation(projected, chunk.tokens(), intermediate_, gelu_, activated);
+  // Returns what out_proj reads.
+  const float* activate(const Kernels& kernels, const LinearInput& input) const {
+    float* const activated = scratch_floats(Buffer::out_proj_input, input.tokens * intermediate);
+    if (!gelu && in_proj.can_fuse_swiglu()) {
+      in_proj.multiply(kernels, input, {.y = activated, .y_stride = intermediate, .fuses_swiglu = true});
+      return activated;
+    }
+    float* const projected = scratch_floats(Buffer::projected, input.tokens * in_proj.rows);
+    in_proj.multiply(kernels, input, {.y = projected, .y_stride = in_proj.rows});
+    kernels.gated_activation(projected, input.tokens, intermediate, gelu, activated);
     return activated;
   }
 
-  const bool gelu_;
-  const InputGroup in_proj_;
-  const int64_t intermediate_;
-  const Projection out_proj_;
+  const bool gelu;
+  const InputGroup in_proj;
+  const int64_t intermediate;
+  const Projection out_proj;
+};
+
+class GatedMlpMixer : public Mixer {
+ public:
+  GatedMlpMixer(TableReader& table, const DecoderSizes& sizes) : mlp_(table, sizes) {}
+
+  void run(Chunk& chunk) const override {
+    chunk.add_product(mlp_.out_proj, mlp_.activate(chunk.kernels(), chunk.stream()));
+  }
+
+ private:
+  const GatedMlp mlp_;
 };
 
 }  // namespace

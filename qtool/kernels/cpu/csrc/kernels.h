@@ -52,6 +52,54 @@ struct Linear {
   bool fuses_swiglu;
 };
 
+// The same linear of every expert. Each tensor of `first` is followed by those of the later experts.
+struct StackedLinear {
+  Linear first;
+  // These count the bytes of one expert's tensors.
+  int64_t data_stride;
+  int64_t scales_stride;
+  int64_t zeros_stride;
+};
+
+// A choice is one token's visit to one expert. A batch is some consecutive choices that go to the same expert.
+struct ExpertBatch {
+  int64_t expert;
+  int64_t choices;
+};
+
+// A call of each batch's linear, on that batch's choices. x, y, y_stride and fuses_swiglu are those of `stacked.first`,
+// where y has a token for each choice of all the batches.
+struct ExpertsProduct {
+  StackedLinear stacked;
+  const ExpertBatch* batches;
+  int64_t batch_count;
+  const int32_t* sources;  // Choice i reads token sources[i] of x, or token i if this is null.
+  const void* prepared;    // Unless this is null, it is what `prepare_tokens` made of x.
+};
+
+// total[targets[i]] += gates[i] * y[i], for each choice i in turn.
+struct WeightedSum {
+  const float* y;          // [choices][width]
+  const float* gates;      // [choices]
+  const int32_t* targets;  // [choices]. If this is null, choice i is that of token i.
+  float* total;            // [tokens][width]
+  int64_t choices;
+  int64_t tokens;
+  int64_t width;
+};
+
+// stream = (stream + residual_scale * rms_norm(mixed)) * stream_scale, which overwrites `mixed`.
+struct StreamUpdate {
+  float* mixed;              // [tokens][width]
+  float* stream;             // [tokens][width]
+  const float* norm_weight;  // [width], or null for no norm
+  float eps;
+  float residual_scale;
+  float stream_scale;
+  int64_t tokens;
+  int64_t width;
+};
+
 // The kernels of one path.
 struct Kernels {
   const char* name;
@@ -61,6 +109,13 @@ struct Kernels {
   // This is SwiGLU, or GeGLU if `gelu` is set. x is [tokens][2 width]: each token's gate, and then its `up`.
   void (*gated_activation)(const float* x, int64_t tokens, int64_t width, bool gelu, float* y);
   void (*rescale)(const float* x, int64_t count, float scale, float softcap, float* y);
+  void (*update_stream)(const StreamUpdate&);
+  // Returns the tokens of a linear's x in the form that its tiles read. They lie in Buffer::prepared, or are x itself.
+  const void* (*prepare_tokens)(const Linear&);
+  void (*experts_product)(const ExpertsProduct&);
+  void (*add_choices)(const WeightedSum&);
+  // This is (u + 1) g sigmoid(alpha g), where g = min(gate, limit) and u = clamp(up, -limit, limit).
+  void (*clamped_swiglu)(const float* x, int64_t tokens, int64_t width, float alpha, float limit, float* y);
   MixerKernels mixers;
 };
 
@@ -68,5 +123,15 @@ struct Kernels {
 const Kernels& chosen_kernels();
 
 bool cpu_runs_path(const char* name);
+
+// Rounds the tokens of x once for all the experts. Returns null if each expert rounds on a scale of its own.
+static inline const void* prepare_for_all(const Kernels& kernels, const StackedLinear& stacked, const float* x,
+                                          int64_t tokens) {
+  if (stacked.first.rounding == Rounding::fp8_static) return nullptr;
+  Linear op = stacked.first;
+  op.x = x;
+  op.tokens = tokens;
+  return kernels.prepare_tokens(op);
+}
 
 }  // namespace qtool

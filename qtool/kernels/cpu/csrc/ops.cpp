@@ -75,7 +75,8 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
                                        AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                       AtenTensorHandle cache, AtenTensorHandle* result) {
+                                       AtenTensorHandle cache, AtenTensorHandle* block_inputs,
+                                       AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const Positions token_positions(positions, input.tokens);
   const RopeTables ropes = checked_rope_tables(rope);
@@ -93,6 +94,12 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
 
   Step step{.x = input.data, .tokens = input.tokens};
   step.output_tokens = checked_output_tokens(output_tokens, input.tokens);
+  if (block_inputs) {
+    const Activations given = activations_of(*block_inputs);
+    require(given.tokens == input.tokens, "each token needs its block inputs");
+    step.block_inputs = given.data;
+    step.block_inputs_width = given.width;
+  }
   for (size_t i = 0; i < slot_of.size(); ++i) {
     require(starts[i] < starts[i + 1] && starts[i + 1] <= input.tokens, "the sequences' starts must ascend");
     require(slot_of[i] >= 0 && slot_of[i] < caches.size(0), "the cache has no such slot");

@@ -6,11 +6,13 @@
 
 extern "C" {
 
+// ops.cpp defines these.
 AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle positions,
                                        AtenTensorHandle* sequence_starts, AtenTensorHandle* slots,
                                        AtenTensorHandle* long_rope, AtenTensorHandle* output_tokens,
                                        AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                       AtenTensorHandle cache, AtenTensorHandle* result);
+                                       AtenTensorHandle cache, AtenTensorHandle* block_inputs,
+                                       AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
@@ -23,6 +25,19 @@ AOTITorchError aoti_torch_cpu_rms_norm(AtenTensorHandle x, AtenTensorHandle weig
 AOTITorchError aoti_torch_cpu_gated_activation(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double softcap, AtenTensorHandle* result);
 
+// experts_ops.cpp defines these.
+AOTITorchError aoti_torch_cpu_route(AtenTensorHandle logits, AtenTensorHandle* choice_bias, int64_t top_k,
+                                    int64_t sigmoid, int64_t normalize, int64_t groups, int64_t top_groups,
+                                    double scale, AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_packed_experts(AtenTensorHandle x, AtenTensorHandle ids, AtenTensorHandle data,
+                                             AtenTensorHandle* scales, AtenTensorHandle* zeros, AtenTensorHandle* bias,
+                                             AtenTensorHandle* input_scale, int64_t experts, int64_t rounding,
+                                             int64_t bits, int64_t rows, AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_combine(AtenTensorHandle y, AtenTensorHandle ids, AtenTensorHandle gates,
+                                      AtenTensorHandle* shared, AtenTensorHandle* shared_gate,
+                                      AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_clamped_swiglu(AtenTensorHandle x, double alpha, double limit, AtenTensorHandle* result);
+
 }  // extern "C"
 
 // eager.cpp registers each op of this list with torch's dispatcher.
@@ -32,4 +47,8 @@ AOTITorchError aoti_torch_cpu_rescale(AtenTensorHandle x, double scale, double s
   OP(packed_rows) \
   OP(rms_norm) \
   OP(gated_activation) \
-  OP(rescale)
+  OP(rescale) \
+  OP(route) \
+  OP(packed_experts) \
+  OP(combine) \
+  OP(clamped_swiglu)

@@ -4,6 +4,7 @@
 //   array       its offset in the buffer of weights, its bytes and its type; or only -1, if it is absent
 //   norm        the array of its weight, and its eps as a float
 //   projection  the arrays data, scales, zeros, bias, input_scale and column order, and then rounding, bits and rows
+//   stacked     a projection with no column order, whose arrays hold the tensors of all the experts
 //   group       the number of its projections, and then each
 #pragma once
 
@@ -57,19 +58,16 @@ class TableReader {
   Norm read_norm(int64_t width) { return {.weight = read_array().optional_floats(width), .eps = read_float()}; }
 
   Projection read_projection(int64_t columns) {
-    WeightArguments weight{.columns = columns};
-    weight.data = read_array();
-    weight.scales = read_array();
-    weight.zeros = read_array();
-    const Array bias = read_array();
-    const Array input_scale = read_array();
-    const Array order = read_array();
-    const int64_t rounding = read_number();
-    weight.bits = read_number();
-    weight.rows = read_number();
+    const auto [weight, bias, input_scale, order, rounding] = read_linear(columns);
     Projection projection{.linear = checked_linear(weight, bias, input_scale, rounding)};
     if (order) projection.column_order = reinterpret_cast<const uint32_t*>(order.bytes(columns * sizeof(uint32_t)));
     return projection;
+  }
+
+  StackedLinear read_stacked_linear(int64_t experts, int64_t columns) {
+    const auto [weight, bias, input_scale, order, rounding] = read_linear(columns);
+    require(!order, "stacked experts cannot have a column order");
+    return checked_stacked_linear(experts, weight, bias, input_scale, rounding);
   }
 
   // Reads a projection whose output is added to the residual stream.
@@ -90,6 +88,28 @@ class TableReader {
   }
 
  private:
+  struct LinearArguments {
+    WeightArguments weight;
+    Array bias;
+    Array input_scale;
+    Array order;
+    int64_t rounding;
+  };
+
+  LinearArguments read_linear(int64_t columns) {
+    LinearArguments given{.weight = {.columns = columns}};
+    given.weight.data = read_array();
+    given.weight.scales = read_array();
+    given.weight.zeros = read_array();
+    given.bias = read_array();
+    given.input_scale = read_array();
+    given.order = read_array();
+    given.rounding = read_number();
+    given.weight.bits = read_number();
+    given.weight.rows = read_number();
+    return given;
+  }
+
   const Tensor table_;
   const Array weights_;
   int64_t next_ = 0;

@@ -9,7 +9,6 @@
 
 #include "pointwise.h"
 #include "simd.h"
-#include "thread_pool.h"
 
 namespace qtool {
 namespace {
@@ -24,7 +23,7 @@ constexpr int kTasksPerThread = 4;
 // A fused SwiGLU makes one output from two rows: a gate and its `up`.
 INLINE int64_t outputs_from(const Linear& op, int64_t count) { return op.fuses_swiglu ? count / 2 : count; }
 
-// How an output is cut into tasks. There are bands * run_length of them.
+// How an output is cut into tasks.
 struct Schedule {
   int64_t output_panels;
   int64_t runs;
@@ -32,17 +31,20 @@ struct Schedule {
   int64_t panels_per_task;  // This counts the weight's panels.
   int64_t bands;
   int64_t band_tokens;
+
+  int64_t tasks() const { return bands * run_length; }
 };
 
-// The runs are as many as fill a tile. The bands are as few as fit L2 and give every thread its tasks.
-template <int Tokens, int Panels>
-INLINE Schedule make_schedule(const Linear& op, int64_t input_bytes_per_token) {
+// The runs are as many as fill a tile. The bands are as few as fit L2 and make `tasks_wanted` tasks.
+template <class Product, int Tokens, int Panels>
+INLINE Schedule make_schedule(const Linear& op, int64_t tasks_wanted) {
+  const int64_t input_bytes_per_token = Product::inputs_per_token(op.weight) * sizeof(typename Product::Input);
   const int64_t output_panels = outputs_from(op, ceil_div(op.weight.rows, kPanel));
   const int64_t runs = maximum<int64_t>(outputs_from(op, Panels), 1);
   const int64_t run_length = ceil_div(output_panels, runs);
   const int64_t tokens_that_fit_l2 = round_up(ceil_div(kBandBytes, input_bytes_per_token), Tokens);
   const int64_t bands_for_cache = ceil_div(op.tokens, tokens_that_fit_l2);
-  const int64_t bands_for_threads = ceil_div(kTasksPerThread * thread_count(), run_length);
+  const int64_t bands_for_threads = ceil_div(tasks_wanted, run_length);
   const int64_t band_tokens = round_up(ceil_div(op.tokens, maximum(bands_for_cache, bands_for_threads)), Tokens);
   return {
       .output_panels = output_panels,
@@ -122,26 +124,24 @@ INLINE void store_tile(const Linear& op, int64_t first_token, int64_t tokens, co
   }
 }
 
-// Writes op.y. For each tile, compute_tile(first token, the weight's panels, sums) must fill in the sums.
-template <int Tokens, int Panels, class ComputeTile>
-void for_each_tile(const Linear& op, int64_t input_bytes_per_token, const ComputeTile& compute_tile) {
-  const Schedule schedule = make_schedule<Tokens, Panels>(op, input_bytes_per_token);
-  parallel_for(schedule.bands * schedule.run_length, [&](int64_t task) {
-    const int64_t place_in_run = task % schedule.run_length;
-    const int64_t band_start = task / schedule.run_length * schedule.band_tokens;
-    const int64_t band_end = minimum(op.tokens, band_start + schedule.band_tokens);
-    // This loop runs once, unless a tile has one panel, and so no room for both a gate and its `up`.
-    for (int64_t first_in_task = 0; first_in_task < schedule.panels_per_task; first_in_task += Panels) {
-      const TilePanels<Panels> panels = choose_panels<Panels>(schedule, place_in_run, first_in_task);
-      for (int64_t first_token = band_start; first_token < band_end; first_token += Tokens) {
-        const int64_t tokens = minimum<int64_t>(Tokens, band_end - first_token);
-        prefetch_outputs(op, first_token, tokens, panels);
-        F32 sums[Tokens][Panels * kVectorsPerPanel];
-        compute_tile(first_token, panels.of_weight, sums);
-        store_tile(op, first_token, tokens, panels, sums);
-      }
+// Writes one task's part of op.y. `inputs` holds all the prepared tokens.
+template <class Product, int Tokens, int Panels>
+NOINLINE void run_task(const Linear& op, const typename Product::Input* inputs, const Schedule& schedule,
+                       int64_t task) {
+  const int64_t place_in_run = task % schedule.run_length;
+  const int64_t band_start = task / schedule.run_length * schedule.band_tokens;
+  const int64_t band_end = minimum(op.tokens, band_start + schedule.band_tokens);
+  // This loop runs once, unless a tile has one panel, and so no room for both a gate and its `up`.
+  for (int64_t first_in_task = 0; first_in_task < schedule.panels_per_task; first_in_task += Panels) {
+    const TilePanels<Panels> panels = choose_panels<Panels>(schedule, place_in_run, first_in_task);
+    for (int64_t first_token = band_start; first_token < band_end; first_token += Tokens) {
+      const int64_t tokens = minimum<int64_t>(Tokens, band_end - first_token);
+      prefetch_outputs(op, first_token, tokens, panels);
+      F32 sums[Tokens][Panels * kVectorsPerPanel];
+      Product::template tile<Tokens, Panels>(op, inputs, first_token, panels.of_weight, sums);
+      store_tile(op, first_token, tokens, panels, sums);
     }
-  });
+  }
 }
 
 }  // namespace

@@ -1,0 +1,154 @@
+// The kernels of routed experts. A product over several experts is a linear for each, whose tasks all go into one
+// parallel loop. They use a linear's tiles, so a choice gets the bits that a linear of its expert alone would give.
+#pragma once
+
+#include "linear.h"
+
+namespace qtool {
+namespace {
+
+const void* prepare_tokens(const Linear& op) {
+  return with_product(op.weight, [&]<class Product>(Product) -> const void* {
+    return prepare_tiles<Product>(op, /*tile_tokens=*/1, Buffer::prepared);
+  });
+}
+
+// One batch's linear, and its place in the loops over all the batches.
+struct ExpertJob {
+  Linear linear;
+  Schedule schedule;
+  int64_t tile_tokens;
+  int64_t first_choice;
+  int64_t first_prepared;  // Its inputs follow those of this many tokens, which include the tiles' padding.
+  int64_t first_tile;      // This counts the tiles of the input.
+  int64_t first_task;
+};
+
+// Returns the last of the jobs whose `first` is at most `index`.
+INLINE const ExpertJob& job_with(const ExpertJob* jobs, int64_t count, int64_t ExpertJob::*first, int64_t index) {
+  while (count > 1) {
+    const int64_t half = count / 2;
+    if (jobs[half].*first <= index) jobs += half;
+    count -= half;
+  }
+  return *jobs;
+}
+
+INLINE Linear linear_of_expert(const StackedLinear& stacked, int64_t expert) {
+  Linear op = stacked.first;
+  op.weight.data += expert * stacked.data_stride;
+  if (op.weight.scales) op.weight.scales += expert * stacked.scales_stride;
+  if (op.weight.zeros) op.weight.zeros += expert * stacked.zeros_stride;
+  if (op.bias) op.bias += expert * op.weight.rows;
+  if (op.input_scale) op.input_scale += expert;
+  return op;
+}
+
+// Returns a job for each batch, and then one whose `first_` fields are the totals.
+template <class Product>
+const ExpertJob* plan_jobs(const ExpertsProduct& op) {
+  constexpr TileShape kTile = Product::kTile;
+  auto* jobs = static_cast<ExpertJob*>(scratch(Buffer::jobs, (op.batch_count + 1) * sizeof(ExpertJob)));
+  const int64_t tasks_wanted = ceil_div(kTasksPerThread * thread_count(), op.batch_count);
+  ExpertJob job{};
+  for (int64_t index = 0; index < op.batch_count; ++index) {
+    const ExpertBatch& batch = op.batches[index];
+    job.linear = linear_of_expert(op.stacked, batch.expert);
+    job.linear.tokens = batch.choices;
+    job.linear.y += job.first_choice * job.linear.y_stride;
+    job.tile_tokens = batch.choices == 1 ? 1 : kTile.tokens;
+    job.schedule = batch.choices == 1 ? make_schedule<Product, 1, Product::kLonePanels>(job.linear, tasks_wanted)
+                                      : make_schedule<Product, kTile.tokens, kTile.panels>(job.linear, tasks_wanted);
+    jobs[index] = job;
+    job.first_choice += batch.choices;
+    job.first_prepared += round_up(batch.choices, job.tile_tokens);
+    job.first_tile += ceil_div(batch.choices, job.tile_tokens);
+    job.first_task += job.schedule.tasks();
+  }
+  jobs[op.batch_count] = job;
+  return jobs;
+}
+
+// Returns the inputs of all the jobs' tiles.
+template <class Product>
+const typename Product::Input* gather_inputs(const ExpertsProduct& op, const ExpertJob* jobs) {
+  using Input = typename Product::Input;
+  const Matrix& weight = op.stacked.first.weight;
+  const ExpertJob& totals = jobs[op.batch_count];
+  const int64_t inputs_per_token = Product::inputs_per_token(weight);
+  const auto* prepared = static_cast<const Input*>(op.prepared);
+  auto* inputs = static_cast<Input*>(scratch(Buffer::shared, totals.first_prepared * inputs_per_token * sizeof(Input)));
+  const int64_t elements_per_tile = totals.first_prepared * weight.columns / totals.first_tile;
+  parallel_for_items(totals.first_tile, elements_per_tile, [&](int64_t tile) {
+    const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_tile, tile);
+    const int64_t first = (tile - job.first_tile) * job.tile_tokens;
+    const auto write = [&](int64_t token_in_tile, Input* to, int64_t stride) {
+      const int64_t choice = job.first_choice + first + token_in_tile;
+      const int64_t token = op.sources ? op.sources[choice] : choice;
+      if (!prepared) return Product::prepare(job.linear, token, to, stride);
+      const Input* from = prepared + token * inputs_per_token;
+      for (int64_t i = 0; i < inputs_per_token; ++i) to[i * stride] = from[i];
+    };
+    Input* const tile_inputs = inputs + (job.first_prepared + first) * inputs_per_token;
+    const int64_t tokens = minimum(job.tile_tokens, job.linear.tokens - first);
+    fill_tile<Product>(tile_inputs, inputs_per_token, job.tile_tokens, tokens, write);
+  });
+  return inputs;
+}
+
+void experts_product(const ExpertsProduct& op) {
+  const Matrix& weight = op.stacked.first.weight;
+  with_product(weight, [&]<class Product>(Product) {
+    const ExpertJob* const jobs = plan_jobs<Product>(op);
+    const auto* const all_inputs = gather_inputs<Product>(op, jobs);
+    const int64_t inputs_per_token = Product::inputs_per_token(weight);
+    parallel_for(jobs[op.batch_count].first_task, [&](int64_t task) {
+      const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_task, task);
+      const auto* inputs = all_inputs + job.first_prepared * inputs_per_token;
+      const int64_t own_task = task - job.first_task;
+      if (job.tile_tokens == 1) {
+        run_task<Product, /*Tokens=*/1, Product::kLonePanels>(job.linear, inputs, job.schedule, own_task);
+      } else {
+        run_task<Product, Product::kTile.tokens, Product::kTile.panels>(job.linear, inputs, job.schedule, own_task);
+      }
+    });
+  });
+}
+
+// A task has some tokens of the total to itself, and goes through the choices in order.
+void add_choices(const WeightedSum& op) {
+  constexpr int64_t kElementsPerTask = 16384;  // Fewer than these take less time than waking another thread.
+  const int64_t most_tasks = minimum<int64_t>(op.tokens, kTasksPerThread * thread_count());
+  const int64_t tasks = minimum(most_tasks, ceil_div(op.choices * op.width, kElementsPerTask));
+  parallel_for(tasks, [&](int64_t task) {
+    const int64_t first_token = op.tokens * task / tasks;
+    const int64_t end_token = op.tokens * (task + 1) / tasks;
+    const int64_t width = op.width;
+    for (int64_t choice = 0; choice < op.choices; ++choice) {
+      const int64_t token = op.targets ? op.targets[choice] : choice;
+      if (token < first_token || token >= end_token) continue;
+      const F32 gate = splat(op.gates[choice]);
+      const float* y = op.y + choice * width;
+      float* total = op.total + token * width;
+      for (int64_t i = 0; i < width; i += kLanes) {
+        const F32 sum = multiply_add(gate, load_partial(y + i, width - i), load_partial(total + i, width - i));
+        store_partial(total + i, sum, width - i);
+      }
+    }
+  });
+}
+
+void clamped_swiglu(const float* x, int64_t tokens, int64_t width, float alpha, float limit, float* y) {
+  parallel_for_items(tokens, width, [&](int64_t token) {
+    const float* gate_and_up = x + 2 * token * width;
+    for (int64_t i = 0; i < width; i += kLanes) {
+      // The limits come first, so that NaN stays NaN.
+      const F32 gate = minimum(splat(limit), load_partial(gate_and_up + i, width - i));
+      const F32 up = minimum(splat(limit), maximum(splat(-limit), load_partial(gate_and_up + width + i, width - i)));
+      store_partial(y + token * width + i, gate / (1.f + exp(-alpha * gate)) * (up + 1.f), width - i);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace qtool
