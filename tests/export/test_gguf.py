@@ -3,19 +3,16 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 
 from qtool import hub
 from qtool.models.native import NativeModel
 from tests.helpers import tiny
+from tests.helpers.llama_cpp import needs_llama_cpp, run
 from tests.helpers.rope_settings import LLAMA3, YARN
 
-llama_cpp = pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not installed")
 TEXT = tiny.prose()[:120]
 GEMMA = {"query_pre_attn_scalar": 16, "sliding_window_pattern": 6}
 MODELS = {
@@ -31,31 +28,7 @@ MODELS = {
 }
 
 
-def run(path, text):
-    """Its tokens for the text, and its logits after them."""
-    options = [
-        "-t",
-        "1",
-        "-c",
-        "256",
-        "-fa",
-        "off",
-        "--save-logits",
-        "--logits-output-dir",
-        "data",
-        "--no-escape",
-    ]
-    done = subprocess.run(
-        ["llama-debug", "-m", path, "-p", text, *options], capture_output=True, errors="replace"
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    stem = f"data/llamacpp-{Path(path).stem}"
-    return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), torch.from_numpy(
-        np.fromfile(f"{stem}.bin", np.float32)
-    )
-
-
-@llama_cpp
+@needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_each_family_gives_our_logits(qtool, tmp_path, name):
@@ -73,7 +46,7 @@ def test_each_family_gives_our_logits(qtool, tmp_path, name):
         assert (logits - expected).norm() < limit * expected.norm()
 
 
-@llama_cpp
+@needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "release, rows",

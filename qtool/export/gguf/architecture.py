@@ -1,198 +1,162 @@
-"""A model's settings in llama.cpp's terms.
+"""Whether llama.cpp's architecture for a family computes what a config describes.
 
 llama.cpp fixes in its code much that config.json can vary. It would load such a model and compute another, so
 `check` refuses it.
 """
 
-import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
-
-import torch
-from torch import Tensor
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from qtool.errors import InputError
-from qtool.formats.gguf import library
+from qtool.export.gguf.table import Architecture, Windows, architecture_of
 from qtool.models.config import DecoderConfig, Rope
-from qtool.models.rope import stretch_factors
-from qtool.models.standard import require_standard
+from qtool.models.mixers import Attention, Experts, GatedDeltaNet, Mixer
+from qtool.models.mixers.experts import Clamp
+from qtool.models.standard import Target, require_standard, require_support
 from qtool.models.structure import all_branches
 
-if TYPE_CHECKING:
-    from gguf import GGUFWriter, TensorNameMap
-
-log = logging.getLogger(__name__)
-
-ARCHITECTURES = {
-    "gemma2": "gemma2",
-    "gemma3_text": "gemma3",
-    "granite": "granite",
-    "llama": "llama",
-    "ministral": "llama",
-    "mistral": "llama",
-    "phi3": "phi3",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "smollm3": "smollm3",
-}
-"""llama.cpp's name for each `model_type`."""
-
-INTERLEAVED_ROPE = ("llama", "granite", "smollm3")
-"""llama.cpp rotates neighbouring channels in these, as Meta does, so the rows of q and k are reordered."""
-
-_OWN_ROPE_TYPES = {"llama": "llama3", "granite": "llama3", "phi3": "longrope"}
+_MOST_BLOCKS = 512
+_MOST_EXPERTS = 512
+_CLAMP = Clamp(alpha=1.702, limit=7.0)
 _SMOLLM3_NO_ROPE_PERIOD = 4
 
-
-@dataclass(frozen=True)
-class _Gemma:
-    """What llama.cpp assumes of a generation of Gemma."""
-
-    full_attention_period: int
-    """The last of every so many blocks has no sliding window."""
-    layers_of_27b: int
-    """The 27B model, which is known by its depth, scales attention by (hidden / heads) ** -0.5."""
+_M = TypeVar("_M", bound=Mixer)
 
 
-_GEMMAS = {
-    "gemma2": _Gemma(full_attention_period=2, layers_of_27b=46),
-    "gemma3": _Gemma(full_attention_period=6, layers_of_27b=62),
-}
+def mixers_of(config: DecoderConfig, kind: type[_M]) -> list[_M]:
+    return [branch.mixer for branch in all_branches(config) if isinstance(branch.mixer, kind)]
 
 
-def name_of(config: DecoderConfig) -> str:
-    if config.family not in ARCHITECTURES:
-        raise InputError(f"qtool writes no GGUF of a {config.family} model. Export another format.")
-    return ARCHITECTURES[config.family]
+def period_of(marks: Sequence[bool]) -> int:
+    """Return the period at whose ends the marked blocks would lie, going by the first of them."""
+    return [*marks, True].index(True) + 1
 
 
-def tensor_names(config: DecoderConfig) -> "TensorNameMap":
-    """Return the gguf package's map from Hugging Face's names of tensors to llama.cpp's."""
-    gguf = library()
-    by_name = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
-    return gguf.get_tensor_name_map(by_name[name_of(config)], config.layers)
+def yarn_scale(rope: Rope) -> float:
+    """Return YaRN's attention factor, relative to the paper's 1 + 0.1 ln(factor), which llama.cpp applies."""
+    return rope.attention_factor / (1 + 0.1 * math.log(max(rope.factor, 1)))
 
 
 def check(config: DecoderConfig, tied: bool) -> None:
     """Refuse what llama.cpp would load, and then run as another model."""
-    require_standard(config, "A GGUF")
+    require_support(config, Target.GGUF, "A GGUF")
+    if not architecture_of(config).own_blocks:
+        require_standard(config, "A GGUF")
     fault = next(_unsupported(config, tied), None)
     if fault:
         raise InputError(f"llama.cpp cannot run a {config.family} model with {fault}. Export another format.")
 
 
 def _unsupported(config: DecoderConfig, tied: bool) -> Iterator[str]:
-    name = name_of(config)
-    if all_branches(config) != all_branches(replace(config, block=None)):
+    architecture = architecture_of(config)
+    if not architecture.own_blocks and all_branches(config) != all_branches(replace(config, block=None)):
         yield "blocks of its own"  # The file describes every block by the config alone.
-    if not _supports_rope(name, config.rope):
-        yield f"this RoPE ({config.rope.type})"
-    if (config.output_bias or config.mlp_bias) and name not in ("llama", "granite"):
-        yield "these biases"
-    if name in ("qwen2", "phi3") and config.heads * config.head_dim != config.hidden:
+    if config.layers > _MOST_BLOCKS:
+        yield f"more than {_MOST_BLOCKS} layers"
+    yield from _unsupported_rope(config, architecture)
+    yield from _unsupported_biases(config, architecture)
+    if architecture.square_attention and config.heads * config.head_dim != config.hidden:
         yield "this head_dim"
-    if name == "smollm3" and list(config.rope_choices) != _every(_SMOLLM3_NO_ROPE_PERIOD, config.layers):
+    yield from _unsupported_windows(config, architecture)
+    yield from _unsupported_experts(config, architecture)
+    yield from _unsupported_delta_net(config)
+    yield from _unsupported_borrowing(config)
+    if architecture.layers_of_27b:
+        yield from _unsupported_gemma_scale(config, architecture)
+    if architecture.name == "smollm3" and not _is_periodic(config.rope_choices, _SMOLLM3_NO_ROPE_PERIOD):
         yield "these no_rope_layers"
-    if name == "gemma2" and not tied:
+    if architecture.name == "gpt-oss" and not config.output_bias:
+        yield "attention_bias off"
+    if architecture.name == "gemma2" and not tied:
         yield "a head apart from the embedding"
-    if name in _GEMMAS:
-        yield from _unsupported_in_gemma(config, _GEMMAS[name])
-    if name == "gemma2" and not (config.attention_softcap and config.logit_softcap):
+    if architecture.name == "gemma2" and not (config.attention_softcap and config.logit_softcap):
         yield "no soft caps"
 
 
-def _unsupported_in_gemma(config: DecoderConfig, gemma: _Gemma) -> Iterator[str]:
+def _is_periodic(marks: Sequence[int], period: int) -> bool:
+    """Tell whether just the last block of each period is marked."""
+    return list(marks) == [(index + 1) % period == 0 for index in range(len(marks))]
+
+
+def _unsupported_rope(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
+    rope = config.rope
+    if rope.type not in architecture.rope_types:
+        yield f"this RoPE ({rope.type})"
+    if rope.type == "yarn":
+        # llama.cpp has only the paper's ramp, from 1 to 32 turns, and rounds its ends to whole pairs.
+        has_its_ramp = (rope.low, rope.high) == (1, 32) and (rope.truncate or architecture.rounds_yarn)
+        if not has_its_ramp or not (architecture.yarn_scale or math.isclose(yarn_scale(rope), 1)):
+            yield "this RoPE (yarn)"
+    local = config.second_rope
+    if local and any(config.windows) and architecture.windows is not Windows.NONE:
+        if local.type != "default":
+            yield "a stretched local RoPE"
+        if architecture.name == "olmo2" and local.theta != rope.theta:
+            yield "another rope_theta in its sliding layers"
+
+
+def _unsupported_biases(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
+    for branch in all_branches(config):
+        for group in branch.groups:
+            if group.bias and group.linears[0].role not in architecture.biases:
+                yield f"a bias in {group.linears[0].name}"
+
+
+def _unsupported_windows(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
     has_full_attention = [window == 0 for window in config.windows]
-    if has_full_attention != _every(gemma.full_attention_period, config.layers):
-        yield "these layer_types"
+    period = architecture.window_period or period_of(has_full_attention)
+    if architecture.windows is Windows.PERIODIC and not _is_periodic(has_full_attention, period):
+        yield "these layer_types, whose full attention does not come at the interval that it expects"
+    if architecture.needs_window and all(has_full_attention):
+        yield "no sliding window in its layer_types"
+
+
+def _unsupported_experts(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
+    if not architecture.experts:
+        return
+    mixers = mixers_of(config, Experts)
+    blocks = [mixer.block for mixer in mixers]
+    if not mixers:
+        yield "no experts"
+        return
+    first_block = blocks[0] if architecture.stated_routing else 0
+    if blocks != list(range(first_block, config.layers)):
+        yield "some layers that have no experts (mlp_only_layers or decoder_sparse_step)"
+    mixer = mixers[0]
+    if mixer.count > _MOST_EXPERTS:
+        yield f"more than {_MOST_EXPERTS} experts"
+    if not architecture.stated_routing and not mixer.router.normalize:
+        yield "norm_topk_prob off"
+    if mixer.clamp not in (None, _CLAMP):
+        yield f"another swiglu_limit than {_CLAMP.limit:g}, or another swiglu_alpha than {_CLAMP.alpha}"
+
+
+def _unsupported_delta_net(config: DecoderConfig) -> Iterator[str]:
+    delta_nets = mixers_of(config, GatedDeltaNet)
+    if delta_nets:
+        attention_blocks = {mixer.block for mixer in mixers_of(config, Attention)}
+        has_attention = [index in attention_blocks for index in range(config.layers)]
+        if not _is_periodic(has_attention, period_of(has_attention)):
+            yield "these layer_types, whose full attention does not come at one interval"
+        if delta_nets[0].key_dim != delta_nets[0].value_dim:
+            yield "a linear_key_head_dim that is not its linear_value_head_dim"
+
+
+def _unsupported_borrowing(config: DecoderConfig) -> Iterator[str]:
+    """Full attention borrows from the last block that has keys, and a window from the block before that."""
+    mixers = mixers_of(config, Attention)
+    lenders = [mixer.name for mixer in mixers if not mixer.borrows_from]
+    for mixer in mixers:
+        assumed = lenders[-2:-1] if mixer.window else lenders[-1:]
+        if mixer.borrows_from and [mixer.borrows_from] != assumed:
+            yield "this num_kv_shared_layers, unless a sliding layer and a full one come just before those"
+
+
+def _unsupported_gemma_scale(config: DecoderConfig, architecture: Architecture) -> Iterator[str]:
     assumed_scale = 1.0  # This is relative to head_dim ** -0.5.
-    if config.layers == gemma.layers_of_27b:
+    if config.layers == architecture.layers_of_27b:
         assumed_scale = (config.head_dim * config.heads / config.hidden) ** 0.5
     if not math.isclose(config.attention_scale, assumed_scale):
         yield "this query_pre_attn_scalar"
-    if config.second_rope is not None and config.second_rope.type != "default":
-        yield "a stretched local RoPE"
-
-
-def _every(period: int, layers: int) -> list[bool]:
-    """Return for each block whether it is the last of a period."""
-    return [(layer + 1) % period == 0 for layer in range(layers)]
-
-
-def _supports_rope(name: str, rope: Rope) -> bool:
-    if rope.type == "yarn":
-        # llama.cpp has only the paper's ramp, from 1 to 32 turns, and its scale of 1 + 0.1 ln(factor).
-        has_default_ramp = (rope.low, rope.high, rope.truncate) == (1, 32, True)
-        default_scale = 1 + 0.1 * math.log(max(rope.factor, 1))
-        return has_default_ramp and math.isclose(rope.attention_factor, default_scale)
-    return rope.type in ("default", "linear", _OWN_ROPE_TYPES.get(name))
-
-
-def write_settings(writer: "GGUFWriter", config: DecoderConfig, config_json: dict[str, Any]) -> None:
-    name = name_of(config)
-    # qtool runs Granite with its residual stream divided by this multiplier, and with the embedding's scale
-    # and the norms' epsilon changed to match. llama.cpp wants them as they were.
-    residual_multiplier = config_json.get("residual_multiplier", 1) if name == "granite" else 1
-    _write_context(writer, config)
-    writer.add_embedding_length(config.hidden)
-    writer.add_feed_forward_length(config.intermediate)
-    writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_layer_norm_rms_eps(config.eps * residual_multiplier**2)
-    _write_rope(writer, config)
-    if config.attention_softcap:
-        writer.add_attn_logit_softcapping(config.attention_softcap)
-    if config.logit_softcap:
-        writer.add_final_logit_softcapping(config.logit_softcap)
-    if name == "granite":
-        writer.add_residual_scale(residual_multiplier)
-        writer.add_embedding_scale(config.embedding_scale * residual_multiplier)
-        writer.add_attention_scale(config.attention_scale / config.head_dim**0.5)
-        writer.add_logit_scale(1 / config.logit_scale)
-
-
-def _write_context(writer: "GGUFWriter", config: DecoderConfig) -> None:
-    length = config.max_positions
-    window = max(config.windows)
-    if name_of(config) in _GEMMAS:
-        writer.add_sliding_window(window)
-    elif 0 < window < length:
-        log.warning(
-            "llama.cpp has no sliding window for this family, so the file's context is %d tokens.", window
-        )
-        length = window
-    writer.add_context_length(length)
-
-
-def _write_rope(writer: "GGUFWriter", config: DecoderConfig) -> None:
-    rope = config.rope
-    writer.add_rope_dimension_count(rope.width or config.head_dim)
-    writer.add_rope_freq_base(rope.theta)
-    if rope.type in ("linear", "yarn"):
-        writer.add_rope_scaling_type(library().RopeScalingType(rope.type))
-        writer.add_rope_scaling_factor(rope.factor)
-    if rope.type in ("yarn", "longrope"):
-        writer.add_rope_scaling_orig_ctx_len(rope.original_length)
-    if rope.type == "longrope":
-        writer.add_rope_scaling_attn_factors(rope.attention_factor)
-    if name_of(config) == "gemma3" and config.second_rope:
-        writer.add_rope_freq_base_swa(config.second_rope.theta)
-
-
-def rope_tensors(config: DecoderConfig) -> dict[str, Tensor]:
-    """Return the factors by which RoPE's frequencies are divided, where llama.cpp takes them as tensors."""
-    gguf = library()
-    rope = config.rope
-    factors = {}
-    if rope.type == "longrope":
-        factors[gguf.MODEL_TENSOR.ROPE_FACTORS_LONG] = torch.tensor(rope.long, dtype=torch.float32)
-        factors[gguf.MODEL_TENSOR.ROPE_FACTORS_SHORT] = torch.tensor(rope.short, dtype=torch.float32)
-    elif rope.type == "llama3":
-        factors[gguf.MODEL_TENSOR.ROPE_FREQS] = stretch_factors(rope, config.head_dim)
-    return {f"{gguf.TENSOR_NAMES[role]}.weight": tensor for role, tensor in factors.items()}

@@ -9,6 +9,8 @@ from typing import Any
 from qtool.tokenizers.tiktoken_ranks import PATTERN as LLAMA3_PATTERN
 
 _QWEN2_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")  # It takes digits one at a time, and not in threes.
+# Qwen3.5 keeps combining marks with their letters.
+_QWEN35_PATTERN = _QWEN2_PATTERN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
 
 # GPT-4o and Mistral's Tekken split a word where its case changes.
 _WORD_PREFIX = r"[^\r\n\p{L}\p{N}]?"
@@ -30,6 +32,7 @@ _NAMES = {
     ((LLAMA3_PATTERN,), True): "llama-bpe",
     ((LLAMA3_PATTERN,), False): "dbrx",
     ((_QWEN2_PATTERN,), False): "qwen2",
+    ((_QWEN35_PATTERN,), False): "qwen35",
     ((_GPT4O_PATTERN,), False): "gpt-4o",
     ((_TEKKEN_PATTERN,), True): "tekken",
 }
@@ -43,7 +46,38 @@ def llama_cpp_name(tokenizer_json: dict[str, Any]) -> str | None:
         return None
     steps = tuple(_steps(tokenizer_json.get("pre_tokenizer")))
     ignores_merges = bool(tokenizer_json["model"].get("ignore_merges"))
-    return _NAMES.get((steps, ignores_merges))
+    if (steps, ignores_merges) in _NAMES:
+        return _NAMES[steps, ignores_merges]
+    other = _NAMES.get((steps, not ignores_merges))
+    return other if other and _merges_reach_every_token(tokenizer_json) else None
+
+
+def merge_pairs(model: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a BPE model's merges, which tokenizer.json spells in two ways."""
+    merges = model.get("merges", [])
+    return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+
+
+def _merges_reach_every_token(tokenizer_json: dict[str, Any]) -> bool:
+    """Tell whether merging a token's own text always gives that token. `ignore_merges` then changes nothing.
+
+    That is true of gpt-oss's tokenizer, which sets the flag although llama.cpp's name for it does not.
+    """
+    from tokenizers.models import BPE
+
+    model = tokenizer_json["model"]
+    added = {token["content"] for token in tokenizer_json.get("added_tokens", [])}
+    merging = BPE(model["vocab"], merge_pairs(model))
+    return all(len(merging.tokenize(text)) == 1 for text in model["vocab"] if text not in added)
+
+
+def only_marks_spaces(tokenizer_json: dict[str, Any]) -> bool:
+    """Tell whether the merges see the whole text, with nothing changed but its spaces, as in Gemma 4."""
+    marks_spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+    match tokenizer_json.get("pre_tokenizer"):
+        case None | {"type": "Split", "pattern": {"String": " "}}:  # No space is left for this to split at.
+            return bool(tokenizer_json.get("normalizer") == marks_spaces)
+    return False
 
 
 def _steps(pre_tokenizer: Any) -> list[str]:

@@ -1,94 +1,93 @@
-"""Where each of a model's tensors goes in a GGUF, and its bytes there."""
+"""The type that each of a model's tensors has in a GGUF, and its bytes there."""
 
-import math
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qtool.export.gguf import architecture
+from qtool.errors import InputError, option
+from qtool.export.gguf.names import float32_places
+from qtool.export.gguf.table import architecture_of
 from qtool.export.verify.weights import Tally
 from qtool.formats import gguf
 from qtool.formats.gguf_place import Place
-from qtool.formats.stored import rope_rows
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import Role
 from qtool.models.native import NativeModel
-from qtool.models.saving import shard_names
-from qtool.models.structure import linear_infos
-from qtool.numerics.weight import Weight, row_chunks
+from qtool.numerics.weight import Weight, row_chunks, stack
 from qtool.spec import Scheme
 
 
-def place_tensors(model: NativeModel) -> dict[str, Place]:
-    """Return each tensor's place by its name in Hugging Face's files, in the order of the GGUF."""
-    config = model.config
-    names = architecture.tensor_names(config)
-    interleaves = architecture.name_of(config) in architecture.INTERLEAVED_ROPE
-    linears = linear_infos(config)
-    places = {}
-    for name, shape, scheme in _stacked_tensors(model):
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        assert gguf_name is not None, f"The gguf package has no name for {name}."
-        module = name.removesuffix(".weight").removesuffix(".bias")
-        is_rotated = module in linears and linears[module].role in (Role.QUERY, Role.KEY)
-        is_norm = module not in linears and module not in model.stacks
-        places[name] = Place(
-            name=gguf_name,
-            kind=_ggml_type(shape, scheme, model.checkpoint.dtype),
-            shape=shape,
-            scheme=scheme,
-            head_dim=config.head_dim if interleaves and is_rotated else 0,
-            offset=config.norm_offset if is_norm else 0.0,
-        )
+def place_tensors(model: NativeModel, schemes: Mapping[str, Scheme], *, tied: bool) -> dict[str, Place]:
+    """Return each tensor's place by the decoder's name for it, in the file's order. No weight is read.
+
+    `schemes` has each quantized module's.
+    """
+    places = float32_places(model.config)
+    if tied and architecture_of(model.config).ties:
+        del places[f"{HEAD}.weight"]
+    routers = {module for module, linear in model.outline.linears.items() if linear.role == Role.ROUTER}
+    float_kind = gguf.FLOAT_KINDS[model.checkpoint.dtype]
+    for name, place in places.items():
+        module = name.removesuffix(".weight")
+        if module in model.stacks:
+            module = next(iter(model.stacks[module]))
+        if module == HEAD and tied:
+            module = EMBEDDING
+        if module in schemes:
+            places[name] = replace(place, kind=gguf.kind_of(schemes[module]), scheme=schemes[module])
+        elif len(place.shape) == 2 and module not in routers:  # llama.cpp wants all else in float32.
+            places[name] = replace(place, kind=float_kind)
+    _check_experts_agree(places)
     return places
 
 
-def _stacked_tensors(model: NativeModel) -> Iterator[tuple[str, tuple[int, ...], Scheme | None]]:
-    """Yield each tensor's name, shape and scheme. A part of a stack, such as Phi's qkv, gives the whole."""
-    stack_of = {f"{part}.weight": stack for stack, parts in model.stacks.items() for part in parts}
-    for name in chain.from_iterable(shard_names(model)):
-        stored_name = model.stored_name(name)
-        shape = model.checkpoint.shapes[stored_name]
-        scheme = model.checkpoint.schemes.get(stored_name)
-        if name in stack_of:
-            stack = stack_of[name]
-            rows = sum(len(part_rows) for part_rows in model.stacks[stack].values())
-            yield f"{stack}.weight", (rows, shape[1]), scheme
-        else:
-            yield name, shape, scheme
-
-
-def _ggml_type(shape: tuple[int, ...], scheme: Scheme | None, dtype: torch.dtype) -> str:
-    if scheme:
-        return gguf.kind_of(scheme)
-    return gguf.FLOAT_KINDS[dtype] if len(shape) == 2 else "F32"  # llama.cpp wants vectors in float32.
+def _check_experts_agree(places: Mapping[str, Place]) -> None:
+    first_names: dict[str, str] = {}
+    for name, place in places.items():
+        first = first_names.setdefault(place.name, name)
+        if place.kind != places[first].kind:
+            raise InputError(
+                f"GGUF has one type for the same linear of all a block's experts, but {first} would be "
+                f"{places[first].kind} and {name} {place.kind}. "
+                f"Export the float model with a {option('quant')} that treats all experts alike."
+            )
 
 
 def byte_shape(place: Place) -> tuple[int, ...]:
-    """Return the shape of a tensor's bytes, from the gguf package's sizes of blocks."""
+    """Return the shape of the bytes of the file's tensor, from the gguf package's sizes of blocks."""
     library = gguf.library()
     ggml_type = library.GGMLQuantizationType[place.kind]
-    return tuple(library.quants.quant_shape_to_byte_shape(place.shape, ggml_type))
+    return tuple(library.quants.quant_shape_to_byte_shape(place.file_shape, ggml_type))
 
 
-def byte_count(place: Place) -> int:
-    return math.prod(byte_shape(place))
+def encoded(model: NativeModel, name: str, place: Place, tally: Tally) -> Iterator[np.ndarray]:
+    """Yield a tensor's bytes, some rows at a time. `tally` gets the error of a quantized one."""
+    for weight in _rows_in_order(model, name, place):
+        if isinstance(weight, Tensor):
+            values = place.values_to_file(weight)
+            yield gguf.encode(place.columns_to_file(values)).numpy()
+            continue
+        library = gguf.library()
+        for rows in row_chunks(weight.shape):
+            data = place.columns_to_file(gguf.encode(weight[rows])).contiguous().numpy()
+            decoded = library.quants.dequantize(data, library.GGMLQuantizationType[place.kind])
+            # Each expert is judged by itself, or one that is wrong would hide among the others.
+            label = f"expert {place.expert} of {place.name}" if place.experts else place.name
+            tally.add(label, weight[rows], place.columns_from_file(torch.from_numpy(decoded)))
+            yield data
 
 
-def encode(weight: Weight, place: Place, tally: Tally) -> np.ndarray:
-    """Return a tensor's bytes. The gguf package decodes quantized ones, and `tally` gets their error."""
-    if place.head_dim:
-        weight = weight[rope_rows(place.shape[0], place.head_dim).argsort()]
-    if isinstance(weight, Tensor):
-        if len(place.shape) == 1:
-            weight = weight.float() + place.offset
-        return gguf.encode(weight).numpy()
-    library = gguf.library()
-    data = np.empty(byte_shape(place), np.uint8)
-    for rows in row_chunks(place.shape):
-        data[rows] = gguf.encode(weight[rows]).numpy()
-        decoded = library.quants.dequantize(data[rows], library.GGMLQuantizationType[place.kind])
-        tally.add(place.name, weight[rows], torch.from_numpy(decoded))
-    return data
+def _rows_in_order(model: NativeModel, name: str, place: Place) -> Iterator[Weight]:
+    """A float matrix whose rows keep their order is never held whole. Gemma 4 has one of several GB."""
+    parts = model.stacks.get(name.removesuffix(".weight"))
+    rows_in_file = place.rows_in_file()
+    if parts:
+        stored_rows = torch.tensor([row for rows in parts.values() for row in rows])
+        yield stack([model.matrix(part) for part in parts])[stored_rows.argsort()]
+    elif rows_in_file is None:
+        yield from model.checkpoint.chunks(model.stored_name(name))
+    else:
+        yield model.checkpoint[name][rows_in_file.argsort()]

@@ -3,10 +3,11 @@
 import logging
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from qtool.errors import InputError, option
-from qtool.export.gguf.pre_tokenizers import llama_cpp_name
+from qtool.export.gguf.pre_tokenizers import llama_cpp_name, merge_pairs, only_marks_spaces
+from qtool.export.gguf.table import architecture_of
 from qtool.formats.gguf import library
 from qtool.models.native import NativeModel
 from qtool.system.text import decode_json
@@ -32,6 +33,8 @@ _STOPS_BY_TEXT = (
     "<|end|>",
     "<end_of_turn>",
 )
+# The parsers of Gemma 4's thoughts and tool calls must see these, and llama.cpp prints no control token.
+_PRINTED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 
 
 @dataclass(frozen=True)
@@ -45,29 +48,36 @@ class Piece:
 class Vocabulary:
     pieces: dict[int, Piece]
     """The tokens by id."""
+    model: Literal["llama", "gpt2", "gemma4"] = "llama"
+    """llama.cpp's name for the algorithm: SentencePiece, BPE on bytes, or BPE on SentencePiece's spelling."""
     pre_tokenizer: str = "default"
     merges: list[str] | None = None
-    """A byte-level BPE has merges. A SentencePiece vocabulary has its pieces' scores instead."""
+    """A BPE has merges. SentencePiece has its pieces' scores instead."""
 
 
 def read(model: NativeModel) -> Vocabulary:
     files = model.standard_files
+    architecture = architecture_of(model.config).name
     if "tokenizer.json" in files:
-        vocabulary = _from_json(files["tokenizer.json"])
+        vocabulary = _from_json(files["tokenizer.json"], architecture)
     elif files["tokenizer.model"].lstrip().startswith(b"{"):
-        vocabulary = _from_json(files["tokenizer.model"])
+        vocabulary = _from_json(files["tokenizer.model"], architecture)
     else:
         vocabulary = _from_sentencepiece(files["tokenizer.model"])
     _add_added_tokens(vocabulary, model.tokenizer)
     return vocabulary
 
 
-def _from_json(data: bytes) -> Vocabulary:
+def _from_json(data: bytes, architecture: str) -> Vocabulary:
     tokenizer_json = decode_json(data, "tokenizer.json")
     model = tokenizer_json["model"]
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
+    pairs = merge_pairs(model)
+    merges = [" ".join(pair) for pair in pairs]
     if model.get("type", "BPE") == "BPE" and model.get("byte_fallback"):
-        return _from_converted_sentencepiece(model, pairs)
+        pieces = _converted_pieces(model, pairs)
+        if architecture == "gemma4" and only_marks_spaces(tokenizer_json):
+            return Vocabulary(pieces, model="gemma4", pre_tokenizer="gemma4", merges=merges)
+        return Vocabulary(pieces)
     pre_tokenizer = llama_cpp_name(tokenizer_json)
     if not pre_tokenizer or not pairs:
         raise InputError(
@@ -76,11 +86,11 @@ def _from_json(data: bytes) -> Vocabulary:
         )
     normal = library().TokenType.NORMAL
     pieces = {token_id: Piece(text, normal) for text, token_id in model["vocab"].items()}
-    return Vocabulary(pieces, pre_tokenizer, merges=[" ".join(pair) for pair in pairs])
+    return Vocabulary(pieces, model="gpt2", pre_tokenizer=pre_tokenizer, merges=merges)
 
 
-def _from_converted_sentencepiece(model: dict[str, Any], pairs: list[list[str]]) -> Vocabulary:
-    """Recover the scores that the JSON lacks: a piece scores minus the rank of its first merge."""
+def _converted_pieces(model: dict[str, Any], pairs: list[tuple[str, str]]) -> dict[int, Piece]:
+    """Recover SentencePiece's scores, which the JSON lacks. A piece scores minus its first merge's rank."""
     token_type = library().TokenType
     scores: dict[str, float] = {}
     for rank, pair in enumerate(pairs):
@@ -88,11 +98,10 @@ def _from_converted_sentencepiece(model: dict[str, Any], pairs: list[list[str]])
     types = {f"<0x{byte:02X}>": token_type.BYTE for byte in range(256)}
     if model.get("unk_token") is not None:
         types[model["unk_token"]] = token_type.UNKNOWN
-    pieces = {
+    return {
         token_id: Piece(text, types.get(text, token_type.NORMAL), scores.get(text, _NEVER_MERGED))
         for text, token_id in model["vocab"].items()
     }
-    return Vocabulary(pieces)
 
 
 def _from_sentencepiece(data: bytes) -> Vocabulary:
@@ -120,10 +129,11 @@ def _add_added_tokens(vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
     for token_id, text in tokenizer.added.items():
         if token_id in pieces and pieces[token_id].type == token_type.UNKNOWN:
             continue
-        if text in tokenizer.controls or _LOOKS_SPECIAL.fullmatch(text):
+        is_special = text in tokenizer.controls or _LOOKS_SPECIAL.fullmatch(text)
+        if is_special and not _PRINTED.fullmatch(text):
             pieces[token_id] = Piece(text, token_type.CONTROL)
             continue
-        spelling = text if vocabulary.merges else _with_leading_spaces(text)
+        spelling = text if vocabulary.model == "gpt2" else _with_leading_spaces(text)
         pieces[token_id] = Piece(text if spelling in taken else spelling, token_type.USER_DEFINED)
 
 
@@ -148,7 +158,7 @@ def write(writer: "GGUFWriter", model: NativeModel) -> None:
     ]
     types = [piece.type for piece in pieces]
 
-    writer.add_tokenizer_model("gpt2" if vocabulary.merges else "llama")
+    writer.add_tokenizer_model(vocabulary.model)
     writer.add_tokenizer_pre(vocabulary.pre_tokenizer)
     writer.add_token_list([piece.text for piece in pieces])
     writer.add_token_types(types)
