@@ -25,6 +25,7 @@ def encode_address(address: Address) -> dict[str, Any]:
         "dequantize": address.dequantize,
         "text_only": address.text_only,
         "decoder_only": address.decoder_only,
+        "is_view": address.is_view,
     }
 
 
@@ -38,4 +39,5 @@ def decode_address(data: Mapping[str, Any]) -> Address:
         dequantize=data["dequantize"],
         text_only=data["text_only"],
         decoder_only=data["decoder_only"],
+        is_view=data["is_view"],
     )

@@ -194,13 +194,21 @@ WRAPPERS = {
     ),
 }
 NAMES = (*TEXT_MODELS, *WRAPPERS)
+# These differ from the wrappers above only in their configs and their towers.
+OTHER_WRAPPERS = {
+    "lfm2_vl": (_LFM2, {"model_type": "lfm2_vl", "vision_config": _TOWER, "projector_hidden_size": 32}),
+    "gemma4_unified": (
+        _LARGE_GEMMA4 | {"model_type": "gemma4_unified_text"},
+        {"model_type": "gemma4_unified"},
+    ),
+}
 
 
 def config_of(name, **changes):
     """Return a config.json. The changes are to its text model's settings."""
     if name in TEXT_MODELS:
         return copy.deepcopy(_SIZES | TEXT_MODELS[name] | changes)
-    text, whole = WRAPPERS[name]
+    text, whole = (WRAPPERS | OTHER_WRAPPERS)[name]
     return copy.deepcopy(whole | {"text_config": _SIZES | text | changes})
 
 

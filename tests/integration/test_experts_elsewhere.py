@@ -52,6 +52,7 @@ def test_what_llm_compressor_wrote(tmp_path):
         written = architectures.add_tokenizer(tmp_path / f"{source.name}-w4")
         expected = torch.load(tmp_path / f"{source.name}-w4.pt")
         assert distance(logits(written), expected) < 1e-4 < distance(logits(source), expected), source.name
+        assert distance(tiny.logits(written, IDS), expected) < 1e-4, source.name
 
 
 @pytest.fixture(scope="module")
