@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -147,8 +147,7 @@ class NativeModel(Pretrained):
     def open_native(self) -> "NativeModel":
         return self
 
-    def decoder_only(self) -> "NativeModel":
-        """Return a view with nothing to pass on, for an output that holds only what qtool's decoder runs."""
+    def decoder_only(self) -> Self:
         view = copy.copy(self)
         view.address = replace(self.address, decoder_only=True)
         view.surplus = Surplus()

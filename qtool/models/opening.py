@@ -190,4 +190,4 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
         )
     if address.is_view:
         model = native_view(model)
-    return model.decoder_only() if address.decoder_only and isinstance(model, NativeModel) else model
+    return model.decoder_only() if address.decoder_only else model

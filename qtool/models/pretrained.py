@@ -52,7 +52,7 @@ class Address:
     trust_remote_code: bool = False
     dequantize: bool = False
     text_only: bool = False
-    decoder_only: bool = False  # This is true of what `NativeModel.decoder_only` returns.
+    decoder_only: bool = False  # This is true of what `Pretrained.decoder_only` returns.
     is_view: bool = False  # This is `NativeModel.is_view`.
 
 
@@ -85,6 +85,10 @@ class Pretrained(ABC):
     @abstractmethod
     def open_native(self) -> "NativeModel":
         """Return the same checkpoint on qtool's own decoder, or raise what stands in the way."""
+
+    @abstractmethod
+    def decoder_only(self) -> Self:
+        """Return a view with nothing to pass on, for an output that holds only what qtool's decoder runs."""
 
     @abstractmethod
     def saved_config(self, tied: bool) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """A checkpoint of a family that only transformers' modules can run."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, MutableMapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -21,6 +23,7 @@ from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
 from qtool.models.native import NativeModel, adapter_refusal
 from qtool.models.outline import BlockOutline, Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, JoinedWeight, Pretrained
+from qtool.models.surplus import NOT_FOR_TEXT
 from qtool.models.text_part import TextPart
 from qtool.models.transformers import building, obstacles, roles
 from qtool.models.transformers.naming import Naming
@@ -96,6 +99,23 @@ class TransformersModel(Pretrained):
                 opened=self._whole,
             )
         return self._native_views[dtype]
+
+    def decoder_only(self) -> Self:
+        outline = self.outline
+        used = set(self.probe.used)
+        for name in self.probe.used & self.naming.bindings.converted.keys():
+            used.update(self.naming.bindings.stored_names_of(name))
+        idle_roles = (NOT_FOR_TEXT, roles.NOT_LOADED)
+        view = copy.copy(self)
+        view.address = replace(self.address, decoder_only=True)
+        view.outline = replace(
+            outline,
+            copied={name: shape for name, shape in outline.copied.items() if name in used},
+            left_float={
+                module: role for module, role in outline.left_float.items() if role not in idle_roles
+            },
+        )
+        return view
 
     def skeleton(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Skeleton:
         """Return the model's modules, which compute in `dtype` on `device` and hold no weights."""
