@@ -10,6 +10,7 @@ from qtool.export.verify import logits as verify
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.models.native import NativeModel
+from qtool.models.structure import all_branches
 from qtool.system.output import MANIFEST
 from qtool.system.programs import check_executable, is_noexec
 
@@ -37,6 +38,9 @@ def write_artifact(
         **builder.facts,
         "verified": settings.verify,
     }
+    # A .pte keeps a convolution's inputs by position, so it goes back for free.
+    if format != "pte" and any(branch.mixer.recurrent for branch in all_branches(model.config)):
+        facts["recurrent"] = True
     manifest = manifest.updated(artifact=facts)
     files = {MANIFEST: manifest.encode(), **model.tokenizer_files}
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:

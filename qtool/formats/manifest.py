@@ -114,6 +114,7 @@ class ArtifactRecord(_Record):
     platform: Platform | None = None
     long_rope_after: int | None = None
     logits_per_row: bool = False  # This is true if `forward` returns logits for each row of its tokens.
+    recurrent: bool = False  # This is true if going back runs tokens again, from a snapshot of the state.
     executorch: str | None = None
     split_inputs: list[str] | None = None  # A .pte rounds each of these inputs in two parts.
     rounding_kl: float | None = None  # This is what rounding the activations adds in a .pte.

@@ -1,24 +1,27 @@
 """The module that a CPU artifact is traced from, run without compiling it."""
 
+import random
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from qtool.export.aoti import compilation
 from qtool.export.aoti.cpu_module import FusedModule, UnfusedModule, cpu_module
+from qtool.kernels.cpu import artifact_ops
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel
 from qtool.runtime.runners.aoti import LONG_SEQUENCE
-from tests.helpers import tiny
+from tests.helpers import going_back, tiny
 
 CAPACITY = 32
 IDS = torch.tensor(tiny.IDS[:CAPACITY])
 
 
-def load(folder, fuse_branches=True):
+def load(folder, fuse_branches=True, capacity=CAPACITY):
     model = NativeModel(folder)
     return cpu_module(
-        Decoder(model, backend_for(model, torch.device("cpu")), CAPACITY, fuse_branches=fuse_branches)
+        Decoder(model, backend_for(model, torch.device("cpu")), capacity, fuse_branches=fuse_branches)
     )
 
 
@@ -71,6 +74,48 @@ def test_it_follows_long_rope_by_itself(tmp_path):
             assert_close(run(module, start, end, rows=end - start), expected, atol=2e-3, rtol=0)
         of_long_sequence = judge(IDS[None]).logits[0, :4]
     assert_close(run(module, 0, 4, rows=4, offset=LONG_SEQUENCE), of_long_sequence, atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_it_goes_back_further_than_its_state_can(tmp_path, name):
+    folder = going_back.write(tmp_path / "tiny", name)
+    module = load(folder, capacity=going_back.CAPACITY)
+    assert module.overwritten is not None
+    going_back.check(module, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral", "lfm2"])
+def test_it_runs_again_the_same_tokens_as_a_cache_does(tmp_path, name):
+    """The rules for snapshots are written twice, in Python and in C++."""
+    module = load(going_back.write(tmp_path / "tiny", name), capacity=going_back.CAPACITY)
+    cache = module.decoder.new_cache()
+    choose = random.Random(0)
+    outcomes = set()
+
+    def append(ids):
+        step = cache.step({0: ids})
+        return module.decoder(step, cache)
+
+    for _ in range(120):
+        held = list(cache.slots[0].tokens)
+        start = max(len(held) - choose.choice([0, 0, 0, 0, 1, 12, 40, 790]), 0)
+        count = min(choose.choice([1, 1, 1, 2, 12, 40, 780]), going_back.CAPACITY - start)
+        if not count:
+            continue
+        tokens = torch.tensor([choose.choices(range(tiny.TOKENS), k=count)])
+        positions = torch.arange(start, start + count)
+        can_stay = cache.slots[0].history._earliest <= start
+        kept = cache.truncate(0, start)
+        outcomes.add("free" if can_stay else "snapshot" if kept else "start")
+
+        to_run = artifact_ops.artifact_tokens(tokens, positions, module.record, going_back.CAPACITY, 0)
+        assert to_run.tolist() == held[kept:start] + tokens[0].tolist()
+        if kept < start:
+            append(held[kept:start])
+        assert torch.equal(module(tokens, positions), append(tokens[0].tolist()))
+    assert outcomes == {"free", "snapshot", "start"}
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ sequence's length, and refuse a call that would leave a gap.
 """
 
 from abc import ABC, abstractmethod
+from dataclasses import astuple
 
 import torch
 from torch import Tensor, nn
@@ -15,51 +16,78 @@ from torch import Tensor, nn
 from qtool.kernels.cpu import arena, artifact_ops, cpu_kernel
 from qtool.models.decoder import Decoder
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
+from qtool.models.history import MOST_RECURRENT_SNAPSHOTS, MOST_RING_SNAPSHOTS
 from qtool.models.rope import long_rope_after
 from qtool.models.step import ALL_ROWS, Step
 
-_RECORD_BYTES = 4096  # The state starts with the sequence's record, as csrc/artifact_ops.cpp defines it.
+_RECORD_BYTES = (
+    4096  # csrc/artifact_ops.cpp defines the sequence's record, which the ids of its tokens follow.
+)
 
 
 class CpuModule(nn.Module, ABC):
-    def __init__(self, decoder: Decoder, state_bytes: int) -> None:
+    def __init__(self, decoder: Decoder) -> None:
         super().__init__()
         self.decoder = decoder
-        self.state = arena.zeros(state_bytes)
+        self.record = arena.zeros(_RECORD_BYTES + decoder.capacity * torch.int64.itemsize)
 
     def replace_state_with_stubs(self) -> None:
         """Keep the state out of the artifact's file. After this, the module can be traced but not run."""
-        self.state = cpu_kernel.stub()
+        self.record = cpu_kernel.stub()
+
+    def block_inputs(self, tokens: Tensor, x: Tensor) -> Tensor | None:
+        """Return the per-layer inputs of some tokens, whose embeddings are x, if the model has those."""
+        return self.decoder.block_inputs(tokens, x) if self.decoder.block_inputs else None
 
     @abstractmethod
-    def hidden(self, x: Tensor, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        """Take the embeddings x, and return the last residual stream at the end of each row of `tokens`."""
+    def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        """Return the last residual stream at the end of each row of `tokens`."""
 
     def forward(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        x = self.decoder.embed(tokens)
-        return self.decoder.logits(self.hidden(x, tokens, input_pos))
+        return self.decoder.logits(self.hidden(tokens, input_pos))
 
 
 class FusedModule(CpuModule):
-    """All the branches are one op, which also changes LongRoPE's factors as the sequence grows."""
+    """All the branches are one op.
+
+    It runs earlier tokens again where a call goes back further than a ring or a recurrent state can, and
+    where LongRoPE changes its factors.
+    """
 
     def __init__(self, decoder: Decoder, branches: FusedCpuDecoder) -> None:
+        super().__init__(decoder)
         # The op's name for `long_rope_after` is `original_length`, and it takes 0 for None.
-        original_length = long_rope_after(decoder.config, decoder.capacity) or 0
-        kept_input_bytes = original_length * decoder.config.hidden * torch.float32.itemsize
-        super().__init__(decoder, state_bytes=_RECORD_BYTES + branches.cache_bytes + kept_input_bytes)
-        self.original_length = original_length
+        self.original_length = long_rope_after(decoder.config, decoder.capacity) or 0
+        parts = branches.overwritten
+        self.overwritten = torch.tensor([astuple(part) for part in parts]) if parts else None
+        snapshots = MOST_RING_SNAPSHOTS if all(part.window for part in parts) else MOST_RECURRENT_SNAPSHOTS
+        self.state = arena.zeros(branches.cache_bytes + snapshots * sum(part.size for part in parts))
 
-    def hidden(self, x: Tensor, tokens: Tensor, input_pos: Tensor) -> Tensor:
+    def replace_state_with_stubs(self) -> None:
+        super().replace_state_with_stubs()
+        self.state = cpu_kernel.stub()
+
+    def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        to_run = artifact_ops.artifact_tokens(
+            tokens,
+            input_pos,
+            record=self.record,
+            capacity=self.decoder.capacity,
+            original_length=self.original_length,
+        )
+        x = self.decoder.embed(to_run)
         branches = self.decoder.branches
         return artifact_ops.artifact_branches(
             x,
-            tokens,
-            input_pos,
+            block_inputs=self.block_inputs(to_run, x),
+            tokens=tokens,
+            input_pos=input_pos,
             rope=branches.rope,
             table=branches.table,
             weights=branches.weights,
+            record=self.record,
             state=self.state,
+            overwritten=self.overwritten,
             original_length=self.original_length,
         )
 
@@ -68,7 +96,7 @@ class UnfusedModule(CpuModule):
     """Some weight is on plain torch, so each product and each attention is an op of its own."""
 
     def __init__(self, decoder: Decoder) -> None:
-        super().__init__(decoder, state_bytes=_RECORD_BYTES)
+        super().__init__(decoder)
         self.branch_states = decoder.new_cache().states
 
     def replace_state_with_stubs(self) -> None:
@@ -77,9 +105,11 @@ class UnfusedModule(CpuModule):
             None if state is None else [cpu_kernel.stub(state[0].dtype)] for state in self.branch_states
         ]
 
-    def hidden(self, x: Tensor, tokens: Tensor, input_pos: Tensor) -> Tensor:
-        x = artifact_ops.artifact_advance(x, input_pos, self.state, capacity=self.decoder.capacity)
-        x = self.decoder.branches(x, Step(tokens, input_pos, logit_rows=ALL_ROWS), self.branch_states)
+    def hidden(self, tokens: Tensor, input_pos: Tensor) -> Tensor:
+        x = self.decoder.embed(tokens)
+        x = artifact_ops.artifact_advance(x, input_pos, self.record, capacity=self.decoder.capacity)
+        step = Step(tokens, input_pos, logit_rows=ALL_ROWS)
+        x = self.decoder.branches(x, step, self.branch_states, self.block_inputs(tokens, x))
         # The rows are indexed, because a view of x would make the trace assume that no size is 1.
         rows, row_length = tokens.shape
         return x[(torch.arange(rows) + 1) * row_length - 1]

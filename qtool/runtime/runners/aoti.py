@@ -118,6 +118,7 @@ class CompiledRunner(ArtifactRunner):
         self.long_rope_after = artifact.facts.long_rope_after or None
         self.kernels = [f"{artifact.device}, in the .{artifact.format}"]
         self._has_logits_per_row = artifact.facts.logits_per_row
+        self._is_recurrent = artifact.facts.recurrent
         try:
             check_platform(artifact)
             if artifact.device == "cuda":
@@ -132,6 +133,10 @@ class CompiledRunner(ArtifactRunner):
             raise UnavailableError(
                 f"torch cannot load {artifact.path.absolute()} ({cause}). Export it again here."
             ) from error
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self._is_recurrent
 
     def run(self, step: Step) -> Tensor:
         """Every token's logits come from one call, if the artifact gives logits for each row of tokens."""

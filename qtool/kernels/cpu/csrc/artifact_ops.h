@@ -5,16 +5,22 @@
 
 extern "C" {
 
-AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHandle tokens, AtenTensorHandle input_pos,
+AOTITorchError aoti_torch_cpu_artifact_tokens(AtenTensorHandle tokens, AtenTensorHandle input_pos,
+                                              AtenTensorHandle record, int64_t capacity, int64_t original_length,
+                                              AtenTensorHandle* result);
+AOTITorchError aoti_torch_cpu_artifact_branches(AtenTensorHandle x, AtenTensorHandle* block_inputs,
+                                                AtenTensorHandle tokens, AtenTensorHandle input_pos,
                                                 AtenTensorHandle rope, AtenTensorHandle table, AtenTensorHandle weights,
-                                                AtenTensorHandle state, int64_t original_length,
+                                                AtenTensorHandle record, AtenTensorHandle state,
+                                                AtenTensorHandle* overwritten, int64_t original_length,
                                                 AtenTensorHandle* result);
-AOTITorchError aoti_torch_cpu_artifact_advance(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle state,
+AOTITorchError aoti_torch_cpu_artifact_advance(AtenTensorHandle x, AtenTensorHandle input_pos, AtenTensorHandle record,
                                                int64_t capacity, AtenTensorHandle* result);
 
 }  // extern "C"
 
 // eager.cpp registers each op of this list with torch's dispatcher.
 #define QTOOL_ARTIFACT_OPS(OP) \
-  OP(artifact_branches) \
+  OP(artifact_tokens)          \
+  OP(artifact_branches)        \
   OP(artifact_advance)
