@@ -17,6 +17,7 @@ from qtool.export.aoti.launch_plan import make_launch_plan
 from qtool.export.executorch import app_tokenizer, rounding
 from qtool.export.executorch.constraints import CONSTRAINTS
 from qtool.export.verify import plain_torch
+from qtool.export.verify.branches import check_branches
 from qtool.export.verify.logits import FLOAT_LIMIT, Expected
 from qtool.formats import artifact
 from qtool.kernels import reference as reference_kernel
@@ -27,7 +28,8 @@ from qtool.models.decoder import Decoder, backend_for
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.native import NativeModel
 from qtool.models.rope import long_rope_after
-from qtool.models.standard import require_standard
+from qtool.models.standard import Target, require_support
+from qtool.models.structure import all_branches
 from qtool.numerics.weight import QuantizedWeight, rounding_of
 from qtool.runtime.runners import executorch
 from qtool.runtime.runners.aoti import this_platform
@@ -52,7 +54,7 @@ class Builder(ABC):
         self.format = format
         self.capacity = capacity
         self.device = device
-        require_standard(model.config, f"A .{format}")
+        _require_support(model.config, format)
         if not self.follows_long_rope:
             _check_fixed_rope(model.config, capacity)
 
@@ -102,16 +104,26 @@ class AotiBuilder(Builder):
         # On a CPU such a weight is allowed, and runs in an `UnfusedModule`.
         if backend.ops is reference_kernel or (self.on_gpu and reference_kernel.NAME in backend.used):
             raise UnavailableError(f"An artifact holds only qtool's own kernels. {backend.fallbacks[-1]}")
+        if self.on_gpu and backend.routes_on_host:
+            raise UnavailableError(
+                "A GPU's artifact runs all of a block's experts in one product. "
+                f"{backend.fallbacks[-1]} Run the folder itself, or export the float model."
+            )
         if not isinstance(decoder.branches, FusedCpuDecoder):
             _check_fixed_rope(self.model.config, self.capacity)
+            if not self.on_gpu:
+                _check_runs_unfused(decoder)
         if plain_run:
+            check_branches(self.model, decoder)
             column_call = plain_torch.column_call(calls)
+            ring_calls = plain_torch.ring_calls(self.model, length)
             self.expected = Expected(
                 calls,
                 same_kernels=plain_torch.run(decoder, calls),
                 plain_torch=plain_run,
                 inexact=self.on_gpu,
                 column=(column_call, plain_torch.run_every_row(decoder, column_call)),
+                past_ring=(ring_calls, plain_torch.run(decoder, ring_calls)) if ring_calls else None,
             )
         return decoder
 
@@ -264,13 +276,27 @@ def builder_for(format: artifact.Format, device: torch.device) -> type[Builder]:
 
 def cache_length(model: NativeModel, format: artifact.Format, device: torch.device, asked: int | None) -> int:
     """Return the length of an artifact's cache: as asked, or else the default, within what it can run."""
-    require_standard(model.config, f"A .{format}")
+    _require_support(model.config, format)
     length = model.sequence_length(asked, option("max_seq_length"))
     if builder_for(format, device).follows_long_rope:
         return length
     if asked:
         _check_fixed_rope(model.config, length)
     return long_rope_after(model.config, length) or length
+
+
+def _require_support(config: DecoderConfig, format: artifact.Format) -> None:
+    require_support(config, Target.PTE if format == "pte" else Target.ARTIFACT, f"A .{format}")
+
+
+def _check_runs_unfused(decoder: Decoder) -> None:
+    """Refuse what a CPU's artifact can run only in the fused decoder, which some weight has ruled out."""
+    mixers = [branch.mixer for branch in all_branches(decoder.config)]
+    if any(mixer.recurrent or mixer.expert_groups for mixer in mixers):
+        raise UnavailableError(
+            "An artifact with experts or recurrent blocks needs qtool's own kernel for every weight of its "
+            f"blocks. {decoder.backend.fallbacks[-1]} Run the folder itself, or quantize in another way."
+        )
 
 
 def _check_fixed_rope(config: DecoderConfig, capacity: int) -> None:

@@ -44,6 +44,8 @@ class Expected:
     """A limit on the distance from `same_kernels`, where one is known that is tighter than the usual one."""
     column: tuple[Call, Tensor] | None = None
     """A last call that asks for several rows of logits, and what the same kernels give for it."""
+    past_ring: tuple[list[Call], Tensor] | None = None
+    """Calls that wrap a ring and go back, and what the same kernels give for them."""
 
     @property
     def same_kernels_limit(self) -> float:
@@ -62,6 +64,10 @@ def check(
     """Return the distances that were measured, or raise a CheckError if one is over its limit."""
     calls = expected.calls
     same_kernels = expected.same_kernels
+    if expected.past_ring:
+        ring_calls, ring_logits = expected.past_ring
+        calls = [*calls, *ring_calls]
+        same_kernels = torch.cat([same_kernels, ring_logits])
     if expected.column:
         several_rows_call, several_rows_logits = expected.column
         calls = [*calls, several_rows_call]
@@ -71,12 +77,15 @@ def check(
         raise _failed(f"its logits have the shape {list(logits.shape)}")
 
     # Each test is written with `not`, so that NaN fails it.
-    from_same_kernels = float(distances(logits, same_kernels).max())
-    limit = expected.same_kernels_limit
-    if not from_same_kernels <= limit:
-        raise _failed(
-            f"its logits are {from_same_kernels:.2g} from the model's, and the limit is {limit:.2g}"
-        )
+    by_call = distances(logits, same_kernels)
+    from_same_kernels = float(by_call.max())
+    tests = [(from_same_kernels, expected.same_kernels_limit)]
+    if expected.inexact and expected.plain_torch.is_routed:
+        # Other bits may tip a router's near tie, which moves that one call much further than the rest.
+        tests = [(from_same_kernels, LOOSEST_LIMIT), (float(by_call.median()), expected.same_kernels_limit)]
+    for distance, limit in tests:
+        if not distance <= limit:
+            raise _failed(f"its logits are {distance:.2g} from the model's, and the limit is {limit:.2g}")
 
     from_plain_torch = _distance_from_plain_torch(logits[: len(expected.calls)], expected)
     limit = expected.plain_torch.limit

@@ -10,10 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
-from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.decoder import Decoder
+from qtool.models.mixers import Attention
 from qtool.models.native import NativeModel
+from qtool.models.packed_experts import StackedExperts
 from qtool.models.packed_linear import PackedLinear
+from qtool.models.ring import ring_positions
 from qtool.models.step import ALL_ROWS
+from qtool.models.structure import all_branches
+from qtool.runtime.runners.base import EagerRunner
 from qtool.runtime.sampling import not_finite
 
 # These two are limits on `distances`.
@@ -30,6 +35,7 @@ _FIRST_SEQUENCE_TOKENS = 48
 _SECOND_PROMPT_TOKENS = 7
 _LONG_PROMPT_TOKENS = 300  # This is more than a GPU's artifact runs in one program.
 _COLUMN_TOKENS = 5
+_GOING_BACK_TOKENS = 9
 
 CPU = torch.device("cpu")
 
@@ -50,23 +56,32 @@ class PlainRun:
     """How far from these logits a right artifact's may lie, at the median call."""
     worst: float = 0.0
     """How far the worst call strayed under a slight disturbance."""
+    is_routed: bool = False
+    """Whether the model has experts, among which a tiny difference may change a router's choice."""
 
 
 def _call(ids: list[int], start: int) -> Call:
     return Call(torch.tensor([ids]), torch.arange(start, start + len(ids)))
 
 
+def _text_ids(model: NativeModel, count: int) -> list[int]:
+    ids = [token for token in model.tokenizer.encode(_TEXT) if token < model.config.vocab_size] or [0]
+    return list(islice(cycle(ids), count))
+
+
 def probe_calls(model: NativeModel, capacity: int, long_prompt: bool = False) -> list[Call]:
-    """Return a prompt, two single tokens, a later chunk, and then a second prompt over the used cache.
+    """Return a prompt, two single tokens, a later chunk, a step back into that, and then a second prompt.
 
     With `long_prompt`, the last two calls are a long prompt and one more token, if the cache has room. That
     is for a backend that has kernels of its own for long prompts.
     """
-    text_ids = [token for token in model.tokenizer.encode(_TEXT) if token < model.config.vocab_size] or [0]
-    ids = list(islice(cycle(text_ids), min(_FIRST_SEQUENCE_TOKENS, capacity)))
+    ids = _text_ids(model, min(_FIRST_SEQUENCE_TOKENS, capacity))
     middle = len(ids) // 2
     cuts = sorted({min(cut, len(ids)) for cut in (0, middle, middle + 1, middle + 2, len(ids))})
     calls = [_call(ids[start:end], start) for start, end in pairwise(cuts)]
+
+    back = len(ids) * 3 // 4
+    calls.append(_call(ids[back:][::-1][:_GOING_BACK_TOKENS], start=back))
 
     second_prompt = [ids[0], *reversed(ids[1:])]
     calls.append(_call(second_prompt[:_SECOND_PROMPT_TOKENS], start=0))
@@ -76,6 +91,22 @@ def probe_calls(model: NativeModel, capacity: int, long_prompt: bool = False) ->
         calls.append(_call(list(islice(cycle(ids), long_length)), start=0))
         calls.append(_call(ids[:1], start=long_length))
     return calls
+
+
+def ring_calls(model: NativeModel, capacity: int) -> list[Call]:
+    """Return calls that wrap the model's smallest ring, and then go back a little way and a long way.
+
+    They are too long for plain torch, so they only compare an artifact with its own kernels. There are none
+    if the model has no ring at this capacity.
+    """
+    mixers = [branch.mixer for branch in all_branches(model.config)]
+    windows = [mixer.window for mixer in mixers if isinstance(mixer, Attention)]
+    rows = min((ring_positions(window, capacity) for window in windows), default=capacity)
+    if rows == capacity:
+        return []
+    ids = _text_ids(model, min(rows + _FIRST_SEQUENCE_TOKENS, capacity))
+    starts = (len(ids) - _GOING_BACK_TOKENS, _GOING_BACK_TOKENS)
+    return [_call(ids, start=0), *(_call(ids[1:2], start) for start in starts)]
 
 
 def column_call(calls: list[Call]) -> Call:
@@ -93,11 +124,9 @@ def _checked(logits: Tensor) -> Tensor:
 @torch.no_grad()
 def run(decoder: Decoder, calls: list[Call]) -> Tensor:
     """Run the calls in order on a new cache, and return the last token's logits for each."""
-    device = decoder.backend.device
-    sequence = SingleSequence(decoder)
-    return _checked(
-        torch.cat([sequence(call.tokens.to(device), call.input_pos.to(device)) for call in calls])
-    )
+    runner = EagerRunner(decoder)
+    logits = [runner.advance(call.tokens[0].tolist(), int(call.input_pos[0])) for call in calls]
+    return _checked(torch.stack(logits))
 
 
 @torch.no_grad()
@@ -107,12 +136,12 @@ def run_every_row(decoder: Decoder, call: Call) -> Tensor:
     return _checked(decoder(cache.step({0: call.tokens.flatten().tolist()}, ALL_ROWS), cache))
 
 
-def _packed_linears(model: nn.Module) -> list[PackedLinear]:
-    return [module for module in model.modules() if isinstance(module, PackedLinear)]
+def _products(model: nn.Module) -> list[PackedLinear | StackedExperts]:
+    return [module for module in model.modules() if isinstance(module, PackedLinear | StackedExperts)]
 
 
 @contextmanager
-def _inputs_unrounded(linears: list[PackedLinear]) -> Iterator[None]:
+def _inputs_unrounded(linears: list[PackedLinear | StackedExperts]) -> Iterator[None]:
     """Make plain torch's products leave their inputs as they are, whatever their schemes say."""
     schemes = {linear.packed: linear.packed.scheme for linear in linears if linear.packed.scheme}
     for packed, scheme in schemes.items():
@@ -136,7 +165,7 @@ def run_plain(
     checkpoint = model.checkpoint
     capacity = capacity or max(int(call.input_pos[-1]) + 1 for call in calls)
     decoder = Decoder(model, Backend(device, checkpoint.dtype, own_kernels=False), capacity)
-    linears = _packed_linears(decoder)
+    linears = _products(decoder)
     schemes = [linear.packed.scheme for linear in linears if linear.packed.scheme]
     # This is false if no linear is quantized, even with `rounding`.
     rounds_activations = any(rounding or scheme.activations for scheme in schemes)
@@ -145,22 +174,24 @@ def run_plain(
     with _inputs_unrounded(linears):
         logits = run(decoder, calls)
     has_coarse_weights = any(scheme.bits < 4 for scheme in model.schemes.values())
-    if not (rounds_activations or has_coarse_weights or checkpoint.fp8_cache):
+    is_routed = any(branch.mixer.expert_groups for branch in all_branches(model.config))
+    if not (rounds_activations or has_coarse_weights or checkpoint.fp8_cache or is_routed):
         return PlainRun(logits, limit=PLAIN_TORCH_LIMIT)
     if rounding:
         rounding(decoder)
     if rounds_activations:
         logits = run(decoder, calls)
 
-    # A tiny difference flips a rounding, and each linear enlarges that. Very coarse weights make a model just
-    # as unsteady. So the limit follows how far plain torch strays from itself when it is slightly disturbed.
-    _disturb(linears)
+    # A tiny difference flips a rounding or a router's choice, and each linear enlarges that. Very coarse
+    # weights make a model just as unsteady. So the limit follows how far plain torch strays from itself when
+    # it is slightly disturbed.
+    disturb(decoder)
     strayed = distances(run(decoder, calls), logits)
     limit = min(max(PLAIN_TORCH_LIMIT, 2 * float(strayed.median())), LOOSEST_LIMIT)
-    return PlainRun(logits, limit=limit, worst=float(strayed.max()))
+    return PlainRun(logits, limit=limit, worst=float(strayed.max()), is_routed=is_routed)
 
 
-def _disturb(linears: list[PackedLinear]) -> None:
+def disturb(model: nn.Module) -> None:
     """Make each product multiply its outputs by seeded noise around 1."""
     generator = torch.Generator().manual_seed(0)
 
@@ -168,8 +199,8 @@ def _disturb(linears: list[PackedLinear]) -> None:
         noise = torch.randn(y.shape, generator=generator).to(y.device)
         return (y * (1 + noise * _DISTURBANCE)).to(y.dtype)
 
-    for linear in linears:
-        linear.register_forward_hook(add_noise)
+    for product in _products(model):
+        product.register_forward_hook(add_noise)
 
 
 def divergence(expected: Tensor, logits: Tensor) -> float:
