@@ -65,7 +65,7 @@ def plan_export(
     )
     exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
     held = _what_output_holds(request, input_model, exporter)
-    if isinstance(input_model, NativeModel) and (request.is_temporary or not exporter.is_folder):
+    if request.is_temporary or not exporter.is_folder:
         input_model = input_model.decoder_only()
     settings = _export_settings(request, held, exporter)
 
@@ -131,7 +131,7 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
     if request.is_temporary:
         with suppress(NoNativeViewError):
             model = native_view(model)
-        return model.decoder_only() if isinstance(model, NativeModel) else model
+        return model.decoder_only()
     if exporter.is_folder:
         _check_can_be_split(model, request.ranks)
         return model

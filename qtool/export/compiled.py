@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -10,6 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from qtool.errors import InputError, option
 from qtool.export.artifact_writer import write_artifact
 from qtool.export.builders import builder_for
 from qtool.export.executorch import app_tokenizer
@@ -18,13 +18,14 @@ from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels.cpu import cpu_kernel
-from qtool.models.config import EMBEDDING
-from qtool.models.native import NativeModel, require_native
+from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING
+from qtool.models.mixers import ShortConvolution
+from qtool.models.native import require_native
 from qtool.models.pretrained import Pretrained
 from qtool.models.rope import long_rope_after
+from qtool.models.state_size import state_bytes
+from qtool.models.structure import all_branches
 from qtool.numerics.weight import Weight
-from qtool.spec import Scheme
-from qtool.spec.constraints import FormatConstraints, Shape, in_order
 from qtool.system.output import check_space
 from qtool.system.progress import Progress, timed
 
@@ -45,17 +46,6 @@ class Compiled(Exporter):
     @property
     def format(self) -> artifact.Format:
         return cast(artifact.Format, self.name)
-
-    def constraints_for(self, model: NativeModel) -> FormatConstraints:
-        """One call of a kernel runs all of a block's experts, so it cannot permute each one's input."""
-        in_experts = {linear for experts in model.outline.experts for linear in experts.linears}
-
-        def lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
-            if module in in_experts and (lacking := in_order(scheme)):
-                return f"experts with {lacking}"
-            return self.constraints.lacks(module, scheme, shape)
-
-        return replace(self.constraints, lacks=lacks)
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if len(weight.shape) != 2:
@@ -85,6 +75,8 @@ class Compiled(Exporter):
         )
 
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
+        if settings.device.type != "cpu":
+            _check_experts_are_in_order(contents)
         builder_for(self.format, settings.device).check(settings.device)
         # The check asks for one copy more than the estimate reports, as a margin.
         check_space(Path(tempfile.gettempdir()), (self._temporary_copies + 1) * size)
@@ -121,7 +113,9 @@ class Pte(Compiled):
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if isinstance(weight, Tensor):
-            return weight.nbytes if module == EMBEDDING else _FLOAT32_BYTES * weight.numel()
+            return (
+                weight.nbytes if module in (EMBEDDING, BLOCK_EMBEDDING) else _FLOAT32_BYTES * weight.numel()
+            )
         codes = weight.codes.numel() // 2 if weight.scheme.bits <= 4 else weight.codes.numel()
         scales = weight.scales.numel()
         if module == EMBEDDING:
@@ -139,7 +133,7 @@ class Pte(Compiled):
         host = size + contents.embedding_memory()
         if settings.verify:
             # ExecuTorch then holds the file, XNNPACK's copy of the weights, and the whole cache.
-            host = max(host, 2 * size + _cache_bytes(contents))
+            host = max(host, 2 * size + _cache_bytes(contents) + _convolution_cache_bytes(contents))
         tracing_seconds = 20 + 2 * contents.native_model.config.layers
         seconds_per_billion_weights = 125 if settings.verify else 25
         return ExportCost(
@@ -150,6 +144,16 @@ class Pte(Compiled):
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
         super().check(contents, settings, size)
         app_tokenizer.check(contents.native_model)
+
+
+def _check_experts_are_in_order(contents: OutputDescription) -> None:
+    """On a GPU, one launch runs all of a block's experts, and it cannot permute each one's input."""
+    linears = (linear for experts in contents.model.outline.experts for linear in experts.linears)
+    if any(contents.schemes[linear].ordered for linear in linears if linear in contents.schemes):
+        raise InputError(
+            "An artifact for a GPU cannot hold experts whose groups are in activation order (g_idx). "
+            f"Run the folder itself, or export the float model with {option('quant')}."
+        )
 
 
 def _rope_bytes(contents: OutputDescription) -> int:
@@ -165,6 +169,13 @@ def _rope_bytes(contents: OutputDescription) -> int:
 
 
 def _cache_bytes(contents: OutputDescription) -> int:
-    """Return the bytes of the keys and values in float32, as the run that verifies holds them."""
+    """Return the bytes of whole caches in float32, as the run that verifies holds them."""
     config = contents.native_model.config
-    return 2 * _FLOAT32_BYTES * contents.length * config.layers * config.kv_heads * config.head_dim
+    return state_bytes(config, contents.length, kv_itemsize=_FLOAT32_BYTES, rings=False)
+
+
+def _convolution_cache_bytes(contents: OutputDescription) -> int:
+    """Return the bytes in which a .pte keeps each convolution's input at every position."""
+    mixers = [branch.mixer for branch in all_branches(contents.native_model.config)]
+    channels = sum(mixer.hidden for mixer in mixers if isinstance(mixer, ShortConvolution))
+    return _FLOAT32_BYTES * contents.length * channels

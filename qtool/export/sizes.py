@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from qtool.formats import artifact
-from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING, HEAD
 from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import QuantizedWeight, Weight
@@ -87,7 +87,7 @@ class OutputDescription:
 
         def tensor_bytes(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
             shape = shape or (1,)  # Some activations have a parameter that is a single number.
-            sampled = _TYPICAL_LINEAR if in_block(module) else module
+            sampled = _TYPICAL_LINEAR if in_block(module) and module != BLOCK_EMBEDDING else module
             small = sample_bytes(sampled, scheme, (_ROWS, *shape[1:]))
             large = sample_bytes(sampled, scheme, (2 * _ROWS, *shape[1:]))
             return math.ceil(small + (large - small) * (shape[0] / _ROWS - 1))

@@ -2,19 +2,25 @@
 
 A rank has a share of the heads and of the MLP's channels. So a mixer's output linear is cut by columns, and
 the ranks add their products. Its other linears are cut by rows. Only rank 0 has the embedding and the head.
+Every rank has a share of each expert's channels and the whole router, so all ranks choose the same experts.
 """
 
 import math
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from qtool.errors import InputError, option
 from qtool.formats.group_index import Grouping, plain_g_idx
+from qtool.models.branch import Branch
 from qtool.models.config import DecoderConfig
-from qtool.models.standard import require_standard
-from qtool.models.structure import all_branches, matrix_shapes
+from qtool.models.linears import Role
+from qtool.models.mixers import Attention, Experts, GatedMlp, Mixer
+from qtool.models.mixers.experts import SharedExpert
+from qtool.models.standard import Target, first_unsupported
+from qtool.models.structure import all_branches, block_branches, matrix_shapes
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape
@@ -23,28 +29,66 @@ from qtool.spec.options import SMALLEST_GROUP
 _EXAMPLE_GROUP = 32  # A format's example of a spec has groups of this size.
 
 
-def _can_split(config: DecoderConfig, ranks: int) -> bool:
-    splits_kv_heads = config.kv_heads % ranks == 0 or ranks % config.kv_heads == 0
-    return splits_kv_heads and config.heads % ranks == 0 and config.intermediate % ranks == 0
+def _feed_forward_widths(mixer: Mixer) -> list[int]:
+    match mixer:
+        case Experts(shared=SharedExpert() as shared):
+            return [mixer.intermediate, shared.intermediate]
+        case Experts() | GatedMlp():
+            return [mixer.intermediate]
+    return []
+
+
+def _can_split(mixer: Mixer, ranks: int) -> bool:
+    if isinstance(mixer, Attention):
+        splits_kv_heads = mixer.kv_heads % ranks == 0 or ranks % mixer.kv_heads == 0
+        return splits_kv_heads and mixer.heads % ranks == 0
+    return all(width % ranks == 0 for width in _feed_forward_widths(mixer))
+
+
+def _check_can_split(config: DecoderConfig, ranks: int) -> None:
+    if unsupported := first_unsupported(config, Target.TENSOR_PARALLELISM):
+        raise InputError(
+            f"Tensor parallelism does not support {unsupported}, which this model has. "
+            f"Leave out {option('tensor_parallel')}."
+        )
+    mixers = [branch.mixer for branch in all_branches(config)]
+    counts = [
+        count for count in range(1, config.heads + 1) if all(_can_split(mixer, count) for mixer in mixers)
+    ]
+    if ranks not in counts:
+        widths = sorted({width for mixer in mixers for width in _feed_forward_widths(mixer)})
+        raise InputError(
+            f"This model's {config.heads} heads, {config.kv_heads} KV heads and "
+            f"{' or '.join(map(str, widths))} feed-forward channels cannot be split among {ranks} ranks. "
+            f"Give {option('tensor_parallel')} one of: {', '.join(map(str, counts))}."
+        )
+
+
+def _rank_mixer(mixer: Mixer, ranks: int) -> Mixer:
+    if isinstance(mixer, Attention):
+        return replace(mixer, heads=mixer.heads // ranks, kv_heads=max(mixer.kv_heads // ranks, 1))
+    if isinstance(mixer, Experts) and mixer.shared:
+        mixer = replace(mixer, shared=replace(mixer.shared, intermediate=mixer.shared.intermediate // ranks))
+    assert isinstance(mixer, Experts | GatedMlp)
+    return replace(mixer, intermediate=mixer.intermediate // ranks)
 
 
 def rank_config(config: DecoderConfig, ranks: int) -> DecoderConfig:
     """Return the config of one rank's part. Ranks that outnumber the KV heads each have a copy of one."""
     if ranks == 1:
         return config
-    require_standard(config, "Tensor parallelism")
-    if not _can_split(config, ranks):
-        counts = ", ".join(str(count) for count in range(1, config.heads + 1) if _can_split(config, count))
-        raise InputError(
-            f"This model's {config.heads} heads, {config.kv_heads} KV heads and {config.intermediate} "
-            f"feed-forward channels cannot be split among {ranks} ranks. "
-            f"Give {option('tensor_parallel')} one of: {counts}."
-        )
+    _check_can_split(config, ranks)
+
+    def rank_block(_: DecoderConfig, index: int) -> list[Branch]:
+        branches = block_branches(config, index)
+        return [replace(branch, mixer=_rank_mixer(branch.mixer, ranks)) for branch in branches]
+
     return replace(
         config,
         heads=config.heads // ranks,
         kv_heads=max(config.kv_heads // ranks, 1),
         intermediate=config.intermediate // ranks,
+        block=rank_block if config.block else None,  # The usual block follows from the sizes above.
     )
 
 
@@ -76,15 +120,21 @@ class Cut:
         self._columns: dict[str, slice] = {}
         whole_shapes = matrix_shapes(config)
         for branch in all_branches(rank_config(config, ranks)):
-            for group in branch.groups:
-                for module, rows in group.rows_by_module.items():
-                    if group == branch.mixer.output_group:
-                        self._columns[module] = slice(rank * group.width, (rank + 1) * group.width)
-                    else:
-                        # There are fewer parts than ranks where the ranks share KV heads.
-                        parts = whole_shapes[module][0] // rows
-                        part = rank * parts // ranks
-                        self._rows[module] = slice(part * rows, (part + 1) * rows)
+            mixer = branch.mixer
+            groups = chain(branch.groups, *mixer.expert_groups)
+            for linear in chain.from_iterable(group.linears for group in groups):
+                rows, width = linear.shape
+                if linear.role in (Role.ATTENTION_OUTPUT, Role.DOWN):
+                    self._columns[linear.name] = slice(rank * width, (rank + 1) * width)
+                else:
+                    # There are fewer parts than ranks where the ranks share KV heads, or a router.
+                    parts = whole_shapes[linear.name][0] // rows
+                    part = rank * parts // ranks
+                    self._rows[linear.name] = slice(part * rows, (part + 1) * rows)
+            if isinstance(
+                mixer, Attention
+            ):  # The mixer's own tensor, if it has one, is a sink for each head.
+                self._rows[mixer.name] = slice(rank * mixer.heads, (rank + 1) * mixer.heads)
 
     def __call__(self, name: str, weight: Weight) -> Weight:
         module, _, parameter = name.rpartition(".")

@@ -12,7 +12,7 @@ from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel, split_constraints
 from qtool.models.opening import open_for_running
 from qtool.models.placement import choose_device, choose_dtype
-from qtool.models.standard import first_nonstandard
+from qtool.models.standard import Target, first_unsupported
 from qtool.runtime.runners.aoti import CompiledRunner
 from qtool.runtime.runners.base import EagerRunner, Runner
 from qtool.runtime.runners.cuda_graph import GraphRunner
@@ -78,7 +78,7 @@ class CheckpointModel:
         decoder = Decoder(model, backend, capacity, fuse_branches=True, progress=progress)
         if self.device.type != "cuda" or backend.ops is reference:
             return EagerRunner(decoder)
-        if unknown := first_nonstandard(decoder.config):
+        if unknown := first_unsupported(decoder.config, Target.CUDA_GRAPH):
             outcome = "Decoding without a CUDA graph, which is slower."
             backend.fall_back(outcome, f"qtool's graphs do not support {unknown}.")
             return EagerRunner(decoder)

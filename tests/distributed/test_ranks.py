@@ -12,7 +12,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from qtool import api
 from qtool.distributed import launch, process_group
+from qtool.errors import InputError
 from qtool.formats.group_index import padded
 from qtool.kernels.gpu import ops, triton_kernel
 from qtool.models.native import NativeModel
@@ -20,7 +22,7 @@ from qtool.models.tensor_parallel import Cut
 from qtool.numerics.weight import dense
 from qtool.quantize.resume import Journal
 from qtool.runtime.loading import open_model
-from tests.helpers import gpu, tiny
+from tests.helpers import families, gpu, tiny
 from tests.helpers.ordered_uploads import upload
 from tests.helpers.paths import STORED
 from tests.helpers.quantizing import contents
@@ -158,6 +160,38 @@ def test_ranks_give_the_logits_of_one(qtool, tmp_path, model, kind, ranks):
     else:
         folder = upload(model, tmp_path / "upload")
     assert tiny.kl(tiny.logits(folder), split_logits(folder, ranks)) < 1e-3
+
+
+@slow
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "name, ranks",
+    [
+        ("gpt_oss", 2),
+        ("glm4_moe", 4),
+        ("granitemoe", 2),
+        ("qwen3_moe_mixed", 2),
+        ("glm4", 2),
+        ("mistral3_ministral3", 2),
+        ("gemma4_text_k_eq_v", 2),
+    ],
+)
+def test_ranks_give_transformers_logits_for_experts_and_wrappers(tmp_path, name, ranks):
+    folder = families.write(tmp_path / "m", name)
+    assert_close(split_logits(folder, ranks), families.logits(folder), atol=2e-3, rtol=0)
+
+
+@slow
+def test_quantized_experts_are_split_if_their_groups_allow(tmp_path):
+    """A rank has 80 of down_proj's 160 columns, and 32 of each expert's 64."""
+    folder = families.write(tmp_path / "m", "qwen3_moe_mixed")
+    whole = api.load(folder, quant={"linear:int8": {"groupsize": 16}}, max_kl=None)
+    split = api.load(folder, quant={"linear:int8": {"groupsize": 16}}, max_kl=None, tensor_parallel=2)
+    logits = [torch.cat(list(each.runner.every_logit(tiny.IDS))) for each in (whole, split)]
+    split.runner.close()
+    assert tiny.kl(*logits) < 1e-4
+    with pytest.raises(InputError, match="a rank's 80 columns"):
+        api.load(folder, quant={"linear:int8": {"groupsize": 32}}, tensor_parallel=2)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """ExecuTorch programs, really lowered and really run."""
 
 import importlib.metadata
+import itertools
 import json
 import os
 import shutil
@@ -21,7 +22,7 @@ from qtool.export.verify import plain_torch
 from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import executorch
-from tests.helpers import tiny
+from tests.helpers import families, tiny
 from tests.helpers.stock_runner import stock_runner
 
 slow = pytest.mark.slow
@@ -138,8 +139,8 @@ def test_a_damaged_copy_does_not_run(qtool, built, place):
 @slow
 def test_a_wrong_program_is_exit_4_and_is_not_kept(qtool, tmp_path, monkeypatch):
     with executorch.quiet():
-        from qtool.export.executorch import ops
-    monkeypatch.setattr(ops._Positions, "rotate", lambda positions, x: x * positions.sin + x * 0.1)
+        from qtool.export.executorch import attention
+    monkeypatch.setattr(attention.Positions, "rotate", lambda positions, x: x * positions.sin + x * 0.1)
     model = tiny.write(tmp_path / "m", num_hidden_layers=1)
     qtool("export", model, "--quant", "int8", "-o", "a.pte").refused(4, "failed verification")
     assert not list(Path().rglob("*.pte"))
@@ -228,6 +229,85 @@ def test_each_family_gives_transformers_logits(qtool, tmp_path, built, family):
     for start, end in [(0, 5), (5, 6), (6, half), (half, half + 1), (half + 1, length), (0, 1), (0, length)]:
         assert_close(runner.advance_to_cpu(tiny.IDS[start:end], start), expected[end - 1], atol=2e-3, rtol=0)
     assert torch.equal(earlier.advance_to_cpu([5, 6, 7], 0), earlier_logits)
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lfm2_biased",
+        *(
+            pytest.param(name, marks=pytest.mark.thorough)
+            for name in ("gemma4", "gemma4_text_k_eq_v", "mistral3_ministral3", "olmo3", "glm4")
+        ),
+    ],
+)
+def test_an_app_gets_transformers_logits_at_whatever_position_it_gives(qtool, tmp_path, name):
+    """An app goes back, or starts another prompt, with no call but `forward`."""
+    changes = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]} if "lfm2" in name else {}
+    model = families.write(tmp_path / "m", name, **changes)
+    arguments = ["export", model, "-o", "m.pte", "--max-seq-length", 64, "--no-verify", "--json"]
+    estimated = qtool(*arguments, "--dry-run").json["estimated_bytes"]
+    assert qtool(*arguments).json["size_bytes"] == pytest.approx(estimated, rel=0.15)
+    program = executorch.runtime().load_program(Path("m.pte"))
+    forward = program.load_method("forward")
+    held = []
+    fresh = itertools.cycle(tiny.IDS)
+    for start, end in [
+        (0, 5),
+        (5, 6),
+        (6, 40),
+        (40, 41),
+        (41, 64),
+        (20, 21),
+        (1, 30),
+        (0, 1),
+        (1, 3),
+        (0, 9),
+    ]:
+        held[start:] = itertools.islice(fresh, end - start)
+        [found] = forward.execute((torch.tensor([held[start:]]), torch.arange(start, end)))
+        assert_close(found[0], families.logits(model, held)[-1], atol=2e-3, rtol=0)
+
+
+@slow
+@pytest.mark.thorough
+def test_a_quantized_lfm2_is_verified_and_runs_in_the_stock_runner(qtool, tmp_path):
+    model = families.write(tmp_path / "m", "lfm2")
+    spec = {
+        "linear:int4-gptq": {"calibration_limit": 8, "calibration_seq_length": 64},
+        "embedding": {"bitwidth": 8},
+    }
+    written = qtool("export", model, "--quant", spec, "-o", "m.pte", "--max-seq-length", 64, "--json").json
+    verification = written["verification"]
+    assert written["manifest"]["artifact"]["verified"]
+    assert 0 < verification["rounding_kl"] < verification["weights_kl"]
+    found = torch.cat(list(open_model(Path("m.pte")).load(64).every_logit(tiny.IDS)))
+    assert tiny.kl(families.logits(model), found) == pytest.approx(verification["kl"], rel=0.5)
+    ours = qtool("generate", "m.pte", "--prompt", "The man", "--max-new-tokens", 4).out
+    assert stock_runner(Path("m.pte").absolute(), "The man", 4, tmp_path) == ours.removesuffix("\n")
+
+
+@slow
+@pytest.mark.parametrize(
+    "name, norm, reader, group",
+    [
+        ("lfm2", "2.operator_norm", "2.conv.in_proj", "branches.4.in_proj"),
+        ("gemma4_text", "4.input_layernorm", "4.self_attn.q_proj", "branches.12.in_proj"),
+    ],
+)
+def test_a_harmful_input_is_found_in_a_convolution_and_beside_shared_keys(
+    qtool, tmp_path, name, norm, reader, group
+):
+    def change(tensors):
+        tensors[f"model.layers.{norm}.weight"][7] = 3000
+        tensors[f"model.layers.{reader}.weight"][:, 7] = 0
+        tensors["model.embed_tokens.weight"] *= 3
+
+    model = tiny.edit(families.write(tmp_path / "m", name), change)
+    assert qtool("quantize", model, "--quant", "int8", "-o", "folder", "--no-verify").code == 0
+    choice = rounding.choose(NativeModel(Path("folder")))
+    assert choice.split == {group} and choice.kl < rounding.ENOUGH < choice.kl_unsplit
 
 
 @pytest.mark.slow

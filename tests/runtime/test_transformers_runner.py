@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from qtool import api
+from qtool.models.opening import open_pretrained
 from qtool.models.transformers.caching import CacheAbilities
 from qtool.runtime.loading import open_model
 from tests.helpers import architectures, tiny
@@ -23,6 +24,12 @@ LONG_ROPE = {
     "short_factor": [1.0] * 8,
     "long_factor": [4.0] * 8,
 }
+
+
+@pytest.fixture(autouse=True)
+def on_transformers(monkeypatch):
+    """qtool's own decoder would run some of these families. Here they stand for their relatives."""
+    monkeypatch.setattr("qtool.runtime.loading.open_for_running", open_pretrained)
 
 
 def write(folder, config, auto_class=transformers.AutoModelForCausalLM):

@@ -101,6 +101,11 @@ def _narrow_shape(x: Tensor, dim: int, start: int, size: int) -> Tensor:
     return x.new_empty(*x.shape[:dim], size, *x.shape[dim + 1 :])
 
 
+def halves(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    half = x.shape[dim] // 2
+    return narrow(x, dim, 0, half), narrow(x, dim, half, half)
+
+
 def _add_value(
     graph: Any, datatype: Any, dims: list[int], *, constant: int = 0, quantization: object = None
 ) -> int:

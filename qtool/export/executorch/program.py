@@ -11,10 +11,12 @@ from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEv
 
 from qtool.export.executorch import delegate, ops
 from qtool.export.executorch.embedding import embedding_for
-from qtool.models.config import EMBEDDING
+from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING, DecoderConfig
 from qtool.models.decoder import Decoder, SingleSequence
+from qtool.models.mixers import Attention
 from qtool.models.native import NativeModel
 from qtool.models.packed_linear import PackedLinear
+from qtool.models.structure import all_branches
 
 
 def metadata(model: NativeModel, capacity: int) -> dict[str, object]:
@@ -35,16 +37,32 @@ def metadata(model: NativeModel, capacity: int) -> dict[str, object]:
     return methods
 
 
+def _norm_widths(config: DecoderConfig) -> set[int]:
+    widths = {config.hidden, config.block_input_width} - {0}
+    for branch in all_branches(config):
+        if isinstance(mixer := branch.mixer, Attention):
+            widths |= {mixer.head_dim, *(norm.width for norm in (mixer.q_norm, mixer.k_norm) if norm)}
+    return widths
+
+
 def _module(model: NativeModel, capacity: int, split: Collection[str]) -> SingleSequence:
     backend = ops.Xnnpack()
-    decoder = Decoder(model, backend, capacity, embedding=embedding_for(model.matrix(EMBEDDING)))
+    decoder = Decoder(
+        model,
+        backend,
+        capacity,
+        embedding=embedding_for(model.matrix(EMBEDDING)),
+        block_embedding=embedding_for(model.matrix(BLOCK_EMBEDDING))
+        if model.config.block_input_width
+        else None,
+    )
     backend.prepare(
-        norm_widths=[model.config.hidden, model.config.head_dim],
+        norm_widths=_norm_widths(model.config),
         split=[cast(PackedLinear, decoder.get_submodule(name)) for name in split],
     )
     sequence = SingleSequence(decoder)
     # The program updates the caches in place, which it may do only to the buffers of its own modules.
-    sequence.kv_caches = torch.nn.ModuleList(state[0] for state in sequence.cache.states if state)
+    sequence.kv_caches = backend.caches
     return sequence
 
 

@@ -7,12 +7,15 @@ the rest. Each part is rounded on its own scale and goes through the same weight
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qtool.export.verify.plain_torch import divergence
 from qtool.models.decoder import Decoder, backend_for
@@ -78,7 +81,10 @@ class Simulation:
 
 
 def _probe(model: NativeModel) -> list[Step]:
-    """Return a step for each of a few texts, which the files of the shipped corpus give in turn."""
+    """Return a step for each of a few texts, which the files of the shipped corpus give in turn.
+
+    Each has a slot of its own, since a block may read the keys that an earlier one has left there.
+    """
     files = [file.read_text(encoding="utf-8").splitlines() for file in sorted(CORPUS.glob("*.jsonl"))]
     rows = [json.loads(line) for lines in zip(*files, strict=False) for line in lines]
     texts = [row["text"][:_PROBE_CHARACTERS] for row in rows if row.get("text")][:_PROBE_TEXTS]
@@ -87,9 +93,9 @@ def _probe(model: NativeModel) -> list[Step]:
         sequences[0] = model.tokenizer.encode_chat([{"role": "user", "content": texts[0]}])
     length = min(_PROBE_TOKENS, model.config.max_positions)
     steps = []
-    for sequence in sequences:
+    for slot, sequence in enumerate(sequences):
         ids = [token for token in sequence if token < model.config.vocab_size][:length]
-        steps.append(Step.of([Span(ids=ids or [0])], _CPU))
+        steps.append(Step.of([Span(slot, ids=ids or [0])], _CPU))
     return steps
 
 
@@ -98,8 +104,8 @@ class _Search:
 
     def __init__(self, model: NativeModel) -> None:
         self.steps = _probe(model)
-        self.decoder = Decoder(model, backend_for(model, _CPU), _PROBE_TOKENS)
-        self.cache = self.decoder.new_cache()
+        self.decoder = Decoder(model, backend_for(model, _CPU, rings=False), _PROBE_TOKENS)
+        self.cache = self.decoder.new_cache(slots=len(self.steps))
         self.simulation = Simulation(self.decoder)
         self.linears = set(self.simulation.names.values())
         self.exact_logits = self._logits(rounding=set(), split=frozenset())
@@ -110,6 +116,7 @@ class _Search:
     def _logits(self, rounding: set[str], split: frozenset[str]) -> Tensor:
         self.simulation.rounding = rounding
         self.simulation.split = split
+        self.cache.clear()
         return self.decoder.logits(torch.cat([self.decoder.hidden(step, self.cache) for step in self.steps]))
 
     def ranked_groups(self) -> list[set[str]]:
@@ -120,23 +127,36 @@ class _Search:
     def _harms(self) -> Iterator[tuple[float, set[str]]]:
         """For each input group, yield how far its rounding alone moves a token's stream, and its linears."""
         names_of = self.simulation.names
-        streams = [self.decoder.embed(step.tokens) for step in self.steps]
+        calls = self._branch_calls()
 
-        def run(branch: PackedBranch, state: object, rounding: set[str]) -> list[Tensor]:
+        def run(branch: PackedBranch, rounding: set[str]) -> Tensor:
             self.simulation.rounding = rounding
-            return [branch(x, step, state) for x, step in zip(streams, self.steps, strict=True)]
+            self.cache.clear()
+            return torch.cat([branch(*arguments) for arguments in calls[branch]])
 
-        for branch, state in zip(self.decoder.branches, self.cache.states, strict=True):
-            exact = run(branch, state, rounding=set())
+        for branch in self.decoder.branches:
+            exact = run(branch, rounding=set())
             for group in branch.mixer.input_groups:
                 names = {names_of[module] for module in branch.product(group).modules() if module in names_of}
                 if names:
-                    yield _worst_error(torch.cat(run(branch, state, rounding=names)), torch.cat(exact)), names
-            streams = exact
+                    yield _worst_error(run(branch, rounding=names), exact), names
         if self.decoder.head in names_of:
             self.simulation.rounding = {names_of[self.decoder.head]}
-            logits = self.decoder.logits(torch.cat(streams))
+            logits = self.decoder.logits(exact)
             yield _worst_error(logits, self.exact_logits), self.simulation.rounding
+
+    def _branch_calls(self) -> dict[nn.Module, list[tuple[Any, ...]]]:
+        """Run the texts without rounding, and return the arguments that each branch got for each text."""
+        calls: dict[nn.Module, list[tuple[Any, ...]]] = defaultdict(list)
+        with ExitStack() as hooks:
+            for branch in self.decoder.branches:
+                hooks.enter_context(
+                    branch.register_forward_pre_hook(
+                        lambda module, arguments: calls[module].append(arguments)
+                    )
+                )
+            self._logits(rounding=set(), split=frozenset())
+        return calls
 
 
 def _worst_error(found: Tensor, exact: Tensor) -> float:
@@ -167,7 +187,7 @@ def _choose(model: NativeModel) -> Choice:
     kl = kl_unsplit
     ranked = search.ranked_groups() if kl > ENOUGH else []
     count = 1
-    while kl > ENOUGH and split != search.linears:
+    while kl > ENOUGH and split != frozenset().union(*ranked):
         split = frozenset().union(*ranked[:count])
         kl = search.kl(split)
         count *= 2

@@ -22,6 +22,7 @@ from qtool.kernels import Backend
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import BranchList, PackedBranch
 from qtool.models.messages import decode_address, encode_address
+from qtool.models.mixers.interface import Multiply
 from qtool.models.native import NativeModel, require_native
 from qtool.models.opening import open_address
 from qtool.models.rope import RopeTables
@@ -46,6 +47,20 @@ class _RowParallelLinear(nn.Module):
         if self.process_group.rank != 0:  # The residual must enter the sum only once.
             residual = None
         return self.process_group.all_reduce_sum(self.part(x, residual))
+
+
+class _RankBranch(PackedBranch):
+    """A rank's part of a branch, whose mixer's outputs are summed over the ranks."""
+
+    def sum_over(self, process_group: ProcessGroup) -> None:
+        self.process_group = process_group
+        if group := self.mixer.output_group:
+            self.add_module(group.name, _RowParallelLinear(self.product(group), process_group))
+
+    def mix(self, x: Tensor, step: Step, *, state: Any, linear: Multiply) -> Tensor:
+        mixed = super().mix(x, step, state=state, linear=linear)
+        # Experts end in a weighted sum of products, which the ranks can add up in one message.
+        return mixed if self.mixer.output_group else self.process_group.all_reduce_sum(mixed)
 
 
 @contextmanager
@@ -110,10 +125,8 @@ def _load_part(
     ropes = RopeTables(part.config, capacity, backend.device)
     branches = BranchList()
     for branch in counted(progress, "Loading", all_branches(part.config)):
-        packed = PackedBranch(branch, weights, backend, ropes)
-        group = branch.mixer.output_group
-        assert group, "rank_config allows only mixers that end in a product"
-        packed.add_module(group.name, _RowParallelLinear(packed.product(group), process_group))
+        packed = _RankBranch(branch, weights, backend, ropes)
+        packed.sum_over(process_group)
         branches.append(packed)
     for rank, reasons in enumerate(process_group.all_gather_object(list(backend.fallbacks))):
         for reason in reasons:
