@@ -90,7 +90,8 @@ def rerun_tests(folder, flags, paths, selection, **variables):
         env=environment,
         check=True,
     )
-    files = [TESTS / "kernels" / f"test_{name}.py" for name in ("kernels", "attention", "fused_cpu_decoder")]
+    names = ("kernels", "attention", "fused_cpu_decoder", "cpu_experts", "cpu_mixers")
+    files = [TESTS / "kernels" / f"test_{name}.py" for name in names]
     command = [sys.executable, "-m", "pytest", "-qxs", "-p", "no:cacheprovider"]
     command += ["-m", "not slow", "-k", selection]
     done = subprocess.run([*command, *files], env=environment | variables, capture_output=True, text=True)

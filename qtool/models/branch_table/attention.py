@@ -4,6 +4,7 @@ from qtool.kernels.interface import PLAIN_ATTENTION, AttentionExtras
 from qtool.models.branch_table.writer import TableWriter, type_of
 from qtool.models.layers import PackedBranch
 from qtool.models.mixers import Attention
+from qtool.models.ring import ring_positions
 
 
 def add_attention(writer: TableWriter, mixer: Attention, branch: PackedBranch) -> None:
@@ -24,10 +25,14 @@ def add_attention(writer: TableWriter, mixer: Attention, branch: PackedBranch) -
 
 def _reserve_cache(writer: TableWriter, mixer: Attention, branch: PackedBranch) -> tuple[int, int, int]:
     """Return the offset, the type and the rows of a block's own cache."""
-    rows = writer.capacity
+    rows = ring_positions(mixer.window, writer.capacity) if branch.backend.rings else writer.capacity
     # This cache is made only to learn its size and type. It is never written, so it takes no memory.
     [cache] = branch.new_state(rows, slots=1)
-    return writer.reserve_state(cache.nbytes), type_of(cache), rows
+    if rows < writer.capacity:
+        offset = writer.reserve_ring(cache.nbytes, window=mixer.window, positions=rows)
+    else:
+        offset = writer.reserve_state(cache.nbytes)
+    return offset, type_of(cache), rows
 
 
 def _add_extras(writer: TableWriter, extras: AttentionExtras) -> None:

@@ -47,7 +47,8 @@ class AttentionMixer : public Mixer {
     out_proj_ = table.read_out_proj(op_.heads * op_.head_dim, sizes);
   }
 
-  bool mixes_tokens() const override { return true; }
+  // A block that borrows its keys and values stores nothing, so only the tokens whose output is wanted need to pass it.
+  bool mixes_tokens() const override { return !op_.extras.borrows; }
 
   // Each sequence that has tokens in the chunk attends to its own cache.
   void run(Chunk& chunk) const override {
