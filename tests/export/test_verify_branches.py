@@ -9,9 +9,7 @@ from qtool import api
 from qtool.errors import CheckError
 from qtool.export.verify import branches
 from qtool.export.verify.branches import check_branches
-from qtool.models.mixers import Experts
 from qtool.models.native import NativeModel
-from qtool.models.structure import all_branches
 from tests.helpers import families, going_back, tiny
 
 
@@ -39,14 +37,13 @@ def test_one_broken_expert_of_many_is_named(tmp_path):
         check_branches(model, decoder_of(broken))
 
 
-def test_an_expert_passes_though_most_of_its_tokens_were_tipped_by_ties(tmp_path):
-    model = NativeModel(families.write(tmp_path / "tiny", "mixtral"))
-    mixer = next(branch.mixer for branch in all_branches(model.config) if isinstance(branch.mixer, Experts))
-    trial = branches._trial_of_experts(mixer, model, torch.randn(8 * mixer.count, mixer.hidden))
+def test_an_expert_passes_though_most_of_its_tokens_were_tipped_by_ties():
+    gates = torch.eye(4).repeat(6, 1)
+    trial = branches._trial_of_experts("mlp", torch.zeros(len(gates), 8), gates)
     by_row = torch.ones(len(trial.x))
-    by_row[: mixer.count] = 0.01
-    by_row[-1] = 0.01
-    assert max(trial.summarize(by_row).values()) < branches.LIMIT
+    by_row[[0, 1, 2, -1]] = 0.01
+    suspects = [name for name, distance in trial.summarize(by_row).items() if distance > branches.LIMIT]
+    assert suspects == ["expert 3 of mlp"]
 
 
 def test_a_window_of_another_length_is_named(tmp_path):

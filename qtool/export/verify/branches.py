@@ -5,7 +5,7 @@ in one branch of many may move the logits less than the kernels' own rounding do
 same input, so nothing adds up from block to block.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from qtool.errors import CheckError
 from qtool.export.verify.plain_torch import LOOSEST_LIMIT, disturb
-from qtool.kernels import Backend
+from qtool.kernels import Backend, reference
 from qtool.models.branch import Branch
 from qtool.models.cache import Cache
+from qtool.models.config import DecoderConfig
 from qtool.models.decoder import Decoder
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
 from qtool.models.layers import BranchList, PackedBranch
@@ -37,6 +38,7 @@ _STREAM_SCALE = 0.02  # The inputs are small, so that a 16-bit sum with them kee
 _STEP_TOKENS = 128  # This bounds the memory of plain torch's attention.
 
 _TOKENS_PER_EXPERT = 8
+_JUDGING_TOKENS = 6
 _AIM = 8.0  # A token that is aimed at an expert has a logit for it of this many standard deviations.
 _RECURRENT_PROMPT = 70  # This is more than a chunk of DeltaNet's prefill.
 _SINGLE_TOKENS = 7
@@ -55,16 +57,32 @@ class _Trial:
 
 
 def check_branches(model: NativeModel, decoder: Decoder) -> None:
-    """Check every expert, every recurrent mixer, and the first layer that has a sliding window."""
+    """Check the experts, every recurrent mixer, and the first layer that has a sliding window."""
+    branches = _branches_to_check(model.config, decoder.capacity)
+    if not branches:
+        return
     device = decoder.backend.device
     plain_backend = Backend(device, model.checkpoint.dtype, own_kernels=False)
-    ropes = None
-    for index, branch, trial in _trials(model, decoder.capacity):
-        ropes = ropes or RopeTables(model.config, decoder.capacity, device)
-        plain = BranchList([PackedBranch(branch, model.checkpoint, plain_backend, ropes)])
-        _compare(trial, own=_only(decoder, index), plain=plain, decoder=decoder)
+    ropes = RopeTables(model.config, decoder.capacity, device)
+    for index, branch in branches.items():
+        plain = PackedBranch(branch, model.checkpoint, plain_backend, ropes)
+        trial = _trial_of(plain, model, decoder.capacity)
+        _compare(trial, own=_only(decoder, index), plain=BranchList([plain]), decoder=decoder)
         del plain
         memory.release()
+
+
+def _branches_to_check(config: DecoderConfig, capacity: int) -> dict[int, Branch]:
+    chosen = {}
+    has_window = False
+    for index, branch in enumerate(all_branches(config)):
+        mixer = branch.mixer
+        if isinstance(mixer, Experts) or mixer.recurrent:
+            chosen[index] = branch
+        elif isinstance(mixer, Attention) and 0 < mixer.window < capacity and not has_window:
+            chosen[index] = branch
+            has_window = True
+    return chosen
 
 
 def _only(decoder: Decoder, index: int) -> nn.Module:
@@ -73,24 +91,27 @@ def _only(decoder: Decoder, index: int) -> nn.Module:
     return BranchList([decoder.branches[index]])
 
 
-def _trials(model: NativeModel, capacity: int) -> Iterator[tuple[int, Branch, _Trial]]:
-    generator = torch.Generator().manual_seed(0)
-
+def _trial_of(plain: PackedBranch, model: NativeModel, capacity: int) -> _Trial:
     def noise(tokens: int) -> Tensor:
-        return torch.randn(tokens, model.config.hidden, generator=generator)
+        return torch.randn(tokens, model.config.hidden, generator=torch.Generator().manual_seed(0))
 
-    has_seen_window = False
-    for index, branch in enumerate(all_branches(model.config)):
-        mixer = branch.mixer
-        if isinstance(mixer, Experts):
-            yield index, branch, _trial_of_experts(mixer, model, noise(mixer.count * _TOKENS_PER_EXPERT))
-        elif isinstance(mixer, GatedDeltaNet | ShortConvolution):
-            length = min(_RECURRENT_PROMPT + _SINGLE_TOKENS + _LAST_CHUNK, capacity)
-            yield index, branch, _trial_of_state(f"the state of {mixer.name}", noise(length))
-        elif isinstance(mixer, Attention) and 0 < mixer.window < capacity and not has_seen_window:
-            has_seen_window = True
-            length = min(ring_positions(mixer.window, capacity) + _STEP_TOKENS, capacity)
-            yield index, branch, _trial_of_state(f"the window of {mixer.name}", noise(length))
+    mixer = plain.mixer
+    if isinstance(mixer, Experts):
+        aimed = noise(mixer.count * _TOKENS_PER_EXPERT) + _aims(mixer, model).repeat(_TOKENS_PER_EXPERT, 1)
+        x = _as_stream(aimed, plain.backend)
+        return _trial_of_experts(mixer.name, x, _gates(mixer, plain, x))
+    if isinstance(mixer, Attention):
+        name = f"the window of {mixer.name}"
+        length = ring_positions(mixer.window, capacity) + _STEP_TOKENS
+    else:
+        assert isinstance(mixer, GatedDeltaNet | ShortConvolution)
+        name = f"the state of {mixer.name}"
+        length = _RECURRENT_PROMPT + _SINGLE_TOKENS + _LAST_CHUNK
+    return _trial_of_state(name, _as_stream(noise(min(length, capacity)), plain.backend))
+
+
+def _as_stream(x: Tensor, backend: Backend) -> Tensor:
+    return (x * _STREAM_SCALE).to(backend.device, backend.activation_dtype)
 
 
 def _trial_of_state(name: str, x: Tensor) -> _Trial:
@@ -110,27 +131,40 @@ def _trial_of_state(name: str, x: Tensor) -> _Trial:
     return _Trial(x, cuts, summarize)
 
 
-def _trial_of_experts(mixer: Experts, model: NativeModel, noise: Tensor) -> _Trial:
-    """Aim several tokens at each expert, by adding the direction that raises its logit.
-
-    A near tie among the other experts can send one token elsewhere on the two sides. A broken expert spoils
-    all of its tokens, so each expert is judged by the best of them.
-    """
+def _aims(mixer: Experts, model: NativeModel) -> Tensor:
+    """Return for each expert what to add to a token, so that its logit rises above the others'."""
     directions = dense(model.checkpoint[f"{mixer.router.name}.weight"]).float()
     if norm := mixer.input_norm:
         directions = directions * (dense(model.checkpoint[f"{norm.name}.weight"]).float() + norm.offset)
-    directions = nn.functional.normalize(directions - directions.mean(0), dim=1)
-    x = noise + _AIM * directions.repeat(_TOKENS_PER_EXPERT, 1)
-    aimed = len(x)
+    return _AIM * nn.functional.normalize(directions - directions.mean(0), dim=1)
+
+
+@torch.inference_mode()
+def _gates(mixer: Experts, plain: PackedBranch, x: Tensor) -> Tensor:
+    """Return the weight that each token gives each expert [tokens, experts]. It is 0 unless chosen."""
+    parameters = plain.mixer_parameters
+    logits = plain.product(mixer.router_proj)(plain.norm(x) if plain.norm else x, None)
+    routes = reference.route(logits, parameters.routing, parameters.choice_bias)
+    return torch.zeros(len(x), mixer.count).scatter(1, routes.ids.long().cpu(), routes.gates.cpu())
+
+
+def _trial_of_experts(name: str, x: Tensor, gates: Tensor) -> _Trial:
+    """Judge each expert by the few tokens that give it most weight, and of those by the best.
+
+    A router's near tie can send a token elsewhere on the two sides, but a broken expert spoils all of its
+    tokens. An expert is passed over if its router so avoids it that it gets too few.
+    """
+    top_gates, top_tokens = gates.topk(_JUDGING_TOKENS, dim=0)
+    reached = top_gates[-1].nonzero().flatten().tolist()
 
     def summarize(by_row: Tensor) -> dict[str, Tensor]:
-        best = by_row[:aimed].view(_TOKENS_PER_EXPERT, mixer.count).amin(0)
-        found = {f"expert {expert} of {mixer.name}": distance for expert, distance in enumerate(best)}
-        return found | {f"{mixer.name}, on single tokens,": by_row[aimed:].amin()}
+        best = by_row[top_tokens].amin(0)
+        found = {f"expert {expert} of {name}": best[expert] for expert in reached}
+        return found | {f"{name}, on single tokens,": by_row[len(x) :].amin()}
 
     # Single tokens take other kernels, so a few of the tokens run once more, each by itself.
-    x = torch.cat([x, x[:_SINGLE_TOKENS]])
-    return _Trial(x, [0, *range(aimed, len(x) + 1)], summarize)
+    with_singles = torch.cat([x, x[:_SINGLE_TOKENS]])
+    return _Trial(with_singles, [0, *range(len(x), len(with_singles) + 1)], summarize)
 
 
 @torch.inference_mode()
@@ -152,8 +186,7 @@ def _run(branches: nn.Module, x: Tensor, cuts: list[int], decoder: Decoder) -> T
 
 
 def _compare(trial: _Trial, *, own: nn.Module, plain: BranchList, decoder: Decoder) -> None:
-    backend = decoder.backend
-    x = (trial.x * _STREAM_SCALE).to(backend.device, backend.activation_dtype)
+    x = trial.x
     expected = _run(plain, x, trial.cuts, decoder)
     update_sizes = (expected - x).norm(dim=1).clamp(min=1e-20)
 
