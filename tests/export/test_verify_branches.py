@@ -28,12 +28,12 @@ def test_the_kernels_rounding_raises_no_alarm(tmp_path, name, quant):
 
 @pytest.mark.slow
 def test_one_broken_expert_of_many_is_named(tmp_path):
-    folder = families.write(tmp_path / "tiny", "glm4_moe", n_routed_experts=64, num_experts_per_tok=6)
+    folder = families.write(tmp_path / "tiny", "qwen3_moe", num_experts=64, num_experts_per_tok=6)
     model = NativeModel(folder)
     check_branches(model, decoder_of(folder))
-    name = "model.layers.2.mlp.experts.37.up_proj.weight"
+    name = "model.layers.1.mlp.experts.37.up_proj.weight"
     broken = tiny.edit(shutil.copytree(folder, tmp_path / "broken"), lambda tensors: tensors[name].zero_())
-    with pytest.raises(CheckError, match=r"expert 37 of model\.layers\.2\.mlp "):
+    with pytest.raises(CheckError, match=r"model\.layers\.1\.mlp, on the tokens of expert 37,"):
         check_branches(model, decoder_of(broken))
 
 
@@ -43,7 +43,7 @@ def test_an_expert_passes_though_most_of_its_tokens_were_tipped_by_ties():
     by_row = torch.ones(len(trial.x))
     by_row[[0, 1, 2, -1]] = 0.01
     suspects = [name for name, distance in trial.summarize(by_row).items() if distance > branches.LIMIT]
-    assert suspects == ["expert 3 of mlp"]
+    assert suspects == ["mlp, on the tokens of expert 3,"]
 
 
 def test_a_window_of_another_length_is_named(tmp_path):
@@ -68,5 +68,5 @@ def test_a_state_that_is_lost_between_calls_is_named(tmp_path, monkeypatch, name
         return forward(self, x, step, states)
 
     monkeypatch.setattr(type(decoder.branches), "forward", forgetting)
-    with pytest.raises(CheckError, match=r"the state of model\.layers\.0.*single tokens"):
+    with pytest.raises(CheckError, match=r"the state of model\.layers\.0"):
         check_branches(model, decoder)

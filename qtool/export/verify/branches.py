@@ -159,7 +159,7 @@ def _trial_of_experts(name: str, x: Tensor, gates: Tensor) -> _Trial:
 
     def summarize(by_row: Tensor) -> dict[str, Tensor]:
         best = by_row[top_tokens].amin(0)
-        found = {f"expert {expert} of {name}": best[expert] for expert in reached}
+        found = {f"{name}, on the tokens of expert {expert},": best[expert] for expert in reached}
         return found | {f"{name}, on single tokens,": by_row[len(x) :].amin()}
 
     # Single tokens take other kernels, so a few of the tokens run once more, each by itself.
