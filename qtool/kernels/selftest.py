@@ -45,7 +45,7 @@ class AttentionForm(NamedTuple):
     window: bool = False
     fp8: bool = False
     softcap: float = 0.0
-    needs_extra_ops: bool = False  # Those are GeGLU, `add`, `rescale` and `reorder`.
+    needs_extra_ops: bool = False  # Those are GeGLU, `add`, `rescale`, `reorder` and `join`.
     bias: bool = False  # This is true if q, k and v have biases.
     lone_sequences: bool = True  # This is false if every call on a GPU names its slots.
 
@@ -207,6 +207,7 @@ def _ops_results(
         backward = torch.arange(width, dtype=torch.int32, device=device).flip(0)
         yield ops.gated_activation(x[:3], "geglu")
         yield ops.add(x[:3], ops.rescale(ops.reorder(x[3:6], backward), 2.0, 1.5))
+        yield ops.join([x[:3], x[3:6, :5]])
 
     angles = noise(_CACHE_CAPACITY, form.dim // 2).to(device)
     rope = torch.cat([angles.cos(), angles.sin()], 1)

@@ -9,11 +9,12 @@ from qtool.kernels.selftest_features import (
     Form,
     RoutingForm,
 )
+from qtool.models.branch import Branch
 from qtool.models.config import DecoderConfig
 from qtool.models.mixers import Attention, Experts, GatedDeltaNet, Mixer, ShortConvolution
 from qtool.models.mixers.experts_parameters import routing_of
 from qtool.models.native import NativeModel
-from qtool.models.standard import first_nonstandard
+from qtool.models.standard import has_unknown_mixer
 from qtool.models.structure import all_branches
 
 
@@ -30,11 +31,18 @@ def usual_attention_form(model: NativeModel, *, self_contained: bool) -> Attenti
         window=any(attention.window for attention in attentions),
         fp8=model.checkpoint.fp8_cache,
         softcap=config.attention_softcap,
-        needs_extra_ops=rescales or reorders or first_nonstandard(config) is not None,
+        needs_extra_ops=rescales or reorders or any(map(_needs_extra_ops, all_branches(config))),
         bias=any(attention.qkv_bias for attention in attentions),
         # An artifact has one sequence, and sequences that differ in LongRoPE's factors attend one by one.
         lone_sequences=self_contained or config.rope.type == "longrope",
     )
+
+
+def _needs_extra_ops(branch: Branch) -> bool:
+    """Tell whether a branch may call `add`, `rescale` or `join`. A model with GeGLU always rescales."""
+    changes_output = branch.post_norm or branch.residual_scale != 1 or branch.mixer.output_group is None
+    joins = isinstance(branch.mixer, GatedDeltaNet)  # Its smallest linears stay float beside quantized ones.
+    return bool(changes_output or branch.stream_scale or joins or has_unknown_mixer(branch))
 
 
 def feature_forms(config: DecoderConfig, usual: AttentionForm) -> list[Form]:

@@ -1,13 +1,14 @@
-"""Which models can run without their mixers' Python forward. This module does not import torch.
+"""What each way to run or to compile a model supports, beyond the blocks of a Llama or a Gemma 3.
 
-The fused CPU decoder, CUDA graphs, artifacts, GGUF and tensor parallelism know only attention and gated MLPs.
+A `BranchList` runs any mixer by its Python forward. The targets here repeat, record or cut up that forward,
+so each knows only some mixers. This module does not import torch.
 """
 
 from collections.abc import Iterator
-from enum import Enum, auto
+from enum import Enum, StrEnum, auto
 
 from qtool.errors import InputError
-from qtool.models.branch import Branch, Norm
+from qtool.models.branch import Branch
 from qtool.models.config import DecoderConfig
 from qtool.models.mixers import (
     Attention,
@@ -21,99 +22,86 @@ from qtool.models.mixers import (
 from qtool.models.structure import all_branches
 
 
-def _norms_of(branch: Branch) -> list[Norm]:
-    norms = [branch.norm, branch.post_norm]
-    if isinstance(branch.mixer, Attention):
-        norms += [branch.mixer.q_norm, branch.mixer.k_norm]
-    return [norm for norm in norms if norm]
-
-
 class Target(Enum):
-    """What runs a model without calling its mixers' forward for each step."""
-
     FUSED_CPU_DECODER = auto()
     CUDA_GRAPH = auto()
     ARTIFACT = auto()
     """A .so or a .pt2."""
     GGUF = auto()
+    """A GGUF also needs llama.cpp to have the model's family, which export/gguf/ checks."""
     PTE = auto()
     TENSOR_PARALLELISM = auto()
 
 
-_MIXERS: dict[type[Mixer], str] = {
-    Attention: "",
-    GatedMlp: "",
-    Experts: "routed experts",
-    GatedDeltaNet: "Gated DeltaNet",
-    ShortConvolution: "a short convolution",
-    BlockInputGate: "per-layer embeddings",
+class Trait(StrEnum):
+    """Something in a model that not every target supports, in the words of a message."""
+
+    EXPERTS = "routed experts"
+    DELTA_NET = "Gated DeltaNet"
+    SHORT_CONVOLUTION = "a short convolution"
+    BLOCK_INPUTS = "per-layer embeddings"
+    GATED_ATTENTION = "gated attention"
+    SINKS = "attention sinks"
+    WIDE_NORMS = "norms across all the heads"
+
+
+_MIXERS: dict[type[Mixer], Trait | None] = {
+    Attention: None,
+    GatedMlp: None,
+    Experts: Trait.EXPERTS,
+    GatedDeltaNet: Trait.DELTA_NET,
+    ShortConvolution: Trait.SHORT_CONVOLUTION,
+    BlockInputGate: Trait.BLOCK_INPUTS,
 }
-_LACKS: dict[Target, set[str]] = {
-    Target.PTE: {"routed experts", "Gated DeltaNet", "gated attention", "attention sinks"},
+_SUPPORTED: dict[Target, set[Trait]] = {
+    Target.FUSED_CPU_DECODER: set(Trait),
+    Target.CUDA_GRAPH: set(Trait),
+    Target.ARTIFACT: set(Trait),
+    Target.GGUF: set(Trait),
+    Target.PTE: {Trait.SHORT_CONVOLUTION, Trait.BLOCK_INPUTS, Trait.WIDE_NORMS},
+    Target.TENSOR_PARALLELISM: {Trait.EXPERTS, Trait.SINKS},
 }
 
 
-def _traits_of(branch: Branch) -> Iterator[str]:
-    """Name each way in which a branch differs from those of a Llama or a Gemma 3."""
-    mixer = branch.mixer
-    traits = {
-        "a branch without a norm": branch.norm is None,
-        "a branch with a residual scale": branch.residual_scale != 1,
-        "a scale on the residual stream": bool(branch.stream_scale),
-    }
+def _traits_of(mixer: Mixer) -> Iterator[Trait]:
+    if trait := _MIXERS[type(mixer)]:
+        yield trait
     if isinstance(mixer, Attention):
-        traits |= {
-            "gated attention": mixer.gated,
-            "attention sinks": mixer.sinks,
-            "norms across all the heads": mixer.wide_norms,
-            "a norm of the values": mixer.value_norm,
-            "values that are the keys": mixer.values_from_keys,
-            "keys and values that blocks share": bool(mixer.borrows_from),
-            "queries that grow with their position": mixer.query_growth is not None,
-        }
-    if name := _MIXERS.get(type(mixer), f"the {type(mixer).__name__} mixer"):
-        yield name
-    yield from (name for name, is_present in traits.items() if is_present)
+        if mixer.gated:
+            yield Trait.GATED_ATTENTION
+        if mixer.sinks:
+            yield Trait.SINKS
+        if mixer.wide_norms:
+            yield Trait.WIDE_NORMS
+
+
+def has_unknown_mixer(branch: Branch) -> bool:
+    """A subclass counts as another mixer, since it may compute anything."""
+    return type(branch.mixer) not in _MIXERS
 
 
 def first_unsupported(config: DecoderConfig, target: Target) -> str | None:
     """Name the first thing in a model that a target cannot run, if there is one."""
-    if target is Target.TENSOR_PARALLELISM:
-        return first_nonstandard(config)
     for branch in all_branches(config):
-        # A subclass is another mixer, since it may compute anything.
-        if type(branch.mixer) not in _MIXERS:
+        if has_unknown_mixer(branch):
             return f"the {type(branch.mixer).__name__} mixer"
-        for trait in _traits_of(branch):
-            if trait in _LACKS.get(target, ()):
+        for trait in _traits_of(branch.mixer):
+            if trait not in _SUPPORTED[target]:
                 return trait
     return None
 
 
 def require_support(config: DecoderConfig, target: Target, subject: str) -> None:
     """Refuse a model that a target cannot run. `subject` names the target in the message."""
-    if unknown := first_unsupported(config, target):
+    if unsupported := first_unsupported(config, target):
         raise InputError(
-            f"{subject} does not support {unknown}, which this model has. "
+            f"{subject} does not support {unsupported}, which this model has. "
             "Use 'qtool quantize', and run its folder on one device."
         )
 
 
-def first_nonstandard(config: DecoderConfig) -> str | None:
-    """Name the first thing in a model that only the Python forward can run, if there is one."""
+def require_standard(config: DecoderConfig, subject: str) -> None:
+    """Refuse a model with any trait at all."""
     for branch in all_branches(config):
-        if beyond := next(_traits_of(branch), None):
-            return beyond
-        for norm in _norms_of(branch):
-            if norm.eps != config.eps:
-                return f"a norm with its own eps ({norm.name})"
-    return None
-
-
-def require_standard(config: DecoderConfig, purpose: str) -> None:
-    """Refuse a model that `purpose`, the subject of the message, cannot run."""
-    if unknown := first_nonstandard(config):
-        raise InputError(
-            f"{purpose} does not support {unknown}, which this model has. "
-            "Use 'qtool quantize', and run its folder on one device."
-        )
+        if trait := next(_traits_of(branch.mixer), None):
+            raise InputError(f"{subject} does not support {trait} in this family. Export another format.")

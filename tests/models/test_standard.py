@@ -14,7 +14,7 @@ from qtool.models.cache import RecurrentState
 from qtool.models.decoder import backend_for
 from qtool.models.mixers import GatedMlp
 from qtool.models.native import NativeModel
-from qtool.models.standard import require_standard
+from qtool.models.standard import Target, first_unsupported
 from qtool.models.structure import transformer_block
 from tests.helpers import tiny
 
@@ -57,7 +57,7 @@ def change_blocks(monkeypatch, change):
 
 
 @pytest.mark.parametrize("change", [doubled_mlp, mlp_norm_eps, head_norm_eps])
-def test_a_subclass_or_another_eps_runs_as_described_and_is_not_exported(qwen, monkeypatch, change):
+def test_a_subclass_or_another_eps_runs_as_described(qwen, monkeypatch, change):
     judge = tiny.transformers_model(qwen).requires_grad_(False)
     [layer] = judge.model.layers
     if change is doubled_mlp:
@@ -70,8 +70,8 @@ def test_a_subclass_or_another_eps_runs_as_described_and_is_not_exported(qwen, m
     change_blocks(monkeypatch, change)
     expected = judge(torch.tensor([IDS])).logits[0]
     assert_close(tiny.logits(qwen, IDS, own_kernels=True), expected, atol=2e-3, rtol=0)
-    with pytest.raises(InputError, match=r"DoubledMlp mixer|its own eps"):
-        require_standard(NativeModel(qwen).config, "An artifact")
+    obstacles = {first_unsupported(NativeModel(qwen).config, target) for target in Target}
+    assert obstacles == {"the DoubledMlp mixer" if change is doubled_mlp else None}
 
 
 def test_a_mixer_that_changes_its_last_product_cannot_have_the_stream_added_to_it(qwen, monkeypatch):
@@ -81,8 +81,9 @@ def test_a_mixer_that_changes_its_last_product_cannot_have_the_stream_added_to_i
         tiny.logits(qwen, IDS)
 
 
-def test_a_gguf_refuses_blocks_that_its_metadata_would_not_describe(qwen, monkeypatch):
-    change_blocks(monkeypatch, lambda attention, mlp: [mlp, attention])
+@pytest.mark.parametrize("change", [lambda attention, mlp: [mlp, attention], mlp_norm_eps, head_norm_eps])
+def test_a_gguf_refuses_blocks_that_its_metadata_would_not_describe(qwen, monkeypatch, change):
+    change_blocks(monkeypatch, change)
     with pytest.raises(InputError, match="blocks of its own"):
         architecture.check(NativeModel(qwen).config, tied=False)
 
