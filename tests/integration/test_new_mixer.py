@@ -200,4 +200,5 @@ def test_a_step_that_was_interrupted_leaves_no_trace(toy):
 )
 def test_what_cannot_run_it_refuses_before_any_work(qtool, toy, monkeypatch, options):
     monkeypatch.setattr(MovingAverage, "forward", lambda *_, **__: pytest.fail("the model was run"))
-    qtool("export", toy, "--quant", GPTQ, "--format", *options).refused(2, "MovingAverage mixer")
+    cause = "no GGUF of a toy model" if options == ["gguf"] else "MovingAverage mixer"
+    qtool("export", toy, "--quant", GPTQ, "--format", *options).refused(2, cause)
