@@ -73,12 +73,14 @@ class Checkpoint(Mapping[str, Weight]):
         *,
         keep_names: bool = False,
         dequantize: bool = False,
+        tied: bool = False,
     ) -> None:
         """Floats are read in `dtype`, which defaults to the one that most of them are stored in.
 
         `params` is the params.json of a model in Meta's layout. An `adapter` is merged as weights are read.
         Where the folder has a part for each rank, `rank` says which part to read. Unless `keep_names`,
-        the tensors get the names that qtool's own decoder has for them.
+        the tensors get the names that qtool's own decoder has for them. With `keep_names` and an
+        adapter, `tied` must say whether the config ties the head.
 
         A quantization for which qtool has no scheme is read as floats. With `dequantize`, so is any other
         that qtool did not make itself.
@@ -108,7 +110,12 @@ class Checkpoint(Mapping[str, Weight]):
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter:
-            self._merge(self.adapter, path if self.carried else self.folder)
+            location = path if self.carried else self.folder
+            self._check_mergeable(self.adapter, location)
+            if keep_names:
+                self._merge_whole_model(self.adapter, location, tied=tied)
+            else:
+                self._merge(self.adapter, location)
             files.add(self.adapter.file)
         self._files = sorted(files)
         self._index()
@@ -136,12 +143,7 @@ class Checkpoint(Mapping[str, Weight]):
             name: replace(each, read=version.unchanged()(each.read)) for name, each in quantized.items()
         }
 
-    def _merge(self, adapter: Adapter, path: Path) -> None:
-        """Replace each tensor that the adapter changes by one that adds the change as it is read.
-
-        A quantized weight that it changes becomes a float one. The adapter was trained on the original
-        model, so any folded channel scales are taken out before the merge, and put back after it.
-        """
+    def _check_mergeable(self, adapter: Adapter, path: Path) -> None:
         if self.ranks > 1:
             raise InputError(
                 f"{path} is split for {self.ranks} ranks. Give {option('adapter')} the original model."
@@ -151,6 +153,23 @@ class Checkpoint(Mapping[str, Weight]):
             raise InputError(
                 f"{path} has the adapter {merged.name} merged in already. Leave out {option('adapter')}."
             )
+
+    def _merge_whole_model(self, adapter: Adapter, path: Path, *, tied: bool) -> None:
+        if self._quantized:
+            raise rescaled.needs_floats(path)
+        rescaled.check_unchanged(adapter, path, self.manifest, quantized=self.quantized_elsewhere)
+        if adapter.settings.config.layer_replication:
+            raise blocks.refusal(adapter.settings)
+        changed, config_changes = adapter.merge_whole_model(self._stored, self.config, tied=tied)
+        self.config = self.config | config_changes
+        self._stored |= changed
+
+    def _merge(self, adapter: Adapter, path: Path) -> None:
+        """Replace each tensor that the adapter changes by one that adds the change as it is read.
+
+        A quantized weight that it changes becomes a float one. The adapter was trained on the original
+        model, so any folded channel scales are taken out before the merge, and put back after it.
+        """
         quantized = bool(self._quantized) or self.quantized_elsewhere
         factors = rescaled.factors_for(adapter, path, self.manifest, quantized=quantized)
         self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)

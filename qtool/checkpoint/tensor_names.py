@@ -18,6 +18,7 @@ _WRAPPER = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|module)\."
 )
 _IMAGES = re.compile(r"(.*?\.)??(?=(vision_tower|multi_modal_projector)\.)")
+_AROUND_TEXT_MODEL = re.compile(r"^(base_model\.model\.)?(model\.)?(language_model\.)?(model\.)?")
 _MOST_NAMES_IN_WARNING = 4
 _FIRST_NORM = "layers.0.input_layernorm.weight"
 
@@ -30,6 +31,15 @@ def unwrapped(name: str) -> str:
 def text_name(name: str) -> str:
     """Return a name from a model with images as a text model has it. This works on patterns too."""
     return re.sub(r"language_model\\*\.", "", name)
+
+
+def flat_name(name: str) -> str:
+    """Return one name for a tensor, whether a checkpoint or PEFT has it, in a model with towers or without.
+
+    The head is at the top, and both the decoder's parts and the towers are right under `model.`.
+    """
+    inner = _AROUND_TEXT_MODEL.sub("", name)
+    return inner if inner.startswith("lm_head.") else f"model.{inner}"
 
 
 def is_for_images(name: str) -> bool:

@@ -10,11 +10,10 @@ from typing import Any, Self
 
 import torch
 
-from qtool.checkpoint import discovery, meta_layout, tensor_names, weights
+from qtool.checkpoint import discovery, meta_layout, tensor_names
 from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.tensor_names import EMBEDDING_AND_HEAD
 from qtool.errors import InputError, option
-from qtool.formats import gguf
 from qtool.formats.stored import Stored
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.config_reader import UnsupportedSettingError
@@ -35,6 +34,7 @@ from qtool.models.structure import all_branches, outline_of, stacked_rows, tenso
 from qtool.models.surplus import NOT_FOR_TEXT, Surplus, sort_surplus
 from qtool.models.tensor_parallel import Cut, rank_config, rank_constraints
 from qtool.models.text_part import TextPart
+from qtool.models.whole_checkpoint import open_whole, stated_config
 from qtool.numerics.weight import Weight, stack
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
@@ -81,13 +81,10 @@ class NativeModel(Pretrained):
         if opened is not None and self.is_view:
             stored = copy.copy(opened)
             stored.dtype = dtype or stored.dtype
+        elif self.is_view or text_part:
+            stored = open_whole(path, dtype, params=params, adapter=adapter, dequantize=dequantize)
         else:
-            if adapter and stated and self.is_view:
-                raise adapter_refusal(stated["model_type"])
-            keep_names = self.is_view or text_part is not None
-            stored = Checkpoint(
-                path, dtype, params, adapter, rank, keep_names=keep_names, dequantize=dequantize
-            )
+            stored = Checkpoint(path, dtype, params, adapter, rank, dequantize=dequantize)
         if text_part:
             stored = text_part.view_of(stored)
         self._text_part = text_part
@@ -298,18 +295,6 @@ def _adapter_changes_tower(checkpoint: Checkpoint) -> bool:
     if checkpoint.adapter is None:
         return False
     return any(map(tensor_names.is_for_images, discovery.find_tensors(checkpoint.adapter.file)))
-
-
-def adapter_refusal(family: str) -> InputError:
-    return InputError(
-        f"{option('adapter')} does not work for this {family} model. "
-        "Merge the adapter with PEFT's merge_and_unload, and name the result."
-    )
-
-
-def stated_config(path: Path, params: Path | None) -> dict[str, Any] | None:
-    """Return a folder's or a GGUF's config.json, or None if there is only Meta's params.json, or nothing."""
-    return gguf.stated_config(path) if gguf.is_gguf(path) else weights.stated_config(path, params)
 
 
 def native_view(model: Pretrained) -> NativeModel:

@@ -13,9 +13,10 @@ from qtool.errors import InputError, missing_extra
 from qtool.hub.names import repo_name
 from qtool.models.config_reader import UnsupportedSettingError
 from qtool.models.families import OwnCodeError, check_viewable, is_native, is_viewed, warn_of_idle_code
-from qtool.models.native import NativeModel, native_view, stated_config
+from qtool.models.native import NativeModel, native_view
 from qtool.models.pretrained import Address, Pretrained
 from qtool.models.text_part import TextPart
+from qtool.models.whole_checkpoint import stated_config
 
 
 def open_pretrained(
@@ -37,12 +38,17 @@ def open_pretrained(
     """
     stated = stated_config(path, params)
     find_text_part = partial(
-        _find_text_part, path, params, trust_remote_code=trust_remote_code, dequantize=dequantize
+        _find_text_part,
+        path,
+        params,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        dequantize=dequantize,
     )
     text_part = None
     if text_only and stated and not is_native(stated):
         text_part = find_text_part()
-    if text_part and not adapter:  # An adapter names the whole model's modules, and is refused below.
+    if text_part:
         stated = text_part.config
     if stated is None or is_native(stated):
         try:
@@ -142,12 +148,14 @@ def _require_transformers(lacking: str, stated: Mapping[str, Any] | None = None)
 
 
 def _find_text_part(
-    path: Path, params: Path | None, *, trust_remote_code: bool, dequantize: bool
+    path: Path, params: Path | None, *, adapter: Path | None, trust_remote_code: bool, dequantize: bool
 ) -> TextPart | None:
     _require_transformers("towers of another family than Gemma 3")
     from qtool.models.transformers.text_only import find_text_part
 
-    return find_text_part(path, params, trust_remote_code=trust_remote_code, dequantize=dequantize)
+    return find_text_part(
+        path, params, adapter=adapter, trust_remote_code=trust_remote_code, dequantize=dequantize
+    )
 
 
 def open_output(folder: Path, source: Pretrained) -> Pretrained:
@@ -173,6 +181,7 @@ def open_address(address: Address, rank: int = 0) -> Pretrained:
             path,
             address.dtype,
             params=address.params,
+            adapter=address.adapter,
             rank=rank,
             dequantize=address.dequantize,
             text_only=address.text_only,

@@ -29,12 +29,16 @@ def replicated(
     if order is None:
         return dict(tensors), dict(config)
     if config.get("model_type") not in _UNIFORM_FAMILIES or config.get("layer_types"):
-        raise InputError(
-            f"The adapter in {settings.folder} sets layer_replication, but this model's config has settings "
-            "for each layer, and the repeated layers have none. Save the deeper model, and name that."
-        )
+        raise refusal(settings)
     for position, source in enumerate(order):
         result |= {
             f"model.layers.{position}.{name}": stored for name, stored in blocks.get(source, {}).items()
         }
     return result, {**config, "num_hidden_layers": len(order)}
+
+
+def refusal(settings: AdapterSettings) -> InputError:
+    return InputError(
+        f"The adapter in {settings.folder} sets layer_replication, but this model's config has settings "
+        "for each layer, and the repeated layers have none. Save the deeper model, and name that."
+    )

@@ -68,11 +68,34 @@ def sort_tensors(
         name = inner[1] if inner[1].startswith("lm_head.") else f"model.{inner[1]}"
         _place(contents, name, stored, settings)
     if not (contents.parts or contents.copies or contents.originals):
-        raise InputError(
-            f"The adapter in {settings.folder} holds no weights for a language model. Use an earlier save."
-        )
+        raise _empty(settings)
     tensor_names.report_left_out(left_out, "The adapter")
     return contents
+
+
+def sort_whole_models_tensors(tensors: Mapping[str, Stored], settings: AdapterSettings) -> AdapterContents:
+    """Sort a PEFT adapter's tensors by their `flat_name`. None is left out, not even a tower's."""
+    tensors = zeroed_tensors.guarded(tensor_names.without_wrappers(tensors), zero_centered_norms=True)
+    contents = AdapterContents()
+    for key, stored in tensors.items():
+        if shared := _SHARED.fullmatch(key):
+            contents.shared[shared[1].lower()] = stored
+        elif not _BUFFER.search(key):
+            _place(contents, tensor_names.flat_name(key), stored, settings)
+    if not (contents.parts or contents.copies or contents.originals):
+        raise _empty(settings)
+    if any(module.endswith(".experts") for module in contents.parts):
+        raise InputError(
+            f"The adapter in {settings.folder} changes fused experts, into which qtool cannot merge it. "
+            "Merge it with PEFT's merge_and_unload, and name the result."
+        )
+    return contents
+
+
+def _empty(settings: AdapterSettings) -> InputError:
+    return InputError(
+        f"The adapter in {settings.folder} holds no weights for a language model. Use an earlier save."
+    )
 
 
 def _place(contents: AdapterContents, name: str, stored: Stored, settings: AdapterSettings) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qtool.checkpoint import discovery
+from qtool.checkpoint import discovery, tensor_names
 from qtool.checkpoint.adapter import embeddings, folders, kinds, updates
-from qtool.checkpoint.adapter.contents import AdapterContents, sort_tensors
+from qtool.checkpoint.adapter.contents import AdapterContents, sort_tensors, sort_whole_models_tensors
 from qtool.checkpoint.adapter.settings import AdapterSettings
 from qtool.checkpoint.tensor_names import EMBEDDING, EMBEDDING_AND_HEAD, HEAD
 from qtool.errors import InputError
@@ -49,7 +49,32 @@ class Adapter:
 
         `was_tied` says that the model that was trained had a tied head, which quantizing may have untied.
         """
-        contents = sort_tensors(self._tensors, self.settings, config)
+        return self._merge(
+            sort_tensors(self._tensors, self.settings, config), base, config, was_tied=was_tied
+        )
+
+    def merge_whole_model(
+        self, base: Mapping[str, Stored], config: Mapping[str, Any], *, tied: bool
+    ) -> tuple[dict[str, Stored], dict[str, Any]]:
+        """Do as `merge` does, for a model that keeps its stored names and may have towers.
+
+        `tied` says whether its config ties the head, by a setting or by its family's default.
+        """
+        stored_names = {tensor_names.flat_name(name): name for name in base}
+        if stored_names.get(EMBEDDING, "").startswith("language_model."):
+            stored_names.setdefault(HEAD, f"language_model.{HEAD}")
+        flat = {tensor_names.flat_name(name): stored for name, stored in base.items()}
+        contents = sort_whole_models_tensors(self._tensors, self.settings)
+        changed, entries = self._merge(
+            contents, flat, {**config, "tie_word_embeddings": tied}, was_tied=False
+        )
+        if entries and isinstance(config.get("text_config"), dict):
+            entries = {"text_config": config["text_config"] | entries}
+        return {stored_names.get(name, name): stored for name, stored in changed.items()}, entries
+
+    def _merge(
+        self, contents: AdapterContents, base: Mapping[str, Stored], config: Mapping[str, Any], was_tied: bool
+    ) -> tuple[dict[str, Stored], dict[str, Any]]:
         merged = dict(base)
         entries: dict[str, Any] = {}
         tied = False

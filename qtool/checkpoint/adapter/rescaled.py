@@ -48,6 +48,19 @@ def factors_for(
     return scales.factors()
 
 
+def check_unchanged(adapter: Adapter, path: Path, manifest: Manifest | None, *, quantized: bool) -> None:
+    """Refuse a model whose weights were rounded or rescaled after the adapter was trained on them."""
+    if not _was_trained_on(adapter, path, manifest) and (quantized or _is_folded(path, manifest)):
+        raise needs_floats(path)
+
+
+def needs_floats(path: Path) -> InputError:
+    return InputError(
+        f"{path} is quantized or has channel scales folded in, and a model of its family takes an adapter "
+        f"only before that. {_remedy()}"
+    )
+
+
 def _is_folded(path: Path, manifest: Manifest | None) -> bool:
     scales = channel_scales.read(path if path.is_dir() else None, manifest)
     return scales is None or bool(scales.folds)

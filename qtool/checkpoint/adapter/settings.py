@@ -27,7 +27,8 @@ class AdapterSettings:
     def misfit(self, name: str) -> InputError:
         """Return the error for a tensor or a setting that belongs to another base model."""
         return InputError(
-            f"{name} of the adapter in {self.folder} does not fit this model. Name its own base model."
+            f"{name} of the adapter in {self.folder} does not fit this model. Name its own base model, "
+            "or merge it with PEFT's merge_and_unload and name the result."
         )
 
     def positive(self, key: str) -> Any:

@@ -13,14 +13,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from qtool.checkpoint import stale_settings
-from qtool.checkpoint.reader import Checkpoint, dtype_name
+from qtool.checkpoint.reader import dtype_name
 from qtool.errors import InputError
-from qtool.formats.stored import FLOATS
+from qtool.formats.stored import FLOATS, Stored
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.families import check_viewable
 from qtool.models.families.wrappers import TIE_KEYS
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
-from qtool.models.native import NativeModel, adapter_refusal
+from qtool.models.native import NativeModel
 from qtool.models.outline import BlockOutline, Outline
 from qtool.models.pretrained import MISMATCH_REMEDY, Address, JoinedWeight, Pretrained
 from qtool.models.surplus import NOT_FOR_TEXT
@@ -30,6 +30,7 @@ from qtool.models.transformers.naming import Naming
 from qtool.models.transformers.probe import Probe
 from qtool.models.transformers.skeleton import Skeleton
 from qtool.models.transformers.stages import Stage, find_stages, listed_expert_groups
+from qtool.models.whole_checkpoint import open_whole
 from qtool.numerics.weight import Weight, dense
 from qtool.tokenizers.portable import portable_config
 
@@ -52,20 +53,18 @@ class TransformersModel(Pretrained):
         text_part: TextPart | None = None,
     ) -> None:
         """With a `text_part`, this is only the text model within the checkpoint."""
-        stored = Checkpoint(path, dtype, params, keep_names=True, dequantize=dequantize)
+        stored = open_whole(path, dtype, params=params, adapter=adapter, dequantize=dequantize)
         self._whole = stored
         self._native_views: dict[torch.dtype, NativeModel] = {}
         if text_part:
             stored = text_part.view_of(stored)
         self._text_part = text_part
         self.family = stored.config["model_type"]
-        if adapter:
-            raise adapter_refusal(self.family)
         self.address = Address(
             path=path.absolute(),
             dtype=stored.dtype,
             params=params.absolute() if params else None,
-            adapter=None,
+            adapter=adapter.absolute() if adapter else None,
             trust_remote_code=trust_remote_code,
             dequantize=dequantize,
             text_only=text_part is not None,
@@ -93,6 +92,7 @@ class TransformersModel(Pretrained):
                 dtype,
                 tokenizer=self._tokenizer_path,
                 params=address.params,
+                adapter=address.adapter,
                 dequantize=address.dequantize,
                 text_only=address.text_only,
                 text_part=self._text_part,
@@ -149,6 +149,14 @@ class TransformersModel(Pretrained):
 
     def saved_name(self, module: str) -> str:
         return self.naming.saved_names.get(f"{module}.weight", module).removesuffix(".weight")
+
+    def _as_saved(self, tensors: dict[str, Stored]) -> dict[str, Stored]:
+        """What a folder passes on, such as a tower, has the adapter merged into it."""
+        if self.checkpoint.adapter is None:
+            return tensors
+        return tensors | {
+            name: self.checkpoint.entry(name) for name in self.outline.copied if name in tensors
+        }
 
     def loader_names(self) -> Mapping[str, str]:
         stored_as = {

@@ -20,6 +20,7 @@ from qtool.models.transformers.forward_pass import ForwardPass
 from qtool.models.transformers.made_up import MadeUpWeights
 from qtool.models.transformers.naming import Naming
 from qtool.models.transformers.skeleton import Skeleton
+from qtool.models.whole_checkpoint import open_whole
 
 # Loaders take these from the whole model's config, and its text_config may state others.
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -29,10 +30,10 @@ _TOWER_KEYS = ("vision_config", "audio_config")
 
 
 def find_text_part(
-    path: Path, params: Path | None, *, trust_remote_code: bool, dequantize: bool
+    path: Path, params: Path | None, *, adapter: Path | None, trust_remote_code: bool, dequantize: bool
 ) -> TextPart | None:
     """Return None if the model is a text model already."""
-    stored = Checkpoint(path, params=params, keep_names=True, dequantize=dequantize)
+    stored = open_whole(path, None, params=params, adapter=adapter, dequantize=dequantize)
     whole = building.build(
         stored.config, stored.folder, dtype=torch.float32, trust_remote_code=trust_remote_code
     )
@@ -56,7 +57,7 @@ def find_text_part(
     config = _text_config(whole, text_config, stored.config)
     alone = building.build(config, stored.folder, dtype=torch.float32, trust_remote_code=False)
     # The headers may list more than the checkpoint does, such as the scales of weights that it widens.
-    stored_names = {*stored, *weights.source_tensors(path, params, None)}
+    stored_names = {*stored, *weights.source_tensors(path, params, adapter)}
     text_part = TextPart(config, _text_names(Bindings(whole, stored), alone, stored_names))
     if not torch.allclose(_logits(whole, stored), _logits(alone, text_part.view_of(stored)), atol=1e-4):
         raise _refusal(
