@@ -75,14 +75,14 @@ class DecoderView:
                 name = stored_name[head.end() :]
             elif stored_name.startswith(prefix):
                 name = self.family.respelled(f"model.{stored_name.removeprefix(prefix)}")
+                if self.family.unread and name not in expected and re.search(self.family.unread, name):
+                    self.unread.append(stored_name)
+                    continue
             else:
                 if is_wrapped and not is_draft(stored.config, stored_name, config.layers):
                     self.towers.append(stored_name)
                 name = stored_name
-            if self.family.unread and name not in expected and re.search(self.family.unread, name):
-                self.unread.append(stored_name)
-            else:
-                self._add(name, stored_name)
+            self._add(name, stored_name)
 
     def _add(self, name: str, stored_name: str) -> None:
         if name in self._stored_names:

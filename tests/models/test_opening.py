@@ -156,5 +156,5 @@ def test_what_needs_qtools_own_decoder_is_refused_by_name(qtool, tmp_path):
     result = qtool("generate", source, "--prompt", "a", "--tensor-parallel", 2)
     result.refused(2, "olmo2", "--tensor-parallel")
     result = qtool("export", architectures.write(tmp_path / "relu", "llama", hidden_act="relu"), "-o", "m.so")
-    result.refused(2, "this llama's activation")
+    result.refused(2, "the hidden_act 'relu'")
     assert not list(Path().iterdir())
