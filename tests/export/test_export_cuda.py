@@ -23,7 +23,7 @@ from qtool.export.verify import logits as verify
 from qtool.export.verify import plain_torch
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
-from qtool.kernels import reference, selftest
+from qtool.kernels import reference
 from qtool.kernels.cpu import build
 from qtool.kernels.gpu import driver, toolkit
 from qtool.models.native import NativeModel
@@ -44,8 +44,7 @@ SPEC = {
 
 @pytest.fixture
 def fake(monkeypatch):
-    for name in ("check_kernel", "check_ops"):  # slow in the interpreter, and tested elsewhere
-        monkeypatch.setattr(selftest, name, lambda *arguments: None)
+    gpu.skip_self_tests(monkeypatch)
     return fake_driver.install(monkeypatch)
 
 

@@ -21,6 +21,7 @@ from qtool.kernels.gpu import cuda_kernel, ops, triton_kernel
 from qtool.kernels.gpu.launch import recording, without_source_paths
 from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
+from tests.helpers import gpu_launches
 
 CAPABILITIES = [80, 86, 89, 90]
 DTYPES = [torch.bfloat16, torch.float16]
@@ -141,6 +142,23 @@ def attention_of_three_sequences(tokens, dtype):
     )
 
 
+def other_mixers(turn, everything):
+    """The last turn, which `make test` runs, has each kernel once. Together, the turns have every case."""
+    dtype = DTYPES[turn % 2]
+    schemes = [INT4[0], BYTES[1], None, INT4[1]]
+    for scheme in [*WEIGHT_ONLY, *BYTES] if everything else [schemes[turn]]:
+        token_counts = (1, 256) if turn == 3 and not everything else (1, 8, 128, 256)
+        gpu_launches.experts(packed(triton_kernel, scheme, dtype), dtype, token_counts)
+    gpu_launches.around_experts(dtype)
+    gpu_launches.recurrent(turn, dtype)
+    if turn == 3 and not everything:
+        gpu_launches.attention("olmo3, growing", 1, dtype)
+        return
+    for model in gpu_launches.ATTENTIONS:
+        for tokens in (1, 64) if everything else [(1, 64)[turn % 2]]:
+            gpu_launches.attention(model, tokens, dtype)
+
+
 def facts(launch, capability):
     binary, tool = launch.compile(capability), Path(compiler.__file__).parent / "backends/nvidia/bin"
     tool /= "cuobjdump"
@@ -204,6 +222,7 @@ def main(capability, everything=None):
     with recording() as launches:
         products(CAPABILITIES.index(capability), everything)
         between(CAPABILITIES.index(capability), everything)
+        other_mixers(CAPABILITIES.index(capability), everything)
     for launch in {launch.compilation_key(): launch for launch in launches}.values():
         print(json.dumps(facts(launch, capability)), flush=True)
     if capability == CAPABILITIES[0]:

@@ -5,6 +5,7 @@ import functools
 import struct
 import tempfile
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,35 @@ class FakeDriver:
         given = iter(values)
         arguments = [None if each is None else _argument(each, next(given)) for each in launch.arguments]
         launch.triton_function()[tuple(grid[:3])](*arguments, **launch.constants)
+
+
+@functools.cache
+def _player_library():
+    library = _library("plan_player.cpp", f"-I{nvrtc.SOURCES}", f"-I{build.SOURCES}")
+    library.load_plan.restype = ctypes.c_void_p
+    library.run_plan.restype = ctypes.c_bool
+    return library
+
+
+class PlanPlayer:
+    """Plays a launch plan with the artifact's own C++, without the seconds that Inductor takes."""
+
+    def __init__(self, plan, vocab_size):
+        self.library = _player_library()
+        self.plan = plan
+        self.vocab_size = vocab_size
+        self.loaded = ctypes.c_void_p(
+            self.library.load_plan(plan.data, ctypes.c_int64(plan.weights.data_ptr()))
+        )
+        weakref.finalize(self, self.library.free_plan, self.loaded)
+
+    def run(self, ids, start):
+        """Return the logits after the last token, [1, vocabulary]."""
+        tokens = torch.tensor(ids)
+        logits = torch.full((1, self.vocab_size), torch.nan)
+        arguments = (tokens.data_ptr(), len(ids), start, len(logits), logits.data_ptr())
+        assert self.library.run_plan(self.loaded, *map(ctypes.c_int64, arguments))
+        return logits
 
 
 _one = functools.cache(FakeDriver)

@@ -9,6 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from qtool.kernels import selftest, selftest_features
 from qtool.kernels.gpu import triton_kernel
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel
@@ -17,6 +18,15 @@ from tests.helpers.paths import ROOT
 
 DEVICE = torch.device("cuda:0" if os.environ.get("QTOOL_TEST_GPU") else "cpu")
 HALVES = [torch.float16, torch.bfloat16]
+# These changes make a tiny model smaller still, since the interpreter runs a program for each head.
+SMALL_ATTENTION = {"num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL_DELTA_NET = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_value_head_dim": 16,
+}
 
 
 def _widened(handle):
@@ -65,6 +75,14 @@ def decoder(folder, capacity, kind="xpu", **options):
     model = NativeModel(folder)
     backend = backend_for(model, DEVICE, kind=kind, **options)
     return Decoder(model, backend, capacity)
+
+
+def skip_self_tests(monkeypatch):
+    """They are slow in the interpreter, and are tested elsewhere."""
+    monkeypatch.setattr(selftest, "check_kernel", lambda *arguments: None)
+    monkeypatch.setattr(selftest, "check_ops", lambda *arguments: None)
+    monkeypatch.setattr(selftest_features, "check_form", lambda *arguments: None)
+    monkeypatch.setattr(selftest_features, "check_experts", lambda *arguments, **keywords: None)
 
 
 def use_large_tiles(monkeypatch):

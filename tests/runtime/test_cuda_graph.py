@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qtool.kernels import selftest
 from qtool.kernels.gpu.launch import recording
+from qtool.runtime.runners import cuda_graph
 from qtool.runtime.runners.cuda_graph import GraphRunner
-from tests.helpers import gpu, tiny
+from tests.helpers import families, gpu, tiny
 
 pytestmark = pytest.mark.gpu_offline
 plays_the_graph = pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays a faulty graph")
@@ -38,8 +38,7 @@ class Graph:
 @pytest.fixture
 def graphs(monkeypatch):
     """The graphs that have been captured. On a GPU, torch's own are used, and none is listed."""
-    monkeypatch.setattr(selftest, "check_kernel", lambda *arguments: None)  # Both are tested elsewhere.
-    monkeypatch.setattr(selftest, "check_ops", lambda *arguments: None)
+    gpu.skip_self_tests(monkeypatch)
     captured = []
 
     @contextmanager
@@ -107,6 +106,32 @@ def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
     short_logits = tiny.transformers_logits(folder, short)
     expected = torch.stack([long_logits[-2], short_logits[-2], long_logits[-1], short_logits[-1]])
     assert gpu.distance(torch.cat(found), expected) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, changes",
+    [
+        ("lfm2_biased", {"num_hidden_layers": 1, "layer_types": ["conv"]}),
+        pytest.param("qwen3_5_moe_text", gpu.SMALL_DELTA_NET, marks=pytest.mark.thorough),
+    ],
+)
+def test_neither_capture_nor_padding_advances_a_recurrent_state(graphs, tmp_path, monkeypatch, name, changes):
+    monkeypatch.setattr(cuda_graph, "_batch_sizes", lambda slots: [slots])  # A lone token is then padded.
+    folder = families.write(tmp_path / name, name, **gpu.SMALL_ATTENTION | changes)
+    expected = families.logits(folder, tiny.IDS[:4])
+    runner = GraphRunner(decoder_of(folder), slots=2)
+    assert "cuda-graph" in runner.kernels
+    assert not any(tensor.any() for tensor in runner.cache.states[0].tensors)
+
+    def check(slot, ids, position):
+        assert gpu.distance(runner.run(runner.cache.step({slot: ids})), expected[position]) < 1e-4
+
+    check(1, tiny.IDS[:2], 1)
+    check(0, tiny.IDS[:1], 0)  # Its padding points to slot 1.
+    check(1, tiny.IDS[2:3], 2)
+    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4
+    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4  # This goes back.
 
 
 def refuse_to_capture(graph, stream):

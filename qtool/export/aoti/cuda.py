@@ -17,7 +17,10 @@ from qtool.kernels.cpu import build
 from qtool.kernels.gpu import driver, nvrtc, toolkit, triton_kernel
 from qtool.kernels.gpu.launch import is_nvidia
 
-_PLAYER_SOURCES = ("player.cpp", "loaded_plan.h", "driver_api.h")
+_PLAYER_SOURCES = (
+    *(nvrtc.SOURCES / name for name in ("player.cpp", "loaded_plan.h", "snapshots.h", "driver_api.h")),
+    build.SOURCES / "sequence_history.h",
+)
 _REPLAY_PARAMETERS = (
     "AtenTensorHandle tokens, AtenTensorHandle input_pos, AtenTensorHandle weights, int64_t vocab_size, "
     "AtenTensorHandle* result"
@@ -67,8 +70,8 @@ class Player(nn.Module):
 def _compile_player(plan: LaunchPlan, *, symbol: str, on_gpu: bool, work: Path) -> None:
     """Write player.o. Its sources are copied first, so that it does not name qtool's folder."""
     (work / "plan.bin").write_bytes(plan.data)
-    for name in _PLAYER_SOURCES:
-        shutil.copyfile(nvrtc.SOURCES / name, work / name)
+    for source in _PLAYER_SOURCES:
+        shutil.copyfile(source, work / source.name)
     flags = [*build.FLAGS, "-O1", build.TORCH_HEADERS, f"-DREPLAY={symbol}"]
     if on_gpu:
         flags.append("-DUSE_CUDA")

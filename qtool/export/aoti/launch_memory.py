@@ -2,13 +2,15 @@
 
 The weights lie in the artifact's file. The state is one allocation, made at the first call:
 
-    the KV cache | the activations of whichever step is running | the activations of the head
+    recurrent states and rings | whole KV caches | the running step's activations | the head's activations
 
-The head's are apart, because it gathers its rows over several steps.
+What later tokens overwrite comes first, so that a snapshot is one copy. The head's activations are apart,
+because it gathers its rows over several steps.
 """
 
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from qtool.export.aoti.launch_recording import Program, storage_id
 from qtool.kernels.cpu.arena import Arena
 from qtool.kernels.gpu.driver import Argument
 from qtool.kernels.sizes import round_up
-from qtool.models.cache import Cache
+from qtool.models.cache import Cache, RecurrentState, RingState, StateBytes
 
 _ALIGNMENT = 256  # The driver aligns its own allocations to this many bytes.
 
@@ -97,13 +99,25 @@ class MemoryPlan:
     def __init__(self, cache: Cache, steps: Sequence[Program], head: Program) -> None:
         self.weights = Arena()
         self._storages: dict[int, Value] = {}
-        cache_end = 0
+        self.overwritten: list[StateBytes] = []
+        self._cache_end = 0
         for state in cache.states:
-            if state is not None:
-                self._storages[storage_id(state[0])] = Value(Base.STATE, cache_end)
-                cache_end += allocated_bytes(state[0])
-        steps_end = max(self._place(step, start=cache_end) for step in steps)
+            if isinstance(state, RecurrentState):
+                self.overwritten += [self._place_state(tensor) for tensor in state.tensors]
+            elif isinstance(state, RingState):
+                place = self._place_state(state.tensor)
+                self.overwritten.append(replace(place, window=state.window, positions=state.positions))
+        for state in cache.states:
+            if isinstance(state, Tensor):
+                self._place_state(state)
+        steps_end = max(self._place(step, start=self._cache_end) for step in steps)
         self.state_bytes = self._place(head, start=steps_end)
+
+    def _place_state(self, tensor: Tensor) -> StateBytes:
+        place = StateBytes(offset=self._cache_end, size=allocated_bytes(tensor))
+        self._storages[storage_id(tensor)] = Value(Base.STATE, place.offset)
+        self._cache_end += place.size
+        return place
 
     def _place(self, program: Program, start: int) -> int:
         offsets, end = place_activations(program, start)

@@ -6,7 +6,8 @@ row of logits. When more rows are wanted, a program of the head alone computes t
 kernels/gpu/csrc/loaded_plan.h reads the plan. It is a table of int64, and then a blob of cubins and names:
 
     table   = the table's length, capacity, vocabulary, bytes of a hidden row, bytes of the state,
-              count, kernel..., count, step's program..., head's program
+              count, part..., count, kernel..., count, step's program..., head's program
+    part    = offset, size, window and positions of a state that later tokens overwrite, as in `StateBytes`
     kernel  = offset of its cubin in the blob, offset of its name, threads, bytes of shared memory
     program = tokens, value of its inputs, of its hidden rows, of its logits, count, launch...
     launch  = index of its kernel, grid x, y, z, count, argument's value...
@@ -21,13 +22,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qtool.errors import UnavailableError
 from qtool.export.aoti.launch_memory import MemoryPlan
 from qtool.export.aoti.launch_recording import Program, record_head, record_step
 from qtool.kernels.gpu.driver import Binary
 from qtool.kernels.gpu.launch import Launch, without_source_paths
 from qtool.models.decoder import Decoder
 
-STEP_TOKENS = (1, 16, 64, 256)
+STEP_TOKENS = (1, 16, 64, 256)  # None may exceed RING_SLACK.
 HEAD_ROWS = 16  # Each row takes memory for a whole vocabulary's logits, even if it is never asked for.
 _BLOB_ALIGNMENT = 64
 _INT64_BYTES = 8
@@ -108,6 +110,12 @@ class _PlanWriter:
 
 
 def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
+    if decoder.backend.routes_on_host:
+        raise UnavailableError(
+            "A CUDA artifact needs a GPU kernel that takes all of a block's experts at once, and this "
+            f"model's cannot use it. {' '.join(decoder.backend.fallbacks)} "
+            "Quantize the original model with qtool, or run this one from its folder."
+        )
     cache = decoder.new_cache()
     steps = [record_step(decoder, cache, tokens) for tokens in _step_sizes(decoder.capacity)]
     head = record_head(decoder, HEAD_ROWS)
@@ -117,6 +125,9 @@ def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary
     writer = _PlanWriter(memory, _compile_all(programs, compile_launch))
     hidden_row_bytes = head.hidden[0].nbytes
     writer.add_numbers(decoder.capacity, decoder.config.vocab_size, hidden_row_bytes, memory.state_bytes)
+    writer.add_numbers(len(memory.overwritten))
+    for part in memory.overwritten:
+        writer.add_numbers(part.offset, part.size, part.window, part.positions)
     writer.add_kernels()
     writer.add_numbers(len(steps))
     for program in programs:

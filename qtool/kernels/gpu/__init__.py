@@ -1,6 +1,10 @@
 """The GPU kernels, and how they are compiled and launched.
 
 cuda_kernel.py, triton_kernel.py and ops.py are what the rest of qtool calls. They describe each launch as a
-`Launch`, whose code is in csrc/int4.cu or in the Triton sources: matmul.py, activations.py, attention.py and
-pointwise.py. Those are imported at the first launch, so qtool starts without Triton.
+`Launch`, whose code is in csrc/int4.cu or in a Triton source. ops.py takes its larger ops from the modules
+whose names end in _ops. The Triton sources are imported at the first launch, so qtool starts without Triton:
+
+    products       matmul.py, expert_matmul.py, activations.py
+    between them   attention.py, routing.py, convolution.py, delta_rule.py, pointwise.py
+    their helpers  tiles.py, sequences.py, numbers.py
 """

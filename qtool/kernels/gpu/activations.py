@@ -37,11 +37,13 @@ def _column_of_byte(offsets):
 def round_tokens(
     x,
     input_scale,
+    ids,
     y,
     y_scales,
     WIDTH: tl.constexpr,
     OUTPUT_WIDTH: tl.constexpr,
     FORMAT: tl.constexpr,
+    COPIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Round one token to FORMAT, which is "int8", "int8-asym", "fp8" or "fp8-static".
@@ -49,10 +51,15 @@ def round_tokens(
     With `y_scales`, y gets the codes, in the order of the weight's bytes that `byte_gemm` multiplies them by.
     Without, y gets the values that the codes stand for. Each division is `div_rn`, because Triton's `/` is
     approximate, and would round some ties the other way than torch does.
+
+    Experts have a static scale each. y then has COPIES rows for each token, and row i takes the scale of the
+    expert ids[i].
     """
-    token = tl.program_id(0).to(tl.int64)
-    x += token * WIDTH
-    y += token * OUTPUT_WIDTH
+    row = tl.program_id(0).to(tl.int64)
+    x += row // COPIES * WIDTH
+    y += row * OUTPUT_WIDTH
+    if ids is not None:
+        input_scale += tl.load(ids + row)
 
     low, high, nan_or_zero = _token_range(x, WIDTH, BLOCK)
     if FORMAT == "fp8-static":
@@ -86,4 +93,4 @@ def round_tokens(
         tl.store(y + offsets, result.to(y.dtype.element_ty), mask=offsets < OUTPUT_WIDTH)
 
     if y_scales is not None:
-        tl.store(y_scales + token, scale)
+        tl.store(y_scales + row, scale)

@@ -1,13 +1,14 @@
 # mypy: allow-untyped-defs
 """Triton kernels for causal attention, after FlashAttention (Dao et al., 2022).
 
-A step's sequences lie end to end: sequence s has the tokens from sequence_starts[s] up to
-sequence_starts[s + 1], and owns slot slots[s] of a cache [slot, 2 (keys, values), kv_heads, capacity,
-head_dim]. One launch serves them all. If both are None, there is one sequence, and `cache` is its slot.
+sequences.py says how a step's sequences lie, and what padding is. Sequence s owns slot slots[s] of a cache
+[slot, 2 (keys, values), kv_heads, capacity, head_dim]. One launch serves them all. If `slots` is None, there
+is one sequence, and `cache` is its slot. With a window, position p lies in row p % capacity, so the cache may
+be a ring.
 
 Starts, slots and positions are read on the device, so one CUDA graph serves every step of the same size. The
-capacity is an argument, so one compiled kernel serves every cache. A token whose position is outside the
-cache is padding, and leaves no trace.
+capacity is an argument, so one compiled kernel serves every cache. Padding leaves no trace, and a position
+from `max_length` on counts as padding too.
 
 Qwen2's keys have biases in the hundreds, beside which 16 bits keep little of the key itself. So the cache
 can hold each key k without its bias b. With R(j) the rotation of position j, and q already rotated, a score
@@ -19,55 +20,19 @@ is
 where 1 and 2 mark a head's two halves, and rope[j] is that position's cosines and then its sines. u is a row
 of `bias_terms`.
 
-`SHAPE` is the `AttentionShape` of ops.py, which launches these kernels.
+`SHAPE` is the `AttentionShape` of attention_ops.py, which launches these kernels.
 """
 
 import triton
 import triton.language as tl
 
 from qtool.kernels.gpu.numbers import E4M3_NAN, E4M3_OVER_FP16, from_e4m3, softcap, to_e4m3
+from qtool.kernels.gpu.sequences import locate_tile, sequence_of_token
 
 # The hardware's exponential is 2^x, so scores are multiplied by log2(e).
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # A running maximum starts here and not at -inf, where a row with no visible key would compute inf - inf.
 _LOWEST_SCORE = tl.constexpr(-1e30)
-_SEARCH_BLOCK = tl.constexpr(32)  # One warp compares this many sequences at once.
-
-
-@triton.jit
-def _sequence_of_token(token, sequence_starts, sequence_count):
-    """Count the sequences after the first that start at or before the token."""
-    sequence = tl.full((), 0, tl.int32)
-    for first in range(1, sequence_count, _SEARCH_BLOCK):
-        candidates = first + tl.arange(0, _SEARCH_BLOCK)
-        exists = candidates < sequence_count
-        starts = tl.load(sequence_starts + candidates, mask=exists, other=0)
-        sequence += tl.sum((exists & (starts <= token)).to(tl.int32))
-    return sequence
-
-
-@triton.jit
-def _first_tile(sequence, start, GROUP_SIZE: tl.constexpr, BLOCK_QUERIES: tl.constexpr):
-    """Number the first tile of queries of a sequence whose tokens begin at `start`.
-
-    No tile spans two sequences, so each earlier sequence is allowed one extra tile for its remainder.
-    """
-    return start * GROUP_SIZE // BLOCK_QUERIES + sequence
-
-
-@triton.jit
-def _sequence_of_tile(
-    tile, sequence_starts, sequence_count, GROUP_SIZE: tl.constexpr, BLOCK_QUERIES: tl.constexpr
-):
-    """Count the sequences after the first whose tiles start at or before this tile."""
-    sequence = tl.full((), 0, tl.int32)
-    for first in range(1, sequence_count, _SEARCH_BLOCK):
-        candidates = first + tl.arange(0, _SEARCH_BLOCK)
-        exists = candidates < sequence_count
-        starts = tl.load(sequence_starts + candidates, mask=exists, other=0).to(tl.int32)
-        first_tiles = _first_tile(candidates, starts, GROUP_SIZE, BLOCK_QUERIES)
-        sequence += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
-    return sequence
 
 
 @triton.jit
@@ -79,6 +44,13 @@ def _slot_offset(slot, capacity, SHAPE: tl.constexpr):
 def _head_offset(cache_head, capacity, SHAPE: tl.constexpr):
     """Return where a head begins in its slot. `cache_head` counts the key heads, and then the value heads."""
     return cache_head.to(tl.int64) * capacity * SHAPE.head_dim
+
+
+@triton.jit
+def _cache_rows(positions, capacity, SHAPE: tl.constexpr):
+    if SHAPE.window:
+        positions %= capacity
+    return positions
 
 
 @triton.jit
@@ -102,7 +74,21 @@ def _load_from_cache(pointers, mask, dtype: tl.constexpr):
     return values
 
 
-@triton.jit(do_not_specialize=["sequence_count", "capacity"])
+@triton.jit
+def measure_wide_norms(qkv, bias, inverse_rms, eps, SHAPE: tl.constexpr, BLOCK: tl.constexpr):
+    """Store 1 / RMS of all a token's query heads, or of all its key heads. The grid is (tokens, 1 or 2)."""
+    token = tl.program_id(0).to(tl.int64)
+    part = tl.program_id(1)
+    width = tl.where(part == 0, SHAPE.heads, SHAPE.kv_heads) * SHAPE.head_dim
+    in_part = tl.arange(0, BLOCK) < width
+    columns = part * (SHAPE.heads * SHAPE.head_dim) + tl.arange(0, BLOCK)
+    values = tl.load(qkv + token * SHAPE.qkv_width + columns, mask=in_part, other=0).to(tl.float32)
+    if bias is not None:
+        values += tl.load(bias + columns, mask=in_part, other=0)
+    tl.store(inverse_rms + 2 * token + part, tl.rsqrt(tl.sum(values * values) / width + eps))
+
+
+@triton.jit(do_not_specialize=["sequence_count", "capacity", "max_length"])
 def rotate_and_store(
     qkv,
     positions,
@@ -112,6 +98,7 @@ def rotate_and_store(
     cache,
     q_norm,
     k_norm,
+    wide_inverse_rms,
     kv_scales,
     bias,
     q,
@@ -119,17 +106,18 @@ def rotate_and_store(
     eps,
     sequence_count,
     capacity,
+    max_length,
     SHAPE: tl.constexpr,
 ):
     """Add one head's bias, normalise it and rotate it. Store a query in `q`, and a key or value in the cache.
 
     The grid is (tokens, heads of qkv), whose query heads come first, then its key heads and its value heads.
-    With `bias_terms`, the keys' bias goes there and not into the cache.
+    With `bias_terms`, the keys' bias goes there and not into the cache. With `wide_inverse_rms`, the norms
+    span all the heads.
     """
     HALF: tl.constexpr = SHAPE.head_dim // 2
     FIRST_KEY_HEAD: tl.constexpr = SHAPE.heads
     FIRST_VALUE_HEAD: tl.constexpr = SHAPE.heads + SHAPE.kv_heads
-    QKV_HEADS: tl.constexpr = SHAPE.heads + 2 * SHAPE.kv_heads
 
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
@@ -139,9 +127,9 @@ def rotate_and_store(
     position = tl.load(positions + token)
     # The mask compares vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
     position_vector = tl.broadcast_to(position, pairs.shape)
-    in_cache = in_head & (position_vector >= 0) & (position_vector < capacity)
+    in_cache = in_head & (position_vector >= 0) & (position_vector < max_length)
 
-    source = qkv + (token * QKV_HEADS + head) * SHAPE.head_dim + pairs
+    source = qkv + token * SHAPE.qkv_width + head * SHAPE.head_dim + pairs
     x1 = tl.load(source, mask=in_head, other=0).to(tl.float32)
     x2 = tl.load(source + HALF, mask=in_head, other=0).to(tl.float32)
 
@@ -158,9 +146,14 @@ def rotate_and_store(
     if head < FIRST_VALUE_HEAD:
         if q_norm is not None:
             norm_weights = q_norm + pairs
+            part = tl.where(head < FIRST_KEY_HEAD, 0, 1)
             if head >= FIRST_KEY_HEAD:
                 norm_weights = k_norm + pairs
-            inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2) / SHAPE.head_dim + eps)
+            if wide_inverse_rms is None:
+                inverse_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2) / SHAPE.head_dim + eps)
+            else:
+                inverse_rms = tl.load(wide_inverse_rms + 2 * token + part)
+                norm_weights += (head - part * FIRST_KEY_HEAD) * SHAPE.head_dim
             x1 *= inverse_rms * tl.load(norm_weights, mask=in_head, other=0).to(tl.float32)
             x2 *= inverse_rms * tl.load(norm_weights + HALF, mask=in_head, other=0).to(tl.float32)
         rope_row = rope + position * SHAPE.head_dim + pairs
@@ -169,8 +162,17 @@ def rotate_and_store(
         rotated_x1 = x1 * cos - x2 * sin
         x2 = x2 * cos + x1 * sin
         x1 = rotated_x1
+    elif SHAPE.value_norm:
+        inverse_value_rms = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2) / SHAPE.head_dim + eps)
+        x1 *= inverse_value_rms
+        x2 *= inverse_value_rms
 
     if head < FIRST_KEY_HEAD:
+        if SHAPE.growth_length:
+            laps = tl.maximum(position, 0) // SHAPE.growth_length
+            growth = 1 + SHAPE.growth_rate * tl.log(1 + laps.to(tl.float32))
+            x1 *= growth
+            x2 *= growth
         offsets = (token * SHAPE.heads + head) * SHAPE.head_dim + pairs
         tl.store(q + offsets, x1.to(q.dtype.element_ty), mask=in_head)
         tl.store(q + offsets + HALF, x2.to(q.dtype.element_ty), mask=in_head)
@@ -184,9 +186,10 @@ def rotate_and_store(
     else:
         cache_head = head - FIRST_KEY_HEAD
         scale_index = cache_head // SHAPE.kv_heads  # This is 0 for a key and 1 for a value.
-        target = cache + _head_offset(cache_head, capacity, SHAPE) + position * SHAPE.head_dim + pairs
+        row = _cache_rows(position, capacity, SHAPE)
+        target = cache + _head_offset(cache_head, capacity, SHAPE) + row * SHAPE.head_dim + pairs
         if slots is not None:
-            sequence = _sequence_of_token(token, sequence_starts, sequence_count)
+            sequence = sequence_of_token(token, sequence_starts, sequence_count)
             target += _slot_offset(tl.load(slots + sequence), capacity, SHAPE)
         _store_in_cache(target, x1, in_cache, kv_scales, scale_index)
         _store_in_cache(target + HALF, x2, in_cache, kv_scales, scale_index)
@@ -213,7 +216,7 @@ def _key_range(query_positions, BLOCK_KEYS: tl.constexpr, WINDOW: tl.constexpr):
     return begin, tl.minimum(end, begin + keys_per_split)
 
 
-@triton.jit(do_not_specialize=["step_tokens", "sequence_count", "capacity"])
+@triton.jit(do_not_specialize=["step_tokens", "sequence_count", "capacity", "max_length"])
 def attend(
     q,
     bias_terms,
@@ -223,11 +226,15 @@ def attend(
     rope,
     cache,
     kv_scales,
+    sinks,
+    gates,
+    gate_bias,
     output,
     log_sums,
     step_tokens,
     sequence_count,
     capacity,
+    max_length,
     SHAPE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -244,31 +251,30 @@ def attend(
         correction  = 2^(running_max - new_max)
         denominator = denominator * correction + sum(2^(s - new_max))
         numerator   = numerator * correction + 2^(s - new_max) V
+
+    A head's sink is one more score, whose value is zero, and the first split begins with it. `gates` points
+    to the gates' columns in qkv, and their sigmoid multiplies the result.
     """
     GROUP_SIZE: tl.constexpr = SHAPE.heads // SHAPE.kv_heads
-    tile = tl.program_id(0)
     kv_head = tl.program_id(1)
-
-    if slots is None:
-        first_token = 0
-        token_count = step_tokens
-        first_row = tile * BLOCK_QUERIES
-    else:
-        sequence = _sequence_of_tile(tile, sequence_starts, sequence_count, GROUP_SIZE, BLOCK_QUERIES)
+    sequence, first_token, token_count, first_row = locate_tile(
+        tl.program_id(0), sequence_starts, sequence_count, step_tokens, BLOCK_QUERIES, GROUP_SIZE
+    )
+    if first_row >= token_count * GROUP_SIZE:  # The sequence has no need of its extra tile.
+        return
+    if slots is not None:
         cache += _slot_offset(tl.load(slots + sequence), capacity, SHAPE)
-        first_token = tl.load(sequence_starts + sequence).to(tl.int32)
-        token_count = tl.load(sequence_starts + sequence + 1).to(tl.int32) - first_token
-        first_row = (tile - _first_tile(sequence, first_token, GROUP_SIZE, BLOCK_QUERIES)) * BLOCK_QUERIES
-        if first_row >= token_count * GROUP_SIZE:  # The sequence has no need of its extra tile.
-            return
 
     # A row is one query head of one token. Rows past the end repeat the last token, and are not stored.
     rows = first_row + tl.arange(0, BLOCK_QUERIES)
     tokens = first_token + tl.minimum(rows // GROUP_SIZE, token_count - 1)
-    query_indices = tokens.to(tl.int64) * SHAPE.heads + kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+    query_indices = tokens.to(tl.int64) * SHAPE.heads + heads
     query_positions = tl.load(positions + tokens)
-    # Padding attends to position 0, which is sure to be in the cache.
-    query_positions = tl.where(query_positions < capacity, query_positions, 0).to(tl.int32)
+    # Padding takes the tile's last real position, or else 0, and so adds nothing to the range of keys.
+    is_real = (query_positions >= 0) & (query_positions < max_length)
+    last_position = tl.max(tl.where(is_real, query_positions, 0))
+    query_positions = tl.where(is_real, query_positions, last_position).to(tl.int32)
     begin, end = _key_range(query_positions, BLOCK_KEYS, SHAPE.window)
 
     dims = tl.arange(0, SHAPE.padded_head_dim)[None, :]
@@ -289,17 +295,22 @@ def attend(
 
     running_max = tl.full((BLOCK_QUERIES,), _LOWEST_SCORE, tl.float32)
     denominator = tl.full((BLOCK_QUERIES,), 0, tl.float32)
+    if sinks is not None:
+        has_sink = tl.broadcast_to(tl.program_id(2), rows.shape) == 0
+        running_max = tl.where(has_sink, tl.load(sinks + heads) * _LOG2_E, running_max)
+        denominator = has_sink.to(tl.float32)
     numerator = tl.full((BLOCK_QUERIES, SHAPE.padded_head_dim), 0, tl.float32)
     for first_key in range(begin, end, BLOCK_KEYS):
         key_positions = first_key + tl.arange(0, BLOCK_KEYS)
-        offsets = key_positions[:, None] * SHAPE.head_dim + dims
+        offsets = _cache_rows(key_positions, capacity, SHAPE)[:, None] * SHAPE.head_dim + dims
         in_range = (key_positions[:, None] < end) & in_head
         keys = _load_from_cache(cached_keys + offsets, in_range, queries.dtype)
         # "ieee" keeps tensor cores from cutting float32 operands to TF32.
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if bias_terms is not None:
             # This adds u . rope[j]. The product of the two low parts is too small to matter.
-            rope_high, rope_low = _split_into_bf16(tl.trans(tl.load(rope + offsets, mask=in_range, other=0)))
+            turns = tl.load(rope + key_positions[:, None] * SHAPE.head_dim + dims, mask=in_range, other=0)
+            rope_high, rope_low = _split_into_bf16(tl.trans(turns))
             scores = tl.dot(terms_low, rope_high, scores)
             scores = tl.dot(terms_high, rope_low, scores)
             scores = tl.dot(terms_high, rope_high, scores)
@@ -323,11 +334,18 @@ def attend(
 
     # A split with no visible key gives zeros, and its `_LOWEST_SCORE` gives them no weight in `merge`.
     denominator = tl.where(denominator == 0, 1.0, denominator)
-    result = (numerator * (value_scale / denominator)[:, None]).to(output.dtype.element_ty)
+    result = numerator * (value_scale / denominator)[:, None]
+    if gates is not None:
+        gate_columns = heads[:, None] * SHAPE.head_dim + dims
+        gate_offsets = tokens.to(tl.int64)[:, None] * SHAPE.qkv_width + gate_columns
+        gate_logits = tl.load(gates + gate_offsets, mask=in_head, other=0).to(tl.float32)
+        if gate_bias is not None:
+            gate_logits += tl.load(gate_bias + gate_columns, mask=in_head, other=0)
+        result *= tl.sigmoid(gate_logits)
     output_rows = query_indices * tl.num_programs(2) + tl.program_id(2)
     in_sequence = rows < token_count * GROUP_SIZE
     output_offsets = output_rows[:, None] * SHAPE.head_dim + dims
-    tl.store(output + output_offsets, result, mask=in_sequence[:, None] & in_head)
+    tl.store(output + output_offsets, result.to(output.dtype.element_ty), mask=in_sequence[:, None] & in_head)
     if log_sums is not None:
         tl.store(log_sums + output_rows, running_max + tl.log2(denominator), mask=in_sequence)
 

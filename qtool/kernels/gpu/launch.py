@@ -13,11 +13,13 @@ from torch import Tensor
 from qtool.errors import UnavailableError
 from qtool.kernels.gpu import driver, nvrtc
 from qtool.kernels.gpu.driver import Argument, Binary
+from qtool.kernels.sizes import ceil_div
 from qtool.system.programs import environment
 
 WARP_SIZE = 32
 VECTOR_BYTES = 16  # A GPU's widest load takes this many bytes, from an address that is a multiple of it.
 MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
+MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
 
 _POINTER_TYPES = {
     torch.float32: "*fp32",
@@ -148,6 +150,25 @@ def _triton_type(argument: Argument) -> str:
 def is_aligned(argument: Argument) -> bool:
     """Say whether a tensor can be read by the widest loads. Its storage always starts on such an address."""
     return isinstance(argument, Tensor) and argument.storage_offset() * argument.itemsize % VECTOR_BYTES == 0
+
+
+def next_power_of_two(size: int) -> int:
+    """The sides of Triton's blocks are powers of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def count_sequences(sequence_starts: Tensor | None, slots: Tensor | None) -> int:
+    """Check that a step's starts and slots agree. If both are None, it has one sequence."""
+    if slots is None and sequence_starts is None:
+        return 1
+    if slots is None or sequence_starts is None or len(sequence_starts) != len(slots) + 1:
+        raise ValueError("a step needs one more sequence start than it has slots")
+    return len(slots)
+
+
+def count_tiles(rows: int, tile_rows: int, sequence_count: int) -> int:
+    """No tile spans two sequences, so each boundary between them may cost one more."""
+    return ceil_div(rows, tile_rows) + sequence_count - 1
 
 
 def is_nvidia(device: torch.device) -> bool:

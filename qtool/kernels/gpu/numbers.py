@@ -16,6 +16,9 @@ E4M3_OVER_FP16 = tl.constexpr(256.0)
 _FLOAT32_EXPONENT_MASK = tl.constexpr(0x7F800000)
 _E4M3_SMALLEST_NORMAL = tl.constexpr((127 - 6) << 23)  # These are the float32 bits of 2^-6.
 _INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
+_SERIES_LIMIT = tl.constexpr(
+    1 / 32
+)  # Below it, four terms of the logarithm's series are as exact as float32.
 
 
 @triton.jit
@@ -63,3 +66,11 @@ def from_e4m3(code):
 def softcap(x, SOFTCAP: tl.constexpr):
     """Return SOFTCAP * tanh(x / SOFTCAP). Triton has no portable tanh, so tanh(z) = 2 sigmoid(2z) - 1."""
     return tl.sigmoid(x * (2 / SOFTCAP)) * (2 * SOFTCAP) - SOFTCAP
+
+
+@triton.jit
+def softplus(x):
+    """Return log(1 + e^x). Triton has no portable log1p, so a series serves where 1 + e^-|x| would round."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(x, 0.0) + tl.where(small < _SERIES_LIMIT, series, tl.log(1 + small))

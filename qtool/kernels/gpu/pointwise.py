@@ -45,25 +45,40 @@ def gated_activation(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
+def clamped_swiglu(x, y, alpha, limit, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """y = (u + 1) g sigmoid(alpha g), where g is the gate capped at `limit`, and u is up clamped to it."""
+    row_offset = tl.program_id(0).to(tl.int64) * WIDTH
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+    gate = tl.load(x + 2 * row_offset + columns, mask=in_row, other=0).to(tl.float32)
+    up = tl.load(x + 2 * row_offset + WIDTH + columns, mask=in_row, other=0).to(tl.float32)
+    # Unlike `tl.clamp`, these comparisons let a NaN through.
+    gate = tl.where(gate > limit, limit, gate)
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    result = (up + 1) * gate * tl.sigmoid(alpha * gate)
+    tl.store(y + row_offset + columns, result.to(y.dtype.element_ty), mask=in_row)
+
+
+@triton.jit
 def elementwise(
     x,
     order,
     addend,
     y,
+    scale,
     INPUT_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
-    SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """y = softcap(x[:, order] * SCALE) + addend. A None, or a SOFTCAP of 0, compiles its part away."""
+    """y = softcap(x[:, order] * scale) + addend. A None, or a SOFTCAP of 0, compiles its part away."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH
     input_columns = columns
     if order is not None:
         input_columns = tl.load(order + columns, mask=in_row, other=0)
-    values = tl.load(x + token * INPUT_WIDTH + input_columns, mask=in_row, other=0).to(tl.float32) * SCALE
+    values = tl.load(x + token * INPUT_WIDTH + input_columns, mask=in_row, other=0).to(tl.float32) * scale
     if SOFTCAP != 0:
         values = softcap(values, SOFTCAP)
     if addend is not None:

@@ -1,4 +1,6 @@
-"""The Triton kernel, for integer and FP8 schemes on any maker's GPU: packs weights, and launches matmul.py.
+"""The Triton kernel, for integer and FP8 schemes on any maker's GPU: packs weights, and multiplies by them.
+
+It launches the kernels of matmul.py and expert_matmul.py.
 
 A row's columns are cut into slabs, each of which fills 16 words, and the weight is stored as int32
 [slabs, rows, 16]. Plane p of a slab is the p-th code of each of its words, and holds 16 neighbouring columns.
@@ -22,14 +24,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.kernels.gpu import tuning
+from qtool.kernels.gpu import expert_ops, tuning
 from qtool.kernels.gpu.launch import (
     MAX_REGISTERS,
     Launch,
+    count_tiles,
     is_nvidia,
     multiprocessors_to_fill,
+    next_power_of_two,
 )
-from qtool.kernels.interface import Packed, check_shapes
+from qtool.kernels.interface import Packed, PackedExperts, Routes, check_shapes
 from qtool.kernels.sizes import ceil_div, round_up
 from qtool.numerics.weight import Weight
 from qtool.spec.grids import FLOAT8, INTEGER
@@ -202,7 +206,7 @@ def _fit_shared_memory(tile: Tile, layout: Layout, *, input_size: int, word_size
     return tile._replace(stages=max(1, min(tile.stages, _SHARED_BYTES // stage_bytes)))
 
 
-def tiles_for(tokens: int, w: Packed, dtype: torch.dtype) -> list[Tile]:
+def tiles_for(tokens: int, w: Packed | PackedExperts, dtype: torch.dtype) -> list[Tile]:
     """Return the tiles that suit a product, with the default first."""
     regime = regime_for(tokens)
     if dtype == torch.float32:  # Without tensor cores, a larger tile would only take more registers.
@@ -226,25 +230,32 @@ def _byte_dtype(layout: Layout) -> torch.dtype:
     return torch.uint8 if layout.fp8 else torch.int8
 
 
-def _quantize_activations(x: Tensor, w: Packed) -> tuple[Tensor, Tensor | None]:
-    """Round x as the scheme says: to codes and their scales if the product takes those, else to values."""
+def _quantize_activations(
+    x: Tensor, w: Packed | PackedExperts, ids: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Round x as the scheme says: to codes and their scales if the product takes those, else to values.
+
+    With the `ids` of experts that have static scales, the result has a row for each id.
+    """
     if w.scheme is None or w.scheme.activations is None:
         return x, None
+    count = len(x) if ids is None else ids.numel()
     if multiplies_bytes(w.scheme):
         layout = _layout(w.scheme, w.rows, w.columns)
-        y = x.new_empty(len(x), layout.slabs * layout.slab_width, dtype=_byte_dtype(layout))
-        y_scales = x.new_empty(len(x), dtype=torch.float32)
+        y = x.new_empty(count, layout.slabs * layout.slab_width, dtype=_byte_dtype(layout))
+        y_scales = x.new_empty(count, dtype=torch.float32)
     else:
-        y = x.new_empty(x.shape)
+        y = x.new_empty(count, w.columns)
         y_scales = None
     Launch(
         "activations.round_tokens",
-        grid=(len(x),),
-        arguments=(x, w.input_scale, y, y_scales),
+        grid=(count,),
+        arguments=(x, w.input_scale, ids, y, y_scales),
         constants={
             "WIDTH": w.columns,
             "OUTPUT_WIDTH": y.shape[1],
             "FORMAT": w.scheme.activations,
+            "COPIES": count // len(x),
             "BLOCK": _ROUNDING_BLOCK,
         },
         warps=8,
@@ -327,6 +338,57 @@ def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -
     problem = f"{w.scheme} {w.rows}x{w.columns} {x.dtype}, {regime_for(len(x))} tokens"
     tile = tuning.choose(problem, tiles_for(len(x), w, x.dtype), run=run, device=w.data.device)
     return run(tile)
+
+
+def _experts_tile(routes: Routes, w: PackedExperts, dtype: torch.dtype) -> Tile:
+    """Return the default tile for the tokens that an expert gets on average."""
+    if not expert_ops.is_worth_grouping(routes.ids, w.count):
+        return tiles_for(1, w, dtype)[0]
+    return tiles_for(max(routes.ids.numel() // w.count, _MIN_GEMM_TOKENS), w, dtype)[0]
+
+
+def matmul_experts(x: Tensor, w: PackedExperts, bias: Tensor | None, routes: Routes) -> Tensor:
+    choice_count = routes.ids.numel()
+    # A kernel gets bare pointers, so it would read a tensor of the wrong shape out of bounds.
+    if x.shape not in ((len(routes.ids), w.columns), (choice_count, w.columns)):
+        raise ValueError(f"x has the shape {tuple(x.shape)}, which its routes or experts do not fit")
+    if bias is not None and (bias.shape != (w.count, w.rows) or not bias.is_contiguous()):
+        raise ValueError(f"expected a contiguous bias of shape {(w.count, w.rows)}, not {tuple(bias.shape)}")
+    layout = _layout(w.scheme, w.rows, w.columns)
+    tile = _experts_tile(routes, w, x.dtype)
+    row_tiles = ceil_div(w.rows, tile.rows)
+    y = x.new_empty(choice_count, w.rows)
+    x, x_scales = _quantize_activations(x.contiguous(), w, None if w.input_scale is None else routes.ids)
+    constants = {"LAYOUT": layout, "CHOICES_PER_INPUT": choice_count // len(x), "BLOCK_ROWS": tile.rows}
+
+    if tile.tokens == 1:
+        Launch(
+            "expert_matmul.gemv",
+            grid=(row_tiles, choice_count),
+            arguments=(x, w.data, w.scales, w.zeros, bias, routes.ids, y),
+            # An expert's rows are short, and a deeper tile would only read their last slab again.
+            constants={**constants, "BLOCK_SLABS": min(tile.depth, next_power_of_two(layout.slabs))},
+            warps=tile.warps,
+        ).run()
+        return y
+
+    order, starts = routes.grouping or expert_ops.group_choices(routes.ids, w.count)
+    data = w.data if x_scales is None else w.data.view(_byte_dtype(layout))
+    Launch(
+        "expert_matmul.gemm",
+        grid=(count_tiles(choice_count, tile.tokens, w.count), row_tiles),
+        arguments=(x, x_scales, data, w.scales, w.zeros, bias, order, starts, y, choice_count),
+        constants={
+            **constants,
+            "EXPERTS": w.count,
+            "BLOCK_TOKENS": tile.tokens,
+            "HAS_FP8": x_scales is not None and has_fp8(w.data.device),
+        },
+        warps=tile.warps,
+        stages=tile.stages,
+        max_registers=MAX_REGISTERS,
+    ).run()
+    return y
 
 
 def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:

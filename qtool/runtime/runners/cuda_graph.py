@@ -17,13 +17,14 @@ from qtool.runtime.runners.base import EagerRunner
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 0.01  # A graph's logits must be this close to those of the same launches made one by one.
+_PADDING = -1  # A token at this position changes no state, whichever slot it names.
 
 
 class DecodeGraph:
     """A step of one token for each of `batch_size` sequences, in any slots and at any positions."""
 
     def __init__(self, decoder: Decoder, cache: Cache, *, batch_size: int, long_rope: bool) -> None:
-        """Trying and capturing the step write to the cache's first positions, so its slots must be empty."""
+        """Trying the step writes to the cache, so its slots must be empty, and be cleared afterwards."""
         self.batch_size = batch_size
         self._decoder = decoder
         self._cache = cache
@@ -45,7 +46,10 @@ class DecodeGraph:
         """Try other tokens at another position, to show that the capture has fixed neither."""
         self._inputs.tokens.fill_(self._decoder.config.vocab_size // 2)
         self._inputs.positions.fill_(min(1, self._cache.capacity - 1))
+        # Each run advances any recurrent state, so both must start from the same one.
+        self._cache.clear()
         expected = self._run_eagerly()
+        self._cache.clear()
         self._graph.replay()
         return self._logits.allclose(expected, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
 
@@ -57,8 +61,7 @@ class DecodeGraph:
         self._inputs.positions[:count] = step.positions
         self._inputs.slots[:count] = step.slots
         if count < self.batch_size:
-            # The kernels store nothing for a position outside the cache, so the rest is harmless padding.
-            self._inputs.positions[count:] = self._cache.capacity
+            self._inputs.positions[count:] = _PADDING
         self._graph.replay()
         return self._logits[:count].to(torch.float32, copy=True)
 
@@ -79,6 +82,7 @@ class GraphRunner(EagerRunner):
         # The key says whether the graphs use LongRoPE's long factors. Each list is in order of batch size.
         self._graphs: dict[bool, list[DecodeGraph]] = {}
         failure = self._capture_all(slots)
+        self.cache.clear()
         if failure:
             self._graphs.clear()
             log.warning("Decoding without a CUDA graph, which is slower: %s.", failure)
@@ -88,6 +92,8 @@ class GraphRunner(EagerRunner):
     @torch.inference_mode()
     def _capture_all(self, slots: int) -> str | None:
         """Capture every graph, or return why one cannot be used."""
+        if self.decoder.backend.routes_on_host:
+            return "this model's experts are chosen on the host"
         rope_choices = [False, True] if self.long_rope_after else [False]
         for long_rope in rope_choices:
             self._graphs[long_rope] = []

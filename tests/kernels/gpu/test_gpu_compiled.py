@@ -7,7 +7,19 @@ import sys
 
 import pytest
 
-from qtool.kernels.gpu import activations, attention, cuda_kernel, matmul, nvrtc, pointwise, triton_kernel
+from qtool.kernels.gpu import (
+    activations,
+    attention,
+    convolution,
+    cuda_kernel,
+    delta_rule,
+    expert_matmul,
+    matmul,
+    nvrtc,
+    pointwise,
+    routing,
+    triton_kernel,
+)
 from tests.helpers import compile_gpu
 from tests.helpers.paths import ROOT
 
@@ -17,7 +29,15 @@ pytestmark = [
     pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC"),
 ]
 HOPPER = 90
-PRODUCTS = ("matmul.gemm", "matmul.byte_gemm", "cuda.int4_matmul", "attention.attend")
+PRODUCTS = (
+    "matmul.gemm",
+    "matmul.byte_gemm",
+    "cuda.int4_matmul",
+    "attention.attend",
+    "expert_matmul.gemm",
+    "delta_rule.prepare_chunks",
+    "delta_rule.scan_chunks",
+)
 
 
 @pytest.fixture(
@@ -48,7 +68,16 @@ def has(kernel, *words):
 def test_every_kernel_is_compiled(compiled, capability):
     written = {
         f"{module.__name__.rpartition('.')[2]}.{name}"
-        for module in (activations, attention, matmul, pointwise)
+        for module in (
+            activations,
+            attention,
+            convolution,
+            delta_rule,
+            expert_matmul,
+            matmul,
+            pointwise,
+            routing,
+        )
         for name, value in vars(module).items()
         if not name.startswith("_")
         and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
@@ -76,7 +105,7 @@ def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
 
 def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, capability):
     for kernel in compiled:
-        if kernel["kernel"] in (*PRODUCTS, "matmul.gemv"):
+        if kernel["kernel"] in (*PRODUCTS, "matmul.gemv", "expert_matmul.gemv"):
             assert has(kernel, "LDG", ".128"), kernel
         if kernel["kernel"] in PRODUCTS:
             assert any(name.split(".")[0].endswith("MMA") for name in kernel["instructions"]), kernel

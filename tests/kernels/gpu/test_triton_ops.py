@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference, selftest
 from qtool.kernels.gpu import ops
+from qtool.kernels.interface import AttentionExtras
 from qtool.numerics.grids.fp8 import FP8
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import gpu, tiny
@@ -132,8 +133,64 @@ def test_padding_leaves_no_trace():
     layer = OnDevice(2, 1, 16, 3, capacity=20)
     qkv = layer.input()
     layer.run(qkv, [6])
-    found = layer.at(qkv[6:12], torch.tensor([6, 7, 20, 20, 20, 20]))
+    found = layer.at(qkv[6:12], torch.tensor([6, 7, -1, -1, 20, 20]))
     assert distance(found[:2], layer.expected(qkv)[6:8]) < 1e-5 and layer.cache[:, :, 8:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_ring_holds_only_the_window(dtype):
+    """Its 11 rows just take steps of 7 tokens. The float16 case has biases, which need the true positions."""
+    bias = None if dtype == torch.float32 else 3 * torch.randn(48)
+    layer = OnDevice(1, 1, 16, 5, dtype=dtype, bias=bias, capacity=26)
+    layer.cache = layer.cache[:, :, :11].contiguous()
+    qkv = layer.input().to(dtype)
+    right = layer.expected(qkv if bias is None else qkv + bias)
+    assert distance(layer.run(qkv, [7, 7, 1, 7, 1]), right[:23]) < CONSTRAINTS[dtype]
+    padded = layer.at(qkv[20:24], torch.tensor([20, 21, -1, -1]))  # This also goes back.
+    assert distance(padded[:2], right[20:22]) < CONSTRAINTS[dtype]
+
+
+EXTRAS = {
+    "gate and sinks": {"gated": True, "sinks": torch.tensor([2.0, -1.0, 0.5, 3.0])},
+    "wide norms and growth": {"wide_norms": True, "query_growth": (0.5, 2)},
+    "value norm": {"value_norm": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EXTRAS)
+def test_attentions_extras_and_a_block_that_borrows_its_cache(name):
+    """A cache of 130 positions is split in two as a token decodes, and the sinks must count only once."""
+    heads, kv_heads, dim, capacity = 4, 2, 12, 130
+    own = AttentionExtras(**EXTRAS[name])
+    q_norm, k_norm = (1 + torch.rand(dim * (count if own.wide_norms else 1)) for count in (heads, kv_heads))
+    angles = torch.randn(capacity, dim // 2)
+    blocks = []
+    for extras in (own, own._replace(borrows=True, value_norm=False)):
+        width = dim * (heads * (1 + extras.gated) + (0 if extras.borrows else 2 * kv_heads))
+        blocks.append((extras, 2 * torch.randn(4, width), torch.randn(width)))
+
+    def results(kernel, device):
+        cache = kernel.new_cache(kv_heads, capacity, dim, torch.float32, device)
+        for rows in (slice(0, 3), slice(3, 4)):
+            for extras, qkv, bias in blocks:
+                yield kernel.attention(
+                    qkv[rows].to(device),
+                    torch.arange(4, device=device)[rows],
+                    rope=torch.cat([angles.cos(), angles.sin()], 1).to(device),
+                    cache=cache,
+                    q_norm=q_norm.to(device),
+                    k_norm=None if extras.borrows else k_norm.to(device),
+                    heads=heads,
+                    kv_heads=kv_heads,
+                    window=0,
+                    eps=EPS,
+                    bias=bias.to(device),
+                    extras=extras._replace(sinks=None if extras.sinks is None else extras.sinks.to(device)),
+                )
+
+    for found, right in zip(results(ops, DEVICE), results(reference, torch.device("cpu")), strict=True):
+        assert distance(found, right) < 1e-5
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -1,17 +1,23 @@
-// A launch plan on the GPU: its kernels, its CUDA graphs, and the memory of its KV cache and activations.
+// A launch plan on the GPU: its kernels, its CUDA graphs, and the memory of its cache and activations.
 // export/aoti/launch_plan.py writes the plan, and describes its format.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "driver_api.h"
+#include "sequence_history.h"
+#include "snapshots.h"
 
 namespace {
 
 using driver::DeviceAddress;
 using driver::Handle;
+
+constexpr int64_t kPadding = -1;  // A token at this position changes no state.
+constexpr DeviceAddress kNoLogits = 0;
 
 // Reads the plan's table in order.
 class PlanReader {
@@ -34,6 +40,13 @@ class LoadedPlan {
     vocab_size_ = reader.number();
     hidden_row_bytes_ = reader.number();
     const size_t state_bytes = reader.number();
+    overwritten_.resize(reader.number());
+    for (qtool::StateBytes& part : overwritten_) {
+      part.offset = reader.number();
+      part.size = reader.number();
+      part.window = reader.number();
+      part.positions = reader.number();
+    }
     kernels_.resize(reader.number());
     for (Kernel& kernel : kernels_) kernel = load_kernel(reader);
     state_ = driver::create("cuMemAlloc_v2", "cuMemFree_v2", state_bytes);
@@ -57,31 +70,23 @@ class LoadedPlan {
     for (int64_t index = 0; index < count; ++index) {
       require(positions[index] == start + index, "positions must be consecutive");
     }
-    require(start <= length_, "positions must go on from those already run, or go back");
+    require(start <= history_.length(), "positions must go on from those already run, or go back");
   }
 
   // Queues `ids` from position `start`. They are `rows` equal runs, and `logits` gets one row after each run.
   void run(const std::vector<int64_t>& ids, int64_t start, int64_t rows, DeviceAddress logits, Handle stream) {
-    const int64_t total = ids.size();
-    const int64_t run_length = total / rows;
-    length_ = start;  // If a launch fails, the later positions hold nothing of use.
-    for (int64_t done = 0; done < total;) {
-      const Program& program = program_for(total - done);
-      const int64_t count = std::min(total - done, program.tokens);
-      launch(program, ids.data() + done, count, start + done, stream);
-      if (rows > 1) {
-        for (int64_t index = 0; index < count; ++index) {
-          const int64_t tokens_so_far = done + index + 1;
-          if (tokens_so_far % run_length != 0) continue;
-          const DeviceAddress hidden_row = program.hidden + index * hidden_row_bytes_;
-          send_to_head(hidden_row, tokens_so_far / run_length - 1, rows, logits, stream);
-        }
-      } else if (done + count == total) {
-        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits, logits_bytes(1), stream);
-      }
-      done += count;
+    const qtool::Reach reach(overwritten_);
+    const size_t snapshot_bytes = overwritten_.empty() ? 0 : overwritten_.back().offset + overwritten_.back().size;
+    Snapshots memory{snapshot_buffers_, reinterpret_cast<DeviceAddress>(state_.get()), snapshot_bytes, stream};
+
+    const int64_t kept = history_.go_back(start, memory);
+    if (kept < start) {
+      const std::span<const int64_t> lost(ids_.data() + kept, start - kept);
+      history_.append(lost.size(), reach, memory, [&] { run_tokens(lost, kept, /*rows=*/1, kNoLogits, stream); });
     }
-    length_ = start + total;
+    ids_.resize(start);
+    ids_.insert(ids_.end(), ids.begin(), ids.end());
+    history_.append(ids.size(), reach, memory, [&] { run_tokens(ids, start, rows, logits, stream); });
   }
 
  private:
@@ -163,12 +168,34 @@ class LoadedPlan {
     return programs_.back();
   }
 
-  // Runs `count` tokens, padded to the program's size with tokens whose position is outside the cache.
+  // Does the work of `run`, once the states have seen exactly the tokens before `start`.
+  void run_tokens(std::span<const int64_t> ids, int64_t start, int64_t rows, DeviceAddress logits, Handle stream) {
+    const int64_t total = ids.size();
+    const int64_t run_length = total / rows;
+    for (int64_t done = 0; done < total;) {
+      const Program& program = program_for(total - done);
+      const int64_t count = std::min(total - done, program.tokens);
+      launch(program, ids.data() + done, count, start + done, stream);
+      if (rows > 1) {
+        for (int64_t index = 0; index < count; ++index) {
+          const int64_t tokens_so_far = done + index + 1;
+          if (tokens_so_far % run_length != 0) continue;
+          const DeviceAddress hidden_row = program.hidden + index * hidden_row_bytes_;
+          send_to_head(hidden_row, tokens_so_far / run_length - 1, rows, logits, stream);
+        }
+      } else if (done + count == total && logits != kNoLogits) {
+        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits, logits_bytes(1), stream);
+      }
+      done += count;
+    }
+  }
+
+  // Runs `count` tokens, padded to the program's size.
   void launch(const Program& program, const int64_t* ids, int64_t count, int64_t start, Handle stream) const {
     std::vector<int64_t> inputs(ids, ids + count);
     inputs.resize(program.tokens, 0);
     for (int64_t index = 0; index < program.tokens; ++index) {
-      inputs.push_back(index < count ? start + index : capacity_);
+      inputs.push_back(index < count ? start + index : kPadding);
     }
     const int64_t last_row = count - 1;
     inputs.push_back(last_row);
@@ -193,7 +220,10 @@ class LoadedPlan {
   int64_t capacity_ = 0;
   int64_t vocab_size_ = 0;
   size_t hidden_row_bytes_ = 0;
-  int64_t length_ = 0;  // The cache holds this many positions.
+  std::vector<qtool::StateBytes> overwritten_;  // These lie together, at the start of the state.
+  qtool::SequenceHistory history_;
+  std::vector<int64_t> ids_;  // The sequence's tokens are kept to run them again, if going back loses some.
+  SnapshotBuffers snapshot_buffers_;
   // Members are destroyed in reverse, so the graphs go before the kernels and the memory that they use.
   std::vector<Kernel> kernels_;
   driver::Owned state_;
