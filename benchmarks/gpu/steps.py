@@ -18,9 +18,18 @@ import torch
 from workers import Case
 
 from qtool import api
-from qtool.kernels import dispatch, selftest
+from qtool.kernels import dispatch, selftest, selftest_features
 from qtool.kernels.gpu import cuda_kernel, triton_kernel
-from qtool.kernels.interface import Kernel
+from qtool.kernels.interface import Kernel, Routing
+from qtool.kernels.selftest_features import (
+    ClampedGateForm,
+    ConvolutionForm,
+    DeltaNetForm,
+    ExtrasForm,
+    Form,
+    RingForm,
+    RoutingForm,
+)
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.native import NativeModel
 from qtool.models.placement import choose_device
@@ -47,6 +56,27 @@ ATTENTIONS = {
         heads_per_kv_head=4, dim=128, norms=True, window=True, fp8=True
     ),
 }
+# These have the sizes of the models that use them.
+FORMS: dict[str, Form] = {
+    "softmax router": RoutingForm(experts=256, routing=Routing(top_k=8), shared=True, shared_gate=True),
+    "sigmoid router in groups": RoutingForm(
+        experts=160,
+        routing=Routing(top_k=8, sigmoid=True, groups=8, top_groups=4, scale=2.5),
+        choice_bias=True,
+        shared=True,
+    ),
+    "clamped gate": ClampedGateForm(alpha=1.702, limit=7.0),
+    "Gated DeltaNet": DeltaNetForm(key_dim=128, value_dim=128),
+    "short convolution": ConvolutionForm(bias=True),
+    "ring": RingForm(ATTENTIONS["plain"]),
+    "gated attention": ExtrasForm(heads_per_kv_head=8, dim=256, norms=True, gated=True),
+    "sinks": ExtrasForm(heads_per_kv_head=8, window=True, bias=True, sinks=True),
+    "wide norms, growing queries": ExtrasForm(dim=128, norms=True, wide_norms=True, query_growth=True),
+    "borrowed heads of 512": ExtrasForm(
+        heads_per_kv_head=8, dim=512, norms=True, value_norm=True, borrows=True
+    ),
+}
+EXPERT_SCHEMES = [*INT4, Scheme(bits=8, groupsize=None, type="fp", activations="fp8-static"), None]
 # Those of `qtool doctor`'s tools that these steps use.
 TOOLS = ("torch", "triton", "C++ compiler", "Python headers", "NVRTC", "CUDA headers")
 
@@ -122,13 +152,27 @@ def correctness(setting: Setting) -> Step:
         check = partial(_passes, selftest.check_kernel, kernel, scheme, dtype, dtype, setting.device)
         return Case({"kernel": kernel.NAME, "case": str(scheme or "float"), "dtype": str(dtype)}, check)
 
+    def form_case(name: str, dtype: torch.dtype) -> Case:
+        check = partial(
+            _passes, selftest_features.check_form, dispatch.gpu_ops, FORMS[name], dtype, setting.device
+        )
+        return Case({"kernel": "ops", "case": name, "dtype": str(dtype)}, check)
+
+    def experts_case(scheme: Scheme | None, dtype: torch.dtype) -> Case:
+        test = partial(selftest_features.check_experts, stored=dtype, dtype=dtype, device=setting.device)
+        check = partial(_passes, test, triton_kernel, scheme)
+        return Case({"kernel": "triton experts", "case": str(scheme or "float"), "dtype": str(dtype)}, check)
+
     if setting.toy:
-        return Step([product_case(triton_kernel, Scheme(bits=8, groupsize=32), torch.float16)])
+        product = product_case(triton_kernel, Scheme(bits=8, groupsize=32), torch.float16)
+        return Step([product, form_case("short convolution", torch.float16)])
     cases = []
     for dtype in (torch.bfloat16, torch.float16):
         cases += [ops_case(name, dtype) for name in ATTENTIONS]
         cases += [product_case(cuda_kernel, scheme, dtype) for scheme in INT4]
         cases += [product_case(triton_kernel, scheme, dtype) for scheme in SCHEMES]
+        cases += [form_case(name, dtype) for name in FORMS]
+        cases += [experts_case(scheme, dtype) for scheme in EXPERT_SCHEMES]
     return Step(cases, workers=min(14, len(os.sched_getaffinity(0))))
 
 

@@ -1,6 +1,7 @@
 """The script for a GPU machine, on the CPU."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import json
@@ -18,6 +19,7 @@ import torch
 import triton
 
 from qtool.models.native import NativeModel
+from tests.helpers import gpu
 from tests.helpers.paths import ROOT
 
 pytestmark = pytest.mark.gpu_offline
@@ -77,6 +79,25 @@ def test_without_a_gpu_it_says_so_and_runs_nothing_else(tmp_path):
     assert done.returncode == 1
     assert "There is no cuda:0 device" in steps.pop("machine")["rows"][-1]["failure"]
     assert [step["rows"][0]["failure"][:7] for step in steps.values()] == ["not run"] * 6
+
+
+@pytest.mark.thorough
+def test_its_cases_of_experts_and_mixers_pass_in_the_interpreter(script, tmp_path, monkeypatch):
+    """So a case that fails on a GPU shows a fault there, and not in the case."""
+    steps = script("steps")
+    gpu.use_large_tiles(monkeypatch)
+    monkeypatch.setattr(steps.Setting, "device", gpu.DEVICE)
+    # The interpreter runs a program for each head, and for each block of a state's columns.
+    smaller = {"heads_per_kv_head": 1, "values_per_key_head": 1, "value_dim": 16}
+    for name, form in steps.FORMS.items():
+        changes = {field: value for field, value in smaller.items() if hasattr(form, field)}
+        steps.FORMS[name] = dataclasses.replace(form, **changes)
+    for case in steps.correctness(steps.Setting(tmp_path, toy=False)).cases:
+        labels = case.labels
+        if labels["dtype"] == "torch.bfloat16" and (
+            labels["case"] in steps.FORMS or "experts" in labels["kernel"]
+        ):
+            assert case.run() == {}, labels
 
 
 @pytest.mark.slow
