@@ -11,17 +11,22 @@ from torch.testing import assert_close
 
 from qtool import api
 from qtool.errors import InputError, UnavailableError
+from qtool.kernels import Backend
+from qtool.models.decoder import Decoder
 from qtool.models.families import VIEWED_FAMILIES, read_config
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.native import NativeModel, NoNativeViewError, native_view
 from qtool.models.opening import open_address, open_for_running, open_pretrained
-from tests.helpers import families, quantized_sources, tiny
+from qtool.runtime.runners.base import EagerRunner
+from tests.helpers import families, quantized_sources, tiny, wrappers
 from tests.helpers.quantizing import FEW
 
 pytestmark = pytest.mark.slow
 
 SECOND_PROMPT = tiny.IDS[::-1][:30]
 INT4 = {"linear:int4": {"groupsize": 32}}
+EVERY_NAME = {*families.NAMES, *families.OTHER_WRAPPERS}
+_ALSO_IN_ANOTHER = {"qwen3_5", "qwen3_5_moe_text", "gemma4_text", "gemma4_text_k_eq_v", "ministral3", "lfm2"}
 
 
 def usually(names, among):
@@ -55,7 +60,7 @@ def check_runner(runner, judge):
     assert_matches(torch.cat(list(runner.every_logit(SECOND_PROMPT))), expected(SECOND_PROMPT))
 
 
-@pytest.mark.parametrize("name", [*families.NAMES, *families.OTHER_WRAPPERS])
+@pytest.mark.parametrize("name", usually(EVERY_NAME - _ALSO_IN_ANOTHER, sorted(EVERY_NAME)))
 def test_a_float_model_has_transformers_logits(source, name):
     judge = families.load(source(name))
     for own_kernels in (False, True):
@@ -82,6 +87,32 @@ def test_a_calibrated_model_has_transformers_logits(tmp_path, source, name):
     api.quantize(source(name), spec, tmp_path / "out", verify=False)
     api.export(tmp_path / "out", output=tmp_path / "floats", format="hf", verify=False)
     assert_matches(tiny.logits(tmp_path / "out"), families.logits(tmp_path / "floats"))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("granitemoe", {"consumer": "vllm"}),
+        ("mixtral", {"consumer": "sglang"}),
+        ("gpt_oss", {"consumer": "vllm"}),
+        ("mistral3_ministral3", {"consumer": "vllm"}),
+        ("olmo3", {"consumer": "tgi"}),
+        ("olmo3", {"format": "awq"}),
+        ("glm4", {"format": "gptq"}),
+        ("glm4", {"consumer": "tensorrt-llm"}),
+    ],
+)
+def test_a_folder_for_a_server_runs(tmp_path, name, options):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}  # Servers' kernels take these.
+    source = families.write(tmp_path / "m", name, torch.float16, **sizes)
+    spec = {"linear:int4": {"groupsize": 128, "symmetric": options.get("format") != "awq"}}
+    api.export(source, spec, tmp_path / "out", verify=False, **options)
+    api.export(tmp_path / "out", output=tmp_path / "floats", format="hf", dtype="float32", verify=False)
+    view = NativeModel(tmp_path / "out", torch.float32)
+    assert view.schemes
+    runner = EagerRunner(Decoder(view, Backend(torch.device("cpu"), torch.float32, False), len(tiny.IDS)))
+    assert_matches(torch.cat(list(runner.every_logit(tiny.IDS))), families.logits(tmp_path / "floats"))
 
 
 @pytest.mark.parametrize("name", usually(["granitemoe", "mixtral", "gemma4", "mistral3"], families.NAMES))
@@ -145,6 +176,26 @@ def test_experts_run_from_block_fp8_whether_apart_or_fused(tmp_path, name):
     assert_matches(tiny.logits(folder), families.logits(floats))
 
 
+def test_ministral_3_runs_from_fp8_with_a_scale_for_each_tensor(tmp_path):
+    """Its activations are rounded too, so it is only near the weights that it means."""
+    values = {}
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.startswith("language_model") and "_proj." in name]:
+            scale = tensors[name].abs().max() / 448
+            tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = scale
+            tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(0.1)
+            values[name] = tensors[name].float() * scale
+
+    folder = tiny.edit(families.write(tmp_path / "m", "mistral3_ministral3"), quantize)
+    settings = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    tiny.configure(folder, quantization_config=settings)
+    floats = families.write(tmp_path / "floats", "mistral3_ministral3")
+    expected = families.logits(tiny.edit(floats, lambda tensors: tensors.update(values)))
+    assert 0 < tiny.kl(expected, tiny.logits(folder)) < 0.05
+
+
 def test_gemma_4_may_hold_the_keys_of_blocks_that_borrow_theirs(tmp_path, source):
     def add(tensors):
         for leaf in ("k_proj", "v_proj", "k_norm"):
@@ -153,6 +204,20 @@ def test_gemma_4_may_hold_the_keys_of_blocks_that_borrow_theirs(tmp_path, source
 
     folder = tiny.edit(families.write(tmp_path / "m", "gemma4_text"), add)
     assert tiny.logits(folder).equal(tiny.logits(source("gemma4_text")))
+
+
+def test_gemma_3_names_its_tower_among_what_stays_float(tmp_path):
+    model = NativeModel(wrappers.write(tmp_path / "m", "gemma3"))
+    assert any("vision_tower" in module for module in model.outline.left_float)
+    assert not model.decoder_only().outline.left_float
+
+
+def test_a_model_for_one_file_passes_on_only_what_text_reaches(source):
+    whole = open_pretrained(source("gemma4"))
+    model = open_address(whole.decoder_only().address)
+    assert any("vision_tower" in name for name in whole.outline.copied)
+    assert not any("vision" in name for name in [*model.outline.copied, *model.outline.left_float])
+    assert "model.language_model.embed_tokens_per_layer.weight" in model.outline.tensor_shapes
 
 
 def test_a_states_decay_is_not_rounded_to_the_models_dtype(source):
