@@ -24,6 +24,7 @@ STEPS = [
     {0: range(70, 71), 1: range(131, 149)},
     {1: range(149, 150), 0: range(71, 72)},
 ]
+USUAL = ("gpt_oss", "glm4_moe", "qwen3_5_moe_text", "lfm2_biased", "gemma4_text", "olmo3")
 MODULE_NAMES = {
     Attention: ("self_attn",),
     Experts: ("mlp", "block_sparse_moe"),
@@ -54,7 +55,14 @@ def rows_of(tensor, spans):
     return torch.cat([tensor[slot, positions] for slot, positions in spans.items()])
 
 
-@pytest.mark.parametrize("family", families.TEXT_MODELS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=() if name in USUAL else pytest.mark.thorough)
+        for name in families.TEXT_MODELS
+    ],
+)
 def test_a_mixer_matches_its_module(tmp_path, family):
     model = NativeModel(families.write(tmp_path / "model", family))
     mixers = [branch.mixer for branch in all_branches(model.config) if type(branch.mixer) in MODULE_NAMES]
