@@ -10,11 +10,13 @@ from pathlib import Path
 
 import gguf
 import pytest
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from qtool.formats.artifact import bundle
 from qtool.models.native import NativeModel
-from tests.helpers import tiny
-from tests.helpers.tiny_tokenizers import BOS, CHATML, END, EOS, START, dump, make, vocabulary, write
+from qtool.tokenizers.tiktoken_ranks import PATTERN
+from tests.helpers import families, tiny
+from tests.helpers.tiny_tokenizers import BOS, CHATML, END, EOS, SPECIAL, START, dump, make, vocabulary, write
 
 llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
 
@@ -55,6 +57,65 @@ def test_markers_with_low_bars_are_one_token_each(qtool, tmp_path, oracle, style
     assert llama_cpp_ids("m.gguf", "".join(markers)) == expected and len(expected) == 4
     kinds = [fields("m.gguf")["tokenizer.ggml.token_type"][i] for i in expected[1:]]
     assert kinds == [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED, gguf.TokenType.USER_DEFINED]
+
+
+def split_by(pattern, corpus, **model_changes):
+    """Return the files of a byte-level BPE that splits text by a pattern, and was trained on this corpus."""
+    tokenizer = Tokenizer(models.BPE())
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(Regex(pattern), "isolated"), to_bytes]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=SPECIAL, initial_alphabet=to_bytes.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    data = json.loads(tokenizer.to_str())
+    data["model"] |= model_changes
+    return make() | {"tokenizer.json": dump(data)}
+
+
+@pytest.mark.slow
+@llama_cpp
+def test_qwen3_5_keeps_combining_marks_in_their_words(qtool, tmp_path):
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    text = "नमस्ते दुनिया 12"
+    model = model_with(tmp_path / "m", split_by(PRETOKENIZE_REGEX, [text]))
+    assert qtool("export", model, "-o", "m.gguf").code == 0
+    expected = NativeModel(model).tokenizer.encode(text)
+    assert llama_cpp_ids("m.gguf", text) == expected and len(expected) == 5
+
+
+def test_ignore_merges_is_let_through_only_where_it_changes_no_token(qtool, tmp_path):
+    pattern = PATTERN.replace("{1,3}", "")  # llama.cpp's name for this one always merges.
+    files = split_by(pattern, ["hello"], ignore_merges=True)
+    assert qtool("export", model_with(tmp_path / "reached", files), "-o", "m.gguf").code == 0
+    assert fields("m.gguf")["tokenizer.ggml.pre"] == "qwen2"
+
+    merges = json.loads(files["tokenizer.json"])["model"]["merges"]
+    files = split_by(pattern, ["hello"], ignore_merges=True, merges=merges[:-1])
+    qtool("export", model_with(tmp_path / "unreached", files), "-o", "n.gguf").refused(2, "splits text")
+
+
+@pytest.mark.slow
+@llama_cpp
+def test_gemma_4_has_its_merges_and_prints_its_markers(qtool, tmp_path):
+    files = with_added("prepend", ["<|channel>", "<|turn>"], special=True)
+    data = json.loads(files["tokenizer.json"])
+    data["normalizer"] = data["normalizer"]["normalizers"][1]  # It marks spaces, and prepends none.
+    model = families.write(tmp_path / "m", "gemma4_text_k_eq_v", eos_token_id=EOS)
+    (model / "generation_config.json").unlink()
+    write(model, files | {"tokenizer.json": dump(data)})
+    assert qtool("export", model, "-o", "m.gguf").code == 0
+    text = "<|channel><|turn>the quick  fox\n\nhello 東京"
+    expected = NativeModel(model).tokenizer.encode(text)
+    assert llama_cpp_ids("m.gguf", text) == expected
+    found = fields("m.gguf")
+    assert found["tokenizer.ggml.model"] == "gemma4"
+    kinds = [found["tokenizer.ggml.token_type"][i] for i in expected[1:3]]
+    assert kinds == [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from qtool.export.gguf.table import Architecture, Windows, architecture_of
 from qtool.models.config import DecoderConfig, Rope
 from qtool.models.mixers import Attention, Experts, GatedDeltaNet, Mixer
 from qtool.models.mixers.experts import Clamp
-from qtool.models.standard import Target, require_standard, require_support
+from qtool.models.standard import Target, require_support
 from qtool.models.structure import all_branches
 
 _MOST_BLOCKS = 512
@@ -42,8 +42,6 @@ def yarn_scale(rope: Rope) -> float:
 def check(config: DecoderConfig, tied: bool) -> None:
     """Refuse what llama.cpp would load, and then run as another model."""
     require_support(config, Target.GGUF, "A GGUF")
-    if not architecture_of(config).own_blocks:
-        require_standard(config, "A GGUF")
     fault = next(_unsupported(config, tied), None)
     if fault:
         raise InputError(f"llama.cpp cannot run a {config.family} model with {fault}. Export another format.")

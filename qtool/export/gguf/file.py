@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from qtool.export.exporter import Exported, Exporter, ExportSettings
+from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.gguf import architecture, settings, tensors, vocabulary
 from qtool.export.gguf.name import general_name
 from qtool.export.gguf.names import value_heads_of
@@ -40,6 +40,10 @@ _PADDING_TOKEN_BYTES = 10  # This is a text such as [PAD49152].
 _PLACE_BYTES = 20  # A place takes about this much of the zip.
 _RECORD_BYTES = 30  # So does a quantized linear's record in the manifest.
 _SETTINGS_BYTES = 3000
+
+# These estimate the memory that writing takes.
+_MEMORY_PER_WEIGHT = 12  # A stack of two 16-bit linears is held three times as its rows are put in order.
+_BUFFER_BYTES = 64 << 20
 
 
 def _check(model: NativeModel, tied: bool) -> None:
@@ -167,6 +171,13 @@ class Gguf(Exporter):
         size = sum(place.nbytes + _PLACE_BYTES for place in places)
         size += _ENTRY_BYTES * len({place.name for place in places})
         return size + _RECORD_BYTES * len(contents.schemes) + _header_size(model)
+
+    def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
+        """Only one linear is held at a time, so a block's experts take no more memory than one of them."""
+        linears = contents.model.outline.linears.values()
+        largest = max(math.prod(linear.shape) for linear in linears if linear.block is not None)
+        host = max(contents.embedding_memory(), _MEMORY_PER_WEIGHT * largest) + _BUFFER_BYTES
+        return replace(super().estimate(contents, settings, size), host=host)
 
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
         _check(contents.native_model, contents.tied)

@@ -70,14 +70,19 @@ def encoded(model: NativeModel, name: str, place: Place, tally: Tally) -> Iterat
             values = place.values_to_file(weight)
             yield gguf.encode(place.columns_to_file(values)).numpy()
             continue
-        library = gguf.library()
         for rows in row_chunks(weight.shape):
             data = place.columns_to_file(gguf.encode(weight[rows])).contiguous().numpy()
-            decoded = library.quants.dequantize(data, library.GGMLQuantizationType[place.kind])
             # Each expert is judged by itself, or one that is wrong would hide among the others.
             label = f"expert {place.expert} of {place.name}" if place.experts else place.name
-            tally.add(label, weight[rows], place.columns_from_file(torch.from_numpy(decoded)))
+            tally.add(label, weight[rows], place.columns_from_file(_decoded(data, place.kind)))
             yield data
+
+
+def _decoded(data: np.ndarray, kind: str) -> Tensor:
+    """Decode rows with the gguf package. It loops over 16 rows at a time, so it is given them as one."""
+    library = gguf.library()
+    values = library.quants.dequantize(data.reshape(1, -1), library.GGMLQuantizationType[kind])
+    return torch.from_numpy(values).view(len(data), -1)
 
 
 def _rows_in_order(model: NativeModel, name: str, place: Place) -> Iterator[Weight]:
