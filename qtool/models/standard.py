@@ -98,10 +98,3 @@ def require_support(config: DecoderConfig, target: Target, subject: str) -> None
             f"{subject} does not support {unsupported}, which this model has. "
             "Use 'qtool quantize', and run its folder on one device."
         )
-
-
-def require_standard(config: DecoderConfig, subject: str) -> None:
-    """Refuse a model with any trait at all."""
-    for branch in all_branches(config):
-        if trait := next(_traits_of(branch.mixer), None):
-            raise InputError(f"{subject} does not support {trait} in this family. Export another format.")
