@@ -1,5 +1,6 @@
 """llama.cpp: its source, its build, its Q4_0 file and its timings."""
 
+import json
 import os
 import shutil
 import sys
@@ -18,6 +19,7 @@ NATIVE = ["-DGGML_NATIVE=ON"]
 AVX2 = ["-DGGML_NATIVE=OFF"]
 AVX2 += [f"-DGGML_{name}=ON" for name in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")]
 PROGRAMS = ["llama-bench", "llama-quantize", "llama-imatrix", "llama-perplexity"]
+QUICK_BUILD = Path(__file__).absolute().with_name("quick_build.cmake")
 UNUSED = ["BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER", "BUILD_APP", "OPENSSL"]
 
 
@@ -44,7 +46,9 @@ def _build(work: Path, name: str, options: list[str], targets: list[str]) -> Pat
     if not stamp.exists():
         tree = source(work)
         note(f"Building llama.cpp in {folder}")
-        output("cmake", "-S", tree, "-B", folder, *options)
+        output(
+            "cmake", "-S", tree, "-B", folder, *options, f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={QUICK_BUILD}"
+        )
         output("cmake", "--build", folder, "--parallel", machine.cores(), "--target", *targets)
         stamp.write_text(wanted)
     return folder / "bin"
@@ -67,18 +71,23 @@ def convert(model: Path, file: Path, work: Path) -> None:
     """Write the model as a float32 GGUF, by llama.cpp's own converter."""
     converter = source(work) / "convert_hf_to_gguf.py"
     # One matrix for q, k and v is not its default, and saves it two products in each layer.
-    output(sys.executable, converter, model, "--fuse-qkv", "--outtype", "f32", "--outfile", file)
+    options = ["--fuse-qkv"]
+    if json.loads((model / "config.json").read_text())["model_type"].startswith("qwen3_5"):
+        options.append("--no-mtp")  # Neither side drafts tokens. Other families refuse this flag.
+    output(sys.executable, converter, model, *options, "--outtype", "f32", "--outfile", file)
 
 
-def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int) -> Path:
-    file = kept / f"llama-{VERSION}-Q4_0.gguf"
+def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int, same_head: bool = False) -> Path:
+    """With `same_head`, the head has 8 bits as qtool's has, where llama.cpp would choose Q6_K."""
+    file = kept / f"llama-{VERSION}-Q4_0{'-Q8_0' if same_head else ''}.gguf"
+    options = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"] if same_head else []
     if not file.exists():
         note(f"Writing {file}")
         with tempfile.TemporaryDirectory(dir=kept) as name:
             floats = Path(name) / "float.gguf"
             draft = Path(name) / "draft.gguf"
             convert(model, floats, work)
-            output(built / "llama-quantize", floats, draft, "Q4_0", threads)
+            output(built / "llama-quantize", *options, floats, draft, "Q4_0", threads)
             draft.rename(file)
     return file
 

@@ -61,7 +61,9 @@ def quantized(model: Path, kept: Path, threads: int) -> Path:
     folder = kept / f"quantized-{hashlib.sha256(SPEC.encode()).hexdigest()[:8]}"
     if not folder.exists():
         note(f"Writing {folder}")
-        qtool("quantize", model, "--quant", SPEC, "-o", folder, "--device", "cpu", "--threads", threads)
+        # The KL says nothing of speed, and measuring it would take longer than the rounding.
+        options = ["--no-verify", "--device", "cpu", "--threads", threads]
+        qtool("quantize", model, "--quant", SPEC, "-o", folder, *options)
     return folder
 
 

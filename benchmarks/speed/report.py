@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from statistics import median
 
 from rounds import BASELINES, LLAMA, OURS
-from workload import Test, decode_bytes, prefill_multiply_adds
+from workload import Test, decode_bytes, prefill_multiply_adds, state_size
 
 TITLES = {
     "so": "qtool .so",
@@ -41,7 +41,7 @@ def _setup(run: dict) -> str:
     text += f"qtool `{run['source']}` with {', '.join(run['kernels'])}; torch {run['torch']}"
     reads = f"Weights read for a token: qtool {run['facts']['read_bytes']:,} bytes"
     if llama := run.get("llama"):
-        text += f"; llama.cpp {llama.get('commit', '')} from {llama['package']}, Q4_0"
+        text += f"; llama.cpp {llama.get('commit', '')} from {llama['package']}, {llama['type']}"
         difference = run["facts"]["read_bytes"] / llama["read_bytes"] - 1
         reads += f", llama.cpp {llama['read_bytes']:,} (qtool {difference:+.1%})"
     return f"{text}.\n\n{reads}."
@@ -58,7 +58,7 @@ def _speeds(run: dict, tests: dict[str, Test]) -> str:
                 ratio = "1" if rates[entrant] is peer else _spread(_ratios(rates[entrant], peer), ".2f")
                 rows.append([test.title, TITLES.get(entrant, entrant), _spread(rates[entrant], ".1f"), ratio])
     legend = (
-        "Medians, with the lowest and highest round. Ratios are to llama.cpp's faster setting in each test."
+        "Medians, with the lowest and highest round. Ratios are to llama.cpp's best setting in each test."
     )
     return f"{legend}\n\n" + _table(["Test", "Entrant", "Tokens/s", "Ratio to llama.cpp"], rows)
 
@@ -87,7 +87,7 @@ def _shares(run: dict, tests: dict[str, Test]) -> str:
     names = [TITLES.get(entrant, entrant) for entrant in [*OURS, LLAMA] if entrant in run["entrants"]]
     if not rows or not names:
         return ""
-    legend = "Shares of the machine's limits. Decode counts weights and cache, and prefill the linear layers."
+    legend = "Shares of the machine's limits. Decode counts weights and state, and prefill the linear layers."
     return f"{legend}\n\n" + _table(["Test", "Limit", "Measured", *names], rows)
 
 
@@ -95,13 +95,13 @@ def _memory(run: dict) -> str:
     memory = run.get("memory")
     if not memory:
         return ""
-    needed = run["facts"]["weight_bytes"] + memory["tokens"] * run["facts"]["cache_bytes_a_token"]
+    needed = run["facts"]["weight_bytes"] + state_size(run["facts"], memory["tokens"])
     above = {name: peak - memory["idle_bytes"] for name, peak in memory["peak_bytes"].items()}
     rows = ([TITLES[name], f"{size / 2**20:,.1f}", f"{size / needed:.2f}"] for name, size in above.items())
     return (
         f"Peak memory above an idle torch process ({memory['idle_bytes'] / 2**20:,.1f} MiB). The weights and "
-        f"a cache of {memory['tokens']} tokens take {needed / 2**20:,.1f} MiB.\n\n"
-    ) + _table(["Entrant", "MiB", "Multiple of weights and cache"], rows)
+        f"the state of {memory['tokens']} tokens take {needed / 2**20:,.1f} MiB.\n\n"
+    ) + _table(["Entrant", "MiB", "Multiple of weights and state"], rows)
 
 
 def _export(run: dict) -> str:

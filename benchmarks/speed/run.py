@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import llama
@@ -30,6 +31,10 @@ from workload import Test, folder_facts, gguf_read_bytes
 
 BYTES_TOLERANCE = 0.05
 HELD_TO_AVX2 = {"QTOOL_CPU_PATH": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+LLAMA_SETTINGS = {
+    "--flash": "llama.cpp's flash attention; ",
+    "--repack": "llama.cpp's repacking of weights; ",
+}
 ORDER = ["bandwidth", "decode", "deep", "peak", "prefill"]  # each limit runs beside the tests that it bounds
 
 
@@ -58,8 +63,9 @@ def command_line() -> argparse.ArgumentParser:
         "--entrants": [*OURS, LLAMA, *BASELINES],
         "--extras": ["bandwidth", "peak", "memory"],
         "--flash": ["on", "off"],
+        "--repack": ["on", "off"],
     }.items():
-        what = "llama.cpp's flash attention; " if flag == "--flash" else ""
+        what = LLAMA_SETTINGS.get(flag, "")
         add(
             flag,
             type=some_of(known),
@@ -78,6 +84,7 @@ def command_line() -> argparse.ArgumentParser:
         ("--threads", machine.cores(), "for every entrant"),
     ]:
         add(flag, type=positive, default=default, metavar="N", help=f"{what} (default: {default})")
+    add("--same-head", action="store_true", help="give llama.cpp's head qtool's 8 bits, in place of Q6_K")
     add("--avx2", action="store_true", help="hold every entrant to AVX2")
     add("--work", type=Path, default=Path("build/speed"), help="holds builds, models and results")
     add("--json", type=Path, metavar="FILE", help="where to save the results (default: in --work)")
@@ -100,21 +107,26 @@ def llama_turns(
     threads = arguments.threads
     rounds = arguments.rounds
     built = llama.programs(work, arguments.avx2)
-    file = llama.q4_0(model, kept, work, built, threads)
-    theirs = remembered(file.with_suffix(".json"), lambda: gguf_read_bytes(file, llama.source(work)))
+    file = llama.q4_0(model, kept, work, built, threads, same_head=arguments.same_head)
+    share = run["facts"]["expert_share"]
+    theirs = remembered(file.with_suffix(".json"), lambda: gguf_read_bytes(file, llama.source(work), share))
     read = run["facts"]["read_bytes"]
     if abs(read / theirs - 1) > BYTES_TOLERANCE:
         raise BenchmarkError(
             f"For a token, qtool reads {read:,} bytes of weights and llama.cpp {theirs:,}. "
-            f"They differ by more than {BYTES_TOLERANCE:.0%}, so their speeds cannot be compared."
+            f"They differ by more than {BYTES_TOLERANCE:.0%}, so their speeds cannot be compared. "
+            "If the head is a large part of the model, try --same-head."
         )
-    run["llama"] = {"package": f"{llama.PACKAGE} {llama.VERSION}", "read_bytes": theirs}
+    kind = "Q4_0 with a Q8_0 head" if arguments.same_head else "Q4_0"
+    run["llama"] = {"package": f"{llama.PACKAGE} {llama.VERSION}", "type": kind, "read_bytes": theirs}
     turns = []
     for name, test in chosen_tests(arguments).items():
-        for flash in arguments.flash:
-            bench = llama.Bench(built, file, test, threads=threads, rounds=rounds, flash=flash)
+        for flash, repack in product(arguments.flash, arguments.repack):
+            bench = llama.Bench(
+                built, file, test, threads=threads, rounds=rounds, flash=flash, repack=repack == "on"
+            )
             stack.enter_context(closing(bench))
-            turns.append(Turn(name, f"{LLAMA}, flash attention {flash}", rounds, bench))
+            turns.append(Turn(name, f"{LLAMA}, flash attention {flash}, repacking {repack}", rounds, bench))
     return turns
 
 
@@ -172,8 +184,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if arguments.no_baselines:
         arguments.entrants = [name for name in arguments.entrants if name not in BASELINES]
-    if not arguments.entrants or not arguments.flash:
-        parser.error("--entrants and --flash each need at least one name")
+    if not arguments.entrants or not arguments.flash or not arguments.repack:
+        parser.error("--entrants, --flash and --repack each need at least one name")
     if arguments.avx2 and not machine.has_avx2():
         parser.error("--avx2 needs a CPU that has AVX2")
     if arguments.json and not arguments.json.parent.is_dir():
