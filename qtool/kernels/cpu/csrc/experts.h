@@ -47,7 +47,6 @@ INLINE Linear linear_of_expert(const StackedLinear& stacked, int64_t expert) {
 // Returns a job for each batch, and then one whose `first_` fields are the totals.
 template <class Product>
 const ExpertJob* plan_jobs(const ExpertsProduct& op) {
-  constexpr TileShape kTile = Product::kTile;
   auto* jobs = static_cast<ExpertJob*>(scratch(Buffer::jobs, (op.batch_count + 1) * sizeof(ExpertJob)));
   const int64_t tasks_wanted = ceil_div(kTasksPerThread * thread_count(), op.batch_count);
   ExpertJob job{};
@@ -56,9 +55,10 @@ const ExpertJob* plan_jobs(const ExpertsProduct& op) {
     job.linear = linear_of_expert(op.stacked, batch.expert);
     job.linear.tokens = batch.choices;
     job.linear.y += job.first_choice * job.linear.y_stride;
-    job.tile_tokens = batch.choices == 1 ? 1 : kTile.tokens;
-    job.schedule = batch.choices == 1 ? make_schedule<Product, 1, Product::kLonePanels>(job.linear, tasks_wanted)
-                                      : make_schedule<Product, kTile.tokens, kTile.panels>(job.linear, tasks_wanted);
+    with_tile_shape<Product>(batch.choices, [&](auto tokens, auto panels) {
+      job.tile_tokens = tokens.value;
+      job.schedule = make_schedule<Product, tokens.value, panels.value>(job.linear, tasks_wanted);
+    });
     jobs[index] = job;
     job.first_choice += batch.choices;
     job.first_prepared += round_up(batch.choices, job.tile_tokens);
@@ -105,12 +105,9 @@ void experts_product(const ExpertsProduct& op) {
     parallel_for(jobs[op.batch_count].first_task, [&](int64_t task) {
       const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_task, task);
       const auto* inputs = all_inputs + job.first_prepared * inputs_per_token;
-      const int64_t own_task = task - job.first_task;
-      if (job.tile_tokens == 1) {
-        run_task<Product, /*Tokens=*/1, Product::kLonePanels>(job.linear, inputs, job.schedule, own_task);
-      } else {
-        run_task<Product, Product::kTile.tokens, Product::kTile.panels>(job.linear, inputs, job.schedule, own_task);
-      }
+      with_tile_shape<Product>(job.linear.tokens, [&](auto tokens, auto panels) {
+        run_task<Product, tokens.value, panels.value>(job.linear, inputs, job.schedule, task - job.first_task);
+      });
     });
   });
 }

@@ -57,7 +57,7 @@ class ExpertsMixer : public Mixer {
  private:
   // Experts go through both their projections in waves, so that what lies between stays in the CPU's cache. A wave ends
   // once it has this many choices for each thread. So one token's experts are a single wave.
-  static constexpr int64_t kWaveChoicesPerThread = 64;
+  static constexpr int64_t kWaveChoicesPerThread = 128;
 
   static Routing read_routing(TableReader& table, int64_t experts) {
     const Routing routing{

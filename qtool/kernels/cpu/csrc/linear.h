@@ -55,13 +55,14 @@ void linear_in_tiles(const Linear& op) {
 
 void linear(const Linear& op) {
   with_product(op.weight, [&]<class Product>(Product) {
-    if (op.tokens > 1) return linear_in_tiles<Product, Product::kTile.tokens, Product::kTile.panels>(op);
     // A float tile of one panel would wait for each multiply-add in turn, so only an integer weight gets one.
     if constexpr (Product::kInterleavesTokens) {
       const bool wide_tiles_leave_threads_idle = op.weight.rows < kPanel * kPrefetchStreams * thread_count();
-      if (wide_tiles_leave_threads_idle) return linear_in_tiles<Product, /*Tokens=*/1, /*Panels=*/1>(op);
+      if (op.tokens == 1 && wide_tiles_leave_threads_idle) return linear_in_tiles<Product, 1, /*Panels=*/1>(op);
     }
-    linear_in_tiles<Product, /*Tokens=*/1, Product::kLonePanels>(op);
+    with_tile_shape<Product>(op.tokens, [&](auto tokens, auto panels) {
+      linear_in_tiles<Product, tokens.value, panels.value>(op);
+    });
   });
 }
 

@@ -4,10 +4,11 @@
 //   kInterleavesTokens    If this is set, a tile's inputs lie as [inputs][tokens], so that it reads them as one stream.
 //                         Otherwise they lie as [tokens][inputs].
 //   prepare               Writes one token's inputs, `stride` apart. It may use Buffer::task.
-//   kTile, kLonePanels    These are the shape of a tile of several tokens, and the panels in a tile of one.
+//   kTile, kLonePanels    These are the shape of a tile of several tokens, and the most panels in a tile of one.
 //   tile                  Computes the sums of one tile, whose first token is `first_token` of `inputs`.
 #pragma once
 
+#include "loops.h"
 #include "pointwise.h"
 #include "rounding.h"
 #include "scratch.h"
@@ -120,6 +121,16 @@ struct IntegerProduct {
     }
   }
 };
+
+// Calls body(Constant<tokens>{}, Constant<panels>{}), with the shape of the tiles for a product of this many tokens.
+template <class Product, class Body>
+INLINE void with_tile_shape(int64_t tokens, const Body& body) {
+  if (tokens > 1) return body(Constant<Product::kTile.tokens>{}, Constant<Product::kTile.panels>{});
+  if constexpr (kHasTwoStreamTiles && Product::kLonePanels > 2) {
+    if (cpu_prefers_two_streams()) return body(Constant<1>{}, Constant<2>{});
+  }
+  body(Constant<1>{}, Constant<Product::kLonePanels>{});
+}
 
 // Calls body(Product{}), for the Product that multiplies by this weight.
 template <class Body>

@@ -26,6 +26,25 @@ constexpr int kCacheLineBytes = 64;
 // The line is brought only as far as L2, because L1 has few buffers for lines that are on their way.
 INLINE void prefetch_to_l2(const uint8_t* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
 
+// Zen 5 reads two streams faster than four, if it asks for their lines from farther ahead and brings them into L1.
+// Only this path has tiles of that kind, since it is the one that Zen 5 takes.
+#if defined(__AVX512VNNI__)
+constexpr bool kHasTwoStreamTiles = true;
+#else
+constexpr bool kHasTwoStreamTiles = false;
+#endif
+constexpr int kTwoStreamPrefetchBytes = 3072;
+
+// One token's tile calls this with each line of weights that it reads.
+template <int Panels>
+INLINE void prefetch_ahead_of(const uint8_t* line) {
+  if constexpr (kHasTwoStreamTiles && Panels == 2) {
+    __builtin_prefetch(line + kTwoStreamPrefetchBytes);
+  } else {
+    prefetch_to_l2(line + kPrefetchBytes);
+  }
+}
+
 // A tile's vector lies in one of the tile's panels, and holds kLanes of that panel's 16 rows. These return the panel,
 // and the first of those rows, from 0 to 15.
 INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
@@ -46,7 +65,7 @@ INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* cons
     UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const uint8_t* address = panels[panel_of(vector)] + column * kPanel * size_of(Type);
       const int first_row = first_row_of(vector);
-      if (Tokens == 1 && first_row == 0) prefetch_to_l2(address + kPrefetchBytes);
+      if (Tokens == 1 && first_row == 0) prefetch_ahead_of<Panels>(address);
       weights[vector] = Type == Float::e4m3 ? load_e4m3(address + first_row) : load_float(Type, address, first_row);
       if constexpr (kHoldsInputs) {
         UNROLL for (int token = 0; token < Tokens; ++token) {
@@ -137,7 +156,7 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
       const int first_row = first_row_of(vector);
       // A line's first word is its low nibbles for int4, and its first 32 bytes for int8. The second is the rest.
       const int half = word % 2;
-      if (Tokens == 1 && first_row == 0 && half == 0) prefetch_to_l2(line + kPrefetchBytes);
+      if (Tokens == 1 && first_row == 0 && half == 0) prefetch_ahead_of<Panels>(line);
       if constexpr (Bits == 8) {
         return load_i8_pairs(line + half * (kCacheLineBytes / 2) + first_row * 2);
       } else {
