@@ -1,6 +1,7 @@
 // Checks the kernels on seeded random cases without torch, so that it can run under an emulator: `check CASES`.
 // The references are scalar code in double precision, written from the layouts that the kernels' interfaces describe.
 #include "check_attention.h"
+#include "check_experts.h"
 #include "check_linear.h"
 #include "check_recurrent.h"
 
@@ -10,6 +11,8 @@ int main(int, char** arguments) {
   for (int index = 0; index < cases; ++index) {
     if (index % 3 == 0) {
       other_checks[index / 3 % std::size(other_checks)]();
+    } else if (index % 12 == 1) {
+      check_experts();
     } else {
       check_linear();
     }
