@@ -251,6 +251,7 @@ def test_an_app_gets_transformers_logits_at_whatever_position_it_gives(qtool, tm
     assert qtool(*arguments).json["size_bytes"] == pytest.approx(estimated, rel=0.15)
     program = executorch.runtime().load_program(Path("m.pte"))
     forward = program.load_method("forward")
+    judge = families.load(model).requires_grad_(False)
     held = []
     fresh = itertools.cycle(tiny.IDS)
     for start, end in [
@@ -267,7 +268,8 @@ def test_an_app_gets_transformers_logits_at_whatever_position_it_gives(qtool, tm
     ]:
         held[start:] = itertools.islice(fresh, end - start)
         [found] = forward.execute((torch.tensor([held[start:]]), torch.arange(start, end)))
-        assert_close(found[0], families.logits(model, held)[-1], atol=2e-3, rtol=0)
+        expected = judge(input_ids=torch.tensor([held]), use_cache=False).logits[:, -1]
+        assert_close(found, expected, atol=2e-3, rtol=0)
 
 
 @slow
@@ -292,7 +294,7 @@ def test_a_quantized_lfm2_is_verified_and_runs_in_the_stock_runner(qtool, tmp_pa
 @pytest.mark.parametrize(
     "name, norm, reader, group",
     [
-        ("lfm2", "2.operator_norm", "2.conv.in_proj", "branches.4.in_proj"),
+        ("lfm2", "0.operator_norm", "0.conv.in_proj", "branches.0.in_proj"),
         ("gemma4_text", "4.input_layernorm", "4.self_attn.q_proj", "branches.12.in_proj"),
     ],
 )
@@ -302,7 +304,7 @@ def test_a_harmful_input_is_found_in_a_convolution_and_beside_shared_keys(
     def change(tensors):
         tensors[f"model.layers.{norm}.weight"][7] = 3000
         tensors[f"model.layers.{reader}.weight"][:, 7] = 0
-        tensors["model.embed_tokens.weight"] *= 3
+        tensors["model.embedding_norm.weight" if name == "lfm2" else "model.norm.weight"] *= 3
 
     model = tiny.edit(families.write(tmp_path / "m", name), change)
     assert qtool("quantize", model, "--quant", "int8", "-o", "folder", "--no-verify").code == 0
