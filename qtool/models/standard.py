@@ -93,8 +93,10 @@ def first_unsupported(config: DecoderConfig, target: Target) -> str | None:
 
 def require_support(config: DecoderConfig, target: Target, subject: str) -> None:
     """Refuse a model that a target cannot run. `subject` names the target in the message."""
-    if unsupported := first_unsupported(config, target):
-        raise InputError(
-            f"{subject} does not support {unsupported}, which this model has. "
-            "Use 'qtool quantize', and run its folder on one device."
-        )
+    unsupported = first_unsupported(config, target)
+    if unsupported is None:
+        return
+    remedy = "Write a .so or a GGUF instead."
+    if first_unsupported(config, Target.ARTIFACT):
+        remedy = "Use 'qtool quantize', and run its folder on one device."
+    raise InputError(f"{subject} does not support {unsupported}, which this model has. {remedy}")

@@ -182,7 +182,11 @@ def test_linear_auto_meets_the_size_of_the_file(qtool, source, name):
         ),
         ("lfm2", ["generate", "--prompt", "a", "--tensor-parallel", 2], "a short convolution"),
         ("olmo3", ["bench", "--quant", GPTQ, "--tensor-parallel", 2], "Leave out --tensor-parallel"),
-        ("mixtral", ["export", "--quant", GPTQ, "-o", "m.pte"], ".pte does not support routed experts"),
+        (
+            "mixtral",
+            ["export", "--quant", GPTQ, "-o", "m.pte"],
+            "routed experts, which this model has. Write a .so",
+        ),
         ("qwen3_5_text", ["export", "--quant", GPTQ, "-o", "m.pte"], ".pte does not support Gated DeltaNet"),
     ],
 )
