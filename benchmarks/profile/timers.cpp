@@ -53,6 +53,15 @@ void timed_linear(const Linear& op) {
          [&] { real_kernels.linear(op); });
 }
 
+void timed_experts_product(const ExpertsProduct& op) {
+  const Matrix& weight = op.stacked.first.weight;
+  const double weights = weight.rows * weight.columns;
+  double choices = 0;
+  for (int64_t batch = 0; batch < op.batch_count; ++batch) choices += op.batches[batch].choices;
+  const double bytes = op.batch_count * weights * bytes_per_weight(weight);
+  record({"experts", weight.rows, weight.columns}, bytes, weights * choices, [&] { real_kernels.experts_product(op); });
+}
+
 // The work is counted as if there were no sliding window.
 void timed_attention(const Attention& op) {
   const double bytes = 2. * (op.start + op.tokens) * op.kv_heads * op.head_dim * size_of(op.cache_type);
@@ -82,6 +91,7 @@ extern "C" const Kernels& __wrap__ZN5qtool14chosen_kernelsEv() {
   real_kernels = __real__ZN5qtool14chosen_kernelsEv();
   timed_kernels = real_kernels;
   timed_kernels.linear = timed_linear;
+  timed_kernels.experts_product = timed_experts_product;
   timed_kernels.mixers.attention = timed_attention;
   timed_kernels.mixers.delta_net = timed_delta_net;
   timed_kernels.mixers.short_convolution = timed_short_convolution;

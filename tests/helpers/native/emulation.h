@@ -63,6 +63,7 @@ LANES(V, cvtepi8_epi32, int32_t, (__m128i a), at<int8_t>(a, i))
 LANES(V, cvtepi8_epi16, int16_t, (__m256i a), at<int8_t>(a, i))
 LANES(V, cvtepu16_epi32, int32_t, (__m256i a), at<uint16_t>(a, i))
 LANES(V, cvtph_ps, float, (__m256i a), _cvtsh_ss(at<uint16_t>(a, i)))
+LANES(__m256i, cvtps_ph, uint16_t, (__m512 a, int), _cvtss_sh(at<float>(a, i), _MM_FROUND_TO_NEAREST_INT))
 LANES(__m512, fmadd_ps, float, (__m512 a, __m512 b, __m512 c),
       __builtin_fmaf(at<float>(a, i), at<float>(b, i), at<float>(c, i)))
 #define _mm512_fmadd_ps emulated_fmadd_ps
@@ -75,6 +76,7 @@ LANES(__m512, fmadd_ps, float, (__m512 a, __m512 b, __m512 c),
 #define _mm512_cvtepi8_epi16 emulated_cvtepi8_epi16
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps
+#define _mm512_cvtps_ph emulated_cvtps_ph
 
 #else
 

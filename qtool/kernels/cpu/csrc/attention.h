@@ -15,6 +15,7 @@ namespace qtool {
 namespace {
 
 constexpr int64_t kQueriesPerTask = 24;
+constexpr int64_t kAppendsAhead = 4;  // A prompt fetches the key and the value of the token this far ahead.
 constexpr int kQueriesPerTile = kFloatTile.tokens;
 constexpr float kMinusInfinity = -__builtin_inff();
 
@@ -46,16 +47,26 @@ struct KvCache {
     return Type == Float::e4m3 ? op.kv_scales[keys_or_values] * kE4M3ToF16Ratio : 1;
   }
 
-  void write(int keys_or_values, uint8_t* array, int64_t index, float x) const {
+  // Returns a vector of the cache's own elements.
+  INLINE auto narrowed(int keys_or_values, F32 x) const {
     if constexpr (Type == Float::e4m3) {
-      store(array + index, to_e4m3(x / op.kv_scales[keys_or_values]));
+      QuarterI8 bytes;
+      for (int lane = 0; lane < kLanes; ++lane) bytes[lane] = to_e4m3(x[lane] / op.kv_scales[keys_or_values]);
+      return bytes;
     } else if constexpr (Type == Float::f16) {
-      store(array + 2 * index, to_f16(x));
+      return to_f16s(x);
     } else {
-      store(array + 4 * index, x);
+      return x;
     }
   }
 };
+
+// Asks for all of some memory at once, so that the waits for its lines overlap.
+INLINE void prefetch_bytes(const void* first, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += kCacheLineBytes) {
+    __builtin_prefetch(static_cast<const char*>(first) + byte);
+  }
+}
 
 // Normalises one head of q or k if `norm_weight` is given, applies RoPE, and multiplies by `scale`.
 // RoPE turns each pair (a, b) = (x[i], x[i + head_dim / 2]) into (a cos - b sin, b cos + a sin).
@@ -84,17 +95,32 @@ float query_growth(const AttentionExtras& extras, int64_t position) {
 
 template <Float Type>
 void append_to_cache(const Attention& op, const KvCache<Type>& cache, int64_t token, int64_t kv_head) {
-  const float* key = op.qkv + token * projected_width(op) + (op.heads + kv_head) * op.head_dim;
-  const float* value = key + op.kv_heads * op.head_dim;
-  auto* rotated_key = static_cast<float*>(scratch(Buffer::task, op.head_dim * sizeof(float)));
+  constexpr int64_t kPanelRowBytes = kPanel * size_of(Type);
+  const int64_t head_dim = op.head_dim;
+  const float* key = op.qkv + token * projected_width(op) + (op.heads + kv_head) * head_dim;
+  const float* value = key + op.kv_heads * head_dim;
+  uint8_t* const cached_key = cache.keys(kv_head, op.start + token);
+  uint8_t* const cached_value = cache.values(kv_head, op.start + token);
+  if (op.tokens == 1) {
+    prefetch_bytes(cached_key, head_dim * kPanelRowBytes);
+  } else if (token + kAppendsAhead < op.tokens) {
+    prefetch_bytes(key + kAppendsAhead * projected_width(op), head_dim * sizeof(float));
+    prefetch_bytes(value + kAppendsAhead * projected_width(op), head_dim * sizeof(float));
+  }
+
+  const float value_factor = op.extras.value_norm ? inverse_rms(value, op.eps, head_dim) : 1;
+  for (int64_t i = 0; i < cache.padded_dim; i += kLanes) {
+    store(cached_value + (i / kPanel * cache.rows * kPanel + i % kPanel) * size_of(Type),
+          cache.narrowed(kValues, load_partial(value + i, head_dim - i) * value_factor));
+  }
+
+  float* const rotated_key = scratch_floats(Buffer::task, head_dim);
   normalize_and_rotate(op, key, op.k_norm, op.start + token, /*scale=*/1, rotated_key);
-  uint8_t* cached_key = cache.keys(kv_head, op.start + token);
-  uint8_t* cached_value = cache.values(kv_head, op.start + token);
-  for (int64_t i = 0; i < op.head_dim; ++i) cache.write(kKeys, cached_key, i * kPanel, rotated_key[i]);
-  const float value_factor = op.extras.value_norm ? inverse_rms(value, op.eps, op.head_dim) : 1;
-  for (int64_t i = 0; i < cache.padded_dim; ++i) {
-    const int64_t index = i / kPanel * cache.rows * kPanel + i % kPanel;
-    cache.write(kValues, cached_value, index, i < op.head_dim ? value[i] * value_factor : 0);
+  for (int64_t i = 0; i < head_dim; i += kLanes) {
+    const auto elements = cache.narrowed(kKeys, load_partial(rotated_key + i, head_dim - i));
+    for (int lane = 0; lane < minimum<int64_t>(kLanes, head_dim - i); ++lane) {
+      store(cached_key + (i + lane) * kPanelRowBytes, elements[lane]);
+    }
   }
 }
 
@@ -211,6 +237,10 @@ struct Queries {
 
   int64_t end_segment() const { return ceil_div(visible_end(count - 1), kSegment); }
 
+  const float* input(int64_t query) const {
+    return op.qkv + token(query) * projected_width(op) + head(query) * op.head_dim;
+  }
+
   float* output(int64_t query) const { return op.y + (token(query) * op.heads + head(query)) * op.head_dim; }
 
   // Calls on_segment(query, its softmax, its weighted sum of values) for each query, in each segment of [first, end).
@@ -219,11 +249,11 @@ struct Queries {
     auto* rotated = static_cast<float*>(scratch(Buffer::task, count * (2 * padded_dim + kSegment) * sizeof(float)));
     float* segment_y = rotated + count * padded_dim;
     float* scores = segment_y + count * padded_dim;
+    for (int64_t query = 0; query < count; ++query) prefetch_bytes(input(query), op.head_dim * sizeof(float));
     for (int64_t query = 0; query < count; ++query) {
-      const float* x = op.qkv + token(query) * projected_width(op) + head(query) * op.head_dim;
       const int64_t position = visible_end(query) - 1;
       const float scale = cache.scale(kKeys) / __builtin_sqrtf(op.head_dim) * query_growth(op.extras, position);
-      normalize_and_rotate(op, x, op.q_norm, position, scale, rotated + query * padded_dim);
+      normalize_and_rotate(op, input(query), op.q_norm, position, scale, rotated + query * padded_dim);
     }
     for (int64_t segment = first; segment < end; ++segment) {
       // Only the panels of the segment that some query sees are read.

@@ -29,7 +29,8 @@ struct AttentionArguments {
 inline void check_cache_rows(const AttentionArguments& given) {
   if (given.cache_rows == given.capacity) return;
   const bool is_ring = given.cache_rows > 0 && given.cache_rows < given.capacity && given.cache_rows % kSegment == 0;
-  require(is_ring && given.window > 0 && given.window <= given.cache_rows - kRingSlack, "a ring cannot hold its window");
+  require(is_ring && given.window > 0 && given.window <= given.cache_rows - kRingSlack,
+          "a ring cannot hold its window");
 }
 
 // Returns the part of an `Attention` that is the same in every call of the block, for every sequence.

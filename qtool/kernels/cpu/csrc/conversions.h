@@ -8,7 +8,8 @@
 //   load_u16        widens uint16 to uint32.
 //   load_f16        widens fp16 to float32.
 //
-// It also defines to_f16, which returns the bits of the fp16 that is nearest to one float.
+// It also defines to_f16, which returns the bits of the fp16 that is nearest to one float, and to_f16s,
+// which does so for each lane.
 #pragma once
 
 #include "simd.h"
@@ -41,6 +42,8 @@ INLINE F32 load_f16(const void* address) { return (F32)X86(cvtph_ps)(load<X86Hal
 
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 
+INLINE HalfU16 to_f16s(F32 x) { return (HalfU16)X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT); }
+
 #else
 
 INLINE I32 load_i8(const void* address) { return __builtin_convertvector(load<QuarterI8>(address), I32); }
@@ -56,6 +59,8 @@ INLINE U32 load_u16(const void* address) { return __builtin_convertvector(load<H
 INLINE F32 load_f16(const void* address) { return vcvt_f32_f16(load<float16x4_t>(address)); }
 
 INLINE uint16_t to_f16(float x) { return ((uint16x4_t)vcvt_f16_f32(splat(x)))[0]; }
+
+INLINE HalfU16 to_f16s(F32 x) { return (HalfU16)vcvt_f16_f32(x); }
 
 #else
 
@@ -93,6 +98,8 @@ INLINE uint16_t to_f16(float x) {
   const uint32_t is_odd = (magnitude >> kExtraMantissaBits) & 1;
   return sign | (magnitude - kExtraExponentBias + kJustUnderHalf + is_odd) >> kExtraMantissaBits;
 }
+
+INLINE HalfU16 to_f16s(F32 x) { return HalfU16{to_f16(x[0]), to_f16(x[1]), to_f16(x[2]), to_f16(x[3])}; }
 
 #endif
 

@@ -38,9 +38,6 @@ struct DeltaInputs {
   int64_t projected_width;
 };
 
-// The address need not hold anything.
-INLINE void prefetch_float(const float* address) { prefetch_to_l2(reinterpret_cast<const uint8_t*>(address)); }
-
 // Takes a chunk through the strip of S that starts at `first_column`.
 template <int Panels>
 NOINLINE void scan_strip(const DeltaInputs& inputs, float* matrix, int64_t first_column) {
@@ -52,7 +49,7 @@ NOINLINE void scan_strip(const DeltaInputs& inputs, float* matrix, int64_t first
   };
   // Decoding waits for the state to come from memory. So the first and the last pass each fetch half of the next strip.
   const auto prefetch_next_strip = [&](int64_t row, int half) INLINE_LAMBDA {
-    prefetch_float(strip + Panels * key_dim * kPanel + (half * key_dim + row) * Panels * kPanel / 2);
+    __builtin_prefetch(strip + Panels * key_dim * kPanel + (half * key_dim + row) * Panels * kPanel / 2);
   };
 
   // This is S^T k for the next token, before its decay.
@@ -96,7 +93,8 @@ NOINLINE void scan_strip(const DeltaInputs& inputs, float* matrix, int64_t first
   for (int64_t token = 0; token + 1 < inputs.tokens; ++token) {
     for (const float* part : inputs.upcoming) {
       UNROLL for (int panel = 0; panel < Panels; ++panel) {
-        prefetch_float(part + token * inputs.projected_width + first_column + panel * kPanel);
+        const float* const line = part + token * inputs.projected_width + first_column + panel * kPanel;
+        prefetch_to_l2(reinterpret_cast<const uint8_t*>(line));
       }
     }
     update(token, Constant<false>{});
