@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qtool.api.export_request import ExportRequest
@@ -25,6 +25,7 @@ from qtool.models.families import FAMILIES, VIEWED_FAMILIES, is_viewed
 from qtool.models.native import NativeModel, NoNativeViewError, native_view, require_native, split_constraints
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
+from qtool.models.standard import Target, first_unsupported
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.job import Job, JobOptions, plan_job
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -77,9 +78,9 @@ def plan_export(
         constraints = delivery.constraints
 
     if request.model_request.quantizes or request.is_checkpoint:
-        for_plan = constraints
+        for_plan = replace(constraints, signed_scales=_allows_signed_scales(held, exporter))
         if isinstance(held, NativeModel) and held.is_view:
-            for_plan = outer_constraints(constraints, held)
+            for_plan = outer_constraints(for_plan, held)
         job = _plan_job(request, input_model, model.source, constraints=for_plan, calibration=calibration)
         label: str | None = job.plan.label
     else:
@@ -142,6 +143,18 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
         start = "Start from the float model and pass" if model.schemes else "Pass"
         remedy = f"{start} {text_only}, or write a folder."
     return require_native(model, f"The {exporter.name} format", remedy).decoder_only()
+
+
+def _allows_signed_scales(model: Pretrained, exporter: Exporter) -> bool:
+    """A .pte takes no negative scale, so a folder has none if it could later be exported as one."""
+    if not exporter.constraints.signed_scales:
+        return False
+    if not exporter.is_folder:
+        return True
+    try:
+        return first_unsupported(native_view(model).config, Target.PTE) is not None
+    except NoNativeViewError:
+        return True
 
 
 def _check_can_be_split(model: Pretrained, ranks: int) -> None:

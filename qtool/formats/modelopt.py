@@ -71,6 +71,7 @@ CONSTRAINTS = FormatConstraints(
     floats=True,
     tables=(),
     one_static_scale=True,
+    signed_scales=False,
 )
 
 

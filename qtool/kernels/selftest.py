@@ -104,7 +104,10 @@ def uneven_weight(
     if scheme is None:
         return matrix.to(dtype)
     input_scale = torch.tensor([0.01]) if scheme.static else None
-    return replace(rounded(matrix, scheme, dtype), input_scale=input_scale)
+    weight = rounded(matrix, scheme, dtype)
+    if scheme.symmetric and not scheme.activations:  # GPTQ may give such a weight negative scales.
+        weight.scales[::3, ::2].neg_()
+    return replace(weight, input_scale=input_scale)
 
 
 def _token_counts(kernel: Kernel, on_gpu: bool) -> list[int]:

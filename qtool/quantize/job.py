@@ -163,6 +163,7 @@ class Job:
             "spec": self.plan.spec,
             "calibration": self.calibration.record() if self.calibration else None,
             "limits": (constraints.name, constraints.scale_dtype_name, constraints.one_static_scale),
+            "signed_scales": constraints.signed_scales,
             "strict": self.options.strict,
             "ranks": self.ranks,
         }

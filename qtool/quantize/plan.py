@@ -202,7 +202,9 @@ def _recipe(rule: Rule, constraints: FormatConstraints) -> Recipe:
     settings = rule.options.model_dump(include={each.name for each in fields(Recipe)} - {"method"})
     # Only static FP8 is ever stored with one scale for a whole weight.
     one_scale = constraints.one_static_scale and scheme.static and scheme.type == FLOAT8
-    return Recipe(scheme, rule.method, one_scale=one_scale, **settings)
+    # At 8 bits a sign gains nothing, and servers' kernels for rounded activations may assume positive scales.
+    signed_scales = constraints.signed_scales and scheme.bits < 8 and not scheme.activations
+    return Recipe(scheme, rule.method, one_scale=one_scale, signed_scales=signed_scales, **settings)
 
 
 def _check_recipes(spec: QuantSpec, recipes: Mapping[str, Recipe], owners: Mapping[str, Owner]) -> None:

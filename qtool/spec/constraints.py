@@ -59,6 +59,8 @@ class FormatConstraints:
     """Whether it stores a tied embedding and head once."""
     one_static_scale: bool = False
     """Whether static FP8 has one scale for a whole weight."""
+    signed_scales: bool = True
+    """Whether its groups' scales may be negative."""
     fused: Sequence[Sequence[str]] = ()
     """Groups of modules that the consumer multiplies as one, and that must each share a scheme."""
     float_only: Mapping[str, str] = field(default_factory=dict)

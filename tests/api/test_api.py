@@ -24,7 +24,11 @@ def test_the_verbs_work_together_and_print_nothing(model, text, capfd, tmp_path,
     answer = api.generate(exported.path, "The man", chat=True, max_new_tokens=6)
     scores = api.evaluate("mine", text, reference=model, limit=2)
     assert capfd.readouterr() == ("", "")
-    assert calls == [(task, done, 4) for task in ("Quantizing", "Measuring") for done in range(5)]
+    assert calls == [
+        (task, done, total)
+        for task, total in (("Quantizing", 4), ("Measuring", 8))
+        for done in range(total + 1)
+    ]
 
     done = api.quantize(str(model), json.dumps(GPTQ), "again")
     assert contents("again") == contents("mine") and done.manifest == json.loads(

@@ -52,6 +52,8 @@ def random_weight(scheme, rows, width, seed):
     data, zeros = codes(rows, width), None if scheme.symmetric else codes(rows, groups)
     if scheme.type == "fp":
         data, scales = data & 0xFE, scales[:1].repeat(rows, 1) if scheme.static else scales
+    elif scheme.symmetric:
+        scales[::3, ::2].neg_()
     if zeros is not None:
         zeros[:2, 0] = torch.tensor([0, (1 << scheme.bits) - 1])
     order = torch.randperm(width, generator=generator).view(groups, -1).sort().values.flatten().int()

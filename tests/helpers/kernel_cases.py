@@ -32,7 +32,10 @@ def make_weight(form: str, rows: int, columns: int, groupsize: int | None, dtype
         return w.to(dtype)
     if form == "fp8":
         return quantize(w, Scheme(bits=8, groupsize=None, type="fp"), dtype)
-    return quantize(w, Scheme(bits=int(form[3]), groupsize=groupsize, symmetric="asym" not in form), dtype)
+    weight = quantize(w, Scheme(bits=int(form[3]), groupsize=groupsize, symmetric="asym" not in form), dtype)
+    if weight.zeros is None:  # GPTQ may give such a weight negative scales.
+        weight.scales[::3, ::2].neg_()
+    return weight
 
 
 def assert_product(y: Tensor, x: Tensor, w: Weight, *added: Tensor | None, precision=3e-6, slack=0) -> None:

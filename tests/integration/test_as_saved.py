@@ -145,7 +145,7 @@ def test_awkward_paths_links_read_only_sources_and_strangers_files(qtool, model,
         "Thumbs.db",
         "training_args.bin",
         "config.json.bak",
-        "a.py",
+        "train.py",
     ):
         (source / name).write_bytes(b"\0\5\26\7raise SystemExit")
     for name in (".git", "onnx", "old.safetensors"):

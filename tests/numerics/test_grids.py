@@ -36,12 +36,30 @@ def test_gptq_beats_rounding_on_every_grid(scheme, seed):
     inputs = torch.randn(200, 32) @ torch.randn(32, 32)
     weight = torch.randn(24, 32)
     factored = hessian.factorize(inputs.T @ inputs, 0.01, actorder=True)
-    solved = gptq.solve(weight, factored, scheme, torch.float16, blocksize=5)
+    solved = gptq.solve(weight, factored, grid_of(scheme, torch.float16), blocksize=5)
 
     def output_error(result):
         return (inputs @ (weight - result.dequantize()).T).norm()
 
     assert output_error(solved) < 0.9 * output_error(rounded(weight, scheme, torch.float16))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4])
+def test_signed_scales_give_gptq_less_error_in_the_same_scheme(bits, seed):
+    scheme = Scheme(bits=bits, groupsize=32)
+    inputs = torch.randn(400, 128)
+    weight = torch.randn(128, 128)
+    weight[0] = 0
+    factored = hessian.factorize(inputs.T @ inputs, 0.01, actorder=True)
+    positive, signed = (
+        gptq.solve(weight, factored, grid_of(scheme, torch.float16, signed_scales=is_signed), blocksize=32)
+        for is_signed in (False, True)
+    )
+    errors = [(inputs @ (weight - each.dequantize()).T).square().sum() for each in (positive, signed)]
+    assert errors[1] < 0.95 * errors[0]
+    assert signed.scheme == scheme and positive.scales.min() > 0
+    assert 0.4 < (signed.scales < 0).float().mean() < 0.6
+    assert not signed.dequantize()[0].any()
 
 
 def test_divided_scales_keep_their_sign_and_never_reach_zero():

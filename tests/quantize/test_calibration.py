@@ -13,6 +13,7 @@ from qtool import data as documents
 from qtool.errors import InputError, UnavailableError
 from qtool.models.native import NativeModel
 from qtool.quantize.calibration import input_statistics, selection
+from qtool.quantize.calibration.input_statistics import sink_importance
 from qtool.system import input_limits
 from tests.helpers import tiny
 from tests.helpers.calibration_data import parquet
@@ -198,3 +199,9 @@ def test_a_row_too_long_to_hold_is_refused(tokenizer, tmp_path, monkeypatch, nam
     assert choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 1000}])).tokens == 1000
     with pytest.raises(InputError, match=r"Line 1 .* longer than 5,000"):
         choose(tokenizer, jsonl(tmp_path / name, [{"text": " the" * 9000}]))
+
+
+def test_the_first_token_of_each_sequence_gains_a_tenth_of_its_squared_input():
+    x = torch.tensor([[1.0, 0], [3, 0], [0, 0], [5, 5], [0, 2]])
+    weights = sink_importance(x, [2, 2, 1]).square().flatten()
+    assert weights.tolist() == pytest.approx([2, 1, 10001, 1, 1.1])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qtool.models.opening import open_pretrained
+from qtool.numerics.grids import grid_of
 from qtool.quantize import solver
 from qtool.quantize.methods import gptq, hessian
 from qtool.quantize.sources.transformers import experts
@@ -46,9 +47,9 @@ def test_each_matrix_of_a_batch_gets_what_it_would_alone(symmetric, groupsize):
     hessians = [hessian.factorize(X.T @ X, 0.01, actorder=True) for X in inputs]
     weights = [torch.randn(24, 32) for _ in inputs]
     scheme = Scheme(bits=4, groupsize=groupsize, symmetric=symmetric)
-    together = gptq.solve_batch(weights, hessians, scheme, torch.bfloat16, blocksize=5)
+    together = gptq.solve_batch(weights, hessians, grid_of(scheme, torch.bfloat16), blocksize=5)
     for weight, own, result in zip(weights, hessians, together, strict=True):
-        alone = gptq.solve(weight, own, scheme, torch.bfloat16, blocksize=5)
+        alone = gptq.solve(weight, own, grid_of(scheme, torch.bfloat16), blocksize=5)
         assert torch.equal(result.dequantize(), alone.dequantize())
 
 
@@ -59,7 +60,9 @@ def test_bfloat16_products_cost_the_solve_nothing():
     losses = []
     for dtype in (torch.float32, torch.bfloat16):
         factored = hessian.factorize(X.T @ X, 0.01, actorder=True, operand_dtype=dtype)
-        result = gptq.solve(weight, factored, Scheme(bits=4, groupsize=32), torch.bfloat16, blocksize=16)
+        result = gptq.solve(
+            weight, factored, grid_of(Scheme(bits=4, groupsize=32), torch.bfloat16), blocksize=16
+        )
         error = weight - result.dequantize()
         losses.append(float((error @ hessian.regularize(X.T @ X, 0.01) * error).sum()))
     assert losses[1] == pytest.approx(losses[0], rel=0.005)

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from qtool.models.native import NativeModel
+from qtool.numerics.grids import grid_of
 from qtool.numerics.grids.fp8 import FP8_MAX
 from qtool.quantize.methods import gptq, hessian, rtn
 from qtool.quantize.methods.table import METHODS
@@ -129,7 +130,7 @@ def test_the_sweep_equals_the_slow_definition(layer, monkeypatch):
     """Optimal brain quantization: round a column, then refit all that are left by least squares."""
     (W, factored), H = layer, damped(layer[1]).double()
     monkeypatch.setattr(gptq, "PASSES", 0)
-    result = gptq.solve(W, factored, Scheme(bits=4, groupsize=8), torch.float32, blocksize=5)
+    result = gptq.solve(W, factored, grid_of(Scheme(bits=4, groupsize=8), torch.float32), blocksize=5)
     order, error = H.diagonal().argsort(descending=True), (W - result.dequantize()).double()
     for step, column in enumerate(order):
         done, left = order[:step], order[step:]
@@ -144,7 +145,7 @@ def test_each_pass_lowers_every_row_s_error(layer, monkeypatch, symmetric):
     results = [rtn.solve(W, scheme)]
     for passes in range(3):
         monkeypatch.setattr(gptq, "PASSES", passes)
-        results.append(gptq.solve(W, factored, scheme, torch.float32, blocksize=5))
+        results.append(gptq.solve(W, factored, grid_of(scheme, torch.float32), blocksize=5))
     rounded, none, one, two = (
         ((E := W - each.dequantize()) @ damped(factored) * E).sum(1) for each in results
     )

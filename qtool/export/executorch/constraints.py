@@ -28,4 +28,5 @@ CONSTRAINTS = FormatConstraints(
     fp8_cache=False,
     least_bits=4,
     ties=False,
+    signed_scales=False,
 )

@@ -3,7 +3,7 @@
 import torch
 
 from qtool.numerics.grids.fp8 import Fp8Grid
-from qtool.numerics.grids.integer import IntegerGrid
+from qtool.numerics.grids.integer import IntegerGrid, SignedIntegerGrid
 from qtool.numerics.grids.interface import Grid, GridParams
 from qtool.spec.grids import FLOAT8, INTEGER
 from qtool.spec.scheme import Scheme
@@ -16,6 +16,11 @@ GRIDS: dict[str, type[Grid]] = {
 }
 
 
-def grid_of(scheme: Scheme, scale_dtype: torch.dtype) -> Grid:
-    """Return a scheme's grid, for a weight whose scales are stored in `scale_dtype`."""
+def grid_of(scheme: Scheme, scale_dtype: torch.dtype, *, signed_scales: bool = False) -> Grid:
+    """Return a scheme's grid, for a weight whose scales are stored in `scale_dtype`.
+
+    `signed_scales` allows negative scales, which only a grid of symmetric integers has a use for.
+    """
+    if signed_scales and scheme.type == INTEGER and scheme.symmetric:
+        return SignedIntegerGrid(scheme, scale_dtype)
     return GRIDS[scheme.type](scheme, scale_dtype)

@@ -64,3 +64,29 @@ class IntegerGrid(Grid):
         if zeros is None:
             return GridParams(scales, scales.new_full((), symmetric_zero(self.scheme.bits)).expand_as(scales))
         return GridParams(scales, zeros.float().unsqueeze(-1))
+
+
+class SignedIntegerGrid(IntegerGrid):
+    """A symmetric grid whose scales may be negative. It is stored and read like any symmetric grid.
+
+    Such a grid has one more level below zero than above: -8 to 7, for int4. A negative scale mirrors it, so
+    each group's largest magnitude can lie on the longer side, and the steps are finer.
+    """
+
+    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        low, high = range_with_zero(groups)
+        zero = symmetric_zero(self.scheme.bits)
+        sizes = self.positive_scales(torch.maximum(high, -low) * (shrink / zero))
+        scales = sizes.where(high <= -low, -sizes)
+        return GridParams(scales, torch.full_like(scales, zero))
+
+    def candidates(self, groups: Tensor) -> list[GridParams]:
+        """These ranges give the scales that a grid with positive scales would try."""
+        extremes = extremes_of(groups)
+        widening = (self.top_level + 1) / self.top_level
+        return [self.span(extremes, shrink * widening) for shrink in self.shrinks(groups.shape[-1])]
+
+    def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
+        scales = wanted.to(self.scale_dtype).float()
+        keeps_sign = scales.sign() == params.scales.sign()
+        return scales.where(keeps_sign & scales.isfinite(), params.scales)

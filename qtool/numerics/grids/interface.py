@@ -101,15 +101,18 @@ class Grid(ABC):
         """Return each weight's nearest value on the grid, minus the weight."""
         return self.nearest(values, params).sub_(params.zeros).mul_(params.scales).sub_(values)
 
-    def candidates(self, groups: Tensor) -> list[GridParams]:
-        """Return the parameters that `fit` chooses among."""
+    def shrinks(self, group_size: int) -> list[float]:
+        """Return the ranges that the search tries, as shares of the range that spans a group."""
         nearest_bits = min(_NARROWEST_BY_BITS, key=lambda bits: abs(bits - self.scheme.bits))
         narrowest = _NARROWEST_BY_BITS[nearest_bits]
-        if groups.shape[-1] > _LONG_GROUP:
+        if group_size > _LONG_GROUP:
             narrowest = narrowest**2
-        shrinks = torch.linspace(narrowest, _WIDEST, _SEARCH_STEPS).tolist()
+        return torch.linspace(narrowest, _WIDEST, _SEARCH_STEPS).tolist()
+
+    def candidates(self, groups: Tensor) -> list[GridParams]:
+        """Return the parameters that `fit` chooses among."""
         extremes = extremes_of(groups)
-        return [self.span(extremes, shrink) for shrink in shrinks]
+        return [self.span(extremes, shrink) for shrink in self.shrinks(groups.shape[-1])]
 
     def fit(self, groups: Tensor, cost: Cost) -> GridParams:
         """Search for the parameters under which each group's rounding error costs least."""

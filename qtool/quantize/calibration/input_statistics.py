@@ -14,6 +14,8 @@ wanted depends on the linear:
   stream minus the quantized one's. It should give Y = R + X W', so E'Z = Y'Z - W Z'Z. Whatever reads the
   stream normalizes it first, so each token's Y and Z are divided by the root mean square of its stream.
   If a norm lies between the linear and the stream, R is 0, and the root mean square is that of its output.
+
+For the linears that make keys and values, a sequence's first token counts for more: see `sink_importance`.
 """
 
 from dataclasses import dataclass
@@ -28,6 +30,8 @@ from qtool.quantize.methods.hessian import strips
 # least this share of the median token's in its batch.
 _SMALLEST_SHARE_OF_MEDIAN = 1 / 16
 _EPSILON = 1e-12
+_SINK_SHARE = 0.1  # A sequence's first token gains this share of the whole sequence's squared input.
+_LARGEST_SINK_WEIGHT = 1e4  # This bounds the weight of a first token whose input is nearly zero.
 
 
 @dataclass
@@ -138,6 +142,20 @@ class InputStatistics:
         assert self._input_error_correlation is not None
         correlation = process_group.all_reduce_sum(self._input_error_correlation)
         return Inputs(peak=peak, gram=gram, correlation=correlation, is_input_error=True)
+
+
+def sink_importance(x: Tensor, lengths: list[int]) -> Tensor:
+    """Return an `importance` [tokens, 1] that stresses the first token of each of the sequences in X.
+
+    Most heads rest their attention on that token, the *attention sink* (Xiao et al., 2023). So an error in
+    its key or value reaches every later token, although it is one of hundreds, and its input is often small.
+    """
+    squares = torch.linalg.vector_norm(x, dim=1).square_()
+    weights = torch.ones_like(squares)
+    for own_weights, own_squares in zip(weights.split(lengths), squares.split(lengths), strict=True):
+        gain = _SINK_SHARE * own_squares.sum() / own_squares[0].clamp(min=_EPSILON)
+        own_weights[0] += gain.clamp(max=_LARGEST_SINK_WEIGHT)
+    return weights.sqrt_().unsqueeze(1)
 
 
 def _inverse_rms(stream: Tensor) -> Tensor:

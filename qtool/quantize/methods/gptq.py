@@ -36,7 +36,6 @@ from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.methods import clipping, scaling
 from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian, UnsolvableError
 from qtool.quantize.methods.interface import MakeFoldable, Method, Rows
-from qtool.spec import Scheme
 
 PASSES = 2  # Coordinate descent refits the scales, and then the levels, this many times.
 
@@ -46,23 +45,15 @@ INPUT_EXPONENT = 0.25
 WEIGHT_EXPONENT = 0.75
 
 
-def solve(
-    weight: Tensor, hessian: Hessian, scheme: Scheme, scale_dtype: torch.dtype, *, blocksize: int
-) -> QuantizedWeight:
+def solve(weight: Tensor, hessian: Hessian, grid: Grid, *, blocksize: int) -> QuantizedWeight:
     """Quantize a float32 matrix. `blocksize` counts the columns of a lazy update, and affects only speed."""
-    return solve_batch([weight], [hessian], scheme, scale_dtype, blocksize=blocksize)[0]
+    return solve_batch([weight], [hessian], grid, blocksize=blocksize)[0]
 
 
 def solve_batch(
-    weights: Sequence[Tensor],
-    hessians: Sequence[Hessian],
-    scheme: Scheme,
-    scale_dtype: torch.dtype,
-    *,
-    blocksize: int,
+    weights: Sequence[Tensor], hessians: Sequence[Hessian], grid: Grid, *, blocksize: int
 ) -> list[QuantizedWeight]:
     """Quantize float32 matrices of one shape. Each gets the result that it would get alone."""
-    grid = grid_of(scheme, scale_dtype)
     searched = [
         _search_scales(weight, hessian, grid).map(lambda field: field.squeeze(-1))
         for weight, hessian in zip(weights, hessians, strict=True)
@@ -232,14 +223,17 @@ def _hessian_rows(hessians: Sequence[Hessian], span: slice) -> Tensor:
     return rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
 
 
+def _grid(rows: Rows) -> Grid:
+    return grid_of(rows.recipe.scheme, rows.scale_dtype, signed_scales=rows.recipe.signed_scales)
+
+
 def _solve_rows(rows: Rows, hessian: Hessian) -> QuantizedWeight:
-    return solve(rows.weight, hessian, rows.recipe.scheme, rows.scale_dtype, blocksize=rows.recipe.blocksize)
+    return solve(rows.weight, hessian, _grid(rows), blocksize=rows.recipe.blocksize)
 
 
 def _solve_rows_batch(batch: Sequence[Rows], hessians: Sequence[Hessian]) -> list[QuantizedWeight]:
-    recipe = batch[0].recipe
     weights = [rows.weight for rows in batch]
-    return solve_batch(weights, hessians, recipe.scheme, batch[0].scale_dtype, blocksize=recipe.blocksize)
+    return solve_batch(weights, hessians, _grid(batch[0]), blocksize=batch[0].recipe.blocksize)
 
 
 def _channel_scales(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> Tensor:

@@ -37,6 +37,8 @@ class Recipe:
     """How much of the inputs' range SmoothQuant moves into the weights."""
     one_scale: bool = False
     """Whether all the rows share one scale, because the output's format stores no more."""
+    signed_scales: bool = False
+    """Whether GPTQ may choose negative scales, which fit symmetric integers better."""
 
     @property
     def calibrated(self) -> bool:

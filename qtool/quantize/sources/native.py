@@ -22,13 +22,13 @@ from qtool.kernels import Backend
 from qtool.models.branch import Branch, Norm
 from qtool.models.config import EMBEDDING, DecoderConfig
 from qtool.models.layers import LoadedBranch, LoadedNorm
-from qtool.models.linears import InputGroup
+from qtool.models.linears import InputGroup, Role
 from qtool.models.mixers import Attention
 from qtool.models.rope import RopeTables
 from qtool.models.structure import block_branches, stream_norm
 from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.activation_store import ActivationStore, Batch
-from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
+from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget, sink_importance
 from qtool.quantize.memory_settings import GPU_CHUNK
 from qtool.quantize.methods.row_reader import read_rows
 from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
@@ -131,13 +131,13 @@ class NativeSource:
     def _normed_inputs(self, group: InputGroup, norm: Norm, weights: Weights) -> Inputs:
         """Return the inputs of linears that read the normalized stream, and so need no mixer."""
         normalize = LoadedNorm(norm, weights, self.backend)
+        makes_keys = any(linear.role is Role.KEY for linear in group.linears)
         statistics = self._statistics(group)
 
         def gather(batch: Batch) -> None:
-            statistics.add(
-                normalize(batch.float_stream.to(self.device)),
-                normalize(batch.quantized_stream.to(self.device)),
-            )
+            x = normalize(batch.float_stream.to(self.device))
+            z = normalize(batch.quantized_stream.to(self.device))
+            statistics.add(x, z, importance=sink_importance(x, batch.lengths) if makes_keys else None)
 
         self.batches.each(gather)
         return statistics.finish(self.process_group)
@@ -253,11 +253,13 @@ class NativeSource:
         """Return the FP8 cache's scales, from the quantized model's largest key and largest value."""
         loaded = LoadedBranch(branch, weights, self.backend, self.ropes)
         in_proj = FloatProduct(attention.in_proj, weights, self.operand_dtype)
+        normalize = loaded.norm
+        assert normalize
         peaks = torch.zeros(2, device=self.device)
 
         def gather(batch: Batch) -> None:
             step = self.ropes.whole_sequences(batch.lengths)
-            qkv = in_proj(loaded.norm(batch.quantized_stream.to(self.device)))
+            qkv = in_proj(normalize(batch.quantized_stream.to(self.device)))
             for span, rows, positions in zip(
                 step.spans, step.split(qkv), step.split(step.positions), strict=True
             ):
@@ -324,6 +326,7 @@ class _NativeBranch:
         if not source.solver.needs_inputs(group):
             return None
         if group.producer_is_norm:
+            assert self._branch.norm
             return source._normed_inputs(group, self._branch.norm, self._current)
         return source._inner_inputs(self._branch, group, originals=self._originals, current=self._current)
 

@@ -113,6 +113,7 @@ class Block:
                 record=self.finished_before(position),
             ),
             reader,
+            makes_keys=position == 0 and not reader,  # Nearly every block begins with its attention.
         )
         inputs = statistics.finish(source.process_group)
         if producer_peak is not None:

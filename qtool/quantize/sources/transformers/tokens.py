@@ -15,7 +15,7 @@ from qtool.models.transformers.forward_pass import ForwardPass
 from qtool.models.transformers.model import TransformersModel
 from qtool.models.transformers.stored_weights import StoredWeights
 from qtool.numerics.weight import QuantizedWeight, Weight
-from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget
+from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget, sink_importance
 from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.sources.transformers.experiments import needs_every_output
 from qtool.quantize.sources.transformers.passes import BlockWeights, StreamReader, Watch
@@ -119,6 +119,8 @@ class CalibrationTokens:
         floats: Iterator[Watch],
         quantized: Iterator[Watch],
         reader: StreamReader | None = None,
+        *,
+        makes_keys: bool = False,
     ) -> Tensor | None:
         """Add what the two streams' watches see, in batches. Return the peaks of any watched producer."""
         producer_peak = None
@@ -132,7 +134,10 @@ class CalibrationTokens:
                 stream = torch.cat([seen.stream for seen, _ in pairs])
                 wanted = (stream - torch.cat([seen.stream for _, seen in pairs])).div_(reader.scale)
                 target = StreamTarget(wanted.sub_(output), float_output=output, weigh_by=stream)
-            statistics.add(x, z, target)
+            importance = None
+            if makes_keys:
+                importance = sink_importance(x, [len(seen.arguments[0]) for seen, _ in pairs])
+            statistics.add(x, z, target, importance=importance)
             for _, seen in pairs:
                 if seen.producer_peak is not None:
                     peak = seen.producer_peak

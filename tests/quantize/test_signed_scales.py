@@ -1,0 +1,24 @@
+"""GPTQ's scales are signed wherever that cannot stand in the way of a .pte."""
+
+import pytest
+
+from qtool.models.native import NativeModel
+from tests.helpers import families
+
+pytestmark = pytest.mark.slow
+
+GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 4, "calibration_seq_length": 48}}
+
+
+@pytest.mark.parametrize(
+    ("family", "output", "is_signed"),
+    [("llama", "folder", False), ("llama", "model.gguf", True), ("qwen3_moe", "folder", True)],
+)
+def test_only_what_could_become_a_pte_keeps_positive_scales(
+    qtool, model, tmp_path, family, output, is_signed
+):
+    source = model if family == "llama" else families.write(tmp_path / "source", family)
+    verb = "quantize" if output == "folder" else "export"
+    assert qtool(verb, source, "--quant", GPTQ, "--no-verify", "-o", tmp_path / output).code == 0
+    written = NativeModel(tmp_path / output)
+    assert {bool(written.matrix(module).scales.min() < 0) for module in written.schemes} == {is_signed}
