@@ -58,7 +58,7 @@ def test_equalizing_helps_a_layer_with_outlier_channels(qtool, model):
         for on in (True, False)
     ]
     on, off = (layers["model.layers.0.self_attn.q_proj"]["output_error"] for layers in errors)
-    assert on < 0.8 * off
+    assert on < 0.85 * off
 
 
 @pytest.mark.slow

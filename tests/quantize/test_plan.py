@@ -59,7 +59,9 @@ def test_gptq_options_reach_the_recipe():
     assert result.recipes[Q] == Recipe(Scheme(bits=8, groupsize=16, symmetric=False), "gptq", 0.0, 64, False)
     assert (result.calibrated, result.calibration_limit, result.calibration_seq_length) == (True, 5, 100)
     assert result.spec["precision"] == {"dtype": "bfloat16"}
-    assert plan("{linear:gptq:{}}").recipes[Q] == Recipe(INT4.scheme, "gptq", 0.01, 128, True)
+    assert plan("{linear:gptq:{}}").recipes[Q] == Recipe(
+        INT4.scheme, "gptq", 0.01, 128, True, signed_scales=True
+    )
 
 
 @pytest.mark.parametrize(("hidden", "inner", "size"), [(4096, 14336, 128), (576, 1536, 64), (128, 352, 32)])
