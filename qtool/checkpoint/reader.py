@@ -22,7 +22,7 @@ from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
 from qtool.formats.file_version import FileVersion
 from qtool.formats.manifest import Manifest
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored, commonest_dtype, stored_bytes
-from qtool.numerics.weight import Weight, row_chunks
+from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks
 from qtool.spec import Scheme
 from qtool.system.output import MANIFEST, folder_of
 from qtool.system.text import read_bytes
@@ -339,7 +339,12 @@ class Checkpoint(Mapping[str, Weight]):
         return weight
 
     def chunks(self, name: str) -> Iterator[Weight]:
-        """Yield a tensor's rows, some at a time. A plain float matrix is never held whole."""
+        """Yield a tensor's rows, some at a time. It is held whole only if its format requires that."""
+        quantized = self._quantized.get(name)
+        if quantized and quantized.read_rows and not self._changes:
+            for rows in row_chunks(self.shapes[name], _ELEMENTS_AT_ONCE):
+                yield self._checked(name, quantized.read_rows(rows))
+            return
         if name in self._stored and len(self.shapes[name]) == 2 and not self._changes:
             for rows in row_chunks(self.shapes[name], _ELEMENTS_AT_ONCE):
                 yield self.tensor(name, rows)
@@ -359,7 +364,9 @@ class Checkpoint(Mapping[str, Weight]):
             return scale
         if name not in self._quantized:
             return self.tensor(name)
-        weight = self._quantized[name].read()
+        return self._checked(name, self._quantized[name].read())
+
+    def _checked(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
         file = self._quantized[name].scales.file
         if weight.scales.dtype not in FLOATS.values() or not is_finite(weight.scales):
             raise _damaged(f"{name}_scale", file)

@@ -13,6 +13,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,7 +32,7 @@ from qtool.formats.compressed_tensors_config import (
 )
 from qtool.formats.group_index import Grouping
 from qtool.formats.packed import flip_sign_bit
-from qtool.formats.stored import FLOATS, Quantized, Stored
+from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
 from qtool.numerics.grids.fp8 import FP8
 from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.packing import pack_bits, unpack_bits
@@ -122,11 +123,13 @@ def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Qua
     own_names += [input_scale_name(name), _input_zero_point_name(name)]
     parts = {key: stored[key] for key in own_names if key in stored}
     shape = _checked_shape(name, scheme, parts)
+    decode = partial(_decode, name=name, scheme=scheme, shape=shape, parts=parts)
     return Quantized(
         shape=shape,
         scheme=_grouping(name, parts).regrouped(scheme) if scheme.ordered else scheme,
         tensors=tuple(parts.values()),
-        read=lambda: _decode(name, scheme, shape, parts),
+        read=partial(decode, ALL),
+        read_rows=decode,
     )
 
 
@@ -225,23 +228,29 @@ def _grouping(name: str, parts: Mapping[str, Stored]) -> Grouping:
     return Grouping.of(parts[f"{name}_g_idx"].read(), parts[f"{name}_scale"].shape[-1], name)
 
 
-def _decode(name: str, scheme: Scheme, shape: Shape, parts: Mapping[str, Stored]) -> QuantizedWeight:
+def _decode(
+    rows: slice, *, name: str, scheme: Scheme, shape: Shape, parts: Mapping[str, Stored]
+) -> QuantizedWeight:
     if _recorded_shape(name, parts) != shape:
         raise _misfit(name, scheme)
-    rows, width = shape
-    data = parts[name if name in parts else f"{name}_packed"].read()
+    row_count, width = shape
+    data = parts[name if name in parts else f"{name}_packed"].read(rows=rows)
     padded = data.shape[1] != packed_words(width, scheme.bits)
     if scheme.type == FLOAT8:
         codes = data.view(torch.uint8)
     else:
         codes = _unpack(data, scheme.bits, width, padded=padded)
 
-    scales = parts[f"{name}_scale"].read()
-    if scales.dim() != 2:  # One scale serves the whole weight.
-        scales = scales.reshape(1, 1).repeat(rows, 1)
+    stored_scales = parts[f"{name}_scale"]
+    if len(stored_scales.shape) == 2:
+        scales = stored_scales.read(rows=rows)
+    else:  # One scale serves the whole weight.
+        scales = stored_scales.read().reshape(1, 1).repeat(len(codes), 1)
     zeros = None
     if not scheme.symmetric:
-        zeros = _unpack(parts[f"{name}_zero_point"].read().T, scheme.bits, rows, padded=padded).T.contiguous()
+        # The zeros are packed along the rows, so all of them are unpacked.
+        by_group = _unpack(parts[f"{name}_zero_point"].read().T, scheme.bits, row_count, padded=padded)
+        zeros = by_group.T[rows].contiguous()
 
     if scheme.ordered:
         grouping = _grouping(name, parts)

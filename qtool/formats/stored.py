@@ -77,13 +77,16 @@ class Quantized:
     tensors: tuple[Stored, ...]
     """A codec puts the one that holds the scales first."""
     read: Callable[[], QuantizedWeight]
+    read_rows: Callable[[slice], QuantizedWeight] | None = None
+    """Reads only some rows, if the format allows that."""
 
     @property
     def scales(self) -> Stored:
         return self.tensors[0]
 
     def picked(self, index: Tensor) -> "Quantized":
-        return replace(self, shape=(len(index), self.shape[1]), read=lambda: self.read()[index])
+        shape = (len(index), self.shape[1])
+        return replace(self, shape=shape, read=lambda: self.read()[index], read_rows=None)
 
 
 def rope_rows(rows: int, dim: int) -> Tensor:

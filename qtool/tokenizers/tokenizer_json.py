@@ -87,10 +87,13 @@ class JsonBackend:
     def __init__(self, file_name: str, data: bytes, settings: TokenizerSettings) -> None:
         self._file_name = file_name
         self._tokenizer = _parse(file_name, data)
-        self._ids_in_file: dict[str, int] = self._tokenizer.get_vocab()
-        if not self._ids_in_file:
+        # A large vocabulary takes tens of megabytes as a dict, so it is not kept.
+        last_id_in_file = max(self._tokenizer.get_vocab().values(), default=None)
+        if last_id_in_file is None:
             raise InputError(f"{file_name} holds no tokens. {remedy()}")
 
+        added_in_file = self._tokenizer.get_added_tokens_decoder()
+        self._added_in_file = {token.content: token_id for token_id, token in added_in_file.items()}
         _add_tokens(self._tokenizer, settings.added)
         self.added_tokens: Mapping[int, AddedToken] = {
             token_id: AddedToken(
@@ -107,7 +110,7 @@ class JsonBackend:
         self.controls: Mapping[str, int] = {
             token.content: token_id for token_id, token in self.added_tokens.items() if token.special
         }
-        self.size: int = max([*self._ids_in_file.values(), *self.added_tokens]) + 1
+        self.size: int = max([last_id_in_file, *self.added_tokens]) + 1
 
         steps = _decoder_steps(self._tokenizer)
         self._is_byte_level = "ByteLevel" in steps
@@ -179,4 +182,5 @@ class JsonBackend:
         return decode(["a", token]).removeprefix("a").encode()
 
     def vocabulary(self) -> Mapping[int, bytes]:
-        return {token_id: self._bytes_of(token) for token, token_id in self._ids_in_file.items()}
+        ids_in_file = self._tokenizer.get_vocab(with_added_tokens=False) | self._added_in_file
+        return {token_id: self._bytes_of(token) for token, token_id in ids_in_file.items()}

@@ -17,6 +17,7 @@ from qtool.models.placement import present_devices
 from qtool.models.step import ALL_ROWS, Step
 from qtool.runtime.runners.base import ArtifactRunner
 from qtool.runtime.runners.shared_library import private_name
+from qtool.system import memory
 from qtool.system.programs import check_executable
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ class CompiledRunner(ArtifactRunner):
         except ValueError:  # A version or an architecture in the manifest is not a number.
             raise damaged(artifact.path) from None
         check_disk(artifact.path, artifact.format)
+        memory.release()  # Reading a large tokenizer leaves much freed memory behind.
         try:
             self._model = _load(artifact, self.device)
         except (OSError, RuntimeError) as error:
