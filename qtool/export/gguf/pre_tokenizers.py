@@ -54,8 +54,10 @@ def llama_cpp_name(tokenizer_json: dict[str, Any]) -> str | None:
 
 def merge_pairs(model: dict[str, Any]) -> list[tuple[str, str]]:
     """Return a BPE model's merges, which tokenizer.json spells in two ways."""
-    merges = model.get("merges", [])
-    return [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in merges]
+    pairs: list[Any] = [
+        tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model.get("merges", [])
+    ]
+    return pairs
 
 
 def _merges_reach_every_token(tokenizer_json: dict[str, Any]) -> bool:

@@ -65,14 +65,15 @@ def _turned_width(config: DecoderConfig, rope: Rope) -> int:
 
 
 def _write_sizes(writer: "GGUFWriter", config: DecoderConfig) -> None:
-    mlps = mixers_of(config, GatedMlp) or mixers_of(config, Experts)
+    mlp_widths = [mixer.intermediate for mixer in mixers_of(config, GatedMlp)]
+    expert_widths = [mixer.intermediate for mixer in mixers_of(config, Experts)]
     kv_heads = [config.kv_heads] * config.layers
     for attention in mixers_of(config, Attention):
         kv_heads[attention.block] = attention.kv_heads
     for convolution in mixers_of(config, ShortConvolution):
         kv_heads[convolution.block] = 0  # llama.cpp knows such a block by this.
     writer.add_embedding_length(config.hidden)
-    writer.add_feed_forward_length(_one_or_each([mixer.intermediate for mixer in mlps]))
+    writer.add_feed_forward_length(_one_or_each(mlp_widths or expert_widths))
     writer.add_block_count(config.layers)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(_one_or_each(kv_heads))
