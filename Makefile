@@ -34,8 +34,8 @@ triton-oldest: TRITON := triton==3.6.*
 triton-newest: TRITON := triton<4
 triton-%: .venv/installed-dev
 	$(UV_INSTALL) --no-deps --upgrade --target build/$@ '$(TRITON)'
-	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow and not thorough" tests/kernels/gpu/test_triton.py tests/kernels/gpu/test_triton_ops.py \
-		-k "every_scheme or pointwise or attention or padding or rounded_as"
+	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow and not thorough" tests/kernels/gpu/test_triton*.py \
+		-k "every_scheme or pointwise or attention or padding or rounded_as or routing or sorted or repeated_key or a_convolution"
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check

@@ -145,8 +145,8 @@ def attention_of_three_sequences(tokens, dtype):
 def other_mixers(turn, everything):
     """The last turn, which `make test` runs, has each kernel once. Together, the turns have every case."""
     dtype = DTYPES[turn % 2]
-    schemes = [INT4[0], BYTES[1], None, INT4[1]]
-    for scheme in [*WEIGHT_ONLY, *BYTES] if everything else [schemes[turn]]:
+    schemes = [[INT4[0]], [BYTES[1], WEIGHT_ONLY[4]], [None], [INT4[1]]]
+    for scheme in [*WEIGHT_ONLY, *BYTES] if everything else schemes[turn]:
         token_counts = (1, 256) if turn == 3 and not everything else (1, 8, 128, 256)
         gpu_launches.experts(packed(triton_kernel, scheme, dtype), dtype, token_counts)
     gpu_launches.around_experts(dtype)

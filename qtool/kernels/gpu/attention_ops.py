@@ -196,7 +196,7 @@ def attention(
         constants={"SHAPE": shape, "BLOCK_QUERIES": block_queries, "BLOCK_KEYS": block_keys},
         warps=8 if is_wide else 4,
         stages=1 if is_wide else 3,
-        max_registers=MAX_REGISTERS if has_bias_terms or is_wide else None,
+        max_registers=MAX_REGISTERS if has_bias_terms or is_wide or window else None,
     ).run()
 
     if is_decoding:
