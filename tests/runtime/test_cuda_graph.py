@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from qtool.kernels import selftest_features
 from qtool.kernels.gpu.launch import recording
 from qtool.runtime.runners import cuda_graph
 from qtool.runtime.runners.cuda_graph import GraphRunner
@@ -132,6 +133,14 @@ def test_neither_capture_nor_padding_advances_a_recurrent_state(graphs, tmp_path
     check(1, tiny.IDS[2:3], 2)
     assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4
     assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4  # This goes back.
+
+
+@pytest.mark.slow
+def test_experts_that_the_host_must_choose_are_not_captured(graphs, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(selftest_features, "check_experts", lambda *arguments, **keywords: "It failed here.")
+    runner = GraphRunner(decoder_of(families.write(tmp_path / "tiny", "mixtral", num_hidden_layers=1)))
+    assert "cuda-graph" not in runner.kernels and not graphs
+    assert "experts are chosen on the host" in caplog.text
 
 
 def refuse_to_capture(graph, stream):

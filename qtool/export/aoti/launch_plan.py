@@ -22,7 +22,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qtool.errors import UnavailableError
 from qtool.export.aoti.launch_memory import MemoryPlan
 from qtool.export.aoti.launch_recording import Program, record_head, record_step
 from qtool.kernels.gpu.driver import Binary
@@ -110,12 +109,6 @@ class _PlanWriter:
 
 
 def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
-    if decoder.backend.routes_on_host:
-        raise UnavailableError(
-            "A CUDA artifact needs a GPU kernel that takes all of a block's experts at once, and this "
-            f"model's cannot use it. {' '.join(decoder.backend.fallbacks)} "
-            "Quantize the original model with qtool, or run this one from its folder."
-        )
     cache = decoder.new_cache()
     steps = [record_step(decoder, cache, tokens) for tokens in _step_sizes(decoder.capacity)]
     head = record_head(decoder, HEAD_ROWS)

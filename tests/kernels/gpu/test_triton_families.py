@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from qtool.errors import UnavailableError
 from qtool.export.aoti import launch_plan
 from qtool.models import ring
 from qtool.runtime.runners.base import EagerRunner
@@ -121,10 +120,3 @@ def test_a_quantized_model_in_16_bits_gives_the_logits_of_plain_torch(fake, qtoo
     expected = tiny.logits(tmp_path / "quantized", IDS[:5])
     player = player_of(gpu.decoder(tmp_path / "quantized", CAPACITY, "cuda", self_contained=True), fake)
     assert gpu.distance(torch.cat([player.run(IDS[:4], 0), player.run(IDS[4:5], 4)]), expected[3:]) < 0.02
-
-
-def test_experts_that_the_host_must_choose_are_refused_by_that_cause(fake, tmp_path, monkeypatch):
-    monkeypatch.setattr("qtool.kernels.selftest_features.check_experts", lambda *_, **__: "It failed here.")
-    decoder = gpu.decoder(write(tmp_path / "tiny", "granitemoe"), CAPACITY, self_contained=True)
-    with pytest.raises(UnavailableError, match=r"all of a block's experts at once.* It failed here\."):
-        launch_plan.make_launch_plan(decoder, fake.compile)
