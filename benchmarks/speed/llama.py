@@ -67,29 +67,45 @@ def programs(work: Path, avx2: bool) -> Path:
     return built
 
 
-def convert(model: Path, file: Path, work: Path) -> None:
+def convert(model: Path, file: Path, work: Path, fuse_qkv: bool = True) -> None:
     """Write the model as a float32 GGUF, by llama.cpp's own converter."""
     converter = source(work) / "convert_hf_to_gguf.py"
     # One matrix for q, k and v is not its default, and saves it two products in each layer.
-    options = ["--fuse-qkv"]
+    options = ["--fuse-qkv"] if fuse_qkv else []
     if json.loads((model / "config.json").read_text())["model_type"].startswith("qwen3_5"):
         options.append("--no-mtp")  # Neither side drafts tokens. Other families refuse this flag.
     output(sys.executable, converter, model, *options, "--outtype", "f32", "--outfile", file)
 
 
-def q4_0(model: Path, kept: Path, work: Path, built: Path, threads: int, same_head: bool = False) -> Path:
+def q4_0(
+    model: Path, kept: Path, *, work: Path, built: Path, threads: int, same_head: bool, fuse_qkv: bool = True
+) -> Path:
     """With `same_head`, the head has 8 bits as qtool's has, where llama.cpp would choose Q6_K."""
-    file = kept / f"llama-{VERSION}-Q4_0{'-Q8_0' if same_head else ''}.gguf"
+    variant = ("-Q8_0" if same_head else "") + ("" if fuse_qkv else "-apart")
+    file = kept / f"llama-{VERSION}-Q4_0{variant}.gguf"
     options = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"] if same_head else []
     if not file.exists():
         note(f"Writing {file}")
         with tempfile.TemporaryDirectory(dir=kept) as name:
             floats = Path(name) / "float.gguf"
             draft = Path(name) / "draft.gguf"
-            convert(model, floats, work)
+            convert(model, floats, work, fuse_qkv)
             output(built / "llama-quantize", *options, floats, draft, "Q4_0", threads)
             draft.rename(file)
     return file
+
+
+def runs(built: Path, file: Path, flash: str) -> bool:
+    """Whether llama.cpp can run a file with this setting of flash attention.
+
+    It sizes its graph by the number of tensors, of which a mixture with fused q, k and v may have too few.
+    """
+    options = ["-fa", flash, "--repack", 0, "-p", 0, "-n", 1, "-r", 1, "-t", 1]
+    try:
+        output(built / "llama-bench", "-m", file, *options)
+    except BenchmarkError:
+        return False
+    return True
 
 
 class Bench:

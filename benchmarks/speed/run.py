@@ -107,7 +107,10 @@ def llama_turns(
     threads = arguments.threads
     rounds = arguments.rounds
     built = llama.programs(work, arguments.avx2)
-    file = llama.q4_0(model, kept, work, built, threads, same_head=arguments.same_head)
+    q4_0 = partial(
+        llama.q4_0, model, kept, work=work, built=built, threads=threads, same_head=arguments.same_head
+    )
+    file = q4_0()
     share = run["facts"]["expert_share"]
     theirs = remembered(file.with_suffix(".json"), lambda: gguf_read_bytes(file, llama.source(work), share))
     read = run["facts"]["read_bytes"]
@@ -120,13 +123,18 @@ def llama_turns(
     kind = "Q4_0 with a Q8_0 head" if arguments.same_head else "Q4_0"
     run["llama"] = {"package": f"{llama.PACKAGE} {llama.VERSION}", "type": kind, "read_bytes": theirs}
     turns = []
-    for name, test in chosen_tests(arguments).items():
-        for flash, repack in product(arguments.flash, arguments.repack):
+    for flash in arguments.flash:
+        is_fused = llama.runs(built, file, flash)
+        if not is_fused:
+            note(f"With flash attention {flash}, llama.cpp fails on fused q, k and v, so it gets them apart.")
+        own_file = file if is_fused else q4_0(fuse_qkv=False)
+        setting = f"{LLAMA}, flash attention {flash}" + ("" if is_fused else ", q, k and v apart")
+        for (name, test), repack in product(chosen_tests(arguments).items(), arguments.repack):
             bench = llama.Bench(
-                built, file, test, threads=threads, rounds=rounds, flash=flash, repack=repack == "on"
+                built, own_file, test, threads=threads, rounds=rounds, flash=flash, repack=repack == "on"
             )
             stack.enter_context(closing(bench))
-            turns.append(Turn(name, f"{LLAMA}, flash attention {flash}, repacking {repack}", rounds, bench))
+            turns.append(Turn(name, f"{setting}, repacking {repack}", rounds, bench))
     return turns
 
 
