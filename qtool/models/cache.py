@@ -183,9 +183,12 @@ class Cache:
         if long_rope != record.long_rope:
             length = 0
         if record.history:
-            record.is_midway = True  # It stays so if the restoring is interrupted.
-            length = record.history.go_back(length)
+            length = record.history.length_kept(length)
+        # The tokens go first, so that an interruption never leaves more of them than the states have seen.
+        record.is_midway = True
         del record.tokens[length:]
+        if record.history:
+            record.history.go_back(length)
         record.long_rope = long_rope
         record.is_midway = False
         return length

@@ -78,16 +78,25 @@ class History:
         if count > SHORT_STEP:
             self._anchor = start + count
 
+    def length_kept(self, wanted: int) -> int:
+        """Return the greatest length up to `wanted` to which the states can return."""
+        if wanted >= self._earliest:
+            return wanted
+        return max((min(snapshot.length, wanted) for snapshot in self._usable(wanted)), default=0)
+
     @torch.inference_mode()
-    def go_back(self, length: int) -> int:
-        """Return to the greatest length up to `length` that can be had, and say which that is."""
-        self.snapshots = [snapshot for snapshot in self.snapshots if length and snapshot.earliest <= length]
+    def go_back(self, length: int) -> None:
+        """Return to a length that `length_kept` has given. If this is interrupted, it can be repeated."""
+        self.snapshots = self._usable(length)
         for snapshot in self.snapshots:
             snapshot.length = min(snapshot.length, length)
-        if length < self._earliest:
-            length = self._restore_latest()
         self._anchor = min(self._anchor, length)
-        return length
+        if length >= self._earliest:
+            return
+        if self.snapshots:
+            self._restore(self.snapshots[-1])
+        else:
+            self.clear()
 
     @torch.inference_mode()
     def clear(self) -> None:
@@ -99,16 +108,14 @@ class History:
         self._anchor = 0
         self._earliest = 0
 
-    def _restore_latest(self) -> int:
-        if not self.snapshots:
-            self.clear()
-            return 0
-        snapshot = self.snapshots[-1]
+    def _usable(self, length: int) -> list[Snapshot]:
+        return [snapshot for snapshot in self.snapshots if length and snapshot.earliest <= length]
+
+    def _restore(self, snapshot: Snapshot) -> None:
         self._earliest = sys.maxsize  # It stays so if the copying is interrupted.
         for tensor, saved in zip(self._tensors, snapshot.tensors, strict=True):
             tensor.copy_(saved)
         self._earliest = snapshot.earliest
-        return snapshot.length
 
     def _take_snapshot(self, length: int) -> None:
         if len(self.snapshots) == self._reach.most_snapshots:

@@ -11,8 +11,11 @@ _ROW_MULTIPLE = 256  # The kernels read the positions in segments of up to this 
 
 
 def ring_positions(window: int, capacity: int) -> int:
-    """Return the rows of a layer's KV cache. With `capacity` of them it is no ring, and never wraps."""
-    if not window:
+    """Return the rows of a layer's KV cache. With `capacity` of them it is no ring, and never wraps.
+
+    A ring may get a snapshot of its own size. So a window of half the capacity or more would save nothing.
+    """
+    rounded_window = window + -window % _ROW_MULTIPLE
+    if not window or 2 * rounded_window >= capacity:
         return capacity
-    rows = window + RING_SLACK
-    return min(capacity, rows + -rows % _ROW_MULTIPLE)
+    return min(capacity, rounded_window + RING_SLACK)

@@ -66,7 +66,8 @@ def text(length, seed):
 
 
 def test_a_ring_has_its_window_and_some_slack_unless_the_whole_cache_is_smaller():
-    assert [ring_positions(window, 8192) for window in (9, 256, 257, 4096)] == [768, 768, 1024, 4608]
+    assert [ring_positions(window, 8192) for window in (9, 256, 257, 3840)] == [768, 768, 1024, 4352]
+    assert ring_positions(4096, 8192) == 8192  # With its snapshot, a ring would be larger.
     assert ring_positions(0, 8192) == 8192
     assert ring_positions(128, 700) == 700
 
@@ -87,6 +88,25 @@ def test_any_run_of_calls_reads_only_the_right_state(kind):
         for token in text(choose.choice([0] * 9 + [3] * 5 + [300]), -seed):
             runner.advance([token], runner.cache.length(0))
         assert len(runner.cache.slots[0].history.snapshots) <= (1 if kind == "ring" else 3)
+
+
+@pytest.mark.parametrize("start", [3, 30])
+def test_going_back_may_be_interrupted_just_after_the_state_has_changed(monkeypatch, start):
+    runner = CheckingRunner("recurrent")
+    ids = text(40, seed=0)
+    runner.advance(ids[:20], 0)
+    runner.advance(ids[20:], 20)
+    history = runner.cache.slots[0].history
+    go_back = history.go_back
+
+    def interrupted(length):
+        go_back(length)
+        raise InterruptedError
+
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(history, "go_back", interrupted)
+        runner.advance([5], start)
+    runner.logits_after([*ids, 5])
 
 
 def test_a_ring_goes_back_for_free_exactly_as_far_as_it_holds_the_window():
