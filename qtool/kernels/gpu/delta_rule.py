@@ -36,7 +36,7 @@ from qtool.kernels.gpu.sequences import first_tile, locate_tile, tokens_of_seque
 from qtool.kernels.interface import L2_NORM_EPS
 
 _L2_EPS = tl.constexpr(L2_NORM_EPS)
-_FACTOR_ROWS = tl.constexpr(4)
+_FACTOR_ROWS = tl.constexpr(4)  # recurrent_ops.py allocates `factors`, and has the same number.
 
 
 @triton.jit

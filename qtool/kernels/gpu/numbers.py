@@ -16,9 +16,8 @@ E4M3_OVER_FP16 = tl.constexpr(256.0)
 _FLOAT32_EXPONENT_MASK = tl.constexpr(0x7F800000)
 _E4M3_SMALLEST_NORMAL = tl.constexpr((127 - 6) << 23)  # These are the float32 bits of 2^-6.
 _INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
-_SERIES_LIMIT = tl.constexpr(
-    1 / 32
-)  # Below it, four terms of the logarithm's series are as exact as float32.
+# Below this limit, four terms of the logarithm's series are as exact as float32.
+_SERIES_LIMIT = tl.constexpr(1 / 32)
 
 
 @triton.jit
