@@ -12,6 +12,7 @@ import gguf
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from qtool import api
 from qtool.formats.artifact import bundle
 from qtool.models.native import NativeModel
 from qtool.tokenizers.tiktoken_ranks import PATTERN
@@ -140,6 +141,12 @@ def test_bos_and_eos_are_added_as_after_llama_cpps_conversion(qtool, tmp_path, p
     if adds.get("eos"):
         expected = [*expected, EOS]
     assert llama_cpp_ids("m.gguf", "fox") == expected
+
+
+@pytest.mark.parametrize(("post", "warns"), [("<s> </s> $A", True), ("<s> $A </s>", False)])
+def test_a_second_token_before_a_text_is_warned_of(tmp_path, caplog, post, warns):
+    api.export(model_with(tmp_path / "m", make(post=post)), output=tmp_path / "m.gguf", verify=False)
+    assert ("puts <s></s> before a text" in caplog.text) == warns
 
 
 @pytest.mark.slow

@@ -278,6 +278,20 @@ def test_a_config_that_means_no_model_of_the_decoders_is_refused(name, changes, 
         read_config(families.config_of(name, **changes))
 
 
+@pytest.mark.parametrize("opener", [open_for_running, open_pretrained])
+def test_olmo_3s_yarn_is_not_left_to_transformers_to_ignore(tmp_path, opener):
+    folder = families.write(tmp_path / "m", "olmo3")
+    config = json.loads((folder / "config.json").read_text())
+    yarn = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": yarn}))
+    with pytest.raises(InputError, match="which transformers would ignore"):
+        opener(folder)
+
+    mended = {"full_attention": yarn, "sliding_attention": {"rope_theta": yarn["rope_theta"]}}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": mended}))
+    assert native_view(opener(folder)).config == read_config(families.config_of("olmo3"))
+
+
 def test_fused_experts_must_have_the_configs_shape_and_no_second_copy(tmp_path):
     folder = families.write(tmp_path / "m", "granitemoe")
     with pytest.raises(InputError, match=r"input_linear\.weight .* is \[6, 128, 128\], not \[4, 128, 128\]"):

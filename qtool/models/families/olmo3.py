@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from qtool.errors import InputError
 from qtool.models.branch import Branch, Norm
 from qtool.models.config import DecoderConfig
 from qtool.models.config_reader import ConfigReader
@@ -25,8 +26,24 @@ def _block(config: DecoderConfig, index: int) -> list[Branch]:
     ]
 
 
+def check_rope_is_by_layer_type(settings: ConfigReader) -> None:
+    """Refuse the one `rope_parameters` for all blocks that early releases of transformers 5 saved.
+
+    Those applied it to every block, and vLLM only to the blocks without a window. Later releases ignore it.
+    """
+    parameters = settings.section("rope_parameters").values
+    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+    if kind != "default" or parameters.get("rope_theta", _THETA) != _THETA:
+        raise InputError(
+            "config.json has one rope_parameters for all layers of an Olmo 3, which transformers would "
+            'ignore. Write it as {"full_attention": {...}, "sliding_attention": {...}}. In the published '
+            "models, the first has all these settings, and the second only their rope_theta."
+        )
+
+
 def olmo3(settings: ConfigReader) -> DecoderConfig:
     """As in transformers, `rope_theta` and `rope_scaling` are only for the blocks that see the whole text."""
+    check_rope_is_by_layer_type(settings)
     without_rope = settings.with_values(rope_scaling=None, rope_parameters=None)
     config = common(without_rope.with_defaults(rms_norm_eps=1e-5), default_positions=2048)
     full, sliding = sections_by_layer_type(settings)

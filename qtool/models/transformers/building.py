@@ -17,7 +17,9 @@ from transformers.models.auto import modeling_auto
 
 from qtool.checkpoint import stale_settings
 from qtool.errors import InputError, QtoolError, UnavailableError, option
+from qtool.models.config_reader import ConfigReader
 from qtool.models.families import OwnCodeError, warn_of_idle_code
+from qtool.models.families.olmo3 import check_rope_is_by_layer_type
 
 # These are the kinds of model that continue a text, each with the names of its classes by model type.
 _AUTO_CLASSES: dict[str, Mapping[str, Any]] = {
@@ -62,6 +64,8 @@ def build(
 ) -> PreTrainedModel:
     """Return the model that a config.json describes, without weights. `folder` may hold its own code."""
     own_code = _runs_own_code(values, trust_remote_code)
+    if values["model_type"] == "olmo3" and not own_code:
+        check_rope_is_by_layer_type(ConfigReader(values))
     with refusing(f"build this {values['model_type']} model"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=True) if own_code else _config(values)
         for each in (config, config.get_text_config(decoder=True)):
