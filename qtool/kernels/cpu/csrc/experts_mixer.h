@@ -93,7 +93,7 @@ class ExpertsMixer : public Mixer {
   GroupedChoices choose(const Kernels& kernels, const LinearInput& input) const {
     float* const logits = scratch_floats(Buffer::projected, input.tokens * routing_.experts);
     router_.multiply(kernels, input, {.y = logits, .y_stride = routing_.experts});
-    return GroupedChoices(route(routing_, logits, input.tokens), routing_.top_k, routing_.experts);
+    return GroupedChoices(route(routing_, logits, input.tokens), routing_.top_k);
   }
 
   void add_routed_experts(const Kernels& kernels, const LinearInput& input, float* total) const {

@@ -19,7 +19,7 @@ GroupedChoices checked_choices(const Tensor& ids, Array gates, int64_t experts) 
     require(ids.int64_at(i) >= 0 && ids.int64_at(i) < experts, "there is no such expert");
     choices[i] = {.expert = static_cast<int32_t>(ids.int64_at(i)), .gate = gate_values ? gate_values[i] : 0};
   }
-  return GroupedChoices(choices, /*top_k=*/ids.size(1), experts);
+  return GroupedChoices(choices, /*top_k=*/ids.size(1));
 }
 
 // Without the experts' weights, only their ids say how many there are. This bounds the memory for sorting by those.

@@ -123,8 +123,9 @@ std::vector<Choice> route(const Routing& routing, const float* logits, int64_t t
 }
 
 // This is a counting sort.
-GroupedChoices::GroupedChoices(std::span<const Choice> choices, int64_t top_k, int64_t experts)
+GroupedChoices::GroupedChoices(std::span<const Choice> choices, int64_t top_k)
     : places(choices.size()), tokens(choices.size()), gates(choices.size()) {
+  const int64_t experts = std::ranges::max(choices, {}, &Choice::expert).expert + 1;
   std::vector<int32_t> counts(experts);
   for (const Choice& choice : choices) ++counts[choice.expert];
 

@@ -38,7 +38,7 @@ float sigmoid(float x);
 // Some tokens' choices, sorted by expert and then by token. A token's outputs are summed in this order, which does not
 // depend on the other tokens.
 struct GroupedChoices {
-  GroupedChoices(std::span<const Choice> choices, int64_t top_k, int64_t experts);
+  GroupedChoices(std::span<const Choice> choices, int64_t top_k);
 
   std::vector<ExpertBatch> batches;  // Only an expert that was chosen has a batch.
   std::vector<int32_t> places;       // Each choice had this index before they were sorted.
