@@ -73,10 +73,8 @@ class ShortConvolution(Mixer):
     def load(
         self, weights: Mapping[str, Weight], backend: Backend, ropes: RopeTables
     ) -> ConvolutionParameters:
-        from qtool.models.layers import (
-            load_float32,
-            load_taps,
-        )  # This imports torch, which planning does without.
+        # This imports torch, which planning does without.
+        from qtool.models.layers import load_float32, load_taps
 
         return ConvolutionParameters(
             taps=load_taps(weights[f"{self.name}.conv.weight"], backend),
