@@ -146,11 +146,9 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
 
 
 def _allows_signed_scales(model: Pretrained, exporter: Exporter) -> bool:
-    """A .pte takes no negative scale, so a folder has none if it could later be exported as one."""
+    """A .pte takes no negative scale. A model that one can hold gets none, so that it can be converted."""
     if not exporter.constraints.signed_scales:
         return False
-    if not exporter.is_folder:
-        return True
     try:
         return first_unsupported(native_view(model).config, Target.PTE) is not None
     except NoNativeViewError:

@@ -12,7 +12,7 @@ GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 4, "calibrati
 
 @pytest.mark.parametrize(
     ("family", "output", "is_signed"),
-    [("llama", "folder", False), ("llama", "model.gguf", True), ("qwen3_moe", "folder", True)],
+    [("llama", "folder", False), ("qwen3_moe", "folder", True), ("qwen3_moe", "model.gguf", True)],
 )
 def test_only_what_could_become_a_pte_keeps_positive_scales(
     qtool, model, tmp_path, family, output, is_signed

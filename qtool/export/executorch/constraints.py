@@ -28,5 +28,4 @@ CONSTRAINTS = FormatConstraints(
     fp8_cache=False,
     least_bits=4,
     ties=False,
-    signed_scales=False,
 )
