@@ -27,7 +27,7 @@ def sequences(document: Document, tokenizer: Tokenizer, length: int) -> Iterator
     ids, prefix = _encode(document, tokenizer)
     room = max(1, length - len(prefix))
     for first in ids:
-        if [first] == prefix:  # The text brings its own BOS, which the prefix replaces.
+        if first in prefix:  # The text brings its own BOS, which the prefix replaces.
             continue
         piece = [*prefix, first, *islice(ids, room - 1)]
         yield piece[-length:]  # At a length of one, there is no room for the BOS.
@@ -42,7 +42,7 @@ def _encode(document: Document, tokenizer: Tokenizer) -> tuple[Iterator[int], li
         case Conversation() if tokenizer.has_chat_template:
             ids = _chat_ids(document, tokenizer)
             _check_roles(document, ids, tokenizer)
-            prefix = tokenizer.prefix if ids[:1] == tokenizer.prefix else []
+            prefix = tokenizer.prefix if ids[: len(tokenizer.prefix)] == tokenizer.prefix else []
             return iter(ids), prefix
         case Conversation(plain=str(text)) | CompletedPrompt(text=text):
             return _with_eos(_text_ids([text], tokenizer), tokenizer), tokenizer.prefix

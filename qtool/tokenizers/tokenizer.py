@@ -36,7 +36,7 @@ class Tokenizer:
         added_tokens: The tokens that are matched whole, before the rest of a text is split, by id.
         added: The texts of those tokens, by id.
         controls: The ids of the added tokens that are marked special, such as BOS, by their text.
-        prefix: The ids that the model puts before every text, which are BOS or none.
+        prefix: The ids that the model puts before every text, such as BOS.
         options: Those of add_bos_token, add_eos_token, add_prefix_space and legacy that the config sets.
     """
 
@@ -62,10 +62,15 @@ class Tokenizer:
         self.bos_id: int | None = next((token_id for token_id in candidates if token_id is not None), None)
 
     def _find_prefix(self) -> list[int]:
-        """A token is a prefix if it starts both an empty text and another. An appended EOS does not."""
-        start_of_empty = self._backend.encode("", add_special_tokens=True)[:1]
-        start_of_other = self._backend.encode("a", add_special_tokens=True)[:1]
-        return start_of_empty if start_of_empty == start_of_other else []
+        """Return the ids that start both an empty text and another. GLM has two, and most models one."""
+        empty = self._backend.encode("", add_special_tokens=True)
+        other = self._backend.encode("a", add_special_tokens=True)
+        prefix = []
+        for in_empty, in_other in zip(empty, other, strict=False):
+            if in_empty != in_other:
+                break
+            prefix.append(in_empty)
+        return prefix
 
     def named_id(self, key: str) -> int | None:
         """Return the id of the token that has this role, such as "eos_token", if there is one."""

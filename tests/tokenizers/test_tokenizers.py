@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import models, pre_tokenizers
 
+from qtool.data.encoding import sequences
 from qtool.errors import InputError
 from qtool.tokenizers import load
 from tests.helpers.tiny_tokenizers import BOS, CHAT, END, EOS, dump, make, user, vocabulary
@@ -143,3 +144,15 @@ def test_the_space_after_a_prompt_is_kept(tokenizer):
 def test_any_ids_stream_as_they_decode(tokenizer, ids):
     stream = tokenizer.stream()
     assert "".join(map(stream.push, ids)) + stream.flush() == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("post", "prefix"), [("<s> </s> $A", [BOS, EOS]), ("<s> $A </s>", [BOS]), ("$A </s>", [])]
+)
+def test_every_window_of_a_text_starts_with_the_whole_prefix(post, prefix):
+    tokenizer = load(make(post=post))
+    text = "the quick brown fox " * 8
+    pieces = list(sequences(text, tokenizer, 6))
+    assert len(pieces) > 1 and all(piece[: len(prefix)] == prefix for piece in pieces)
+    bodies = [token for piece in pieces for token in piece[len(prefix) :]]
+    assert bodies == tokenizer.encode(text, special_tokens=False)

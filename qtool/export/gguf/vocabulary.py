@@ -181,14 +181,13 @@ def _write_bos_and_eos(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: i
     adds_bos = False
     if bos_id is not None and bos_id < vocab_size:
         writer.add_bos_token_id(bos_id)
-        adds_bos = tokenizer.options.get("add_bos_token", tokenizer.prefix == [bos_id])
+        adds_bos = tokenizer.options.get("add_bos_token", tokenizer.prefix[:1] == [bos_id])
     writer.add_add_bos_token(adds_bos)
-    start = tokenizer.encode("")
-    if len(start) > 1 and tokenizer.encode("a")[: len(start)] == start:
+    if len(tokenizer.prefix) > 1:
         log.warning(
             "The tokenizer puts %s before a text, and llama.cpp adds only one token. "
             "Outside a chat, put the rest before each prompt yourself.",
-            "".join(tokenizer.added.get(token_id, str(token_id)) for token_id in start),
+            "".join(tokenizer.added.get(token_id, str(token_id)) for token_id in tokenizer.prefix),
         )
     adds_eos = tokenizer.options.get("add_eos_token", tokenizer.appends_eos)
     writer.add_add_eos_token(adds_eos and tokenizer.named_id("eos_token") in tokenizer.stop_ids)
