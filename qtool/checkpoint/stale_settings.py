@@ -5,11 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.formats.stored import FLOATS, Stored
 
 log = logging.getLogger(__name__)
-
-KEYS = ("quantization_config", "compression_config")
 
 # These methods change how weights are stored, and nothing else. With BitNet, say, floats are not the model.
 _STORAGE_ONLY = {
@@ -50,7 +49,7 @@ def without_stale_settings(config: Mapping[str, Any], tensors: Mapping[str, Stor
 
 def without_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config, less the settings of any quantization."""
-    result = {key: value for key, value in config.items() if key not in KEYS}
+    result = {key: value for key, value in config.items() if key not in QUANTIZATION_KEYS}
     if isinstance(result.get("text_config"), dict):
         result["text_config"] = without_settings(result["text_config"])
     return result
@@ -71,7 +70,7 @@ def _without_storage_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(config)
     if isinstance(result.get("text_config"), dict):
         result["text_config"] = _without_storage_settings(result["text_config"])
-    for key in KEYS:
+    for key in QUANTIZATION_KEYS:
         if _changes_only_storage(config.get(key)):
             log.warning("config.json has a %s, but the weights are plain floats, and are read as such.", key)
             del result[key]

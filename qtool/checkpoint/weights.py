@@ -14,6 +14,7 @@ from qtool.checkpoint import (
     zeroed_tensors,
 )
 from qtool.checkpoint.adapter import folders
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.checkpoint.headers import is_pickle
 from qtool.errors import InputError, option
 from qtool.formats.stored import FLOATS, Stored
@@ -23,7 +24,7 @@ from qtool.system.text import read_json
 ConfigAndTensors = tuple[dict[str, Any], dict[str, Stored]]
 
 # A model with images states these for the whole, and its text_config may not.
-_OUTER_KEYS = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", *stale_settings.KEYS)
+_OUTER_KEYS = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings", *QUANTIZATION_KEYS)
 
 
 def stated_config(path: Path, params: Path | None = None) -> dict[str, Any] | None:
@@ -130,7 +131,7 @@ def _gemma3_text_config(config: dict[str, Any], tensors: dict[str, Stored]) -> d
         for name, stored in tensors.items()
         if tensor_names.is_for_images(name) and name.endswith(".weight") and stored.dtype in FLOATS
     ]
-    for key in stale_settings.KEYS:
+    for key in QUANTIZATION_KEYS:
         if isinstance(text_config.get(key), dict):
             # A quantization's settings name modules at any depth, so they are renamed in its JSON text.
             settings = json.loads(tensor_names.text_name(json.dumps(text_config[key])))

@@ -10,14 +10,14 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from qtool.checkpoint import stale_settings
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.models.config import HEAD
 
 _ARCHITECTURE = "Gemma3ForConditionalGeneration"
 _DECODER = re.compile(r"^model\.(?=(layers|embed_tokens|norm|rotary_emb)\b)")
 # Loaders take these from the whole model's config, and not from its text_config.
 _SHARED_KEYS = ("eos_token_id", "dtype", "torch_dtype", "tie_word_embeddings")
-_DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights")
+_DROPPED = (*QUANTIZATION_KEYS, "auto_map", "transformers_weights")
 
 
 class Gemma3Wrapper:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from qtool.checkpoint import stale_settings
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.checkpoint.reader import dtype_name
 from qtool.models.families.wrappers import TIE_KEYS
 from qtool.models.rope_spellings import both_spellings
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from qtool.models.native import NativeModel
 
 # These describe the source's files, or name code that transformers' own has replaced.
-_DROPPED = (*stale_settings.KEYS, "auto_map", "transformers_weights")
+_DROPPED = (*QUANTIZATION_KEYS, "auto_map", "transformers_weights")
 _DRAFT_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _CLASS_PREFIXES = {"gemma3_text": "Gemma3", "smollm3": "SmolLM3"}
 

@@ -202,9 +202,7 @@ def _recipe(rule: Rule, constraints: FormatConstraints) -> Recipe:
     settings = rule.options.model_dump(include={each.name for each in fields(Recipe)} - {"method"})
     # Only static FP8 is ever stored with one scale for a whole weight.
     one_scale = constraints.one_static_scale and scheme.static and scheme.type == FLOAT8
-    # At 8 bits a sign gains nothing, and servers' kernels for rounded activations may assume positive scales.
-    gains_from_signs = rule.method == "gptq" and scheme.bits < 8 and not scheme.activations
-    signed_scales = gains_from_signs and constraints.signed_scales
+    signed_scales = constraints.signed_scales and rule.method == "gptq"
     return Recipe(scheme, rule.method, one_scale=one_scale, signed_scales=signed_scales, **settings)
 
 

@@ -72,6 +72,7 @@ def test_two_ranks_calibrate_as_well_as_one_and_resume_after_a_death(qtool, mode
 
 
 @slow
+@pytest.mark.thorough
 def test_torchruns_ranks_are_joined(qtool, model):
     def torchrun(*arguments):
         options = ["--nproc-per-node", "2", "--master-addr", "127.0.0.1", "--master-port", str(free_port())]

@@ -375,7 +375,7 @@ def test_a_cut_copy_is_named(qtool, built, kept):
 def test_damaged_weights_do_not_run(qtool, built):
     data = bytearray(built.read_bytes())
     rope = tiny.runner(built.with_name("quantized"), own_kernels=True).decoder.branches.rope
-    data[data.index(rope[0, 0, 9].numpy().tobytes())] ^= 1
+    data[data.index(rope[0, 9].numpy().tobytes())] ^= 1
     copy = Path(f"damaged{built.suffix}")
     copy.write_bytes(data)
     qtool("generate", copy, "--prompt", "a").refused(2, copy, "damaged")

@@ -10,7 +10,7 @@ from tests.helpers import families, going_back
 pytestmark = pytest.mark.slow
 
 # Between them, these have experts, DeltaNet, a ring, shared keys and per-layer embeddings.
-USUAL = ("qwen3_5_moe", "gemma4")
+USUAL = ("qwen3_5_moe",)
 RECURRENT = ("qwen3_5", "lfm2")
 NAMES = [
     pytest.param(name, marks=[] if name in USUAL else [pytest.mark.thorough])

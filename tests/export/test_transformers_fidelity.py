@@ -23,8 +23,8 @@ def uneven_passages(monkeypatch):
     """The passages need padding, and their logits come in several lots and parts."""
     passages = [tiny.IDS[:30], tiny.IDS[30:35], tiny.IDS[35:]]
     monkeypatch.setattr(held_out, "sequences", lambda model: passages)
-    monkeypatch.setattr("qtool.export.fidelity.transformers_pass.HEAD_PRODUCTS_AT_ONCE", 40 * 512)
-    monkeypatch.setattr("qtool.export.fidelity.transformers_pass._LOGITS_AT_ONCE", 25 * 512)
+    monkeypatch.setattr("qtool.export.fidelity.measured_pass.HEAD_PRODUCTS_AT_ONCE", 40 * 512)
+    monkeypatch.setattr("qtool.export.fidelity.measured_pass._LOGITS_AT_ONCE", 25 * 512)
     return passages
 
 

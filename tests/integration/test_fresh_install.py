@@ -185,9 +185,8 @@ def offline(quick_build, model, text, tmp_path):
     return quick_build | {"MODEL": model, "TEXT": text, "HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path / "hf"}
 
 
-@pytest.mark.parametrize(
-    "extras", [",".join(EXTRAS), *(pytest.param(extra, marks=pytest.mark.thorough) for extra in EXTRAS)]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("extras", [",".join(EXTRAS), *EXTRAS])
 def test_the_main_job_runs_beside_extras(wheel, base, offline, tmp_path, extras):
     with base.restored_afterwards():
         base.install(f"{wheel}[{extras}]")

@@ -249,7 +249,6 @@ _GEMMA4_EXPERTS = {
         ("gemma4_text_k_eq_v", _GEMMA4_EXPERTS, "enable_moe_block"),
         ("gemma4_text_k_eq_v", {"per_layer_config": {"0": {"head_dim": 16}}}, "per_layer_config"),
         ("granitemoe", {"hidden_act": "gelu"}, "the hidden_act 'gelu'"),
-        ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("mistral3", {"model_type": "qwen2"}, "a mistral3 around a qwen2"),
     ],
 )

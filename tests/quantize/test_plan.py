@@ -56,7 +56,8 @@ def test_gptq_options_reach_the_recipe():
         "{linear:int8-gptq:{groupsize:16,symmetric:false,percdamp:0,blocksize:64,actorder:false,"
         "calibration_limit:5,calibration_seq_length:100},precision:{dtype:bf16}}"
     )
-    assert result.recipes[Q] == Recipe(Scheme(bits=8, groupsize=16, symmetric=False), "gptq", 0.0, 64, False)
+    scheme = Scheme(bits=8, groupsize=16, symmetric=False)
+    assert result.recipes[Q] == Recipe(scheme, "gptq", 0.0, 64, False, signed_scales=True)
     assert (result.calibrated, result.calibration_limit, result.calibration_seq_length) == (True, 5, 100)
     assert result.spec["precision"] == {"dtype": "bfloat16"}
     assert plan("{linear:gptq:{}}").recipes[Q] == Recipe(

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qtool.checkpoint import stale_settings
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.models.config_reader import ConfigReader, UnsupportedSettingError
 
 # Loaders take these from the whole model's config, and its text_config may state others.
-_OUTER_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", *stale_settings.KEYS)
+_OUTER_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype", *QUANTIZATION_KEYS)
 # The first of these that a config has says whether the head is tied. LFM2 has its own word.
 TIE_KEYS = ("tie_embedding", "tie_word_embeddings")
 

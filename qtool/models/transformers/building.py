@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.models.auto import modeling_auto
 
-from qtool.checkpoint import stale_settings
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.errors import InputError, QtoolError, UnavailableError, option
 from qtool.models.config_reader import ConfigReader
 from qtool.models.families import OwnCodeError, warn_of_idle_code
@@ -69,7 +69,7 @@ def build(
     with refusing(f"build this {values['model_type']} model"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=True) if own_code else _config(values)
         for each in (config, config.get_text_config(decoder=True)):
-            for key in stale_settings.KEYS:
+            for key in QUANTIZATION_KEYS:
                 vars(each).pop(key, None)
             for key in _EXTRA_OUTPUTS:
                 if getattr(each, key, False):

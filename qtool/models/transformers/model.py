@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from qtool.checkpoint import stale_settings
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.checkpoint.reader import dtype_name
 from qtool.errors import InputError
 from qtool.formats.stored import FLOATS, Stored
@@ -177,7 +177,7 @@ class TransformersModel(Pretrained):
                 weights[saved] = weights.pop(usual)
 
     def saved_config(self, tied: bool) -> dict[str, Any]:
-        dropped: tuple[str, ...] = (*stale_settings.KEYS, "transformers_weights")
+        dropped: tuple[str, ...] = (*QUANTIZATION_KEYS, "transformers_weights")
         changes: dict[str, Any] = {"dtype": dtype_name(self.checkpoint.dtype)}
         changes["torch_dtype"] = changes["dtype"]
         if tied != self.outline.tied:

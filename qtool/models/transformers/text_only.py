@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from qtool.checkpoint import stale_settings, weights
+from qtool.checkpoint import weights
+from qtool.checkpoint.config_keys import QUANTIZATION_KEYS
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError, option
 from qtool.models.text_part import TextPart
@@ -24,7 +25,7 @@ from qtool.models.whole_checkpoint import open_whole
 
 # Loaders take these from the whole model's config, and its text_config may state others.
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
-_DROPPED = (*stale_settings.KEYS, "auto_map", "_name_or_path", "transformers_version")
+_DROPPED = (*QUANTIZATION_KEYS, "auto_map", "_name_or_path", "transformers_version")
 _IDS = (7, 10, 13, 16, 19)
 _TOWER_KEYS = ("vision_config", "audio_config")
 

@@ -21,6 +21,8 @@ def grid_of(scheme: Scheme, scale_dtype: torch.dtype, *, signed_scales: bool = F
 
     `signed_scales` allows negative scales, which only a grid of symmetric integers has a use for.
     """
-    if signed_scales and scheme.type == INTEGER and scheme.symmetric:
+    # At 8 bits a sign gains nothing, and servers' kernels for rounded activations may assume positive scales.
+    suits_signs = scheme.type == INTEGER and scheme.symmetric and scheme.bits < 8 and not scheme.activations
+    if signed_scales and suits_signs:
         return SignedIntegerGrid(scheme, scale_dtype)
     return GRIDS[scheme.type](scheme, scale_dtype)
