@@ -40,7 +40,7 @@ ROUNDING = {"linear:int4": {"groupsize": 32}}
 GPTQ = {"linear:int8-gptq": {"groupsize": 32, "calibration_limit": 2, "calibration_seq_length": 128}}
 # In these types, the two streams attend to different keys once a sequence is longer than `index_topk`, and a
 # few hundred tokens cannot average that out. So their sequences stay within it, as a released model's do.
-_SPARSE_ATTENTION = ("deepseek_v32", "dots3_note_text", "glm_moe_dsa")
+_SPARSE_ATTENTION = ("deepseek_v32", "doge", "dots3_note_text", "glm_moe_dsa")
 _SHORT_GPTQ = {"linear:int8-gptq": {"groupsize": 32, "calibration_limit": 16, "calibration_seq_length": 16}}
 
 # These bound the error of a token's logits, as a share of their spread.

@@ -175,7 +175,9 @@ class _ExpertsFinder:
         for stored, target in self.bindings.unused.items():
             if target == f"{self.path}.0.down_proj.weight":
                 return stored.removesuffix(".0.down_proj.weight")
-        return self.path
+        # transformers may rename only the fused weights, and not the module that holds them.
+        prefix = self.bindings.renamed_for_saving(f"{self.path}.down_proj").rpartition(".")[0]
+        return prefix if f"{prefix}.0.down_proj.weight" in self.bindings.unused else self.path
 
     def _loads(self, down: str) -> bool:
         target, _ = self.bindings.target_of(f"{self.prefix}.0.{down}.weight")
