@@ -34,8 +34,13 @@ def describe(folder, picture):
     return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
 
-def test_smolvlm_describes_a_picture_as_the_original_does(qtool):
-    source = hub.resolve(MODEL).path
+@pytest.fixture(scope="module")
+def source():
+    """A module's fixture is made before the test goes offline."""
+    return hub.resolve(MODEL).path
+
+
+def test_smolvlm_describes_a_picture_as_the_original_does(qtool, source):
     written = qtool("quantize", source, "--quant", SPEC, "-o", "out", "--json").json
     assert written["verification"]["kl"] < 0.1
     for folder in (source, Path("out")):
