@@ -1,5 +1,6 @@
 """A real vision-language model, quantized, still sees in transformers."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,14 @@ def source():
 
 
 def test_smolvlm_describes_a_picture_as_the_original_does(qtool, source):
-    written = qtool("quantize", source, "--quant", SPEC, "-o", "out", "--json").json
-    assert written["verification"]["kl"] < 0.1
+    if not os.environ.get("QTOOL_TEST_DATA"):
+        pytest.skip("QTOOL_TEST_DATA is not set")
+    assert qtool("quantize", source, "--quant", SPEC, "-o", "out").code == 0
+    # A few tokens can decide the KL of qtool's own short check, so this takes a longer text.
+    text = Path(os.environ["QTOOL_TEST_DATA"]) / "wiki.test.raw"
+    assert (
+        qtool("eval", "out", "--reference", source, "--text", text, "--limit", 8, "--json").json["kl"] < 0.1
+    )
     for folder in (source, Path("out")):
         description = describe(folder, red_circle()).lower()
         assert "red" in description and "circle" in description, description
