@@ -61,9 +61,8 @@ class ScaledGroup:
 
 def groups_per_batch(group: InputGroup, chunk_size: int, ranks: int) -> int:
     """Return how many groups like this one are solved at a time. Each rank gets at least one."""
-    weights = group.width * sum(group.rows_by_module.values())
     statistics = 3 * group.width**2  # These are the Gram matrix, its factor and the error's correlation.
-    return max(ranks, chunk_size // (weights + statistics))
+    return max(ranks, chunk_size // (group.size + statistics))
 
 
 def check_finite(peak: Tensor, module: str) -> None:

@@ -85,8 +85,3 @@ class SignedIntegerGrid(IntegerGrid):
         extremes = extremes_of(groups)
         widening = (self.top_level + 1) / self.top_level
         return [self.span(extremes, shrink * widening) for shrink in self.shrinks(groups.shape[-1])]
-
-    def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
-        scales = wanted.to(self.scale_dtype).float()
-        keeps_sign = scales.sign() == params.scales.sign()
-        return scales.where(keeps_sign & scales.isfinite(), params.scales)

@@ -122,9 +122,13 @@ class Grid(ABC):
         return GridParams.merge(candidates, lambda choices: torch.cat(choices, -1).gather(-1, best))
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
-        """Return the storable scales nearest to `wanted`. Where there is none, that of `params` stays."""
+        """Return the storable scales nearest to `wanted`.
+
+        Where one is not finite or has another sign than that of `params`, that of `params` stays.
+        """
         scales = wanted.to(self.scale_dtype).float()
-        return scales.where((scales > 0) & scales.isfinite(), params.scales)
+        keeps_sign = scales.sign() == params.scales.sign()
+        return scales.where(keeps_sign & scales.isfinite(), params.scales)
 
     def positive_scales(self, wanted: Tensor) -> Tensor:
         """Round scales to their stored dtype, and keep them above zero, since weights are divided by them."""

@@ -364,5 +364,5 @@ class _NativeBranch:
 
 def _solve_bytes(group: InputGroup) -> int:
     """Return ample room for a solve: four float32 copies of a Hessian, and twelve of a chunk of weights."""
-    chunk = min(group.width * sum(group.rows_by_module.values()), GPU_CHUNK)
+    chunk = min(group.size, GPU_CHUNK)
     return torch.float32.itemsize * (4 * group.width**2 + 12 * chunk)
