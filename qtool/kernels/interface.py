@@ -47,16 +47,27 @@ def uses_gelu(activation: GatedActivation) -> bool:
 class Packed(nn.Module):
     """A weight in the layout of the kernel that packed it. It lives only in memory and in artifacts.
 
-    A float weight has no scheme, and its `bits` are 0.
+    A float weight has no scheme, and its `bits` are 0. A kernel uses those of the tensors that it needs.
     """
 
     data: Tensor
     scales: Tensor | None
     zeros: Tensor | None
+    offsets: Tensor | None
+    super_scales: Tensor | None
+    super_offsets: Tensor | None
     input_scale: Tensor | None
 
     def __init__(
-        self, weight: Weight, data: Tensor, scales: Tensor | None = None, zeros: Tensor | None = None
+        self,
+        weight: Weight,
+        data: Tensor,
+        scales: Tensor | None = None,
+        zeros: Tensor | None = None,
+        *,
+        offsets: Tensor | None = None,
+        super_scales: Tensor | None = None,
+        super_offsets: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.rows, self.columns = weight.shape
@@ -66,6 +77,9 @@ class Packed(nn.Module):
         self.data = data
         self.scales = scales
         self.zeros = zeros
+        self.offsets = offsets
+        self.super_scales = super_scales
+        self.super_offsets = super_offsets
 
 
 class PackedExperts(nn.Module):
@@ -78,9 +92,12 @@ class PackedExperts(nn.Module):
     data: Tensor
     scales: Tensor | None
     zeros: Tensor | None
+    offsets: Tensor | None
+    super_scales: Tensor | None
+    super_offsets: Tensor | None
     input_scale: Tensor | None
 
-    _STACKED = ("data", "scales", "zeros", "input_scale")
+    _STACKED = ("data", "scales", "zeros", "offsets", "super_scales", "super_offsets", "input_scale")
 
     def __init__(self, experts: Iterable[Packed], count: int) -> None:
         """Each expert is copied as it comes, so `experts` need not hold more than one at a time."""
