@@ -15,7 +15,7 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 
 
 def announce(model: Pretrained, exporter: Exporter) -> None:
-    if exporter.is_folder:
+    if exporter.holds_whole_model:
         _announce_folder(model)
     else:
         _announce_file(require_native(model, "One file"), exporter.name)

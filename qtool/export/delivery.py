@@ -148,7 +148,7 @@ class Delivery:
 
     @cached_property
     def _format_constraints(self) -> FormatConstraints:
-        if self.exporter.is_folder:
+        if self.exporter.holds_whole_model:
             return split_constraints(self.exporter.constraints, self.model, self.settings.ranks)
         model = require_native(self.model, "One file")
         constraints = self.exporter.constraints_for(model)

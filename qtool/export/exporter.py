@@ -57,6 +57,7 @@ class Exporter(ABC):
     constraints: FormatConstraints = ANY
     is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
     is_folder = False
+    holds_whole_model = False  # Otherwise it holds only what qtool's own decoder runs, and so no tower.
 
     def constraints_for(self, model: NativeModel) -> FormatConstraints:
         """Return what a file can hold of this very model, under the names of its modules."""

@@ -40,6 +40,7 @@ class Folder(Exporter):
     """A folder in the format of one of the codecs, or in Hugging Face's float format."""
 
     is_folder = True
+    holds_whole_model = True
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         codec = own if self.is_checkpoint else CODECS.get(self.name)

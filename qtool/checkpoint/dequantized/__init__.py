@@ -41,8 +41,13 @@ class Dequantization:
         return [*(part for parts in self.sources.values() for part in parts), *self.dropped]
 
 
-def find(config: Mapping[str, Any], tensors: Mapping[str, Stored], source: Path) -> Found | None:
-    """Return the quantized weights, if no codec reads their kind. `source` is the config's file."""
+def find(
+    config: Mapping[str, Any], tensors: Mapping[str, Stored], source: Path, *, keep_codes: bool = False
+) -> Found | None:
+    """Return the quantized weights, if they are of these kinds. `source` is the config's file.
+
+    With `keep_codes`, weights that lie on one of qtool's grids are checked, and then left to their codec.
+    """
     settings = stated_settings(config)
     if not isinstance(settings, dict):
         return None
@@ -51,7 +56,9 @@ def find(config: Mapping[str, Any], tensors: Mapping[str, Stored], source: Path)
         or mxfp4.find(settings, tensors)
         or bitsandbytes.find(settings, tensors, family=config.get("model_type"))
     )
-    return found if found and found.weights else None
+    if found is None or not found.weights or (keep_codes and found.has_grid):
+        return None
+    return found
 
 
 def as_floats(

@@ -39,6 +39,8 @@ class Found:
     weights: Mapping[str, Encoded]
     dropped: tuple[Stored, ...] = ()
     may_be_rescaled: bool = False
+    has_grid: bool = False
+    """Whether a codec can also read all of these weights with their codes."""
 
 
 @dataclass(frozen=True)
