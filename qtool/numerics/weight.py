@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.numerics.grids import Grid, GridParams, grid_of
+from qtool.numerics.grids import Grid, GridParams, StoredParams, grid_of
 from qtool.spec.scheme import Scheme
 
 
@@ -18,7 +18,11 @@ class QuantizedWeight:
     codes: Tensor
     """uint8 [rows, columns], from 0 to 2^bits - 1."""
     scales: Tensor
-    """[rows, groups], in their stored dtype."""
+    """[rows, groups], in their stored dtype. That is a float, except on these grids:
+
+    - K-quants and IQ4_XS: int8, or uint8 where there are offsets. Each multiplies its super-scale.
+    - MXFP4: uint8, for the scale 2^(byte - 127).
+    """
     zeros: Tensor | None
     """uint8 [rows, groups], or None if the scheme is symmetric."""
     scheme: Scheme
@@ -29,12 +33,20 @@ class QuantizedWeight:
 
     Only another tool's checkpoint has one. qtool's GPTQ stores the columns unpermuted, even with `actorder`.
     """
+    offsets: Tensor | None = None
+    """[rows, groups], if the grid has offsets, in the dtype of `scales`. These are a K-quant's mins."""
+    super_scales: Tensor | None = None
+    """What `scales` multiply. With two levels of scales this is GGUF's d, float16 [rows, columns / 256].
+
+    In NVFP4 it is the global scale, which is repeated for each row: float32 [rows, 1].
+    """
+    super_offsets: Tensor | None = None
+    """What a K-quant's `offsets` multiply. This is GGUF's dmin, float16 [rows, columns / 256]."""
 
     @classmethod
     def from_levels(cls, grid: Grid, levels: Tensor, params: GridParams) -> "QuantizedWeight":
         """Store a method's result. `levels` is [rows, columns] or [rows, groups, group size]."""
-        scales, zeros = grid.store(params)
-        return cls(codes=grid.codes(levels).flatten(1), scales=scales, zeros=zeros, scheme=grid.scheme)
+        return cls(codes=grid.codes(levels).flatten(1), scheme=grid.scheme, **grid.store(params)._asdict())
 
     @classmethod
     def nearest(cls, grid: Grid, groups: Tensor, params: GridParams) -> "QuantizedWeight":
@@ -49,12 +61,18 @@ class QuantizedWeight:
     def grid(self) -> Grid:
         return grid_of(self.scheme, self.scales.dtype)
 
+    def stored_params(self) -> StoredParams:
+        return StoredParams(*(getattr(self, name) for name in StoredParams._fields))
+
+    def params(self) -> GridParams:
+        """Return each group's scale, zero point and any offset, as float32 [rows, groups, 1]."""
+        return self.grid.expand(self.stored_params())
+
     def dequantize(self) -> Tensor:
-        """Return (levels - zeros) * scales, in float32."""
-        grid = self.grid
-        params = grid.expand(self.scales, self.zeros)
-        levels = grid.levels(self.codes.reshape(*params.scales.shape[:2], -1))
-        return self.by_input(levels.sub_(params.zeros).mul_(params.scales).reshape(self.shape))
+        """Return (levels - zeros) * scales - offsets, in float32."""
+        params = self.params()
+        levels = self.grid.levels(self.codes.reshape(*params.scales.shape[:2], -1))
+        return self.by_input(params.values(levels).reshape(self.shape))
 
     def by_input(self, columns: Tensor) -> Tensor:
         """Rearrange a tensor's last dimension from the order of the codes to the order of the inputs."""
@@ -62,15 +80,20 @@ class QuantizedWeight:
 
     def divide_rows(self, divisors: Tensor) -> "QuantizedWeight":
         """Divide each row by a positive number. The codes stay, and only the scales are rounded again."""
-        return replace(self, scales=self.grid.divide_rows(self.scales, divisors))
+        return replace(self, **self.grid.divide_rows(self.stored_params(), divisors)._asdict())
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields that hold a tensor, by name."""
         return {name: field for name, field in vars(self).items() if isinstance(field, Tensor)}
 
+    def row_tensors(self) -> dict[str, Tensor]:
+        """Return the fields that have a row for each row of the weight, by name."""
+        stored = {name: field for name, field in self.stored_params()._asdict().items() if field is not None}
+        return {"codes": self.codes, **stored}
+
     def __getitem__(self, rows: slice | Tensor) -> "QuantizedWeight":
-        zeros = None if self.zeros is None else self.zeros[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], zeros=zeros)
+        taken: dict[str, Any] = {name: tensor[rows] for name, tensor in self.row_tensors().items()}
+        return replace(self, **taken)
 
     def to(self, device: torch.device) -> "QuantizedWeight":
         moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors().items()}
@@ -96,24 +119,25 @@ def stack(parts: Sequence[Weight]) -> Weight:
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if not quantized:
         return torch.cat([part for part in parts if isinstance(part, Tensor)])
-    zeros = [part.zeros for part in quantized if part.zeros is not None]
-    return replace(
-        quantized[0],
-        codes=torch.cat([part.codes for part in quantized]),
-        scales=torch.cat([part.scales for part in quantized]),
-        zeros=torch.cat(zeros) if zeros else None,
-    )
+    first = quantized[0]
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in quantized]) for name in first.row_tensors()
+    }
+    return replace(first, **joined)
 
 
-def row_chunks(shape: Sequence[int], elements: int = 1 << 20) -> Iterator[slice]:
-    """Cover a matrix's rows with slices of about `elements` weights, so that float32 copies stay small."""
-    step = max(1, elements // shape[1])
+def row_chunks(shape: Sequence[int], elements: int = 1 << 20, multiple: int = 1) -> Iterator[slice]:
+    """Cover a matrix's rows with slices of about `elements` weights, so that float32 copies stay small.
+
+    Each slice starts at a multiple of `multiple`.
+    """
+    step = max(1, elements // (shape[1] * multiple)) * multiple
     return (slice(start, start + step) for start in range(0, shape[0], step))
 
 
 def rounded(matrix: Tensor, scheme: Scheme, scale_dtype: torch.dtype) -> QuantizedWeight:
     """Round a matrix to the nearest values, with scales that just span each group."""
-    grid = grid_of(scheme, scale_dtype)
+    grid = grid_of(scheme, scale_dtype).prepare(matrix)
     groups = grid.groups(matrix.float())
     return QuantizedWeight.nearest(grid, groups, grid.span(groups))
 

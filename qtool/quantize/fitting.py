@@ -6,10 +6,11 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.spec import Scheme
 from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape
-from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP
+from qtool.spec.grids import AFFINE, GRID_INFO
+from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, OnGrid
 from qtool.spec.rule import Rule
 
 Shapes = Mapping[str, Shape]
@@ -43,7 +44,7 @@ def misfits(rule: Rule, shapes: Shapes, constraints: FormatConstraints) -> dict[
     """
     first_size = rule.options.groupsize
     if first_size is None:
-        first_size = PER_CHANNEL if rule.bits == 8 else _DEFAULT_GROUPS[0]
+        first_size = _default_groups(rule)[0]
     variants = _variants(rule, rule.with_groupsize(first_size), _DEFAULT_GROUPS)
     schemes = list(dict.fromkeys(variant.scheme for variant in variants))
 
@@ -67,8 +68,10 @@ def _unsuited(scheme: Scheme, shapes: Shapes, wanted: Sequence[FormatConstraints
     """Return the linears whose shapes rule out a scheme, and those that are fused with them."""
     found = {}
     for module, (rows, width) in shapes.items():
-        if width % scheme.group(width):
-            found[module] = f"linear whose width, {width}, is not a multiple of the group size"
+        if not scheme.fits(width):
+            multiple = scheme.grid_info.width_multiple
+            unit = multiple if width % multiple else "the group size"
+            found[module] = f"linear whose width, {width}, is not a multiple of {unit}"
             continue
         for constraints in wanted:
             if constraints.obstacle(module, scheme, (rows, width)):
@@ -98,8 +101,8 @@ def _variants(rule: Rule, usual: Rule, group_sizes: Sequence[int]) -> Iterator[R
     left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
     alternatives: dict[str, list[Any]] = {
         "symmetric": [True],
-        "activations": ["static"],
-        "groupsize": list(group_sizes),
+        "activations": ["float" if isinstance(rule.options, OnGrid) else "static"],
+        "groupsize": [] if GRID_INFO[rule.grid].groupsize else list(group_sizes),
     }
     choices = {
         name: [getattr(usual.options, name), *values]
@@ -111,25 +114,44 @@ def _variants(rule: Rule, usual: Rule, group_sizes: Sequence[int]) -> Iterator[R
         yield replace(usual, options=usual.options.model_copy(update=changes))
 
 
-def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
-    """Return the rule's group size, or its default, which must divide the width of each of its modules."""
-    size = rule.options.groupsize
-    if size == PER_CHANNEL or (size is None and rule.bits == 8):
-        return PER_CHANNEL
-    common_divisor = math.gcd(*widths.values())
-    tried = (size,) if size else _DEFAULT_GROUPS
-    for candidate in tried:
-        if common_divisor % candidate == 0:
-            return candidate
+def _default_groups(rule: Rule) -> Sequence[int]:
+    """Return the group sizes that a rule takes if it gives none, best first."""
+    if fixed := GRID_INFO[rule.grid].groupsize:
+        return (fixed,)
+    return (PER_CHANNEL,) if rule.bits == 8 and rule.grid != AFFINE else _DEFAULT_GROUPS
 
-    smallest = tried[-1]
-    undivided = [f"{module} ({width})" for module, width in widths.items() if width % smallest]
+
+def _undivided(widths: Mapping[str, int], divisor: int) -> str:
+    """Name the modules whose widths are not multiples of a number."""
+    undivided = [f"{module} ({width})" for module, width in widths.items() if width % divisor]
     listed = ", ".join(undivided[:_MISFITS_LISTED])
     if len(undivided) > _MISFITS_LISTED:
         listed += f" and {len(undivided) - _MISFITS_LISTED} more"
+    return listed
+
+
+def _groupsize(rule: Rule, widths: Mapping[str, int], where: str) -> int:
+    """Return the rule's group size, or its default, which must divide the width of each of its modules."""
+    size = rule.options.groupsize
+    info = GRID_INFO[rule.grid]
+    if listed := _undivided(widths, info.width_multiple):
+        raise InputError(
+            f"{info.title} in {where} needs widths that are multiples of {info.width_multiple}, unlike that "
+            f"of {listed}. Give those modules another key under 'overrides', or let {option('size')} choose."
+        )
+    common_divisor = math.gcd(*widths.values())
+    tried = _default_groups(rule) if size is None else (size,)
+    for candidate in tried:
+        if candidate == PER_CHANNEL or common_divisor % candidate == 0:
+            return candidate
+
+    smallest = tried[-1]
     subject = f"'groupsize' {size} in {where}" if size else f"No default 'groupsize' fits {where}: {smallest}"
-    divisors = [str(each) for each in range(SMALLEST_GROUP, common_divisor + 1) if common_divisor % each == 0]
+    sizes = range(info.groupsize or SMALLEST_GROUP, common_divisor + 1, info.width_multiple)
+    working = [str(each) for each in sizes if common_divisor % each == 0]
+    if info.groupsize is None:
+        working.append("0 (per channel)")
     raise InputError(
-        f"{subject} does not divide the width of {listed}. "
-        f"Sizes that work: {', '.join([*divisors, '0 (per channel)'])}."
+        f"{subject} does not divide the width of {_undivided(widths, smallest)}. "
+        f"Sizes that work: {', '.join(working)}."
     )

@@ -2,15 +2,33 @@
 
 from typing import NamedTuple
 
-from qtool.spec.grids import FLOAT8, INTEGER
+from qtool.spec.grids import (
+    AFFINE,
+    FLOAT8,
+    FP8_BLOCK,
+    INTEGER,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    NVFP4,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+)
 from qtool.spec.options import (
     A8w4dq,
     Awq,
     CalibrationOptions,
     Fp8,
+    Fp8Block,
     Gptq,
     Hqq,
     LinearOptions,
+    Mxfp4,
+    Nvfp4,
+    OnGrid,
     SmoothQuant,
     Table,
     W4a8,
@@ -18,7 +36,11 @@ from qtool.spec.options import (
 )
 from qtool.spec.scheme import Activations
 
+INTEGER_BITS = (2, 3, 4, 5, 6, 8)
 BITS = (2, 3, 4, 8)
+"""The widths of integer codes that servers' formats have."""
+
+_GGUF_GRIDS = {Q2_K: 2, Q3_K: 3, Q4_K: 4, Q5_K: 5, Q6_K: 6, IQ4_NL: 4, IQ4_XS: 4}
 
 
 class Key(NamedTuple):
@@ -32,9 +54,14 @@ class Key(NamedTuple):
 
 
 KEYS = {
-    **{f"linear:int{bits}": Key("rtn", bits, LinearOptions) for bits in BITS},
-    **{f"linear:int{bits}-gptq": Key("gptq", bits, Gptq) for bits in BITS},
-    **{f"linear:int{bits}-awq": Key("awq", bits, Awq) for bits in BITS},
+    **{f"linear:int{bits}": Key("rtn", bits, LinearOptions) for bits in INTEGER_BITS},
+    **{f"linear:int{bits}-gptq": Key("gptq", bits, Gptq) for bits in INTEGER_BITS},
+    **{f"linear:int{bits}-awq": Key("awq", bits, Awq) for bits in INTEGER_BITS},
+    **{f"linear:affine{bits}": Key("gptq", bits, OnGrid, grid=AFFINE) for bits in INTEGER_BITS},
+    **{f"linear:{grid}": Key("gptq", bits, OnGrid, grid=grid) for grid, bits in _GGUF_GRIDS.items()},
+    "linear:nvfp4": Key("gptq", 4, Nvfp4, activations="nvfp4", grid=NVFP4),
+    "linear:mxfp4": Key("gptq", 4, Mxfp4, activations="mxfp4", grid=MXFP4),
+    "linear:fp8-block": Key("rtn", 8, Fp8Block, activations="fp8-group", grid=FP8_BLOCK),
     "linear:hqq": Key("hqq", 4, Hqq),
     "linear:a8w4dq": Key("rtn", 4, A8w4dq, activations="int8-asym"),
     "linear:fp8": Key("rtn", 8, Fp8, activations="fp8", grid=FLOAT8),

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, WithJsonSchema, field_validator
 
 from qtool.spec.fields import SpecObject
+from qtool.spec.grids import FLOAT8, GRID_INFO, INTEGER
 
 PER_CHANNEL = 0
 SMALLEST_GROUP = 8
@@ -24,6 +25,9 @@ _Ignored = Annotated[Any, Field(exclude=True, description="anything: torchchat's
 _Count = Annotated[int | None, Field(ge=1, description="an integer from 1 up")]
 _Flag = Annotated[bool, Field(description="true or false")]
 _Scaling = Annotated[Literal["dynamic", "static"], Field(description='"dynamic" or "static"')]
+_Method = Annotated[Literal["rtn", "gptq"], Field(description='"rtn" or "gptq"')]
+_Rounding = Annotated[Literal["rounded", "float"], Field(description='"rounded" or "float"')]
+_TABLE_GRIDS = [name for name in GRID_INFO if name != FLOAT8]
 
 
 def _require_true(flag: bool) -> bool:
@@ -68,6 +72,12 @@ class CalibrationOptions(SpecObject):
         return tasks or None
 
 
+class TuningOptions(CalibrationOptions):
+    """What every key that calibrates weights takes. `tune` adds a slower stage, aimed at the model's KL."""
+
+    tune: _Flag = False
+
+
 class GptqSettings(SpecObject):
     """What every key that can use GPTQ takes. `Recipe` says what each setting means."""
 
@@ -81,6 +91,16 @@ def _unused_gptq_settings(method: str) -> dict[str, str]:
     return {} if method == "gptq" else dict.fromkeys(GptqSettings.model_fields, '"method": "gptq"')
 
 
+class MethodChoice(GptqSettings, TuningOptions):
+    """What a key takes whose weights are either rounded or solved by GPTQ."""
+
+    method: _Method = "gptq"
+
+    def without_effect(self) -> dict[str, str]:
+        unused = TuningOptions.model_fields if self.method == "rtn" else ()
+        return _unused_gptq_settings(self.method) | dict.fromkeys(unused, '"method": "gptq"')
+
+
 class WeightOptions(SpecObject):
     """What every quantizing key takes. A `groupsize` of None was left out, for the plan to choose."""
 
@@ -88,7 +108,7 @@ class WeightOptions(SpecObject):
         default=None, description=f"an integer from {SMALLEST_GROUP} up, or 0, -1 or null for per channel"
     )
     symmetric: _Flag = True
-    bitwidth: Literal[2, 3, 4, 8] | None = Field(default=None, description="2, 3, 4 or 8")
+    bitwidth: Literal[2, 3, 4, 5, 6, 8] | None = Field(default=None, description="2, 3, 4, 5, 6 or 8")
     # These are accepted so that torchchat's specs can be used as they are.
     inner_k_tiles: _Ignored = None
     padding_allowed: _Ignored = None
@@ -106,10 +126,21 @@ class WeightOptions(SpecObject):
         return size
 
 
-class Table(WeightOptions):
-    """The embedding or the head, rounded to the nearest code."""
+class Table(MethodChoice, WeightOptions):
+    """The embedding or the head, on any grid."""
 
-    bitwidth: Literal[4, 8] | None = Field(default=None, description="4 or 8")
+    method: _Method = "rtn"
+    grid: Annotated[str, WithJsonSchema({"enum": [*_TABLE_GRIDS]})] = Field(
+        default=INTEGER, description=f"one of {', '.join(_TABLE_GRIDS)}"
+    )
+
+    @field_validator("grid")
+    @classmethod
+    def _check_grid(cls, spelled: str) -> str:
+        name = spelled.lower().replace("-", "_")
+        if name not in _TABLE_GRIDS:
+            raise ValueError
+        return name
 
 
 class LinearOptions(WeightOptions):
@@ -126,40 +157,40 @@ class Hqq(LinearOptions):
     symmetric: _Flag = False
 
 
-class Gptq(GptqSettings, CalibrationOptions, LinearOptions):
+class Gptq(GptqSettings, TuningOptions, LinearOptions):
     """GPTQ: rounding that corrects its error on the calibration text."""
 
 
-class Awq(CalibrationOptions, LinearOptions):
+class Awq(TuningOptions, LinearOptions):
     """AWQ: rounding after the channels with large inputs have been scaled up."""
 
     symmetric: _Flag = False
 
 
-class SmoothQuant(CalibrationOptions, LinearOptions):
+class SmoothQuant(TuningOptions, LinearOptions):
     """SmoothQuant: int8 weights and activations, with the activations' outliers moved into the weights."""
 
     alpha: float = Field(default=0.5, ge=0, le=1, description="a number from 0 to 1")
 
 
-class A8w4dq(GptqSettings, CalibrationOptions, LinearOptions):
+class A8w4dq(GptqSettings, TuningOptions, LinearOptions):
     """int4 weights, and int8 activations with a scale and a zero for each token."""
 
     symmetric: _Symmetric = True
     method: Literal["rtn", "gptq", "awq"] = Field(default="rtn", description='"rtn", "gptq" or "awq"')
 
     def without_effect(self) -> dict[str, str]:
-        unused = CalibrationOptions.model_fields if self.method == "rtn" else ()
+        unused = TuningOptions.model_fields if self.method == "rtn" else ()
         return _unused_gptq_settings(self.method) | dict.fromkeys(unused, '"method": "gptq" or "awq"')
 
 
-class W4a8(CalibrationOptions, LinearOptions):
+class W4a8(TuningOptions, LinearOptions):
     """int4 weights by AWQ, and FP8 activations."""
 
     activations: _Scaling = "dynamic"
 
 
-class Fp8(CalibrationOptions, LinearOptions):
+class Fp8(TuningOptions, LinearOptions):
     """FP8 (E4M3) weights and activations."""
 
     groupsize: Annotated[int | None, WithJsonSchema(_PER_CHANNEL_SCHEMA)] = Field(
@@ -169,8 +200,38 @@ class Fp8(CalibrationOptions, LinearOptions):
     activations: _Scaling = "dynamic"
 
     def without_effect(self) -> dict[str, str]:
-        unused = CalibrationOptions.model_fields if self.activations == "dynamic" else ()
+        unused = TuningOptions.model_fields if self.activations == "dynamic" else ()
         return dict.fromkeys(unused, '"activations": "static"')
+
+
+class OnGrid(MethodChoice, LinearOptions):
+    """Weights on a grid that has no zero points, such as a K-quant, by GPTQ or by rounding."""
+
+    symmetric: _Symmetric = True
+
+
+class Mxfp4(OnGrid):
+    """MXFP4 weights, and activations that are rounded likewise unless they are "float"."""
+
+    activations: _Rounding = "rounded"
+
+
+class Nvfp4(Mxfp4):
+    """NVFP4 weights, and activations that are rounded likewise unless they are "float"."""
+
+    def without_effect(self) -> dict[str, str]:
+        unused = super().without_effect()
+        if self.activations == "float":
+            return unused
+        # The activations' global scale is calibrated, whatever the method.
+        return {name: needed for name, needed in unused.items() if name not in TuningOptions.model_fields}
+
+
+class Fp8Block(OnGrid):
+    """FP8 weights with a scale for each 128 x 128, and FP8 activations unless they are "float"."""
+
+    method: _Method = "rtn"
+    activations: _Rounding = "rounded"
 
 
 class KvCache(CalibrationOptions):
@@ -179,14 +240,14 @@ class KvCache(CalibrationOptions):
     dtype: Literal["fp8"] = Field(default="fp8", description='"fp8"')
 
 
-class Auto(GptqSettings, CalibrationOptions):
+class Auto(GptqSettings, TuningOptions):
     """Bits and groups chosen for each linear to meet a budget: either `bits` or `size`."""
 
     bits: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="a positive number of bits a weight"
     )
     size: int | str | None = Field(default=None, description='a size such as "5GiB" or "800MB", or bytes')
-    method: Literal["rtn", "gptq"] = Field(default="gptq", description='"rtn" or "gptq"')
+    method: _Method = "gptq"
     symmetric: _Flag = False  # If true, no scheme with zero points is chosen.
 
     @field_validator("size")
@@ -201,4 +262,5 @@ class Auto(GptqSettings, CalibrationOptions):
         return None if self.size is None else parse_size(self.size)
 
     def without_effect(self) -> dict[str, str]:
-        return _unused_gptq_settings(self.method)
+        untuned = {"tune": '"method": "gptq"'} if self.method == "rtn" else {}
+        return _unused_gptq_settings(self.method) | untuned

@@ -1,14 +1,18 @@
 """Scheme: how a weight is stored and how its input is rounded, whatever method chose its codes."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from qtool.spec.grids import GRID_INFO, INTEGER, GridInfo, packed_bytes
 
-Activations = Literal["int8", "int8-asym", "fp8", "fp8-static"]
-"""How a linear's input is rounded. "fp8-static" has one calibrated scale, and the rest one for each token."""
+Activations = Literal["int8", "int8-asym", "fp8", "fp8-static", "fp8-group", "nvfp4", "mxfp4"]
+"""How a linear's input is rounded.
+
+The first three have a scale for each token, and "fp8-static" has one calibrated scale. The last three have
+a scale for each group of a token's channels, and "nvfp4" has a calibrated global scale above those.
+"""
 
 FP8_ACTIVATIONS: tuple[Activations, ...] = ("fp8", "fp8-static")
 
@@ -37,6 +41,24 @@ class Scheme(BaseModel):
             raise ValueError(f"the grid '{name}' is unknown")
         return name
 
+    @model_validator(mode="after")
+    def _check_fixed_values(self) -> Self:
+        info = self.grid_info
+        if info.bits not in (None, self.bits):
+            raise ValueError(f"{self.grid_title} has {info.bits} bits")
+        if info.groupsize not in (None, self.groupsize):
+            is_multiple = self.groupsize and self.groupsize % info.width_multiple == 0
+            if not (info.takes_larger_groups and is_multiple):
+                raise ValueError(f"{self.grid_title} has groups of {info.groupsize}")
+        return self
+
+    @classmethod
+    def on(cls, grid: str, activations: Activations | None = None) -> Self:
+        """Return the scheme of a grid that fixes its own bits and group size, such as "q4_k"."""
+        info = GRID_INFO[grid]
+        assert info.bits
+        return cls(bits=info.bits, groupsize=info.groupsize, type=grid, activations=activations)
+
     @property
     def grid_info(self) -> GridInfo:
         return GRID_INFO[self.type]
@@ -49,11 +71,15 @@ class Scheme(BaseModel):
     @property
     def static(self) -> bool:
         """Whether the linear's input is rounded on a calibrated scale."""
-        return self.activations == "fp8-static"
+        return self.activations in ("fp8-static", "nvfp4")
 
     def group(self, width: int) -> int:
         """Return how many weights share a scale in a row this wide."""
         return self.groupsize or width
+
+    def fits(self, width: int) -> bool:
+        """Return whether a row this wide is made of whole groups, and of whole blocks of them."""
+        return width % self.group(width) == 0 and width % self.grid_info.width_multiple == 0
 
     def bytes(self, shape: Sequence[int], itemsize: int) -> int:
         """Return the size of a weight's codes, scales and zero points, where a float takes `itemsize`."""
@@ -65,7 +91,10 @@ class Scheme(BaseModel):
         return codes + scales + zeros
 
     def __str__(self) -> str:
-        words = [f"{self.type}{self.bits}", f"g{self.groupsize}" if self.groupsize else "channel"]
+        info = self.grid_info
+        words = [self.type if info.bits else f"{self.type}{self.bits}"]
+        if info.groupsize is None or self.groupsize != info.groupsize:
+            words.append(f"g{self.groupsize}" if self.groupsize else "channel")
         if not self.symmetric:
             words.append("asym")
         if self.ordered:

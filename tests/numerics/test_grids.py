@@ -4,16 +4,14 @@ import pytest
 import torch
 
 from qtool.numerics.grids import GRIDS, grid_of
-from qtool.numerics.weight import rounded
+from qtool.numerics.grids.interface import divided_scales
+from qtool.numerics.weight import rounded, stack
 from qtool.quantize.methods import gptq, hessian
 from qtool.spec import Scheme
 from qtool.spec.grids import GRID_INFO
+from tests.helpers.matrices import EVERY_GRID, awkward_matrix, random_weight
 
-SCHEMES = [
-    Scheme(bits=3, groupsize=16),
-    Scheme(bits=4, groupsize=16, symmetric=False),
-    Scheme(bits=8, groupsize=16, type="fp"),
-]
+SCHEMES = EVERY_GRID
 
 
 def test_each_grid_has_both_its_lines_and_a_case_here():
@@ -33,10 +31,10 @@ def test_round_gives_the_level_that_a_full_search_finds(scheme, seed):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_gptq_beats_rounding_on_every_grid(scheme, seed):
-    inputs = torch.randn(200, 32) @ torch.randn(32, 32)
-    weight = torch.randn(24, 32)
+    inputs = torch.randn(600, 64) @ torch.randn(64, 256)
+    weight = torch.randn(24, 256)
     factored = hessian.factorize(inputs.T @ inputs, 0.01, actorder=True)
-    solved = gptq.solve(weight, factored, grid_of(scheme, torch.float16), blocksize=5)
+    solved = gptq.solve(weight, factored, grid_of(scheme, torch.float16), blocksize=50)
 
     def output_error(result):
         return (inputs @ (weight - result.dequantize()).T).norm()
@@ -64,5 +62,24 @@ def test_signed_scales_give_gptq_less_error_in_the_same_scheme(bits, seed):
 
 def test_divided_scales_keep_their_sign_and_never_reach_zero():
     scales = torch.tensor([[4, -4], [2.0**-24, -(2.0**-24)]], dtype=torch.float16)
-    divided = grid_of(SCHEMES[0], torch.float16).divide_rows(scales, torch.tensor([8.0, 8.0]))
+    divided = divided_scales(scales, torch.tensor([8.0, 8.0]))
     assert divided.tolist() == [[0.5, -0.5], [2.0**-24, -(2.0**-24)]]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_rows_are_taken_and_stacked_on_every_grid(scheme):
+    weight = random_weight(scheme, 9, 512)
+    values = weight.dequantize()
+    assert torch.equal(stack([weight[4:], weight[:4]]).dequantize(), values.roll(-4, 0))
+    assert torch.equal(weight[torch.tensor([7, 2])].dequantize(), values[[7, 2]])
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_awkward_rows_are_rounded_closely_and_stored_in_the_grids_own_types(scheme):
+    matrix = awkward_matrix(9, 512)
+    weight = rounded(matrix, scheme, torch.float16)
+    assert (weight.dequantize() - matrix).norm() < 3 * 2.0 ** -min(scheme.bits, 6) * matrix.norm()
+    assert weight.dequantize()[:2].abs().max() < 1e-6
+    expected = random_weight(scheme, 9, 512)
+    for name, tensor in weight.tensors().items():
+        assert (tensor.shape, tensor.dtype) == (getattr(expected, name).shape, getattr(expected, name).dtype)

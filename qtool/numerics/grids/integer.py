@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from qtool.numerics.grids.interface import Grid, GridParams, extremes_of, range_with_zero
+from qtool.numerics.grids.interface import (
+    Grid,
+    GridParams,
+    StoredParams,
+    constant_like,
+    extremes_of,
+    range_with_zero,
+)
 from qtool.spec.scheme import Scheme
 
 
@@ -54,16 +61,15 @@ class IntegerGrid(Grid):
                 with_zeros.append(GridParams(params.scales, zeros.clamp(0, self.top_level)))
         return with_zeros
 
-    def store(self, params: GridParams) -> tuple[Tensor, Tensor | None]:
-        scales, _ = super().store(params)
+    def store(self, params: GridParams) -> StoredParams:
         zeros = None if self.scheme.symmetric else params.zeros.squeeze(-1).to(torch.uint8)
-        return scales, zeros
+        return super().store(params)._replace(zeros=zeros)
 
-    def expand(self, scales: Tensor, zeros: Tensor | None) -> GridParams:
-        scales = scales.float().unsqueeze(-1)
-        if zeros is None:
-            return GridParams(scales, scales.new_full((), symmetric_zero(self.scheme.bits)).expand_as(scales))
-        return GridParams(scales, zeros.float().unsqueeze(-1))
+    def expand(self, stored: StoredParams) -> GridParams:
+        scales = stored.scales.float().unsqueeze(-1)
+        if stored.zeros is None:
+            return GridParams(scales, constant_like(scales, symmetric_zero(self.scheme.bits)))
+        return GridParams(scales, stored.zeros.float().unsqueeze(-1))
 
 
 class SignedIntegerGrid(IntegerGrid):

@@ -2,12 +2,13 @@
 
 On every grid,
 
-    weight = (level - zero) * scale
+    weight = (level - zero) * scale - offset
 
 - A *level* is one of the grid's few fixed numbers: an integer from 0 to 15, an E4M3 float, or an entry of a
   lookup table. Methods work on levels, which they hold in float32.
 - A *code* is the unsigned integer that stands for a level in a file.
-- A *group* is a run of neighbouring weights in a row. Each group has a *scale* and a *zero* point.
+- A *group* is a run of neighbouring weights in a row. Each group has a *scale* and a *zero* point, and on
+  some grids an *offset*.
 
 Methods assume nothing else. Levels may be uneven, and a scale may be negative where the grid allows it.
 """
@@ -15,7 +16,7 @@ Methods assume nothing else. Levels may be uneven, and a scale may be negative w
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ _SMALLEST_SCALE = 2.0**-100
 
 @dataclass(frozen=True)
 class GridParams:
-    """Each group's scale and zero point, in float32, with exactly the values that will be stored.
+    """Each group's scale, zero point and offset, in float32, with exactly the values that will be stored.
 
     All the fields have one shape, which is [rows, groups, 1] unless a method has rearranged them. A grid
     that needs more for each group, such as the scale of its scale, adds fields in a subclass.
@@ -46,16 +47,37 @@ class GridParams:
 
     scales: Tensor
     zeros: Tensor
+    offsets: Tensor | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the fields that hold a tensor, by name."""
+        return {name: field for name, field in vars(self).items() if field is not None}
+
+    def values(self, levels: Tensor) -> Tensor:
+        """Return the weights that these levels stand for. This overwrites `levels`."""
+        values = levels.sub_(self.zeros).mul_(self.scales)
+        return values if self.offsets is None else values.sub_(self.offsets)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Apply one function to every field."""
-        return type(self)(**{name: change(field) for name, field in vars(self).items()})
+        return type(self)(**{name: change(field) for name, field in self.tensors().items()})
 
     @staticmethod
     def merge(parts: Sequence["GridParams"], join: Callable[[list[Tensor]], Tensor]) -> "GridParams":
         """Make one set of parameters from several, by applying `join` to each field's tensors."""
         first = parts[0]
-        return type(first)(**{name: join([getattr(part, name) for part in parts]) for name in vars(first)})
+        joined = {name: join([getattr(part, name) for part in parts]) for name in first.tensors()}
+        return type(first)(**joined)
+
+
+class StoredParams(NamedTuple):
+    """A weight's parameters as they are stored. `QuantizedWeight` describes each of these fields."""
+
+    scales: Tensor
+    zeros: Tensor | None = None
+    offsets: Tensor | None = None
+    super_scales: Tensor | None = None
+    super_offsets: Tensor | None = None
 
 
 class Grid(ABC):
@@ -74,7 +96,7 @@ class Grid(ABC):
         """Choose scales and zeros, so that the grid covers each group's own range times `shrink`.
 
         A `shrink` below 1 clips the group's extremes, and one above 1 widens the range.
-        `groups` is float32 [..., group size]. Only each group's least and greatest weight may matter.
+        `groups` is float32 [rows, groups, group size]. Only each group's least and greatest weight may matter.
         """
 
     @abstractmethod
@@ -89,17 +111,26 @@ class Grid(ABC):
     def levels(self, codes: Tensor) -> Tensor:
         """Return the level of each code, in a new float32 tensor."""
 
+    def prepare(self, weight: Tensor) -> "Grid":
+        """Return this grid with the values that a whole weight shares, such as a global scale.
+
+        Call it before the rows are divided into chunks. Only the least and the greatest weight matter.
+        """
+        return self
+
     def groups(self, matrix: Tensor) -> Tensor:
         """View [rows, columns] as [rows, groups, group size]."""
         return matrix.unflatten(1, (-1, self.scheme.group(matrix.shape[1])))
 
     def nearest(self, values: Tensor, params: GridParams) -> Tensor:
         """Return the level that comes nearest to each weight, in a new tensor."""
-        return self.round(values / params.scales)
+        if params.offsets is None:
+            return self.round(values / params.scales)
+        return self.round((values + params.offsets).div_(params.scales))
 
     def rounding_error(self, values: Tensor, params: GridParams) -> Tensor:
         """Return each weight's nearest value on the grid, minus the weight."""
-        return self.nearest(values, params).sub_(params.zeros).mul_(params.scales).sub_(values)
+        return params.values(self.nearest(values, params)).sub_(values)
 
     def shrinks(self, group_size: int) -> list[float]:
         """Return the ranges that the search tries, as shares of the range that spans a group."""
@@ -135,24 +166,39 @@ class Grid(ABC):
         smallest = _SMALLEST_FLOAT16 if self.scale_dtype == torch.float16 else _SMALLEST_SCALE
         return wanted.clamp(min=smallest).to(self.scale_dtype).float()
 
-    def store(self, params: GridParams) -> tuple[Tensor, Tensor | None]:
-        """Return the `scales` and `zeros` of a `QuantizedWeight`."""
-        return params.scales.squeeze(-1).to(self.scale_dtype), None
+    def store(self, params: GridParams) -> StoredParams:
+        """Return parameters [rows, groups, 1] as a `QuantizedWeight` holds them."""
+        offsets = None if params.offsets is None else params.offsets.squeeze(-1).to(self.scale_dtype)
+        return StoredParams(params.scales.squeeze(-1).to(self.scale_dtype), offsets=offsets)
 
-    def expand(self, scales: Tensor, zeros: Tensor | None) -> GridParams:
+    def expand(self, stored: StoredParams) -> GridParams:
         """Undo `store`."""
-        scales = scales.float().unsqueeze(-1)
-        return GridParams(scales, scales.new_zeros(()).expand_as(scales))
+        scales = stored.scales.float().unsqueeze(-1)
+        offsets = None if stored.offsets is None else stored.offsets.float().unsqueeze(-1)
+        return GridParams(scales, constant_like(scales, 0), offsets)
 
-    def divide_rows(self, scales: Tensor, divisors: Tensor) -> Tensor:
-        """Return the stored scales under which each row's weights are divided by its positive divisor."""
-        divided = (scales.float() / divisors[:, None]).to(scales.dtype)
-        smallest = _SMALLEST_FLOAT16 if scales.dtype == torch.float16 else torch.finfo(scales.dtype).tiny
-        return divided.abs().clamp(min=smallest).copysign(scales)
+    def divide_rows(self, stored: StoredParams, divisors: Tensor) -> StoredParams:
+        """Return the stored parameters under which each row's weights are divided by its positive divisor."""
+        offsets = stored.offsets
+        if offsets is not None:
+            offsets = (offsets.float() / divisors[:, None]).to(offsets.dtype)
+        return stored._replace(scales=divided_scales(stored.scales, divisors), offsets=offsets)
 
     def has_invalid_codes(self, codes: Tensor) -> bool:
         """Return whether any code stands for no finite level, as in a damaged file."""
         return False
+
+
+def constant_like(scales: Tensor, value: float) -> Tensor:
+    """Return a tensor of the shape of `scales` that takes no memory."""
+    return scales.new_full((), value).expand_as(scales)
+
+
+def divided_scales(scales: Tensor, divisors: Tensor) -> Tensor:
+    """Divide each row of float scales. Each keeps its dtype and its sign, and none becomes zero."""
+    divided = (scales.float() / divisors[:, None]).to(scales.dtype)
+    smallest = _SMALLEST_FLOAT16 if scales.dtype == torch.float16 else torch.finfo(scales.dtype).tiny
+    return divided.abs().clamp(min=smallest).copysign(scales).where(scales != 0, scales)
 
 
 def extremes_of(groups: Tensor) -> Tensor:

@@ -14,5 +14,6 @@ _WEIGHTS_AT_ONCE_ON_GPU = 1 << 26
 def search(weight: Tensor, cost: Cost, grid: Grid) -> GridParams:
     """Return the parameters [rows, groups, 1] under which a float32 matrix's rounding error costs least."""
     at_once = _WEIGHTS_AT_ONCE_ON_CPU if weight.is_cpu else _WEIGHTS_AT_ONCE_ON_GPU
-    parts = [grid.fit(grid.groups(weight[rows]), cost) for rows in row_chunks(weight.shape, at_once)]
+    chunks = row_chunks(weight.shape, at_once, grid.scheme.grid_info.row_multiple)
+    parts = [grid.fit(grid.groups(weight[rows]), cost) for rows in chunks]
     return GridParams.merge(parts, torch.cat)

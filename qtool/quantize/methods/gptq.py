@@ -51,12 +51,24 @@ def solve(weight: Tensor, hessian: Hessian, grid: Grid, *, blocksize: int) -> Qu
 
 
 def solve_batch(
-    weights: Sequence[Tensor], hessians: Sequence[Hessian], grid: Grid, *, blocksize: int
+    weights: Sequence[Tensor],
+    hessians: Sequence[Hessian],
+    grid: Grid,
+    *,
+    blocksize: int,
+    value_ranges: Sequence[Tensor | None] | None = None,
 ) -> list[QuantizedWeight]:
-    """Quantize float32 matrices of one shape. Each gets the result that it would get alone."""
+    """Quantize float32 matrices of one shape. Each gets the result that it would get alone.
+
+    `value_ranges` has the `Rows.value_range` of each matrix.
+    """
+    prepared = [
+        grid.prepare(weight if value_range is None else value_range)
+        for weight, value_range in zip(weights, value_ranges or [None] * len(weights), strict=True)
+    ]
     searched = [
-        _search_scales(weight, hessian, grid).map(lambda field: field.squeeze(-1))
-        for weight, hessian in zip(weights, hessians, strict=True)
+        _search_scales(weight, hessian, own_grid).map(lambda field: field.squeeze(-1))
+        for weight, hessian, own_grid in zip(weights, hessians, prepared, strict=True)
     ]
     params = GridParams.merge(searched, _stack_transposed)
     del searched
@@ -93,7 +105,7 @@ def _search_scales(weight: Tensor, hessian: Hessian, grid: Grid) -> GridParams:
 
 def _split(params: GridParams) -> list[GridParams]:
     """Turn parameters [batch, count, rows] into `count` views of the shape [batch, 1, rows]."""
-    views = {name: field.split(1, dim=1) for name, field in vars(params).items()}
+    views = {name: field.split(1, dim=1) for name, field in params.tensors().items()}
     return [
         type(params)(**{name: parts[index] for name, parts in views.items()})
         for index in range(params.scales.shape[1])
@@ -131,9 +143,7 @@ def _sweep(
             group_params = run_params[done]
             nearest = grid.nearest(updated, group_params)
             column.copy_(nearest)  # Nothing reads the column's weights again, so its levels take their place.
-            # error = updated - (nearest - zeros) * scales
-            centred = nearest.sub_(group_params.zeros)
-            torch.addcmul(updated, centred, group_params.scales, value=-1, out=column_errors[done])
+            torch.sub(updated, group_params.values(nearest), out=column_errors[done])
         W[:, end:].baddbmm_(shares[:, end - start :], errors, alpha=-1)
     return W[members, sweep_order.argsort()]
 
@@ -141,7 +151,7 @@ def _sweep(
 def _error(W: Tensor, levels: Tensor, params: GridParams, *, dtype: torch.dtype) -> Tensor:
     """Return the target minus the quantized weights."""
     groups = levels.unflatten(1, (params.scales.shape[1], -1))
-    quantized = (groups - params.zeros.unsqueeze(2)).mul_(params.scales.unsqueeze(2)).flatten(1, 2)
+    quantized = params.map(lambda field: field.unsqueeze(2)).values(groups.clone()).flatten(1, 2)
     return torch.sub(W, quantized, out=quantized).to(dtype)
 
 
@@ -228,12 +238,17 @@ def _grid(rows: Rows) -> Grid:
 
 
 def _solve_rows(rows: Rows, hessian: Hessian) -> QuantizedWeight:
-    return solve(rows.weight, hessian, _grid(rows), blocksize=rows.recipe.blocksize)
+    return _solve_rows_batch([rows], [hessian])[0]
 
 
 def _solve_rows_batch(batch: Sequence[Rows], hessians: Sequence[Hessian]) -> list[QuantizedWeight]:
-    weights = [rows.weight for rows in batch]
-    return solve_batch(weights, hessians, _grid(batch[0]), blocksize=batch[0].recipe.blocksize)
+    return solve_batch(
+        [rows.weight for rows in batch],
+        hessians,
+        _grid(batch[0]),
+        blocksize=batch[0].recipe.blocksize,
+        value_ranges=[rows.value_range for rows in batch],
+    )
 
 
 def _channel_scales(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> Tensor:

@@ -33,6 +33,8 @@ class Recipe:
     """Whether GPTQ rounds the columns with the largest inputs first."""
     equalize: bool = True
     """Whether GPTQ may fold channel scales."""
+    tune: bool = False
+    """Whether the slower stage that aims at the model's KL follows the method."""
     alpha: float = 0.5
     """How much of the inputs' range SmoothQuant moves into the weights."""
     one_scale: bool = False
@@ -48,8 +50,8 @@ class Recipe:
         """Return a label such as "int4-gptq-g32". Plain rounding is not named."""
         if self.method == "rtn":
             return str(self.scheme)
-        grid, _, rest = str(self.scheme).partition("-")
-        return f"{grid}-{self.method}-{rest}"
+        grid, *rest = str(self.scheme).split("-")
+        return "-".join([grid, self.method, *rest])
 
 
 @dataclass(frozen=True)

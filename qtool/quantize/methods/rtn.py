@@ -7,6 +7,7 @@ from qtool.numerics.grids import grid_of
 from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks, stack
 from qtool.quantize.methods.interface import Method, Rows
 from qtool.spec import Scheme
+from qtool.spec.grids import FLOAT8
 
 
 def solve(
@@ -17,13 +18,17 @@ def solve(
 ) -> Weight:
     """Quantize a matrix. Scales are stored in the matrix's own dtype, unless `scale_dtype` is given.
 
-    With `value_range`, which holds a least and a greatest weight, every group's scale spans that instead.
+    `value_range` holds the least and the greatest weight of all the rows that share a scale. In FP8 that is
+    each group's scale, and on other grids it is what `Grid.prepare` chooses.
     """
     grid = grid_of(scheme, scale_dtype or weight.dtype)
+    grid = grid.prepare(weight if value_range is None else value_range)
     parts = []
-    for rows in row_chunks(weight.shape):
+    for rows in row_chunks(weight.shape, multiple=scheme.grid_info.row_multiple):
         groups = grid.groups(weight[rows].float())
-        spanned = groups if value_range is None else value_range.expand(*groups.shape[:2], 2)
+        spanned = groups
+        if value_range is not None and scheme.type == FLOAT8:
+            spanned = value_range.expand(*groups.shape[:2], 2)
         parts.append(QuantizedWeight.nearest(grid, groups, grid.span(spanned)))
     return stack(parts)
 

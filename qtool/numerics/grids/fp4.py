@@ -1,0 +1,105 @@
+"""NVFP4 and MXFP4. Their levels are the E2M1 floats, and a level's code is its bit pattern."""
+
+from copy import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qtool.numerics.grids.fp8 import FP8, FP8_MAX, to_fp8
+from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like
+
+E2M1_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+FP4_MAX = 6
+
+_SIGN_BIT = 8
+_FLOAT32_EXPONENT = 0x7F800000
+_E8M0_BIAS = 127
+_SMALLEST_FP8 = 2.0**-9
+_SMALLEST_PEAK = 2.0**-60
+
+
+def to_fp4(values: Tensor) -> Tensor:
+    """Return the nearest E2M1 values, with ties to the even code. This overwrites float32 `values`."""
+    values = values.clamp_(-FP4_MAX, FP4_MAX)
+    # Neighbouring levels are half a power of two apart, and never less than a half.
+    powers = (values.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
+    steps = powers.clamp_(min=1).mul_(0.5)
+    return values.div_(steps).round_().mul_(steps)
+
+
+class Fp4Grid(Grid):
+    def round(self, positions: Tensor) -> Tensor:
+        return to_fp4(positions)
+
+    def codes(self, levels: Tensor) -> Tensor:
+        sizes = levels.abs()
+        magnitudes = torch.minimum(torch.minimum(2 * sizes, sizes + 2), sizes / 2 + 4)
+        return magnitudes.add_(levels < 0, alpha=_SIGN_BIT).to(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        table = torch.tensor(E2M1_LEVELS, device=codes.device)
+        return table.index_select(0, codes.flatten().int()).view(codes.shape)
+
+    def divide_rows(self, stored: StoredParams, divisors: Tensor) -> StoredParams:
+        raise TypeError(f"The rows of {self.scheme.grid_title} cannot be divided.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nvfp4Params(GridParams):
+    super_scales: Tensor
+    """The global scale, repeated for each group."""
+
+
+class Nvfp4Grid(Fp4Grid):
+    """A group's scale is an E4M3 float times the weight's global scale."""
+
+    global_scale: Tensor | None = None
+
+    def prepare(self, weight: Tensor) -> Grid:
+        low, high = weight.aminmax()
+        peak = torch.maximum(high, -low).float().clamp(min=_SMALLEST_PEAK)
+        prepared = copy(self)
+        prepared.global_scale = (peak / (FP4_MAX * FP8_MAX)).log2().ceil().exp2()
+        return prepared
+
+    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        assert self.global_scale is not None, "The grid must be prepared."
+        wanted = groups.abs().amax(-1, keepdim=True) * (shrink / FP4_MAX)
+        scales = to_fp8(wanted / self.global_scale).clamp_(min=_SMALLEST_FP8) * self.global_scale
+        return Nvfp4Params(scales, constant_like(scales, 0), super_scales=self.global_scale.expand_as(scales))
+
+    def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
+        assert isinstance(params, Nvfp4Params)
+        scales = to_fp8(wanted / params.super_scales) * params.super_scales
+        return scales.where(scales > 0, params.scales)
+
+    def store(self, params: GridParams) -> StoredParams:
+        assert isinstance(params, Nvfp4Params)
+        scales = (params.scales / params.super_scales).squeeze(-1).to(FP8)
+        return StoredParams(scales, super_scales=params.super_scales[:, 0].contiguous())
+
+    def expand(self, stored: StoredParams) -> GridParams:
+        assert stored.super_scales is not None
+        super_scales = stored.super_scales.expand(stored.scales.shape).unsqueeze(-1)
+        scales = stored.scales.float().unsqueeze(-1) * super_scales
+        return Nvfp4Params(scales, constant_like(scales, 0), super_scales=super_scales)
+
+
+class Mxfp4Grid(Fp4Grid):
+    """A group's scale is a power of two."""
+
+    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+        wanted = groups.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) * (shrink / FP4_MAX)
+        scales = wanted.log2().ceil().exp2()
+        return GridParams(scales, constant_like(scales, 0))
+
+    def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
+        return params.scales
+
+    def store(self, params: GridParams) -> StoredParams:
+        return StoredParams((params.scales.squeeze(-1).log2().round() + _E8M0_BIAS).to(torch.uint8))
+
+    def expand(self, stored: StoredParams) -> GridParams:
+        scales = (stored.scales.float() - _E8M0_BIAS).exp2().unsqueeze(-1)
+        return GridParams(scales, constant_like(scales, 0))
