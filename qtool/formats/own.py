@@ -105,7 +105,8 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         raise InputError(
             f"{source} describes a scheme that this qtool does not know. Upgrade it, or use the float model."
         ) from None
-    weights, fp8_cache = compressed_tensors.find(settings, stored, source)
+    standard = settings | {"quant_method": compressed_tensors.NAME}
+    weights, fp8_cache = compressed_tensors.find(standard, stored, source)
     for module, scheme in schemes.items():
         name = f"{module}.weight"
         weights[name] = _find_weight(name, scheme, stored, source)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qtool.errors import InputError, option
+from qtool.errors import InputError
 from qtool.spec import names
 from qtool.spec.grids import GRID_INFO
 from qtool.spec.keys import ALIASES, KEYS
@@ -73,10 +73,6 @@ def canonical_key(name: str, where: str, others: Iterable[str] = ()) -> str:
     for key in KEYS:
         if key.replace("_", "-") == spelled:
             return key
-    if alternative := names.unbuilt_alternative(name):
-        raise InputError(
-            f"qtool cannot write '{name}' yet. The nearest that it has is {option('quant', alternative)}."
-        )
     valid = [*KEYS, *ALIASES, *others]
     offer = names.safe_suggestion(name, valid)
     raise InputError(f"Unknown key '{name}' in {where}.{offer} Valid keys: {', '.join(valid)}.")
@@ -111,12 +107,14 @@ def _check_grid(rule: Rule, where: str) -> None:
     )
 
 
-def rule_for(scheme: Scheme, method: str, settings: Mapping[str, Any], table: str | None = None) -> Rule:
-    """Return the rule that gives this scheme by this method. `table` may be "embedding" or "head".
+def rule_for(
+    scheme: Scheme, method: str, key: str | None = None, settings: Mapping[str, Any] | None = None
+) -> Rule:
+    """Return the rule that gives this scheme by this method. `key` may be "embedding" or "head".
 
     Of `settings`, such as `percdamp`, the rule gets those that have an effect in it.
     """
-    key = table or _linear_key(scheme, method)
+    key = key or _linear_key(scheme, method)
     options = KEYS[key].options
     given = {
         "method": method,
@@ -127,7 +125,9 @@ def rule_for(scheme: Scheme, method: str, settings: Mapping[str, Any], table: st
     }
     if KEYS[key].activations and not scheme.activations:
         given["activations"] = "float"
-    data = {name: value for name, value in {**settings, **given}.items() if name in options.model_fields}
+    data = {
+        name: value for name, value in {**(settings or {}), **given}.items() if name in options.model_fields
+    }
     unused = options.model_validate(data).without_effect()
     rule = parse_rule(key, {name: value for name, value in data.items() if name not in unused}, f"'{key}'")
     assert rule.scheme == scheme

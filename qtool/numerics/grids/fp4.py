@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from qtool.numerics.e2m1 import to_e2m1
 from qtool.numerics.grids.fp8 import FP8, FP8_MAX, to_fp8
 from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like
 
@@ -13,24 +14,14 @@ E2M1_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -
 FP4_MAX = 6
 
 _SIGN_BIT = 8
-_FLOAT32_EXPONENT = 0x7F800000
 _E8M0_BIAS = 127
 _SMALLEST_FP8 = 2.0**-9
 _SMALLEST_PEAK = 2.0**-60
 
 
-def to_fp4(values: Tensor) -> Tensor:
-    """Return the nearest E2M1 values, with ties to the even code. This overwrites float32 `values`."""
-    values = values.clamp_(-FP4_MAX, FP4_MAX)
-    # Neighbouring levels are half a power of two apart, and never less than a half.
-    powers = (values.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
-    steps = powers.clamp_(min=1).mul_(0.5)
-    return values.div_(steps).round_().mul_(steps)
-
-
 class Fp4Grid(Grid):
     def round(self, positions: Tensor) -> Tensor:
-        return to_fp4(positions)
+        return to_e2m1(positions)
 
     def codes(self, levels: Tensor) -> Tensor:
         sizes = levels.abs()

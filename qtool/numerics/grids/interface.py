@@ -96,7 +96,7 @@ class Grid(ABC):
         """Choose scales and zeros, so that the grid covers each group's own range times `shrink`.
 
         A `shrink` below 1 clips the group's extremes, and one above 1 widens the range.
-        `groups` is float32 [rows, groups, group size]. Only each group's least and greatest weight may matter.
+        `groups` is float32 [rows, groups, size]. Only each group's least and greatest weight may matter.
         """
 
     @abstractmethod
