@@ -4,7 +4,7 @@ They define what every other kernel must compute. They also serve where no other
 """
 
 from collections.abc import Collection, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -54,18 +54,15 @@ def supports(
 def pack(weight: Weight) -> Packed:
     if isinstance(weight, Tensor):
         return Packed(weight, weight)
-    return Packed(weight, pack_bits(weight.codes, weight.scheme.bits), weight.scales, weight.zeros)
+    return Packed(weight, pack_bits(weight.codes, weight.scheme.bits), **weight.stored_params()._asdict())
 
 
 def _float_rows(w: Packed, index: slice | Tensor, dtype: torch.dtype) -> Tensor:
     if w.scheme is None or w.scales is None:
         return w.data[index].to(dtype)
-    part = QuantizedWeight(
-        codes=unpack_bits(w.data[index], w.bits, w.columns),
-        scales=w.scales[index],
-        zeros=None if w.zeros is None else w.zeros[index],
-        scheme=w.scheme,
-    )
+    stored = {name: getattr(w, name) for name in grids.StoredParams._fields}
+    rows: dict[str, Any] = {name: None if field is None else field[index] for name, field in stored.items()}
+    part = QuantizedWeight(codes=unpack_bits(w.data[index], w.bits, w.columns), scheme=w.scheme, **rows)
     return part.dequantize().to(dtype)
 
 
