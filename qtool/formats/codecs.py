@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, compressed_tensors, fp8, gptq, modelopt, own
+from qtool.formats import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, own
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import Weight
@@ -56,7 +56,7 @@ CODECS: dict[str, Codec] = {
     modelopt.NAME: modelopt,
 }
 
-_READ_ONLY: dict[str, Reader] = {fp8.NAME: fp8}
+_READ_ONLY: dict[str, Reader] = {fp8.NAME: fp8, gpt_oss.NAME: gpt_oss}
 
 # Some tools keep their settings in a file beside config.json. Each such file implies a quant_method.
 _SETTINGS_FILES = {
@@ -94,6 +94,8 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> Identifie
         packing = _auto_round_packing(settings)
         method, layout = _AUTO_ROUND_PACKINGS.get(packing, (f"auto-round as {packing}", ""))
         settings = settings | {"checkpoint_format": layout}
+    if method.startswith(f"{modelopt.NAME}_"):  # Some configs have a server's name, such as modelopt_fp4.
+        method = modelopt.NAME
     if method == PRIVATE_METHOD:
         settings = settings | {"quant_method": compressed_tensors.NAME}
         return Identified(own if own.SCHEMES_KEY in settings else compressed_tensors, settings, source)

@@ -7,6 +7,9 @@
     NAME_g_idx               [columns]                      in some other tools' checkpoints
     MODULE.input_scale       [1]                            if its activations are static
 
+NVFP4, MXFP4 and block FP8 have the codes and scales of `block_floats.py`, with FP4's codes in NAME_packed.
+NVFP4 adds NAME_global_scale, and for its activations MODULE.input_global_scale. Both are divisors.
+
 `compressed_tensors_config.py` writes and reads the config.
 """
 
@@ -20,13 +23,15 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
+from qtool.formats import block_floats
 from qtool.formats.compressed_tensors_config import (
     FP8_LAYOUT,
+    GRIDS,
     INT8_LAYOUT,
     NAME,
-    WEIGHT_TYPES,
     Description,
     describe,
+    is_packed,
     layout_of,
     read_description,
 )
@@ -38,12 +43,11 @@ from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.packing import pack_bits, unpack_bits
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec.constraints import FormatConstraints, Shape, in_order
-from qtool.spec.grids import FLOAT8, INTEGER, WORD_BITS, packed_words
+from qtool.spec.grids import FLOAT8, INTEGER, NVFP4, WORD_BITS, packed_words
 from qtool.spec.scheme import Scheme
 
-__all__ = ["CONSTRAINTS", "NAME", "Description", "beside", "describe", "encode", "find"]
+__all__ = ["CONSTRAINTS", "GRIDS", "NAME", "Description", "beside", "describe", "encode", "find"]
 
-GRIDS = tuple(WEIGHT_TYPES)
 KV_SCALES = (".k_scale", ".v_scale")  # These follow the name of an attention module.
 _ALWAYS_LINEAR = ("_proj.weight", "lm_head.weight")
 
@@ -72,6 +76,10 @@ def input_scale_name(name: str) -> str:
     return f"{name.removesuffix('.weight')}.input_scale"
 
 
+def _input_global_scale_name(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.input_global_scale"
+
+
 def _input_zero_point_name(name: str) -> str:
     return f"{name.removesuffix('.weight')}.input_zero_point"
 
@@ -80,6 +88,8 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if isinstance(weight, Tensor):
         return {name: weight}
     scheme = weight.scheme
+    if scheme.type in block_floats.GRIDS:
+        return _encode_block_floats(name, weight)
     tensors = {f"{name}_scale": weight.scales}
     if layout_of(scheme) == FP8_LAYOUT:
         tensors[name] = weight.codes.view(FP8)
@@ -93,6 +103,21 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
     if scheme.static:
         assert weight.input_scale is not None
         # safetensors refuses tensors that share memory.
+        tensors[input_scale_name(name)] = weight.input_scale.clone()
+    return tensors
+
+
+def _encode_block_floats(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    scheme = weight.scheme
+    tensors = {
+        f"{name}_packed" if is_packed(scheme) else name: block_floats.stored_codes(weight),
+        f"{name}_scale": block_floats.stored_scales(name, weight),
+    }
+    if scheme.type == NVFP4:
+        tensors[f"{name}_global_scale"] = 1 / block_floats.global_scale(name, weight)
+    if weight.input_scale is not None and scheme.activations == "nvfp4":
+        tensors[_input_global_scale_name(name)] = 1 / weight.input_scale
+    elif weight.input_scale is not None:
         tensors[input_scale_name(name)] = weight.input_scale.clone()
     return tensors
 
@@ -113,9 +138,28 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         if is_float and not name.endswith(_ALWAYS_LINEAR):
             continue
         scheme = description.scheme(name.removesuffix(".weight"))
-        if scheme:
+        if scheme and scheme.type in block_floats.GRIDS:
+            weights[name] = _find_block_floats(name, scheme, stored)
+        elif scheme:
             weights[name] = _find_weight(name, scheme, stored)
     return weights, description.fp8_cache
+
+
+def _find_block_floats(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Quantized:
+    zero_points = [stored[key] for key in (f"{name}_zero_point", _input_zero_point_name(name)) if key in stored]
+    is_divided = scheme.activations == "nvfp4"
+    parts = block_floats.Parts(
+        codes=stored.get(f"{name}_packed" if is_packed(scheme) else name),
+        scales=stored.get(f"{name}_scale"),
+        global_scale=stored.get(f"{name}_global_scale"),
+        input_scale=stored.get(_input_global_scale_name(name) if is_divided else input_scale_name(name)),
+        divides=scheme.type == NVFP4,
+        idle=tuple(zero_points),
+    )
+    weight = block_floats.find_weight(scheme, parts)
+    if weight is None or any(map(_has_set_bits, zero_points)):
+        raise _misfit(name, scheme)
+    return weight
 
 
 def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Quantized:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
+from qtool.formats.block_floats import BLOCK_ROWS, FP8_BLOCK_WEIGHTS, MXFP4_WEIGHTS, NVFP4_WEIGHTS
 from qtool.formats.module_patterns import is_expert, with_expert_patterns
 from qtool.formats.names import PRIVATE_METHOD
-from qtool.spec.grids import FLOAT8, INTEGER
-from qtool.spec.keys import BITS
+from qtool.spec.grids import FLOAT8, FP8_BLOCK, INTEGER, MXFP4, NVFP4
 from qtool.spec.scheme import Activations, Scheme
 from qtool.system import input_limits
 
@@ -18,10 +18,27 @@ NAME = "compressed-tensors"
 PACKED_LAYOUT = "pack-quantized"
 INT8_LAYOUT = "int-quantized"
 FP8_LAYOUT = "float-quantized"
-_READABLE_LAYOUTS = (PACKED_LAYOUT, INT8_LAYOUT, FP8_LAYOUT, "naive-quantized", "mixed-precision")
+_LAYOUTS = {
+    FLOAT8: FP8_LAYOUT,
+    FP8_BLOCK: FP8_LAYOUT,
+    NVFP4: "nvfp4-pack-quantized",
+    MXFP4: "mxfp4-pack-quantized",
+}
+_READABLE_LAYOUTS = (PACKED_LAYOUT, INT8_LAYOUT, *_LAYOUTS.values(), "naive-quantized", "mixed-precision")
 
-WEIGHT_TYPES = {INTEGER: "int", FLOAT8: "float"}
-"""The grids that the format holds, each with its name in a config."""
+GRIDS = (INTEGER, *_LAYOUTS)
+"""The grids that the format holds."""
+
+_INTEGER_BITS = (2, 3, 4, 5, 6, 8)
+_FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
+_NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
+_MXFP4 = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+_FIXED_WEIGHTS: dict[Scheme, dict[str, Any]] = {
+    NVFP4_WEIGHTS: _NVFP4,
+    MXFP4_WEIGHTS: _MXFP4,
+    FP8_BLOCK_WEIGHTS: _FP8 | {"strategy": "block", "block_structure": [BLOCK_ROWS, BLOCK_ROWS]},
+}
 
 _HEADS = ("lm_head", "embed_out")
 _PER_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
@@ -30,14 +47,22 @@ _ACTIVATIONS: dict[Activations, dict[str, Any]] = {
     "int8-asym": {"type": "int", "symmetric": False, **_PER_TOKEN},
     "fp8": {"type": "float", "symmetric": True, **_PER_TOKEN},
     "fp8-static": {"type": "float", "symmetric": True, "num_bits": 8, "strategy": "tensor", "dynamic": False},
+    "fp8-group": _FP8 | {"strategy": "group", "group_size": 128, "dynamic": True},
+    "nvfp4": _NVFP4 | {"dynamic": "local"},  # Its global scale is static, and its groups' scales are not.
+    "mxfp4": _MXFP4 | {"dynamic": True},
 }
 
 
 def layout_of(scheme: Scheme) -> str:
-    if scheme.type == FLOAT8:
-        return FP8_LAYOUT
+    if scheme.type != INTEGER:
+        return _LAYOUTS[scheme.type]
     is_w8a8 = scheme.bits == 8 and scheme.symmetric and scheme.activations in ("int8", "int8-asym")
     return INT8_LAYOUT if is_w8a8 else PACKED_LAYOUT
+
+
+def is_packed(scheme: Scheme) -> bool:
+    """Return whether a weight's codes are stored as NAME_packed, so that a loader finds no NAME."""
+    return layout_of(scheme).endswith(PACKED_LAYOUT)
 
 
 def describe(
@@ -90,14 +115,17 @@ def _describe_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
         "format": layout_of(scheme),
         "input_activations": dict(_ACTIVATIONS[scheme.activations]) if scheme.activations else None,
         "output_activations": None,
-        "weights": {
-            "type": WEIGHT_TYPES[scheme.type],
-            "num_bits": scheme.bits,
-            "symmetric": scheme.symmetric,
-            "strategy": "group" if scheme.groupsize else "channel",
-            "group_size": scheme.groupsize,
-            "dynamic": False,
-        },
+        "weights": _describe_weights(scheme) | {"dynamic": False},
+    }
+
+
+def _describe_weights(scheme: Scheme) -> dict[str, Any]:
+    return _FIXED_WEIGHTS.get(scheme.model_copy(update={"activations": None})) or {
+        "type": "int" if scheme.type == INTEGER else "float",
+        "num_bits": scheme.bits,
+        "symmetric": scheme.symmetric,
+        "strategy": "group" if scheme.groupsize else "channel",
+        "group_size": scheme.groupsize,
     }
 
 
@@ -155,7 +183,7 @@ def _read_description(settings: Any) -> Description:
 
     targets: dict[str, Scheme] = {}
     for group in settings["config_groups"].values():
-        # The layout comes first, since it is the name by which users know a format such as NVFP4.
+        # The layout comes first, since it is the name by which users know a format such as MXFP6.
         own_layout = group.get("format") if isinstance(group, dict) else None
         layout = own_layout or settings.get("format")
         if layout not in _READABLE_LAYOUTS:
@@ -176,7 +204,12 @@ def _read_activations(arguments: Any) -> Activations | None:
     given = {"type": "int", "num_bits": 8, "symmetric": True, "dynamic": False}
     if isinstance(arguments, dict):
         given |= arguments
-    return next((name for name, known in _ACTIVATIONS.items() if known.items() <= given.items()), None)
+    return next((name for name, known in _ACTIVATIONS.items() if _agrees(given, known)), None)
+
+
+def _agrees(given: Mapping[str, Any], known: Mapping[str, Any]) -> bool:
+    """Early versions of compressed-tensors state no scale_dtype."""
+    return all(given.get(key) == value for key, value in known.items() if key != "scale_dtype")
 
 
 def _read_scheme(group: Any) -> Scheme:
@@ -187,19 +220,24 @@ def _read_scheme(group: Any) -> Scheme:
     inputs = group.get("input_activations")
     activations = _read_activations(inputs)
     if inputs and not activations:
-        raise _UnreadableError("activations other than int8 or FP8 per token, or FP8 with one stored scale")
+        raise _UnreadableError("activations other than int8 per token, FP8, NVFP4 or MXFP4")
 
     weights = {"type": "int", "symmetric": True} | group["weights"]
+    fixed = next((scheme for scheme, known in _FIXED_WEIGHTS.items() if _agrees(weights, known)), None)
+    if activations and (activations == "nvfp4") != (fixed == NVFP4_WEIGHTS):
+        raise _UnreadableError("NVFP4 for only one of a linear's rounded weights and activations")
+    if fixed:
+        return fixed.model_copy(update={"activations": activations})
     groupsize = _read_groupsize(weights)
     match weights:
-        case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in BITS:
+        case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in _INTEGER_BITS:
             ordered = weights.get("actorder") in ("group", "dynamic", True)
             return Scheme(
                 bits=bits, groupsize=groupsize, symmetric=symmetric, activations=activations, ordered=ordered
             )
         case {"type": "float", "num_bits": 8, "symmetric": True}:
             return Scheme(bits=8, groupsize=groupsize, type=FLOAT8, activations=activations)
-    raise _UnreadableError("weights other than int2, int3, int4, int8 or FP8")
+    raise _UnreadableError("weights other than integers of 2 to 6 or 8 bits, FP8, NVFP4 or MXFP4")
 
 
 def _read_groupsize(weights: Mapping[str, Any]) -> int | None:

@@ -1,4 +1,7 @@
-"""Reading `quant_method: fp8` with a scale for each tensor or row, as AutoFP8 and transformers write it."""
+"""Reading `quant_method: fp8`, as AutoFP8, transformers and DeepSeek write it.
+
+It has a scale for each tensor, row or block of 128 x 128. `qtool.checkpoint.dequantized` takes other blocks.
+"""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +11,7 @@ from typing import Any
 import torch
 
 from qtool.errors import InputError
+from qtool.formats import block_floats
 from qtool.formats.packed import misfit
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import QuantizedWeight
@@ -44,7 +48,11 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
     names = [
         name for name, tensor in stored.items() if name.endswith(".weight") and tensor.dtype == "F8_E4M3"
     ]
-    weights = {name: _find_weight(name.removesuffix(".weight"), scheme, stored, source) for name in names}
+    find_weight = _find_weight
+    if settings.get("weight_block_size"):
+        scheme = block_floats.FP8_BLOCK_W8A8
+        find_weight = _find_blocks
+    weights = {name: find_weight(name.removesuffix(".weight"), scheme, stored, source) for name in names}
     return weights, has_cache
 
 
@@ -60,6 +68,14 @@ def _rename_cache_scales(stored: dict[str, Stored]) -> bool:
 
 def _part(module: str, spellings: tuple[str, ...], stored: Mapping[str, Stored]) -> Stored | None:
     return next((stored[f"{module}.{name}"] for name in spellings if f"{module}.{name}" in stored), None)
+
+
+def _find_blocks(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
+    parts = block_floats.Parts(codes=stored[f"{module}.weight"], scales=_part(module, _WEIGHT_SCALES, stored))
+    weight = block_floats.find_weight(scheme, parts)
+    if weight is None:
+        raise misfit(module, source)
+    return weight
 
 
 def _find_weight(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:

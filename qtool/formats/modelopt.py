@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's unified checkpoint, which TensorRT-LLM loads, and for FP8 vLLM too.
+"""NVIDIA ModelOpt's unified checkpoint, which TensorRT-LLM loads, and for FP8 and NVFP4 vLLM too.
 
 A module has these tensors:
 
@@ -7,6 +7,9 @@ A module has these tensors:
     input_scale       one number, if its activations are static
     weight_scale_2    for W4A8, the one scale on which the kernel widens int4 to FP8
     pre_quant_scale   [columns], by which AWQ and SmoothQuant linears multiply their input
+
+NVFP4, MXFP4 and block FP8 have the codes and scales of `block_floats.py`. NVFP4's global scale is then
+`weight_scale_2`, and block FP8's scales have the shape [blocks of rows, 1, blocks of columns, 1].
 """
 
 import re
@@ -18,13 +21,14 @@ from torch import Tensor
 
 import qtool
 from qtool.errors import InputError
+from qtool.formats import block_floats
 from qtool.formats.packed import flip_sign_bit, misfit
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.grids.fp8 import FP8, FP8_MAX
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, in_order
-from qtool.spec.grids import FLOAT8, INTEGER
+from qtool.spec.grids import FLOAT8, FP8_BLOCK, INTEGER, NVFP4
 
 NAME = "modelopt"
 SETTINGS_FILE = "hf_quant_config.json"
@@ -36,36 +40,48 @@ ALGORITHMS = {
     "W4A8_AWQ": Scheme(bits=4, groupsize=None, activations="fp8-static"),
     "W8A8_SQ_PER_CHANNEL_PER_TOKEN_PLUGIN": Scheme(bits=8, groupsize=None, activations="int8"),
     "W8A16": Scheme(bits=8, groupsize=None),
+    "NVFP4": block_floats.NVFP4_W4A4,
+    "W4A16_NVFP4": block_floats.NVFP4_WEIGHTS,
+    "MXFP4": block_floats.MXFP4_W4A4,
+    "W4A16_MXFP4": block_floats.MXFP4_WEIGHTS,
+    # Its name says "weights only", but servers round its activations. Not every release of TensorRT-LLM
+    # knows the name in capitals.
+    "fp8_pb_wo": block_floats.FP8_BLOCK_W8A8,
 }
-"""The scheme of each quant_algo. Those of four bits also have a group size, which may be any."""
+"""The scheme of each quant_algo. Those of int4 also have a group size, which may be any."""
+
+_MIXED = "MIXED_PRECISION"  # Each module then has its own quant_algo, under `quantized_layers`.
 
 _PARTS = ("weight_scale", "weight", "input_scale", "weight_scale_2", "pre_quant_scale")
 _INT4_MAGNITUDE = 8
 
 
 def _algorithm(scheme: Scheme) -> str | None:
-    if (scheme.bits == 4) != bool(scheme.groupsize):
-        return None
-    ungrouped = scheme.model_copy(update={"groupsize": None})
-    return next((name for name, known in ALGORITHMS.items() if known == ungrouped), None)
+    if scheme.type not in block_floats.GRIDS:
+        if (scheme.bits == 4) != bool(scheme.groupsize):
+            return None
+        scheme = scheme.model_copy(update={"groupsize": None})
+    return next((name for name, known in ALGORITHMS.items() if known == scheme), None)
 
 
 def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
     if not scheme.symmetric:
         return "zero points"
-    if scheme.bits == 4 and shape[0] % 2:
+    if scheme.type == INTEGER and scheme.bits == 4 and shape[0] % 2:
         return "int4 in an odd number of rows"
     if lacking := in_order(scheme):
         return lacking
-    if _algorithm(scheme) is None:
-        return "any scheme but FP8, int8 per channel, and int4 in groups with float or static FP8 inputs"
-    return None
+    if _algorithm(scheme):
+        return None
+    if scheme.type in block_floats.GRIDS:
+        return f"{scheme.grid_title} with {scheme.activations or 'float'} activations"
+    return "any scheme but FP8, FP4, int8 per channel, and int4 in groups with float or static FP8 inputs"
 
 
 CONSTRAINTS = FormatConstraints(
     name="ModelOpt's format",
     lacks=_lacks,
-    grids=(INTEGER, FLOAT8),
+    grids=(INTEGER, FLOAT8, *block_floats.GRIDS),
     example='{"linear:fp8": {}}',
     uniform=True,
     floats=True,
@@ -81,6 +97,25 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
         renamed = re.sub(r"\.([kv])_scale$", r".\1_proj.\1_scale", name)
         return {name: weight} if renamed == name else {renamed: weight.reshape(())}
 
+    is_block_float = weight.scheme.type in block_floats.GRIDS
+    parts = _block_float_parts(name, weight) if is_block_float else _parts(name, weight)
+    if weight.input_scale is not None:
+        parts["input_scale"] = weight.input_scale.reshape(()).clone()
+    module = name.removesuffix(".weight")
+    return {f"{module}.{part}": tensor for part, tensor in parts.items()}
+
+
+def _block_float_parts(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    scales = block_floats.stored_scales(name, weight)
+    if weight.scheme.type == FP8_BLOCK:
+        scales = scales[:, None, :, None]
+    parts = {"weight": block_floats.stored_codes(weight), "weight_scale": scales}
+    if weight.scheme.type == NVFP4:
+        parts["weight_scale_2"] = block_floats.global_scale(name, weight).reshape(())
+    return parts
+
+
+def _parts(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     scheme = weight.scheme
     scales = weight.scales.float()
     parts = {"weight": _encode_codes(weight), "weight_scale": scales if scheme.bits == 4 else scales[:, 0]}
@@ -90,15 +125,12 @@ def encode(name: str, weight: Weight) -> dict[str, Tensor]:
                 f"static FP8 with a scale for each row, which {name} has", "Export the float model with"
             )
         parts["weight_scale"] = scales[0, 0].clone()
-    if weight.input_scale is not None:
-        parts["input_scale"] = weight.input_scale.reshape(()).clone()
     if _algorithm(scheme) == "W4A8_AWQ":
         parts["weight_scale_2"] = _INT4_MAGNITUDE * scales.abs().max() / FP8_MAX
     if scheme.bits == 4 or scheme.activations == "int8":
         # qtool folds its channel scales into the producer, so these are all one.
         parts["pre_quant_scale"] = weight.scales.new_ones(weight.shape[1])
-    module = name.removesuffix(".weight")
-    return {f"{module}.{part}": tensor for part, tensor in parts.items()}
+    return parts
 
 
 def _encode_codes(weight: QuantizedWeight) -> Tensor:
@@ -136,7 +168,9 @@ def describe(
         "quant_algo": _algorithm(scheme),
     }
     if scheme.groupsize:
-        settings |= {"group_size": scheme.groupsize, "has_zero_point": False, "pre_quant_scale": True}
+        settings["group_size"] = scheme.groupsize
+    if scheme.groupsize and scheme.type == INTEGER:
+        settings |= {"has_zero_point": False, "pre_quant_scale": True}
     settings["ignore"] = list(ignored)
     if fp8_cache:
         settings["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
@@ -154,19 +188,68 @@ def beside(settings: Mapping[str, Any]) -> dict[str, Any]:
 def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict[str, Quantized], bool]:
     if isinstance(settings.get("quantization"), dict):  # This is the form that SETTINGS_FILE has.
         settings = settings["quantization"]
-    algorithm = str(settings.get("quant_algo"))
     cache = settings.get("kv_cache_quant_algo")
-    if algorithm not in ALGORITHMS or cache not in (None, "FP8"):
-        found = algorithm if algorithm not in ALGORITHMS else f"a cache in {cache}"
-        raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
+    if cache not in (None, "FP8"):
+        raise _unreadable(f"a cache in {cache}", source)
+    if settings.get("weight_scale_encoding"):
+        raise _unreadable(f"scales in the encoding {settings['weight_scale_encoding']}", source)
 
     cache_scales = [name for name in stored if name.endswith(("k_proj.k_scale", "v_proj.v_scale"))]
     for name in cache_scales:
         stored[re.sub(r"[kv]_proj\.", "", name)] = stored.pop(name)
     modules = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
-    scheme = ALGORITHMS[algorithm]
-    weights = {f"{module}.weight": _find_weight(module, scheme, stored, source) for module in modules}
+    weights = {}
+    for module in modules:
+        scheme = _scheme_of(module, settings, source)
+        find_weight = _find_block_floats if scheme.type in block_floats.GRIDS else _find_weight
+        weights[f"{module}.weight"] = find_weight(module, scheme, stored, source)
     return weights, bool(cache_scales)
+
+
+def _unreadable(found: str, source: object) -> InputError:
+    return InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
+
+
+def _scheme_of(module: str, settings: Mapping[str, Any], source: object) -> Scheme:
+    algorithm = str(settings.get("quant_algo")).upper()
+    by_module = settings.get("quantized_layers")
+    if algorithm == _MIXED and isinstance(by_module, dict):
+        experts = re.sub(r"(?<=\.experts)\..*", "", module)  # One entry may stand for a block's experts.
+        entry = by_module.get(module, by_module.get(experts))
+        if not isinstance(entry, dict):
+            raise misfit(module, source)
+        algorithm = str(entry.get("quant_algo")).upper()
+    scheme = ALGORITHMS.get(algorithm) or ALGORITHMS.get(algorithm.lower())
+    if scheme is None:
+        raise _unreadable(algorithm, source)
+    return scheme
+
+
+def _check_inputs_are_unscaled(module: str, factors: Stored | None) -> None:
+    if factors and (factors.read() != 1).any():
+        raise InputError(
+            f"{module} scales its inputs (pre_quant_scale), which qtool cannot run. Use the float model."
+        )
+
+
+def _find_block_floats(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
+    found = {part: stored.get(f"{module}.{part}") for part in _PARTS}
+    _check_inputs_are_unscaled(module, found["pre_quant_scale"])
+    # Early versions say NVFP4 for weights alone too, and some store an input scale that no server reads.
+    if scheme == block_floats.NVFP4_W4A4 and found["input_scale"] is None:
+        scheme = block_floats.NVFP4_WEIGHTS
+    idle = [found["pre_quant_scale"], None if scheme.static else found["input_scale"]]
+    parts = block_floats.Parts(
+        codes=found["weight"],
+        scales=found["weight_scale"],
+        global_scale=found["weight_scale_2"],
+        input_scale=found["input_scale"] if scheme.static else None,
+        idle=tuple(filter(None, idle)),
+    )
+    weight = block_floats.find_weight(scheme, parts)
+    if weight is None:
+        raise misfit(module, source)
+    return weight
 
 
 def _find_weight(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
@@ -189,10 +272,7 @@ def _find_weight(module: str, scheme: Scheme, stored: Mapping[str, Stored], sour
         groups = 1
         if scales.shape not in ((), (1,), (rows,), (rows, 1)):
             raise misfit(module, source)
-    if "pre_quant_scale" in parts and (parts["pre_quant_scale"].read() != 1).any():
-        raise InputError(
-            f"{module} scales its inputs (pre_quant_scale), which qtool cannot run. Use the float model."
-        )
+    _check_inputs_are_unscaled(module, parts.get("pre_quant_scale"))
 
     def read() -> QuantizedWeight:
         return QuantizedWeight(

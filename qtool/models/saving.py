@@ -20,8 +20,8 @@ from qtool.errors import InputError
 from qtool.formats import compressed_tensors, own
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES
-from qtool.formats.compressed_tensors_config import PACKED_LAYOUT, layout_of
-from qtool.formats.fused_scales import share_fused_scales
+from qtool.formats.compressed_tensors_config import is_packed
+from qtool.formats.fused_scales import share_fused_scales, share_widening_scales
 from qtool.formats.manifest import Manifest
 from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.formats.stored import FLOATS, Stored
@@ -122,7 +122,7 @@ class FolderWriter:
         self.schemes: dict[str, Scheme | None] = {}
         """The scheme of each matrix that has been written, or None for a float one."""
         self.fp8_cache = False
-        self._fused = [list(map(model.saved_name, group.rows_by_module)) for group in model.outline.groups]
+        self._fused = [each for group in model.outline.groups for each in group.siblings() if len(each) > 1]
 
     def state(self) -> dict[str, Any]:
         """Return JSON data from which `restore` can resume an interrupted run."""
@@ -143,6 +143,8 @@ class FolderWriter:
 
     def write(self, weights: dict[str, Weight]) -> Path:
         """Write the next shard, and return its file. This empties `weights`, to free their memory."""
+        fused = [modules for modules in self._fused if f"{modules[0]}.weight" in weights]
+        share_fused_scales(weights, fused)
         self.model.arrange_for_saving(weights)
         codec = self.codec or own
         tensors: dict[str, torch.Tensor] = {}
@@ -152,7 +154,7 @@ class FolderWriter:
                 self.schemes[name.removesuffix(".weight")] = scheme_of(weight)
             self.fp8_cache |= name.endswith(KV_SCALES)
             tensors |= codec.encode(name, weight)
-        share_fused_scales(tensors, self._fused)
+        share_widening_scales(tensors, [list(map(self.model.saved_name, modules)) for modules in fused])
         return self.shards.write(tensors)
 
     def write_copies(self, names: Sequence[str]) -> Path:
@@ -187,7 +189,7 @@ class FolderWriter:
         self.model.extra_files.copy_to(self.folder)
         if unused := self.model.unused_tensors():
             write_in_chunks(self.folder / UNUSED_TENSORS, unused)
-        return _complete_folder(self.folder, manifest, {**files, **written})
+        return complete_folder(self.folder, manifest, {**files, **written})
 
     def _quantization_config(self) -> dict[str, Any]:
         if self.codec is None:
@@ -204,7 +206,7 @@ class FolderWriter:
 
     def _loading_settings(self, quantized: Mapping[str, Scheme]) -> dict[str, Any]:
         """Have transformers unpack the weights as it loads them, if the family's code needs that."""
-        packed = {module for module, scheme in quantized.items() if layout_of(scheme) == PACKED_LAYOUT}
+        packed = {module for module, scheme in quantized.items() if is_packed(scheme)}
         if not packed or self.model.loads_packed(packed):
             return {}
         schemes = set(quantized.values())
@@ -243,7 +245,7 @@ def update_folder(
     manifest = Manifest.model_validate(json.loads((folder / MANIFEST).read_bytes()))
     if changes:
         manifest = manifest.updated(**changes.data())
-    return _complete_folder(folder, manifest, files or {})
+    return complete_folder(folder, manifest, files or {})
 
 
 def check_carried_names(names: Collection[str]) -> None:
@@ -263,7 +265,7 @@ def check_carried_names(names: Collection[str]) -> None:
             )
 
 
-def _complete_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
+def complete_folder(folder: Path, manifest: Manifest, files: Mapping[str, bytes]) -> Manifest:
     """Write these files, and then the manifest that lists all of the folder's files."""
     check_carried_names(files)
     for name, data in files.items():

@@ -53,7 +53,7 @@ def find(
         return None
     found = (
         block_fp8.find(settings, tensors, source)
-        or mxfp4.find(settings, tensors)
+        or mxfp4.find(settings, tensors, family=config.get("model_type"))
         or bitsandbytes.find(settings, tensors, family=config.get("model_type"))
     )
     if found is None or not found.weights or (keep_codes and found.has_grid):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qtool.checkpoint.dequantized.microscaling import CODES_PER_BYTE, GROUP, e2m1_values, e8m0_values
+from qtool.checkpoint.dequantized.microscaling import CODES_PER_BYTE, GROUP, e2m1_values
 from qtool.checkpoint.dequantized.tensor import (
     DOWNLOAD_AGAIN,
     Encoded,
@@ -24,7 +24,8 @@ from qtool.checkpoint.dequantized.tensor import (
     misshapen,
 )
 from qtool.errors import InputError
-from qtool.formats import compressed_tensors, fp8
+from qtool.formats import block_floats, compressed_tensors, fp8
+from qtool.formats.block_floats import BLOCK_ROWS, E8M0, FP8_BLOCK_WEIGHTS, e8m0_values
 from qtool.formats.stored import FLOATS, Stored
 
 Block = tuple[int, int]
@@ -32,7 +33,6 @@ Block = tuple[int, int]
 
 _FP8 = ("F8_E4M3", "F8_E5M2")
 _PACKED_FP4 = "I8"  # DeepSeek V4's experts have two E2M1 codes in each of these bytes.
-_E8M0 = ("F8_E8M0", "U8")
 
 # These follow the name of the codes. `_scale_inv` multiplies, despite its name.
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -83,7 +83,23 @@ def find(settings: Mapping[str, Any], tensors: Mapping[str, Stored], source: Pat
         weights=weights,
         dropped=dropped,
         may_be_rescaled=layout.method == compressed_tensors.NAME,  # Its tools smooth as they quantize.
+        has_grid=_has_grid(settings, layout, weights) and not dropped,
     )
+
+
+def _has_grid(settings: Mapping[str, Any], layout: _Layout, weights: Mapping[str, Encoded]) -> bool:
+    """Return whether every weight is a matrix on qtool's grid of block FP8, with no static activations."""
+    if layout.block != (BLOCK_ROWS, BLOCK_ROWS) or layout.method not in (fp8.NAME, compressed_tensors.NAME):
+        return False
+    if settings.get("activation_scheme") not in (None, "dynamic"):
+        return False
+    for name, weight in weights.items():
+        codes, scales, *idle = weight.parts
+        if idle or not name.endswith(".weight") or not scales.name.endswith(_SCALE_SUFFIXES):
+            return False
+        if not block_floats.find_weight(FP8_BLOCK_WEIGHTS, block_floats.Parts(codes=codes, scales=scales)):
+            return False
+    return True
 
 
 def _read_layout(settings: Mapping[str, Any], source: Path) -> _Layout | None:
@@ -153,7 +169,7 @@ def _encoded(codes: Stored, scales: Stored, layout: _Layout, *, idle: list[Store
     shape = (*stack, rows, columns)
     grids = [_Grid((1, GROUP), rows, columns)] if is_fp4 else _possible_grids(codes, layout)
     grid = next((grid for grid in grids if grid.fits(scales.shape, tuple(stack))), None)
-    if grid is None or scales.dtype not in (*FLOATS, *_E8M0):
+    if grid is None or scales.dtype not in (*FLOATS, *E8M0):
         expected = f"the {[*stack, *grids[0].shape]} scales that {list(shape)} weights have"
         raise misshapen(scales, f"{expected} in blocks of {list(grids[0].block)}")
     has_scale_rows = scales.shape == (*stack, *grid.shape)
@@ -164,7 +180,7 @@ def _encoded(codes: Stored, scales: Stored, layout: _Layout, *, idle: list[Store
         else:
             stored = scales.read().reshape(-1, *grid.shape) if stack else scales.read().reshape(grid.shape)
             stored = stored.expand(*stack, *grid.shape)[start:stop]
-        return checked_scales(e8m0_values(stored) if scales.dtype in _E8M0 else stored.float(), scales)
+        return checked_scales(e8m0_values(stored) if scales.dtype in E8M0 else stored.float(), scales)
 
     def decode(start: int, stop: int) -> Tensor:
         stored = codes.read(rows=slice(start, stop))

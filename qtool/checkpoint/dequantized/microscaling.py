@@ -1,4 +1,4 @@
-"""The number formats of the OCP Microscaling specification: E2M1 codes, and E8M0 scales."""
+"""The values of E2M1 codes, as the OCP Microscaling specification defines them."""
 
 import torch
 from torch import Tensor
@@ -16,8 +16,3 @@ def e2m1_values(packed: Tensor) -> Tensor:
     """Return the values of bytes that hold two codes each, the first in the low four bits."""
     indices = packed.view(torch.uint8).flatten().int()
     return _PAIRS.index_select(0, indices).view(*packed.shape[:-1], -1)
-
-
-def e8m0_values(exponents: Tensor) -> Tensor:
-    """Return 2^(byte - 127) for each byte. The byte 255 means NaN."""
-    return exponents.view(torch.float8_e8m0fnu).float()

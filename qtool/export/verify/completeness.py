@@ -31,7 +31,7 @@ from qtool.models.pretrained import Pretrained
 # A quantized weight MODULE.weight is stored as tensors whose names are MODULE and one of these.
 _PART_OF_WEIGHT = re.compile(
     r"\.(weight[._]\w+(\.\w+)?|qweight|qzeros|scales?|scale_inv|g_idx|SCB"
-    r"|input_scale|input_zero_point|pre_quant_scale)$"
+    r"|biases|global_scale|input_(global_)?scale|input_zero_point|pre_quant_scale)$"
 )
 _PART_OF_FUSED_EXPERTS = re.compile(r"(?<=proj)_(blocks|scales|scale|scale_inv)$")
 # These belong to a way of rounding the cache, and not to the model.
