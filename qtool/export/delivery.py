@@ -6,20 +6,21 @@ from functools import cached_property
 
 from qtool.errors import InputError, option
 from qtool.export.exporter import Exporter, ExportSettings
-from qtool.export.served_experts import mix_of_schemes
+from qtool.export.served_experts import has_packed_weights, misread_by_transformers, mix_of_schemes
 from qtool.export.served_model import ServedModel
 from qtool.export.sizes import OutputDescription
 from qtool.export.sizing import output_sizing
-from qtool.formats import compressed_tensors, own
+from qtool.formats import compressed_tensors
 from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
+from qtool.formats.consumers.table import UNSERVED_GRIDS
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.loader_modules import private_experts
 from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import all_branches
 from qtool.spec.constraints import FormatConstraints
-from qtool.spec.grids import FLOAT8
+from qtool.spec.grids import AFFINE
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ class Delivery:
         float_only = dict(self._format_constraints.float_only)
         if self.exporter.name in CODECS:
             float_only |= dict.fromkeys(private, "linear of experts that stay fused for every consumer")
+        if self._unserved:
+            one_of.append(self._unserved)
         return replace(
             self._format_constraints,
             example=example,
@@ -96,11 +99,14 @@ class Delivery:
         """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
         if not self._readers:
             return None
+        has_private_grids = any(
+            each.type not in compressed_tensors.GRIDS for each in contents.schemes.values()
+        )
+        if self.exporter.is_checkpoint and has_private_grids:
+            self._report_private_grids(contents)
+            return None
         if self.exporter.is_checkpoint and EMBEDDING in contents.schemes:
             log.info("Only qtool loads a folder with a quantized embedding. 'qtool export' converts it.")
-            return None
-        if self.exporter.is_checkpoint and not own.is_standard(contents.schemes, EMBEDDING):
-            log.info("Only qtool loads a folder with weights on this grid. 'qtool export' converts it.")
             return None
         if self.exporter.is_checkpoint and not private_experts(self.model.outline).isdisjoint(
             contents.schemes
@@ -117,6 +123,19 @@ class Delivery:
         able = [reader for reader in self._readers if faults[reader.name] is None]
         first = self._readers[0]
         fault = faults[first.name]
+        shapes = self.model.outline.matrix_shapes
+        if (
+            not able
+            and self._unserved
+            and not self._unserved.fault(contents.schemes, shapes, fp8_cache=False)
+        ):
+            log.warning(
+                "No server that qtool knows runs this scheme from the %s format. "
+                "For a folder that vLLM runs, pass %s.",
+                self.exporter.name,
+                option("format", compressed_tensors.NAME),
+            )
+            return None
         if fault and not able:
             raise self._served[first.name].refusal(fault)
         if fault:
@@ -124,7 +143,7 @@ class Delivery:
             level = logging.INFO if self.exporter.is_checkpoint else logging.WARNING
             titles = " and ".join(reader.title for reader in able)
             log.log(level, "%s cannot run %s. This output is only for %s.", first.title, fault, titles)
-        self._check_experts_are_not_misread(contents)
+        self._check_experts_are_not_misread(contents, able[0])
         for reader in self._readers[1:]:
             if reader.converts_experts and faults[reader.name] and self.model.outline.experts:
                 log.warning(
@@ -134,7 +153,15 @@ class Delivery:
                     option("consumer", reader.name),
                 )
         self._check_parts_can_be_joined(contents)
+        for caveat in self._served[able[0].name].caveats(contents):
+            log.warning("%s", caveat)
         return able[0]
+
+    @cached_property
+    def _unserved(self) -> FormatConstraints | None:
+        """What may be written in this format although no consumer runs it, if the user has named none."""
+        grids = UNSERVED_GRIDS.get(self.exporter.name)
+        return replace(self._format_constraints, grids=grids) if grids and not self.named else None
 
     @cached_property
     def _readers(self) -> list[Consumer]:
@@ -168,6 +195,17 @@ class Delivery:
             for reader in self._readers
         }
 
+    def _report_private_grids(self, contents: OutputDescription) -> None:
+        """Name the grids that keep other programs from loading qtool's own folder, and who runs those."""
+        private = {each for each in contents.schemes.values() if each.type not in compressed_tensors.GRIDS}
+        titles = " and ".join(sorted({scheme.grid_title for scheme in private}))
+        consumer = "mlx" if all(scheme.type == AFFINE for scheme in private) else "llama.cpp"
+        log.info(
+            "Only qtool loads a folder with weights in %s. 'qtool export' converts it, as with %s.",
+            titles,
+            option("consumer", consumer),
+        )
+
     def _check_format_names_floats(self) -> None:
         """Refuse a format whose loaders would have to guess which of the model's matrices are quantized."""
         outline = self.model.outline
@@ -186,22 +224,22 @@ class Delivery:
             f"since {cause}. Use {option('format', compressed_tensors.NAME)}{consumer}."
         )
 
-    def _check_experts_are_not_misread(self, contents: OutputDescription) -> None:
-        """Write what transformers would misread only for a user who has named another consumer."""
+    def _check_experts_are_not_misread(self, contents: OutputDescription, consumer: Consumer) -> None:
+        """Warn of what transformers would misread. A mix of schemes also needs another consumer named."""
         loadable = [experts for experts in self.model.outline.experts if experts.loads_apart]
-        mix = mix_of_schemes(loadable, contents.schemes)
-        if mix is None or self.exporter.name != compressed_tensors.NAME:
+        misread = misread_by_transformers(loadable, contents.schemes)
+        if misread is None or self.exporter.name != compressed_tensors.NAME:
             return
-        danger = f"transformers would load {mix} with wrong weights, and without an error."
-        if self.named is None:
+        danger = f"transformers would load {misread} with wrong weights, and without an error."
+        if self.named is None and mix_of_schemes(loadable, contents.schemes):
             raise InputError(f"{danger} Give all experts one scheme, or pass {option('consumer', 'vllm')}.")
-        log.warning("%s Run this output only in %s.", danger, self.named.title)
+        log.warning("%s Run this output only in %s.", danger, consumer.title)
 
     def _check_parts_can_be_joined(self, contents: OutputDescription) -> None:
         """Servers want the source's own tensors, and transformers may fail to join those."""
         joined = self.model.joined_weights()
-        has_integers = any(scheme.type != FLOAT8 for scheme in contents.schemes.values())
-        if not (joined and has_integers and any(reader.converts_experts for reader in self._readers)):
+        is_packed = has_packed_weights(contents.schemes)
+        if not (joined and is_packed and any(reader.converts_experts for reader in self._readers)):
             return
         in_towers = [name for name, weight in joined.items() if weight.parts[0] in self.model.outline.copied]
         if in_towers:  # A tower is only passed on, tensor by tensor.

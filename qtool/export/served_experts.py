@@ -9,7 +9,18 @@ from qtool.formats.consumers.support import Support
 from qtool.models.outline import ExpertsOutline, Outline
 from qtool.spec import Scheme
 from qtool.spec.constraints import Shape
-from qtool.spec.grids import FLOAT8
+from qtool.spec.grids import FLOAT8, FP8_BLOCK, NVFP4
+
+
+def has_packed_weights(schemes: Mapping[str, Scheme]) -> bool:
+    """Tell whether any weight is not FP8, which alone transformers reads without its decompressor."""
+    return any(scheme.type not in (FLOAT8, FP8_BLOCK) for scheme in schemes.values())
+
+
+def misread_by_transformers(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:
+    """Name the experts that transformers would load with wrong weights, if there are any."""
+    has_nvfp4 = any(schemes[each.linears[0]].type == NVFP4 for each in modules if each.linears[0] in schemes)
+    return mix_of_schemes(modules, schemes) or ("experts in NVFP4" if has_nvfp4 else None)
 
 
 def mix_of_schemes(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:
@@ -50,9 +61,8 @@ class ServedExperts:
         # transformers hands every expert that is stored apart to its decompressor. Only the one for FP8
         # lets float ones through.
         has_floats_apart = any(each.float_apart and each.linears[0] not in schemes for each in self.modules)
-        has_integers = any(scheme.type != FLOAT8 for scheme in schemes.values())
-        if self.consumer.converts_experts and has_floats_apart and has_integers:
-            return "float experts that are stored apart, in a model with integer weights"
+        if self.consumer.converts_experts and has_floats_apart and has_packed_weights(schemes):
+            return "float experts that are stored apart, in a model with integer or FP4 weights"
         return None
 
 

@@ -1,6 +1,7 @@
 """What one consumer can run of one model, in one format."""
 
 import json
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from qtool.formats.consumers import Consumer
 from qtool.formats.consumers.support import Support
 from qtool.models.config import HEAD
 from qtool.models.native import require_native
+from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import outline_of
 from qtool.models.tensor_parallel import rank_config
@@ -104,6 +106,15 @@ class ServedModel:
                 return f"{scheme} in a float16 model, which {option('dtype', 'bfloat16')} would avoid"
         return self.constraints.fault(stored, self.model.outline.matrix_shapes, fp8_cache=False)
 
+    def caveats(self, contents: OutputDescription) -> list[str]:
+        """Return the warnings of the consumer's kernels for these contents."""
+        kernels = [
+            self._support.kernel_for(scheme, self._shapes[module])
+            for module, scheme in contents.schemes.items()
+            if in_block(module) and module not in self._expert_linears
+        ]
+        return list(dict.fromkeys(kernel.caveat for kernel in kernels if kernel and kernel.caveat))
+
     def misses_head(self, contents: OutputDescription) -> bool:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
         if self.model.outline.family not in self.consumer.always_tied:
@@ -138,12 +149,28 @@ class ServedModel:
         )
 
     @cached_property
+    def _rank_outline(self) -> Outline:
+        if self.ranks == 1:
+            return self.model.outline
+        return outline_of(rank_config(require_native(self.model, "Tensor parallelism").config, self.ranks))
+
+    @cached_property
+    def _seams(self) -> dict[str, int]:
+        """For each linear, a number that divides every row at which the server joins or cuts its matrix."""
+        if self._support.mixes == "any":  # It fuses nothing.
+            return {}
+        seams = {}
+        for group in self._rank_outline.groups:
+            for fused in group.siblings():
+                is_cut = group.rows_by_module[fused[0]] != self.model.outline.matrix_shapes[fused[0]][0]
+                rows = [group.rows_by_module[module] for module in (fused if is_cut else fused[:-1])]
+                seams |= dict.fromkeys(fused, math.gcd(*rows))
+        return seams
+
+    @cached_property
     def _shapes(self) -> dict[str, Shape]:
         """For each linear, the shape of the matrix that a server multiplies: a rank's part, after fusing."""
-        outline = self.model.outline
-        if self.ranks > 1:
-            config = require_native(self.model, "Tensor parallelism").config
-            outline = outline_of(rank_config(config, self.ranks))
+        outline = self._rank_outline
         shapes = {HEAD: outline.matrix_shapes[HEAD]}
         for group in outline.groups:
             for fused in group.siblings():
@@ -165,6 +192,8 @@ class ServedModel:
             return "a quantized head"
         if module in self._expert_linears:
             return self._experts.obstacle(scheme, shape)
+        if shape != ROUND_SHAPE and self._seams.get(module, 0) % scheme.grid_info.row_multiple:
+            return f"{scheme.grid_title} whose blocks of rows would straddle fused linears or ranks"
         return self._support.obstacle(scheme, shape)
 
     def _example(self, constraints: FormatConstraints) -> str | None:

@@ -19,18 +19,17 @@ from qtool.errors import InputError, option
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored
 from qtool.numerics.grids.fp8 import FP8
 from qtool.numerics.weight import QuantizedWeight
-from qtool.spec.grids import FP8_BLOCK, MXFP4, NVFP4
+from qtool.spec.grids import FP8_BLOCK, FP8_BLOCK_SIZE, MXFP4, NVFP4
 from qtool.spec.scheme import Scheme
 
 GRIDS = (NVFP4, MXFP4, FP8_BLOCK)
-BLOCK_ROWS = 128
 
-NVFP4_WEIGHTS = Scheme(bits=4, groupsize=16, type=NVFP4)
-MXFP4_WEIGHTS = Scheme(bits=4, groupsize=32, type=MXFP4)
-FP8_BLOCK_WEIGHTS = Scheme(bits=8, groupsize=128, type=FP8_BLOCK)
-NVFP4_W4A4 = Scheme(bits=4, groupsize=16, type=NVFP4, activations="nvfp4")
-MXFP4_W4A4 = Scheme(bits=4, groupsize=32, type=MXFP4, activations="mxfp4")
-FP8_BLOCK_W8A8 = Scheme(bits=8, groupsize=128, type=FP8_BLOCK, activations="fp8-group")
+NVFP4_WEIGHTS = Scheme.on(NVFP4)
+MXFP4_WEIGHTS = Scheme.on(MXFP4)
+FP8_BLOCK_WEIGHTS = Scheme.on(FP8_BLOCK)
+NVFP4_W4A4 = Scheme.on(NVFP4, "nvfp4")
+MXFP4_W4A4 = Scheme.on(MXFP4, "mxfp4")
+FP8_BLOCK_W8A8 = Scheme.on(FP8_BLOCK, "fp8-group")
 
 E8M0 = ("U8", "F8_E8M0")
 _SCALE_DTYPES = {NVFP4: ("F8_E4M3",), MXFP4: E8M0, FP8_BLOCK: (*FLOATS, *E8M0)}
@@ -56,9 +55,11 @@ def stored_scales(name: str, weight: QuantizedWeight) -> Tensor:
     """Return the groups' scales. In block FP8, one row of them serves all the rows of a block."""
     if weight.scheme.type != FP8_BLOCK:
         return weight.scales
-    scales = weight.scales[::BLOCK_ROWS]
+    scales = weight.scales[::FP8_BLOCK_SIZE]
     if not torch.equal(scales[_block_of_each(weight.shape[0])], weight.scales):
-        raise _cannot_hold(f"{name} has several scales within a block of {BLOCK_ROWS} rows", "fp8-dynamic")
+        raise _cannot_hold(
+            f"{name} has several scales within a block of {FP8_BLOCK_SIZE} rows", "fp8-dynamic"
+        )
     return scales.contiguous()
 
 
@@ -77,7 +78,7 @@ def _cannot_hold(cause: str, spec: str) -> InputError:
 
 
 def _block_of_each(rows: int) -> Tensor:
-    return torch.arange(rows) // BLOCK_ROWS
+    return torch.arange(rows) // FP8_BLOCK_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +106,7 @@ def find_weight(scheme: Scheme, parts: Parts) -> Quantized | None:
     rows = codes.shape[0]
     width = codes.shape[1] * 8 // scheme.bits
     groups, remainder = divmod(width, scheme.group(width))
-    scale_rows = math.ceil(rows / BLOCK_ROWS) if scheme.type == FP8_BLOCK else rows
+    scale_rows = math.ceil(rows / FP8_BLOCK_SIZE) if scheme.type == FP8_BLOCK else rows
     # ModelOpt gives block FP8's scales two more axes.
     if remainder or scales.shape not in ((scale_rows, groups), (scale_rows, 1, groups, 1)):
         return None

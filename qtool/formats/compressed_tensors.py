@@ -146,7 +146,9 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
 
 
 def _find_block_floats(name: str, scheme: Scheme, stored: Mapping[str, Stored]) -> Quantized:
-    zero_points = [stored[key] for key in (f"{name}_zero_point", _input_zero_point_name(name)) if key in stored]
+    zero_points = [
+        stored[key] for key in (f"{name}_zero_point", _input_zero_point_name(name)) if key in stored
+    ]
     is_divided = scheme.activations == "nvfp4"
     parts = block_floats.Parts(
         codes=stored.get(f"{name}_packed" if is_packed(scheme) else name),

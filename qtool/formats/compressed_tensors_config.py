@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.formats.block_floats import BLOCK_ROWS, FP8_BLOCK_WEIGHTS, MXFP4_WEIGHTS, NVFP4_WEIGHTS
+from qtool.formats.block_floats import FP8_BLOCK_WEIGHTS, MXFP4_WEIGHTS, NVFP4_WEIGHTS
 from qtool.formats.module_patterns import is_expert, with_expert_patterns
 from qtool.formats.names import PRIVATE_METHOD
-from qtool.spec.grids import FLOAT8, FP8_BLOCK, INTEGER, MXFP4, NVFP4
+from qtool.spec.grids import FLOAT8, FP8_BLOCK, FP8_BLOCK_SIZE, INTEGER, MXFP4, NVFP4
+from qtool.spec.keys import INTEGER_BITS
 from qtool.spec.scheme import Activations, Scheme
 from qtool.system import input_limits
 
@@ -29,7 +30,6 @@ _READABLE_LAYOUTS = (PACKED_LAYOUT, INT8_LAYOUT, *_LAYOUTS.values(), "naive-quan
 GRIDS = (INTEGER, *_LAYOUTS)
 """The grids that the format holds."""
 
-_INTEGER_BITS = (2, 3, 4, 5, 6, 8)
 _FP4 = {"type": "float", "num_bits": 4, "symmetric": True}
 _NVFP4 = _FP4 | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 _MXFP4 = _FP4 | {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
@@ -37,7 +37,7 @@ _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 _FIXED_WEIGHTS: dict[Scheme, dict[str, Any]] = {
     NVFP4_WEIGHTS: _NVFP4,
     MXFP4_WEIGHTS: _MXFP4,
-    FP8_BLOCK_WEIGHTS: _FP8 | {"strategy": "block", "block_structure": [BLOCK_ROWS, BLOCK_ROWS]},
+    FP8_BLOCK_WEIGHTS: _FP8 | {"strategy": "block", "block_structure": [FP8_BLOCK_SIZE, FP8_BLOCK_SIZE]},
 }
 
 _HEADS = ("lm_head", "embed_out")
@@ -230,7 +230,7 @@ def _read_scheme(group: Any) -> Scheme:
         return fixed.model_copy(update={"activations": activations})
     groupsize = _read_groupsize(weights)
     match weights:
-        case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in _INTEGER_BITS:
+        case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in INTEGER_BITS:
             ordered = weights.get("actorder") in ("group", "dynamic", True)
             return Scheme(
                 bits=bits, groupsize=groupsize, symmetric=symmetric, activations=activations, ordered=ordered

@@ -65,7 +65,9 @@ def _with_one_global_scale(members: dict[str, QuantizedWeight]) -> dict[str, Qua
     in_nvfp4 = {name: weight for name, weight in members.items() if weight.scheme.type == NVFP4}
     if len(in_nvfp4) < 2:
         return {}
-    largest = max(float(each.super_scales.max()) for each in in_nvfp4.values() if each.super_scales is not None)
+    largest = max(
+        float(each.super_scales.max()) for each in in_nvfp4.values() if each.super_scales is not None
+    )
     shared = {}
     for name, weight in in_nvfp4.items():
         rescaled = with_global_scale(weight, largest)

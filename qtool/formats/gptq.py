@@ -24,7 +24,6 @@ from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape, weights_only
 from qtool.spec.grids import INTEGER, WORD_BITS, packed_words
-from qtool.spec.keys import BITS
 
 NAME = "gptq"
 SETTINGS_FILE = "quantize_config.json"
@@ -32,10 +31,14 @@ SETTINGS_FILE = "quantize_config.json"
 _VERSION_1 = "gptq"
 _VERSION_2 = "gptq_v2"
 
+_BITS = (2, 3, 4, 8)
+
 
 def _lacks(module: str, scheme: Scheme, shape: Shape) -> str | None:
     if lacking := weights_only(scheme):
         return lacking
+    if scheme.bits not in _BITS:
+        return scheme.grid_title
     if any(size * scheme.bits % WORD_BITS for size in shape):
         return "sizes whose codes do not fill whole words"
     return None
@@ -121,7 +124,7 @@ def _per_layer_settings(settings: Mapping[str, Any]) -> object:
 def _bits_of(zeros: Stored, scales: Stored, settings: Mapping[str, Any]) -> int | None:
     """Return the width of a linear's codes. In a mixed model, only the shapes may tell."""
     groups, rows = scales.shape
-    fitting = [bits for bits in BITS if zeros.shape == (groups, packed_words(rows, bits))]
+    fitting = [bits for bits in _BITS if zeros.shape == (groups, packed_words(rows, bits))]
     stated = settings.get("bits", settings.get("w_bit"))
     if stated in fitting:
         return int(stated)

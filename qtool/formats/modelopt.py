@@ -232,7 +232,9 @@ def _check_inputs_are_unscaled(module: str, factors: Stored | None) -> None:
         )
 
 
-def _find_block_floats(module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object) -> Quantized:
+def _find_block_floats(
+    module: str, scheme: Scheme, stored: Mapping[str, Stored], source: object
+) -> Quantized:
     found = {part: stored.get(f"{module}.{part}") for part in _PARTS}
     _check_inputs_are_unscaled(module, found["pre_quant_scale"])
     # Early versions say NVFP4 for weights alone too, and some store an input scale that no server reads.

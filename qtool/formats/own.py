@@ -38,7 +38,6 @@ from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import ANY
 from qtool.spec.grids import FP8_BLOCK, MXFP4, NVFP4, SUPER_BLOCK, packed_words
-from qtool.spec.keys import BITS
 
 NAME = PRIVATE_METHOD
 CONSTRAINTS = ANY
@@ -56,7 +55,7 @@ class _Form(NamedTuple):
 
 
 def _is_compressed_tensors(scheme: Scheme) -> bool:
-    return scheme.type in compressed_tensors.GRIDS and scheme.bits in BITS
+    return scheme.type in compressed_tensors.GRIDS
 
 
 def is_standard(schemes: Mapping[str, Scheme], embedding: str) -> bool:

@@ -24,7 +24,8 @@ FUSED = [f"model.layers.0.self_attn.{letter}_proj" for letter in "qkv"]
 GPUS = {"Ampere": 80, "Hopper": 90, "Blackwell": 100}
 SHAPES = [(1536, 768), (960, 576)]
 ACTIVATIONS = (None, "int8", "int8-asym", "fp8", "fp8-static")
-INTEGERS = itertools.product((2, 3, 4, 8), (None, 16, 32, 64, 128, 256), (True, False), ACTIVATIONS)
+INTEGERS = itertools.product((2, 3, 4, 5, 6, 8), (None, 16, 32, 64, 128, 256), (True, False), ACTIVATIONS)
+BLOCK_FLOATS = {"nvfp4": "nvfp4", "mxfp4": "mxfp4", "fp8_block": "fp8-group"}
 SCHEMES = [
     *(
         Scheme(bits=bits, groupsize=size, symmetric=symmetric, activations=activations)
@@ -32,6 +33,7 @@ SCHEMES = [
     ),
     *(Scheme(bits=8, groupsize=None, type="fp", activations=each) for each in (None, "fp8", "fp8-static")),
     Scheme(bits=4, groupsize=128, ordered=True),
+    *(Scheme.on(grid, each) for grid, rounded in BLOCK_FLOATS.items() for each in (None, rounded)),
 ]
 
 

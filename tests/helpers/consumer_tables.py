@@ -9,6 +9,7 @@ from pathlib import Path
 from qtool.formats.consumers import CONSUMERS, readers_of, serve_command
 from qtool.formats.consumers.support import ACTIVATION_NAMES
 from qtool.formats.names import FILES
+from qtool.spec.grids import GRID_INFO
 from tests.helpers.paths import ROOT
 
 PAGE = ROOT / "docs/servers.md"
@@ -73,7 +74,7 @@ def conditions(kernel):
 def kernel_cells(kernel):
     zero_points = {(True,): "no", (False,): "yes"}
     return [
-        "FP8" if kernel.type == "fp" else either(f"int{bits}" for bits in kernel.bits),
+        either(GRID_INFO[kernel.type].title.format(bits=bits) for bits in kernel.bits),
         either(size or "per channel" for size in kernel.groups) if kernel.groups else "any",
         zero_points.get(kernel.symmetric, "optional"),
         either(ACTIVATION_NAMES[each] for each in kernel.activations),

@@ -25,8 +25,9 @@ from qtool.checkpoint.dequantized.tensor import (
 )
 from qtool.errors import InputError
 from qtool.formats import block_floats, compressed_tensors, fp8
-from qtool.formats.block_floats import BLOCK_ROWS, E8M0, FP8_BLOCK_WEIGHTS, e8m0_values
+from qtool.formats.block_floats import E8M0, FP8_BLOCK_WEIGHTS, e8m0_values
 from qtool.formats.stored import FLOATS, Stored
+from qtool.spec.grids import FP8_BLOCK_SIZE
 
 Block = tuple[int, int]
 """The rows and the columns that share a scale."""
@@ -89,7 +90,10 @@ def find(settings: Mapping[str, Any], tensors: Mapping[str, Stored], source: Pat
 
 def _has_grid(settings: Mapping[str, Any], layout: _Layout, weights: Mapping[str, Encoded]) -> bool:
     """Return whether every weight is a matrix on qtool's grid of block FP8, with no static activations."""
-    if layout.block != (BLOCK_ROWS, BLOCK_ROWS) or layout.method not in (fp8.NAME, compressed_tensors.NAME):
+    if layout.block != (FP8_BLOCK_SIZE, FP8_BLOCK_SIZE) or layout.method not in (
+        fp8.NAME,
+        compressed_tensors.NAME,
+    ):
         return False
     if settings.get("activation_scheme") not in (None, "dynamic"):
         return False

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Literal
+from typing import Any, Literal, Self
 
 from qtool.spec.constraints import Shape
+from qtool.spec.grids import GRID_INFO, INTEGER
 from qtool.spec.scheme import Activations, Scheme
 
 ACTIVATION_NAMES: dict[Activations | None, str] = {
@@ -14,6 +15,9 @@ ACTIVATION_NAMES: dict[Activations | None, str] = {
     "int8-asym": "asymmetric int8",
     "fp8": "dynamic FP8",
     "fp8-static": "static FP8",
+    "fp8-group": "FP8 in groups",
+    "nvfp4": "NVFP4",
+    "mxfp4": "MXFP4",
 }
 
 
@@ -26,7 +30,7 @@ class ServerKernel:
     """The group sizes, among which None means one group in each row. Without a tuple, any size works."""
     symmetric: tuple[bool, ...] = (True,)
     activations: tuple[Activations | None, ...] = (None,)
-    type: Literal["int", "fp"] = "int"
+    type: str = INTEGER
     ordered: bool = False
     """Whether it also takes groups in activation order."""
     tiles: tuple[Shape, ...] = ((1, 1),)
@@ -35,6 +39,15 @@ class ServerKernel:
     """Whether it runs in a float16 model. A server runs a float32 one in bfloat16."""
     hardware: str = ""
     """The generation of GPU that it needs, if not all have it."""
+    caveat: str = ""
+    """A warning for whoever exports a model that needs it."""
+
+    @classmethod
+    def on(cls, grid: str, *activations: Activations | None, **fields: Any) -> Self:
+        """Return a kernel for a grid that fixes its own bits and group size."""
+        info = GRID_INFO[grid]
+        assert info.bits
+        return cls(bits=(info.bits,), groups=(info.groupsize,), type=grid, activations=activations, **fields)
 
     def takes_shape(self, shape: Shape) -> bool:
         return any(shape[0] % rows == 0 and shape[1] % columns == 0 for rows, columns in self.tiles)

@@ -5,6 +5,7 @@ vLLM's rows with its own scheme chooser, and another compares docs/servers.md wi
 """
 
 from qtool.formats.consumers.support import Consumer, ServerKernel, Support
+from qtool.spec.grids import FP8_BLOCK, MXFP4, NVFP4
 
 _EVERY_SCHEME = Support()
 _WITH_OR_WITHOUT_ZEROS = (True, False)
@@ -13,6 +14,11 @@ _MARLIN_TILES = ((64, 128), (128, 64))
 _FP8 = ServerKernel(bits=(8,), type="fp", activations=(None, "fp8", "fp8-static"))
 _MODELOPT_FP8 = ServerKernel(bits=(8,), type="fp", activations=("fp8", "fp8-static"))
 _W8A8 = ServerKernel(bits=(8,), activations=("int8", "int8-asym"))
+# Before Blackwell, vLLM and SGLang multiply FP4 weights by float activations, whatever the config says.
+_NVFP4 = ServerKernel.on(NVFP4, None, "nvfp4")
+_FP8_BLOCK = ServerKernel.on(FP8_BLOCK, "fp8-group")
+_FP8_BLOCK_EXPERTS = ServerKernel.on(FP8_BLOCK, "fp8-group", tiles=((128, 128),))
+_FP4_EXPERT_TILES = ((1, 64),)  # Marlin pads an expert's inner width, and not its input's.
 
 # What Marlin does not take, vLLM gives to Humming, whose limits it does not check. So only the usual group
 # sizes are listed.
@@ -26,7 +32,13 @@ _VLLM_EXPERTS = Support(
         ServerKernel(bits=(8,), tiles=((1, 128),)),
         ServerKernel(bits=(8,), type="fp", activations=("fp8",)),
         ServerKernel(bits=(8,), activations=("int8",)),
+        ServerKernel.on(NVFP4, None, "nvfp4", tiles=_FP4_EXPERT_TILES),
+        ServerKernel.on(MXFP4, None, "mxfp4", tiles=_FP4_EXPERT_TILES),
+        _FP8_BLOCK_EXPERTS,
     ]
+)
+_VLLM_MXFP4_CAVEAT = (
+    "On Blackwell, vLLM rounds the activations of MXFP4 weights too, and so loses more than qtool measures."
 )
 _VLLM = Consumer(
     name="vllm",
@@ -34,11 +46,13 @@ _VLLM = Consumer(
     formats={
         "compressed-tensors": Support(
             kernels=[
-                ServerKernel(bits=(2, 3, 4, 8), groups=_HUMMING_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS),
+                ServerKernel(
+                    bits=(2, 3, 4, 5, 6, 8), groups=_HUMMING_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS
+                ),
                 _FP8,
                 _W8A8,
                 ServerKernel(
-                    bits=(2, 3, 4),
+                    bits=(2, 3, 4, 5, 6),
                     groups=_HUMMING_GROUPS,
                     symmetric=_WITH_OR_WITHOUT_ZEROS,
                     activations=("int8",),
@@ -52,6 +66,10 @@ _VLLM = Consumer(
                     float16=False,
                     hardware="Hopper",
                 ),
+                _NVFP4,
+                ServerKernel.on(MXFP4, "mxfp4"),
+                ServerKernel.on(MXFP4, None, caveat=_VLLM_MXFP4_CAVEAT),
+                ServerKernel.on(FP8_BLOCK, None, "fp8-group"),
             ],
             mixes="fused",
             experts=_VLLM_EXPERTS,
@@ -60,7 +78,7 @@ _VLLM = Consumer(
         "awq": Support(
             [ServerKernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS)], mixes="none"
         ),
-        "modelopt": Support([_MODELOPT_FP8], mixes="none"),
+        "modelopt": Support([_MODELOPT_FP8, _NVFP4, _FP8_BLOCK], mixes="none"),
         "hf": _EVERY_SCHEME,
     },
     rank_flag="--tensor-parallel-size",
@@ -77,12 +95,16 @@ _VLLM = Consumer(
     ),
 )
 
-# SGLang ignores the activations of packed weights, and rounds all int8 activations symmetrically.
+# SGLang ignores the activations of packed integers and of MXFP4, and rounds all int8 activations
+# symmetrically.
 _SGLANG_TILES = ((1, 128), (128, 64))
 _SGLANG_EXPERTS = Support(
     kernels=[
         ServerKernel(bits=(4, 8), groups=_MARLIN_GROUPS, tiles=((64, 128),)),
         ServerKernel(bits=(8,), type="fp", activations=("fp8",)),
+        ServerKernel.on(NVFP4, None, "nvfp4", tiles=_FP4_EXPERT_TILES),
+        ServerKernel.on(MXFP4, None, tiles=_FP4_EXPERT_TILES),
+        _FP8_BLOCK_EXPERTS,
     ]
 )
 _SGLANG = Consumer(
@@ -97,6 +119,9 @@ _SGLANG = Consumer(
                 ServerKernel(bits=(8,), groups=_MARLIN_GROUPS, tiles=_SGLANG_TILES),
                 _FP8,
                 ServerKernel(bits=(8,), activations=("int8",)),
+                _NVFP4,
+                ServerKernel.on(MXFP4, None),
+                _FP8_BLOCK,
             ],
             mixes="fused",
             experts=_SGLANG_EXPERTS,
@@ -108,7 +133,9 @@ _SGLANG = Consumer(
         "awq": Support(
             [ServerKernel(bits=(4,), groups=_MARLIN_GROUPS, symmetric=_WITH_OR_WITHOUT_ZEROS)], mixes="none"
         ),
-        "modelopt": Support([ServerKernel(bits=(8,), type="fp", activations=("fp8-static",))], mixes="none"),
+        "modelopt": Support(
+            [ServerKernel(bits=(8,), type="fp", activations=("fp8-static",)), _NVFP4], mixes="none"
+        ),
         "hf": _EVERY_SCHEME,
     },
     rank_flag="--tp-size",
@@ -116,9 +143,10 @@ _SGLANG = Consumer(
 )
 
 # transformers turns experts into floats as it loads them, all by one scheme. It reads no zero points there,
-# and integers only if they are packed. It does not round their activations.
+# and integers only if they are packed. It does not round their activations. It fails on block FP8, and
+# leaves out NVFP4's global scales without an error.
 _TRANSFORMERS_EXPERTS = Support(
-    kernels=[ServerKernel(bits=(2, 3, 4, 8), groups=None), _FP8],
+    kernels=[ServerKernel(bits=(2, 3, 4, 5, 6, 8), groups=None), _FP8, ServerKernel.on(MXFP4, None, "mxfp4")],
     mixes="none",
 )
 _TRANSFORMERS = Consumer(
@@ -173,6 +201,8 @@ _TENSORRT_LLM = Consumer(
                 _MODELOPT_FP8,
                 ServerKernel(bits=(4,), groups=(64, 128), activations=(None, "fp8-static")),
                 ServerKernel(bits=(8,)),
+                ServerKernel.on(NVFP4, "nvfp4", tiles=((32, 32),), hardware="Blackwell"),
+                ServerKernel.on(FP8_BLOCK, "fp8-group", float16=False, hardware="Hopper or Blackwell"),
             ],
             mixes="none",
         ),
@@ -198,6 +228,9 @@ UNWRITTEN = {"mlx": "MLX"}
 """Consumers whose format qtool does not write yet."""
 
 NAMES = (*CONSUMERS, *UNWRITTEN)
+
+UNSERVED_GRIDS = {"modelopt": (MXFP4,)}
+"""The grids that a format's own tool writes, and that none of its consumers runs."""
 
 _DEFAULT_READERS = {
     "compressed-tensors": "vllm",

@@ -38,6 +38,8 @@ REAL = (
     f"{QUANTIZATION}.utils.marlin_utils",
     f"{QUANTIZATION}.utils.quant_utils",
 )
+# These schemes choose among their kernels whatever the matrix's shape.
+BY_GPU_ALONE = ("W8A", "W4A4")
 PlatformEnum = enum.Enum("PlatformEnum", "CUDA ROCM TPU XPU CPU OOT UNSPECIFIED")
 
 
@@ -126,6 +128,8 @@ def main(folder):
     platforms.PlatformEnum = PlatformEnum
     importlib.import_module("vllm.config").get_current_vllm_config_or_none = lambda: None
     importlib.import_module(KERNELS).prioritize_humming = lambda kernels, capability: kernels
+    for grid in ("nvfp4", "mxfp4"):  # Marlin takes these on any GPU that has no kernel of its own for them.
+        setattr(importlib.import_module(KERNELS), f"init_{grid}_linear_kernel", MagicMock())
 
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -133,7 +137,7 @@ def main(folder):
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
         CompressedTensorsConfig,
     )
-    from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
+    from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config, ModelOptNvFp4Config
 
     class Linear(LinearBase):
         has_bias = False
@@ -158,11 +162,12 @@ def main(folder):
             case "awq":
                 method = AutoAWQConfig.from_config(settings).get_quant_method(layer, "qkv_proj")
             case "modelopt":
-                ModelOptFp8Config.from_config(settings)
+                is_fp4 = ModelOptNvFp4Config.override_quantization_method(settings, None)
+                (ModelOptNvFp4Config if is_fp4 else ModelOptFp8Config).from_config(settings)
                 return
         if method is None:
             raise ValueError("No scheme matches the layer, so vLLM would take it for floats.")
-        if "W8A" not in type(method).__name__:  # Those choose among their kernels by the GPU alone.
+        if not any(kind in type(method).__name__ for kind in BY_GPU_ALONE):
             method.create_weights(
                 layer=layer,
                 input_size=width,
