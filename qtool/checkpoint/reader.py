@@ -1,35 +1,32 @@
 """Checkpoint: a lazy map from Hugging Face's names to weights, cast one tensor at a time."""
 
 import copy
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from qtool.checkpoint import dequantized, meta_layout, previews, stale_settings, weights
-from qtool.checkpoint.adapter import Adapter, blocks, rescaled
+from qtool.checkpoint import dequantized, gguf_floats, meta_layout, previews, stale_settings, weights
+from qtool.checkpoint.adapter import Adapter, applying
 from qtool.checkpoint.dequantized import Dequantization, from_codecs
 from qtool.checkpoint.dequantized.tensor import Dequantized, Found
 from qtool.checkpoint.shards import stem_of
 from qtool.errors import InputError, option
 from qtool.formats import codecs, compressed_tensors, gguf, own
 from qtool.formats.compressed_tensors import KV_SCALES, input_scale_name
-from qtool.formats.file_version import FileVersion
 from qtool.formats.manifest import Manifest
 from qtool.formats.stored import ALL, FLOATS, Quantized, Stored, commonest_dtype, stored_bytes
 from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks
 from qtool.spec import Scheme
+from qtool.spec.grids import FLOAT8, FP8_BLOCK, INTEGER, MXFP4
 from qtool.system.output import MANIFEST, folder_of
 from qtool.system.text import read_bytes
 
-log = logging.getLogger(__name__)
-
 _ELEMENTS_AT_ONCE = 1 << 24
+_E8M0_NAN = 255
 _LARGE_MATRIX = 1 << 25  # A matrix with more elements is cast in chunks, so that it is never held twice.
 
 
@@ -53,6 +50,8 @@ class Checkpoint(Mapping[str, Weight]):
     """Its qtool.json, if qtool wrote it."""
     carried: dict[str, bytes] | None
     """The small files, such as the tokenizer's, if they lie inside the file of weights."""
+    read_vocabulary: Callable[[], dict[str, bytes]]
+    """Returns the files that `carried` lacks because they are made from a GGUF's metadata."""
     fp8_cache: bool
     """Whether it holds the scales of an FP8 cache."""
     shapes: dict[str, tuple[int, ...]]
@@ -89,15 +88,16 @@ class Checkpoint(Mapping[str, Weight]):
         self.format = "hf"
         self.manifest = None
         self.carried = None
+        self.read_vocabulary = dict
         self.fp8_cache = False
         self._stored: dict[str, Stored] = {}  # These are the tensors that are no part of a quantized weight.
         self._quantized: dict[str, Quantized] = {}
         self._changes: tuple[Callable[[str, Weight], Weight], ...] = ()
         if gguf.is_gguf(path):
-            self._open_gguf(path)
+            self._open_gguf(path, dtype, dequantize=dequantize)
         else:
             self._open_folder(path, params=params, adapter=adapter, rank=rank, keep_names=keep_names)
-            self._find_quantized(dtype)
+            self._find_quantized(dtype, keep_codes=not dequantize and adapter is None)
 
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)
@@ -110,12 +110,7 @@ class Checkpoint(Mapping[str, Weight]):
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter:
-            location = path if self.carried else self.folder
-            self._check_mergeable(self.adapter, location)
-            if keep_names:
-                self._merge_whole_model(self.adapter, location, tied=tied)
-            else:
-                self._merge(self.adapter, location)
+            self._merge(self.adapter, path if self.carried else self.folder, keep_names=keep_names, tied=tied)
             files.add(self.adapter.file)
         self._files = sorted(files)
         self._index()
@@ -132,76 +127,47 @@ class Checkpoint(Mapping[str, Weight]):
         if not keep_names and meta_layout.has_meta_keys(stored.name for stored in self._stored.values()):
             self.format = "meta"
 
-    def _open_gguf(self, path: Path) -> None:
-        version = FileVersion(path)
-        with version.unchanged():
-            self.config, self.carried, floats, quantized = gguf.read(path)
+    def _open_gguf(self, path: Path, dtype: torch.dtype | None, *, dequantize: bool) -> None:
+        contents = gguf.read(path)
         self.format = "gguf"
-        self.manifest = Manifest.decode(self.carried[MANIFEST], path)
-        self._stored = {name: replace(each, version=version) for name, each in floats.items()}
-        self._quantized = {
-            name: replace(each, read=version.unchanged()(each.read)) for name, each in quantized.items()
-        }
+        self.config = contents.config
+        self.manifest = contents.manifest
+        self.carried = contents.files
+        self.read_vocabulary = contents.read_vocabulary
+        self._stored = contents.floats
+        self._quantized = contents.quantized
+        if contents.off_grid:
+            found = gguf_floats.find(contents, path, everything=dequantize)
+            # Its vectors are in float32 whatever the model's dtype, which for these would waste memory.
+            halved = {"dtype": "bfloat16"}
+            self._stored, self.dequantization = dequantized.as_floats(found, halved, self._stored, dtype)
+            self._quantized = {
+                name: each for name, each in self._quantized.items() if name not in found.weights
+            }
 
-    def _check_mergeable(self, adapter: Adapter, path: Path) -> None:
-        if self.ranks > 1:
-            raise InputError(
-                f"{path} is split for {self.ranks} ranks. Give {option('adapter')} the original model."
-            )
-        merged = self.manifest.adapter if self.manifest else None
-        if merged and merged.sha256 == adapter.record().sha256:
-            raise InputError(
-                f"{path} has the adapter {merged.name} merged in already. Leave out {option('adapter')}."
-            )
+    def _merge(self, adapter: Adapter, path: Path, *, keep_names: bool, tied: bool) -> None:
+        base = applying.Base(
+            path=path,
+            config=self.config,
+            manifest=self.manifest,
+            floats=self._stored,
+            quantized=self._quantized,
+            quantized_elsewhere=self.quantized_elsewhere,
+        )
+        applying.check_mergeable(base, adapter)
+        if keep_names:
+            merged = applying.into_whole_model(base, adapter, tied=tied)
+        else:
+            merged = applying.into_decoder(base, adapter, self.stored_dtype)
+        self.config = merged.config
+        self.manifest = merged.manifest
+        self._stored = merged.floats
+        self._quantized = merged.quantized
 
-    def _merge_whole_model(self, adapter: Adapter, path: Path, *, tied: bool) -> None:
-        if self._quantized:
-            raise rescaled.needs_floats(path)
-        rescaled.check_unchanged(adapter, path, self.manifest, quantized=self.quantized_elsewhere)
-        if adapter.settings.config.layer_replication:
-            raise blocks.refusal(adapter.settings)
-        changed, config_changes = adapter.merge_whole_model(self._stored, self.config, tied=tied)
-        self.config = self.config | config_changes
-        self._stored |= changed
-
-    def _merge(self, adapter: Adapter, path: Path) -> None:
-        """Replace each tensor that the adapter changes by one that adds the change as it is read.
-
-        A quantized weight that it changes becomes a float one. The adapter was trained on the original
-        model, so any folded channel scales are taken out before the merge, and put back after it.
-        """
-        quantized = bool(self._quantized) or self.quantized_elsewhere
-        factors = rescaled.factors_for(adapter, path, self.manifest, quantized=quantized)
-        self._stored, self.config = blocks.replicated(self._stored, self.config, adapter.settings)
-        dtype_label = next(name for name, dtype in FLOATS.items() if dtype == self.stored_dtype)
-        floats = {
-            name: rescaled.dequantized(each, name, dtype_label) for name, each in self._quantized.items()
-        }
-        originals = {
-            name: rescaled.unfolded(each, factors.get(name)) for name, each in (self._stored | floats).items()
-        }
-        was_tied = bool(self.manifest and self.manifest.source_tied)
-        changed, config_changes = adapter.merge(originals, self.config, was_tied=was_tied)
-        self.config = self.config | config_changes
-        self._stored |= {name: rescaled.folded(each, factors.get(name)) for name, each in changed.items()}
-        widened = changed.keys() & self._quantized.keys()
-        if widened:
-            log.warning(
-                "The adapter changes %d quantized weights, which are kept as floats. For a smaller model, "
-                "name the float one, with %s and %s.",
-                len(widened),
-                option("adapter"),
-                option("quant"),
-            )
-            self._quantized = {name: each for name, each in self._quantized.items() if name not in widened}
-        if widened and self.manifest:
-            layers = self.manifest.layers
-            kept = {module: record for module, record in layers.items() if f"{module}.weight" not in widened}
-            self.manifest = self.manifest.updated(layers=kept)
-
-    def _find_quantized(self, dtype: torch.dtype | None) -> None:
+    def _find_quantized(self, dtype: torch.dtype | None, *, keep_codes: bool) -> None:
         """Gather the tensors of each quantized weight, which then keeps its codes or is read as floats."""
-        if found := dequantized.find(self.config, self._stored, self.folder / "config.json"):
+        source = self.folder / "config.json"
+        if found := dequantized.find(self.config, self._stored, source, keep_codes=keep_codes):
             self._read_as_floats(found, dtype)
         else:
             identified = codecs.identify(self.config, self.folder, packed=self._packed_tensor() is not None)
@@ -306,8 +272,13 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _commonest_dtype(self) -> torch.dtype:
         tensors = list(self._stored.values())
-        if self.format in (compressed_tensors.NAME, own.NAME):  # Only these keep scales in the model's dtype.
-            tensors += [weight.scales for weight in self._quantized.values()]
+        if self.format in (
+            compressed_tensors.NAME,
+            own.NAME,
+            "mlx",
+        ):  # These have scales in the model's dtype.
+            weights = (weight for weight in self._quantized.values() if weight.scheme.type != FP8_BLOCK)
+            tensors += [weight.scales for weight in weights]
         return commonest_dtype(tensors)
 
     def sizes(self) -> dict[str, int]:
@@ -368,7 +339,7 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _checked(self, name: str, weight: QuantizedWeight) -> QuantizedWeight:
         file = self._quantized[name].scales.file
-        if weight.scales.dtype not in FLOATS.values() or not is_finite(weight.scales):
+        if not _has_finite_scales(weight):
             raise _damaged(f"{name}_scale", file)
         if weight.grid.has_invalid_codes(weight.codes):
             raise _damaged(name, file)
@@ -415,6 +386,16 @@ def _unstacked(
             for part, rows in parts.items():
                 result[f"{part}.weight"] = whole.picked(torch.tensor(rows))
     return result
+
+
+def _has_finite_scales(weight: QuantizedWeight) -> bool:
+    """Only a grid with scales of its own kind, such as a K-quant, may store them as anything but floats."""
+    if weight.scheme.type in (INTEGER, FLOAT8) and weight.scales.dtype not in FLOATS.values():
+        return False
+    if weight.scheme.type == MXFP4:
+        return int(weight.scales.max()) < _E8M0_NAN
+    floats = [field for field in weight.stored_params() if field is not None and field.is_floating_point()]
+    return all(is_finite(field.float() if field.itemsize == 1 else field) for field in floats)
 
 
 def _check_scale(scale: Tensor, name: str, file: Path) -> None:

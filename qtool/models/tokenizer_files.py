@@ -15,6 +15,8 @@ def read_tokenizer_files(checkpoint: Checkpoint, replacement: Path | None) -> di
     """`replacement` is a tokenizer that the user named in the place of the model's own."""
     if checkpoint.carried:
         original = {name: data for name, data in checkpoint.carried.items() if is_tokenizer_file(name)}
+        if not replacement:
+            original |= checkpoint.read_vocabulary()
     else:
         original = tokenizers.read_files(checkpoint.folder)
     files = original

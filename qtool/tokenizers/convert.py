@@ -1,5 +1,6 @@
 """A SentencePiece model in tokenizer.json's terms. SentencePiece writes a space as the bar ▁."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
@@ -26,21 +27,29 @@ def bpe_model(data: bytes) -> dict[str, Any]:
         "fuse_unk": True,
         "byte_fallback": "<0x00>" in vocabulary,
         "vocab": vocabulary,
-        "merges": _merges(processor, vocabulary),
+        "merges": merges_by_score(_scores(processor, vocabulary), vocabulary),
     }
 
 
-def _merges(processor: SentencePieceProcessor, vocabulary: dict[str, int]) -> list[list[str]]:
+def _scores(processor: SentencePieceProcessor, vocabulary: Mapping[str, int]) -> dict[str, float]:
+    """Return the score of each piece that merging may give."""
+    unmerged = (processor.is_control, processor.is_unknown, processor.is_byte)
+    return {
+        piece: processor.get_score(piece_id)
+        for piece, piece_id in vocabulary.items()
+        if not any(test(piece_id) for test in unmerged)
+    }
+
+
+def merges_by_score(scores: Mapping[str, float], vocabulary: Mapping[str, int]) -> list[list[str]]:
     """Return BPE's merges. Any two pieces that make a third are a merge, ranked by that third's score."""
     ranked = []
-    for piece, piece_id in vocabulary.items():
-        if processor.is_control(piece_id) or processor.is_unknown(piece_id) or processor.is_byte(piece_id):
-            continue
+    for piece, score in scores.items():
         for cut in range(1, len(piece)):
             left = piece[:cut]
             right = piece[cut:]
             if left in vocabulary and right in vocabulary:
                 # The highest score comes first. Ties go to the lower id, and then to the longer left half.
-                order = (-processor.get_score(piece_id), piece_id, -cut)
+                order = (-score, vocabulary[piece], -cut)
                 ranked.append((order, [left, right]))
     return [merge for _, merge in sorted(ranked)]

@@ -201,7 +201,9 @@ def test_a_large_tokenizer_makes_no_long_string(qtool, model):
 @pytest.mark.slow
 def test_a_file_whose_zip_is_one_string_still_opens(qtool, model, monkeypatch):
     """The first release wrote it so."""
-    monkeypatch.setattr("qtool.formats.gguf.as_strings", lambda files: [b64encode(bundle(files)).decode()])
+    monkeypatch.setattr(
+        "qtool.formats.gguf.carried.as_strings", lambda files: [b64encode(bundle(files)).decode()]
+    )
     add_array = gguf.GGUFWriter.add_array
 
     def add_value(writer, key, values):
@@ -225,24 +227,6 @@ def test_it_names_neither_the_builders_folder_nor_a_calibration_file(qtool, tmp_
     assert checkpoint.manifest.calibration.tokens == 1024
     assert "someone" not in json.dumps(checkpoint.manifest.data())
     assert not any(b"someone" in data for data in [Path("m.gguf").read_bytes(), *checkpoint.carried.values()])
-
-
-@pytest.mark.slow
-@llama_cpp
-@pytest.mark.parametrize(
-    "command, result, cause",
-    [
-        (["llama-quantize", "m.gguf", "q.gguf", "Q8_0", "1"], "q.gguf", "llama-quantize"),
-        (["llama-quantize", "m.gguf", "q.gguf", "BF16", "1"], "q.gguf", "llama-quantize"),
-        (["llama-gguf-split", "--split-max-tensors", "12", "m.gguf", "q"], "q-00001-of-00002.gguf", "split"),
-    ],
-)
-def test_a_file_that_llama_cpp_rewrote_is_not_called_damaged(qtool, model, command, result, cause):
-    assert qtool("export", model, "-o", "m.gguf").code == 0
-    subprocess.run(command, check=True, capture_output=True)
-    outcome = qtool("generate", result, "--prompt", "a")
-    outcome.refused(2, "another program", cause)
-    assert "damaged" not in outcome.err
 
 
 @pytest.mark.parametrize("room", [4_000, 300_000])

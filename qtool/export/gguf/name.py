@@ -7,15 +7,14 @@ GGUF cannot say that a token swallows the white space beside it. Instead llama.c
 import logging
 import re
 
+from qtool.formats.gguf.special_tokens import PHI3_KEEPS_SPACE
 from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _KEYWORDS = re.compile(r"(phi)-?(3)|(modern)-(bert)", re.IGNORECASE)
-# With "phi3" in the name, every added token but these swallows the white space after it.
-_PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
-# llama.cpp then crashes unless the vocabulary has all of these.
-_PHI3_NEEDS = ("</s>", *_PHI3_KEEPS_SPACE)
+# With "phi3" in the name, llama.cpp crashes unless the vocabulary has all of these.
+_PHI3_NEEDS = ("</s>", *PHI3_KEEPS_SPACE)
 _TOKENS_SHOWN = 3
 
 
@@ -28,7 +27,7 @@ def _warn_of_other_stripping(tokenizer: Tokenizer, like_phi3: bool) -> None:
     different = [
         token.content
         for _, token in sorted(tokenizer.added_tokens.items())
-        if token.lstrip or token.rstrip != (like_phi3 and token.content not in _PHI3_KEEPS_SPACE)
+        if token.lstrip or token.rstrip != (like_phi3 and token.content not in PHI3_KEEPS_SPACE)
     ]
     if different:
         shown = ", ".join(different[:_TOKENS_SHOWN])

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from qtool.export.gguf.table import architecture_of
-from qtool.formats import gguf
-from qtool.formats.gguf_place import Place, ValueHeads
+from qtool.formats.gguf.library import library
+from qtool.formats.gguf.place import Place, ValueHeads
 from qtool.models.branch import Branch, Norm
 from qtool.models.config import BLOCK_EMBEDDING, BLOCK_PROJECTION, EMBEDDING, HEAD, DecoderConfig
 from qtool.models.linears import InputGroup, Role
@@ -65,9 +65,9 @@ class _Layout:
 
     def add(self, name: str, tensor: str, suffix: str = ".weight", **changes: Any) -> None:
         """Place one of the decoder's tensors. `tensor` names a member of the gguf package's MODEL_TENSOR."""
-        library = gguf.library()
-        member = library.MODEL_TENSOR[self._architecture.renames.get(tensor, tensor)]
-        file_name = library.TENSOR_NAMES[member].format(bid=self._block) + suffix
+        gguf = library()
+        member = gguf.MODEL_TENSOR[self._architecture.renames.get(tensor, tensor)]
+        file_name = gguf.TENSOR_NAMES[member].format(bid=self._block) + suffix
         self.places[name] = Place(file_name, "F32", self._shapes[name], **changes)
 
     def add_norm(self, norm: Norm | None, tensor: str) -> None:

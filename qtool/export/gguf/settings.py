@@ -9,7 +9,8 @@ from torch import Tensor
 
 from qtool.export.gguf.architecture import mixers_of, period_of, yarn_scale
 from qtool.export.gguf.table import Architecture, Windows, architecture_of
-from qtool.formats.gguf import library
+from qtool.formats.gguf.foreign.rope import NEVER_TURNS
+from qtool.formats.gguf.library import library
 from qtool.models.config import DecoderConfig, Rope
 from qtool.models.mixers import Attention, Experts, GatedDeltaNet, GatedMlp, ShortConvolution
 from qtool.models.rope import stretch_factors
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from gguf import GGUFWriter
 
 log = logging.getLogger(__name__)
-
-_NEVER_TURNS = 1e30  # A frequency that is divided by this is as good as zero.
 
 
 def write(writer: "GGUFWriter", config: DecoderConfig, config_json: dict[str, Any]) -> None:
@@ -64,19 +63,23 @@ def _turned_width(config: DecoderConfig, rope: Rope) -> int:
     return _head_dim(config, rope) if rope.type == "proportional" else rope.width or _head_dim(config, rope)
 
 
-def _write_sizes(writer: "GGUFWriter", config: DecoderConfig) -> None:
-    mlp_widths = [mixer.intermediate for mixer in mixers_of(config, GatedMlp)]
-    expert_widths = [mixer.intermediate for mixer in mixers_of(config, Experts)]
+def kv_heads_by_block(config: DecoderConfig) -> list[int]:
     kv_heads = [config.kv_heads] * config.layers
     for attention in mixers_of(config, Attention):
         kv_heads[attention.block] = attention.kv_heads
     for convolution in mixers_of(config, ShortConvolution):
         kv_heads[convolution.block] = 0  # llama.cpp knows such a block by this.
+    return kv_heads
+
+
+def _write_sizes(writer: "GGUFWriter", config: DecoderConfig) -> None:
+    mlp_widths = [mixer.intermediate for mixer in mixers_of(config, GatedMlp)]
+    expert_widths = [mixer.intermediate for mixer in mixers_of(config, Experts)]
     writer.add_embedding_length(config.hidden)
     writer.add_feed_forward_length(_one_or_each(mlp_widths or expert_widths))
     writer.add_block_count(config.layers)
     writer.add_head_count(config.heads)
-    writer.add_head_count_kv(_one_or_each(kv_heads))
+    writer.add_head_count_kv(_one_or_each(kv_heads_by_block(config)))
     writer.add_key_length(_head_dim(config, config.rope))
     writer.add_value_length(_head_dim(config, config.rope))
     writer.add_vocab_size(config.vocab_size)
@@ -196,5 +199,5 @@ def _proportional_factors(rope: Rope, head_dim: int) -> Tensor:
     if rope.type == "proportional":
         factors *= rope.factor
         if rope.width is not None:
-            factors[rope.width // 2 :] = _NEVER_TURNS
+            factors[rope.width // 2 :] = NEVER_TURNS
     return factors

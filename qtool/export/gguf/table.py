@@ -56,6 +56,11 @@ class Architecture:
 
     Otherwise every block has them, and the chosen ones' softmax gates add up to one.
     """
+    global_scales: bool = False
+    """Whether it multiplies each of a block's products by the weight's `.scale`, as NVFP4 needs.
+
+    Recent builds do that in every architecture, but earlier ones load the tensors and ignore some.
+    """
     own_blocks: bool = False
     """Whether its family has other blocks than `transformer_block`'s."""
 
@@ -65,8 +70,10 @@ _ALL_LINEARS = (*_QKV, Role.ATTENTION_OUTPUT, Role.GATE, Role.UP, Role.DOWN)
 _WITH_LLAMA3 = ("default", "linear", "yarn", "llama3")
 _MLP_NORM_AFTER_ATTENTION = {"FFN_NORM": "ATTN_POST_NORM"}
 
-_LLAMA = Architecture("llama", interleaved_rope=True, rope_types=_WITH_LLAMA3, biases=_ALL_LINEARS)
-_GRANITE = replace(_LLAMA, name="granite", multipliers=True)
+_LLAMA = Architecture(
+    "llama", interleaved_rope=True, rope_types=_WITH_LLAMA3, biases=_ALL_LINEARS, global_scales=True
+)
+_GRANITE = replace(_LLAMA, name="granite", multipliers=True, global_scales=False)
 _GEMMA4 = Architecture(
     "gemma4",
     rope_types=("default", "linear", "proportional"),
@@ -74,7 +81,7 @@ _GEMMA4 = Architecture(
     needs_window=True,
     own_blocks=True,
 )
-_QWEN35 = Architecture("qwen35", renames=_MLP_NORM_AFTER_ATTENTION, own_blocks=True)
+_QWEN35 = Architecture("qwen35", renames=_MLP_NORM_AFTER_ATTENTION, global_scales=True, own_blocks=True)
 
 ARCHITECTURES = {
     "gemma2": Architecture("gemma2", windows=Windows.PERIODIC, window_period=2, layers_of_27b=46),
@@ -108,7 +115,7 @@ ARCHITECTURES = {
     ),
     "llama": _LLAMA,
     "ministral": _LLAMA,
-    "ministral3": replace(_LLAMA, name="mistral3", yarn_scale=True, own_blocks=True),
+    "ministral3": replace(_LLAMA, name="mistral3", global_scales=False, yarn_scale=True, own_blocks=True),
     "mistral": _LLAMA,
     "mixtral": replace(_LLAMA, experts=True, own_blocks=True),
     "olmo3": Architecture(
@@ -116,10 +123,10 @@ ARCHITECTURES = {
     ),
     "phi3": Architecture("phi3", rope_types=("default", "linear", "yarn", "longrope"), square_attention=True),
     "qwen2": Architecture("qwen2", biases=_QKV, square_attention=True),
-    "qwen3": Architecture("qwen3"),
+    "qwen3": Architecture("qwen3", global_scales=True),
     "qwen3_5_moe_text": replace(_QWEN35, name="qwen35moe", experts=True),
     "qwen3_5_text": _QWEN35,
-    "qwen3_moe": Architecture("qwen3moe", experts=True, own_blocks=True),
+    "qwen3_moe": Architecture("qwen3moe", experts=True, global_scales=True, own_blocks=True),
     "smollm3": Architecture("smollm3", interleaved_rope=True),
 }
 """The architecture for each `model_type`."""

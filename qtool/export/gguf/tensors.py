@@ -9,11 +9,14 @@ from torch import Tensor
 
 from qtool.errors import InputError, option
 from qtool.export.gguf.names import float32_places
+from qtool.export.gguf.settings import rope_tensors
 from qtool.export.gguf.table import architecture_of
 from qtool.export.verify.weights import Tally
-from qtool.formats import gguf
-from qtool.formats.gguf_place import Place
-from qtool.models.config import EMBEDDING, HEAD
+from qtool.formats.gguf.blocks import encode
+from qtool.formats.gguf.library import dequantized_rows
+from qtool.formats.gguf.place import Place
+from qtool.formats.gguf.types import FLOAT_KINDS, kind_of
+from qtool.models.config import EMBEDDING, HEAD, DecoderConfig
 from qtool.models.linears import Role
 from qtool.models.native import NativeModel
 from qtool.numerics.weight import Weight, row_chunks, stack
@@ -29,7 +32,7 @@ def place_tensors(model: NativeModel, schemes: Mapping[str, Scheme], *, tied: bo
     if tied and architecture_of(model.config).ties:
         del places[f"{HEAD}.weight"]
     routers = {module for module, linear in model.outline.linears.items() if linear.role == Role.ROUTER}
-    float_kind = gguf.FLOAT_KINDS[model.checkpoint.dtype]
+    float_kind = FLOAT_KINDS[model.checkpoint.dtype]
     for name, place in places.items():
         module = name.removesuffix(".weight")
         if module in model.stacks:
@@ -37,7 +40,7 @@ def place_tensors(model: NativeModel, schemes: Mapping[str, Scheme], *, tied: bo
         if module == HEAD and tied:
             module = EMBEDDING
         if module in schemes:
-            places[name] = replace(place, kind=gguf.kind_of(schemes[module]), scheme=schemes[module])
+            places[name] = replace(place, kind=kind_of(schemes[module]), scheme=schemes[module])
         elif len(place.shape) == 2 and module not in routers:  # llama.cpp wants all else in float32.
             places[name] = replace(place, kind=float_kind)
     _check_experts_agree(places)
@@ -56,33 +59,43 @@ def _check_experts_agree(places: Mapping[str, Place]) -> None:
             )
 
 
-def byte_shape(place: Place) -> tuple[int, ...]:
-    """Return the shape of the bytes of the file's tensor, from the gguf package's sizes of blocks."""
-    library = gguf.library()
-    ggml_type = library.GGMLQuantizationType[place.kind]
-    return tuple(library.quants.quant_shape_to_byte_shape(place.file_shape, ggml_type))
+def file_tensors(config: DecoderConfig, places: Mapping[str, Place]) -> list[Place]:
+    """Return a place for each of the file's tensors, in their order. The first expert stands for all."""
+    tensors = [Place(name, "F32", tuple(tensor.shape)) for name, tensor in rope_tensors(config).items()]
+    for place in places.values():
+        if not place.expert:
+            tensors.append(place)
+            if place.global_scale:
+                tensors.append(place.global_scale)
+    return tensors
 
 
-def encoded(model: NativeModel, name: str, place: Place, tally: Tally) -> Iterator[np.ndarray]:
-    """Yield a tensor's bytes, some rows at a time. `tally` gets the error of a quantized one."""
+def encoded(
+    model: NativeModel, name: str, place: Place, *, tally: Tally, global_scales: list[float]
+) -> Iterator[np.ndarray]:
+    """Yield a tensor's bytes, some rows at a time.
+
+    `tally` gets the error of a quantized one, and `global_scales` gets its global scale if it has one.
+    """
+    global_scale = None
     for weight in _rows_in_order(model, name, place):
         if isinstance(weight, Tensor):
             values = place.values_to_file(weight)
-            yield gguf.encode(place.columns_to_file(values)).numpy()
+            yield encode(place.columns_to_file(values)).numpy()
             continue
+        if place.global_scale and global_scale is None:
+            assert weight.super_scales is not None
+            global_scale = float(weight.super_scales[0])
+            global_scales.append(global_scale)
         for rows in row_chunks(weight.shape):
-            data = place.columns_to_file(gguf.encode(weight[rows])).contiguous().numpy()
+            blocks = encode(replace(weight[rows], order=None))
+            # An ordered weight was read from a GGUF, so its columns are in the file's order already.
+            data = (blocks if weight.scheme.ordered else place.columns_to_file(blocks)).contiguous().numpy()
+            read = place.columns_from_file(dequantized_rows(data, place.kind))
             # Each expert is judged by itself, or one that is wrong would hide among the others.
             label = f"expert {place.expert} of {place.name}" if place.experts else place.name
-            tally.add(label, weight[rows], place.columns_from_file(_decoded(data, place.kind)))
+            tally.add(label, weight[rows], read if global_scale is None else read * global_scale)
             yield data
-
-
-def _decoded(data: np.ndarray, kind: str) -> Tensor:
-    """Decode rows with the gguf package. It loops over 16 rows at a time, so it is given them as one."""
-    library = gguf.library()
-    values = library.quants.dequantize(data.reshape(1, -1), library.GGMLQuantizationType[kind])
-    return torch.from_numpy(values).view(len(data), -1)
 
 
 def _rows_in_order(model: NativeModel, name: str, place: Place) -> Iterator[Weight]:

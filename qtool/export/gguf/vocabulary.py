@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from qtool.errors import InputError, option
-from qtool.export.gguf.pre_tokenizers import llama_cpp_name, merge_pairs, only_marks_spaces
 from qtool.export.gguf.table import architecture_of
-from qtool.formats.gguf import library
+from qtool.formats.gguf.header import LENGTH_BYTES
+from qtool.formats.gguf.library import library
+from qtool.formats.gguf.pre_tokenizers import llama_cpp_name, merge_pairs, only_marks_spaces
+from qtool.formats.gguf.special_tokens import STOPS_BY_TEXT
 from qtool.models.native import NativeModel
 from qtool.system.text import decode_json
 from qtool.tokenizers import Tokenizer
@@ -20,19 +22,10 @@ log = logging.getLogger(__name__)
 
 _NEVER_MERGED = -1e9  # llama.cpp merges the pair with the highest score first.
 _SPACE_MARK = "▁"
+_NUMBER_BYTES = 4
 
 # llama.cpp's converter makes these control tokens, even where the tokenizer does not call them special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
-# llama.cpp stops at these by their text alone, so they need none of the file's three stop ids.
-_STOPS_BY_TEXT = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end|>",
-    "<end_of_turn>",
-)
 # The parsers of Gemma 4's thoughts and tool calls must see these, and llama.cpp prints no control token.
 _PRINTED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 
@@ -53,6 +46,14 @@ class Vocabulary:
     pre_tokenizer: str = "default"
     merges: list[str] | None = None
     """A BPE has merges. SentencePiece has its pieces' scores instead."""
+
+    def padded(self, rows: int) -> list[Piece]:
+        """Return a token for every row of the embedding, as llama.cpp wants."""
+        unused = library().TokenType.UNUSED
+        return [
+            self.pieces.get(token_id) or Piece(f"[PAD{token_id}]", unused, _NEVER_MERGED)
+            for token_id in range(rows)
+        ]
 
 
 def read(model: NativeModel) -> Vocabulary:
@@ -146,16 +147,24 @@ def _with_leading_spaces(text: str) -> str:
     return " " * (len(text) - len(rest)) + rest
 
 
+def least_bytes(model: NativeModel) -> int:
+    """Return the bytes of the tokens, their merges or scores, and the chat templates, without their keys."""
+    vocabulary = read(model)
+    pieces = vocabulary.padded(model.config.vocab_size)
+    texts = [piece.text for piece in pieces]
+    texts += vocabulary.merges or []
+    texts += model.tokenizer.chat_templates.values()
+    numbers_per_token = 1 if vocabulary.merges else 2  # Each has a type, and in SentencePiece also a score.
+    strings = len("".join(texts).encode()) + LENGTH_BYTES * len(texts)
+    return strings + _NUMBER_BYTES * numbers_per_token * len(pieces)
+
+
 def write(writer: "GGUFWriter", model: NativeModel) -> None:
     vocabulary = read(model)
     tokenizer = model.tokenizer
     vocab_size = model.config.vocab_size
     token_type = library().TokenType
-    # llama.cpp wants a token for every row of the embedding.
-    pieces = [
-        vocabulary.pieces.get(token_id) or Piece(f"[PAD{token_id}]", token_type.UNUSED, _NEVER_MERGED)
-        for token_id in range(vocab_size)
-    ]
+    pieces = vocabulary.padded(vocab_size)
     types = [piece.type for piece in pieces]
 
     writer.add_tokenizer_model(vocabulary.model)
@@ -203,7 +212,7 @@ def _write_stops(writer: "GGUFWriter", tokenizer: Tokenizer, vocab_size: int) ->
     other_keys = (writer.add_eot_token_id, writer.add_eom_token_id)
     others = stops[1:]
     if len(others) > len(other_keys):
-        others = [token_id for token_id in others if tokenizer.added.get(token_id) not in _STOPS_BY_TEXT]
+        others = [token_id for token_id in others if tokenizer.added.get(token_id) not in STOPS_BY_TEXT]
     for add_key, token_id in zip(other_keys, others, strict=False):
         add_key(token_id)
     left_out = others[len(other_keys) :]

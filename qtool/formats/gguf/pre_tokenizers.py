@@ -1,4 +1,4 @@
-"""Finding llama.cpp's name for the way that a BPE tokenizer splits text before it merges.
+"""llama.cpp's names for the ways that a BPE tokenizer splits text before it merges.
 
 A GGUF holds only that name, and llama.cpp has the patterns in its code. So the tokenizer's own steps must be
 exactly those of a known name.
@@ -25,6 +25,10 @@ _GPT4O_PATTERN = "|".join(
 )
 _TEKKEN_PATTERN = "|".join([_ENDS_IN_LOWER, _STARTS_IN_UPPER, r"\p{N}", _PUNCTUATION_OR_SPACE])
 
+_GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+# llama.cpp splits so where a file does not say how.
+_GUESSED_STEPS = (r"[\p{P}\$\+<=>\^~\|]+", _GPT2_PATTERN, r"\p{N}+", "[0-9][0-9][0-9]")
+
 # A key is the steps, and `ignore_merges`, which is whether a word that is a token skips the merges.
 _NAMES = {
     (("gpt-2",), False): "gpt-2",
@@ -35,7 +39,46 @@ _NAMES = {
     ((_QWEN35_PATTERN,), False): "qwen35",
     ((_GPT4O_PATTERN,), False): "gpt-4o",
     ((_TEKKEN_PATTERN,), True): "tekken",
+    (_GUESSED_STEPS, False): "default",
 }
+# These are llama.cpp's other names for each of those.
+_SYNONYMS = {
+    "gpt-2": "phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4",
+    "smollm": "starcoder refact command-r codeshell exaone minerva-7b mellum2",
+    "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 glm4 glm5",
+    "dbrx": "smaug-bpe chatglm-bpe",
+    "qwen2": "deepseek-r1-qwen kormo megrez stablelm2 hunyuan solar-open",
+    "gpt-4o": "llama4 kanana2 minimax-m2",
+    "tekken": "pixtral",
+}
+
+
+def _usual_name(name: str) -> str:
+    return next((usual for usual, others in _SYNONYMS.items() if name in others.split()), name)
+
+
+def adds_bos(name: str) -> bool:
+    """Tell whether llama.cpp puts BOS before a text, where the file does not say."""
+    return _usual_name(name) in ("llama-bpe", "tekken") and not name.startswith("glm")
+
+
+def splitting_of(name: str) -> tuple[dict[str, Any], bool] | None:
+    """Return tokenizer.json's `pre_tokenizer` and `ignore_merges` for one of llama.cpp's names."""
+    found = next((key for key, known in _NAMES.items() if known == _usual_name(name)), None)
+    if found is None:
+        return None
+    steps, ignores_merges = found
+    parts: list[dict[str, Any]] = []
+    for step in steps:
+        if step == "digits":
+            parts.append({"type": "Digits", "individual_digits": True})
+        elif step != "gpt-2":
+            parts.append(
+                {"type": "Split", "pattern": {"Regex": step}, "behavior": "Isolated", "invert": False}
+            )
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+    parts.append(to_bytes | {"use_regex": "gpt-2" in steps})
+    return {"type": "Sequence", "pretokenizers": parts}, ignores_merges
 
 
 def llama_cpp_name(tokenizer_json: dict[str, Any]) -> str | None:

@@ -1,18 +1,14 @@
 """How one of a model's tensors lies in a GGUF, and the way there and back for its values."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qtool.formats.gguf.types import block_weights, tensor_bytes
 from qtool.formats.stored import rope_rows
 from qtool.spec import Scheme
-
-BLOCK = 32
-# The gguf package has this table too, but sizes are estimated without that package.
-BLOCK_BYTES = {"Q4_0": 18, "Q4_1": 20, "Q8_0": 34, "F32": 128, "F16": 64, "BF16": 64}
 
 
 @dataclass(frozen=True)
@@ -29,6 +25,9 @@ class ValueHeads:
     """The number of value heads."""
     start: int = 0
     """The number of rows that come before the heads."""
+
+    def divides(self, length: int) -> bool:
+        return length > self.start and not (self.values % self.keys or (length - self.start) % self.values)
 
     def in_file(self, length: int) -> Tensor:
         """For each of `length` indices in Hugging Face's order, return its index in llama.cpp's."""
@@ -57,7 +56,7 @@ class Place:
     """Which of those it belongs to."""
     row_heads: ValueHeads | None = None
     column_heads: ValueHeads | None = None
-    """A head's columns must be whole blocks, if the weight is quantized."""
+    """If a head's columns are not whole blocks, the scheme is ordered: its codes are in the file's order."""
     negated_exp: bool = False
     """Whether the file holds -exp(x) for each value x, as it does for DeltaNet's A_log."""
 
@@ -83,11 +82,36 @@ class Place:
     @property
     def row_bytes(self) -> int:
         """The bytes for each index of its first dimension."""
-        return math.prod(self.shape[1:]) * BLOCK_BYTES[self.kind] // BLOCK
+        return tensor_bytes(self.kind, self.shape[1:])
 
     @property
     def nbytes(self) -> int:
         return self.shape[0] * self.row_bytes
+
+    @property
+    def global_scale(self) -> "Place | None":
+        """The place of NVFP4's global scale. Its tensor has a number for each expert."""
+        if self.kind != "NVFP4":
+            return None
+        return Place(f"{self.name.removesuffix('.weight')}.scale", "F32", (self.experts or 1,))
+
+    @property
+    def has_whole_heads(self) -> bool:
+        """Whether the shape suits the heads that it is said to have. In a damaged file it may not."""
+        if not self.shape or self.head_dim % 2 or self.shape[0] % (self.head_dim or 1):
+            return False
+        lengths = ((self.row_heads, self.shape[0]), (self.column_heads, self.shape[-1]))
+        return all(heads.divides(length) for heads, length in lengths if heads)
+
+    @property
+    def heads_cut_blocks(self) -> bool:
+        heads = self.column_heads
+        return heads is not None and self.shape[1] // heads.values % block_weights(self.kind) != 0
+
+    def column_order(self) -> Tensor:
+        """Return the input that each of the file's columns multiplies, as `QuantizedWeight.order` does."""
+        assert self.column_heads is not None
+        return self.column_heads.in_file(self.shape[1]).argsort().int()
 
     def rows_in_file(self) -> Tensor | None:
         """Return each row's index in the file, or None if the rows keep their order."""
