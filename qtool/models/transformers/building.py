@@ -4,7 +4,7 @@ import json
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,12 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_lo
 def quiet() -> Iterator[None]:
     """Hide transformers' advice on installing and training, which does not apply to qtool's use of it."""
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+    with warnings.catch_warnings(action="ignore"), ExitStack() as restore:
+        # Changing a level visits every logger in the process, which is too slow to repeat for each run.
+        if verbosity < transformers.logging.ERROR:
+            transformers.logging.set_verbosity_error()
+            restore.callback(transformers.logging.set_verbosity, verbosity)
+        yield
 
 
 @contextmanager
