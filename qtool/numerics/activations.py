@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qtool.numerics.e2m1 import E2M1_MAX, power_of_two_below, to_e2m1
+from qtool.numerics.e2m1 import E2M1_MAX, mxfp4_scales, power_of_two_above, to_e2m1
 from qtool.numerics.grids.fp8 import FP8_MAX, to_fp8
 from qtool.numerics.grids.interface import range_with_zero
 from qtool.spec.scheme import Activations
@@ -14,11 +14,14 @@ from qtool.spec.scheme import Activations
 GROUP_SIZES = {"nvfp4": 16, "mxfp4": 32, "fp8-group": 128}
 """For the kinds that round in groups, how many neighbouring inputs of one token share a scale."""
 
+FP4_ACTIVATIONS: tuple[Activations, ...] = ("nvfp4", "mxfp4")
+
 _INT8_MAX = 127
 _UINT8_MAX = 255
 _SMALLEST_SCALE = 1e-30  # A token that is all zeros gets this scale.
 _SMALLEST_FP8_GROUP_PEAK = 1e-10  # This is vLLM's epsilon.
-_SMALLEST_MXFP4_SCALE = 2.0**-126
+_SMALLEST_STATIC_SCALE = 1e-12
+_NVFP4_HEADROOM = 2  # Other text may have larger inputs, and the groups' scales have range to spare.
 
 
 def round_activations(
@@ -61,6 +64,14 @@ def round_activations(
     return rounded.to(x.dtype)
 
 
+def static_scale(activations: Activations | None, peak: Tensor) -> Tensor:
+    """Return the `input_scale` [1] for inputs that reached the largest of these magnitudes in calibration."""
+    scale = (peak.max() / FP8_MAX).clamp(min=_SMALLEST_STATIC_SCALE).reshape(1)
+    if activations == "nvfp4":
+        return power_of_two_above(scale * (_NVFP4_HEADROOM / E2M1_MAX))
+    return scale
+
+
 def _symmetric_scale(values: Tensor, top_level: int) -> Tensor:
     """Return the scale that puts each token's largest magnitude on `top_level`."""
     low, high = range_with_zero(values)
@@ -77,14 +88,7 @@ def _round_nvfp4(groups: Tensor, input_scale: Tensor) -> Tensor:
 
 
 def _round_mxfp4(groups: Tensor) -> Tensor:
-    """A group's scale is the power of two under which its peak lies from 3.5 up to, but not at, 7.
-
-    This is the rule of compressed-tensors, and of vLLM on AMD's GPUs. On Blackwell, vLLM calls FlashInfer,
-    which takes the next power of two where the peak would lie above 6.
-    """
-    peaks = _peaks(groups)
-    below = power_of_two_below(peaks)
-    scale = (below.where(peaks < 1.75 * below, 2 * below) / 4).clamp_(min=_SMALLEST_MXFP4_SCALE)
+    scale = mxfp4_scales(_peaks(groups))
     return to_e2m1(groups / scale).mul_(scale)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,6 +28,8 @@ class Problem:
     inputs: Inputs | None
     hessian_for: Callable[[float, bool], Hessian] | None
     """Gives the group's Hessian for a recipe's `percdamp` and `actorder`."""
+    value_range: Tensor | None
+    """See `Rows.value_range`."""
 
     @property
     def whole(self) -> Chunk:
@@ -37,14 +38,6 @@ class Problem:
     @property
     def shape(self) -> tuple[int, int]:
         return sum(rows.stop for rows in self.whole.values()), self.reader.group.width
-
-    @cached_property
-    def value_range(self) -> Tensor | None:
-        """The least and the greatest weight, if all the rows share one scale."""
-        if not self.recipe.one_scale:
-            return None
-        extremes = [extreme for chunk in self.chunks for extreme in self.reader.read(chunk).aminmax()]
-        return torch.stack(torch.stack(extremes).aminmax()).float()
 
     def hessian(self) -> Hessian:
         assert self.hessian_for
@@ -69,8 +62,7 @@ class Part:
         problem = self.problem
         round_rows = METHODS[method].round
         assert round_rows
-        value_range = problem.value_range
-        rows = Rows(self.read(), problem.scale_dtype, problem.recipe, value_range=value_range)
+        rows = Rows(self.read(), problem.scale_dtype, problem.recipe, value_range=problem.value_range)
         result = round_rows(rows)
         return Solved(result, measure(self.chunk, rows.weight, result), record)
 
@@ -85,7 +77,8 @@ class Part:
         weight = self.read().float()
         operand = weight.to(hessian.operand_dtype)
         correlation = problem.inputs.error_correlation(operand, problem.reader.span(self.chunk))
-        return Rows(hessian.corrected_target(weight, correlation), problem.scale_dtype, problem.recipe)
+        target = hessian.corrected_target(weight, correlation)
+        return Rows(target, problem.scale_dtype, problem.recipe, value_range=problem.value_range)
 
 
 def solve_parts(parts: Sequence[Part]) -> list[Solved]:

@@ -9,13 +9,14 @@ For each input group, the solver
 5. measures each module's error.
 
 `problems.py` has the last three steps. Small groups, such as experts, are not divided, and go through those
-steps in batches.
+steps in batches. Where the producer's grid cannot absorb a division, the block source has step 1 done before
+the producer is solved, by `Solver.fold_early`.
 """
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -29,23 +30,22 @@ from qtool.checkpoint.channel_scales import Fold
 from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError, option
 from qtool.models.linears import InputGroup
-from qtool.numerics.grids.fp8 import FP8_MAX
+from qtool.numerics.activations import FP4_ACTIVATIONS, static_scale
 from qtool.numerics.weight import QuantizedWeight, Weight, stack
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
-from qtool.quantize.methods import scaling
+from qtool.quantize.methods import activation_scales, scaling
 from qtool.quantize.methods.hessian import UnsolvableError, factorize
 from qtool.quantize.methods.interface import Recipe, Rows
 from qtool.quantize.methods.row_reader import Reader, RowReader, places
 from qtool.quantize.methods.table import METHODS
 from qtool.quantize.problems import Part, Problem, round_instead, solve_parts
 from qtool.quantize.solved import Solved, broadcast, layer_record
+from qtool.spec.grids import NVFP4
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Weight]
-
-_SMALLEST_FP8_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
@@ -71,11 +71,6 @@ def check_finite(peak: Tensor, module: str) -> None:
             f"The activations at {module} overflow float32 on the calibration text. "
             "The checkpoint is damaged: download it again, or use an earlier save."
         )
-
-
-def fp8_scale(peak: Tensor) -> Tensor:
-    """Return the static scale [1] under which the largest of these magnitudes just fits in FP8."""
-    return (peak.max() / FP8_MAX).clamp(min=_SMALLEST_FP8_SCALE).reshape(1)
 
 
 def scaling_recipes(group: InputGroup, recipes: Mapping[str, Recipe]) -> list[Recipe]:
@@ -136,6 +131,14 @@ class Solver:
         """Return whether the group needs the Gram matrix of its inputs, and not only their peaks."""
         return any(METHODS[recipe.method].solve for recipe in _recipes_of(group, self.recipes))
 
+    def divides_rows(self, module: str) -> bool:
+        """Return whether a module can still absorb channel scales after it has been solved."""
+        return module not in self.recipes or self.recipes[module].scheme.grid_info.divides_rows
+
+    def folds_early(self, group: InputGroup) -> bool:
+        """Return whether the group wants channel scales that only `fold_early` can give it."""
+        return not self.divides_rows(group.producer) and bool(scaling_recipes(group, self.recipes))
+
     def raised_damping(self) -> list[str]:
         """Return the modules whose Hessian needed more damping than their recipe gave."""
         return [
@@ -166,14 +169,32 @@ class Solver:
 
         This divides the group's producer in `weights`, and `inputs`, by the scales.
         """
-        reader = RowReader(group, weights, self.read)
         check_finite(inputs.peak, next(iter(group.rows_by_module)))
+        return None if self.folds_early(group) else self._fold(group, weights, inputs)
+
+    def fold_early(self, group: InputGroup, weights: Weights, preview: Inputs) -> Weights:
+        """Return the tensors that change when a group's channel scales are folded while all are floats.
+
+        The group's own weights are among them, so they can take the originals' place in both streams.
+        """
+        check_finite(preview.peak, next(iter(group.rows_by_module)))
+        changed: Weights = {}
+        scales = self._fold(group, ChainMap(changed, weights), preview)
+        if scales is not None:
+            changed |= scaling.multiplied(scales, group, weights)
+        return changed
+
+    def _fold(self, group: InputGroup, weights: MutableMapping[str, Weight], inputs: Inputs) -> Tensor | None:
+        reader = RowReader(group, weights, self.read)
         candidates = scaling_recipes(group, self.recipes)
         if not candidates:
             return None
         recipe = candidates[0]
         method = METHODS[recipe.method]
-        assert method.choose_channel_scales
+        choose = method.choose_channel_scales
+        if recipe.scheme.activations in FP4_ACTIVATIONS:
+            choose = activation_scales.choose
+        assert choose
         if method.needs_channel_scales and len({(each.method, each.alpha) for each in candidates}) > 1:
             log.warning(
                 "Layers with one input share their channel scales, "
@@ -182,9 +203,7 @@ class Solver:
         modules = [module for module in group.rows_by_module if self.recipes.get(module) == recipe]
         sample = Rows(reader.sample(modules, CHUNK), self.scale_dtype, recipe)
         try:
-            scales = method.choose_channel_scales(
-                sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs)
-            )
+            scales = choose(sample, inputs, partial(scaling.make_foldable, group=group, inputs=inputs))
         except UnsolvableError:  # Solving meets the same cause, and reports it.
             return None
         scales = self.process_group.broadcast(scales)  # The ranks' CPUs may have chosen differently.
@@ -201,23 +220,45 @@ class Solver:
         if scaled.inputs:
             hessian_for = cache(partial(factorize, scaled.inputs.gram, operand_dtype=scaled.operand_dtype))
         problems = []
-        for recipe, neighbours in groupby(scaled.group.rows_by_module, self.recipes.get):
-            modules = list(neighbours)
+        for recipe, modules in self._runs(scaled.group):
             if recipe is None:
                 for module in modules:
                     weights[f"{module}.weight"] = reader.whole(module, self.dtype)
                 continue
+            row_multiple = recipe.scheme.grid_info.row_multiple
             problem = Problem(
                 reader=reader,
                 modules=modules,
                 recipe=recipe,
-                chunks=reader.chunks(modules, self.chunk_size, self.process_group.size),
+                chunks=reader.chunks(
+                    modules, self.chunk_size, self.process_group.size, row_multiple=row_multiple
+                ),
                 scale_dtype=self.scale_dtype,
                 inputs=scaled.inputs,
                 hessian_for=hessian_for,
+                value_range=self._value_range(reader, modules),
             )
             problems.append(problem)
         return problems
+
+    def _runs(self, group: InputGroup) -> Iterator[tuple[Recipe | None, list[str]]]:
+        """Yield the runs of neighbouring modules that can be solved as one matrix, each with its recipe."""
+        for recipe, neighbours in groupby(group.rows_by_module, self.recipes.get):
+            if recipe and recipe.scheme.grid_info.row_multiple > 1 and not group.stacked_as:
+                # Blocks of rows are counted from the first row of each tensor that a file stores.
+                yield from ((recipe, [module]) for module in neighbours)
+            else:
+                yield recipe, list(neighbours)
+
+    def _value_range(self, reader: RowReader, modules: list[str]) -> Tensor | None:
+        """Return the `Rows.value_range` of modules that have one recipe."""
+        recipe = self.recipes[modules[0]]
+        if recipe.scheme.type == NVFP4:
+            # A server fuses the group's linears under one global scale, whichever recipes made them.
+            quantized = [module for module in reader.group.rows_by_module if module in self.recipes]
+            sharing = [module for module in quantized if self.recipes[module].scheme.type == NVFP4]
+            return reader.value_range(sharing, self.chunk_size)
+        return reader.value_range(modules, self.chunk_size) if recipe.one_scale else None
 
     def _solve_alike(self, problems: list[Problem]) -> list[list[Solved]]:
         """Return the results of each problem's chunks. Several problems are not divided into chunks."""
@@ -267,9 +308,10 @@ class Solver:
 
     def _store(self, problem: Problem, solved: list[Solved], weights: Weights) -> None:
         result = stack([part.weight for part in solved])
-        if problem.inputs and problem.recipe.scheme.static and isinstance(result, QuantizedWeight):
-            result = replace(result, input_scale=fp8_scale(problem.inputs.peak))
-        is_scaled = problem.reader.channel_scales is not None
+        scheme = problem.recipe.scheme
+        if problem.inputs and scheme.static and isinstance(result, QuantizedWeight):
+            result = replace(result, input_scale=static_scale(scheme.activations, problem.inputs.peak))
+        is_scaled = problem.reader.channel_scales is not None or problem.reader.group.producer in self.folds
         for module, rows in places(problem.whole).items():
             weights[f"{module}.weight"] = result[rows]
             self.records[module] = layer_record(module, solved, scaled=is_scaled)

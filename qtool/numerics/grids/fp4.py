@@ -1,22 +1,26 @@
 """NVFP4 and MXFP4. Their levels are the E2M1 floats, and a level's code is its bit pattern."""
 
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from qtool.numerics.e2m1 import to_e2m1
+from qtool.numerics.e2m1 import E2M1_MAX, mxfp4_scales, power_of_two_above, to_e2m1
 from qtool.numerics.grids.fp8 import FP8, FP8_MAX, to_fp8
 from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like
 
 E2M1_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
-FP4_MAX = 6
 
 _SIGN_BIT = 8
 _E8M0_BIAS = 127
 _SMALLEST_FP8 = 2.0**-9
 _SMALLEST_PEAK = 2.0**-60
+# The largest weight gets a scale of at most 224 of E4M3's 448. So its group can try scales twice as large.
+_GLOBAL_HEADROOM = 2
+_FP8_PER_OCTAVE = 8
+_LARGEST_FP8_CODE = 0x7E
+_HIGHEST_PEAK = 7  # The search puts a group's peak at most here, which clips it by a seventh.
 
 
 class Fp4Grid(Grid):
@@ -51,14 +55,29 @@ class Nvfp4Grid(Fp4Grid):
         low, high = weight.aminmax()
         peak = torch.maximum(high, -low).float().clamp(min=_SMALLEST_PEAK)
         prepared = copy(self)
-        prepared.global_scale = (peak / (FP4_MAX * FP8_MAX)).log2().ceil().exp2()
+        prepared.global_scale = power_of_two_above(peak * (_GLOBAL_HEADROOM / (E2M1_MAX * FP8_MAX)))
         return prepared
 
     def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
         assert self.global_scale is not None, "The grid must be prepared."
-        wanted = groups.abs().amax(-1, keepdim=True) * (shrink / FP4_MAX)
+        wanted = groups.abs().amax(-1, keepdim=True) * (shrink / E2M1_MAX)
         scales = to_fp8(wanted / self.global_scale).clamp_(min=_SMALLEST_FP8) * self.global_scale
         return Nvfp4Params(scales, constant_like(scales, 0), super_scales=self.global_scale.expand_as(scales))
+
+    def candidates(self, groups: Tensor) -> list[GridParams]:
+        """These are all the storable scales of one octave, which put a group's peak from about 7 to 3.5.
+
+        They include both choices of Four Over Six (Cook et al., 2025). A scale of the next octave would only
+        give a subset of the same levels.
+        """
+        lowest = self.span(groups, E2M1_MAX / _HIGHEST_PEAK)
+        assert isinstance(lowest, Nvfp4Params)
+        codes = (lowest.scales / lowest.super_scales).to(FP8).view(torch.uint8)
+        candidates: list[GridParams] = []
+        for step in range(_FP8_PER_OCTAVE + 1):
+            scales = (codes + step).clamp_(max=_LARGEST_FP8_CODE).view(FP8).float()
+            candidates.append(replace(lowest, scales=scales * lowest.super_scales))
+        return candidates
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
         assert isinstance(params, Nvfp4Params)
@@ -81,11 +100,15 @@ class Mxfp4Grid(Fp4Grid):
     """A group's scale is a power of two."""
 
     def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
-        wanted = groups.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) * (shrink / FP4_MAX)
-        scales = wanted.log2().ceil().exp2()
+        scales = mxfp4_scales(groups.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) * shrink)
         return GridParams(scales, constant_like(scales, 0))
 
+    def shrinks(self, group_size: int) -> list[float]:
+        """Half of the usual scale clips the peak, and rounds the rest better. Twice the scale never gains."""
+        return [1.0, 0.5]
+
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
+        """A scale that was halved or doubled would never fit the same levels better."""
         return params.scales
 
     def store(self, params: GridParams) -> StoredParams:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qtool.numerics.e2m1 import power_of_two_above
 from qtool.numerics.grids.fp8 import Fp8Grid
 from qtool.numerics.grids.interface import Cost, GridParams, StoredParams
 from qtool.spec.grids import FP8_BLOCK_SIZE
@@ -21,6 +22,13 @@ class Fp8BlockGrid(Fp8Grid):
         peaks = F.pad(groups.abs().amax(-1), (0, 0, 0, -rows % FP8_BLOCK_SIZE))
         block_peaks = peaks.unflatten(0, (-1, FP8_BLOCK_SIZE)).amax(1)
         return super().span(block_peaks.repeat_interleave(FP8_BLOCK_SIZE, dim=0)[:rows, :, None], shrink)
+
+    def positive_scales(self, wanted: Tensor) -> Tensor:
+        """Scales are powers of two, which costs a float grid nothing.
+
+        On Blackwell, DeepGEMM takes no others, and vLLM would round the weights a second time to get them.
+        """
+        return power_of_two_above(super().positive_scales(wanted))
 
     def fit(self, groups: Tensor, cost: Cost) -> GridParams:
         return self.span(groups)

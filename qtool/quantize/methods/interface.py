@@ -63,7 +63,7 @@ class Rows:
     scale_dtype: "torch.dtype"
     recipe: Recipe
     value_range: "Tensor | None" = None
-    """Under `recipe.one_scale`, the least and the greatest weight of all the rows that share the scale."""
+    """The least and the greatest weight of all the rows that share one scale, in NVFP4 or by `one_scale`."""
 
 
 @dataclass(frozen=True)

@@ -31,18 +31,22 @@ class RowReader:
             if isinstance(weight, Tensor):
                 self._in_memory[module] = weight
 
-    def chunks(self, modules: Sequence[str], elements: int, multiple: int = 1) -> list[Chunk]:
+    def chunks(
+        self, modules: Sequence[str], elements: int, multiple: int = 1, *, row_multiple: int = 1
+    ) -> list[Chunk]:
         """Divide these modules' rows into equal chunks of at most about `elements` weights.
 
-        Where there are enough rows, the number of chunks is a multiple of `multiple`.
+        Where there are enough rows, the number of chunks is a multiple of `multiple`. Each starts at a
+        multiple of `row_multiple` among these rows.
         """
         spans = end_to_end({module: self.group.rows_by_module[module] for module in modules})
         total = spans[modules[-1]].stop
-        count = min(total, multiple * math.ceil(total * self.group.width / (elements * multiple)))
+        runs = math.ceil(total / row_multiple)
+        count = min(runs, multiple * math.ceil(total * self.group.width / (elements * multiple)))
         chunks = []
         for index in range(count):
-            start = total * index // count
-            stop = total * (index + 1) // count
+            start = runs * index // count * row_multiple
+            stop = runs * (index + 1) // count * row_multiple
             chunk = {
                 module: slice(max(start, span.start) - span.start, min(stop, span.stop) - span.start)
                 for module, span in spans.items()
@@ -68,6 +72,12 @@ class RowReader:
         """Return these modules' rows in float32, or evenly spaced ones if they exceed `elements` weights."""
         chunks = self.chunks(modules, elements)
         return torch.cat([self.read(chunk)[:: len(chunks)].clone() for chunk in chunks]).float()
+
+    def value_range(self, modules: Sequence[str], elements: int) -> Tensor:
+        """Return the least and the greatest weight of these modules, reading about `elements` at a time."""
+        chunks = [chunk for module in modules for chunk in self.chunks([module], elements)]
+        extremes = [extreme.float() for chunk in chunks for extreme in self.read(chunk).aminmax()]
+        return torch.stack(torch.stack(extremes).aminmax())
 
     def whole(self, module: str, dtype: torch.dtype) -> Tensor:
         """Return all of a module. The embedding or the head comes to the CPU, since it is only written."""

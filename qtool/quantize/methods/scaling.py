@@ -9,7 +9,7 @@ A larger s_j gives column j finer steps in effect, and the other columns coarser
 ordinary checkpoint.
 """
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 import torch
 from torch import Tensor
@@ -84,6 +84,16 @@ def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]
         assert isinstance(reader, Tensor)
         weights[name] = _divide(reader, 1 / scales)
     return scales
+
+
+def multiplied(scales: Tensor, group: InputGroup, weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    """Return the group's float weights with their columns multiplied by `scales`, each in its own dtype."""
+    result: dict[str, Weight] = {}
+    for module in group.rows_by_module:
+        weight = weights[f"{module}.weight"]
+        assert isinstance(weight, Tensor)
+        result[f"{module}.weight"] = _divide(weight, 1 / scales)
+    return result
 
 
 def _fold_into_norm(stored: Tensor, divisors: Tensor, offset: float) -> tuple[Tensor, Tensor]:

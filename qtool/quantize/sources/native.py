@@ -26,12 +26,14 @@ from qtool.models.linears import InputGroup, Role
 from qtool.models.mixers import Attention
 from qtool.models.rope import RopeTables
 from qtool.models.structure import block_branches, stream_norm
+from qtool.numerics.activations import static_scale
 from qtool.numerics.weight import Weight
 from qtool.quantize.calibration.activation_store import ActivationStore, Batch
 from qtool.quantize.calibration.input_statistics import Inputs, InputStatistics, StreamTarget, sink_importance
+from qtool.quantize.calibration.preview import capped_importance, previewed
 from qtool.quantize.memory_settings import GPU_CHUNK
 from qtool.quantize.methods.row_reader import read_rows
-from qtool.quantize.solver import Solver, Weights, check_finite, fp8_scale
+from qtool.quantize.solver import Solver, Weights, check_finite
 from qtool.quantize.sources.partial_forward import FloatProduct, PartialForward, stacked_matrix
 from qtool.quantize.task import Task
 from qtool.system import memory
@@ -114,6 +116,8 @@ class NativeSource:
         weights: Weights = {}
         for branch in block_branches(self.config, index):
             weights |= {name: self.solver.read(name, ALL) for name in branch.tensors()}
+            for group in filter(self.solver.folds_early, branch.groups):
+                weights |= self.solver.fold_early(group, weights, self._preview(branch, group, weights))
             passes = _NativeBranch(self, branch, weights)
             channel_scales = {}
             for group in passes.groups:
@@ -127,6 +131,25 @@ class NativeSource:
         if not self.solver.needs_inputs(head):
             return None
         return self._normed_inputs(head, stream_norm(self.config, head.producer), weights)
+
+    def _preview(self, branch: Branch, group: InputGroup, weights: Weights) -> Inputs:
+        """Return the group's inputs in the float model, on the first few sequences."""
+        self.batches.leave_room(_solve_bytes(group))
+        forward = self._forward(branch, weights, until=group, watch_producer=True)
+        statistics = self._statistics(group)
+        remaining = previewed(self.sequences, self.process_group.size)
+
+        def gather(batch: Batch) -> None:
+            nonlocal remaining
+            lengths = batch.lengths[:remaining]
+            if lengths:
+                stream = batch.float_stream[: sum(lengths)].to(self.device)
+                x = forward(stream, self.ropes.whole_sequences(lengths))
+                statistics.add(x, x, importance=capped_importance(x))
+                remaining -= len(lengths)
+
+        self.batches.each(gather)
+        return self._finish(statistics, forward)
 
     def _normed_inputs(self, group: InputGroup, norm: Norm, weights: Weights) -> Inputs:
         """Return the inputs of linears that read the normalized stream, and so need no mixer."""
@@ -268,7 +291,8 @@ class NativeSource:
 
         self.batches.each(gather)
         check_finite(self.process_group.all_reduce_max(peaks), attention.out_proj.producer)
-        return dict(zip(attention.cache_scale_names(), map(fp8_scale, peaks), strict=True))
+        scales = [static_scale("fp8-static", peak) for peak in peaks]
+        return dict(zip(attention.cache_scale_names(), scales, strict=True))
 
     def _forward(
         self, branch: Branch, weights: Weights, *, until: InputGroup | None, watch_producer: bool = False

@@ -1,7 +1,7 @@
 """A mixer's own forward, run on float matrices and stopped at the input of one of its groups."""
 
 from collections.abc import Mapping
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch.nn import functional as F
 from qtool.models.layers import LoadedBranch
 from qtool.models.linears import InputGroup
 from qtool.models.step import Step
-from qtool.numerics.weight import Weight, dense, row_chunks
+from qtool.numerics.activations import FP4_ACTIVATIONS, round_activations
+from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, scheme_of
+from qtool.spec.scheme import Activations
 
 _CHUNK_ELEMENTS = 1 << 22  # So many weights are dequantized at a time.
 
@@ -23,6 +25,21 @@ def stacked_matrix(group: InputGroup, weights: Mapping[str, Weight], dtype: torc
         for rows in row_chunks(part.shape, _CHUNK_ELEMENTS):
             destination[rows] = dense(part[rows])
     return matrix
+
+
+def input_as_rounded(x: Tensor, weight: Weight | None) -> Tensor:
+    """Return the input that the quantized stream multiplies by a weight.
+
+    Only FP4 inputs are rounded. The error of 8 bits is too small to be worth undoing in later linears.
+    """
+    if isinstance(weight, QuantizedWeight) and _fp4_activations(weight):
+        return round_activations(x, weight.scheme.activations, weight.input_scale)
+    return x
+
+
+def _fp4_activations(weight: Weight) -> Activations | None:
+    scheme = scheme_of(weight)
+    return scheme.activations if scheme and scheme.activations in FP4_ACTIVATIONS else None
 
 
 class FloatProduct:
@@ -39,12 +56,21 @@ class FloatProduct:
         self.matrix = (
             stacked_matrix(group, weights, operand_dtype) if matrix is None else matrix.to(operand_dtype)
         )
+        # Neighbouring linears whose inputs are rounded alike are multiplied together.
+        parts = [weights[f"{module}.weight"] for module in group.rows_by_module]
+        runs = [list(run) for _, run in groupby(parts, _fp4_activations)]
+        self._run_rows = [sum(part.shape[0] for part in run) for run in runs]
+        self._run_weights = [run[0] if _fp4_activations(run[0]) else None for run in runs]
         self.bias: Tensor | None = None
         if group.bias:
             self.bias = torch.cat([dense(weights[f"{module}.bias"]) for module in group.rows_by_module])
 
     def __call__(self, x: Tensor) -> Tensor:
-        output = F.linear(x.to(self.matrix.dtype), self.matrix).float()
+        outputs = [
+            F.linear(input_as_rounded(x, weight).to(matrix.dtype), matrix)
+            for weight, matrix in zip(self._run_weights, self.matrix.split(self._run_rows), strict=True)
+        ]
+        output = (outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)).float()
         return output if self.bias is None else output.add_(self.bias)
 
 

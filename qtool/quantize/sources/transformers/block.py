@@ -5,12 +5,14 @@ recorded, so that later stages need not run it again.
 """
 
 from collections.abc import Sequence
+from itertools import islice
 
 import torch
 
 from qtool.formats.stored import ALL
 from qtool.models.linears import InputGroup, LinearInfo
 from qtool.quantize.calibration.input_statistics import Inputs
+from qtool.quantize.calibration.preview import capped_importance, previewed
 from qtool.quantize.solver import Weights
 from qtool.quantize.sources.partial_forward import stacked_matrix
 from qtool.quantize.sources.transformers.experiments import BlockExperiments
@@ -43,11 +45,28 @@ class Block:
     def solve(self, position: int) -> None:
         """Solve a stage that has no experts."""
         stage = self.stages[position]
+        self.fold_early(position)
         if self.solver.needs_inputs(stage.group):
             group = self.with_producer(stage.group, position)
             self.solver.solve(group, self.current, self._inputs(group, position))
         else:
             self.solver.solve(stage.group, self.current)
+
+    def fold_early(self, position: int) -> None:
+        """Fold later stages' channel scales into this stage's linears, if solving them rules that out."""
+        solver = self.solver
+        modules = self.stages[position].group.rows_by_module
+        if all(map(solver.divides_rows, modules)):
+            return
+        for later, stage in enumerate(self.stages[position + 1 :], position + 1):
+            # Linears that share their input with experts go without, since the experts are not in memory.
+            if stage.experts or not solver.needs_inputs(stage.group):
+                continue
+            group = self.with_producer(stage.group, later)
+            if group.producer in modules and solver.folds_early(group):
+                changed = solver.fold_early(group, self.current, self._preview(group, stage.entry))
+                self.current |= changed
+                self.originals |= changed
 
     def finish(self) -> Weights:
         """Move both streams past the block, and return its tensors."""
@@ -88,6 +107,21 @@ class Block:
             for linear in stage.group.linears
         ]
         return self.experiments.with_producer(group, earlier)
+
+    def _preview(self, group: InputGroup, entry: str) -> Inputs:
+        """Return the group's inputs in the float model, on the first few sequences."""
+        source = self.source
+        statistics = source.statistics(group)
+        watches = source.float_stream.watch(self.floats(), entry, producer=f"{group.producer}.weight")
+        peaks = []
+        for seen in islice(watches, previewed(source.sequences, source.process_group.size)):
+            x = seen.arguments[0]
+            statistics.add(x, x, importance=capped_importance(x))
+            assert seen.producer_peak is not None
+            peaks.append(seen.producer_peak)
+        inputs = statistics.finish(source.process_group)
+        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
+        return inputs
 
     def _inputs(self, group: InputGroup, position: int) -> Inputs:
         source = self.source

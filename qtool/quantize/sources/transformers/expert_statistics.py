@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from qtool.models.linears import InputGroup
 from qtool.quantize.calibration.input_statistics import Inputs, StreamTarget
+from qtool.quantize.calibration.preview import capped_importance
 from qtool.quantize.solver import Weights
 from qtool.quantize.sources.partial_forward import stacked_matrix
 from qtool.quantize.sources.transformers.passes import StreamReader
@@ -88,6 +89,25 @@ class ExpertStatistics:
             seen = runner.watch(expert, z, current_weights, entry=entry, producer=f"{up}.weight")
             target = self._target(batch, float_weights.linear(entry, inner_x)) if self.reader else None
             statistics.add(inner_x, seen.arguments[0], target, importance=batch.importance)
+            assert seen.producer_peak is not None
+            peaks.append(seen.producer_peak)
+        inputs = statistics.finish(source.process_group)
+        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
+        return inputs
+
+    def preview(self, expert: int, group: InputGroup, originals: Weights) -> Inputs:
+        """Return the inputs of an expert's down projection in the float model."""
+        runner = self.runner
+        source = runner.source
+        entry = f"{group.linears[0].name}.weight"
+        weights = source.pass_on(originals, source.stored).for_one_expert()
+        statistics = source.statistics(group)
+        peaks = []
+        for batch in self._batches(expert, common_count=min(_COMMON_SAMPLE, len(self.floats.x))):
+            x = self.floats.x[batch.rows].to(runner.device)
+            seen = runner.watch(expert, x, weights, entry=entry, producer=f"{group.producer}.weight")
+            inner = seen.arguments[0]
+            statistics.add(inner, inner, importance=batch.importance * capped_importance(inner))
             assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
         inputs = statistics.finish(source.process_group)

@@ -9,6 +9,7 @@ from torch import Tensor
 from qtool.formats.stored import ALL
 from qtool.models.linears import InputGroup
 from qtool.models.transformers.replay import Recording
+from qtool.numerics.weight import QuantizedWeight
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.solver import ScaledGroup, groups_per_batch
 from qtool.quantize.sources.transformers.block import Block
@@ -45,6 +46,7 @@ class ExpertsStage:
         float_output = self.runner.outputs(floats, block.floats())
         self._record_output(source.float_stream, float_output)
 
+        block.fold_early(self.position)
         beside = self._solve_beside_experts(floats, quantized)
         statistics = ExpertStatistics(
             runner=self.runner,
@@ -64,6 +66,7 @@ class ExpertsStage:
         size = groups_per_batch(self.in_groups[0], self.solver.chunk_size, source.process_group.size)
         for start in everyone[::size]:
             self._solve_batch(everyone[start : start + size], statistics)
+        self._share_input_scales()
         self._record_token_counts(floats)
         output = self.runner.outputs(quantized, block.quantized(), beside.channel_scales)
         self._record_output(source.quantized_stream, output)
@@ -106,6 +109,14 @@ class ExpertsStage:
         names = [f"{module}.weight" for expert in batch for module in self._modules(expert)]
         originals = self.block.originals | {name: solver.read(name, ALL) for name in names}
         current |= {name: originals[name] for name in names}
+        for expert in batch:
+            out_group = self.out_groups[expert]
+            if solver.folds_early(out_group):
+                changed = solver.fold_early(
+                    out_group, current, statistics.preview(expert, out_group, originals)
+                )
+                current |= changed
+                originals |= changed
 
         def in_proj(expert: int) -> ScaledGroup:
             group = self.in_groups[expert]
@@ -127,6 +138,23 @@ class ExpertsStage:
         memory.release()
         solver.solve_batch([out_proj(expert) for expert in batch], current)
         memory.release()
+
+    def _share_input_scales(self) -> None:
+        """Give all the NVFP4 down projections the largest of their input scales, as vLLM's kernels would.
+
+        That also guards an expert that calibration seldom reached. The other projections have one input.
+        """
+        current = self.block.current
+        names = [f"{module}.weight" for group in self.out_groups for module in group.rows_by_module]
+        weights = {
+            name: weight
+            for name in names
+            if isinstance(weight := current[name], QuantizedWeight) and weight.scheme.activations == "nvfp4"
+        }
+        scales = [weight.input_scale for weight in weights.values() if weight.input_scale is not None]
+        if scales:
+            largest = torch.stack(scales).amax(0)
+            current |= {name: replace(weight, input_scale=largest) for name, weight in weights.items()}
 
     def _modules(self, expert: int) -> list[str]:
         return [*self.in_groups[expert].rows_by_module, *self.out_groups[expert].rows_by_module]

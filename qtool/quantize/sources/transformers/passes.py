@@ -13,6 +13,7 @@ from qtool.models.transformers.nested import tensors_in
 from qtool.models.transformers.replay import Replay
 from qtool.models.transformers.stored_weights import in_float32
 from qtool.numerics.weight import Weight
+from qtool.quantize.sources.partial_forward import input_as_rounded
 
 
 class BlockWeights(ForwardPass):
@@ -52,6 +53,7 @@ class BlockWeights(ForwardPass):
             matrix = self._read(name).to(self.operand_dtype)
             if name not in self.fleeting:
                 self._matrices[name] = matrix
+        x = input_as_rounded(x, self.held.get(name))
         return F.linear(x.to(self.operand_dtype), matrix).float()
 
     def rows(self, name: str, ids: Tensor) -> Tensor:
