@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import torch
 import triton as compiler
 
-from qtool.kernels.gpu import cuda_kernel, ops, triton_kernel
+from qtool.kernels.gpu import cuda_kernel, ops, tile_sizes, triton_kernel
 from qtool.kernels.gpu.launch import recording, without_source_paths
 from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
@@ -61,14 +61,14 @@ def products(turn, everything):
     for regime, tokens in enumerate(triton_kernel.REGIMES):
         dtype = DTYPES[(turn + regime) % 2]
         x, residual = empty(tokens, COLUMNS, dtype=dtype), empty(tokens, ROWS, dtype=dtype)
-        for place in range(sum(tile.tokens == tokens for tile in triton_kernel.TILES)):
+        for place in range(sum(tile.tokens == tokens for tile in tile_sizes.TILES)):
             suiting = [s for s in WEIGHT_ONLY if tokens < 128 or not s or s.bits > 3]
             schemes = some(suiting, 2 * regime + place)
             for scheme in schemes + BYTES * (
                 tokens > 1 and (everything or (place, regime) == (0, 1 + turn % 3))
             ):
                 w = packed(triton_kernel, scheme, dtype)
-                for tile in triton_kernel.tiles_for(tokens, w, dtype)[place : place + 1]:
+                for tile in tile_sizes.tiles_for(tokens, w, dtype)[place : place + 1]:
                     triton_kernel.matmul_with_tile(x, w, tile, bias=residual[0], residual=residual)
         for scheme in some(INT4, regime // 2):
             cuda_kernel.matmul(

@@ -3,6 +3,7 @@
 import os
 import runpy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from qtool.kernels import selftest, selftest_features
-from qtool.kernels.gpu import triton_kernel
+from qtool.kernels.gpu import layout, tile_sizes
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel
 from tests.helpers.kernel_cases import make_weight
@@ -51,6 +52,26 @@ def _teach_the_interpreter_bf16():
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
 
 
+def _prmt(self, text, constraints, operands, types, is_pure, pack):
+    """NVIDIA's instruction, as the PTX manual defines it. The interpreter has no inline assembly."""
+    assert text == "prmt.b32 $0, $1, $2, $3;"
+    low, high, selectors = (operand.data.view(np.uint32).astype(np.uint64) for operand in operands)
+    result = np.zeros_like(selectors)
+    for place in range(4):
+        selector = selectors >> 4 * place
+        byte = ((high << 32 | low) >> 8 * (selector & 7)) & 0xFF
+        result |= np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * place
+    handle = interpreter.TensorHandle(result.astype(np.uint32).view(np.int32), tl.int32)
+    return SimpleNamespace(get_result=lambda index: handle)
+
+
+def look_up_as_nvidia(monkeypatch):
+    """Make the interpreter read tables of levels as NVIDIA's GPUs do, and not as the other makers' do."""
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _prmt)
+        monkeypatch.setattr(layout, "has_prmt", lambda device: True)
+
+
 _teach_the_interpreter_bf16()
 runpy.run_path(str(ROOT / "benchmarks/gpu/interpreter.py"))["mend_loop_bounds"]()
 
@@ -87,8 +108,8 @@ def skip_self_tests(monkeypatch):
 
 def use_large_tiles(monkeypatch):
     """The interpreter's time follows the number of programs, and the GEMV's own tiles have only 8 rows."""
-    tiles = [triton_kernel.Tile(tokens, rows=128, depth=1, warps=4, stages=3) for tokens in (1, 16, 64, 128)]
-    monkeypatch.setattr(triton_kernel, "TILES", tiles)
+    tiles = [tile_sizes.Tile(tokens, rows=128, depth=1, warps=4, stages=3) for tokens in (1, 16, 64, 128)]
+    monkeypatch.setattr(tile_sizes, "TILES", tiles)
 
 
 def distance(found, expected):

@@ -2,9 +2,10 @@
 
 cuda_kernel.py, triton_kernel.py and ops.py are what the rest of qtool calls. They describe each launch as a
 `Launch`, whose code is in csrc/int4.cu or in a Triton source. ops.py takes its larger ops from the modules
-whose names end in _ops. The Triton sources are imported at the first launch, so qtool starts without Triton:
+whose names end in _ops. triton_kernel.py packs weights with layout.py, and takes its tiles from
+tile_sizes.py. The Triton sources are imported at the first launch, so qtool starts without Triton:
 
     products       matmul.py, expert_matmul.py, activations.py
     between them   attention.py, routing.py, convolution.py, delta_rule.py, pointwise.py
-    their helpers  tiles.py, sequences.py, numbers.py
+    their helpers  tiles.py, dequantize.py, sequences.py, numbers.py
 """

@@ -1,12 +1,30 @@
 # mypy: allow-untyped-defs
-"""The Triton kernel that quantizes activations, as `round_activations` of qtool.numerics defines it."""
+"""Triton kernels that quantize activations, as `round_activations` of qtool.numerics defines it.
+
+With `y_scales`, y gets the codes, in the order of the weight's bytes that `byte_gemm` multiplies them by.
+Without, y gets the values that the codes stand for. Each division is `div_rn`, because Triton's `/` is
+approximate, and would round some ties the other way than torch does.
+
+Experts have a static `input_scale` each. y then has COPIES rows for each token, and row i takes the scale of
+the expert ids[i].
+"""
 
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import E4M3_MAX, round_even, round_to_e4m3, to_e4m3
+from qtool.kernels.gpu.numbers import (
+    E2M1_MAX,
+    E4M3_MAX,
+    power_of_two_near,
+    round_even,
+    round_to_e2m1,
+    round_to_e4m3,
+    to_e4m3,
+)
 
 _SMALLEST_SCALE = tl.constexpr(1e-30)  # It keeps a token of zeros from being divided by zero.
+_SMALLEST_FP8_GROUP_PEAK = tl.constexpr(1e-10)
+_SMALLEST_MXFP4_SCALE = tl.constexpr(2.0**-126)
 
 
 @triton.jit
@@ -46,15 +64,7 @@ def round_tokens(
     COPIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Round one token to FORMAT, which is "int8", "int8-asym", "fp8" or "fp8-static".
-
-    With `y_scales`, y gets the codes, in the order of the weight's bytes that `byte_gemm` multiplies them by.
-    Without, y gets the values that the codes stand for. Each division is `div_rn`, because Triton's `/` is
-    approximate, and would round some ties the other way than torch does.
-
-    Experts have a static scale each. y then has COPIES rows for each token, and row i takes the scale of the
-    expert ids[i].
-    """
+    """Round one token to FORMAT, which is "int8", "int8-asym", "fp8" or "fp8-static"."""
     row = tl.program_id(0).to(tl.int64)
     x += row // COPIES * WIDTH
     y += row * OUTPUT_WIDTH
@@ -94,3 +104,52 @@ def round_tokens(
 
     if y_scales is not None:
         tl.store(y_scales + row, scale)
+
+
+@triton.jit
+def round_groups(
+    x,
+    input_scale,
+    ids,
+    y,
+    y_scales,
+    WIDTH: tl.constexpr,
+    OUTPUT_WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    COPIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+):
+    """Round BLOCK columns of one token to FORMAT, which is "nvfp4", "mxfp4" or "fp8-group".
+
+    The grid is (rows of y, blocks). Only "fp8-group" may have `y_scales`, which is [rows, groups].
+    """
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * (BLOCK // GROUP_SIZE) + tl.arange(0, BLOCK // GROUP_SIZE)[:, None]
+    offsets = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    columns = offsets if y_scales is None else _column_of_byte(offsets)
+    values = tl.load(x + row // COPIES * WIDTH + columns, mask=columns < WIDTH, other=0).to(tl.float32)
+    peaks = tl.max(tl.abs(values), 1, keep_dims=True)
+
+    if FORMAT == "nvfp4":
+        if ids is not None:
+            input_scale += tl.load(ids + row)
+        global_scale = tl.load(input_scale)
+        scales = round_to_e4m3(tl.div_rn(tl.div_rn(peaks, E2M1_MAX), global_scale)) * global_scale
+        levels = round_to_e2m1(tl.div_rn(values, tl.maximum(scales, _SMALLEST_SCALE)))
+    elif FORMAT == "mxfp4":
+        scales = tl.maximum(power_of_two_near(peaks) * 0.25, _SMALLEST_MXFP4_SCALE)
+        levels = round_to_e2m1(tl.div_rn(values, scales))
+    else:
+        scales = tl.div_rn(tl.maximum(peaks, _SMALLEST_FP8_GROUP_PEAK), E4M3_MAX)
+        levels = round_to_e4m3(tl.div_rn(values, scales))
+
+    if y_scales is None:
+        result = levels * scales
+    else:
+        result = to_e4m3(levels)
+        # A GPU's maximum skips NaNs, and `from_e4m3` reads one as a number. So the scale must carry it.
+        scales += tl.sum(tl.where(values != values, values, 0.0), 1, keep_dims=True)
+        GROUPS: tl.constexpr = (WIDTH + GROUP_SIZE - 1) // GROUP_SIZE
+        tl.store(y_scales + row * GROUPS + groups, scales, mask=groups < GROUPS)
+    tl.store(y + row * OUTPUT_WIDTH + offsets, result.to(y.dtype.element_ty), mask=offsets < OUTPUT_WIDTH)

@@ -1,4 +1,4 @@
-"""The CUDA kernel for int4 weights: packs them as csrc/layout.h describes, and launches csrc/int4.cu."""
+"""The CUDA kernel for int4 and IQ4_NL: packs weights as csrc/layout.h describes, and runs csrc/int4.cu."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -15,14 +15,15 @@ from qtool.kernels.gpu.launch import (
     is_nvidia,
     multiprocessors_to_fill,
 )
+from qtool.kernels.gpu.layout import IQ4_TABLE, Table
 from qtool.kernels.interface import Packed, check_shapes
 from qtool.kernels.sizes import ceil_div
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
-from qtool.spec.grids import INTEGER
+from qtool.spec.grids import INTEGER, IQ4_NL
 
 NAME = "cuda"
-GRIDS = (INTEGER,)
+GRIDS = (INTEGER, IQ4_NL)
 
 
 class Tile(NamedTuple):
@@ -70,7 +71,7 @@ def supports(
     scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
 ) -> str | None:
     if scheme is None or not is_for(scheme):
-        return "The CUDA kernel multiplies only int4 weights by floats, on NVIDIA's GPUs."
+        return "The CUDA kernel multiplies only int4 and IQ4_NL weights by floats, on NVIDIA's GPUs."
     if scheme.group(columns) % CHUNK_COLUMNS:
         return f"The CUDA kernel needs groups of a multiple of {CHUNK_COLUMNS}, not {scheme.group(columns)}."
     if len(set(dtypes)) > 1 or torch.float32 in dtypes:
@@ -90,10 +91,11 @@ def _split_rows(matrix: Tensor) -> Tensor:
     return padded.unflatten(0, (-1, 4, 2, 8))
 
 
-def _arrange_codes(codes: Tensor) -> Tensor:
+def _arrange_codes(codes: Tensor, *, has_table: bool) -> Tensor:
     split = _split_rows(codes).unflatten(-1, (-1, 4, 2, 2, 2))
     strip, fragment, upper, quad, chunk, lane_in_quad, half, pair, element = range(split.dim())
-    return split.permute(strip, chunk, half, quad, lane_in_quad, fragment, element, pair, upper)
+    in_word = (pair, upper, element) if has_table else (element, pair, upper)
+    return split.permute(strip, chunk, half, quad, lane_in_quad, fragment, *in_word)
 
 
 def _arrange_by_group(scales_or_zeros: Tensor) -> Tensor:
@@ -104,7 +106,7 @@ def _arrange_by_group(scales_or_zeros: Tensor) -> Tensor:
 
 def pack(weight: Weight) -> Packed:
     assert isinstance(weight, QuantizedWeight)
-    data = _pack_nibbles(_arrange_codes(weight.codes))
+    data = _pack_nibbles(_arrange_codes(weight.codes, has_table=weight.scheme.type == IQ4_NL))
     scales = _arrange_by_group(weight.scales)
     zeros = None if weight.zeros is None else _pack_nibbles(_arrange_by_group(weight.zeros))
     packed = Packed(weight, data, scales=scales, zeros=zeros)
@@ -137,11 +139,14 @@ def _macros(w: Packed, tile: Tile, dtype: torch.dtype) -> dict[str, int]:
     assert w.scheme is not None and w.scales is not None
     if w.scales.dtype != dtype:
         raise ValueError(f"expected activations in {w.scales.dtype}, not {dtype}")
+    table = IQ4_TABLE if w.scheme.type == IQ4_NL else Table()
     return {
         "TOKENS": tile.tokens,
         "BF16": dtype == torch.bfloat16,
         "HAS_ZEROS": w.zeros is not None,
         "GROUP_SIZE": w.scheme.groupsize or 0,
+        "LOWER_TABLE": table.lower,
+        "UPPER_TABLE": table.upper,
     }
 
 

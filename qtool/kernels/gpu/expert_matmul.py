@@ -9,16 +9,9 @@ writes row c of y. `bias` is [experts, rows], or None. Only the weights of chose
 import triton
 import triton.language as tl
 
+from qtool.kernels.gpu.dequantize import Matrix
 from qtool.kernels.gpu.sequences import locate_tile
 from qtool.kernels.gpu.tiles import byte_tile_sums, store_output, tile_sums, vector_sums
-
-
-@triton.jit
-def _expert_offsets(expert, LAYOUT: tl.constexpr, SLAB_ELEMENTS: tl.constexpr):
-    """Return where an expert's data and its scales begin. A row of a slab is SLAB_ELEMENTS of the data."""
-    GROUPS: tl.constexpr = (LAYOUT.slabs * LAYOUT.slab_width + LAYOUT.group_size - 1) // LAYOUT.group_size
-    rows_before = expert.to(tl.int64) * LAYOUT.padded_rows
-    return rows_before * (LAYOUT.slabs * SLAB_ELEMENTS), rows_before * GROUPS
 
 
 @triton.jit
@@ -27,6 +20,9 @@ def gemv(
     data,
     scales,
     zeros,
+    offsets,
+    super_scales,
+    super_offsets,
     bias,
     ids,
     y,
@@ -39,18 +35,13 @@ def gemv(
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     choice = tl.program_id(1)
     expert = tl.load(ids + choice)
-    data_offset, scales_offset = _expert_offsets(expert, LAYOUT, LAYOUT.plane_width)
-    data += data_offset
-    if scales is not None:
-        scales += scales_offset
-    if zeros is not None:
-        zeros += scales_offset
+    w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=expert.to(tl.int64))
     if bias is not None:
         bias += expert * LAYOUT.rows
 
     x += choice // CHOICES_PER_INPUT * LAYOUT.columns
     y += choice * LAYOUT.rows
-    sums = vector_sums(x, data, scales, zeros, rows, LAYOUT, BLOCK_SLABS)
+    sums = vector_sums(x, w, rows, LAYOUT, BLOCK_SLABS)
     tokens = tl.full((BLOCK_ROWS,), 0, tl.int32)
     store_output(sums, bias, None, y, tokens, rows, token_count=1, ROW_COUNT=LAYOUT.rows)
 
@@ -62,6 +53,9 @@ def gemm(
     data,
     scales,
     zeros,
+    offsets,
+    super_scales,
+    super_offsets,
     bias,
     order,
     starts,
@@ -82,13 +76,7 @@ def gemm(
     expert, start, count, first = locate_tile(tl.program_id(0), starts, EXPERTS, choice_count, BLOCK_TOKENS)
     if first >= count:
         return
-    SLAB_ELEMENTS: tl.constexpr = LAYOUT.plane_width if x_scales is None else LAYOUT.slab_width
-    data_offset, scales_offset = _expert_offsets(expert, LAYOUT, SLAB_ELEMENTS)
-    data += data_offset
-    if scales is not None:
-        scales += scales_offset
-    if zeros is not None:
-        zeros += scales_offset
+    w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=expert.to(tl.int64))
     if bias is not None:
         bias += expert * LAYOUT.rows
 
@@ -98,8 +86,8 @@ def gemm(
     tokens = choices // CHOICES_PER_INPUT
     rows = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     if x_scales is None:
-        sums = tile_sums(x, data, scales, zeros, tokens, rows, 0, LAYOUT.slabs, LAYOUT)
+        sums = tile_sums(x, w, tokens, rows, 0, LAYOUT.slabs, LAYOUT)
     else:
-        sums = byte_tile_sums(x, x_scales, data, scales, tokens, rows, 0, LAYOUT.slabs, LAYOUT, HAS_FP8)
+        sums = byte_tile_sums(x, x_scales, w, tokens, rows, 0, LAYOUT.slabs, LAYOUT, HAS_FP8)
     targets = tl.where(ranks < count, choices, choice_count)
     store_output(sums, bias, None, y, targets[None, :], rows[:, None], choice_count, LAYOUT.rows)

@@ -1,15 +1,16 @@
 # mypy: allow-untyped-defs
 """Triton kernels for y = x W' + bias + residual, where the packed weight W is widened only in registers.
 
-x is [tokens, columns], W is [rows, columns], and y is [tokens, rows]. `LAYOUT` is the `Layout` of
-triton_kernel.py, which packs W, defines its slabs and planes, and launches these kernels. `scales`, `zeros`,
-`bias` and `residual` may be None, and Triton then compiles their code away.
+x is [tokens, columns], W is [rows, columns], and y is [tokens, rows]. layout.py packs W, and defines its
+`LAYOUT`, slabs and planes. triton_kernel.py launches these kernels. `bias`, `residual` and each of W's
+tensors but `data` may be None, and Triton then compiles their code away.
 """
 
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.tiles import byte_tile_sums, dequantize_plane, store_output, tile_sums, vector_sums
+from qtool.kernels.gpu.dequantize import Matrix, dequantize_plane, load_words
+from qtool.kernels.gpu.tiles import byte_tile_sums, store_output, tile_sums, vector_sums
 
 
 @triton.jit
@@ -35,6 +36,9 @@ def gemv(
     data,
     scales,
     zeros,
+    offsets,
+    super_scales,
+    super_offsets,
     bias,
     residual,
     y,
@@ -44,7 +48,8 @@ def gemv(
 ):
     """Multiply one token, by a weight whose groups are whole planes."""
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    sums = vector_sums(x, data, scales, zeros, rows, LAYOUT, BLOCK_SLABS)
+    w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
+    sums = vector_sums(x, w, rows, LAYOUT, BLOCK_SLABS)
     tokens = tl.full((BLOCK_ROWS,), 0, tl.int32)
     store_output(sums, bias, residual, y, tokens, rows, token_count=1, ROW_COUNT=LAYOUT.rows)
 
@@ -55,6 +60,9 @@ def gemm(
     data,
     scales,
     zeros,
+    offsets,
+    super_scales,
+    super_offsets,
     bias,
     residual,
     y,
@@ -71,7 +79,8 @@ def gemm(
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
     # Past the end, the last token is read again. Its results are not stored.
     stored_tokens = tl.minimum(tokens, token_count - 1)
-    sums = tile_sums(x, data, scales, zeros, stored_tokens, rows, first_slab, end_slab, LAYOUT)
+    w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
+    sums = tile_sums(x, w, stored_tokens, rows, first_slab, end_slab, LAYOUT)
     y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
     store_output(sums, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
 
@@ -95,9 +104,8 @@ def byte_gemm(
     tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
     stored_tokens = tl.minimum(tokens, token_count - 1)
-    sums = byte_tile_sums(
-        x, x_scales, data, scales, stored_tokens, rows, first_slab, end_slab, LAYOUT, HAS_FP8
-    )
+    w = Matrix(data, scales, zeros=None, offsets=None, super_scales=None, super_offsets=None, expert=0)
+    sums = byte_tile_sums(x, x_scales, w, stored_tokens, rows, first_slab, end_slab, LAYOUT, HAS_FP8)
     y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
     store_output(sums, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
 
@@ -119,15 +127,16 @@ def add_splits(
 
 
 @triton.jit
-def read_rows(ids, data, scales, zeros, y, LAYOUT: tl.constexpr):
+def read_rows(ids, data, scales, zeros, offsets, super_scales, super_offsets, y, LAYOUT: tl.constexpr):
     """Dequantize one slab of the row that a token's id names. An id out of range reads the nearest row."""
     token = tl.program_id(0).to(tl.int64)
     slab = tl.program_id(1)
     in_plane = tl.arange(0, LAYOUT.plane_width)
     row = tl.minimum(tl.maximum(tl.load(ids + token), 0), LAYOUT.rows - 1)
-    words = tl.load(data + (slab * LAYOUT.padded_rows + row) * LAYOUT.plane_width + in_plane)
+    w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
+    words, high_words = load_words(w, slab, row, in_plane, LAYOUT)
     for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
         columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane
-        weights = dequantize_plane(words, scales, zeros, row, slab, in_plane, PLANE=plane, LAYOUT=LAYOUT)
+        weights = dequantize_plane(w, words, high_words, slab, row, in_plane, PLANE=plane, LAYOUT=LAYOUT)
         target = y + token * LAYOUT.columns + columns
         tl.store(target, weights.to(y.dtype.element_ty), mask=columns < LAYOUT.columns)

@@ -1,63 +1,23 @@
 # mypy: allow-untyped-defs
 """Triton helpers that compute one tile of x W', where the packed weight W is widened only in registers.
 
-`LAYOUT` is the `Layout` of triton_kernel.py, which packs W and defines its slabs and planes. `tokens` and
-`rows` are vectors of indices into x and W, all of which must exist, so that loads need no mask.
+`w` is a `Matrix`, and `LAYOUT` is its `Layout`. layout.py packs W, and defines its slabs and planes. `tokens`
+and `rows` are vectors of indices into x and W, all of which must exist, so that loads need no mask.
 """
 
 import triton
 import triton.language as tl
 
+from qtool.kernels.gpu.dequantize import (
+    dequantize_plane,
+    load_by_group,
+    load_words,
+    plane_levels,
+    span_offsets,
+    span_scales,
+    span_zeros,
+)
 from qtool.kernels.gpu.numbers import E4M3_OVER_FP16, from_e4m3
-
-
-@triton.jit
-def _integer_levels(words, zero_point, PLANE: tl.constexpr, BITS: tl.constexpr):
-    """Return code - zero_point as float32, without the GPU's slow conversion from integers.
-
-    A float32 has 23 mantissa bits. In the float 2^(23 - shift), bit `shift` is worth 1. So masking a code
-    where it lies, and putting that exponent over it, makes the float 2^(23 - shift) + code.
-    """
-    # The codes that reach past the mantissa are moved down, by one shift that they all share.
-    MOVED_BITS: tl.constexpr = 16 if (PLANE + 1) * BITS > 23 else 0
-    SHIFT: tl.constexpr = PLANE * BITS - MOVED_BITS
-    CODE_MASK: tl.constexpr = ((1 << BITS) - 1) << SHIFT
-    EXPONENT: tl.constexpr = (127 + 23 - SHIFT) << 23
-    # int8 codes are stored signed, for `byte_gemm`. The same XOR flips their top bit back.
-    SIGN_BIT: tl.constexpr = (128 << SHIFT) if BITS == 8 else 0
-    float_bits = ((words >> MOVED_BITS) & CODE_MASK) ^ (EXPONENT | SIGN_BIT)
-    return float_bits.to(tl.float32, bitcast=True) - (zero_point + 1.0 * (1 << (23 - SHIFT)))
-
-
-@triton.jit
-def _levels(words, zero_point, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
-    """Return one plane's weights before scaling, as float32."""
-    if LAYOUT.bits == 0:
-        levels = words.to(tl.float32)
-    elif LAYOUT.fp8:
-        levels = from_e4m3(words >> (8 * PLANE)).to(tl.float32) * E4M3_OVER_FP16
-    else:
-        levels = _integer_levels(words, zero_point, PLANE, LAYOUT.bits)
-    return levels
-
-
-@triton.jit
-def dequantize_plane(words, scales, zeros, rows, slab, in_plane, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
-    """Return one plane's weights, (code - zero) * scale, as float32. `in_plane` counts its columns from 0."""
-    slab_start = slab * LAYOUT.slab_width
-    if LAYOUT.span_width % LAYOUT.plane_width == 0:
-        # The plane lies in one group. All the planes of a span name the same address, and so share one load.
-        columns = slab_start + PLANE * LAYOUT.plane_width // LAYOUT.span_width * LAYOUT.span_width
-    else:
-        columns = slab_start + PLANE * LAYOUT.plane_width + in_plane
-    group_offsets = columns // LAYOUT.group_size * LAYOUT.padded_rows + rows
-    if zeros is None:
-        weights = _levels(words, (1 << LAYOUT.bits) / 2, PLANE, LAYOUT)
-    else:
-        weights = _levels(words, tl.load(zeros + group_offsets).to(tl.float32), PLANE, LAYOUT)
-    if scales is not None:
-        weights *= tl.load(scales + group_offsets).to(tl.float32)
-    return weights
 
 
 @triton.jit
@@ -73,23 +33,22 @@ def store_output(sums, bias, residual, y, tokens, rows, token_count, ROW_COUNT: 
 
 
 @triton.jit
-def vector_sums(x, data, scales, zeros, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
+def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
     """Return [rows] for the one token at x, and a weight whose groups are whole planes.
 
     Memory's latency limits this product, so BLOCK_SLABS slabs are read at once to keep many loads in flight.
-    The scale and the zero point are applied once for each span, and not to each weight:
+    The scale, the zero point and the offset are applied once for each span, and not to each weight. With z
+    for the layout's own zero point, sum(((level - zero) * scale - offset) * x) is
 
-        sum((code - zero) * scale * x) = scale * (sum((code - middle) * x) - (zero - middle) * sum(x))
+        scale * (sum((level - z) * x) - (zero - z) * sum(x)) - offset * sum(x)
     """
-    MIDDLE: tl.constexpr = (1 << LAYOUT.bits) / 2  # This is a symmetric grid's zero point.
     in_plane = tl.arange(0, LAYOUT.plane_width)[None, None, :]
     sums = tl.full((rows.shape[0], BLOCK_SLABS), 0, tl.float32)
     for first_slab in range(0, LAYOUT.slabs, BLOCK_SLABS):
         slabs = first_slab + tl.arange(0, BLOCK_SLABS)[None, :]
         # Past the end, the last slab is read again and meets zeros in x. So the weights' load needs no mask.
         stored_slabs = tl.minimum(slabs, LAYOUT.slabs - 1)
-        stored_rows = (stored_slabs * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
-        words = tl.load(data + stored_rows[:, :, None] * LAYOUT.plane_width + in_plane)
+        words, high_words = load_words(w, stored_slabs[:, :, None], rows[:, None, None], in_plane, LAYOUT)
 
         for span_start in tl.static_range(
             0, tl.constexpr(LAYOUT.slab_width), tl.constexpr(LAYOUT.span_width)
@@ -103,23 +62,25 @@ def vector_sums(x, data, scales, zeros, rows, LAYOUT: tl.constexpr, BLOCK_SLABS:
                 # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
                 columns = tl.broadcast_to(columns, words.shape)
                 inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
-                products += _levels(words, MIDDLE, plane, LAYOUT) * inputs
+                products += plane_levels(words, high_words, LAYOUT.zero_point, plane, LAYOUT) * inputs
                 input_sums += inputs
 
             span_sums = tl.sum(products, 2)
-            groups = (stored_slabs * LAYOUT.slab_width + span_start) // LAYOUT.group_size
-            group_offsets = groups * LAYOUT.padded_rows + rows[:, None]
-            if zeros is not None:
-                span_sums -= (tl.load(zeros + group_offsets).to(tl.float32) - MIDDLE) * tl.sum(input_sums, 2)
-            if scales is not None:
-                span_sums *= tl.load(scales + group_offsets).to(tl.float32)
+            if w.zeros is not None:
+                zero_points = span_zeros(w, stored_slabs, rows[:, None], 0, span_start, LAYOUT)
+                span_sums -= (zero_points - LAYOUT.zero_point) * tl.sum(input_sums, 2)
+            if w.scales is not None:
+                span_sums *= span_scales(w, stored_slabs, rows[:, None], 0, span_start, LAYOUT)
+            if w.offsets is not None:
+                offsets = span_offsets(w, stored_slabs, rows[:, None], 0, span_start, LAYOUT)
+                sums -= offsets * tl.sum(input_sums, 2)
             sums += span_sums
 
     return tl.sum(sums, 1)
 
 
 @triton.jit
-def tile_sums(x, data, scales, zeros, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr):
+def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr):
     """Return [rows, tokens], from tensor cores.
 
     It is W x', because a tensor core takes its left operand from registers, where W is dequantized.
@@ -129,8 +90,7 @@ def tile_sums(x, data, scales, zeros, tokens, rows, first_slab, end_slab, LAYOUT
 
     sums = tl.full((rows.shape[0], tokens.shape[0]), 0, tl.float32)
     for slab in range(first_slab, end_slab):
-        stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
-        words = tl.load(data + stored_rows * LAYOUT.plane_width + in_plane[None, :])
+        words, high_words = load_words(w, slab, rows[:, None], in_plane[None, :], LAYOUT)
         for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
             columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[:, None]
             if LAYOUT.columns % LAYOUT.slab_width == 0:
@@ -138,7 +98,7 @@ def tile_sums(x, data, scales, zeros, tokens, rows, first_slab, end_slab, LAYOUT
             else:
                 inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0)
             weights = dequantize_plane(
-                words, scales, zeros, rows[:, None], slab, in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
+                w, words, high_words, slab, rows[:, None], in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
             )
             # "ieee" keeps tensor cores from cutting float32 operands to TF32.
             sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
@@ -146,34 +106,58 @@ def tile_sums(x, data, scales, zeros, tokens, rows, first_slab, end_slab, LAYOUT
 
 
 @triton.jit
+def _add_byte_products(sums, weights, inputs, FP8: tl.constexpr, HAS_FP8: tl.constexpr):
+    if not FP8:
+        sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
+    elif HAS_FP8:
+        fp8_weights = weights.to(tl.float8e4nv, bitcast=True)
+        fp8_inputs = inputs.to(tl.float8e4nv, bitcast=True)
+        # Hopper adds FP8 products in fewer bits than float32 has, so it may add only one slab's.
+        sums = tl.dot(fp8_weights, fp8_inputs, sums, max_num_imprecise_acc=64)
+    else:
+        # fp16 holds every E4M3 value, so this gives the same products.
+        sums = tl.dot(from_e4m3(weights), from_e4m3(inputs), sums)
+    return sums
+
+
+@triton.jit
+def _byte_scales(x_scales, w, tokens, rows, slab, LAYOUT: tl.constexpr, HAS_FP8: tl.constexpr):
+    """Return what a slab's products are multiplied by, as [rows, tokens]."""
+    GROUPS: tl.constexpr = (LAYOUT.columns + LAYOUT.group_size - 1) // LAYOUT.group_size
+    column = slab * LAYOUT.slab_width
+    row_scales = load_by_group(w.scales, w.expert, column, rows, LAYOUT.group_size, LAYOUT).to(tl.float32)
+    if LAYOUT.fp8 and not HAS_FP8:
+        row_scales *= E4M3_OVER_FP16 * E4M3_OVER_FP16  # `from_e4m3` made both operands too small.
+    token_scales = tl.load(x_scales + tokens * GROUPS + column // LAYOUT.group_size)
+    return row_scales[:, None] * token_scales[None, :]
+
+
+@triton.jit
 def byte_tile_sums(
-    x, x_scales, data, scales, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr, HAS_FP8: tl.constexpr
+    x, x_scales, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr, HAS_FP8: tl.constexpr
 ):
     """Multiply int8 by int8, or FP8 by FP8, and return (W x') * scales * x_scales as [rows, tokens].
 
-    `data` is the packed weight seen as bytes. x comes from `round_tokens`, with its columns in the same
-    order.
+    `w.data` is the packed weight seen as bytes. x comes from activations.py, with its columns in the same
+    order. `x_scales` is [tokens, groups], and its groups are the weight's.
     """
+    IN_GROUPS: tl.constexpr = LAYOUT.group_size < LAYOUT.columns
     in_slab = tl.arange(0, LAYOUT.slab_width)
     x += tokens.to(tl.int64)[None, :] * (LAYOUT.slabs * LAYOUT.slab_width)
+    data = w.data + w.expert * LAYOUT.data_rows * LAYOUT.slab_width
 
-    sums = tl.full((rows.shape[0], tokens.shape[0]), 0, tl.float32 if LAYOUT.fp8 else tl.int32)
+    nothing = tl.full((rows.shape[0], tokens.shape[0]), 0, tl.float32 if LAYOUT.fp8 else tl.int32)
+    sums = nothing
     for slab in range(first_slab, end_slab):
         stored_rows = (slab * LAYOUT.padded_rows + rows[:, None]).to(tl.int64)
         weights = tl.load(data + stored_rows * LAYOUT.slab_width + in_slab[None, :])
         inputs = tl.load(x + slab * LAYOUT.slab_width + in_slab[:, None])
-        if not LAYOUT.fp8:
-            sums = tl.dot(weights, inputs, sums, out_dtype=tl.int32)
-        elif HAS_FP8:
-            fp8_weights = weights.to(tl.float8e4nv, bitcast=True)
-            fp8_inputs = inputs.to(tl.float8e4nv, bitcast=True)
-            # Hopper adds FP8 products in fewer bits than float32 has, so it may add only one slab's.
-            sums = tl.dot(fp8_weights, fp8_inputs, sums, max_num_imprecise_acc=64)
+        if IN_GROUPS:
+            products = _add_byte_products(nothing, weights, inputs, LAYOUT.fp8, HAS_FP8)
+            sums += products * _byte_scales(x_scales, w, tokens, rows, slab, LAYOUT, HAS_FP8)
         else:
-            # fp16 holds every E4M3 value, so this gives the same products.
-            sums = tl.dot(from_e4m3(weights), from_e4m3(inputs), sums)
+            sums = _add_byte_products(sums, weights, inputs, LAYOUT.fp8, HAS_FP8)
 
-    row_scales = tl.load(scales + rows).to(tl.float32)[:, None]
-    if LAYOUT.fp8 and not HAS_FP8:
-        row_scales *= E4M3_OVER_FP16 * E4M3_OVER_FP16  # `from_e4m3` made both operands too small.
-    return sums.to(tl.float32) * (row_scales * tl.load(x_scales + tokens)[None, :])
+    if not IN_GROUPS:
+        sums = sums.to(tl.float32) * _byte_scales(x_scales, w, tokens, rows, 0, LAYOUT, HAS_FP8)
+    return sums

@@ -56,6 +56,18 @@ static unsigned short to_half(float value) {
 
 static unsigned mask_or(unsigned a, unsigned mask, unsigned bits) { return (a & mask) | bits; }
 
+static unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  unsigned result = 0;
+  for (int place = 0; place < 4; ++place) {
+    const unsigned selector = selectors >> 4 * place;
+    const uint8_t byte = bytes >> 8 * (selector & 7);
+    const unsigned sign = byte & 0x80 ? 0xff : 0;
+    result |= (selector & 8 ? sign : byte) << 8 * place;
+  }
+  return result;
+}
+
 static unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
   const auto one = [&](int shift) -> unsigned { return to_half(to_float(a >> shift) * to_float(b >> shift) + to_float(c >> shift)); };
   return one(0) | one(16) << 16;

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from qtool.errors import UnavailableError
+from qtool.kernels import Backend
 from qtool.kernels.gpu import cuda_kernel, nvrtc
 from qtool.kernels.gpu.launch import Launch
 from qtool.numerics.weight import dense
@@ -15,6 +16,7 @@ from tests.helpers import fake_driver, gpu
 from tests.helpers.gpu import DEVICE, HALVES, multiply
 from tests.helpers.gpu_products import assert_rounded_product
 from tests.helpers.kernel_cases import CPU
+from tests.helpers.matrices import EVERY_GRID, random_weight
 
 pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
 needs_nvrtc = pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC")
@@ -75,6 +77,34 @@ def test_every_weight_is_converted_exactly(fake, form, groupsize, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "scheme, dtype, tokens",
+    [
+        (Scheme.on("iq4_nl"), HALVES[1], 8),
+        pytest.param(Scheme(bits=4, groupsize=64, type="iq4_nl"), HALVES[0], 64, marks=pytest.mark.thorough),
+        (Scheme(bits=4, groupsize=32), HALVES[0], 64),
+    ],
+    ids=str,
+)
+def test_tables_of_levels_and_scales_of_either_sign_are_exact(fake, scheme, dtype, tokens):
+    w = random_weight(scheme, 70, 128, dtype)
+    assert (w.scales < 0).any() and (w.scales == 0).any()
+    expected = w.dequantize().to(dtype)
+    rows = cuda_kernel.read_rows(torch.arange(70, device=DEVICE), cuda_kernel.pack(w.to(DEVICE)), dtype)
+    assert torch.equal(rows.cpu(), expected)
+    products = [multiply(cuda_kernel, x, w) for x in torch.eye(128, dtype=dtype).split(tokens)]
+    assert torch.equal(torch.cat(products), expected.T)
+
+
+def test_other_grids_go_to_triton_without_a_notice(fake, monkeypatch):
+    gpu.skip_self_tests(monkeypatch)
+    backend = Backend(DEVICE, HALVES[0], kind="cuda")
+    chosen = {str(scheme): backend.pack(random_weight(scheme, 2, 256))[0].NAME for scheme in EVERY_GRID}
+    assert {name for name in chosen if chosen[name] != "triton"} == {"int4-g32", "int4-g32-asym", "iq4_nl"}
+    assert not backend.fallbacks
+
+
+@pytest.mark.slow
 def test_nan_spreads_through_its_own_token_only(fake):
     x = torch.randn(3, 96).half()
     x[1, 0] = torch.nan
@@ -109,6 +139,7 @@ def compile_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setattr(nvrtc, "_cached_cubin", nvrtc._cached_cubin.__wrapped__)
     constants = {"TOKENS": 8, "BF16": True, "HAS_ZEROS": False, "GROUP_SIZE": 128}
+    constants |= {"LOWER_TABLE": 0, "UPPER_TABLE": 0}
     return Launch("cuda.int4_matmul", (1,), (), constants).compile
 
 

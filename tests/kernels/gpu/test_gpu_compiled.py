@@ -18,7 +18,7 @@ from qtool.kernels.gpu import (
     nvrtc,
     pointwise,
     routing,
-    triton_kernel,
+    tile_sizes,
 )
 from tests.helpers import compile_gpu
 from tests.helpers.paths import ROOT
@@ -90,7 +90,7 @@ def test_every_kernel_is_compiled(compiled, capability):
         for k in compiled
         if (c := k["constants"])
     }
-    assert tiles >= {tile[:3] for tile in triton_kernel.TILES}
+    assert tiles >= {tile[:3] for tile in tile_sizes.TILES}
 
 
 def test_nothing_spills_or_overfills_shared_memory(compiled, capability):

@@ -9,7 +9,9 @@ import torch
 
 from qtool.kernels.gpu import triton_kernel as kernel
 from qtool.kernels.gpu import tuning
+from qtool.kernels.gpu.activation_ops import quantize_activations
 from qtool.kernels.gpu.launch import recording
+from qtool.kernels.gpu.tile_sizes import TILES, regime_for
 from qtool.numerics.activations import round_activations
 from qtool.numerics.weight import QuantizedWeight, dense
 from qtool.spec import Scheme
@@ -19,7 +21,7 @@ from tests.helpers.gpu_products import assert_rounded_product
 from tests.helpers.kernel_cases import ACTIVATIONS, CPU, assert_product, fp8_ties
 
 pytestmark = [pytest.mark.gpu_offline, pytest.mark.usefixtures("seed")]
-every_tile = pytest.mark.parametrize("tile", kernel.TILES, ids=lambda tile: "x".join(map(str, tile)))
+every_tile = pytest.mark.parametrize("tile", TILES, ids=lambda tile: "x".join(map(str, tile)))
 WEIGHTS = [
     ("int4", 32, 33, 544),
     ("int4-asym", 128, 131, 256),
@@ -76,7 +78,7 @@ def test_a_strided_input():
     assert_rounded_product(multiply(kernel, x, w), x, w)
 
 
-@pytest.mark.parametrize("tile", [tile for tile in kernel.TILES if tile.tokens > 1])
+@pytest.mark.parametrize("tile", [tile for tile in TILES if tile.tokens > 1])
 @pytest.mark.parametrize(
     "form, activations, has_fp8",
     [("int8", "int8", False), ("fp8", "fp8", True), ("fp8", "fp8-static", False)],
@@ -101,7 +103,7 @@ def test_activations_are_rounded_as_the_reference_rounds_them(activations):
     w, x = gpu.weight("int4", 7, 2100, None, torch.float32, activations), 3 * torch.randn(4, 2100)
     x[1], x[2] = 0, x[2].abs()
     x[3, : len(fp8_ties())] = fp8_ties() * 0.004
-    rounded, _ = kernel._quantize_activations(x.to(DEVICE), kernel.pack(w.to(DEVICE)))
+    rounded, _ = quantize_activations(x.to(DEVICE), kernel.pack(w.to(DEVICE)))
     assert torch.equal(rounded.cpu(), round_activations(x, activations, w.input_scale))
 
 
@@ -112,7 +114,7 @@ def test_three_regimes():
             kernel.matmul(torch.empty(tokens, 1024, dtype=HALVES[0], device="meta"), packed, None, None)
         launched[tokens] = [launch.kernel.removeprefix("matmul.") for launch in launches]
     assert launched == {1: ["gemv"], 2: ["gemm", "add_splits"], 512: ["gemm"]}
-    assert [kernel.regime_for(m) for m in (1, 16, 17, 64, 65, 9000)] == [1, 16, 64, 64, 128, 128]
+    assert [regime_for(m) for m in (1, 16, 17, 64, 65, 9000)] == [1, 16, 64, 64, 128, 128]
 
 
 def test_bias_residual_and_strided_tensors():

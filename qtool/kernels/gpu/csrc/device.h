@@ -21,6 +21,14 @@ DEVICE unsigned mask_or(unsigned value, unsigned mask, unsigned bits) {
   return value;
 }
 
+// Returns the four of these eight bytes that the low four nibbles of `selectors` name. A nibble of 8 or more
+// names the same byte as without that bit, but gives eight copies of the byte's top bit.
+DEVICE unsigned permute_bytes(unsigned low, unsigned high, unsigned selectors) {
+  unsigned bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}
+
 // Returns a * b + c for two pairs at once. sm_80 has no other arithmetic on bf16.
 DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
   asm("fma.rn." PTX_HALF "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));

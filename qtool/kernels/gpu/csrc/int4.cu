@@ -1,4 +1,4 @@
-// Computes y = x W' + bias + residual for an int4 weight W, on sm_80 and later.
+// Computes y = x W' + bias + residual for an int4 or IQ4_NL weight W, on sm_80 and later.
 //
 // The ideas are those of Marlin (Frantar et al., 2024): weights stored as the tensor core wants them,
 // conversion by bit patterns, a pipeline of asynchronous copies, and equal stripes of work. layout.h defines
@@ -7,10 +7,12 @@
 //
 // The file is compiled for one value of each of these macros:
 //
-//   TOKENS      a tile's tokens: 8, 16, 32 or 64
-//   BF16        whether the 16-bit floats are bf16, and not fp16
-//   HAS_ZEROS   whether zero points are stored; a symmetric weight's is 8
-//   GROUP_SIZE  the columns that share a scale, or 0 for the whole row
+//   TOKENS       a tile's tokens: 8, 16, 32 or 64
+//   BF16         whether the 16-bit floats are bf16, and not fp16
+//   HAS_ZEROS    whether zero points are stored; a symmetric weight's is 8
+//   GROUP_SIZE   the columns that share a scale, or 0 for the whole row
+//   LOWER_TABLE  the magnitudes of the eight negative levels, as bytes under 128 from the lowest up; 0 for int4
+//   UPPER_TABLE  the same for the eight positive levels
 #ifndef DEVICE
 #include "device.h"
 #endif
@@ -48,6 +50,10 @@ constexpr unsigned kOnePair = BF16 ? 0x3f803f80 : 0x3c003c00;
 constexpr unsigned kSignPair = 0x80008000;  // As a number it is -0, which added to any float leaves it as it is.
 constexpr unsigned kLowNibblePair = 0x000f000f;
 constexpr unsigned kSymmetricZeros = 0x88888888;
+constexpr unsigned kNibbleTops = 0x88888888;
+
+using Table = unsigned long long;
+constexpr bool kHasTable = UPPER_TABLE != 0;
 
 // This is the most that a lane loads or copies in one instruction.
 struct alignas(16) Vector {
@@ -119,6 +125,33 @@ DEVICE void dequantize(unsigned word, const unsigned (&minus_zero)[2], const uns
   }
 }
 
+// Returns a constant that the compiler must keep in a register. It would otherwise move the constant there anew
+// for each instruction that has two. A block has one dimension, so this adds 0.
+DEVICE unsigned in_register(unsigned constant) { return constant + threadIdx.y; }
+
+// Looks up four codes at once. A code of 8 or more finds 0, since no byte of a table has its top bit set.
+DEVICE unsigned look_up(Table table, unsigned codes) {
+  return permute_bytes(in_register(static_cast<unsigned>(table)), static_cast<unsigned>(table >> 32), codes);
+}
+
+// Does the same as `dequantize`, for levels that come from a table. Each code finds its magnitude in one half
+// of the table, and 0 in the other. bf16 has room under its magic number for a magnitude, but not for a sign:
+//
+//   level = (magic + positive) - (magic + negative), which is exact
+DEVICE void dequantize_by_table(unsigned word, const unsigned (&scale)[2], unsigned (&a)[4]) {
+  UNROLL for (int pair = 0; pair < 2; ++pair) {
+    const unsigned negatives = look_up(LOWER_TABLE, word >> (16 * pair));
+    const unsigned positives = look_up(UPPER_TABLE, (word ^ kNibbleTops) >> (16 * pair));
+    UNROLL for (int upper = 0; upper < 2; ++upper) {
+      const unsigned under_magic = upper ? 0x5352 : 0x5150;  // Byte 5 is the magic number's high byte.
+      const unsigned negative = permute_bytes(negatives, in_register(kMagicPair), under_magic);
+      const unsigned positive = permute_bytes(positives, in_register(kMagicPair), under_magic);
+      const unsigned level = fma_pairs(negative, kOnePair | kSignPair, positive);
+      a[2 * pair + upper] = fma_pairs(level, scale[upper], kSignPair);
+    }
+  }
+}
+
 // Each warp starts to copy the weights that it will multiply. Past an edge of the matrix, it reads the last
 // strip or chunk again and so needs no branch: extra rows are not stored, and extra columns meet zeros in x.
 DEVICE void fetch_weights(const Problem& problem, Tile tile, int step, Stage& stage) {
@@ -185,7 +218,11 @@ DEVICE void multiply(const Stage& stage, Accumulators& sums) {
     }
     UNROLL for (int half = 0; half < 2; ++half) {
       unsigned a[4];
-      dequantize(codes[half].words[fragment], minus_zero, scale, a);
+      if (kHasTable) {
+        dequantize_by_table(codes[half].words[fragment], scale, a);
+      } else {
+        dequantize(codes[half].words[fragment], minus_zero, scale, a);
+      }
       UNROLL for (int group = 0; group < kTokenGroups; ++group) {
         mma(sums[group][fragment], a, x[group].words[2 * half], x[group].words[2 * half + 1]);
       }
@@ -331,6 +368,12 @@ DEVICE int read_nibble(const unsigned* words, Offset offset) {
   return (words[offset / kNibblesPerWord] >> (offset % kNibblesPerWord * 4)) & 0xf;
 }
 
+DEVICE int table_level(int code) {
+  const Table table = code < 8 ? LOWER_TABLE : UPPER_TABLE;
+  const int magnitude = (table >> (code % 8 * 8)) & 0xff;
+  return code < 8 ? -magnitude : magnitude;
+}
+
 // Dequantizes the rows that `ids` name, for an embedding that shares the head's packing. Each thread takes one
 // weight. An id that is out of range reads the nearest row.
 KERNEL(kThreads, 1)
@@ -343,6 +386,7 @@ void int4_rows(const long long* ids, const unsigned* codes, const Half* scales, 
   const int row = id < 0 ? 0 : minimum<long long>(id, rows - 1);
   const Offset group = group_offset(row / kStripRows, column, columns, GROUP_SIZE) + offset_in_group(row);
   const int zero = HAS_ZEROS ? read_nibble(zeros, group) : 8;
-  const int level = read_nibble(codes, code_offset(row, column, columns)) - zero;
+  const int code = read_nibble(codes, code_offset(row, column, columns, kHasTable));
+  const int level = kHasTable ? table_level(code) : code - zero;
   y[token * columns + column] = to_half(level * to_float(scales[group]));
 }

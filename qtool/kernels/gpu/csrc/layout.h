@@ -14,6 +14,7 @@
 //   lane   = 4 quad + lane_in_quad
 //
 //   codes   [strip][chunk][half 2][lane 32][fragment 4][element 2][pair 2][upper 2], as nibbles
+//           or with a table of levels, [strip][chunk][half 2][lane 32][fragment 4][pair 2][upper 2][element 2]
 //   scales  [strip][group][quad 8][fragment 4][upper 2], as 16-bit floats
 //   zeros   in the order of the scales, as nibbles
 #pragma once
@@ -34,7 +35,7 @@ DEVICE Integer minimum(Integer a, Integer b) {
 }
 
 // Returns the offset of one weight's code, in nibbles.
-DEVICE Offset code_offset(int row, int column, int columns) {
+DEVICE Offset code_offset(int row, int column, int columns, bool has_table) {
   const int strip = row / kStripRows;
   const int fragment = row / 16 % kFragments;
   const int upper = row / 8 % 2;
@@ -45,7 +46,8 @@ DEVICE Offset code_offset(int row, int column, int columns) {
   const int element = column % 2;
   const Offset chunk = Offset{strip} * (columns / kChunkColumns) + column / kChunkColumns;
   const Offset word = ((chunk * 2 + half) * kWarpSize + lane) * kFragments + fragment;
-  return word * kNibblesPerWord + 4 * element + 2 * pair + upper;
+  const int nibble = has_table ? 4 * pair + 2 * upper + element : 4 * element + 2 * pair + upper;
+  return word * kNibblesPerWord + nibble;
 }
 
 // Returns the offset of a strip's 64 scales or zeros for a column. A `group_size` of 0 means the whole row.
