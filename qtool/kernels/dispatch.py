@@ -23,7 +23,8 @@ from qtool.kernels.interface import (
     features_of,
 )
 from qtool.numerics.weight import Weight, scheme_of
-from qtool.spec.scheme import FP8_ACTIVATIONS, Scheme
+from qtool.spec.grids import FLOAT8
+from qtool.spec.scheme import Activations, Scheme
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +36,22 @@ OWN_KERNELS: dict[str, list[Kernel]] = {
 """The kernels for each type of device, fastest first."""
 
 _TO_PLAIN_TORCH = "Falling back to plain torch, which is much slower."
+_PRODUCT_OF_ACTIVATIONS: dict[Activations, str] = {
+    "int8": "int8",
+    "int8-asym": "int8",
+    "fp8": "FP8",
+    "fp8-static": "FP8",
+    "fp8-group": "FP8",
+    "nvfp4": "FP4",
+    "mxfp4": "FP4",
+}
 
 
 def _intended_product(scheme: Scheme) -> str | None:
-    """Return the 8-bit type in which a server would multiply this scheme, or None if it uses floats."""
-    if scheme.grid_info.hardware_type:
-        return scheme.grid_info.hardware_type
+    """Return the narrow type in which a server would multiply this scheme, or None if it uses floats."""
     if scheme.activations is None:
-        return None
-    return "FP8" if scheme.activations in FP8_ACTIVATIONS else "int8"
+        return "FP8" if scheme.type == FLOAT8 else None
+    return scheme.grid_info.hardware_type or _PRODUCT_OF_ACTIVATIONS[scheme.activations]
 
 
 def _emulation_notice(scheme: Scheme, kernel: Kernel, device: torch.device) -> str | None:

@@ -105,7 +105,8 @@ def uneven_weight(
         return matrix.to(dtype)
     input_scale = torch.tensor([0.01]) if scheme.static else None
     weight = rounded(matrix, scheme, dtype)
-    if scheme.symmetric and not scheme.activations:  # GPTQ may give such a weight negative scales.
+    # GPTQ may give such a weight negative scales.
+    if scheme.symmetric and not scheme.activations and scheme.grid_info.has_float_scales:
         weight.scales[::3, ::2].neg_()
     return replace(weight, input_scale=input_scale)
 

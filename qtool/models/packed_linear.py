@@ -70,9 +70,14 @@ def pack_rows(
         stacked_bias = stack([biases[index] for index in run]) if bias else None
         return PackedLinear(stack([matrices[index] for index in run]), stacked_bias, backend)
 
-    runs = groupby(range(len(rows)), key=lambda index: storage_of(matrices[index]))
-    parts = [pack(list(run)) for _, run in runs]
+    parts = [pack(run) for run in stackable_runs(matrices)]
     return parts[0] if len(parts) == 1 else ConcatLinear(parts, backend.ops)
+
+
+def stackable_runs(matrices: Sequence[Weight]) -> list[list[int]]:
+    """Return the indices of each run of neighbouring matrices that can be stacked into one."""
+    runs = groupby(range(len(matrices)), key=lambda index: storage_of(matrices[index]))
+    return [list(run) for _, run in runs]
 
 
 def storage_of(weight: Weight) -> object:

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from qtool.kernels import reference
@@ -15,13 +14,15 @@ from qtool.kernels.cpu import cpu_kernel, native
 from qtool.numerics.activations import round_activations
 from qtool.numerics.grids.fp8 import FP8
 from qtool.numerics.packing import unpack_bits
-from qtool.numerics.weight import QuantizedWeight, Weight, dense, scheme_of
+from qtool.numerics.weight import QuantizedWeight, dense
 from qtool.spec import Scheme
 from tests.helpers.kernel_cases import (
     ACTIVATIONS,
     EPS,
     assert_close,
     assert_product,
+    block_steps,
+    exact_input,
     fp8_ties,
     make_weight,
     threads,
@@ -32,24 +33,6 @@ GROUPS = [(8, 160), (12, 96), (24, 96), (32, 352), (64, 192), (None, 96), (None,
 FORMS = ["int4", "int4-asym", "int8", "int8-asym", "float", "int2", "int3-asym", "fp8"]
 
 pytestmark = pytest.mark.usefixtures("seed")
-
-
-def block_steps(x: Tensor, scheme: Scheme) -> Tensor:
-    """Return the step to which the kernels round each activation."""
-    group = scheme.group(x.shape[1])
-    blocks = x.abs().unflatten(1, (-1, group)).split(8 if group % 32 else 32, -1)
-    largest = torch.cat([block.amax(-1, keepdim=True).expand_as(block) for block in blocks], -1)
-    return largest.flatten(1) / (127 if scheme.bits <= 4 else 32767)
-
-
-def exact_input(tokens: int, w: Weight) -> Tensor:
-    """Return inputs that rounding leaves as they are, so that a product must match to float32's precision."""
-    x = torch.randn(tokens, w.shape[1])
-    scheme = scheme_of(w)
-    if scheme is None or scheme.type == "fp":
-        return x
-    steps = block_steps(x, scheme)
-    return (x / steps).round() * steps
 
 
 @pytest.mark.parametrize("form", FORMS)

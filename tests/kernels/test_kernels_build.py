@@ -18,7 +18,6 @@ from qtool.errors import InputError, UnavailableError
 from qtool.formats import elf
 from qtool.kernels import Backend, reference
 from qtool.kernels.cpu import build, cpu_kernel, native
-from qtool.spec import Scheme
 from tests.helpers.kernel_cases import CPU, assert_product, make_weight
 from tests.helpers.shell_scripts import script
 
@@ -46,10 +45,6 @@ def test_a_path_that_cannot_run_is_refused(monkeypatch):
             native.path()
         with pytest.raises(RuntimeError, match="QTOOL_CPU_PATH"):
             cpu_kernel.gated_activation(torch.ones(1, 2), "swiglu")
-
-
-def test_grouped_fp8_is_left_to_the_reference():
-    assert "fp8-g32" in cpu_kernel.supports(Scheme(bits=8, groupsize=32, type="fp"), 96, CPU)
 
 
 @pytest.mark.parametrize(

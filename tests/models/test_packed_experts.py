@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from qtool.kernels import Backend, reference
 from qtool.kernels.interface import Routing
 from qtool.models.mixers import Experts, Router
-from qtool.models.packed_experts import SeparateExperts, StackedExperts, pack_experts
+from qtool.models.packed_experts import ConcatExperts, SeparateExperts, StackedExperts, pack_experts
 from qtool.numerics.weight import dense, rounded
 from qtool.spec import Scheme
 
@@ -58,20 +58,20 @@ def plain_backend():
 
 
 @pytest.mark.parametrize(
-    ("store", "notice"),
+    ("store", "kind", "notice"),
     [
-        (lambda name, matrix: matrix.bfloat16(), None),
-        (as_int4, None),
-        (one_expert_as_int8, "differ in how they are quantized"),
-        (up_as_floats, "differ in how they are quantized"),
-        (in_activation_order, "activation order"),
+        (lambda name, matrix: matrix.bfloat16(), StackedExperts, None),
+        (as_int4, StackedExperts, None),
+        (one_expert_as_int8, SeparateExperts, "differ in how they are quantized"),
+        (up_as_floats, ConcatExperts, None),
+        (in_activation_order, SeparateExperts, "activation order"),
     ],
 )
-def test_each_choice_is_multiplied_by_its_own_expert(store, notice):
+def test_each_choice_is_multiplied_by_its_own_expert(store, kind, notice):
     weights = weights_stored(store)
     backend = plain_backend()
     experts = pack_experts(GROUPS, weights, backend)
-    assert isinstance(experts, SeparateExperts if notice else StackedExperts)
+    assert isinstance(experts, kind)
     assert [notice in reason for reason in backend.fallbacks] == ([True] if notice else [])
 
     generator = torch.Generator().manual_seed(1)
@@ -105,5 +105,5 @@ def test_only_a_few_experts_are_held_unpacked():
             return tensor
 
     pack_experts(GROUPS, Watched(weights_stored(lambda name, matrix: matrix)), plain_backend())
-    assert len(counts) == 2 * MIXER.count
+    assert len(counts) == 2 * (MIXER.count + 1)  # The first expert is also read to learn its schemes.
     assert max(counts) <= 4

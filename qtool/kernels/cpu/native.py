@@ -12,16 +12,18 @@ from qtool.system.programs import check_executable
 
 _loading = threading.Lock()
 
+_LAYOUT = "int bits, int levels, int scaling, int group_size, int rows"  # See `packing.WeightFormat`.
+
 # csrc/ops.cpp implements these ops, and csrc/kernels.h describes the kernels that they call.
 packed_linear = define(
     "packed_linear",
     "Tensor x, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? residual, "
-    "Tensor? input_scale, int rounding, int bits, int rows",
+    f"Tensor? input_scale, int rounding, {_LAYOUT}",
     lambda call: (call.x.shape[0], call.rows),
 )
 packed_rows = define(
     "packed_rows",
-    "Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, int bits, int rows, int columns",
+    f"Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, {_LAYOUT}, int columns",
     lambda call: (call.ids.numel(), call.columns),
 )
 rms_norm = define("rms_norm", "Tensor x, Tensor weight, float eps", lambda call: call.x.shape)
@@ -50,7 +52,7 @@ route = define(
 packed_experts = define(
     "packed_experts",
     "Tensor x, Tensor ids, Tensor data, Tensor? scales, Tensor? zeros, Tensor? bias, Tensor? input_scale, "
-    "int experts, int rounding, int bits, int rows",
+    f"int experts, int rounding, {_LAYOUT}",
     lambda call: (call.ids.numel(), call.rows),
 )
 combine = define(

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+from torch import nn
+
 from qtool.models.branch_table.gated_mlp import add_gated_mlp
 from qtool.models.branch_table.writer import TableWriter
 from qtool.models.layers import PackedBranch
@@ -54,10 +56,11 @@ def _add_activation(writer: TableWriter, mixer: Experts) -> None:
     writer.add_float(clamp.limit if clamp else 0)
 
 
-def _add_projections(writer: TableWriter, experts: StackedExperts | SeparateExperts) -> None:
-    writer.add_numbers(int(isinstance(experts, StackedExperts)))
-    if isinstance(experts, StackedExperts):
-        writer.add_stacked_linear(experts)
-        return
-    for product in experts.products:
-        writer.add_group(product)
+def _add_projections(writer: TableWriter, experts: nn.Module) -> None:
+    parts = [module for module in experts.modules() if isinstance(module, StackedExperts)]
+    writer.add_numbers(len(parts))
+    for part in parts:
+        writer.add_stacked_linear(part)
+    if isinstance(experts, SeparateExperts):
+        for product in experts.products:
+            writer.add_group(product)

@@ -4,7 +4,7 @@ import struct
 
 from torch import Tensor, nn
 
-from qtool.kernels.cpu import arena, cpu_kernel
+from qtool.kernels.cpu import arena, cpu_kernel, packing
 from qtool.models.cache import StateBytes
 from qtool.models.layers import LoadedNorm
 from qtool.models.packed_experts import StackedExperts
@@ -95,4 +95,4 @@ class TableWriter:
         packed = linear.packed
         for array in (packed.data, packed.scales, packed.zeros, linear.bias, packed.input_scale, order):
             self.add_array(array)
-        self.add_numbers(*cpu_kernel.format_of(packed))
+        self.add_numbers(*packing.format_of(packed))

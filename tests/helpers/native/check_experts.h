@@ -5,22 +5,12 @@
 
 // Each choice must get the bits that its expert's own linear gives, which check_linear.h holds to a reference.
 static void check_experts_product() {
-  const int group_sizes[] = {13, 32, 64};
-  const int bits = between(0, 2) * 4;
   const bool fuses_swiglu = one_in(3);
   const int64_t outputs = fuses_swiglu ? kPanel * between(1, 5) : between(1, 100);
   const int64_t rows = fuses_swiglu ? 2 * outputs : outputs;
   const int experts = between(1, 6);
   const int tokens = between(1, 9);
-  const Weight all({
-      .rows = experts * round_up(rows, kPanel),
-      .groups = bits ? between(1, 3) : 1,
-      .group_size = group_sizes[between(0, 2)],
-      .bits = bits,
-      .fp8 = bits == 0 && one_in(2),
-      .asymmetric = bits != 0 && one_in(2),
-      .type = Float(between(0, 2)),
-  });
+  const Weight all(random_shape(), experts * round_up(rows, kPanel));
   const int64_t columns = all.matrix.columns;
   const Floats x = uniform(tokens * columns);
   const Floats bias = uniform(experts * rows);

@@ -60,6 +60,17 @@ LANES(V, maddubs_epi16, int16_t, (V a, V b), saturate(dot<uint8_t, int8_t>(a, b,
 LANES(V, madd_epi16, int32_t, (V a, V b), (dot<int16_t, int16_t>(a, b, i, 2)))
 LANES(V, set1_epi16, int16_t, (short a), a)
 LANES(V, cvtepi8_epi32, int32_t, (__m128i a), at<int8_t>(a, i))
+LANES(V, cvtepu8_epi32, int32_t, (__m128i a), at<uint8_t>(a, i))
+LANES(V, shuffle_epi8, int8_t, (V a, V b),
+      at<int8_t>(b, i) < 0 ? 0 : at<int8_t>(a, i / 16 * 16 + at<int8_t>(b, i) % 16))
+LANES(V, abs_epi8, int8_t, (V a), at<int8_t>(a, i) < 0 ? -at<int8_t>(a, i) : at<int8_t>(a, i))
+LANES(V, mask_sub_epi8, int8_t, (V s, uint64_t mask, V a, V b),
+      mask >> i & 1 ? at<int8_t>(a, i) - at<int8_t>(b, i) : at<int8_t>(s, i))
+static uint64_t emulated_movepi8_mask(const V& a) {
+  uint64_t mask = 0;
+  for (int i = 0; i < 64; ++i) mask |= uint64_t{at<int8_t>(a, i) < 0} << i;
+  return mask;
+}
 LANES(V, cvtepi8_epi16, int16_t, (__m256i a), at<int8_t>(a, i))
 LANES(V, cvtepu16_epi32, int32_t, (__m256i a), at<uint16_t>(a, i))
 LANES(V, cvtph_ps, float, (__m256i a), _cvtsh_ss(at<uint16_t>(a, i)))
@@ -73,6 +84,11 @@ LANES(__m512, fmadd_ps, float, (__m512 a, __m512 b, __m512 c),
 #define _mm512_madd_epi16 emulated_madd_epi16
 #define _mm512_set1_epi16 emulated_set1_epi16
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32
+#define _mm512_cvtepu8_epi32 emulated_cvtepu8_epi32
+#define _mm512_shuffle_epi8 emulated_shuffle_epi8
+#define _mm512_abs_epi8 emulated_abs_epi8
+#define _mm512_mask_sub_epi8 emulated_mask_sub_epi8
+#define _mm512_movepi8_mask emulated_movepi8_mask
 #define _mm512_cvtepi8_epi16 emulated_cvtepi8_epi16
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps

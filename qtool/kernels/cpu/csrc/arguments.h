@@ -8,48 +8,63 @@
 namespace qtool {
 namespace {
 
-// The tensors and the format of a packed weight, as cpu_kernel.py makes them.
+// The tensors and the format of a packed weight, as packing.py makes them.
 struct WeightArguments {
   Array data;
   Array scales;
   Array zeros;
   int64_t bits;
+  int64_t levels;
+  int64_t scaling;
+  int64_t group_size;
   int64_t rows;
   int64_t columns;
 };
 
+// Tells whether the kernels have a layout for this combination of codes, scales and groups.
+inline bool has_layout(const Matrix& weight) {
+  if (weight.bits == 0) return weight.levels == Levels::integer && weight.scaling == Scaling::floats;
+  if (!is_in_planes(weight)) return true;
+  const bool fits_codes = weight.levels == Levels::integer ? weight.bits <= 6 : weight.bits == 4;
+  const bool fits_super_blocks = weight.columns % kSuperColumns == 0 && weight.group_size <= kUnitColumns;
+  const bool fits_scales = fits_super_blocks || !has_two_levels(weight.scaling);
+  return weight.bits >= 2 && fits_codes && fits_scales && weight.group_size % (kUnitColumns / 2) == 0;
+}
+
 inline Matrix checked_matrix(const WeightArguments& given) {
-  const bool is_integer = given.scales && (given.bits == 4 || given.bits == 8);
-  require(given.rows > 0 && given.columns > 0 && (given.bits == 0 || is_integer), "not a packed weight");
-  const int64_t padded_rows = round_up(given.rows, kPanel);
+  const auto is_up_to = [](int64_t number, auto last) { return number >= 0 && number <= static_cast<int64_t>(last); };
+  require(given.rows > 0 && given.columns > 0 && is_up_to(given.bits, 8) && (given.bits == 0 || given.scales) &&
+              is_up_to(given.levels, Levels::e2m1) && is_up_to(given.scaling, Scaling::nibbles_and_mins),
+          "not a packed weight");
+  const int64_t group_size = given.scales ? given.group_size : given.columns;
+  require(group_size > 0 && given.columns % group_size == 0, "the groups do not divide the width");
   Matrix weight{
-      .type = given.scales ? given.scales.float_type() : given.data.float_type(),
       .bits = static_cast<int>(given.bits),
+      .levels = static_cast<Levels>(given.levels),
+      .scaling = static_cast<Scaling>(given.scaling),
       .rows = given.rows,
       .columns = given.columns,
-      .group_size = given.columns,
+      .group_size = group_size,
   };
-  if (!is_integer) {
-    const bool is_fp8 = bool(given.scales);
-    weight.data = given.data.bytes(padded_rows * given.columns * size_of(is_fp8 ? Float::e4m3 : weight.type));
-    if (is_fp8) weight.scales = given.scales.bytes(padded_rows * size_of(weight.type));
-    return weight;
+  require(has_layout(weight), "the kernels have no layout for this weight");
+  if (has_float_scales(weight.scaling)) weight.type = (given.scales ? given.scales : given.data).float_type();
+  const int64_t panels = ceil_div(given.rows, kPanel);
+  const int64_t groups = given.columns / group_size;
+  if (given.scales) weight.scales = given.scales.bytes(panels * panel_scale_bytes(weight, groups));
+  weight.data = given.data.bytes(panels * panel_data_bytes(weight));
+  if (given.zeros) {
+    const bool takes_zeros = weight.bits != 0 && weight.levels == Levels::integer && weight.scaling == Scaling::floats;
+    require(takes_zeros, "only integers with float scales have zero points");
+    weight.zeros = reinterpret_cast<const int8_t*>(given.zeros.bytes(panels * groups * kPanel));
   }
-  const int64_t groups = given.scales.size_in_bytes / size_of(weight.type) / padded_rows;
-  require(groups > 0 && given.columns % groups == 0, "the groups do not divide the width");
-  weight.group_size = given.columns / groups;
-  const int64_t group_bytes = round_up(weight.group_size, kPackColumns) * given.bits / 8;
-  weight.data = given.data.bytes(padded_rows * groups * group_bytes);
-  weight.scales = given.scales.bytes(padded_rows * groups * size_of(weight.type));
-  if (given.zeros) weight.zeros = reinterpret_cast<const int8_t*>(given.zeros.bytes(padded_rows * groups));
   return weight;
 }
 
 // Returns the part of a `Linear` that is the same in every call of the linear.
 inline Linear checked_linear(const WeightArguments& weight, Array bias, Array input_scale, int64_t rounding) {
-  constexpr auto kStatic = static_cast<int64_t>(Rounding::fp8_static);
   const Matrix matrix = checked_matrix(weight);
-  require(rounding >= 0 && rounding <= kStatic && (rounding == kStatic) == bool(input_scale),
+  require(rounding >= 0 && rounding <= static_cast<int64_t>(Rounding::fp8_group), "there is no such rounding");
+  require(is_static(static_cast<Rounding>(rounding)) == bool(input_scale),
           "static rounding, and no other, takes an input scale");
   return {
       .weight = matrix,

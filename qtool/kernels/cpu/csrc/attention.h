@@ -153,7 +153,7 @@ void multiply_by_cache(const float* x, int64_t x_stride, int64_t queries, const 
           data[run] = first_panel + panel_in(run) * panel_stride * size_of(Type);
         }
         F32 sums[kQueries][kPanels * kVectorsPerPanel];
-        float_tile<Type>(inputs, data, columns, sums);
+        float_tile<Type>(inputs, data, 0, columns, sums);
         UNROLL for (int query = 0; query < kQueries; ++query) {
           UNROLL for (int vector = 0; vector < kPanels * kVectorsPerPanel; ++vector) {
             store(y + (first_query + query) * y_stride + panel_in(panel_of(vector)) * kPanel + first_row_of(vector),

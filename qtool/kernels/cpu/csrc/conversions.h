@@ -1,8 +1,9 @@
-// Loads that widen narrow numbers into a vector, and rounding to fp16 and to FP8 (E4M3).
+// Loads that widen narrow numbers into a vector, and rounding to fp16, FP8 (E4M3) and FP4 (E2M1).
 //
-// Each path defines these functions. All but the third load one number for each of the kLanes lanes.
+// Each path defines these functions. All but the fourth load one number for each of the kLanes lanes.
 //
 //   load_i8         widens int8 to int32.
+//   load_u8         widens uint8 to int32.
 //   load_i8_as_16   widens int8 to 16 bits, with its sign.
 //   load_i8_pairs   widens int8 to int16, two in each lane.
 //   load_u16        widens uint16 to uint32.
@@ -23,10 +24,16 @@ namespace {
 #if defined(__AVX512BW__)
 INLINE I32 load_i8(const void* address) { return (I32)_mm512_cvtepi8_epi32(load<__m128i>(address)); }
 
+INLINE I32 load_u8(const void* address) { return (I32)_mm512_cvtepu8_epi32(load<__m128i>(address)); }
+
 INLINE HalfU16 load_i8_as_16(const void* address) { return (HalfU16)_mm256_cvtepi8_epi16(load<__m128i>(address)); }
 #else
 INLINE I32 load_i8(const void* address) {
   return (I32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(address)));
+}
+
+INLINE I32 load_u8(const void* address) {
+  return (I32)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(address)));
 }
 
 INLINE HalfU16 load_i8_as_16(const void* address) {
@@ -47,6 +54,8 @@ INLINE HalfU16 to_f16s(F32 x) { return (HalfU16)X86(cvtps_ph)(x, _MM_FROUND_TO_N
 #else
 
 INLINE I32 load_i8(const void* address) { return __builtin_convertvector(load<QuarterI8>(address), I32); }
+
+INLINE I32 load_u8(const void* address) { return __builtin_convertvector(load<QuarterU8>(address), I32); }
 
 INLINE HalfU16 load_i8_as_16(const void* address) { return __builtin_convertvector(load<QuarterI8>(address), HalfU16); }
 
@@ -129,17 +138,24 @@ INLINE F32 load_e4m3(const void* address) {
   return load_f16(&half);
 }
 
-// Rounds to the nearest E4M3 values, and saturates. NaN stays NaN.
-INLINE F32 round_to_e4m3(F32 x) {
-  constexpr int32_t kSmallestNormal = (kF32ExponentBias - 6) << kF32MantissaBits;
-  constexpr uint32_t kDroppedBits = kF32MantissaBits - 3;
+// Rounds to the nearest values of a small type of float, with ties to even, and saturates. NaN stays NaN.
+template <int MantissaBits, int SmallestNormalExponent>
+INLINE F32 round_to_small_float(F32 x, float largest) {
+  constexpr int32_t kSmallestNormal = (kF32ExponentBias + SmallestNormalExponent) << kF32MantissaBits;
+  constexpr uint32_t kDroppedBits = kF32MantissaBits - MantissaBits;
   constexpr uint32_t kOneAndAHalf = 1u << (kF32MantissaBits - 1);
-  x = minimum(splat(kE4M3Max), maximum(splat(-kE4M3Max), x));
-  // Let 2^e be x's power of two. In a sum with 1.5 * 2^(e + 20), x keeps three bits of its mantissa, as in E4M3.
+  x = minimum(splat(largest), maximum(splat(-largest), x));
+  // Let 2^e be x's power of two. In a sum with 1.5 * 2^(e + kDroppedBits), x keeps MantissaBits of its mantissa.
   const U32 power_of_two = (U32)maximum((I32)x & kF32ExponentMask, splat(kSmallestNormal));
   const F32 shifter = (F32)(power_of_two + (kDroppedBits << kF32MantissaBits | kOneAndAHalf));
   return x + shifter - shifter;
 }
+
+INLINE F32 round_to_e4m3(F32 x) { return round_to_small_float<3, -6>(x, kE4M3Max); }
+
+constexpr float kE2M1Max = 6;
+
+INLINE F32 round_to_e2m1(F32 x) { return round_to_small_float<1, 0>(x, kE2M1Max); }
 
 // Returns the bits of the E4M3 value that is nearest to x.
 INLINE uint8_t to_e4m3(float x) {

@@ -1,5 +1,5 @@
-// One projection of all of a block's routed experts, such as their down projections. Its part of the table is either
-// 1 and a stacked linear, or else 0 and a group for each expert.
+// One projection of all of a block's routed experts, such as their down projections. Its part of the table is a
+// number and that many stacked linears, whose outputs lie side by side; or else 0 and a group for each expert.
 #pragma once
 
 #include <algorithm>
@@ -27,11 +27,11 @@ struct ExpertInput {
 class ExpertProjections {
  public:
   ExpertProjections(TableReader& table, int64_t experts, int64_t columns) : columns_(columns) {
-    if (table.read_number() != 0) {
-      stacked_ = table.read_stacked_linear(experts, columns);
-      rows_ = stacked_.first.weight.rows;
-      return;
+    for (int64_t parts_left = table.read_number(); parts_left > 0; --parts_left) {
+      stacked_.push_back(table.read_stacked_linear(experts, columns));
+      rows_ += stacked_.back().first.weight.rows;
     }
+    if (!stacked_.empty()) return;
     for (int64_t expert = 0; expert < experts; ++expert) {
       separate_.push_back(table.read_group(columns));
       rows_ = separate_.front().rows;
@@ -41,27 +41,31 @@ class ExpertProjections {
 
   int64_t rows() const { return rows_; }
 
-  bool can_fuse_swiglu() const { return separate_.empty() && rows_ % (2 * kPanel) == 0; }
+  bool can_fuse_swiglu() const { return stacked_.size() == 1 && rows_ % (2 * kPanel) == 0; }
 
-  // Rounds tokens that several experts will read, once for them all. Returns null if each expert has its own way.
+  // Rounds tokens that several experts will read, once for them all. Returns null if they round in several ways.
   const void* prepare(const Kernels& kernels, const float* x, int64_t tokens) const {
-    return separate_.empty() ? prepare_for_all(kernels, stacked_, x, tokens) : nullptr;
+    return stacked_.size() == 1 ? prepare_for_all(kernels, stacked_.front(), x, tokens) : nullptr;
   }
 
   void multiply(const Kernels& kernels, const Wave& wave, const ExpertInput& input, const LinearOutput& output) const {
     if (!separate_.empty()) return multiply_separately(kernels, wave, input, output);
-    ExpertsProduct op{
-        .stacked = stacked_,
-        .batches = wave.batches.data(),
-        .batch_count = std::ssize(wave.batches),
-        .sources = input.sources,
-        .prepared = input.prepared,
-    };
-    op.stacked.first.x = input.x;
-    op.stacked.first.y = output.y;
-    op.stacked.first.y_stride = output.y_stride;
-    op.stacked.first.fuses_swiglu = output.fuses_swiglu;
-    kernels.experts_product(op);
+    float* y = output.y;
+    for (const StackedLinear& part : stacked_) {
+      ExpertsProduct op{
+          .stacked = part,
+          .batches = wave.batches.data(),
+          .batch_count = std::ssize(wave.batches),
+          .sources = input.sources,
+          .prepared = input.prepared,
+      };
+      op.stacked.first.x = input.x;
+      op.stacked.first.y = y;
+      op.stacked.first.y_stride = output.y_stride;
+      op.stacked.first.fuses_swiglu = output.fuses_swiglu;
+      kernels.experts_product(op);
+      y += part.first.weight.rows;
+    }
   }
 
  private:
@@ -85,8 +89,9 @@ class ExpertProjections {
 
   const int64_t columns_;
   int64_t rows_ = 0;
-  StackedLinear stacked_{};
-  std::vector<InputGroup> separate_;  // This is empty if the experts are stacked.
+  // One of these two is empty.
+  std::vector<StackedLinear> stacked_;
+  std::vector<InputGroup> separate_;
 };
 
 }  // namespace

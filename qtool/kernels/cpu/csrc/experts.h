@@ -8,9 +8,7 @@ namespace qtool {
 namespace {
 
 const void* prepare_tokens(const Linear& op) {
-  return with_product(op.weight, [&]<class Product>(Product) -> const void* {
-    return prepare_tiles<Product>(op, /*tile_tokens=*/1, Buffer::prepared);
-  });
+  return prepare_tiles(product_for(op.weight), op, /*tile_tokens=*/1, Buffer::prepared);
 }
 
 // One batch's linear, and its place in the loops over all the batches.
@@ -45,20 +43,18 @@ INLINE Linear linear_of_expert(const StackedLinear& stacked, int64_t expert) {
 }
 
 // Returns a job for each batch, and then one whose `first_` fields are the totals.
-template <class Product>
-const ExpertJob* plan_jobs(const ExpertsProduct& op) {
+const ExpertJob* plan_jobs(const Product& product, const ExpertsProduct& op) {
   auto* jobs = static_cast<ExpertJob*>(scratch(Buffer::jobs, (op.batch_count + 1) * sizeof(ExpertJob)));
   const int64_t tasks_wanted = ceil_div(kTasksPerThread * thread_count(), op.batch_count);
+  const int64_t token_bytes = product.token_bytes(op.stacked.first.weight);
   ExpertJob job{};
   for (int64_t index = 0; index < op.batch_count; ++index) {
     const ExpertBatch& batch = op.batches[index];
     job.linear = linear_of_expert(op.stacked, batch.expert);
     job.linear.tokens = batch.choices;
     job.linear.y += job.first_choice * job.linear.y_stride;
-    with_tile_shape<Product>(batch.choices, [&](auto tokens, auto panels) {
-      job.tile_tokens = tokens.value;
-      job.schedule = make_schedule<Product, tokens.value, panels.value>(job.linear, tasks_wanted);
-    });
+    job.schedule = make_schedule(job.linear, product.tiling_for(batch.choices), token_bytes, tasks_wanted);
+    job.tile_tokens = job.schedule.tiling->shape.tokens;
     jobs[index] = job;
     job.first_choice += batch.choices;
     job.first_prepared += round_up(batch.choices, job.tile_tokens);
@@ -70,45 +66,38 @@ const ExpertJob* plan_jobs(const ExpertsProduct& op) {
 }
 
 // Returns the inputs of all the jobs' tiles.
-template <class Product>
-const typename Product::Input* gather_inputs(const ExpertsProduct& op, const ExpertJob* jobs) {
-  using Input = typename Product::Input;
+const uint8_t* gather_inputs(const Product& product, const ExpertsProduct& op, const ExpertJob* jobs) {
   const Matrix& weight = op.stacked.first.weight;
   const ExpertJob& totals = jobs[op.batch_count];
-  const int64_t inputs_per_token = Product::inputs_per_token(weight);
-  const auto* prepared = static_cast<const Input*>(op.prepared);
-  auto* inputs = static_cast<Input*>(scratch(Buffer::shared, totals.first_prepared * inputs_per_token * sizeof(Input)));
+  const int64_t inputs_per_token = product.inputs_per_token(weight);
+  const int64_t token_bytes = product.token_bytes(weight);
+  const auto* prepared = static_cast<const uint8_t*>(op.prepared);
+  auto* inputs = static_cast<uint8_t*>(scratch(Buffer::shared, totals.first_prepared * token_bytes));
   const int64_t elements_per_tile = totals.first_prepared * weight.columns / totals.first_tile;
   parallel_for_items(totals.first_tile, elements_per_tile, [&](int64_t tile) {
     const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_tile, tile);
     const int64_t first = (tile - job.first_tile) * job.tile_tokens;
-    const auto write = [&](int64_t token_in_tile, Input* to, int64_t stride) {
+    const auto write = [&](int64_t token_in_tile, void* to, int64_t stride) {
       const int64_t choice = job.first_choice + first + token_in_tile;
       const int64_t token = op.sources ? op.sources[choice] : choice;
-      if (!prepared) return Product::prepare(job.linear, token, to, stride);
-      const Input* from = prepared + token * inputs_per_token;
-      for (int64_t i = 0; i < inputs_per_token; ++i) to[i * stride] = from[i];
+      if (!prepared) return product.prepare(job.linear, token, to, stride);
+      product.copy(prepared + token * token_bytes, inputs_per_token, to, stride);
     };
-    Input* const tile_inputs = inputs + (job.first_prepared + first) * inputs_per_token;
+    uint8_t* const tile_inputs = inputs + (job.first_prepared + first) * token_bytes;
     const int64_t tokens = minimum(job.tile_tokens, job.linear.tokens - first);
-    fill_tile<Product>(tile_inputs, inputs_per_token, job.tile_tokens, tokens, write);
+    fill_tile(product, tile_inputs, token_bytes, job.tile_tokens, tokens, write);
   });
   return inputs;
 }
 
 void experts_product(const ExpertsProduct& op) {
-  const Matrix& weight = op.stacked.first.weight;
-  with_product(weight, [&]<class Product>(Product) {
-    const ExpertJob* const jobs = plan_jobs<Product>(op);
-    const auto* const all_inputs = gather_inputs<Product>(op, jobs);
-    const int64_t inputs_per_token = Product::inputs_per_token(weight);
-    parallel_for(jobs[op.batch_count].first_task, [&](int64_t task) {
-      const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_task, task);
-      const auto* inputs = all_inputs + job.first_prepared * inputs_per_token;
-      with_tile_shape<Product>(job.linear.tokens, [&](auto tokens, auto panels) {
-        run_task<Product, tokens.value, panels.value>(job.linear, inputs, job.schedule, task - job.first_task);
-      });
-    });
+  const Product& product = product_for(op.stacked.first.weight);
+  const ExpertJob* const jobs = plan_jobs(product, op);
+  const uint8_t* const all_inputs = gather_inputs(product, op, jobs);
+  parallel_for(jobs[op.batch_count].first_task, [&](int64_t task) {
+    const ExpertJob& job = job_with(jobs, op.batch_count, &ExpertJob::first_task, task);
+    const uint8_t* inputs = all_inputs + job.first_prepared * job.schedule.token_bytes;
+    run_task(job.linear, inputs, job.schedule, task - job.first_task);
   });
 }
 

@@ -60,13 +60,17 @@ AOTITorchError aoti_torch_cpu_route(AtenTensorHandle logits, AtenTensorHandle* c
 AOTITorchError aoti_torch_cpu_packed_experts(AtenTensorHandle x, AtenTensorHandle ids, AtenTensorHandle data,
                                              AtenTensorHandle* scales, AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                              AtenTensorHandle* input_scale, int64_t experts, int64_t rounding,
-                                             int64_t bits, int64_t rows, AtenTensorHandle* result) {
+                                             int64_t bits, int64_t levels, int64_t scaling, int64_t group_size,
+                                             int64_t rows, AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const WeightArguments weight{
       .data = array_of(data),
       .scales = array_of(scales),
       .zeros = array_of(zeros),
       .bits = bits,
+      .levels = levels,
+      .scaling = scaling,
+      .group_size = group_size,
       .rows = rows,
       .columns = input.width,
   };

@@ -8,31 +8,10 @@
 #pragma once
 
 #include "basics.h"
+#include "layouts.h"
 #include "mixer_kernels.h"
 
 namespace qtool {
-
-// Integer codes are stored in packs of this many columns.
-constexpr int kPackColumns = 8;
-
-// A packed weight. Each panel has this layout:
-//   float  data [columns][16]
-//   fp8    data [columns][16] bytes, and scales [16]
-//   int4   data [groups][packs per group][16][4] bytes. The low nibbles hold a pack's first 4 columns, and the high
-//          ones the others.
-//   int8   data [groups][packs per group][4][16][2] signed bytes. Two neighbouring columns of a row lie together.
-// An integer weight also has scales [groups][16], and may have zeros [groups][16], which are signed offsets from the
-// middle of the grid. Each group is padded to whole packs, and the last panel is padded to 16 rows.
-struct Matrix {
-  const uint8_t* data;
-  const uint8_t* scales;  // A float weight has none.
-  const int8_t* zeros;    // A symmetric weight has none.
-  Float type;             // This is the type of the scales, or of the data if there are no scales.
-  int bits;               // This is 4 or 8 for integer codes, and 0 for float and fp8.
-  int64_t rows;
-  int64_t columns;
-  int64_t group_size;
-};
 
 // A call of a linear: y = round(rms_norm(x)) weight^T + bias + residual. A part that is null is left out.
 // `round` is only the scheme's `rounding`. An integer weight's kernel also rounds its input for speed: see rounding.h.
@@ -40,7 +19,7 @@ struct Linear {
   Matrix weight;
   const float* bias;         // [rows]
   Rounding rounding;         // The weight's scheme may ask for its input to be rounded.
-  const float* input_scale;  // [1], for Rounding::fp8_static
+  const float* input_scale;  // [1], for a static rounding
   const float* x;            // [tokens][columns]
   const float* residual;     // [tokens][y_stride]
   float* y;                  // [tokens][y_stride]
@@ -130,7 +109,7 @@ bool cpu_prefers_two_streams();
 // Rounds the tokens of x once for all the experts. Returns null if each expert rounds on a scale of its own.
 static inline const void* prepare_for_all(const Kernels& kernels, const StackedLinear& stacked, const float* x,
                                           int64_t tokens) {
-  if (stacked.first.rounding == Rounding::fp8_static) return nullptr;
+  if (is_static(stacked.first.rounding)) return nullptr;
   Linear op = stacked.first;
   op.x = x;
   op.tokens = tokens;

@@ -120,13 +120,17 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
-                                            int64_t rounding, int64_t bits, int64_t rows, AtenTensorHandle* result) {
+                                            int64_t rounding, int64_t bits, int64_t levels, int64_t scaling,
+                                            int64_t group_size, int64_t rows, AtenTensorHandle* result) {
   const Activations input = activations_of(x);
   const WeightArguments weight{
       .data = array_of(data),
       .scales = array_of(scales),
       .zeros = array_of(zeros),
       .bits = bits,
+      .levels = levels,
+      .scaling = scaling,
+      .group_size = group_size,
       .rows = rows,
       .columns = input.width,
   };
@@ -143,8 +147,8 @@ AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle
 
 // The result has one row of the weight for each id, however the ids are shaped.
 AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
-                                          AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
-                                          AtenTensorHandle* result) {
+                                          AtenTensorHandle* zeros, int64_t bits, int64_t levels, int64_t scaling,
+                                          int64_t group_size, int64_t rows, int64_t columns, AtenTensorHandle* result) {
   const Tensor tokens(ids);
   require((tokens.is_int64_list() || tokens.is_int64_matrix()) && tokens.numel() > 0,
           "tokens must be an int64 matrix, such as [1, S], with S at least 1");
@@ -156,6 +160,9 @@ AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle
       .scales = array_of(scales),
       .zeros = array_of(zeros),
       .bits = bits,
+      .levels = levels,
+      .scaling = scaling,
+      .group_size = group_size,
       .rows = rows,
       .columns = columns,
   });

@@ -16,10 +16,11 @@ AOTITorchError aoti_torch_cpu_branches(AtenTensorHandle x, AtenTensorHandle posi
 AOTITorchError aoti_torch_cpu_packed_linear(AtenTensorHandle x, AtenTensorHandle data, AtenTensorHandle* scales,
                                             AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                             AtenTensorHandle* residual, AtenTensorHandle* input_scale,
-                                            int64_t rounding, int64_t bits, int64_t rows, AtenTensorHandle* result);
+                                            int64_t rounding, int64_t bits, int64_t levels, int64_t scaling,
+                                            int64_t group_size, int64_t rows, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_packed_rows(AtenTensorHandle ids, AtenTensorHandle data, AtenTensorHandle* scales,
-                                          AtenTensorHandle* zeros, int64_t bits, int64_t rows, int64_t columns,
-                                          AtenTensorHandle* result);
+                                          AtenTensorHandle* zeros, int64_t bits, int64_t levels, int64_t scaling,
+                                          int64_t group_size, int64_t rows, int64_t columns, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_rms_norm(AtenTensorHandle x, AtenTensorHandle weight, double eps,
                                        AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_gated_activation(AtenTensorHandle x, int64_t gelu, AtenTensorHandle* result);
@@ -32,7 +33,8 @@ AOTITorchError aoti_torch_cpu_route(AtenTensorHandle logits, AtenTensorHandle* c
 AOTITorchError aoti_torch_cpu_packed_experts(AtenTensorHandle x, AtenTensorHandle ids, AtenTensorHandle data,
                                              AtenTensorHandle* scales, AtenTensorHandle* zeros, AtenTensorHandle* bias,
                                              AtenTensorHandle* input_scale, int64_t experts, int64_t rounding,
-                                             int64_t bits, int64_t rows, AtenTensorHandle* result);
+                                             int64_t bits, int64_t levels, int64_t scaling, int64_t group_size,
+                                             int64_t rows, AtenTensorHandle* result);
 AOTITorchError aoti_torch_cpu_combine(AtenTensorHandle y, AtenTensorHandle ids, AtenTensorHandle gates,
                                       AtenTensorHandle* shared, AtenTensorHandle* shared_gate,
                                       AtenTensorHandle* result);

@@ -1,16 +1,10 @@
-// How each type of weight is multiplied. A `Product` says in what form a token reaches the tiles, and computes a tile:
-//
-//   Input                 A prepared token is `inputs_per_token` of these.
-//   kInterleavesTokens    If this is set, a tile's inputs lie as [inputs][tokens], so that it reads them as one stream.
-//                         Otherwise they lie as [tokens][inputs].
-//   prepare               Writes one token's inputs, `stride` apart. It may use Buffer::task.
-//   kTile, kLonePanels    These are the shape of a tile of several tokens, and the most panels in a tile of one.
-//   tile                  Computes the sums of one tile, whose first token is `first_token` of `inputs`.
+// How each kind of weight is multiplied. product.h says what each of these classes provides.
 #pragma once
 
-#include "loops.h"
-#include "pointwise.h"
+#include "plane_product.h"
+#include "product.h"
 #include "rounding.h"
+#include "scheme_rounding.h"
 #include "scratch.h"
 #include "tiles.h"
 
@@ -25,76 +19,85 @@ constexpr int kShortBlockColumns = kPackColumns;
 template <int Tokens, int Panels>
 using TileSums = F32[Tokens][Panels * kVectorsPerPanel];
 
-// A token after the norm, and after the rounding that its scheme asks for.
-struct SchemeToken {
-  const float* x;
-  float grid_scale;  // This is the scale of the integer grid on which the token lies, or 0.
-};
-
-// The result lies in `buffer`, unless there was nothing to do.
-SchemeToken normalize_and_round(const Linear& op, int64_t token, float* buffer) {
-  const float* x = op.x + token * op.weight.columns;
-  if (op.norm_weight) {
-    rms_norm_of_one(x, op.norm_weight, op.eps, op.weight.columns, buffer);
-    x = buffer;
+template <int Tokens, int Vectors>
+INLINE void store_sums(const F32 (&sums)[Tokens][Vectors], F32* result) {
+  UNROLL for (int token = 0; token < Tokens; ++token) {
+    UNROLL for (int vector = 0; vector < Vectors; ++vector) result[token * Vectors + vector] = sums[token][vector];
   }
-  if (op.rounding == Rounding::none) return {x, 0};
-  return {buffer, round_token(op.rounding, op.input_scale, x, op.weight.columns, buffer)};
 }
 
 template <Float Type>
 struct FloatProduct {
   using Input = float;
-  static constexpr bool kInterleavesTokens = false;
   static constexpr TileShape kTile = kFloatTile;
   static constexpr int kLonePanels = kPrefetchStreams;
+  // A tile of fewer panels would wait for each multiply-add in turn.
+  static constexpr int kNarrowPanels = kHasTwoStreamTiles ? 2 : kLonePanels;
 
   static int64_t inputs_per_token(const Matrix& weight) { return weight.columns; }
 
-  static void prepare(const Linear& op, int64_t token, float* inputs, int64_t /*stride*/) {
-    const float* x = normalize_and_round(op, token, inputs).x;
+  static void prepare(const Linear& op, int64_t token, void* inputs, int64_t /*stride*/) {
+    const float* x = normalize_and_round(op, token, static_cast<float*>(inputs)).x;
     if (x != inputs) memcpy(inputs, x, op.weight.columns * sizeof(float));
   }
 
   template <int Tokens, int Panels>
-  NOINLINE static void tile(const Linear& op, const float* x, int64_t first_token, const int64_t (&panels)[Panels],
-                            TileSums<Tokens, Panels>& result) {
-    const int64_t columns = op.weight.columns;
+  static constexpr Tiling tiling() {
+    return {.shape = {Tokens, Panels}, .multiply = tile<Tokens, Panels>};
+  }
+
+  template <int Tokens, int Panels>
+  NOINLINE static void tile(const Matrix& weight, const TileOperands& operands, F32* result) {
+    constexpr int kVectors = Panels * kVectorsPerPanel;
+    const int64_t columns = weight.columns;
+    const auto* x = static_cast<const float*>(operands.inputs);
     const float* inputs[Tokens];
     const uint8_t* weights[Panels];
     UNROLL for (int token = 0; token < Tokens; ++token) {
-      inputs[token] = x + minimum(first_token + token, op.tokens - 1) * columns;
+      inputs[token] = x + minimum<int64_t>(token, operands.tokens - 1) * columns;
     }
     UNROLL for (int panel = 0; panel < Panels; ++panel) {
-      weights[panel] = op.weight.data + panels[panel] * columns * kPanel * size_of(Type);
+      weights[panel] = weight.data + operands.panels[panel] * columns * kPanel * size_of(Type);
     }
     // Local sums stay in registers. `result` would not, since for all the compiler knows it overlaps the weights.
     TileSums<Tokens, Panels> sums;
-    float_tile<Type>(inputs, weights, columns, sums);
-    UNROLL for (int vector = 0; vector < Panels * kVectorsPerPanel; ++vector) {
-      F32 scales = splat(1.f);
-      if (Type == Float::e4m3) {
-        const int64_t row = panels[panel_of(vector)] * kPanel + first_row_of(vector);
-        scales = load_float(op.weight.type, op.weight.scales, row) * kE4M3ToF16Ratio;
+    if constexpr (Type != Float::e4m3) {
+      float_tile<Type>(inputs, weights, 0, columns, sums);
+      return store_sums(sums, result);
+    }
+    memset(result, 0, sizeof sums);
+    const int64_t groups = columns / weight.group_size;
+    for (int64_t group = 0; group < groups; ++group) {
+      float_tile<Type>(inputs, weights, group * weight.group_size, (group + 1) * weight.group_size, sums);
+      UNROLL for (int vector = 0; vector < kVectors; ++vector) {
+        const int64_t index = (operands.panels[panel_of(vector)] * groups + group) * kPanel + first_row_of(vector);
+        const F32 scales = load_float(weight.type, weight.scales, index) * kE4M3ToF16Ratio;
+        UNROLL for (int token = 0; token < Tokens; ++token) {
+          F32& total = result[token * kVectors + vector];
+          total = multiply_add(sums[token][vector], scales, total);
+        }
       }
-      UNROLL for (int token = 0; token < Tokens; ++token) result[token][vector] = sums[token][vector] * scales;
     }
   }
 };
 
-template <int Bits, int Columns>
+// IQ4_NL could be a PlaneProduct too. But it is the default grid, and decodes a little faster on a tile that reads its
+// scales as they are stored.
+template <int Bits, int Columns, bool IsIq4 = false>
 struct IntegerProduct {
   using Input = InputBlock<Bits, Columns>;
-  static constexpr bool kInterleavesTokens = true;
   // Groups that need short blocks are rare, so they get small tiles, which compile quickly.
   static constexpr TileShape kTile = Columns == kBlockColumns ? kIntegerTile : TileShape{.tokens = 2, .panels = 1};
   static constexpr int kLonePanels = Columns == kBlockColumns ? kPrefetchStreams : 1;
+  static constexpr int kNarrowPanels = 1;
+  static constexpr int kBias = IsIq4 ? kLargeDotBias : kInt4Middle;
 
   static int64_t inputs_per_token(const Matrix& weight) {
     return weight.columns / weight.group_size * ceil_div(weight.group_size, Columns);
   }
 
-  NOINLINE static void prepare(const Linear& op, int64_t token, Input* block, int64_t stride) {
+  static void prepare(const Linear& op, int64_t token, void* inputs, int64_t stride) {
+    auto* block = static_cast<Input*>(inputs);
     const int64_t columns = op.weight.columns;
     const int64_t group_size = op.weight.group_size;
     const SchemeToken rounded = normalize_and_round(op, token, scratch_floats(Buffer::task, columns));
@@ -102,48 +105,46 @@ struct IntegerProduct {
       for (int64_t column = 0; column < group_size; column += Columns) {
         // Only a short block can hang over the end of its group.
         const int64_t count = Columns == kBlockColumns ? kBlockColumns : minimum<int64_t>(Columns, group_size - column);
-        round_block(rounded.x + group_start + column, count, rounded.grid_scale, *block);
+        round_block(rounded.x + group_start + column, count, rounded.grid_scale, kBias, *block);
         block += stride;
       }
     }
   }
 
   template <int Tokens, int Panels>
-  NOINLINE static void tile(const Linear& op, const Input* inputs, int64_t first_token, const int64_t (&panels)[Panels],
-                            TileSums<Tokens, Panels>& result) {
+  static constexpr Tiling tiling() {
+    return {.shape = {Tokens, Panels}, .multiply = tile<Tokens, Panels>};
+  }
+
+  template <int Tokens, int Panels>
+  NOINLINE static void tile(const Matrix& weight, const TileOperands& operands, F32* result) {
     // Local sums stay in registers. `result` would not, since for all the compiler knows it overlaps the weights.
     TileSums<Tokens, Panels> sums;
-    integer_tile(inputs + first_token * inputs_per_token(op.weight), op.weight, panels, sums);
-    UNROLL for (int token = 0; token < Tokens; ++token) {
-      UNROLL for (int vector = 0; vector < Panels * kVectorsPerPanel; ++vector) {
-        result[token][vector] = sums[token][vector];
-      }
-    }
+    const auto* inputs = static_cast<const Input*>(operands.inputs);
+    integer_tile<Bits, Columns, IsIq4, Tokens, Panels>(inputs, weight, operands.panels, sums);
+    store_sums(sums, result);
   }
 };
 
-// Calls body(Constant<tokens>{}, Constant<panels>{}), with the shape of the tiles for a product of this many tokens.
-template <class Product, class Body>
-INLINE void with_tile_shape(int64_t tokens, const Body& body) {
-  if (tokens > 1) return body(Constant<Product::kTile.tokens>{}, Constant<Product::kTile.panels>{});
-  if constexpr (kHasTwoStreamTiles && Product::kLonePanels > 2) {
-    if (cpu_prefers_two_streams()) return body(Constant<1>{}, Constant<2>{});
-  }
-  body(Constant<1>{}, Constant<Product::kLonePanels>{});
-}
+template <class Kind>
+constexpr Product kProduct = product_of<Kind>();
 
-// Calls body(Product{}), for the Product that multiplies by this weight.
-template <class Body>
-INLINE auto with_product(const Matrix& weight, const Body& body) {
+const Product& product_for(const Matrix& weight) {
   const bool has_long_blocks = weight.group_size % kBlockColumns == 0;
-  if (weight.bits == 4 && has_long_blocks) return body(IntegerProduct<4, kBlockColumns>{});
-  if (weight.bits == 8 && has_long_blocks) return body(IntegerProduct<8, kBlockColumns>{});
-  if (weight.bits == 4) return body(IntegerProduct<4, kShortBlockColumns>{});
-  if (weight.bits == 8) return body(IntegerProduct<8, kShortBlockColumns>{});
-  if (weight.scales) return body(FloatProduct<Float::e4m3>{});
-  if (weight.type == Float::f32) return body(FloatProduct<Float::f32>{});
-  if (weight.type == Float::f16) return body(FloatProduct<Float::f16>{});
-  return body(FloatProduct<Float::bf16>{});
+  if (weight.levels == Levels::iq4 && weight.scaling == Scaling::floats && has_long_blocks) {
+    return kProduct<IntegerProduct<4, kBlockColumns, /*IsIq4=*/true>>;
+  }
+  if (is_in_planes(weight)) {
+    return has_long_blocks ? kProduct<PlaneProduct<kUnitColumns>> : kProduct<PlaneProduct<kHalfUnitColumns>>;
+  }
+  if (weight.bits == 4 && has_long_blocks) return kProduct<IntegerProduct<4, kBlockColumns>>;
+  if (weight.bits == 8 && has_long_blocks) return kProduct<IntegerProduct<8, kBlockColumns>>;
+  if (weight.bits == 4) return kProduct<IntegerProduct<4, kShortBlockColumns>>;
+  if (weight.bits == 8) return kProduct<IntegerProduct<8, kShortBlockColumns>>;
+  if (weight.scales) return kProduct<FloatProduct<Float::e4m3>>;
+  if (weight.type == Float::f32) return kProduct<FloatProduct<Float::f32>>;
+  if (weight.type == Float::f16) return kProduct<FloatProduct<Float::f16>>;
+  return kProduct<FloatProduct<Float::bf16>>;
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
-#elif defined(__ARM_FEATURE_DOTPROD)
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -18,6 +18,9 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+
+// A loop that gains little from unrolling is kept whole, so that the kernels compile sooner.
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 // A function that is not inlined has all the registers to itself. It is also compiled only once, so all its callers
 // get the same fused multiply-adds, and with them the same bits.
@@ -59,6 +62,11 @@ constexpr TileShape kFloatTile{.tokens = 2, .panels = 1};
 
 constexpr int kVectorsPerPanel = kPanel / kLanes;
 
+// A tile's vector lies in one of the tile's panels, and holds kLanes of that panel's 16 rows. These return the panel,
+// and the first of those rows, from 0 to 15.
+INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
+INLINE int first_row_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
+
 // These types fill a register.
 typedef float F32 __attribute__((vector_size(4 * kLanes)));
 typedef int32_t I32 __attribute__((vector_size(4 * kLanes)));
@@ -70,6 +78,7 @@ typedef uint16_t HalfU16 __attribute__((vector_size(2 * kLanes)));
 typedef int16_t HalfI16 __attribute__((vector_size(2 * kLanes)));
 typedef int8_t HalfI8 __attribute__((vector_size(2 * kLanes)));
 typedef int8_t QuarterI8 __attribute__((vector_size(kLanes)));
+typedef uint8_t QuarterU8 __attribute__((vector_size(kLanes)));
 
 // These are the fields of a float32.
 constexpr int kF32MantissaBits = 23;
@@ -133,6 +142,29 @@ INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// This is the portable form of the next function. It is too long to be worth inlining.
+[[maybe_unused]] NOINLINE I32 look_up_each_byte(I32 table, I32 indices) {
+  const auto* entries = reinterpret_cast<const uint8_t*>(&table);
+  U32 result = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    uint32_t word = 0;
+    for (int shift = 0; shift < 32; shift += 8) word |= uint32_t{entries[indices[lane] >> shift & 15]} << shift;
+    result[lane] = word;
+  }
+  return (I32)result;
+}
+
+// Replaces each byte, which is from 0 to 15, with that byte of the table. The table repeats every 16 bytes.
+INLINE I32 look_up_bytes(I32 table, I32 indices) {
+#if defined(__AVX2__)
+  return (I32)X86(shuffle_epi8)((X86Vector)table, (X86Vector)indices);
+#elif defined(__aarch64__)
+  return (I32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+#else
+  return look_up_each_byte(table, indices);
 #endif
 }
 

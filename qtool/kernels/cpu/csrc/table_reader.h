@@ -3,7 +3,8 @@
 //   float       the bits of a float32
 //   array       its offset in the buffer of weights, its bytes and its type; or only -1, if it is absent
 //   norm        the array of its weight, and its eps as a float
-//   projection  the arrays data, scales, zeros, bias, input_scale and column order, and then rounding, bits and rows
+//   projection  the arrays data, scales, zeros, bias, input_scale and column order, and then the numbers rounding,
+//               bits, levels, scaling, group_size and rows
 //   stacked     a projection with no column order, whose arrays hold the tensors of all the experts
 //   group       the number of its projections, and then each
 #pragma once
@@ -106,6 +107,9 @@ class TableReader {
     given.order = read_array();
     given.rounding = read_number();
     given.weight.bits = read_number();
+    given.weight.levels = read_number();
+    given.weight.scaling = read_number();
+    given.weight.group_size = read_number();
     given.weight.rows = read_number();
     return given;
   }

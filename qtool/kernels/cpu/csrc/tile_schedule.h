@@ -8,7 +8,8 @@
 #pragma once
 
 #include "pointwise.h"
-#include "simd.h"
+#include "product.h"
+#include "scratch.h"
 
 namespace qtool {
 namespace {
@@ -25,6 +26,8 @@ INLINE int64_t outputs_from(const Linear& op, int64_t count) { return op.fuses_s
 
 // How an output is cut into tasks.
 struct Schedule {
+  const Tiling* tiling;
+  int64_t token_bytes;  // A prepared token takes this many.
   int64_t output_panels;
   int64_t runs;
   int64_t run_length;       // Each run has this many panels.
@@ -36,17 +39,18 @@ struct Schedule {
 };
 
 // The runs are as many as fill a tile. The bands are as few as fit L2 and make `tasks_wanted` tasks.
-template <class Product, int Tokens, int Panels>
-INLINE Schedule make_schedule(const Linear& op, int64_t tasks_wanted) {
-  const int64_t input_bytes_per_token = Product::inputs_per_token(op.weight) * sizeof(typename Product::Input);
+NOINLINE Schedule make_schedule(const Linear& op, const Tiling& tiling, int64_t token_bytes, int64_t tasks_wanted) {
+  const TileShape tile = tiling.shape;
   const int64_t output_panels = outputs_from(op, ceil_div(op.weight.rows, kPanel));
-  const int64_t runs = maximum<int64_t>(outputs_from(op, Panels), 1);
+  const int64_t runs = maximum<int64_t>(outputs_from(op, tile.panels), 1);
   const int64_t run_length = ceil_div(output_panels, runs);
-  const int64_t tokens_that_fit_l2 = round_up(ceil_div(kBandBytes, input_bytes_per_token), Tokens);
+  const int64_t tokens_that_fit_l2 = round_up(ceil_div(kBandBytes, token_bytes), tile.tokens);
   const int64_t bands_for_cache = ceil_div(op.tokens, tokens_that_fit_l2);
   const int64_t bands_for_threads = ceil_div(tasks_wanted, run_length);
-  const int64_t band_tokens = round_up(ceil_div(op.tokens, maximum(bands_for_cache, bands_for_threads)), Tokens);
+  const int64_t band_tokens = round_up(ceil_div(op.tokens, maximum(bands_for_cache, bands_for_threads)), tile.tokens);
   return {
+      .tiling = &tiling,
+      .token_bytes = token_bytes,
       .output_panels = output_panels,
       .runs = runs,
       .run_length = run_length,
@@ -56,38 +60,36 @@ INLINE Schedule make_schedule(const Linear& op, int64_t tasks_wanted) {
   };
 }
 
-// The panels of one tile.
-template <int Panels>
-struct TilePanels {
-  int64_t of_weight[Panels];  // The tile reads these panels of the weight.
-  int64_t of_output[Panels];  // It makes these panels of y.
-  bool is_kept[Panels];       // This is false for a panel that hangs over the edge of y.
+// The panels of y that a tile makes.
+struct OutputPanels {
+  int count;
+  int64_t panels[kMostTilePanels];
+  bool is_kept[kMostTilePanels];  // This is false for a panel that hangs over the edge of y.
 };
 
 // A task's panels are listed one from each run, and then their `up` panels, which the weight stores after all the
-// gates. This returns a tile's worth of that list, from `first_in_task` on.
-template <int Panels>
-INLINE TilePanels<Panels> choose_panels(const Schedule& schedule, int64_t place_in_run, int64_t first_in_task) {
-  TilePanels<Panels> panels;
-  for (int panel = 0; panel < Panels; ++panel) {
+// gates. This takes a tile's worth of that list, from `first_in_task` on, and writes the weight's panels to `operands`.
+INLINE OutputPanels choose_panels(const Schedule& schedule, int64_t place_in_run, int64_t first_in_task,
+                                  TileOperands& operands) {
+  OutputPanels output{.count = schedule.tiling->shape.panels};
+  NO_UNROLL for (int panel = 0; panel < output.count; ++panel) {
     const int64_t index_in_task = first_in_task + panel;
     const bool is_up = index_in_task >= schedule.runs;
     const int64_t run = is_up ? index_in_task - schedule.runs : index_in_task;
-    panels.of_output[panel] = run * schedule.run_length + place_in_run;
-    panels.is_kept[panel] = panels.of_output[panel] < schedule.output_panels;
-    panels.of_weight[panel] = minimum(panels.of_output[panel], schedule.output_panels - 1);
-    if (is_up) panels.of_weight[panel] += schedule.output_panels;
+    output.panels[panel] = run * schedule.run_length + place_in_run;
+    output.is_kept[panel] = output.panels[panel] < schedule.output_panels;
+    operands.panels[panel] = minimum(output.panels[panel], schedule.output_panels - 1);
+    if (is_up) operands.panels[panel] += schedule.output_panels;
   }
-  return panels;
+  return output;
 }
 
 // The output's cache lines are fetched while the tile computes, so that the stores do not wait for them.
-template <int Panels>
-INLINE void prefetch_outputs(const Linear& op, int64_t first_token, int64_t tokens, const TilePanels<Panels>& panels) {
-  for (int panel = 0; panel < Panels; ++panel) {
-    if (!panels.is_kept[panel]) continue;
+INLINE void prefetch_outputs(const Linear& op, int64_t first_token, int64_t tokens, const OutputPanels& output) {
+  NO_UNROLL for (int panel = 0; panel < output.count; ++panel) {
+    if (!output.is_kept[panel]) continue;
     for (int64_t token = first_token; token < first_token + tokens; ++token) {
-      __builtin_prefetch(op.y + token * op.y_stride + panels.of_output[panel] * kPanel, /*write=*/1);
+      __builtin_prefetch(op.y + token * op.y_stride + output.panels[panel] * kPanel, /*write=*/1);
     }
   }
 }
@@ -114,32 +116,30 @@ NOINLINE void store_panel(const Linear& op, int64_t first_token, int64_t tokens,
   }
 }
 
-template <int Tokens, int Panels>
-INLINE void store_tile(const Linear& op, int64_t first_token, int64_t tokens, const TilePanels<Panels>& panels,
-                       const F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
-  for (int panel = 0; panel < Panels; ++panel) {
-    if (!panels.is_kept[panel]) continue;
-    const F32* panel_sums = &sums[0][panel * kVectorsPerPanel];
-    store_panel(op, first_token, tokens, panels.of_weight[panel], panel_sums, Panels * kVectorsPerPanel);
-  }
-}
-
 // Writes one task's part of op.y. `inputs` holds all the prepared tokens.
-template <class Product, int Tokens, int Panels>
-NOINLINE void run_task(const Linear& op, const typename Product::Input* inputs, const Schedule& schedule,
-                       int64_t task) {
+NOINLINE void run_task(const Linear& op, const uint8_t* inputs, const Schedule& schedule, int64_t task) {
+  const Tiling& tiling = *schedule.tiling;
   const int64_t place_in_run = task % schedule.run_length;
   const int64_t band_start = task / schedule.run_length * schedule.band_tokens;
   const int64_t band_end = minimum(op.tokens, band_start + schedule.band_tokens);
+  const int64_t tokens_per_call = tiling.takes_bands ? schedule.band_tokens : tiling.shape.tokens;
+  const int64_t vectors = tiling.shape.panels * kVectorsPerPanel;
+  F32 sums_of_a_tile[kMostTileVectors];
+  F32* sums = sums_of_a_tile;
+  if (tiling.takes_bands) sums = static_cast<F32*>(scratch(Buffer::task, tokens_per_call * vectors * sizeof(F32)));
   // This loop runs once, unless a tile has one panel, and so no room for both a gate and its `up`.
-  for (int64_t first_in_task = 0; first_in_task < schedule.panels_per_task; first_in_task += Panels) {
-    const TilePanels<Panels> panels = choose_panels<Panels>(schedule, place_in_run, first_in_task);
-    for (int64_t first_token = band_start; first_token < band_end; first_token += Tokens) {
-      const int64_t tokens = minimum<int64_t>(Tokens, band_end - first_token);
-      prefetch_outputs(op, first_token, tokens, panels);
-      F32 sums[Tokens][Panels * kVectorsPerPanel];
-      Product::template tile<Tokens, Panels>(op, inputs, first_token, panels.of_weight, sums);
-      store_tile(op, first_token, tokens, panels, sums);
+  for (int64_t first_in_task = 0; first_in_task < schedule.panels_per_task; first_in_task += tiling.shape.panels) {
+    TileOperands operands;
+    const OutputPanels output = choose_panels(schedule, place_in_run, first_in_task, operands);
+    for (int64_t first_token = band_start; first_token < band_end; first_token += tokens_per_call) {
+      operands.inputs = inputs + first_token * schedule.token_bytes;
+      operands.tokens = minimum(tokens_per_call, band_end - first_token);
+      if (!tiling.takes_bands) prefetch_outputs(op, first_token, operands.tokens, output);
+      tiling.multiply(op.weight, operands, sums);
+      NO_UNROLL for (int panel = 0; panel < output.count; ++panel) {
+        if (!output.is_kept[panel]) continue;
+        store_panel(op, first_token, operands.tokens, operands.panels[panel], sums + panel * kVectorsPerPanel, vectors);
+      }
     }
   }
 }

@@ -1,6 +1,6 @@
-// The inner loops of the matrix products. A tile multiplies a few tokens by a few panels of weights, over all the
-// columns, and keeps its sums in registers. A sum depends only on its own token and row, never on the shape of the
-// tile that computed it. That is why a token's result does not depend on the tokens that it is run with.
+// The inner loops for floats, int4, int8 and IQ4_NL. A tile multiplies a few tokens by a few panels of weights, over
+// all the columns, and keeps its sums in registers. A sum depends only on its own token and row, never on the shape of
+// the tile that computed it. That is why a token's result does not depend on the tokens that it is run with.
 //
 // sums[token][vector] holds kLanes rows of the weight, one in each lane. A token's vectors go through the tile's first
 // panel, then its second, and so on.
@@ -8,59 +8,25 @@
 
 #include "conversions.h"
 #include "dot_products.h"
+#include "prefetching.h"
 #include "rounding.h"
+#include "unpacking.h"
 
 namespace qtool {
 namespace {
 
-// Decoding is bound by memory. One core reads it fastest from several distant places at once, because each place gets
-// a stream of its own in the hardware's prefetcher. So one token's tile is this many panels, which lie far apart.
-constexpr int kPrefetchStreams = kLanes == 4 ? 2 : 4;
-
-// One token's tile also asks for the weights and the scales that lie this far ahead in each stream.
-constexpr int kPrefetchBytes = 2048;
-constexpr int kScalePrefetchBytes = 1024;
-
-constexpr int kCacheLineBytes = 64;
-
-// The line is brought only as far as L2, because L1 has few buffers for lines that are on their way.
-INLINE void prefetch_to_l2(const uint8_t* address) { __builtin_prefetch(address, /*write=*/0, /*locality=*/2); }
-
-// Zen 5 reads two streams faster than four, if it asks for their lines from farther ahead and brings them into L1.
-// Only this path has tiles of that kind, since it is the one that Zen 5 takes.
-#if defined(__AVX512VNNI__)
-constexpr bool kHasTwoStreamTiles = true;
-#else
-constexpr bool kHasTwoStreamTiles = false;
-#endif
-constexpr int kTwoStreamPrefetchBytes = 3072;
-
-// One token's tile calls this with each line of weights that it reads.
-template <int Panels>
-INLINE void prefetch_ahead_of(const uint8_t* line) {
-  if constexpr (kHasTwoStreamTiles && Panels == 2) {
-    __builtin_prefetch(line + kTwoStreamPrefetchBytes);
-  } else {
-    prefetch_to_l2(line + kPrefetchBytes);
-  }
-}
-
-// A tile's vector lies in one of the tile's panels, and holds kLanes of that panel's 16 rows. These return the panel,
-// and the first of those rows, from 0 to 15.
-INLINE int panel_of(int vector) { return vector / kVectorsPerPanel; }
-INLINE int first_row_of(int vector) { return vector % kVectorsPerPanel * kLanes; }
-
-// sums = inputs weights^T, where each input is [columns] floats and each panel is [columns][16] of type `Type`.
+// sums = inputs weights^T over the columns [first, end). Each input is [columns] floats, and each panel is
+// [columns][16] of type `Type`.
 template <Float Type, int Tokens, int Panels>
-INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* const (&panels)[Panels], int64_t columns,
-                       F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
+INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* const (&panels)[Panels], int64_t first,
+                       int64_t end, F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
   constexpr int kVectors = Panels * kVectorsPerPanel;
   // The operands of which there are fewer stay in registers, while the others pass through one at a time.
   constexpr bool kHoldsInputs = Tokens < kVectors;
   UNROLL for (int token = 0; token < Tokens; ++token) {
     UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[token][vector] = F32{};
   }
-  for (int64_t column = 0; column < columns; ++column) {
+  for (int64_t column = first; column < end; ++column) {
     F32 weights[kVectors];
     UNROLL for (int vector = 0; vector < kVectors; ++vector) {
       const uint8_t* address = panels[panel_of(vector)] + column * kPanel * size_of(Type);
@@ -83,16 +49,24 @@ INLINE void float_tile(const float* const (&inputs)[Tokens], const uint8_t* cons
   }
 }
 
+// Returns offset - 2^(bits - 1) scale, for the vector of scales that starts at this index of weight.scales.
+INLINE F32 offsets_from_middle(const Matrix& weight, int64_t index, int64_t groups) {
+  const F32 scales = load_float(weight.type, weight.scales, index);
+  const F32 offsets = load_float(weight.type, weight.scales, index + groups * kPanel);
+  return offsets - scales * static_cast<float>(1 << (weight.bits - 1));
+}
+
 // The next two functions compute sums = inputs weight^T, for these panels of an integer weight. `inputs` is
 // [blocks][Tokens]. With s for a scale, q for a weight's signed code, z for its zero and c for an input's code,
 // a sum is
 //
 //   the sum over blocks of s_weight s_input sum(q c)  -  the sum over groups of s_weight z sum(s_input c).
 //
-// This one subtracts the second term, which only an asymmetric weight has.
+// This one subtracts the second term, which only a weight with zeros or offsets has. Beside offsets, a level is
+// q + 2^(Bits - 1), so the offset less 2^(Bits - 1) s_weight takes the place of s_weight z.
 template <int Bits, int Columns, int Tokens, int Panels>
-INLINE void subtract_zero_points(const InputBlock<Bits, Columns>* inputs, const Matrix& weight,
-                                 const int64_t (&panels)[Panels], F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
+INLINE void subtract_zero_points(const InputBlock<Bits, Columns>* inputs, const Matrix& weight, const int64_t* panels,
+                                 F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
   constexpr int kVectors = Panels * kVectorsPerPanel;
   const int64_t groups = weight.columns / weight.group_size;
   const int64_t blocks_per_group = ceil_div(weight.group_size, Columns);
@@ -106,19 +80,25 @@ INLINE void subtract_zero_points(const InputBlock<Bits, Columns>* inputs, const 
       }
     }
     UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-      const int64_t index = (panels[panel_of(vector)] * groups + group) * kPanel + first_row_of(vector);
+      const int64_t panel_start = panels[panel_of(vector)] * groups * kPanel;
+      const int64_t index = panel_start + group * kPanel + first_row_of(vector);
+      F32 scaled_zeros;
+      if (weight.zeros) {
+        scaled_zeros = to_float(load_i8(weight.zeros + index)) * load_float(weight.type, weight.scales, index);
+      } else {
+        scaled_zeros = offsets_from_middle(weight, panel_start + index, groups);
+      }
       // (s_weight z / 8) * (-8 sum(s_input c)) = -s_weight z sum(s_input c)
-      const F32 scaled_zeros =
-          to_float(load_i8(weight.zeros + index)) * load_float(weight.type, weight.scales, index) * (1.f / kInt4Middle);
+      scaled_zeros *= 1.f / kInt4Middle;
       UNROLL for (int token = 0; token < Tokens; ++token) sums[token][vector] += scaled_zeros * offsets[token];
     }
   }
 }
 
 // This one computes the whole formula. For each block it makes the integer sums sum(q c), which are `dots`, and then
-// adds them to the float sums with their two scales.
-template <int Bits, int Columns, int Tokens, int Panels>
-INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& weight, const int64_t (&panels)[Panels],
+// adds them to the float sums with their two scales. With `IsIq4`, q is the level that a nibble stands for.
+template <int Bits, int Columns, bool IsIq4, int Tokens, int Panels>
+INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& weight, const int64_t* panels,
                          F32 (&sums)[Tokens][Panels * kVectorsPerPanel]) {
   constexpr int kVectors = Panels * kVectorsPerPanel;
   // A panel's codes for the columns of one input block take this many bytes.
@@ -128,12 +108,13 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
   const int64_t groups = weight.columns / weight.group_size;
   const int64_t blocks_per_group = ceil_div(weight.group_size, Columns);
   const Float scale_type = weight.type;
+  const int64_t scale_fields = has_offsets(weight.scaling) ? 2 : 1;
 
   const uint8_t* codes[Panels];
   const uint8_t* scales[Panels];
   UNROLL for (int panel = 0; panel < Panels; ++panel) {
     codes[panel] = weight.data + panels[panel] * groups * blocks_per_group * kWeightBytesPerBlock;
-    scales[panel] = weight.scales + panels[panel] * groups * kPanel * size_of(scale_type);
+    scales[panel] = weight.scales + panels[panel] * scale_fields * groups * kPanel * size_of(scale_type);
   }
   UNROLL for (int token = 0; token < Tokens; ++token) {
     UNROLL for (int vector = 0; vector < kVectors; ++vector) sums[token][vector] = F32{};
@@ -146,7 +127,8 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
     I32 dots[Tokens][kVectors];
     UNROLL for (int token = 0; token < Tokens; ++token) {
       UNROLL for (int vector = 0; vector < kVectors; ++vector) {
-        dots[token][vector] = Bits == 4 ? begin_u4(splat(block_of[token].offset)) : I32{};
+        const I32 offset = splat(block_of[token].offset);
+        dots[token][vector] = IsIq4 ? offset : Bits == 4 ? begin_u4(offset) : I32{};
       }
     }
 
@@ -161,12 +143,15 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
         return load_i8_pairs(line + half * (kCacheLineBytes / 2) + first_row * 2);
       } else {
         constexpr int32_t kLowNibbles = 0x0f0f0f0f;
-        return (I32)(load<U32>(line + first_row * 4) >> (half * 4)) & kLowNibbles;
+        const I32 nibbles = (I32)(load<U32>(line + first_row * 4) >> (half * 4)) & kLowNibbles;
+        return IsIq4 ? look_up_bytes(load<I32>(kIq4Table.bytes), nibbles) : nibbles;
       }
     };
     const auto accumulate = [&](int token, int vector, int word, I32 weights) INLINE_LAMBDA {
       const I32 input_word = splat(load<int32_t>(block_of[token].codes + 4 * word));
-      if constexpr (Bits == 4) {
+      if constexpr (IsIq4) {
+        dots[token][vector] = LargeDot::add(dots[token][vector], &weights, &input_word);
+      } else if constexpr (Bits == 4) {
         dots[token][vector] = dot_u4(dots[token][vector], weights, input_word);
       } else {
         dots[token][vector] = dot_i16(dots[token][vector], weights, input_word);
@@ -197,7 +182,8 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
         if (Tokens == 1 && first_row_of(vector) == 0) prefetch_to_l2(ahead);
         const F32 scale = load_float(type, scales[panel_of(vector)], group * kPanel + first_row_of(vector));
         UNROLL for (int token = 0; token < Tokens; ++token) {
-          const I32 dot = Bits == 4 ? end_u4(dots[token][vector], splat(block_of[token].offset)) : dots[token][vector];
+          I32 dot = dots[token][vector];
+          if (Bits == 4 && !IsIq4) dot = end_u4(dot, splat(block_of[token].offset));
           sums[token][vector] = multiply_add(to_float(dot), scale * block_of[token].scale, sums[token][vector]);
         }
       }
@@ -218,7 +204,9 @@ INLINE void integer_tile(const InputBlock<Bits, Columns>* inputs, const Matrix& 
     }
   }
 
-  if (weight.zeros) subtract_zero_points(inputs, weight, panels, sums);
+  if (!IsIq4 && (weight.zeros || has_offsets(weight.scaling))) {
+    subtract_zero_points<Bits, Columns, Tokens, Panels>(inputs, weight, panels, sums);
+  }
 }
 
 }  // namespace
