@@ -29,6 +29,7 @@ class ExportRequest:
     output_ends_in_slash: bool = False
     consumer: Consumer | None = None
     memory_cap: int | None = None
+    size_bytes: int | None = None  # The output may be no larger.
     dry_run: bool = False
     is_checkpoint: bool = False  # This is true if the folder that quantizing fills is itself the output.
     is_temporary: bool = False  # This is true if that folder is only to be loaded, and then deleted.
@@ -46,7 +47,8 @@ class ExportRequest:
     ) -> "ExportRequest":
         """With `prefers_checkpoint`, the output is the checkpoint unless a consumer needs another format."""
         options = with_defaults(ExportOptions, given)
-        model_request = ModelRequest.of(model, {**only(LoadOptions, options), "quant": quant})
+        size, size_bytes = _size(options["size"])
+        model_request = ModelRequest.of(model, {**only(LoadOptions, options), "quant": quant}, size)
         if model_request.has_own_kl_limit and not options["verify"]:
             raise InputError(
                 f"{option('verify', False)} skips the measurement that {option('max_kl')} needs. "
@@ -60,6 +62,7 @@ class ExportRequest:
             output_ends_in_slash=str(output).endswith("/"),
             consumer=consumer,
             memory_cap=_memory_cap(options["max_memory"]),
+            size_bytes=size_bytes,
             dry_run=dry_run,
             is_checkpoint=prefers_checkpoint and consumer is None,
         )
@@ -112,9 +115,20 @@ class ExportRequest:
         """Return the format to write. A server's depends on whether any weight is `quantized`."""
         if self.is_checkpoint:
             return "compressed-tensors"
+        format = self.options["format"]
+        if format is None and self._is_gguf_by_name:
+            format = "gguf"
         return choose_format(
-            self.options["format"], self.output, consumer=self.consumer, ranks=self.ranks, quantized=quantized
+            format, self.output, consumer=self.consumer, ranks=self.ranks, quantized=quantized
         )
+
+    @property
+    def _is_gguf_by_name(self) -> bool:
+        """Whether the spec is one of llama.cpp's mixes, and nothing else tells a format."""
+        spec = self.model_request.spec
+        is_mix = spec is not None and spec.auto is not None and spec.llama_cpp_name is not None
+        suffix = self.output.suffix.lower()[1:] if self.output else None
+        return is_mix and suffix not in FILES and self.consumer is None and self.ranks == 1
 
     def destination(self, format: str, model_name: str, label: str | None) -> Path:
         """Return the output's path. Without a name from the user, it is named after the model and `label`."""
@@ -139,6 +153,20 @@ class ExportRequest:
 def _plain(text: str) -> str:
     """Return the text as a part of a file name that needs no quoting."""
     return re.sub(r"[^\w.-]+", "-", text).strip(".-")
+
+
+def _size(given: int | str | None) -> tuple[int | str | None, int | None]:
+    """Return the option `size` as a spec would spell it, and its bytes."""
+    from qtool.spec.options import parse_size
+
+    if not isinstance(given, str):
+        check_count("size", given, least=1)
+        return given, given
+    spelled_out = re.sub(r"(?<=[\dkmgti])$", "B", given.strip(), flags=re.IGNORECASE)  # It may be 900M.
+    with suppress(ValueError):
+        if size := parse_size(spelled_out):
+            return spelled_out, size
+    raise InputError(f"{option('size')} is '{given}'. Give a size with its unit, such as 900MB or 5GiB.")
 
 
 def _memory_cap(given: int | str | None) -> int | None:

@@ -27,12 +27,13 @@ class ModelRequest:
     calibration_files: tuple[Path, ...]
 
     @classmethod
-    def of(cls, model: Name | None, given: LoadOptions) -> "ModelRequest":
+    def of(cls, model: Name | None, given: LoadOptions, size: int | str | None = None) -> "ModelRequest":
+        """With a `size`, linear:auto chooses what the spec leaves open."""
         from qtool.spec import parse_device, parse_dtype
 
         options = with_defaults(LoadOptions, given)
         _check_max_kl(options["max_kl"])
-        spec = _read_spec(options["quant"])
+        spec = _read_spec(options["quant"], size)
         dtype = spec.dtype if spec else None
         if options["dtype"] is not None:
             dtype = parse_dtype(options["dtype"])
@@ -68,14 +69,14 @@ class ModelRequest:
         return self.options["progress"]
 
 
-def _read_spec(quant: Spec | None) -> "QuantSpec | None":
+def _read_spec(quant: Spec | None, size: int | str | None) -> "QuantSpec | None":
     from qtool.spec import load_spec, parse_spec
 
     if quant is None:
-        return None
+        return None if size is None else parse_spec({}, size)
     if isinstance(quant, Mapping):
-        return parse_spec(dict(quant))
-    return load_spec(as_typed(quant))
+        return parse_spec(dict(quant), size)
+    return load_spec(as_typed(quant), size)
 
 
 def _check_max_kl(max_kl: float | None) -> None:

@@ -83,6 +83,9 @@ class _Splitting(TypedDict, total=False):
 
 
 class _Writing(TypedDict, total=False):
+    size: Annotated[
+        int | str | None, Option("Write the closest model that is no larger than this, such as 900MB.")
+    ]
     consumer: Annotated[
         str | None, Option(f"The program that will run it, which picks the format: {', '.join(CONSUMERS)}.")
     ]
@@ -107,7 +110,9 @@ class _Converting(TypedDict, total=False):
 
 
 class _Running(TypedDict, total=False):
-    quant: Annotated[Spec | None, Option("The spec: inline JSON, a file, - for stdin, or a preset.")]
+    quant: Annotated[
+        Spec | None, Option("The spec: inline JSON, a file, - for stdin, or a name such as q4_k_m.")
+    ]
     max_seq_length: Annotated[int | None, Option("The most tokens that the cache holds.", least=1)]
 
 
@@ -151,6 +156,20 @@ class _Scoring(TypedDict, total=False):
     ]
 
 
+class _Comparing(TypedDict, total=False):
+    text: Annotated[
+        Names, Option("Text, JSON, CSV or Parquet to score; repeatable. Default: a short text of qtool's.")
+    ]
+    seq_length: Annotated[int | None, Option("Tokens in a window of a text. Default: 512.", least=2)]
+    limit: Annotated[int | None, Option("Score this many windows of each text.", least=1)]
+    format: Annotated[
+        str | None, Option("What to write each spec as. Default: gguf for llama.cpp's names, else a folder.")
+    ]
+    keep: Annotated[Name | None, Option("Keep each spec's output in this folder.")]
+    report: Annotated[Name | None, Option("Write an HTML page that plots KL against size.")]
+    force: Annotated[bool, Option("Replace the report and the kept outputs if they exist.", default=False)]
+
+
 class QuantizeOptions(_Writing, _Gating, _Reading, FindOptions):
     """The keywords of `quantize`."""
 
@@ -169,6 +188,10 @@ class GenerateOptions(_Completing, SamplingOptions, LoadOptions):
 
 class EvaluateOptions(_Scoring, _Running, _Splitting, _Reading, FindOptions):
     """The keywords of `evaluate`. Its `max_kl` is a limit on the user's text, and not on loading."""
+
+
+class CompareOptions(_Comparing, _Reading, FindOptions):
+    """The keywords of `compare`."""
 
 
 class Declaration(NamedTuple):

@@ -9,6 +9,7 @@ from qtool.api.export_request import ExportRequest
 from qtool.api.lazy_model import LazyModel
 from qtool.api.planning import ExportPlan, check_destination, plan_export, warn_if_folder_has_file_suffix
 from qtool.api.results import Planned, Written
+from qtool.api.size_limit import check_estimated_size, check_real_size
 from qtool.api.verification import is_original, verify
 from qtool.errors import InputError
 from qtool.export.estimate import RunEstimate, estimate
@@ -58,6 +59,7 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
             )
             if export_plan.exporter.is_folder and not request.is_temporary:
                 check_complete(export_plan.input_model, draft)
+            check_real_size(request, export_plan, draft)
         return reporting.written(export_plan, quantized, exported, warnings=warnings)
 
 
@@ -73,6 +75,7 @@ def _prepare(
         settings=export_plan.settings,
         cap=request.memory_cap,
     )
+    check_estimated_size(request, export_plan, needs.size)
     check_destination(request, export_plan, needs, inputs=model.inputs())
     # This checks the tools too. For a CPU's .so or .pt2, it compiles the kernels unless they are cached.
     export_plan.exporter.check(export_plan.contents, export_plan.settings, needs.size)

@@ -3,10 +3,12 @@
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from qtool.api.export_request import ExportRequest
 from qtool.api.lazy_model import LazyModel
+from qtool.api.llama_cpp_names import constraints_under_name
 from qtool.api.verification import is_original, known_kl
 from qtool.errors import InputError, option
 from qtool.export.builders import cache_length
@@ -26,6 +28,7 @@ from qtool.models.native import NativeModel, NoNativeViewError, native_view, req
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.models.standard import Target, first_unsupported
+from qtool.quantize.auto.budget import TooSmallError
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.job import Job, JobOptions, plan_job
 from qtool.spec.constraints import ANY, FormatConstraints
@@ -64,9 +67,34 @@ def plan_export(
     format = request.output_format(
         quantized=request.model_request.quantizes or input_model.checkpoint.quantized
     )
-    exporter = CHECKPOINT if request.is_checkpoint else exporter_for(format)
+    plan_for = partial(_plan_for, request, model, format=format, calibration=calibration)
+    if not request.is_checkpoint:
+        return plan_for(exporter_for(format))
+    if _is_for_servers_if_it_fits(request):
+        with suppress(TooSmallError):
+            return plan_for(exporter_for(format))
+    return plan_for(CHECKPOINT)
+
+
+def _is_for_servers_if_it_fits(request: ExportRequest) -> bool:
+    """Tell whether `quantize` is to meet a size. Unless that is too small, servers can load its folder."""
+    spec = request.model_request.spec
+    if spec is None or spec.auto is None or request.is_temporary:
+        return False
+    return spec.auto.tables and spec.auto.size_bytes is not None and "embedding" not in spec.rules
+
+
+def _plan_for(
+    request: ExportRequest,
+    model: LazyModel,
+    exporter: Exporter,
+    *,
+    format: str,
+    calibration: CalibrationSet | None,
+) -> ExportPlan:
+    input_model = model.pretrained
     held = _what_output_holds(request, input_model, exporter)
-    if request.is_temporary or not exporter.is_folder:
+    if request.is_temporary or not exporter.holds_whole_model:
         input_model = input_model.decoder_only()
     settings = _export_settings(request, held, exporter)
 
@@ -78,9 +106,7 @@ def plan_export(
         constraints = delivery.constraints
 
     if request.model_request.quantizes or request.is_checkpoint:
-        for_plan = replace(constraints, signed_scales=_allows_signed_scales(held, exporter))
-        if isinstance(held, NativeModel) and held.is_view:
-            for_plan = outer_constraints(for_plan, held)
+        for_plan = _plan_constraints(request, input_model, held, exporter=exporter, constraints=constraints)
         job = _plan_job(request, input_model, model.source, constraints=for_plan, calibration=calibration)
         label: str | None = job.plan.label
     else:
@@ -133,7 +159,7 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
         with suppress(NoNativeViewError):
             model = native_view(model)
         return model.decoder_only()
-    if exporter.is_folder:
+    if exporter.holds_whole_model:
         _check_can_be_split(model, request.ranks)
         return model
     remedy = f"Write a folder instead, with {option('format', 'compressed-tensors')}."
@@ -145,14 +171,34 @@ def _what_output_holds(request: ExportRequest, model: Pretrained, exporter: Expo
     return require_native(model, f"The {exporter.name} format", remedy).decoder_only()
 
 
-def _allows_signed_scales(model: Pretrained, exporter: Exporter) -> bool:
-    """A .pte takes no negative scale. A model that one can hold gets none, so that it can be converted."""
-    if not exporter.constraints.signed_scales:
-        return False
+def _plan_constraints(
+    request: ExportRequest,
+    input_model: Pretrained,
+    held: Pretrained,
+    *,
+    exporter: Exporter,
+    constraints: FormatConstraints,
+) -> FormatConstraints:
+    """Return the output's constraints as a plan for `input_model` must meet them."""
+    spec = request.model_request.spec
+    auto = spec.auto if spec else None
+    if auto and auto.grids == "all" and exporter.is_checkpoint:  # This folder may be for qtool alone.
+        constraints = replace(constraints, one_of=(), also_suit=())
+    if exporter.name == "pte" or (exporter.is_folder and not request.is_temporary and _fits_pte(held)):
+        constraints = replace(constraints, signed_scales=False)
+    if isinstance(held, NativeModel) and held.is_view:
+        constraints = outer_constraints(constraints, held)
+    if auto and auto.llama_cpp_name and exporter.name != "gguf":
+        constraints = constraints_under_name(auto.llama_cpp_name, input_model, exporter, constraints)
+    return constraints
+
+
+def _fits_pte(model: Pretrained) -> bool:
+    """A .pte takes no negative scale, so a folder that could be converted to one gets none."""
     try:
-        return first_unsupported(native_view(model).config, Target.PTE) is not None
+        return first_unsupported(native_view(model).config, Target.PTE) is None
     except NoNativeViewError:
-        return True
+        return False
 
 
 def _check_can_be_split(model: Pretrained, ranks: int) -> None:

@@ -31,6 +31,11 @@ def announce(export_plan: ExportPlan, needs: RunEstimate) -> None:
         if job.plan.fp8_cache:
             parts.append("an FP8 cache")
         log.info("Plan for %s: %s; about %s.", job.location.name, ", ".join(parts), human_size(needs.size))
+        if job.budget and job.budget.excess and export_plan.exporter.name == "gguf":
+            log.warning(
+                "With its records, even the smallest file of this model is up to %s larger than llama.cpp's.",
+                human_size(job.budget.excess),
+            )
         for line in describe_left_float(left_float_records(job.plan.left_float)):
             log.info("Left float: %s.", line)
     _announce_dequantization(export_plan, needs)

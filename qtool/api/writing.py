@@ -6,13 +6,13 @@ from qtool.api.export_request import ExportRequest
 from qtool.api.lazy_model import LazyModel
 from qtool.api.options import ExportOptions, Name, QuantizeOptions, Spec, with_defaults
 from qtool.api.results import Planned, Written
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 
 
 @overload
 def quantize(
     model: Name | None,
-    quant: Spec,
+    quant: Spec | None = None,
     output: Name | None = None,
     *,
     dry_run: Literal[False] = False,
@@ -21,7 +21,7 @@ def quantize(
 @overload
 def quantize(
     model: Name | None,
-    quant: Spec,
+    quant: Spec | None = None,
     output: Name | None = None,
     *,
     dry_run: Literal[True],
@@ -29,7 +29,7 @@ def quantize(
 ) -> Planned: ...
 def quantize(
     model: Name | None,
-    quant: Spec,
+    quant: Spec | None = None,
     output: Name | None = None,
     *,
     dry_run: bool = False,
@@ -37,9 +37,11 @@ def quantize(
 ) -> Written | Planned:
     """Quantize a float model into a compressed-tensors folder, or into the format of `consumer`."""
     checked = with_defaults(QuantizeOptions, options)
-    if quant is None:
-        raise InputError("There is no spec to quantize by. Give one, such as 'int4'.")
-    return _run(
+    if quant is None and checked["size"] is None:
+        raise InputError(
+            f"There is no spec to quantize by. Give {option('quant', 'int4')}, or {option('size', '900MB')}."
+        )
+    return run_request(
         ExportRequest.of(model, quant, output, given={**checked}, dry_run=dry_run, prefers_checkpoint=True)
     )
 
@@ -71,10 +73,10 @@ def export(
     **options: Unpack[ExportOptions],
 ) -> Written | Planned:
     """Write a model, quantized if there is a spec, as a compiled file or in a server's format."""
-    return _run(ExportRequest.of(model, quant, output, given=options, dry_run=dry_run))
+    return run_request(ExportRequest.of(model, quant, output, given=options, dry_run=dry_run))
 
 
-def _run(request: ExportRequest) -> Written | Planned:
+def run_request(request: ExportRequest) -> Written | Planned:
     # This imports torch, so it comes only after the request's words have been checked.
     from qtool.api.pipeline import run_export
 

@@ -28,7 +28,7 @@ def export(
 
     Examples:
       qtool export smollm2-135m --quant int4 -o model.so
-      qtool export smollm2-135m --quant int4 -o model.gguf
+      qtool export smollm2-135m --size 100MB -o model.gguf
       qtool export smollm2-135m --quant int8 --for vllm -o served
     """
     # The key is the format that a flag implies. --output implies none.

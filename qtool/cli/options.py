@@ -28,10 +28,13 @@ _METAVARS = {
     "adapter": "DIR",
     "calibration": "FILE",
     "consumer": "CONSUMER",
+    "keep": "DIR",
     "max_memory": "SIZE",
     "prompts": "TEXT",
     "quant": "SPEC",
+    "size": "SIZE",
     "tasks": "A,B",
+    "text": "FILE",
 }
 _OTHER_SPELLINGS = {"quant": ["--quantize"]}
 
@@ -41,9 +44,9 @@ def _models() -> Iterable[str]:
 
 
 def _presets() -> Iterable[str]:
-    from qtool.spec import presets
+    from qtool.spec import names, presets
 
-    return presets()
+    return [*presets(), *names.LLAMA_CPP]
 
 
 MODELS_OR_FILES = among(_models, files=True)
@@ -130,7 +133,6 @@ Revision = Annotated[str | None, _loading_flag("revision")]
 Token = Annotated[str | None, _loading_flag("token")]
 Device = Annotated[str | None, _loading_flag("device")]
 Quant = Annotated[str | None, _loading_flag("quant")]
-RequiredQuant = Annotated[str, _loading_flag("quant")]
 
 # These stand for the named parameters of the verbs.
 HubModel = Annotated[

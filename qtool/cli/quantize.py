@@ -3,13 +3,13 @@
 from typing import Any
 
 from qtool import api
-from qtool.cli.options import DryRun, ModelArgument, Output, RequiredQuant
+from qtool.cli.options import DryRun, ModelArgument, Output, Quant
 from qtool.cli.summary import show
 
 
 def quantize(
-    quant: RequiredQuant,
     model: ModelArgument = None,
+    quant: Quant = None,
     output: Output = None,
     dry_run: DryRun = False,
     **options: Any,

@@ -96,9 +96,7 @@ def estimate(
 
 
 def _output_bytes(job: Job | None, exporter: Exporter, contents: OutputDescription) -> int:
-    if job and job.plan.automatic:  # The schemes are not chosen yet, but they will fill the budget.
-        return job.size()
-    if job and exporter.is_folder:
+    if job and exporter.holds_whole_model:
         return exporter.size(contents) + job.channel_scales_bytes()
     return exporter.size(contents)
 

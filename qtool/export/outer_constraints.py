@@ -4,6 +4,7 @@ A file is written from the view, so its format speaks of the view's modules. The
 transformers' modules, which may have a wrapper's prefix, and may hold several of the view's linears in one.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from qtool.models.native import NativeModel
@@ -40,4 +41,7 @@ def _outer_sizing(sizing: Sizing, view: NativeModel) -> Sizing:
     def weight_bytes(outer_module: str, scheme: Scheme) -> int:
         return sum(sizing.weight_bytes(module, scheme) for module in view.modules_of(outer_module))
 
-    return Sizing(weight_bytes, lambda schemes, tied: sizing.output_bytes(view.schemes_from(schemes), tied))
+    def output_bytes(outer_schemes: Mapping[str, Scheme], tied: bool) -> int:
+        return sizing.output_bytes(view.schemes_from(outer_schemes), tied)
+
+    return replace(sizing, weight_bytes=weight_bytes, output_bytes=output_bytes)

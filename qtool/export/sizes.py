@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,7 +11,7 @@ from qtool.formats import artifact
 from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING, HEAD
 from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.weight import QuantizedWeight, Weight
+from qtool.numerics.weight import Weight, rounded
 from qtool.quantize.job import Job
 from qtool.spec import Scheme
 from qtool.spec.constraints import in_block
@@ -88,16 +88,17 @@ class OutputDescription:
         def tensor_bytes(module: str, scheme: Scheme | None, shape: tuple[int, ...]) -> int:
             shape = shape or (1,)  # Some activations have a parameter that is a single number.
             sampled = _TYPICAL_LINEAR if in_block(module) and module != BLOCK_EMBEDDING else module
-            small = sample_bytes(sampled, scheme, (_ROWS, *shape[1:]))
-            large = sample_bytes(sampled, scheme, (2 * _ROWS, *shape[1:]))
-            return math.ceil(small + (large - small) * (shape[0] / _ROWS - 1))
+            rows = max(_ROWS, scheme.grid_info.row_multiple) if scheme else _ROWS
+            small = sample_bytes(sampled, scheme, (rows, *shape[1:]))
+            large = sample_bytes(sampled, scheme, (2 * rows, *shape[1:]))
+            return math.ceil(small + (large - small) * (shape[0] / rows - 1))
 
         return tensor_bytes
 
     def _blank(self, scheme: Scheme | None, shape: tuple[int, ...]) -> Weight:
         if scheme is None:
             return torch.zeros(shape, dtype=self.model.checkpoint.dtype)
-        scales = torch.ones(shape[0], shape[1] // scheme.group(shape[1]), dtype=self.scale_dtype)
-        zeros = None if scheme.symmetric else torch.zeros_like(scales, dtype=torch.uint8)
+        rows, width = shape
+        one_row = rounded(torch.ones(1, width), scheme, self.scale_dtype)
         input_scale = torch.ones(1) if scheme.static else None
-        return QuantizedWeight(torch.zeros(shape, dtype=torch.uint8), scales, zeros, scheme, input_scale)
+        return replace(one_row[torch.zeros(rows, dtype=torch.long)], input_scale=input_scale)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from qtool.export.exporter import Exporter
+from qtool.export.gguf import llama_cpp_sizes
 from qtool.export.sizes import OutputDescription
 from qtool.models.pretrained import Pretrained
 from qtool.spec import Scheme
@@ -16,6 +17,7 @@ from qtool.spec.constraints import Sizing
 # the chosen spec, and in a compiled file, the code of another compiler or CPU.
 _RESERVE = 4096
 _RESERVE_PER_MATRIX = 768
+_ZIPPED_RESERVE_PER_MATRIX = 16  # One file's manifest is compressed, and its estimate counts the records.
 _RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
 
 
@@ -27,9 +29,10 @@ def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
     scale_dtype = getattr(torch, scale_dtype_name) if scale_dtype_name else dtype
     blank = OutputDescription(model, {}, tied=False, scale_dtype=scale_dtype, length=length)
     tensor_bytes = blank.tensor_sizer(partial(exporter.stored_bytes, dtype=dtype))
-    reserve = _RESERVE + _RESERVE_PER_MATRIX * len(shapes) + _RESERVE_FOR_CODE.get(exporter.name, 0)
-    if exporter.is_folder:  # It records the channel scales that GPTQ folds, one for each input.
-        groups = model.outline.groups
+    per_matrix = _RESERVE_PER_MATRIX if exporter.is_folder else _ZIPPED_RESERVE_PER_MATRIX
+    reserve = _RESERVE + per_matrix * len(shapes) + _RESERVE_FOR_CODE.get(exporter.name, 0)
+    if exporter.holds_whole_model:  # It records the channel scales that GPTQ folds, one for each input.
+        groups = [*model.outline.groups, model.outline.head]
         reserve += sum(torch.float32.itemsize * group.width for group in groups)
 
     def output_bytes(schemes: Mapping[str, Scheme], tied: bool) -> int:
@@ -38,4 +41,7 @@ def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
     def weight_bytes(module: str, scheme: Scheme) -> int:
         return tensor_bytes(module, scheme, shapes[module])
 
-    return Sizing(weight_bytes, output_bytes)
+    def llama_cpp_bytes(name: str, tied: bool) -> int:
+        return llama_cpp_sizes.file_bytes(blank.native_model, name, tied=tied)
+
+    return Sizing(weight_bytes, output_bytes, llama_cpp_bytes if exporter.name == "gguf" else None)

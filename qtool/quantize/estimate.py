@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qtool.models.linears import InputGroup
 from qtool.models.outline import Outline
-from qtool.quantize.auto import sensitivity
+from qtool.quantize.auto import float_pass
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods.interface import Recipe
@@ -113,7 +113,7 @@ class JobEstimate:
         streams = self._stream_needs()
         disk = streams.disk
         if task.plan.automatic:  # It keeps the input of each block on disk, for the backward pass.
-            disk = max(disk, _FLOAT32 * len(self.blocks) * sensitivity.TOKENS * self.outline.hidden)
+            disk = max(disk, _FLOAT32 * len(self.blocks) * float_pass.TOKENS * self.outline.hidden)
         host += _LIBRARY_BYTES + streams.host
         return ResourceEstimate(host=host, device=working + streams.device, disk=disk)
 
@@ -184,8 +184,8 @@ class JobEstimate:
 
     def _sensitivity_peaks(self) -> Iterator[_Peak]:
         """Yield the peaks of linear:auto's measurement, which holds gradients beside values."""
-        tokens = min(self.tokens * self.ranks, sensitivity.TOKENS)
-        logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, sensitivity.LENGTH) * self.outline.vocab_size
+        tokens = min(self.tokens * self.ranks, float_pass.TOKENS)
+        logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, float_pass.LENGTH) * self.outline.vocab_size
         yield _Peak(working=self.itemsize * self.embedding.size + logits)
         for block in self.blocks:
             for branch in block:

@@ -19,7 +19,7 @@ from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.native import NativeModel
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
-from qtool.quantize.auto.budget import make_budget
+from qtool.quantize.auto.budget import Budget, make_budget
 from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.calibration.sufficiency import check_enough_tokens
@@ -27,11 +27,12 @@ from qtool.quantize.estimate import JobEstimate
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
 from qtool.quantize.methods.table import METHODS
-from qtool.quantize.plan import Plan, module_owners, plan_outline
+from qtool.quantize.plan import Plan, module_owners, plan_outline, with_schemes
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import scaling_recipes
 from qtool.quantize.sources.native import operand_dtype
-from qtool.quantize.task import Task
+from qtool.quantize.task import Task, scale_dtype
+from qtool.quantize.trimming import trimmed
 from qtool.spec import QuantSpec
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.spec.keys import AUTO
@@ -67,6 +68,8 @@ class Job:
     plan: Plan
     calibration: CalibrationSet | None
     ranks: int
+    budget: Budget | None = None
+    """What linear:auto has to spend. Until it has chosen, the plan spends that evenly."""
 
     @property
     def device(self) -> torch.device:
@@ -79,9 +82,7 @@ class Job:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """The dtype in which the output will store scales, so that the methods solve on that very grid."""
-        name = self.options.constraints.scale_dtype_name
-        return getattr(torch, name) if name else self.model.checkpoint.dtype
+        return scale_dtype(self.model.checkpoint.dtype, self.options.constraints)
 
     @property
     def usual_memory_settings(self) -> MemorySettings:
@@ -101,9 +102,6 @@ class Job:
 
     def size(self) -> int:
         """Return about how many bytes the weights will take."""
-        if self.plan.automatic:
-            tied = self.model.outline.tied
-            return make_budget(self.model, self.spec, self.options.constraints, tied=tied).total
         schemes = {module: recipe.scheme for module, recipe in self.plan.recipes.items()}
         left_out = [HEAD] if self.shares_head() else []
         return self.model.outline.stored_bytes(schemes, self.model.checkpoint.dtype.itemsize, left_out)
@@ -175,12 +173,14 @@ def plan_job(
 ) -> Job:
     """Resolve the spec against the model, choose the calibration tokens, and refuse what cannot work."""
     if model.checkpoint.quantized:
+        asking = "size" if spec.auto and spec.auto.tables and not spec.llama_cpp_name else "quant"
         raise InputError(
             f"{location.name} is quantized already, and a second rounding would add to its error. "
-            f"Leave out {option('quant')}, or name the float model."
+            f"Leave out {option(asking)}, or name the float model."
         )
     if any(spec.rules.values()) or spec.auto:
         model.check_can_be_quantized()
+    spec = trimmed(spec, model.outline, options.constraints)
     plan = plan_outline(spec, model.outline, options.constraints)
     _check_stacked_modules(model, plan)
     if plan.fp8_cache and not isinstance(model, NativeModel):
@@ -188,9 +188,10 @@ def plan_job(
             f"This {model.outline.family} model is calibrated on transformers' modules, where qtool cannot "
             "measure the keys and values that 'kv_cache' needs. Leave 'kv_cache' out of the spec."
         )
+    budget = None
     if plan.automatic:
-        # This refuses a budget that cannot be met.
-        make_budget(model, spec, options.constraints, tied=model.outline.tied)
+        budget = make_budget(model, spec, options.constraints, tied=model.outline.tied)
+        plan = with_schemes(plan, budget.even_choice(), model.outline, options.constraints)
     if plan.calibrated and not isinstance(model, NativeModel):
         from qtool.quantize.sources.transformers.checks import check_can_calibrate
 
@@ -214,6 +215,7 @@ def plan_job(
         plan=plan,
         calibration=calibration,
         ranks=_count_ranks(calibration, options),
+        budget=budget,
     )
 
 

@@ -21,6 +21,7 @@ from qtool.models.native import NativeModel
 from qtool.models.opening import open_address
 from qtool.models.pretrained import Pretrained
 from qtool.models.saving import FolderWriter, copied_shards, shard_count
+from qtool.quantize.embedding_inputs import embedding_inputs
 from qtool.quantize.resume import Journal, link
 from qtool.quantize.solver import Solver, Weights
 from qtool.quantize.sources.interface import BlockSource, Uncalibrated
@@ -116,7 +117,11 @@ class BlockLoop:
 
     def _embedding(self) -> Weights:
         weights: Weights = {}
-        self.solver.solve(self.model.outline.embedding, weights)
+        group = self.model.outline.embedding
+        inputs = None
+        if self.solver.needs_inputs(group):
+            inputs = embedding_inputs(self.model, self.task, self.device)
+        self.solver.solve(group, weights, inputs)
         self.block_source.start(weights[f"{EMBEDDING}.weight"])
         return weights
 

@@ -18,15 +18,17 @@ from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import LinearInfo, Role
 from qtool.models.outline import Outline
-from qtool.quantize.fitting import Shapes, fitted, misfits
+from qtool.quantize.auto.candidates import candidates
+from qtool.quantize.fitting import Shapes, aims, fitted, misfits
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
-from qtool.spec.constraints import ANY, FormatConstraints
-from qtool.spec.grids import FLOAT8
-from qtool.spec.keys import AUTO, KEYS
+from qtool.spec.auto import Auto
+from qtool.spec.constraints import ANY, FormatConstraints, in_block
+from qtool.spec.grids import FLOAT8, Q6_K
+from qtool.spec.keys import AUTO
 from qtool.spec.names import q4_0_spec
-from qtool.spec.options import Auto
-from qtool.spec.rule import Rule, parse_rule
+from qtool.spec.options import Table
+from qtool.spec.rule import Rule, parse_rule, rule_for
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ Linears = Mapping[str, LinearInfo]
 """The embedding, the head and every linear, by module name, as `linear_infos` gives them."""
 Owner = str | int
 """A key of the spec, the index of an override, or "" if nothing governs the module."""
+
+NO_SCHEME_FITS = "linear of a shape that none of the output's grids takes"
 
 _AUTO_PLACEHOLDER = Scheme(bits=4, groupsize=None)  # This fits any width.
 
@@ -85,28 +89,34 @@ def make_plan(
     """Plan the quantization of these linears. `Outline` describes the other arguments."""
     always_float = always_float or {}
     shapes = {module: linear.shape for module, linear in linears.items()}
-    if spec.is_q4_0:
-        spec = parse_spec(q4_0_spec(shapes[HEAD][1], tied))
+    if spec.name == "q4_0":
+        data = q4_0_spec(shapes[HEAD][1], tied, has_q6_k=Q6_K in (constraints.grids or ()))
+        spec = spec.model_copy(update={"rules": parse_spec(data).rules})
     _check_overrides(spec, linears, always_float, constraints)
     spec = _with_own_head(spec, linears, constraints)
     owners = module_owners(spec, linears)
     spared = _spared(spec, owners, linears, constraints=constraints, leaves_misfits=leaves_misfits)
     owners |= dict.fromkeys(spared, "")
+    if spec.auto:
+        beyond = _beyond_auto(spec.auto, owners, shapes, constraints=constraints, tied=tied)
+        owners |= dict.fromkeys(beyond, "")
+        spared |= dict.fromkeys(filter(in_block, beyond), NO_SCHEME_FITS)
     spec = _with_defaults(spec, owners, shapes, constraints)
-    if spec.auto and AUTO not in owners.values():
+    if spec.auto and not any(owner == AUTO and in_block(module) for module, owner in owners.items()):
         raise InputError(f"The overrides leave '{AUTO}' no layer to choose for. Remove it, or narrow them.")
 
-    recipes = {}
-    for module, owner in owners.items():
+    by_owner = {}
+    for owner in dict.fromkeys(owners.values()):
         if rule := _rule_of(spec, owner):
-            recipes[module] = _recipe(rule, constraints)
+            by_owner[owner] = _recipe(rule, constraints)
+    recipes = {module: by_owner[owner] for module, owner in owners.items() if owner in by_owner}
     _check_recipes(spec, recipes, owners)
 
     if spec.auto:
-        if constraints.uniform:
+        if constraints.uniform and spec.auto.grids == "int":
             raise constraints.refusal(f"the mix of schemes that '{AUTO}' chooses")
-        # Its linears have no scheme yet, and it will give all the linears of a fused group the same one.
-        constraints = replace(constraints, fused=())
+        # Its linears have no scheme yet, so `with_schemes` checks the model as a whole.
+        constraints = replace(constraints, fused=(), uniform=False, one_of=())
     chosen = {module: recipe.scheme for module, recipe in recipes.items() if owners[module] != AUTO}
     constraints.check(chosen, shapes, fp8_cache=spec.kv_cache is not None)
 
@@ -121,6 +131,18 @@ def make_plan(
         automatic=spec.auto is not None,
         left_float=spared | dict(always_float),
     )
+
+
+def with_schemes(
+    plan: Plan, schemes: Mapping[tuple[str, ...], Scheme], outline: Outline, constraints: FormatConstraints
+) -> Plan:
+    """Return the plan with another scheme for each of these sets of modules."""
+    recipes = dict(plan.recipes)
+    for modules, scheme in schemes.items():
+        recipes |= {module: replace(recipes[module], scheme=scheme) for module in modules}
+    by_module = {module: recipe.scheme for module, recipe in recipes.items()}
+    constraints.check(by_module, outline.matrix_shapes, plan.fp8_cache)
+    return replace(plan, recipes=recipes)
 
 
 def _part_of(linear: LinearInfo) -> str:
@@ -182,11 +204,32 @@ def _spared(
     return spared
 
 
-def auto_rule(auto: Auto, scheme: Scheme) -> Rule:
-    """Return the ordinary rule that gives a linear this scheme, by the method that linear:auto names."""
-    key = f"linear:int{scheme.bits}-gptq" if auto.method == "gptq" else f"linear:int{scheme.bits}"
-    options = {name: value for name, value in auto.data().items() if name in KEYS[key].options.model_fields}
-    return parse_rule(key, options | {"groupsize": scheme.groupsize, "symmetric": scheme.symmetric}, key)
+def _beyond_auto(
+    auto: Auto, owners: Mapping[str, Owner], shapes: Shapes, *, constraints: FormatConstraints, tied: bool
+) -> list[str]:
+    """Return the modules that linear:auto owns, but that the output can hold only as floats."""
+    takes_tables = not any(wanted.uniform for wanted in (constraints, *aims(constraints)[0]))
+    fits: dict[object, bool] = {}
+    beyond = []
+    for module, owner in owners.items():
+        if owner != AUTO or (in_block(module) and auto.grids == "int"):
+            continue
+        # The experts of a model are many, and all alike.
+        kind = (re.sub(r"\d+", "", module), shapes[module])
+        if kind not in fits:
+            is_held = in_block(module) or (takes_tables and constraints.holds(module))
+            fits[kind] = is_held and bool(candidates(auto, {module: shapes[module]}, constraints))
+        if not fits[kind]:
+            beyond.append(module)
+    if tied and constraints.ties and not {EMBEDDING, HEAD}.isdisjoint(beyond):
+        # Quantizing only one of a tied pair would store the table twice.
+        beyond += [module for module in (EMBEDDING, HEAD) if owners[module] == AUTO]
+    return beyond
+
+
+def auto_rule(auto: Auto, scheme: Scheme, key: str | None = None) -> Rule:
+    """Return the ordinary rule that gives this scheme, by linear:auto's method. `key` may name a table."""
+    return rule_for(scheme, auto.method, key, auto.data())
 
 
 def _rule_of(spec: QuantSpec, owner: Owner) -> Rule | None:
@@ -213,10 +256,13 @@ def _check_recipes(spec: QuantSpec, recipes: Mapping[str, Recipe], owners: Mappi
             "and leave some modules that no null override matches."
         )
     embedding = recipes.get(EMBEDDING)
-    if embedding and (embedding.calibrated or embedding.scheme.activations):
+    owner = owners[EMBEDDING] if embedding else ""
+    rule = _rule_of(spec, owner) if isinstance(owner, int) else None
+    has_linear_key = rule is not None and not isinstance(rule.options, Table)
+    if embedding and has_linear_key and (embedding.calibrated or embedding.scheme.activations):
         wish = "calibrate" if embedding.calibrated else "round the activations of"
         raise InputError(
-            f"overrides[{owners[EMBEDDING]}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
+            f"overrides[{owner}] asks to {wish} {EMBEDDING}, but an embedding's inputs are "
             "token ids. Narrow its glob, and quantize the embedding with the 'embedding' key."
         )
 
@@ -287,9 +333,10 @@ def _globs_for(name: str) -> set[str]:
 def _label(spec: QuantSpec, recipes: Mapping[str, Recipe], linears: Linears) -> str:
     words = []
     if spec.auto:
-        words.append("auto")
+        words.append(spec.auto.llama_cpp_name or "auto")
     elif recipes:
-        words.append(_weights_label(recipes, linears))
+        label = _weights_label(recipes, linears)
+        words.append(label.removesuffix("-mixed") if spec.name else label)
     if spec.kv_cache:
         words.append("kv-fp8")
     return "-".join(words)

@@ -1,6 +1,5 @@
 """Carrying out a job: from a float model to a checkpoint folder, one block at a time."""
 
-import json
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from qtool.formats import own
 from qtool.formats.manifest import Manifest
 from qtool.models.saving import FolderWriter
 from qtool.quantize.auto import allocation
-from qtool.quantize.auto.chosen_spec import chosen_spec
+from qtool.quantize.auto.announcement import announce_choice
 from qtool.quantize.calibration.sufficiency import warn_of_starved_experts
 from qtool.quantize.job import Job, origin
 from qtool.quantize.left_float import left_float_records
@@ -25,7 +24,6 @@ from qtool.quantize.methods.table import METHODS
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver
 from qtool.spec import Scheme
-from qtool.spec.keys import AUTO
 from qtool.system import memory
 from qtool.system.output import MANIFEST
 from qtool.system.progress import Progress, silent
@@ -83,8 +81,7 @@ def _with_chosen_schemes(job: Job, *, scratch: Path, journal: Journal | None, pr
     plan = allocation.plan_with(
         chosen, plan=job.plan, spec=job.spec, outline=model.outline, constraints=job.options.constraints
     )
-    printed = json.dumps(chosen_spec(job.spec, chosen, model.outline).data(brief=True))
-    log.info("%s chose this spec, which %s takes as it is:\n%s", AUTO, option("quant"), printed)
+    announce_choice(job.spec, chosen, model.outline, plan.left_float)
     memory.release()
     return replace(job, plan=plan)
 

@@ -12,6 +12,13 @@ from qtool.checkpoint.reader import dtype_name
 from qtool.models.messages import dtype_named
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.plan import Plan
+from qtool.spec.constraints import FormatConstraints
+
+
+def scale_dtype(model_dtype: torch.dtype, constraints: FormatConstraints) -> torch.dtype:
+    """Return the dtype in which an output will store scales, so that the methods solve on that very grid."""
+    name = constraints.scale_dtype_name
+    return getattr(torch, name) if name else model_dtype
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ class Sizing:
     """The bytes of one module's weight in a scheme."""
     output_bytes: Callable[[Mapping[str, Scheme], bool], int]
     """An upper bound on the whole output, given each quantized module's scheme and whether it is tied."""
+    llama_cpp_bytes: Callable[[str, bool], int] | None = None
+    """What `output_bytes` may reach under one of llama.cpp's names, given whether the model is tied."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class FormatConstraints:
     """Whether it stores a tied embedding and head once."""
     one_static_scale: bool = False
     """Whether static FP8 has one scale for a whole weight."""
+    global_scales: bool = True
+    """Whether NVFP4 has a scale for the whole weight. Otherwise that is 1."""
+    free_offsets: bool = False
+    """Whether it stores a float offset for each group anyway, so that the affine grid costs no more."""
     signed_scales: bool = True
     """Whether its groups' scales may be negative."""
     fused: Sequence[Sequence[str]] = ()

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.errors import InputError, option
 from qtool.spec import names
 from qtool.spec.fields import show
 from qtool.spec.keys import AUTO
@@ -21,36 +21,37 @@ def presets() -> dict[str, dict[str, Any]]:
     return {path.stem: read_json(path) for path in sorted(folder.glob("*.json"))}
 
 
-def load_spec(argument: str) -> QuantSpec:
+def load_spec(argument: str, size: int | str | None = None) -> QuantSpec:
+    """With a `size`, linear:auto chooses what the spec leaves open."""
     if argument == "-":
         data = read_stream(sys.stdin.buffer, "The spec on stdin", SPEC_BYTES)
-        return _from_text(decode_text(data, "The spec on stdin"), "the spec on stdin")
+        return parse_spec(parse_relaxed(decode_text(data, "The spec on stdin"), "the spec on stdin"), size)
     path = _existing_file(argument)
     if path is not None:
-        return _from_text(read_text(path, SPEC_BYTES), str(path))
+        return parse_spec(parse_relaxed(read_text(path, SPEC_BYTES), str(path)), size)
     if "{" in argument or "<" in argument:
-        return _from_text(argument, "the spec")
-    spec = parse_spec(_named_spec(argument))
-    return spec.model_copy(update={"is_q4_0": names.normalized(argument) == names.Q4_0})
+        return parse_spec(parse_relaxed(argument, "the spec"), size)
+    if names.is_auto(argument) and size is not None:
+        return parse_spec({}, size)
+    spec = parse_spec(_named_spec(argument), size)
+    return spec.model_copy(update={"name": names.llama_cpp_name(argument)})
 
 
 def _named_spec(argument: str) -> dict[str, Any]:
-    """Return what a preset or a short name stands for. A preset wins, unless `linear:` marks a key."""
+    """Return what a preset or a short name stands for. `linear:` marks a key, which then wins."""
     shipped = presets()
     is_key = argument.strip().lower().startswith("linear:")
-    known = names.named_specs() if is_key else names.named_specs() | shipped
+    known = names.key_specs() if is_key else names.named_specs() | shipped
     if names.normalized(argument) in known:
         return known[names.normalized(argument)]
     if names.is_auto(argument):
         raise InputError(
-            f"'{argument}' needs a budget. Write, for example, '{show({AUTO: {'bits': 4.25}})}'."
+            f"'{argument}' needs a budget. Write, for example, '{show({AUTO: {'bits': 4.25}})}', "
+            f"or pass {option('size')}."
         )
-    alternative = names.unbuilt_alternative(argument)
-    if alternative:
-        raise InputError(f"qtool cannot write {argument} yet. The nearest that it has is {alternative}.")
     stem = argument.removesuffix(".json").rpartition("/")[2]
     did_you_mean = names.safe_suggestion(stem, known)
-    others = [name for name in known if name not in shipped]
+    others = [names.llama_cpp_name(name) or name for name in known if name not in shipped]
     raise InputError(
         f"The spec '{argument}' is not JSON, a file or a preset.{did_you_mean} "
         f"The presets are: {', '.join(shipped)}. Other names are: {', '.join(others)}."
@@ -64,7 +65,3 @@ def _existing_file(argument: str) -> Path | None:
         return path if path.exists() and not path.is_dir() else None
     except (OSError, RuntimeError):  # Inline JSON can be too long for a name, and ~user can be unknown.
         return None
-
-
-def _from_text(text: str, source: str) -> QuantSpec:
-    return parse_spec(parse_relaxed(text, source))

@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from qtool.spec.grids import Q6_K, SUPER_BLOCK
 from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
 
-Q4_0 = "q4-0"
+LLAMA_CPP = (
+    *("q2_k", "q2_k_s", "q3_k_s", "q3_k_m", "q3_k_l", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q4_k_s", "q4_k_m"),
+    *("q5_0", "q5_1", "q5_k_s", "q5_k_m", "q6_k", "q8_0"),
+)
+"""llama.cpp's names for its mixes of types, each of which stands for the size of such a file."""
+
 _LINEAR = "linear:"
-_K_QUANT_BLOCK = 256
 
 _BORROWED: dict[str, dict[str, Any]] = {
     "awq": {"linear:int4-awq": {}},
@@ -18,8 +23,11 @@ _BORROWED: dict[str, dict[str, Any]] = {
     "w8a8": {"linear:int8-sq": {}},
     "w8a16": {"linear:int8": {}},
     "fp8-dynamic": {"linear:fp8": {}},
-    # These are llama.cpp's. `q4_0_spec` refines the first, once the model is known.
-    Q4_0: {
+    "nvfp4a16": {"linear:nvfp4": {"activations": "float"}},
+    "mxfp4a16": {"linear:mxfp4": {"activations": "float"}},
+    # These are llama.cpp's. The last two keep to one type in the blocks, and so fit many formats.
+    **{name.replace("_", "-"): {AUTO: {"size": name}} for name in LLAMA_CPP},
+    "q4-0": {
         "linear:int4-gptq": {"groupsize": 32},
         "embedding": {"bitwidth": 4, "groupsize": 32},
     },
@@ -29,48 +37,47 @@ _BORROWED: dict[str, dict[str, Any]] = {
     },
 }
 
-_UNBUILT = {
-    **dict.fromkeys(("nvfp4", "nvfp4a16", "mxfp4"), "w4a16"),
-    "fp8-block": "fp8-dynamic",
-    **dict.fromkeys(("q2-k", "q3-k", "q3-k-s", "q3-k-m", "q4-k", "q4-k-s", "q4-k-m"), "q4_0"),
-    **dict.fromkeys(("iq4-nl", "iq4-xs"), "q4_0"),
-    **dict.fromkeys(("q5-k", "q5-k-m", "q6-k"), "q8_0"),
-}
-"""Names whose number formats qtool does not have yet, each with the nearest name that it has."""
-
 
 def normalized(name: str) -> str:
     """Return a name in its standard spelling: lower case, with hyphens, and without `linear:`."""
     return name.strip().lower().replace("_", "-").removeprefix(_LINEAR)
 
 
-def named_specs() -> dict[str, dict[str, Any]]:
-    """Return the spec that each normalized name stands for. `auto` has none, since it needs a budget."""
+def llama_cpp_name(name: str) -> str | None:
+    """Return the member of `LLAMA_CPP` that is spelled so. With `linear:`, a name is a key's."""
+    spelled = name.strip().lower().replace("-", "_")
+    return spelled if spelled in LLAMA_CPP else None
+
+
+def key_specs() -> dict[str, dict[str, Any]]:
+    """Return the spec of each key by its normalized name. `auto` has none, since it needs a budget."""
     keys = {key: key for key in (*KEYS, KV_CACHE)} | ALIASES
-    return {normalized(name): {key: {}} for name, key in keys.items()} | _BORROWED
+    return {normalized(name): {key: {}} for name, key in keys.items()}
 
 
-def q4_0_spec(width: int, tied: bool) -> dict[str, Any]:
+def named_specs() -> dict[str, dict[str, Any]]:
+    """Return the spec that each normalized name stands for. Another tool's name wins over a key's."""
+    return key_specs() | _BORROWED
+
+
+def q4_0_spec(width: int, tied: bool, *, has_q6_k: bool) -> dict[str, Any]:
     """Return the best spec whose tensors are no larger than those of llama.cpp's Q4_0 file of this model.
 
     llama.cpp's head, or tied embedding, is Q6_K where the width is a multiple of 256, and otherwise Q8_0.
-    qtool has no Q6_K, so it can afford eight bits only in the second case.
+    A format that lacks Q6_K gets int4 in its place.
     """
-    spec = _BORROWED[Q4_0]
-    if width % _K_QUANT_BLOCK:
-        return spec | {"embedding" if tied else "head": {"bitwidth": 8, "groupsize": 32}}
-    if tied:
-        return spec
-    return spec | {"linear:int4-gptq": {"groupsize": 32, "node_type": "*"}}
+    head: dict[str, Any]
+    if width % SUPER_BLOCK:
+        head = {"bitwidth": 8, "groupsize": 32}
+    elif has_q6_k:
+        head = {"grid": Q6_K, "method": "gptq"}
+    else:
+        head = {"bitwidth": 4, "groupsize": 32, "method": "gptq"}
+    return _BORROWED["q4-0"] | {"embedding" if tied else "head": head}
 
 
 def is_auto(name: str) -> bool:
     return normalized(name) == normalized(AUTO)
-
-
-def unbuilt_alternative(name: str) -> str | None:
-    """Return the nearest name that works, if this name is known but its number format is not built."""
-    return _UNBUILT.get(normalized(name))
 
 
 def _is_near(word: str, known: str) -> bool:

@@ -238,29 +238,3 @@ class KvCache(CalibrationOptions):
     """Calibrated scales for an FP8 cache of keys and values."""
 
     dtype: Literal["fp8"] = Field(default="fp8", description='"fp8"')
-
-
-class Auto(GptqSettings, TuningOptions):
-    """Bits and groups chosen for each linear to meet a budget: either `bits` or `size`."""
-
-    bits: float | None = Field(
-        default=None, gt=0, allow_inf_nan=False, description="a positive number of bits a weight"
-    )
-    size: int | str | None = Field(default=None, description='a size such as "5GiB" or "800MB", or bytes')
-    method: _Method = "gptq"
-    symmetric: _Flag = False  # If true, no scheme with zero points is chosen.
-
-    @field_validator("size")
-    @classmethod
-    def _check_size(cls, size: int | str | None) -> int | str | None:
-        if size is not None and parse_size(size) <= 0:
-            raise ValueError
-        return size
-
-    @property
-    def size_bytes(self) -> int | None:
-        return None if self.size is None else parse_size(self.size)
-
-    def without_effect(self) -> dict[str, str]:
-        untuned = {"tune": '"method": "gptq"'} if self.method == "rtn" else {}
-        return _unused_gptq_settings(self.method) | untuned

@@ -6,9 +6,10 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from qtool.errors import InputError
+from qtool.spec.auto import EVERYTHING, Auto
 from qtool.spec.fields import SpecObject, as_object, show
 from qtool.spec.keys import AUTO, KV_CACHE
-from qtool.spec.options import Auto, CalibrationOptions, KvCache
+from qtool.spec.options import CalibrationOptions, KvCache
 from qtool.spec.rule import Rule, canonical_key, parse_rule
 from qtool.spec.target import parse_device, parse_dtype
 from qtool.system.input_limits import OVERRIDES
@@ -38,8 +39,13 @@ class QuantSpec(BaseModel):
     kv_cache: KvCache | None = None
     dtype: str | None = None
     device: str | None = None
-    is_q4_0: bool = False
-    """Whether it was named "q4_0". The model's shape then decides the schemes of the embedding and head."""
+    name: str | None = None
+    """The name of llama.cpp's by which it was asked for, if any, such as "q4_0"."""
+
+    @property
+    def llama_cpp_name(self) -> str | None:
+        """The name of llama.cpp's file that a GGUF of this spec is no larger than."""
+        return self.auto.llama_cpp_name if self.auto else self.name
 
     @property
     def quantizes(self) -> bool:
@@ -61,6 +67,8 @@ class QuantSpec(BaseModel):
                 owners[part] = key
         if "embedding" in owners:
             owners.setdefault("head", "embedding")
+        if self.auto and self.auto.tables:
+            owners = dict.fromkeys(_PARTS, AUTO) | owners
         return owners
 
     def calibration(self, option: str) -> Any:
@@ -108,8 +116,8 @@ class _Override(SpecObject):
     )
 
 
-def parse_spec(data: object) -> QuantSpec:
-    """Check a spec that is already JSON data."""
+def parse_spec(data: object, size: int | str | None = None) -> QuantSpec:
+    """Check a spec that is already JSON data. With a `size`, linear:auto chooses what it leaves open."""
     rules: dict[str, Rule | None] = {}
     overrides: tuple[Override, ...] = ()
     auto = None
@@ -125,7 +133,7 @@ def parse_spec(data: object) -> QuantSpec:
         elif name == "overrides":
             overrides = _parse_overrides(value)
         elif name == AUTO:
-            auto = _parse_auto(value, where)
+            auto = _parse_auto(value, where, size)
         elif name == KV_CACHE:
             kv_cache = None if value is None else KvCache.parse(value, where, '{"dtype": "fp8"}')
         else:
@@ -137,16 +145,20 @@ def parse_spec(data: object) -> QuantSpec:
     spec = QuantSpec(
         rules=rules, overrides=overrides, auto=auto, kv_cache=kv_cache, dtype=dtype, device=device
     )
-    # These refuse keys that contradict each other, which should not wait for a model's download.
-    spec.owners()
+    # These also refuse keys that contradict each other, which should not wait for a model's download.
+    if "blocks" not in spec.owners() and size is not None:
+        spec = spec.model_copy(update={"auto": _parse_auto({}, f"'{AUTO}'", size)})
     for option in CalibrationOptions.model_fields:
         spec.calibration(option)
     return spec
 
 
-def _parse_auto(value: object, where: str) -> Auto:
+def _parse_auto(value: object, where: str, size: int | str | None) -> Auto:
     example = '{"bits": 4.25} or {"size": "5GiB"}'
-    auto = Auto.parse(value, where, example)
+    given = as_object(value, where, example)
+    if size is not None and given.keys().isdisjoint({"bits", "size"}):
+        given = EVERYTHING | given | {"size": size}
+    auto = Auto.parse(given, where, example)
     if (auto.bits is None) == (auto.size is None):
         raise InputError(f"{where} needs exactly one budget. Write, for example, {example}.")
     return auto

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from qtool.spec.auto import Auto
 from qtool.spec.keys import ALIASES, AUTO, KEYS, KV_CACHE
-from qtool.spec.options import Auto, KvCache, LinearOptions
+from qtool.spec.options import KvCache, LinearOptions
 from qtool.spec.target import DEVICE_PATTERN, DTYPES
 
 

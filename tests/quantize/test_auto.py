@@ -15,15 +15,16 @@ from qtool.export.exporter import ExportSettings
 from qtool.export.exporters import exporter_for
 from qtool.models.native import NativeModel
 from qtool.models.structure import linear_infos, matrix_shapes
-from qtool.quantize.auto import allocation, sensitivity
+from qtool.quantize.auto import allocation, knapsack, sensitivity
 from qtool.quantize.auto.budget import make_budget
 from qtool.quantize.auto.chosen_spec import chosen_spec
 from qtool.quantize.methods import rtn
-from qtool.quantize.plan import HEAD, make_plan
+from qtool.quantize.plan import EMBEDDING, HEAD, make_plan
 from qtool.spec import Scheme, load_spec, parse_spec
 from qtool.spec.options import parse_size
 from qtool.system.output import size_on_disk
 from tests.helpers import tiny
+from tests.helpers.sensitivity import predicted_kl
 
 CPU = torch.device("cpu")
 SEQUENCES = torch.randint(3, tiny.TOKENS, (8, 48), generator=torch.Generator().manual_seed(2)).tolist()
@@ -41,7 +42,7 @@ def resolve(folder, text, sequences=SEQUENCES):
     asked = load_spec(text)
     chosen = allocation.choose_schemes(model, asked, sequences, device=CPU)
     plan = allocation.plan_with(chosen, plan=make_plan(asked, linears), spec=asked, outline=model.outline)
-    spec = chosen_spec(asked, chosen, model.outline)
+    spec = chosen_spec(asked, chosen, model.outline, {})
     for data in (plan.spec, spec.data(brief=True)):
         again = make_plan(load_spec(json.dumps(data)), linears)
         assert (again.recipes, again.spec, again.fp8_cache) == (plan.recipes, plan.spec, plan.fp8_cache)
@@ -62,19 +63,17 @@ def rounded_kl(folder, copy, schemes):
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])
 def test_the_prediction_is_the_real_divergence(family, tmp_path):
     folder, copy = (tiny.write(tmp_path / name, family) for name in "ab")
-    candidates = {unit: [INT4] for unit in (QKV, OUT, GATE_UP, DOWN)}
-    with torch.inference_mode():
-        losses = sensitivity.measure(NativeModel(folder), candidates, SEQUENCES, gptq=False, device=CPU)
-    for unit in candidates:
-        assert losses[unit][INT4] == pytest.approx(rounded_kl(folder, copy, dict.fromkeys(unit, INT4)), 0.3)
+    units = [QKV, OUT, GATE_UP, DOWN, (EMBEDDING,), (HEAD,)]
+    for unit, predicted in predicted_kl(NativeModel(folder), units, INT4, SEQUENCES).items():
+        assert predicted == pytest.approx(rounded_kl(folder, copy, dict.fromkeys(unit, INT4)), 0.3), unit
 
 
 @pytest.mark.slow
 def test_drawn_rows_stand_for_all(model, monkeypatch):
-    whole = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, gptq=False, device=CPU)
-    monkeypatch.setattr(sensitivity, "ROWS", 48)
-    drawn = sensitivity.measure(NativeModel(model), {GATE_UP: [INT4]}, SEQUENCES, gptq=False, device=CPU)
-    assert drawn[GATE_UP][INT4] == pytest.approx(whole[GATE_UP][INT4], 0.15)
+    drawn = predicted_kl(NativeModel(model), [GATE_UP], INT4, SEQUENCES)
+    monkeypatch.setattr(sensitivity, "ROWS", 10_000)
+    whole = predicted_kl(NativeModel(model), [GATE_UP], INT4, SEQUENCES)
+    assert drawn != whole and drawn == pytest.approx(whole, 0.15)
 
 
 @pytest.mark.slow
@@ -82,8 +81,7 @@ def test_gptq_is_credited_with_what_correlated_inputs_recover(model):
     def ratio():
         opened = NativeModel(model)
         rounded, solved = (
-            sensitivity.measure(opened, {QKV: [INT4]}, SEQUENCES, gptq=gptq, device=CPU)[QKV][INT4]
-            for gptq in (False, True)
+            predicted_kl(opened, [QKV], INT4, SEQUENCES, method)[QKV] for method in ("rtn", "gptq")
         )
         return solved / rounded
 
@@ -127,7 +125,7 @@ def test_a_size_holds_for_the_whole_folder(tied, bits, tmp_path, qtool):
     text = f"{{linear:auto:{{size:250KiB,method:rtn}},embedding:{{bitwidth:{bits}}}}}"
     spec, _ = resolve(folder, text)
     assert qtool("quantize", folder, "--quant", spec.data(), "-o", tmp_path / "out").code == 0
-    budget = make_budget(NativeModel(folder), load_spec(text), tied=tied).total
+    budget = make_budget(NativeModel(folder), load_spec(text), tied=tied).limit
     assert budget == 250 * 1024
     assert 0.85 * budget < sum(file.stat().st_size for file in (tmp_path / "out").iterdir()) <= budget
 
@@ -165,20 +163,17 @@ def test_gptq_options_reach_every_layer_and_the_choice_repeats(model):
     assert resolve(model, text)[0] == spec
 
 
-def test_the_globs_give_each_of_many_layers_its_choice(tmp_path, monkeypatch):
-    model, rng, picked = NativeModel(tiny.write(tmp_path / "m", num_hidden_layers=22)), random.Random(0), {}
-
-    def pick(costs, losses, budget):
-        picked.update({unit: rng.choice(list(each)[:3]) for unit, each in costs.items()})
-        return picked
-
-    monkeypatch.setattr(sensitivity, "measure", lambda *arguments, **keywords: {})
-    monkeypatch.setattr(allocation, "allocate", pick)
-    asked = parse_spec({"linear:auto": {"bits": 4}})
-    spec = chosen_spec(asked, allocation.choose_schemes(model, asked, SEQUENCES, device=CPU), model.outline)
+@pytest.mark.parametrize(("grids", "most_overrides"), [("int", 24), ("all", 54)])
+def test_the_globs_give_each_of_many_layers_its_choice(grids, most_overrides, tmp_path):
+    model = NativeModel(tiny.write(tmp_path / "m", num_hidden_layers=22))
+    asked = parse_spec({"linear:auto": {"bits": 4, "grids": grids, "tables": grids == "all"}})
+    rng = random.Random(0)
+    schemes = [Scheme(bits=bits, groupsize=32) for bits in (3, 4, 8)]
+    picked = {unit: rng.choice(schemes) for unit in make_budget(model, asked, tied=False).costs}
+    spec = chosen_spec(asked, picked, model.outline, {})
     recipes = make_plan(spec, linear_infos(model.config)).recipes
     assert {m: r.scheme for m, r in recipes.items()} == {m: s for unit, s in picked.items() for m in unit}
-    assert len(spec.overrides) <= 24
+    assert len(spec.overrides) <= most_overrides
 
 
 @pytest.mark.parametrize("budget", [24, 33, 50, 70, 96])
@@ -191,7 +186,7 @@ def test_the_allocation_is_the_best(budget):
     def total(table, choice):
         return sum(table[unit][scheme] for unit, scheme in zip(units, choice, strict=True))
 
-    chosen = allocation.allocate(costs, losses, budget).values()
+    chosen = knapsack.allocate(costs, losses, budget).values()
     fitting = [each for each in itertools.product(schemes, repeat=5) if total(costs, each) <= budget]
     assert total(costs, chosen) <= budget
     assert total(losses, chosen) == min(total(losses, each) for each in fitting)

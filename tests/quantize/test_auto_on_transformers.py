@@ -8,12 +8,13 @@ import torch
 
 from qtool.models.native import NativeModel
 from qtool.models.opening import open_pretrained
-from qtool.quantize.auto import allocation, sensitivity
+from qtool.quantize.auto import sensitivity
 from qtool.quantize.auto.gradients import gradient_at_logits
 from qtool.quantize.methods import rtn
 from qtool.spec import Scheme
 from qtool.system.progress import silent
 from tests.helpers import architectures, tiny
+from tests.helpers.sensitivity import predicted_kl
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +24,8 @@ INT4 = Scheme(bits=4, groupsize=32)
 
 
 def units_of(model):
-    return {tuple(group.rows_by_module): [INT4] for group in model.outline.groups}
+    outline = model.outline
+    return [tuple(group.rows_by_module) for group in (outline.embedding, *outline.groups, outline.head)]
 
 
 def test_a_llama_has_the_same_losses_on_both_kinds_of_modules(tmp_path):
@@ -32,11 +34,10 @@ def test_a_llama_has_the_same_losses_on_both_kinds_of_modules(tmp_path):
     folder = architectures.write(tmp_path / "m", "llama")
     native = NativeModel(folder)
     expected, found = (
-        sensitivity.measure(model, units_of(native), SEQUENCES, gptq=True, device=CPU)
+        predicted_kl(model, units_of(native), INT4, SEQUENCES, "gptq")
         for model in (native, TransformersModel(folder))
     )
-    for unit in expected:
-        assert found[unit][INT4] == pytest.approx(expected[unit][INT4], rel=0.02)
+    assert found == pytest.approx(expected, rel=0.1)
 
 
 # Gemma 4's later blocks read the keys and values of earlier ones, where their gradients meet.
@@ -71,8 +72,8 @@ def test_the_prediction_for_experts_is_the_divergence_that_transformers_finds(tm
     with torch.no_grad():
         logits = [tiny.transformers_model(each)(torch.tensor(SEQUENCES)).logits for each in (source, changed)]
 
-    losses = sensitivity.measure(model, {unit: [INT4]}, SEQUENCES, gptq=False, device=CPU)
-    assert losses[unit][INT4] == pytest.approx(tiny.kl(*(each.flatten(0, 1) for each in logits)), rel=0.3)
+    losses = predicted_kl(model, [unit], INT4, SEQUENCES)
+    assert losses[unit] == pytest.approx(tiny.kl(*(each.flatten(0, 1) for each in logits)), rel=0.3)
 
 
 @pytest.mark.parametrize(("consumer", "units"), [((), 1), (("--for", "vllm"), 2)])
@@ -82,11 +83,14 @@ def test_experts_get_one_scheme_and_the_recorded_spec_repeats_the_choice(
     """transformers reads all of a model's experts by one scheme, and vLLM each block's."""
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 3}
     source = architectures.write(tmp_path / "m", "qwen3_5_moe_text", **sizes)
-    allocate = allocation.allocate
+    measure = sensitivity.measure
     seen = []
-    monkeypatch.setattr(
-        allocation, "allocate", lambda costs, *rest: seen.extend(costs) or allocate(costs, *rest)
-    )
+
+    def watched(model, units, *rest, **keywords):
+        seen.extend(units)
+        return measure(model, units, *rest, **keywords)
+
+    monkeypatch.setattr(sensitivity, "measure", watched)
     spec = {
         "linear:auto": {"bits": 5.5, "method": "rtn", "calibration_limit": 4, "calibration_seq_length": 48}
     }

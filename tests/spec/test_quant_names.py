@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from qtool.cli.flags import as_flag
-from qtool.errors import InputError, options_spelled_by
+from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import LinearInfo, Role
 from qtool.quantize.plan import make_plan
-from qtool.spec import load_spec, parse_spec
+from qtool.spec import load_spec, parse_spec, presets
 from qtool.spec.keys import KEYS
+from qtool.spec.names import LLAMA_CPP
 
 LINEAR = "model.layers.0.mlp.up_proj"
 
@@ -41,6 +41,12 @@ def refusal(name):
         ("W4A16", "gptq", "int4-g128"),
         ("w8a8", "smoothquant", "int8-channel-act-int8"),
         ("w8a16", "rtn", "int8-channel"),
+        ("NVFP4", "gptq", "nvfp4-act-nvfp4"),
+        ("nvfp4a16", "gptq", "nvfp4"),
+        ("mxfp4", "gptq", "mxfp4-act-mxfp4"),
+        ("FP8_BLOCK", "rtn", "fp8_block-act-fp8-group"),
+        ("q4-k", "gptq", "q4_k"),
+        ("linear:q2_k", "gptq", "q2_k"),
         ("FP8_DYNAMIC", "rtn", "fp8-channel-act-fp8"),
         ("Q4_0", "gptq", "int4-g32"),
         ("q8_0", "rtn", "int8-g32"),
@@ -54,8 +60,10 @@ def test_a_name_means_this(name, method, scheme):
 
 
 def test_every_key_is_a_name():
-    for key in KEYS.keys() - {"linear:int4", "linear:int8", "linear:fp8"}:  # Those three are presets.
-        assert load_spec(key.removeprefix("linear:")) == parse_spec({key: {}})
+    taken = {*presets(), *LLAMA_CPP}
+    for key in KEYS:
+        name = key.removeprefix("linear:")
+        assert load_spec(key if name in taken else name) == parse_spec({key: {}})
 
 
 @pytest.mark.parametrize(
@@ -76,14 +84,14 @@ def test_q4_0_has_eight_bits_only_where_llama_cpp_has_them(width, tied, embeddin
         ("gptq-int4", "int4-gptq"),
         ("int8-qs", None),
         ("int4-autoround", None),
-        ("int5", None),
-        ("int6-gptq", None),
+        ("int7", None),
+        ("int1-gptq", None),
         ("int", None),
-        ("fp4", None),
+        ("fp5", None),
         ("fp16", None),
         ("w4a4", None),
         ("{linear:int4-gptk:{}}", "linear:int4-gptq"),
-        ("{linear:int5:{}}", None),
+        ("{linear:int7:{}}", None),
         ("{linear:int4-quip:{}}", None),
     ],
 )
@@ -91,9 +99,8 @@ def test_a_suggestion_keeps_the_bits_and_the_method(typed, offered):
     assert re.findall(r"Did you mean '(.*?)'", refusal(typed)) == ([offered] if offered else [])
 
 
-@pytest.mark.parametrize("name", ["Q4_K_M", "q6_k", "iq4_xs", "nvfp4", "fp8-block", "{linear:mxfp4:{}}"])
-def test_a_format_that_is_not_built_is_refused_as_such(name):
-    with options_spelled_by(as_flag):
-        message = refusal(name)
-    assert "cannot write" in message and "Did you mean" not in message
-    assert recipes(message.removesuffix(".").split()[-1])
+@pytest.mark.parametrize("name", LLAMA_CPP)
+def test_llama_cpps_names_take_any_spelling(name):
+    for spelled in (name, name.upper(), name.replace("_", "-")):
+        assert load_spec(spelled).llama_cpp_name == name
+    assert load_spec("linear:q2_k").llama_cpp_name is None

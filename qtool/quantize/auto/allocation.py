@@ -1,24 +1,31 @@
 """linear:auto's choice: a scheme for each unit, with the bits where they lower the KL divergence most."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.quantize.auto import sensitivity
-from qtool.quantize.auto.budget import Costs, make_budget
+from qtool.quantize.auto.budget import Budget, make_budget
 from qtool.quantize.auto.chosen_spec import chosen_spec
-from qtool.quantize.auto.sensitivity import Losses, Unit
-from qtool.quantize.plan import Plan, plan_outline
+from qtool.quantize.auto.knapsack import Choice, Losses, allocate, fill
+from qtool.quantize.auto.units import Unit
+from qtool.quantize.plan import Plan, plan_outline, with_schemes
+from qtool.quantize.task import scale_dtype
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.constraints import ANY, FormatConstraints
+from qtool.spec.grids import AFFINE, MXFP4, NVFP4, Q3_K
 from qtool.system.progress import Progress, silent
 
-_CELLS = 1 << 16  # The knapsack divides its spare bytes into at most this many steps.
+_NEAR_BITS = 0.6  # A unit's schemes are tried if they lie within so many bits a weight of its choice.
+_TINY = 1e-30
+# These grids run more slowly than their neighbours, or in fewer programs. So each is chosen only where its
+# loss is less by this factor.
+_HANDICAPS = {Q3_K: 1.02, AFFINE: 1.02, MXFP4: 1.1, NVFP4: 1.1}
 
 
 def choose_schemes(
@@ -31,14 +38,16 @@ def choose_schemes(
     seed: int = 0,
     scratch: Path | None = None,
     progress: Progress = silent,
-) -> dict[Unit, Scheme]:
+) -> Choice:
     """Measure what each unit loses in each scheme, and return the best choice within the spec's budget."""
     assert spec.auto
+    plan = plan_outline(spec, model.outline, constraints)
     budget = make_budget(model, spec, constraints, tied=model.confirm_tied())
-    candidates = {unit: list(costs) for unit, costs in budget.costs.items()}
-    losses = sensitivity.measure(
+    if budget.free >= budget.most:
+        return budget.even_choice()
+    samples = sensitivity.measure(
         model,
-        candidates,
+        budget.costs,
         sequences,
         gptq=spec.auto.method == "gptq",
         device=device,
@@ -46,61 +55,54 @@ def choose_schemes(
         seed=seed,
         scratch=scratch,
     )
-    return allocate(budget.costs, losses, budget.free)
+    dtype = scale_dtype(model.checkpoint.dtype, constraints)
+
+    def loss(unit: Unit, scheme: Scheme) -> float:
+        recipe = replace(plan.recipes[unit[0]], scheme=scheme)
+        return _HANDICAPS.get(scheme.type, 1) * sum(sample.loss(recipe, dtype) for sample in samples[unit])
+
+    levels = {unit: sum(sample.loss_of_zeros() for sample in own) for unit, own in samples.items()}
+    return best_choice(budget, loss, levels)
 
 
-def allocate(costs: Costs, losses: Losses, budget: int) -> dict[Unit, Scheme]:
-    """Return the schemes whose losses add up to the least, and whose costs to at most `budget`.
+def best_choice(
+    budget: Budget, loss: Callable[[Unit, Scheme], float], levels: Mapping[Unit, float]
+) -> Choice:
+    """Return the choice of least loss. `loss` is slow, so it is asked only about the likely schemes.
 
-    This is a multiple-choice knapsack. Every unit gets the bytes of its cheapest scheme. The rest are divided
-    into cells, and cells(u, s) is what scheme s costs unit u beyond that, rounded up. With best[u][c] the
-    least loss of the units up to u in c cells,
-
-        best[u][c] = min over s of best[u - 1][c - cells(u, s)] + loss(u, s).
+    The first choice supposes that a unit with b bits a weight loses its level times 4^-b. Each round tries
+    the schemes near the last choice, and chooses again among all that have been tried.
     """
-    cheapest = {unit: min(unit_costs.values()) for unit, unit_costs in costs.items()}
-    spare_bytes = budget - sum(cheapest.values())
-    cell_bytes = spare_bytes // _CELLS + 1
-    room = spare_bytes // cell_bytes
+    lead = {unit: math.log(level / budget.weights[unit] + _TINY, 4) for unit, level in levels.items()}
+    chosen = fill(budget.costs, budget.weights, budget.free, lead=lead)
+    losses: Losses = {unit: {} for unit in chosen}
+    while untried := [
+        (unit, scheme)
+        for unit in chosen
+        for scheme in _near(chosen[unit], budget.costs[unit], budget.weights[unit])
+        if scheme not in losses[unit]
+    ]:
+        for unit, scheme in untried:
+            losses[unit][scheme] = loss(unit, scheme)
+        chosen = allocate(budget.costs, losses, budget.free)
+    return chosen
 
-    def cells(unit: Unit, scheme: Scheme) -> int:
-        extra_bytes = costs[unit][scheme] - cheapest[unit]
-        return (extra_bytes + cell_bytes - 1) // cell_bytes
 
-    best = np.zeros(room + 1)
-    best_scheme_index = {}
-    for unit, schemes in costs.items():
-        totals = np.full((len(schemes), room + 1), np.inf)
-        for index, scheme in enumerate(schemes):
-            used = cells(unit, scheme)
-            if used <= room:
-                totals[index, used:] = best[: room + 1 - used] + losses[unit][scheme]
-        best = totals.min(0)
-        best_scheme_index[unit] = totals.argmin(0).astype(np.uint8)
-
-    # The choice is read back from the last unit to the first.
-    chosen = {}
-    for unit in reversed(costs):
-        chosen[unit] = list(costs[unit])[best_scheme_index[unit][room]]
-        room -= cells(unit, chosen[unit])
-    return {unit: chosen[unit] for unit in costs}
+def _near(chosen: Scheme, costs: Mapping[Scheme, int], weights: int) -> list[Scheme]:
+    """Return the schemes of about the chosen one's size, and those of the next size on either side."""
+    reach = _NEAR_BITS * weights / 8
+    low = max((cost for cost in costs.values() if cost < costs[chosen] - reach), default=0)
+    high = min((cost for cost in costs.values() if cost > costs[chosen] + reach), default=math.inf)
+    return [scheme for scheme, cost in costs.items() if low <= cost <= high]
 
 
 def plan_with(
-    chosen: Mapping[Unit, Scheme],
-    *,
-    plan: Plan,
-    spec: QuantSpec,
-    outline: Outline,
-    constraints: FormatConstraints = ANY,
+    chosen: Choice, *, plan: Plan, spec: QuantSpec, outline: Outline, constraints: FormatConstraints = ANY
 ) -> Plan:
     """Return the plan of `spec` with the chosen schemes in the place of its placeholders."""
-    recipes = dict(plan.recipes)
-    for unit, scheme in chosen.items():
-        for module in unit:
-            recipes[module] = replace(recipes[module], scheme=scheme)
-    schemes = {module: recipe.scheme for module, recipe in recipes.items()}
-    constraints.check(schemes, outline.matrix_shapes, plan.fp8_cache)
+    plan = with_schemes(plan, chosen, outline, constraints)
     # The manifest records an ordinary spec that gives the same recipes, with its defaults filled in.
-    recorded_spec = plan_outline(chosen_spec(spec, chosen, outline), outline, constraints).spec
-    return replace(plan, recipes=recipes, spec=recorded_spec, automatic=False)
+    recorded_spec = plan_outline(
+        chosen_spec(spec, chosen, outline, plan.left_float), outline, constraints
+    ).spec
+    return replace(plan, spec=recorded_spec, automatic=False)

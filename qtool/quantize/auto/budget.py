@@ -1,43 +1,54 @@
-"""The budget of linear:auto in bytes, and what each scheme would cost. This reads no weight.
-
-A unit is the linears of one input group that linear:auto governs. They get one scheme, since they are fused.
-All of a block's experts are one unit, since servers stack them. For transformers, all the model's are one.
-"""
+"""The budget of linear:auto in bytes, and what each scheme would cost. This reads no weight."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from qtool.errors import InputError
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.auto.sensitivity import Unit
-from qtool.quantize.fitting import aims, has_obstacle
-from qtool.quantize.plan import Shapes, module_owners, plan_outline
+from qtool.quantize.auto.candidates import candidates, without_dominated
+from qtool.quantize.auto.knapsack import Choice, Costs, fill
+from qtool.quantize.auto.units import Unit, find_units
+from qtool.quantize.plan import module_owners, plan_outline
 from qtool.spec import QuantSpec, Scheme
+from qtool.spec.auto import Auto
 from qtool.spec.constraints import ANY, FormatConstraints, Sizing
-from qtool.spec.keys import AUTO, BITS
+from qtool.spec.keys import AUTO
 
-_GROUP_SIZES = (128, 64, 32)
 # These are upper bounds on the bytes of the shards' headers, their index, config.json and the manifest.
 _RECORD_BYTES_PER_MATRIX = 2048
 _RECORD_BYTES = 8192
 
-Costs = dict[Unit, dict[Scheme, int]]
-"""The bytes of each unit in each scheme that it can have."""
+
+class TooSmallError(InputError):
+    """No choice of schemes is as small as the budget."""
 
 
 @dataclass(frozen=True)
 class Budget:
     costs: Costs
+    weights: dict[Unit, int]  # These count each unit's weights, and a tied table's once.
     free: int  # The units share these bytes.
     fixed: int  # All else in the output takes these.
+    excess: int = 0  # Even the smallest choice is larger than llama.cpp's file by these.
 
     @property
-    def total(self) -> int:
+    def limit(self) -> int:
         return self.free + self.fixed
+
+    @property
+    def least(self) -> int:
+        return sum(min(own.values()) for own in self.costs.values())
+
+    @property
+    def most(self) -> int:
+        return sum(max(own.values()) for own in self.costs.values())
+
+    def even_choice(self) -> Choice:
+        """Return a choice that fills the budget, with about as many bits a weight in every unit."""
+        return fill(self.costs, self.weights, self.free, lead={})
 
 
 def make_budget(
@@ -51,105 +62,65 @@ def make_budget(
     owners = module_owners(spec, model.outline.linears)
     governed = {module for module in recipes if owners[module] == AUTO}
     # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
-    sizing = constraints.sizing if auto.size_bytes and constraints.sizing else _checkpoint_sizing(model)
+    sizing = constraints.sizing if auto.size and constraints.sizing else _checkpoint_sizing(model)
     costs: Costs = {}
-    for unit in _units(model.outline, governed, constraints):
-        candidates = _candidates(unit, shapes, only_symmetric=auto.symmetric, constraints=constraints)
-        costs[unit] = {
-            scheme: sum(sizing.weight_bytes(module, scheme) for module in unit) for scheme in candidates
-        }
+    weights = {}
+    for unit in find_units(model, governed, auto=auto, constraints=constraints, tied=tied):
+        schemes = candidates(auto, {module: shapes[module] for module in unit}, constraints)
+        if not schemes:
+            raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {unit[0]}")
+        stored = (EMBEDDING,) if unit == (EMBEDDING, HEAD) else unit
+        weights[unit] = sum(math.prod(shapes[module]) for module in stored)
+        costs[unit] = without_dominated(
+            {scheme: sum(sizing.weight_bytes(module, scheme) for module in stored) for scheme in schemes}
+        )
 
     # What no choice changes is the size of any one choice, less the bytes of the units in it.
-    any_choice = {unit: next(iter(unit_costs)) for unit, unit_costs in costs.items()}
-    schemes = {module: recipe.scheme for module, recipe in recipes.items()}
-    schemes |= {module: scheme for unit, scheme in any_choice.items() for module in unit}
-    shares_head = tied and constraints.ties and recipes.get(HEAD) == recipes.get(EMBEDDING)
-    unit_bytes = sum(costs[unit][scheme] for unit, scheme in any_choice.items())
-    fixed = sizing.output_bytes(schemes, shares_head) - unit_bytes
+    any_choice = {unit: next(iter(own)) for unit, own in costs.items()}
+    by_module = {module: recipe.scheme for module, recipe in recipes.items()}
+    by_module |= {module: scheme for unit, scheme in any_choice.items() for module in unit}
+    is_same_recipe = recipes.get(HEAD) == recipes.get(EMBEDDING)
+    shares_head = tied and constraints.ties and is_same_recipe
+    fixed = sizing.output_bytes(by_module, shares_head)
+    fixed -= sum(costs[unit][scheme] for unit, scheme in any_choice.items())
 
-    least = sum(min(unit_costs.values()) for unit_costs in costs.values())
-    most = sum(max(unit_costs.values()) for unit_costs in costs.values())
-    note_if_too_small = ""
-    if auto.size_bytes:
+    if auto.llama_cpp_name:
+        if sizing.llama_cpp_bytes is None:
+            raise constraints.refusal(f"the types of {auto.llama_cpp_name}")
+        free = sizing.llama_cpp_bytes(auto.llama_cpp_name, tied) - fixed
+    elif auto.size_bytes:
         free = auto.size_bytes - fixed
-        asked = f"'size' {auto.size}"
-        span = f"{_size_text(least + fixed, up=True)} to {_size_text(most + fixed, up=False)}"
-        fixed_text = _size_text(fixed, up=True)
-        note_if_too_small = (
-            f" {fixed_text} of that is not for '{AUTO}' to choose: see 'embedding' and 'head'."
-        )
     else:
-        weights = sum(math.prod(shapes[module]) for unit in costs for module in unit)
-        free = math.floor(Fraction(str(auto.bits)) * weights / 8)
-        asked = f"'bits' {auto.bits:g}"
-        least_bits = _to_hundredths(Fraction(8 * least, weights), up=True)
-        most_bits = _to_hundredths(Fraction(8 * most, weights), up=False)
-        span = f"{least_bits:g} to {most_bits:g}"
-    if free < least:
-        raise InputError(
-            f"{asked} in '{AUTO}' is too small for this model. Give a budget from {span}.{note_if_too_small}"
-        )
-    if free > most:
-        raise InputError(f"{asked} in '{AUTO}' is too large for this model. Give a budget from {span}.")
-    return Budget(costs, free, fixed)
+        free = math.floor(Fraction(str(auto.bits)) * sum(weights.values()) / 8)
+    budget = Budget(costs=costs, weights=weights, free=free, fixed=fixed)
+    if auto.llama_cpp_name and free < budget.least:  # Only a toy model is so small beside its records.
+        return replace(budget, free=budget.least, excess=budget.least - free)
+    _check_range(budget, auto)
+    return budget
 
 
-def _units(outline: Outline, governed: Collection[str], constraints: FormatConstraints) -> list[Unit]:
-    units: list[Unit] = []
-    experts_by_block: list[Unit] = []
-    for block in outline.blocks:
-        in_experts: list[str] = []
-        for group in block.groups:
-            unit = [module for module in group.rows_by_module if module in governed]
-            if group.linears[0].expert is None:
-                units.append(tuple(unit))
-            else:
-                in_experts += unit
-        if in_experts:
-            experts_by_block.append(tuple(in_experts))
-    if _may_differ(experts_by_block, constraints):
-        units += experts_by_block
+def _check_range(budget: Budget, auto: Auto) -> None:
+    """Over all grids, a budget is only a limit, so one that is too large gives the largest choice."""
+    is_too_large = budget.free > budget.most and auto.grids == "int"
+    if budget.free >= budget.least and not is_too_large:
+        return
+    note = ""
+    if auto.size:
+        is_decimal = auto.grids == "all" and "i" not in str(auto.size).lower()
+        least = _size_text(budget.least + budget.fixed, up=True, is_decimal=is_decimal)
+        most = _size_text(budget.most + budget.fixed, up=False, is_decimal=is_decimal)
+        asked = f"The size {auto.size}" if auto.tables else f"'size' {auto.size} in '{AUTO}'"
+        if not auto.tables:
+            fixed = _size_text(budget.fixed, up=True, is_decimal=is_decimal)
+            note = f" {fixed} of that is not for '{AUTO}' to choose: see 'embedding' and 'head'."
     else:
-        units.append(tuple(module for unit in experts_by_block for module in unit))
-    return [unit for unit in units if unit]
-
-
-def _may_differ(experts_by_block: Sequence[Unit], constraints: FormatConstraints) -> bool:
-    """Tell whether the output's consumers take another scheme for each block's experts."""
-    trial = {
-        module: Scheme(bits=8 if place else 4, groupsize=None)
-        for place, unit in enumerate(experts_by_block)
-        for module in unit
-    }
-    return not any(wanted.lacks_together(trial) for wanted in aims(constraints)[0])
-
-
-def _candidates(
-    unit: Unit, shapes: Shapes, *, only_symmetric: bool, constraints: FormatConstraints
-) -> list[Scheme]:
-    """Return the schemes that a unit may have: those within the first constraints that allow it any."""
-    module_by_shape = {shapes[module]: module for module in unit}
-    widths = [width for _, width in module_by_shape]
-    divisors = [size for size in _GROUP_SIZES if math.gcd(*widths) % size == 0 and size < max(widths)]
-    group_sizes = [None, *divisors]  # None gives each row one scale.
-    useful = []
-    for bits in BITS:
-        if bits < constraints.least_bits:
-            continue
-        symmetries = [True] if only_symmetric or bits == 8 else [True, False]
-        for size in group_sizes:
-            useful += [Scheme(bits=bits, groupsize=size, symmetric=symmetric) for symmetric in symmetries]
-    for wanted in aims(constraints):
-        allowed = [
-            scheme
-            for scheme in useful
-            if not any(
-                has_obstacle(wanted, module, scheme, shape) for shape, module in module_by_shape.items()
-            )
-        ]
-        if allowed:
-            return allowed
-    raise constraints.refusal(f"any scheme that '{AUTO}' could choose for {unit[0]}")
+        weights = sum(budget.weights.values())
+        least = f"{_to_hundredths(Fraction(8 * budget.least, weights), up=True):g}"
+        most = f"{_to_hundredths(Fraction(8 * budget.most, weights), up=False):g}"
+        asked = f"'bits' {auto.bits:g} in '{AUTO}'"
+    if is_too_large:
+        raise InputError(f"{asked} is too large for this model. Give a budget from {least} to {most}.")
+    raise TooSmallError(f"{asked} is too small for this model. Give a budget from {least} to {most}.{note}")
 
 
 def _checkpoint_sizing(model: Pretrained) -> Sizing:
@@ -168,14 +139,11 @@ def _checkpoint_sizing(model: Pretrained) -> Sizing:
     return Sizing(weight_bytes, output_bytes)
 
 
-def _size_text(size: int, *, up: bool) -> str:
+def _size_text(size: int, *, up: bool, is_decimal: bool) -> str:
     """Return a size as the spec reads it, in the largest unit that it fills."""
-    unit_bytes, unit = 1 << 10, "KiB"
-    if size >= 1 << 30:
-        unit_bytes, unit = 1 << 30, "GiB"
-    elif size >= 1 << 20:
-        unit_bytes, unit = 1 << 20, "MiB"
-    return f"{_to_hundredths(Fraction(size, unit_bytes), up=up):g}{unit}"
+    base, units = (1000, ("kB", "MB", "GB")) if is_decimal else (1024, ("KiB", "MiB", "GiB"))
+    power = max((power for power in (2, 3) if size >= base**power), default=1)
+    return f"{_to_hundredths(Fraction(size, base**power), up=up):g}{units[power - 1]}"
 
 
 def _to_hundredths(value: Fraction, *, up: bool) -> float:

@@ -1,6 +1,7 @@
 """The `GradientPass` on qtool's own decoder. Only one branch's weights are in memory."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ from torch import Tensor
 from qtool.kernels import Backend
 from qtool.models.branch import Branch
 from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
-from qtool.models.layers import LoadedNorm, PackedBranch
+from qtool.models.layers import LoadedBranch, LoadedNorm
 from qtool.models.linears import InputGroup
 from qtool.models.native import NativeModel
-from qtool.models.packed_linear import PackedLinear
 from qtool.models.rope import RopeTables
 from qtool.models.structure import all_branches, stream_norm
 from qtool.numerics.weight import dense, row_chunks
-from qtool.quantize.auto.gradients import TASK, GroupGradients, gradient_at_logits
+from qtool.quantize.auto.gradients import TASK, GroupGradients, TableGradients, gradient_at_logits
+from qtool.quantize.sources.native import operand_dtype
+from qtool.quantize.sources.partial_forward import FloatProduct
 from qtool.system.memory import Spill, release
 from qtool.system.progress import Progress
+
+_HEAD_CHUNK = 1 << 22  # So many of the head's weights are converted at a time.
 
 
 class _GradientOnly(torch.autograd.Function):
@@ -32,7 +36,7 @@ class _GradientOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.matrix, None
+        return (gradient.to(context.matrix.dtype) @ context.matrix).float(), None
 
 
 class NativeGradients:
@@ -54,6 +58,9 @@ class NativeGradients:
         self.backend = Backend(device, torch.float32, own_kernels=False)
         self.ropes = RopeTables(self.config, max(self.lengths), device)
         self.steps = [self.ropes.whole_sequences([length]) for length in self.lengths]
+        self.operand_dtype = operand_dtype(model.checkpoint.dtype, device)
+        self.embedding = TableGradients(self.config.vocab_size, device)
+        self.head = TableGradients(self.config.vocab_size, device)
 
     def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
         branches = all_branches(self.config)
@@ -75,20 +82,36 @@ class NativeGradients:
                 yield found.pop()
             spill.evict()
             release()
+        for ids, gradient in zip(self.sequences, gradients, strict=True):
+            self.embedding.add_lookup(torch.tensor(ids), gradient * self.config.embedding_scale)
         progress(TASK, total, total)
+
+    def head_inputs(self) -> Iterator[Tensor]:
+        streams = self._embed()
+        for branch in all_branches(self.config):
+            streams = self._forward(branch, streams)
+        return map(self._last_norm(), streams)
+
+    def _last_norm(self) -> LoadedNorm:
+        return LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
 
     def _embed(self) -> list[Tensor]:
         embedding = self.model.matrix(EMBEDDING)
         scale = self.config.embedding_scale
         return [dense(embedding[torch.tensor(ids)]).to(self.device) * scale for ids in self.sequences]
 
-    def _read(self, branch: Branch) -> dict[str, Tensor]:
-        return {name: self.model.checkpoint.tensor(name).to(self.device).float() for name in branch.tensors()}
+    def _load(self, branch: Branch) -> tuple[LoadedBranch, dict[str, FloatProduct]]:
+        """Return the branch, and the product of each of its groups by the group's name."""
+        weights = {name: self.model.checkpoint.tensor(name).to(self.device) for name in branch.tensors()}
+        products = {group.name: FloatProduct(group, weights, self.operand_dtype) for group in branch.groups}
+        return LoadedBranch(branch, weights, self.backend, self.ropes), products
 
     def _forward(self, branch: Branch, streams: Sequence[Tensor]) -> list[Tensor]:
-        packed = PackedBranch(branch, self._read(branch), self.backend, self.ropes)
+        loaded, products = self._load(branch)
+        mix = partial(loaded.mix, linear=lambda group, x: products[group.name](x))
         return [
-            packed(x, step, packed.passing_state(step)) for x, step in zip(streams, self.steps, strict=True)
+            x + loaded.update_from(mix(x, step, state=loaded.passing_state(step)))
+            for x, step in zip(streams, self.steps, strict=True)
         ]
 
     def _head_gradients(self, streams: Sequence[Tensor], seed: int) -> list[Tensor]:
@@ -97,21 +120,25 @@ class NativeGradients:
         The head's backward is written out, since autograd would hold a float32 copy of its whole weight.
         """
         generator = torch.Generator().manual_seed(seed % 2**64)
-        norm = LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
-        weight = self.model.matrix(HEAD).to(self.device)
-        head = PackedLinear(weight, None, self.backend)
+        norm = self._last_norm()
+        weight = self.model.checkpoint.tensor(self.model.stored_name(f"{HEAD}.weight")).to(self.device)
+        dtype = self.operand_dtype
+        chunks = list(row_chunks(weight.shape, _HEAD_CHUNK))
         scale = self.config.logit_scale
         softcap = self.config.logit_softcap
         gradients: list[Tensor] = []
         for x in streams:
             normed = norm(x.requires_grad_())
-            logits = self.backend.ops.rescale(head(normed.detach()), scale, softcap)
+            operand = normed.detach().to(dtype)
+            logits = torch.cat([operand @ weight[rows].to(dtype).T for rows in chunks], 1).float()
+            logits = self.backend.ops.rescale(logits, scale, softcap)
             at_head = gradient_at_logits(logits, generator)
             # The derivative of softcap * tanh(scale * y / softcap) is scale * (1 - (logits / softcap)²).
             at_head *= scale * (1 - logits.div_(softcap).square_()) if softcap else scale
+            self.head.add_product(normed.detach(), at_head)
             at_normed = torch.zeros_like(x)
-            for rows in row_chunks(weight.shape):
-                at_normed.addmm_(at_head[:, rows], dense(weight[rows]))
+            for rows in chunks:
+                at_normed += at_head[:, rows].to(dtype) @ weight[rows].to(dtype)
             gradients += torch.autograd.grad(normed, x, at_normed)
         return gradients
 
@@ -119,19 +146,16 @@ class NativeGradients:
         self, branch: Branch, streams: Sequence[Tensor], gradients: Sequence[Tensor]
     ) -> tuple[list[GroupGradients], list[Tensor]]:
         """From a branch's inputs and the gradients after it, return its groups and those before it."""
-        weights = self._read(branch)
-        packed = PackedBranch(branch, weights, self.backend, self.ropes)
+        loaded, products = self._load(branch)
         found = {group.name: GroupGradients(group, [], []) for group in branch.groups}
         outputs: list[Tensor] = []
 
         # Unless a norm follows it, the gradients do not depend on the value of the last product.
         unread = None if branch.post_norm else branch.mixer.output_group
-        unread_matrix = (
-            torch.cat([weights[f"{module}.weight"] for module in unread.rows_by_module]) if unread else None
-        )
 
         def linear(group: InputGroup, x: Tensor) -> Tensor:
-            output = _GradientOnly.apply(x, unread_matrix) if group == unread else packed.product(group)(x)
+            product = products[group.name]
+            output = _GradientOnly.apply(x, product.matrix) if group == unread else product(x)
             found[group.name].inputs.append(x.detach())
             outputs.append(output)
             return output
@@ -139,7 +163,7 @@ class NativeGradients:
         earlier_gradients = []
         for stream, gradient, step in zip(streams, gradients, self.steps, strict=True):
             x = stream.to(self.device).float().requires_grad_()
-            update = packed.update_from(packed.mix(x, step, state=packed.passing_state(step), linear=linear))
+            update = loaded.update_from(loaded.mix(x, step, state=loaded.passing_state(step), linear=linear))
             *at_outputs, at_x = torch.autograd.grad(update, (*outputs, x), gradient)
             outputs.clear()
             for group, at_output in zip(branch.groups, at_outputs, strict=True):

@@ -1,11 +1,14 @@
-"""How much each scheme of each input group would add to the model's KL divergence.
+"""How much each weight matters to the model's KL divergence, from one pass forward and back.
 
-To second order, independent weight errors E cost sum(F * E²) / 2, where F is the diagonal of the Fisher
-information: the squared gradient of a sequence's loss, on labels that the model itself drew.
+The result is a few `Sample` objects for each unit, on which any scheme can then be tried.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -13,32 +16,26 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qtool.errors import CheckError
-from qtool.models.native import NativeModel
+from qtool.models.config import EMBEDDING, HEAD
+from qtool.models.linears import InputGroup
 from qtool.models.pretrained import Pretrained
-from qtool.numerics.grids import grid_of
 from qtool.numerics.weight import dense
-from qtool.quantize.auto.gradients import GradientPass
-from qtool.quantize.auto.native_gradients import NativeGradients
-from qtool.quantize.methods.hessian import SHRINKAGE
-from qtool.spec import Scheme
+from qtool.quantize.auto.float_pass import first_tokens, float_pass
+from qtool.quantize.auto.gradients import GradientPass, GroupGradients
+from qtool.quantize.auto.innovations import Innovations
+from qtool.quantize.auto.sample import Sample, draw
+from qtool.quantize.auto.units import Unit
+from qtool.quantize.sources.native import operand_dtype
 from qtool.system.progress import Progress, silent
 
-TOKENS = 4096  # So many of the calibration tokens are used,
-LENGTH = 512  # in sequences of at most this length.
-ROWS = 256  # So many rows of a matrix are drawn to stand for all of them.
-_LEAST_EXPERT_ROWS = 8
-# These are coarse stand-ins for GPTQ's damping and, for each number of bits, for its search of scales.
-_DAMPING = 0.01
-_SHRINKS = {2: (0.85, 0.7, 0.55, 0.4), 3: (1.0, 0.87, 0.74, 0.6), 4: (1.0, 0.93, 0.86, 0.78), 8: (1.0,)}
-
-Unit = tuple[str, ...]
-"""Modules that get the same scheme: those of one input group, or all of a block's experts."""
-Losses = dict[Unit, dict[Scheme, float]]
+ROWS = 64  # So many rows of a matrix are drawn to stand for all of them.
+EXPERTS = 8  # So many of a block's experts are drawn, and they share those rows.
+_ROWS_FOR_CHANNEL_SCALES = 512
 
 
 def measure(
     model: Pretrained,
-    candidates: Mapping[Unit, Sequence[Scheme]],
+    units: Collection[Unit],
     sequences: Sequence[list[int]],
     *,
     gptq: bool,
@@ -46,129 +43,145 @@ def measure(
     progress: Progress = silent,
     seed: int = 0,
     scratch: Path | None = None,
-) -> Losses:
-    """Predict the KL, in nats a token, of quantizing each unit alone, by GPTQ or else by rounding."""
-    sample = _sample(sequences)
-    tokens = sum(map(len, sample))
-    unit_of = {module: unit for unit in candidates for module in unit}
-    losses = {unit: dict.fromkeys(schemes, 0.0) for unit, schemes in candidates.items()}
-    # Of the attention kernels, only the plain one has a deterministic gradient on a GPU.
-    with torch.inference_mode(False), sdpa_kernel(SDPBackend.MATH):
-        for found in _gradient_pass(model, sample, device=device, scratch=scratch).groups(progress, seed):
-            linears = [linear for linear in found.group.linears if linear.name in unit_of]
-            if not linears or not found.inputs:
-                continue
-            inputs = found.inputs
-            if gptq:
-                inputs = list(_innovations(torch.cat(inputs)).split([len(x) for x in inputs]))
-            for linear in linears:
-                unit = unit_of[linear.name]
-                gradients = [found.group.split(gradient)[linear.name] for gradient in found.gradients]
-                weight = dense(model.matrix(linear.name)).to(device).float()
-                # A block's experts share one unit, so a few rows of each are enough.
-                count = ROWS if linear.expert is None else max(3 * ROWS // len(unit), _LEAST_EXPERT_ROWS)
-                rows, fisher = _draw_rows(weight, _fisher(inputs, gradients, tokens), count)
-                for scheme in candidates[unit]:
-                    loss = _loss(rows, fisher, scheme, dtype=model.checkpoint.dtype, search=gptq)
-                    losses[unit][scheme] += loss
-                _check_finite(losses[unit], linear.name)
-    return losses
+) -> dict[Unit, list[Sample]]:
+    """Return the samples whose losses add up to each unit's, under GPTQ or else under rounding."""
+    sequences = first_tokens(sequences)
+    unit_of = {module: unit for unit in units for module in unit}
+    sampler = _Sampler(model, unit_of, tokens=sum(map(len, sequences)), gptq=gptq, device=device)
+    samples: dict[Unit, list[Sample]] = {unit: [] for unit in units}
+
+    def keep(module: str, sample: Sample) -> None:
+        _check_finite(sample, module)
+        samples[unit_of[module]].append(sample)
+
+    # On a GPU, only the plain attention kernel has a deterministic gradient.
+    attention = nullcontext() if device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
+    with torch.inference_mode(False), attention:
+        gradients = float_pass(model, sequences, device=device, scratch=scratch)
+        groups = gradients.groups(progress, seed)
+        for block in reversed(model.outline.blocks):
+            for module, sample in sampler.of_block(islice(groups, len(block.groups))):
+                keep(module, sample)
+        next(groups, None)  # The pass ends with the embedding.
+        for unit in units:
+            if unit[0] in (EMBEDDING, HEAD):
+                for sample in sampler.of_tables(unit, gradients):
+                    keep(unit[0], sample)
+    return samples
 
 
-def _gradient_pass(
-    model: Pretrained, sequences: Sequence[list[int]], *, device: torch.device, scratch: Path | None
-) -> GradientPass:
-    if isinstance(model, NativeModel):
-        return NativeGradients(model, sequences, device=device, scratch=scratch)
-    from qtool.models.transformers.model import TransformersModel
-    from qtool.quantize.auto.transformers_gradients import TransformersGradients
-
-    assert isinstance(model, TransformersModel)
-    return TransformersGradients(model, sequences, device=device, scratch=scratch)
-
-
-def _check_finite(losses: Mapping[Scheme, float], module: str) -> None:
-    if not math.isfinite(sum(losses.values())):
+def _check_finite(sample: Sample, module: str) -> None:
+    if not math.isfinite(sample.loss_of_zeros()):
         raise CheckError(
             f"The model overflows on the calibration text, so {module} cannot be measured. "
             "Calibrate on other text, or name a scheme instead of linear:auto."
         )
 
 
-def _sample(sequences: Sequence[list[int]]) -> list[list[int]]:
-    """Return the beginnings of the first sequences, up to TOKENS in all."""
-    chosen = []
-    tokens_left = TOKENS
-    for sequence in sequences:
-        if beginning := sequence[: min(tokens_left, LENGTH)]:
-            chosen.append(beginning)
-            tokens_left -= len(beginning)
-    return chosen
+@dataclass(frozen=True)
+class _Sampler:
+    model: Pretrained
+    unit_of: dict[str, Unit]
+    tokens: int
+    gptq: bool
+    device: torch.device
+
+    def of_block(self, groups: Iterable[GroupGradients]) -> Iterator[tuple[str, Sample]]:
+        """Yield samples, each with a module of the unit that it counts toward."""
+        alike: defaultdict[tuple[object, ...], list[GroupGradients]] = defaultdict(list)
+        for found in groups:
+            linears = [linear for linear in found.group.linears if linear.name in self.unit_of]
+            if not linears or not found.inputs:
+                continue
+            if linears[0].expert is None:
+                yield from self._of_group(found, ROWS).items()
+            else:
+                key = tuple((self.unit_of[linear.name][0], linear.shape) for linear in linears)
+                alike[key].append(found)
+        for experts in alike.values():
+            yield from self._of_experts(experts)
+
+    def _of_experts(self, experts: Sequence[GroupGradients]) -> Iterator[tuple[str, Sample]]:
+        """Sample the same input group of a block's experts. The busiest are the likeliest to be drawn."""
+        energies = torch.stack([_row_energy(found.inputs, found.gradients).sum() for found in experts])
+        indices, factors = draw(energies, EXPERTS)
+        by_expert = []
+        for index in indices.unique().tolist():
+            factor = factors[indices == index].sum()
+            samples = self._of_group(experts[index], ROWS // len(indices))
+            by_expert.append(
+                [(name, replace(each, fisher=each.fisher * factor)) for name, each in samples.items()]
+            )
+        for same_linear in zip(*by_expert, strict=True):
+            yield same_linear[0][0], Sample.side_by_side([sample for _, sample in same_linear])
+
+    def _of_group(self, found: GroupGradients, count: int) -> dict[str, Sample]:
+        group = found.group
+        weights = {module: self._matrix(module) for module in group.rows_by_module if module in self.unit_of}
+        inputs = found.inputs
+        innovations = self._innovations(group, inputs, list(weights.values()))
+        if innovations:
+            inputs = list(innovations.of(torch.cat(inputs), are_inputs=True).split([len(x) for x in inputs]))
+        energies = group.split(_row_energy(inputs, found.gradients))
+        samples = {}
+        for module, weight in weights.items():
+            squared_norms = torch.linalg.vector_norm(weight, dim=1).float().square()
+            rows, factors = draw(energies[module] * squared_norms, count)
+            gradients = [group.split(gradient)[module][:, rows] for gradient in found.gradients]
+            # Squaring each sequence's gradient, and not each token's, counts what attention adds up.
+            squares = [(gradient.T @ x).square_() for x, gradient in zip(inputs, gradients, strict=True)]
+            fisher = torch.stack(squares).sum(0) * factors[:, None]
+            samples[module] = self._sample(weight[rows], fisher, innovations)
+        return samples
+
+    def of_tables(self, unit: Unit, gradients: GradientPass) -> Iterator[Sample]:
+        """Yield a sample for each use of a table. A tied one is solved for the head, and has both uses."""
+        outline = self.model.outline
+        weight = self._matrix(unit[0])
+        innovations = None
+        if HEAD in unit and gradients.head.vectors:
+            group = outline.embedding if EMBEDDING in unit else outline.head
+            innovations = self._innovations(group, gradients.head.vectors, [weight])
+        for module in unit:
+            found = gradients.head if module == HEAD else gradients.embedding
+            if not found.vectors:
+                raise CheckError(
+                    f"This model's code changes {module} before use, so it cannot be measured. "
+                    "Give its scheme in the spec, with the 'embedding' key."
+                )
+            vectors = torch.cat(found.vectors)
+            if innovations:
+                vectors = innovations.of(vectors, are_inputs=module == HEAD)
+            column_energy = torch.cat(found.strengths).square() @ vectors.square()
+            rows, factors = draw(found.row_energy, ROWS)
+            shares = (factors * found.row_energy[rows] / found.row_energy.sum()).nan_to_num()
+            yield self._sample(weight[rows], shares[:, None] * column_energy, innovations)
+
+    def _matrix(self, module: str) -> Tensor:
+        matrix = self.model.matrix(module)
+        return (matrix if isinstance(matrix, Tensor) else dense(matrix)).to(self.device)
+
+    def _innovations(
+        self, group: InputGroup, inputs: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Innovations | None:
+        if not self.gptq:
+            return None
+        step = math.ceil(sum(map(len, weights)) / _ROWS_FOR_CHANNEL_SCALES)
+        rows = torch.cat([weight[::step] for weight in weights]).float()
+        dtype = operand_dtype(self.model.checkpoint.dtype, self.device)
+        return Innovations(group, inputs, rows, operand_dtype=dtype)
+
+    def _sample(self, rows: Tensor, squared_gradients: Tensor, innovations: Innovations | None) -> Sample:
+        weight = rows.float()
+        importance = weight.new_ones(weight.shape[1])
+        if innovations:
+            weight = weight * innovations.channel_scales
+            importance = innovations.importance
+        fisher = squared_gradients / (2 * self.tokens)
+        return Sample(weight=weight, fisher=fisher, importance=importance, width=weight.shape[1])
 
 
-def _innovations(inputs: Tensor) -> Tensor:
-    """Replace each input channel by what the channels that GPTQ solves after it cannot predict of it.
-
-    A column's rounding error reaches the output only through that remainder. With the channels X in rising
-    order of energy and X'X = L L', the remainders are the columns of X inv(L') times the diagonal of L.
-
-    A regression on many channels would fit these few tokens exactly. So wide inputs go in slices, and a
-    remainder after k channels and n tokens gets its lost variance back, by the factor 1 / (1 - k / n).
-    """
-    tokens = len(inputs)
-    damping = _DAMPING * inputs.square().sum(0).mean() + 1e-20
-    for part in inputs.split(max(tokens // 2, 1), 1):
-        order = part.square().sum(0).argsort(stable=True)
-        ordered = part[:, order]
-        gram = ordered.T @ ordered
-        gram.diagonal().div_(1 - SHRINKAGE).add_(damping)
-        lower, failed = torch.linalg.cholesky_ex(gram)
-        if not failed:
-            fitted_share = torch.arange(len(gram), device=inputs.device) / tokens
-            whitened = torch.linalg.solve_triangular(lower.T, ordered, upper=True, left=False)
-            part[:, order] = whitened * (lower.diagonal() * (1 - fitted_share).rsqrt())
-    return inputs
-
-
-def _fisher(inputs: Sequence[Tensor], gradients: Sequence[Tensor], tokens: int) -> Tensor:
-    """Return F / 2 for one token: the sum over sequences of (G'X)², divided by twice the number of tokens.
-
-    Squaring each sequence's gradient, and not each token's, counts the errors that attention adds up.
-    """
-    total = inputs[0].new_zeros(gradients[0].shape[1], inputs[0].shape[1])
-    for x, gradient in zip(inputs, gradients, strict=True):
-        total += (gradient.T @ x).square_()
-    return total / (2 * tokens)
-
-
-def _draw_rows(weight: Tensor, fisher: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Draw rows in proportion to their likely loss, and scale their Fisher to keep the expected sum."""
-    likely_loss = (fisher.sum(1) * weight.square().mean(1)).cpu().double()
-    if len(weight) <= count or not 0 < likely_loss.sum() < math.inf:
-        return weight, fisher
-    share = likely_loss / likely_loss.sum()
-    quantiles = (torch.arange(count) + 0.5) / count
-    rows, counts = torch.searchsorted(share.cumsum(0), quantiles).unique(return_counts=True)
-    importance = (counts / (count * share[rows])).float().to(fisher.device)
-    return weight[rows], fisher[rows] * importance[:, None]
-
-
-def _loss(weight: Tensor, fisher: Tensor, scheme: Scheme, *, dtype: torch.dtype, search: bool) -> float:
-    """Return sum(fisher * E²), where E is the error of rounding `weight` in a scheme.
-
-    With `search`, each group takes the best of a few shrunken ranges. As in GPTQ, that choice knows only how
-    much each column matters, and not each weight.
-    """
-    by_group = (-1, scheme.group(weight.shape[1]))
-    groups = weight.unflatten(1, by_group)
-    fisher = fisher.unflatten(1, by_group)
-    column_importance = fisher.sum(0)
-    grid = grid_of(scheme, dtype)
-    search_costs = []
-    losses = []
-    for shrink in _SHRINKS[scheme.bits] if search else (1.0,):
-        squared_error = grid.rounding_error(groups, grid.span(groups, shrink)).square_()
-        search_costs.append((squared_error * column_importance).sum(-1, keepdim=True))
-        losses.append(squared_error.mul_(fisher).sum(-1, keepdim=True))
-    best = torch.cat(search_costs, -1).argmin(-1, keepdim=True)
-    return float(torch.cat(losses, -1).gather(-1, best).sum())
+def _row_energy(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
+    """Return each row's sum over the tokens of its squared gradient, which is near its sum of F."""
+    pairs = zip(inputs, gradients, strict=True)
+    return torch.stack([x.square().sum(1) @ gradient.square() for x, gradient in pairs]).sum(0)

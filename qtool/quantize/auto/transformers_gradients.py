@@ -16,16 +16,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.transformers import building
 from qtool.models.transformers.model import TransformersModel
 from qtool.models.transformers.nested import map_tensors, tensors_in
 from qtool.models.transformers.replay import Recordings, Replay
 from qtool.models.transformers.stored_weights import StoredWeights, in_float32
-from qtool.quantize.auto.gradients import TASK, GroupGradients, gradient_at_logits
+from qtool.quantize.auto.gradients import TASK, GroupGradients, TableGradients, gradient_at_logits
+from qtool.quantize.sources.native import operand_dtype
 from qtool.quantize.sources.transformers.experiments import needs_every_output
+from qtool.quantize.sources.transformers.passes import Watch
 from qtool.quantize.sources.transformers.stash import Stash
 from qtool.system import memory
 from qtool.system.progress import Progress
+
+# On a CPU, torch compiles a bfloat16 product for each new shape, and experts differ in their tokens.
+_ROW_MULTIPLE = 32
 
 _Gradients = dict[tuple[str, int], Tensor]
 """The loss's gradient at each recorded tensor, by its block's path and its place in the recording."""
@@ -47,7 +53,7 @@ class _Multiply(torch.autograd.Function):
         context.weights = weights
         context.name = name
         context.product = weights.watch(name, x)
-        return torch.cat([F.linear(x, rows) for rows in weights.float_chunks(name)], -1)
+        return weights.multiply(name, x)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
@@ -55,27 +61,58 @@ class _Multiply(torch.autograd.Function):
             context.product.gradient = gradient.reshape(-1, gradient.shape[-1]).clone()
         at_x = None
         start = 0
-        for rows in context.weights.float_chunks(context.name):
-            part = gradient[..., start : start + len(rows)] @ rows
+        for rows in context.weights.operand_chunks(context.name):
+            part = _product(gradient[..., start : start + len(rows)], rows)
             at_x = part if at_x is None else at_x.add_(part)
             start += len(rows)
         return at_x, None, None, None
 
 
-class _WatchedWeights(StoredWeights):
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    """Return x @ matrix in float32, multiplying in the matrix's dtype."""
+    if matrix.dtype == torch.float32:
+        return x @ matrix
+    tokens = x.reshape(-1, x.shape[-1]).to(matrix.dtype)
+    padded = F.pad(tokens, (0, 0, 0, -len(tokens) % _ROW_MULTIPLE))
+    return (padded @ matrix)[: len(tokens)].float().reshape(*x.shape[:-1], matrix.shape[1])
+
+
+class _FloatWeights(StoredWeights):
+    """The stored weights, whose products are computed in the dtype that is fastest on the device."""
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        return self.multiply(name, x)
+
+    def multiply(self, name: str, x: Tensor) -> Tensor:
+        return torch.cat([_product(x, rows.T) for rows in self.operand_chunks(name)], -1)
+
+    def operand_chunks(self, name: str) -> Iterator[Tensor]:
+        dtype = operand_dtype(self.model.checkpoint.dtype, self.device)
+        for rows in self.chunks(name):
+            yield (rows if isinstance(rows, Tensor) else in_float32(rows)).to(self.device, dtype)
+
+
+class _WatchedWeights(_FloatWeights):
     """The stored weights, which note the input and the gradient of each product of the `watched` linears."""
 
     def __init__(self, model: TransformersModel, device: torch.device, watched: Collection[str]) -> None:
         super().__init__(model, device)
         self.watched = watched
         self.products: dict[str, list[_Product]] = defaultdict(list)
+        self.lookups: list[tuple[Tensor, Tensor]] = []
+        """The ids that the embedding was given, and their rows, at which autograd leaves a gradient."""
         self._anchor = torch.zeros((), requires_grad=True)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         return _Multiply.apply(x, self._anchor, self, name)
 
-    def float_chunks(self, name: str) -> Iterator[Tensor]:
-        return (in_float32(rows.to(self.device)) for rows in self.chunks(name))
+    def rows(self, name: str, ids: Tensor) -> Tensor:
+        rows = super().rows(name, ids)
+        if name != f"{EMBEDDING}.weight":
+            return rows
+        leaf = rows.detach().requires_grad_()
+        self.lookups.append((ids, leaf))
+        return leaf.clone()  # The model's code may change it in place.
 
     def watch(self, name: str, x: Tensor) -> _Product | None:
         module = name.removesuffix(".weight")
@@ -103,6 +140,8 @@ class TransformersGradients:
         self.skeleton = model.skeleton(device)
         self.stash = Stash(on_disk=True, folder=scratch)
         self.keeps_all = needs_every_output(model.probe)
+        self.embedding = TableGradients(model.outline.vocab_size, device)
+        self.head = TableGradients(model.outline.matrix_shapes[HEAD][0], device)
 
     def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
         total = len(self.sequences) + len(self.blocks)
@@ -126,10 +165,16 @@ class TransformersGradients:
             memory.release()
         progress(TASK, total, total)
 
+    def head_inputs(self) -> Iterator[Tensor]:
+        for ids in self.sequences:
+            watch = Watch(_FloatWeights(self.model, self.device), {}, device=self.device)
+            self.skeleton.run(ids, watch.aim(f"{HEAD}.weight", None, silenced=False))
+            yield watch.arguments[0]
+
     def _record(self, ids: Tensor) -> Recordings:
         recordings: Recordings = {}
         forward = Replay(
-            StoredWeights(self.model, self.device),
+            _FloatWeights(self.model, self.device),
             recordings,
             device=self.device,
             record=self.blocks,
@@ -142,11 +187,14 @@ class TransformersGradients:
 
     def _head_gradients(self, ids: Tensor, recordings: Recordings, generator: torch.Generator) -> _Gradients:
         leaves = self._leaves(recordings, len(self.blocks))
-        weights = _WatchedWeights(self.model, self.device, watched=())
+        weights = _WatchedWeights(self.model, self.device, watched=(HEAD,))
         with self._refusing():
             logits = self.skeleton.run(ids, Replay(weights, leaves, device=self.device), with_gradients=True)
             assert logits is not None
             logits.backward(gradient_at_logits(logits[0].detach(), generator)[None])
+        for product in weights.products[HEAD]:
+            if product.gradient is not None:
+                self.head.add_product(product.x, product.gradient)
         gradients: _Gradients = {}
         _accumulate(gradients, leaves)
         return gradients
@@ -173,6 +221,9 @@ class TransformersGradients:
                     at_results.append(gradient)
             torch.autograd.backward(results, at_results)
         _accumulate(gradients, leaves)
+        for looked_up, rows in weights.lookups:
+            if rows.grad is not None:
+                self.embedding.add_lookup(looked_up.flatten(), rows.grad.flatten(0, -2))
         return weights.products
 
     def _leaves(self, recordings: Recordings, index: int) -> Recordings:
