@@ -61,7 +61,11 @@ def standard(sequences: int, auto_round_options: list[str]) -> dict[str, Entrant
         "qtool-gptq": Qtool(spec("int4-gptq", calibration_limit=sequences)),
         "qtool-awq": Qtool(spec("int4-awq", calibration_limit=sequences)),
         "qtool-gptq-corpus": Qtool(spec("int4-gptq"), calibrated=False),
-        "llm-compressor-gptq": Peer("llm-compressor", "peer_llm_compressor.py", ["--method", "gptq"]),
-        "llm-compressor-awq": Peer("llm-compressor", "peer_llm_compressor.py", ["--method", "awq"]),
+        "llm-compressor-gptq": Peer(
+            "llm-compressor", "peer_llm_compressor.py", ["--method", "gptq", "--preset", "W4A16"]
+        ),
+        "llm-compressor-awq": Peer(
+            "llm-compressor", "peer_llm_compressor.py", ["--method", "awq", "--preset", "W4A16_ASYM"]
+        ),
         "auto-round": Peer("auto-round", "peer_auto_round.py", auto_round_options),
     }

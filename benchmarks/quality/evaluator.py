@@ -1,4 +1,4 @@
-"""Scores a compressed-tensors folder in float32 transformers, with none of qtool's code."""
+"""Scores a quantized folder in float32 transformers, with none of qtool's code."""
 
 import math
 import warnings
@@ -31,7 +31,8 @@ def load(folder: str, *, quantized: bool) -> PreTrainedModel:
         del config.quantization_config
         source = None
         options = {"config": config, "state_dict": split_experts.float_tensors(Path(folder))}
-    elif quantized:
+    elif quantized and config.quantization_config["quant_method"] == "compressed-tensors":
+        # Its linears still round their inputs, if their scheme says so.
         options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         source, dtype=torch.float32, output_loading_info=True, **options

@@ -16,6 +16,7 @@ def without_mask(_: torch.nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, 
 def main() -> None:
     parser = peer.parser()
     parser.add_argument("--iters", type=int, default=200)
+    parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--eager", action="store_true")
     arguments = parser.parse_args()
     model, tokenizer, tokens = peer.load(arguments)
@@ -24,7 +25,7 @@ def main() -> None:
     tuner = AutoRound(
         model,
         tokenizer,
-        scheme="W4A16",
+        scheme=f"W{arguments.bits}A16",
         group_size=peer.GROUP_SIZE,
         dataset=list(tokens.split(1)),
         nsamples=len(tokens),
@@ -34,10 +35,13 @@ def main() -> None:
         device_map="cpu",
         enable_torch_compile=False if arguments.eager else None,
     )
-    tuner.quantize_and_save(str(arguments.output), format="llm_compressor")
+    # It writes compressed-tensors only at 4 and 8 bits.
+    layout = "llm_compressor" if arguments.bits == 4 else "auto_round"
+    tuner.quantize_and_save(str(arguments.output), format=layout)
     folder = next(arguments.output.rglob("config.json")).parent
     mode = "compiled" if tuner.enable_torch_compile else "eager"
-    peer.report("auto-round", f"W4A16, {arguments.iters} iterations, {mode}", dtype, tokens, folder)
+    settings = f"W{arguments.bits}A16, {arguments.iters} iterations, {mode}"
+    peer.report("auto-round", settings, dtype, tokens, folder)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""llm-compressor's GPTQ or AWQ, by its own recipes but for the group size."""
+"""llm-compressor, by its own recipes but for the size of integers' groups."""
 
 import peer
 import torch
@@ -13,23 +13,31 @@ from llmcompressor.pipelines.cache import IntermediatesCache
 
 def targets(preset: str) -> dict:
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    scheme.weights.group_size = peer.GROUP_SIZE
+    if scheme.weights.type == "int":
+        scheme.weights.group_size = peer.GROUP_SIZE
     return {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
+
+
+def recipe_of(method: str, preset: str) -> list:
+    """A method is the modifiers' names, joined by hyphens. AWQ alone is followed by plain rounding."""
+    steps = method.split("-")
+    recipe = []
+    if "awq" in steps:
+        # Pinning only speeds up copies to a GPU, and raises where there is none.
+        IntermediatesCache.pin_memory = lambda *_: None
+        recipe.append(AWQModifier(duo_scaling="both"))
+    rounding = GPTQModifier if "gptq" in steps else QuantizationModifier
+    return [*recipe, rounding(**targets(preset))]
 
 
 def main() -> None:
     parser = peer.parser()
-    parser.add_argument("--method", choices=["gptq", "awq"], required=True)
+    parser.add_argument("--method", choices=["rtn", "gptq", "awq", "awq-gptq"], required=True)
+    parser.add_argument("--preset", required=True, help="such as W4A16 or NVFP4")
     arguments = parser.parse_args()
     model, tokenizer, tokens = peer.load(arguments)
-    if arguments.method == "gptq":
-        recipe = [GPTQModifier(**targets("W4A16"))]
-        settings = "GPTQ, W4A16, static activation order, damping 0.01"
-    else:
-        # Pinning only speeds up copies to a GPU, and raises where there is none.
-        IntermediatesCache.pin_memory = lambda *_: None
-        recipe = [AWQModifier(duo_scaling="both"), QuantizationModifier(**targets("W4A16_ASYM"))]
-        settings = "AWQ, W4A16_ASYM, duo_scaling both"
+    recipe = recipe_of(arguments.method, arguments.preset)
+    settings = f"{arguments.method.upper()}, {arguments.preset}"
     oneshot(
         model=model,
         processor=tokenizer,
