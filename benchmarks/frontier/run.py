@@ -2,8 +2,9 @@
 
     python benchmarks/frontier/run.py --wikitext wiki.test.raw --plot docs/kl-against-size.svg
 
-Everyone calibrates on the tokens that qtool takes from its shipped corpus. llama.cpp scores the GGUF files, and
-transformers the folders. Results are kept in --work, and only missing ones are made. Needs Linux, cmake and the dev extra.
+Everyone calibrates on the tokens that qtool takes from its shipped corpus. llama.cpp scores the GGUF
+files, and transformers the folders. Results are kept in --work, and only missing ones are made. This needs
+Linux, cmake and the dev extra.
 """
 
 import argparse
@@ -17,7 +18,6 @@ from pathlib import Path
 BENCHMARKS = Path(__file__).absolute().parents[1]
 sys.path += [str(BENCHMARKS / "quality"), str(BENCHMARKS / "speed")]
 
-import chart  # noqa: E402
 import contestants  # noqa: E402
 from commands import note  # noqa: E402
 from processes import measure  # noqa: E402
@@ -106,6 +106,8 @@ def main() -> None:
             results_by_model[model] = results
             print(f"{model}\n\n{table(results)}\n")
     if arguments.plot:
+        import chart  # This imports torch, which would count in the memory of every later child process.
+
         chart.write(results_by_model, arguments.plot)
 
 

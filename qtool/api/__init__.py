@@ -1,18 +1,21 @@
-"""qtool for programs: five verbs, which the command line calls too. They print nothing.
+"""qtool for programs: six verbs, which the command line calls too. They print nothing.
 
 Importing this is quick, since torch is imported only when a verb runs.
 """
 
+from qtool.api.comparing import compare
 from qtool.api.evaluating import Evaluation, evaluate
 from qtool.api.generating import Generation, generate
 from qtool.api.model import Model, load
 from qtool.api.results import Planned, Written
 from qtool.api.writing import export, quantize
 from qtool.errors import CheckError, InputError, QtoolError, UnavailableError
+from qtool.evaluate.comparison import Comparison
 from qtool.system.progress import Progress
 
 __all__ = [
     "CheckError",
+    "Comparison",
     "Evaluation",
     "Generation",
     "InputError",
@@ -22,6 +25,7 @@ __all__ = [
     "QtoolError",
     "UnavailableError",
     "Written",
+    "compare",
     "evaluate",
     "export",
     "generate",

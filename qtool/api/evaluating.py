@@ -2,12 +2,12 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from qtool.api.model import Model, taking_turns
 from qtool.api.options import (
@@ -22,24 +22,19 @@ from qtool.api.options import (
     with_defaults,
 )
 from qtool.api.pairing import Pair
+from qtool.api.texts import TEXT_LENGTH, documents_of, score_texts, windows_of
 from qtool.errors import CheckError, InputError, option
 from qtool.system.output import check_output
-from qtool.system.progress import Progress, warnings_logged
+from qtool.system.progress import warnings_logged
 
 if TYPE_CHECKING:
-    from qtool.data import Document
     from qtool.evaluate.lm_eval_tasks import Metrics
     from qtool.evaluate.scores import Scores, Window
     from qtool.evaluate.windows import WindowFile
-    from qtool.runtime.runners.base import Runner
-    from qtool.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
-# These are the default tokens in a window of a text, and in a task's example.
-_TEXT_LENGTH = 512
-_TASK_LENGTH = 4096
-_REPORT_BYTES = 1 << 20  # A report needs about this much disk.
+_TASK_LENGTH = 4096  # By default, a task's example has at most this many tokens.
 _REPORT_SAMPLES = 3  # Without prompts from the user, a report continues this many windows.
 
 
@@ -95,11 +90,12 @@ def evaluate(
     from qtool.data import split_column
     from qtool.evaluate import report as reports
     from qtool.evaluate.lm_eval_tasks import Tasks
+    from qtool.evaluate.report.templates import PAGE_BYTES
     from qtool.evaluate.scores import check_comparable, failed_gates
 
     with taking_turns(model, reference), warnings_logged() as warnings, TemporaryFile() as scratch:
         # All of the input is checked before any weight is read.
-        documents = {file: _documents_of(file) for file in files}
+        documents = {file: documents_of(file) for file in files}
         suite = None
         if task_names:
             suite = Tasks(task_names, optional_path(options["include_path"]), options["num_fewshot"])
@@ -110,7 +106,7 @@ def evaluate(
         text_length, task_length = _lengths(pair, options["seq_length"])
         length = task_length if suite else text_length
         windows = {
-            str(file): _windows(
+            str(file): windows_of(
                 file, documents[file], tokenizer, length=text_length, limit=limit, scratch=scratch
             )
             for file in files
@@ -118,7 +114,7 @@ def evaluate(
         if report:
             inputs = [split_column(file)[0] for file in files]
             inputs += [path for loader in pair.loaders for path in loader.inputs()]
-            check_output(report, folder=False, force=options["force"], inputs=inputs, size=_REPORT_BYTES)
+            check_output(report, folder=False, force=options["force"], inputs=inputs, size=PAGE_BYTES)
             spread = _spread_over(windows.values(), _REPORT_SAMPLES)
             prompts = reports.choose_prompts(_listed(options["prompts"]), spread, tokenizer, length)
 
@@ -127,7 +123,7 @@ def evaluate(
         reference_runner = pair.reference.load(length)[0] if pair.reference else None
 
         result = Evaluation(runner.kernels, report=report, warnings=warnings)
-        scored = _score(windows, runner, reference_runner, progress=progress)
+        scored = score_texts(windows, runner, reference_runner, progress=progress)
         if scored:
             overall, by_text = _summarize(scored, compared=reference_runner is not None)
             result = replace(result, scores=overall, texts=by_text, seq_length=text_length)
@@ -208,38 +204,10 @@ def _lengths(pair: Pair, asked: int | None) -> tuple[int, int]:
     """Return the most tokens in a window of a text, and in an example of a task."""
     most = min(loader.cache_length() for loader in pair.loaders)
     if asked is None:
-        return max(2, min(_TEXT_LENGTH, most)), min(_TASK_LENGTH, most)
+        return max(2, min(TEXT_LENGTH, most)), min(_TASK_LENGTH, most)
     if asked > most:
         raise InputError(f"{option('seq_length')} is {asked}, but the model holds {most} tokens. Lower it.")
     return asked, asked
-
-
-def _documents_of(file: Path) -> Iterator["Document"]:
-    """Return a file's documents. The first is read at once, so a bad file need not wait for a model."""
-    from qtool.data import read_documents
-
-    documents = read_documents(file)
-    return chain(list(islice(documents, 1)), documents)
-
-
-def _windows(
-    file: Path,
-    documents: Iterable["Document"],
-    tokenizer: "Tokenizer",
-    *,
-    length: int,
-    limit: int | None,
-    scratch: IO[bytes],
-) -> "WindowFile":
-    from qtool.data import sequences
-    from qtool.evaluate.windows import WindowFile
-
-    pieces = (ids for document in documents for ids in sequences(document, tokenizer, length))
-    # A piece of one token has nothing to predict.
-    windows = WindowFile((ids for ids in pieces if len(ids) > 1), limit, scratch)
-    if not windows:
-        raise InputError(f"{file} holds too little text to predict any token. Give a longer one.")
-    return windows
 
 
 def _spread_over(texts: Collection["WindowFile"], count: int) -> list[list[int]]:
@@ -247,24 +215,6 @@ def _spread_over(texts: Collection["WindowFile"], count: int) -> list[list[int]]
     total = sum(map(len, texts))
     wanted = {index * total // count for index in range(count)}
     return [ids for index, ids in enumerate(chain.from_iterable(texts)) if index in wanted]
-
-
-def _score(
-    texts: Mapping[str, "WindowFile"], runner: "Runner", reference: "Runner | None", *, progress: Progress
-) -> dict[str, list["Window"]]:
-    from qtool.evaluate.scores import score
-
-    scored: dict[str, list[Window]] = {name: [] for name in texts}
-    total = sum(map(len, texts.values()))
-    done = 0
-    for name, windows in texts.items():
-        for ids in windows:
-            progress("Evaluating", done, total)
-            scored[name].append(score(runner, ids, reference))
-            done += 1
-    if total:
-        progress("Evaluating", total, total)
-    return scored
 
 
 def _summarize(

@@ -136,6 +136,16 @@ class Pair:
         return _adapter_hashes(self.model) == _adapter_hashes(self.reference)
 
 
+def check_same_adapter(model: ModelLoader, original: ModelLoader) -> None:
+    """Refuse a model that was made with an adapter which its original lacks."""
+    merged = _merged_adapter(model)
+    if merged and merged.sha256 not in _adapter_hashes(original):
+        raise InputError(
+            f"{model.name} was made with the adapter {merged.name}, and {original.name} lacks it. "
+            f"Add {option('adapter')} with that adapter's folder."
+        )
+
+
 def _runs_differently(model: ModelLoader, reference: ModelLoader) -> bool:
     """Tell whether an option other than the adapter sets the model apart from a reference of its source."""
     if model.request.quantizes:

@@ -10,6 +10,7 @@ import typer
 
 import qtool
 from qtool.api.options import (
+    CompareOptions,
     EvaluateOptions,
     ExportOptions,
     FindOptions,
@@ -21,6 +22,7 @@ from qtool.cli import (
     bench,
     cache,
     chat,
+    compare,
     completion,
     doctor,
     evaluate,
@@ -61,6 +63,7 @@ add_command(app, chat.chat, chat.ChatOptions, hidden=_RUNNABLE_FILE)
 # These two commands size the cache for their own work.
 add_command(app, evaluate.eval_, EvaluateOptions, without=["max_seq_length"], hidden=_RUNNABLE_FILE)
 add_command(app, bench.bench, LoadOptions, without=["max_seq_length"], hidden=_RUNNABLE_FILE)
+add_command(app, compare.compare, CompareOptions)
 add_command(app, inspect.inspect, FindOptions)
 add_command(app, doctor.doctor)
 add_command(app, completion.completion)

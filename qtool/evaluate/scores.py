@@ -137,6 +137,23 @@ def summarize(scored: Sequence[Window], compared: bool) -> Scores:
     )
 
 
+def kl_standard_error(scored: Sequence[Window]) -> float | None:
+    """Return the standard error of the mean KL, or None for a single window.
+
+    The tokens of a window are not independent, so each of the n windows is one observation. With k for a
+    window's summed KL, t for its tokens and m for the mean KL of a token, the variance of m is
+
+        n / (n - 1) * sum((k - m t)^2) / sum(t)^2
+    """
+    count = len(scored)
+    if count < 2:
+        return None
+    tokens = sum(window.tokens for window in scored)
+    mean = sum(window.kl for window in scored) / tokens
+    squares = sum((window.kl - mean * window.tokens) ** 2 for window in scored)
+    return math.sqrt(count / (count - 1) * squares) / tokens
+
+
 def failed_gates(scores: Scores, max_kl: float | None, max_ppl_ratio: float | None) -> list[str]:
     """Return a sentence for each limit that is not met. A score that is missing or NaN meets none."""
     gates = (

@@ -7,6 +7,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from qtool.runtime.runners.base import Runner
 
@@ -29,6 +30,12 @@ def measure(runner: Runner, prompt_tokens: int, new_tokens: int) -> Rates:
         runner.advance_to_cpu(ids[position : position + 1], position)
     finished = time.perf_counter()
     return Rates(prefill=prompt_tokens / (prefilled - started), decode=new_tokens / (finished - prefilled))
+
+
+def median_rates(runner: Runner, prompt_tokens: int, new_tokens: int, *, repeats: int) -> Rates:
+    """Return the medians of several runs, after one to warm up."""
+    _warm_up, *runs = [measure(runner, prompt_tokens, new_tokens) for _ in range(repeats + 1)]
+    return Rates(prefill=median(run.prefill for run in runs), decode=median(run.decode for run in runs))
 
 
 def peak_memory() -> int:

@@ -1,20 +1,16 @@
-"""Filling in the report's page. Jinja escapes every value, since names and texts may hold markup."""
+"""Filling in the page of one model's evaluation."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
-import qtool
 from qtool.errors import option
-from qtool.evaluate.report import plots
+from qtool.evaluate.report import plots, templates
 from qtool.evaluate.report.paths import short_names, without_folders
 from qtool.evaluate.report.samples import Sample
 from qtool.evaluate.scores import Window
 from qtool.formats.manifest import Manifest
-from qtool.system.output import staged
 from qtool.tokenizers import Tokenizer
 
 _WORST_SHOWN = 5
@@ -42,12 +38,6 @@ class _WindowRow:
     start: Sequence[int]
 
 
-def _number(value: object) -> object:
-    if value is None:
-        return ""
-    return f"{value:.4g}" if isinstance(value, float) else value
-
-
 def _without_paths(findings: Findings) -> Findings:
     names = short_names(findings.windows)
     texts = {names[text]: scores for text, scores in findings.results.get("texts", {}).items()}
@@ -69,14 +59,6 @@ def _window_rows(findings: Findings, *, compared: bool) -> list[_WindowRow]:
     return rows
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["number"] = _number
-    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-
-
 def render(findings: Findings, tokenizer: Tokenizer) -> str:
     findings = _without_paths(findings)
     compared = len(findings.names) > 1
@@ -89,9 +71,9 @@ def render(findings: Findings, tokenizer: Tokenizer) -> str:
 
     error_kind, errors = (findings.manifest or Manifest()).layer_errors()
     worst_modules = sorted(errors, key=lambda module: errors[module], reverse=True)[:_WORST_SHOWN]
-    return _template().render(
+    return templates.render(
+        "page.html",
         **vars(findings),
-        version=qtool.__version__,
         compared=compared,
         reference_option=option("reference"),
         error_kind=error_kind,
@@ -105,5 +87,4 @@ def render(findings: Findings, tokenizer: Tokenizer) -> str:
 
 
 def write(path: Path, findings: Findings, tokenizer: Tokenizer, force: bool) -> None:
-    with staged(path, folder=False, force=force) as draft:
-        draft.write_text(render(findings, tokenizer), encoding="utf-8", errors="replace")
+    templates.write(path, render(findings, tokenizer), force=force)

@@ -13,7 +13,7 @@ HEIGHT = 220
 _MOST_X_TICKS = 12
 _MOST_Y_TICKS = 5
 # This is Okabe and Ito's palette, which colour-blind readers can tell apart, with a grey.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a8a8a")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8a8a8a")
 _IN_BLOCK = re.compile(r"model\.layers\.(?P<block>\d{1,4})\..*\.(?P<linear>\w+)")
 
 
@@ -48,7 +48,7 @@ class Plot:
     y_ticks: list[tuple[float, str]]
 
 
-def _round_interval(span: float, most_ticks: int) -> float:
+def round_interval(span: float, most_ticks: int) -> float:
     """Return the least round number (1, 2, 5, 10 and so on) that cuts `span` into at most so many parts."""
     unit = 10.0 ** math.floor(math.log10(span / most_ticks))
     nearly_span = span * 0.999  # An exact fit must not be lost to rounding.
@@ -62,10 +62,10 @@ def plot(points_by_series: Mapping[str, Sequence[Point]]) -> Plot | None:
         return None
     positions = 1 + max(point.position for point in all_points)
     step = WIDTH / positions
-    x_interval = max(1, int(_round_interval(positions, _MOST_X_TICKS)))
+    x_interval = max(1, int(round_interval(positions, _MOST_X_TICKS)))
 
     highest = max(1e-9, *(point.value for point in all_points))  # An axis cannot have a span of zero.
-    y_interval = _round_interval(highest, _MOST_Y_TICKS)
+    y_interval = round_interval(highest, _MOST_Y_TICKS)
     intervals = math.ceil(highest / y_interval)
     top = y_interval * intervals
 
@@ -80,7 +80,7 @@ def plot(points_by_series: Mapping[str, Sequence[Point]]) -> Plot | None:
 
     series = [
         Series(name, colour, [mark(point) for point in points])
-        for (name, points), colour in zip(points_by_series.items(), cycle(_COLOURS))
+        for (name, points), colour in zip(points_by_series.items(), cycle(COLOURS))
     ]
     return Plot(
         series=series,
