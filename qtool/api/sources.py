@@ -26,7 +26,7 @@ def find_source(
     A preview opens as the model does, for checks and plans. Before any weight is used, pass it to
     `hub.complete` and open the result. Keep the preview while it is open: its folder goes with it.
     """
-    source = hub.resolve(model, revision, token, progress, weights=False)
+    source = hub.resolve(model, revision, token, progress, weights=False, dry_run=dry_run)
     if not isinstance(source, Preview):
         return source
     if _is_adapter(source) and not dry_run:  # Its base model, which is the large part, is previewed next.

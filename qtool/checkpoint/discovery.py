@@ -145,6 +145,8 @@ def _no_weights(folder: Path) -> InputError:
             f"{folder} holds DeepSpeed's sharded checkpoint. Gather it with its zero_to_fp32.py, "
             "and put the result beside the model's config.json."
         )
+    if gguf := min(folder.glob("*.gguf"), default=None):
+        return InputError(f"{folder} holds only GGUF weights. Name one file, such as {gguf}.")
     saves = list(folder.glob("checkpoint-[0-9]*"))
     if saves:
         last = max(saves, key=lambda save: (len(save.name), save.name))  # This orders them by step.

@@ -43,6 +43,8 @@ class Checkpoint(Mapping[str, Weight]):
     """A model's weights on disk. Opening one reads its config and its tensors' headers, and no weight."""
 
     folder: Path
+    location: Path
+    """What a message calls it: its folder, or the file if it is a GGUF."""
     format: str
     """The name of a quantized folder's format, or else "hf", "meta" or "gguf"."""
     config: dict[str, Any]
@@ -85,6 +87,7 @@ class Checkpoint(Mapping[str, Weight]):
         that qtool did not make itself.
         """
         self.folder = folder_of(path)
+        self.location = self.folder
         self.format = "hf"
         self.manifest = None
         self.carried = None
@@ -110,7 +113,7 @@ class Checkpoint(Mapping[str, Weight]):
         files = self._tensor_files() | set(self.folder.glob("consolidated.*.pth"))
         self.adapter = Adapter(adapter) if adapter else None
         if self.adapter:
-            self._merge(self.adapter, path if self.carried else self.folder, keep_names=keep_names, tied=tied)
+            self._merge(self.adapter, keep_names=keep_names, tied=tied)
             files.add(self.adapter.file)
         self._files = sorted(files)
         self._index()
@@ -129,6 +132,7 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _open_gguf(self, path: Path, dtype: torch.dtype | None, *, dequantize: bool) -> None:
         contents = gguf.read(path)
+        self.location = path
         self.format = "gguf"
         self.config = contents.config
         self.manifest = contents.manifest
@@ -145,9 +149,9 @@ class Checkpoint(Mapping[str, Weight]):
                 name: each for name, each in self._quantized.items() if name not in found.weights
             }
 
-    def _merge(self, adapter: Adapter, path: Path, *, keep_names: bool, tied: bool) -> None:
+    def _merge(self, adapter: Adapter, *, keep_names: bool, tied: bool) -> None:
         base = applying.Base(
-            path=path,
+            path=self.location,
             config=self.config,
             manifest=self.manifest,
             floats=self._stored,

@@ -23,6 +23,7 @@ def inspect(model: ModelArgument = None, **options: Unpack[FindOptions]) -> None
     """
     from qtool.checkpoint.reader import dtype_name
     from qtool.formats.artifact import check_whole
+    from qtool.formats.gguf import files_of
     from qtool.runtime.loading import ArtifactModel
 
     loader = ModelLoader(ModelRequest.of(model, {**options}))
@@ -52,7 +53,8 @@ def inspect(model: ModelArgument = None, **options: Unpack[FindOptions]) -> None
         "dtype": dtype,
         "max_seq_length": opened.max_positions,
     }
-    size = size_on_disk(loader.source.path)
+    path = loader.source.path
+    size = sum(map(size_on_disk, files_of(path) if format == "gguf" else [path]))
     schemes = description["schemes"]
     rows = [
         *_fact_rows({**fields, "size": human_size(size), **_recorded_facts(manifest)}),

@@ -45,7 +45,7 @@ def spread(found: list[list[int]], limit: int | None) -> list[list[int]]:
 
 
 def check_comparable(tokenizer: Tokenizer, reference: Tokenizer) -> None:
-    if tokenizer.fingerprint != reference.fingerprint:
+    if not tokenizer.has_same_tokens(reference):
         raise InputError(
             "The reference has another tokenizer, so its logits cannot be compared with the model's. "
             "Name the model that this one was made from."

@@ -6,11 +6,13 @@ local or cached model does not need.
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from qtool.errors import InputError, option
 from qtool.hub import default_model
 from qtool.hub.aliases import ALIASES
 from qtool.hub.cache import CachedModel, Repository, cached
+from qtool.hub.gguf_files import GgufName
 from qtool.hub.names import Source, checked_revision, hub_id, local, looks_like_path
 from qtool.hub.preview import Preview
 from qtool.system.progress import Progress, silent
@@ -49,17 +51,21 @@ def download(
 
     if looks_like_path(model) and local(model):
         raise InputError(f"{model} is a local path, so there is nothing to download. Use it as it is.")
-    repo = Repository(hub_id(model))
+    gguf = GgufName.parse(model)
+    repo = Repository(gguf.repo if gguf else hub_id(model))
     revision = checked_revision(revision)
     try:
-        source = remote.fetch(repo, revision, token=token, progress=progress, check=check)
+        if gguf:
+            source = remote.fetch_gguf(gguf, revision, token=token, progress=progress)
+        else:
+            source = remote.fetch(repo, revision, token=token, progress=progress, check=check)
     except UnreachableError:
-        cached_copy = repo.find(revision)
+        cached_copy = repo.find_gguf(gguf, revision) if gguf else repo.find(revision)
         if cached_copy is None:
             raise
         log.warning("Offline, or the Hub is not answering: using the cached copy of %s.", repo.name)
         source = cached_copy
-    default_model.remember(source)
+    default_model.remember(replace(source, name=f"{repo.name}:{gguf.tag}") if gguf else source)
     return source
 
 
@@ -70,8 +76,12 @@ def resolve(
     progress: Progress = silent,
     *,
     weights: bool = True,
+    dry_run: bool = False,
 ) -> Source:
-    """Return a local path as it is, else the cached copy, else a download, or without `weights` a preview."""
+    """Return a local path as it is, else the cached copy, else a download, or without `weights` a preview.
+
+    A GGUF has no preview, so it is downloaded at once, or refused in a `dry_run`.
+    """
     last_commit = None
     if model is None:
         model, last_commit = default_model.choose()
@@ -79,14 +89,19 @@ def resolve(
         source = _local(model, revision)
         if source:
             return source
-    repo = _repository(model)
+    gguf = GgufName.parse(model)
+    repo = _repository(gguf.repo if gguf else model)
     revision = checked_revision(revision or last_commit)
-    source = repo.find(revision)
+    source = repo.find_gguf(gguf, revision) if gguf else repo.find(revision)
     if source:
         return source
 
     from qtool.hub import remote
 
+    if gguf and dry_run:
+        raise InputError(f"A dry run downloads no weights, so run 'qtool download {gguf}' first.")
+    if gguf:
+        return remote.fetch_gguf(gguf, revision, token=token, progress=progress)
     if not weights:
         return remote.preview(repo, revision, token)
     return remote.fetch(repo, revision, token=token, progress=progress)
@@ -107,14 +122,17 @@ def where(model: str, revision: str | None = None) -> Source:
     source = _local(model, revision)
     if source:
         return source
-    repo = _repository(model)
+    gguf = GgufName.parse(model)
+    repo = _repository(gguf.repo if gguf else model)
     wanted = checked_revision(revision)
-    source = repo.find(wanted)
+    source = repo.find_gguf(gguf, wanted) if gguf else repo.find(wanted)
     if source:
         return source
-    command = f"qtool download {repo.name}"
+    command = f"qtool download {gguf or repo.name}"
     if revision:
-        command = f"qtool download {repo.name} --revision {revision}"
+        command += f" --revision {revision}"
+    if gguf:
+        raise InputError(f"{gguf} is not in the cache. Run '{command}'.")
     if repo.commit(wanted):
         raise InputError(f"The cached copy of {repo.name} is incomplete. Run '{command}' to finish it.")
     raise InputError(f"{_not_cached(repo, wanted)} Run '{command}'.")
@@ -122,6 +140,8 @@ def where(model: str, revision: str | None = None) -> Source:
 
 def remove(model: str, revision: str | None = None) -> int:
     """Delete a model from the Hub cache (every revision, unless one is named), and return the bytes freed."""
+    if gguf := GgufName.parse(model):
+        raise InputError(f"qtool deletes whole revisions, not one file. Name the repository, {gguf.repo}.")
     if looks_like_path(model) or local(model):
         raise InputError(
             f"{model} is a local path, and qtool deletes only from the Hub cache. "

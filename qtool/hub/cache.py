@@ -28,6 +28,7 @@ from pydantic import TypeAdapter
 from qtool.errors import InputError, UnavailableError
 from qtool.hub.aliases import ALIASES
 from qtool.hub.files import VOCABULARIES, File, select
+from qtool.hub.gguf_files import GgufName, has_whole_model, is_whole
 from qtool.hub.names import COMMIT, Source, folder_name, repo_name
 from qtool.system.output import write_whole
 
@@ -155,6 +156,26 @@ class Repository:
             return None
         return Source(self.snapshot(commit), self.name, commit)
 
+    def find_gguf(self, name: GgufName, revision: str) -> Source | None:
+        """Return the one cached GGUF that the name means, if all of its parts are there."""
+        commit = self.commit(revision)
+        found = name.matches(self._verified_files(commit)) if commit else []
+        return (
+            self.gguf_source(commit, found[0][0])
+            if commit and len(found) == 1 and is_whole(found[0])
+            else None
+        )
+
+    def gguf_source(self, commit: str, file_name: str) -> Source:
+        return Source(self.snapshot(commit) / file_name, f"{self.name}/{file_name}", commit)
+
+    def _verified_files(self, commit: str) -> list[str]:
+        """Return the names of a commit's files, without those that have yet to pass their checksums."""
+        snapshot = self.snapshot(commit)
+        marked = {mark.name.split(".")[1] for mark in self.folder.glob(f".qtool/{commit}.*.unverified")}
+        paths = (path for path in snapshot.rglob("*") if path.is_file() and path.resolve().name not in marked)
+        return [path.relative_to(snapshot).as_posix() for path in paths]
+
     def describe(self, commit: str) -> CachedModel:
         snapshot = self.snapshot(commit)
         blobs = {path.resolve() for path in snapshot.rglob("*") if path.is_file()}
@@ -164,7 +185,7 @@ class Repository:
             revision=commit,
             path=snapshot,
             size_bytes=sum(max(size_of(path), 0) for path in blobs | self._partials(commit)),
-            complete=self.is_complete(commit),
+            complete=self.is_complete(commit) or has_whole_model(self._verified_files(commit)),
         )
 
     # Whether a copy is whole

@@ -54,7 +54,7 @@ def remember(source: Source) -> None:
 def forget(model: str, commit: str | None) -> None:
     """Forget the last download if it is this commit of the model, or with None any commit of it."""
     last = _last_download()
-    if last and last.model == model and commit in (None, last.revision):
+    if last and last.model.partition(":")[0] == model and commit in (None, last.revision):
         _record_path().unlink(missing_ok=True)
 
 

@@ -129,7 +129,10 @@ def _instead_of_weights(names: Collection[str]) -> str:
             "Name a repository in the Hugging Face format, or fetch a subfolder with 'hf download'."
         )
     if name := first(".gguf"):
-        return f"holds only GGUF weights ({name}). Name the original model, from which they were converted."
+        return (
+            f"holds only GGUF weights ({name}). Name the original model, from which they were converted, "
+            "or one file by its type, as OWNER/NAME:Q4_K_M."
+        )
     if name := first(".bin", ".pth", ".pt", ".ckpt"):
         return f"holds only weights such as {name}. Fetch them with 'hf download', and name their folder."
     return f"holds no weights: it has neither {WEIGHTS} nor {INDEX}. Check the name and the revision."

@@ -11,6 +11,7 @@ from qtool.hub.cache import Repository, root, size_of
 from qtool.hub.client import Client, connect
 from qtool.hub.extras import is_extra, listed
 from qtool.hub.files import File, is_weights, select
+from qtool.hub.gguf_files import GgufName
 from qtool.hub.headers import read_header
 from qtool.hub.names import Source
 from qtool.hub.preview import Preview, RemoteFile, new_preview
@@ -42,6 +43,18 @@ def fetch(
             check(seen)
         _report_left_on_hub(client, listing, files)
         return _download(client, files, ref=revision, progress=progress, seen=seen)
+
+
+def fetch_gguf(name: GgufName, revision: str, *, token: str | None, progress: Progress) -> Source:
+    """Bring one GGUF into the cache, with all of its parts. The repository's other files stay on the Hub."""
+    repo = Repository(name.repo)
+    with connect(repo, revision, token) as client:
+        listing = client.list_files()
+        files = [listing[part] for part in name.choose(listing)]
+        _check_can_download(client, files)
+        _transfer(client, files, progress=progress, seen=None)
+        repo.point(revision, client.commit)
+        return repo.gguf_source(client.commit, files[0].name)
 
 
 def preview(repo: Repository, revision: str, token: str | None) -> Preview:
@@ -114,26 +127,33 @@ def _download(
 ) -> Source:
     """Fetch the files that the cache lacks, and point `ref`, the branch or tag, at their commit."""
     repo = client.repo
-    missing = _missing(client, files)
-    if missing:
-        client.check_access(files[-1])
-        _check_free_space(repo, missing)
+    _check_can_download(client, files)
     repo.expect(client.commit, files)
     if repo.find(ref) is None:  # Otherwise the ref stays on the older, whole copy until this one is whole.
         repo.point(ref, client.commit)
+    _transfer(client, files, progress=progress, seen=seen)
+    repo.point(ref, client.commit)
+    return Source(repo.snapshot(client.commit), repo.name, client.commit)
 
+
+def _check_can_download(client: Client, files: list[File]) -> None:
+    if missing := _missing(client, files):
+        client.check_access(files[-1])
+        _check_free_space(client.repo, missing)
+
+
+def _transfer(client: Client, files: list[File], *, progress: Progress, seen: Preview | None) -> None:
+    missing = _missing(client, files)
     total = sum(file.size for file in files)
     done = total - sum(file.size for file in missing)
 
     def report(arrived: int) -> None:
-        progress(f"Downloading {repo.name}", min(done + max(arrived, 0), total), total)
+        progress(f"Downloading {client.repo.name}", min(done + max(arrived, 0), total), total)
 
     for file in missing:
         download_file(client, file, report, known=seen.small_file(file.name) if seen else None)
         done += file.size
         report(0)
-    repo.point(ref, client.commit)
-    return Source(repo.snapshot(client.commit), repo.name, client.commit)
 
 
 def _check_free_space(repo: Repository, files: list[File]) -> None:

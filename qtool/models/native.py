@@ -199,7 +199,7 @@ class NativeModel(Pretrained):
         return sort_surplus(self.checkpoint, expected, self.config.layers, towers=towers)
 
     def _lacking(self, name: str) -> InputError:
-        folder = self.checkpoint.folder
+        folder = self.checkpoint.location
         if name == f"{HEAD}.weight":
             return InputError(
                 f"{folder} lacks the tensor {name}, and config.json does not tie it to the embedding. "
@@ -211,7 +211,7 @@ class NativeModel(Pretrained):
     def _check_shape(self, name: str, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if found == expected:
             return
-        mismatch = f"{name} in {self.checkpoint.folder} is {list(found)}, not {list(expected)}"
+        mismatch = f"{name} in {self.checkpoint.location} is {list(found)}, not {list(expected)}"
         if len(expected) == 2 and (len(found) == 1 or 0 in found):
             raise InputError(
                 f"{mismatch}, as when FSDP or DeepSpeed ZeRO-3 saves without gathering the weights. "

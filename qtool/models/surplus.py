@@ -51,7 +51,7 @@ def sort_surplus(
             surplus.idle.append(name)
         elif could_matter and _IN_DECODER.match(name):
             raise InputError(
-                f"{checkpoint.folder} holds {name}, for which its config.json has no place, so a loader "
+                f"{checkpoint.location} holds {name}, for which its config.json has no place, so a loader "
                 "would run the model without it. Check that config.json belongs to these weights, "
                 "or remove the tensor if it is not meant."
             )

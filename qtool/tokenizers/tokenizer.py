@@ -81,6 +81,17 @@ class Tokenizer:
         """A hash of the vocabulary file's tokens and their ids."""
         return fingerprint(self._backend.vocabulary())
 
+    def has_same_tokens(self, other: "Tokenizer") -> bool:
+        """Tell whether each id means the same in both, apart from added tokens that only one has.
+
+        A GGUF has the tokens that a folder adds in its settings, and may lack those that have no row.
+        """
+        ours = self._backend.vocabulary()
+        theirs = other._backend.vocabulary()
+        unshared = ours.keys() - theirs.keys() - self.added.keys()
+        unshared |= theirs.keys() - ours.keys() - other.added.keys()
+        return not unshared and all(ours[each] == theirs[each] for each in ours.keys() & theirs.keys())
+
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The ids that end a generation, here and in every output: those that transformers would use.

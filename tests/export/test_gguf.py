@@ -9,31 +9,17 @@ import pytest
 
 from qtool import hub
 from qtool.models.native import NativeModel
-from tests.helpers import tiny
+from tests.helpers import gguf_files, tiny
 from tests.helpers.llama_cpp import needs_llama_cpp, run
-from tests.helpers.rope_settings import LLAMA3, YARN
 
 TEXT = tiny.prose()[:120]
-GEMMA = {"query_pre_attn_scalar": 16, "sliding_window_pattern": 6}
-MODELS = {
-    "llama": ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
-    "mistral": ("mistral", {"sliding_window": None, "rope_scaling": {"type": "linear", "factor": 4.0}}),
-    "qwen2": ("qwen2", {"head_dim": 24}),
-    "qwen3": ("qwen3", {"use_sliding_window": False, "rope_scaling": YARN}),
-    "gemma2": ("gemma2", GEMMA),
-    "gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6}),
-    "phi3": ("phi3", {"sliding_window": None}),
-    "granite": ("granite", {}),
-    "smollm3": ("smollm3", {"no_rope_layers": None, "num_hidden_layers": 4, "use_sliding_window": False}),
-}
 
 
 @needs_llama_cpp
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", gguf_files.NATIVE)
 def test_each_family_gives_our_logits(qtool, tmp_path, name):
-    family, changes = MODELS[name]
-    model = tiny.family(tmp_path / "m", family, **changes)
+    model = gguf_files.write(tmp_path / "m", name)
     spec = {"linear:int4": {"groupsize": 32}, "embedding": {"bitwidth": 8}}
     spec["overrides"] = [
         {"match": "*.down_proj", "use": {"linear:int3": {"symmetric": False, "groupsize": 0}}}

@@ -14,6 +14,7 @@ from qtool.models.families import read_config
 from qtool.models.native import NativeModel
 from qtool.numerics.weight import dense
 from tests.helpers import families, tiny
+from tests.helpers.gguf_files import distance
 from tests.helpers.llama_cpp import needs_llama_cpp, run
 
 TEXT = tiny.prose()[:120]
@@ -69,10 +70,6 @@ def cases(usual):
 def write(folder, case):
     name, changes = CASES[case]
     return families.write(folder, name, **changes)
-
-
-def distance(logits, expected):
-    return float((logits - expected).norm() / expected.norm())
 
 
 def assert_same_weights(path, source):

@@ -239,3 +239,15 @@ def test_no_room_for_the_header_or_the_tensors_is_the_disks_fault(qtool, model, 
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     result.refused(3, "no room")
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_the_vocabulary_is_not_carried_twice_and_still_comes_back(qtool, model, sentencepiece):
+    """The metadata of SentencePiece has scores in the place of merges."""
+    tokenizer = json.loads((model / "tokenizer.json").read_text())
+    tokenizer["model"]["byte_fallback"] = sentencepiece
+    (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert qtool("export", model, "-o", "m.gguf").code == 0
+    read = NativeModel(Path("m.gguf"))
+    assert json.loads(read.tokenizer_files["tokenizer.json"]) == tokenizer
+    assert not any("Ġthe".encode() in data for data in read.checkpoint.carried.values())

@@ -61,6 +61,7 @@ _WORDS = {
     Role.DOWN: "ffn_down",
 }
 _LEFT_FLOAT = "per_layer_model_proj.weight"
+_MAY_BE_FUSED = ("attn_gate.weight", "ssm_alpha.weight")  # These then have no entry in the header.
 _LAYERS_OF_70B = 80
 _LEAST_SETTINGS_BYTES = 600  # Every converted file has more than this of sizes and other settings.
 
@@ -83,7 +84,11 @@ def file_bytes(model: NativeModel, name: str, *, tied: bool) -> int:
         kinds = _Mix.of(model.config, name, has_importance=has_importance).kinds(widths)
         data = (tensor_bytes(kinds.get(tensor, "F32"), shape) for tensor, shape in shapes.items())
         sizes.append(sum(map(aligned, data)))
-    entries = sum(entry_bytes(tensor, len(shape)) for tensor, shape in shapes.items())
+    entries = sum(
+        entry_bytes(tensor, len(shape))
+        for tensor, shape in shapes.items()
+        if not tensor.endswith(_MAY_BE_FUSED)
+    )
     return min(sizes) + entries + vocabulary.least_bytes(model) + _LEAST_SETTINGS_BYTES
 
 

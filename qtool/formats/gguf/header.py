@@ -164,16 +164,21 @@ class Header:
 def read_header(path: Path) -> Header:
     """Return the header of the model that this file is, or is any part of."""
     with reporting_damage(path):
-        named = _file_header(path)
-        count = named.metadata.get("split.count", 1)
-        if count <= 1:
-            return named
-        parts = [_file_header(part) for part in _parts(path, count)]
+        parts = [_file_header(file) for file in files_of(path)]
+        if len(parts) == 1:
+            return parts[0]
         entries = {name: entry for part in parts for name, entry in part.entries.items()}
         numbers = [part.metadata.get("split.no") for part in parts]
-        if numbers != list(range(count)) or len(entries) != named.metadata["split.tensors.count"]:
+        if numbers != list(range(len(parts))) or len(entries) != parts[0].metadata["split.tensors.count"]:
             raise InputError(f"The parts of {path} are not those of one model. Download them all again.")
         return Header(path, parts[0].metadata, entries)
+
+
+def files_of(path: Path) -> list[Path]:
+    """Return all the parts of a model, or else its one file."""
+    with reporting_damage(path):
+        count = _file_header(path).metadata.get("split.count", 1)
+        return _parts(path, count) if count > 1 else [path]
 
 
 def _parts(path: Path, count: int) -> list[Path]:

@@ -20,7 +20,7 @@ NEVER_TURNS = 1e30
 
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _LLAMA3_LENGTH = 8192
-_TOLERANCE = 1e-4
+_TOLERANCE = 1e-5
 
 
 def rope_parameters(settings: Settings, head_dim: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _CONVOLUTIONS = ("ssm_conv1d", "shortconv.conv")
 
 
 def unfused(header: Header, config: Mapping[str, Any]) -> Header:
-    """Return the header as if the converter had fused neither q, k and v, nor experts' gate and up."""
+    """Return the header as if the converter had not fused linears that read the same input."""
     entries = dict(header.entries)
     for name, entry in header.entries.items():
         found = _NAME.fullmatch(name)
@@ -32,8 +32,12 @@ def unfused(header: Header, config: Mapping[str, Any]) -> Header:
         if not found["suffix"]:
             continue
         if found["stem"] == "ffn_gate_up_exps" and len(entry.shape) == 3:
-            half = entry.shape[1] // 2
-            rows = {"ffn_gate_exps": half, "ffn_up_exps": entry.shape[1] - half}
+            rows = _halves(entry.shape[1], "ffn_gate_exps", "ffn_up_exps")
+        elif found["stem"] == "ssm_beta_alpha":
+            rows = _halves(entry.shape[0], "ssm_beta", "ssm_alpha")
+        elif found["stem"] == "attn_qkv_gate" and "linear_num_value_heads" in config:
+            values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+            rows = {"attn_qkv": entry.shape[0] - values, "attn_gate": values}
         elif found["stem"] == "attn_qkv" and _is_fused_attention(header, config, block):
             keys = config["num_key_value_heads"] * config["head_dim"]
             rows = {"attn_q": entry.shape[0] - 2 * keys, "attn_k": keys, "attn_v": keys}
@@ -47,6 +51,10 @@ def unfused(header: Header, config: Mapping[str, Any]) -> Header:
         if scale := entries.pop(f"{block}.{found['stem']}.scale", None):
             entries |= {f"{block}.{stem}.scale": scale for stem in rows}
     return replace(header, entries=entries)
+
+
+def _halves(rows: int, first: str, second: str) -> dict[str, int]:
+    return {first: rows // 2, second: rows - rows // 2}
 
 
 def _is_fused_attention(header: Header, config: Mapping[str, Any], block: str) -> bool:
