@@ -104,8 +104,7 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
         raise InputError(
             f"{source} describes a scheme that this qtool does not know. Upgrade it, or use the float model."
         ) from None
-    standard = settings | {"quant_method": compressed_tensors.NAME}
-    weights, fp8_cache = compressed_tensors.find(standard, stored, source)
+    weights, fp8_cache = compressed_tensors.find(settings, stored, source)
     for module, scheme in schemes.items():
         name = f"{module}.weight"
         weights[name] = _find_weight(name, scheme, stored, source)

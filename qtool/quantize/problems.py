@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qtool.quantize.calibration.input_statistics import Inputs
+from qtool.quantize.methods.gptq import swept_together
 from qtool.quantize.methods.hessian import Hessian
 from qtool.quantize.methods.interface import Recipe, Rows
 from qtool.quantize.methods.row_reader import Chunk, RowReader
@@ -26,8 +27,8 @@ class Problem:
     """Their rows, divided to fit in memory and to give each rank some."""
     scale_dtype: torch.dtype
     inputs: Inputs | None
-    hessian_for: Callable[[float, bool], Hessian] | None
-    """Gives the group's Hessian for a recipe's `percdamp` and `actorder`."""
+    hessian_for: Callable[[float, bool, int], Hessian] | None
+    """Gives the group's Hessian for a recipe's `percdamp` and `actorder`, and a `Hessian.groupsize`."""
     value_range: Tensor | None
     """See `Rows.value_range`."""
 
@@ -41,7 +42,8 @@ class Problem:
 
     def hessian(self) -> Hessian:
         assert self.hessian_for
-        return self.hessian_for(self.recipe.percdamp, self.recipe.actorder)
+        groupsize = swept_together(self.recipe.scheme) if self.recipe.method == "gptq" else 1
+        return self.hessian_for(self.recipe.percdamp, self.recipe.actorder, groupsize)
 
     def record(self) -> dict[str, Any]:
         return {"method": self.recipe.method, "scheme": str(self.recipe.scheme)}

@@ -23,7 +23,8 @@ def found(tensors, scheme, file):
         name: Stored(file, name, tuple(tensor.shape), dtypes[name], tensor.__getitem__)
         for name, tensor in tensors.items()
     }
-    weights, _ = own.find(own.describe({MODULE: scheme}, [], "embedding"), stored, file)
+    settings = own.describe({MODULE: scheme}, [], "embedding") | {"quant_method": "compressed-tensors"}
+    weights, _ = own.find(settings, stored, file)
     return weights[NAME]
 
 

@@ -33,7 +33,7 @@ def test_round_gives_the_level_that_a_full_search_finds(scheme, seed):
 def test_gptq_beats_rounding_on_every_grid(scheme, seed):
     inputs = torch.randn(600, 64) @ torch.randn(64, 256)
     weight = torch.randn(24, 256)
-    factored = hessian.factorize(inputs.T @ inputs, 0.01, actorder=True)
+    factored = hessian.factorize(inputs.T @ inputs, 0.01, True, gptq.swept_together(scheme))
     solved = gptq.solve(weight, factored, grid_of(scheme, torch.float16), blocksize=50)
 
     def output_error(result):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qtool.numerics.e2m1 import E2M1_MAX, mxfp4_scales, power_of_two_above, to_e2m1
 from qtool.numerics.grids.fp8 import FP8, FP8_MAX, to_fp8
-from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like
+from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like, leading
 
 E2M1_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -58,26 +58,24 @@ class Nvfp4Grid(Fp4Grid):
         prepared.global_scale = power_of_two_above(peak * (_GLOBAL_HEADROOM / (E2M1_MAX * FP8_MAX)))
         return prepared
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         assert self.global_scale is not None, "The grid must be prepared."
         wanted = groups.abs().amax(-1, keepdim=True) * (shrink / E2M1_MAX)
         scales = to_fp8(wanted / self.global_scale).clamp_(min=_SMALLEST_FP8) * self.global_scale
         return Nvfp4Params(scales, constant_like(scales, 0), super_scales=self.global_scale.expand_as(scales))
 
-    def candidates(self, groups: Tensor) -> list[GridParams]:
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
         """These are all the storable scales of one octave, which put a group's peak from about 7 to 3.5.
 
         They include both choices of Four Over Six (Cook et al., 2025). A scale of the next octave would only
         give a subset of the same levels.
         """
-        lowest = self.span(groups, E2M1_MAX / _HIGHEST_PEAK)
-        assert isinstance(lowest, Nvfp4Params)
-        codes = (lowest.scales / lowest.super_scales).to(FP8).view(torch.uint8)
-        candidates: list[GridParams] = []
-        for step in range(_FP8_PER_OCTAVE + 1):
-            scales = (codes + step).clamp_(max=_LARGEST_FP8_CODE).view(FP8).float()
-            candidates.append(replace(lowest, scales=scales * lowest.super_scales))
-        return candidates
+        assert isinstance(spanning, Nvfp4Params)
+        lowest = extremes.abs().amax(-1, keepdim=True) / (_HIGHEST_PEAK * spanning.super_scales)
+        lowest_codes = lowest.clamp_(_SMALLEST_FP8, FP8_MAX).to(FP8).view(torch.uint8)
+        steps = leading(range(_FP8_PER_OCTAVE + 1), extremes).to(torch.uint8)
+        scales = (lowest_codes + steps).clamp_(max=_LARGEST_FP8_CODE).view(FP8).float()
+        return replace(spanning, scales=scales * spanning.super_scales).broadcast()
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
         assert isinstance(params, Nvfp4Params)
@@ -99,11 +97,11 @@ class Nvfp4Grid(Fp4Grid):
 class Mxfp4Grid(Fp4Grid):
     """A group's scale is a power of two."""
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         scales = mxfp4_scales(groups.abs().amax(-1, keepdim=True).clamp(min=_SMALLEST_PEAK) * shrink)
         return GridParams(scales, constant_like(scales, 0))
 
-    def shrinks(self, group_size: int) -> list[float]:
+    def shrinks(self) -> list[float]:
         """Half of the usual scale clips the peak, and rounds the rest better. Twice the scale never gains."""
         return [1.0, 0.5]
 

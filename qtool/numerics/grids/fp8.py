@@ -16,7 +16,7 @@ def to_fp8(values: Tensor) -> Tensor:
 
 
 class Fp8Grid(Grid):
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         low, high = range_with_zero(groups)
         scales = self.positive_scales(torch.maximum(high, -low) * (shrink / FP8_MAX))
         return GridParams(scales, torch.zeros_like(scales))

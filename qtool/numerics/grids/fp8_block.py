@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from qtool.numerics.e2m1 import power_of_two_above
 from qtool.numerics.grids.fp8 import Fp8Grid
-from qtool.numerics.grids.interface import Cost, GridParams, StoredParams
+from qtool.numerics.grids.interface import GridParams, StoredParams
 from qtool.spec.grids import FP8_BLOCK_SIZE
 from qtool.spec.scheme import Scheme
 
@@ -17,7 +17,7 @@ class Fp8BlockGrid(Fp8Grid):
     def __init__(self, scheme: Scheme, scale_dtype: torch.dtype) -> None:
         super().__init__(scheme, torch.float32)
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         rows = len(groups)
         peaks = F.pad(groups.abs().amax(-1), (0, 0, 0, -rows % FP8_BLOCK_SIZE))
         block_peaks = peaks.unflatten(0, (-1, FP8_BLOCK_SIZE)).amax(1)
@@ -30,8 +30,8 @@ class Fp8BlockGrid(Fp8Grid):
         """
         return power_of_two_above(super().positive_scales(wanted))
 
-    def fit(self, groups: Tensor, cost: Cost) -> GridParams:
-        return self.span(groups)
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        return spanning.map(lambda field: field.unsqueeze(0))
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
         """A row cannot change a scale that it shares with other rows."""

@@ -8,7 +8,7 @@ from qtool.numerics.grids.interface import (
     GridParams,
     StoredParams,
     constant_like,
-    extremes_of,
+    leading,
     range_with_zero,
 )
 from qtool.spec.scheme import Scheme
@@ -24,7 +24,7 @@ class IntegerGrid(Grid):
         super().__init__(scheme, scale_dtype)
         self.top_level = (1 << scheme.bits) - 1
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         """The scale is (high - low) * shrink / (2^bits - 1).
 
         A symmetric grid takes 2 max|w| for high - low, so a positive peak lies half a step past its top.
@@ -48,18 +48,20 @@ class IntegerGrid(Grid):
     def nearest(self, values: Tensor, params: GridParams) -> Tensor:
         return (values / params.scales).round_().add_(params.zeros).clamp_(0, self.top_level)
 
-    def candidates(self, groups: Tensor) -> list[GridParams]:
-        candidates = super().candidates(groups)
+    def nearest_centred(self, values: Tensor, params: GridParams) -> Tensor:
+        if not self.scheme.symmetric:
+            return self.nearest(values, params).sub_(params.zeros)
+        zero = symmetric_zero(self.scheme.bits)
+        return (values / params.scales).round_().clamp_(-zero, zero - 1)
+
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        candidates = super().candidates(extremes, spanning)
         if self.scheme.symmetric:
             return candidates
         # The zero point that would centre the grid on the group is a fraction, so both neighbours are tried.
-        centres = extremes_of(groups).mean(-1, keepdim=True)
-        with_zeros = []
-        for params in candidates:
-            centring = self.top_level / 2 - centres / params.scales
-            for zeros in (centring.floor(), centring.ceil()):
-                with_zeros.append(GridParams(params.scales, zeros.clamp(0, self.top_level)))
-        return with_zeros
+        centring = self.top_level / 2 - extremes.mean(-1, keepdim=True) / candidates.scales
+        zeros = torch.cat([centring.floor(), centring.ceil()]).clamp_(0, self.top_level)
+        return GridParams(torch.cat([candidates.scales] * 2), zeros)
 
     def store(self, params: GridParams) -> StoredParams:
         zeros = None if self.scheme.symmetric else params.zeros.squeeze(-1).to(torch.uint8)
@@ -79,15 +81,23 @@ class SignedIntegerGrid(IntegerGrid):
     each group's largest magnitude can lie on the longer side, and the steps are finer.
     """
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         low, high = range_with_zero(groups)
         zero = symmetric_zero(self.scheme.bits)
         sizes = self.positive_scales(torch.maximum(high, -low) * (shrink / zero))
         scales = sizes.where(high <= -low, -sizes)
         return GridParams(scales, torch.full_like(scales, zero))
 
-    def candidates(self, groups: Tensor) -> list[GridParams]:
-        """These ranges give the scales that a grid with positive scales would try."""
-        extremes = extremes_of(groups)
-        widening = (self.top_level + 1) / self.top_level
-        return [self.span(extremes, shrink * widening) for shrink in self.shrinks(groups.shape[-1])]
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        """Each group's largest magnitude lies near one end of the grid or the other."""
+        zero = symmetric_zero(self.scheme.bits)
+        shrinks = [shrink * zero / (zero - 0.5) for shrink in self.shrinks()[::2]]
+        mirrored = [shrink * (zero - 0.5) / (zero - 0.75) for shrink in shrinks[len(shrinks) // 2 :]]
+        return both_signs(self, extremes, shrinks, mirrored)
+
+
+def both_signs(grid: Grid, extremes: Tensor, shrinks: list[float], mirrored: list[float]) -> GridParams:
+    """Return the candidates that `span` gives for `shrinks`, and for `mirrored` with the other sign."""
+    candidates = grid.span(extremes, leading([*shrinks, *mirrored], extremes)).broadcast()
+    candidates.scales[len(shrinks) :].neg_()
+    return candidates

@@ -16,6 +16,7 @@ Methods assume nothing else. Levels may be uneven, and a scale may be negative w
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple, Self
 
 import torch
@@ -29,7 +30,7 @@ Cost = Callable[[Tensor], Tensor]
 # The search for a group's scale tries this many ranges, as shares of the range that spans the group.
 # With fewer bits, clipping the largest weights gains more, so the narrowest range depends on the bits.
 _SEARCH_STEPS = 15
-_NARROWEST_BY_BITS = {2: 0.35, 3: 0.55, 4: 0.75, 8: 0.97}
+_NARROWEST_BY_BITS = {2: 0.35, 3: 0.55, 4: 0.75, 5: 0.87, 6: 0.93, 8: 0.97}
 _WIDEST = 1.08
 _LONG_GROUP = 64  # A longer group has rarer extremes, so its search goes narrower.
 
@@ -52,6 +53,11 @@ class GridParams:
     def tensors(self) -> dict[str, Tensor]:
         """Return the fields that hold a tensor, by name."""
         return {name: field for name, field in vars(self).items() if field is not None}
+
+    def broadcast(self) -> Self:
+        """Give every field the same shape, without copying."""
+        shape = torch.broadcast_tensors(*self.tensors().values())[0].shape
+        return self.map(lambda field: field.expand(shape))
 
     def values(self, levels: Tensor) -> Tensor:
         """Return the weights that these levels stand for. This overwrites `levels`."""
@@ -87,16 +93,20 @@ class Grid(ABC):
     positive float scale for each group.
     """
 
+    searches_to_round = False
+    """Whether plain rounding searches for its scales too, as this grid's usual makers do."""
+
     def __init__(self, scheme: Scheme, scale_dtype: torch.dtype) -> None:
         self.scheme = scheme
         self.scale_dtype = scale_dtype
 
     @abstractmethod
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         """Choose scales and zeros, so that the grid covers each group's own range times `shrink`.
 
         A `shrink` below 1 clips the group's extremes, and one above 1 widens the range.
         `groups` is float32 [rows, groups, size]. Only each group's least and greatest weight may matter.
+        `candidates` gives it several shrinks at once, in a tensor with one more dimension than `groups`.
         """
 
     @abstractmethod
@@ -128,29 +138,39 @@ class Grid(ABC):
             return self.round(values / params.scales)
         return self.round((values + params.offsets).div_(params.scales))
 
+    def nearest_centred(self, values: Tensor, params: GridParams) -> Tensor:
+        """Return `nearest` minus the zero points. A grid that has them must override this."""
+        return self.nearest(values, params)
+
     def rounding_error(self, values: Tensor, params: GridParams) -> Tensor:
         """Return each weight's nearest value on the grid, minus the weight."""
         return params.values(self.nearest(values, params)).sub_(values)
 
-    def shrinks(self, group_size: int) -> list[float]:
+    def shrinks(self) -> list[float]:
         """Return the ranges that the search tries, as shares of the range that spans a group."""
         nearest_bits = min(_NARROWEST_BY_BITS, key=lambda bits: abs(bits - self.scheme.bits))
         narrowest = _NARROWEST_BY_BITS[nearest_bits]
-        if group_size > _LONG_GROUP:
+        if self.scheme.groupsize is None or self.scheme.groupsize > _LONG_GROUP:
             narrowest = narrowest**2
         return torch.linspace(narrowest, _WIDEST, _SEARCH_STEPS).tolist()
 
-    def candidates(self, groups: Tensor) -> list[GridParams]:
-        """Return the parameters that `fit` chooses among."""
-        extremes = extremes_of(groups)
-        return [self.span(extremes, shrink) for shrink in self.shrinks(groups.shape[-1])]
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        """Return the storable parameters [candidates, ..., 1] among which a search chooses.
+
+        `extremes` [..., 2] holds each group's least and greatest weight. `spanning` [..., 1] is what `span`
+        gave for them, or for weights near them. What its groups share, such as a super-scale, must stay.
+        """
+        return self.span(extremes, leading(self.shrinks(), extremes)).broadcast()
 
     def fit(self, groups: Tensor, cost: Cost) -> GridParams:
-        """Search for the parameters under which each group's rounding error costs least."""
-        candidates = self.candidates(groups)
-        costs = [cost(self.rounding_error(groups, params)) for params in candidates]
-        best = torch.stack(costs, -1).argmin(-1, keepdim=True)
-        return GridParams.merge(candidates, lambda choices: torch.cat(choices, -1).gather(-1, best))
+        """Return the candidate under which each group's rounding error costs least."""
+        candidates = self.candidates(extremes_of(groups), self.span(groups))
+        costs = [
+            cost(self.rounding_error(groups, candidates.map(itemgetter(index))))
+            for index in range(len(candidates.scales))
+        ]
+        best = torch.stack(costs).min(0, keepdim=True).indices.unsqueeze(-1)
+        return candidates.map(lambda field: field.gather(0, best)[0])
 
     def snap(self, wanted: Tensor, params: GridParams) -> Tensor:
         """Return the storable scales nearest to `wanted`.
@@ -160,6 +180,10 @@ class Grid(ABC):
         scales = wanted.to(self.scale_dtype).float()
         keeps_sign = scales.sign() == params.scales.sign()
         return scales.where(keeps_sign & scales.isfinite(), params.scales)
+
+    def snap_offsets(self, wanted: Tensor, params: GridParams) -> Tensor:
+        """Return the storable offsets nearest to `wanted`."""
+        return wanted.to(self.scale_dtype).float()
 
     def positive_scales(self, wanted: Tensor) -> Tensor:
         """Round scales to their stored dtype, and keep them above zero, since weights are divided by them."""
@@ -199,6 +223,11 @@ def divided_scales(scales: Tensor, divisors: Tensor) -> Tensor:
     divided = (scales.float() / divisors[:, None]).to(scales.dtype)
     smallest = _SMALLEST_FLOAT16 if scales.dtype == torch.float16 else torch.finfo(scales.dtype).tiny
     return divided.abs().clamp(min=smallest).copysign(scales).where(scales != 0, scales)
+
+
+def leading(numbers: Sequence[float], extremes: Tensor) -> Tensor:
+    """Return one number for each candidate, along a new dimension before those of `extremes`."""
+    return extremes.new_tensor(numbers).view(-1, *[1] * extremes.dim())
 
 
 def extremes_of(groups: Tensor) -> Tensor:

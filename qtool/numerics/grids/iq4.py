@@ -5,9 +5,12 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from qtool.numerics.grids.integer import both_signs
 from qtool.numerics.grids.interface import Grid, GridParams, constant_like, range_with_zero
 
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+_SHRINKS = [0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12, 1.16]
 
 # The point halfway between two levels is a multiple of a half. So all the numbers in one half of a unit have
 # the same nearest level, and rounding is a lookup in a table of such halves.
@@ -30,11 +33,18 @@ def _look_up(table: Tensor, positions: Tensor) -> Tensor:
 
 
 class Iq4Grid(Grid):
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
+    searches_to_round = True
+
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
         """A group's largest magnitude lies on the first level, so a scale has either sign."""
         low, high = range_with_zero(groups)
         sizes = self.positive_scales(torch.maximum(high, -low) * (shrink / -IQ4_LEVELS[0]))
         return GridParams(sizes.where(high <= -low, -sizes), constant_like(sizes, 0))
+
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        """Each group's largest magnitude lies near the first level or near the last."""
+        mirrored = [shrink * -IQ4_LEVELS[0] / IQ4_LEVELS[-1] for shrink in _SHRINKS]
+        return both_signs(self, extremes, _SHRINKS, mirrored)
 
     def round(self, positions: Tensor) -> Tensor:
         return _look_up(_tables(positions.device)[1], positions)

@@ -5,7 +5,7 @@ bits, and the group's scale is the product of the two. Q2_K, Q4_K and Q5_K make 
 super-offset dmin and the group's *min*. The other grids have no offsets, and their sub-scales are signed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,6 @@ from torch import Tensor
 from qtool.numerics.grids.affine import AffineGrid
 from qtool.numerics.grids.integer import SignedIntegerGrid, symmetric_zero
 from qtool.numerics.grids.interface import (
-    Cost,
     Grid,
     GridParams,
     StoredParams,
@@ -43,6 +42,8 @@ class TwoLevelParams(GridParams):
 
 
 class TwoLevelGrid(Grid):
+    searches_to_round = True
+
     def __init__(self, scheme: Scheme, scale_dtype: torch.dtype) -> None:
         super().__init__(scheme, torch.float16)
         self.least, self.greatest = sub_scale_range(scheme)
@@ -58,17 +59,24 @@ class TwoLevelGrid(Grid):
             self.plain = SignedIntegerGrid(scheme, torch.float32)
             self.zero = symmetric_zero(scheme.bits)
 
-    def span(self, groups: Tensor, shrink: float = 1.0) -> GridParams:
-        return self._storable(self.plain.span(torch.cat(range_with_zero(groups), -1), shrink))
+    def span(self, groups: Tensor, shrink: float | Tensor = 1.0) -> GridParams:
+        wanted = self.plain.span(torch.cat(range_with_zero(groups), -1), shrink)
+        super_offsets = None if wanted.offsets is None else self._spanning(wanted.offsets)
+        return self._storable(wanted, self._spanning(wanted.scales), super_offsets)
 
-    def fit(self, groups: Tensor, cost: Cost) -> GridParams:
-        return self._storable(self.plain.fit(groups, cost))
+    def candidates(self, extremes: Tensor, spanning: GridParams) -> GridParams:
+        assert isinstance(spanning, TwoLevelParams)
+        wanted = self.plain.candidates(torch.cat(range_with_zero(extremes), -1), spanning)
+        return self._storable(wanted, spanning.super_scales, spanning.super_offsets).broadcast()
 
     def round(self, positions: Tensor) -> Tensor:
         return self.plain.round(positions)
 
     def nearest(self, values: Tensor, params: GridParams) -> Tensor:
         return self.plain.nearest(values, params)
+
+    def nearest_centred(self, values: Tensor, params: GridParams) -> Tensor:
+        return self.plain.nearest_centred(values, params)
 
     def codes(self, levels: Tensor) -> Tensor:
         return self.plain.codes(levels)
@@ -81,6 +89,10 @@ class TwoLevelGrid(Grid):
         sub_scales = (wanted / params.super_scales).round_().clamp_(self.least, self.greatest)
         scales = sub_scales.mul_(params.super_scales)
         return scales.where(scales * params.scales.sign() > 0, params.scales)
+
+    def snap_offsets(self, wanted: Tensor, params: GridParams) -> Tensor:
+        assert isinstance(params, TwoLevelParams) and params.super_offsets is not None
+        return (wanted / params.super_offsets).round_().clamp_(0, self.greatest).mul_(params.super_offsets)
 
     def store(self, params: GridParams) -> StoredParams:
         assert isinstance(params, TwoLevelParams)
@@ -131,15 +143,11 @@ class TwoLevelGrid(Grid):
             return self._repeated(sizes.where(high <= -low, -sizes).squeeze(-1))
         return self._repeated(self.positive_scales(high / self.greatest).squeeze(-1))
 
-    def _storable(self, wanted: GridParams) -> TwoLevelParams:
-        super_scales = self._spanning(wanted.scales)
+    def _storable(self, wanted: GridParams, super_scales: Tensor, super_offsets: Tensor | None) -> GridParams:
         sub_scales = (wanted.scales / super_scales).round_().clamp_(self.least, self.greatest)
         # Weights are divided by their scale, so none is zero.
-        scales = sub_scales.where(sub_scales != 0, 1).mul_(super_scales)
+        scales = sub_scales.add_(sub_scales == 0).mul_(super_scales)
+        params = TwoLevelParams(scales, wanted.zeros, super_scales=super_scales, super_offsets=super_offsets)
         if wanted.offsets is None:
-            return TwoLevelParams(scales, wanted.zeros, super_scales=super_scales)
-        super_offsets = self._spanning(wanted.offsets)
-        offsets = (wanted.offsets / super_offsets).round_().clamp_(0, self.greatest).mul_(super_offsets)
-        return TwoLevelParams(
-            scales, wanted.zeros, offsets, super_scales=super_scales, super_offsets=super_offsets
-        )
+            return params
+        return replace(params, offsets=self.snap_offsets(wanted.offsets, params))

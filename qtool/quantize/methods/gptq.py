@@ -1,10 +1,10 @@
 """GPTQ (Frantar et al., 2022), followed by coordinate descent on its scales and codes.
 
-1. A search chooses each group's clipping, and so its first scale.
-2. The sweep rounds one column at a time, and passes its error on to the columns that remain.
-3. Coordinate descent refits the scales, and then the levels, `PASSES` times. A code stands for a level.
+1. The sweep rounds one column at a time, and passes its error on to the columns that remain.
+2. Just before a group is rounded, a search chooses its scale and offset (`scale_search.py`).
+3. Coordinate descent refits the scales, and then the levels, `PASSES` times (`descent.py`).
 
-For each row w of the target, and its quantized row q, steps 2 and 3 lower the error of the linear's output,
+For each row w of the target, and its quantized row q, every step lowers the error of the linear's output,
 
     loss = (w - q) H (w - q)'
 
@@ -12,19 +12,20 @@ where H is the Hessian of `hessian.py`. U is the upper Cholesky factor of its in
 The target is not the model's weight. It is that weight times its channel scales, which `quantize/solver.py`
 has then moved by `Hessian.corrected_target`.
 
-Each group's columns and scale are fixed before the sweep. So `actorder` changes only the order in which the
-sweep visits the columns, and they are stored in their own order.
+A short group gains much from a scale that happens to suit its very weights, so its search must see them as
+the sweep has left them. `actorder` then orders the groups, and the columns within each. A long group gains
+little, so its search runs before the sweep, and `actorder` orders all the columns freely. Either way, the
+columns are stored in their own order.
 
 The loops over columns run many small operations, so they take a batch of matrices at once, each with its own
 Hessian. A batch of experts then costs the launches of one. An ordinary linear is a batch of one.
 
 Inside `solve_batch`, matrices are transposed to [batch, columns, rows], so that the step for one column reads
-contiguous memory. W is the target, and `params` holds the scales and zero points as [batch, groups, rows].
+contiguous memory. W is the target, and `params` holds each group's parameters as [batch, groups, rows].
 """
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from operator import itemgetter
 
 import torch
@@ -33,16 +34,25 @@ from torch import Tensor
 from qtool.numerics.grids import Grid, GridParams, grid_of
 from qtool.numerics.weight import QuantizedWeight
 from qtool.quantize.calibration.input_statistics import Inputs
-from qtool.quantize.methods import clipping, scaling
-from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian, UnsolvableError
+from qtool.quantize.methods import scale_search, scaling
+from qtool.quantize.methods.descent import Descent, split
+from qtool.quantize.methods.hessian import Hessian, UnsolvableError
 from qtool.quantize.methods.interface import MakeFoldable, Method, Rows
+from qtool.spec import Scheme
 
 PASSES = 2  # Coordinate descent refits the scales, and then the levels, this many times.
+_LONGEST_SHORT_GROUP = 64
 
 # GPTQ's channel scales are s = rms(x)^0.25 / rms(w)^0.75, for a channel's inputs x and its weights w. They
 # are no part of the paper. AWQ uses the same formula, but searches for the two exponents.
 INPUT_EXPONENT = 0.25
 WEIGHT_EXPONENT = 0.75
+
+
+def swept_together(scheme: Scheme) -> int:
+    """Return the `Hessian.groupsize` that suits a scheme. With any other, the search precedes the sweep."""
+    is_short = scheme.groupsize is not None and scheme.groupsize <= _LONGEST_SHORT_GROUP
+    return scheme.groupsize if scheme.groupsize and is_short else 1
 
 
 def solve(weight: Tensor, hessian: Hessian, grid: Grid, *, blocksize: int) -> QuantizedWeight:
@@ -66,18 +76,23 @@ def solve_batch(
         grid.prepare(weight if value_range is None else value_range)
         for weight, value_range in zip(weights, value_ranges or [None] * len(weights), strict=True)
     ]
-    searched = [
-        _search_scales(weight, hessian, own_grid).map(lambda field: field.squeeze(-1))
+    searches_in_sweep = all(hessian.groupsize == grid.scheme.groupsize for hessian in hessians)
+    first = [
+        own_grid.span(grid.groups(weight))
+        if searches_in_sweep
+        else scale_search.search(weight, _importance(hessian)[hessian.stored_order], own_grid)
         for weight, hessian, own_grid in zip(weights, hessians, prepared, strict=True)
     ]
-    params = GridParams.merge(searched, _stack_transposed)
-    del searched
+    params = GridParams.merge(first, lambda fields: _stack_transposed([field[..., 0] for field in fields]))
+    del first
     W = _stack_transposed(weights)
-    levels = _sweep(W, params, hessians, grid, blocksize=blocksize)
-    error = partial(_error, W, levels, params, dtype=hessians[0].operand_dtype)
-    for _ in range(PASSES):
-        _refit_scales(error(), levels, params, hessians=hessians, grid=grid)
-        _refit_levels(error(), levels, params, hessians=hessians, grid=grid, blocksize=blocksize)
+    levels = _sweep(W, params, hessians, grid, blocksize=blocksize, searches=searches_in_sweep)
+    descent = Descent(target=W, levels=levels, params=params, hessians=hessians, grid=grid)
+    for index in range(PASSES):
+        descent.refit_scales()
+        if index == 0:
+            descent.refit_super_scales()
+        descent.refit_levels(blocksize)
     if not (levels.isfinite().all() and params.scales.isfinite().all()):
         raise UnsolvableError("its solution is not finite")
     by_row = params.map(lambda field: field.mT.contiguous().unsqueeze(-1))
@@ -95,25 +110,14 @@ def _stack_transposed(matrices: Sequence[Tensor]) -> Tensor:
     return stacked
 
 
-def _search_scales(weight: Tensor, hessian: Hessian, grid: Grid) -> GridParams:
-    """Choose each group's clipping. In the sweep, an error e in column i adds (e / U_ii)^2 to the loss."""
-    U_ii = hessian.U.diagonal()[hessian.stored_order]
-    importance = U_ii**-2
-    importance = (importance / importance.max()).reshape(-1, grid.scheme.group(weight.shape[1]))
-    return clipping.search(weight, lambda error: error.square_().mul_(importance).sum(-1), grid)
-
-
-def _split(params: GridParams) -> list[GridParams]:
-    """Turn parameters [batch, count, rows] into `count` views of the shape [batch, 1, rows]."""
-    views = {name: field.split(1, dim=1) for name, field in params.tensors().items()}
-    return [
-        type(params)(**{name: parts[index] for name, parts in views.items()})
-        for index in range(params.scales.shape[1])
-    ]
+def _importance(hessian: Hessian) -> Tensor:
+    """In the sweep, an error e in its column i adds (e / U_ii)^2 to the loss. Return each U_ii^-2."""
+    importance = hessian.U.diagonal() ** -2
+    return importance / importance.max()  # Only their ratios matter, and this keeps sums finite.
 
 
 def _sweep(
-    W: Tensor, params: GridParams, hessians: Sequence[Hessian], grid: Grid, *, blocksize: int
+    W: Tensor, params: GridParams, hessians: Sequence[Hessian], grid: Grid, *, blocksize: int, searches: bool
 ) -> Tensor:
     """Round each column in turn, and move its error onto the columns that are left. Return the levels.
 
@@ -121,116 +125,53 @@ def _sweep(
 
         w_j - (w_i - q_i) U_ij / U_ii
 
-    Updates are lazy, in runs of `blocksize` columns. A column gets those from its own run just before it is
-    rounded, and the columns beyond a run get all of that run's in one product.
+    Updates are lazy, in runs of about `blocksize` columns. The columns beyond a run get all of that run's
+    updates in one product. If it `searches`, each group is a run within the run, and `params` is changed.
     """
     columns = W.shape[1]
+    size = grid.scheme.group(columns)
     members = torch.arange(len(W), device=W.device).unsqueeze(1)
     sweep_order = torch.stack([hessian.sweep_order for hessian in hessians])
-    group_of_column = sweep_order // grid.scheme.group(columns)
+    group_of_column = sweep_order // size
+    importance = torch.stack([_importance(hessian) for hessian in hessians]).unsqueeze(-1)
     W = W[members, sweep_order]
-    for start in range(0, columns, blocksize):
-        end = min(start + blocksize, columns)
+    run_length = size * math.ceil(blocksize / size) if searches else blocksize
+    for start in range(0, columns, run_length):
+        end = min(start + run_length, columns)
         # shares[:, j, i] = U_ij / U_ii, where both i and j count from the run's start.
         shares = torch.stack([hessian.U.T[start:, start:end] for hessian in hessians])
         shares = shares / shares.diagonal(dim1=1, dim2=2).unsqueeze(1)
-        run_params = _split(params.map(itemgetter((members, group_of_column[:, start:end]))))
-        run_shares = shares[:, : end - start].split(1, dim=1)
-        errors = torch.empty_like(W[:, start:end])
-        column_errors = errors.split(1, dim=1)
-        for done, column in enumerate(W[:, start:end].split(1, dim=1)):
-            updated = torch.baddbmm(column, run_shares[done][..., :done], errors[:, :done], alpha=-1)
-            group_params = run_params[done]
-            nearest = grid.nearest(updated, group_params)
-            column.copy_(nearest)  # Nothing reads the column's weights again, so its levels take their place.
-            torch.sub(updated, group_params.values(nearest), out=column_errors[done])
+        run = W[:, start:end]
+        errors = torch.empty_like(run)
+        if searches:
+            for done in range(0, end - start, size):
+                own = slice(done, done + size)
+                group = run[:, own].baddbmm_(shares[:, own, :done], errors[:, :done], alpha=-1)
+                place = (members, group_of_column[:, start + done, None])
+                found = scale_search.search_groups(
+                    group, importance[:, start:end][:, own], params.map(itemgetter(place)), grid
+                )
+                for name, field in params.tensors().items():
+                    field[place] = getattr(found, name)
+                _round_columns(group, [found] * size, shares[:, own, own], errors=errors[:, own], grid=grid)
+        else:
+            run_params = split(params.map(itemgetter((members, group_of_column[:, start:end]))))
+            _round_columns(run, run_params, shares[:, : end - start], errors=errors, grid=grid)
         W[:, end:].baddbmm_(shares[:, end - start :], errors, alpha=-1)
     return W[members, sweep_order.argsort()]
 
 
-def _error(W: Tensor, levels: Tensor, params: GridParams, *, dtype: torch.dtype) -> Tensor:
-    """Return the target minus the quantized weights."""
-    groups = levels.unflatten(1, (params.scales.shape[1], -1))
-    quantized = params.map(lambda field: field.unsqueeze(2)).values(groups.clone()).flatten(1, 2)
-    return torch.sub(W, quantized, out=quantized).to(dtype)
-
-
-def _refit_scales(
-    error: Tensor, levels: Tensor, params: GridParams, *, hessians: Sequence[Hessian], grid: Grid
+def _round_columns(
+    run: Tensor, params_by_column: Sequence[GridParams], shares: Tensor, *, errors: Tensor, grid: Grid
 ) -> None:
-    """Give each group in turn the scale with the least loss. This changes `params` and `error`.
-
-    Let v be a group's levels minus its zero point, and e the row's error. The loss is least when the scale
-    grows by
-
-        v (H e)_g / (v H_gg v')
-
-    where the subscript g takes that group's columns.
-    """
-    columns = levels.shape[1]
-    params_by_group = _split(params)
-    size = columns // len(params_by_group)
-    strip_width = size * math.ceil(STRIP_WIDTH / size)
-    for start in range(0, columns, strip_width):
-        end = min(start + strip_width, columns)
-        # Both of these lose their first rows as each group is done, so that the next group comes first.
-        H_rows = _hessian_rows(hessians, slice(start, end))
-        H_error = (H_rows.to(error.dtype) @ error).float()
-        for index in range(start // size, end // size):
-            group_params = params_by_group[index]
-            own = slice(index * size, (index + 1) * size)
-            centred = levels[:, own] - group_params.zeros
-            curvature = (centred * (H_rows[:, :size, own] @ centred)).sum(1, keepdim=True)
-            # Where every level equals the zero, this is 0 / 0. For that NaN, `snap` keeps the old scale.
-            step = (centred * H_error[:, :size]).sum(1, keepdim=True) / curvature
-            scales = grid.snap(group_params.scales + step, group_params)
-
-            change = centred.mul_(scales - group_params.scales)
-            group_params.scales.copy_(scales)
-            error[:, own] -= change
-            H_rows = H_rows[:, size:]
-            H_error = H_error[:, size:].baddbmm_(H_rows[:, :, own], change, alpha=-1)
-
-
-def _refit_levels(
-    error: Tensor,
-    levels: Tensor,
-    params: GridParams,
-    *,
-    hessians: Sequence[Hessian],
-    grid: Grid,
-    blocksize: int,
-) -> None:
-    """Give each column in turn the levels with the least loss. This changes `levels` and `error`.
-
-    With all the other columns fixed, the loss is least when the weight in column i grows by (H e)_i / H_ii,
-    where e is the row's error. The loss is a parabola around that value, so the nearest level is the best.
-    """
-    columns = levels.shape[1]
-    scales_by_group = params.scales.split(1, dim=1)
-    size = columns // len(scales_by_group)
-    diagonals = torch.stack([hessian.diagonal for hessian in hessians])
-    for start in range(0, columns, blocksize):
-        end = min(start + blocksize, columns)
-        H_rows = _hessian_rows(hessians, slice(start, end)).div_(diagonals[:, start:end, None])
-        steps = (H_rows.to(error.dtype) @ error).float().split(1, dim=1)
-        within_run = H_rows[:, :, start:end].split(1, dim=1)
-        changes = torch.empty_like(levels[:, start:end])
-        column_changes = changes.split(1, dim=1)
-        for done, old in enumerate(levels[:, start:end].split(1, dim=1)):
-            scales = scales_by_group[(start + done) // size]
-            step = torch.baddbmm(steps[done], within_run[done][..., :done], changes[:, :done], alpha=-1)
-            new = grid.round(torch.addcdiv(old, step, scales))
-            torch.mul(new - old, scales, out=column_changes[done])
-            old.copy_(new)
-        error[:, start:end] -= changes
-
-
-def _hessian_rows(hessians: Sequence[Hessian], span: slice) -> Tensor:
-    """Return these rows of each H, in a new tensor [batch, rows, columns]."""
-    rows = [hessian.rows(span) for hessian in hessians]
-    # With one scale for each row of a weight, the span is all of H, which is too large to copy for nothing.
-    return rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
+    """Replace a run's weights by their levels, and fill `errors`. It has had all earlier runs' updates."""
+    column_shares = shares.split(1, dim=1)
+    column_errors = errors.split(1, dim=1)
+    for done, (column, params) in enumerate(zip(run.split(1, dim=1), params_by_column, strict=True)):
+        updated = torch.baddbmm(column, column_shares[done][..., :done], errors[:, :done], alpha=-1)
+        nearest = grid.nearest(updated, params)
+        column.copy_(nearest)
+        torch.sub(updated, params.values(nearest), out=column_errors[done])
 
 
 def _grid(rows: Rows) -> Grid:

@@ -46,6 +46,8 @@ class Hessian:
     damping: float
     operand_dtype: torch.dtype = torch.float32
     """The dtype of the large products with H, U or `gram`. Those within GPTQ's sweep are always float32."""
+    groupsize: int = 1
+    """`sweep_order` finishes each group of this many neighbouring columns before it starts another."""
 
     @property
     def stored_order(self) -> Tensor:
@@ -126,7 +128,12 @@ def regularize(gram: Tensor, damping: float) -> Tensor:
 
 
 def factorize(
-    gram: Tensor, percdamp: float, actorder: bool, *, operand_dtype: torch.dtype = torch.float32
+    gram: Tensor,
+    percdamp: float,
+    actorder: bool,
+    groupsize: int = 1,
+    *,
+    operand_dtype: torch.dtype = torch.float32,
 ) -> Hessian:
     """Compute U. The damping starts at `percdamp`, and rises for as long as float32 cannot factor H.
 
@@ -135,7 +142,7 @@ def factorize(
     J H J = L L'. Then H^-1 = (J L^-1 J)' (J L^-1 J), and J L^-1 J is upper triangular, so it is U.
     """
     if actorder:
-        order = gram.diagonal().argsort(descending=True, stable=True)
+        order = _largest_first(gram.diagonal(), groupsize)
     else:
         order = torch.arange(len(gram), device=gram.device)
     backward = order.flip(0)
@@ -144,7 +151,12 @@ def factorize(
     dampings = [percdamp, *(damping for damping in _FALLBACK_DAMPINGS if damping > percdamp)]
     for damping in dampings:
         hessian = Hessian(
-            gram=gram, U=factor, sweep_order=order, damping=damping, operand_dtype=operand_dtype
+            gram=gram,
+            U=factor,
+            sweep_order=order,
+            damping=damping,
+            operand_dtype=operand_dtype,
+            groupsize=groupsize,
         )
         for strip in strips(len(factor)):
             factor.T[strip] = gram[backward[strip]].index_select(1, backward).mul_(1 - SHRINKAGE)
@@ -155,6 +167,14 @@ def factorize(
             _reverse(factor.T.view(-1))  # Reversing a matrix's memory reverses both its rows and its columns.
             return hessian
     raise UnsolvableError("its Hessian cannot be inverted")
+
+
+def _largest_first(diagonal: Tensor, groupsize: int) -> Tensor:
+    """Order the groups of columns by their inputs' size, and then the columns within each group."""
+    groups = diagonal.reshape(-1, groupsize)
+    group_order = groups.sum(1).argsort(descending=True, stable=True)
+    within = groups[group_order].argsort(dim=1, descending=True, stable=True)
+    return (group_order[:, None] * groupsize + within).flatten()
 
 
 def _reverse(values: Tensor) -> None:

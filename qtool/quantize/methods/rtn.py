@@ -1,10 +1,14 @@
-"""Round to nearest (RTN): each group's scale just spans its weights, and each weight is rounded alone."""
+"""Round to nearest (RTN): each weight is rounded alone, with no calibration.
+
+On integer and FP8 grids, each group's scale just spans its weights. On the others it is searched for.
+"""
 
 import torch
 from torch import Tensor
 
 from qtool.numerics.grids import grid_of
 from qtool.numerics.weight import QuantizedWeight, Weight, row_chunks, stack
+from qtool.quantize.methods import scale_search
 from qtool.quantize.methods.interface import Method, Rows
 from qtool.spec import Scheme
 from qtool.spec.grids import FLOAT8
@@ -29,7 +33,11 @@ def solve(
         spanned = groups
         if value_range is not None and scheme.type == FLOAT8:
             spanned = value_range.expand(*groups.shape[:2], 2)
-        parts.append(QuantizedWeight.nearest(grid, groups, grid.span(spanned)))
+        if grid.searches_to_round:
+            params = scale_search.search(groups.flatten(1), groups.new_ones(weight.shape[1]), grid)
+        else:
+            params = grid.span(spanned)
+        parts.append(QuantizedWeight.nearest(grid, groups, params))
     return stack(parts)
 
 

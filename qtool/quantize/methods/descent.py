@@ -1,0 +1,176 @@
+"""Coordinate descent on the scales and levels that GPTQ's sweep gave.
+
+Each step lowers every row's loss e H e', where e is the row's target minus its quantized weights. As in
+`gptq.py`, matrices are [batch, columns, rows], and parameters are [batch, groups, rows].
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from qtool.numerics.grids import Grid, GridParams
+from qtool.numerics.grids.affine import AffineGrid
+from qtool.numerics.grids.two_level import TwoLevelParams
+from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian
+from qtool.quantize.methods.scale_search import Quadratic
+from qtool.spec.grids import SUPER_BLOCK
+
+_Directions = Callable[[slice], tuple[Tensor, Tensor | None]]
+"""For some columns, gives how their weights change with their scale, and with any offset."""
+
+
+@dataclass(frozen=True)
+class Descent:
+    """The methods change `levels` and `params` in place."""
+
+    target: Tensor
+    levels: Tensor
+    params: GridParams
+    hessians: Sequence[Hessian]
+    grid: Grid
+
+    @property
+    def _group_size(self) -> int:
+        return self.levels.shape[1] // self.params.scales.shape[1]
+
+    def error(self) -> Tensor:
+        """Return the target minus the quantized weights, in the dtype of the large products."""
+        groups = self.levels.unflatten(1, (-1, self._group_size))
+        quantized = self.params.map(lambda field: field.unsqueeze(2)).values(groups.clone()).flatten(1, 2)
+        return torch.sub(self.target, quantized, out=quantized).to(self.hessians[0].operand_dtype)
+
+    def refit_scales(self) -> None:
+        """Give each group in turn the scale, and the offset, with the least loss."""
+
+        def directions(own: slice) -> tuple[Tensor, Tensor | None]:
+            centred = self.levels[:, own] - self.params.zeros[:, own.start // self._group_size, None]
+            if self.params.offsets is None:
+                return centred, None
+            return centred, centred.new_full((*centred.shape[:2], 1), -1)
+
+        self._refit(self.params, directions, self.grid)
+
+    def refit_super_scales(self) -> None:
+        """With two levels of scales, give each super-block in turn the d and dmin with the least loss."""
+        params = self.params
+        if not isinstance(params, TwoLevelParams):
+            return
+        size = self._group_size
+        groups_per_block = SUPER_BLOCK // size
+        sub_scales = (params.scales / params.super_scales).round_()
+        supers = GridParams(params.super_scales, params.zeros, params.super_offsets)
+        supers = supers.map(lambda field: field[:, ::groups_per_block].clone())
+        mins = None
+        if params.offsets is not None and params.super_offsets is not None:
+            mins = (params.offsets / params.super_offsets).round_()
+
+        def directions(own: slice) -> tuple[Tensor, Tensor | None]:
+            groups = slice(own.start // size, own.stop // size)
+            centred = self.levels[:, own].unflatten(1, (-1, size)) - params.zeros[:, groups, None]
+            by_scale = centred.mul_(sub_scales[:, groups, None]).flatten(1, 2)
+            return by_scale, None if mins is None else (-mins[:, groups]).repeat_interleave(size, dim=1)
+
+        self._refit(supers, directions, AffineGrid(self.grid.scheme, torch.float16))
+        supers = supers.map(lambda field: field.repeat_interleave(groups_per_block, dim=1))
+        params.super_scales.copy_(supers.scales)
+        params.scales.copy_(sub_scales * supers.scales)
+        if mins is not None:
+            assert params.offsets is not None and params.super_offsets is not None
+            assert supers.offsets is not None
+            # A min is stored as its offset divided by dmin, so that must stay above zero.
+            params.super_offsets.copy_(self.grid.positive_scales(supers.offsets))
+            params.offsets.copy_(mins * params.super_offsets)
+
+    def refit_levels(self, blocksize: int) -> None:
+        """Give each column in turn the levels with the least loss.
+
+        With all the other columns fixed, the loss is least when the weight in column i grows by
+        (H e)_i / H_ii. The loss is a parabola around that value, so the nearest level is the best.
+        """
+        error = self.error()
+        levels = self.levels
+        columns = levels.shape[1]
+        scales_by_group = self.params.scales.split(1, dim=1)
+        size = self._group_size
+        diagonals = torch.stack([hessian.diagonal for hessian in self.hessians])
+        for start in range(0, columns, blocksize):
+            end = min(start + blocksize, columns)
+            H_rows = self._hessian_rows(slice(start, end)).div_(diagonals[:, start:end, None])
+            steps = (H_rows.to(error.dtype) @ error).float().split(1, dim=1)
+            within_run = H_rows[:, :, start:end].split(1, dim=1)
+            changes = torch.empty_like(levels[:, start:end])
+            column_changes = changes.split(1, dim=1)
+            for done, old in enumerate(levels[:, start:end].split(1, dim=1)):
+                scales = scales_by_group[(start + done) // size]
+                step = torch.baddbmm(steps[done], within_run[done][..., :done], changes[:, :done], alpha=-1)
+                new = self.grid.round(torch.addcdiv(old, step, scales))
+                torch.mul(new - old, scales, out=column_changes[done])
+                old.copy_(new)
+            error[:, start:end] -= changes
+
+    def _refit(self, params: GridParams, directions: _Directions, grid: Grid) -> None:
+        """Refit the scales and offsets of `params`, each of which governs an equal run of columns.
+
+        If a run's weights change by a v, the loss changes by a^2 v H_gg v' - 2 a v (H e)_g, where the
+        subscript g takes that run's columns.
+        """
+        error = self.error()
+        columns = error.shape[1]
+        params_by_run = split(params)
+        size = columns // len(params_by_run)
+        strip_width = size * math.ceil(STRIP_WIDTH / size)
+        for start in range(0, columns, strip_width):
+            end = min(start + strip_width, columns)
+            # Both of these lose their first rows as each run is done, so that the next run comes first.
+            H_rows = self._hessian_rows(slice(start, end))
+            H_error = (H_rows.to(error.dtype) @ error).float()
+            for index in range(start // size, end // size):
+                old = params_by_run[index]
+                own = slice(index * size, (index + 1) * size)
+                by_scale, by_offset = directions(own)
+                quadratic = _quadratic(by_scale, by_offset, H_rows[:, :size, own], H_error[:, :size])
+                new, _ = quadratic.minimize(old, grid)
+
+                change = by_scale.mul_(new.scales - old.scales)
+                old.scales.copy_(new.scales)
+                if by_offset is not None:
+                    assert old.offsets is not None and new.offsets is not None
+                    change.addcmul_(by_offset, new.offsets - old.offsets)
+                    old.offsets.copy_(new.offsets)
+                error[:, own] -= change
+                H_rows = H_rows[:, size:]
+                H_error = H_error[:, size:].baddbmm_(H_rows[:, :, own], change, alpha=-1)
+
+    def _hessian_rows(self, span: slice) -> Tensor:
+        """Return these rows of each H, in a new tensor [batch, rows, columns]."""
+        rows = [hessian.rows(span) for hessian in self.hessians]
+        # With one scale for each row, the span is all of H, which is too large to copy for nothing.
+        return rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
+
+
+def split(params: GridParams) -> list[GridParams]:
+    """Turn parameters [batch, count, rows] into `count` views of the shape [batch, 1, rows]."""
+    views = {name: field.split(1, dim=1) for name, field in params.tensors().items()}
+    return [
+        type(params)(**{name: parts[index] for name, parts in views.items()})
+        for index in range(params.scales.shape[1])
+    ]
+
+
+def _quadratic(by_scale: Tensor, by_offset: Tensor | None, H_own: Tensor, H_error: Tensor) -> Quadratic:
+    def dot(left: Tensor, right: Tensor) -> Tensor:
+        return (left * right).sum(1, keepdim=True)
+
+    quadratic = Quadratic(scale_pull=dot(by_scale, H_error), scale_curvature=dot(by_scale, H_own @ by_scale))
+    if by_offset is None:
+        return quadratic
+    H_offset = H_own @ by_offset
+    return replace(
+        quadratic,
+        offset_pull=dot(by_offset, H_error),
+        offset_curvature=dot(by_offset, H_offset),
+        coupling=dot(by_scale, H_offset),
+    )
