@@ -43,9 +43,9 @@ from qtool.spec import Scheme
 PASSES = 2  # Coordinate descent refits the scales, and then the levels, this many times.
 _LONGEST_SHORT_GROUP = 64
 
-# GPTQ's channel scales are s = rms(x)^0.25 / rms(w)^0.75, for a channel's inputs x and its weights w. They
+# GPTQ's channel scales are s = rms(x)^0.15 / rms(w)^0.75, for a channel's inputs x and its weights w. They
 # are no part of the paper. AWQ uses the same formula, but searches for the two exponents.
-INPUT_EXPONENT = 0.25
+INPUT_EXPONENT = 0.15
 WEIGHT_EXPONENT = 0.75
 
 
