@@ -162,6 +162,7 @@ class Job:
             "calibration": self.calibration.record() if self.calibration else None,
             "limits": (constraints.name, constraints.scale_dtype_name, constraints.one_static_scale),
             "signed_scales": constraints.signed_scales,
+            "global_scales": constraints.global_scales,
             "strict": self.options.strict,
             "ranks": self.ranks,
         }

@@ -246,7 +246,14 @@ def _recipe(rule: Rule, constraints: FormatConstraints) -> Recipe:
     # Only static FP8 is ever stored with one scale for a whole weight.
     one_scale = constraints.one_static_scale and scheme.static and scheme.type == FLOAT8
     signed_scales = constraints.signed_scales and rule.method == "gptq"
-    return Recipe(scheme, rule.method, one_scale=one_scale, signed_scales=signed_scales, **settings)
+    return Recipe(
+        scheme,
+        rule.method,
+        one_scale=one_scale,
+        signed_scales=signed_scales,
+        global_scale=constraints.global_scales,
+        **settings,
+    )
 
 
 def _check_recipes(spec: QuantSpec, recipes: Mapping[str, Recipe], owners: Mapping[str, Owner]) -> None:

@@ -31,6 +31,7 @@ from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import CheckError, InputError, option
 from qtool.models.linears import InputGroup
 from qtool.numerics.activations import FP4_ACTIVATIONS, static_scale
+from qtool.numerics.grids.fp4 import UNIT_RANGE
 from qtool.numerics.weight import QuantizedWeight, Weight, stack
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.memory_settings import CHUNK
@@ -253,6 +254,8 @@ class Solver:
     def _value_range(self, reader: RowReader, modules: list[str]) -> Tensor | None:
         """Return the `Rows.value_range` of modules that have one recipe."""
         recipe = self.recipes[modules[0]]
+        if recipe.scheme.type == NVFP4 and not recipe.global_scale:
+            return torch.tensor(UNIT_RANGE, device=self.process_group.device)
         if recipe.scheme.type == NVFP4:
             # A server fuses the group's linears under one global scale, whichever recipes made them.
             quantized = [module for module in reader.group.rows_by_module if module in self.recipes]

@@ -62,6 +62,14 @@ def test_an_input_group_has_one_global_scale_across_chunks_and_recipes():
         assert error(weight.dequantize(), floats[name]) < 0.1, name
 
 
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+def test_the_global_scale_is_one_where_the_output_stores_none(method):
+    floats, solved, _ = solve(dict.fromkeys(ROWS, Recipe(Scheme.on("nvfp4"), method, global_scale=False)))
+    for name, weight in solved.items():
+        assert (weight.super_scales == 1).all()
+        assert error(weight.dequantize(), floats[name]) < 0.1, name
+
+
 def test_the_nvfp4_input_scale_leaves_room_for_larger_inputs():
     _, solved, x = solve(dict.fromkeys(ROWS, Recipe(Scheme.on("nvfp4", "nvfp4"))))
     input_scale = solved["q"].input_scale

@@ -11,6 +11,8 @@ from qtool.numerics.grids.fp8 import FP8, FP8_MAX, to_fp8
 from qtool.numerics.grids.interface import Grid, GridParams, StoredParams, constant_like, leading
 
 E2M1_LEVELS = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+UNIT_RANGE = (-1024.0, 1024.0)
+"""The least and the greatest weight for which NVFP4's global scale is 1."""
 
 _SIGN_BIT = 8
 _E8M0_BIAS = 127
@@ -24,6 +26,8 @@ _HIGHEST_PEAK = 7  # The search puts a group's peak at most here, which clips it
 
 
 class Fp4Grid(Grid):
+    searches_to_round = True
+
     def round(self, positions: Tensor) -> Tensor:
         return to_e2m1(positions)
 

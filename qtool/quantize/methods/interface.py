@@ -41,6 +41,8 @@ class Recipe:
     """Whether all the rows share one scale, because the output's format stores no more."""
     signed_scales: bool = False
     """Whether GPTQ may choose negative scales, which fit symmetric integers better."""
+    global_scale: bool = True
+    """Whether the output stores NVFP4's global scale. If it does not, that scale is 1."""
 
     @property
     def calibrated(self) -> bool:
