@@ -7,6 +7,7 @@ from pathlib import Path
 
 import split_experts
 import torch
+from compressed_tensors.compressors import ModelCompressor
 from safetensors.torch import load_file, save_file
 from texts import Windows, digest
 from torch import Tensor
@@ -27,18 +28,24 @@ def load(folder: str, *, quantized: bool) -> PreTrainedModel:
     config = AutoConfig.from_pretrained(folder)
     source: str | None = folder
     options = {}
+    rounds_inputs = False
     if quantized and config.model_type in split_experts.FAMILIES:
         del config.quantization_config
         source = None
         options = {"config": config, "state_dict": split_experts.float_tensors(Path(folder))}
     elif quantized and config.quantization_config["quant_method"] == "compressed-tensors":
-        # Its linears still round their inputs, if their scheme says so.
-        options = {"quantization_config": CompressedTensorsConfig(dequantize=True)}
+        # A model that is dequantized as it loads would not round its activations.
+        groups = config.quantization_config["config_groups"].values()
+        rounds_inputs = any(group.get("input_activations") for group in groups)
+        options = {"quantization_config": CompressedTensorsConfig(dequantize=not rounds_inputs)}
     model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
         source, dtype=torch.float32, output_loading_info=True, **options
     )
     if wrong := [*report["missing_keys"], *report["unexpected_keys"]]:
         raise ValueError(f"{folder} has missing or unexpected tensors, such as {wrong[0]}.")
+    if rounds_inputs:
+        ModelCompressor.from_compression_config(model.config.quantization_config).decompress_model(model)
+        model.base_model.layers.float()  # It unpacks them as bfloat16.
     return model
 
 
