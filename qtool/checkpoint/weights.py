@@ -8,6 +8,7 @@ from qtool.checkpoint import (
     discovery,
     meta_layout,
     meta_params,
+    mlx_layout,
     pickles,
     stale_settings,
     tensor_names,
@@ -33,7 +34,7 @@ def stated_config(path: Path, params: Path | None = None) -> dict[str, Any] | No
     if file is None:
         return None
     values = read_json(file)
-    return None if meta_params.are_params(values) else values
+    return None if meta_params.are_params(values) else mlx_layout.text_config(values)
 
 
 def read(
@@ -49,6 +50,8 @@ def read(
     folders.check_holds_model(path, has_config=config_file is not None)
     config = read_json(config_file) if config_file else None
     tensors = folders.base_tensors(path, _saved_tensors(path, config or {}, keep_names), adapter)
+    if config is not None:
+        config, tensors = mlx_layout.standard(config, tensors, warn=True)
     if keep_names and config is not None:
         return stale_settings.without_stale_settings(config, tensors), tensors
 
@@ -76,7 +79,9 @@ def source_tensors(path: Path, params: Path | None, adapter: Path | None) -> dic
     """Return all that the headers list of the model, under its saved names less any wrappers' prefixes."""
     files = _named_by_config(path, stated_config(path, params) or {})
     slices = [tensor_names.without_wrappers(tensors) for tensors in discovery.find_slices(files)]
-    return folders.base_tensors(path, meta_layout.join_slices(slices), adapter)
+    tensors = folders.base_tensors(path, meta_layout.join_slices(slices), adapter)
+    config_file = _config_file(path, params)
+    return mlx_layout.standard(read_json(config_file), tensors)[1] if config_file else tensors
 
 
 def _config_file(path: Path, params: Path | None) -> Path | None:

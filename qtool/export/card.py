@@ -7,7 +7,7 @@ from qtool.formats.manifest import Manifest, describe_kl
 
 CARD = "README.md"
 
-Library = Literal["transformers", "vllm", "qtool"]
+Library = Literal["transformers", "vllm", "mlx", "qtool"]
 
 
 def model_card(manifest: Manifest, format: str, *, library: Library) -> bytes:

@@ -5,7 +5,8 @@ from qtool.export.executorch.constraints import CONSTRAINTS as PTE_CONSTRAINTS
 from qtool.export.exporter import Exporter
 from qtool.export.folders import Folder
 from qtool.export.gguf.file import Gguf
-from qtool.formats import gguf
+from qtool.export.mlx.folder import Mlx
+from qtool.formats import gguf, mlx
 from qtool.formats.codecs import CODECS
 from qtool.kernels.cpu import cpu_kernel
 from qtool.spec.constraints import FormatConstraints
@@ -20,6 +21,7 @@ _WITHOUT_CODEC: dict[str, Exporter] = {
     "pt2": Compiled("pt2", _COMPILED_CONSTRAINTS),
     "pte": Pte("pte", PTE_CONSTRAINTS),
     "gguf": Gguf("gguf", gguf.CONSTRAINTS),
+    "mlx": Mlx("mlx", mlx.CONSTRAINTS),
     "hf": Folder("hf"),
 }
 

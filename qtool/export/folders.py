@@ -31,9 +31,9 @@ from qtool.system.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_TENSOR = 200  # A tensor takes this much of its shard's header and of the index.
-_BYTES_PER_LAYER = 240  # A quantized linear takes this much of the manifest.
-_SMALL_FILES_BYTES = 3000  # This is for the config, the model card and the rest of the manifest.
+BYTES_PER_TENSOR = 200  # A tensor takes this much of its shard's header and of the index.
+BYTES_PER_LAYER = 240  # A quantized linear takes this much of the manifest.
+SMALL_FILES_BYTES = 3000  # This is for the config, the model card and the rest of the manifest.
 
 
 class Folder(Exporter):
@@ -45,15 +45,15 @@ class Folder(Exporter):
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         codec = own if self.is_checkpoint else CODECS.get(self.name)
         if isinstance(weight, Tensor) or not (codec and self.constraints.holds(module)):
-            return _BYTES_PER_TENSOR + math.prod(weight.shape) * dtype.itemsize
+            return BYTES_PER_TENSOR + math.prod(weight.shape) * dtype.itemsize
         tensors = codec.encode(f"{module}.weight", weight).values()
-        return _BYTES_PER_LAYER + sum(_BYTES_PER_TENSOR + tensor.nbytes for tensor in tensors)
+        return BYTES_PER_LAYER + sum(BYTES_PER_TENSOR + tensor.nbytes for tensor in tensors)
 
     def size(self, contents: OutputDescription) -> int:
         model = contents.model
         files = model.tokenizer_files if self.is_checkpoint else model.standard_files
         weights = contents.tensors(partial(self.stored_bytes, dtype=model.checkpoint.dtype))
-        return weights + _passed_on_bytes(model) + sum(map(len, files.values())) + _SMALL_FILES_BYTES
+        return weights + _passed_on_bytes(model) + sum(map(len, files.values())) + SMALL_FILES_BYTES
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         return ExportCost() if self.is_checkpoint else super().estimate(contents, settings, size)
@@ -147,9 +147,9 @@ def _passed_on_bytes(model: Pretrained) -> int:
     total = model.extra_files.size()
     for name, shape in model.outline.copied.items():
         if name in checkpoint.as_stored:
-            total += _BYTES_PER_TENSOR + streaming.stored_bytes(checkpoint.entry(name))
+            total += BYTES_PER_TENSOR + streaming.stored_bytes(checkpoint.entry(name))
         else:
-            total += _BYTES_PER_TENSOR + math.prod(shape) * checkpoint.dtype.itemsize
+            total += BYTES_PER_TENSOR + math.prod(shape) * checkpoint.dtype.itemsize
     return total + sum(map(streaming.stored_bytes, model.unused_tensors().values()))
 
 

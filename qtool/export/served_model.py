@@ -134,7 +134,7 @@ class ServedModel:
                 f"{consumer.title} cannot run {fault}. Pass {option('consumer', 'transformers')}."
             )
         constraints = replace(self.constraints, name=consumer.title, verb="run")
-        remedy = "Export the float model with" if self.model.checkpoint.quantized else "Use"
+        remedy = self.model.remedy_by_spec if self.model.checkpoint.quantized else "Use"
         return constraints.refusal(fault, remedy)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from qtool.errors import InputError
-from qtool.formats import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt, own
+from qtool.formats import awq, compressed_tensors, fp8, gpt_oss, gptq, mlx, modelopt, own
 from qtool.formats.names import PRIVATE_METHOD
 from qtool.formats.stored import Quantized, Stored
 from qtool.numerics.weight import Weight
@@ -56,7 +56,7 @@ CODECS: dict[str, Codec] = {
     modelopt.NAME: modelopt,
 }
 
-_READ_ONLY: dict[str, Reader] = {fp8.NAME: fp8, gpt_oss.NAME: gpt_oss}
+_OTHER_READERS: dict[str, Reader] = {fp8.NAME: fp8, gpt_oss.NAME: gpt_oss, mlx.NAME: mlx}
 
 # Some tools keep their settings in a file beside config.json. Each such file implies a quant_method.
 _SETTINGS_FILES = {
@@ -99,7 +99,7 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> Identifie
     if method == PRIVATE_METHOD:
         settings = settings | {"quant_method": compressed_tensors.NAME}
         return Identified(own if own.SCHEMES_KEY in settings else compressed_tensors, settings, source)
-    reader = CODECS.get(method) or _READ_ONLY.get(method)
+    reader = CODECS.get(method) or _OTHER_READERS.get(method)
     if reader is None:
         found = f"a checkpoint quantized by {method}" if method else "an unknown quantization"
         raise InputError(f"{source} describes {found}, which qtool cannot read. Use the float model.")
@@ -108,6 +108,8 @@ def identify(config: Mapping[str, Any], folder: Path, packed: bool) -> Identifie
 
 def stated_settings(config: Mapping[str, Any]) -> Any:
     """Return a config's quantization settings. A model with towers may have them in its text_config."""
+    if of_mlx := mlx.stated_settings(config):  # mlx-lm may have left the source's quantization_config.
+        return of_mlx
     if config.get("quantization_config"):
         return config["quantization_config"]
     early = config.get("compression_config")  # Early versions of compressed-tensors use this key.

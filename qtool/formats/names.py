@@ -2,8 +2,8 @@
 
 COMPILED = ("so", "pt2", "pte")
 FILES = (*COMPILED, "gguf")
-FORMATS = [*FILES, "compressed-tensors", "gptq", "awq", "modelopt", "hf"]
-"""Every format. A quantized folder format also has a line in `qtool.formats.codecs.CODECS`."""
+FORMATS = [*FILES, "compressed-tensors", "gptq", "awq", "modelopt", "mlx", "hf"]
+"""Every format. A server's quantized format also has a line in `qtool.formats.codecs.CODECS`."""
 
 # Only qtool can load a folder whose embedding is quantized, or that uses a grid of its own. Such a folder has
 # this quant_method and this index in the place of the standard ones, so that other loaders refuse it at once.

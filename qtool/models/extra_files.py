@@ -22,6 +22,9 @@ class ExtraFiles:
     def size(self) -> int:
         return sum(map(_size_of, self.copied.values()))
 
+    def licences(self) -> "ExtraFiles":
+        return ExtraFiles({name: file for name, file in self.copied.items() if extras.is_licence(name)})
+
     def copy_to(self, folder: Path) -> None:
         for name, file in self.copied.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

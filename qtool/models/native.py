@@ -281,14 +281,18 @@ class NativeModel(Pretrained):
         assert not self.is_view, (
             "A folder is written from the TransformersModel, which keeps the stored names."
         )
+        self.restack(weights)
+        for name in list(weights):
+            weights[self.saved_name(name)] = weights.pop(name)
+
+    def restack(self, weights: MutableMapping[str, Weight]) -> None:
+        """Join the linears among `weights` that the family stores as one, such as Phi's q, k and v."""
         for module, parts in self.stacks.items():
             names = [f"{part}.weight" for part in parts]
             if names[0] in weights:
                 stored_rows = torch.tensor([row for rows in parts.values() for row in rows])
                 stacked = stack([weights.pop(name) for name in names])
                 weights[f"{module}.weight"] = stacked[stored_rows.argsort()]
-        for name in list(weights):
-            weights[self.saved_name(name)] = weights.pop(name)
 
 
 def _adapter_changes_tower(checkpoint: Checkpoint) -> bool:

@@ -194,8 +194,15 @@ class Pretrained(ABC):
 
     def check_within(self, constraints: FormatConstraints) -> None:
         """Refuse a model whose schemes a format cannot hold."""
-        remedy = "Export the float model with" if self.checkpoint.quantized else "Add"
+        remedy = self.remedy_by_spec if self.checkpoint.quantized else "Add"
         constraints.check(self.schemes, self.outline.matrix_shapes, self.checkpoint.fp8_cache, remedy=remedy)
+
+    @property
+    def remedy_by_spec(self) -> str:
+        """For a quantized model, the start of a sentence that offers a spec. It may have no original."""
+        if self.checkpoint.quantized_elsewhere:
+            return "Export the float model, or else quantize this one again, with"
+        return "Export the float model with"
 
     def stored_name(self, name: str) -> str:
         """Return the name under which a tensor is stored. Either half of a tied pair stands for the other."""
@@ -231,9 +238,10 @@ class Pretrained(ABC):
     @cached_property
     def extra_files(self) -> ExtraFiles:
         """The source's other files, such as its licence, its processor's config and its own code."""
-        if self.address.decoder_only:
-            return ExtraFiles()
-        return find_extra_files(self.checkpoint, text_only=self.address.text_only, private=self.private_files)
+        files = find_extra_files(
+            self.checkpoint, text_only=self.address.text_only, private=self.private_files
+        )
+        return files.licences() if self.address.decoder_only else files
 
     @cached_property
     def tokenizer(self) -> tokenizers.Tokenizer:

@@ -23,6 +23,7 @@ from qtool.checkpoint import discovery
 from qtool.checkpoint.headers import read_header
 from qtool.checkpoint.streaming import as_bytes, first_axis_chunks
 from qtool.errors import CheckError
+from qtool.formats import mlx
 from qtool.formats.stored import FLOATS, Stored
 from qtool.hub.extras import UNUSED_TENSORS
 from qtool.models.config import EMBEDDING, HEAD
@@ -60,6 +61,9 @@ def check_complete(source: Pretrained, folder: Path) -> None:
 
 def _check_tensors(source: Pretrained, given: Mapping[str, Stored], written: Mapping[str, Stored]) -> None:
     given_weights = _weight_counts(given)
+    if source.checkpoint.format == mlx.NAME:  # Its headers do not show how many codes a word holds.
+        shapes = source.checkpoint.shapes
+        given_weights |= {name: math.prod(shapes[name]) for name in given_weights.keys() & shapes.keys()}
     written_weights = _weight_counts(written)
     for name, joined in source.joined_weights().items():
         if name in written_weights:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from qtool.errors import InputError, option, suggestion
 from qtool.formats.consumers.support import Consumer
-from qtool.formats.consumers.table import CONSUMERS, NAMES, UNWRITTEN
+from qtool.formats.consumers.table import CONSUMERS, NAMES
 from qtool.formats.names import FILES, FORMATS
 
 _ALIASES = {"trtllm": "tensorrt-llm", "textgenerationinference": "tgi", "mlxlm": "mlx"}
@@ -12,13 +12,6 @@ _ALIASES = {"trtllm": "tensorrt-llm", "textgenerationinference": "tgi", "mlxlm":
 
 def _without_punctuation(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
-
-
-def _not_written(name: str) -> InputError:
-    return InputError(
-        f"qtool does not write {UNWRITTEN[name]}'s format yet. "
-        f"On a Mac, use {option('consumer', 'llama.cpp')} or {option('consumer', 'ollama')}."
-    )
 
 
 def consumer_named(name: str | None) -> Consumer | None:
@@ -32,16 +25,12 @@ def consumer_named(name: str | None) -> Consumer | None:
             f"The consumer '{name}' is unknown.{suggestion(name.lower(), CONSUMERS)} "
             f"Use one of: {', '.join(CONSUMERS)}."
         )
-    if known in UNWRITTEN:
-        raise _not_written(known)
     return CONSUMERS[known]
 
 
 def _named_format(given: str | None, path: Path | None) -> str | None:
     """Return the format that was given, or that the output's suffix names. The two must agree."""
     name = given.lower() if given else None
-    if name in UNWRITTEN:
-        raise _not_written(name)
     if name and name not in FORMATS:
         raise InputError(
             f"The format '{name}' is unknown.{suggestion(name, FORMATS)} Use one of: {', '.join(FORMATS)}."

@@ -50,6 +50,7 @@ def serve_command(
         "tensorrt-llm": ["trtllm-serve", model],
         "transformers": ["transformers", "serve", model],
         "llama.cpp": ["llama-server", "-m", model],
+        "mlx": ["mlx_lm.server", "--model", model],
         "executorch": ["python", "-c", _EXECUTORCH_SCRIPT, model, "Once upon a time"],
     }
     words = commands[consumer.name]

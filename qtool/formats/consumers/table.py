@@ -221,13 +221,11 @@ CONSUMERS = {
         _TENSORRT_LLM,
         Consumer("llama.cpp", "llama.cpp", {"gguf": _EVERY_SCHEME}),
         Consumer("ollama", "Ollama", {"gguf": _EVERY_SCHEME}),
+        Consumer("mlx", "mlx-lm", {"mlx": _EVERY_SCHEME}, always_tied=("gemma2", "lfm2")),
         Consumer("executorch", "ExecuTorch", {"pte": _EVERY_SCHEME}),
     )
 }
-UNWRITTEN = {"mlx": "MLX"}
-"""Consumers whose format qtool does not write yet."""
-
-NAMES = (*CONSUMERS, *UNWRITTEN)
+NAMES = tuple(CONSUMERS)
 
 UNSERVED_GRIDS = {"modelopt": (MXFP4,)}
 """The grids that a format's own tool writes, and that none of its consumers runs."""
@@ -239,6 +237,7 @@ _DEFAULT_READERS = {
     "modelopt": "tensorrt-llm",
     "hf": "transformers",
     "gguf": "llama.cpp",
+    "mlx": "mlx",
     "pte": "executorch",
 }
 

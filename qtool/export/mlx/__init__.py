@@ -1,0 +1,1 @@
+"""Folders for mlx-lm, which runs models on Apple's MLX."""
