@@ -57,7 +57,7 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
                 settings=export_plan.settings,
                 progress=request.model_request.progress,
             )
-            if export_plan.exporter.is_folder and not request.is_temporary:
+            if export_plan.exporter.holds_whole_model and not request.is_temporary:
                 check_complete(export_plan.input_model, draft)
             check_real_size(request, export_plan, draft)
         return reporting.written(export_plan, quantized, exported, warnings=warnings)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -78,6 +79,9 @@ class Folder(Exporter):
         modules = [name.removesuffix(".weight") for names in shards for name in names]
         quantized = [module for module in modules if module in schemes]
         widened = [module for module in quantized if not (codec and codec.CONSTRAINTS.holds(module))]
+        if codec is None and widened and model.checkpoint.quantized_elsewhere:
+            [(title, _)] = Counter(schemes[module].grid_title for module in widened).most_common(1)
+            manifest = manifest.updated(source_quantization=title)
         if codec is None:
             shards = [[name for name in names if not name.endswith(KV_SCALES)] for names in shards]
         joined = model.joined_weights() if codec and settings.joins_weights else {}

@@ -17,7 +17,7 @@ from qtool.checkpoint.reader import Checkpoint
 from qtool.checkpoint.shards import ShardWriter
 from qtool.checkpoint.streaming import write_in_chunks
 from qtool.errors import InputError
-from qtool.formats import compressed_tensors, own
+from qtool.formats import compressed_tensors, fp8, gpt_oss, own
 from qtool.formats.codecs import Codec
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.compressed_tensors_config import is_packed
@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _COPIED_SHARD_ELEMENTS = 1 << 25
 _LONGEST_NAME = 255
+_NEVER_RESCALED = (fp8.NAME, gpt_oss.NAME)  # The tools that write these only round.
 _WEIGHT_SUFFIXES = (".safetensors", ".index.json", ".bin", ".pt", ".pth")
 
 
@@ -88,7 +89,7 @@ def folded_scales(model: Pretrained, folds: Mapping[str, Fold]) -> ChannelScales
     Return None if the model may have scales that are not on record.
     """
     checkpoint = model.checkpoint
-    if checkpoint.quantized_elsewhere:
+    if checkpoint.quantized_elsewhere and checkpoint.format not in _NEVER_RESCALED:
         return None
     earlier = channel_scales.read(None if checkpoint.carried else checkpoint.folder, checkpoint.manifest)
     if earlier is None or not folds:
