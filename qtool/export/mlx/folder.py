@@ -31,6 +31,7 @@ from qtool.models.pretrained import Pretrained
 from qtool.models.saving import complete_folder, json_bytes, shard_names
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec.constraints import FormatConstraints
+from qtool.spec.grids import AFFINE, packed_bytes
 from qtool.system import memory
 from qtool.system.progress import Progress
 
@@ -49,8 +50,13 @@ class Mlx(Exporter):
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if isinstance(weight, Tensor):
             return BYTES_PER_TENSOR + math.prod(weight.shape) * dtype.itemsize
-        tensors = mlx.encode(f"{module}.weight", weight, dtype).values()
-        return BYTES_PER_LAYER + sum(BYTES_PER_TENSOR + tensor.nbytes for tensor in tensors)
+        rows, width = weight.shape
+        mode = mlx.mode_of(weight.scheme, width)
+        assert mode
+        groups = rows * width // mode.group_size
+        sizes = [groups * dtype.itemsize] * 2 if mode.mode == AFFINE else [groups]
+        sizes.append(rows * packed_bytes(width, mode.bits))
+        return BYTES_PER_LAYER + sum(BYTES_PER_TENSOR + size for size in sizes)
 
     def size(self, contents: OutputDescription) -> int:
         model = contents.native_model
