@@ -15,7 +15,8 @@ def model_card(manifest: Manifest, format: str, *, library: Library) -> bytes:
     is_standard = library != "qtool"
     metadata = [f"library_name: {library}", f"tags: [qtool, {format}]"]
     if manifest.revision:  # Only a model from the Hub has a revision.
-        metadata.insert(0, f"base_model: {_quoted(manifest.source)}")
+        repository = "/".join(str(manifest.source).split("/")[:2])  # A GGUF's source names its file too.
+        metadata.insert(0, f"base_model: {_quoted(repository)}")
     facts = [f"{key}: {_quoted(value)}" for key, value in _facts(manifest).items()]
     paragraphs = [
         "\n".join(["---", *metadata, "---"]),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from qtool.formats import compressed_tensors
 from qtool.formats.consumers import CONSUMERS
 from qtool.formats.module_patterns import ignore_list
 from qtool.models.config import EMBEDDING
@@ -28,9 +29,9 @@ def loader_modules(
     matrices = dict.fromkeys([*written, *loader_names, *in_experts])
     ignored = [module for module in matrices if module not in quantized and module != EMBEDDING]
     for module, loader_name in loader_names.items():
-        if module in quantized:
+        if module in quantized and quantized[module].type in compressed_tensors.GRIDS:
             quantized[loader_name] = quantized[module]
-        elif loader_name not in matrices:
+        elif loader_name not in matrices:  # Only qtool reads any other grid, by the name in the folder.
             ignored.append(loader_name)
     if patterns:
         # Experts that are only passed on may be fused too, as an MTP head's are.

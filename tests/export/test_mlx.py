@@ -166,7 +166,7 @@ def test_the_families_that_mlx_lm_converts_are_read(tmp_path):
 def test_a_spec_that_leaves_it_open_gets_the_affine_grid_exactly(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", dtype=torch.bfloat16, **SIZES)
     (model / "LICENSE").write_text("Terms")
-    spec = {"linear:int4-gptq": {"calibration_limit": 2, "calibration_seq_length": 32}}
+    spec = {"linear:int4-gptq": {"calibration_limit": 4, "calibration_seq_length": 64}}
     planned = qtool("export", model, "--quant", spec, "--for", "mlx", "--dry-run", "--json").json
     result = qtool("export", model, "--quant", spec, "--for", "mlx", "-o", "out", "--json").json
     assert result["verification"]["distance_weights"] == 0 and not result["warnings"]
