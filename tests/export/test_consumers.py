@@ -57,8 +57,7 @@ def test_a_consumer_picks_its_format(qtool, model, name, ending):
     "options, words",
     [
         (["--for", "vlm"], "Did you mean 'vllm'?"),
-        (["--for", "mlx"], "does not write MLX's format"),
-        (["--format", "mlx"], "does not write MLX's format"),
+        (["--for", "mlx-lm", "--format", "gguf"], "mlx-lm does not load the gguf format"),
         (["--for", "tgi", "--format", "modelopt"], "TGI does not load the modelopt format"),
         (["--for", "llama.cpp", "-o", "model.so"], "It loads: gguf"),
     ],

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from qtool import api
 from qtool.models.native import NativeModel
-from tests.helpers import architectures, families, tiny
+from tests.helpers import architectures, families, tiny, wrappers
 from tests.helpers.distances import distance
 from tests.helpers.paths import OTHERS
 from tests.helpers.quantized_sources import config_of, tensors_in
@@ -22,8 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 IDS = tiny.IDS[:24]
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32}
 RTN = {"method": "rtn"}
-WEIGHTS_ONLY = RTN | {"activations": "float"}
-NOISE = 1e-4
+NOISE = 2e-4  # mlx-lm rounds the factor of Gemma 3's embedding to bfloat16.
 EVERY_GRID = {
     "linear:affine4": RTN,
     "embedding": {"bitwidth": 6},
@@ -58,13 +58,30 @@ NATIVE = {
     "granite": {},
     "smollm3": {},
 }
-PERIODIC = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 VIEWED = dict.fromkeys([*families.NAMES, *families.OTHER_WRAPPERS], {}) | {
     "qwen3_moe_mixed": NO_WINDOW,
     "mixtral": NO_WINDOW | {"hidden_size": 128},
     "gpt_oss": {"rope_scaling": families.TEXT_MODELS["gpt_oss"]["rope_scaling"] | {"truncate": True}},
 }
-del VIEWED["lfm2_biased"]
+VIEWED["lfm2_biased"] = {"tie_embedding": True}
+# With these settings, mlx-lm reads the configs of the models with towers as they are.
+WRAPPED = {
+    "qwen3_5": {"full_attention_interval": 2},
+    "gemma4": {},
+    "mistral3": {"rms_norm_eps": 1e-6},
+    "mistral3_ministral3": {"rms_norm_eps": 1e-5},
+}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+OTHER_FAMILIES = {
+    **{name: {} for name in ("cohere", "gemma", "olmo2", "phi", "seed_oss", "stablelm", "starcoder2")},
+    "cohere2": {"sliding_window_pattern": 2},
+    "exaone4": {"sliding_window": None, "rope_scaling": None, "layer_types": ["full_attention"] * 2},
+    "olmoe": ROUTED,
+    "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 64},
+    "qwen3_next": ROUTED
+    | architectures.SETTINGS["qwen3_5_text"]
+    | {"shared_expert_intermediate_size": 64, "full_attention_interval": 2, "partial_rotary_factor": 0.25},
+}
 
 
 def in_mlx(jobs):
@@ -89,10 +106,6 @@ def exported(source, spec=None, suffix="ours"):
     ).path
 
 
-def logits(folder):
-    return torch.cat(list(api.load(folder, dtype="float32", max_seq_length=32).runner.every_logit(IDS)))
-
-
 def distances(folders, theirs):
     return {
         folder.name: distance(tiny.logits(folder, IDS), each)
@@ -102,7 +115,7 @@ def distances(folders, theirs):
 
 def test_mlx_lm_gives_our_logits_and_we_give_its(tmp_path):
     llama = write(tmp_path, "llama")
-    hybrid = write(tmp_path, "qwen3_5_moe")
+    hybrid = families.write(tmp_path / "hybrid", "qwen3_5_moe", full_attention_interval=2)
     ours = [exported(llama, EVERY_GRID), exported(hybrid, {"linear:affine4": RTN})]
     options = {"quantize": True, "q_group_size": 32, "quant_predicate": "mixed_3_6"}
     jobs = [{"folder": folder} for folder in ours]
@@ -119,6 +132,8 @@ def test_mlx_lm_gives_our_logits_and_we_give_its(tmp_path):
     assert {each["mode"] for each in modes} == {"affine", "mxfp4", "nvfp4"}
     assert "model.embed_tokens.scales" in tensors_in(ours[0])
     assert {scheme.bits for scheme in NativeModel(folders[2]).schemes.values()} == {3, 6}
+    floats = api.export(folders[3], output=tmp_path / "floats", format="hf", verify=False).path
+    assert distance(families.logits(floats, IDS), tiny.logits(folders[3], IDS)) < NOISE
 
 
 @pytest.mark.thorough
@@ -150,36 +165,52 @@ def test_every_mode_that_mlx_lm_writes(tmp_path):
 
 
 @pytest.mark.thorough
-def test_the_families_that_mlx_lm_converts_are_read(tmp_path):
-    """mlx-lm reads its source's config as it is, so each source is first written out in full by qtool."""
-    sources = [exported(write(tmp_path, family)) for family in (*NATIVE, *VIEWED)]
-    others = ("cohere", "exaone4", "gemma", "olmo2", "olmoe", "qwen2_moe", "qwen3_next", "starcoder2")
-    jobs = [
-        {"source": source, "folder": tmp_path / f"{source.name}-theirs", "quantize": True, "q_group_size": 32}
-        for source in sources
-    ]
-    for job, theirs in zip(jobs, in_mlx(jobs), strict=True):
-        model = api.export(job["folder"], output=f"{job['folder']}-hf", format="hf").path
-        assert distance(families.logits(model, IDS), theirs) < NOISE, job
+def test_the_decoders_families_are_read_as_mlx_lm_converts_them(tmp_path):
+    """mlx-lm takes a config as it is, so qtool first writes out each text model's in full."""
+    sources = [exported(write(tmp_path, family)) for family in (*NATIVE, *VIEWED) if family not in WRAPPED]
+    gemma3 = wrappers.write(tmp_path / "gemma3", "gemma3")
+    pattern = {"sliding_window_pattern": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    sources.append(tiny.configure(gemma3, vocab_size=512, text_config=config_of(gemma3)["text_config"] | pattern))
+    sources += [families.write(tmp_path / name, name, **settings) for name, settings in WRAPPED.items()]
+    options = {"quantize": True, "q_group_size": 32}
+    jobs = [{"source": source, "folder": f"{source}-theirs"} | options for source in sources]
+    folders = [Path(job["folder"]) for job in jobs]
+    found = distances(folders, in_mlx(jobs))
+    assert not {name: each for name, each in found.items() if each > NOISE}
+
+
+@pytest.mark.thorough
+def test_other_families_come_back_from_mlx_lm_with_their_own_tensors(tmp_path):
+    sources = []
+    for family, settings in OTHER_FAMILIES.items():
+        config = AutoConfig.for_model(family, **architectures.SIZES | settings)
+        source = tmp_path / family
+        architectures.randomize(AutoModelForCausalLM.from_config(config)).save_pretrained(source)
+        sources.append(tiny.configure(architectures.add_tokenizer(source), rope_theta=1e4, **settings))
+    options = {"quantize": True, "q_bits": 8, "q_group_size": 32}
+    in_mlx([{"source": source, "folder": f"{source}-theirs"} | options for source in sources])
+    for source in sources:
+        floats = api.export(f"{source}-theirs", output=f"{source}-floats", format="hf", verify=False).path
+        found = tensors_in(floats)
+        for name, expected in tensors_in(source).items():
+            assert distance(found[name], expected) < 0.01, (source.name, name)
 
 
 def test_a_spec_that_leaves_it_open_gets_the_affine_grid_exactly(qtool, tmp_path):
     model = tiny.write(tmp_path / "m", dtype=torch.bfloat16, **SIZES)
     (model / "LICENSE").write_text("Terms")
     spec = {"linear:int4-gptq": {"calibration_limit": 4, "calibration_seq_length": 64}}
-    planned = qtool("export", model, "--quant", spec, "--for", "mlx", "--dry-run", "--json").json
-    result = qtool("export", model, "--quant", spec, "--for", "mlx", "-o", "out", "--json").json
+    command = ("export", model, "--quant", spec, "--for", "mlx", "-o", "out", "--json")
+    estimate = qtool(*command, "--dry-run").json["estimated_bytes"]
+    result = qtool(*command).json
     assert result["verification"]["distance_weights"] == 0 and not result["warnings"]
     assert config_of("out")["quantization"] == {"group_size": 64, "bits": 4, "mode": "affine"}
-    assert {layer["scheme"] for layer in config_of_manifest()["layers"].values()} == {"affine4-g64"}
+    layers = json.loads(Path("out/qtool.json").read_text())["layers"]
+    assert {layer["scheme"] for layer in layers.values()} == {"affine4-g64"}
     assert tensors_in("out")["model.layers.0.mlp.up_proj.biases"].dtype == torch.bfloat16
     assert Path("out/LICENSE").read_text() == "Terms"
     assert qtool("inspect", "out", "--json").json["format"] == "mlx"
-    print(planned, result)
-
-
-def config_of_manifest():
-    return json.loads(Path("out/qtool.json").read_text())
+    assert 0.95 < sum(file.stat().st_size for file in Path("out").iterdir()) / estimate <= 1
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,8 @@ def test_modelopts_static_fp8_has_one_scale_and_the_caches(qtool, model):
         ("gptq", {"checkpoint_format": "marlin"}, "marlin"),
         ("gptq", {"bits": 8}, "do not fit"),
         ("awq", {"version": "GEMV"}, "gemv"),
-        ("modelopt", {"quant_algo": "NVFP4"}, "NVFP4"),
+        ("modelopt", {"quant_algo": "NVFP4"}, "do not fit"),
+        ("modelopt", {"quant_algo": "MXFP8"}, "MXFP8"),
     ],
 )
 def test_settings_that_would_be_misread_are_refused(qtool, model, format, change, words):

@@ -1,14 +1,15 @@
-"""NVFP4, MXFP4 and block FP8: qtool's folders in the tools that load them, and those tools' folders in qtool."""
+"""NVFP4, MXFP4 and block FP8: qtool's folders in the tools that load them, and their folders in qtool."""
 
 from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from qtool import api
 from qtool.models.native import NativeModel
-from tests.helpers import architectures, families, tiny
+from tests.helpers import architectures, tiny
 from tests.helpers.distances import distance
 from tests.helpers.other_tools import IDS, python_of, run
 from tests.helpers.quantized_sources import config_of, tensors_in
@@ -65,12 +66,11 @@ def transformers_logits(folder):
         pytest.param({"linear:int5": {}}, marks=pytest.mark.thorough),
         pytest.param({"linear:int6": {"symmetric": False}}, marks=pytest.mark.thorough),
     ],
-    ids=lambda spec: str(spec),
+    ids=["nvfp4", "mxfp4", "fp8-block", "nvfp4a16", "mxfp4a16", "fp8-block-a16", "int5", "int6"],
 )
 def test_transformers_gives_our_logits(model, tmp_path, spec):
     folder = export(model, spec, tmp_path / "out", consumer="transformers")
     ours = tiny.logits(folder, IDS)
-    print("DISTANCE", distance(transformers_logits(folder), ours), distance(tiny.logits(model, IDS), ours))
     assert distance(transformers_logits(folder), ours) < distance(tiny.logits(model, IDS), ours) / 100
 
 
@@ -80,8 +80,6 @@ def test_transformers_reads_experts_in_mxfp4_and_misreads_those_in_nvfp4(qtool, 
     source = architectures.write(tmp_path / "m", "qwen3_moe", torch.bfloat16)
     result = qtool("export", source, "--quant", SPECS[name], "--for", "vllm", "-o", "out", "--json").json
     with torch.no_grad():
-        from transformers import AutoModelForCausalLM
-
         theirs = AutoModelForCausalLM.from_pretrained("out")(torch.tensor([IDS])).logits[0].float()
     is_right = distance(theirs, tiny.logits(Path("out"), IDS)) < 0.1
     is_warned_of = any("with wrong weights" in warning for warning in result["warnings"])
@@ -93,8 +91,15 @@ def test_what_llm_compressor_wrote_is_read_and_ours_is_like_it(model, tmp_path):
     for name, spec in SPECS.items():
         theirs = tmp_path / name
         expected = torch.load(f"{theirs}.pt")
-        print("DISTANCE", name, distance(tiny.logits(theirs, IDS), expected), distance(tiny.logits(model, IDS), expected))
-        assert distance(tiny.logits(theirs, IDS), expected) < distance(tiny.logits(model, IDS), expected) / 100
+        print(
+            "DISTANCE",
+            name,
+            distance(tiny.logits(theirs, IDS), expected),
+            distance(tiny.logits(model, IDS), expected),
+        )
+        assert (
+            distance(tiny.logits(theirs, IDS), expected) < distance(tiny.logits(model, IDS), expected) / 100
+        )
         ours = export(model, spec, tmp_path / f"{name}-ours", consumer="vllm")
         assert forms(ours) == forms(theirs), name
         assert NativeModel(ours).schemes == NativeModel(theirs).schemes
@@ -127,8 +132,13 @@ def test_modelopt_dequantizes_its_folders_and_ours_as_we_do(model, tmp_path):
 
 def test_vllm(model, tmp_path):
     python_of("vllm")
-    cases = [(name, "compressed-tensors") for name in SPECS] + [(name, "modelopt") for name in ("NVFP4", "FP8_BLOCK")]
-    folders = [export(model, SPECS[name], tmp_path / f"{name}-{format}", format=format, dtype="bfloat16") for name, format in cases]
+    cases = [(name, "compressed-tensors") for name in SPECS] + [
+        (name, "modelopt") for name in ("NVFP4", "FP8_BLOCK")
+    ]
+    folders = [
+        export(model, SPECS[name], tmp_path / f"{name}-{format}", format=format, dtype="bfloat16")
+        for name, format in cases
+    ]
     try:
         run("vllm", *(each for folder in folders for each in (folder, f"{folder}.pt")))
     except AssertionError as error:
@@ -136,4 +146,9 @@ def test_vllm(model, tmp_path):
     for folder in folders:
         ours = tiny.logits(folder, IDS)
         if Path(f"{folder}.pt").exists():
-            print("DISTANCE", folder.name, tiny.kl(ours, torch.load(f"{folder}.pt")), tiny.kl(ours, tiny.logits(model, IDS)))
+            print(
+                "DISTANCE",
+                folder.name,
+                tiny.kl(ours, torch.load(f"{folder}.pt")),
+                tiny.kl(ours, tiny.logits(model, IDS)),
+            )

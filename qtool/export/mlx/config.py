@@ -33,6 +33,7 @@ def config_for(model: NativeModel, *, tied: bool, modes: Mapping[str, mlx.Mode])
     stated = model.saved_config(tied)
     values = {key: value for key, value in stated.items() if key not in ("layer_types", "per_layer_config")}
     values |= _sizes(config)
+    values["max_position_embeddings"] = stated.get("max_position_embeddings") or config.max_positions
     values |= _rope_settings(config, stated)
     values |= _window_settings(config)
     values |= _experts_settings(config)
@@ -55,7 +56,6 @@ def _sizes(config: DecoderConfig) -> dict[str, Any]:
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.kv_heads,
         "head_dim": config.head_dim,
-        "max_position_embeddings": config.max_positions,
         "rms_norm_eps": config.eps,
         "attention_bias": config.qkv_bias,
         "mlp_bias": config.mlp_bias,
@@ -99,7 +99,7 @@ def _rope_parameters(rope: Rope, head_dim: int) -> dict[str, Any]:
         "rope_theta": rope.theta,
         "partial_rotary_factor": (head_dim if rope.width is None else rope.width) / head_dim,
     }
-    if rope.type not in ("default", "longrope"):
+    if rope.type in ("linear", "llama3", "yarn") or rope.factor != 1:
         parameters["factor"] = float(rope.factor)
     if rope.original_length:
         parameters["original_max_position_embeddings"] = rope.original_length

@@ -6,6 +6,7 @@ import torch
 from qtool.checkpoint.dequantized import tensor
 from qtool.checkpoint.reader import Checkpoint
 from qtool.errors import InputError
+from qtool.numerics.weight import dense
 from tests.helpers import architectures, tiny
 from tests.helpers.quantized_sources import block_fp8, config_of, tensors_in, to_block_fp8
 
@@ -26,6 +27,33 @@ def test_whole_and_ragged_blocks_have_transformers_values(model, block, scale_fm
     checkpoint = Checkpoint(model)
     assert_holds(checkpoint, expected)
     assert "quantization_config" not in checkpoint.config
+
+
+@pytest.mark.parametrize("scale_fmt", ["float", "ue8m0"])
+def test_blocks_of_128_keep_their_codes_unless_the_model_is_quantized_again(tmp_path, scale_fmt):
+    """The last block of k_proj's rows is a short one."""
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 96}
+    model = tiny.write(tmp_path / "m", **sizes)
+    expected = to_block_fp8(model, (128, 128), scale_fmt)
+    kept = Checkpoint(model)
+    assert set(map(str, kept.schemes.values())) == {"fp8_block-act-fp8-group"}
+    assert all(dense(kept[name]).equal(values) for name, values in expected.items())
+    assert_holds(Checkpoint(model, dequantize=True), expected)
+
+
+@pytest.mark.slow
+def test_blocks_of_128_convert_with_their_codes(qtool, tmp_path):
+    sizes = {"hidden_size": 128, "head_dim": 64, "moe_intermediate_size": 128}
+    source = architectures.write(tmp_path / "source", "qwen3_moe", **sizes)
+    to_block_fp8(source, (128, 128))
+    result = qtool("export", source, "--for", "vllm", "-o", "out", "--json").json
+    assert result["verification"]["distance_weights"] == 0
+    name = f"{EXPERTS}.3.up_proj.weight"
+    given, written = tensors_in(source), tensors_in("out")
+    assert written[name].view(torch.uint8).equal(given[name].view(torch.uint8))
+    assert written[f"{name}_scale"].equal(given[f"{name}_scale_inv"])
+    qtool("export", source, "--format", "gguf").refused(2, "block FP8", "quantize this one again")
+    assert "once: to block FP8" in qtool("export", source, "--format", "hf", "-o", "floats").err
 
 
 def test_any_rows_can_be_read_in_pieces_that_cross_blocks(model, monkeypatch):

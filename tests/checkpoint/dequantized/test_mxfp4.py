@@ -30,6 +30,20 @@ def test_it_becomes_the_float_model_that_transformers_makes_of_it(qtool, source)
     assert "quantization_config" not in config_of("out")
 
 
+@pytest.mark.slow
+def test_it_keeps_its_codes_unless_it_is_quantized_again(source):
+    kept = Checkpoint(source, keep_names=True)
+    floats = Checkpoint(source, torch.float32, keep_names=True, dequantize=True)
+    experts = DOWN.rpartition(".")[0]
+    gate_up = floats[f"{experts}.gate_up_proj"][4].T
+    for linear, expected in {"gate": gate_up[0::2], "up": gate_up[1::2], "down": floats[DOWN][4].T}.items():
+        weight = kept[f"{experts}.4.{linear}_proj.weight"]
+        assert str(weight.scheme) == "mxfp4" and weight.dequantize().equal(expected)
+    tiny.edit(source, lambda tensors: tensors[f"{DOWN}_scales"].fill_(255))
+    with pytest.raises(InputError, match="NaN"):
+        Checkpoint(source, keep_names=True)[f"{experts}.0.down_proj.weight"]
+
+
 @pytest.mark.parametrize(
     "damage, cause",
     [
@@ -40,4 +54,4 @@ def test_it_becomes_the_float_model_that_transformers_makes_of_it(qtool, source)
 )
 def test_what_cannot_be_read_exactly_is_refused(source, damage, cause):
     with pytest.raises(InputError, match=cause):
-        Checkpoint(tiny.edit(source, damage), keep_names=True)[DOWN]
+        Checkpoint(tiny.edit(source, damage), keep_names=True, dequantize=True)[DOWN]

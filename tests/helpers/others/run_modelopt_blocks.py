@@ -27,7 +27,9 @@ def dequantized(module, tensors):
     if scales.dtype == torch.uint8:
         return MXFP4QTensor(shape, torch.float32, codes).dequantize(scale=scales, block_sizes={-1: 32})
     weight = NVFP4QTensor(shape, torch.float32, codes)
-    return weight.dequantize(scale=scales, double_scale=tensors[f"{module}.weight_scale_2"], block_sizes={-1: 16})
+    return weight.dequantize(
+        scale=scales, double_scale=tensors[f"{module}.weight_scale_2"], block_sizes={-1: 16}
+    )
 
 
 ids, source, out = torch.tensor([json.loads(sys.argv[1])]), *sys.argv[2:4]
