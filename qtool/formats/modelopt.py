@@ -198,9 +198,12 @@ def find(settings: Any, stored: dict[str, Stored], source: object) -> tuple[dict
     for name in cache_scales:
         stored[re.sub(r"[kv]_proj\.", "", name)] = stored.pop(name)
     modules = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
+    has_input_scales = any(name.endswith(".input_scale") for name in stored)
     weights = {}
     for module in modules:
         scheme = _scheme_of(module, settings, source)
+        if scheme == block_floats.NVFP4_W4A4 and not has_input_scales:  # Early versions name both so.
+            scheme = block_floats.NVFP4_WEIGHTS
         find_weight = _find_block_floats if scheme.type in block_floats.GRIDS else _find_weight
         weights[f"{module}.weight"] = find_weight(module, scheme, stored, source)
     return weights, bool(cache_scales)
@@ -237,9 +240,7 @@ def _find_block_floats(
 ) -> Quantized:
     found = {part: stored.get(f"{module}.{part}") for part in _PARTS}
     _check_inputs_are_unscaled(module, found["pre_quant_scale"])
-    # Early versions say NVFP4 for weights alone too, and some store an input scale that no server reads.
-    if scheme == block_floats.NVFP4_W4A4 and found["input_scale"] is None:
-        scheme = block_floats.NVFP4_WEIGHTS
+    # Some versions store an input scale for weights alone too, which no server reads.
     idle = [found["pre_quant_scale"], None if scheme.static else found["input_scale"]]
     parts = block_floats.Parts(
         codes=found["weight"],

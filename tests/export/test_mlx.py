@@ -43,6 +43,7 @@ EVERY_GRID = {
         }.items()
     ],
 }
+WIDE = {"hidden_size": 128}  # mlx-lm rounds a router in groups of 64.
 # The tiny models' usual settings include some that mlx-lm lacks. These bring each within what it runs.
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
 SHORT = tiny.FAMILIES["phi3"]["rope_scaling"] | {"short_factor": [1, 2, 3, 5, 8, 9, 9, 9]}
@@ -60,7 +61,7 @@ NATIVE = {
 }
 VIEWED = dict.fromkeys([*families.NAMES, *families.OTHER_WRAPPERS], {}) | {
     "qwen3_moe_mixed": NO_WINDOW,
-    "mixtral": NO_WINDOW | {"hidden_size": 128},
+    "mixtral": NO_WINDOW,
     "gpt_oss": {"rope_scaling": families.TEXT_MODELS["gpt_oss"]["rope_scaling"] | {"truncate": True}},
 }
 VIEWED["lfm2_biased"] = {"tie_embedding": True}
@@ -73,9 +74,10 @@ WRAPPED = {
 }
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 OTHER_FAMILIES = {
-    **{name: {} for name in ("cohere", "gemma", "olmo2", "phi", "seed_oss", "stablelm", "starcoder2")},
+    **{name: {} for name in ("cohere", "gemma", "olmo2", "phi", "seed_oss", "starcoder2")},
+    "stablelm": {"partial_rotary_factor": 0.25},
     "cohere2": {"sliding_window_pattern": 2},
-    "exaone4": {"sliding_window": None, "rope_scaling": None, "layer_types": ["full_attention"] * 2},
+    "exaone4": {"sliding_window_pattern": None, "sliding_window": None, "rope_scaling": None, "layer_types": ["full_attention"] * 2},
     "olmoe": ROUTED,
     "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 64},
     "qwen3_next": ROUTED
@@ -97,7 +99,7 @@ def in_mlx(jobs):
 def write(folder, family, dtype=torch.float32):
     if family in NATIVE:
         return tiny.family(folder / family, family, dtype, **SIZES | NATIVE[family])
-    return families.write(folder / family, family, dtype, **VIEWED[family])
+    return families.write(folder / family, family, dtype, **WIDE | VIEWED[family])
 
 
 def exported(source, spec=None, suffix="ours"):
@@ -115,7 +117,7 @@ def distances(folders, theirs):
 
 def test_mlx_lm_gives_our_logits_and_we_give_its(tmp_path):
     llama = write(tmp_path, "llama")
-    hybrid = families.write(tmp_path / "hybrid", "qwen3_5_moe", full_attention_interval=2)
+    hybrid = families.write(tmp_path / "hybrid", "qwen3_5_moe", **WIDE, full_attention_interval=2)
     ours = [exported(llama, EVERY_GRID), exported(hybrid, {"linear:affine4": RTN})]
     options = {"quantize": True, "q_group_size": 32, "quant_predicate": "mixed_3_6"}
     jobs = [{"folder": folder} for folder in ours]

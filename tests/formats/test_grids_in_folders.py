@@ -114,7 +114,7 @@ def test_a_tensor_that_is_missing_or_cut_short_is_refused(format, grid):
         damaged = tensor[:, 1:] if tensor.dim() == 2 else torch.ones(2)
         with pytest.raises(InputError, match="do not fit"):
             found_in(config, tensors | {name: damaged})
-        if name.endswith(("global_scale", "scale_2", "input_scale")):
+        if name.endswith(("global_scale", "scale_2")):
             with pytest.raises(InputError, match="do not fit"):
                 found_in(config, {key: each for key, each in tensors.items() if key != name})
 
