@@ -77,7 +77,12 @@ OTHER_FAMILIES = {
     **{name: {} for name in ("cohere", "gemma", "olmo2", "phi", "seed_oss", "starcoder2")},
     "stablelm": {"partial_rotary_factor": 0.25},
     "cohere2": {"sliding_window_pattern": 2},
-    "exaone4": {"sliding_window_pattern": None, "sliding_window": None, "rope_scaling": None, "layer_types": ["full_attention"] * 2},
+    "exaone4": {
+        "sliding_window_pattern": None,
+        "sliding_window": None,
+        "rope_scaling": None,
+        "layer_types": ["full_attention"] * 2,
+    },
     "olmoe": ROUTED,
     "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 64},
     "qwen3_next": ROUTED
@@ -172,8 +177,11 @@ def test_the_decoders_families_are_read_as_mlx_lm_converts_them(tmp_path):
     sources = [exported(write(tmp_path, family)) for family in (*NATIVE, *VIEWED) if family not in WRAPPED]
     gemma3 = wrappers.write(tmp_path / "gemma3", "gemma3")
     pattern = {"sliding_window_pattern": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    sources.append(tiny.configure(gemma3, vocab_size=512, text_config=config_of(gemma3)["text_config"] | pattern))
-    sources += [families.write(tmp_path / name, name, **settings) for name, settings in WRAPPED.items()]
+    sources.append(
+        tiny.configure(gemma3, vocab_size=512, text_config=config_of(gemma3)["text_config"] | pattern)
+    )
+    for name, settings in WRAPPED.items():
+        sources.append(tiny.configure(families.write(tmp_path / name, name, **settings), vocab_size=512))
     options = {"quantize": True, "q_group_size": 32}
     jobs = [{"source": source, "folder": f"{source}-theirs"} | options for source in sources]
     folders = [Path(job["folder"]) for job in jobs]

@@ -130,7 +130,7 @@ def test_scales_that_a_format_would_merge_are_refused(format):
 
 
 def test_mlx_takes_nvfp4_only_if_its_scales_can_absorb_the_global_one():
-    weight = random_weight(NVFP4, 4, 64)
+    weight = replace(random_weight(NVFP4, 4, 64), super_scales=torch.full((4, 1), 2.0**-20))
     with pytest.raises(InputError, match="no global scale"):
         written("mlx", weight)
     weight = replace(weight, super_scales=torch.full((4, 1), 0.25))

@@ -198,6 +198,7 @@ def _gemma4_settings(config: DecoderConfig) -> dict[str, Any]:
     attentions = table.mixers_of(config, Attention)
     first_global = next(mixer for mixer in attentions if not mixer.window)
     return {
+        "architectures": ["Gemma4ForCausalLM"],  # The unified text model is written as one of these.
         "layer_types": ["sliding_attention" if window else "full_attention" for window in config.windows],
         "global_head_dim": first_global.head_dim,
         "num_global_key_value_heads": first_global.kv_heads,
