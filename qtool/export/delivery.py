@@ -1,6 +1,7 @@
 """Who an output is for: the consumers that may run it, and what the user is told of those that cannot."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -19,6 +20,7 @@ from qtool.models.loader_modules import private_experts
 from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import all_branches
+from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints
 from qtool.spec.grids import AFFINE
 
@@ -32,6 +34,21 @@ def _stacked_experts(model: NativeModel) -> list[list[str]]:
         for branch in all_branches(model.config)
         for same_of_each in zip(*branch.mixer.expert_groups, strict=True)
     ]
+
+
+def _on_private_grids(schemes: Mapping[str, Scheme]) -> set[Scheme]:
+    """Return the schemes that keep other programs from loading qtool's own folder."""
+    return {scheme for scheme in schemes.values() if scheme.type not in compressed_tensors.GRIDS}
+
+
+def _report_private_grids(schemes: set[Scheme]) -> None:
+    titles = " and ".join(sorted({scheme.grid_title for scheme in schemes}))
+    consumer = "mlx" if all(scheme.type == AFFINE for scheme in schemes) else "llama.cpp"
+    log.info(
+        "Only qtool loads a folder with weights in %s. 'qtool export' converts it, as with %s.",
+        titles,
+        option("consumer", consumer),
+    )
 
 
 @dataclass(frozen=True)
@@ -99,11 +116,8 @@ class Delivery:
         """Return the consumer that will run these contents, or None if only qtool does, or refuse them."""
         if not self._readers:
             return None
-        has_private_grids = any(
-            each.type not in compressed_tensors.GRIDS for each in contents.schemes.values()
-        )
-        if self.exporter.is_checkpoint and has_private_grids:
-            self._report_private_grids(contents)
+        if self.exporter.is_checkpoint and (private := _on_private_grids(contents.schemes)):
+            _report_private_grids(private)
             return None
         if self.exporter.is_checkpoint and EMBEDDING in contents.schemes:
             log.info("Only qtool loads a folder with a quantized embedding. 'qtool export' converts it.")
@@ -159,9 +173,17 @@ class Delivery:
 
     @cached_property
     def _unserved(self) -> FormatConstraints | None:
-        """What may be written in this format although no consumer runs it, if the user has named none."""
+        """What may be written although no consumer runs it, if the user has named none."""
+        if self.named:
+            return None
+        if self.exporter.is_checkpoint:
+
+            def lacks_together(schemes: Mapping[str, Scheme]) -> str | None:
+                return None if _on_private_grids(schemes) else "a model that other programs would load"
+
+            return replace(self._format_constraints, lacks_together=lacks_together)
         grids = UNSERVED_GRIDS.get(self.exporter.name)
-        return replace(self._format_constraints, grids=grids) if grids and not self.named else None
+        return replace(self._format_constraints, grids=grids) if grids else None
 
     @cached_property
     def _readers(self) -> list[Consumer]:
@@ -194,17 +216,6 @@ class Delivery:
             )
             for reader in self._readers
         }
-
-    def _report_private_grids(self, contents: OutputDescription) -> None:
-        """Name the grids that keep other programs from loading qtool's own folder, and who runs those."""
-        private = {each for each in contents.schemes.values() if each.type not in compressed_tensors.GRIDS}
-        titles = " and ".join(sorted({scheme.grid_title for scheme in private}))
-        consumer = "mlx" if all(scheme.type == AFFINE for scheme in private) else "llama.cpp"
-        log.info(
-            "Only qtool loads a folder with weights in %s. 'qtool export' converts it, as with %s.",
-            titles,
-            option("consumer", consumer),
-        )
 
     def _check_format_names_floats(self) -> None:
         """Refuse a format whose loaders would have to guess which of the model's matrices are quantized."""

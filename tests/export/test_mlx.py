@@ -59,7 +59,7 @@ NATIVE = {
     "granite": {},
     "smollm3": {},
 }
-VIEWED = dict.fromkeys([*families.NAMES, *families.OTHER_WRAPPERS], {}) | {
+VIEWED = {name: {} for name in (*families.NAMES, *families.OTHER_WRAPPERS)} | {
     "qwen3_moe_mixed": NO_WINDOW,
     "mixtral": NO_WINDOW,
     "gpt_oss": {"rope_scaling": families.TEXT_MODELS["gpt_oss"]["rope_scaling"] | {"truncate": True}},

@@ -1,6 +1,6 @@
 """run_mlx.py IDS JOBS: save mlx-lm's logits for each job's `folder`, as FOLDER.npy.
 
-JOBS is a JSON list. If a job has a `source`, mlx-lm first converts that, with the job's other keys as options.
+JOBS is a JSON list. If a job has a `source`, mlx-lm first converts that, with its other keys as options.
 """
 
 import json
