@@ -14,7 +14,7 @@ import torch
 from qtool.errors import InputError, UnavailableError, option
 from qtool.export.aoti import compilation, cuda
 from qtool.export.aoti.launch_plan import make_launch_plan
-from qtool.export.executorch import app_tokenizer, rounding
+from qtool.export.executorch import app_tokenizer, rounding, signs
 from qtool.export.executorch.constraints import CONSTRAINTS
 from qtool.export.verify import plain_torch
 from qtool.export.verify.branches import check_branches
@@ -197,9 +197,11 @@ class PteBuilder(Builder):
     def load(self, *, will_verify: bool) -> None:
         self.model.check_within(CONSTRAINTS)
         linears = {module: scheme for module, scheme in self.model.schemes.items() if module != EMBEDDING}
-        scales_moved = self._check_scales(linears)
-        if any(scheme.bits < 4 for scheme in self.model.schemes.values()):
-            log.warning("A .pte holds int2 and int3 codes in four bits each, so they save no space.")
+        scales_moved, offset_bytes = self._check_scales(linears)
+        widened = sorted({scheme.bits for scheme in self.model.schemes.values()} - {4, 8})
+        if widened:
+            names = " and ".join(f"int{bits}" for bits in widened)
+            log.warning("A .pte holds codes in four bits or eight, so %s saves no space.", names)
         choice = rounding.choose(self.model)
         self.split = choice.split
         _release_memory(self.device)
@@ -215,21 +217,22 @@ class PteBuilder(Builder):
             "executorch": executorch.version(),
             "delegated_linears": len(linears),
             "scales_moved": scales_moved,
+            "offset_bytes": offset_bytes,
             "split_inputs": sorted(choice.split),
             "rounding_kl": choice.kl,
         }
         if will_verify:
             self.expected = self._simulate(is_float=not linears)
 
-    def _check_scales(self, linears: Mapping[str, Scheme]) -> float:
-        """Refuse negative scales. Return the most by which XNNPACK's bfloat16 moves any, as a fraction."""
+    def _check_scales(self, linears: Mapping[str, Scheme]) -> tuple[float, int]:
+        """Return the most by which bfloat16 moves any scale, as a fraction, and the bytes of any offsets."""
         moved = 0.0
+        offset_bytes = 0
         for module, scheme in linears.items():
             weight = self.model.matrix(module)
             assert isinstance(weight, QuantizedWeight)
-            if weight.scales.min() < 0:
-                fault = f"negative scales, which {module} has"
-                raise CONSTRAINTS.refusal(fault, "Export the float model with")
+            if signs.needs_offsets(weight):
+                offset_bytes += weight.scales.numel() + len(weight.scales) * torch.float32.itemsize
             if scheme.groupsize:  # A whole row's scale stays float32.
                 moved = max(moved, rounding_of(weight.scales, torch.bfloat16))
         if moved:
@@ -239,7 +242,14 @@ class PteBuilder(Builder):
                 100 * moved,
                 option("quant"),
             )
-        return moved
+        if offset_bytes:
+            log.warning(
+                "XNNPACK takes no negative scale, so those groups are mirrored, and given offsets that add "
+                "%.2g MB and some time. For a smaller and faster file, export the float model with %s.",
+                offset_bytes / 1e6,
+                option("quant"),
+            )
+        return moved, offset_bytes
 
     def _simulate(self, is_float: bool) -> Expected:
         """XNNPACK runs only inside a `.pte`, so plain torch that rounds as it does stands in for it."""

@@ -13,8 +13,8 @@ def _obstacle(module: str, scheme: Scheme, shape: Shape) -> str | None:
         return None
     if not scheme.symmetric:
         return "zero points"
-    if scheme.groupsize and scheme.bits == 8:
-        return "int8 in groups"
+    if scheme.groupsize and scheme.bits > 4:
+        return f"int{scheme.bits} in groups"
     if scheme.groupsize and scheme.groupsize % 32:
         return "groups that are not a multiple of 32"
     return None
@@ -28,4 +28,5 @@ CONSTRAINTS = FormatConstraints(
     fp8_cache=False,
     least_bits=4,
     ties=False,
+    signed_scales=False,  # It can hold them (see signs.py), but they cost more space than they are worth.
 )

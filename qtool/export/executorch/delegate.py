@@ -24,7 +24,6 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import Tensor
 from torch.fx import Node
 
-from qtool.numerics.grids.integer import symmetric_zero
 from qtool.numerics.packing import pack_bits
 from qtool.numerics.weight import QuantizedWeight, Weight
 
@@ -59,7 +58,7 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def make_filter(weight: Weight) -> Filter:
-    """Convert a weight. `linear` can find the result for as long as the caller keeps it."""
+    """Convert floats, or int4 or int8 with no negative scale. `linear` can find the result while it is kept."""
     if isinstance(weight, Tensor):
         rows, columns = weight.shape
         made = Filter((rows, columns), _Datatype.xnn_datatype_fp32, _bytes(weight.float()))
@@ -77,9 +76,7 @@ def _quantized_filter(weight: QuantizedWeight) -> Filter:
         signed = weight.codes ^ 128  # This turns a code around 128 into a two's complement byte.
         return Filter(shape, _Datatype.xnn_datatype_qcint8, data=_bytes(signed), scales=_bytes(scales))
 
-    # Narrower codes move to the middle of the int4 grid, and keep their values.
-    codes = weight.codes + (symmetric_zero(4) - symmetric_zero(weight.scheme.bits))
-    data = _bytes(pack_bits(codes, 4).view(torch.uint8)[:, : math.ceil(columns / 2)])
+    data = _bytes(pack_bits(weight.codes, 4).view(torch.uint8)[:, : math.ceil(columns / 2)])
     if weight.scheme.groupsize is None:
         return Filter(shape, _Datatype.xnn_datatype_qcint4, data=data, scales=_bytes(scales))
     return Filter(

@@ -15,10 +15,11 @@ from qtool.export.executorch.attention import HEADS_DIM, KvCache, Positions
 from qtool.export.executorch.convolution import InputCache
 from qtool.export.executorch.delegate import Filter, halves, linear, make_filter, narrow
 from qtool.export.executorch.rounding import SPAN
+from qtool.export.executorch.signs import with_positive_scales
 from qtool.kernels import Backend, Kernel, Ops, Packed, reference
 from qtool.kernels.interface import PLAIN_ATTENTION, AttentionExtras, GatedActivation, uses_gelu
 from qtool.models.packed_linear import PackedLinear
-from qtool.numerics.weight import Weight
+from qtool.numerics.weight import QuantizedWeight, Weight
 
 NAME = "xnnpack"
 
@@ -39,10 +40,15 @@ class Xnnpack(Backend):
         """All the caches that it has made."""
         self._split: set[Packed] = set()
         self._mean_filters: dict[int, Filter] = {}
+        self._offset_filters: dict[Packed, Filter] = {}
         self._positions: list[Positions] = []
 
     def pack(self, weight: Weight) -> tuple[Kernel, Packed]:
         packed = Packed(weight, torch.empty(0))
+        if isinstance(weight, QuantizedWeight):
+            weight, offsets = with_positive_scales(weight)
+            if offsets is not None:
+                self._offset_filters[packed] = make_filter(offsets)
         packed.filter = cast(Any, make_filter(weight))
         self.used[NAME] += 1
         return cast(Kernel, self), packed
@@ -60,22 +66,33 @@ class Xnnpack(Backend):
         """Make the filters that a trace cannot make. `split` holds the linears whose input is split."""
         self._split = {matrix.packed for matrix in split}
         widths = {*norm_widths, *(packed.columns for packed in self._split)}
+        widths |= {packed.columns // offsets.shape[1] for packed, offsets in self._offset_filters.items()}
         self._mean_filters = {width: make_filter(torch.full((1, width), 1 / width)) for width in widths}
 
     def _mean(self, x: Tensor) -> Tensor:
         """Average the last dimension by a product, since XNNPACK's own mean takes only images."""
         return linear(x, id(self._mean_filters[x.shape[-1]]))
 
+    def _product(self, x: Tensor, w: Packed) -> Tensor:
+        """Multiply by a weight, and by any offsets that stand in for its negative scales (see signs.py)."""
+        y = linear(x, id(w.filter))
+        offsets = self._offset_filters.get(w)
+        if offsets is None:
+            return y
+        groups = offsets.shape[1]
+        means = self._mean(x.view(-1, w.columns // groups)).view(-1, groups)
+        return y + linear(means, id(offsets))
+
     def _split_product(self, x: Tensor, w: Packed) -> Tensor:
         """Multiply the two parts of rounding.py as neighbouring tokens, so that the weights are read once."""
         bound = self._mean(x.abs()) * SPAN
         inliers = torch.maximum(torch.minimum(x, bound), -bound)
         parts = torch.cat([inliers, x - inliers], 1).view(-1, w.columns)
-        of_inliers, of_outliers = halves(linear(parts, id(w.filter)).view(-1, 2 * w.rows), 1)
+        of_inliers, of_outliers = halves(self._product(parts, w).view(-1, 2 * w.rows), 1)
         return of_inliers + of_outliers
 
     def matmul(self, x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
-        y = self._split_product(x, w) if w in self._split else linear(x, id(w.filter))
+        y = self._split_product(x, w) if w in self._split else self._product(x, w)
         if bias is not None:
             y = y + bias
         return y if residual is None else y + residual
