@@ -97,6 +97,7 @@ def _plan_for(
     if request.is_temporary or not exporter.holds_whole_model:
         input_model = input_model.decoder_only()
     settings = _export_settings(request, held, exporter)
+    exporter = exporter.for_device(settings.device)
 
     if request.is_temporary:  # qtool itself runs this output, and it has a kernel for every scheme.
         delivery = None

@@ -2,9 +2,10 @@
 
 import math
 import tempfile
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,9 @@ from qtool.export.exporter import ExportCost, Exported, Exporter, ExportSettings
 from qtool.export.sizes import OutputDescription
 from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
+from qtool.kernels import Packed
 from qtool.kernels.cpu import cpu_kernel
+from qtool.kernels.gpu import layout, triton_kernel
 from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING
 from qtool.models.mixers import ShortConvolution
 from qtool.models.native import require_native
@@ -40,8 +43,14 @@ _CUDA_TOOLS_MEMORY = 900 << 20  # This adds Triton. It was measured with a stand
 _PTE_TOOLS_MEMORY = 600 << 20
 
 
+@dataclass(frozen=True)
 class Compiled(Exporter):
     """The exporter of every artifact: a .so, .pt2 or .pte. The subclass `Pte` adapts it to the last."""
+
+    on_gpu: bool = False
+
+    def for_device(self, device: torch.device) -> Self:
+        return replace(self, on_gpu=device.type != "cpu")
 
     @property
     def format(self) -> artifact.Format:
@@ -50,11 +59,23 @@ class Compiled(Exporter):
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if len(weight.shape) != 2:
             return _FLOAT32_BYTES * math.prod(weight.shape)
-        return sum(t.nbytes for t in vars(cpu_kernel.pack(weight)).values() if isinstance(t, Tensor))
+        if not self.on_gpu:
+            return _packed_bytes(cpu_kernel.pack(weight))
+        # Triton's layout is never smaller than the CUDA kernel's. `size` counts the rows that pad it.
+        one_tile = weight[torch.zeros(layout.ROW_MULTIPLE, dtype=torch.int64)]
+        return _packed_bytes(triton_kernel.pack(one_tile)) * weight.shape[0] // layout.ROW_MULTIPLE
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
-        return contents.tensors(stored) + _rope_bytes(contents) + contents.carried() + _LIBRARY_CODE_BYTES
+        tensor_bytes = contents.tensor_sizer(stored)
+        row_multiple = layout.ROW_MULTIPLE if self.on_gpu else cpu_kernel.PANEL
+        padding = sum(
+            tensor_bytes(module, contents.schemes.get(module), (-rows % row_multiple, columns))
+            for module, (rows, columns) in contents.model.outline.matrix_shapes.items()
+            if rows % row_multiple
+        )
+        fixed = _rope_bytes(contents) + contents.carried() + _LIBRARY_CODE_BYTES
+        return contents.tensors(stored) + padding + fixed
 
     def estimate(self, contents: OutputDescription, settings: ExportSettings, size: int) -> ExportCost:
         embedding = contents.embedding_memory()
@@ -144,6 +165,10 @@ class Pte(Compiled):
     def check(self, contents: OutputDescription, settings: ExportSettings, size: int) -> None:
         super().check(contents, settings, size)
         app_tokenizer.check(contents.native_model)
+
+
+def _packed_bytes(packed: Packed) -> int:
+    return sum(field.nbytes for field in vars(packed).values() if isinstance(field, Tensor))
 
 
 def _check_experts_are_in_order(contents: OutputDescription) -> None:

@@ -63,6 +63,10 @@ class Exporter(ABC):
         """Return what a file can hold of this very model, under the names of its modules."""
         return self.constraints
 
+    def for_device(self, device: torch.device) -> "Exporter":
+        """Return the exporter of an output for this type of device, if its size depends on that."""
+        return self
+
     @abstractmethod
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         """Return the bytes that this module's weight, or this vector, takes. `dtype` is the model's."""

@@ -5,7 +5,9 @@ the ranks add their products. Its other linears are cut by rows. Only rank 0 has
 Every rank has a share of each expert's channels and the whole router, so all ranks choose the same experts.
 """
 
+import logging
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
 
@@ -13,18 +15,20 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError, option
-from qtool.formats.group_index import Grouping, plain_g_idx
 from qtool.models.branch import Branch
+from qtool.models.column_cuts import part_scheme, quantized_columns
 from qtool.models.config import DecoderConfig
 from qtool.models.linears import Role
 from qtool.models.mixers import Attention, Experts, GatedMlp, Mixer
 from qtool.models.mixers.experts import SharedExpert
 from qtool.models.standard import Target, first_unsupported
 from qtool.models.structure import all_branches, block_branches, matrix_shapes
-from qtool.numerics.weight import QuantizedWeight, Weight
+from qtool.numerics.weight import Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import FormatConstraints, Shape
 from qtool.spec.options import SMALLEST_GROUP
+
+log = logging.getLogger(__name__)
 
 _EXAMPLE_GROUP = 32  # A format's example of a spec has groups of this size.
 
@@ -100,6 +104,8 @@ def rank_constraints(constraints: FormatConstraints, config: DecoderConfig, rank
         _, width = shapes[module]
         if width % scheme.group(width):
             return f"groups that do not divide a rank's {width} columns"
+        if not scheme.fits(width):
+            return f"{scheme.grid_title} in a rank's {width} columns, which are not whole blocks of it"
         return constraints.lacks(module, scheme, shapes[module])
 
     groupsize = math.gcd(_EXAMPLE_GROUP, *(width for _, width in shapes.values()))
@@ -109,6 +115,28 @@ def rank_constraints(constraints: FormatConstraints, config: DecoderConfig, rank
     return replace(
         constraints, name=f"{constraints.name or 'A model'} on {ranks} ranks", lacks=lacks, example=example
     )
+
+
+def check_cuts(config: DecoderConfig, schemes: Mapping[str, Scheme], ranks: int) -> None:
+    """Refuse stored weights that cannot be cut for this many ranks, and warn of any that would grow."""
+    shapes = matrix_shapes(rank_config(config, ranks))
+    grown = set()
+    for module, scheme in schemes.items():
+        _, width = shapes[module]
+        of_part = part_scheme(scheme, width)
+        if of_part is None:
+            raise InputError(
+                f"On {ranks} ranks, each would have {width} columns of {module}, which are not whole groups "
+                f"of {scheme.grid_title}. Give {option('tensor_parallel')} fewer ranks, or leave it out."
+            )
+        if of_part.type != scheme.type:
+            grown.add(scheme.grid_title)
+    if grown:
+        log.warning(
+            "%d ranks cut blocks of %s apart. Those weights keep their values, but take more memory.",
+            ranks,
+            " and ".join(sorted(grown)),
+        )
 
 
 class Cut:
@@ -131,9 +159,8 @@ class Cut:
                     parts = whole_shapes[linear.name][0] // rows
                     part = rank * parts // ranks
                     self._rows[linear.name] = slice(part * rows, (part + 1) * rows)
-            if isinstance(
-                mixer, Attention
-            ):  # The mixer's own tensor, if it has one, is a sink for each head.
+            # The mixer's own tensor, if it has one, is a sink for each head.
+            if isinstance(mixer, Attention):
                 self._rows[mixer.name] = slice(rank * mixer.heads, (rank + 1) * mixer.heads)
 
     def __call__(self, name: str, weight: Weight) -> Weight:
@@ -144,18 +171,7 @@ class Cut:
         if columns is None:
             return weight
         if not isinstance(weight, Tensor):
-            return _quantized_columns(weight, columns, name)
+            return quantized_columns(weight, columns, name)
         if parameter == "bias":  # The sum of the ranks' products must hold it only once.
             return weight if self.rank == 0 else torch.zeros_like(weight)
         return weight[:, columns].clone(memory_format=torch.contiguous_format)
-
-
-def _quantized_columns(weight: QuantizedWeight, columns: slice, name: str) -> QuantizedWeight:
-    """Return some columns with the scales of their groups, which in activation order may be any groups."""
-    codes = weight.by_input(weight.codes)[:, columns]
-    if weight.scheme.groupsize is None:
-        return replace(weight, codes=codes.contiguous())
-    g_idx = weight.by_input(plain_g_idx(weight.shape[1], weight.scheme.groupsize))[columns]
-    grouping = Grouping.of(g_idx, weight.scales.shape[1], name)
-    part = grouping.weight(codes, weight.scales, weight.zeros, grouping.regrouped(weight.scheme))
-    return replace(part, input_scale=weight.input_scale)

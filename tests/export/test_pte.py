@@ -17,12 +17,16 @@ from torch.testing import assert_close
 
 from qtool.cli import main
 from qtool.errors import InputError
-from qtool.export.executorch import rounding
+from qtool.export.executorch import rounding, signs
 from qtool.export.verify import plain_torch
 from qtool.models.native import NativeModel
+from qtool.numerics.grids import GRIDS
+from qtool.numerics.grids.integer import IntegerGrid, SignedIntegerGrid
 from qtool.runtime.loading import open_model
 from qtool.runtime.runners import executorch
+from qtool.spec import Scheme
 from tests.helpers import families, tiny
+from tests.helpers.matrices import random_weight
 from tests.helpers.stock_runner import stock_runner
 
 slow = pytest.mark.slow
@@ -144,6 +148,50 @@ def test_a_wrong_program_is_exit_4_and_is_not_kept(qtool, tmp_path, monkeypatch)
     model = tiny.write(tmp_path / "m", num_hidden_layers=1)
     qtool("export", model, "--quant", "int8", "-o", "a.pte").refused(4, "failed verification")
     assert not list(Path().rglob("*.pte"))
+
+
+@pytest.mark.parametrize("bits, groupsize", [(3, 32), (4, 32), (4, None), (6, None), (8, None)])
+def test_mirrored_groups_and_their_offsets_are_the_same_weight(bits, groupsize):
+    weight = random_weight(Scheme(bits=bits, groupsize=groupsize), 40, 128)
+    positive, offsets = signs.with_positive_scales(weight)
+    assert positive.scales.min() >= 0 and int(positive.codes.max()) < 2**positive.scheme.bits
+    assert (offsets is not None) == (bits in (4, 8))
+    size = groupsize or 128
+    rebuilt = positive.dequantize()
+    if offsets is not None:
+        rebuilt += offsets.dequantize().repeat_interleave(size, 1) / size
+    largest_steps = weight.scales.float().abs().amax(1, keepdim=True)
+    assert ((rebuilt - weight.dequantize()).abs() <= largest_steps / 253).all()
+
+
+@slow
+@pytest.mark.parametrize("splits_inputs", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_folder_with_negative_scales_converts(qtool, tmp_path, monkeypatch, splits_inputs):
+    def with_signs(scheme, dtype):
+        is_signed = scheme.bits < 8
+        return SignedIntegerGrid(scheme, dtype) if is_signed else IntegerGrid(scheme, dtype)
+
+    spec = {
+        "linear:int4": {"groupsize": 32},
+        "overrides": [
+            {"match": "*.k_proj", "use": {"linear:int3": {"groupsize": 32}}},
+            {"match": "*.o_proj", "use": {"linear:int4": {"groupsize": 0}}},
+            {"match": "*.up_proj", "use": {"linear:int6": {"groupsize": 0}}},
+        ],
+    }
+    model = tiny.write(tmp_path / "m", num_hidden_layers=1)
+    with monkeypatch.context() as patch:
+        patch.setitem(GRIDS, "int", with_signs)
+        assert qtool("quantize", model, "--quant", spec, "-o", "folder", "--no-verify").code == 0
+    monkeypatch.setattr(rounding, "ENOUGH", 0 if splits_inputs else 1)
+    result = qtool("export", "folder", "-o", "a.pte", "--max-seq-length", 64, "--json").json
+    assert result["manifest"]["artifact"]["offset_bytes"] > 0
+    assert any("mirrored" in warning for warning in result["warnings"])
+    assert b"aten::mm" not in Path("a.pte").read_bytes()
+    runner = open_model(Path("a.pte")).load(64)
+    expected = tiny.logits(Path("folder"))
+    assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS)))) < 1e-3
+    assert tiny.kl(expected[-1], runner.advance_to_cpu(tiny.IDS, 0)) < 1e-3
 
 
 def spiked(folder, sharpness=6):
@@ -319,6 +367,9 @@ def test_a_harmful_input_is_found_in_a_convolution_and_beside_shared_keys(
         ({"linear:int4-gptq": {"symmetric": False}}, "zero points"),
         ({"linear:int4": {"groupsize": 16}}, "multiple of 32"),
         ({"linear:int8": {"groupsize": 32}}, "int8 in groups"),
+        ({"linear:int5": {"groupsize": 32}}, "int5 in groups"),
+        ({"linear:iq4_nl": {}}, "IQ4_NL"),
+        ({"linear:nvfp4": {}}, "NVFP4"),
         ({"linear:fp8": {}}, "FP8"),
         ({"linear:int4": {}, "kv_cache": {}}, "FP8 cache"),
     ],

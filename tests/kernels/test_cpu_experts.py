@@ -65,6 +65,8 @@ CASES = {
     ),
     "int8 activations": Case({"": Scheme(bits=4, groupsize=32, activations="int8")}),
     "static activations": Case({"": Scheme(bits=8, groupsize=None, type="fp", activations="fp8-static")}),
+    # Gate and up are stacked apart.
+    "mixed grids": Case({"": Scheme.on("iq4_nl"), "up_proj": Scheme(bits=5, groupsize=16, type="affine")}),
     "separate": Case({"": INT4, "3.up_proj": INT8, "5.down_proj": None}),
 }
 

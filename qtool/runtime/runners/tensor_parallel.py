@@ -28,6 +28,7 @@ from qtool.models.opening import open_address
 from qtool.models.rope import RopeTables
 from qtool.models.step import Span, Step
 from qtool.models.structure import all_branches
+from qtool.models.tensor_parallel import check_cuts
 from qtool.numerics.weight import Weight
 from qtool.runtime.runners.base import EagerRunner
 from qtool.system.progress import Progress, counted, silent
@@ -166,6 +167,8 @@ class ParallelRunner(EagerRunner):
         slots: int = 1,
         progress: Progress = silent,
     ) -> None:
+        if model.checkpoint.ranks != ranks:
+            check_cuts(model.config, model.schemes, ranks)
         arguments = {
             "model": encode_address(model.address),
             "device": str(device),
