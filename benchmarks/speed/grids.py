@@ -81,12 +81,10 @@ def main() -> None:
         ]
         cells = [f"{number:.2f}" for number in (bits_per_weight(layers[0]), *ratios)]
         print(f"| {scheme} | {' | '.join(cells)} |")
-    for test, times in results.items():
-        print(
-            f"\n{BASELINE}, {test}: {1e3 * statistics.median(times[BASELINE]) / LAYERS:.2f} ms a linear",
-            end="",
-        )
     print()
+    for test, times in results.items():
+        milliseconds = 1e3 * statistics.median(times[BASELINE]) / LAYERS
+        print(f"{BASELINE}, {test}: {milliseconds:.2f} ms a linear")
 
 
 if __name__ == "__main__":

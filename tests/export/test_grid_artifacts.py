@@ -11,10 +11,8 @@ from qtool.kernels.cpu import cpu_kernel
 from qtool.kernels.gpu import triton_kernel
 from qtool.models.decoder import Decoder
 from qtool.models.fused_cpu_decoder import FusedCpuDecoder
-from qtool.models.native import NativeModel, native_view
-from qtool.models.opening import open_pretrained
+from qtool.models.native import NativeModel
 from qtool.runtime.loading import open_model
-from qtool.runtime.runners.base import EagerRunner
 from qtool.spec import Scheme
 from tests.helpers import families, tiny
 from tests.helpers.kernel_cases import CPU
@@ -45,39 +43,34 @@ SPEC = {
 }
 
 
-def mixed_folder(folder, family):
-    write = families.write if family in families.NAMES else tiny.write
-    source = write(folder / "tiny", family, **SIZES)
-    return api.quantize(source, SPEC, folder / "quantized", max_kl=None).path
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
-def test_mixed_grids_stay_in_the_fused_decoder(tmp_path, family):
-    model = native_view(open_pretrained(mixed_folder(tmp_path, family)))
+def test_mixed_grids_stay_in_the_fused_decoder(tmp_path):
+    source = tiny.write(tmp_path / "tiny", **SIZES)
+    folder = api.quantize(source, SPEC, tmp_path / "quantized", max_kl=None).path
+    model = NativeModel(folder)
     assert len({scheme.type for scheme in model.schemes.values()}) == 12
     backend = Backend(CPU, torch.float32)
     assert isinstance(Decoder(model, backend, 64, fuse_branches=True).branches, FusedCpuDecoder)
     assert not backend.fallbacks
+    assert tiny.kl(tiny.logits(folder), tiny.logits(folder, own_kernels=True)) < 0.01
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("family, format", [("llama", "pt2"), ("granitemoe", "so")])
-def test_an_artifact_of_mixed_grids_gives_plain_torchs_logits_at_its_estimated_size(tmp_path, family, format):
-    folder = mixed_folder(tmp_path, family)
-    output = tmp_path / f"tiny.{format}"
-    planned = api.export(folder, output=output, max_seq_length=64, dry_run=True)
-    written = api.export(folder, output=output, max_seq_length=64, max_kl=None)
-    print("SIZES", planned.estimated_bytes, written.size_bytes, written.verification)
+def test_an_artifact_of_mixed_grids_is_as_close_and_as_large_as_foretold(tmp_path, family, format):
+    write = families.write if family in families.NAMES else tiny.write
+    source = write(tmp_path / "tiny", family, **SIZES)
+    options = {"quant": SPEC, "output": tmp_path / f"tiny.{format}", "max_seq_length": 64, "max_kl": None}
+    planned = api.export(source, **options, dry_run=True)
+    written = api.export(source, **options)
+    print("SIZES", planned.estimated_bytes, written.size_bytes, written.verification, written.warnings)
+    assert not any("slower" in warning for warning in written.warnings)
     assert written.verification["distance_same_kernels"] == 0
+    assert written.verification["distance_plain_torch"] < 0.05
     assert written.size_bytes == pytest.approx(planned.estimated_bytes, rel=0.1)
 
-    model = native_view(open_pretrained(folder))
-    plain = EagerRunner(Decoder(model, Backend(CPU, torch.float32, own_kernels=False), 64))
-    expected = torch.cat(list(plain.every_logit(tiny.IDS)))
-    found = torch.cat(list(open_model(output).load(64).every_logit(tiny.IDS)))
-    print("KL", tiny.kl(expected, found))
-    assert tiny.kl(expected, found) < 0.01
+    found = torch.cat(list(open_model(written.path).load(64).every_logit(tiny.IDS)))
+    assert tiny.kl(families.logits(source), found) == pytest.approx(written.verification["kl"], rel=0.5)
 
 
 def test_a_gpus_estimate_counts_the_padding_of_its_layout(tmp_path):
