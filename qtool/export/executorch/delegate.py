@@ -58,7 +58,10 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def make_filter(weight: Weight) -> Filter:
-    """Convert floats, or int4 or int8 with no negative scale. `linear` can find the result while it is kept."""
+    """Convert floats, or int4 or int8 with no negative scale.
+
+    `linear` can find the result for as long as the caller keeps it.
+    """
     if isinstance(weight, Tensor):
         rows, columns = weight.shape
         made = Filter((rows, columns), _Datatype.xnn_datatype_fp32, _bytes(weight.float()))
