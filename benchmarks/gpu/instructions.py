@@ -31,7 +31,7 @@ CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 def product_launch(kernel: Kernel, scheme: Scheme, tokens: int) -> Launch:
     packed = kernel.pack(rounded(torch.ones(ROWS, COLUMNS), scheme, torch.bfloat16))
-    with recording() as launches, patch.object(layout, "has_prmt", return_value=True):
+    with recording() as launches, patch.object(layout, "has_ptx", return_value=True):
         kernel.matmul(torch.empty(tokens, COLUMNS, dtype=torch.bfloat16), packed, None, None)
     return launches[0]
 

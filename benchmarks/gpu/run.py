@@ -28,6 +28,7 @@ STEPS = {
     "tiny-export": 60,
     "correctness": 60,
     "timings": 60,
+    "grids": 35,
     "gptq": 70,
     "decode": 80,
     "export": 110,

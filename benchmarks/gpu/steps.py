@@ -15,6 +15,7 @@ from pathlib import Path
 import models
 import timings
 import torch
+from schemes import EACH_GRID
 from workers import Case
 
 from qtool import api
@@ -77,6 +78,11 @@ FORMS: dict[str, Form] = {
     ),
 }
 EXPERT_SCHEMES = [*INT4, Scheme(bits=8, groupsize=None, type="fp", activations="fp8-static"), None]
+ROUNDED_IN_GROUPS = [
+    Scheme.on("nvfp4", "nvfp4"),
+    Scheme.on("mxfp4", "mxfp4"),
+    Scheme.on("fp8_block", "fp8-group"),
+]
 # Those of `qtool doctor`'s tools that these steps use.
 TOOLS = ("torch", "triton", "C++ compiler", "Python headers", "NVRTC", "CUDA headers")
 
@@ -169,10 +175,13 @@ def correctness(setting: Setting) -> Step:
     cases = []
     for dtype in (torch.bfloat16, torch.float16):
         cases += [ops_case(name, dtype) for name in ATTENTIONS]
-        cases += [product_case(cuda_kernel, scheme, dtype) for scheme in INT4]
+        cases += [product_case(cuda_kernel, scheme, dtype) for scheme in (*INT4, Scheme.on("iq4_nl"))]
         cases += [product_case(triton_kernel, scheme, dtype) for scheme in SCHEMES]
         cases += [form_case(name, dtype) for name in FORMS]
         cases += [experts_case(scheme, dtype) for scheme in EXPERT_SCHEMES]
+    # The grids differ in how they make float32 weights, so one dtype is enough for them.
+    cases += [product_case(triton_kernel, scheme, torch.bfloat16) for scheme in EACH_GRID + ROUNDED_IN_GROUPS]
+    cases += [experts_case(scheme, torch.bfloat16) for scheme in (Scheme.on("q5_k"), ROUNDED_IN_GROUPS[0])]
     return Step(cases, workers=min(14, len(os.sched_getaffinity(0))))
 
 
@@ -185,6 +194,14 @@ def time_products(setting: Setting) -> Step:
         shapes = shapes[:1]
         batches = batches[:2]
     return Step(timings.cases(shapes, batches, setting.device), case_seconds=30, annotate=timings.with_ratios)
+
+
+def time_grids(setting: Setting) -> Step:
+    shape = (2 * setting.config["intermediate_size"], setting.config["hidden_size"])
+    schemes = [EACH_GRID[0], Scheme.on("mxfp4")] if setting.toy else EACH_GRID
+    batches = [1] if setting.toy else [1, 64]
+    cases = timings.grid_cases(schemes, shape=shape, batches=batches, device=setting.device)
+    return Step(cases, case_seconds=30, annotate=timings.over_the_first_grid)
 
 
 def _stored(folder: Path) -> dict:
@@ -290,6 +307,7 @@ STEPS = {
     "tiny-export": tiny_export,
     "correctness": correctness,
     "timings": time_products,
+    "grids": time_grids,
     "gptq": gptq,
     "decode": decode,
     "export": export,

@@ -1,11 +1,14 @@
 """int4 products in bf16 and groups of 128, beside cuBLAS in fp16 and PyTorch's own int4 kernel.
 
+`grid_cases` instead times our kernels on each grid.
+
 A small product takes a few microseconds, which is less than it takes to start a graph or record an event. So
 one graph holds many launches. They go round copies of the weight that together are several times the size of
 the L2 cache, since in a model each weight comes from memory.
 """
 
 import functools
+import itertools
 import math
 import statistics
 import time
@@ -94,10 +97,13 @@ ENTRANTS = {
 }
 
 
+def _dtype(device: torch.device) -> torch.dtype:
+    return torch.float16 if device.type == "cpu" else torch.bfloat16  # The interpreter cannot multiply bf16.
+
+
 @functools.lru_cache(maxsize=1)
-def _weight(shape: tuple[int, int], device: torch.device) -> QuantizedWeight:
-    dtype = torch.float16 if device.type == "cpu" else torch.bfloat16  # The interpreter cannot multiply bf16.
-    return rounded(torch.randn(shape, device=device), SCHEME, dtype)
+def _weight(shape: tuple[int, int], device: torch.device, scheme: Scheme = SCHEME) -> QuantizedWeight:
+    return rounded(torch.randn(shape, device=device), scheme, _dtype(device))
 
 
 def _bytes_read(name: str, weight: QuantizedWeight) -> int:
@@ -110,17 +116,57 @@ def _products(name: str, shape: tuple[int, int], device: torch.device) -> list[P
     return [ENTRANTS[name](weight) for _ in range(copies_needed(_bytes_read(name, weight), device))]
 
 
-def _measure(name: str, shape: tuple[int, int], batch: int, device: torch.device) -> dict:
-    weight = _weight(shape, device)
-    products = _products(name, shape, device)
-    dtype = torch.float16 if name == "cuBLAS" else weight.scales.dtype
-    x = torch.randn(batch, shape[1], device=device).to(dtype)
+def _time(products: Sequence[Product], x: Tensor, weight: QuantizedWeight) -> float:
+    """The microseconds of a product, once it has proved right."""
     expected = F.linear(x.float(), dense(weight))
     error = float((products[0](x) - expected).norm() / expected.norm())  # This also compiles the kernel.
     if not error < 0.02:
         raise ArithmeticError(f"it is {error:.0%} off float32")
-    taken = microseconds([functools.partial(product, x) for product in products], device)
+    return microseconds([functools.partial(product, x) for product in products], x.device)
+
+
+def _measure(name: str, shape: tuple[int, int], batch: int, device: torch.device) -> dict:
+    weight = _weight(shape, device)
+    products = _products(name, shape, device)
+    dtype = torch.float16 if name == "cuBLAS" else weight.scales.dtype
+    taken = _time(products, torch.randn(batch, shape[1], device=device).to(dtype), weight)
     return {"copies": len(products), "us": taken, "GB/s": _bytes_read(name, weight) / taken / 1e3}
+
+
+def _measure_grid(
+    kernel: Kernel, scheme: Scheme, *, shape: tuple[int, int], batch: int, device: torch.device
+) -> dict:
+    weight = _weight(shape, device, scheme)
+    size = scheme.bytes(shape, itemsize=2)
+    products = [_ours(kernel, weight) for _ in range(copies_needed(size, device))]
+    taken = _time(products, torch.randn(batch, shape[1], device=device).to(_dtype(device)), weight)
+    return {"us": taken, "GB/s": size / taken / 1e3}
+
+
+def grid_cases(
+    schemes: Sequence[Scheme], *, shape: tuple[int, int], batches: list[int], device: torch.device
+) -> list[Case]:
+    found = []
+    for scheme in schemes:
+        kernels: list[Kernel] = [triton_kernel]
+        if device.type == "cuda" and cuda_kernel.is_for(scheme):
+            kernels.append(cuda_kernel)
+        for kernel, batch in itertools.product(kernels, batches):
+            measure = functools.partial(
+                _measure_grid, kernel, scheme, shape=shape, batch=batch, device=device
+            )
+            found.append(Case({"scheme": str(scheme), "kernel": kernel.NAME, "batch": batch}, measure))
+    return found
+
+
+def over_the_first_grid(rows: Iterable[dict]) -> Iterator[dict]:
+    """Each grid's time over that of the first, on the same kernel and batch, where that did not fail."""
+    baselines = {}
+    for row in rows:
+        baseline = baselines.setdefault((row["kernel"], row["batch"]), row)
+        if "us" in row and "us" in baseline:
+            row[f"time over {baseline['scheme']}"] = row["us"] / baseline["us"]
+        yield row
 
 
 def cases(shapes: list[tuple[int, int]], batches: list[int], device: torch.device) -> list[Case]:

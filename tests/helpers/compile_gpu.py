@@ -11,17 +11,18 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import triton as compiler
 
-from qtool.kernels.gpu import cuda_kernel, ops, tile_sizes, triton_kernel
+from qtool.kernels.gpu import cuda_kernel, layout, ops, tile_sizes, triton_kernel
 from qtool.kernels.gpu.launch import recording, without_source_paths
-from qtool.numerics.weight import QuantizedWeight
 from qtool.spec import Scheme
 from tests.helpers import gpu_launches
+from tests.helpers.matrices import random_weight
 
 CAPABILITIES = [80, 86, 89, 90]
 DTYPES = [torch.bfloat16, torch.float16]
@@ -38,6 +39,14 @@ BYTES = [
     Scheme(bits=8, groupsize=None, activations="int8"),
     Scheme(bits=8, groupsize=None, type="fp", activations="fp8"),
 ]
+OTHER_GRIDS = [
+    Scheme.on("q5_k"),
+    Scheme.on("nvfp4", "nvfp4"),
+    Scheme.on("fp8_block", "fp8-group"),
+    Scheme.on("mxfp4", "mxfp4"),
+    *map(Scheme.on, ("iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q6_k", "fp8_block")),
+    Scheme(bits=6, groupsize=64, type="affine"),
+]
 ROWS, COLUMNS = 256, 4096
 
 
@@ -48,10 +57,7 @@ def empty(*shape, dtype):
 def packed(kernel, scheme, dtype):
     if scheme is None:
         return kernel.pack(empty(ROWS, COLUMNS, dtype=dtype))
-    groups = COLUMNS // scheme.group(COLUMNS)
-    zeros = None if scheme.symmetric else empty(ROWS, groups, dtype=torch.uint8)
-    codes = empty(ROWS, COLUMNS, dtype=torch.uint8)
-    return kernel.pack(QuantizedWeight(codes, empty(ROWS, groups, dtype=dtype), zeros, scheme))
+    return kernel.pack(random_weight(scheme, ROWS, COLUMNS, dtype))
 
 
 def products(turn, everything):
@@ -89,6 +95,22 @@ def products(turn, everything):
                 empty(tokens, COLUMNS, dtype=dtype), packed(triton_kernel, scheme, dtype), None, None
             )
     triton_kernel.read_rows(empty(1, 2, dtype=torch.int64), packed(triton_kernel, INT4[1], dtype), dtype)
+
+
+def other_grids(turn, everything):
+    """The last turn, which `make test` runs, has two products. The others share out all the default tiles."""
+    dtype = DTYPES[turn % 2]
+    cases = [(scheme, tokens) for scheme in OTHER_GRIDS for tokens in triton_kernel.REGIMES]
+    if not everything:
+        cases = cases[turn::3] if turn < 3 else [(OTHER_GRIDS[0], 1), (OTHER_GRIDS[1], 16)]
+    for scheme, tokens in cases:
+        x = empty(tokens, COLUMNS, dtype=dtype)
+        triton_kernel.matmul(x, packed(triton_kernel, scheme, dtype), None, None)
+    w = packed(cuda_kernel, Scheme.on("iq4_nl"), dtype)
+    for tile in cuda_kernel.TILES if everything else [cuda_kernel.TILES[turn]]:
+        cuda_kernel.matmul(empty(tile.tokens, COLUMNS, dtype=dtype), w, None, None)
+    if everything or turn < 3:
+        gpu_launches.experts(packed(triton_kernel, OTHER_GRIDS[turn], dtype), dtype, (1, 128))
 
 
 def between(turn, everything):
@@ -169,12 +191,7 @@ def facts(launch, capability):
             for flag in ("-res-usage", "-sass")
         )
     numbers = dict(re.findall(r"([A-Z]+):(\d+)", usage[usage.index(binary.name) :].split("\n")[1]))
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([A-Z][\w.]*)(.*?);", code)
-    loops = [
-        (int(to[1], 16), int(at, 16))
-        for at, name, rest in lines
-        if name.startswith("BRA") and (to := re.search(r"0x(\w+)", rest))
-    ]
+    names = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z][\w.]*).*?;", code)
     return {
         "kernel": launch.kernel,
         "constants": {
@@ -185,10 +202,7 @@ def facts(launch, capability):
         "registers": int(numbers["REG"]),
         "stack": int(numbers["STACK"]),
         "shared": int(numbers["SHARED"]) + binary.shared_bytes,
-        "loops": [
-            (end - start) // 16 + 1 for start, end in loops if start < end
-        ],  # their lengths, in instructions
-        "instructions": sorted({name for _, name, _ in lines}),
+        "instructions": sorted(set(names)),
     }
 
 
@@ -216,11 +230,21 @@ def check_calling_convention(launch, capability):
     assert compile_as_a_launch_would(launch, capability).asm["cubin"] == ours.asm["cubin"], launch.kernel
 
 
+def without_ptx(launch):
+    if "LAYOUT" not in launch.constants:
+        return launch
+    return replace(
+        launch, constants=launch.constants | {"LAYOUT": launch.constants["LAYOUT"]._replace(ptx=False)}
+    )
+
+
 def main(capability, everything=None):
     capability, everything = int(capability), everything == "all"
     triton_kernel.has_fp8 = lambda device: capability >= 89
+    layout.has_ptx = lambda device: True
     with recording() as launches:
         products(CAPABILITIES.index(capability), everything)
+        other_grids(CAPABILITIES.index(capability), everything)
         between(CAPABILITIES.index(capability), everything)
         other_mixers(CAPABILITIES.index(capability), everything)
     for launch in {launch.compilation_key(): launch for launch in launches}.values():
@@ -233,7 +257,7 @@ def main(capability, everything=None):
         for name in sorted(name for name in portable if not name.startswith("cuda."))[
             CAPABILITIES.index(capability) - 1 :: 3
         ]:
-            assert portable[name].compile_triton("hip", "gfx942", 64).asm["hsaco"]
+            assert without_ptx(portable[name]).compile_triton("hip", "gfx942", 64).asm["hsaco"]
 
 
 if __name__ == "__main__":

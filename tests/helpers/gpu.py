@@ -3,7 +3,6 @@
 import os
 import runpy
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -14,6 +13,8 @@ from qtool.kernels import selftest, selftest_features
 from qtool.kernels.gpu import layout, tile_sizes
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel
+from qtool.numerics.weight import dense
+from tests.helpers import ptx, tiny
 from tests.helpers.kernel_cases import make_weight
 from tests.helpers.paths import ROOT
 
@@ -52,24 +53,11 @@ def _teach_the_interpreter_bf16():
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
 
 
-def _prmt(self, text, constraints, operands, types, is_pure, pack):
-    """NVIDIA's instruction, as the PTX manual defines it. The interpreter has no inline assembly."""
-    assert text == "prmt.b32 $0, $1, $2, $3;"
-    low, high, selectors = (operand.data.view(np.uint32).astype(np.uint64) for operand in operands)
-    result = np.zeros_like(selectors)
-    for place in range(4):
-        selector = selectors >> 4 * place
-        byte = ((high << 32 | low) >> 8 * (selector & 7)) & 0xFF
-        result |= np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * place
-    handle = interpreter.TensorHandle(result.astype(np.uint32).view(np.int32), tl.int32)
-    return SimpleNamespace(get_result=lambda index: handle)
-
-
-def look_up_as_nvidia(monkeypatch):
-    """Make the interpreter read tables of levels as NVIDIA's GPUs do, and not as the other makers' do."""
+def run_as_nvidia(monkeypatch):
+    """Make the interpreter unpack weights by NVIDIA's instructions, and not as other makers' GPUs do."""
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _prmt)
-        monkeypatch.setattr(layout, "has_prmt", lambda device: True)
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", ptx.create_inline_asm)
+        monkeypatch.setattr(layout, "has_ptx", lambda device: True)
 
 
 _teach_the_interpreter_bf16()
@@ -96,6 +84,36 @@ def decoder(folder, capacity, kind="xpu", **options):
     model = NativeModel(folder)
     backend = backend_for(model, DEVICE, kind=kind, **options)
     return Decoder(model, backend, capacity)
+
+
+def write_with_mixed_grids(qtool, folder, *, activations="float"):
+    """A tiny model in which each matrix has a grid of its own. Returns its folder, and the logits of `IDS`.
+
+    Those are transformers' on the dequantized weights, or plain torch's if `activations` are "rounded".
+    """
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "head_dim": 64}
+    source = tiny.write(folder / "float", **sizes, **SMALL_ATTENTION)
+    uses = {
+        "q_proj": {"linear:q4_k": {"method": "rtn"}},
+        "k_proj": {"linear:iq4_xs": {"method": "rtn"}},
+        "v_proj": {"linear:q6_k": {"method": "rtn"}},
+        "o_proj": {"linear:fp8-block": {"activations": activations}},
+        "gate_proj": {"linear:q3_k": {"method": "rtn"}},
+        "up_proj": {"linear:nvfp4": {"method": "rtn", "activations": "float"}},
+    }
+    spec = {
+        "linear:mxfp4": {"method": "rtn", "activations": activations},
+        "embedding": {"grid": "q5_k"},
+        "overrides": [{"match": f"*.{name}", "use": use} for name, use in uses.items()],
+    }
+    quantized = folder / "quantized"
+    done = qtool("quantize", source, "--quant", spec, "--max-kl", "none", "-o", quantized)
+    assert done.code == 0, done.err
+    if activations == "rounded":
+        return quantized, tiny.logits(quantized)
+    checkpoint = NativeModel(quantized).checkpoint
+    tiny.edit(source, lambda tensors: tensors.update({name: dense(checkpoint[name]) for name in tensors}))
+    return quantized, tiny.transformers_logits(source)
 
 
 def skip_self_tests(monkeypatch):

@@ -51,12 +51,15 @@ def script(monkeypatch):
 @pytest.mark.thorough
 def test_the_steps_give_their_figures_for_what_the_cuda_preset_writes(tmp_path):
     """The last step is left out, since at toy sizes it repeats the tiny export."""
-    done, steps = run(tmp_path, "--toy", "--only", "decode,gptq,timings,correctness,tiny-export,machine")
+    done, steps = run(
+        tmp_path, "--toy", "--only", "decode,gptq,grids,timings,correctness,tiny-export,machine"
+    )
     assert done.returncode == 0, done.stdout
-    assert list(steps) == ["machine", "tiny-export", "correctness", "timings", "gptq", "decode"]
+    assert list(steps) == ["machine", "tiny-export", "correctness", "timings", "grids", "gptq", "decode"]
     assert steps["tiny-export"]["rows"][1]["decode tokens/s"] > 0
     timed = {row["kernel"] for row in steps["timings"]["rows"] if row.get("times cuBLAS")}
     assert timed == {"cuBLAS", "torch int4", "triton"}
+    assert steps["grids"]["rows"][1]["time over int4-g32"] > 0
     (quantized,) = steps["gptq"]["rows"]
     (decoded,) = steps["decode"]["rows"]
     assert 0 < quantized["worst output error"] < 0.2
@@ -78,7 +81,7 @@ def test_without_a_gpu_it_says_so_and_runs_nothing_else(tmp_path):
     done, steps = run(tmp_path, "--patience", "10", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1
     assert "There is no cuda:0 device" in steps.pop("machine")["rows"][-1]["failure"]
-    assert [step["rows"][0]["failure"][:7] for step in steps.values()] == ["not run"] * 6
+    assert [step["rows"][0]["failure"][:7] for step in steps.values()] == ["not run"] * 7
 
 
 @pytest.mark.thorough

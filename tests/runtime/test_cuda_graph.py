@@ -91,6 +91,17 @@ def test_a_decode_step_of_several_sequences_is_one_graph(graphs, folder):
 
 @pytest.mark.slow
 @pytest.mark.thorough
+def test_a_model_of_mixed_grids_and_rounded_activations_decodes_in_a_graph(graphs, qtool, tmp_path):
+    folder, expected = gpu.write_with_mixed_grids(qtool, tmp_path, activations="rounded")
+    runner = GraphRunner(decoder_of(folder))
+    assert "cuda-graph" in runner.kernels
+    for position in range(2):
+        found = runner.advance_to_cpu(tiny.IDS[position : position + 1], position)
+        assert gpu.distance(found, expected[position]) < (1e-4 if gpu.DEVICE.type == "cpu" else 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
 def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
     folder = tiny.family(tmp_path / "phi3", "phi3", hidden_size=48, **SIZES)
     runner = GraphRunner(decoder_of(folder, capacity=32), slots=2)

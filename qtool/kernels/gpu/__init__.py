@@ -7,5 +7,5 @@ tile_sizes.py. The Triton sources are imported at the first launch, so qtool sta
 
     products       matmul.py, expert_matmul.py, activations.py
     between them   attention.py, routing.py, convolution.py, delta_rule.py, pointwise.py
-    their helpers  tiles.py, dequantize.py, sequences.py, numbers.py
+    their helpers  tiles.py, dequantize.py, sequences.py, numbers.py, ptx.py
 """

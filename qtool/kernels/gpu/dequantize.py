@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 
 from qtool.kernels.gpu.numbers import E4M3_OVER_FP16, from_e4m3, from_e8m0
+from qtool.kernels.gpu.ptx import mask_xor, permute_bytes
 
 # In an int32, these are the top bit of each nibble, and 128 in each byte.
 _NIBBLE_TOPS = tl.constexpr(~0x77777777)
 _BYTE_BIASES = tl.constexpr(~0x7F7F7F7F)
+_WHOLE_NUMBERS = tl.constexpr((127 + 23) << 23)  # These are the bits of 2^23, whose last bit is worth 1.
 
 
 class Matrix(NamedTuple):
@@ -38,6 +40,7 @@ def _integer_field(
     zero_point,
     INDEX: tl.constexpr,
     BITS: tl.constexpr,
+    PTX: tl.constexpr = False,
     SIGNED: tl.constexpr = False,
     high_words=None,
     HIGH_BITS: tl.constexpr = 0,
@@ -52,36 +55,35 @@ def _integer_field(
     # The fields that reach past the mantissa are moved down, by one shift that they all share.
     MOVED_BITS: tl.constexpr = 16 if (INDEX + 1) * BITS + HIGH_BITS > 23 else 0
     SHIFT: tl.constexpr = INDEX * BITS - MOVED_BITS
+    MASK: tl.constexpr = ((1 << BITS) - 1) << SHIFT
     EXPONENT: tl.constexpr = (127 + 23 - SHIFT) << 23
     SIGN_BIT: tl.constexpr = (1 << (SHIFT + BITS - 1)) if SIGNED else 0
-    float_bits = ((words >> MOVED_BITS) & (((1 << BITS) - 1) << SHIFT)) ^ (EXPONENT | SIGN_BIT)
+    if PTX:
+        float_bits = mask_xor(words >> MOVED_BITS, MASK, EXPONENT | SIGN_BIT)
+    else:
+        float_bits = ((words >> MOVED_BITS) & MASK) ^ (EXPONENT | SIGN_BIT)
     if HIGH_BITS > 0:
         float_bits |= (high_words >> MOVED_BITS << BITS) & (((1 << HIGH_BITS) - 1) << (SHIFT + BITS))
     return float_bits.to(tl.float32, bitcast=True) - (zero_point + 1.0 * (1 << (23 - SHIFT)))
 
 
 @triton.jit
-def _permute_bytes(selectors, TABLE: tl.constexpr):
-    """Return the four bytes of the 64-bit TABLE that the low four nibbles of `selectors` name.
-
-    A nibble of 8 or more gives its byte's sign instead, and that is 0 for all the bytes of our tables.
-    """
-    low = tl.full(selectors.shape, TABLE & 0xFFFFFFFF, tl.int32)
-    high = tl.full(selectors.shape, TABLE >> 32, tl.int32)
-    return tl.inline_asm_elementwise(
-        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, selectors], dtype=tl.int32, is_pure=True, pack=1
-    )
+def _look_up(codes, TABLE: tl.constexpr):
+    """Look up four codes at once. A code of 8 or more finds 0, since no byte of a table reaches 128."""
+    return permute_bytes(TABLE & 0xFFFFFFFF, TABLE >> 32, codes)
 
 
 @triton.jit
 def _looked_up_levels(words, PLANE: tl.constexpr, LAYOUT: tl.constexpr):
     """Return a plane's entries of the table, which is held in the code and never read from memory."""
-    if LAYOUT.has_prmt:
+    if LAYOUT.ptx:
         # Four planes share this lookup. Each code finds its magnitude in one half, and 0 in the other.
-        lower = _permute_bytes(words >> (PLANE // 4 * 16), LAYOUT.lower_table)
-        upper = _permute_bytes((words ^ _NIBBLE_TOPS) >> (PLANE // 4 * 16), LAYOUT.upper_table)
-        # With the bias, no byte borrows from its neighbour.
-        levels = _integer_field(upper - lower + _BYTE_BIASES, 128, PLANE % 4, BITS=8)
+        lower = _look_up(words >> (PLANE // 4 * 16), LAYOUT.lower_table)
+        upper = _look_up((words ^ _NIBBLE_TOPS) >> (PLANE // 4 * 16), LAYOUT.upper_table)
+        biased = upper - lower + _BYTE_BIASES  # With the bias, no byte borrows from its neighbour.
+        # This plane's byte replaces the lowest of 2^23.
+        float_bits = permute_bytes(_WHOLE_NUMBERS, biased, 0x3214 + PLANE % 4)
+        levels = float_bits.to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
         codes = words >> (4 * PLANE)
         is_upper = (codes & 8) != 0
@@ -122,6 +124,7 @@ def plane_levels(words, high_words, zero_point, PLANE: tl.constexpr, LAYOUT: tl.
             zero_point,
             PLANE,
             LAYOUT.bits,
+            PTX=LAYOUT.ptx,
             SIGNED=LAYOUT.bits == 8,
             high_words=high_words,
             HIGH_BITS=LAYOUT.high_bits,

@@ -133,7 +133,8 @@ class Launch:
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
     def triton_options(self, nvidia: bool) -> dict[str, int]:
-        options = {"num_warps": self.warps, "num_stages": self.stages}
+        # From Triton 3.10 on, a product and a sum become one instruction only where this asks for it.
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         if nvidia and self.max_registers:  # Other makers' backends refuse this option.
             options["maxnreg"] = self.max_registers
         return options

@@ -112,20 +112,20 @@ class Layout(NamedTuple):
     lower_table: int  # These three are a `Table`. Both halves are 0 where levels are not looked up.
     upper_table: int
     table_step: float
-    has_prmt: bool  # Whether the table is read by NVIDIA's instruction that permutes bytes.
     group_size: int
     span_width: int  # A span is a run of columns that is sure to lie in one slab and in one group.
     scale_type: ScaleType
     scale_bits: int  # This is the width of a packed scale or offset, and 0 for floats.
     super_group_size: int  # This many columns share the scale of their scales. It is whole slabs.
+    ptx: bool  # Whether the kernels may use the instructions of ptx.py.
 
 
-def has_prmt(device: torch.device) -> bool:
+def has_ptx(device: torch.device) -> bool:
     return is_nvidia(device)
 
 
 @functools.cache
-def _layout(scheme: Scheme | None, rows: int, columns: int, prmt: bool) -> Layout:
+def _layout(scheme: Scheme | None, rows: int, columns: int, ptx: bool) -> Layout:
     storage = _STORAGE[scheme.type] if scheme else _Storage()
     high_bits = _HIGH_BITS.get(scheme.bits, 0) if scheme else 0
     bits = scheme.bits - high_bits if scheme else 0
@@ -156,17 +156,17 @@ def _layout(scheme: Scheme | None, rows: int, columns: int, prmt: bool) -> Layou
         lower_table=storage.table.lower,
         upper_table=storage.table.upper,
         table_step=storage.table.step,
-        has_prmt=prmt and storage.table.upper != 0,
         group_size=group_size,
         span_width=math.gcd(group_size, slab_width),
         scale_type=storage.scale_type,
         scale_bits=storage.scale_bits,
         super_group_size=slabs * slab_width if scheme and scheme.type == grids.NVFP4 else SUPER_BLOCK,
+        ptx=ptx,
     )
 
 
 def layout_of(w: Packed | PackedExperts) -> Layout:
-    return _layout(w.scheme, w.rows, w.columns, has_prmt(w.data.device))
+    return _layout(w.scheme, w.rows, w.columns, has_ptx(w.data.device))
 
 
 def multiplies_bytes(scheme: Scheme | None) -> bool:
@@ -237,7 +237,7 @@ def _pack_scales(scales_or_offsets: Tensor | None, layout: Layout) -> Tensor | N
 
 
 def pack(weight: Weight) -> Packed:
-    layout = _layout(scheme_of(weight), *weight.shape, prmt=False)
+    layout = _layout(scheme_of(weight), *weight.shape, ptx=False)
     if isinstance(weight, Tensor):
         return Packed(weight, _split_into_slabs(weight, layout).contiguous())
     # The scales' dtype holds a zero point exactly, and a GPU widens it faster than it converts integers.

@@ -84,7 +84,7 @@ def test_every_kernel_is_compiled(compiled, capability):
     }
     assert {kernel["kernel"] for kernel in compiled} == {*written, "cuda.int4_matmul"}
     in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled if "cuda" in kernel["kernel"]]
-    assert in_cuda == [tile.tokens for tile in cuda_kernel.TILES]
+    assert set(in_cuda) == {tile.tokens for tile in cuda_kernel.TILES}
     tiles = {
         (c.get("BLOCK_TOKENS", 1), c.get("BLOCK_ROWS"), c.get("BLOCK_SLABS", 1))
         for k in compiled

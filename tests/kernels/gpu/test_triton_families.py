@@ -120,3 +120,12 @@ def test_a_quantized_model_in_16_bits_gives_the_logits_of_plain_torch(fake, qtoo
     expected = tiny.logits(tmp_path / "quantized", IDS[:5])
     player = player_of(gpu.decoder(tmp_path / "quantized", CAPACITY, "cuda", self_contained=True), fake)
     assert gpu.distance(torch.cat([player.run(IDS[:4], 0), player.run(IDS[4:5], 4)]), expected[3:]) < 0.02
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("activations", ["float", "rounded"])
+def test_an_artifact_whose_every_matrix_has_another_grid(fake, qtool, tmp_path, activations):
+    folder, expected = gpu.write_with_mixed_grids(qtool, tmp_path, activations=activations)
+    player = player_of(gpu.decoder(folder, CAPACITY, self_contained=True), fake)
+    assert gpu.distance(player.run(IDS[:3], 0), expected[2]) < 1e-4
+    assert gpu.distance(player.run(IDS[3:4], 3), expected[3]) < 1e-4
