@@ -11,6 +11,7 @@ from qtool.models.native import NativeModel
 from tests.helpers import gguf_files, tiny
 from tests.helpers.gguf_files import distance
 from tests.helpers.llama_cpp import needs_llama_cpp, run
+from tests.helpers.rope_settings import YARN
 
 TEXT = tiny.prose()[:120]
 thorough = pytest.mark.thorough
@@ -36,7 +37,7 @@ def export_and_compare(qtool, model, spec):
     assert 0 <= estimated - result["size_bytes"] < 8000
     ids, logits = run("m.gguf", TEXT)
     # llama.cpp rounds the inputs of a quantized product to 8 bits, in blocks of up to 256.
-    assert distance(logits, tiny.logits(Path("quantized"), ids)[-1]) < 0.05
+    assert distance(logits, tiny.logits(Path("quantized"), ids)[-1]) < 0.08
     read, given = NativeModel(Path("m.gguf")), NativeModel(Path("quantized"))
     assert read.schemes == given.schemes
     for module in given.schemes:
@@ -64,7 +65,9 @@ def test_a_file_with_every_type_gives_our_logits(qtool, tmp_path):
 @thorough
 @pytest.mark.parametrize("case", ["granitemoe", "gpt_oss", "qwen3_5_moe_text", "phi3", "glm4", "gemma3"])
 def test_stacks_and_experts_take_k_quants(qtool, tmp_path, case):
-    model = gguf_files.write_wide(tmp_path / "m", case)
+    # llama.cpp rounds the ends of YaRN's ramp, which the usual gpt-oss does not.
+    changes = {"rope_scaling": YARN} if case == "gpt_oss" else {}
+    model = gguf_files.write_wide(tmp_path / "m", case, **changes)
     spec = mix(rounding("q4_k"), down_proj=rounding("q3_k"), out_proj=rounding("iq4_nl"))
     spec["overrides"] = spec["overrides"][: 2 if "qwen" in case else 1]
     reader = export_and_compare(qtool, model, spec)

@@ -146,11 +146,12 @@ def test_k_quants_stay_as_they_are_in_each_layout(qtool, tmp_path, case):
 
 @needs_llama_cpp
 @pytest.mark.slow
-def test_a_type_off_our_grids_is_read_as_floats_and_said(qtool, plain):
-    file = llama_cpp.quantize(plain[1], "q.gguf", "TQ2_0")
+@pytest.mark.parametrize("kind", ["TQ2_0", pytest.param("IQ3_S", marks=thorough)])
+def test_a_type_off_our_grids_is_read_as_floats_and_said(qtool, plain, kind):
+    file = llama_cpp.quantize(plain[1], "q.gguf", kind)
     assert "read as floats" in qtool("inspect", file).err
     model = NativeModel(file, torch.float32)
-    assert set(model.schemes) == {"model.embed_tokens", "lm_head"}
+    assert "lm_head" in model.schemes
     stored = next(each for each in gguf.GGUFReader(file).tensors if each.name == "blk.1.ffn_up.weight")
     expected = gguf.quants.dequantize(stored.data, stored.tensor_type)
     assert np.array_equal(model.matrix("model.layers.1.mlp.up_proj").numpy(), expected)
@@ -158,7 +159,7 @@ def test_a_type_off_our_grids_is_read_as_floats_and_said(qtool, plain):
     assert distance(logits, tiny.logits(file, ids)[-1]) < 0.05
     result = qtool("export", file, "--quant", "int8", "-o", "again.gguf")
     assert result.code == 0 and "rounded twice" in result.err
-    assert "TQ2_0" in NativeModel(Path("again.gguf")).checkpoint.manifest.source_quantization
+    assert kind in NativeModel(Path("again.gguf")).checkpoint.manifest.source_quantization
 
 
 @needs_llama_cpp

@@ -86,8 +86,8 @@ class Vocabulary:
             if self._types[token_id] == _Type.CONTROL
         }
         by_text = [controls[text] for text in special_tokens.stops_among(controls)]
-        valid = range(len(self._tokens))
-        return list(dict.fromkeys(token_id for token_id in [*stated, *by_text] if token_id in valid))
+        ids = [token_id for token_id in [*stated, *by_text] if token_id is not None]
+        return list(dict.fromkeys(token_id for token_id in ids if 0 <= token_id < len(self._tokens)))
 
     def settings_files(self) -> dict[str, bytes]:
         """Return the files that do not depend on how text is split."""
