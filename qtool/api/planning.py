@@ -29,8 +29,10 @@ from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
 from qtool.models.standard import Target, first_unsupported
 from qtool.quantize.auto.budget import TooSmallError
+from qtool.quantize.auto.rebalancing import rebalanced
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.job import Job, JobOptions, plan_job
+from qtool.spec import QuantSpec
 from qtool.spec.constraints import ANY, FormatConstraints
 from qtool.system.output import check_output, check_space
 
@@ -108,7 +110,13 @@ def _plan_for(
 
     if request.model_request.quantizes or request.is_checkpoint:
         for_plan = _plan_constraints(request, input_model, held, exporter=exporter, constraints=constraints)
-        job = _plan_job(request, input_model, model.source, constraints=for_plan, calibration=calibration)
+        spec = request.model_request.spec
+        assert spec is not None
+        if spec.rebalance and _runs_mixes_on_cpu(request, held, exporter, settings=settings):
+            spec = rebalanced(spec, input_model, for_plan)
+        job = _plan_job(
+            request, input_model, model.source, spec=spec, constraints=for_plan, calibration=calibration
+        )
         label: str | None = job.plan.label
     else:
         if delivery:
@@ -183,7 +191,7 @@ def _plan_constraints(
     """Return the output's constraints as a plan for `input_model` must meet them."""
     spec = request.model_request.spec
     auto = spec.auto if spec else None
-    if auto and auto.grids == "all" and exporter.is_checkpoint:  # This folder may be for qtool alone.
+    if auto and auto.grids != "int" and exporter.is_checkpoint:  # This folder may be for qtool alone.
         constraints = replace(constraints, one_of=(), also_suit=())
     if exporter.name == "pte" or (exporter.is_folder and not request.is_temporary and _fits_pte(held)):
         constraints = replace(constraints, signed_scales=False)
@@ -200,6 +208,15 @@ def _fits_pte(model: Pretrained) -> bool:
         return first_unsupported(native_view(model).config, Target.PTE) is None
     except NoNativeViewError:
         return False
+
+
+def _runs_mixes_on_cpu(
+    request: ExportRequest, held: Pretrained, exporter: Exporter, *, settings: ExportSettings
+) -> bool:
+    """Tell whether `rebalance` applies. It passes over a folder, which could then not go on to a server."""
+    if request.is_temporary:
+        return isinstance(held, NativeModel)
+    return exporter.name in ("so", "pt2", "gguf") and settings.device.type == "cpu"
 
 
 def _check_can_be_split(model: Pretrained, ranks: int) -> None:
@@ -234,10 +251,10 @@ def _plan_job(
     model: Pretrained,
     location: Source,
     *,
+    spec: QuantSpec,
     constraints: FormatConstraints,
     calibration: CalibrationSet | None,
 ) -> Job:
-    assert request.model_request.spec is not None
     options = JobOptions(
         calibration_files=request.model_request.calibration_files,
         calibration=calibration,
@@ -249,13 +266,7 @@ def _plan_job(
         constraints=constraints,
         hub_token=request.model_request.options["token"],
     )
-    return plan_job(
-        model,
-        location,
-        request.model_request.spec,
-        options=options,
-        progress=request.model_request.progress,
-    )
+    return plan_job(model, location, spec, options=options, progress=request.model_request.progress)
 
 
 def _check_conversion(

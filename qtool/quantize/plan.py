@@ -124,7 +124,7 @@ def make_plan(
         recipes=recipes,
         calibration_limit=spec.calibration("calibration_limit"),
         calibration_seq_length=spec.calibration("calibration_seq_length"),
-        spec=spec.data(),
+        spec=spec.model_copy(update={"rebalance": False}).data(),
         label=_label(spec, recipes, linears),
         calibration_tasks=tuple(spec.calibration("calibration_tasks") or ()),
         fp8_cache=spec.kv_cache is not None,

@@ -22,7 +22,7 @@ class Auto(GptqSettings, TuningOptions):
     )
     method: Literal["rtn", "gptq"] = Field(default="gptq", description='"rtn" or "gptq"')
     symmetric: bool = Field(default=False, description="true, which rules out zero points, or false")
-    grids: Literal["int", "all"] = Field(default="int", description='"int" or "all"')
+    grids: Literal["int", "fast", "all"] = Field(default="int", description='"int", "fast" or "all"')
     tables: bool = Field(default=False, description="true, to choose for the embedding and head, or false")
 
     @model_validator(mode="before")

@@ -14,6 +14,7 @@ from qtool.spec.rule import Rule, canonical_key, parse_rule
 from qtool.spec.target import parse_device, parse_dtype
 from qtool.system.input_limits import OVERRIDES
 
+_OTHER_KEYS = (AUTO, KV_CACHE, "overrides", "rebalance", "precision", "executor")
 _OVERRIDE_EXAMPLE = '{"match": "model.layers.0.*", "use": {"linear:int8": {}}}'
 # Each part of a model is governed by one key. The values are what messages call the parts.
 _PARTS = {"blocks": "the blocks' linears", "embedding": "the embedding", "head": "the head"}
@@ -39,6 +40,8 @@ class QuantSpec(BaseModel):
     kv_cache: KvCache | None = None
     dtype: str | None = None
     device: str | None = None
+    rebalance: bool = False
+    """Whether linear:auto spends the rules' bytes anew, if the output is a file that holds its grids."""
     name: str | None = None
     """The name of llama.cpp's by which it was asked for, if any, such as "q4_0"."""
 
@@ -94,6 +97,8 @@ class QuantSpec(BaseModel):
             ]
         if self.kv_cache:
             data[KV_CACHE] = self.kv_cache.data()
+        if self.rebalance:
+            data["rebalance"] = True
         if self.dtype:
             data["precision"] = {"dtype": self.dtype}
         if self.device:
@@ -107,6 +112,10 @@ class _Precision(SpecObject):
 
 class _Executor(SpecObject):
     accelerator: str = Field(description='a device, such as "cuda"')
+
+
+class _Rebalance(SpecObject):
+    rebalance: bool = Field(description="true or false")
 
 
 class _Override(SpecObject):
@@ -124,6 +133,7 @@ def parse_spec(data: object, size: int | str | None = None) -> QuantSpec:
     kv_cache = None
     dtype = None
     device = None
+    rebalance = False
     for name, value in as_object(data, "the spec", '{"linear:int4": {"groupsize": 32}}').items():
         where = f"'{name}'"
         if name == "precision":
@@ -132,25 +142,44 @@ def parse_spec(data: object, size: int | str | None = None) -> QuantSpec:
             device = parse_device(_Executor.parse(value, where, '{"accelerator": "cpu"}').accelerator)
         elif name == "overrides":
             overrides = _parse_overrides(value)
+        elif name == "rebalance":
+            rebalance = _Rebalance.parse({name: value}, "the spec").rebalance
         elif name == AUTO:
             auto = _parse_auto(value, where, size)
         elif name == KV_CACHE:
             kv_cache = None if value is None else KvCache.parse(value, where, '{"dtype": "fp8"}')
         else:
-            key = canonical_key(name, "the spec", [AUTO, KV_CACHE, "overrides", "precision", "executor"])
+            key = canonical_key(name, "the spec", _OTHER_KEYS)
             if key in rules:
                 raise InputError(f"The key '{key}' is given twice in the spec, in two spellings. Keep one.")
             stays_float = value is None and key in _PARTS
             rules[key] = None if stays_float else parse_rule(key, value, where)
     spec = QuantSpec(
-        rules=rules, overrides=overrides, auto=auto, kv_cache=kv_cache, dtype=dtype, device=device
+        rules=rules,
+        overrides=overrides,
+        auto=auto,
+        kv_cache=kv_cache,
+        dtype=dtype,
+        device=device,
+        rebalance=rebalance,
     )
     # These also refuse keys that contradict each other, which should not wait for a model's download.
     if "blocks" not in spec.owners() and size is not None:
         spec = spec.model_copy(update={"auto": _parse_auto({}, f"'{AUTO}'", size)})
     for option in CalibrationOptions.model_fields:
         spec.calibration(option)
+    if rebalance:
+        _check_can_rebalance(spec)
     return spec
+
+
+def _check_can_rebalance(spec: QuantSpec) -> None:
+    rule = spec.rules.get(spec.owners().get("blocks", ""))
+    if rule is None or rule.method != "gptq" or rule.activations or rule.node_type == "*":
+        raise InputError(
+            "'rebalance' needs a key that solves only the blocks' weights by GPTQ, such as "
+            "'linear:int4-gptq'. Add one, or remove 'rebalance'."
+        )
 
 
 def _parse_auto(value: object, where: str, size: int | str | None) -> Auto:

@@ -28,6 +28,7 @@ def json_schema() -> dict[str, Any]:
         AUTO: Auto.model_json_schema() | {"oneOf": [{"required": ["bits"]}, {"required": ["size"]}]},
         KV_CACHE: _or_null(KvCache.model_json_schema()),
         "overrides": {"type": "array", "items": override},
+        "rebalance": {"type": "boolean"},
         "precision": _object({"dtype": {"enum": list(DTYPES)}}),
         "executor": _object({"accelerator": {"type": "string", "pattern": DEVICE_PATTERN}}),
     }

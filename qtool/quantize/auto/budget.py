@@ -106,7 +106,7 @@ def _check_range(budget: Budget, auto: Auto) -> None:
         return
     note = ""
     if auto.size:
-        is_decimal = auto.grids == "all" and "i" not in str(auto.size).lower()
+        is_decimal = auto.grids != "int" and "i" not in str(auto.size).lower()
         least = _size_text(budget.least + budget.fixed, up=True, is_decimal=is_decimal)
         most = _size_text(budget.most + budget.fixed, up=False, is_decimal=is_decimal)
         asked = f"The size {auto.size}" if auto.tables else f"'size' {auto.size} in '{AUTO}'"

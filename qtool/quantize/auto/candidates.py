@@ -38,7 +38,7 @@ def candidates(auto: Auto, shapes: Mapping[str, Shape], constraints: FormatConst
     return []
 
 
-def gguf_schemes() -> list[Scheme]:
+def _gguf_schemes() -> list[Scheme]:
     """Return the types that llama.cpp's names choose among. Every build of it reads these."""
     return [
         *(Scheme.on(grid) for grid in (*K_QUANTS, IQ4_XS, IQ4_NL)),
@@ -51,8 +51,11 @@ def gguf_schemes() -> list[Scheme]:
 def _offered(grids: str, *, is_named: bool) -> Sequence[Scheme]:
     if grids == "int":
         return _integers(BITS)
+    if grids == "fast":  # qtool's CPU kernels take about int4's time for each byte of these.
+        integers = [Scheme(bits=bits, groupsize=_GGUF_BLOCK) for bits in (5, 6, 8)]
+        return [Scheme.on(IQ4_XS), Scheme.on(IQ4_NL), *integers]
     if is_named:
-        return gguf_schemes()
+        return _gguf_schemes()
     return [
         *_integers(INTEGER_BITS),
         *(Scheme(bits=bits, groupsize=size, type=AFFINE) for bits in INTEGER_BITS for size in _GROUP_SIZES),

@@ -15,6 +15,7 @@ from qtool.models.linears import InputGroup
 from qtool.system.progress import Progress
 
 TASK = "Measuring sensitivity"
+HELD_BYTES = 512 << 20  # On transformers' modules, a pass holds this much of a block's matrices.
 
 
 @dataclass

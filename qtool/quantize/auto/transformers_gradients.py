@@ -1,12 +1,13 @@
 """The `GradientPass` of a model that only transformers' modules run.
 
 The way forward records what each block hands on. On the way back, each block is run again from the recordings
-before it, and autograd carries the gradients of its own recording to theirs. No weight is held for that: a
-product reads its matrix again.
+before it, and autograd carries the gradients of its own recording to theirs. Both ways, all the
+sequences pass one block before the next, so that its matrices are read once if they fit in `HELD_BYTES`.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +23,7 @@ from qtool.models.transformers.model import TransformersModel
 from qtool.models.transformers.nested import map_tensors, tensors_in
 from qtool.models.transformers.replay import Recordings, Replay
 from qtool.models.transformers.stored_weights import StoredWeights, in_float32
-from qtool.quantize.auto.gradients import TASK, GroupGradients, TableGradients, gradient_at_logits
+from qtool.quantize.auto.gradients import HELD_BYTES, TASK, GroupGradients, TableGradients, gradient_at_logits
 from qtool.quantize.sources.native import operand_dtype
 from qtool.quantize.sources.transformers.experiments import needs_every_output
 from qtool.quantize.sources.transformers.passes import Watch
@@ -80,16 +81,30 @@ def _product(x: Tensor, matrix: Tensor) -> Tensor:
 class _FloatWeights(StoredWeights):
     """The stored weights, whose products are computed in the dtype that is fastest on the device."""
 
+    def __init__(self, model: TransformersModel, device: torch.device) -> None:
+        super().__init__(model, device)
+        self._dtype = operand_dtype(model.checkpoint.dtype, device)
+        self._held: dict[str, list[Tensor]] = {}
+        self._room = HELD_BYTES
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         return self.multiply(name, x)
 
     def multiply(self, name: str, x: Tensor) -> Tensor:
-        return torch.cat([_product(x, rows.T) for rows in self.operand_chunks(name)], -1)
+        parts = [_product(x, rows.T) for rows in self.operand_chunks(name)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    def operand_chunks(self, name: str) -> Iterator[Tensor]:
-        dtype = operand_dtype(self.model.checkpoint.dtype, self.device)
-        for rows in self.chunks(name):
-            yield (rows if isinstance(rows, Tensor) else in_float32(rows)).to(self.device, dtype)
+    def operand_chunks(self, name: str) -> Iterable[Tensor]:
+        if name in self._held:
+            return self._held[name]
+        floats = (rows if isinstance(rows, Tensor) else in_float32(rows) for rows in self.chunks(name))
+        chunks = (rows.to(self.device, self._dtype) for rows in floats)
+        shape = self.model.outline.matrix_shapes.get(name.removesuffix(".weight"))
+        if shape is None or math.prod(shape) * self._dtype.itemsize > self._room:
+            return chunks
+        self._room -= math.prod(shape) * self._dtype.itemsize
+        self._held[name] = list(chunks)
+        return self._held[name]
 
 
 class _WatchedWeights(_FloatWeights):
@@ -98,10 +113,13 @@ class _WatchedWeights(_FloatWeights):
     def __init__(self, model: TransformersModel, device: torch.device, watched: Collection[str]) -> None:
         super().__init__(model, device)
         self.watched = watched
+        self._anchor = torch.zeros((), requires_grad=True)
+        self.start_sequence()
+
+    def start_sequence(self) -> None:
         self.products: dict[str, list[_Product]] = defaultdict(list)
         self.lookups: list[tuple[Tensor, Tensor]] = []
         """The ids that the embedding was given, and their rows, at which autograd leaves a gradient."""
-        self._anchor = torch.zeros((), requires_grad=True)
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         return _Multiply.apply(x, self._anchor, self, name)
@@ -144,50 +162,65 @@ class TransformersGradients:
         self.head = TableGradients(model.outline.matrix_shapes[HEAD][0], device)
 
     def groups(self, progress: Progress, seed: int) -> Iterator[GroupGradients]:
-        total = len(self.sequences) + len(self.blocks)
+        total = 2 * len(self.blocks)
+        recordings: list[Recordings] = [{} for _ in self.sequences]
+        for index in range(len(self.blocks)):
+            progress(TASK, index, total)
+            self._record(index, recordings)
+
         generator = torch.Generator().manual_seed(seed % 2**64)
-        recordings: list[Recordings] = []
-        gradients: list[_Gradients] = []
-        for done, ids in enumerate(self.sequences):
-            progress(TASK, done, total)
-            recordings.append(self._record(ids))
-            gradients.append(self._head_gradients(ids, recordings[-1], generator))
+        weights = _WatchedWeights(self.model, self.device, watched=(HEAD,))
+        gradients = [
+            self._head_gradients(ids, own, weights=weights, generator=generator)
+            for ids, own in zip(self.sequences, recordings, strict=True)
+        ]
 
         for index in reversed(range(len(self.blocks))):
             progress(TASK, total - index - 1, total)
-            found = [GroupGradients(group, [], []) for group in self.model.outline.blocks[index].groups]
+            groups = self.model.outline.blocks[index].groups
+            watched = {module for group in groups for module in group.rows_by_module}
+            weights = _WatchedWeights(self.model, self.device, watched)
+            found = [GroupGradients(group, [], []) for group in groups]
             for ids, own_recordings, own_gradients in zip(self.sequences, recordings, gradients, strict=True):
-                products = self._backward(index, ids, recordings=own_recordings, gradients=own_gradients)
+                self._backward(
+                    index, ids, weights=weights, recordings=own_recordings, gradients=own_gradients
+                )
                 for each in found:
-                    _add_sequence(each, products)
+                    _add_sequence(each, weights.products)
             while found:
                 yield found.pop()
             memory.release()
         progress(TASK, total, total)
 
     def head_inputs(self) -> Iterator[Tensor]:
-        for ids in self.sequences:
-            watch = Watch(_FloatWeights(self.model, self.device), {}, device=self.device)
+        recordings: list[Recordings] = [{} for _ in self.sequences]
+        for index in range(len(self.blocks)):
+            self._record(index, recordings)
+            recordings = [self._read_by(index + 1, own) for own in recordings]
+        weights = _FloatWeights(self.model, self.device)
+        for ids, own in zip(self.sequences, recordings, strict=True):
+            watch = Watch(weights, own, device=self.device)
             self.skeleton.run(ids, watch.aim(f"{HEAD}.weight", None, silenced=False))
             yield watch.arguments[0]
 
-    def _record(self, ids: Tensor) -> Recordings:
-        recordings: Recordings = {}
-        forward = Replay(
-            _FloatWeights(self.model, self.device),
-            recordings,
-            device=self.device,
-            record=self.blocks,
-            until=self.blocks[-1],
-            keep=self.stash.put,
-        )
-        self.skeleton.run(ids, forward)
-        self.stash.release_pages()
-        return recordings
+    def _record(self, index: int, recordings: Sequence[Recordings]) -> None:
+        """Run each sequence through a block, and add what that hands on to the sequence's recordings."""
+        block = self.blocks[index]
+        weights = _FloatWeights(self.model, self.device)
+        for ids, own in zip(self.sequences, recordings, strict=True):
+            played = self._read_by(index, own)
+            replay = Replay(
+                weights, played, device=self.device, record=[block], until=block, keep=self.stash.put
+            )
+            self.skeleton.run(ids, replay)
+            own[block] = played[block]
+            self.stash.release_pages()
 
-    def _head_gradients(self, ids: Tensor, recordings: Recordings, generator: torch.Generator) -> _Gradients:
+    def _head_gradients(
+        self, ids: Tensor, recordings: Recordings, *, weights: _WatchedWeights, generator: torch.Generator
+    ) -> _Gradients:
         leaves = self._leaves(recordings, len(self.blocks))
-        weights = _WatchedWeights(self.model, self.device, watched=(HEAD,))
+        weights.start_sequence()
         with self._refusing():
             logits = self.skeleton.run(ids, Replay(weights, leaves, device=self.device), with_gradients=True)
             assert logits is not None
@@ -200,13 +233,17 @@ class TransformersGradients:
         return gradients
 
     def _backward(
-        self, index: int, ids: Tensor, *, recordings: Recordings, gradients: _Gradients
-    ) -> dict[str, list[_Product]]:
-        """Move one sequence's `gradients` back through a block, and return the block's products."""
+        self,
+        index: int,
+        ids: Tensor,
+        *,
+        weights: _WatchedWeights,
+        recordings: Recordings,
+        gradients: _Gradients,
+    ) -> None:
+        """Move one sequence's `gradients` back through a block. `weights` then has the block's products."""
         block = self.blocks[index]
-        groups = self.model.outline.blocks[index].groups
-        watched = {module for group in groups for module in group.rows_by_module}
-        weights = _WatchedWeights(self.model, self.device, watched)
+        weights.start_sequence()
         leaves = self._leaves(recordings, index)
         again = dict(leaves)
         with self._refusing():
@@ -224,7 +261,15 @@ class TransformersGradients:
         for looked_up, rows in weights.lookups:
             if rows.grad is not None:
                 self.embedding.add_lookup(looked_up.flatten(), rows.grad.flatten(0, -2))
-        return weights.products
+
+    def _read_by(self, index: int, recordings: Recordings) -> Recordings:
+        """Return the recordings before a block, without the outputs that nothing from there on reads."""
+        return {
+            block: recordings[block]
+            if self.keeps_all or earlier == index - 1
+            else recordings[block].without_output()
+            for earlier, block in enumerate(self.blocks[:index])
+        }
 
     def _leaves(self, recordings: Recordings, index: int) -> Recordings:
         """Return copies of the recordings before a block, at which autograd will leave its gradients."""
@@ -234,11 +279,7 @@ class TransformersGradients:
                 return tensor
             return tensor.to(self.device, copy=True).requires_grad_(tensor.is_floating_point())
 
-        leaves = {}
-        for earlier, block in enumerate(self.blocks[:index]):
-            is_read = self.keeps_all or earlier == index - 1
-            recording = recordings[block] if is_read else recordings[block].without_output()
-            leaves[block] = map_tensors(leaf, recording)
+        leaves = {block: map_tensors(leaf, each) for block, each in self._read_by(index, recordings).items()}
         self.stash.release_pages()
         return leaves
 
