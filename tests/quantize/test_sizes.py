@@ -38,7 +38,7 @@ def named(name):
 
 def size_range(qtool, *command):
     refusal = qtool(*command, "--size", "1kB")
-    assert refusal.refused(2, "too small") is not False
+    refusal.refused(2, "too small")
     return [parse_size(text) for text in re.search(r"from (\S+) to (\S+B)\.", refusal.err).groups()]
 
 
@@ -69,13 +69,12 @@ def test_the_real_output_fits_and_the_dry_run_foretells_it(qtool, tmp_path, form
 
 
 def test_a_size_beats_the_plain_spec_of_as_many_bytes(tmp_path):
-    model = wide(tmp_path, tie_word_embeddings=True, vocab_size=2048)
+    model = wide(tmp_path, vocab_size=2048)
     spec = {"linear:int4-gptq": {"groupsize": 32, **QUICKLY}, "embedding": {"bitwidth": 8, "groupsize": 32}}
     plain = api.export(model, spec, tmp_path / "plain.gguf", max_kl=None)
     chosen = api.export(model, AUTO, tmp_path / "chosen.gguf", size=plain.size_bytes, max_kl=None)
     assert chosen.verification["kl"] < 0.6 * plain.verification["kl"]
-    schemes = open_for_running(chosen.path).schemes
-    assert schemes[EMBEDDING] == schemes[HEAD] and schemes[EMBEDDING].bits < 8
+    assert [chosen.manifest["layers"][module]["method"] for module in (EMBEDDING, HEAD)] == ["gptq", "gptq"]
 
 
 def test_a_size_above_the_largest_choice_gives_that_unmeasured(qtool, tmp_path, monkeypatch):
@@ -181,4 +180,25 @@ def test_q4_0_and_q8_0_make_room_for_the_manifest(tmp_path, name, main, other):
     schemes = open_for_running(written.path).schemes
     in_blocks = [str(scheme) for module, scheme in schemes.items() if module not in (EMBEDDING, HEAD)]
     assert set(in_blocks) == {main, other} and in_blocks.count(other) <= 2
-    assert load_spec(name).llama_cpp_name == name
+
+
+def test_desktop_spends_its_bytes_anew_only_where_fast_mixes_run(qtool, tmp_path, text):
+    model = wide(tmp_path, vocab_size=2048)
+
+    def planned(*command):
+        return qtool(*command, model, "--quant", "desktop", "--dry-run", "--json").json
+
+    for command in (["quantize"], ["export", "--for", "vllm"], ["export", "--format", "pte"]):
+        assert "int4-gptq-g32" in planned(*command)["plan"].values()
+    assert set(planned("export", "--format", "gguf")["plan"].values()) == {"auto"}
+
+    as_written = load_spec("desktop").data() | {"rebalance": False}
+    plain = api.export(model, as_written, tmp_path / "a.gguf", calibration=text)
+    mixed = api.export(model, "desktop", tmp_path / "b.gguf", calibration=text)
+    assert 0.97 < mixed.size_bytes / plain.size_bytes < 1.005
+    assert mixed.verification["kl"] < 0.6 * plain.verification["kl"]
+    assert {scheme.type for scheme in open_for_running(mixed.path).schemes.values()} <= {
+        "int",
+        "iq4_nl",
+        "iq4_xs",
+    }

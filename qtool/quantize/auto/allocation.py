@@ -18,14 +18,14 @@ from qtool.quantize.plan import Plan, plan_outline, with_schemes
 from qtool.quantize.task import scale_dtype
 from qtool.spec import QuantSpec, Scheme
 from qtool.spec.constraints import ANY, FormatConstraints
-from qtool.spec.grids import AFFINE, MXFP4, NVFP4, Q3_K
+from qtool.spec.grids import AFFINE, IQ4_XS, MXFP4, NVFP4, Q3_K
 from qtool.system.progress import Progress, silent
 
 _NEAR_BITS = 0.6  # A unit's schemes are tried if they lie within so many bits a weight of its choice.
 _TINY = 1e-30
-# These grids run more slowly than their neighbours, or in fewer programs. So each is chosen only where its
-# loss is less by this factor.
-_HANDICAPS = {Q3_K: 1.02, AFFINE: 1.02, MXFP4: 1.1, NVFP4: 1.1}
+# llama.cpp has no repacked CPU kernels for the first three, and few programs run FP4. So each of these is
+# chosen only where its loss is less by this factor.
+_HANDICAPS = {Q3_K: 1.02, IQ4_XS: 1.02, AFFINE: 1.02, MXFP4: 1.1, NVFP4: 1.1}
 
 
 def choose_schemes(

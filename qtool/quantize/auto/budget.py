@@ -61,8 +61,8 @@ def make_budget(
     recipes = plan_outline(spec, model.outline, constraints).recipes
     owners = module_owners(spec, model.outline.linears)
     governed = {module for module in recipes if owners[module] == AUTO}
-    # A size is that of the real output, where a format may widen codes or scales. Bits are nominal.
-    sizing = constraints.sizing if auto.size and constraints.sizing else _checkpoint_sizing(model)
+    is_nominal = auto.bits is not None and auto.grids == "int"
+    sizing = _checkpoint_sizing(model) if is_nominal else real_sizing(model, constraints)
     costs: Costs = {}
     weights = {}
     for unit in find_units(model, governed, auto=auto, constraints=constraints, tied=tied):
@@ -121,6 +121,11 @@ def _check_range(budget: Budget, auto: Auto) -> None:
     if is_too_large:
         raise InputError(f"{asked} is too large for this model. Give a budget from {least} to {most}.")
     raise TooSmallError(f"{asked} is too small for this model. Give a budget from {least} to {most}.{note}")
+
+
+def real_sizing(model: Pretrained, constraints: FormatConstraints) -> Sizing:
+    """Return the sizes in the output itself, whose format may widen codes or repeat scales."""
+    return constraints.sizing or _checkpoint_sizing(model)
 
 
 def _checkpoint_sizing(model: Pretrained) -> Sizing:

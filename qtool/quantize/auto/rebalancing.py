@@ -4,6 +4,7 @@ import math
 
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.pretrained import Pretrained
+from qtool.quantize.auto.budget import real_sizing
 from qtool.quantize.plan import module_owners, plan_outline
 from qtool.spec import QuantSpec
 from qtool.spec.auto import Auto
@@ -28,8 +29,8 @@ def rebalanced(spec: QuantSpec, model: Pretrained, constraints: FormatConstraint
     if outline.tied and constraints.ties and EMBEDDING in modules and HEAD in modules:
         modules.remove(HEAD)
     shapes = outline.matrix_shapes
-    itemsize = model.checkpoint.dtype.itemsize
-    size = sum(recipes[module].scheme.bytes(shapes[module], itemsize) for module in modules)
+    sizing = real_sizing(model, constraints)
+    size = sum(sizing.weight_bytes(module, recipes[module].scheme) for module in modules)
     weights = sum(math.prod(shapes[module]) for module in modules)
 
     settings = linear_rule.options.model_dump(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.numerics.grids import grid_of
-from qtool.quantize.methods import clipping
+from qtool.quantize.methods import scale_search
 from qtool.quantize.methods.interface import Recipe
 
 
@@ -48,11 +48,8 @@ class Sample:
         scheme = recipe.scheme.model_copy(update={"groupsize": recipe.scheme.group(self.width)})
         grid = grid_of(scheme, scale_dtype, signed_scales=recipe.signed_scales).prepare(self.weight)
         groups = grid.groups(self.weight)
-        if recipe.method == "gptq":
-            importance = self.importance.view(groups.shape[1:])
-            params = clipping.search(
-                self.weight, lambda error: error.square_().mul_(importance).sum(-1), grid
-            )
+        if recipe.method == "gptq" or grid.searches_to_round:
+            params = scale_search.search(self.weight, self.importance, grid)
         else:
             params = grid.span(groups)
         return float(grid.rounding_error(groups, params).square_().flatten(1).mul_(self.fisher).sum())
