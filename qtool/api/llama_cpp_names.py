@@ -40,7 +40,6 @@ def constraints_under_name(
         own,
         lacks=lacks,
         scale_dtype_name="float16",
-        signed_scales=True,
         ties=of_gguf.ties,
         fused=[*own.fused, *of_gguf.fused],
         one_of=(),

@@ -27,7 +27,6 @@ from qtool.models.families import FAMILIES, VIEWED_FAMILIES, is_viewed
 from qtool.models.native import NativeModel, NoNativeViewError, native_view, require_native, split_constraints
 from qtool.models.placement import choose_device
 from qtool.models.pretrained import Pretrained
-from qtool.models.standard import Target, first_unsupported
 from qtool.quantize.auto.budget import TooSmallError
 from qtool.quantize.auto.rebalancing import rebalanced
 from qtool.quantize.calibration.selection import CalibrationSet
@@ -193,21 +192,11 @@ def _plan_constraints(
     auto = spec.auto if spec else None
     if auto and auto.grids != "int" and exporter.is_checkpoint:  # This folder may be for qtool alone.
         constraints = replace(constraints, one_of=(), also_suit=())
-    if exporter.name == "pte" or (exporter.is_folder and not request.is_temporary and _fits_pte(held)):
-        constraints = replace(constraints, signed_scales=False)
     if isinstance(held, NativeModel) and held.is_view:
         constraints = outer_constraints(constraints, held)
     if auto and auto.llama_cpp_name and exporter.name != "gguf":
         constraints = constraints_under_name(auto.llama_cpp_name, input_model, exporter, constraints)
     return constraints
-
-
-def _fits_pte(model: Pretrained) -> bool:
-    """A .pte takes no negative scale, so a folder that could be converted to one gets none."""
-    try:
-        return first_unsupported(native_view(model).config, Target.PTE) is None
-    except NoNativeViewError:
-        return False
 
 
 def _runs_mixes_on_cpu(

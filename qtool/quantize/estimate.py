@@ -17,7 +17,8 @@ from torch import Tensor
 
 from qtool.models.linears import InputGroup
 from qtool.models.outline import Outline
-from qtool.quantize.auto import float_pass
+from qtool.quantize.auto import float_pass, sensitivity
+from qtool.quantize.auto.gradients import HELD_BYTES
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.memory_settings import CHUNK
 from qtool.quantize.methods.interface import Recipe
@@ -54,6 +55,9 @@ _STREAM_COPIES = 6  # It holds the batch's residual stream this often.
 _AUTO_LOGIT_COPIES = 3
 _AUTO_WEIGHT_COPIES = 3
 _AUTO_ACTIVATION_COPIES = 6
+
+_SAMPLE_BYTES = 4  # linear:auto keeps each weight of a sample, and its Fisher information, in bfloat16.
+_AUTO_PASSES = 3  # It runs its tokens forward, forward again, and back.
 
 
 Parts = Sequence[Sequence[InputGroup]]
@@ -127,7 +131,19 @@ class JobEstimate:
                 passes = 3 if self._is_calibrated(group) else 2
                 total += speeds.multiply_add * passes * self._tokens_of(group) * group.size
                 total += self._solve_seconds(group, speeds)
-        return total
+        return total + speeds.multiply_add * self._float_pass_multiply_adds()
+
+    def _float_pass_multiply_adds(self) -> float:
+        """Count the passes before the block loop: linear:auto's, and that for a tied table's Hessian."""
+        passes = _AUTO_PASSES if self.task.plan.automatic else 0
+        if self.task.tied and self._is_calibrated(self.embedding):
+            passes += 1
+        return passes * sum(self._float_pass_tokens(group) * group.size for group in self.outline.groups)
+
+    def _float_pass_tokens(self, group: InputGroup) -> float:
+        """Return how many of the few tokens of such a pass reach a group."""
+        share = self._tokens_of(group) / max(self.tokens, 1)
+        return share * min(self.tokens * self.ranks, float_pass.TOKENS)
 
     def _stream_needs(self) -> ResourceEstimate:
         """Return what the two streams take where they lie, and their copies in the journal."""
@@ -187,12 +203,25 @@ class JobEstimate:
         tokens = min(self.tokens * self.ranks, float_pass.TOKENS)
         logits = _AUTO_LOGIT_COPIES * _FLOAT32 * min(tokens, float_pass.LENGTH) * self.outline.vocab_size
         yield _Peak(working=self.itemsize * self.embedding.size + logits)
+        # Of a block's experts, only as many rows are kept as of one.
+        sampled = (linear for linear in self.outline.linears.values() if not linear.expert)
+        samples = _SAMPLE_BYTES * sensitivity.ROWS * sum(linear.shape[1] for linear in sampled)
         for block in self.blocks:
+            yield _Peak(working=samples + self._experts_gradient_bytes(block))
             for branch in block:
                 weights = _AUTO_WEIGHT_COPIES * _FLOAT32 * sum(group.size for group in branch)
                 values_per_token = branch[-1].width + self.outline.hidden
                 activations = _AUTO_ACTIVATION_COPIES * _FLOAT32 * tokens * values_per_token
-                yield _Peak(working=weights + activations)
+                yield _Peak(working=samples + weights + activations)
+
+    def _experts_gradient_bytes(self, block: Parts) -> int:
+        """Return what linear:auto holds of all a block's experts at once: matrices, inputs and gradients."""
+        groups = [group for part in block for group in part if group.linears[0].expert is not None]
+        matrices = min(HELD_BYTES, self.task.operand_dtype.itemsize * sum(group.size for group in groups))
+        values = sum(
+            self._float_pass_tokens(group) * (group.width + group.size // group.width) for group in groups
+        )
+        return matrices + round(_FLOAT32 * values)
 
     def _writing_bytes(self, group: InputGroup) -> int:
         """Return the host's peak while the embedding or the head is read and encoded."""

@@ -46,7 +46,7 @@ class TableGradients:
         """Add one sequence of the head's inputs, and the gradient at its outputs."""
         self.vectors.append(x)
         self.strengths.append(torch.linalg.vector_norm(gradient, dim=1))
-        self.row_energy += gradient.square().sum(0)
+        self.row_energy += torch.linalg.vector_norm(gradient, dim=0).square_()
 
     def add_lookup(self, ids: Tensor, gradient: Tensor) -> None:
         """Add one sequence's tokens, and the gradient at their rows. A token's repeats share one error."""

@@ -18,7 +18,10 @@ from qtool.quantize.methods.interface import Recipe
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows of several weights, such as experts, may lie side by side."""
+    """The rows of several weights, such as experts, may lie side by side.
+
+    A model has hundreds of samples, so their two matrices may be in bfloat16.
+    """
 
     weight: Tensor
     """[rows, columns], times any channel scales."""
@@ -41,15 +44,16 @@ class Sample:
 
     def loss_of_zeros(self) -> float:
         """Return the loss of an error as large as the weights, which each bit divides by about four."""
-        return float((self.fisher.sum(1) * self.weight.square().mean(1)).sum())
+        return float((self.fisher.float().sum(1) * self.weight.float().square().mean(1)).sum())
 
     def loss(self, recipe: Recipe, scale_dtype: torch.dtype) -> float:
         """Return the KL, in nats a token, of quantizing the weights on the method's own scales."""
         scheme = recipe.scheme.model_copy(update={"groupsize": recipe.scheme.group(self.width)})
-        grid = grid_of(scheme, scale_dtype, signed_scales=recipe.signed_scales).prepare(self.weight)
-        groups = grid.groups(self.weight)
+        weight = self.weight.float()
+        grid = grid_of(scheme, scale_dtype, signed_scales=recipe.signed_scales).prepare(weight)
+        groups = grid.groups(weight)
         if recipe.method == "gptq" or grid.searches_to_round:
-            params = scale_search.search(self.weight, self.importance, grid)
+            params = scale_search.search(weight, self.importance, grid)
         else:
             params = grid.span(groups)
         return float(grid.rounding_error(groups, params).square_().flatten(1).mul_(self.fisher).sum())

@@ -178,7 +178,7 @@ class _Sampler:
             weight = weight * innovations.channel_scales
             importance = innovations.importance
         fisher = squared_gradients / (2 * self.tokens)
-        return Sample(weight=weight, fisher=fisher, importance=importance, width=weight.shape[1])
+        return Sample(weight.bfloat16(), fisher.bfloat16(), importance=importance, width=weight.shape[1])
 
 
 def _row_energy(inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
