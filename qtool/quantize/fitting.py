@@ -9,13 +9,14 @@ from typing import Any
 from qtool.errors import InputError, option
 from qtool.spec import Scheme
 from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape
-from qtool.spec.grids import AFFINE, GRID_INFO
-from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, OnGrid
-from qtool.spec.rule import Rule
+from qtool.spec.grids import AFFINE, GRID_INFO, INTEGER
+from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, OnGrid, Table
+from qtool.spec.rule import Rule, parse_rule
 
 Shapes = Mapping[str, Shape]
 
 _DEFAULT_GROUPS = (128, 64, 32)
+_AFFINE_GROUPS = (64, 32)  # The first is MLX's own default.
 # Groups of 16 are a last resort, as where tensor parallelism cuts a width so that 32 does not divide it. They
 # are still far better than one scale for each row.
 _FITTED_GROUPS = (*_DEFAULT_GROUPS, 16)
@@ -24,6 +25,7 @@ _MISFITS_LISTED = 3
 
 def fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraints) -> Rule:
     """Return the rule with its defaults, or else with the nearest values that are within the constraints."""
+    rule = _with_free_offsets(rule, constraints)
     widths = {module: width for module, (_, width) in shapes.items()}
     usual = rule.with_groupsize(_groupsize(rule, widths, where))
     common_divisor = math.gcd(*widths.values())
@@ -42,6 +44,7 @@ def misfits(rule: Rule, shapes: Shapes, constraints: FormatConstraints) -> dict[
 
     A rule that suits under half of its weights has none, so that it is fitted or refused as a whole.
     """
+    rule = _with_free_offsets(rule, constraints)
     first_size = rule.options.groupsize
     if first_size is None:
         first_size = _default_groups(rule)[0]
@@ -62,6 +65,20 @@ def misfits(rule: Rule, shapes: Shapes, constraints: FormatConstraints) -> dict[
             if 2 * weights(fewest) <= weights(shapes):
                 return fewest
     return {}
+
+
+def _with_free_offsets(rule: Rule, constraints: FormatConstraints) -> Rule:
+    """Move a rule for integers to the affine grid, if that costs nothing and the rule leaves it open."""
+    given = rule.options.model_fields_set
+    is_open = rule.grid == INTEGER and not rule.activations and not given & {"symmetric", "grid"}
+    # A spec cannot have a key twice, so a linear key for the head alone must not become the blocks' key.
+    can_move = rule.method in ("rtn", "gptq") and rule.node_type != "output"
+    if not (constraints.free_offsets and is_open and can_move):
+        return rule
+    options = rule.options.model_dump(include=given)
+    if isinstance(rule.options, Table):
+        return parse_rule(rule.key, options | {"grid": AFFINE}, f"'{rule.key}'")
+    return parse_rule(f"linear:{AFFINE}{rule.bits}", options | {"method": rule.method}, f"'{rule.key}'")
 
 
 def _unsuited(scheme: Scheme, shapes: Shapes, wanted: Sequence[FormatConstraints]) -> dict[str, str]:
@@ -118,7 +135,9 @@ def _default_groups(rule: Rule) -> Sequence[int]:
     """Return the group sizes that a rule takes if it gives none, best first."""
     if fixed := GRID_INFO[rule.grid].groupsize:
         return (fixed,)
-    return (PER_CHANNEL,) if rule.bits == 8 and rule.grid != AFFINE else _DEFAULT_GROUPS
+    if rule.grid == AFFINE:
+        return _AFFINE_GROUPS
+    return (PER_CHANNEL,) if rule.bits == 8 else _DEFAULT_GROUPS
 
 
 def _undivided(widths: Mapping[str, int], divisor: int) -> str:

@@ -20,6 +20,7 @@ RESOLVED = {
     "linear:int4-gptq": {
         "groupsize": 32,
         "symmetric": True,
+        "tune": False,
         "percdamp": 0.01,
         "blocksize": 128,
         "actorder": True,
@@ -155,7 +156,7 @@ def test_per_channel_spellings(size):
         ("calibration_limit", 0),
         ("calibration_seq_length", -5),
         *[("calibration_tasks", value) for value in ("wikitext", [""], [1], ["a", "a"])],
-        ("bitwidth", 5),
+        ("bitwidth", 7),
         ("node_type", "head"),
     ],
 )
@@ -184,7 +185,7 @@ def test_bad_values_are_refused_by_name(option, value):
         ("{linear:gptq:{percdamp:NaN}}", "'percdamp'"),
         ("{linear:gptq:{percdamp:1e999}}", "'percdamp'"),
         ("{linear:hqq:{bitwidth:8}}", "contradicts 'linear:hqq'. Remove it."),
-        ("{embedding:{bitwidth:3}}", "It must be 4 or 8"),
+        ("{embedding:{bitwidth:7}}", "It must be 2, 3, 4, 5, 6 or 8"),
         ("{linear:fp8:{groupsize:32}}", "FP8 weights have one scale a row"),
         ("{linear:fp8:{symmetric:false}}", "no zero point"),
         ("{linear:a8w4dq:{symmetric:false}}", "no zero point"),

@@ -131,7 +131,7 @@ class TwoLevelGrid(Grid):
 
     def _split(self, products: Tensor, supers: Tensor) -> tuple[Tensor, Tensor]:
         """Return scales or offsets as their stored integers, and the float16 of each super-block."""
-        integers = (products / supers).nan_to_num_().round_().squeeze(-1)
+        integers = (products / supers).nan_to_num_().round_().squeeze(-1)  # A dmin of zero gives 0 / 0.
         by_block = supers[:, :: self.groups_per_block, 0]
         return integers.to(torch.int8 if self.least else torch.uint8), by_block.half()
 

@@ -80,9 +80,8 @@ class Descent:
         if mins is not None:
             assert params.offsets is not None and params.super_offsets is not None
             assert supers.offsets is not None
-            # A min is stored as its offset divided by dmin, so that must stay above zero.
-            params.super_offsets.copy_(self.grid.positive_scales(supers.offsets))
-            params.offsets.copy_(mins * params.super_offsets)
+            params.super_offsets.copy_(supers.offsets)
+            params.offsets.copy_(mins * supers.offsets)
 
     def refit_levels(self, blocksize: int) -> None:
         """Give each column in turn the levels with the least loss.
