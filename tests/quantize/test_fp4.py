@@ -43,7 +43,7 @@ def assert_factors_explain(original, folder):
 
 
 def stored(model, name):
-    return model.checkpoint.weight(model.stored_name(name))
+    return model.checkpoint[model.stored_name(name)]
 
 
 @pytest.mark.parametrize("grid", ["nvfp4", pytest.param("mxfp4", marks=pytest.mark.thorough)])
