@@ -132,6 +132,11 @@ class Solver:
         """Return whether the group needs the Gram matrix of its inputs, and not only their peaks."""
         return any(METHODS[recipe.method].solve for recipe in _recipes_of(group, self.recipes))
 
+    def needs_sample(self, group: InputGroup) -> bool:
+        """Return whether the search for the group's channel scales rounds some of its inputs."""
+        choosing = scaling_recipes(group, self.recipes)[:1]
+        return group.producer_is_norm and any(each.scheme.activations in FP4_ACTIVATIONS for each in choosing)
+
     def divides_rows(self, module: str) -> bool:
         """Return whether a module can still absorb channel scales after it has been solved."""
         return module not in self.recipes or self.recipes[module].scheme.grid_info.divides_rows

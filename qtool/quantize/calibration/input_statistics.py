@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 from qtool.distributed.process_group import ProcessGroup
+from qtool.quantize.calibration.token_sample import TokenSample
 from qtool.quantize.methods.hessian import strips
 
 # A token whose stream is nearly zero would outweigh all the others, so a token's mean square counts as at
@@ -47,6 +48,8 @@ class Inputs:
     is_input_error: bool = False
     producer_peak: Tensor | None = None
     """Where a linear produces the inputs, the largest magnitude of each of that linear's own outputs."""
+    sample: Tensor | None = None
+    """Some of this rank's rows of Z, on the host, if the channel scales are to be searched on them."""
 
     def error_correlation(self, weight: Tensor, rows: slice) -> Tensor:
         """Return E'Z for these rows of the group. `weight` has their floats, in the product's dtype."""
@@ -57,6 +60,7 @@ class Inputs:
     def divide(self, scales: Tensor) -> None:
         """Account for channel scales, which divide X and Z, and multiply the columns of W."""
         self.peak /= scales
+        self.sample = None
         if self.gram.numel():
             self.gram.div_(scales).div_(scales[:, None])
             self.correlation /= scales
@@ -79,7 +83,14 @@ class StreamTarget:
 class InputStatistics:
     """Sums the statistics over batches of tokens."""
 
-    def __init__(self, weight: Tensor, needs_gram: bool, operand_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        weight: Tensor,
+        needs_gram: bool,
+        operand_dtype: torch.dtype = torch.float32,
+        *,
+        keeps_sample: bool = False,
+    ) -> None:
         """Without `needs_gram`, only the peaks are kept. Matrices are multiplied in `operand_dtype`.
 
         `weight` is W. It needs rows only with `needs_gram`, for a linear that adds to the residual stream.
@@ -93,13 +104,19 @@ class InputStatistics:
         self._gram = weight.new_zeros(columns, columns if needs_gram else 0)
         self._wanted_correlation: Tensor | None = None  # Y'Z
         self._input_error_correlation: Tensor | None = None  # (X - Z)'Z
+        self._sample = TokenSample(columns) if keeps_sample else None
 
     def add(
-        self, x: Tensor, z: Tensor, target: StreamTarget | None = None, importance: Tensor | None = None
+        self,
+        x: Tensor | None,
+        z: Tensor,
+        target: StreamTarget | None = None,
+        importance: Tensor | None = None,
     ) -> None:
         """Add a batch of X and Z. Only a linear that adds to the residual stream has a `target`.
 
-        `importance` [tokens, 1] multiplies each token's error, as an expert's gate does.
+        `importance` [tokens, 1] multiplies each token's error, as an expert's gate does. Without X there is
+        no correlation, and the statistics serve only to choose channel scales.
 
         With float32 operands, which a GPU always uses, no sum changes before the last allocation. So a batch
         that ran out of the GPU's memory can be added again.
@@ -107,7 +124,10 @@ class InputStatistics:
         torch.maximum(self._peak, torch.maximum(z.amax(0), -z.amin(0)), out=self._peak)
         if not self.needs_gram:
             return
-        if target is None:
+        unweighted = z
+        if x is None:
+            z = (z if importance is None else z * importance).to(self.operand_dtype)
+        elif target is None:
             input_error = x - z
             if importance is not None:
                 input_error *= importance
@@ -124,6 +144,8 @@ class InputStatistics:
             self._wanted_correlation = _accumulate(self._wanted_correlation, wanted.mul_(token_weights), z)
         for strip in strips(z.shape[1]):
             _accumulate(self._gram[strip, strip.start :], z[:, strip], z[:, strip.start :])
+        if self._sample:
+            self._sample.add(unweighted)
 
     def finish(self, process_group: ProcessGroup) -> Inputs:
         """Return the sums over the tokens of all the ranks."""
@@ -139,9 +161,11 @@ class InputStatistics:
             # nearly equal, so their difference carries that rounding as noise.
             correlation.addmm_(self.weight, gram, alpha=-1)  # E'Z = Y'Z - W Z'Z
             return Inputs(peak=peak, gram=gram, correlation=correlation)
-        assert self._input_error_correlation is not None
+        if self._input_error_correlation is None:
+            return Inputs(peak=peak, gram=gram, correlation=gram[:0])
         correlation = process_group.all_reduce_sum(self._input_error_correlation)
-        return Inputs(peak=peak, gram=gram, correlation=correlation, is_input_error=True)
+        sample = self._sample.rows if self._sample else None
+        return Inputs(peak=peak, gram=gram, correlation=correlation, is_input_error=True, sample=sample)
 
 
 def sink_importance(x: Tensor, lengths: list[int]) -> Tensor:

@@ -51,12 +51,16 @@ def make_foldable(scales: Tensor, group: InputGroup, inputs: Inputs) -> Tensor:
     scales = (logs - logs.mean()).exp().clamp(1 / _LARGEST_SCALE, _LARGEST_SCALE)
 
     # No input may grow beyond the largest that there was, and no output of the producer beyond what is safe.
-    # The first needs peak_j / s_j <= max(peak), so s_j >= peak_j / max(peak). The second needs
-    # s_j >= producer_peak_j / _SAFE_IN_FLOAT16, but never asks for more than 1.
-    least = inputs.peak.reshape(shape).amax(1, keepdim=True) / inputs.peak.max().clamp(min=_TINY)
+    # The second needs s_j >= producer_peak_j / _SAFE_IN_FLOAT16, but never asks for more than 1.
+    least = least_for_inputs(inputs.peak).reshape(shape).amax(1, keepdim=True)
     if inputs.producer_peak is not None:
         least = least.maximum((inputs.producer_peak / _SAFE_IN_FLOAT16).clamp(max=1).reshape(least.shape))
     return torch.maximum(scales, least).expand(-1, *group.sharing).flatten()
+
+
+def least_for_inputs(peak: Tensor) -> Tensor:
+    """Return the least scales under which no channel's inputs grow beyond the largest that there was."""
+    return peak / peak.max().clamp(min=_TINY)
 
 
 def fold(scales: Tensor, group: InputGroup, weights: MutableMapping[str, Weight]) -> Tensor:

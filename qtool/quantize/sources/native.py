@@ -145,7 +145,7 @@ class NativeSource:
             if lengths:
                 stream = batch.float_stream[: sum(lengths)].to(self.device)
                 x = forward(stream, self.ropes.whole_sequences(lengths))
-                statistics.add(x, x, importance=capped_importance(x))
+                statistics.add(None, x, importance=capped_importance(x))
                 remaining -= len(lengths)
 
         self.batches.each(gather)
@@ -306,7 +306,10 @@ class NativeSource:
         # This stand-in for the weight only gives the statistics their width and their device.
         no_rows = torch.empty(0, group.width, device=self.device)
         return InputStatistics(
-            no_rows, needs_gram=self.solver.needs_gram(group), operand_dtype=self.operand_dtype
+            no_rows,
+            needs_gram=self.solver.needs_gram(group),
+            operand_dtype=self.operand_dtype,
+            keeps_sample=self.solver.needs_sample(group),
         )
 
     def _finish(self, statistics: InputStatistics, quantized_forward: PartialForward) -> Inputs:

@@ -116,7 +116,7 @@ class Block:
         peaks = []
         for seen in islice(watches, previewed(source.sequences, source.process_group.size)):
             x = seen.arguments[0]
-            statistics.add(x, x, importance=capped_importance(x))
+            statistics.add(None, x, importance=capped_importance(x))
             assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
         inputs = statistics.finish(source.process_group)

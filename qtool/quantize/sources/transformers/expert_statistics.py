@@ -107,7 +107,7 @@ class ExpertStatistics:
             x = self.floats.x[batch.rows].to(runner.device)
             seen = runner.watch(expert, x, weights, entry=entry, producer=f"{group.producer}.weight")
             inner = seen.arguments[0]
-            statistics.add(inner, inner, importance=batch.importance * capped_importance(inner))
+            statistics.add(None, inner, importance=batch.importance * capped_importance(inner))
             assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
         inputs = statistics.finish(source.process_group)

@@ -111,7 +111,12 @@ class CalibrationTokens:
         """Return empty statistics. Only those with a `StreamTarget` need the group's float `weight`."""
         if weight is None:
             weight = torch.empty(0, group.width, device=self.device)
-        return InputStatistics(weight, self.solver.needs_gram(group), self.operand_dtype)
+        return InputStatistics(
+            weight,
+            self.solver.needs_gram(group),
+            self.operand_dtype,
+            keeps_sample=self.solver.needs_sample(group),
+        )
 
     def gather(
         self,
