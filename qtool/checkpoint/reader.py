@@ -100,7 +100,8 @@ class Checkpoint(Mapping[str, Weight]):
             self._open_gguf(path, dtype, dequantize=dequantize)
         else:
             self._open_folder(path, params=params, adapter=adapter, rank=rank, keep_names=keep_names)
-            self._find_quantized(dtype, keep_codes=not dequantize and adapter is None)
+            is_own = bool(self.manifest and self.manifest.layers)
+            self._find_quantized(dtype, keep_codes=is_own or (not dequantize and adapter is None))
 
         # Another tool may have folded channel scales into the weights, and keeps no record of them.
         self.quantized_elsewhere = bool(self._quantized) and not (self.manifest and self.manifest.layers)

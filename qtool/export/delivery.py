@@ -28,11 +28,12 @@ log = logging.getLogger(__name__)
 
 
 def _stacked_experts(model: NativeModel) -> list[list[str]]:
-    """Return the linears that a file stacks: the gates and ups of a block's experts, and then their downs."""
+    """Return the linears that a file stacks: the gates of a block's experts, their ups, and their downs."""
     return [
-        [module for group in same_of_each for module in group.rows_by_module]
+        list(modules)
         for branch in all_branches(model.config)
         for same_of_each in zip(*branch.mixer.expert_groups, strict=True)
+        for modules in zip(*(group.rows_by_module for group in same_of_each), strict=True)
     ]
 
 

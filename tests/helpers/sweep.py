@@ -28,6 +28,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 
 from qtool import api
 from qtool.formats.names import COMPILED, FORMATS
+from qtool.spec.grids import GRID_INFO, IQ4_NL, IQ4_XS, K_QUANTS
 from tests.helpers import tiny
 from tests.helpers.paths import ROOT
 
@@ -53,6 +54,22 @@ SCHEMES = {
     "`int4` and `embedding`": {"linear:int4": {}, "embedding": {"bitwidth": 8}},
     "`int8` and `kv_cache`": {"linear:int8": {}, "kv_cache": FEW},
 }
+RTN = {"method": "rtn"}
+# These need a wider model, and are swept on fewer families.
+WIDE_SCHEMES = {
+    "`int5`": {"linear:int5": {}},
+    "`int6`": {"linear:int6": {}},
+    "`affine4`": {"linear:affine4": RTN},
+    **{f"`{grid}`": {f"linear:{grid}": RTN} for grid in (*K_QUANTS, IQ4_NL, IQ4_XS)},
+    "`nvfp4`, weights alone": {"linear:nvfp4": RTN | {"activations": "float"}},
+    "`nvfp4`, with activations": {"linear:nvfp4": RTN | FEW | {"activations": "rounded"}},
+    "`mxfp4`, weights alone": {"linear:mxfp4": RTN | {"activations": "float"}},
+    "`mxfp4`, with activations": {"linear:mxfp4": RTN | {"activations": "rounded"}},
+    "`fp8-block`, weights alone": {"linear:fp8-block": {"activations": "float"}},
+    "`fp8-block`, with activations": {"linear:fp8-block": {"activations": "rounded"}},
+}
+WIDE_FAMILIES = ("llama", "qwen3")
+SCHEMES |= WIDE_SCHEMES
 DTYPES = ("float32", "float16", "bfloat16")
 PAGE = ROOT / "docs/formats.md"
 # The limits below are distances between logits, relative to their size. Unrelated models are about 1.4 apart.
@@ -61,6 +78,7 @@ KERNEL_NOISE = 0.04  # The CPU kernels round the inputs of weights under 8 bits 
 # transformers does not round activations or the cache here, as some schemes do.
 INT8_ACTIVATION_NOISE = 0.05
 FP8_ACTIVATION_NOISE = 0.1
+FP4_ACTIVATION_NOISE = 0.35
 CACHE_NOISE = 0.15
 # On so small a model, two equally good ways to round lose different amounts.
 MARGIN_OVER_ROUNDING = 1.3
@@ -77,7 +95,8 @@ class Case(NamedTuple):
 
 
 def cases(formats=FORMATS):
-    return [Case(*each) for each in itertools.product(SCHEMES, DTYPES, formats, tiny.FAMILIES)]
+    every = (Case(*each) for each in itertools.product(SCHEMES, DTYPES, formats, tiny.FAMILIES))
+    return [case for case in every if case.scheme not in WIDE_SCHEMES or case.family in WIDE_FAMILIES]
 
 
 def covering(candidates, together):
@@ -107,8 +126,24 @@ def source(family):
 
 
 @functools.cache
-def original(family):
-    return tiny.transformers_logits(source(family))
+def _variant(family, name, **changes):
+    return tiny.family(Path(_SCRATCH.name, f"{family}-{name}"), family, **changes)
+
+
+def source_of(case):
+    if case.scheme in WIDE_SCHEMES:  # llama.cpp runs no NVFP4 with a bias.
+        sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+        return _variant(
+            case.family, "wide", **sizes, attention_bias=False, mlp_bias=False, use_sliding_window=False
+        )
+    if (case.format, case.family) == ("mlx", "gemma3_text"):  # mlx-lm needs a block without a window.
+        return _variant(case.family, "mlx", hidden_size=128, intermediate_size=192, head_dim=32)
+    return source(case.family)
+
+
+@functools.cache
+def original(model):
+    return tiny.transformers_logits(model)
 
 
 def refusal(case):
@@ -116,7 +151,7 @@ def refusal(case):
     output = Path(_SCRATCH.name, "unwritten")
     try:
         api.export(
-            source(case.family),
+            source_of(case),
             SCHEMES[case.scheme],
             output,
             format=case.format,
@@ -142,15 +177,31 @@ def noise(manifest, format):
     schemes = [layer["scheme"] for layer in manifest.get("layers", {}).values()]
     if any("-act-fp8" in scheme for scheme in schemes):
         return FP8_ACTIVATION_NOISE
+    if any(re.search(r"-act-..fp4", scheme) for scheme in schemes):
+        return FP4_ACTIVATION_NOISE
     if format == "pte" or any("-act-int8" in scheme for scheme in schemes):
         return INT8_ACTIVATION_NOISE
-    if any(re.match(r"int[234]", scheme) for scheme in schemes):
+    if not all(re.match(r"int8|fp8", scheme) for scheme in schemes):
         return KERNEL_NOISE
     return FLOAT_NOISE
 
 
+def nearest_plain_scheme(scheme):
+    """Any other grid is judged by plain integers or FP8, of the same bits and groups."""
+    grid = scheme.partition("-")[0]
+    if grid == "fp8_block":
+        return "fp8-g128"
+    if grid.startswith("affine"):
+        return scheme.replace("affine", "int") + "-asym"
+    if grid not in GRID_INFO:
+        return scheme
+    info = GRID_INFO[grid]
+    return f"int{info.bits}-g{info.groupsize}" + ("-asym" if info.has_offsets else "")
+
+
 def round_to_nearest(weight, scheme):
     """The weight as compressed-tensors rounds it, for a scheme such as int4-g64-asym or fp8-channel."""
+    scheme = nearest_plain_scheme(scheme)
     kind, bits, group_size = re.match(r"(int|fp)(\d)-(?:g(\d+)|channel)", scheme).groups()
     arguments = QuantizationArgs(
         num_bits=int(bits),
@@ -167,14 +218,14 @@ def round_to_nearest(weight, scheme):
 def loss_of_plain_rounding(case, manifest):
     """How far the logits move when each module is rounded to its scheme, with no code of qtool's."""
     layers = manifest.get("layers", {})
-    model = tiny.transformers_model(source(case.family))
+    model = tiny.transformers_model(source_of(case))
     for name, parameter in model.named_parameters():
         parent, _, module = name.removesuffix(".weight").rpartition(".")
         layer = layers.get(f"{parent}.{FUSED_MODULES.get(module, module)}".lstrip("."))
         if layer:
             parameter.copy_(round_to_nearest(parameter, layer["scheme"]))
         parameter.copy_(parameter.to(getattr(torch, case.dtype)))
-    return distance(model(torch.tensor([tiny.IDS])).logits[0], original(case.family))
+    return distance(model(torch.tensor([tiny.IDS])).logits[0], original(source_of(case)))
 
 
 def logits_of(path):
@@ -191,7 +242,10 @@ def float_copy(case, written, folder):
         # Weights cannot be read out of a compiled file, but the same spec gives the same weights again.
         spec = written.manifest.get("spec")
         options = {"format": "compressed-tensors", "dtype": case.dtype, "consumer": "transformers"}
-        model = api.export(source(case.family), spec, folder / "again", **options, verify=False).path
+        if case.scheme in WIDE_SCHEMES:  # Only qtool's own folder holds all of these.
+            model = api.quantize(source_of(case), spec, folder / "again", dtype=case.dtype, verify=False).path
+        else:
+            model = api.export(source_of(case), spec, folder / "again", **options, verify=False).path
     return api.export(model, output=folder / "floats", format="hf", dtype="float32", verify=False).path
 
 
@@ -201,7 +255,7 @@ def check_against_its_weights(logits, floats, limit):
 
 
 def check_against_plain_rounding(logits, case, manifest, limit):
-    found = distance(logits, original(case.family))
+    found = distance(logits, original(source_of(case)))
     plain = loss_of_plain_rounding(case, manifest)
     allowed = math.hypot(MARGIN_OVER_ROUNDING * plain, limit)  # The two errors are independent.
     assert found < allowed, f"It loses {found:.3f}, and rounding {plain:.3f}."
@@ -210,7 +264,7 @@ def check_against_plain_rounding(logits, case, manifest, limit):
 def run(case):
     """Returns whether the case works. It raises an error if the output is wrong, or if a refusal is late."""
     steps = []
-    model = source(case.family)
+    model = source_of(case)
     options = {"format": case.format, "dtype": case.dtype, "progress": lambda *step: steps.append(step)}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

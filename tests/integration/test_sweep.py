@@ -10,8 +10,11 @@ from tests.helpers import sweep, tiny
 WORKS = sweep.documented()
 GOOD = [case for case in sweep.cases() if (case.scheme, case.format) in WORKS]
 REFUSED = [case for case in sweep.cases() if (case.scheme, case.format) not in WORKS]
+UNCOMPILED = [case for case in GOOD if case.format not in COMPILED]
+WIDE = sweep.covering([case for case in UNCOMPILED if case.scheme in sweep.WIDE_SCHEMES], 1)
 SAMPLE = [
-    *sweep.covering([case for case in GOOD if case.format not in COMPILED], 1),
+    *sweep.covering([case for case in UNCOMPILED if case.scheme not in sweep.WIDE_SCHEMES], 1),
+    *(pytest.param(case, marks=pytest.mark.thorough) for case in WIDE),
     *sweep.covering(REFUSED, 1),
     pytest.param(sweep.Case("`w4a8-awq`", "float16", "so", "gemma3_text"), marks=pytest.mark.thorough),
     sweep.Case("`auto`", "bfloat16", "pte", "phi3"),

@@ -84,26 +84,42 @@ def find(settings: Mapping[str, Any], tensors: Mapping[str, Stored], source: Pat
         weights=weights,
         dropped=dropped,
         may_be_rescaled=layout.method == compressed_tensors.NAME,  # Its tools smooth as they quantize.
-        has_grid=_has_grid(settings, layout, weights) and not dropped,
+        has_grid=_has_grid(settings, layout, weights, dropped=dropped),
     )
 
 
-def _has_grid(settings: Mapping[str, Any], layout: _Layout, weights: Mapping[str, Encoded]) -> bool:
-    """Return whether every weight is a matrix on qtool's grid of block FP8, with no static activations."""
-    if layout.block != (FP8_BLOCK_SIZE, FP8_BLOCK_SIZE) or layout.method not in (
-        fp8.NAME,
-        compressed_tensors.NAME,
-    ):
+def _has_grid(
+    settings: Mapping[str, Any],
+    layout: _Layout,
+    weights: Mapping[str, Encoded],
+    *,
+    dropped: tuple[Stored, ...],
+) -> bool:
+    """Return whether a codec reads all of these tensors. That of compressed-tensors takes more than `fp8`."""
+    if layout.block != (FP8_BLOCK_SIZE, FP8_BLOCK_SIZE):
         return False
-    if settings.get("activation_scheme") not in (None, "dynamic"):
+    if layout.method == compressed_tensors.NAME:
+        read_too = compressed_tensors.KV_SCALES if settings.get("kv_cache_scheme") else ()
+        if not all(stored.name.endswith(read_too) for stored in dropped):
+            return False
+    else:
+        is_static = settings.get("activation_scheme") not in (None, "dynamic")
+        has_idle = any(len(weight.parts) > 2 for weight in weights.values())
+        if layout.method != fp8.NAME or is_static or has_idle or dropped:
+            return False
+    return all(name.endswith(".weight") and _is_on_grid(weight, layout) for name, weight in weights.items())
+
+
+def _is_on_grid(weight: Encoded, layout: _Layout) -> bool:
+    codes, scales, *_ = weight.parts
+    if len(codes.shape) != 2 or not scales.name.endswith(_SCALE_SUFFIXES):
         return False
-    for name, weight in weights.items():
-        codes, scales, *idle = weight.parts
-        if idle or not name.endswith(".weight") or not scales.name.endswith(_SCALE_SUFFIXES):
-            return False
-        if not block_floats.find_weight(FP8_BLOCK_WEIGHTS, block_floats.Parts(codes=codes, scales=scales)):
-            return False
-    return True
+    if layout.has_row_scales and scales.shape in ((), (1,), (codes.shape[0], 1)):
+        return True
+    return (
+        block_floats.find_weight(FP8_BLOCK_WEIGHTS, block_floats.Parts(codes=codes, scales=scales))
+        is not None
+    )
 
 
 def _read_layout(settings: Mapping[str, Any], source: Path) -> _Layout | None:

@@ -1,5 +1,7 @@
 """FP8 with a scale for each block, judged against transformers' own dequantization."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -54,6 +56,18 @@ def test_blocks_of_128_convert_with_their_codes(qtool, tmp_path):
     assert written[f"{name}_scale"].equal(given[f"{name}_scale_inv"])
     qtool("export", source, "--format", "gguf").refused(2, "block FP8", "quantize this one again")
     assert "once: to block FP8" in qtool("export", source, "--format", "hf", "-o", "floats").err
+
+
+@pytest.mark.slow
+def test_qtools_own_blocks_keep_their_codes_beside_other_fp8(qtool, tmp_path):
+    model = tiny.write(tmp_path / "m", hidden_size=128, intermediate_size=128, head_dim=64)
+    few = {"calibration_limit": 2, "calibration_seq_length": 32}
+    by_row = {"match": "*.down_proj", "use": {"linear:fp8": few | {"activations": "static"}}}
+    spec = {"linear:fp8-block": {}, "kv_cache": few, "overrides": [by_row]}
+    assert qtool("quantize", model, "--quant", spec, "-o", "out", "--no-verify").code == 0
+    for options in ({}, {"dequantize": True}):
+        read = Checkpoint(Path("out"), **options)
+        assert read.fp8_cache and {scheme.type for scheme in read.schemes.values()} == {"fp", "fp8_block"}
 
 
 def test_any_rows_can_be_read_in_pieces_that_cross_blocks(model, monkeypatch):
