@@ -68,6 +68,8 @@ def conditions(kernel):
         found.append("not in float16")
     if kernel.hardware:
         found.append(f"only on {kernel.hardware}")
+    if kernel.caveat:
+        found.append("with a warning")
     return "; ".join(found)
 
 

@@ -89,17 +89,10 @@ def test_transformers_reads_experts_in_mxfp4_and_misreads_those_in_nvfp4(qtool, 
 def test_what_llm_compressor_wrote_is_read_and_ours_is_like_it(model, tmp_path):
     run("llm_compressor", model, tmp_path, *SPECS, script="run_llm_compressor_blocks.py")
     for name, spec in SPECS.items():
-        theirs = tmp_path / name
+        theirs = architectures.add_tokenizer(tmp_path / name)
         expected = torch.load(f"{theirs}.pt")
-        print(
-            "DISTANCE",
-            name,
-            distance(tiny.logits(theirs, IDS), expected),
-            distance(tiny.logits(model, IDS), expected),
-        )
-        assert (
-            distance(tiny.logits(theirs, IDS), expected) < distance(tiny.logits(model, IDS), expected) / 100
-        )
+        loss = distance(tiny.logits(model, IDS), expected)
+        assert distance(tiny.logits(theirs, IDS), expected) < loss / 100, name
         ours = export(model, spec, tmp_path / f"{name}-ours", consumer="vllm")
         assert forms(ours) == forms(theirs), name
         assert NativeModel(ours).schemes == NativeModel(theirs).schemes
@@ -130,25 +123,14 @@ def test_modelopt_dequantizes_its_folders_and_ours_as_we_do(model, tmp_path):
         assert algorithms[0].upper() == algorithms[1].upper()
 
 
-def test_vllm(model, tmp_path):
+@pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
+def test_vllms_emulation_of_nvfp4(model, tmp_path, monkeypatch, format):
+    """Its build for the CPU has no kernel for these grids, but in this mode it emulates NVFP4."""
     python_of("vllm")
-    cases = [(name, "compressed-tensors") for name in SPECS] + [
-        (name, "modelopt") for name in ("NVFP4", "FP8_BLOCK")
-    ]
-    folders = [
-        export(model, SPECS[name], tmp_path / f"{name}-{format}", format=format, dtype="bfloat16")
-        for name, format in cases
-    ]
-    try:
-        run("vllm", *(each for folder in folders for each in (folder, f"{folder}.pt")))
-    except AssertionError as error:
-        print(error)
-    for folder in folders:
-        ours = tiny.logits(folder, IDS)
-        if Path(f"{folder}.pt").exists():
-            print(
-                "DISTANCE",
-                folder.name,
-                tiny.kl(ours, torch.load(f"{folder}.pt")),
-                tiny.kl(ours, tiny.logits(model, IDS)),
-            )
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    folder = export(model, SPECS["NVFP4"], tmp_path / "out", format=format, dtype="bfloat16")
+    run("vllm", folder, tmp_path / "theirs.pt")
+    ours = tiny.logits(folder, IDS)
+    found = tiny.kl(ours, torch.load(tmp_path / "theirs.pt"))
+    print("DISTANCE", found, tiny.kl(ours, tiny.logits(model, IDS)))
+    assert found < tiny.kl(ours, tiny.logits(model, IDS))
