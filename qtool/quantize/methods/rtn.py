@@ -13,6 +13,9 @@ from qtool.quantize.methods.interface import Method, Rows
 from qtool.spec import Scheme
 from qtool.spec.grids import FLOAT8
 
+_LEAST_IMPORTANCE = 0.4  # A group's largest weight counts for 1 more than this.
+_TINY = 1e-30
+
 
 def solve(
     weight: Tensor,
@@ -34,11 +37,17 @@ def solve(
         if value_range is not None and scheme.type == FLOAT8:
             spanned = value_range.expand(*groups.shape[:2], 2)
         if grid.searches_to_round:
-            params = scale_search.search(groups.flatten(1), groups.new_ones(weight.shape[1]), grid)
+            params = scale_search.search(groups.flatten(1), _importance(groups).flatten(1), grid)
         else:
             params = grid.span(spanned)
         parts.append(QuantizedWeight.nearest(grid, groups, params))
     return stack(parts)
+
+
+def _importance(groups: Tensor) -> Tensor:
+    """Guess how much each weight matters. As llama.cpp does, this counts a larger weight for more."""
+    sizes = groups.abs()
+    return sizes.div_(sizes.amax(-1, keepdim=True).clamp_(min=_TINY)).add_(_LEAST_IMPORTANCE)
 
 
 def _round_rows(rows: Rows) -> Weight:

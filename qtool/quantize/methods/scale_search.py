@@ -70,13 +70,17 @@ class Quadratic:
 
 
 def search(weight: Tensor, importance: Tensor, grid: Grid) -> GridParams:
-    """Return the parameters [rows, groups, 1] for a float32 matrix, given each column's importance."""
+    """Return the parameters [rows, groups, 1] for a float32 matrix.
+
+    `importance` is that of each column, or has the matrix's shape.
+    """
     size = grid.scheme.group(weight.shape[1])
     parts = []
-    for rows in row_chunks(weight.shape, _weights_at_once(weight), grid.scheme.grid_info.row_multiple):
+    for rows in row_chunks(weight.shape, weights_at_once(weight), grid.scheme.grid_info.row_multiple):
         spanning = grid.span(grid.groups(weight[rows])).map(lambda field: field.permute(1, 2, 0).contiguous())
         groups = weight[rows].T.contiguous().unflatten(0, (-1, size))
-        found = search_groups(groups, importance.reshape(-1, size, 1), spanning, grid)
+        own = importance[:, None] if importance.dim() == 1 else importance[rows].T.contiguous()
+        found = search_groups(groups, own.unflatten(0, (-1, size)), spanning, grid)
         parts.append(found.map(lambda field: field.permute(2, 0, 1)))
     return GridParams.merge(parts, torch.cat)
 
@@ -84,13 +88,13 @@ def search(weight: Tensor, importance: Tensor, grid: Grid) -> GridParams:
 def search_groups(groups: Tensor, importance: Tensor, spanning: GridParams, grid: Grid) -> GridParams:
     """Return the parameters [count, 1, rows] for weights [count, group size, rows].
 
-    `importance` is [count, group size, 1]. `spanning` is what `Grid.span` gave for these weights, or for ones
-    near them. It fixes whatever several groups share.
+    `importance` is [count, group size, 1 or rows]. `spanning` is what `Grid.span` gave for these weights, or
+    for ones near them. It fixes whatever several groups share.
     """
     extremes = torch.stack([groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)], -1)
     candidates = grid.candidates(extremes, spanning.map(lambda field: field.unsqueeze(-1)))
     candidates = candidates.map(lambda field: field.squeeze(-1))
-    at_once = max(1, _weights_at_once(groups) // groups.numel())
+    at_once = max(1, weights_at_once(groups) // groups.numel())
     sums = [
         _sums(groups, importance, candidates.map(itemgetter(slice(start, start + at_once))), grid)
         for start in range(0, len(candidates.scales), at_once)
@@ -131,5 +135,5 @@ def _sums(groups: Tensor, importance: Tensor, candidates: GridParams, grid: Grid
     return sums
 
 
-def _weights_at_once(weights: Tensor) -> int:
+def weights_at_once(weights: Tensor) -> int:
     return _WEIGHTS_AT_ONCE_ON_CPU if weights.is_cpu else _WEIGHTS_AT_ONCE_ON_GPU
