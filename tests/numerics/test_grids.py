@@ -83,3 +83,18 @@ def test_awkward_rows_are_rounded_closely_and_stored_in_the_grids_own_types(sche
     expected = random_weight(scheme, 9, 512)
     for name, tensor in weight.tensors().items():
         assert (tensor.shape, tensor.dtype) == (getattr(expected, name).shape, getattr(expected, name).dtype)
+
+
+@pytest.mark.parametrize("grid", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
+def test_dividing_rows_keeps_the_integers_and_moves_the_super_scales(grid):
+    weight = random_weight(Scheme.on(grid), 3, 512)
+    divisors = torch.tensor([0.5, 0.25, 0.125])
+    divided = weight.divide_rows(divisors)
+    assert torch.equal(divided.scales, weight.scales)
+    assert torch.equal(divided.dequantize(), weight.dequantize() / divisors[:, None])
+
+
+def test_a_subnormal_super_scale_clips_nothing():
+    matrix = torch.linspace(-1, 0, 256)[None] * (32 * 128 * 2.4 * 2.0**-24)
+    values = rounded(matrix, Scheme.on("q6_k"), torch.float16).dequantize()
+    assert (values - matrix).abs().max() < matrix.abs().max() / 32

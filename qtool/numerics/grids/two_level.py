@@ -24,6 +24,8 @@ from qtool.numerics.grids.iq4 import Iq4Grid
 from qtool.spec.grids import IQ4_XS, SUPER_BLOCK
 from qtool.spec.scheme import Scheme
 
+_HALF_A_SUBNORMAL_STEP = 2.0**-25
+
 
 def sub_scale_range(scheme: Scheme) -> tuple[int, int]:
     """Return the least and the greatest sub-scale. Where there are mins, they have the same range."""
@@ -138,10 +140,10 @@ class TwoLevelGrid(Grid):
     def _spanning(self, wanted: Tensor) -> Tensor:
         """Return the super-scales under which each super-block's extreme is the largest integer."""
         low, high = range_with_zero(wanted.reshape(len(wanted), -1, self.groups_per_block))
-        if self.least:
-            sizes = self.positive_scales(torch.maximum(high, -low) / -self.least)
-            return self._repeated(sizes.where(high <= -low, -sizes).squeeze(-1))
-        return self._repeated(self.positive_scales(high / self.greatest).squeeze(-1))
+        sizes = torch.maximum(high, -low) / -self.least if self.least else high / self.greatest
+        # A subnormal float16 is coarse, and if it were rounded down, it would clip the largest group.
+        sizes = self.positive_scales(sizes + _HALF_A_SUBNORMAL_STEP)
+        return self._repeated((sizes.where(high <= -low, -sizes) if self.least else sizes).squeeze(-1))
 
     def _storable(self, wanted: GridParams, super_scales: Tensor, super_offsets: Tensor | None) -> GridParams:
         sub_scales = (wanted.scales / super_scales).round_().clamp_(self.least, self.greatest)

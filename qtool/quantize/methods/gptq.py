@@ -51,8 +51,9 @@ WEIGHT_EXPONENT = 0.75
 
 def swept_together(scheme: Scheme) -> int:
     """Return the `Hessian.groupsize` that suits a scheme. With any other, the search precedes the sweep."""
-    is_short = scheme.groupsize is not None and scheme.groupsize <= _LONGEST_SHORT_GROUP
-    return scheme.groupsize if scheme.groupsize and is_short else 1
+    if scheme.groupsize is None or scheme.groupsize > _LONGEST_SHORT_GROUP:
+        return 1
+    return scheme.groupsize
 
 
 def solve(weight: Tensor, hessian: Hessian, grid: Grid, *, blocksize: int) -> QuantizedWeight:
