@@ -11,6 +11,7 @@ from qtool.models.native import NativeModel
 from tests.helpers import gguf_files, tiny
 from tests.helpers.gguf_files import distance
 from tests.helpers.llama_cpp import needs_llama_cpp, run
+from tests.helpers.quantized_sources import gpt_oss_in_mxfp4
 from tests.helpers.rope_settings import YARN
 
 TEXT = tiny.prose()[:120]
@@ -83,6 +84,17 @@ def test_nvfp4_runs_with_its_global_scales(qtool, tmp_path, case):
     reader = export_and_compare(qtool, gguf_files.write_wide(tmp_path / "m", case), rounding("nvfp4"))
     scales = [tensor.data for tensor in reader.tensors if tensor.name.endswith(".scale")]
     assert scales and all((each < 0.01).all() for each in scales)
+
+
+@needs_llama_cpp
+@thorough
+def test_gpt_oss_keeps_the_codes_of_its_experts(qtool, tmp_path):
+    source = tiny.configure(gpt_oss_in_mxfp4(tmp_path / "m"), rope_scaling=YARN, rope_parameters=None)
+    assert qtool("export", source, "-o", "m.gguf").code == 0
+    experts = [tensor for tensor in gguf.GGUFReader("m.gguf").tensors if tensor.name.endswith("exps.weight")]
+    assert {tensor.tensor_type.name for tensor in experts} == {"MXFP4"}
+    ids, logits = run("m.gguf", TEXT)
+    assert distance(logits, tiny.logits(source, ids)[-1].float()) < 0.08
 
 
 @pytest.mark.parametrize(

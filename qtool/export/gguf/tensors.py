@@ -32,6 +32,10 @@ def place_tensors(model: NativeModel, schemes: Mapping[str, Scheme], *, tied: bo
     if tied and architecture_of(model.config).ties:
         del places[f"{HEAD}.weight"]
     routers = {module for module, linear in model.outline.linears.items() if linear.role == Role.ROUTER}
+    # Another tool may have quantized what no plan does, such as Gemma 4's per-layer embeddings.
+    stored = {name.removesuffix(".weight"): scheme for name, scheme in model.checkpoint.schemes.items()}
+    unplanned = {module: scheme for module, scheme in stored.items() if module not in model.outline.linears}
+    schemes = {**unplanned, **schemes}
     float_kind = FLOAT_KINDS[model.checkpoint.dtype]
     for name, place in places.items():
         module = name.removesuffix(".weight")
