@@ -33,7 +33,7 @@ from qtool.system.output import check_space
 from qtool.system.progress import Progress, timed
 
 _FLOAT32_BYTES = 4
-_LIBRARY_CODE_BYTES = 3_700_000
+_LIBRARY_CODE_BYTES = 3_900_000
 _PTE_PROGRAM_BYTES = 100_000
 _PTE_PROGRAM_BYTES_PER_BLOCK = 17_000
 

@@ -63,7 +63,6 @@ def test_an_artifact_of_mixed_grids_is_as_close_and_as_large_as_foretold(tmp_pat
     options = {"quant": SPEC, "output": tmp_path / f"tiny.{format}", "max_seq_length": 64, "max_kl": None}
     planned = api.export(source, **options, dry_run=True)
     written = api.export(source, **options)
-    print("SIZES", planned.estimated_bytes, written.size_bytes, written.verification, written.warnings)
     assert not any("slower" in warning for warning in written.warnings)
     assert written.verification["distance_same_kernels"] == 0
     assert written.verification["distance_plain_torch"] < 0.05
