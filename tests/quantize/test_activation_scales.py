@@ -1,6 +1,5 @@
 """The search for channel scales where inputs are rounded to FP4."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -44,7 +43,7 @@ def test_the_search_beats_the_formula_on_other_inputs(kind):
         product = z @ rounded(weight * scales, scheme, torch.float32).dequantize().T
         return (product - held_out @ weight.T).square().mean()
 
-    by_formula = activation_scales.choose(rows, replace(inputs, sample=None), make_foldable)
+    by_formula = make_foldable(scaling.Magnitudes(weight, inputs.gram).scales(0.5, 0.5))
     searched = activation_scales.choose(rows, inputs, make_foldable)
 
     assert error(by_formula) < error(torch.ones(WIDTH))

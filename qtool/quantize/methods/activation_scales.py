@@ -5,6 +5,8 @@ for inputs and weights alike, and for most channels the sum of both errors is le
 
     s_j = sqrt(rms(x_j) / rms(w_j))
 
+Inside a mixer, a channel's size depends much on the text, so there the inputs get a lower exponent.
+
 A norm's output also has a few channels that are large and nearly constant, and no formula suits those. NVFP4
 stores a group's peak almost exactly, so such a channel does best if it just stays the peak. MXFP4's scales
 are powers of two, so it matters where the channel falls between two levels. So a search goes on from the
@@ -23,6 +25,9 @@ from qtool.quantize.methods import scaling
 from qtool.quantize.methods.interface import MakeFoldable, Rows
 from qtool.spec.scheme import Activations
 
+_EXPONENT = 0.5
+_INNER_INPUT_EXPONENT = 0.35
+
 # The search multiplies scales by two to these powers.
 _WHOLE_GROUP_SHIFTS = [step / 6 for step in range(6)]
 _SHIFTS_BY_RANK = (
@@ -34,12 +39,13 @@ _WEIGHT_NOISE = 0.005  # GPTQ leaves a squared error of about this share of a gr
 
 
 def choose(rows: Rows, inputs: Inputs, make_foldable: MakeFoldable) -> Tensor:
+    """Only the inputs that come from a norm have a sample."""
     magnitudes = scaling.Magnitudes(rows.weight, inputs.gram)
-    scales = make_foldable(magnitudes.scales(0.5, 0.5))
     activations = rows.recipe.scheme.activations
     if inputs.sample is None or activations is None:
-        return scales
-    return _Search(activations, inputs, magnitudes).refine(scales)
+        return make_foldable(magnitudes.scales(_INNER_INPUT_EXPONENT, _EXPONENT))
+    first = make_foldable(magnitudes.scales(_EXPONENT, _EXPONENT))
+    return _Search(activations, inputs, magnitudes).refine(first)
 
 
 class _Search:
