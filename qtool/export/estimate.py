@@ -15,8 +15,10 @@ from qtool.export.fidelity import measure
 from qtool.export.sizes import OutputDescription
 from qtool.models.native import NativeModel
 from qtool.quantize.calibration.activation_store import free_bytes
+from qtool.quantize.estimate import ResourceEstimate
 from qtool.quantize.job import Job
 from qtool.quantize.memory_settings import MemorySettings
+from qtool.quantize.tune.estimate import TuningEstimate
 from qtool.system import memory
 from qtool.system.output import human_size
 
@@ -72,6 +74,16 @@ def estimate(
         measuring_memory = measure.memory_needed(outline, contents.schemes, on_transformers=on_transformers)
         export_cost = replace(export_cost, host=max(export_cost.host, measuring_memory))
         seconds += measure.seconds_needed(outline, gpu or settings.device)
+    tuning = ResourceEstimate()
+    if job and job.plan.tunes:  # Like the export, tuning runs alone and has no leaner way.
+        tuning_estimate = TuningEstimate(job)
+        tuning = tuning_estimate.needs()
+        export_cost = replace(
+            export_cost,
+            host=max(export_cost.host, tuning.host),
+            device=max(export_cost.device, tuning.device),
+        )
+        seconds += tuning_estimate.seconds()
 
     chosen = _choose(list(_candidates(job, export_cost)), gpu, cap)
     disk = size
@@ -82,7 +94,7 @@ def estimate(
         job_estimate = job.estimate(chosen.memory_settings)
         while_quantizing = job.size() + local_size(job.ranks) * job_estimate.needs().disk
         while_exporting = size if exporter.is_checkpoint else size + job.size()
-        disk = max(while_quantizing, while_exporting)
+        disk = max(while_quantizing, job.size() + tuning.disk, while_exporting)
         seconds += job_estimate.seconds()
     return RunEstimate(
         size=size,

@@ -57,6 +57,18 @@ class CalibrationRecord(_Record):
     sha256: str | None = None
 
 
+class TuningRecord(_Record):
+    """What tuning did. Each KL is a mean over the calibration tokens that were held back from it, in nats."""
+
+    tokens: int  # It learnt from so many tokens, and `sha256` is a digest of their ids.
+    sha256: str
+    steps: int
+    held_back_tokens: int
+    kl_before: float | None = None  # A KL is None if it was not finite.
+    kl_after: float | None = None
+    kept: bool  # This is false if tuning did not lower the KL, so that the model is the untuned one.
+
+
 class LayerRecord(_Record):
     """How one module was quantized. W is its float weight, Q the quantized one, and X its inputs."""
 
@@ -139,6 +151,7 @@ class Manifest(_Record):
     spec: dict[str, Any] | None = None
     calibration: CalibrationRecord | None = None
     calibration_dtype: str | None = None
+    tuning: TuningRecord | None = None
     fallbacks: int = 0
     layers: dict[str, LayerRecord] = {}  # These are the linears, by module.
     left_float: dict[str, LeftFloatRecord] = {}  # Each key says what those matrices are.

@@ -211,6 +211,15 @@ class Pretrained(ABC):
         embedding, head = EMBEDDING_AND_HEAD
         return head if name == embedding else embedding
 
+    def weight(self, name: str) -> Weight:
+        """Read a tensor by the name that a forward uses."""
+        return self.checkpoint[self.stored_name(name)]
+
+    def is_stored_as_floats(self, name: str) -> bool:
+        """Return whether a tensor is neither quantized nor converted, and so can be read by rows."""
+        stored_name = self.stored_name(name)
+        return stored_name in self.checkpoint and stored_name not in self.checkpoint.schemes
+
     def matrix(self, module: str) -> Weight:
         return self.checkpoint[self.stored_name(f"{module}.weight")]
 

@@ -80,7 +80,7 @@ class _Peak(NamedTuple):
     host: int = 0
 
 
-class _Speeds(NamedTuple):
+class Speeds(NamedTuple):
     """The seconds that a device takes for each of three kinds of work."""
 
     multiply_add: float  # This is within a matrix product.
@@ -123,7 +123,7 @@ class JobEstimate:
 
     def seconds(self) -> float:
         """Return a rough time: the job's arithmetic, at the speeds that a moment's trial finds."""
-        speeds = _measure_speeds(self.task.device)
+        speeds = measure_speeds(self.task.device)
         total = sum(self._solve_seconds(group, speeds) for group in self.embedding_and_head)
         for block in self.blocks:
             for group in (group for branch in block for group in branch):
@@ -163,7 +163,7 @@ class JobEstimate:
         """Return how many groups like this one share the operations of one solve."""
         return 1
 
-    def _solve_seconds(self, group: InputGroup, speeds: _Speeds) -> float:
+    def _solve_seconds(self, group: InputGroup, speeds: Speeds) -> float:
         own_weights = group.size / self.ranks
         if not self._hessian_bytes(group):
             return speeds.element * _SWEEPS_TO_ROUND * own_weights
@@ -307,10 +307,10 @@ class JobEstimate:
         return [recipes[module] for module in group.rows_by_module if module in recipes]
 
 
-def _measure_speeds(device: torch.device) -> _Speeds:
+def measure_speeds(device: torch.device) -> Speeds:
     side = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(side, side, device=device)
-    return _Speeds(
+    return Speeds(
         multiply_add=_best_time(lambda: matrix @ matrix) / side**3,
         element=_best_time(lambda: matrix * matrix) / side**2,
         launch=_best_time(lambda: matrix[0, :8] * 2),

@@ -237,17 +237,19 @@ def _choose_tokens(
     length = model.sequence_length(
         plan.calibration_seq_length, "calibration_seq_length", selection.DEFAULT_LENGTH
     )
+    limit = plan.calibration_limit or selection.default_limit(max(widths.values()), length)
     chosen = selection.choose(
         options.calibration_files,
         model.tokenizer,
-        budget_sequences=plan.calibration_limit or selection.default_limit(max(widths.values()), length),
+        budget_sequences=limit,
+        spare_sequences=limit if plan.tunes else 0,
         length=length,
         seed=options.seed,
         tasks=plan.calibration_tasks,
         hub_token=options.hub_token,
         progress=progress,
     )
-    check_ids([max(sequence) for sequence in chosen.sequences], model.outline.vocab_size)
+    check_ids([max(sequence) for sequence in chosen.sequences + chosen.spare], model.outline.vocab_size)
     hessian_widths = [
         widths[module] for module, recipe in plan.recipes.items() if METHODS[recipe.method].solve
     ]

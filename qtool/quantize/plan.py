@@ -62,7 +62,13 @@ class Plan:
 
     @property
     def calibrated(self) -> bool:
-        return self.fp8_cache or self.automatic or any(recipe.calibrated for recipe in self.recipes.values())
+        is_solved = any(recipe.calibrated for recipe in self.recipes.values())
+        return is_solved or self.fp8_cache or self.automatic or self.tunes
+
+    @property
+    def tunes(self) -> bool:
+        """Whether tuning follows the block loop. One key that asks for it has the whole model tuned."""
+        return any(recipe.tune for recipe in self.recipes.values())
 
 
 def plan_outline(spec: QuantSpec, outline: Outline, constraints: FormatConstraints = ANY) -> Plan:

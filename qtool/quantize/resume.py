@@ -115,6 +115,20 @@ class Journal:
         self._write(file, notes, [])
         return notes
 
+    def keep(self, name: str, write: Callable[[IO[bytes]], object]) -> None:
+        """Write a file that belongs to no shard. An earlier one of this name stays until it is whole."""
+        self.create()
+        draft = self.folder / f"{name}.draft"
+        with draft.open("wb") as stream:
+            write(stream)
+        self._checksums[name] = _checksum(draft)
+        draft.replace(self.folder / name)
+        self._write(self.folder / f"{name}.json", None, [name])
+
+    def kept(self, name: str) -> Path | None:
+        """Return the file that `keep` wrote under this name, if it is whole."""
+        return self.folder / name if self._read(self.folder / f"{name}.json") else None
+
     def reached(self, done: int) -> bool:
         """Tell whether rank 0 has a whole entry for this many shards."""
         return self._read(self.folder / f"0-{done}.json") is not None

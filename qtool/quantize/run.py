@@ -23,6 +23,7 @@ from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods.table import METHODS
 from qtool.quantize.resume import Journal
 from qtool.quantize.solver import Solver
+from qtool.quantize.tune.stage import tune
 from qtool.spec import Scheme
 from qtool.system import memory
 from qtool.system.output import MANIFEST
@@ -54,6 +55,19 @@ def run_job(
         raise UnavailableError(
             f"{job.device} has no room to quantize one block of this model. Close other programs that use "
             f"it, lower {option('max_memory')}, or pass {option('device', 'cpu')}."
+        ) from error
+    if job.plan.tunes:
+        _tune(job, folder, journal=journal, progress=progress)
+
+
+def _tune(job: Job, folder: Path, *, journal: Journal | None, progress: Progress) -> None:
+    memory.release()
+    try:
+        tune(job, folder, journal=journal, progress=progress)
+    except torch.OutOfMemoryError as error:
+        raise UnavailableError(
+            f"{job.device} has no room to tune this model. Close other programs that use it, or pass "
+            f"{option('device', 'cpu')}."
         ) from error
 
 

@@ -48,7 +48,7 @@ def refusing(what: str) -> Iterator[None]:
     try:
         with quiet():
             yield
-    except (QtoolError, MemoryError):
+    except (QtoolError, MemoryError, torch.OutOfMemoryError):
         raise
     except ImportError as error:
         raise UnavailableError(f"transformers cannot {what}: {' '.join(str(error).split())}") from error

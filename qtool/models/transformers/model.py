@@ -128,7 +128,10 @@ class TransformersModel(Pretrained):
         conversion = self.naming.bindings.converted.get(name)
         if conversion:
             return conversion.run(name, self.probe.skeleton.model, lambda part: dense(self.checkpoint[part]))
-        return self.checkpoint[self.stored_name(name)]
+        return super().weight(name)
+
+    def is_stored_as_floats(self, name: str) -> bool:
+        return super().is_stored_as_floats(name) and name not in self.naming.bindings.converted
 
     def joined_weights(self) -> Mapping[str, JoinedWeight]:
         bindings = self.naming.bindings

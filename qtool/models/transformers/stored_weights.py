@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from qtool.models.pretrained import Pretrained
 from qtool.models.transformers.forward_pass import ForwardPass
-from qtool.models.transformers.model import TransformersModel
 from qtool.numerics.weight import QuantizedWeight, Weight
 
 
 class StoredWeights(ForwardPass):
     """It gives float32 weights. It keeps only the rows that it has looked up, or a quantized table whole."""
 
-    def __init__(self, model: TransformersModel, device: torch.device) -> None:
+    def __init__(self, model: Pretrained, device: torch.device) -> None:
         self.model = model
         self.device = device
         self._rows: dict[tuple[str, int], Tensor] = {}
@@ -23,7 +23,7 @@ class StoredWeights(ForwardPass):
         return in_float32(self.model.weight(name).to(self.device))
 
     def rows(self, name: str, ids: Tensor) -> Tensor:
-        if not self._is_read_by_rows(name):
+        if not self.model.is_stored_as_floats(name):
             if name not in self._tables:
                 self._tables[name] = self.model.weight(name)
             picked = in_float32(self._tables[name][ids.flatten().cpu()])
@@ -38,16 +38,10 @@ class StoredWeights(ForwardPass):
 
     def chunks(self, name: str) -> Iterator[Weight]:
         """Yield a matrix's rows as they are stored, some at a time if they can be read so."""
-        if self._is_read_by_rows(name):
+        if self.model.is_stored_as_floats(name):
             yield from self.model.checkpoint.chunks(self.model.stored_name(name))
         else:
             yield self.model.weight(name)
-
-    def _is_read_by_rows(self, name: str) -> bool:
-        checkpoint = self.model.checkpoint
-        stored_name = self.model.stored_name(name)
-        is_converted = name in self.model.naming.bindings.converted
-        return stored_name in checkpoint and stored_name not in checkpoint.schemes and not is_converted
 
 
 def in_float32(weight: Weight) -> Tensor:

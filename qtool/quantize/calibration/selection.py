@@ -7,7 +7,7 @@ import math
 import random
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ class CalibrationSet:
     files: list[str]
     """The names of the files and Hub data sets, for the terminal. It is empty for the shipped corpus."""
     seed: int
+    spare: list[list[int]] = field(default_factory=list)
+    """More sequences from the same sources, which only tuning reads."""
 
     @property
     def tokens(self) -> int:
@@ -44,8 +46,12 @@ class CalibrationSet:
             "sequences": len(self.sequences),
             "tokens": self.tokens,
             "seed": self.seed,
-            "sha256": hashlib.sha256(json.dumps(self.sequences).encode()).hexdigest(),
+            "sha256": digest(self.sequences),
         }
+
+
+def digest(token_ids: Sequence[list[int]]) -> str:
+    return hashlib.sha256(json.dumps(token_ids).encode()).hexdigest()
 
 
 def public_source(source: Any) -> Any:
@@ -75,13 +81,16 @@ def choose(
     tasks: Sequence[str] = (),
     hub_token: str | None = None,
     progress: Progress = silent,
+    *,
+    spare_sequences: int = 0,
 ) -> CalibrationSet:
     """Choose up to `budget_sequences` x `length` tokens, from `files` and the Hub data sets in `tasks`.
 
     Long rows are cut. Short ones count for what they hold, so more than `budget_sequences` may be chosen.
+    What the sources have left gives up to `spare_sequences` x `length` spare tokens.
     """
     rng = random.Random(seed)
-    budget = budget_sequences * length
+    budget = (budget_sequences + spare_sequences) * length
     part_characters = length * _CHARACTERS_PER_TOKEN  # A long text is read in parts of this size.
     sample_characters = budget * _CHARACTERS_PER_TOKEN  # A sample this large could fill the budget alone.
     paths = files if files or tasks else sorted(CORPUS.glob("*.jsonl"))
@@ -104,7 +113,8 @@ def choose(
             raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
         queues.append(queue)
     names = [*(path.name for path in files), *tasks]
-    return CalibrationSet(_take_equal_shares(queues, budget), names, seed)
+    chosen = _take_equal_shares(queues, budget_sequences * length)
+    return CalibrationSet(chosen, names, seed, spare=_take_equal_shares(queues, spare_sequences * length))
 
 
 def _take_equal_shares(queues: list[list[list[int]]], budget: int) -> list[list[int]]:

@@ -22,7 +22,7 @@ class TransformersEstimate(JobEstimate):
         assert isinstance(model, TransformersModel)
         super().__init__(model.outline, task, dtype=model.checkpoint.dtype, ranks=ranks)
         self.probe = model.probe
-        self.share_by_block = _shares_of_an_expert(model)
+        self.share_by_block = shares_of_an_expert(model)
 
     def _stream_needs(self) -> ResourceEstimate:
         if not self.tokens:
@@ -70,8 +70,9 @@ class TransformersEstimate(JobEstimate):
         return held + max(peaks)
 
 
-def _shares_of_an_expert(model: TransformersModel) -> dict[int, float]:
+def shares_of_an_expert(model: Pretrained) -> dict[int, float]:
     """Return the share of the tokens that an average expert gets, by block, as the probe's were routed."""
+    assert isinstance(model, TransformersModel)
     linears = model.outline.linears
     reached: Counter[int | None] = Counter()
     for use in model.probe.uses:
