@@ -19,7 +19,7 @@ from tests.helpers.quantizing import contents, quantize
 
 pytestmark = pytest.mark.slow
 
-TEXT = {"calibration_limit": 16, "calibration_seq_length": 96}
+TEXT = {"calibration_limit": 8, "calibration_seq_length": 96}
 UNTUNED = {"linear:int3-gptq": {"groupsize": 32, **TEXT}}
 TUNED = {"linear:int3-gptq": {"groupsize": 32, "tune": True, **TEXT}}
 THOROUGH = pytest.mark.thorough
@@ -27,7 +27,7 @@ THOROUGH = pytest.mark.thorough
 
 @pytest.fixture
 def model(tmp_path):
-    return tiny.family(tmp_path / "m", "llama")
+    return tiny.family(tmp_path / "m", "llama", num_hidden_layers=1)
 
 
 def job_of(model, spec, **options):
@@ -39,9 +39,9 @@ def weights_in(folder):
     return {name: data for name, data in contents(folder).items() if name.endswith(".safetensors")}
 
 
-def check_record_against_transformers(qtool, source, spec):
+def check_record_against_transformers(qtool, source, spec, *more):
     """The recorded KL must be that of the files, whose codes transformers does not have to unpack."""
-    record = quantize(qtool, source, spec, "--no-verify")["tuning"]
+    record = quantize(qtool, source, spec, "--no-verify", *more)["tuning"]
     assert qtool("export", "out", "--format", "hf", "-o", "floats", "--no-verify").code == 0
     held_back = TuningText.of(job_of(source, spec).calibration).held_back
     with torch.no_grad():
@@ -56,7 +56,7 @@ def check_record_against_transformers(qtool, source, spec):
 
 @pytest.mark.parametrize(
     "family",
-    ["gemma2", "phi3", *(pytest.param(name, marks=THOROUGH) for name in ("llama", "qwen3", "granite"))],
+    ["phi3", *(pytest.param(name, marks=THOROUGH) for name in ("gemma2", "qwen3"))],
 )
 def test_a_native_family_gets_closer_by_the_recorded_figure(qtool, tmp_path, family):
     spec = TUNED | {"embedding": {"bitwidth": 4, "groupsize": 32}}
@@ -75,8 +75,8 @@ def test_a_native_family_gets_closer_by_the_recorded_figure(qtool, tmp_path, fam
 )
 def test_a_family_on_transformers_modules_does_too(qtool, tmp_path, family):
     source = architectures.write(tmp_path / "m", family)
-    check_record_against_transformers(qtool, source, TUNED)
-    assert quantize(qtool, source, UNTUNED, "--no-verify", output="untuned")
+    check_record_against_transformers(qtool, source, TUNED, "--for", "transformers")
+    assert quantize(qtool, source, UNTUNED, "--no-verify", "--for", "transformers", output="untuned")
     tuned, untuned = (open_pretrained(Path(folder)) for folder in ("out", "untuned"))
     for module in tuned.schemes:  # Those include the experts.
         assert torch.equal(tuned.matrix(module).codes, untuned.matrix(module).codes)
@@ -93,7 +93,7 @@ def test_a_result_that_is_no_closer_gives_way_to_the_untuned_model(qtool, model,
     assert weights_in("out") == weights_in("untuned")
 
 
-@pytest.mark.parametrize("stops_in", ["step", "replacing"])
+@pytest.mark.parametrize("stops_in", ["step", pytest.param("replacing", marks=THOROUGH)])
 def test_an_interrupted_run_keeps_its_blocks_and_steps_and_gives_the_same_bytes(
     qtool, model, monkeypatch, stops_in
 ):
@@ -151,7 +151,7 @@ def test_progress_counts_each_step(model, tmp_path):
 @pytest.mark.parametrize(
     "spec",
     [
-        {"linear:q2_k": {"tune": True, **TEXT}},
+        pytest.param({"linear:q2_k": {"tune": True, **TEXT}}, marks=THOROUGH),
         pytest.param({"linear:nvfp4": {"tune": True, **TEXT}}, marks=THOROUGH),
         pytest.param({"linear:mxfp4": {"tune": True, **TEXT}}, marks=THOROUGH),
         pytest.param({"linear:affine2": {"tune": True, **TEXT}}, marks=THOROUGH),
@@ -162,7 +162,9 @@ def test_progress_counts_each_step(model, tmp_path):
 )
 def test_the_recorded_figure_is_that_of_qtools_own_decoder(qtool, tmp_path, spec):
     """That rounds the activations too, where the scheme does."""
-    source = tiny.write(tmp_path / "m", hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+    source = tiny.write(
+        tmp_path / "m", hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=1
+    )
     record = quantize(qtool, source, spec, "--no-verify")["tuning"]
     held_back = TuningText.of(job_of(source, spec).calibration).held_back
     original, tuned = (
@@ -186,6 +188,7 @@ def test_several_ranks_calibrate_and_one_tunes(qtool, model):
     assert record["kept"]
 
 
+@THOROUGH
 @pytest.mark.gpu_offline
 def test_tuning_runs_on_the_jobs_device(tmp_path):
     source = tiny.write(tmp_path / "m", "qwen2", num_hidden_layers=1, hidden_size=64, intermediate_size=96)

@@ -90,9 +90,12 @@ def choose(
     What the sources have left gives up to `spare_sequences` x `length` spare tokens.
     """
     rng = random.Random(seed)
-    budget = (budget_sequences + spare_sequences) * length
+    spare_rng = random.Random(seed)  # With this apart, asking for spare tokens does not change the others.
+    budget = budget_sequences * length
+    spare_budget = spare_sequences * length
     part_characters = length * _CHARACTERS_PER_TOKEN  # A long text is read in parts of this size.
-    sample_characters = budget * _CHARACTERS_PER_TOKEN  # A sample this large could fill the budget alone.
+    # A sample this large could fill both budgets alone.
+    sample_characters = (budget + spare_budget) * _CHARACTERS_PER_TOKEN
     paths = files if files or tasks else sorted(CORPUS.glob("*.jsonl"))
     sources = [(str(path), read_documents(path, part_characters)) for path in paths]
     for task in tasks:
@@ -106,15 +109,19 @@ def choose(
         sources.append((task, documents))
 
     queues = []
+    spare_queues = []
     for name, documents in sources:
         sample = _sample(documents, sample_characters, rng)
+        surplus = _take_surplus(sample, budget * _CHARACTERS_PER_TOKEN)
         queue = _queue(sample, tokenizer, length=length, budget=budget, rng=rng)
         if not queue:
             raise InputError(f"{name} holds no text to calibrate on. Give a file or data set that does.")
         queues.append(queue)
+        spare_queues.append(_queue(surplus, tokenizer, length=length, budget=spare_budget, rng=spare_rng))
     names = [*(path.name for path in files), *tasks]
-    chosen = _take_equal_shares(queues, budget_sequences * length)
-    return CalibrationSet(chosen, names, seed, spare=_take_equal_shares(queues, spare_sequences * length))
+    chosen = _take_equal_shares(queues, budget)
+    left = [more + queue for more, queue in zip(spare_queues, queues, strict=True)]
+    return CalibrationSet(chosen, names, seed, spare=_take_equal_shares(left, spare_budget))
 
 
 def _take_equal_shares(queues: list[list[list[int]]], budget: int) -> list[list[int]]:
@@ -186,6 +193,18 @@ def _sample(documents: Iterator[Document], characters: int, rng: random.Random) 
         while held - heap[0].size >= characters:
             held -= heapq.heappop(heap).size
     return {candidate.position: candidate.document for candidate in sorted(heap)}
+
+
+def _take_surplus(sample: dict[int, Document], characters: int) -> dict[int, Document]:
+    """Cut a sample to the one that `_sample` gives for a smaller size, and return the documents that went."""
+    held = sum(map(_size, sample.values()))
+    surplus = {}
+    for position, document in list(sample.items()):  # The lowest priority comes first.
+        held -= _size(document)
+        if held < characters:
+            break
+        surplus[position] = sample.pop(position)
+    return surplus
 
 
 def _queue(
