@@ -1,4 +1,4 @@
-"""GPTQ's scales are signed wherever that cannot stand in the way of a .pte."""
+"""GPTQ's scales are signed wherever the output can hold them."""
 
 import pytest
 
@@ -11,14 +11,11 @@ GPTQ = {"linear:int4-gptq": {"groupsize": 32, "calibration_limit": 4, "calibrati
 
 
 @pytest.mark.parametrize(
-    ("family", "output", "is_signed"),
-    [("llama", "folder", False), ("qwen3_moe", "folder", True), ("qwen3_moe", "model.gguf", True)],
+    ("family", "output"), [("llama", "folder"), ("qwen3_moe", "folder"), ("qwen3_moe", "model.gguf")]
 )
-def test_only_what_could_become_a_pte_keeps_positive_scales(
-    qtool, model, tmp_path, family, output, is_signed
-):
+def test_folders_and_ggufs_get_signed_scales(qtool, model, tmp_path, family, output):
     source = model if family == "llama" else families.write(tmp_path / "source", family)
     verb = "quantize" if output == "folder" else "export"
     assert qtool(verb, source, "--quant", GPTQ, "--no-verify", "-o", tmp_path / output).code == 0
     written = NativeModel(tmp_path / output)
-    assert {bool(written.matrix(module).scales.min() < 0) for module in written.schemes} == {is_signed}
+    assert {bool(written.matrix(module).scales.min() < 0) for module in written.schemes} == {True}
