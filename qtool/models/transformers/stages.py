@@ -1,6 +1,6 @@
 """A block's linears, gathered by the inputs that the probe saw them read."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,8 @@ import torch
 from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.models.transformers.experts import Experts
 from qtool.models.transformers.probe import Probe, Use
+
+_GATE_OF_UP = {"up_proj": "gate_proj", "w3": "w1"}
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,18 @@ def find_stages(
 def listed_expert_groups(
     probe: Probe, index: int, *, quantizable: Collection[str], owners: Mapping[str, list[str]]
 ) -> list[InputGroup]:
-    """Return a group for each linear of the experts that a block has as modules. They are in no stage."""
+    """Return the groups of the experts that a block has as modules. They are in no stage.
+
+    The probe misses most experts, so a gate and an up projection are paired by name, as servers fuse them.
+    """
     prefix = f"{probe.blocks[index]}."
-    return [
-        InputGroup(name, (_linear_info(name, probe, index),))
-        for name, (path, *_) in owners.items()
-        if name in quantizable and path.startswith(prefix) and probe.is_in_listed_expert(path)
-    ]
+    groups: dict[Hashable, list[LinearInfo]] = {}
+    for name, (path, *_) in owners.items():
+        if name in quantizable and path.startswith(prefix) and probe.is_in_listed_expert(path):
+            expert, _, leaf = name.removesuffix(".weight").rpartition(".")
+            linear = _linear_info(name, probe, index)
+            groups.setdefault((expert, _GATE_OF_UP.get(leaf, leaf), linear.shape), []).append(linear)
+    return [InputGroup(f"{linears[0].name}.weight", tuple(linears)) for linears in groups.values()]
 
 
 def _is_same_input(first: Use, second: Use) -> bool:

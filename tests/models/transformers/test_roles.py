@@ -127,6 +127,7 @@ def test_experts_that_are_modules_are_all_rounded_and_never_calibrated(tmp_path,
         weight = tensors.pop(f"model.layers.1.mlp.{linear}.weight")
         tensors |= {f"model.layers.1.mlp.experts.{n}.{linear}.weight": weight.roll(n, 0) for n in range(7)}
     tensors["model.layers.1.mlp.gate.weight"] = torch.randn(7, 64)
+    tensors["model.layers.1.mlp.experts.6.up_proj.weight"] *= 8
     save_file(tensors, folder / "model.safetensors")
     (folder / "listed.py").write_text(OWN_CODE)
     classes = {"AutoConfig": "listed.ListedConfig", "AutoModelForCausalLM": "listed.ListedForCausalLM"}
@@ -140,6 +141,12 @@ def test_experts_that_are_modules_are_all_rounded_and_never_calibrated(tmp_path,
     assert "model.layers.1.mlp.gate" not in written.manifest["layers"]
     with pytest.raises(InputError, match=r"each expert in model\.layers\.1\.mlp\.experts as a module"):
         api.quantize(folder, census.GPTQ, tmp_path / "other", dry_run=True, trust_remote_code=True)
+
+    nvfp4 = {"linear:nvfp4": {"method": "rtn", "activations": "float"}}
+    written = api.quantize(folder, nvfp4, tmp_path / "nvfp4", verify=False, trust_remote_code=True)
+    stored = census.tensors_of(written.path)
+    gate, up = (f"model.layers.1.mlp.experts.6.{part}_proj.weight_global_scale" for part in ("gate", "up"))
+    assert stored[gate] == stored[up]
 
 
 def test_a_folder_for_servers_keeps_the_parts_that_transformers_cannot_join(tmp_path):
