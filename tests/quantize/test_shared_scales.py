@@ -4,24 +4,27 @@ import pytest
 import torch
 
 from qtool.distributed.process_group import ProcessGroup
+from qtool.kernels import reference
 from qtool.models.linears import InputGroup, LinearInfo, Role
 from qtool.numerics.activations import round_activations
 from qtool.numerics.weight import stack
 from qtool.quantize.calibration.input_statistics import InputStatistics
 from qtool.quantize.methods.interface import Recipe
 from qtool.quantize.solver import Solver
+from qtool.quantize.sources.partial_forward import FloatProduct
+from qtool.quantize.sources.transformers.passes import BlockWeights
 from qtool.spec import Scheme
 
 WIDTH = 128
 ROWS = {"q": 300, "k": 72, "v": 140}
 SIZES = {"q": 1.0, "k": 30.0, "v": 0.1}
+LINEARS = tuple(LinearInfo(name, (rows, WIDTH), Role.OTHER) for name, rows in ROWS.items())
 
 
 def solve(recipes, *, stacked_as=""):
     """Return the float weights, the solved ones and the inputs. A chunk has about 100 rows."""
     generator = torch.Generator().manual_seed(0)
-    linears = tuple(LinearInfo(name, (rows, WIDTH), Role.OTHER) for name, rows in ROWS.items())
-    group = InputGroup("in_proj", linears, stacked_as=stacked_as)
+    group = InputGroup("in_proj", LINEARS, stacked_as=stacked_as)
     floats = {
         name: torch.randn(rows, WIDTH, generator=generator)
         * torch.logspace(0, 1, rows)[:, None]
@@ -68,6 +71,20 @@ def test_the_global_scale_is_one_where_the_output_stores_none(method):
     for name, weight in solved.items():
         assert (weight.super_scales == 1).all()
         assert error(weight.dequantize(), floats[name]) < 0.1, name
+
+
+def test_the_quantized_stream_rounds_only_the_inputs_of_fp4_products():
+    schemes = [Scheme.on("nvfp4", "nvfp4"), Scheme.on("nvfp4"), Scheme.on("mxfp4", "mxfp4")]
+    _, solved, x = solve(dict(zip(ROWS, map(Recipe, schemes), strict=True)))
+    weights = {f"{name}.weight": weight for name, weight in solved.items()}
+    expected = [reference.matmul(x, reference.pack(weight), None, None) for weight in solved.values()]
+
+    native = FloatProduct(InputGroup("in_proj", LINEARS), weights, torch.float32)
+    on_transformers = BlockWeights(weights, stored=None, operand_dtype=torch.float32)
+
+    assert error(native(x), torch.cat(expected, 1)) < 1e-5
+    for name, product in zip(weights, expected, strict=True):
+        assert error(on_transformers.linear(name, x), product) < 1e-5
 
 
 def test_the_nvfp4_input_scale_leaves_room_for_larger_inputs():

@@ -117,11 +117,8 @@ class Block:
         for seen in islice(watches, previewed(source.sequences, source.process_group.size)):
             x = seen.arguments[0]
             statistics.add(None, x, importance=capped_importance(x))
-            assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
-        inputs = statistics.finish(source.process_group)
-        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
-        return inputs
+        return source.finish(statistics, peaks)
 
     def _inputs(self, group: InputGroup, position: int) -> Inputs:
         source = self.source
@@ -149,7 +146,4 @@ class Block:
             reader,
             makes_keys=position == 0 and not reader,  # Nearly every block begins with its attention.
         )
-        inputs = statistics.finish(source.process_group)
-        if producer_peak is not None:
-            inputs.producer_peak = source.process_group.all_reduce_max(producer_peak)
-        return inputs
+        return source.finish(statistics, [producer_peak])

@@ -89,11 +89,8 @@ class ExpertStatistics:
             seen = runner.watch(expert, z, current_weights, entry=entry, producer=f"{up}.weight")
             target = self._target(batch, float_weights.linear(entry, inner_x)) if self.reader else None
             statistics.add(inner_x, seen.arguments[0], target, importance=batch.importance)
-            assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
-        inputs = statistics.finish(source.process_group)
-        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
-        return inputs
+        return source.finish(statistics, peaks)
 
     def preview(self, expert: int, group: InputGroup, originals: Weights) -> Inputs:
         """Return the inputs of an expert's down projection in the float model."""
@@ -108,11 +105,8 @@ class ExpertStatistics:
             seen = runner.watch(expert, x, weights, entry=entry, producer=f"{group.producer}.weight")
             inner = seen.arguments[0]
             statistics.add(None, inner, importance=batch.importance * capped_importance(inner))
-            assert seen.producer_peak is not None
             peaks.append(seen.producer_peak)
-        inputs = statistics.finish(source.process_group)
-        inputs.producer_peak = source.process_group.all_reduce_max(torch.stack(peaks).amax(0))
-        return inputs
+        return source.finish(statistics, peaks)
 
     @cached_property
     def _common_weight(self) -> float:

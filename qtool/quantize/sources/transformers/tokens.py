@@ -1,7 +1,7 @@
 """The calibration tokens of a `TransformersModel`, and the statistics that are summed over them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -117,6 +117,13 @@ class CalibrationTokens:
             self.operand_dtype,
             keeps_sample=self.solver.needs_sample(group),
         )
+
+    def finish(self, statistics: InputStatistics, producer_peaks: Sequence[Tensor | None]) -> Inputs:
+        """Return the statistics over all the ranks, with the peaks that any watches saw of a producer."""
+        inputs = statistics.finish(self.process_group)
+        if peaks := [peak for peak in producer_peaks if peak is not None]:
+            inputs.producer_peak = self.process_group.all_reduce_max(torch.stack(peaks).amax(0))
+        return inputs
 
     def gather(
         self,
