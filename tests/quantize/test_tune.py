@@ -19,7 +19,7 @@ from tests.helpers.quantizing import contents, quantize
 
 pytestmark = pytest.mark.slow
 
-TEXT = {"calibration_limit": 8, "calibration_seq_length": 96}
+TEXT = {"calibration_limit": 14, "calibration_seq_length": 96}
 UNTUNED = {"linear:int3-gptq": {"groupsize": 32, **TEXT}}
 TUNED = {"linear:int3-gptq": {"groupsize": 32, "tune": True, **TEXT}}
 THOROUGH = pytest.mark.thorough

@@ -80,11 +80,12 @@ def test_a_norm_gains_on_what_it_multiplies_by_and_stays_storable():
     assert torch.equal(norm.values(), norm.current.float())
 
 
-def test_no_token_is_both_learnt_from_and_held_back():
-    sequences = [[index] * (20 + index) for index in range(100)]
-    text = TuningText.of(CalibrationSet(sequences[:50], files=[], seed=0, spare=sequences[50:]))
-    assert sorted(text.learnt + text.held_back) == sequences
-    assert text.held_back and all(sequence in sequences[50:] for sequence in text.held_back)
+@pytest.mark.parametrize("spare", [0, 10, 50])
+def test_spare_tokens_come_first_and_none_is_both_learnt_from_and_held_back(spare):
+    sequences = [[index] * 40 for index in range(100)]
+    text = TuningText.of(CalibrationSet(sequences[:50], files=[], seed=0, spare=sequences[50 : 50 + spare]))
+    assert sorted(text.learnt + text.held_back) == sequences[: 50 - spare] + sequences[50 : 50 + spare]
+    assert text.held_back == (sequences[50:53] if spare else sequences[:3])
 
 
 @pytest.mark.slow

@@ -16,9 +16,10 @@ from qtool.quantize.tune.text import Step, count_tokens
 from qtool.quantize.tune.weights import StreamedWeights, Student
 
 # These are the peak learning rates of a 2-bit weight. Each further bit halves its error, and so these too.
-_GROUP_RATE = 0.004
+# At four times this rate for the groups, SmolLM2-135M gets worse.
+_GROUP_RATE = 0.005
 _ROW_RATE = 0.002
-_NORM_RATE = 0.003
+_NORM_RATE = 0.004
 _BETAS = (0.8, 0.98)
 _EPSILON = 1e-12
 _WARM_UP_STEPS = 3

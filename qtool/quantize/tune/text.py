@@ -10,7 +10,7 @@ from qtool.quantize.calibration.selection import CalibrationSet, digest
 Step = list[list[int]]
 """The sequences whose gradients are summed for one update."""
 
-_HELD_BACK_SHARE = 1 / 32
+_HELD_BACK_SHARE = 1 / 24
 # For a given number of tokens, many small steps gain more than a few large ones. An update has a cost of its
 # own, so short sequences share one.
 _LEAST_TOKENS_PER_STEP = 192
@@ -27,8 +27,16 @@ class TuningText:
 
     @classmethod
     def of(cls, calibration: CalibrationSet) -> "TuningText":
-        """Spare sequences are held back first, since the method has not seen those either."""
-        sequences = [*calibration.spare, *calibration.sequences]
+        """Take about as many tokens as calibration has, and spare ones first.
+
+        The method has fitted its own tokens, so those show less of the error that other text meets.
+        """
+        sequences = list(calibration.spare)
+        missing = calibration.tokens - count_tokens(sequences)
+        for sequence in calibration.sequences:
+            if missing > 0 or len(sequences) < 2:
+                sequences.append(sequence)
+                missing -= len(sequence)
         if len(sequences) < 2:
             raise InputError(
                 "Tuning needs two calibration sequences, one to learn from and one to judge by. Give more "
