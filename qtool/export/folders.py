@@ -79,6 +79,7 @@ class Folder(Exporter):
         modules = [name.removesuffix(".weight") for names in shards for name in names]
         quantized = [module for module in modules if module in schemes]
         widened = [module for module in quantized if not (codec and codec.CONSTRAINTS.holds(module))]
+        others = {name.removesuffix(".weight") for name in model.checkpoint.schemes} - schemes.keys()
         if codec is None and widened and model.checkpoint.quantized_elsewhere:
             [(title, _)] = Counter(schemes[module].grid_title for module in widened).most_common(1)
             manifest = manifest.updated(source_quantization=title)
@@ -114,7 +115,7 @@ class Folder(Exporter):
                 for expected, found in zip(given, read_back.chunks(name), strict=True):
                     tally.add(name, expected, found)
             progress("Exporting", done, steps)
-        distance = tally.report(_cause_of_distance(model, codec, widened))
+        distance = tally.report(_cause_of_distance(model, codec, [*widened, *others]))
         return Exported(written, {"distance_weights": distance})
 
     def _library(self, model: Pretrained) -> Library:
@@ -165,11 +166,22 @@ def _with_parts_joined(names: list[str], joined: Mapping[str, JoinedWeight]) -> 
 
 
 def _read(model: Pretrained, name: str, codec: Codec | None) -> Weight:
-    """Return a weight as it is stored, or as floats if the codec cannot hold it quantized."""
+    """Return a weight as it is stored, or as floats if the codec cannot hold it quantized.
+
+    Only the outline's linears were checked against the format. Another tool may also have quantized a router,
+    or Gemma 4's per-layer embedding.
+    """
     weight = model.checkpoint[model.stored_name(name)]
-    if isinstance(weight, Tensor) or (codec and codec.CONSTRAINTS.holds(name.removesuffix(".weight"))):
+    module = name.removesuffix(".weight")
+    is_held = codec and module in model.outline.linears and codec.CONSTRAINTS.holds(module)
+    return weight if is_held else as_floats(weight, model.checkpoint.dtype)
+
+
+def as_floats(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Return a float tensor as it is, and a quantized weight's values in `dtype`."""
+    if isinstance(weight, Tensor):
         return weight
-    floats = torch.empty(weight.shape, dtype=model.checkpoint.dtype)
+    floats = torch.empty(weight.shape, dtype=dtype)
     for rows in row_chunks(weight.shape):
         floats[rows] = dense(weight[rows])
     return floats

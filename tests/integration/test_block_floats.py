@@ -123,14 +123,13 @@ def test_modelopt_dequantizes_its_folders_and_ours_as_we_do(model, tmp_path):
         assert algorithms[0].upper() == algorithms[1].upper()
 
 
-@pytest.mark.parametrize("format", ["compressed-tensors", "modelopt"])
-def test_vllms_emulation_of_nvfp4(model, tmp_path, monkeypatch, format):
-    """Its build for the CPU has no kernel for these grids, but in this mode it emulates NVFP4."""
+def test_vllms_emulation_of_nvfp4(model, tmp_path):
+    """vLLM computes in bfloat16, which moves some activations to another level of FP4."""
     python_of("vllm")
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    folder = export(model, SPECS["NVFP4"], tmp_path / "out", format=format, dtype="bfloat16")
-    run("vllm", folder, tmp_path / "theirs.pt")
-    ours = tiny.logits(folder, IDS)
-    found = tiny.kl(ours, torch.load(tmp_path / "theirs.pt"))
-    print("DISTANCE", found, tiny.kl(ours, tiny.logits(model, IDS)))
-    assert found < tiny.kl(ours, tiny.logits(model, IDS))
+    first = export(model, SPECS["NVFP4"], tmp_path / "first", consumer="vllm", dtype="bfloat16")
+    converted = export(first, None, tmp_path / "converted", format="modelopt")
+    run("vllm", first, f"{first}.pt", converted, f"{converted}.pt")
+    theirs = torch.load(f"{first}.pt")
+    ours = tiny.logits(first, IDS)
+    assert_close(torch.load(f"{converted}.pt"), theirs, rtol=0, atol=1e-3)
+    assert tiny.kl(ours, theirs) < tiny.kl(ours, tiny.logits(model, IDS))

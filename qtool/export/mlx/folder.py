@@ -17,14 +17,14 @@ from qtool.checkpoint.shards import ShardWriter
 from qtool.errors import InputError, option
 from qtool.export.card import CARD, model_card
 from qtool.export.exporter import Exported, Exporter, ExportSettings
-from qtool.export.folders import BYTES_PER_LAYER, BYTES_PER_TENSOR, SMALL_FILES_BYTES
+from qtool.export.folders import BYTES_PER_LAYER, BYTES_PER_TENSOR, SMALL_FILES_BYTES, as_floats
 from qtool.export.mlx import table
 from qtool.export.mlx.config import config_for
 from qtool.export.sizes import OutputDescription
 from qtool.export.verify.weights import Tally
 from qtool.formats import mlx
 from qtool.formats.manifest import Manifest
-from qtool.models.config import HEAD
+from qtool.models.config import BLOCK_EMBEDDING, HEAD
 from qtool.models.mixers import Experts
 from qtool.models.native import NativeModel, require_native
 from qtool.models.pretrained import Pretrained
@@ -161,6 +161,11 @@ class _Writer:
         self.shards.write(tensors)
 
     def _encode(self, name: str, weight: Weight) -> dict[str, Tensor]:
+        module = name.removesuffix(".weight")
+        if isinstance(weight, QuantizedWeight) and module == BLOCK_EMBEDDING:  # It is no linear of the plan.
+            rows, width = weight.shape
+            if mlx.CONSTRAINTS.obstacle(module, weight.scheme, (rows, width)):
+                weight = as_floats(weight, self.model.checkpoint.dtype)
         name = self._prefix + name
         if isinstance(weight, QuantizedWeight):
             mode = mlx.mode_of(weight.scheme, weight.shape[1])

@@ -10,6 +10,11 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # Even an eager engine would compile it
 
 import torch
 from vllm import LLM, SamplingParams
+from vllm.model_executor.kernels import linear
+from vllm.platforms import PlatformEnum
+
+# The build for the CPU has no kernel for NVFP4, so it is given vLLM's own emulation.
+linear._POSSIBLE_NVFP4_KERNELS.setdefault(PlatformEnum.CPU, [linear.EmulationNvFp4LinearKernel])
 
 
 def save_log_probabilities(ids, folder, out):
