@@ -1,5 +1,6 @@
 """Chooses the options that a rule leaves out, to suit its modules' shapes and the output's constraints."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +13,8 @@ from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape
 from qtool.spec.grids import AFFINE, GRID_INFO, INTEGER
 from qtool.spec.options import PER_CHANNEL, SMALLEST_GROUP, OnGrid, Table
 from qtool.spec.rule import Rule, parse_rule
+
+log = logging.getLogger(__name__)
 
 Shapes = Mapping[str, Shape]
 
@@ -35,6 +38,12 @@ def fitted(rule: Rule, shapes: Shapes, where: str, constraints: FormatConstraint
         for variant in variants:
             scheme = variant.scheme
             if not any(has_obstacle(wanted, module, scheme, shape) for module, shape in shapes.items()):
+                if rule.activations and not variant.activations:
+                    log.info(
+                        "To suit %s, %s quantizes only the weights, and activations stay float.",
+                        " and ".join(each.name for each in wanted),
+                        where,
+                    )
                 return variant
     return usual
 
@@ -114,8 +123,12 @@ def has_obstacle(wanted: Sequence[FormatConstraints], module: str, scheme: Schem
 
 
 def _variants(rule: Rule, usual: Rule, group_sizes: Sequence[int]) -> Iterator[Rule]:
-    """Yield the usual rule, and then that rule with other values for the options that `rule` leaves out."""
-    left_out = type(rule.options).model_fields.keys() - rule.options.model_fields_set
+    """Yield the usual rule, and then that rule with other values for the options that `rule` leaves out.
+
+    No variant takes the effect away from an option that `rule` gives.
+    """
+    given = rule.options.model_fields_set
+    left_out = type(rule.options).model_fields.keys() - given
     alternatives: dict[str, list[Any]] = {
         "symmetric": [True],
         "activations": ["float" if isinstance(rule.options, OnGrid) else "static"],
@@ -127,8 +140,9 @@ def _variants(rule: Rule, usual: Rule, group_sizes: Sequence[int]) -> Iterator[R
         if name in left_out
     }
     for values in product(*choices.values()):
-        changes = dict(zip(choices, values, strict=True))
-        yield replace(usual, options=usual.options.model_copy(update=changes))
+        options = usual.options.model_copy(update=dict(zip(choices, values, strict=True)))
+        if given.isdisjoint(options.without_effect()):
+            yield replace(usual, options=options)
 
 
 def _default_groups(rule: Rule) -> Sequence[int]:

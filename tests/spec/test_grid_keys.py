@@ -12,7 +12,7 @@ from qtool.spec.rule import rule_for
 from tests.helpers.matrices import EVERY_GRID
 
 SHAPES = {"up": (512, 256), "down": (256, 512)}
-FLOAT_INPUTS = FormatConstraints(grids=None, lacks=lambda module, scheme, shape: weights_only(scheme))
+FLOAT_INPUTS = FormatConstraints("GGUF", lambda module, scheme, shape: weights_only(scheme), grids=None)
 FREE_OFFSETS = FormatConstraints(grids=None, free_offsets=True)
 
 
@@ -39,6 +39,8 @@ def test_a_scheme_is_as_large_as_in_gguf(grid):
         ("{linear:nvfp4:{activations:float}}", ANY, "nvfp4", "gptq"),
         ("{linear:mxfp4:{}}", FLOAT_INPUTS, "mxfp4", "gptq"),
         ("{linear:mxfp4:{activations:rounded}}", FLOAT_INPUTS, "mxfp4-act-mxfp4", "gptq"),
+        ("{linear:nvfp4:{method:rtn}}", FLOAT_INPUTS, "nvfp4", "rtn"),
+        ("{linear:nvfp4:{method:rtn,tune:true}}", FLOAT_INPUTS, "nvfp4-act-nvfp4", "rtn"),
         ("{embedding:{grid:Q6-K}}", ANY, "q6_k", "rtn"),
         ("{head:{grid:affine,bitwidth:3,method:gptq}}", ANY, "affine3-g64", "gptq"),
         ("{linear:int4-gptq:{percdamp:0.1,tune:true}}", FREE_OFFSETS, "affine4-g64", "gptq"),
@@ -73,6 +75,17 @@ def test_a_key_gives_its_scheme_and_reads_back(text, constraints, scheme, method
 def test_options_that_contradict_the_grid_are_refused(text, cause):
     with pytest.raises(InputError, match=cause):
         load_spec(text)
+
+
+def test_giving_up_rounded_activations_is_said(caplog):
+    caplog.set_level("INFO", logger="qtool")
+    fitted(rule_of("{linear:mxfp4:{}}"), SHAPES, "the key", ANY)
+    fitted(rule_of("{linear:mxfp4:{activations:float}}"), SHAPES, "the key", FLOAT_INPUTS)
+    assert not caplog.messages
+    fitted(rule_of("{linear:mxfp4:{}}"), SHAPES, "the key", FLOAT_INPUTS)
+    assert caplog.messages == [
+        "To suit GGUF, the key quantizes only the weights, and activations stay float."
+    ]
 
 
 def test_a_width_that_is_not_whole_super_blocks_is_refused_or_left_float():
