@@ -8,7 +8,7 @@ compressed-tensors checkpoints. Any other weight NAME is stored field by field:
     NAME_scales         [rows, groups]
     NAME_zeros          uint8 [rows, groups]    unless the scheme is symmetric
     NAME_offsets        [rows, groups]          if the grid has offsets
-    NAME_super_scales   [rows, blocks]          with two levels of scales, and in NVFP4
+    NAME_super_scales   [rows, blocks]          with two levels of scales
     NAME_super_offsets  [rows, blocks]          with two levels of scales, if the grid has offsets
     NAME_input_scale    float32 [1]             if the scheme is static
 
@@ -37,7 +37,7 @@ from qtool.numerics.packing import pack_bits, unpack_bits
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
 from qtool.spec.constraints import ANY
-from qtool.spec.grids import FP8_BLOCK, MXFP4, NVFP4, SUPER_BLOCK, packed_words
+from qtool.spec.grids import SUPER_BLOCK, packed_words
 
 NAME = PRIVATE_METHOD
 CONSTRAINTS = ANY
@@ -46,7 +46,6 @@ SCHEMES_KEY = "qtool_schemes"
 _PARTS = (*StoredParams._fields, "codes", "shape", "input_scale")
 _SUB_SCALES = ("scales", "offsets")
 _WIDEST_CODE = 8
-_FIXED_SCALE_TYPES = {NVFP4: "F8_E4M3", MXFP4: "U8", FP8_BLOCK: "F32"}
 
 
 class _Form(NamedTuple):
@@ -140,7 +139,7 @@ def _find_weight(name: str, scheme: Scheme, stored: Mapping[str, Stored], source
 def _fit_together(parts: Mapping[str, Stored], scheme: Scheme, rows: int, width: int) -> bool:
     if min(rows, width, scheme.bits, scheme.group(width)) < 1 or scheme.bits > _WIDEST_CODE:
         return False
-    if not scheme.fits(width) or scheme.ordered:
+    if not scheme.fits(width) or scheme.ordered or _is_compressed_tensors(scheme):
         return False
     if not (scheme.symmetric or scheme.grid_info.has_zero_points):
         return False
@@ -161,10 +160,6 @@ def _forms(scheme: Scheme, rows: int, width: int) -> dict[str, _Form]:
         "codes": _Form((rows, packed_words(width, scheme.bits)), ["I32"]),
         "scales": _Form((rows, groups), FLOATS),
     }
-    if scheme.type in _FIXED_SCALE_TYPES:
-        forms["scales"] = _Form((rows, groups), [_FIXED_SCALE_TYPES[scheme.type]])
-    if scheme.type == NVFP4:
-        forms["super_scales"] = _Form((rows, 1), ["F32"])
     if info.sub_scale_bits:
         forms["scales"] = _Form((1, packed_words(rows * groups, info.sub_scale_bits)), ["I32"])
         forms["super_scales"] = _Form((rows, width // SUPER_BLOCK), ["F16"])
