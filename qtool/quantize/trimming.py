@@ -15,7 +15,7 @@ from qtool.system.output import human_size
 log = logging.getLogger(__name__)
 
 _NEXT_GRID = {"q4_0": IQ4_XS, "q8_0": Q6_K}  # Each is a little smaller, and nearly as close.
-_LEAST_SENSITIVE_FIRST = (Role.GATE, Role.UP, Role.QUERY, Role.DOWN)
+_LEAST_SENSITIVE_FIRST = (Role.GATE, Role.UP, Role.QUERY, Role.DOWN, Role.OTHER)
 
 
 def trimmed(spec: QuantSpec, outline: Outline, constraints: FormatConstraints) -> QuantSpec:
@@ -31,12 +31,13 @@ def trimmed(spec: QuantSpec, outline: Outline, constraints: FormatConstraints) -
     bound_together = {module for modules in constraints.fused for module in modules}
 
     def can_move(linear: LinearInfo) -> bool:
-        is_free = linear.name in recipes and linear.name not in bound_together
+        is_free = linear.name in recipes and linear.name not in bound_together and linear.expert is None
         fits = smaller.fits(linear.shape[1]) and not constraints.obstacle(linear.name, smaller, linear.shape)
         return is_free and fits and linear.role in _LEAST_SENSITIVE_FIRST
 
-    def likely_harm(linear: LinearInfo) -> tuple[int, int]:
-        return _LEAST_SENSITIVE_FIRST.index(linear.role), abs((linear.block or 0) - len(outline.blocks) // 2)
+    def likely_harm(linear: LinearInfo) -> tuple[int, int, int]:
+        from_middle = abs((linear.block or 0) - len(outline.blocks) // 2)
+        return _LEAST_SENSITIVE_FIRST.index(linear.role), -linear.shape[0], from_middle
 
     unstacked = (linear for group in outline.groups if not group.stacked_as for linear in group.linears)
     overrides = []

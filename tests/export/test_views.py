@@ -78,7 +78,7 @@ def test_a_decoder_that_strays_from_transformers_fails_the_export(qtool, source,
         ("qwen3_5_moe", INT4),
         pytest.param("granitemoe", GPTQ, marks=thorough),
         pytest.param("gpt_oss", {"linear:a8w4dq": {"groupsize": 32}}, marks=thorough),
-        pytest.param("glm4", "desktop", marks=thorough),
+        pytest.param("glm4", "mobile", marks=thorough),
         pytest.param("gemma4", "int8", marks=thorough),
     ],
 )

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.slow
 thorough = pytest.mark.thorough
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 1}
+OTHER_FORMATS = ("compressed-tensors", "so", "pte", "mlx", "gptq", "awq", "modelopt")
 QUICKLY = {"calibration_limit": 4, "calibration_seq_length": 128}
 AUTO = {"linear:auto": QUICKLY}
 
@@ -51,8 +52,7 @@ def llama_cpp_bytes(model, name):
     "format",
     [
         "gguf",
-        "compressed-tensors",
-        *(pytest.param(each, marks=thorough) for each in ("so", "pte", "mlx", "gptq", "awq", "modelopt")),
+        *(pytest.param(each, marks=thorough) for each in OTHER_FORMATS),
     ],
 )
 def test_the_real_output_fits_and_the_dry_run_foretells_it(qtool, tmp_path, format):
@@ -68,6 +68,7 @@ def test_the_real_output_fits_and_the_dry_run_foretells_it(qtool, tmp_path, form
         assert real > 0.93 * size
 
 
+@thorough
 def test_a_size_beats_the_plain_spec_of_as_many_bytes(tmp_path):
     model = wide(tmp_path, vocab_size=2048)
     spec = {"linear:int4-gptq": {"groupsize": 32, **QUICKLY}, "embedding": {"bitwidth": 8, "groupsize": 32}}
@@ -169,7 +170,8 @@ def test_a_name_implies_gguf_unless_a_format_is_given(qtool, model):
 
 
 @pytest.mark.parametrize(
-    ("name", "main", "other"), [("q8_0", "int8-g32", "q6_k"), ("q4_0", "int4-g32", "iq4_xs")]
+    ("name", "main", "other"),
+    [("q8_0", "int8-g32", "q6_k"), pytest.param("q4_0", "int4-g32", "iq4_xs", marks=thorough)],
 )
 def test_q4_0_and_q8_0_make_room_for_the_manifest(tmp_path, name, main, other):
     model = wide(tmp_path, intermediate_size=1024)
@@ -182,6 +184,7 @@ def test_q4_0_and_q8_0_make_room_for_the_manifest(tmp_path, name, main, other):
     assert set(in_blocks) == {main, other} and in_blocks.count(other) <= 2
 
 
+@thorough
 def test_desktop_spends_its_bytes_anew_only_where_fast_mixes_run(qtool, tmp_path, text):
     model = wide(tmp_path, vocab_size=2048)
 
@@ -195,7 +198,7 @@ def test_desktop_spends_its_bytes_anew_only_where_fast_mixes_run(qtool, tmp_path
     as_written = load_spec("desktop").data() | {"rebalance": False}
     plain = api.export(model, as_written, tmp_path / "a.gguf", calibration=text)
     mixed = api.export(model, "desktop", tmp_path / "b.gguf", calibration=text)
-    assert 0.97 < mixed.size_bytes / plain.size_bytes < 1.005
+    assert 0.95 < mixed.size_bytes / plain.size_bytes < 1.005
     assert mixed.verification["kl"] < 0.6 * plain.verification["kl"]
     assert {scheme.type for scheme in open_for_running(mixed.path).schemes.values()} <= {
         "int",

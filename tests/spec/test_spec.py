@@ -264,7 +264,7 @@ def test_devices():
 
 def test_the_schema_describes_every_key():
     schema = json.loads(json.dumps(json_schema()))
-    others = {"linear:auto", "kv_cache", "overrides", "precision", "executor"}
+    others = {"linear:auto", "kv_cache", "overrides", "rebalance", "precision", "executor"}
     assert set(schema["properties"]) == {*KEYS, *ALIASES, *others}
     assert set(re.findall(r"#/\$defs/(\w+)", json.dumps(schema))) == set(schema["$defs"])
     gptq = schema["$defs"][schema["properties"]["linear:gptq"]["$ref"].split("/")[-1]]

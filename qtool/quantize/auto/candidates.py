@@ -75,11 +75,14 @@ def _integers(widths: Sequence[int]) -> list[Scheme]:
 
 
 def _is_idle(scheme: Scheme, auto: Auto, widest: int, constraints: FormatConstraints) -> bool:
-    """Tell whether the user has ruled a scheme out, or whether another integer scheme does the same."""
+    """Tell whether the user has ruled a scheme out, or whether another does as well in these bytes."""
     if auto.symmetric and (scheme.grid_info.has_offsets or not scheme.symmetric):
         return True
     if scheme.type != INTEGER:
-        return False
+        # NVFP4 is measured with a global scale, and is coarser without one.
+        return scheme.type == NVFP4 and not constraints.global_scales
+    if constraints.free_offsets and not scheme.symmetric and auto.grids != "int":
+        return True
     is_whole_row = auto.grids == "int" and scheme.groupsize == widest
     return is_whole_row or scheme.bits < constraints.least_bits
 
