@@ -129,6 +129,9 @@ class Repository:
     def _record(self, commit: str) -> Path:
         return self.folder / ".qtool" / f"{commit}.json"
 
+    def _names_record(self, commit: str) -> Path:
+        return self.folder / ".qtool" / f"{commit}.names.json"
+
     # Revisions
 
     def commits(self) -> list[str]:
@@ -159,12 +162,24 @@ class Repository:
     def find_gguf(self, name: GgufName, revision: str) -> Source | None:
         """Return the one cached GGUF that the name means, if all of its parts are there."""
         commit = self.commit(revision)
-        found = name.matches(self._verified_files(commit)) if commit else []
-        return (
-            self.gguf_source(commit, found[0][0])
-            if commit and len(found) == 1 and is_whole(found[0])
-            else None
-        )
+        if commit is None:
+            return None
+        present = set(self._verified_files(commit))
+        # The name may also mean a file that is not here, as Q2_K does when only UD-Q2_K has been fetched.
+        found = name.matches(present | set(self._noted_names(commit)))
+        if len(found) == 1 and is_whole(found[0]) and present.issuperset(found[0]):
+            return self.gguf_source(commit, found[0][0])
+        return None
+
+    def note_names(self, commit: str, names: list[str]) -> None:
+        """Record the names of all of a commit's files, of which only one GGUF is fetched."""
+        write_if_changed(self._names_record(commit), TypeAdapter(list[str]).dump_json(names))
+
+    def _noted_names(self, commit: str) -> list[str]:
+        try:
+            return TypeAdapter(list[str]).validate_json(self._names_record(commit).read_bytes())
+        except (OSError, ValueError):
+            return []
 
     def gguf_source(self, commit: str, file_name: str) -> Source:
         return Source(self.snapshot(commit) / file_name, f"{self.name}/{file_name}", commit)
@@ -288,6 +303,7 @@ class Repository:
                     partial.unlink()
                 for file in self._expected(commit):
                     self.unverified_mark(commit, file).unlink(missing_ok=True)
+                self._names_record(commit).unlink(missing_ok=True)
                 self._record(commit).unlink(missing_ok=True)
             strategy.execute()
         return freed

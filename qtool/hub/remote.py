@@ -52,6 +52,7 @@ def fetch_gguf(name: GgufName, revision: str, *, token: str | None, progress: Pr
         listing = client.list_files()
         files = [listing[part] for part in name.choose(listing)]
         _check_can_download(client, files)
+        repo.note_names(client.commit, sorted(listing))
         _transfer(client, files, progress=progress, seen=None)
         repo.point(revision, client.commit)
         return repo.gguf_source(client.commit, files[0].name)

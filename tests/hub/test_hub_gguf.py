@@ -47,6 +47,13 @@ def test_a_tag_that_means_no_one_whole_file_is_refused(stand_in, commit, tag, me
     assert not stand_in.sent
 
 
+def test_a_cached_file_is_not_taken_for_another_whose_name_ends_alike(stand_in, commit):
+    assert hub.resolve(f"{REPO}:UD-Q2_K").path.name == "tiny-UD-Q2_K.gguf"
+    with pytest.raises(InputError, match="could be"):
+        hub.resolve(f"{REPO}:Q2_K")
+    assert hub.resolve(f"{REPO}:tiny-Q2_K.gguf").path.read_bytes() == b"tiny-Q2_K.gguf"
+
+
 def test_it_is_downloaded_run_by_default_and_removed(stand_in, qtool, model):
     stand_in.publish(REPO, {"tiny-F32.gguf": export_as_foreign(model, "m.gguf").read_bytes()})
     qtool("export", f"{REPO}:F32", "--format", "hf", "--dry-run").refused(2, "qtool download")
