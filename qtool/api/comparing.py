@@ -28,6 +28,7 @@ from qtool.api.pairing import check_same_adapter
 from qtool.api.texts import TEXT_LENGTH, Windows, documents_of, windows_of
 from qtool.errors import CheckError, InputError, option
 from qtool.evaluate.comparison import Comparison, Row
+from qtool.formats.names import COMPILED
 from qtool.system.output import check_output, size_on_disk
 from qtool.system.progress import warnings_logged
 
@@ -73,6 +74,7 @@ def compare(
 
         from qtool.data import split_column
         from qtool.evaluate.report import comparison_page, templates
+        from qtool.models.pretrained import DEFAULT_CONTEXT
 
         # All of the input is checked before any weight is read.
         if original.checkpoint is None:
@@ -81,6 +83,8 @@ def compare(
             )
         loaders = [_open_file(name, original, options) for name in names]
         length = min(loader.cache_length() for loader in [original, *loaders])
+        if options["format"] in COMPILED:
+            length = min(length, DEFAULT_CONTEXT)
         texts = _texts(text_files, original, options, most=length, scratch=scratch)
         inputs = [split_column(file)[0] for file in text_files]
         inputs += [path for loader in [original, *loaders] for path in loader.inputs()]
@@ -141,6 +145,8 @@ def _check_options(options: CompareOptions, *, has_specs: bool, has_files: bool)
 def _running(options: CompareOptions) -> LoadOptions:
     """Return the options that hold for every model. The others describe only the original."""
     return {
+        "dtype": options["dtype"],
+        "tokenizer_path": options["tokenizer_path"],
         "device": options["device"],
         "threads": options["threads"],
         "token": options["token"],

@@ -99,6 +99,10 @@ def test_bad_input_is_refused_before_any_spec_is_written(qtool, model, text, tmp
     refused(*first, "--text", text, "--report", text, "--force", words=["would replace the input"])
     refused(*first, "./absent.gguf", words=["absent.gguf"])
 
+    long = tiny.write(tmp_path / "long", max_position_embeddings=4096)
+    compiled = ["--format", "so", "--text", text, "--seq-length", 3000]
+    qtool("compare", long, *first, *compiled).refused(2, "--seq-length", "2048")
+
     other = tiny.write(tmp_path / "other")
     tokenizer = json.loads((other / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
