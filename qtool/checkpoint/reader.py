@@ -226,12 +226,16 @@ class Checkpoint(Mapping[str, Weight]):
     def rearranged(
         self, renames: Mapping[str, str], splits: Mapping[str, Mapping[str, Stored]]
     ) -> "Checkpoint":
-        """Return a view in which some tensors have new names, and others are replaced by their parts."""
+        """Return a view in which some tensors have new names, and others are replaced by their parts.
+
+        A tensor with no parts is left out, and it may be a quantized one.
+        """
         view = copy.copy(self)
         view._stored = {}
         for name, stored in self._stored.items():
             view._stored |= splits.get(name, {renames.get(name, name): stored})
-        view._quantized = {renames.get(name, name): weight for name, weight in self._quantized.items()}
+        kept = {name: weight for name, weight in self._quantized.items() if splits.get(name) != {}}
+        view._quantized = {renames.get(name, name): weight for name, weight in kept.items()}
         view._index()
         return view
 
@@ -277,11 +281,8 @@ class Checkpoint(Mapping[str, Weight]):
 
     def _commonest_dtype(self) -> torch.dtype:
         tensors = list(self._stored.values())
-        if self.format in (
-            compressed_tensors.NAME,
-            own.NAME,
-            "mlx",
-        ):  # These have scales in the model's dtype.
+        # These formats have their scales in the model's dtype.
+        if self.format in (compressed_tensors.NAME, own.NAME, "mlx"):
             weights = (weight for weight in self._quantized.values() if weight.scheme.type != FP8_BLOCK)
             tensors += [weight.scales for weight in weights]
         return commonest_dtype(tensors)

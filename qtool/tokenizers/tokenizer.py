@@ -15,6 +15,9 @@ from qtool.tokenizers.stream import TextStream
 if TYPE_CHECKING:
     from qtool.tokenizers.chat import ChatTemplate
 
+# An early Gemma's tokenizer.json has a tab where its tokenizer.model, and so its GGUF, has the byte.
+_TAB_SPELLINGS = {b"\t", b"<0x09>"}
+
 
 def _require_unicode(text: str) -> None:
     try:
@@ -90,7 +93,8 @@ class Tokenizer:
         theirs = other._backend.vocabulary()
         unshared = ours.keys() - theirs.keys() - self.added.keys()
         unshared |= theirs.keys() - ours.keys() - other.added.keys()
-        return not unshared and all(ours[each] == theirs[each] for each in ours.keys() & theirs.keys())
+        spellings = ({ours[each], theirs[each]} for each in ours.keys() & theirs.keys())
+        return not unshared and all(len(both) == 1 or both == _TAB_SPELLINGS for both in spellings)
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

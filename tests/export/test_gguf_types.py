@@ -10,7 +10,7 @@ from qtool.formats.gguf.types import SCHEMES
 from qtool.models.native import NativeModel
 from tests.helpers import gguf_files, tiny
 from tests.helpers.gguf_files import distance
-from tests.helpers.llama_cpp import needs_llama_cpp, run
+from tests.helpers.llama_cpp import needs_llama_cpp, quantize, run
 from tests.helpers.quantized_sources import gpt_oss_in_mxfp4
 from tests.helpers.rope_settings import YARN
 
@@ -29,6 +29,18 @@ def mix(usual, **by_pattern):
     return usual | {"overrides": overrides}
 
 
+def assert_llama_cpp_agrees(file, model):
+    """llama.cpp rounds the inputs of a quantized product to 8 bits, which could hide a small fault.
+
+    So it also runs the floats that it makes of the file's blocks.
+    """
+    ids, logits = run(file, TEXT)
+    expected = tiny.logits(model, ids)[-1].float()
+    floats = quantize(file, "floats.gguf", "F32", "--allow-requantize")
+    assert distance(logits, expected) < 0.08
+    assert distance(run(floats, TEXT)[1], expected) < 0.005
+
+
 def export_and_compare(qtool, model, spec):
     """llama.cpp must give the quantized folder's logits, and the file must read back to its very numbers."""
     assert qtool("quantize", model, "--quant", spec, "--max-kl", "none", "-o", "quantized").code == 0
@@ -36,9 +48,7 @@ def export_and_compare(qtool, model, spec):
     estimated = qtool(*command, "--dry-run").json["estimated_bytes"]
     result = qtool(*command).json
     assert 0 <= estimated - result["size_bytes"] < 8000
-    ids, logits = run("m.gguf", TEXT)
-    # llama.cpp rounds the inputs of a quantized product to 8 bits, in blocks of up to 256.
-    assert distance(logits, tiny.logits(Path("quantized"), ids)[-1]) < 0.08
+    assert_llama_cpp_agrees("m.gguf", Path("quantized"))
     read, given = NativeModel(Path("m.gguf")), NativeModel(Path("quantized"))
     assert read.schemes == given.schemes
     for module in given.schemes:
@@ -93,8 +103,7 @@ def test_gpt_oss_keeps_the_codes_of_its_experts(qtool, tmp_path):
     assert qtool("export", source, "-o", "m.gguf").code == 0
     experts = [tensor for tensor in gguf.GGUFReader("m.gguf").tensors if tensor.name.endswith("exps.weight")]
     assert {tensor.tensor_type.name for tensor in experts} == {"MXFP4"}
-    ids, logits = run("m.gguf", TEXT)
-    assert distance(logits, tiny.logits(source, ids)[-1].float()) < 0.08
+    assert_llama_cpp_agrees("m.gguf", source)
 
 
 @pytest.mark.parametrize(

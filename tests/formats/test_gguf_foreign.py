@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import statistics
 from pathlib import Path
 
 import gguf
@@ -22,6 +23,7 @@ from tests.helpers.rope_settings import LLAMA3
 
 TEXT = tiny.prose()[:120]
 AWKWARD = "  It's 12345 o'clock\n\n\tin 東京 🦙, naïvely <|im_end|>x<|eot_id|> y   z"
+Q8_0 = gguf.GGMLQuantizationType.Q8_0
 pytestmark = pytest.mark.usefixtures("qtool")  # It gives each test a working folder.
 thorough = pytest.mark.thorough
 
@@ -82,9 +84,8 @@ def test_the_converters_files_give_transformers_logits_and_convert_back(qtool, t
     llama_cpp.convert(jobs)
     for model, name, *_ in jobs:
         logits = tiny.logits(Path(name))
-        expected = families.logits(model)[
-            :, : logits.shape[1]
-        ]  # Gemma 3's file loses the rows without tokens.
+        # Gemma 3's file loses the rows without tokens.
+        expected = families.logits(model)[:, : logits.shape[1]]
         assert distance(logits, expected) < 1e-5, name
         assert NativeModel(Path(name)).tokenizer.has_same_tokens(NativeModel(model).tokenizer), name
         assert qtool("export", name, "--format", "hf", "-o", "back", "--force").code == 0, name
@@ -136,8 +137,10 @@ def test_k_quants_stay_as_they_are_in_each_layout(qtool, tmp_path, case):
     ids, logits = llama_cpp.run(file, TEXT)
     expected = tiny.logits(file, ids)
     assert distance(logits, expected[-1]) < 0.05
-    # The kernels round their inputs, so a few tokens go to other experts.
-    assert distance(tiny.logits(file, ids, own_kernels=True), expected) < 0.1
+    # The kernels round their inputs, so a few tokens go to other experts. Most must stay close.
+    on_kernels = tiny.logits(file, ids, own_kernels=True)
+    assert distance(on_kernels, expected) < 0.1
+    assert statistics.median(map(distance, on_kernels, expected)) < 0.03
     assert qtool("export", file, "--format", "hf", "-o", "floats").code == 0
     assert distance(families.logits(Path("floats"), ids), expected) < 1e-4
     assert qtool("export", file, "-o", "again.gguf").code == 0
@@ -213,7 +216,82 @@ def test_nvfp4_is_read_with_its_global_scales_and_without_those_of_its_inputs(pl
     assert 0.05 < distance(read.dequantize(), original) < 0.12
 
 
+@needs_llama_cpp
+@pytest.mark.slow
+def test_global_scales_beside_another_type_are_never_dropped(qtool, plain):
+    api.export(plain[0], {"linear:nvfp4": {"method": "rtn", "activations": "float"}}, "m.gguf", verify=False)
+    file = llama_cpp.quantize("m.gguf", "q.gguf", "Q8_0", "--allow-requantize")
+    qtool("inspect", file).refused(2, ".scale beside a weight in Q8_0")
+
+
+@pytest.mark.slow
+def test_the_keys_and_values_that_gemma_4s_sharing_layers_never_use_are_left_out(tmp_path):
+    """Its published checkpoints have them, and so have the files that were converted from those."""
+    source = export_as_foreign(gguf_files.write(tmp_path / "m", "gemma4_text"), "source.gguf")
+    stored = {each.name: (each.data, each.tensor_type) for each in gguf.GGUFReader(source).tensors}
+    last = NativeModel(source).config.layers - 1
+    idle = {
+        f"blk.{last}.attn_{stem}.weight": stored[f"blk.0.attn_{stem}.weight"] for stem in ("k", "v", "k_norm")
+    }
+    assert not idle.keys() & stored.keys()
+    keys = f"blk.{last}.attn_k.weight"
+    idle[keys] = (gguf.quants.quantize(idle[keys][0], Q8_0), Q8_0)
+    file = rewrite(source, "m.gguf", tensors=idle)
+    assert torch.equal(tiny.logits(file), tiny.logits(source))
+    api.export(file, None, "floats", format="hf")
+    assert distance(tiny.logits(Path("floats")), tiny.logits(source)) < 1e-5
+
+
 # Its tokenizer
+
+
+def with_tokens(source, path, changes):
+    """Copy a file, and give some ids another text and type."""
+    metadata = read_header(source).metadata
+    keys = {key: metadata[key] for key in ("tokenizer.ggml.tokens", "tokenizer.ggml.token_type")}
+    for token_id, (text, kind) in changes.items():
+        keys["tokenizer.ggml.tokens"][token_id] = text
+        keys["tokenizer.ggml.token_type"][token_id] = int(kind)
+    return rewrite(source, path, keys=keys)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", [gguf.TokenType.NORMAL, gguf.TokenType.USER_DEFINED])
+def test_the_end_of_a_turn_is_one_token_and_stops_whatever_its_type(plain, kind):
+    file = with_tokens(plain[1], "m.gguf", {2: ("<end_of_turn>", kind)})
+    file = rewrite(
+        file,
+        "no-stops.gguf",
+        keys={"tokenizer.ggml.eos_token_ids": None, "tokenizer.ggml.eot_token_id": None},
+    )
+    tokenizer = NativeModel(file).tokenizer
+    assert tokenizer.encode("a<end_of_turn>b") == llama_cpp.tokenize(file, "a<end_of_turn>b")
+    assert 2 in tokenizer.stop_ids
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}", "<|stop|>"])
+def test_a_chat_starts_with_one_bos_where_the_file_adds_that(plain, start):
+    """Unsloth takes BOS out of the template, and counts on llama.cpp to add it."""
+    keys = {
+        "tokenizer.chat_template": start + tiny.TEMPLATE,
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.ggml.bos_token_id": 2,
+    }
+    tokenizer = NativeModel(rewrite(plain[1], "m.gguf", keys=keys)).tokenizer
+    messages = [{"role": "user", "content": "Hello"}]
+    assert tokenizer.render_chat(messages).startswith("<|stop|><|start|>")
+    assert tokenizer.encode_chat(messages) == [2, *NativeModel(plain[0]).tokenizer.encode_chat(messages)]
+
+
+def test_what_the_converter_spells_otherwise_is_still_the_same_token(plain):
+    """It fills an id that has no token, and has an early Gemma's tab as a byte."""
+    file = with_tokens(plain[1], "m.gguf", {1: ("[PAD1]", gguf.TokenType.UNUSED)})
+    assert NativeModel(file).tokenizer.has_same_tokens(NativeModel(plain[0]).tokenizer)
+    tab, byte, other = (
+        NativeModel(with_tokens(plain[1], f"{index}.gguf", {2: (text, gguf.TokenType.NORMAL)})).tokenizer
+        for index, text in enumerate(["\t", "<0x09>", "<0x0A>"])
+    )
+    assert tab.has_same_tokens(byte) and not tab.has_same_tokens(other)
 
 
 def test_the_template_and_the_stops_are_read(plain):
@@ -266,6 +344,15 @@ def test_an_unknown_tokenizer_is_refused_unless_another_is_named(qtool, plain):
     assert qtool(*command, "--tokenizer-path", plain[0]).code == 0
 
 
+@pytest.mark.slow
+def test_compare_gives_a_file_the_tokenizer_and_the_dtype_that_are_named(qtool, plain):
+    file = rewrite(plain[1], "m.gguf", keys={"tokenizer.ggml.pre": "viking"})
+    Path("text.txt").write_text(TEXT)
+    options = ("--text", "text.txt", "--tokenizer-path", plain[0], "--dtype", "bfloat16", "--json")
+    [row] = qtool("compare", plain[0], file, *options).json["rows"]
+    assert row["kl"] < 1e-6
+
+
 # Refusals
 
 VECTOR = (np.ones(256, np.float32), gguf.GGMLQuantizationType.F32)
@@ -286,6 +373,7 @@ VECTOR = (np.ones(256, np.float32), gguf.GGMLQuantizationType.F32)
         ({"llama.block_count": 1}, {}, "the tensor blk.1."),
         ({}, {"blk.0.attn_q_norm.weight": VECTOR}, "the tensor blk.0.attn_q_norm.weight"),
         ({}, {"blk.0.attn_q.scale": VECTOR}, "the tensor blk.0.attn_q.scale"),
+        ({}, {"token_embd_norm.weight": VECTOR}, "the tensor token_embd_norm.weight"),
         ({}, {"output.bias": VECTOR}, "the tensor output.bias"),
         ({}, {"blk.0.ffn_down.bias": VECTOR}, "down_proj.bias"),
         ({}, {"blk.1.ffn_up.weight": None}, "m.gguf lacks the tensor"),

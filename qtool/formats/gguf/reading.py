@@ -124,6 +124,7 @@ def _own(header: Header) -> tuple[Contents, dict[str, Place]]:
             name: _on_own_grid(replace(place, kind=header.entries[place.name].kind))
             for name, place in places.items()
         }
+        _check_global_scales_apply(header, places)
 
     def read_vocabulary() -> dict[str, bytes]:
         with reporting_damage(path):
@@ -146,6 +147,14 @@ def _check_same_tensors(header: Header, places: Mapping[str, Place]) -> None:
         padded = (1,) * (len(place.file_shape) - len(shape)) + shape
         if padded != place.file_shape or place.expert not in range(place.experts or 1):
             raise damaged(header.path)
+
+
+def _check_global_scales_apply(header: Header, places: Mapping[str, Place]) -> None:
+    """llama-quantize keeps NVFP4's global scale beside a weight of any new type, and llama.cpp applies it."""
+    for place in places.values():
+        scale = f"{place.name.removesuffix('.weight')}.scale"
+        if scale in header.entries and not place.global_scale:
+            raise lacking(header, f"the tensor {scale} beside a weight in {place.kind}")
 
 
 def _was_quantized_again(header: Header, places: Mapping[str, Place]) -> bool:

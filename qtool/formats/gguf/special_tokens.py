@@ -16,14 +16,17 @@ STOPS_BY_TEXT = (
 PHI3_KEEPS_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 """With "phi3" in the model's name, every added token but these swallows the white space after it."""
 
-_HARMONY_STOPS = ("<|return|>", "<|call|>")
-_LATER_STOPS = (*_HARMONY_STOPS, "<eos>", "<turn|>", "<｜end▁of▁sentence｜>")
+# In the chats of gpt-oss and of Solar, a pair of these ends a turn, and <|end|> ends only the thoughts.
+_GPT_OSS_STOPS = ("<|return|>", "<|call|>")
+_SOLAR_STOPS = ("<|flush|>", "<|calls|>")
+_GEMMA_STOPS = ("<eos>", "<turn|>", "<|tool_response>")
+_LATER_STOPS = (*_GPT_OSS_STOPS, *_SOLAR_STOPS, *_GEMMA_STOPS, "<｜end▁of▁sentence｜>")
 
 
-def stops_among(controls: Collection[str]) -> list[str]:
-    """Return the control tokens at which a recent llama.cpp stops."""
-    stops = [text for text in (*STOPS_BY_TEXT, *_LATER_STOPS) if text in controls]
-    if set(_HARMONY_STOPS) <= set(stops):  # In gpt-oss's format, <|end|> ends only the model's thoughts.
+def stops_among(tokens: Collection[str]) -> list[str]:
+    """Return the tokens at which a recent llama.cpp stops, whatever type the file gives them."""
+    stops = [text for text in (*STOPS_BY_TEXT, *_LATER_STOPS) if text in tokens]
+    if any(set(pair) <= set(stops) for pair in (_GPT_OSS_STOPS, _SOLAR_STOPS)):
         return [text for text in stops if text != "<|end|>"]
     return stops
 

@@ -298,9 +298,8 @@ def _phi3(settings: Settings) -> Config:
         sliding_window=settings.count("attention.sliding_window", 0) or None,
         original_max_position_embeddings=original_length(settings),
     )
-    if (
-        config["rope_parameters"]["rope_type"] == "yarn"
-    ):  # In this family, transformers takes it for LongRoPE.
+    # In this family, transformers takes YaRN for LongRoPE.
+    if config["rope_parameters"]["rope_type"] == "yarn":
         raise settings.refusal("rope.scaling.type")
     return _with_share_on_top(config)
 

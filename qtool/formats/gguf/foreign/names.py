@@ -5,15 +5,17 @@ Names lack their ".weight" or ".bias", and a block's lack its number. "{}" stand
 
 from collections.abc import Mapping
 
-OUTSIDE_BLOCKS = {
-    "token_embd": "model.embed_tokens",
-    "output": "lm_head",
-    "output_norm": "model.norm",
-    "token_embd_norm": "model.embedding_norm",
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
+OUTSIDE_BLOCKS = {"token_embd": "model.embed_tokens", "output": "lm_head", "output_norm": "model.norm"}
+
+OWN_OUTSIDE_BLOCKS = {
+    "lfm2": {"token_embd_norm": "model.embedding_norm"},
+    "gemma4_text": {
+        "per_layer_token_embd": "model.embed_tokens_per_layer",
+        "per_layer_model_proj": "model.per_layer_model_projection",
+        "per_layer_proj_norm": "model.per_layer_projection_norm",
+    },
 }
+"""What a family has beyond `OUTSIDE_BLOCKS`."""
 
 WITHOUT_SUFFIX = {
     "attn_sinks.weight": "self_attn.sinks",

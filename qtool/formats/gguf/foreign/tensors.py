@@ -121,7 +121,8 @@ def _is_scale_of_nvfp4(header: Header, name: str) -> bool:
 
 def _own_name(family: str, block: int | None, found: re.Match[str]) -> str | None:
     if block is None:
-        module = names.OUTSIDE_BLOCKS.get(found["stem"])
+        modules = names.OUTSIDE_BLOCKS | names.OWN_OUTSIDE_BLOCKS.get(family, {})
+        module = modules.get(found["stem"])
         return f"{module}.weight" if module and found["suffix"] == ".weight" else None
     if found["leaf"] in names.OWN_TENSORS.get(family, ()):
         return f"model.layers.{block}.{names.WITHOUT_SUFFIX[found['leaf']]}"

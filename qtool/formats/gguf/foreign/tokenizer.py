@@ -44,6 +44,11 @@ def _unknown(header: Header, what: str) -> InputError:
     )
 
 
+def _is_filler(text: str, token_id: int) -> bool:
+    """The converter makes up such a token for each row of the embedding that has none."""
+    return text == f"[PAD{token_id}]"
+
+
 class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._header = header
@@ -51,11 +56,14 @@ class Vocabulary:
         self._pre = self._setting("pre", str, "default")
         tokens = checked(header, TOKENS_KEY, list[str], [])
         self._types = self._for_each_token("token_type", int, _Type.NORMAL, len(tokens))
-        while (
-            tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]"
-        ):  # These only fill the embedding's last rows.
+        while tokens and _is_filler(tokens[-1], len(tokens) - 1):
             tokens.pop()
         self._tokens: list[str] = tokens
+        # llama.cpp makes these control tokens, because many files give them another type by mistake.
+        ids = {text: token_id for token_id, text in enumerate(tokens)}
+        self._stops_by_text = [ids[text] for text in special_tokens.stops_among(ids)]
+        for token_id in self._stops_by_text:
+            self._types[token_id] = _Type.CONTROL
         self._adds_space = self._model == "llama" and self._setting("add_space_prefix", bool, True)
 
     def _setting(self, key: str, annotation: Any, default: Any) -> Any:
@@ -80,13 +88,7 @@ class Vocabulary:
 
     def _stop_ids(self) -> list[int]:
         stated = [*map(self._id, ("eos", "eot", "eom")), *self._setting("eos_token_ids", list[int], [])]
-        controls = {
-            text: token_id
-            for token_id, text in enumerate(self._tokens)
-            if self._types[token_id] == _Type.CONTROL
-        }
-        by_text = [controls[text] for text in special_tokens.stops_among(controls)]
-        ids = [token_id for token_id in [*stated, *by_text] if token_id is not None]
+        ids = [token_id for token_id in [*stated, *self._stops_by_text] if token_id is not None]
         return list(dict.fromkeys(token_id for token_id in ids if 0 <= token_id < len(self._tokens)))
 
     def settings_files(self) -> dict[str, bytes]:
@@ -106,10 +108,24 @@ class Vocabulary:
         }
         for key in self._header.metadata:
             if key == _TEMPLATE_KEY:
-                files["chat_template.jinja"] = checked(self._header, key, str).encode()
+                files["chat_template.jinja"] = self._template(key).encode()
             elif named := re.fullmatch(rf"{_TEMPLATE_KEY}\.(\w+)", key):
-                files[f"{TEMPLATE_FOLDER}/{named[1]}.jinja"] = checked(self._header, key, str).encode()
+                files[f"{TEMPLATE_FOLDER}/{named[1]}.jinja"] = self._template(key).encode()
         return files
+
+    def _template(self, key: str) -> str:
+        """llama.cpp puts BOS before a chat as before any text, so Unsloth takes it out of the template."""
+        template: str = checked(self._header, key, str)
+        bos_id = self._added_bos_id()
+        if bos_id is None or "bos_token" in template or self._tokens[bos_id] in template:
+            return template
+        return "{{ bos_token }}" + template
+
+    def _added_bos_id(self) -> int | None:
+        """Return the id that goes before every text, if one does."""
+        usually_adds_bos = self._model == "llama" or pre_tokenizers.adds_bos(self._pre)
+        adds_bos = self._model == "gemma4" or self._setting("add_bos_token", bool, usually_adds_bos)
+        return self._id("bos") if adds_bos else None
 
     def tokenizer_json(self) -> bytes:
         if self._model not in ("gpt2", "llama", "gemma4") or not self._tokens:
@@ -118,9 +134,9 @@ class Vocabulary:
             if self._setting(key, Any, None):
                 raise _unknown(self._header, f"the setting tokenizer.ggml.{key}")
         texts = [self._spelling(token_id) for token_id in range(len(self._tokens))]
-        vocabulary = {text: token_id for token_id, text in enumerate(texts)}
-        if len(vocabulary) < len(texts):
+        if len(set(texts)) < len(texts):
             raise _unknown(self._header, "a vocabulary with two tokens that are spelled alike")
+        vocabulary = {text: token_id for token_id, text in enumerate(texts) if not _is_filler(text, token_id)}
         steps = self._on_bytes() if self._model == "gpt2" else self._on_characters(vocabulary)
         steps["model"] |= {"type": "BPE", "vocab": vocabulary}
         around = {"added_tokens": self._added_tokens(texts), "post_processor": self._post_processor(texts)}
@@ -161,7 +177,7 @@ class Vocabulary:
         if self._model == "gemma4":
             merges = self._stated_merges()
         else:
-            scores = self._for_each_token("scores", float, 0.0, len(vocabulary))
+            scores = self._for_each_token("scores", float, 0.0, len(self._tokens))
             merged = (_Type.NORMAL, _Type.USER_DEFINED)
             pieces = {
                 text: scores[index] for text, index in vocabulary.items() if self._types[index] in merged
@@ -198,9 +214,7 @@ class Vocabulary:
         ]
 
     def _post_processor(self, texts: list[str]) -> dict[str, Any] | None:
-        usually_adds_bos = self._model == "llama" or pre_tokenizers.adds_bos(self._pre)
-        adds_bos = self._model == "gemma4" or self._setting("add_bos_token", bool, usually_adds_bos)
-        bos_id = self._id("bos") if adds_bos else None
+        bos_id = self._added_bos_id()
         eos_id = self._id("eos") if self._setting("add_eos_token", bool, False) else None
         ids = {texts[token_id]: token_id for token_id in (bos_id, eos_id) if token_id is not None}
         if not ids:
