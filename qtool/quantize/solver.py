@@ -42,11 +42,15 @@ from qtool.quantize.methods.row_reader import Reader, RowReader, places
 from qtool.quantize.methods.table import METHODS
 from qtool.quantize.problems import Part, Problem, round_instead, solve_parts
 from qtool.quantize.solved import Solved, broadcast, layer_record
-from qtool.spec.grids import NVFP4
+from qtool.spec.grids import AFFINE, NVFP4
 
 log = logging.getLogger(__name__)
 
 Weights = dict[str, Weight]
+
+# An affine group's offset is about half of its levels from zero. With more bits than this, rounding a divided
+# offset to bfloat16 would move the group's weights by much of a step.
+_MOST_DIVIDED_AFFINE_BITS = 5
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,12 @@ class Solver:
 
     def divides_rows(self, module: str) -> bool:
         """Return whether a module can still absorb channel scales after it has been solved."""
-        return module not in self.recipes or self.recipes[module].scheme.grid_info.divides_rows
+        if module not in self.recipes:
+            return True
+        scheme = self.recipes[module].scheme
+        if scheme.type == AFFINE and scheme.bits > _MOST_DIVIDED_AFFINE_BITS:
+            return False
+        return scheme.grid_info.divides_rows
 
     def folds_early(self, group: InputGroup) -> bool:
         """Return whether the group wants channel scales that only `fold_early` can give it."""

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from qtool.checkpoint import channel_scales
 from qtool.models import opening
@@ -60,6 +61,18 @@ def test_both_sources_fold_scales_into_a_producer_before_it_is_rounded(qtool, tm
     for folder, manifest in {"own": own, "theirs": theirs}.items():
         assert all(layer["scaled"] for layer in manifest["layers"].values())
         assert_factors_explain(model, folder)
+
+
+def test_a_producer_in_affine_int8_is_as_close_as_its_record_says(qtool, tmp_path):
+    """If its rows were divided after rounding, its bfloat16 offsets would be rounded a second time."""
+    model = tiny.write(tmp_path / "m", dtype=torch.bfloat16, num_hidden_layers=1)
+    layers = quantize(qtool, model, {"linear:affine8": FEW | {"method": "gptq"}})["layers"]
+    factors = channel_scales.read_file(Path("out", channel_scales.FILE_NAME)).factors()
+    module = "model.layers.0.mlp.up_proj"
+    name = f"{module}.weight"
+    expected = factors[name].scale_tensor(stored(open_pretrained(model), name).float())
+    error = (dense(stored(open_pretrained(Path("out")), name)) - expected).norm() / expected.norm()
+    assert error < 1.12 * layers[module]["weight_error"]
 
 
 @pytest.mark.parametrize(
