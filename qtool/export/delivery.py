@@ -7,7 +7,7 @@ from functools import cached_property
 
 from qtool.errors import InputError, option
 from qtool.export.exporter import Exporter, ExportSettings
-from qtool.export.served_experts import has_packed_weights, misread_by_transformers, mix_of_schemes
+from qtool.export.served_experts import has_packed_weights, mix_of_schemes
 from qtool.export.served_model import ServedModel
 from qtool.export.sizes import OutputDescription
 from qtool.export.sizing import output_sizing
@@ -16,7 +16,7 @@ from qtool.formats.codecs import CODECS
 from qtool.formats.consumers import Consumer, readers_of
 from qtool.formats.consumers.table import UNSERVED_GRIDS
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.loader_modules import private_experts
+from qtool.models.loader_modules import has_misread_nvfp4, private_experts
 from qtool.models.native import NativeModel, require_native, split_constraints
 from qtool.models.pretrained import Pretrained
 from qtool.models.structure import all_branches
@@ -132,6 +132,13 @@ class Delivery:
                 option("consumer", "vllm"),
             )
             return None
+        if self.exporter.is_checkpoint and has_misread_nvfp4(self.model.outline, contents.schemes):
+            log.warning(
+                "Only qtool loads this folder, since transformers would misread its experts in NVFP4. "
+                "'qtool export' converts it for a server, as with %s.",
+                option("consumer", "vllm"),
+            )
+            return None
         if self.named is None:
             self._check_head_is_read(contents)
         faults = {name: served.fault(contents) for name, served in self._served.items()}
@@ -237,14 +244,22 @@ class Delivery:
         )
 
     def _check_experts_are_not_misread(self, contents: OutputDescription, consumer: Consumer) -> None:
-        """Warn of what transformers would misread. A mix of schemes also needs another consumer named."""
-        loadable = [experts for experts in self.model.outline.experts if experts.loads_apart]
-        misread = misread_by_transformers(loadable, contents.schemes)
-        if misread is None or self.exporter.name != compressed_tensors.NAME:
+        """Refuse experts that transformers would misread. If another consumer is named, only warn of them."""
+        if self.exporter.name != compressed_tensors.NAME:
+            return
+        outline = self.model.outline
+        loadable = [experts for experts in outline.experts if experts.loads_apart]
+        if mix := mix_of_schemes(loadable, contents.schemes):
+            misread = mix
+            remedy = "Give all experts one scheme"
+        elif has_misread_nvfp4(outline, contents.schemes):
+            misread = "experts in NVFP4"
+            remedy = "Give the experts another grid"
+        else:
             return
         danger = f"transformers would load {misread} with wrong weights, and without an error."
-        if self.named is None and mix_of_schemes(loadable, contents.schemes):
-            raise InputError(f"{danger} Give all experts one scheme, or pass {option('consumer', 'vllm')}.")
+        if self.named is None:
+            raise InputError(f"{danger} {remedy}, or pass {option('consumer', 'vllm')}.")
         log.warning("%s Run this output only in %s.", danger, consumer.title)
 
     def _check_parts_can_be_joined(self, contents: OutputDescription) -> None:

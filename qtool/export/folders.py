@@ -22,7 +22,7 @@ from qtool.formats.codecs import CODECS, Codec
 from qtool.formats.compressed_tensors import KV_SCALES
 from qtool.formats.manifest import Manifest
 from qtool.models.config import EMBEDDING
-from qtool.models.loader_modules import private_experts
+from qtool.models.loader_modules import has_misread_nvfp4, private_experts
 from qtool.models.opening import open_output
 from qtool.models.pretrained import JoinedWeight, Pretrained
 from qtool.models.saving import FolderWriter, copied_shards, shard_names, update_folder
@@ -123,6 +123,8 @@ class Folder(Exporter):
         if self.is_checkpoint and not own.is_standard(schemes, EMBEDDING):
             return "qtool"
         if self.is_checkpoint and not private_experts(model.outline).isdisjoint(schemes):
+            return "qtool"
+        if self.is_checkpoint and has_misread_nvfp4(model.outline, schemes):
             return "qtool"
         if self.name in CODECS and not transformers_loads_experts(model.outline, schemes):
             return "vllm"

@@ -9,18 +9,12 @@ from qtool.formats.consumers.support import Support
 from qtool.models.outline import ExpertsOutline, Outline
 from qtool.spec import Scheme
 from qtool.spec.constraints import Shape
-from qtool.spec.grids import FLOAT8, FP8_BLOCK, NVFP4
+from qtool.spec.grids import FLOAT8, FP8_BLOCK
 
 
 def has_packed_weights(schemes: Mapping[str, Scheme]) -> bool:
     """Tell whether any weight is not FP8, which alone transformers reads without its decompressor."""
     return any(scheme.type not in (FLOAT8, FP8_BLOCK) for scheme in schemes.values())
-
-
-def misread_by_transformers(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:
-    """Name the experts that transformers would load with wrong weights, if there are any."""
-    has_nvfp4 = any(schemes[each.linears[0]].type == NVFP4 for each in modules if each.linears[0] in schemes)
-    return mix_of_schemes(modules, schemes) or ("experts in NVFP4" if has_nvfp4 else None)
 
 
 def mix_of_schemes(modules: Sequence[ExpertsOutline], schemes: Mapping[str, Scheme]) -> str | None:

@@ -12,7 +12,9 @@ from qtool.errors import InputError, option
 from qtool.export.exporter import Exporter
 from qtool.export.served_experts import ServedExperts
 from qtool.export.sizes import OutputDescription
+from qtool.formats import compressed_tensors
 from qtool.formats.codecs import CODECS
+from qtool.formats.compressed_tensors_config import is_packed
 from qtool.formats.consumers import Consumer
 from qtool.formats.consumers.support import Support
 from qtool.models.config import HEAD
@@ -23,6 +25,7 @@ from qtool.models.structure import outline_of
 from qtool.models.tensor_parallel import rank_config
 from qtool.spec import Scheme, parse_spec
 from qtool.spec.constraints import ROUND_SHAPE, FormatConstraints, Shape, in_block
+from qtool.spec.grids import MXFP4, NVFP4
 
 
 def _example_specs(format: str) -> list[dict[str, Any]]:
@@ -34,6 +37,10 @@ def _example_specs(format: str) -> list[dict[str, Any]]:
         {"linear:fp8": {"activations": "static"}},
         {"linear:int8": {}},
     ]
+
+
+def _is_packed_and_rounds(scheme: Scheme) -> bool:
+    return scheme.activations is not None and scheme.type in compressed_tensors.GRIDS and is_packed(scheme)
 
 
 @dataclass(frozen=True)
@@ -113,7 +120,14 @@ class ServedModel:
             for module, scheme in contents.schemes.items()
             if in_block(module) and module not in self._expert_linears
         ]
-        return list(dict.fromkeys(kernel.caveat for kernel in kernels if kernel and kernel.caveat))
+        caveats = list(dict.fromkeys(kernel.caveat for kernel in kernels if kernel and kernel.caveat))
+        has_fp4 = any(scheme.type in (NVFP4, MXFP4) for scheme in contents.schemes.values())
+        if has_fp4 and self._is_unpacked_by_transformers and self.model.checkpoint.dtype != torch.bfloat16:
+            caveats.append(
+                "transformers unpacks FP4 to bfloat16, and this model has another dtype. "
+                f"Load it in bfloat16, or export it with {option('dtype', 'bfloat16')}."
+            )
+        return caveats
 
     def misses_head(self, contents: OutputDescription) -> bool:
         """Tell whether the consumer would use the embedding as the head, although the two differ."""
@@ -140,6 +154,16 @@ class ServedModel:
     @property
     def _support(self) -> Support:
         return self.consumer.formats[self.exporter.name]
+
+    @property
+    def _is_unpacked_by_transformers(self) -> bool:
+        return self.consumer.name == "transformers" and self.exporter.name == compressed_tensors.NAME
+
+    @cached_property
+    def _loads_packed(self) -> bool:
+        """Whether transformers loads the linears packed. Otherwise it cannot round their activations."""
+        linears = [module for module in self.model.outline.linears if in_block(module)]
+        return self.model.loads_packed({self.model.saved_name(module) for module in linears})
 
     @cached_property
     def _experts(self) -> ServedExperts:
@@ -190,8 +214,12 @@ class ServedModel:
         )
         if module == HEAD and not takes_head:
             return "a quantized head"
+        if module == HEAD and scheme.grid_info.row_multiple > 1 and self._support.mixes != "any":
+            return f"a head in {scheme.grid_title}"  # A server's loader wants a row of scales for each token.
         if module in self._expert_linears:
             return self._experts.obstacle(scheme, shape)
+        if self._is_unpacked_by_transformers and _is_packed_and_rounds(scheme) and not self._loads_packed:
+            return f"{scheme.grid_title} with rounded activations in a {self.model.outline.family} model"
         if shape != ROUND_SHAPE and self._seams.get(module, 0) % scheme.grid_info.row_multiple:
             return f"{scheme.grid_title} whose blocks of rows would straddle fused linears or ranks"
         return self._support.obstacle(scheme, shape)

@@ -226,12 +226,14 @@ def _read_scheme(group: Any) -> Scheme:
     fixed = next((scheme for scheme, known in _FIXED_WEIGHTS.items() if _agrees(weights, known)), None)
     if activations and (activations == "nvfp4") != (fixed == NVFP4_WEIGHTS):
         raise _UnreadableError("NVFP4 for only one of a linear's rounded weights and activations")
+    ordered = weights.get("actorder") in ("group", "dynamic", True)
+    if fixed and ordered:
+        raise _UnreadableError(f"{fixed.grid_title} in activation order (g_idx)")
     if fixed:
         return fixed.model_copy(update={"activations": activations})
     groupsize = _read_groupsize(weights)
     match weights:
         case {"type": "int", "num_bits": int(bits), "symmetric": bool(symmetric)} if bits in INTEGER_BITS:
-            ordered = weights.get("actorder") in ("group", "dynamic", True)
             return Scheme(
                 bits=bits, groupsize=groupsize, symmetric=symmetric, activations=activations, ordered=ordered
             )

@@ -10,6 +10,7 @@ from qtool.models.config import EMBEDDING
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.spec import Scheme
+from qtool.spec.grids import NVFP4
 
 
 class LoaderModules(NamedTuple):
@@ -47,3 +48,9 @@ def private_experts(outline: Outline) -> frozenset[str]:
     if any(outline.family in consumer.splits_experts_of for consumer in CONSUMERS.values()):
         return frozenset()
     return frozenset(linear for each in outline.experts if not each.loads_apart for linear in each.linears)
+
+
+def has_misread_nvfp4(outline: Outline, schemes: Mapping[str, Scheme]) -> bool:
+    """Tell whether transformers would load experts in NVFP4, whose global scales it silently leaves out."""
+    first_linears = [each.linears[0] for each in outline.experts if each.loads_apart]
+    return any(schemes[linear].type == NVFP4 for linear in first_linears if linear in schemes)

@@ -27,7 +27,7 @@ from qtool.formats.names import PRIVATE_INDEX, PRIVATE_METHOD
 from qtool.formats.stored import FLOATS, Stored
 from qtool.hub.extras import UNUSED_TENSORS
 from qtool.models.config import EMBEDDING, HEAD
-from qtool.models.loader_modules import loader_modules, private_experts
+from qtool.models.loader_modules import has_misread_nvfp4, loader_modules, private_experts
 from qtool.models.outline import Outline
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight, dense, scheme_of
@@ -200,6 +200,8 @@ class FolderWriter:
         settings = self.codec.describe(quantized, ignored, self.model.saved_name(EMBEDDING), self.fp8_cache)
         if not private_experts(self.model.outline).isdisjoint(quantized):
             settings["quant_method"] = PRIVATE_METHOD  # A server might otherwise pass over those experts.
+        if self.codec is own and has_misread_nvfp4(self.model.outline, quantized):
+            settings["quant_method"] = PRIVATE_METHOD  # No server was named, so transformers might get it.
         is_for_others = settings["quant_method"] != PRIVATE_METHOD and not self.model.address.decoder_only
         if patterns and is_for_others:
             settings |= self._loading_settings(quantized)

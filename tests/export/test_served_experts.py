@@ -157,3 +157,22 @@ def test_a_head_that_vllm_builds_only_for_floats_stays_float(sources, tmp_path):
     assert "lm_head" not in plan_of(gpt_oss, with_embedding)
     with pytest.raises(InputError, match="a quantized head"):
         plan_of(gpt_oss, INT8 | {"head": {"bitwidth": 8}})
+
+
+def test_experts_in_nvfp4_reach_another_loader_only_if_a_server_is_named(sources, tmp_path):
+    source = sources["qwen3_moe"]
+    spec = {"linear:nvfp4": {"method": "rtn", "activations": "float"}}
+    with pytest.raises(InputError, match="transformers cannot run experts with NVFP4"):
+        export(source, spec, tmp_path / "out", consumer="transformers", dry_run=True)
+
+    own = quantize(source, spec, tmp_path / "own", verify=False)
+    assert own.consumer is None and own.warnings[0].startswith("Only qtool loads")
+    assert "library_name: qtool" in (own.path / "README.md").read_text()
+    with pytest.raises(OSError, match="no file named"):
+        check_in_transformers(own.path)
+    with pytest.raises(InputError, match="transformers would load experts in NVFP4 with wrong weights"):
+        export(own.path, None, tmp_path / "out", format="compressed-tensors", dry_run=True)
+
+    served = export(own.path, None, tmp_path / "out", consumer="vllm", verify=False)
+    config = json.loads((served.path / "config.json").read_text())["quantization_config"]
+    assert config["quant_method"] == "compressed-tensors"

@@ -149,6 +149,16 @@ def test_k_quants_stay_as_they_are_in_each_layout(qtool, tmp_path, case):
 
 
 @needs_llama_cpp
+@thorough
+def test_a_quantized_per_layer_embedding_becomes_floats_in_a_servers_folder(tmp_path):
+    source = export_as_foreign(gguf_files.write_wide(tmp_path / "m", "gemma4_text"), "m.gguf")
+    file = llama_cpp.quantize(source, "q.gguf", "Q8_0")
+    assert "model.embed_tokens_per_layer.weight" in NativeModel(file).checkpoint.schemes
+    folder = api.export(file, None, "out", consumer="transformers", verify=False).path
+    assert distance(families.logits(folder, tiny.IDS), tiny.logits(file, tiny.IDS)) < 1e-2
+
+
+@needs_llama_cpp
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["TQ2_0", pytest.param("IQ3_S", marks=thorough)])
 def test_a_type_off_our_grids_is_read_as_floats_and_said(qtool, plain, kind):

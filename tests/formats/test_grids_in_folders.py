@@ -129,6 +129,13 @@ def test_scales_that_a_format_would_merge_are_refused(format):
         written(format, shifted)
 
 
+def test_fp4_in_activation_order_is_refused():
+    config, tensors = written("compressed-tensors", random_weight(Scheme.on("mxfp4"), 4, 64))
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    with pytest.raises(InputError, match="MXFP4 in activation order"):
+        found_in(config, tensors)
+
+
 def test_mlx_takes_nvfp4_only_if_its_scales_can_absorb_the_global_one():
     weight = replace(random_weight(NVFP4, 4, 64), super_scales=torch.full((4, 1), 2.0**-20))
     with pytest.raises(InputError, match="no global scale"):

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MambaConfig
 
 from qtool import api
+from qtool.errors import InputError
 from qtool.models.native import NativeModel
 from tests.helpers import architectures, tiny
 from tests.helpers.distances import distance
@@ -84,6 +85,34 @@ def test_transformers_reads_experts_in_mxfp4_and_misreads_those_in_nvfp4(qtool, 
     is_right = distance(theirs, tiny.logits(Path("out"), IDS)) < 0.1
     is_warned_of = any("with wrong weights" in warning for warning in result["warnings"])
     assert (is_right, is_warned_of) == (name == "MXFP4A16", name == "NVFP4A16")
+
+
+def test_fp4_for_transformers_rounds_no_activations_where_it_unpacks_as_it_loads(tmp_path):
+    config = MambaConfig(vocab_size=512, hidden_size=64, num_hidden_layers=1, time_step_rank=32)
+    architectures.randomize(AutoModelForCausalLM.from_config(config)).bfloat16().save_pretrained(
+        tmp_path / "m"
+    )
+    source = architectures.add_tokenizer(tmp_path / "m")
+    with pytest.raises(InputError, match="MXFP4 with rounded activations in a mamba model"):
+        export(
+            source, {"linear:mxfp4": {"activations": "rounded"}}, tmp_path / "out", consumer="transformers"
+        )
+    folder = export(source, SPECS["MXFP4"], tmp_path / "out", consumer="transformers")
+    _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_fp4_for_transformers_is_warned_of_in_another_dtype_than_bfloat16(model, tmp_path, dtype):
+    options = {"consumer": "transformers", "dtype": dtype, "dry_run": True}
+    planned = api.export(model, SPECS["MXFP4"], tmp_path / "out", **options)
+    assert any("unpacks FP4" in warning for warning in planned.warnings) == (dtype == "float16")
+
+
+def test_a_server_gets_no_head_in_block_fp8(model, tmp_path):
+    spec = SPECS["FP8_BLOCK"] | {"head": {"grid": "fp8_block"}}
+    with pytest.raises(InputError, match="a head in block FP8"):
+        api.export(model, spec, tmp_path / "out", consumer="vllm", dry_run=True)
 
 
 def test_what_llm_compressor_wrote_is_read_and_ours_is_like_it(model, tmp_path):

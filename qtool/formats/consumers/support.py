@@ -15,7 +15,7 @@ ACTIVATION_NAMES: dict[Activations | None, str] = {
     "int8-asym": "asymmetric int8",
     "fp8": "dynamic FP8",
     "fp8-static": "static FP8",
-    "fp8-group": "FP8 in groups",
+    "fp8-group": "per-group FP8",
     "nvfp4": "NVFP4",
     "mxfp4": "MXFP4",
 }
