@@ -42,8 +42,8 @@ log = logging.getLogger(__name__)
 class ExportPlan:
     """What a run will do.
 
-    Making one reads no weight, with one exception. Where a consumer always ties the family's head, and the
-    model stores both a head and an embedding, `Pretrained.confirm_tied` compares them.
+    Making one reads no weight, with one exception. A tied model may store both a head and an embedding. Where
+    a budget or a consumer depends on their being the same, `Pretrained.confirm_tied` compares them.
     """
 
     input_model: Pretrained  # This is what the job quantizes, or else what is converted.
@@ -190,6 +190,11 @@ def _plan_constraints(
     """Return the output's constraints as a plan for `input_model` must meet them."""
     spec = request.model_request.spec
     auto = spec.auto if spec else None
+    if auto and auto.size_bytes and exporter.name == "hf":
+        raise InputError(
+            "The hf format holds only floats, so no choice of schemes changes its size. "
+            f"Give another {option('format')}, or no size."
+        )
     if auto and auto.grids != "int" and exporter.is_checkpoint:  # This folder may be for qtool alone.
         constraints = replace(constraints, one_of=(), also_suit=())
     if isinstance(held, NativeModel) and held.is_view:
@@ -204,7 +209,7 @@ def _runs_mixes_on_cpu(
 ) -> bool:
     """Tell whether `rebalance` applies. It passes over a folder, which could then not go on to a server."""
     if request.is_temporary:
-        return isinstance(held, NativeModel)
+        return isinstance(held, NativeModel) and choose_device(request.model_request.device).type == "cpu"
     return exporter.name in ("so", "pt2", "gguf") and settings.device.type == "cpu"
 
 

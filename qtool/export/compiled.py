@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from qtool.models.rope import long_rope_after
 from qtool.models.state_size import state_bytes
 from qtool.models.structure import all_branches
 from qtool.numerics.weight import Weight
+from qtool.spec.constraints import Shape
 from qtool.system.output import check_space
 from qtool.system.progress import Progress, timed
 
@@ -36,6 +38,12 @@ _FLOAT32_BYTES = 4
 _LIBRARY_CODE_BYTES = 3_900_000
 _PTE_PROGRAM_BYTES = 100_000
 _PTE_PROGRAM_BYTES_PER_BLOCK = 17_000
+
+# These are allowances, and not measurements. The first two are for another compiler, CPU or ExecuTorch.
+_LIBRARY_CODE_RESERVE = 500_000
+_PTE_PROGRAM_RESERVE = 50_000
+_GPU_KERNELS_RESERVE = 400_000  # A GPU's artifact has kernels for each pair of a shape and a scheme.
+_SCHEMES_PER_SHAPE = 8
 
 # Each of these is the host memory that the tools take, beside the weights.
 _CPU_TOOLS_MEMORY = 540 << 20  # This is for Inductor, and then a compiler or the process that verifies.
@@ -56,6 +64,16 @@ class Compiled(Exporter):
     def format(self) -> artifact.Format:
         return cast(artifact.Format, self.name)
 
+    @property
+    def row_multiple(self) -> int:
+        return layout.ROW_MULTIPLE if self.on_gpu else cpu_kernel.PANEL
+
+    def reserve_for_code(self, shapes: Collection[Shape]) -> int:
+        if not self.on_gpu:
+            return _LIBRARY_CODE_RESERVE
+        pairs = min(len(shapes), _SCHEMES_PER_SHAPE * len(set(shapes)))
+        return _LIBRARY_CODE_RESERVE + _GPU_KERNELS_RESERVE * pairs
+
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if len(weight.shape) != 2:
             return _FLOAT32_BYTES * math.prod(weight.shape)
@@ -68,11 +86,10 @@ class Compiled(Exporter):
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
         tensor_bytes = contents.tensor_sizer(stored)
-        row_multiple = layout.ROW_MULTIPLE if self.on_gpu else cpu_kernel.PANEL
         padding = sum(
-            tensor_bytes(module, contents.schemes.get(module), (-rows % row_multiple, columns))
+            tensor_bytes(module, contents.schemes.get(module), (-rows % self.row_multiple, columns))
             for module, (rows, columns) in contents.model.outline.matrix_shapes.items()
-            if rows % row_multiple
+            if rows % self.row_multiple
         )
         fixed = _rope_bytes(contents) + contents.carried() + _LIBRARY_CODE_BYTES
         return contents.tensors(stored) + padding + fixed
@@ -131,6 +148,13 @@ class Compiled(Exporter):
 
 class Pte(Compiled):
     """An ExecuTorch program whose linears run on XNNPACK."""
+
+    @property
+    def row_multiple(self) -> int:
+        return 1
+
+    def reserve_for_code(self, shapes: Collection[Shape]) -> int:
+        return _PTE_PROGRAM_RESERVE
 
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:
         if isinstance(weight, Tensor):

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from qtool.formats.manifest import Manifest
 from qtool.models.native import NativeModel
 from qtool.models.pretrained import Pretrained
 from qtool.numerics.weight import Weight
-from qtool.spec.constraints import ANY, FormatConstraints
+from qtool.spec.constraints import ANY, FormatConstraints, Shape
 from qtool.system.progress import Progress
 
 _CPU = torch.device("cpu")
@@ -66,6 +67,15 @@ class Exporter(ABC):
     def for_device(self, device: torch.device) -> "Exporter":
         """Return the exporter of an output for this type of device, if its size depends on that."""
         return self
+
+    @property
+    def row_multiple(self) -> int:
+        """Each matrix is padded to a multiple of this many rows."""
+        return 1
+
+    def reserve_for_code(self, shapes: Collection[Shape]) -> int:
+        """Return what a size budget sets aside for code that `size` cannot know, for such matrices."""
+        return 0
 
     @abstractmethod
     def stored_bytes(self, module: str, weight: Weight, dtype: torch.dtype) -> int:

@@ -82,6 +82,7 @@ class ServedModel:
             verb="run",
             lacks=lacks,
             float16=self._support.always_float16,
+            doubtful_grids={kernel.type for kernel in self._support.kernels or () if kernel.caveat},
             fused=fused,
             float_only=self._experts.float_only,
             lacks_together=self._experts.lacks_together,

@@ -14,11 +14,10 @@ from qtool.spec import Scheme
 from qtool.spec.constraints import Sizing
 
 # What a size budget sets aside for what the estimate cannot know: the manifest's record of each linear and of
-# the chosen spec, and in a compiled file, the code of another compiler or CPU.
+# the chosen spec.
 _RESERVE = 4096
 _RESERVE_PER_MATRIX = 768
 _ZIPPED_RESERVE_PER_MATRIX = 16  # One file's manifest is compressed, and its estimate counts the records.
-_RESERVE_FOR_CODE = {"so": 500_000, "pt2": 500_000, "pte": 50_000}
 
 
 def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
@@ -30,7 +29,7 @@ def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
     blank = OutputDescription(model, {}, tied=False, scale_dtype=scale_dtype, length=length)
     tensor_bytes = blank.tensor_sizer(partial(exporter.stored_bytes, dtype=dtype))
     per_matrix = _RESERVE_PER_MATRIX if exporter.is_folder else _ZIPPED_RESERVE_PER_MATRIX
-    reserve = _RESERVE + per_matrix * len(shapes) + _RESERVE_FOR_CODE.get(exporter.name, 0)
+    reserve = _RESERVE + per_matrix * len(shapes) + exporter.reserve_for_code(shapes.values())
     if exporter.holds_whole_model:  # It records the channel scales that GPTQ folds, one for each input.
         groups = [*model.outline.groups, model.outline.head]
         reserve += sum(torch.float32.itemsize * group.width for group in groups)
@@ -39,7 +38,9 @@ def output_sizing(model: Pretrained, exporter: Exporter, length: int) -> Sizing:
         return exporter.size(replace(blank, schemes=schemes, tied=tied)) + reserve
 
     def weight_bytes(module: str, scheme: Scheme) -> int:
-        return tensor_bytes(module, scheme, shapes[module])
+        rows, width = shapes[module]
+        padding = -rows % exporter.row_multiple
+        return tensor_bytes(module, scheme, (rows + padding, width))
 
     def llama_cpp_bytes(name: str, tied: bool) -> int:
         return llama_cpp_sizes.file_bytes(blank.native_model, name, tied=tied)

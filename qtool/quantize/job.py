@@ -166,6 +166,9 @@ class Job:
             "strict": self.options.strict,
             "ranks": self.ranks,
         }
+        if self.budget and self.spec.auto and self.spec.auto.size_bytes:
+            # What a size leaves for the weights also depends on the format, and on a compiled file's cache.
+            facts["budget"] = self.budget.free
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
@@ -191,7 +194,7 @@ def plan_job(
         )
     budget = None
     if plan.automatic:
-        budget = make_budget(model, spec, options.constraints, tied=model.outline.tied)
+        budget = make_budget(model, spec, options.constraints, tied=model.confirm_tied())
         plan = with_schemes(plan, budget.even_choice(), model.outline, options.constraints)
     if plan.calibrated and not isinstance(model, NativeModel):
         from qtool.quantize.sources.transformers.checks import check_can_calibrate

@@ -18,7 +18,7 @@ from qtool.errors import InputError, suggestion
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.linears import LinearInfo, Role
 from qtool.models.outline import Outline
-from qtool.quantize.auto.candidates import candidates
+from qtool.quantize.auto.candidates import candidates, kind_of
 from qtool.quantize.fitting import Shapes, aims, fitted, misfits
 from qtool.quantize.methods.interface import Recipe
 from qtool.spec import QuantSpec, Scheme, parse_spec
@@ -220,8 +220,7 @@ def _beyond_auto(
     for module, owner in owners.items():
         if owner != AUTO or (in_block(module) and auto.grids == "int"):
             continue
-        # The experts of a model are many, and all alike.
-        kind = (re.sub(r"\d+", "", module), shapes[module])
+        kind = kind_of(module, shapes[module])
         if kind not in fits:
             is_held = in_block(module) or (takes_tables and constraints.holds(module))
             fits[kind] = is_held and bool(candidates(auto, {module: shapes[module]}, constraints))

@@ -67,6 +67,8 @@ class FormatConstraints:
     """Whether it stores a float offset for each group anyway, so that the affine grid costs no more."""
     signed_scales: bool = True
     """Whether its groups' scales may be negative."""
+    doubtful_grids: Collection[str] = ()
+    """The grids that the consumer may run worse than qtool measures. linear:auto does not choose them."""
     fused: Sequence[Sequence[str]] = ()
     """Groups of modules that the consumer multiplies as one, and that must each share a scheme."""
     float_only: Mapping[str, str] = field(default_factory=dict)

@@ -18,8 +18,10 @@ import random
 import re
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from compressed_tensors.quantization import QuantizationArgs
@@ -27,6 +29,7 @@ from compressed_tensors.quantization.lifecycle.forward import fake_quantize
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from qtool import api
+from qtool.formats import compressed_tensors
 from qtool.formats.names import COMPILED, FORMATS
 from qtool.spec.grids import GRID_INFO, IQ4_NL, IQ4_XS, K_QUANTS
 from tests.helpers import tiny
@@ -245,7 +248,10 @@ def float_copy(case, written, folder):
         if case.scheme in WIDE_SCHEMES:  # Only qtool's own folder holds all of these.
             model = api.quantize(source_of(case), spec, folder / "again", dtype=case.dtype, verify=False).path
         else:
-            model = api.export(source_of(case), spec, folder / "again", **options, verify=False).path
+            # A .pte is solved with positive scales, and a folder otherwise with signed ones.
+            alike = replace(compressed_tensors.CONSTRAINTS, signed_scales=case.format != "pte")
+            with mock.patch.object(compressed_tensors, "CONSTRAINTS", alike):
+                model = api.export(source_of(case), spec, folder / "again", **options, verify=False).path
     return api.export(model, output=folder / "floats", format="hf", dtype="float32", verify=False).path
 
 

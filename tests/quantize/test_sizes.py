@@ -9,13 +9,18 @@ import torch
 
 from qtool import api
 from qtool.api import size_limit
+from qtool.api.export_request import ExportRequest
+from qtool.api.lazy_model import LazyModel
+from qtool.api.planning import plan_export
+from qtool.export.exporters import exporter_for
 from qtool.export.gguf import llama_cpp_sizes
+from qtool.export.sizing import output_sizing
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.native import native_view
 from qtool.models.opening import open_for_running, open_pretrained
 from qtool.quantize.auto import sensitivity
 from qtool.quantize.loop import BlockLoop
-from qtool.spec import load_spec
+from qtool.spec import Scheme, load_spec
 from qtool.spec.options import parse_size
 from qtool.system.output import size_on_disk
 from tests.helpers import architectures, tiny
@@ -113,6 +118,60 @@ def test_an_output_over_its_size_is_not_delivered(qtool, model, monkeypatch):
     monkeypatch.setattr(size_limit, "size_on_disk", lambda path: size_on_disk(path) + 10**6)
     qtool("quantize", model, "--quant", "int8", "--size", "1MB", "-o", "out").refused(4, "over its limit")
     assert not Path("out").exists()
+
+
+def plan_of(model, quant=None, **options):
+    request = ExportRequest.of(model, quant, None, given=options, dry_run=True)
+    return plan_export(request, LazyModel(request.model_request, dry_run=True))
+
+
+def test_a_name_beside_a_smaller_size_is_refused_although_its_even_choice_fits(qtool, model):
+    command = ("export", model, "--quant", named("q5_k_m"), "--dry-run", "--json")
+    estimated = qtool(*command).json["estimated_bytes"]
+    qtool(*command, "--size", estimated).refused(2, "over --size")
+
+
+def test_floats_cannot_be_chosen_for_a_size(qtool, model):
+    qtool("export", model, "--size", "1GB", "--format", "hf").refused(2, "only floats")
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_in_the_budget(tmp_path):
+    model = wide(tmp_path)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    budget = plan_of(model, named("q4_k_m")).job.budget
+    assert {(EMBEDDING,), (HEAD,)} <= budget.costs.keys()
+
+
+def test_a_choice_is_not_resumed_where_the_size_leaves_another_budget(model):
+    plans = [plan_of(model, AUTO, size="6MB", format="so", max_seq_length=length) for length in (64, 256)]
+    assert plans[0].job.digest() != plans[1].job.digest()
+
+
+@pytest.mark.parametrize(("consumer", "grid"), [("mlx", "nvfp4"), ("vllm", "mxfp4")])
+def test_a_size_passes_over_a_grid_that_the_consumer_runs_worse(tmp_path, consumer, grid):
+    costs = plan_of(wide(tmp_path), AUTO, size="1GB", consumer=consumer).job.budget.costs
+    assert grid not in {scheme.type for own in costs.values() for scheme in own}
+
+
+def test_the_largest_choice_of_a_pte_has_eight_bits(model):
+    schemes = plan_of(model, AUTO, size="1GB", format="pte").contents.schemes
+    assert {scheme.bits for scheme in schemes.values()} == {8}
+
+
+def test_the_rows_that_pad_a_matrix_for_a_gpu_count_toward_its_scheme(model):
+    view = native_view(open_pretrained(model))
+    exporter = exporter_for("so").for_device(torch.device("cuda"))
+    sizing = output_sizing(view, exporter, length=64)
+    module = "model.layers.0.mlp.up_proj"  # It has 160 rows, which become 256.
+    small, large = (Scheme(bits=bits, groupsize=32) for bits in (4, 8))
+    in_output = sizing.output_bytes({module: large}, False) - sizing.output_bytes({module: small}, False)
+    assert sizing.weight_bytes(module, large) - sizing.weight_bytes(module, small) == in_output
+
+
+def test_a_spec_that_is_too_small_to_rebalance_is_used_as_it_is(model):
+    spec = {"linear:int3-gptq": {"groupsize": 32, **QUICKLY}, "rebalance": True}
+    assert set(map(str, plan_of(model, spec, format="so").contents.schemes.values())) == {"int3-g32"}
 
 
 def test_a_name_gives_the_same_weights_after_a_resume_in_a_folder_and_by_its_recorded_spec(

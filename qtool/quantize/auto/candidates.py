@@ -1,5 +1,6 @@
 """The schemes that linear:auto may choose among for some linears. This module does not import torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -16,8 +17,8 @@ _GGUF_BLOCK = 32
 
 def candidates(auto: Auto, shapes: Mapping[str, Shape], constraints: FormatConstraints) -> list[Scheme]:
     """Return the schemes that these modules may share: those within the first constraints that allow any."""
-    module_by_shape = {shape: module for module, shape in shapes.items()}
-    widths = [width for _, width in module_by_shape]
+    examples = {kind_of(module, shape): (module, shape) for module, shape in shapes.items()}.values()
+    widths = [width for _, (_, width) in examples]
     fitting = [
         scheme
         for scheme in _offered(auto.grids, is_named=auto.llama_cpp_name is not None)
@@ -29,13 +30,17 @@ def candidates(auto: Auto, shapes: Mapping[str, Shape], constraints: FormatConst
         allowed = [
             scheme
             for scheme in fitting
-            if not any(
-                has_obstacle(wanted, module, scheme, shape) for shape, module in module_by_shape.items()
-            )
+            if not any(has_obstacle(wanted, module, scheme, shape) for module, shape in examples)
+            and not any(scheme.type in each.doubtful_grids for each in wanted)
         ]
         if allowed:
             return allowed
     return []
+
+
+def kind_of(module: str, shape: Shape) -> tuple[str, Shape]:
+    """Return a key that is equal for modules that differ only in their block or expert, which are many."""
+    return re.sub(r"\d+", "", module), shape
 
 
 def _gguf_schemes() -> list[Scheme]:
@@ -91,7 +96,9 @@ def without_dominated(costs: Mapping[Scheme, int]) -> dict[Scheme, int]:
     """Drop each scheme that takes no fewer bytes than a finer one, as where a format repeats scales."""
 
     def is_finer(other: Scheme, scheme: Scheme) -> bool:
-        same_kind = other.type == scheme.type and other.symmetric <= scheme.symmetric
+        # One more bit gains at least as much as a zero point.
+        covers_range = other.symmetric <= scheme.symmetric or other.bits > scheme.bits
+        same_kind = other.type == scheme.type and covers_range
         has_offsets_too = (other.type, scheme.type) == (AFFINE, INTEGER)
         smaller_groups = (
             scheme.groupsize is None or (other.groupsize or scheme.groupsize + 1) <= scheme.groupsize

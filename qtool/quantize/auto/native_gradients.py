@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qtool.kernels import Backend
 from qtool.models.branch import Branch
-from qtool.models.config import EMBEDDING, FINAL_NORM, HEAD
+from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.layers import LoadedBranch, LoadedNorm
 from qtool.models.linears import InputGroup
 from qtool.models.native import NativeModel
@@ -93,7 +93,8 @@ class NativeGradients:
         return map(self._last_norm(), streams)
 
     def _last_norm(self) -> LoadedNorm:
-        return LoadedNorm(stream_norm(self.config, FINAL_NORM), self.model.checkpoint, self.backend)
+        norm = stream_norm(self.config, self.config.final_norm)
+        return LoadedNorm(norm, self.model.checkpoint, self.backend)
 
     def _embed(self) -> list[Tensor]:
         embedding = self.model.matrix(EMBEDDING)

@@ -1,15 +1,18 @@
 """A spec's `rebalance`: its bytes, spent by linear:auto on grids that a CPU runs about as fast as int4."""
 
+import logging
 import math
 
 from qtool.models.config import EMBEDDING, HEAD
 from qtool.models.pretrained import Pretrained
-from qtool.quantize.auto.budget import real_sizing
+from qtool.quantize.auto.budget import TooSmallError, make_budget, real_sizing
 from qtool.quantize.plan import module_owners, plan_outline
 from qtool.spec import QuantSpec
 from qtool.spec.auto import Auto
 from qtool.spec.constraints import FormatConstraints
 from qtool.spec.options import GptqSettings, TuningOptions
+
+log = logging.getLogger(__name__)
 
 _DECIMALS = 4
 
@@ -38,4 +41,10 @@ def rebalanced(spec: QuantSpec, model: Pretrained, constraints: FormatConstraint
     )
     auto = Auto(bits=round(8 * size / weights, _DECIMALS), grids="fast", tables=has_tables, **settings)
     rules = {key: rule for key, rule in spec.rules.items() if key not in replaced}
-    return spec.model_copy(update={"auto": auto, "rules": rules, "rebalance": False})
+    automatic = spec.model_copy(update={"auto": auto, "rules": rules, "rebalance": False})
+    try:
+        make_budget(model, automatic, constraints, tied=outline.tied)
+    except TooSmallError:
+        log.info("The grids of 'rebalance' take more than %g bits, so the spec is used as it is.", auto.bits)
+        return spec
+    return automatic
