@@ -130,7 +130,7 @@ def where(model: str, revision: str | None = None) -> Source:
         return source
     command = f"qtool download {gguf or repo.name}"
     if revision:
-        command += f" --revision {revision}"
+        command = f"qtool download {gguf or repo.name} --revision {revision}"
     if gguf:
         raise InputError(f"{gguf} is not in the cache. Run '{command}'.")
     if repo.commit(wanted):

@@ -37,8 +37,9 @@ def test_the_help_ends_with_examples_that_parse(qtool, words):
     assert 2 <= len(examples) <= 3
     for example in examples:
         assert tuple(example[: len(words)]) == words
-        if quant := parsed(example).get("quant"):
-            load_spec(quant)
+        quant = parsed(example).get("quant") or []
+        for spec in [quant] if isinstance(quant, str) else quant:
+            load_spec(spec)
 
 
 @pytest.mark.parametrize(
