@@ -184,7 +184,7 @@ class ServedModel:
         """For each linear, a number that divides every row at which the server joins or cuts its matrix."""
         if self._support.mixes == "any":  # It fuses nothing.
             return {}
-        seams = {}
+        seams: dict[str, int] = {}
         for group in self._rank_outline.groups:
             for fused in group.siblings():
                 is_cut = group.rows_by_module[fused[0]] != self.model.outline.matrix_shapes[fused[0]][0]

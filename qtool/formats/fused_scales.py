@@ -52,7 +52,7 @@ def with_global_scale(weight: QuantizedWeight, multiplier: float) -> QuantizedWe
 
 
 def _with_one_input_scale(members: dict[str, QuantizedWeight]) -> dict[str, QuantizedWeight]:
-    shared = {}
+    shared: dict[str, QuantizedWeight] = {}
     for kind in {weight.scheme.activations for weight in members.values() if weight.scheme.static}:
         alike = {name: weight for name, weight in members.items() if weight.scheme.activations == kind}
         scales = [weight.input_scale for weight in alike.values() if weight.input_scale is not None]

@@ -85,6 +85,8 @@ class TransformersPass(MeasuredPass):
 class _Body(StoredWeights):
     """The pass up to the head, whose inputs it keeps."""
 
+    model: TransformersModel
+
     def __init__(self, measured: TransformersPass, step_done: Callable[[], None]) -> None:
         super().__init__(measured.model, measured.device)
         self.measured = measured

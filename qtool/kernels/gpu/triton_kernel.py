@@ -28,7 +28,20 @@ from qtool.kernels.interface import Packed, PackedExperts, Routes, check_shapes
 from qtool.kernels.sizes import ceil_div
 from qtool.spec.scheme import Scheme
 
-__all__ = ["GRIDS", "REGIMES", "multiplies_bytes", "pack"]
+__all__ = [
+    "GRIDS",
+    "NAME",
+    "REGIMES",
+    "has_fp8",
+    "matmul",
+    "matmul_experts",
+    "matmul_with_tile",
+    "missing",
+    "multiplies_bytes",
+    "pack",
+    "read_rows",
+    "supports",
+]
 
 NAME = "triton"
 
