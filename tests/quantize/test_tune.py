@@ -8,6 +8,7 @@ import torch
 
 from qtool.hub import resolve
 from qtool.models.opening import open_pretrained
+from qtool.quantize.calibration import selection
 from qtool.quantize.job import JobOptions, plan_job
 from qtool.quantize.loop import BlockLoop
 from qtool.quantize.run import run_job
@@ -19,10 +20,19 @@ from tests.helpers.quantizing import contents, quantize
 
 pytestmark = pytest.mark.slow
 
-TEXT = {"calibration_limit": 14, "calibration_seq_length": 96}
+TEXT = {"calibration_limit": 8, "calibration_seq_length": 96}
 UNTUNED = {"linear:int3-gptq": {"groupsize": 32, **TEXT}}
 TUNED = {"linear:int3-gptq": {"groupsize": 32, "tune": True, **TEXT}}
 THOROUGH = pytest.mark.thorough
+
+
+@pytest.fixture(autouse=True)
+def repeated_corpus(tmp_path, monkeypatch):
+    """What a random model learns from a few tokens helps on no others, so all the text repeats."""
+    (corpus := tmp_path / "corpus").mkdir()
+    rows = [json.dumps({"text": tiny.prose()[start : start + 200]}) for start in (0, 200)]
+    (corpus / "text.jsonl").write_text("\n".join(rows * 20))
+    monkeypatch.setattr(selection, "CORPUS", corpus)
 
 
 @pytest.fixture
@@ -49,7 +59,7 @@ def check_record_against_transformers(qtool, source, spec, *more):
             torch.cat([whole(torch.tensor([ids])).logits[0] for ids in held_back])
             for whole in map(tiny.transformers_model, (source, "floats"))
         )
-    assert record["kept"] and record["kl_after"] < record["kl_before"]
+    assert record["kept"] and record["kl_after"] < 0.98 * record["kl_before"]
     assert tiny.kl(original, tuned) == pytest.approx(record["kl_after"], rel=0.003)
     assert record["held_back_tokens"] == len(original)
 
@@ -180,6 +190,17 @@ def test_scales_that_a_format_stores_once_stay_equal(qtool, model):
     spec = {"linear:fp8": {"activations": "static", "tune": True, **TEXT}}
     result = qtool("export", model, "--quant", spec, "--format", "modelopt", "-o", "out", "--json").json
     assert result["manifest"]["tuning"]["steps"]
+    scales = open_pretrained(Path("out")).matrix("model.layers.0.mlp.down_proj").scales
+    assert len(scales.unique()) == 1
+
+
+@THOROUGH
+def test_a_name_of_llama_cpps_is_tuned_into_a_gguf_with_experts(qtool, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_local_experts": 3}
+    source = architectures.write(tmp_path / "m", "granitemoe", num_hidden_layers=1, **sizes)
+    spec = {"linear:auto": {"size": "q2_k", "tune": True, **TEXT}}
+    result = qtool("export", source, "--quant", spec, "-o", "out.gguf", "--json", "--max-kl", "none").json
+    assert result["manifest"]["tuning"]["kept"]
 
 
 @THOROUGH

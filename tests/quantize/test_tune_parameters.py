@@ -5,6 +5,7 @@ import torch
 
 from qtool.models.opening import open_pretrained
 from qtool.numerics.weight import rounded
+from qtool.quantize.calibration import selection
 from qtool.quantize.calibration.selection import CalibrationSet
 from qtool.quantize.tune.forward import forward_of
 from qtool.quantize.tune.parameters import TunedMatrix, TunedNorm
@@ -86,6 +87,17 @@ def test_spare_tokens_come_first_and_none_is_both_learnt_from_and_held_back(spar
     text = TuningText.of(CalibrationSet(sequences[:50], files=[], seed=0, spare=sequences[50 : 50 + spare]))
     assert sorted(text.learnt + text.held_back) == sequences[: 50 - spare] + sequences[50 : 50 + spare]
     assert text.held_back == (sequences[50:53] if spare else sequences[:3])
+
+
+def test_asking_for_spare_tokens_changes_no_calibration_token(tmp_path):
+    tokenizer = open_pretrained(tiny.write(tmp_path / "m")).tokenizer
+    plain, with_spare = (
+        selection.choose([], tokenizer, budget_sequences=4, length=64, seed=0, spare_sequences=spare)
+        for spare in (0, 4)
+    )
+    assert with_spare.sequences == plain.sequences and not plain.spare
+    assert sum(map(len, with_spare.spare)) == 4 * 64
+    assert not any(sequence in plain.sequences for sequence in with_spare.spare)
 
 
 @pytest.mark.slow

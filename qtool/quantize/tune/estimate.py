@@ -15,16 +15,16 @@ from qtool.quantize.tune.weights import WIDENED_AT_ONCE_ON_CPU, WIDENED_AT_ONCE_
 _FLOAT32 = 4
 _LIBRARY_BYTES = 160 << 20  # Autograd and the optimizer first touch this much code and buffers.
 _READ_CHUNK = 1 << 24  # At most this many weights of a float matrix are read at a time.
-_SMALLEST_USUAL_GROUP = 16  # Until linear:auto has chosen, groups are taken to be this small.
+_SMALLEST_USUAL_GROUP = 16  # Until linear:auto has chosen, groups count as this small, with offsets.
 
 # These count float32 copies of the tensor that each names.
 _PARAMETER_COPIES = 5  # They are the value, its gradient, Adam's two moments, and two stored forms.
 _SAVED_PARAMETER_COPIES = 3
 _LOGIT_COPIES = 4
 _CHUNK_COPIES = 3
-# Autograd keeps about this many copies of each product's inputs and outputs.
-_NATIVE_ACTIVATION_COPIES = 2
-_TRANSFORMERS_ACTIVATION_COPIES = 3
+# Autograd takes about this many copies of each product's inputs and outputs, with the allocator's gaps.
+_NATIVE_ACTIVATION_COPIES = 3
+_TRANSFORMERS_ACTIVATION_COPIES = 4
 
 # For each token, a weight meets the teacher's product, the student's, and the student's two gradients.
 _PRODUCTS = 4
@@ -56,7 +56,7 @@ class TuningEstimate:
             rows, columns = self.outline.matrix_shapes[module]
             scheme = recipe.scheme
             groupsize = _SMALLEST_USUAL_GROUP if job.plan.automatic else scheme.group(columns)
-            kinds = 2 if scheme.grid_info.has_offsets else 1
+            kinds = 2 if scheme.grid_info.has_offsets or job.plan.automatic else 1
             codes += rows * columns
             parameters += rows * (1 + kinds * columns // groupsize)
 

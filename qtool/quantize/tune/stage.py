@@ -111,7 +111,8 @@ def _norm_offsets(model: Pretrained) -> dict[str, float]:
     offsets = {}
     for name, shape in outline.tensor_shapes.items():
         module = name.removesuffix(".weight")
-        if len(shape) == 1 and module != name and name not in outline.copied:
+        is_norm = len(shape) == 1 and module != name
+        if is_norm and name not in outline.copied and model.is_stored_as_floats(name):
             offsets[name] = folds[module].offset if module in folds else usual
     return offsets
 
