@@ -14,7 +14,7 @@ from qtool.evaluate.comparison import COLUMNS, Comparison
 
 def compare(
     model: ModelArgument = None,
-    files: Annotated[
+    file: Annotated[
         list[str] | None,
         Argument(metavar="FILE...", help="Models that were made from MODEL.", autocompletion=MODELS_OR_FILES),
     ] = None,
@@ -30,7 +30,7 @@ def compare(
       qtool compare smollm2-135m --quant iq4_nl theirs.gguf --text held-out.txt --report compare.html
     """
     try:
-        comparison = api.compare(model, quant, files, **options)
+        comparison = api.compare(model, quant, file, **options)
     except ComparisonError as error:  # The user still wants to see the other models' figures.
         console.stream(_table(error.comparison) + "\n")
         raise

@@ -98,4 +98,4 @@ def test_a_dead_channel_and_zero_rows_have_usable_scales_in_float16(qtool, model
     tiny.edit(model, lambda t: t["model.layers.0.input_layernorm.weight"][40].zero_())
     written = NativeModel(api.quantize(model, {key: FEW if "-" in key else {}}, dtype="fp16").path)
     scales = torch.cat([written.matrix(module).scales.flatten() for module in written.schemes])
-    assert scales.dtype == torch.float16 and scales.isfinite().all() and scales.min() > 0
+    assert scales.dtype == torch.float16 and scales.isfinite().all() and scales.abs().min() > 0

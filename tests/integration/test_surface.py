@@ -19,6 +19,7 @@ import typer
 
 from qtool import api, hub
 from qtool.cli.app import app
+from qtool.evaluate.comparison import Row
 from qtool.evaluate.scores import Scores
 from qtool.formats import manifest
 from qtool.formats.consumers import CONSUMERS
@@ -114,7 +115,8 @@ def members(thing):
 
 
 def test_functions_and_classes():
-    public = {name: getattr(api, name) for name in api.__all__} | {"Scores": Scores, "Completion": Completion}
+    public = {name: getattr(api, name) for name in api.__all__}
+    public |= {"Scores": Scores, "Completion": Completion, "Row": Row}
     expected = pinned("python")
     assert set(public) == set(expected)
     assert_kept(expected, {name: members(thing) for name, thing in public.items()})
@@ -217,6 +219,7 @@ def test_json_fields(qtool, model, text, monkeypatch):
         "chat": ["chat", "out", "--max-new-tokens", 2],
         "eval": ["eval", "out", "--text", text, "--reference", model, "--limit", 1, "--report", "r.html"],
         "bench": ["bench", "out", "--prompt-tokens", 2, "--new-tokens", 2, "--repeats", 1],
+        "compare": ["compare", model, "out"],
         "inspect": ["inspect", STORED / "v1/model.pte"],
         "doctor": ["doctor"],
         "completion": ["completion", "bash"],
