@@ -19,6 +19,7 @@ from qtool.models.native import NativeModel, NoNativeViewError, native_view
 from qtool.models.opening import open_address, open_for_running, open_pretrained
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import families, quantized_sources, tiny, wrappers
+from tests.helpers.distances import distance
 from tests.helpers.quantizing import FEW
 
 pytestmark = pytest.mark.slow
@@ -165,7 +166,9 @@ def test_gpt_oss_runs_from_mxfp4(tmp_path):
     api.export(folder, output=tmp_path / "floats", format="hf", dtype="float32", verify=False)
     found = api.load(folder, dtype="float32").runner.every_logit(tiny.IDS)
     assert isinstance(open_for_running(folder), NativeModel)
-    assert_matches(torch.cat(list(found)), families.logits(tmp_path / "floats"))
+    expected = families.logits(tmp_path / "floats")
+    assert_matches(tiny.logits(folder), expected)
+    assert distance(torch.cat(list(found)), expected) < 0.02  # The CPU kernels round each input to int8.
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe"])

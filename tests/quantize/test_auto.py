@@ -250,4 +250,5 @@ def test_a_size_holds_for_the_real_output(qtool, tmp_path, format):
 def test_a_size_counts_int3_as_int4_where_the_format_stores_it_so(model, format):
     sizing = Delivery(NativeModel(model), exporter_for(format), ExportSettings()).constraints.sizing
     int3, int4, int8 = (sizing.weight_bytes(DOWN[0], Scheme(bits=bits, groupsize=32)) for bits in (3, 4, 8))
-    assert int3 == int4 < int8
+    assert int4 < int8
+    assert int3 < int4 if format in ("so", "pt2") else int3 == int4
