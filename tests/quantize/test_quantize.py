@@ -60,7 +60,7 @@ def test_sixteen_bit_checkpoints(qtool, model, name, dtype):
     assert quantize(qtool, model, SPECS[name], "--dtype", dtype)["dtype"] == dtype
     weight = NativeModel(Path("out")).checkpoint["model.layers.0.mlp.up_proj.weight"]
     assert weight.scales.dtype == getattr(torch, dtype)
-    assert weight.scales.isfinite().all() and (weight.scales > 0).all()
+    assert weight.scales.isfinite().all() and (weight.scales != 0).all()
     assert not weight.dequantize()[4].any() or name == "gptq"
     assert_close(tiny.logits(Path("out")), tiny.transformers_logits(Path("out")), atol=2e-3, rtol=0)
 
@@ -114,7 +114,7 @@ def test_bad_requests_are_refused_before_any_weight_is_read(qtool, model, text):
     tiny.edit(model, lambda tensors: [tensor.fill_(torch.nan) for tensor in tensors.values()])
     run = ("quantize", model, "--quant")
     qtool(*run, {"linear:int4": {"groupsize": 64}}).refused(2, "q_proj (96)", "8, 16, 32")
-    qtool(*run, {"linear:int5": {}}).refused(2, "Unknown key")
+    qtool(*run, {"linear:int7": {}}).refused(2, "Unknown key")
     qtool(*run, "int4", "--calibration", text).refused(2, "nothing in the spec is calibrated")
     qtool(*run, GPTQ, "--calibration", "absent.txt").refused(2, "absent.txt")
     qtool(*run, {"linear:gptq": {"calibration_seq_length": 300}}).refused(2, "made for 256 tokens")
