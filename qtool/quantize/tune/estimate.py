@@ -23,8 +23,8 @@ _SAVED_PARAMETER_COPIES = 3
 _LOGIT_COPIES = 4
 _CHUNK_COPIES = 3
 # Autograd takes about this many copies of each product's inputs and outputs, with the allocator's gaps.
-_NATIVE_ACTIVATION_COPIES = 3
-_TRANSFORMERS_ACTIVATION_COPIES = 4
+_NATIVE_ACTIVATION_COPIES = 4
+_TRANSFORMERS_ACTIVATION_COPIES = 5
 
 # For each token, a weight meets the teacher's product, the student's, and the student's two gradients.
 _PRODUCTS = 4
