@@ -74,7 +74,8 @@ def _tuned(bits: int, auto_round_iters: int) -> list[Contestant]:
 
 
 def by_model(auto_round_iters: int) -> dict[str, list[Contestant]]:
-    small = _gguf("q2_k", "iq4_nl", "q4_k_m", "q5_k_m")
+    small = [*_gguf("iq4_nl"), Qtool("desktop", "desktop", is_gguf=True)]
+    small += [LlamaCpp("q4_k_m"), LlamaCpp("q5_k_m")]
     small += _fp4("nvfp4") + _fp4("mxfp4")
     small += _tuned(2, auto_round_iters) + _tuned(3, auto_round_iters)
     return {SMALL: small, EXPERTS: _gguf("q2_k", "q3_k_m", "q4_k_m")}
