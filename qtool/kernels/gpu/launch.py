@@ -42,6 +42,10 @@ class Launch:
     csrc/int4.cu. `arguments` are passed at run time, in the kernel's order, and `constants` are compiled in.
     `stages` is the depth to which Triton pipelines a loop's loads. Without `max_registers`, ptxas may spill
     registers to fit one more block on a multiprocessor.
+
+    `dependent` says that the kernel executes `griddepcontrol.wait` before it touches anything that an earlier
+    launch writes or reads. It is then launched with the attribute for programmatic stream serialization, and
+    may begin before the launch ahead of it has ended. Only NVIDIA's GPUs from sm_90 on have that.
     """
 
     kernel: str
@@ -51,6 +55,7 @@ class Launch:
     warps: int = 4
     stages: int = 1
     max_registers: int | None = None
+    dependent: bool = False
 
     @property
     def is_triton(self) -> bool:
@@ -79,7 +84,7 @@ class Launch:
         """Return all that the compiled code depends on. Launches with equal keys share a binary."""
         signature = tuple((_triton_type(argument), is_aligned(argument)) for argument in self.arguments)
         constants = tuple(self.constants.items())
-        return self.kernel, signature, constants, self.warps, self.stages, self.max_registers
+        return self.kernel, signature, constants, self.warps, self.stages, self.max_registers, self.dependent
 
     def binary_arguments(self) -> list[Argument]:
         """Return the arguments that the compiled code takes, in which None is a null pointer."""

@@ -1,0 +1,57 @@
+"""The GPU path's optimizations, each of which can be switched off, so that one run shows what it gains.
+
+A switch is read when a launch is made or recorded. A graph or an artifact keeps what held at that time.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from qtool.errors import InputError, suggestion
+
+NAMES = (
+    "fused-norm",
+    "fused-gate",
+    "fused-residual",
+    "fused-rope",
+    "fused-merge",
+    "whole-depth",
+    "graph-sampling",
+    "dependent-launch",
+)
+VARIABLE = "QTOOL_GPU_DISABLE"
+
+_disabled: ContextVar[frozenset[str]] = ContextVar("disabled", default=frozenset())
+
+
+def _check(names: Iterable[str], source: str) -> None:
+    for name in names:
+        if name not in NAMES:
+            raise InputError(
+                f"{source} names '{name}', which is not an optimization.{suggestion(name, NAMES)} "
+                f"Choose from: {', '.join(NAMES)}."
+            )
+
+
+def _named_in_environment() -> list[str]:
+    names = os.environ.get(VARIABLE, "").replace(",", " ").split()
+    _check(names, VARIABLE)
+    return names
+
+
+def enabled(name: str) -> bool:
+    """Say whether neither QTOOL_GPU_DISABLE nor `disabled` has switched an optimization off."""
+    _check([name], "The call")
+    return name not in _named_in_environment() and name not in _disabled.get()
+
+
+@contextmanager
+def disabled(*names: str) -> Iterator[None]:
+    """Switch these off meanwhile, in this thread."""
+    _check(names, "The call")
+    token = _disabled.set(_disabled.get() | set(names))
+    try:
+        yield
+    finally:
+        _disabled.reset(token)
