@@ -9,11 +9,19 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from qtool.kernels import reference, selftest, selftest_features
+from qtool.kernels import reference, selftest, selftest_features, selftest_fusions
 from qtool.kernels.cpu import build, cpu_kernel, native
-from qtool.kernels.gpu import cuda_kernel, triton_kernel
+from qtool.kernels.gpu import cuda_kernel, optimizations, triton_kernel
 from qtool.kernels.gpu import ops as gpu_ops
-from qtool.kernels.interface import ExpertsKernel, ExtendedOps, Kernel, Ops, features_of
+from qtool.kernels.interface import (
+    ExpertsKernel,
+    ExtendedOps,
+    FusingKernel,
+    GatedActivation,
+    Kernel,
+    Ops,
+    features_of,
+)
 from qtool.kernels.packed import Packed, PackedExperts
 from qtool.numerics.weight import Weight, scheme_of
 from qtool.spec.grids import FLOAT8
@@ -29,6 +37,7 @@ OWN_KERNELS: dict[str, list[Kernel]] = {
 """The kernels for each type of device, fastest first."""
 
 _TO_PLAIN_TORCH = "Falling back to plain torch, which is much slower."
+_WITHOUT_OPTIMIZATION = "Running without an optimization, which is slower."
 _PRODUCT_OF_ACTIVATIONS: dict[Activations, str] = {
     "int8": "int8",
     "int8-asym": "int8",
@@ -69,6 +78,10 @@ def _emulation_notice(scheme: Scheme, kernel: Kernel, device: torch.device) -> s
 def _is_for(kernel: Kernel, scheme: Scheme | None) -> bool:
     """A specialist kernel has a function `is_for`, and is passed over for other weights with no notice."""
     return not hasattr(kernel, "is_for") or kernel.is_for(scheme)
+
+
+def _stored_dtype(weight: Weight) -> torch.dtype:
+    return weight.dtype if isinstance(weight, Tensor) else weight.scales.dtype
 
 
 def ops_for(kind: str, device: torch.device) -> tuple[Ops, str | None]:
@@ -129,6 +142,7 @@ class Backend:
                 reason = reason or selftest_features.check_form(ops, form, self.activation_dtype, device)
             self.ops = reference if reason else ops
             self.fall_back(_TO_PLAIN_TORCH, reason)
+            self._note_given_up()
         self.on_cpu_kernels = self.ops is cpu_kernel
 
     @property
@@ -151,6 +165,44 @@ class Backend:
         kernel = self._choose(weight) if self.own_kernels else reference
         self._record_use(kernel, weight)
         return kernel, kernel.pack(weight.to(self.device))
+
+    def fuses_residual(self) -> bool:
+        """Say whether a branch's last product should add the residual stream."""
+        return self.ops is not gpu_ops or optimizations.enabled("fused-residual")
+
+    def fuses_gate(self, weight: Weight, gate: GatedActivation) -> bool:
+        """Say whether a weight's product should apply the gated activation that follows it."""
+        kernel = self._fusing_kernel(weight, "fused-gate")
+        if kernel is None or not kernel.fuses_gate(scheme_of(weight)):
+            return False
+        return self._passes_fused("fused-gate", kernel, weight, gate=gate)
+
+    def fuses_norm(self, weight: Weight, gate: GatedActivation | None) -> bool:
+        """Say whether a weight's product may take in the norm before it, where its kernel offers to."""
+        kernel = self._fusing_kernel(weight, "fused-norm")
+        return kernel is not None and self._passes_fused("fused-norm", kernel, weight, gate=gate)
+
+    def _fusing_kernel(self, weight: Weight, optimization: str) -> FusingKernel | None:
+        if self.kind == "cpu" or not self.own_kernels or not optimizations.enabled(optimization):
+            return None
+        kernel = self._choose(weight)
+        return cast(FusingKernel, kernel) if hasattr(kernel, "fuses_norm") else None
+
+    def _passes_fused(
+        self, optimization: str, kernel: FusingKernel, weight: Weight, *, gate: GatedActivation | None
+    ) -> bool:
+        reason = selftest_fusions.check_fusion(
+            kernel,
+            scheme_of(weight),
+            norm=optimization == "fused-norm",
+            gate=gate,
+            stored=_stored_dtype(weight),
+            dtype=self.activation_dtype,
+            device=self.device,
+        )
+        if reason:
+            self.fall_back(_WITHOUT_OPTIMIZATION, f"With {optimization}: {reason}")
+        return reason is None
 
     def pack_experts(self, weights: Iterator[Weight], count: int) -> tuple[ExpertsKernel, PackedExperts]:
         """Choose the kernel for one matrix of each expert, all of one scheme, and pack them as they come."""
@@ -189,6 +241,11 @@ class Backend:
             self.fallbacks.append(reason)
             log.warning("%s %s", outcome, reason)
 
+    def _note_given_up(self) -> None:
+        if self.kind != "cpu":
+            for reason in optimizations.given_up().values():
+                self.fall_back(_WITHOUT_OPTIMIZATION, reason)
+
     def _record_use(self, kernel: Kernel, weight: Weight) -> None:
         name = kernel.NAME
         if kernel is cpu_kernel:
@@ -211,7 +268,7 @@ class Backend:
         # The maker's library has no product over experts by id.
         if scheme is None and self.kind != "cpu" and not self.self_contained and not for_experts:
             return reference
-        stored = weight.dtype if isinstance(weight, Tensor) else weight.scales.dtype
+        stored = _stored_dtype(weight)
         untried = [kernel for kernel in OWN_KERNELS.get(self.kind, []) if _is_for(kernel, scheme)]
         if for_experts and untried:
             untried = [kernel for kernel in untried if hasattr(kernel, "matmul_experts")]
@@ -229,6 +286,7 @@ class Backend:
                     device=self.device,
                 )
             if reason is None:
+                self._note_given_up()
                 return kernel
             outcome = f"Falling back to the {untried[0].NAME} kernel." if untried else _TO_PLAIN_TORCH
             self.fall_back(outcome, reason)

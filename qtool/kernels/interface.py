@@ -122,6 +122,13 @@ class DeltaNetWeights(NamedTuple):
     eps: float
 
 
+class InputNorm(NamedTuple):
+    """An RMS norm that a product applies to its input. Its weight is contiguous, in the input's dtype."""
+
+    weight: Tensor
+    eps: float
+
+
 def check_shapes(
     x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -136,6 +143,25 @@ def check_shapes(
     bias = None if bias is None else bias.contiguous()
     residual = None if residual is None else residual.contiguous()
     return x.contiguous(), bias, residual
+
+
+def check_fusions(
+    x: Tensor, w: Packed, *, residual: Tensor | None, norm: InputNorm | None, gate: GatedActivation | None
+) -> None:
+    """Check the further operands of a `FusingKernel`'s product."""
+    if norm and (norm.weight.shape, norm.weight.dtype, norm.weight.stride()) != ((w.columns,), x.dtype, (1,)):
+        raise ValueError(f"expected a norm's weight that is contiguous {x.dtype}, of shape {(w.columns,)}")
+    if gate and (residual is not None or w.rows % 2):
+        raise ValueError("a product with a gate needs an even number of rows, and takes no residual")
+
+
+def output_width(w: Packed | PackedExperts, gate: GatedActivation | None) -> int:
+    return w.rows // 2 if gate else w.rows
+
+
+def interleaved_rows(count: int) -> Tensor:
+    """Return the order that turns [gate | up] into gate 0, up 0, gate 1, up 1 and so on."""
+    return torch.arange(count).view(2, -1).T.flatten()
 
 
 class Kernel(Hashable, Protocol):
@@ -166,6 +192,38 @@ class Kernel(Hashable, Protocol):
 
     def read_rows(self, ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
         """Look up the rows `ids` as [tokens, columns], so that a tied embedding can share the head's data."""
+
+
+class FusingKernel(Kernel, Protocol):
+    """A kernel whose product can take in the norm before it and the gated activation after it."""
+
+    def fuses_norm(self, w: Packed, tokens: int) -> bool: ...
+
+    def fuses_gate(self, scheme: Scheme | None) -> bool:
+        """This is asked before a weight is packed, and holds for any number of tokens.
+
+        If the kernel has `matmul_experts`, that then takes the keyword `gate` too.
+        """
+
+    def matmul(
+        self,
+        x: Tensor,
+        w: Packed,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        *,
+        norm: InputNorm | None = None,
+        gate: GatedActivation | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """With a `norm`, x stands for its RMS norm. That may round otherwise than `Ops.rms_norm` does, but
+        stays within fp16's range wherever that does.
+
+        With a `gate`, the caller has packed the rows of w, and ordered the bias, by `interleaved_rows`. The
+        result is their gated activation [tokens, rows / 2], made from the float32 sums. There is no residual.
+
+        `out_dtype` is None for x's dtype, or float32 for logits. It is given only beside a norm and no gate.
+        """
 
 
 class ExpertsKernel(Kernel, Protocol):

@@ -21,6 +21,8 @@ class Packed(nn.Module):
     super_scales: Tensor | None
     super_offsets: Tensor | None
     input_scale: Tensor | None
+    arrivals: Tensor | None = None
+    """The counters of a Triton product that merges its own splits."""
 
     def __init__(
         self,

@@ -5,9 +5,9 @@ A driver, a compiler or a GPU that nobody has tried can give wrong numbers witho
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from qtool.errors import UnavailableError, cause_in
 from qtool.kernels import reference
 from qtool.kernels.cpu import build, cpu_kernel, native
-from qtool.kernels.gpu import launch
+from qtool.kernels.gpu import launch, optimizations
 from qtool.kernels.gpu import ops as gpu_ops
 from qtool.kernels.interface import Kernel, Ops
 from qtool.numerics.weight import Weight, dense, rounded
@@ -33,6 +33,11 @@ _CACHE_CAPACITY = 160
 _WINDOW = 100
 _EPS = 1e-5
 _CPU = torch.device("cpu")
+# If a GPU's kernel fails only with these optimizations, it goes on without them.
+_SUSPECTS_IN_PRODUCTS = ("dependent-launch", "fused-merge", "whole-depth")
+_SUSPECTS_IN_OPS = ("dependent-launch", "fused-merge", "fused-rope")
+
+Arguments = ParamSpec("Arguments")
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Each of a kernel's results, beside the right one."""
@@ -82,10 +87,39 @@ def verdict(name: str, device: torch.device, pairs: Callable[[], Pairs]) -> str 
     return None
 
 
+def _verdict_on_gpu(
+    name: str, device: torch.device, pairs: Callable[[], Pairs], suspects: Sequence[str]
+) -> str | None:
+    """Return the `verdict` on a GPU's kernel, after giving up any optimizations that it is right without."""
+    reason = verdict(name, device, pairs)
+    if not reason:
+        return None
+
+    def is_right_without(*names: str) -> bool:
+        with optimizations.disabled(*names):
+            return verdict(name, device, pairs) is None
+
+    in_use = [suspect for suspect in suspects if optimizations.enabled(suspect)]
+    if not in_use or not is_right_without(*in_use):
+        return reason
+    culprits = next(([suspect] for suspect in in_use if is_right_without(suspect)), in_use)
+    for culprit in culprits:
+        optimizations.give_up(culprit, f"With {culprit}: {reason}")
+    return None
+
+
+def verdict_on_ops(ops: Ops, device: torch.device, pairs: Callable[[], Pairs]) -> str | None:
+    if ops is gpu_ops:
+        return _verdict_on_gpu(ops.NAME, device, pairs, _SUSPECTS_IN_OPS)
+    return verdict(ops.NAME, device, pairs)
+
+
 def verdict_on_products(kernel: Kernel, device: torch.device, pairs: Callable[[], Pairs]) -> str | None:
     """Return the `verdict` on a kernel. If only a CPU's matrix path fails, its base takes over."""
+    if kernel is not cpu_kernel:
+        return _verdict_on_gpu(kernel.NAME, device, pairs, _SUSPECTS_IN_PRODUCTS)
     reason = verdict(kernel.NAME, device, pairs)
-    if not reason or kernel is not cpu_kernel or skipped(kernel.NAME) or native.load_or_reason():
+    if not reason or skipped(kernel.NAME) or native.load_or_reason():
         return reason
     base = build.MATRIX_PATHS.get(native.path())
     if base is None:
@@ -104,6 +138,20 @@ def _check_usable(device: torch.device, message: str) -> None:
         torch.ones(1, device=device).item()
     except RuntimeError as error:
         raise UnavailableError(message) from error
+
+
+def remembered(check: Callable[Arguments, str | None]) -> Callable[Arguments, str | None]:
+    """Run a check once for the same arguments and the same optimizations, which choose what it runs."""
+    verdicts: dict[object, str | None] = {}
+
+    @functools.wraps(check)
+    def remembering(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> str | None:
+        key = (arguments, tuple(keywords.items()), optimizations.switched_off())
+        if key not in verdicts:
+            verdicts[key] = check(*arguments, **keywords)
+        return verdicts[key]
+
+    return remembering
 
 
 def seeded_noise() -> Callable[..., Tensor]:
@@ -129,15 +177,19 @@ def uneven_weight(
     return replace(weight, input_scale=input_scale)
 
 
-def _token_counts(kernel: Kernel, on_gpu: bool) -> list[int]:
+def product_rows(device: torch.device) -> int:
+    return _ROWS_ON_CPU if device.type == "cpu" else _ROWS_ON_GPU
+
+
+def token_counts(kernel: Kernel, device: torch.device) -> list[int]:
     """Return a count for each regime, one short of filling its tile; and on a GPU, one of several tiles."""
     counts = [max(tokens - 1, 1) for tokens in kernel.REGIMES]
-    if on_gpu:
+    if device.type != "cpu":
         counts.append(2 * kernel.REGIMES[-1] + 3)
     return counts
 
 
-@functools.cache
+@remembered
 def check_kernel(
     kernel: Kernel, scheme: Scheme | None, stored: torch.dtype, dtype: torch.dtype, device: torch.device
 ) -> str | None:
@@ -145,18 +197,17 @@ def check_kernel(
 
     `stored` is the dtype of the weight's scales or floats, and `dtype` is that of the activations.
     """
-    on_gpu = device.type != "cpu"
 
     def pairs() -> Pairs:
         noise = seeded_noise()
-        weight = uneven_weight(noise, _ROWS_ON_GPU if on_gpu else _ROWS_ON_CPU, scheme, stored)
+        weight = uneven_weight(noise, product_rows(device), scheme, stored)
         rows, columns = weight.shape
         packed = kernel.pack(weight.to(device))
         plain = reference.pack(weight)
         ids = torch.tensor([[70, 3]])
         yield kernel.read_rows(ids.to(device), packed, dtype), dense(weight[ids[0]])
 
-        for tokens in _token_counts(kernel, on_gpu):
+        for tokens in token_counts(kernel, device):
             x = noise(tokens, columns).to(dtype)
             bias = noise(rows).to(dtype)
             residual = noise(tokens, rows).to(dtype)
@@ -173,7 +224,7 @@ def check_kernel(
     return verdict_on_products(kernel, device, pairs)
 
 
-@functools.cache
+@remembered
 def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: AttentionForm = USUAL) -> str | None:
     """Return what is wrong with the ops between the products, if anything."""
     # The GPU's attention is compiled once for a lone sequence, and once for a step of several.
@@ -190,7 +241,7 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
             found = _ops_results(ops, form, rounded_to=dtype, dtype=dtype, device=device, batched=batched)
             yield from zip(found, right, strict=True)
 
-    return verdict(ops.NAME, device, pairs)
+    return verdict_on_ops(ops, device, pairs)
 
 
 def attention_after_another_sequence(

@@ -31,9 +31,10 @@ from qtool.kernels.selftest import (
     AttentionForm,
     Pairs,
     attention_after_another_sequence,
+    remembered,
     seeded_noise,
     uneven_weight,
-    verdict,
+    verdict_on_ops,
     verdict_on_products,
 )
 from qtool.numerics.weight import QuantizedWeight
@@ -306,7 +307,7 @@ class ConvolutionForm(Form):
         return _recurrent_results(op, x, state=ops.new_convolution_state(taps, 2), inputs=inputs)
 
 
-@functools.cache
+@remembered
 def check_form(ops: Ops, form: Form, dtype: torch.dtype, device: torch.device) -> str | None:
     """Return what the ops lack of a form or get wrong in it, if anything."""
     if lacking := form.features() - features_of(ops):
@@ -317,10 +318,10 @@ def check_form(ops: Ops, form: Form, dtype: torch.dtype, device: torch.device) -
         right = form.results(cast(ExtendedOps, reference), Inputs(dtype, torch.float32, _CPU))
         yield from zip(found, right, strict=True)
 
-    return verdict(ops.NAME, device, pairs)
+    return verdict_on_ops(ops, device, pairs)
 
 
-@functools.cache
+@remembered
 def check_experts(
     kernel: ExpertsKernel,
     scheme: Scheme | None,

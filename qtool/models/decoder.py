@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
+from qtool.kernels.gpu import ops as gpu_ops
 from qtool.models.block_inputs import BlockInputs
 from qtool.models.cache import Cache
 from qtool.models.config import EMBEDDING, HEAD
@@ -70,7 +71,8 @@ class Decoder(nn.Module):
         self.capacity = capacity
 
         def table(module: str) -> PackedLinear:
-            return pack_table(model.checkpoint, model.stored_name(f"{module}.weight"), backend)
+            name = model.stored_name(f"{module}.weight")
+            return pack_table(model.checkpoint, name, backend, after_norm=module == HEAD)
 
         self.head = table(HEAD)
         if embedding is None:
@@ -143,8 +145,11 @@ class Decoder(nn.Module):
         return self.branches(x, step, cache.states, self.block_inputs(step.tokens, x))
 
     def uncast_logits(self, hidden: Tensor) -> Tensor:
-        """Return the logits in the activations' dtype."""
-        logits = self.head(self.norm(hidden))
+        """Return the logits in the activations' dtype, or in float32 where that takes no further op."""
+        if self.head.fuses_norm(hidden):
+            logits = self.head(hidden, norm=self.norm.for_product(), out_dtype=torch.float32)
+        else:
+            logits = self.head(self.norm(hidden))
         scale = self.config.logit_scale
         softcap = self.config.logit_softcap
         if scale == 1 and not softcap:
@@ -152,7 +157,9 @@ class Decoder(nn.Module):
         return self.backend.ops.rescale(logits, scale, softcap)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.uncast_logits(hidden).float()
+        """Return the logits in float32. On a GPU's ops, this can be recorded."""
+        logits = self.uncast_logits(hidden)
+        return gpu_ops.to_float32(logits) if self.backend.ops is gpu_ops else logits.float()
 
 
 class SingleSequence(nn.Module):

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend
+from qtool.kernels.interface import InputNorm
 from qtool.models.branch import Branch, Norm
 from qtool.models.cache import RecurrentState
 from qtool.models.linears import InputGroup
 from qtool.models.mixers import Attention, BlockInputGate
-from qtool.models.mixers.interface import Multiply
-from qtool.models.packed_linear import pack_rows
+from qtool.models.mixers.interface import FusingMultiply, Multiply
+from qtool.models.packed_linear import PackedLinear, pack_rows
 from qtool.models.rope import RopeTables
+from qtool.models.standard import has_unknown_mixer
 from qtool.models.step import Step
 from qtool.numerics.weight import Weight, dense
 
@@ -47,6 +49,9 @@ class LoadedNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)
 
+    def for_product(self) -> InputNorm:
+        return InputNorm(self.weight, self.eps)
+
 
 class LoadedBranch(nn.Module):
     """A branch with all of its weights but those of its linears, whose products the caller provides."""
@@ -77,10 +82,13 @@ class LoadedBranch(nn.Module):
             return None
         return self.new_state(max(len(span.ids) for span in step.spans), slots=len(step.spans))
 
+    def mixer_input(self, x: Tensor) -> Tensor:
+        return self.norm(x) if self.norm else x
+
     def mix(self, x: Tensor, step: Step, *, state: Any, linear: Multiply) -> Tensor:
         """Return the mixer's output for the residual stream x."""
         return self.mixer.forward(
-            self.norm(x) if self.norm else x,
+            self.mixer_input(x),
             step,
             state=state,
             parameters=self.mixer_parameters,
@@ -97,39 +105,73 @@ class LoadedBranch(nn.Module):
         return mixed
 
 
+class _PackedProducts(FusingMultiply):
+    """The products of one call of a branch, on the residual stream `stream`."""
+
+    def __init__(self, branch: "PackedBranch", stream: Tensor) -> None:
+        self._branch = branch
+        self._stream = stream
+        self.new_stream: Tensor | None = None
+        """The result of the product that has added the stream, if one has."""
+
+    def __call__(self, group: InputGroup, inputs: Tensor) -> Tensor:
+        product = self._branch.product(group)
+        if group.name == self._branch.adding_group:
+            self.new_stream = product(inputs, self._stream)
+            return self.new_stream
+        if self._branch.norm and inputs is self._stream:  # `mixer_input` has left the norm to this product.
+            return product(inputs, None, norm=self._branch.norm.for_product())
+        return product(inputs, None)
+
+    def applies_gate(self, group: InputGroup) -> bool:
+        product = self._branch.product(group)
+        return isinstance(product, PackedLinear) and product.gate is not None
+
+
 class PackedBranch(LoadedBranch):
     """A branch that runs. Each of its input groups is a submodule, under the group's name."""
 
     def __init__(self, branch: Branch, weights: Weights, backend: Backend, ropes: RopeTables) -> None:
         super().__init__(branch, weights, backend, ropes)
+        # A subclass inherits what its mixer says of itself, though its own forward may do otherwise.
+        is_known = not has_unknown_mixer(branch)
+        self._norm_reader = self.mixer.sole_reader if is_known and self.norm else None
+        gates = self.mixer.gated_groups if is_known else {}
         for group in branch.groups:
-            bias = group.bias and not self.mixer.adds_bias_of(group, backend)
-            self.add_module(
-                group.name, pack_rows(self.mixer.product_rows(group), weights, backend, bias=bias)
+            product = pack_rows(
+                self.mixer.product_rows(group),
+                weights,
+                backend,
+                bias=group.bias and not self.mixer.adds_bias_of(group, backend),
+                after_norm=group == self._norm_reader,
+                gate=gates.get(group.name),
             )
+            self.add_module(group.name, product)
         # Where nothing comes between the last product and the stream, that product's kernel adds the stream.
-        self._adding_group: str | None = None
-        if self.mixer.output_group and not self.post_norm and self.residual_scale == 1:
-            self._adding_group = self.mixer.output_group.name
+        self.adding_group: str | None = None
+        is_direct = not self.post_norm and self.residual_scale == 1
+        if self.mixer.output_group and is_direct and backend.fuses_residual():
+            self.adding_group = self.mixer.output_group.name
 
     def product(self, group: InputGroup) -> nn.Module:
         return getattr(self, group.name)
 
+    def mixer_input(self, x: Tensor) -> Tensor:
+        """Return the stream itself, if the one product that reads it will apply the norm."""
+        reader = self.product(self._norm_reader) if self._norm_reader else None
+        if isinstance(reader, PackedLinear) and reader.fuses_norm(x):
+            return x
+        return super().mixer_input(x)
+
     def forward(self, x: Tensor, step: Step, state: Any) -> Tensor:
         """Return the residual stream after this branch."""
-        new_stream: Tensor | None = None
-
-        def linear(group: InputGroup, inputs: Tensor) -> Tensor:
-            nonlocal new_stream
-            if group.name != self._adding_group:
-                return self.product(group)(inputs, None)
-            new_stream = self.product(group)(inputs, x)
-            return new_stream
-
-        mixed = self.mix(x, step, state=state, linear=linear)
-        if not self._adding_group:
+        products = _PackedProducts(self, x)
+        mixed = self.mix(x, step, state=state, linear=products)
+        if not self.adding_group:
             new_stream = self.backend.ops.add(x, self.update_from(mixed))
-        elif mixed is not new_stream:
+        elif mixed is products.new_stream:
+            new_stream = mixed
+        else:
             raise TypeError(
                 f"{type(self.mixer).__name__} changes its last product, so its `output_group` must be None"
             )

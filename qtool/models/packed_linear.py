@@ -2,19 +2,38 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, Ops
+from qtool.kernels.gpu import optimizations
+from qtool.kernels.interface import FusingKernel, GatedActivation, InputNorm, interleaved_rows
 from qtool.models.linears import Rows
 from qtool.numerics.weight import Weight, dense, stack
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, weight: Weight, bias: Weight | None, backend: Backend) -> None:
+    def __init__(
+        self,
+        weight: Weight,
+        bias: Weight | None,
+        backend: Backend,
+        *,
+        after_norm: bool = False,
+        gate: GatedActivation | None = None,
+    ) -> None:
+        """`after_norm` and `gate` tell of the ops before and after the product, which a kernel may take in.
+
+        `fuses_norm` and the attribute `gate` then say whether it does.
+        """
         super().__init__()
+        self.gate = gate if gate and backend.fuses_gate(weight, gate) else None
+        if self.gate:
+            rows = interleaved_rows(weight.shape[0])
+            weight = weight[rows]
+            bias = None if bias is None else bias[rows]
         self.kernel, self.packed = backend.pack(weight)
         self.bias = None if bias is None else dense(bias).to(backend.device, backend.activation_dtype)
         self.dtype = backend.activation_dtype
@@ -24,11 +43,29 @@ class PackedLinear(nn.Module):
         self.order: Tensor | None = None
         if not isinstance(weight, Tensor) and weight.order is not None:
             self.order = weight.order.to(backend.device)
+        self._may_fuse_norm = after_norm and self.order is None and backend.fuses_norm(weight, self.gate)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def fuses_norm(self, x: Tensor) -> bool:
+        """Say whether `forward` should be given this input as it is, together with its norm."""
+        if not self._may_fuse_norm or not optimizations.enabled("fused-norm"):
+            return False
+        return cast(FusingKernel, self.kernel).fuses_norm(self.packed, len(x))
+
+    def forward(
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        *,
+        norm: InputNorm | None = None,
+        out_dtype: torch.dtype | None = None,
+    ) -> Tensor:
         if self.order is not None:
             x = self.ops.reorder(x, self.order)
-        return self.kernel.matmul(x, self.packed, self.bias, residual)
+        if norm is None and self.gate is None:
+            return self.kernel.matmul(x, self.packed, self.bias, residual)
+        return cast(FusingKernel, self.kernel).matmul(
+            x, self.packed, self.bias, residual, norm=norm, gate=self.gate, out_dtype=out_dtype
+        )
 
     def rows(self, ids: Tensor) -> Tensor:
         """Look up rows of the weight, as an embedding does."""
@@ -60,18 +97,29 @@ def read_rows(
 
 
 def pack_rows(
-    rows: Sequence[Rows], weights: Mapping[str, Weight], backend: Backend, *, bias: bool
+    rows: Sequence[Rows],
+    weights: Mapping[str, Weight],
+    backend: Backend,
+    *,
+    bias: bool,
+    after_norm: bool = False,
+    gate: GatedActivation | None = None,
 ) -> nn.Module:
-    """Pack the rows of some linears that read one input into as few products as their schemes allow."""
+    """Pack the rows of some linears that read one input into as few products as their schemes allow.
+
+    If that is one product, it is told of `after_norm` and `gate`.
+    """
     matrices = read_rows(rows, weights, "weight")
     biases = read_rows(rows, weights, "bias") if bias else []
 
-    def pack(run: Sequence[int]) -> PackedLinear:
+    def pack(run: Sequence[int], **neighbours: Any) -> PackedLinear:
         stacked_bias = stack([biases[index] for index in run]) if bias else None
-        return PackedLinear(stack([matrices[index] for index in run]), stacked_bias, backend)
+        return PackedLinear(stack([matrices[index] for index in run]), stacked_bias, backend, **neighbours)
 
-    parts = [pack(run) for run in stackable_runs(matrices)]
-    return parts[0] if len(parts) == 1 else ConcatLinear(parts, backend.ops)
+    runs = stackable_runs(matrices)
+    if len(runs) == 1:
+        return pack(runs[0], after_norm=after_norm, gate=gate)
+    return ConcatLinear(map(pack, runs), backend.ops)
 
 
 def stackable_runs(matrices: Sequence[Weight]) -> list[list[int]]:

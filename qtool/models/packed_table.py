@@ -16,10 +16,12 @@ from qtool.numerics.weight import Weight, stack
 _PANEL_TENSORS = ("data", "scales", "zeros")
 
 
-def pack_table(checkpoint: Checkpoint, name: str, backend: Backend) -> PackedLinear:
+def pack_table(
+    checkpoint: Checkpoint, name: str, backend: Backend, *, after_norm: bool = False
+) -> PackedLinear:
     """Pack the tensor `name`. The CPU kernels' layout allows that to be done some rows at a time."""
     if not backend.on_cpu_kernels:
-        return PackedLinear(checkpoint[name], None, backend)
+        return PackedLinear(checkpoint[name], None, backend, after_norm=after_norm)
     chunks = _in_whole_panels(checkpoint.chunks(name))
     linear = PackedLinear(next(chunks), None, backend)
     if linear.kernel is cpu_kernel:

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from qtool.kernels import selftest, selftest_features
+from qtool.kernels import selftest, selftest_features, selftest_fusions
 from qtool.kernels.gpu import layout, tile_sizes
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.native import NativeModel
@@ -122,6 +122,7 @@ def skip_self_tests(monkeypatch):
     monkeypatch.setattr(selftest, "check_ops", lambda *arguments: None)
     monkeypatch.setattr(selftest_features, "check_form", lambda *arguments: None)
     monkeypatch.setattr(selftest_features, "check_experts", lambda *arguments, **keywords: None)
+    monkeypatch.setattr(selftest_fusions, "check_fusion", lambda *arguments, **keywords: None)
 
 
 def use_large_tiles(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import UnavailableError
-from qtool.kernels.gpu import driver, nvrtc
+from qtool.kernels.gpu import driver, nvrtc, optimizations
 from qtool.kernels.gpu.driver import Argument, Binary
 from qtool.kernels.sizes import ceil_div
 from qtool.system.programs import environment
@@ -21,6 +21,7 @@ VECTOR_BYTES = 16  # A GPU's widest load takes this many bytes, from an address 
 MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
 MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
 
+_ARRIVAL_COUNTERS = 1024  # With more tiles than this, no GPU needs them split.
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -216,6 +217,24 @@ def multiprocessors_to_fill(device: torch.device) -> int:
     if device.type == "xpu":
         return torch.xpu.get_device_properties(device).gpu_subslice_count
     return 2  # In Triton's interpreter, this is enough to split some products.
+
+
+def new_arrivals(device: torch.device) -> Tensor | None:
+    """Return counters at which the splits of a tile arrive, so that the last of them can merge them all.
+
+    Each launch leaves them at zero, and two that run at once cannot share them. There are none on other
+    makers' GPUs, since ordering.py rests on NVIDIA's memory model. The interpreter runs programs in turn.
+    """
+    if not is_nvidia(device) and device.type != "cpu":
+        return None
+    return torch.zeros(_ARRIVAL_COUNTERS, dtype=torch.int32, device=device)
+
+
+def usable_arrivals(arrivals: Tensor | None, tile_count: int) -> Tensor | None:
+    """Return the counters if a launch should merge its own splits, and None if another launch must."""
+    if arrivals is None or tile_count > len(arrivals) or not optimizations.enabled("fused-merge"):
+        return None
+    return arrivals
 
 
 def without_source_paths() -> AbstractContextManager[None]:

@@ -4,22 +4,25 @@
 x is [tokens, columns], W is [rows, columns], and y is [tokens, rows]. layout.py packs W, and defines its
 `LAYOUT`, slabs and planes. triton_kernel.py launches these kernels. `bias`, `residual` and each of W's
 tensors but `data` may be None, and Triton then compiles their code away.
+
+With `gains`, x stands for its RMS norm with that weight. The division by the RMS is left until the sums are
+made. epilogue.py says what a GATE is.
 """
 
 import triton
 import triton.language as tl
 
 from qtool.kernels.gpu.dequantize import Matrix, dequantize_plane, load_words
-from qtool.kernels.gpu.tiles import byte_tile_sums, store_output, tile_sums, vector_sums
+from qtool.kernels.gpu.epilogue import Output, Splits, finish_split, normalized, store_output, sum_of_splits
+from qtool.kernels.gpu.tiles import byte_tile_sums, sums_of_squares, tile_sums, vector_sums
 
 
 @triton.jit
 def _tile_of_program(token_count, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr):
-    """Return this program's tokens and rows. Neighbours have the same rows, whose weights then stay in L2."""
+    """Return this program's tokens and first row. Neighbours have the same rows, which then stay in L2."""
     token_tiles = tl.cdiv(token_count, BLOCK_TOKENS)
     tokens = tl.program_id(0) % token_tiles * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
-    rows = tl.program_id(0) // token_tiles * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    return tokens, rows
+    return tokens, tl.program_id(0) // token_tiles * BLOCK_ROWS
 
 
 @triton.jit
@@ -33,6 +36,7 @@ def _slabs_of_program(SLABS: tl.constexpr):
 @triton.jit
 def gemv(
     x,
+    gains,
     data,
     scales,
     zeros,
@@ -42,47 +46,71 @@ def gemv(
     bias,
     residual,
     y,
+    eps,
     LAYOUT: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SLABS: tl.constexpr,
 ):
     """Multiply one token, by a weight whose groups are whole planes."""
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    first_row = tl.program_id(0) * BLOCK_ROWS
+    tokens = tl.arange(0, 1)
     w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
-    sums = vector_sums(x, w, rows, LAYOUT, BLOCK_SLABS)
-    tokens = tl.full((BLOCK_ROWS,), 0, tl.int32)
-    store_output(sums, bias, residual, y, tokens, rows, token_count=1, ROW_COUNT=LAYOUT.rows)
+    sums = vector_sums(x, w, first_row + tl.arange(0, BLOCK_ROWS), LAYOUT, BLOCK_SLABS, gains)[:, None]
+    if gains is not None:
+        sums = normalized(sums, sums_of_squares(x, tokens, 1, 0, LAYOUT.slabs, LAYOUT), eps, LAYOUT.columns)
+    store_output(sums, Output(y, bias, residual, token_count=1), tokens, first_row, LAYOUT.rows, GATE)
 
 
 @triton.jit(do_not_specialize=["token_count"])
 def gemm(
     x,
+    gains,
     data,
     scales,
     zeros,
     offsets,
     super_scales,
     super_offsets,
+    split_squares,
     bias,
     residual,
     y,
+    partials,
+    arrivals,
     token_count,
+    eps,
     LAYOUT: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ):
     """Multiply a tile of tokens by a tile of rows, on tensor cores.
 
-    With several splits, y is float32 [splits, tokens, rows], for `add_splits`.
+    With several splits, `partials` and `split_squares` are those of a `Splits`. Unless `arrivals` has a
+    counter for each tile, `add_splits` must then make y.
     """
-    tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    tokens, first_row = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
     # Past the end, the last token is read again. Its results are not stored.
     stored_tokens = tl.minimum(tokens, token_count - 1)
     w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
-    sums = tile_sums(x, w, stored_tokens, rows, first_slab, end_slab, LAYOUT)
-    y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
-    store_output(sums, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
+    sums = tile_sums(x, w, stored_tokens, rows, first_slab, end_slab, LAYOUT, gains)
+    if gains is not None:
+        squares = sums_of_squares(x, tokens, token_count, first_slab, end_slab, LAYOUT)
+        if partials is None:
+            sums = normalized(sums, squares, eps, LAYOUT.columns)
+        else:
+            place = first_row // BLOCK_ROWS * tl.num_programs(1) + tl.program_id(1)
+            tl.store(split_squares + place * token_count + tokens, squares, mask=tokens < token_count)
+
+    output = Output(y, bias, residual, token_count)
+    if partials is None:
+        store_output(sums, output, tokens, first_row, LAYOUT.rows, GATE)
+    else:
+        splits = Splits(partials, split_squares, tl.num_programs(1))
+        finish_split(sums, output, splits, arrivals, tokens, first_row, eps, LAYOUT, GATE)
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -94,36 +122,51 @@ def byte_gemm(
     bias,
     residual,
     y,
+    partials,
+    arrivals,
     token_count,
     LAYOUT: tl.constexpr,
+    GATE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ):
     """Multiply int8 by int8, or FP8 by FP8, in the tiles and splits of `gemm`."""
-    tokens, rows = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    tokens, first_row = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
+    rows = first_row + tl.arange(0, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
     stored_tokens = tl.minimum(tokens, token_count - 1)
     w = Matrix(data, scales, zeros=None, offsets=None, super_scales=None, super_offsets=None, expert=0)
     sums = byte_tile_sums(x, x_scales, w, stored_tokens, rows, first_slab, end_slab, LAYOUT, HAS_FP8)
-    y += tl.program_id(1).to(tl.int64) * token_count * LAYOUT.rows
-    store_output(sums, bias, residual, y, tokens[None, :], rows[:, None], token_count, LAYOUT.rows)
+    output = Output(y, bias, residual, token_count)
+    if partials is None:
+        store_output(sums, output, tokens, first_row, LAYOUT.rows, GATE)
+    else:
+        splits = Splits(partials, None, tl.num_programs(1))
+        finish_split(sums, output, splits, arrivals, tokens, first_row, 0.0, LAYOUT, GATE)
 
 
 @triton.jit(do_not_specialize=["token_count", "split_count"])
 def add_splits(
-    partials, bias, residual, y, token_count, split_count, ROW_COUNT: tl.constexpr, BLOCK_ROWS: tl.constexpr
+    partials,
+    split_squares,
+    bias,
+    residual,
+    y,
+    token_count,
+    split_count,
+    eps,
+    LAYOUT: tl.constexpr,
+    GATE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
 ):
-    """Add the splits' partial sums in order. Atomic additions would give other bits from run to run."""
-    token = tl.program_id(0)
-    rows = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    sums = tl.full((BLOCK_ROWS,), 0, tl.float32)
-    for split in tl.range(split_count, loop_unroll_factor=4):
-        offsets = (split * token_count + token).to(tl.int64) * ROW_COUNT + rows
-        sums += tl.load(partials + offsets, mask=rows < ROW_COUNT, other=0)
-    # The mask compares vectors, since Triton 3.9's interpreter turns a compared scalar into an integer.
-    tokens = tl.broadcast_to(token, rows.shape)
-    store_output(sums, bias, residual, y, tokens, rows, token_count, ROW_COUNT)
+    """Make y from what the splits of a product have left. The grid is (tokens, blocks of rows)."""
+    tokens = tl.program_id(0) + tl.arange(0, 1)
+    first_row = tl.program_id(1) * BLOCK_ROWS
+    splits = Splits(partials, split_squares, split_count)
+    # Every tile of rows has left the same squares, so the first one's serve.
+    sums = sum_of_splits(splits, tokens, first_row, 0, token_count, eps, BLOCK_ROWS, LAYOUT)
+    store_output(sums, Output(y, bias, residual, token_count), tokens, first_row, LAYOUT.rows, GATE)
 
 
 @triton.jit

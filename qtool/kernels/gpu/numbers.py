@@ -19,6 +19,8 @@ _FLOAT32_EXPONENT_MASK = tl.constexpr(0x7F800000)
 _INTEGER_ROUNDER = tl.constexpr(1.5 * 2**23)
 # Below this limit, four terms of the logarithm's series are as exact as float32.
 _SERIES_LIMIT = tl.constexpr(1 / 32)
+_GELU_SCALE = tl.constexpr(1.5957691)  # This is 2 sqrt(2 / pi).
+_GELU_CUBIC = tl.constexpr(0.044715)
 
 
 @triton.jit
@@ -92,6 +94,18 @@ def from_e8m0(code):
 def softcap(x, SOFTCAP: tl.constexpr):
     """Return SOFTCAP * tanh(x / SOFTCAP). Triton has no portable tanh, so tanh(z) = 2 sigmoid(2z) - 1."""
     return tl.sigmoid(x * (2 / SOFTCAP)) * (2 * SOFTCAP) - SOFTCAP
+
+
+@triton.jit
+def gated(gate, up, GELU: tl.constexpr):
+    """Return activation(gate) * up.
+
+    SiLU is g sigmoid(g), and GELU in its tanh form is g sigmoid(2 sqrt(2 / pi) (g + 0.044715 g^3)).
+    """
+    sigmoid_input = gate
+    if GELU:
+        sigmoid_input = gate * _GELU_SCALE * (1 + gate * _GELU_CUBIC * gate)
+    return gate * tl.sigmoid(sigmoid_input) * up
 
 
 @triton.jit

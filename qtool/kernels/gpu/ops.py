@@ -125,6 +125,8 @@ def take_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def to_float32(x: Tensor) -> Tensor:
+    if x.dtype == torch.float32:
+        return x
     y = x.new_empty(x.shape, dtype=torch.float32)
     _copy_rows(x, y)
     return y

@@ -23,6 +23,7 @@ NAMES = (
 VARIABLE = "QTOOL_GPU_DISABLE"
 
 _disabled: ContextVar[frozenset[str]] = ContextVar("disabled", default=frozenset())
+_given_up: dict[str, str] = {}
 
 
 def _check(names: Iterable[str], source: str) -> None:
@@ -40,10 +41,15 @@ def _named_in_environment() -> list[str]:
     return names
 
 
+def switched_off() -> frozenset[str]:
+    """Return those that QTOOL_GPU_DISABLE or `disabled` names."""
+    return _disabled.get().union(_named_in_environment())
+
+
 def enabled(name: str) -> bool:
-    """Say whether neither QTOOL_GPU_DISABLE nor `disabled` has switched an optimization off."""
+    """Say whether an optimization is on. QTOOL_GPU_DISABLE, `disabled` and `give_up` switch it off."""
     _check([name], "The call")
-    return name not in _named_in_environment() and name not in _disabled.get()
+    return name not in switched_off() and name not in _given_up
 
 
 @contextmanager
@@ -55,3 +61,14 @@ def disabled(*names: str) -> Iterator[None]:
         yield
     finally:
         _disabled.reset(token)
+
+
+def give_up(name: str, reason: str) -> None:
+    """Switch off, for the rest of the process, an optimization that has failed a self-test."""
+    _check([name], "The call")
+    _given_up.setdefault(name, reason)
+
+
+def given_up() -> dict[str, str]:
+    """Return why each was given up, by its name."""
+    return dict(_given_up)

@@ -8,10 +8,7 @@ offset is computed in 64 bits, since a tensor may have more than 2^31 elements.
 import triton
 import triton.language as tl
 
-from qtool.kernels.gpu.numbers import softcap
-
-_GELU_SCALE = tl.constexpr(1.5957691)  # This is 2 sqrt(2 / pi).
-_GELU_CUBIC = tl.constexpr(0.044715)
+from qtool.kernels.gpu.numbers import gated, softcap
 
 
 @triton.jit
@@ -28,19 +25,13 @@ def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def gated_activation(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
-    """y = activation(gate) * up, where x holds gate and up side by side.
-
-    SiLU is g sigmoid(g), and GELU in its tanh form is g sigmoid(2 sqrt(2 / pi) (g + 0.044715 g^3)).
-    """
+    """y = activation(gate) * up, where x holds gate and up side by side."""
     row_offset = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH
     gate = tl.load(x + 2 * row_offset + columns, mask=in_row, other=0).to(tl.float32)
     up = tl.load(x + 2 * row_offset + WIDTH + columns, mask=in_row, other=0).to(tl.float32)
-    sigmoid_input = gate
-    if GELU:
-        sigmoid_input = gate * _GELU_SCALE * (1 + gate * _GELU_CUBIC * gate)
-    result = gate * tl.sigmoid(sigmoid_input) * up
+    result = gated(gate, up, GELU)
     tl.store(y + row_offset + columns, result.to(y.dtype.element_ty), mask=in_row)
 
 

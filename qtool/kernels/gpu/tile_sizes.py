@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from qtool.kernels.gpu import optimizations
 from qtool.kernels.gpu.launch import MIN_TILE, multiprocessors_to_fill
 from qtool.kernels.gpu.layout import Layout, layout_of, multiplies_bytes
 from qtool.kernels.packed import Packed, PackedExperts
@@ -76,6 +77,8 @@ def tiles_for(tokens: int, w: Packed | PackedExperts, dtype: torch.dtype) -> lis
 def count_splits(tile_count: int, tile: Tile, *, layout: Layout, device: torch.device) -> int:
     """Return into how many parts the columns are split (split-K), where the tiles alone are too few."""
     programs_wanted = multiprocessors_to_fill(device)
+    if tile_count >= programs_wanted and optimizations.enabled("whole-depth"):
+        return 1
     if tile.tokens == MIN_TILE:  # Memory limits so few tokens, and more programs hide its latency.
         programs_wanted *= 4
     most_splits = layout.slabs // 2  # A split needs two slabs to overlap a load with a product.

@@ -19,21 +19,45 @@ from qtool.kernels.gpu.dequantize import (
 )
 from qtool.kernels.gpu.numbers import E4M3_OVER_FP16, from_e4m3
 
-
-@triton.jit
-def store_output(sums, bias, residual, y, tokens, rows, token_count, ROW_COUNT: tl.constexpr):
-    """y[tokens, rows] = sums + bias + residual, rounded once."""
-    offsets = tokens.to(tl.int64) * ROW_COUNT + rows
-    in_output = (tokens < token_count) & (rows < ROW_COUNT)
-    if bias is not None:
-        sums += tl.load(bias + rows, mask=rows < ROW_COUNT, other=0).to(tl.float32)
-    if residual is not None:
-        sums += tl.load(residual + offsets, mask=in_output, other=0).to(tl.float32)
-    tl.store(y + offsets, sums.to(y.dtype.element_ty), mask=in_output)
+_NORM_BLOCK = tl.constexpr(4096)  # A program reads this many of x at once, to measure its norm.
 
 
 @triton.jit
-def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
+def sums_of_squares(x, tokens, token_count, first_slab, end_slab, LAYOUT: tl.constexpr):
+    """Return each token's sum of squares over these slabs' columns. It is 0 for tokens past the end."""
+    BLOCK: tl.constexpr = _NORM_BLOCK // tokens.shape[0]
+    x += tokens[:, None] * LAYOUT.columns
+    end = tl.minimum(end_slab * LAYOUT.slab_width, LAYOUT.columns)
+    squares = tl.full((tokens.shape[0], BLOCK), 0, tl.float32)
+    for first in range(first_slab * LAYOUT.slab_width, end, BLOCK):
+        columns = first + tl.arange(0, BLOCK)[None, :]
+        exists = (tokens[:, None] < token_count) & (columns < end)
+        inputs = tl.load(x + columns, mask=exists, other=0).to(tl.float32)
+        squares += inputs * inputs
+    return tl.sum(squares, 1)
+
+
+@triton.jit
+def _gain_divisor(gains, first_slab, end_slab, LAYOUT: tl.constexpr):
+    """Return the largest of these slabs' gains, or 1 if their dtype has the range of float32.
+
+    A gain that is divided by it cannot make an fp16 weight overflow, and small gains lose no more bits.
+    """
+    largest = tl.full((), 1, tl.float32)
+    if gains.dtype.element_ty == tl.float16:
+        end = tl.minimum(end_slab * LAYOUT.slab_width, LAYOUT.columns)
+        sizes = tl.full((_NORM_BLOCK // 4,), 2.0**-24, tl.float32)  # This is fp16's least positive number.
+        for first in range(first_slab * LAYOUT.slab_width, end, _NORM_BLOCK // 4):
+            columns = first + tl.arange(0, _NORM_BLOCK // 4)
+            sizes = tl.maximum(
+                sizes, tl.abs(tl.load(gains + columns, mask=columns < end, other=0).to(tl.float32))
+            )
+        largest = tl.max(sizes)
+    return largest
+
+
+@triton.jit
+def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr, gains=None):
     """Return [rows] for the one token at x, and a weight whose groups are whole planes.
 
     Memory's latency limits this product, so BLOCK_SLABS slabs are read at once to keep many loads in flight.
@@ -41,6 +65,8 @@ def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
     for the layout's own zero point, sum(((level - zero) * scale - offset) * x) is
 
         scale * (sum((level - z) * x) - (zero - z) * sum(x)) - offset * sum(x)
+
+    `gains`, a norm's weight, multiplies x.
     """
     in_plane = tl.arange(0, LAYOUT.plane_width)[None, None, :]
     sums = tl.full((rows.shape[0], BLOCK_SLABS), 0, tl.float32)
@@ -62,6 +88,8 @@ def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
                 # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
                 columns = tl.broadcast_to(columns, words.shape)
                 inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
+                if gains is not None:
+                    inputs *= tl.load(gains + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
                 products += plane_levels(words, high_words, LAYOUT.zero_point, plane, LAYOUT) * inputs
                 input_sums += inputs
 
@@ -80,11 +108,14 @@ def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr):
 
 
 @triton.jit
-def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr):
+def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr, gains=None):
     """Return [rows, tokens], from tensor cores.
 
-    It is W x', because a tensor core takes its left operand from registers, where W is dequantized.
+    It is W x', because a tensor core takes its left operand from registers, where W is dequantized. For
+    the same reason `gains`, a norm's weight, multiplies W's columns, and x goes to the tensor core untouched.
     """
+    if gains is not None:
+        divisor = _gain_divisor(gains, first_slab, end_slab, LAYOUT)
     in_plane = tl.arange(0, LAYOUT.plane_width)
     x += tokens.to(tl.int64)[None, :] * LAYOUT.columns
 
@@ -100,8 +131,14 @@ def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr):
             weights = dequantize_plane(
                 w, words, high_words, slab, rows[:, None], in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
             )
+            if gains is not None:
+                gain_columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[None, :]
+                plane_gains = tl.load(gains + gain_columns, mask=gain_columns < LAYOUT.columns, other=0)
+                weights *= plane_gains.to(tl.float32) * (1 / divisor)
             # "ieee" keeps tensor cores from cutting float32 operands to TF32.
             sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+    if gains is not None:
+        sums *= divisor
     return sums
 
 

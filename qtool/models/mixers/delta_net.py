@@ -70,6 +70,10 @@ class GatedDeltaNet(Mixer):
         return self.in_proj, self.out_proj
 
     @property
+    def sole_reader(self) -> InputGroup:
+        return self.in_proj
+
+    @property
     def output_group(self) -> InputGroup:
         return self.out_proj
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from qtool.models.branch import Norm, group_after
 from qtool.models.linears import InputGroup, LinearInfo, Role, TensorShapes
-from qtool.models.mixers.interface import Mixer, Multiply
+from qtool.models.mixers.interface import Mixer, Multiply, gated_product
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -133,6 +133,10 @@ class Experts(Mixer):
             InputGroup(f"expert_{expert}_out_proj", (down,), bias=self.bias),
         )
 
+    @property
+    def gated_groups(self) -> dict[str, GatedActivation]:
+        return {self.shared_in_proj.name: self.activation} if self.shared_in_proj else {}
+
     def tensors(self) -> TensorShapes:
         return {self.router.choice_bias: (self.count,)} if self.router.choice_bias else {}
 
@@ -165,7 +169,7 @@ class Experts(Mixer):
 
         shared = None
         if self.shared_in_proj and self.shared_out_proj:
-            shared_gated = ops.gated_activation(linear(self.shared_in_proj, x), self.activation)
+            shared_gated = gated_product(linear, self.shared_in_proj, x, activation=self.activation, ops=ops)
             shared = linear(self.shared_out_proj, shared_gated)
         shared_gate = linear(self.shared_gate, x) if self.shared_gate else None
         return ops.combine(routed, routes, shared=shared, shared_gate=shared_gate)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from qtool.models.branch import Norm, group_after
 from qtool.models.linears import InputGroup, LinearInfo, Role
-from qtool.models.mixers.interface import Mixer, Multiply
+from qtool.models.mixers.interface import Mixer, Multiply, gated_product
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -54,11 +54,19 @@ class GatedMlp(Mixer):
         return self.in_proj, self.out_proj
 
     @property
+    def sole_reader(self) -> InputGroup:
+        return self.in_proj
+
+    @property
     def output_group(self) -> InputGroup:
         return self.out_proj
+
+    @property
+    def gated_groups(self) -> dict[str, GatedActivation]:
+        return {self.in_proj.name: self.activation}
 
     def forward(
         self, x: Tensor, step: Step, *, state: None, parameters: object, linear: Multiply, ops: Ops
     ) -> Tensor:
-        gated = ops.gated_activation(linear(self.in_proj, x), self.activation)
+        gated = gated_product(linear, self.in_proj, x, activation=self.activation, ops=ops)
         return linear(self.out_proj, gated)

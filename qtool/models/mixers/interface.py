@@ -11,13 +11,34 @@ from qtool.models.linears import InputGroup, Rows, TensorShapes
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from qtool.kernels import Backend
+    from qtool.kernels import Backend, Ops
+    from qtool.kernels.interface import GatedActivation
     from qtool.models.rope import RopeTables
     from qtool.models.step import Step
     from qtool.numerics.weight import Weight
 
 Multiply = Callable[[InputGroup, "Tensor"], "Tensor"]
 """A function that multiplies an input by a group's linears, and returns their outputs side by side."""
+
+
+class FusingMultiply(ABC):
+    """A `Multiply` whose kernels may also apply the activation of a mixer's `gated_groups`."""
+
+    @abstractmethod
+    def __call__(self, group: InputGroup, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def applies_gate(self, group: InputGroup) -> bool: ...
+
+
+def gated_product(
+    linear: Multiply, group: InputGroup, x: Tensor, *, activation: GatedActivation, ops: Ops
+) -> Tensor:
+    """Return activation(gate(x)) * up(x), for a group whose linears are gate and up."""
+    outputs = linear(group, x)
+    if isinstance(linear, FusingMultiply) and linear.applies_gate(group):
+        return outputs
+    return ops.gated_activation(outputs, activation)
 
 
 class Mixer(ABC):
@@ -55,6 +76,19 @@ class Mixer(ABC):
         A kernel can then add the residual stream to that product, and GPTQ can correct the stream's error.
         """
         return None
+
+    @property
+    def sole_reader(self) -> InputGroup | None:
+        """The group that `forward` multiplies x by, if it does nothing else with x.
+
+        A kernel can then apply the branch's norm within that product.
+        """
+        return None
+
+    @property
+    def gated_groups(self) -> Mapping[str, GatedActivation]:
+        """The activation of each group that `forward` passes to `gated_product`, by the group's name."""
+        return {}
 
     def tensors(self) -> TensorShapes:
         """Return the shapes of the mixer's tensors that belong to no linear."""

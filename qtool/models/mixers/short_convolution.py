@@ -58,6 +58,10 @@ class ShortConvolution(Mixer):
         return self.in_proj, self.out_proj
 
     @property
+    def sole_reader(self) -> InputGroup:
+        return self.in_proj
+
+    @property
     def output_group(self) -> InputGroup:
         return self.out_proj
 

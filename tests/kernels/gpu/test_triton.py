@@ -109,11 +109,11 @@ def test_activations_are_rounded_as_the_reference_rounds_them(activations):
 
 def test_three_regimes():
     packed, launched = kernel.pack(gpu.weight("int4", 64, 1024, 32, HALVES[0])), {}
-    for tokens in (1, 2, 512):
+    for tokens in (1, 2, 17, 512):
         with recording() as launches:
             kernel.matmul(torch.empty(tokens, 1024, dtype=HALVES[0], device="meta"), packed, None, None)
         launched[tokens] = [launch.kernel.removeprefix("matmul.") for launch in launches]
-    assert launched == {1: ["gemv"], 2: ["gemm", "add_splits"], 512: ["gemm"]}
+    assert launched == {1: ["gemv"], 2: ["gemm"], 17: ["gemm", "add_splits"], 512: ["gemm"]}
     assert [regime_for(m) for m in (1, 16, 17, 64, 65, 9000)] == [1, 16, 64, 64, 128, 128]
 
 
