@@ -40,7 +40,7 @@ def _widened(handle):
 def _teach_the_interpreter_bf16():
     """It holds bf16 as integers, multiplies those, and truncates where a GPU rounds."""
     builder = interpreter.InterpreterBuilder
-    dot, cast = builder.create_dot, builder.cast_impl
+    dot, cast, multiply = builder.create_dot, builder.cast_impl, builder.create_fmul
 
     def rounding_cast(self, source, target):
         source = _widened(source)
@@ -49,7 +49,12 @@ def _teach_the_interpreter_bf16():
         halves = torch.from_numpy(source.data.astype(np.float32)).bfloat16().view(torch.uint16)
         return interpreter.TensorHandle(halves.numpy(), tl.bfloat16)
 
+    def rounding_product(self, a, b):
+        product = multiply(self, _widened(a), _widened(b))
+        return rounding_cast(self, product, a.dtype) if a.dtype.scalar == tl.bfloat16 else product
+
     builder.cast_impl = rounding_cast
+    builder.create_fmul = rounding_product
     builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
 
 

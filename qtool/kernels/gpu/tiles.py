@@ -23,6 +23,16 @@ _NORM_BLOCK = tl.constexpr(4096)  # A program reads this many of x at once, to m
 
 
 @triton.jit
+def _load_columns(pointer, columns, BLOCK_SLABS: tl.constexpr, LAYOUT: tl.constexpr):
+    """Load columns of one block of slabs, with zeros past the end. Whole blocks need no mask."""
+    if LAYOUT.columns % (BLOCK_SLABS * LAYOUT.slab_width) == 0:
+        values = tl.load(pointer + columns)
+    else:
+        values = tl.load(pointer + columns, mask=columns < LAYOUT.columns, other=0)
+    return values
+
+
+@triton.jit
 def sums_of_squares(x, tokens, token_count, first_slab, end_slab, LAYOUT: tl.constexpr):
     """Return each token's sum of squares over these slabs' columns. It is 0 for tokens past the end."""
     BLOCK: tl.constexpr = _NORM_BLOCK // tokens.shape[0]
@@ -87,9 +97,12 @@ def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr, gai
                 columns = (slabs[:, :, None] * LAYOUT.planes + plane) * LAYOUT.plane_width + in_plane
                 # Loaded in the words' shape, x gets their layout, and need not pass through shared memory.
                 columns = tl.broadcast_to(columns, words.shape)
-                inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
+                inputs = _load_columns(x, columns, BLOCK_SLABS, LAYOUT)
                 if gains is not None:
-                    inputs *= tl.load(gains + columns, mask=columns < LAYOUT.columns, other=0).to(tl.float32)
+                    if inputs.dtype == tl.float16:  # Its range is too small. bf16 is multiplied in pairs.
+                        inputs = inputs.to(tl.float32)
+                    inputs *= _load_columns(gains, columns, BLOCK_SLABS, LAYOUT)
+                inputs = inputs.to(tl.float32)
                 products += plane_levels(words, high_words, LAYOUT.zero_point, plane, LAYOUT) * inputs
                 input_sums += inputs
 
@@ -124,17 +137,16 @@ def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr, ga
         words, high_words = load_words(w, slab, rows[:, None], in_plane[None, :], LAYOUT)
         for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
             columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[:, None]
-            if LAYOUT.columns % LAYOUT.slab_width == 0:
-                inputs = tl.load(x + columns)
-            else:
-                inputs = tl.load(x + columns, mask=columns < LAYOUT.columns, other=0)
+            inputs = _load_columns(x, columns, 1, LAYOUT)
             weights = dequantize_plane(
                 w, words, high_words, slab, rows[:, None], in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
             )
             if gains is not None:
                 gain_columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[None, :]
-                plane_gains = tl.load(gains + gain_columns, mask=gain_columns < LAYOUT.columns, other=0)
-                weights *= plane_gains.to(tl.float32) * (1 / divisor)
+                plane_gains = _load_columns(gains, gain_columns, 1, LAYOUT)
+                if plane_gains.dtype == tl.float16:
+                    plane_gains = (plane_gains * (1 / divisor)).to(tl.float16)
+                weights = weights.to(inputs.dtype) * plane_gains  # A GPU multiplies 16-bit numbers in pairs.
             # "ieee" keeps tensor cores from cutting float32 operands to TF32.
             sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
     if gains is not None:
