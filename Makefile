@@ -8,7 +8,7 @@ TOGETHER := -n 2 --dist loadfile --no-loadscope-reorder
 # when it is first used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test thorough quick tritons lint kernels constraints
+.PHONY: demo test thorough quick tritons cuda-torches lint kernels constraints
 
 # From the Hub to an answer, in build/demo.
 demo: .venv/installed
@@ -20,7 +20,7 @@ demo: .venv/installed
 test: lint kernels
 	.venv/bin/pytest $(TOGETHER) -m "not thorough"
 
-thorough: kernels
+thorough: kernels cuda-torches
 	.venv/bin/pytest $(TOGETHER) -m thorough
 	QTOOL_FUZZ=30 .venv/bin/pytest -q -n 2 tests/integration/test_fuzz.py
 
@@ -36,6 +36,18 @@ triton-%: .venv/installed-dev
 	$(UV_INSTALL) --no-deps --upgrade --target build/$@ '$(TRITON)'
 	OMP_NUM_THREADS=1 PYTHONPATH=build/$@ .venv/bin/pytest -q -m "not slow and not thorough" tests/kernels/gpu/test_triton*.py \
 		-k "every_scheme or pointwise or attention or padding or rounded_as or routing or sorted or repeated_key or a_convolution"
+
+# Real CUDA builds of torch, which the thorough tests run on a pretend GPU. Each takes about 5 GB. Their other
+# packages are pinned as those of .venv are.
+cuda-torches: build/cuda-torch-oldest/installed build/cuda-torch-newest/installed
+build/cuda-torch-oldest/installed: TORCH := torch==2.11.*
+build/cuda-torch-newest/installed: TORCH := torch<3
+build/cuda-torch-%/installed: | .venv/installed-dev
+	.venv/bin/python -m venv --clear --without-pip $(@D)
+	grep -vE '^(torch|triton|nvidia-|cuda-|setuptools)' constraints.txt >$(@D)/constraints.txt
+	$(UV_INSTALL) --no-cache --python $(@D)/bin/python --constraint $(@D)/constraints.txt \
+		--requirement pyproject.toml --extra transformers '$(TORCH)'
+	touch $@
 
 lint: .venv/installed-dev
 	.venv/bin/ruff check
