@@ -17,7 +17,7 @@ import torch
 import triton
 from schemes import EACH_GRID
 
-from qtool.kernels.gpu import cuda_kernel, layout, triton_kernel
+from qtool.kernels.gpu import cuda_kernel, cuda_layout, layout, triton_kernel
 from qtool.kernels.gpu.launch import WARP_SIZE, Launch, recording
 from qtool.kernels.interface import Kernel
 from qtool.numerics.weight import rounded
@@ -26,6 +26,7 @@ from qtool.spec import Scheme
 ROWS = 128
 COLUMNS = 8192
 INSTRUCTION_BYTES = 16
+PIECE_WEIGHTS = cuda_layout.STRIP_ROWS * cuda_layout.SLAB_COLUMNS
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 
 
@@ -39,7 +40,7 @@ def product_launch(kernel: Kernel, scheme: Scheme, tokens: int) -> Launch:
 def weights_per_pass(launch: Launch) -> float:
     """Return how many weights one thread takes in one pass of the main loop."""
     if not launch.is_triton:
-        return cuda_kernel.STRIP_ROWS * cuda_kernel.CHUNK_COLUMNS / WARP_SIZE
+        return launch.constants["WARP_STRIPS"] * launch.constants["WARP_SLABS"] * PIECE_WEIGHTS / WARP_SIZE
     constants = launch.constants
     columns = constants.get("BLOCK_SLABS", 1) * constants["LAYOUT"].slab_width
     return constants["BLOCK_ROWS"] * columns / (launch.warps * WARP_SIZE)

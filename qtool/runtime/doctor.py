@@ -130,7 +130,7 @@ def kernels(device: torch.device) -> Iterator[KernelState]:
     self_test = partial(selftest.check_ops, ops, activation_dtype, device)
     yield _tested(device, ops.NAME, case="norm, SwiGLU, attention", obstacle=obstacle, self_test=self_test)
     for kernel in dispatch.OWN_KERNELS.get(device.type, []):
-        schemes = _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES  # The CUDA kernel has only int4.
+        schemes = _SCHEMES[:1] if kernel is cuda_kernel else _SCHEMES  # The CUDA kernel has only 4 bits.
         for scheme in schemes:
             obstacle = kernel.supports(scheme, _COLUMNS, device, (stored, activation_dtype))
             self_test = partial(selftest.check_kernel, kernel, scheme, stored, activation_dtype, device)

@@ -81,10 +81,10 @@ def test_the_graph_on_a_cuda_device_is_one_op_of_ours():
 def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
     decoder = gpu.decoder(folder, 256, "cuda", self_contained=True)
     names = [launch.kernel.partition(".")[2] for launch in record(decoder, 1).launches]
-    mixed_qkv = ["int4_matmul", "gemv", "int4_matmul", *["copy_rows"] * 3]
+    mixed_qkv = ["matmul", "gemv", "matmul", *["copy_rows"] * 3]
     assert names == [
-        *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "int4_matmul"),
-        *("rms_norm", "int4_matmul", "gated_activation", "int4_matmul", "rms_norm", "gemv", "copy_rows"),
+        *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "matmul"),
+        *("matmul", "matmul", "gemv"),
     ]
 
 

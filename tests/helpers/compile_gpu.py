@@ -18,10 +18,10 @@ from types import SimpleNamespace
 import torch
 import triton as compiler
 
-from qtool.kernels.gpu import cuda_kernel, layout, ops, tile_sizes, triton_kernel
+from qtool.kernels.gpu import layout, ops, tile_sizes, triton_kernel
 from qtool.kernels.gpu.launch import recording, without_source_paths
 from qtool.spec import Scheme
-from tests.helpers import gpu_launches
+from tests.helpers import cuda_variants, gpu_launches
 from tests.helpers.matrices import random_weight
 
 CAPABILITIES = [80, 86, 89, 90]
@@ -76,13 +76,6 @@ def products(turn, everything):
                 w = packed(triton_kernel, scheme, dtype)
                 for tile in tile_sizes.tiles_for(tokens, w, dtype)[place : place + 1]:
                     triton_kernel.matmul_with_tile(x, w, tile, bias=residual[0], residual=residual)
-        for scheme in some(INT4, regime // 2):
-            cuda_kernel.matmul(
-                empty(cuda_kernel.TILES[regime].tokens, COLUMNS, dtype=dtype),
-                packed(cuda_kernel, scheme, dtype),
-                None,
-                None,
-            )
     for scheme in some(
         [
             Scheme(bits=4, groupsize=8, symmetric=False, activations="int8-asym"),
@@ -106,9 +99,7 @@ def other_grids(turn, everything):
     for scheme, tokens in cases:
         x = empty(tokens, COLUMNS, dtype=dtype)
         triton_kernel.matmul(x, packed(triton_kernel, scheme, dtype), None, None)
-    w = packed(cuda_kernel, Scheme.on("iq4_nl"), dtype)
-    for tile in cuda_kernel.TILES if everything else [cuda_kernel.TILES[turn]]:
-        cuda_kernel.matmul(empty(tile.tokens, COLUMNS, dtype=dtype), w, None, None)
+    cuda_variants.launch_variants(CAPABILITIES[turn], everything)
     if everything or turn < 3:
         gpu_launches.experts(packed(triton_kernel, OTHER_GRIDS[turn], dtype), dtype, (1, 128))
 

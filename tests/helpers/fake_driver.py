@@ -15,6 +15,7 @@ import triton
 from qtool.kernels.cpu import build
 from qtool.kernels.gpu import cuda_kernel, driver, nvrtc
 from qtool.kernels.gpu.launch import Launch
+from tests.helpers import cuda_host
 
 NATIVE = Path(__file__).parent / "native"
 _CALLBACK = ctypes.CFUNCTYPE(
@@ -27,12 +28,6 @@ def _library(source, *flags):
         command = ["-std=c++20", "-O1", "-shared", "-fPIC", *flags, NATIVE / source, "-o", "library.so"]
         build.run_compiler(*command, folder=Path(folder))
         return ctypes.CDLL(f"{folder}/library.so")
-
-
-@functools.cache
-def _host_build(constants):
-    defines = (f"-D{name}={int(value)}" for name, value in constants)
-    return _library("cuda_host.cpp", f"-I{nvrtc.SOURCES}", "-ffp-contract=off", *defines)
 
 
 def _argument(example, value):
@@ -66,12 +61,10 @@ class FakeDriver:
         return driver.Binary(image, name, threads=32 * launch.warps, shared_bytes=shared_bytes)
 
     def _run(self, image, grid, values):
-        count, index, name = image.split()
+        count, index, _name = image.split()
         launch, values = self.launches[int(index)], values[: int(count)]
         if not launch.is_triton:
-            held = list(map(ctypes.c_int64, values))
-            places = (ctypes.c_void_p * len(held))(*map(ctypes.addressof, held))
-            return _host_build(tuple(launch.constants.items())).launch(name, *grid[:2], places, self.backward)
+            return cuda_host.run(launch, grid, values, backward=self.backward)
         given = iter(values)
         arguments = [None if each is None else _argument(each, next(given)) for each in launch.arguments]
         launch.triton_function()[tuple(grid[:3])](*arguments, **launch.constants)

@@ -1,7 +1,7 @@
 """The GPU kernels, and how they are compiled and launched.
 
 cuda_kernel.py, triton_kernel.py and ops.py are what the rest of qtool calls. They describe each launch as a
-`Launch`, whose code is in csrc/int4.cu or in a Triton source. ops.py takes its larger ops from the modules
+`Launch`, whose code is in csrc/int4/ or in a Triton source. ops.py takes its larger ops from the modules
 whose names end in _ops. triton_kernel.py packs weights with layout.py, and takes its tiles from
 tile_sizes.py. The Triton sources are imported at the first launch, so qtool starts without Triton:
 

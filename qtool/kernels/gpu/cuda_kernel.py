@@ -1,13 +1,16 @@
-"""The CUDA kernel for int4 and IQ4_NL: packs weights as csrc/layout.h describes, and runs csrc/int4.cu."""
+"""The CUDA kernel, for 4-bit weights on NVIDIA's GPUs: launches the programs of csrc/int4/.
+
+cuda_layout.py packs the weights, and cuda_tiles.py chooses the tiles.
+"""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from qtool.kernels.gpu import driver
+from qtool.kernels.gpu import cuda_layout, cuda_tiles, driver, expert_ops, optimizations
+from qtool.kernels.gpu.cuda_layout import CHUNK_COLUMNS, GRIDS, LANE_ROWS
+from qtool.kernels.gpu.cuda_tiles import SHORT_STEP, TILES, WARPS, Tile
 from qtool.kernels.gpu.launch import (
     WARP_SIZE,
     Launch,
@@ -15,40 +18,22 @@ from qtool.kernels.gpu.launch import (
     is_nvidia,
     multiprocessors_to_fill,
 )
-from qtool.kernels.gpu.layout import IQ4_TABLE, Table
-from qtool.kernels.interface import check_shapes
-from qtool.kernels.packed import Packed
+from qtool.kernels.interface import (
+    GatedActivation,
+    InputNorm,
+    Routes,
+    check_fusions,
+    check_shapes,
+    output_width,
+    uses_gelu,
+)
+from qtool.kernels.packed import Packed, PackedExperts
 from qtool.kernels.sizes import ceil_div
 from qtool.numerics.weight import QuantizedWeight, Weight
 from qtool.spec import Scheme
-from qtool.spec.grids import INTEGER, IQ4_NL
 
 NAME = "cuda"
-GRIDS = (INTEGER, IQ4_NL)
-
-
-class Tile(NamedTuple):
-    """The part of the output that a block computes at once, and how many such blocks the registers hold."""
-
-    tokens: int
-    strips: int
-    blocks_per_multiprocessor: int
-
-
-# These constants must agree with those of layout.h and int4.cu.
-STRIP_ROWS = 64
-CHUNK_COLUMNS = 32
-WARPS = 4
-STAGES = 4
-TILES = (
-    Tile(tokens=8, strips=1, blocks_per_multiprocessor=4),
-    Tile(tokens=16, strips=1, blocks_per_multiprocessor=4),
-    Tile(tokens=32, strips=2, blocks_per_multiprocessor=3),
-    Tile(tokens=64, strips=4, blocks_per_multiprocessor=2),
-)
-
-REGIMES = (1, *(tile.tokens for tile in TILES))
-_DRIVER_SHARED_BYTES = 1024  # The driver keeps this much of each block's shared memory for itself.
+REGIMES = tuple(tile.tokens for tile in TILES)
 
 
 def missing(device: torch.device) -> str | None:
@@ -72,132 +57,170 @@ def supports(
     scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
 ) -> str | None:
     if scheme is None or not is_for(scheme):
-        return "The CUDA kernel multiplies only int4 and IQ4_NL weights by floats, on NVIDIA's GPUs."
-    if scheme.group(columns) % CHUNK_COLUMNS:
+        return "The CUDA kernel multiplies only int4, IQ4 and FP4 weights by floats, on NVIDIA's GPUs."
+    if scheme.grid_info.has_float_scales and scheme.group(columns) % CHUNK_COLUMNS:
         return f"The CUDA kernel needs groups of a multiple of {CHUNK_COLUMNS}, not {scheme.group(columns)}."
-    if len(set(dtypes)) > 1 or torch.float32 in dtypes:
+    wider_than_bytes = {dtype for dtype in dtypes if dtype.itemsize > 1}
+    if len(wider_than_bytes) > 1 or torch.float32 in dtypes:
         return "The CUDA kernel needs scales and activations that are both fp16 or both bf16."
     return missing(device)
 
 
-def _pack_nibbles(values: Tensor) -> Tensor:
-    """Put eight 4-bit values in each int32, with the first in the lowest bits."""
-    pairs = values.reshape(-1, 2)
-    return (pairs[:, 0] | (pairs[:, 1] << 4)).view(torch.int32)
-
-
-def _split_rows(matrix: Tensor) -> Tensor:
-    """Pad [row, column] to whole strips, and view it as [strip, fragment, upper, quad, column]."""
-    padded = F.pad(matrix, (0, 0, 0, -len(matrix) % STRIP_ROWS))
-    return padded.unflatten(0, (-1, 4, 2, 8))
-
-
-def _arrange_codes(codes: Tensor, *, has_table: bool) -> Tensor:
-    split = _split_rows(codes).unflatten(-1, (-1, 4, 2, 2, 2))
-    strip, fragment, upper, quad, chunk, lane_in_quad, half, pair, element = range(split.dim())
-    in_word = (pair, upper, element) if has_table else (element, pair, upper)
-    return split.permute(strip, chunk, half, quad, lane_in_quad, fragment, *in_word)
-
-
-def _arrange_by_group(scales_or_zeros: Tensor) -> Tensor:
-    split = _split_rows(scales_or_zeros)
-    strip, fragment, upper, quad, group = range(split.dim())
-    return split.permute(strip, group, quad, fragment, upper).contiguous()
-
-
 def pack(weight: Weight) -> Packed:
     assert isinstance(weight, QuantizedWeight)
-    data = _pack_nibbles(_arrange_codes(weight.codes, has_table=weight.scheme.type == IQ4_NL))
-    scales = _arrange_by_group(weight.scales)
-    zeros = None if weight.zeros is None else _pack_nibbles(_arrange_by_group(weight.zeros))
-    packed = Packed(weight, data, scales=scales, zeros=zeros)
-    # Blocks that share a tile count their arrivals here, and each launch leaves the counters at zero.
-    packed.counters = data.new_zeros(max(_resident_blocks(data.device, tile) for tile in TILES))
+    packed = cuda_layout.pack(weight)
+    # Blocks that share a tile count their arrivals here, and each launch leaves the counters at zero. As the
+    # last launch of packing, this also ends the others before a dependent launch can fetch the weights.
+    packed.counters = packed.data.new_zeros(max(1, multiprocessors_to_fill(packed.data.device)))
     return packed
 
 
-def _shared_bytes(tile: Tile) -> int:
-    """Return the size of `SharedMemory` in int4.cu."""
-    codes = STRIP_ROWS * CHUNK_COLUMNS // 2
-    scales = STRIP_ROWS * 2
-    zeros = STRIP_ROWS // 2
-    activations = tile.tokens * CHUNK_COLUMNS * 2
-    chunks_per_step = WARPS // tile.strips
-    return STAGES * (WARPS * (codes + scales + zeros) + chunks_per_step * activations)
+def fuses_norm(w: Packed, tokens: int) -> bool:
+    return tokens <= SHORT_STEP
 
 
-def _resident_blocks(device: torch.device, tile: Tile) -> int:
-    """Return how many blocks run at once. With more, a second wave would leave part of the GPU idle."""
-    per_multiprocessor = tile.blocks_per_multiprocessor
-    if device.type == "cuda":  # sm_86 and sm_89 run out of shared memory before they run out of registers.
-        available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-        fitting = available // (_shared_bytes(tile) + _DRIVER_SHARED_BYTES)
-        per_multiprocessor = min(per_multiprocessor, fitting)
-    return max(1, multiprocessors_to_fill(device) * per_multiprocessor)
+def fuses_gate(scheme: Scheme | None) -> bool:
+    return True
 
 
-def _macros(w: Packed, tile: Tile, dtype: torch.dtype) -> dict[str, int]:
-    assert w.scheme is not None and w.scales is not None
-    if w.scales.dtype != dtype:
-        raise ValueError(f"expected activations in {w.scales.dtype}, not {dtype}")
-    table = IQ4_TABLE if w.scheme.type == IQ4_NL else Table()
+def is_dependent(device: torch.device) -> bool:
+    return is_nvidia(device) and driver.capability(device) >= 90 and optimizations.enabled("dependent-launch")
+
+
+def _aligned(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None or is_aligned(tensor) else tensor.clone()
+
+
+def _product_macros(
+    w: Packed | PackedExperts,
+    tile: Tile,
+    *,
+    x: Tensor,
+    y: Tensor,
+    has_norm: bool,
+    gate: GatedActivation | None,
+) -> dict[str, int]:
+    device = w.data.device
     return {
-        "TOKENS": tile.tokens,
-        "BF16": dtype == torch.bfloat16,
-        "HAS_ZEROS": w.zeros is not None,
-        "GROUP_SIZE": w.scheme.groupsize or 0,
-        "LOWER_TABLE": table.lower,
-        "UPPER_TABLE": table.upper,
+        **cuda_layout.macros_of(w, x.dtype),
+        **cuda_tiles.macros_of(tile, device),
+        "EXPERTS": isinstance(w, PackedExperts),
+        "NORM": has_norm,
+        "GATE": 0 if gate is None else 1 + uses_gelu(gate),
+        "FLOAT_OUTPUT": y.dtype == torch.float32,
+        "WHOLE_QUADS": w.rows % LANE_ROWS == 0,
+        "DEPENDENT": is_dependent(device),
     }
 
 
-def matmul(x: Tensor, w: Packed, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+def matmul(
+    x: Tensor,
+    w: Packed,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    *,
+    norm: InputNorm | None = None,
+    gate: GatedActivation | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     x, bias, residual = check_shapes(x, w, bias, residual)
-    if not is_aligned(x):
-        x = x.clone()
+    check_fusions(x, w, residual=residual, norm=norm, gate=gate)
     tokens = len(x)
-    tile = next((tile for tile in TILES if tokens <= tile.tokens), TILES[-1])
-    tile_rows = tile.strips * STRIP_ROWS
-    tile_count = ceil_div(tokens, tile.tokens) * ceil_div(w.rows, tile_rows)
-    step_columns = CHUNK_COLUMNS * WARPS // tile.strips
-    step_count = tile_count * ceil_div(w.columns, step_columns)
-    # A block with fewer steps than stages would not fill its pipeline.
-    blocks = min(_resident_blocks(w.data.device, tile), ceil_div(step_count, STAGES))
+    if norm and not fuses_norm(w, tokens):
+        raise ValueError(f"a norm is fused for at most {SHORT_STEP} tokens, not {tokens}")
+    if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or gate):
+        raise ValueError(f"a product of {x.dtype} cannot give {out_dtype}")
+    device = w.data.device
+    tile = cuda_tiles.tile_for(tokens, w.rows, device)
+    division = cuda_tiles.divide(tile, tokens=tokens, rows=w.rows, columns=w.columns, device=device)
 
-    y = x.new_empty(tokens, w.rows)
-    partials = x.new_empty(blocks, 2, tile.tokens, tile_rows, dtype=torch.float32)
-    counters = w.counters
-    assert isinstance(counters, Tensor)
+    y = x.new_empty(tokens, output_width(w, gate), dtype=out_dtype)
+    partials = None
+    counters = None
+    if division.shares_tiles:
+        partials = x.new_empty(division.blocks, 2, tile.padded_tokens, tile.rows, dtype=torch.float32)
+        assert isinstance(w.counters, Tensor)
+        counters = w.counters
+    macros = _product_macros(w, tile, x=x, y=y, has_norm=norm is not None, gate=gate)
     Launch(
-        "cuda.int4_matmul",
-        grid=(blocks,),
+        "cuda.matmul",
+        grid=(division.blocks,),
         arguments=(
-            x,
-            w.data,
-            w.scales,
-            w.zeros,
-            bias,
-            residual,
+            _aligned(x),
+            *cuda_layout.tensors_of(w),
+            _aligned(norm.weight) if norm else None,
+            _aligned(bias),
+            _aligned(residual),
             y,
             partials,
             counters,
             tokens,
             w.rows,
             w.columns,
+            float(norm.eps) if norm else 0.0,
         ),
-        constants=_macros(w, tile, x.dtype),
+        constants=macros,
         warps=WARPS,
+        dependent=bool(macros["DEPENDENT"]),
+    ).run()
+    return y
+
+
+def matmul_experts(
+    x: Tensor, w: PackedExperts, bias: Tensor | None, routes: Routes, *, gate: GatedActivation | None = None
+) -> Tensor:
+    choices = routes.ids.numel()
+    # A kernel gets bare pointers, so it would read a tensor of the wrong shape out of bounds.
+    if x.shape not in ((len(routes.ids), w.columns), (choices, w.columns)):
+        raise ValueError(f"x has the shape {tuple(x.shape)}, which its routes or experts do not fit")
+    if bias is not None and (bias.shape != (w.count, w.rows) or bias.dtype != x.dtype):
+        raise ValueError(f"expected a bias in {x.dtype} of shape {(w.count, w.rows)}")
+    if gate and w.rows % 2:
+        raise ValueError(f"a gate needs an even number of rows, not {w.rows}")
+
+    order = None
+    starts = None
+    if expert_ops.is_worth_grouping(routes.ids, w.count):
+        order, starts = routes.grouping or expert_ops.group_choices(routes.ids, w.count)
+        tile = cuda_tiles.tile_for_grouped_choices(choices, w.count)
+        choice_tiles = choices // tile.tokens + w.count
+    else:
+        tile = cuda_tiles.tile_for_lone_choices(choices, w.rows, w.data.device)
+        choice_tiles = choices
+    y = x.new_empty(choices, output_width(w, gate))
+    macros = _product_macros(w, tile, x=x, y=y, has_norm=False, gate=gate)
+    Launch(
+        "cuda.matmul_experts",
+        grid=(ceil_div(w.rows, tile.rows), choice_tiles),
+        arguments=(
+            _aligned(x.contiguous()),
+            *cuda_layout.tensors_of(w),
+            None if bias is None else _aligned(bias.contiguous()),
+            routes.ids,
+            order,
+            starts,
+            y,
+            w.count,
+            choices // len(x),
+            w.rows,
+            w.columns,
+        ),
+        constants=macros,
+        warps=WARPS,
+        dependent=bool(macros["DEPENDENT"]),
     ).run()
     return y
 
 
 def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
+    dependent = is_dependent(w.data.device)
     Launch(
-        "cuda.int4_rows",
+        "cuda.read_rows",
         grid=(len(y), ceil_div(w.columns, WARP_SIZE * WARPS)),
-        arguments=(ids.contiguous(), w.data, w.scales, w.zeros, y, w.rows, w.columns),
-        constants=_macros(w, TILES[0], dtype),  # Any tile would do, and decoding compiles this one anyway.
+        arguments=(ids.contiguous(), *cuda_layout.tensors_of(w), y, w.rows, w.columns),
+        constants={**cuda_layout.macros_of(w, dtype), "DEPENDENT": dependent},
         warps=WARPS,
+        dependent=dependent,
     ).run()
     return y

@@ -40,7 +40,7 @@ class Launch:
     """One launch of one kernel.
 
     `kernel` is "module.function" for a Triton kernel of this package, or "cuda.function" for one of
-    csrc/int4.cu. `arguments` are passed at run time, in the kernel's order, and `constants` are compiled in.
+    csrc/int4/. `arguments` are passed at run time, in the kernel's order, and `constants` are compiled in.
     `stages` is the depth to which Triton pipelines a loop's loads. Without `max_registers`, ptxas may spill
     registers to fit one more block on a multiprocessor.
 
@@ -98,8 +98,13 @@ class Launch:
     def compile(self, capability: int) -> Binary:
         """Compile for an NVIDIA GPU, which need not be present."""
         if not self.is_triton:
-            image = nvrtc.compile_int4(capability, self.constants)
-            return Binary(image, name=self.kernel.removeprefix("cuda."), threads=WARP_SIZE * self.warps)
+            name = self.kernel.removeprefix("cuda.")
+            return Binary(
+                nvrtc.compile_kernel(name, capability, self.constants),
+                name=name,
+                threads=WARP_SIZE * self.warps,
+                shared_bytes=self.constants.get("SHARED_BYTES", 0),
+            )
         compiled = self.compile_triton("cuda", capability, WARP_SIZE)
         metadata = compiled.metadata
         if metadata.global_scratch_size or metadata.profile_scratch_size:

@@ -74,7 +74,7 @@ class _Storage(NamedTuple):
 
 
 IQ4_TABLE = Table.of(IQ4_LEVELS, step=1.0)
-_E2M1_TABLE = Table.of(E2M1_LEVELS, step=-0.5)
+E2M1_TABLE = Table.of(E2M1_LEVELS, step=-0.5)
 
 _STORAGE = {
     grids.INTEGER: _Storage(centred=True),
@@ -88,8 +88,8 @@ _STORAGE = {
     grids.Q4_K: _Storage("unsigned", 8),
     grids.Q5_K: _Storage("unsigned", 8),
     grids.Q6_K: _Storage("signed", 8, centred=True),
-    grids.NVFP4: _Storage("e4m3", 8, table=_E2M1_TABLE),
-    grids.MXFP4: _Storage("e8m0", 8, table=_E2M1_TABLE),
+    grids.NVFP4: _Storage("e4m3", 8, table=E2M1_TABLE),
+    grids.MXFP4: _Storage("e8m0", 8, table=E2M1_TABLE),
 }
 GRIDS = tuple(_STORAGE)
 

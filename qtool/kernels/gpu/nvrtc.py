@@ -1,4 +1,4 @@
-"""Compiles csrc/int4.cu with NVRTC, which comes with torch's CUDA builds, so that no toolkit is needed."""
+"""Compiles csrc/int4/ with NVRTC, which comes with torch's CUDA builds, so that no toolkit is needed."""
 
 import functools
 import hashlib
@@ -13,8 +13,7 @@ from qtool.system.output import cache_dir, write_whole
 
 SOURCES = Path(__file__).parent / "csrc"
 REMEDY = "Install a CUDA build of torch with pip, which brings NVRTC and cuda-bindings."
-_PROGRAM = "int4.cu"
-_HEADERS = ("device.h", "layout.h")
+PROGRAMS = SOURCES / "int4"
 
 
 def _bindings() -> ModuleType:
@@ -51,14 +50,17 @@ def _read_output(get_size: Any, get_bytes: Any, program: object) -> bytes:
     return bytes(buffer)
 
 
-def _compile(options: tuple[str, ...]) -> bytes:
+def _read_sources(kernel: str) -> dict[bytes, bytes]:
+    """Return the text of a kernel's program, and then that of every header, by their names."""
+    files = [PROGRAMS / f"{kernel}.cu", *sorted(PROGRAMS.glob("*.h"))]
+    return {file.name.encode(): file.read_bytes() for file in files}
+
+
+def _compile(sources: Mapping[bytes, bytes], options: tuple[str, ...]) -> bytes:
     nvrtc = _bindings()
-    source = (SOURCES / _PROGRAM).read_bytes()
-    headers = [(SOURCES / name).read_bytes() for name in _HEADERS]
-    header_names = [name.encode() for name in _HEADERS]
-    (program,) = _call(
-        nvrtc.nvrtcCreateProgram, source, _PROGRAM.encode(), len(headers), headers, header_names
-    )
+    name, *header_names = sources
+    source, *headers = sources.values()
+    (program,) = _call(nvrtc.nvrtcCreateProgram, source, name, len(headers), headers, header_names)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
@@ -76,25 +78,25 @@ def _checksum(image: bytes) -> bytes:
 
 
 @functools.cache
-def _cached_cubin(options: tuple[str, ...]) -> bytes:
+def _cached_cubin(kernel: str, options: tuple[str, ...]) -> bytes:
     """Compile, or read the result of an earlier process from the cache.
 
     A file's first line is the checksum of the rest, since the driver would read past the end of a cut cubin.
     """
-    sources = [(SOURCES / name).read_bytes() for name in (_PROGRAM, *_HEADERS)]
+    sources = _read_sources(kernel)
     key = hashlib.sha256(repr((options, version(), sources)).encode()).hexdigest()
     file = cache_dir() / "kernels" / f"{key[:16]}.cubin"
     with suppress(OSError):
         checksum, _, image = file.read_bytes().partition(b"\n")
         if checksum == _checksum(image):
             return image
-    image = _compile(options)
+    image = _compile(sources, options)
     with suppress(OSError):  # Without a cache that can be written, each process compiles for itself.
         write_whole(file, _checksum(image) + b"\n" + image)
     return image
 
 
-def compile_int4(capability: int, macros: Mapping[str, int]) -> bytes:
-    """Return the cubin of int4.cu with these macros defined, for a GPU that need not be present."""
+def compile_kernel(kernel: str, capability: int, macros: Mapping[str, int]) -> bytes:
+    """Return the cubin of a kernel's program with these macros, for a GPU that need not be present."""
     defines = [f"-D{name}={int(value)}" for name, value in macros.items()]
-    return _cached_cubin(("-std=c++17", f"-arch=sm_{capability}", *defines))
+    return _cached_cubin(kernel, ("-std=c++17", f"-arch=sm_{capability}", *defines))

@@ -32,7 +32,8 @@ HOPPER = 90
 PRODUCTS = (
     "matmul.gemm",
     "matmul.byte_gemm",
-    "cuda.int4_matmul",
+    "cuda.matmul",
+    "cuda.matmul_experts",
     "attention.attend",
     "expert_matmul.gemm",
     "delta_rule.prepare_chunks",
@@ -82,8 +83,13 @@ def test_every_kernel_is_compiled(compiled, capability):
         if not name.startswith("_")
         and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
     }
-    assert {kernel["kernel"] for kernel in compiled} == {*written, "cuda.int4_matmul"}
-    in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled if "cuda" in kernel["kernel"]]
+    assert {kernel["kernel"] for kernel in compiled} == {
+        *written,
+        "cuda.matmul",
+        "cuda.matmul_experts",
+        "cuda.read_rows",
+    }
+    in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled if kernel["kernel"] == "cuda.matmul"]
     assert set(in_cuda) == {tile.tokens for tile in cuda_kernel.TILES}
     tiles = {
         (c.get("BLOCK_TOKENS", 1), c.get("BLOCK_ROWS"), c.get("BLOCK_SLABS", 1))
@@ -109,7 +115,7 @@ def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, ca
             assert has(kernel, "LDG", ".128"), kernel
         if kernel["kernel"] in PRODUCTS:
             assert any(name.split(".")[0].endswith("MMA") for name in kernel["instructions"]), kernel
-        if kernel["kernel"] == "cuda.int4_matmul":
+        if kernel["kernel"].startswith("cuda.matmul"):
             assert has(kernel, "LDGSTS", ".128") and has(kernel, "HMMA.16816.F32"), kernel
 
 

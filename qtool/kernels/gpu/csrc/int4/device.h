@@ -1,4 +1,4 @@
-// The PTX instructions that int4.cu needs. The tests' build for the host emulates them, and omits this file.
+// The PTX instructions that the 4-bit kernels need. The tests' build for the host emulates them, and omits this file.
 //
 // The 16-bit floats are bf16 if BF16 is set, and else fp16. They are held as plain integers, one in an
 // unsigned short and two in an unsigned, because CUDA's own types need headers that NVRTC does not have.
@@ -8,12 +8,30 @@
 #define KERNEL(threads, blocks_per_multiprocessor) \
   extern "C" __global__ __launch_bounds__(threads, blocks_per_multiprocessor)
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+// Returns the block's dynamic shared memory.
+DEVICE void* shared_memory() {
+  extern __shared__ __align__(1024) char bytes[];
+  return bytes;
+}
+
+DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
 
 #if BF16
 #define PTX_HALF "bf16"
 #else
 #define PTX_HALF "f16"
 #endif
+
+// Returns its argument, but keeps the compiler from moving what follows from it out of a loop. A tile's many
+// offsets into y would otherwise be computed first, and fill the registers that the sums need.
+DEVICE int computed_here(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Returns (value & mask) | bits in one instruction, where the compiler would use two. 0xea is the truth table.
 DEVICE unsigned mask_or(unsigned value, unsigned mask, unsigned bits) {
@@ -35,17 +53,35 @@ DEVICE unsigned fma_pairs(unsigned a, unsigned b, unsigned c) {
   return a;
 }
 
-DEVICE float to_float(unsigned short half) {
-  if (BF16) return __uint_as_float(static_cast<unsigned>(half) << 16);
+DEVICE float fp16_to_float(unsigned short half) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
   return value;
+}
+
+DEVICE float to_float(unsigned short half) {
+  return BF16 ? __uint_as_float(static_cast<unsigned>(half) << 16) : fp16_to_float(half);
 }
 
 DEVICE unsigned short to_half(float value) {
   unsigned short half;
   asm("cvt.rn." PTX_HALF ".f32 %0, %1;" : "=h"(half) : "f"(value));
   return half;
+}
+
+DEVICE unsigned to_pair(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn." PTX_HALF "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Loads four matrices of 8 by 8 halves from shared memory. Lane 8 m + r names row r of matrix m. Lane 4 r + p
+// receives pair p of row r of each matrix, which is its share of B if a row is a token.
+DEVICE void load_matrices(unsigned (&pairs)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(shared_address(row))
+               : "memory");
 }
 
 // Computes C += A B on a tensor core, for A [16][16] and B [16][8]. Each lane of the warp passes its share.
@@ -58,11 +94,10 @@ DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1)
 
 // Starts to copy 16 bytes from global to shared memory, bypassing the registers and the L1 cache. If the
 // source is not `in_bounds`, it is not read, and zeros are written.
-DEVICE void copy_async(void* target, const void* source, bool in_bounds = true) {
-  const auto shared_address = static_cast<unsigned>(__cvta_generic_to_shared(target));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+DEVICE void copy_async(void* target, const void* source, bool in_bounds) {
+  asm volatile("{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, ignore; }"
                :
-               : "r"(shared_address), "l"(source), "r"(in_bounds ? 16 : 0)
+               : "r"(shared_address(target)), "l"(source), "r"(static_cast<int>(in_bounds))
                : "memory");
 }
 
@@ -73,4 +108,13 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int Pending>
 DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// A dependent launch starts while the launch before it still runs. This waits until that one has ended and its
+// writes can be seen. It then lets the next launch start, so that at most two share a multiprocessor.
+DEVICE void wait_for_earlier_launch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }

@@ -1,0 +1,120 @@
+// Starts the copies of one step's operands into shared memory. Past an edge of a matrix, zeros are written.
+//
+// A thread works out its addresses once for each tile. A step then costs it one instruction for each of them,
+// which matters because a short step has few to spare.
+#pragma once
+
+#include "tile.h"
+
+constexpr int kStepColumns = kStepSlabs * kSlabColumns;
+
+// These are one thread's vectors of an operand, through a tile's steps.
+struct Stream {
+  const char* first;
+  int columns_left;  // This many lie from its first vector to the edge. It is 0 or less if the row does not exist.
+
+  DEVICE void copy(Vector* target, Offset bytes, int columns) const {
+    copy_async(target, first + bytes, columns < columns_left);
+  }
+};
+
+// Each lane copies one vector of the parameters of its warp's pieces. A piece has `Spans` runs of `Vectors`, each
+// of which is for a group of `GroupColumns` columns, or for the whole row if that is 0.
+template <int Spans, int Vectors, int GroupColumns>
+struct Parameters {
+  static constexpr unsigned kLanes = kWarpPieces * Spans * Vectors;
+  static_assert(kLanes <= kWarpSize);
+  Stream stream;
+
+  DEVICE static int piece() { return this_lane() / (Spans * Vectors); }
+
+  DEVICE static unsigned column() {
+    return slab_of_piece(piece()) * kSlabColumns + this_lane() / Vectors % Spans * (kSlabColumns / Spans);
+  }
+
+  DEVICE static int strip(Place place) { return place.first_strip + strip_of_piece(piece()); }
+
+  // `of_strip` is the first byte of the parameters of `strip(place)`.
+  DEVICE void start(const Matrix& w, Place place, const char* of_strip) {
+    const int columns = strip(place) < w.strips() ? w.slabs() * kSlabColumns : 0;
+    stream = {of_strip + this_lane() % Vectors * sizeof(Vector), columns};
+  }
+
+  DEVICE void copy(void* targets, int step) const {
+    const unsigned own_column = step * kStepColumns + column();
+    const unsigned group = GroupColumns ? own_column / (GroupColumns ? GroupColumns : 1) : 0;
+    Vector* target = static_cast<Vector*>(targets) + this_lane();
+    if (this_lane() < kLanes) stream.copy(target, group * (Vectors * sizeof(Vector)), own_column);
+  }
+};
+
+// Each warp copies the weights that it will multiply.
+struct WeightSources {
+  Stream codes[WARP_STRIPS];
+  Parameters<kSpans, kScaleVectors, GROUP_SIZE> scales;
+  Parameters<kSpans, 1, GROUP_SIZE> zeros;
+  Parameters<1, kSuperScaleVectors, kSuperGroupColumns> super_scales;
+
+  DEVICE void start(const Matrix& w, Place place) {
+    UNROLL for (int index = 0; index < WARP_STRIPS; ++index) {
+      const int strip = place.first_strip + strip_of_piece(index);
+      const Vector* first = w.piece(strip, this_depth()) + this_lane();
+      const int columns_left = strip < w.strips() ? (w.slabs() - this_depth()) * kSlabColumns : 0;
+      codes[index] = {reinterpret_cast<const char*>(first), columns_left};
+    }
+    scales.start(w, place, w.scales_of(scales.strip(place), 0));
+    if (HAS_ZEROS) zeros.start(w, place, w.zeros_of(zeros.strip(place), 0));
+    if (SCALE_TYPE == kSignedScales) super_scales.start(w, place, w.super_scales_of(super_scales.strip(place), 0));
+  }
+
+  DEVICE void copy(Operands& operands, int step) const {
+    const int warp = this_warp();
+    const Offset step_bytes = Offset{step} * (kStepSlabs * kPieceVectors * sizeof(Vector));
+    UNROLL for (int piece = 0; piece < kWarpPieces; ++piece) {
+      const int slabs = piece / WARP_STRIPS * kDepthWarps;
+      UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int bytes = (slabs * kPieceVectors + chunk * kWarpSize) * sizeof(Vector);
+        Vector* target = &operands.codes[warp][piece][chunk][this_lane()];
+        codes[piece % WARP_STRIPS].copy(target, step_bytes + bytes, step * kStepColumns + slabs * kSlabColumns);
+      }
+    }
+    scales.copy(operands.scales[warp], step);
+    if (HAS_ZEROS) zeros.copy(operands.zeros[warp], step);
+    if (SCALE_TYPE == kSignedScales) super_scales.copy(operands.super_scales[warp], step);
+  }
+};
+
+// The whole block copies the activations and the norm's gains. Neighbouring threads read neighbouring addresses.
+struct ActivationSources {
+  static constexpr int kStepVectors = kStepSlabs * kInputVectors;
+  static constexpr int kPassTokens = kThreads / kStepVectors;
+  static constexpr int kPasses = (TOKENS + kPassTokens - 1) / kPassTokens;
+  Stream x[kPasses];
+  Stream gains;
+
+  DEVICE static int token(int pass) { return pass * kPassTokens + threadIdx.x / kStepVectors; }
+
+  DEVICE void start(const Problem& problem, Place place, const Notes& notes) {
+    const int column = threadIdx.x % kStepVectors * kHalvesPerVector;
+    const int columns_left = problem.w.columns - column;
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = EXPERTS ? notes.input_rows[token(pass) % TOKENS] : place.first_token + token(pass);
+      const Half* first = problem.x + Offset{row} * problem.w.columns + column;
+      const bool exists = place.first_token + token(pass) < problem.tokens;
+      x[pass] = {reinterpret_cast<const char*>(first), exists ? columns_left : 0};
+    }
+    if (NORM) gains = {reinterpret_cast<const char*>(problem.gains + column), columns_left};
+  }
+
+  DEVICE void copy(Operands& operands, int step) const {
+    const int slab = threadIdx.x % kStepVectors / kInputVectors;
+    const int vector = threadIdx.x % kInputVectors;
+    const int columns = step * kStepColumns;
+    const Offset bytes = Offset{step} * (kStepColumns * sizeof(Half));
+    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
+      if (TOKENS < kPassTokens && token(pass) >= TOKENS) break;
+      x[pass].copy(&operands.x[slab][token(pass)][swizzled(vector, token(pass))], bytes, columns);
+    }
+    if (NORM && threadIdx.x < kStepVectors) gains.copy(&operands.gains[slab][vector], bytes, columns);
+  }
+};
