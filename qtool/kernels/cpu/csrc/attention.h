@@ -77,7 +77,7 @@ struct PartialSoftmax {
 };
 
 // Returns e^x for x <= 0. A weight under e^-60 changes nothing, and its products would be subnormal, which is slow.
-INLINE F32 exp_or_zero(F32 x) { return x < -60.f ? F32{} : exp(x); }
+INLINE F32 exp_or_zero(F32 x) { return x < -60.f ? F32{} : exp_in_range(x); }
 
 // Turns scores[first, end) into weights, and the rest of scores[0, count) into zeros. `count` is whole panels.
 PartialSoftmax scores_to_weights(float* scores, int64_t first, int64_t end, int64_t count) {

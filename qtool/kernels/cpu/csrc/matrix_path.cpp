@@ -9,9 +9,6 @@
 #include "i8mm_tile.h"
 #endif
 
-#define QUOTED(name) #name
-#define EXPANDED_AND_QUOTED(macro) QUOTED(macro)
-
 namespace qtool {
 namespace {
 
@@ -22,25 +19,15 @@ using PlaneInput = ByteInput<kUnitColumns>;
 // also asks for the next strip's codes, which then arrive while the tiles work on this one.
 NOINLINE void unpack_signed(const Matrix& weight, const Strip& strip, uint8_t bias, StripLevels& result) {
   typedef uint8_t U8 __attribute__((vector_size(sizeof(I32))));
-  const uint8_t* unit = first_unit_of(weight, strip);
-  const int64_t words = strip.columns / kWordColumns;
-  with_codes(weight, [&]<class Codes>(Codes codes) INLINE_LAMBDA {
-    constexpr int kUnitBytes = Codes::kBits * kCacheLineBytes;
-    for (int64_t first_word = 0; first_word < words; first_word += kUnitWords) {
-      UNROLL for (int line = 0; line < Codes::kBits; ++line) {
-        prefetch_to_l2(unit + kStripColumns / kUnitColumns * kUnitBytes + line * kCacheLineBytes);
-      }
-      NO_UNROLL for (int vector = 0; vector < kVectorsPerPanel; ++vector) {
-        I32 levels[kUnitWords];
-        UNROLL for (int word = 0; word < kUnitWords; ++word) {
-          levels[word] = (I32)((U8)codes.levels(unit, word, vector * kLanes) - bias);
-        }
-        UNROLL for (int word = 0; word < kUnitWords; word += 2) arrange_words(levels[word], levels[word + 1]);
-        UNROLL for (int word = 0; word < kUnitWords; ++word) result.words[first_word + word][vector] = levels[word];
-      }
-      unit += kUnitBytes;
-    }
-  });
+  const auto ask_for_next_strip = [](const uint8_t* unit, int lines) INLINE_LAMBDA {
+    const uint8_t* next = unit + kStripColumns / kUnitColumns * lines * kCacheLineBytes;
+    UNROLL for (int line = 0; line < lines; ++line) prefetch_to_l2(next + line * kCacheLineBytes);
+  };
+  const auto make_signed = [&](I32* levels) INLINE_LAMBDA {
+    UNROLL for (int word = 0; word < kUnitWords; ++word) levels[word] = (I32)((U8)levels[word] - bias);
+    UNROLL for (int word = 0; word < kUnitWords; word += 2) arrange_words(levels[word], levels[word + 1]);
+  };
+  unpack_units(weight, strip, result, ask_for_next_strip, make_signed);
 }
 
 // The arguments of a MultiplyBand.
@@ -107,7 +94,7 @@ void multiply_planes(const Matrix& weight, const void* inputs, int64_t tokens, c
 }  // namespace
 
 const MatrixTiles matrix_tiles = {
-    .name = EXPANDED_AND_QUOTED(QTOOL_PATH),
+    .name = QTOOL_PATH_NAME,
     .multiply_nibbles = multiply_nibbles,
     .multiply_planes = multiply_planes,
 };

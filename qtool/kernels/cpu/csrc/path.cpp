@@ -7,13 +7,10 @@
 #include "read_row.h"
 #include "stream_update.h"
 
-#define QUOTED(name) #name
-#define EXPANDED_AND_QUOTED(macro) QUOTED(macro)
-
 namespace qtool {
 extern const Kernels QTOOL_PATH;
 const Kernels QTOOL_PATH = {
-    .name = EXPANDED_AND_QUOTED(QTOOL_PATH),
+    .name = QTOOL_PATH_NAME,
     .linear = linear,
     .read_row = read_row,
     .rms_norm = rms_norm,

@@ -27,6 +27,11 @@
 // get the same fused multiply-adds, and with them the same bits.
 #define NOINLINE __attribute__((noinline))
 
+// The build defines QTOOL_PATH as the bare name of the path that it is compiling.
+#define QUOTED(name) #name
+#define EXPANDED_AND_QUOTED(macro) QUOTED(macro)
+#define QTOOL_PATH_NAME EXPANDED_AND_QUOTED(QTOOL_PATH)
+
 namespace qtool {
 namespace {
 
@@ -208,22 +213,26 @@ INLINE I32 round_to_int(F32 x) {
   return (I32)(x + kShifter) - kShifterBits;
 }
 
-// e^x = 2^n e^r, where n = round(x / ln 2) and r = x - n ln 2. Since |r| <= ln(2) / 2, the Taylor series of e^r
-// reaches float32's precision at r^6. NaN stays NaN.
-INLINE F32 exp(F32 x) {
+// Returns e^x for x from -87 to 88, where that is a normal float. NaN stays NaN.
+//
+// e^x = 2^n 2^r, where n = round(x log2 e) and r = x log2 e - n. For |r| <= 1/2, no polynomial of this degree that
+// starts with 1 has a smaller relative error from 2^r. The result's is under 6e-7 for |x| < 10, and 4e-6 at the ends.
+INLINE F32 exp_in_range(F32 x) {
   constexpr float kLog2OfE = 1.44269504f;
-  // ln 2 = kLn2Rounded - kLn2Excess. The first has so few bits that its product with n is exact.
-  constexpr float kLn2Rounded = 0.693359375f;
-  constexpr float kLn2Excess = 2.12194440e-4f;
-  // Between these bounds, 2^n is a normal float.
-  x = minimum(splat(88.f), maximum(splat(-87.f), x));
-  const I32 n = round_to_int(x * kLog2OfE);
-  const F32 r = x - to_float(n) * kLn2Rounded + to_float(n) * kLn2Excess;
-  const F32 series =
-      1.f + r * (1.f + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-  const F32 two_to_the_n = (F32)((U32)(n + kF32ExponentBias) << kF32MantissaBits);
-  return series * two_to_the_n;
+  constexpr float kCoefficients[] = {1.3264727e-3f, 9.671513e-3f, 5.5507336e-2f, 0.24022242f, 0.693147f, 1};
+  // As in round_to_int, adding this leaves an integer in the low bits. Here that is the biased exponent of 2^n.
+  constexpr float kShifter = 0x1.8p23f + kF32ExponentBias;
+  const F32 shifted = multiply_add(x, splat(kLog2OfE), splat(kShifter));
+  const F32 r = multiply_add(x, splat(kLog2OfE), kShifter - shifted);
+  F32 two_to_the_r = splat(kCoefficients[0]);
+  UNROLL for (int power = 1; power <= 5; ++power) {
+    two_to_the_r = multiply_add(two_to_the_r, r, splat(kCoefficients[power]));
+  }
+  const F32 two_to_the_n = (F32)((U32)shifted << kF32MantissaBits);
+  return two_to_the_r * two_to_the_n;
 }
+
+INLINE F32 exp(F32 x) { return exp_in_range(minimum(splat(88.f), maximum(splat(-87.f), x))); }
 
 }  // namespace
 }  // namespace qtool

@@ -125,23 +125,32 @@ struct StripLevels {
   I32 words[kStripColumns / kWordColumns][kVectorsPerPanel];
 };
 
-// This calls `lookahead` once for each line of codes.
-NOINLINE void unpack_strip(const Matrix& weight, const Strip& strip, StripLevels& result, Lookahead lookahead = {}) {
-  const uint8_t* const first_unit = first_unit_of(weight, strip);
-  const uint8_t* unit = first_unit;
+// Unpacks a strip, a unit at a time. Before each, it calls ask_ahead(unit, lines), with the unit's address and its
+// number of cache lines. adjust(levels) may change one vector's words of a unit before they are stored.
+template <class AskAhead, class Adjust>
+INLINE void unpack_units(const Matrix& weight, const Strip& strip, StripLevels& result, const AskAhead& ask_ahead,
+                         const Adjust& adjust) {
+  const uint8_t* unit = first_unit_of(weight, strip);
   const int64_t words = strip.columns / kWordColumns;
   with_codes(weight, [&]<class Codes>(Codes codes) INLINE_LAMBDA {
-    constexpr int kUnitBytes = Codes::kBits * kCacheLineBytes;
     for (int64_t first_word = 0; first_word < words; first_word += kUnitWords) {
-      lookahead.advance<1>(&first_unit, /*calls=*/Codes::kBits);
+      ask_ahead(unit, Codes::kBits);
       NO_UNROLL for (int vector = 0; vector < kVectorsPerPanel; ++vector) {
         I32 levels[kUnitWords];
         UNROLL for (int word = 0; word < kUnitWords; ++word) levels[word] = codes.levels(unit, word, vector * kLanes);
+        adjust(levels);
         UNROLL for (int word = 0; word < kUnitWords; ++word) result.words[first_word + word][vector] = levels[word];
       }
-      unit += kUnitBytes;
+      unit += Codes::kBits * kCacheLineBytes;
     }
   });
+}
+
+// This calls `lookahead` once for each line of codes.
+NOINLINE void unpack_strip(const Matrix& weight, const Strip& strip, StripLevels& result, Lookahead lookahead = {}) {
+  const uint8_t* const first_unit = first_unit_of(weight, strip);
+  const auto ask_ahead = [&](const uint8_t*, int lines) INLINE_LAMBDA { lookahead.advance<1>(&first_unit, lines); };
+  unpack_units(weight, strip, result, ask_ahead, [](I32*) INLINE_LAMBDA {});
 }
 
 }  // namespace
