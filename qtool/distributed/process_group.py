@@ -17,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
+from qtool.distributed.heartbeat import LONGEST_SILENCE, Heartbeat
 from qtool.errors import InputError, QtoolError, UnavailableError
 from qtool.system.programs import STDERR, STDOUT, redirected
 
@@ -79,6 +80,27 @@ class ProcessGroup:
         """On rank 0, have the other ranks start the task of this name."""
         self.broadcast_object({"task": task, "arguments": arguments})
 
+    def start_watching(self) -> None:
+        """From now on, notice a dead rank even while a GPU waits for it. All the ranks call this together."""
+
+    def stop_watching(self) -> None:
+        """On rank 0, end what `start_watching` began. The other ranks end it when they stop serving."""
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Wait in a way that Ctrl-C or a rank's death can interrupt, which gloo's and CUDA's waits are not.
+
+        Each sleep is a sixteenth of the time so far, so polling delays even a short operation by little.
+        """
+        started = time.monotonic()
+        while not is_done():
+            self._check_others()
+            waited = time.monotonic() - started
+            time.sleep(min(waited / 16, _LONGEST_POLL_SECONDS))
+        self._check_others()  # Collectives that were aborted end too, and leave wrong numbers.
+
+    def _check_others(self) -> None:
+        """Raise an error if a rank is known to have died."""
+
 
 RankTask = Callable[[Mapping[str, Any], ProcessGroup], None]
 """What a rank other than 0 does, given the task's arguments as JSON data."""
@@ -98,8 +120,9 @@ class DistributedGroup(ProcessGroup):
         self.local_rank = local_rank
         self._store = distributed.PrefixStore("qtool", store)
         self._nccl: Any = None
-        with redirected(STDOUT, STDERR):  # Some builds of gloo announce each connection.
-            self._gloo = distributed.ProcessGroupGloo(self._store, rank, size, _TIMEOUT)
+        self._gloo = self._new_gloo(self._store, _TIMEOUT)
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat_count = 0
 
     def select_device(self, first: torch.device) -> torch.device:
         device = first
@@ -135,6 +158,23 @@ class DistributedGroup(ProcessGroup):
         received = safetensors.torch.load(self._broadcast_bytes(b"", source))
         return {name: tensor.to(self.device) for name, tensor in received.items()}
 
+    def start_watching(self) -> None:
+        self.stop_watching()
+        self._heartbeat_count += 1
+        store = distributed.PrefixStore(f"heartbeat-{self._heartbeat_count}", self._store)
+        leads = self.rank == 0
+        try:
+            # The other ranks wait for as long as it takes, since rank 0 may be suspended by Ctrl-Z.
+            gloo = self._new_gloo(store, LONGEST_SILENCE if leads else _TIMEOUT)
+        except RuntimeError as error:
+            raise self._failure_of_another_rank() from error
+        self._heartbeat = Heartbeat(gloo, leads=leads, on_loss=self._abort_nccl)
+
+    def stop_watching(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop()
+            self._heartbeat = None
+
     def serve(self, tasks: Mapping[str, RankTask]) -> None:
         """On a rank other than 0, run the tasks that rank 0 names, until it calls `stop_others`."""
         logging.getLogger("qtool").setLevel(logging.ERROR)  # Rank 0 logs the same notices.
@@ -152,10 +192,27 @@ class DistributedGroup(ProcessGroup):
         except Exception as error:
             self._record_failure(error)
             raise
+        finally:
+            self.stop_watching()
 
     def stop_others(self) -> None:
         """On rank 0, make `serve` return on the other ranks."""
+        self.stop_watching()
         self.broadcast(torch.tensor([_STOP]))
+
+    def _new_gloo(self, store: distributed.Store, timeout: timedelta) -> Any:
+        with redirected(STDOUT, STDERR):  # Some builds of gloo announce each connection.
+            return distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
+
+    def _abort_nccl(self) -> None:
+        """End the kernels that wait for a dead rank, and so free a host that is blocked behind them."""
+        if self._nccl is not None:
+            with suppress(RuntimeError):
+                self._nccl.abort()
+
+    def _check_others(self) -> None:
+        if self._heartbeat and self._heartbeat.has_lost:
+            raise self._failure_of_another_rank()
 
     def _broadcast_bytes(self, data: bytes, source: int) -> bytes:
         size = int(self.broadcast(torch.tensor([len(data)]), source))
@@ -175,7 +232,7 @@ class DistributedGroup(ProcessGroup):
             for chunk in buffer.view(-1).split(_CHUNK_ELEMENTS):
                 work = start(group, chunk)
                 if not tensor.is_cuda:  # NCCL's wait only orders the GPU's streams, and returns at once.
-                    _poll_until_complete(work)
+                    self.wait_until(work.is_completed)
                 work.wait()
         except RuntimeError as error:
             raise self._failure_of_another_rank() from error
@@ -205,14 +262,3 @@ class DistributedGroup(ProcessGroup):
         return UnavailableError(
             "Another rank has died, perhaps for lack of memory. Run the same command to go on."
         )
-
-
-def _poll_until_complete(work: distributed.Work) -> None:
-    """Wait for gloo in a way that Ctrl-C can interrupt, which gloo's own wait cannot be.
-
-    Each sleep is a sixteenth of the time so far, so polling delays even a short operation by little.
-    """
-    started = time.monotonic()
-    while not work.is_completed():
-        waited = time.monotonic() - started
-        time.sleep(min(waited / 16, _LONGEST_POLL_SECONDS))

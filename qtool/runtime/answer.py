@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError
+from qtool.kernels.gpu.sampling_ops import NOT_FINITE, Draw
 from qtool.models.pretrained import check_ids
 from qtool.runtime.generation import Completion, Request, StopReason, check_prompt
 from qtool.runtime.logprobs import TokenLogprob, logprob_of
 from qtool.runtime.penalties import NO_PENALTIES, Penalizer
-from qtool.runtime.sampling import Sampler
+from qtool.runtime.sampling import Sampler, not_finite
 from qtool.runtime.stops import StopFinder
 from qtool.runtime.tool_calls import CallFinder
 from qtool.tokenizers import Tokenizer
@@ -43,6 +44,7 @@ class Answer:
         self.last_length = min(len(self.ids) + request.max_new_tokens - 1, max_seq_length)
         """The model runs at most this many tokens, since it never runs the last."""
 
+        self._vocab_size = vocab_size
         self._stop_ids = tokenizer.stop_ids if request.stop_ids is None else request.stop_ids
         self._sample = Sampler(request.sampling, tokenizer.vocab_size, self._stop_ids)
         self._penalizer: Penalizer | None = None
@@ -81,8 +83,26 @@ class Answer:
 
     def draw(self, logits: Tensor) -> int:
         """Choose the next token from its logits, and append it."""
-        request = self.request
         token = self._sample(self._adjusted(logits) if self._penalizer or self._grammar else logits)
+        self._take(token, logits)
+        return token
+
+    def planned_draw(self, ahead: int = 0) -> Draw | None:
+        """Return how a GPU can draw the next token, or a later one. It is None if the logits are needed."""
+        if self._penalizer or self._grammar or self.request.logprobs is not None:
+            return None
+        return self._sample.planned_draw(self._vocab_size, ahead)
+
+    def take_drawn(self, token: int) -> None:
+        """Append the token that a GPU has drawn by `planned_draw`."""
+        if token == NOT_FINITE:
+            self.fail(not_finite())
+            return
+        self._sample.skip()
+        self._take(token, logits=None)
+
+    def _take(self, token: int, logits: Tensor | None) -> None:
+        request = self.request
         if not self.drawn:
             self._first_token_time = perf_counter()
         self.drawn += 1
@@ -90,6 +110,7 @@ class Answer:
         if not is_stop:
             self._append(token)
         if request.logprobs is not None:
+            assert logits is not None
             self._logprobs.append(logprob_of(token, logits, top=request.logprobs))
             self._logprob_ends.append(self._decoded_length + self._stream.is_within_character)
 
@@ -99,7 +120,6 @@ class Answer:
             self.finish("stop_token")
         elif len(self.ids) > self.last_length:
             self.finish("max_new_tokens" if self.drawn == request.max_new_tokens else "max_seq_length")
-        return token
 
     def finish(self, reason: StopReason) -> None:
         self._end_time = perf_counter()

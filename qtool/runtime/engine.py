@@ -13,9 +13,11 @@ from torch import Tensor
 
 from qtool.errors import InputError
 from qtool.models.step import ALL_ROWS
+from qtool.runtime.ahead import DecodingAhead
 from qtool.runtime.answer import Answer
 from qtool.runtime.generation import Completion, Request
 from qtool.runtime.runners.base import LOGITS_CHUNK, PREFILL_CHUNK, Runner
+from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.runtime.speculation.drafter import Drafter
 from qtool.runtime.speculation.speculator import Speculator
 from qtool.tokenizers import Tokenizer
@@ -51,6 +53,7 @@ class Engine:
         self._free_slots = sorted(range(len(slots)), key=lambda slot: len(slots[slot].tokens))
         self._speculator = Speculator(runner, drafter) if drafter else None
         self._is_drafter_started = False
+        self._ahead = DecodingAhead(runner) if isinstance(runner, GraphRunner) and runner.samples else None
 
     @property
     def is_idle(self) -> bool:
@@ -117,16 +120,28 @@ class Engine:
         """Run the model once, and return the answers that have grown or ended. It must not be idle."""
         while self.waiting and self._free_slots:
             self._admit(self.waiting.popleft())
-        first = self.running[0]
-        if len(self.running) == 1 and first.drawn:
-            self._decode_alone(first)
-            changed = [first]
-        else:
-            changed = self._run_together()
+        changed = self._decode_ahead() or self._decode_from_logits()
         for answer in changed:
             if answer.is_over:
                 self._release(answer)
         return changed
+
+    def _decode_ahead(self) -> list[Answer]:
+        """Return the answers that a GPU has drawn a token for. There are none where it cannot."""
+        if self._ahead is None:
+            return []
+        is_drafting = self._speculator is not None and len(self.running) == 1
+        changed = self._ahead.step(self.running, may_queue=not is_drafting)
+        if changed:
+            self._is_drafter_started = False
+        return changed
+
+    def _decode_from_logits(self) -> list[Answer]:
+        first = self.running[0]
+        if len(self.running) == 1 and first.drawn:
+            self._decode_alone(first)
+            return [first]
+        return self._run_together()
 
     def _admit(self, answer: Answer) -> None:
         slot = self._choose_slot(answer.ids)

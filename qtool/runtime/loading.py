@@ -13,7 +13,6 @@ from qtool.models.mtp import MtpWeights, NoMtpError
 from qtool.models.native import NativeModel, split_constraints
 from qtool.models.opening import open_for_running
 from qtool.models.placement import choose_device, choose_dtype
-from qtool.models.standard import Target, first_unsupported
 from qtool.runtime.runners.aoti import CompiledRunner
 from qtool.runtime.runners.base import EagerRunner, Runner
 from qtool.runtime.runners.cuda_graph import GraphRunner
@@ -79,15 +78,12 @@ class CheckpointModel:
             return ParallelRunner(
                 model, device=self.device, capacity=capacity, ranks=self.ranks, slots=slots, progress=progress
             )
-        backend = backend_for(model, self.device)
+        has_graphs = self.device.type == "cuda"
+        backend = backend_for(model, self.device, self_contained=has_graphs)
         decoder = Decoder(model, backend, capacity, fuse_branches=True, progress=progress)
-        if self.device.type != "cuda" or backend.ops is reference:
-            return EagerRunner(decoder, slots)
-        if unknown := first_unsupported(decoder.config, Target.CUDA_GRAPH):
-            outcome = "Decoding without a CUDA graph, which is slower."
-            backend.fall_back(outcome, f"qtool's graphs do not support {unknown}.")
-            return EagerRunner(decoder, slots)
-        return GraphRunner(decoder, slots)
+        if has_graphs and backend.ops is not reference:
+            return GraphRunner(decoder, slots)
+        return EagerRunner(decoder, slots)
 
     def check_mtp(self) -> None:
         """Refuse a model whose MTP head is absent or cannot run."""

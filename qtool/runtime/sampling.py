@@ -1,6 +1,7 @@
 """Choosing a token from logits: greedily, or by temperature, top-k, top-p and min-p sampling."""
 
 import math
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError, option
+from qtool.kernels.gpu.sampling_ops import Draw
 
 _DEFAULT_TEMPERATURE = 0.8  # This applies where another option asks for sampling.
 # Dividing float32 logits by a temperature beyond these bounds could give NaN.
@@ -85,6 +87,7 @@ class Sampler:
         self._spare_stops = sorted(stop for stop in stop_ids if stop >= vocab_size)
         self._candidates = vocab_size + len(self._spare_stops)
         self._temperature = min(max(settings.temperature, _LOWEST_TEMPERATURE), _HIGHEST_TEMPERATURE)
+        self._next_uniforms: deque[float] = deque()  # These have been shown to a GPU, and not yet used.
         self._generator = torch.Generator()
         if settings.seed is None:
             self._generator.seed()
@@ -98,10 +101,39 @@ class Sampler:
         index = self._draw(torch.cat([logits[: self.vocab_size], logits[spare_stops]]))
         return index if index < self.vocab_size else spare_stops[index - self.vocab_size]
 
+    def planned_draw(self, vocab_size: int, ahead: int = 0) -> Draw | None:
+        """Return the next draw, or a later one, for a GPU to make from `vocab_size` logits, if it can.
+
+        This uses up no random number, so a draw that is planned and then dropped changes no token.
+        """
+        if any(stop < vocab_size for stop in self._spare_stops):
+            return None
+        candidates = min(self.vocab_size, vocab_size)
+        if self.settings.temperature == 0:
+            return Draw(candidates)
+        while len(self._next_uniforms) <= ahead:
+            self._next_uniforms.append(self._new_uniform())
+        return Draw(
+            candidates=candidates,
+            top_k=self.settings.top_k,
+            temperature=self._temperature,
+            top_p=self.settings.top_p,
+            min_p=self.settings.min_p,
+            uniform=self._next_uniforms[ahead],
+        )
+
+    def skip(self) -> None:
+        """Go past the next draw, which a GPU has made."""
+        if self.settings.temperature:
+            self._uniform()
+
     def _draw(self, logits: Tensor) -> int:
         return self.on_host(logits) if logits.is_cpu else self.on_device(logits)
 
     def _uniform(self) -> float:
+        return self._next_uniforms.popleft() if self._next_uniforms else self._new_uniform()
+
+    def _new_uniform(self) -> float:
         return float(torch.rand((), dtype=torch.float64, generator=self._generator))
 
     def on_host(self, logits: Tensor) -> int:

@@ -14,8 +14,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from qtool.errors import CheckError, InputError, UnavailableError
 from qtool.export.aoti import compilation, cuda, launch_plan
-from qtool.export.aoti.launch_memory import allocated_bytes, place_activations
-from qtool.export.aoti.launch_recording import record_step, storage_id
 from qtool.export.compiled import Compiled
 from qtool.export.exporter import ExportSettings
 from qtool.export.sizes import OutputDescription
@@ -28,6 +26,9 @@ from qtool.kernels.cpu import build
 from qtool.kernels.gpu import driver, toolkit
 from qtool.models.native import NativeModel
 from qtool.runtime import loading
+from qtool.runtime.replay.activations import allocated_bytes, place_activations
+from qtool.runtime.replay.inputs import StepShape
+from qtool.runtime.replay.recording import record_step, storage_id, with_float32_logits
 from qtool.runtime.runners import aoti as compiled
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import fake_driver, gpu, tiny
@@ -57,7 +58,7 @@ def folder(qtool, tmp_path):
 
 
 def record(decoder, tokens):
-    return record_step(decoder, decoder.new_cache(), tokens)
+    return with_float32_logits(record_step(decoder, decoder.new_cache(), StepShape(tokens)))
 
 
 @pytest.mark.slow

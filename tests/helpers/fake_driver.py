@@ -6,6 +6,7 @@ import struct
 import tempfile
 import threading
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,9 @@ class FakeDriver:
         headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
         self.library = _library("cuda_driver.cpp", f"-I{headers}", f"-Wl,-soname,{driver.LIBRARY}")
         self.launches, self.backward, self._lock = [], False, threading.Lock()
+        self.stream = 0
+        self._captured_functions = []
+        self.library.capture_function.restype = ctypes.c_bool
         self._callback = _CALLBACK(self._run)
         ctypes.c_void_p.in_dll(self.library, "on_launch").value = ctypes.cast(
             self._callback, ctypes.c_void_p
@@ -50,6 +54,22 @@ class FakeDriver:
 
     def variable(self, name):
         return ctypes.c_int.in_dll(self.library, name)
+
+    @contextmanager
+    def side_stream(self, device):
+        self.stream = 64
+        try:
+            yield
+        finally:
+            self.stream = 0
+
+    def run_or_capture(self, function):
+        """Call a function now, or during a capture, at each replay of the graph."""
+        callback = ctypes.CFUNCTYPE(None)(function)
+        if self.library.capture_function(callback):
+            self._captured_functions.append(callback)
+        else:
+            function()
 
     def compile(self, launch):
         """The image names the launch, whose constants and argument types stand for the compiled code."""
@@ -106,8 +126,10 @@ def install(patch: pytest.MonkeyPatch) -> FakeDriver:
     """Make the CPU look like an sm_90 to the CUDA kernel."""
     fake = _one()
     fake.backward, fake.variable("load_status").value = False, 0
+    fake.variable("dependent_status").value = 0
     patch.setattr(cuda_kernel, "missing", lambda device: None)
     patch.setattr(driver, "capability", lambda device: 90)
-    patch.setattr(driver, "current_stream", lambda device: 0)
+    patch.setattr(driver, "current_stream", lambda device: fake.stream)
+    patch.setattr(driver, "side_stream", fake.side_stream)
     patch.setattr(Launch, "compile", lambda launch, capability: fake.compile(launch))
     return fake

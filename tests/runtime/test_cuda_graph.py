@@ -1,92 +1,89 @@
-"""Steps of several sequences on the GPU's kernels, and decoding by CUDA graphs, against transformers."""
+"""Short steps as CUDA graphs of recorded programs, against transformers."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
 
+from qtool.export.aoti import launch_plan
 from qtool.kernels import selftest_features
-from qtool.kernels.gpu.launch import recording
+from qtool.kernels.gpu import driver, optimizations
+from qtool.kernels.gpu.launch import Launch
+from qtool.models.cache import Cache
 from qtool.models.mtp import MtpWeights
 from qtool.models.native import NativeModel
-from qtool.runtime.engine import Engine
-from qtool.runtime.generation import Request
-from qtool.runtime.runners import cuda_graph
+from qtool.models.step import Span
+from qtool.runtime.replay import checks, step_graphs
+from qtool.runtime.replay.recording import token_launches
 from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.runtime.runners.mtp import EagerMtpRunner
-from tests.helpers import families, gpu, mtp, tiny
+from tests.helpers import fake_driver, families, gpu, graphs, mtp, tiny
 
 pytestmark = pytest.mark.gpu_offline
-plays_the_graph = pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays a faulty graph")
-SIZES = {
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "intermediate_size": 64,
-}
+plays_the_driver = pytest.mark.skipif(gpu.DEVICE.type != "cpu", reason="plays a faulty driver")
 SEQUENCES = {3: tiny.IDS[:6], 0: tiny.IDS[20:26], 1: tiny.IDS[40:46]}
 
 
-class Graph:
-    """Like a CUDA graph, it runs nothing as it captures, and repeats the same launches on the same memory."""
-
-    def __init__(self):
-        self.launches = []
-        self.replays = 0
-
-    def replay(self):
-        self.replays += 1
-        for launch in self.launches:
-            launch.run()
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """The graphs that have been captured. On a GPU, torch's own are used, and none is listed."""
-    gpu.skip_self_tests(monkeypatch)
-    captured = []
-
-    @contextmanager
-    def capture(graph, stream):
-        with recording() as graph.launches:
-            yield
-        captured.append(graph)
-
-    if gpu.DEVICE.type == "cpu":
-        gpu.use_large_tiles(monkeypatch)
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-        monkeypatch.setattr(torch.cuda, "graph", capture)
-        monkeypatch.setattr(torch.cuda, "Stream", object)
-    return captured
+@pytest.fixture(autouse=True)
+def fake(monkeypatch):
+    return graphs.prepare(monkeypatch)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.write(tmp_path_factory.mktemp("graphs") / "tiny", **SIZES)
+    return tiny.write(tmp_path_factory.mktemp("graphs") / "tiny", **graphs.SIZES)
 
 
 def decoder_of(folder, capacity=8):
-    """Its float products are launches of ours too, so that `Graph` sees all of its arithmetic."""
     return gpu.decoder(folder, capacity, self_contained=True)
 
 
-@pytest.mark.slow
-def test_the_engine_decodes_its_slots_by_graphs(graphs, folder):
-    tokenizer = NativeModel(folder).tokenizer
-    requests = [Request(tiny.IDS[:3], 2), Request(tiny.IDS[20:22], 3)]
-    expected = Engine(tiny.runner(folder), tokenizer).complete_all(requests)
-    found = Engine(GraphRunner(decoder_of(folder), slots=2), tokenizer).complete_all(requests)
-    assert [each.tokens for each in found] == [each.tokens for each in expected]
-    if gpu.DEVICE.type == "cpu":
-        assert [graph.replays for graph in graphs] == [2, 2]
+def check_first_token(runner, folder):
+    expected = tiny.transformers_logits(folder, tiny.IDS[:1])
+    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[:1], 0), expected) < 1e-4
+
+
+def test_every_draft_and_every_batch_has_a_shape():
+    def shapes(slots, capacity):
+        return step_graphs.step_shapes(Cache([], slots=slots, capacity=capacity, device=gpu.DEVICE))
+
+    def fitting(*counts):
+        spans = [Span(slot, ids=[1] * count) for slot, count in enumerate(counts)]
+        return next((shape[:2] for shape in shapes(20, 64) if shape.holds(spans)), None)
+
+    assert [fitting(count) for count in (1, 4, 5, 16, 17)] == [(1, 1), (4, 1), (8, 1), (16, 1), None]
+    assert [fitting(*[1] * count) for count in (2, 3, 17)] == [(2, 2), (4, 4), (20, 20)]
+    assert [fitting(1, 15), fitting(1, 1, 13), fitting(1, 1, 14)] == [(16, 2), (16, 4), None]
+    assert [shape[:2] for shape in shapes(1, 5)] == [(1, 1), (4, 1)]
+
+
+@plays_the_driver
+def test_python_and_an_artifact_replay_the_same_launches(fake, folder, monkeypatch):
+    monkeypatch.setattr(launch_plan, "STEP_TOKENS", (1,))
+    decoder = decoder_of(folder)
+    programs = []
+    add_program = launch_plan._PlanWriter.add_program
+    monkeypatch.setattr(
+        launch_plan._PlanWriter,
+        "add_program",
+        lambda *given: (programs.append(given[1]), add_program(*given)),
+    )
+    launch_plan.make_launch_plan(decoder, fake.compile)
+    *in_artifact, cast = programs[0].launches
+    *in_python, _, _, choice = token_launches(decoder)
+    assert (cast.kernel, choice.kernel) == ("pointwise.copy_rows", "sampling.choose")
+    assert [(each.compilation_key(), each.grid) for each in in_python] == [
+        (each.compilation_key(), each.grid) for each in in_artifact
+    ]
+    with optimizations.disabled("graph-sampling"):
+        assert len(token_launches(decoder)) == len(in_python)
 
 
 @pytest.mark.slow
-def test_a_decode_step_of_several_sequences_is_one_graph(graphs, folder):
+def test_a_step_of_several_sequences_is_one_graph(folder, monkeypatch):
+    graphs.only_shapes(monkeypatch, (2, 2), (4, 4), (8, 4))
     expected = {slot: tiny.transformers_logits(folder, ids) for slot, ids in SEQUENCES.items()}
-    runner = GraphRunner(decoder_of(folder), slots=4)
-    assert "cuda-graph" in runner.kernels
+    runner = graphs.runner(folder, slots=4)
 
     def check(counts, rows, logit_rows=None):
         """Append `counts[slot]` tokens to each slot. `rows` are the slots and positions of the logits."""
@@ -95,22 +92,30 @@ def test_a_decode_step_of_several_sequences_is_one_graph(graphs, folder):
         assert gpu.distance(found, torch.stack([expected[slot][position] for slot, position in rows])) < 1e-4
 
     check({3: 3, 0: 1, 1: 2}, [(3, 1), (0, 0), (1, 1)], logit_rows=[1, 3, 5])
-    check({1: 1, 3: 1, 0: 1}, [(1, 2), (3, 3), (0, 1)])  # The padding of this step points to slot 3.
+    check({1: 1, 3: 1, 0: 1}, [(1, 2), (3, 3), (0, 1)])  # The padding of this step points to slot 0.
     check({0: 1, 3: 1}, [(3, 4)], logit_rows=[1])
     runner.cache.truncate(3, 2)
     check({3: 1}, [(3, 2)])
-    if gpu.DEVICE.type == "cpu":
-        # Each graph was replayed once as it was checked, and once for a step.
-        assert [graph.replays for graph in graphs] == [2, 2, 2]
-        assert [launch.kernel for launch in graphs[-1].launches].count("attention.attend") == 1
+    assert graphs.replays(runner) == {(2, 2): 2, (4, 4): 1, (8, 4): 1}
+
+
+@pytest.mark.slow
+def test_a_draft_is_checked_by_one_graph(folder):
+    expected = tiny.transformers_logits(folder, tiny.IDS[:7])
+    runner = graphs.runner(folder, capacity=7)
+    assert gpu.distance(runner.logits_after(tiny.IDS[:2]), expected[1]) < 1e-4
+    runner.logits_along(tiny.IDS[:3], [9, 9, 9])
+    found = runner.logits_along(tiny.IDS[:4], tiny.IDS[4:6])
+    assert gpu.distance(torch.stack(found), expected[3:6]) < 1e-4
+    assert gpu.distance(runner.logits_after(tiny.IDS[:7]), expected[6]) < 1e-4
+    assert graphs.replays(runner) == {(1, 1): 1, (4, 1): 3}
 
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_a_model_of_mixed_grids_and_rounded_activations_decodes_in_a_graph(graphs, qtool, tmp_path):
+def test_a_model_of_mixed_grids_and_rounded_activations_decodes_in_a_graph(qtool, tmp_path):
     folder, expected = gpu.write_with_mixed_grids(qtool, tmp_path, activations="rounded")
-    runner = GraphRunner(decoder_of(folder))
-    assert "cuda-graph" in runner.kernels
+    runner = graphs.runner(folder, capacity=3)
     for position in range(2):
         found = runner.advance_to_cpu(tiny.IDS[position : position + 1], position)
         assert gpu.distance(found, expected[position]) < (1e-4 if gpu.DEVICE.type == "cpu" else 0.05)
@@ -118,9 +123,10 @@ def test_a_model_of_mixed_grids_and_rounded_activations_decodes_in_a_graph(graph
 
 @pytest.mark.slow
 @pytest.mark.thorough
-def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
-    folder = tiny.family(tmp_path / "phi3", "phi3", hidden_size=48, **SIZES)
-    runner = GraphRunner(decoder_of(folder, capacity=32), slots=2)
+def test_each_sequence_keeps_its_own_long_rope_factors(tmp_path, monkeypatch):
+    monkeypatch.setattr(step_graphs, "SHORT_STEP_TOKENS", (1,))
+    folder = tiny.family(tmp_path / "phi3", "phi3", hidden_size=48, **graphs.SIZES)
+    runner = graphs.runner(folder, capacity=32, slots=2)
     long = tiny.IDS[: runner.long_rope_after + 3]
     short = tiny.IDS[40:43]
     runner.cache.slots[1].long_rope = True
@@ -144,74 +150,122 @@ def test_each_sequence_keeps_its_own_long_rope_factors(graphs, tmp_path):
         pytest.param("qwen3_5_moe_text", gpu.SMALL_DELTA_NET, marks=pytest.mark.thorough),
     ],
 )
-def test_neither_capture_nor_padding_advances_a_recurrent_state(graphs, tmp_path, monkeypatch, name, changes):
-    monkeypatch.setattr(cuda_graph, "_batch_sizes", lambda slots: [slots])  # A lone token is then padded.
+def test_neither_capture_nor_padding_advances_a_recurrent_state(tmp_path, monkeypatch, name, changes):
+    graphs.only_shapes(monkeypatch, (2, 2), (4, 2))  # A lone sequence is then padded, with slot 0.
     folder = families.write(tmp_path / name, name, **gpu.SMALL_ATTENTION | changes)
     expected = families.logits(folder, tiny.IDS[:4])
-    runner = GraphRunner(decoder_of(folder), slots=2)
-    assert "cuda-graph" in runner.kernels
+    runner = graphs.runner(folder, slots=2)
     assert not any(tensor.any() for tensor in runner.cache.states[0].tensors)
 
     def check(slot, ids, position):
         assert gpu.distance(runner.run(runner.cache.step({slot: ids})), expected[position]) < 1e-4
 
+    check(0, tiny.IDS[:2], 1)
     check(1, tiny.IDS[:2], 1)
-    check(0, tiny.IDS[:1], 0)  # Its padding points to slot 1.
     check(1, tiny.IDS[2:3], 2)
-    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4
-    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[1:2], 1), expected[1]) < 1e-4  # This goes back.
+    check(0, tiny.IDS[2:3], 2)
+    assert gpu.distance(runner.advance_to_cpu(tiny.IDS[2:3], 2), expected[2]) < 1e-4  # This goes back.
 
 
 @pytest.mark.slow
-def test_experts_that_the_host_must_choose_are_not_captured(graphs, tmp_path, monkeypatch, caplog):
+def test_experts_that_the_host_must_choose_are_not_captured(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(selftest_features, "check_experts", lambda *arguments, **keywords: "It failed here.")
     runner = GraphRunner(decoder_of(families.write(tmp_path / "tiny", "mixtral", num_hidden_layers=1)))
-    assert "cuda-graph" not in runner.kernels and not graphs
+    assert "cuda-graph" not in runner.kernels and not runner.samples
     assert "experts are chosen on the host" in caplog.text
 
 
-def refuse_to_capture(graph, stream):
-    raise RuntimeError("operation not permitted\nwhen stream is capturing")
+def refuse_to_load(fake, monkeypatch):
+    fake.variable("load_status").value = 209
 
 
-@contextmanager
-def capture_a_fixed_token(graph, stream):
-    with recording() as graph.launches:
-        yield
-    embedding = graph.launches[0]
-    ids, *others = embedding.arguments
-    graph.launches[0] = replace(embedding, arguments=(ids.clone(), *others))
+def fix_the_token(fake, monkeypatch):
+    token = torch.tensor([3])
+    binary_arguments = Launch.binary_arguments
+
+    def with_fixed_token(launch):
+        if launch.kernel == "matmul.read_rows":
+            launch = replace(launch, arguments=(token, *launch.arguments[1:]))
+        return binary_arguments(launch)
+
+    monkeypatch.setattr(Launch, "binary_arguments", with_fixed_token)
 
 
 @pytest.mark.slow
-@plays_the_graph
+@plays_the_driver
 @pytest.mark.parametrize(
-    "capture, cause",
-    [(refuse_to_capture, "operation not permitted."), (capture_a_fixed_token, "it gave other logits.")],
+    "fault, cause", [(refuse_to_load, "refused cuModuleLoadData"), (fix_the_token, "it gave other logits.")]
 )
-def test_without_a_sound_graph_decoding_goes_on_and_says_why(
-    graphs, folder, monkeypatch, caplog, capture, cause
-):
-    monkeypatch.setattr(torch.cuda, "graph", capture)
+def test_without_a_sound_graph_decoding_goes_on_and_says_why(fake, folder, monkeypatch, caplog, fault, cause):
+    fault(fake, monkeypatch)
     runner = GraphRunner(decoder_of(folder))
-    assert "cuda-graph" not in runner.kernels
+    assert not {"cuda-graph", "graph-sampling"} & set(runner.kernels)
     assert cause in caplog.text
-    assert (
-        gpu.distance(runner.advance_to_cpu(tiny.IDS[:1], 0), tiny.transformers_logits(folder, tiny.IDS[:1]))
-        < 1e-4
-    )
+    check_first_token(runner, folder)
+
+
+@pytest.mark.slow
+@plays_the_driver
+@pytest.mark.parametrize("fault", [None, "refused cuLaunchKernelEx", "it gave other logits"])
+def test_dependent_launches_are_used_only_if_they_work(fake, folder, monkeypatch, caplog, fault):
+    graphs.only_shapes(monkeypatch, (1, 1))
+    graphs.make_launches_dependent(monkeypatch)
+    if fault == "refused cuLaunchKernelEx":
+        fake.variable("dependent_status").value = 801
+    elif fault:
+        launch = driver.launch
+
+        def lose_a_race(binary, *, dependent, **others):
+            if not dependent or binary.name != "attend":
+                launch(binary, dependent=dependent, **others)
+
+        monkeypatch.setattr(driver, "launch", lose_a_race)
+    before = fake.variable("dependent_launches").value
+    runner = graphs.runner(folder)
+    assert ("dependent-launch" in runner.kernels) == (fault is None)
+    if fault:
+        assert "without dependent launches" in caplog.text and fault in caplog.text
+    else:
+        assert fake.variable("dependent_launches").value - before == len(token_launches(runner.decoder)) - 1
+    check_first_token(runner, folder)
+
+
+@pytest.mark.slow
+@plays_the_driver
+@pytest.mark.parametrize("case", ["works", "refused", "switched off"])
+def test_an_artifact_uses_dependent_launches_if_it_can(fake, folder, monkeypatch, capfd, case):
+    monkeypatch.setattr(launch_plan, "STEP_TOKENS", (1,))
+    graphs.make_launches_dependent(monkeypatch)
+    plan = launch_plan.make_launch_plan(decoder_of(folder), fake.compile)
+    if case == "refused":
+        fake.variable("dependent_status").value = 801
+    elif case == "switched off":
+        monkeypatch.setenv("QTOOL_GPU_DISABLE", "fused-norm,dependent-launch")
+    before = fake.variable("dependent_launches").value
+    found = fake_driver.PlanPlayer(plan, vocab_size=512).run(tiny.IDS[:1], 0)
+    assert gpu.distance(found, tiny.transformers_logits(folder, tiny.IDS[:1])) < 1e-4
+    assert (fake.variable("dependent_launches").value > before) == (case == "works")
+    assert ("without dependent launches" in capfd.readouterr().err) == (case == "refused")
+
+
+@pytest.mark.slow
+def test_sampling_that_fails_its_self_test_leaves_the_graph(folder, monkeypatch, caplog):
+    graphs.only_shapes(monkeypatch, (1, 1))
+    monkeypatch.setattr(checks, "check_sampling", lambda *arguments: "it failed here")
+    assert "graph-sampling" not in graphs.runner(folder).kernels
+    assert "Sampling outside the CUDA graph, which is slower: it failed here." in caplog.text
 
 
 @pytest.mark.thorough
-def test_an_mtp_head_reads_the_streams_of_a_prompt_a_graph_and_a_draft(graphs, tmp_path):
+def test_an_mtp_head_reads_the_streams_of_a_prompt_a_token_and_a_draft(tmp_path, monkeypatch):
+    graphs.only_shapes(monkeypatch, (1, 1), (4, 1))
     folder = mtp.write(tmp_path / "tiny")
-    runner = GraphRunner(decoder_of(folder, capacity=16))
-    assert "cuda-graph" in runner.kernels
+    runner = graphs.runner(folder, capacity=16)
     head = EagerMtpRunner(runner, MtpWeights(NativeModel(folder)), quantized=False)
-    ids = tiny.IDS[:8]
-    runner.logits_after(ids[:3])
-    runner.logits_along(ids[:4], [])
-    runner.logits_along(ids[:5], [ids[5], 9])
-    runner.logits_along(ids[:7], [])
+    ids = tiny.IDS[:10]
+    runner.logits_after(ids[:5])
+    runner.logits_along(ids[:6], [])
+    runner.logits_along(ids[:7], [ids[7], 9])
+    runner.logits_along(ids[:9], [])
     found = torch.stack([head.logits_after(ids), head.extend(11, len(ids) - 1)])
     torch.testing.assert_close(found.cpu(), mtp.Judge(folder).logits(ids, [11]), atol=5e-3, rtol=0)

@@ -17,13 +17,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qtool.export.aoti.launch_recording import Program, storage_id
 from qtool.kernels.cpu.arena import Arena
 from qtool.kernels.gpu.driver import Argument
-from qtool.kernels.sizes import round_up
 from qtool.models.cache import Cache, RecurrentState, RingState, StateBytes
-
-_ALIGNMENT = 256  # The driver aligns its own allocations to this many bytes.
+from qtool.runtime.replay.activations import allocated_bytes, place_activations
+from qtool.runtime.replay.recording import Program, storage_id
 
 
 class Base(IntEnum):
@@ -37,60 +35,6 @@ class Base(IntEnum):
 class Value(NamedTuple):
     base: Base
     offset: int
-
-
-class _Allocation(NamedTuple):
-    start: int
-    end: int
-    last_use: int
-
-
-def allocated_bytes(tensor: Tensor) -> int:
-    return round_up(tensor.untyped_storage().nbytes(), _ALIGNMENT)
-
-
-def _activations_in_time(program: Program) -> list[list[Tensor]]:
-    """List the activations that are used at each moment: before the launches, by each one, and after them."""
-    moments = [[program.inputs]]
-    for launch in program.launches:
-        tensors = [argument for argument in launch.arguments if isinstance(argument, Tensor)]
-        moments.append([tensor for tensor in tensors if tensor.is_meta])
-    moments.append([program.hidden, program.logits])
-    return moments
-
-
-def _first_fit(size: int, live: Sequence[_Allocation], start: int) -> int:
-    """Return the lowest offset from `start` at which `size` bytes overlap none of `live`."""
-    offset = start
-    for allocation in sorted(live):
-        if offset + size <= allocation.start:
-            break
-        offset = allocation.end
-    return offset
-
-
-def place_activations(program: Program, start: int) -> tuple[dict[int, int], int]:
-    """Return each activation's offset by its `storage_id`, and the end of them all.
-
-    An activation's memory is used again once its last reader has run.
-    """
-    moments = _activations_in_time(program)
-    last_use = {storage_id(tensor): moment for moment, tensors in enumerate(moments) for tensor in tensors}
-    offsets: dict[int, int] = {}
-    live: list[_Allocation] = []
-    end = start
-    for moment, tensors in enumerate(moments):
-        live = [allocation for allocation in live if allocation.last_use >= moment]
-        for tensor in tensors:
-            storage = storage_id(tensor)
-            if storage in offsets:
-                continue
-            size = allocated_bytes(tensor)
-            offset = _first_fit(size, live, start)
-            offsets[storage] = offset
-            live.append(_Allocation(start=offset, end=offset + size, last_use=last_use[storage]))
-            end = max(end, offset + size)
-    return offsets, end
 
 
 class MemoryPlan:

@@ -1,7 +1,8 @@
 """A decoder on a GPU as fixed lists of launches, which a CUDA artifact replays as CUDA graphs.
 
-There is a step for each of a few token counts, and a prompt is cut and padded to those. Each step gives one
-row of logits. When more rows are wanted, a program of the head alone computes them a few at a time.
+There is a step for each of a few token counts, and a prompt is cut and padded to those. The short ones are
+those that Python replays, and give every token's logits, which a draft needs. A longer one gives the last
+token's. When more of its rows are wanted, a program of the head alone computes them a few at a time.
 
 kernels/gpu/csrc/loaded_plan.h reads the plan. It is a table of int64, and then a blob of cubins and names:
 
@@ -9,8 +10,8 @@ kernels/gpu/csrc/loaded_plan.h reads the plan. It is a table of int64, and then 
               count, part..., count, kernel..., count, step's program..., head's program
     part    = offset, size, window and positions of a state that later tokens overwrite, as in `StateBytes`
     kernel  = offset of its cubin in the blob, offset of its name, threads, bytes of shared memory
-    program = tokens, value of its inputs, of its hidden rows, of its logits, count, launch...
-    launch  = index of its kernel, grid x, y, z, count, argument's value...
+    program = tokens, rows of logits, value of its inputs, of its hidden rows, of its logits, count, launch...
+    launch  = index of its kernel, grid x, y, z, whether it is dependent, count, argument's value...
     value   = base, offset
 """
 
@@ -23,12 +24,13 @@ import torch
 from torch import Tensor
 
 from qtool.export.aoti.launch_memory import MemoryPlan
-from qtool.export.aoti.launch_recording import Program, record_head, record_step
 from qtool.kernels.gpu.driver import Binary
 from qtool.kernels.gpu.launch import Launch, without_source_paths
 from qtool.models.decoder import Decoder
+from qtool.runtime.replay.inputs import SHORT_STEP_TOKENS, StepShape
+from qtool.runtime.replay.recording import Program, record_head, record_step, with_float32_logits
 
-STEP_TOKENS = (1, 16, 64, 256)  # None may exceed RING_SLACK.
+STEP_TOKENS = (*SHORT_STEP_TOKENS, 64, 256)  # None may exceed RING_SLACK.
 HEAD_ROWS = 16  # Each row takes memory for a whole vocabulary's logits, even if it is never asked for.
 _BLOB_ALIGNMENT = 64
 _INT64_BYTES = 8
@@ -89,14 +91,15 @@ class _PlanWriter:
             self.add_numbers(binary.threads, binary.shared_bytes)
 
     def add_program(self, program: Program) -> None:
-        self.add_numbers(program.tokens)
+        self.add_numbers(len(program.hidden), len(program.logits))
         for tensor in (program.inputs, program.hidden, program.logits):
             self.add_numbers(*self._memory.locate(tensor))
         self.add_numbers(len(program.launches))
+        overlapping = program.overlapping_launches()
         for launch in program.launches:
             kernel_index = self._kernels.index(self._binaries[launch.compilation_key()])
             arguments = launch.binary_arguments()
-            self.add_numbers(kernel_index, *launch.grid_3d, len(arguments))
+            self.add_numbers(kernel_index, *launch.grid_3d, launch in overlapping, len(arguments))
             for argument in arguments:
                 self.add_numbers(*self._memory.locate(argument))
 
@@ -110,8 +113,9 @@ class _PlanWriter:
 
 def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
     cache = decoder.new_cache()
-    steps = [record_step(decoder, cache, tokens) for tokens in _step_sizes(decoder.capacity)]
-    head = record_head(decoder, HEAD_ROWS)
+    shapes = [StepShape(tokens, every_row=tokens <= HEAD_ROWS) for tokens in _step_sizes(decoder.capacity)]
+    steps = [with_float32_logits(record_step(decoder, cache, shape)) for shape in shapes]
+    head = with_float32_logits(record_head(decoder, HEAD_ROWS))
     programs = [*steps, head]
     memory = MemoryPlan(cache, steps, head)
 

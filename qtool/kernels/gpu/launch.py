@@ -23,6 +23,7 @@ MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
 
 _ARRIVAL_COUNTERS = 1024  # With more tiles than this, no GPU needs them split.
 _POINTER_TYPES = {
+    torch.float64: "*fp64",
     torch.float32: "*fp32",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
@@ -79,7 +80,13 @@ class Launch:
                 self.triton_function()[self.grid](*self.arguments, **self.constants, **options)
             else:
                 binary = self.compile(driver.capability(device))
-                driver.launch(binary, grid=self.grid_3d, arguments=self.arguments, device=device)
+                driver.launch(
+                    binary,
+                    grid=self.grid_3d,
+                    arguments=self.arguments,
+                    device=device,
+                    dependent=self.dependent,
+                )
 
     def compilation_key(self) -> Hashable:
         """Return all that the compiled code depends on. Launches with equal keys share a binary."""

@@ -1,14 +1,15 @@
 """A model on several ranks.
 
-Rank 0 embeds the tokens, every rank runs its part of the blocks, and rank 0 computes the logits.
+Rank 0 embeds the tokens, every rank runs its part of the blocks, and rank 0 computes the logits. On GPUs,
+each rank replays a short step as one graph, which holds its collectives too.
 """
 
 import signal
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -19,18 +20,26 @@ from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
+from qtool.kernels.gpu.sampling_ops import Draw
+from qtool.models.cache import Cache
+from qtool.models.config import DecoderConfig
 from qtool.models.decoder import Decoder, backend_for
 from qtool.models.layers import BranchList, PackedBranch
 from qtool.models.messages import decode_address, encode_address
 from qtool.models.mixers.interface import Multiply
 from qtool.models.native import NativeModel, require_native
 from qtool.models.opening import open_address
-from qtool.models.rope import RopeTables
+from qtool.models.rope import RopeTables, long_rope_after
 from qtool.models.step import Span, Step
 from qtool.models.structure import all_branches
 from qtool.models.tensor_parallel import check_cuts
 from qtool.numerics.weight import Weight
-from qtool.runtime.runners.base import DraftObstacle, EagerRunner
+from qtool.runtime.replay.graph import StepGraph
+from qtool.runtime.replay.recording import exchange
+from qtool.runtime.replay.step_graphs import StepGraphs
+from qtool.runtime.replay.transfers import Fence
+from qtool.runtime.runners.base import DraftObstacle
+from qtool.runtime.runners.cuda_graph import GraphRunner
 from qtool.system.progress import Progress, counted, silent
 
 TASK_NAME = "run"
@@ -47,7 +56,7 @@ class _RowParallelLinear(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.process_group.rank != 0:  # The residual must enter the sum only once.
             residual = None
-        return self.process_group.all_reduce_sum(self.part(x, residual))
+        return exchange(self.process_group.all_reduce_sum, self.part(x, residual))
 
 
 class _RankBranch(PackedBranch):
@@ -61,7 +70,7 @@ class _RankBranch(PackedBranch):
     def mix(self, x: Tensor, step: Step, *, state: Any, linear: Multiply) -> Tensor:
         mixed = super().mix(x, step, state=state, linear=linear)
         # Experts end in a weighted sum of products, which the ranks can add up in one message.
-        return mixed if self.mixer.output_group else self.process_group.all_reduce_sum(mixed)
+        return mixed if self.mixer.output_group else exchange(self.process_group.all_reduce_sum, mixed)
 
 
 @contextmanager
@@ -91,19 +100,53 @@ class _LeadingBranches(nn.Module):
         self.own = branches
         self.process_group = process_group
         self.is_midway = False
+        self.is_capturing = False  # The ranks then try the same steps, and need not be told them.
 
     def new_states(self, capacity: int, slots: int) -> list[Any]:
         return self.own.new_states(capacity, slots)
 
-    def forward(self, x: Tensor, step: Step, states: Sequence[Any]) -> Tensor:
+    @contextmanager
+    def announcing(self, step: Step, *, replays: bool) -> Iterator[None]:
+        """Have the other ranks run a step, by its graph if it `replays`. The block must run it here."""
         if self.is_midway:
             raise UnavailableError("The ranks were stopped in the middle of a step. Start the command again.")
         with _deferring_interrupt():
             self.is_midway = True
-            self.process_group.broadcast_object([asdict(span) for span in step.spans])
-            x = self.own(self.process_group.broadcast(x), step, states)
+            spans = [asdict(span) for span in step.spans]
+            self.process_group.broadcast_object({"spans": spans, "replays": replays})
+            yield
             self.is_midway = False
+
+    def forward(self, x: Tensor, step: Step, states: Sequence[Any]) -> Tensor:
+        if self.is_capturing:
+            return self.own(exchange(self.process_group.broadcast, x), step, states)
+        with self.announcing(step, replays=False):
+            x = self.own(self.process_group.broadcast(x), step, states)
+        self.process_group.wait_until(Fence(x.device).is_reached)
         return x
+
+
+@dataclass(kw_only=True)
+class _FollowingDecoder:
+    """What a rank other than 0 has of a decoder: its branches, without the embedding or the head."""
+
+    config: DecoderConfig
+    backend: Backend
+    branches: BranchList
+    process_group: ProcessGroup
+
+    def hidden(self, step: Step, cache: Cache) -> Tensor:
+        shape = (len(step.positions), self.config.hidden)
+        x = step.positions.new_empty(shape, dtype=self.backend.activation_dtype)
+        return self.branches(exchange(self.process_group.broadcast, x), step, cache.states)
+
+    def uncast_logits(self, hidden: Tensor) -> Tensor:
+        """The residual stream stands in for the logits, where this rank checks its graphs."""
+        return hidden
+
+
+def _has_graphs(backend: Backend) -> bool:
+    return backend.kind == "cuda"
 
 
 def _with_whole_groups(name: str, weight: Weight) -> Weight:
@@ -121,7 +164,8 @@ def _load_part(
 ) -> tuple[BranchList, Backend]:
     """Load this rank's part of the branches."""
     part = model.part(process_group.rank, process_group.size)
-    backend = backend_for(part, process_group.select_device(device), rings=False)
+    own_device = process_group.select_device(device)
+    backend = backend_for(part, own_device, self_contained=device.type == "cuda", rings=False)
     weights = part.checkpoint.mapped(_with_whole_groups)
     ropes = RopeTables(part.config, capacity, backend.device)
     branches = BranchList()
@@ -138,23 +182,38 @@ def _load_part(
 @torch.inference_mode()
 def follow(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
     """Run the steps that rank 0 sends, until it dismisses the other ranks."""
+    process_group.start_watching()
     model = require_native(
         open_address(decode_address(arguments["model"]), process_group.rank), "Tensor parallelism"
     )
     capacity = arguments["capacity"]
     device = torch.device(arguments["device"])
     branches, backend = _load_part(model, process_group, device=device, capacity=capacity)
-    states = branches.new_states(capacity, slots=arguments["slots"])
-    while True:
-        spans: list[dict[str, Any]] = process_group.broadcast_object([])
-        step = Step.of([Span(**fields) for fields in spans], backend.device)
-        x = torch.empty(
-            len(step.positions), model.config.hidden, dtype=backend.activation_dtype, device=backend.device
-        )
-        branches(process_group.broadcast(x), step, states)
+    decoder = _FollowingDecoder(
+        config=model.config, backend=backend, branches=branches, process_group=process_group
+    )
+    cache = Cache(
+        branches.new_states(capacity, slots=arguments["slots"]),
+        slots=arguments["slots"],
+        capacity=capacity,
+        device=backend.device,
+        long_rope_after=long_rope_after(model.config, capacity),
+    )
+    with closing(StepGraphs(decoder, cache, process_group)) as graphs:
+        if _has_graphs(backend):
+            graphs.capture()
+        while True:
+            message: dict[str, Any] = process_group.broadcast_object({})
+            spans = [Span(**fields) for fields in message["spans"]]
+            if message["replays"]:
+                graph = graphs.find(spans)
+                assert graph is not None
+                graph.replay(spans)
+            else:
+                decoder.hidden(Step.of(spans, backend.device), cache)
 
 
-class ParallelRunner(EagerRunner):
+class ParallelRunner(GraphRunner):
     """Starts the other ranks, which end when this runner is closed or dropped."""
 
     def __init__(
@@ -178,11 +237,31 @@ class ParallelRunner(EagerRunner):
         with ExitStack() as stack:
             process_group = stack.enter_context(start_ranks(ranks))
             process_group.start_task(TASK_NAME, arguments)
+            process_group.start_watching()
+            stack.callback(process_group.stop_watching)
             branches, backend = _load_part(
                 model, process_group, device=device, capacity=capacity, progress=progress
             )
-            decoder = Decoder(model, backend, capacity, branches=_LeadingBranches(branches, process_group))
-            super().__init__(decoder, slots)
+            self._process_group = process_group
+            self._branches = _LeadingBranches(branches, process_group)
+            super().__init__(Decoder(model, backend, capacity, branches=self._branches), slots, process_group)
+            stack.callback(self.graphs.close)
             self.close = weakref.finalize(self, stack.pop_all().close)
         self.kernels.append(f"{ranks} ranks")
         self.draft_obstacle = DraftObstacle("the ranks' sums may depend on how tokens are batched")
+
+    def wait(self, fence: Fence) -> None:
+        self._process_group.wait_until(fence.is_reached)
+
+    def _capture(self) -> None:
+        if _has_graphs(self.decoder.backend):
+            self._branches.is_capturing = True
+            self.graphs.capture()
+            self._branches.is_capturing = False
+
+    def _queue(self, graph: StepGraph, step: Step, draws: Sequence[Draw], *, follows: bool) -> None:
+        """No result is read before `wait` has shown that no rank died. A caller with draws calls that."""
+        with self._branches.announcing(step, replays=True):
+            graph.replay(step.spans, draws, follows=follows)
+        if not draws:
+            self.wait(Fence(self.device))

@@ -16,17 +16,27 @@ struct Launch {
   CUfunction function;
   std::vector<unsigned> grid;
   std::vector<long long> values;
+  void (*on_host)() = nullptr;  // If this is set, it stands in the place of a kernel.
 };
 struct CUgraphExec_st : std::vector<Launch> {};
 
 extern "C" {
 void (*on_launch)(const char* image, const unsigned* grid, const long long* values);
-int load_status, graph_launches, allocations;
+int load_status, graph_launches, allocations, dependent_status, dependent_launches;
 }
 
 static CUgraphExec capturing;
 
-static void run(const Launch& launch) { on_launch(launch.function->image.c_str(), launch.grid.data(), launch.values.data()); }
+static void run(const Launch& launch) {
+  if (launch.on_host) return launch.on_host();
+  on_launch(launch.function->image.c_str(), launch.grid.data(), launch.values.data());
+}
+
+// Adds a function to the graph that is being captured, if there is one, as NCCL adds a collective.
+extern "C" bool capture_function(void (*function)()) {
+  if (capturing) capturing->push_back({.on_host = function});
+  return capturing;
+}
 
 CUresult cuGetErrorString(CUresult, const char** text) { return *text = "as the test wished", CUDA_SUCCESS; }
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -85,8 +95,20 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   if (!fits || extra || static_cast<int>(shared) > function->most_shared) return CUDA_ERROR_INVALID_VALUE;
   Launch launch{function, {x, y, z}, {}};
   for (int i = 0; i < std::stoi(function->image); ++i) launch.values.push_back(*static_cast<long long*>(places[i]));
-  capturing && stream ? capturing->push_back(launch) : run(launch);
+  if (capturing && !stream) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  capturing ? capturing->push_back(launch) : run(launch);
   return CUDA_SUCCESS;
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** places, void** extra) {
+  const bool is_dependent = config->numAttrs == 1 &&
+                            config->attrs[0].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                            config->attrs[0].value.programmaticStreamSerializationAllowed == 1;
+  const bool follows_no_kernel = capturing && (capturing->empty() || capturing->back().on_host);
+  if (!is_dependent || follows_no_kernel) return CUDA_ERROR_INVALID_VALUE;
+  if (capturing && dependent_status) return static_cast<CUresult>(dependent_status);
+  ++dependent_launches;
+  return cuLaunchKernel(function, config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+                        config->blockDimY, config->blockDimZ, config->sharedMemBytes, config->hStream, places, extra);
 }
 
 // cuda.bindings finds each function through this one.
@@ -96,6 +118,14 @@ CUresult cuGetProcAddress(const char* name, void** address, int, cuuint64_t, CUd
       {"cuModuleLoadData", reinterpret_cast<void*>(cuModuleLoadData)},
       {"cuModuleGetFunction", reinterpret_cast<void*>(cuModuleGetFunction)},
       {"cuLaunchKernel", reinterpret_cast<void*>(cuLaunchKernel)},
+      {"cuLaunchKernelEx", reinterpret_cast<void*>(cuLaunchKernelEx)},
+      {"cuFuncSetAttribute", reinterpret_cast<void*>(cuFuncSetAttribute)},
+      {"cuStreamBeginCapture", reinterpret_cast<void*>(cuStreamBeginCapture)},
+      {"cuStreamEndCapture", reinterpret_cast<void*>(cuStreamEndCapture)},
+      {"cuGraphInstantiateWithFlags", reinterpret_cast<void*>(cuGraphInstantiateWithFlags)},
+      {"cuGraphDestroy", reinterpret_cast<void*>(cuGraphDestroy)},
+      {"cuGraphExecDestroy", reinterpret_cast<void*>(cuGraphExecDestroy)},
+      {"cuGraphLaunch", reinterpret_cast<void*>(cuGraphLaunch)},
   };
   *address = functions.contains(name) ? functions.at(name) : nullptr;
   return CUDA_SUCCESS;

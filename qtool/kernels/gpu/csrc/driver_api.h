@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
@@ -26,6 +27,26 @@ constexpr int kErrorNoBinaryForGpu = 209;
 constexpr int kAttributeMaxDynamicSharedBytes = 8;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr int kCaptureModeThreadLocal = 1;
+constexpr int kAttributeProgrammaticStreamSerialization = 6;
+
+// This is CUlaunchAttribute. Its value is a union of 64 bytes, of which an int is the only member used here.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value;
+  char rest_of_value[60];
+};
+static_assert(offsetof(LaunchAttribute, value) == 8 && sizeof(LaunchAttribute) == 72);
+
+// This is CUlaunchConfig.
+struct LaunchConfig {
+  unsigned grid[3];
+  unsigned block[3];
+  unsigned shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+static_assert(offsetof(LaunchConfig, stream) == 32 && sizeof(LaunchConfig) == 56);
 
 // Returns the function's status. The arguments must have exactly the types that cuda.h declares.
 template <class... Arguments>
@@ -61,6 +82,20 @@ Owned create(const char* constructor, const char* destructor, Arguments... argum
   Handle handle = nullptr;
   call(constructor, &handle, arguments...);
   return Owned(handle, Release{destructor});
+}
+
+// A dependent kernel may start before the one ahead of it ends, and so must wait for that by itself.
+void launch_kernel(Handle function, LaunchConfig config, void** arguments, bool is_dependent) {
+  void** const no_extra_options = nullptr;
+  if (!is_dependent) {
+    call("cuLaunchKernel", function, config.grid[0], config.grid[1], config.grid[2], config.block[0], config.block[1],
+         config.block[2], config.shared_bytes, config.stream, arguments, no_extra_options);
+    return;
+  }
+  LaunchAttribute attribute{.id = kAttributeProgrammaticStreamSerialization, .value = 1, .rest_of_value = {}};
+  config.attributes = &attribute;
+  config.attribute_count = 1;
+  call("cuLaunchKernelEx", &config, function, arguments, no_extra_options);
 }
 
 // Returns a graph, ready to launch, of the work that `enqueue` puts on `stream`. None of that work runs.

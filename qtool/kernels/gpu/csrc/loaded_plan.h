@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
 #include <span>
 #include <vector>
 
@@ -18,6 +21,12 @@ using driver::Handle;
 
 constexpr int64_t kPadding = -1;  // A token at this position changes no state.
 constexpr DeviceAddress kNoLogits = 0;
+
+// Tells whether the user has switched off this one of the optimizations that kernels/gpu/optimizations.py lists.
+bool is_disabled(const char* name) {
+  const char* const names = std::getenv("QTOOL_GPU_DISABLE");
+  return names && std::strstr(names, name);
+}
 
 // Reads the plan's table in order.
 class PlanReader {
@@ -51,11 +60,13 @@ class LoadedPlan {
     for (Kernel& kernel : kernels_) kernel = load_kernel(reader);
     state_ = driver::create("cuMemAlloc_v2", "cuMemFree_v2", state_bytes);
 
-    // The default stream cannot be captured. A graph may be launched on any stream afterwards.
-    const driver::Owned stream = driver::create("cuStreamCreate", "cuStreamDestroy_v2", driver::kStreamNonBlocking);
-    programs_.resize(reader.number());
-    for (Program& program : programs_) program = load_program(reader, stream.get());
-    head_ = load_program(reader, stream.get());
+    try {
+      load_programs(reader, /*may_overlap=*/!is_disabled("dependent-launch"));
+    } catch (const std::runtime_error& error) {
+      if (!has_dependent_launches_) throw;
+      std::fprintf(stderr, "%s. Capturing the CUDA graphs again, without dependent launches.\n", error.what());
+      load_programs(reader, /*may_overlap=*/false);
+    }
   }
 
   // The kernels trust their inputs, so this must pass before `run`.
@@ -97,9 +108,10 @@ class LoadedPlan {
     int shared_bytes;
   };
 
-  // The `Program` of launch_recording.py defines these fields.
+  // The `Program` of runtime/replay/recording.py defines these fields.
   struct Program {
     int64_t tokens;
+    int64_t logit_rows;  // This is `tokens`, or else 1 for the last token that is not padding.
     DeviceAddress inputs;
     DeviceAddress hidden;
     DeviceAddress logits;
@@ -130,11 +142,17 @@ class LoadedPlan {
     return base + reader.number();
   }
 
-  void enqueue_launch(PlanReader& reader, Handle stream) const {
+  void enqueue_launch(PlanReader& reader, Handle stream, bool may_overlap) {
     const Kernel& kernel = kernels_[reader.number()];
-    const int grid_x = reader.number();
-    const int grid_y = reader.number();
-    const int grid_z = reader.number();
+    driver::LaunchConfig config{};
+    for (unsigned& size : config.grid) size = reader.number();
+    config.block[0] = kernel.threads;
+    config.block[1] = 1;
+    config.block[2] = 1;
+    config.shared_bytes = kernel.shared_bytes;
+    config.stream = stream;
+    const bool is_dependent = reader.number() && may_overlap;
+    has_dependent_launches_ |= is_dependent;
     // Every argument is held in 64 bits, of which the driver takes as many low ones as the kernel declares.
     std::vector<uint64_t> arguments(reader.number());
     std::vector<void*> pointers;
@@ -142,22 +160,30 @@ class LoadedPlan {
       argument = read_value(reader);
       pointers.push_back(&argument);
     }
-    void** const no_extra_options = nullptr;
-    driver::call("cuLaunchKernel", kernel.function, grid_x, grid_y, grid_z, kernel.threads, 1, 1, kernel.shared_bytes,
-                 stream, pointers.data(), no_extra_options);
+    driver::launch_kernel(kernel.function, config, pointers.data(), is_dependent);
   }
 
-  Program load_program(PlanReader& reader, Handle stream) const {
+  Program load_program(PlanReader& reader, Handle stream, bool may_overlap) {
     Program program{};
     program.tokens = reader.number();
+    program.logit_rows = reader.number();
     program.inputs = read_value(reader);
     program.hidden = read_value(reader);
     program.logits = read_value(reader);
     const int64_t launch_count = reader.number();
     program.graph = driver::capture_graph(stream, [&] {
-      for (int64_t index = 0; index < launch_count; ++index) enqueue_launch(reader, stream);
+      for (int64_t index = 0; index < launch_count; ++index) enqueue_launch(reader, stream, may_overlap);
     });
     return program;
+  }
+
+  // Without `may_overlap`, even a dependent launch starts only when the one ahead of it has ended.
+  void load_programs(PlanReader reader, bool may_overlap) {
+    // The default stream cannot be captured. A graph may be launched on any stream afterwards.
+    const driver::Owned stream = driver::create("cuStreamCreate", "cuStreamDestroy_v2", driver::kStreamNonBlocking);
+    programs_.resize(reader.number());
+    for (Program& program : programs_) program = load_program(reader, stream.get(), may_overlap);
+    head_ = load_program(reader, stream.get(), may_overlap);
   }
 
   // Returns the smallest program that takes this many tokens, or else the largest.
@@ -176,7 +202,9 @@ class LoadedPlan {
       const Program& program = program_for(total - done);
       const int64_t count = std::min(total - done, program.tokens);
       launch(program, ids.data() + done, count, start + done, stream);
-      if (rows > 1) {
+      if (rows > 1 && count == total && program.logit_rows > 1) {
+        copy_logits(program, run_length, rows, logits, stream);
+      } else if (rows > 1) {
         for (int64_t index = 0; index < count; ++index) {
           const int64_t tokens_so_far = done + index + 1;
           if (tokens_so_far % run_length != 0) continue;
@@ -184,9 +212,20 @@ class LoadedPlan {
           send_to_head(hidden_row, tokens_so_far / run_length - 1, rows, logits, stream);
         }
       } else if (done + count == total && logits != kNoLogits) {
-        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits, logits_bytes(1), stream);
+        const int64_t last_row = std::min(count, program.logit_rows) - 1;
+        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits + logits_bytes(last_row), logits_bytes(1), stream);
       }
       done += count;
+    }
+  }
+
+  // Copies the logits after each of `rows` runs of tokens, from a program that has those of every token.
+  void copy_logits(const Program& program, int64_t run_length, int64_t rows, DeviceAddress logits,
+                   Handle stream) const {
+    const int64_t rows_per_copy = run_length == 1 ? rows : 1;
+    for (int64_t row = 0; row < rows; row += rows_per_copy) {
+      const DeviceAddress source = program.logits + logits_bytes((row + 1) * run_length - 1);
+      driver::call("cuMemcpyDtoDAsync_v2", logits + logits_bytes(row), source, logits_bytes(rows_per_copy), stream);
     }
   }
 
@@ -220,6 +259,7 @@ class LoadedPlan {
   int64_t capacity_ = 0;
   int64_t vocab_size_ = 0;
   size_t hidden_row_bytes_ = 0;
+  bool has_dependent_launches_ = false;
   std::vector<qtool::StateBytes> overwritten_;  // These lie together, at the start of the state.
   qtool::SequenceHistory history_;
   std::vector<int64_t> ids_;  // The sequence's tokens are kept to run them again, if going back loses some.
