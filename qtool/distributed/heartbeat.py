@@ -1,7 +1,7 @@
 """Notices a dead rank within seconds, whatever the other ranks are waiting for.
 
 NCCL does not: its kernels spin until their peers answer, and inside a CUDA graph it has no timeout at all.
-gloo fails as soon as a peer's connection closes. So a thread of each rank keeps exchanging one number by gloo.
+gloo fails as soon as a peer's connection closes. So a thread of each rank keeps summing a number by gloo.
 """
 
 import threading
@@ -25,7 +25,7 @@ class Heartbeat:
     """It ends on all the ranks as soon as it is stopped on one. Unless that is rank 0, a rank is lost."""
 
     def __init__(self, gloo: Any, *, leads: bool, on_loss: Callable[[], object]) -> None:
-        """`gloo` is a group that nothing else uses. `on_loss` runs in another thread, after `has_lost` is set."""
+        """Nothing else may use the group `gloo`. `on_loss` runs in the thread, after `has_lost` is set."""
         self.has_lost = False
         self._gloo = gloo
         self._leads = leads

@@ -144,10 +144,10 @@ class Decoder(nn.Module):
             return self.branches(x, step, cache.states)
         return self.branches(x, step, cache.states, self.block_inputs(step.tokens, x))
 
-    def uncast_logits(self, hidden: Tensor) -> Tensor:
-        """Return the logits in the activations' dtype, or in float32 where that takes no further op."""
+    def uncast_logits(self, hidden: Tensor, preferred: torch.dtype | None = None) -> Tensor:
+        """Return the logits in the activations' dtype, or in `preferred` where that takes no further op."""
         if self.head.fuses_norm(hidden):
-            logits = self.head(hidden, norm=self.norm.for_product(), out_dtype=torch.float32)
+            logits = self.head(hidden, norm=self.norm.for_product(), out_dtype=preferred)
         else:
             logits = self.head(self.norm(hidden))
         scale = self.config.logit_scale
@@ -158,7 +158,7 @@ class Decoder(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits in float32. On a GPU's ops, this can be recorded."""
-        logits = self.uncast_logits(hidden)
+        logits = self.uncast_logits(hidden, torch.float32)
         return gpu_ops.to_float32(logits) if self.backend.ops is gpu_ops else logits.float()
 
 

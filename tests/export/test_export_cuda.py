@@ -28,7 +28,7 @@ from qtool.models.native import NativeModel
 from qtool.runtime import loading
 from qtool.runtime.replay.activations import allocated_bytes, place_activations
 from qtool.runtime.replay.inputs import StepShape
-from qtool.runtime.replay.recording import record_step, storage_id, with_float32_logits
+from qtool.runtime.replay.recording import record_step, storage_id
 from qtool.runtime.runners import aoti as compiled
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import fake_driver, gpu, tiny
@@ -58,7 +58,7 @@ def folder(qtool, tmp_path):
 
 
 def record(decoder, tokens):
-    return with_float32_logits(record_step(decoder, decoder.new_cache(), StepShape(tokens)))
+    return record_step(decoder, decoder.new_cache(), StepShape(tokens), head=decoder.logits)
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qtool.kernels.gpu import sampling_ops
+from qtool.kernels.gpu import optimizations, sampling_ops
 from qtool.kernels.gpu.launch import Launch
 from qtool.runtime.replay import checks, step_graphs
 from qtool.runtime.replay.inputs import StepShape
@@ -34,9 +34,14 @@ def only_shapes(patch, *sizes):
 
 
 def make_launches_dependent(patch):
-    """Every launch then asks to start early, as many do on an sm_90. The stand-in runs them in turn anyway."""
+    """Every launch then asks to start early, as many do on an sm_90. The stand-in runs them in turn."""
     run = Launch.run
-    patch.setattr(Launch, "run", lambda launch: run(replace(launch, dependent=True)))
+    patch.setattr(optimizations, "_given_up", {})
+    patch.setattr(
+        Launch,
+        "run",
+        lambda launch: run(replace(launch, dependent=optimizations.enabled("dependent-launch"))),
+    )
 
 
 def runner(folder, capacity=8, slots=1):

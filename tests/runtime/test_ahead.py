@@ -1,4 +1,4 @@
-"""Sampling inside the graph, a token ahead. The engine's ordinary path on plain torch gives the same tokens."""
+"""Sampling inside the graph, a token ahead. Plain torch, with the host's sampler, gives the same tokens."""
 
 from dataclasses import replace
 

@@ -69,11 +69,10 @@ def test_python_and_an_artifact_replay_the_same_launches(fake, folder, monkeypat
         lambda *given: (programs.append(given[1]), add_program(*given)),
     )
     launch_plan.make_launch_plan(decoder, fake.compile)
-    *in_artifact, cast = programs[0].launches
     *in_python, _, _, choice = token_launches(decoder)
-    assert (cast.kernel, choice.kernel) == ("pointwise.copy_rows", "sampling.choose")
+    assert choice.kernel == "sampling.choose"
     assert [(each.compilation_key(), each.grid) for each in in_python] == [
-        (each.compilation_key(), each.grid) for each in in_artifact
+        (each.compilation_key(), each.grid) for each in programs[0].launches
     ]
     with optimizations.disabled("graph-sampling"):
         assert len(token_launches(decoder)) == len(in_python)

@@ -28,7 +28,7 @@ from qtool.kernels.gpu.driver import Binary
 from qtool.kernels.gpu.launch import Launch, without_source_paths
 from qtool.models.decoder import Decoder
 from qtool.runtime.replay.inputs import SHORT_STEP_TOKENS, StepShape
-from qtool.runtime.replay.recording import Program, record_head, record_step, with_float32_logits
+from qtool.runtime.replay.recording import Program, record_head, record_step
 
 STEP_TOKENS = (*SHORT_STEP_TOKENS, 64, 256)  # None may exceed RING_SLACK.
 HEAD_ROWS = 16  # Each row takes memory for a whole vocabulary's logits, even if it is never asked for.
@@ -114,8 +114,8 @@ class _PlanWriter:
 def make_launch_plan(decoder: Decoder, compile_launch: Callable[[Launch], Binary]) -> LaunchPlan:
     cache = decoder.new_cache()
     shapes = [StepShape(tokens, every_row=tokens <= HEAD_ROWS) for tokens in _step_sizes(decoder.capacity)]
-    steps = [with_float32_logits(record_step(decoder, cache, shape)) for shape in shapes]
-    head = with_float32_logits(record_head(decoder, HEAD_ROWS))
+    steps = [record_step(decoder, cache, shape, head=decoder.logits) for shape in shapes]
+    head = record_head(decoder, HEAD_ROWS)
     programs = [*steps, head]
     memory = MemoryPlan(cache, steps, head)
 

@@ -30,9 +30,8 @@ def _compile_missing(launches: Sequence[Launch], binaries: Binaries, device: tor
         driver.load(binaries[key], device)  # Loading a kernel may not be possible during a capture.
 
 
-def _capture_by_driver(
-    program: Program, device: torch.device, *, binaries: Binaries, overlapping: set[Launch]
-) -> driver.Graph:
+def _capture_by_driver(program: Program, device: torch.device, binaries: Binaries) -> driver.Graph:
+    overlapping = program.overlapping_launches()
     _compile_missing(program.launches, binaries, device)
 
     def enqueue() -> None:
@@ -64,28 +63,18 @@ class StepGraph:
     """It has memory of its own, so the tensors of `program` keep their values until its next replay."""
 
     def __init__(
-        self,
-        program: Program,
-        layout: InputLayout,
-        *,
-        device: torch.device,
-        binaries: Binaries,
-        overlaps: bool,
+        self, program: Program, layout: InputLayout, *, device: torch.device, binaries: Binaries
     ) -> None:
-        """Without `overlaps`, even a dependent launch starts only when the one ahead of it has ended."""
         self.layout = layout
         self.program = with_memory(program, device)
         self.replays = 0
         self._device = device
-        overlapping = self.program.overlapping_launches() if overlaps else set()
         self._graph: driver.Graph | torch.cuda.CUDAGraph
         with torch.accelerator.device_index(device.index):
             if torch.version.hip:
                 self._graph = _capture_by_torch(self.program)
             else:
-                self._graph = _capture_by_driver(
-                    self.program, device, binaries=binaries, overlapping=overlapping
-                )
+                self._graph = _capture_by_driver(self.program, device, binaries)
 
     def replay(self, spans: Sequence[Span], draws: Sequence[Draw] = (), *, follows: bool = False) -> None:
         """Queue a step. One that `follows` runs the tokens that the last replay drew, and not its own ids."""

@@ -6,7 +6,7 @@ The activations are meta tensors, which have shapes but no memory. The weights a
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 import torch
@@ -126,8 +126,19 @@ def layout_for(shape: StepShape, cache: Cache, *, samples: bool = False) -> Inpu
     return InputLayout(shape, has_slots=len(cache.slots) > 1, has_draws=samples and shape.is_decoding)
 
 
-def record_step(decoder: Recordable, cache: Cache, shape: StepShape, *, samples: bool = False) -> Program:
-    """Record a step, whose logits are in the activations' dtype. inputs.py describes its inputs."""
+def record_step(
+    decoder: Recordable,
+    cache: Cache,
+    shape: StepShape,
+    *,
+    samples: bool = False,
+    head: Callable[[Tensor], Tensor] | None = None,
+) -> Program:
+    """Record a step, whose inputs are those of inputs.py.
+
+    Unless another `head` is given, the logits have the activations' dtype, which sampling needs.
+    """
+    head = head or decoder.uncast_logits
     inputs = layout_for(shape, cache, samples=samples).new_inputs()
     step = Step(
         tokens=inputs.ids[None],
@@ -144,7 +155,7 @@ def record_step(decoder: Recordable, cache: Cache, shape: StepShape, *, samples:
     drawn = None
     with _recording_operations() as operations:
         hidden = decoder.hidden(step, cache)
-        logits = decoder.uncast_logits(hidden if shape.every_row else ops.take_rows(hidden, inputs.last_row))
+        logits = head(hidden if shape.every_row else ops.take_rows(hidden, inputs.last_row))
         if inputs.draws is not None:
             drawn = sampling_ops.draw_tokens(logits, inputs.draws, histogram=histogram, next_ids=inputs.ids)
     return Program(operations=operations, inputs=inputs.whole, hidden=hidden, logits=logits, drawn=drawn)
@@ -154,14 +165,8 @@ def record_head(decoder: Decoder, rows: int) -> Program:
     """Record the last norm and the head alone. Their input is the residual stream."""
     hidden = torch.empty(rows, decoder.config.hidden, dtype=decoder.backend.activation_dtype, device="meta")
     with _recording_operations() as operations:
-        logits = decoder.uncast_logits(hidden)
+        logits = decoder.logits(hidden)
     return Program(operations=operations, inputs=hidden, hidden=hidden, logits=logits)
-
-
-def with_float32_logits(program: Program) -> Program:
-    with _recording_operations() as operations:
-        logits = ops.to_float32(program.logits)
-    return replace(program, operations=[*program.operations, *operations], logits=logits)
 
 
 def token_launches(decoder: Decoder) -> list[Launch]:

@@ -94,10 +94,11 @@ class StepGraphs:
         failure = self._first_on_any_rank(_obstacle(self._decoder))
         if failure is None:
             self.samples = self._can_sample()
-            failure = self._capture_all(may_overlap=True)
+            failure = self._capture_all()
             if failure and any(self._process_group.all_gather_object(self.overlaps)):
                 log.warning("Capturing CUDA graphs again, without dependent launches: %s.", failure)
-                failure = self._capture_all(may_overlap=False)
+                optimizations.give_up("dependent-launch", f"With it, a CUDA graph failed: {failure}.")
+                failure = self._capture_all()
             self._cache.clear()
         if failure:
             self.samples = False
@@ -118,15 +119,15 @@ class StepGraphs:
             log.warning("Sampling outside the CUDA graph, which is slower: %s.", failure)
         return failure is None
 
-    def _capture_all(self, *, may_overlap: bool) -> str | None:
+    def _capture_all(self) -> str | None:
         self.overlaps = False
         for shape in step_shapes(self._cache):
-            if failure := self._capture_and_check(shape, may_overlap=may_overlap):
+            if failure := self._capture_and_check(shape):
                 self.close()
                 return failure
         return None
 
-    def _capture_and_check(self, shape: StepShape, *, may_overlap: bool) -> str | None:
+    def _capture_and_check(self, shape: StepShape) -> str | None:
         """A capture exchanges nothing with other ranks, so one rank's failure leaves them all in step."""
         decoder = self._decoder
         cache = self._cache
@@ -136,11 +137,9 @@ class StepGraphs:
         failure = None
         try:
             program = record_step(decoder, cache, shape, samples=self.samples)
-            self.overlaps |= may_overlap and bool(program.overlapping_launches())
+            self.overlaps |= bool(program.overlapping_launches())
             layout = layout_for(shape, cache, samples=self.samples)
-            self._graphs.append(
-                StepGraph(program, layout, device=cache.device, binaries=self._binaries, overlaps=may_overlap)
-            )
+            self._graphs.append(StepGraph(program, layout, device=cache.device, binaries=self._binaries))
         except Exception as error:  # Triton's compiler raises errors of many kinds.
             failure = checks.first_line(error)
         if failure := self._first_on_any_rank(failure):
