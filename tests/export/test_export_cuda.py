@@ -23,7 +23,7 @@ from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels import reference
 from qtool.kernels.cpu import build
-from qtool.kernels.gpu import driver, toolkit
+from qtool.kernels.gpu import driver, optimizations, toolkit
 from qtool.models.native import NativeModel
 from qtool.runtime import loading
 from qtool.runtime.replay.activations import allocated_bytes, place_activations
@@ -104,7 +104,7 @@ def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
 def test_arithmetic_by_torch_is_refused_since_a_plan_would_lack_it(fake, tmp_path, norm):
     decoder = gpu.decoder(tiny.write(tmp_path / "tiny", num_hidden_layers=1), 16, self_contained=True)
     decoder.branches[0].norm.ops = SimpleNamespace(rms_norm=norm)
-    with pytest.raises(UnavailableError, match="cannot hold torch's"):
+    with optimizations.disabled("fused-norm"), pytest.raises(UnavailableError, match="cannot hold torch's"):
         record(decoder, 4)
 
 
