@@ -6,7 +6,8 @@ Each step lowers every row's loss e H e', where e is the row's target minus its 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -14,9 +15,8 @@ from torch import Tensor
 from qtool.numerics.grids import Grid, GridParams
 from qtool.numerics.grids.affine import AffineGrid
 from qtool.numerics.grids.two_level import TwoLevelParams
-from qtool.quantize.methods.columns import round_in_turn
 from qtool.quantize.methods.hessian import STRIP_WIDTH, Hessian
-from qtool.quantize.methods.scale_search import Quadratic
+from qtool.quantize.methods.loops import Loops
 from qtool.spec.grids import SUPER_BLOCK
 
 _Directions = Callable[[slice], tuple[Tensor, Tensor | None]]
@@ -32,6 +32,7 @@ class Descent:
     params: GridParams
     hessians: Sequence[Hessian]
     grid: Grid
+    loops: Loops
 
     @property
     def _group_size(self) -> int:
@@ -47,7 +48,7 @@ class Descent:
         """Give each group in turn the scale, and the offset, with the least loss."""
 
         def directions(own: slice) -> tuple[Tensor, Tensor | None]:
-            centred = self.levels[:, own] - self.params.zeros[:, own.start // self._group_size, None]
+            centred = self._centred_levels(own).flatten(1, 2)
             if self.params.offsets is None:
                 return centred, None
             return centred, centred.new_full((*centred.shape[:2], 1), -1)
@@ -70,8 +71,7 @@ class Descent:
 
         def directions(own: slice) -> tuple[Tensor, Tensor | None]:
             groups = slice(own.start // size, own.stop // size)
-            centred = self.levels[:, own].unflatten(1, (-1, size)) - params.zeros[:, groups, None]
-            by_scale = centred.mul_(sub_scales[:, groups, None]).flatten(1, 2)
+            by_scale = self._centred_levels(own).mul_(sub_scales[:, groups, None]).flatten(1, 2)
             return by_scale, None if mins is None else (-mins[:, groups]).repeat_interleave(size, dim=1)
 
         self._refit(supers, directions, AffineGrid(self.grid.scheme, torch.float16))
@@ -102,71 +102,36 @@ class Descent:
             # The loop takes each new weight from the old one here, which leaves what its error has gained.
             gains = levels[:, run] * scales
             wanted = (H_rows.to(error.dtype) @ error).float().add_(gains)
-            levels[:, run] = round_in_turn(
+            levels[:, run] = self.loops.round_in_turn(
                 wanted, gains, shares=H_rows[:, :, run], scales=scales, grid=self.grid
             )
             error[:, run] += gains
 
     def _refit(self, params: GridParams, directions: _Directions, grid: Grid) -> None:
-        """Refit the scales and offsets of `params`, each of which governs an equal run of columns.
-
-        If a run's weights change by a v, the loss changes by a^2 v H_gg v' - 2 a v (H e)_g, where the
-        subscript g takes that run's columns.
-        """
+        """Refit the scales and offsets of `params`, each of which governs an equal run of columns."""
         error = self.error()
         columns = error.shape[1]
-        params_by_run = _split(params)
-        size = columns // len(params_by_run)
+        size = columns // params.scales.shape[1]
         strip_width = size * math.ceil(STRIP_WIDTH / size)
         for start in range(0, columns, strip_width):
-            end = min(start + strip_width, columns)
-            # Both of these lose their first rows as each run is done, so that the next run comes first.
-            H_rows = self._hessian_rows(slice(start, end))
-            H_error = (H_rows.to(error.dtype) @ error).float()
-            for index in range(start // size, end // size):
-                old = params_by_run[index]
-                own = slice(index * size, (index + 1) * size)
-                by_scale, by_offset = directions(own)
-                quadratic = _quadratic(by_scale, by_offset, H_rows[:, :size, own], H_error[:, :size])
-                new, _ = quadratic.minimize(old, grid)
+            strip = slice(start, min(start + strip_width, columns))
+            H_rows = self._hessian_rows(strip)
+            error[:, strip] -= self.loops.refit_in_turn(
+                *directions(strip),
+                H=H_rows[:, :, strip],
+                H_error=(H_rows.to(error.dtype) @ error).float(),
+                params=params.map(itemgetter((slice(None), slice(start // size, strip.stop // size)))),
+                grid=grid,
+            )
 
-                change = by_scale.mul_(new.scales - old.scales)
-                old.scales.copy_(new.scales)
-                if by_offset is not None:
-                    assert old.offsets is not None and new.offsets is not None
-                    change.addcmul_(by_offset, new.offsets - old.offsets)
-                    old.offsets.copy_(new.offsets)
-                error[:, own] -= change
-                H_rows = H_rows[:, size:]
-                H_error = H_error[:, size:].baddbmm_(H_rows[:, :, own], change, alpha=-1)
+    def _centred_levels(self, span: slice) -> Tensor:
+        """Return the levels of some whole groups minus their zeros, as [batch, groups, group size, rows]."""
+        size = self._group_size
+        zeros = self.params.zeros[:, span.start // size : span.stop // size, None]
+        return self.levels[:, span].unflatten(1, (-1, size)) - zeros
 
     def _hessian_rows(self, span: slice) -> Tensor:
         """Return these rows of each H, in a new tensor [batch, rows, columns]."""
         rows = [hessian.rows(span) for hessian in self.hessians]
         # With one scale for each row, the span is all of H, which is too large to copy for nothing.
         return rows[0].unsqueeze(0) if len(rows) == 1 else torch.stack(rows)
-
-
-def _split(params: GridParams) -> list[GridParams]:
-    """Turn parameters [batch, count, rows] into `count` views of the shape [batch, 1, rows]."""
-    views = {name: field.split(1, dim=1) for name, field in params.tensors().items()}
-    return [
-        type(params)(**{name: parts[index] for name, parts in views.items()})
-        for index in range(params.scales.shape[1])
-    ]
-
-
-def _quadratic(by_scale: Tensor, by_offset: Tensor | None, H_own: Tensor, H_error: Tensor) -> Quadratic:
-    def dot(left: Tensor, right: Tensor) -> Tensor:
-        return (left * right).sum(1, keepdim=True)
-
-    quadratic = Quadratic(scale_pull=dot(by_scale, H_error), scale_curvature=dot(by_scale, H_own @ by_scale))
-    if by_offset is None:
-        return quadratic
-    H_offset = H_own @ by_offset
-    return replace(
-        quadratic,
-        offset_pull=dot(by_offset, H_error),
-        offset_curvature=dot(by_offset, H_offset),
-        coupling=dot(by_scale, H_offset),
-    )

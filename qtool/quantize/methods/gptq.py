@@ -17,8 +17,9 @@ the sweep has left them. `actorder` then orders the groups, and the columns with
 little, so its search runs before the sweep, and `actorder` orders all the columns freely. Either way, the
 columns are stored in their own order.
 
-The loops over columns run many small operations, so they take a batch of matrices at once, each with its own
-Hessian. A batch of experts then costs the launches of one. An ordinary linear is a batch of one.
+The loops over columns run many small operations, or on a GPU a kernel (`loops.py`). They take a batch of
+matrices at once, each with its own Hessian. A batch of experts then costs the launches of one. An ordinary
+linear is a batch of one.
 
 Inside `solve_batch`, matrices are transposed to [batch, columns, rows], so that the step for one column reads
 contiguous memory. W is the target, and `params` holds each group's parameters as [batch, groups, rows].
@@ -35,14 +36,13 @@ from qtool.numerics.grids import Grid, GridParams, grid_of
 from qtool.numerics.weight import QuantizedWeight
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.methods import scale_search, scaling
-from qtool.quantize.methods.columns import round_in_turn
 from qtool.quantize.methods.descent import Descent
 from qtool.quantize.methods.hessian import Hessian, UnsolvableError
 from qtool.quantize.methods.interface import MakeFoldable, Method, Rows
+from qtool.quantize.methods.loops import Loops, loops_for
 from qtool.spec import Scheme
 
 PASSES = 2  # Coordinate descent refits the scales, and then the levels, this many times.
-_LONGEST_SHORT_GROUP = 64
 
 # GPTQ's channel scales are s = rms(x)^0.15 / rms(w)^0.75, for a channel's inputs x and its weights w. They
 # are no part of the paper. AWQ uses the same formula, but searches for the two exponents.
@@ -52,7 +52,7 @@ WEIGHT_EXPONENT = 0.75
 
 def swept_together(scheme: Scheme) -> int:
     """Return the `Hessian.groupsize` that suits a scheme. With any other, the search precedes the sweep."""
-    if scheme.groupsize is None or scheme.groupsize > _LONGEST_SHORT_GROUP:
+    if scheme.groupsize is None or scheme.groupsize > scale_search.LONGEST_SHORT_GROUP:
         return 1
     return scheme.groupsize
 
@@ -88,8 +88,11 @@ def solve_batch(
     params = GridParams.merge(first, lambda fields: _stack_transposed([field[..., 0] for field in fields]))
     del first
     W = _stack_transposed(weights)
-    levels = _sweep(W, params, hessians, grid, blocksize=blocksize, searches=searches_in_sweep)
-    descent = Descent(target=W, levels=levels, params=params, hessians=hessians, grid=grid)
+    loops = loops_for(grid, W.device)
+    levels = _sweep(
+        W, params, hessians, grid=grid, loops=loops, blocksize=blocksize, searches=searches_in_sweep
+    )
+    descent = Descent(target=W, levels=levels, params=params, hessians=hessians, grid=grid, loops=loops)
     for index in range(PASSES):
         descent.refit_scales()
         if index == 0:
@@ -119,7 +122,14 @@ def _importance(hessian: Hessian) -> Tensor:
 
 
 def _sweep(
-    W: Tensor, params: GridParams, hessians: Sequence[Hessian], grid: Grid, *, blocksize: int, searches: bool
+    W: Tensor,
+    params: GridParams,
+    hessians: Sequence[Hessian],
+    *,
+    grid: Grid,
+    loops: Loops,
+    blocksize: int,
+    searches: bool,
 ) -> Tensor:
     """Round each column in turn, and move its error onto the columns that are left. Return the levels.
 
@@ -145,32 +155,34 @@ def _sweep(
         shares = shares / -shares.diagonal(dim1=1, dim2=2).unsqueeze(1)
         run = W[:, start:end]  # It holds each column's weights, then their errors, and at last their levels.
         if searches:
+            places = (members, group_of_column[:, start:end:size])
+            run_params = params.map(itemgetter(places))
+            found = []
             levels = []
-            for done in range(0, end - start, size):
+            for index, done in enumerate(range(0, end - start, size)):
                 own = slice(done, done + size)
                 group = run[:, own].baddbmm_(shares[:, own, :done], run[:, :done])
-                place = (members, group_of_column[:, start + done, None])
-                found = scale_search.search_groups(
-                    group, importance[:, start:end][:, own], params.map(itemgetter(place)), grid
-                )
-                for name, field in params.tensors().items():
-                    field[place] = getattr(found, name)
-                levels.append(_round_columns(group, found, shares[:, own, own], grid=grid))
+                spanning = run_params.map(itemgetter((slice(None), slice(index, index + 1))))
+                found.append(loops.search_groups(group, importance[:, start:end][:, own], spanning, grid))
+                levels.append(_round_columns(group, found[-1], shares[:, own, own], grid=grid, loops=loops))
+            joined = GridParams.merge(found, lambda fields: torch.cat(fields, 1))
+            for name, field in params.tensors().items():
+                field[places] = getattr(joined, name)
         else:
             run_params = params.map(itemgetter((members, group_of_column[:, start:end])))
-            levels = [_round_columns(run, run_params, shares[:, : end - start], grid=grid)]
+            levels = [_round_columns(run, run_params, shares[:, : end - start], grid=grid, loops=loops)]
         W[:, end:].baddbmm_(shares[:, end - start :], run)
         run.copy_(torch.cat(levels, 1))
     return W[members, sweep_order.argsort()]
 
 
-def _round_columns(run: Tensor, params: GridParams, shares: Tensor, *, grid: Grid) -> Tensor:
+def _round_columns(run: Tensor, params: GridParams, shares: Tensor, *, grid: Grid, loops: Loops) -> Tensor:
     """Return the levels of a run that has had all earlier updates. Its weights become their errors."""
     # After this shift, a weight is just its level times its scale.
     run.addcmul_(params.zeros, params.scales)
     if params.offsets is not None:
         run += params.offsets
-    return round_in_turn(run, run, shares=shares, scales=params.scales.expand_as(run), grid=grid)
+    return loops.round_in_turn(run, run, shares=shares, scales=params.scales.expand_as(run), grid=grid)
 
 
 def _grid(rows: Rows) -> Grid:

@@ -19,6 +19,9 @@ from torch import Tensor
 from qtool.numerics.grids import Grid, GridParams
 from qtool.numerics.weight import row_chunks
 
+LONGEST_SHORT_GROUP = 64
+"""GPTQ searches for the scale of such a group within its sweep."""
+
 # The search reads the weights several times for each candidate, so a CPU takes no more than its cache holds.
 _WEIGHTS_AT_ONCE_ON_CPU = 1 << 17
 _WEIGHTS_AT_ONCE_ON_GPU = 1 << 26
