@@ -1,5 +1,6 @@
 """Operations on float matrices for which torch's obvious way is slow on a CPU."""
 
+import math
 from functools import cache
 
 import torch
@@ -18,15 +19,21 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """
     is_large = x.numel() * len(weight) >= _LEAST_FOR_ONEDNN
     needs_gradient = x.requires_grad or weight.requires_grad
-    if is_large and x.is_cpu and x.dtype == torch.float32 and not needs_gradient and _has_wide_onednn():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return F.linear(x, weight)
+    if not (is_large and x.is_cpu and x.dtype == torch.float32 and not needs_gradient and _has_wide_onednn()):
+        return F.linear(x, weight)
+    # Each of the two ways into oneDNN copies something: this one x and the result, and the other the weight.
+    if math.prod(x.shape[:-1]) < weight.shape[1]:
+        return F.linear(x.to_mkldnn(), weight).to_dense()
+    # torch gives oneDNN its convolutions. This one sees a column of pixels, one for each token, with their
+    # channels last. A kernel of one pixel has nothing to dilate, but one thread would otherwise go to MKL.
+    image = x.reshape(1, -1, 1, x.shape[-1]).contiguous().permute(0, 3, 1, 2)
+    convolved = F.conv2d(image, weight[:, :, None, None], dilation=2)
+    return convolved.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
 
 
 @cache
 def _has_wide_onednn() -> bool:
-    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 
 
 def column_peaks(x: Tensor) -> Tensor:

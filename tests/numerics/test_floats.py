@@ -17,6 +17,14 @@ def test_linear_is_a_float32_product(shape, is_strided):
     assert_close(linear(x, weight), (x.double() @ weight.double().T).float(), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(100, 1024), (2, 50, 1024)])
+def test_linear_of_few_tokens_and_a_large_weight(shape):
+    x = torch.randn(*shape[:-1], 2048)[..., ::2]
+    weight = torch.randn(1024, 700).T
+    with torch.inference_mode():
+        assert_close(linear(x, weight), (x.double() @ weight.double().T).float(), atol=3e-4, rtol=0)
+
+
 def test_a_large_product_still_has_a_gradient():
     x = torch.randn(600, 512, requires_grad=True)
     weight = torch.randn(300, 512)
