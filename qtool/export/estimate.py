@@ -103,8 +103,20 @@ def estimate(
         disk=disk,
         temporary_disk=export_cost.temporary_disk,
         seconds=seconds,
-        memory_settings=chosen.memory_settings,
+        memory_settings=_with_reuse_in_bounds(job, chosen.memory_settings, host_cap=None if gpu else cap),
     )
+
+
+def _with_reuse_in_bounds(
+    job: Job | None, memory_settings: MemorySettings | None, *, host_cap: int | None
+) -> MemorySettings | None:
+    """Let a job keep only as much freed memory as the machine and the cap leave beside its own needs."""
+    if job is None or memory_settings is None:
+        return None
+    resident = memory.resident()
+    room = min(memory.available() + resident, host_cap or math.inf)
+    spare = room / _MARGIN / local_size(job.ranks) - resident - job.estimate(memory_settings).needs().host
+    return replace(memory_settings, reused=int(max(0, min(spare, memory_settings.reused))))
 
 
 def _output_bytes(job: Job | None, exporter: Exporter, contents: OutputDescription) -> int:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from qtool.models.linears import InputGroup
 from qtool.models.outline import Outline
+from qtool.numerics.precision import tensor_cores
 from qtool.quantize.auto import float_pass, sensitivity
 from qtool.quantize.auto.gradients import HELD_BYTES
 from qtool.quantize.calibration import activation_store
@@ -36,6 +37,7 @@ _SWEEPS_TO_ROUND = 40
 _SWEEPS_TO_SOLVE = 150
 _SWEEPS_OF_ACTIVATIONS = 20  # Calibration goes over each input and output of a linear about this often.
 _LAUNCHES_PER_COLUMN = 30  # A solve runs about this many small operations for each column of a chunk.
+_GPU_LAUNCHES_PER_COLUMN = 2  # On a GPU, each of its loops is a kernel.
 
 # These are a solve's multiply-adds, for a group whose inputs are `width` wide. The first is for each token
 # and each entry of a width x width matrix: it counts half of the symmetric Z'Z, and all of (X - Z)'Z.
@@ -180,11 +182,12 @@ class JobEstimate:
         factorizing = _FACTORIZING_PER_CUBE * width**3
         updating = _UPDATING_PER_WEIGHT * own_weights * width
         chunks = math.ceil(own_weights / self.task.memory_settings.chunk)
+        launches = _LAUNCHES_PER_COLUMN if self.task.device.type == "cpu" else _GPU_LAUNCHES_PER_COLUMN
         return (
             speeds.operand_multiply_add * (gathering + updating)
             + speeds.multiply_add * factorizing
             + speeds.element * _SWEEPS_TO_SOLVE * own_weights
-            + speeds.launch * _LAUNCHES_PER_COLUMN * width * chunks / self._solves_at_once(group)
+            + speeds.launch * launches * width * chunks / self._solves_at_once(group)
         )
 
     def _peaks(self) -> Iterator[_Peak]:
@@ -320,9 +323,11 @@ def measure_speeds(device: torch.device, operand_dtype: torch.dtype = torch.floa
     side = 512 if device.type == "cpu" else 4096
     matrix = torch.ones(side, side, device=device)
     operand = matrix.to(operand_dtype)
+    with tensor_cores(device):
+        operand_seconds = _best_time(lambda: operand @ operand)
     return Speeds(
         multiply_add=_best_time(lambda: matrix @ matrix) / side**3,
-        operand_multiply_add=_best_time(lambda: operand @ operand) / side**3,
+        operand_multiply_add=operand_seconds / side**3,
         element=_best_time(lambda: matrix * matrix) / side**2,
         launch=_best_time(lambda: matrix[0, :8] * 2),
     )

@@ -5,7 +5,7 @@ it, and then the shards of any tensors that are only copied.
 """
 
 import logging
-import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -38,9 +38,10 @@ log = logging.getLogger(__name__)
 
 TASK_NAME = "quantize"
 
-_MOST_REUSED_BYTES = 1 << 30
 _LARGE_STREAM_BYTES = 64 << 20
-_WEIGHTS_PER_ENTRY = 1 << 23
+# With large streams, the work between two entries of the journal takes this many times as long as one entry.
+_WORK_PER_ENTRY = 40
+_MOST_SECONDS_PER_ENTRY = 600
 
 
 def start_other_ranks(model: Pretrained, task: Task, process_group: ProcessGroup) -> None:
@@ -83,12 +84,13 @@ class BlockLoop:
             operand_dtype=task.operand_dtype,
         )
         self.block_source = self._choose_source()
+        self._next_entry_time = 0.0
 
     @torch.inference_mode()
     def run(self, progress: Progress = silent) -> None:
         first = self._resume(self.journal) if self.journal else 0
         progress("Quantizing", first, self.shard_count)
-        ceiling = memory.resident() + _MOST_REUSED_BYTES
+        ceiling = memory.resident() + self.task.memory_settings.reused
         for index in range(first, self.shard_count):
             with memory.reusing(ceiling) if self._reuses_memory(index) else nullcontext():
                 shard = self._make_shard(index)
@@ -102,7 +104,8 @@ class BlockLoop:
     def _reuses_memory(self, index: int) -> bool:
         """Tell whether this shard is a block with small matrices, whose memory the next block will use."""
         is_calibrated_on_cpu = isinstance(self.block_source, NativeSource) and self.device.type == "cpu"
-        if not is_calibrated_on_cpu or self.task.memory_settings.offload:
+        settings = self.task.memory_settings
+        if not is_calibrated_on_cpu or settings.offload or not settings.reused:
             return False
         if not 0 < index < self.head_shard - 1:
             return False
@@ -112,13 +115,13 @@ class BlockLoop:
     def _is_recorded(self, index: int) -> bool:
         """Tell whether the journal gets an entry after this shard.
 
-        A small block takes little longer than saving large streams does, so a few of those share an entry.
+        Saving large streams can take longer than a block does, so then a few blocks share an entry.
         """
         streams = stream_bytes(sum(map(len, self.task.sequences)), self.model.outline.hidden)
-        if streams < _LARGE_STREAM_BYTES or not 0 < index < self.head_shard - 1:
+        if streams < _LARGE_STREAM_BYTES or index >= self.head_shard - 1:
             return True
-        weights = sum(group.size for group in self._groups(0))
-        return (index - 1) % math.ceil(_WEIGHTS_PER_ENTRY / weights) == 0
+        # The embedding is soon done again. Rank 0 decides, since the ranks' clocks differ.
+        return index > 0 and self.process_group.broadcast_object(time.monotonic() >= self._next_entry_time)
 
     def _groups(self, block: int) -> list[InputGroup]:
         return [group for part in self.model.outline.blocks[block].parts for group in part]
@@ -178,6 +181,7 @@ class BlockLoop:
 
     def _record(self, journal: Journal, done: int, shard: Path | None) -> None:
         """Enter in the journal all that a later run needs in order to go on after `done` shards."""
+        started = time.monotonic()
         notes = {}
         attachments: dict[str, Callable[[IO[bytes]], object]] = {}
         if self.writer:
@@ -186,6 +190,9 @@ class BlockLoop:
         if self.task.sequences and done <= self.head_shard:
             attachments["streams"] = self.block_source.save
         journal.record(self.process_group, done, notes, shard, attachments)
+        finished = time.monotonic()
+        interval = min(_WORK_PER_ENTRY * (finished - started), _MOST_SECONDS_PER_ENTRY)
+        self._next_entry_time = finished + interval
 
     def _resume(self, journal: Journal) -> int:
         """Restore what an unfinished run has recorded, and return the number of shards that it finished."""

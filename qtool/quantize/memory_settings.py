@@ -16,6 +16,7 @@ class MemorySettings:
     batch_size: int = 2  # This many calibration sequences run at a time.
     chunk: int = CHUNK  # About this many weights are solved at a time.
     offload: bool = False  # If true, a GPU's activations wait on the host, and a CPU's wait on disk.
+    reused: int = 1 << 30  # A process may keep this many freed bytes for its next tensors.
 
     @classmethod
     def usual(cls, batch_size: int, device: torch.device) -> "MemorySettings":

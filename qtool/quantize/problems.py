@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qtool.numerics.precision import tensor_cores
 from qtool.quantize.calibration.input_statistics import Inputs
 from qtool.quantize.methods.gptq import swept_together
 from qtool.quantize.methods.hessian import Hessian
@@ -91,14 +92,15 @@ def solve_parts(parts: Sequence[Part]) -> list[Solved]:
         return [part.rounded(name, part.problem.record()) for part in parts]
     assert method.solve
     hessians = [part.problem.hessian() for part in parts]
-    if method.solve_batch and len(parts) > 1:
-        results = method.solve_batch([part.target() for part in parts], hessians)
-    else:
-        results = [method.solve(part.target(), part.problem.hessian()) for part in parts]
-    solved = []
-    for part, hessian, result in zip(parts, hessians, results, strict=True):
-        norms = measure(part.chunk, part.read(), result, hessian=hessian)
-        solved.append(Solved(result, norms, part.problem.record() | {"damping": hessian.damping}))
+    with tensor_cores(hessians[0].gram.device):
+        if method.solve_batch and len(parts) > 1:
+            results = method.solve_batch([part.target() for part in parts], hessians)
+        else:
+            results = [method.solve(part.target(), part.problem.hessian()) for part in parts]
+        solved = []
+        for part, hessian, result in zip(parts, hessians, results, strict=True):
+            norms = measure(part.chunk, part.read(), result, hessian=hessian)
+            solved.append(Solved(result, norms, part.problem.record() | {"damping": hessian.damping}))
     return solved
 
 

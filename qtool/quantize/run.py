@@ -13,6 +13,7 @@ from qtool.errors import UnavailableError, option
 from qtool.formats import own
 from qtool.formats.manifest import Manifest
 from qtool.models.saving import FolderWriter
+from qtool.numerics.precision import has_tf32
 from qtool.quantize.auto import allocation
 from qtool.quantize.auto.announcement import announce_choice
 from qtool.quantize.calibration.sufficiency import warn_of_starved_experts
@@ -143,11 +144,12 @@ def _warn_of_unscaled(job: Job, manifest: Manifest) -> None:
 
 
 def _manifest(job: Job, solver: Solver) -> Manifest:
+    calibration_dtype = "tf32" if has_tf32(job.device) else dtype_name(job.operand_dtype)
     manifest = origin(job.model, job.location).updated(
         label=job.plan.label,
         spec=job.plan.spec,
         calibration=job.calibration.record() if job.calibration else None,
-        calibration_dtype=dtype_name(job.operand_dtype) if job.calibration else None,
+        calibration_dtype=calibration_dtype if job.calibration else None,
         fallbacks=sum("fallback" in record for record in solver.records.values()),
         layers=solver.records,
     )

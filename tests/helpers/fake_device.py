@@ -4,6 +4,7 @@ It goes by the name "meta", the only other device that a CPU build of torch can 
 """
 
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
@@ -14,6 +15,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
 _MAY_MIX = (aten.copy_.default, aten.index.Tensor, aten.index_put_.default)
+_PRODUCTS = ("mm", "bmm", "addmm", "addmm_", "baddbmm", "baddbmm_")
+
+
+def with_tf32_operands(op, args):
+    """Cuts the last 13 bits off, which is the worse of the two ways in which cuBLAS may round."""
+    if op.overloadpacket.__name__ not in _PRODUCTS or args[-1].dtype != torch.float32:
+        return args
+    return (*args[:-2], *((each.view(torch.int32) & -(1 << 13)).view(torch.float32) for each in args[-2:]))
 
 
 class OnDevice(torch.Tensor):
@@ -38,11 +47,17 @@ class OnDevice(torch.Tensor):
 
 
 class Memory(TorchDispatchMode):
-    """`refuses(op, bytes)` says whether an allocation fails. `waits` counts the values that the host read."""
+    """`refuses(op, bytes)` says whether an allocation fails. `waits` counts the values that the host read.
+
+    `launches` counts the ops that compute. Like a tensor core, the device rounds the operands of a float32
+    product while torch allows TF32, and `rounded` counts each op that it then ran.
+    """
 
     def __init__(self, refuses):
         super().__init__()
         self.refuses, self.used, self.peak, self.waits, self._live = refuses, 0, 0, 0, set()
+        self.launches = 0
+        self.rounded = Counter()
 
     def _free(self, identity, size):
         self._live.remove(identity)
@@ -74,6 +89,10 @@ class Memory(TorchDispatchMode):
             stays, kwargs["device"] = target == DEVICE, torch.device("cpu")
         self.waits += bool(held) and (not stays or op is aten._local_scalar_dense.default)
         args, kwargs = tree_map_only(OnDevice, lambda each: each.values_, (args, kwargs))
+        self.launches += stays and not op.is_view and "empty" not in op.__name__
+        if held and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            self.rounded[op.overloadpacket.__name__] += 1
+            args = with_tf32_operands(op, args)
         result = op(*args, **kwargs)
         if not stays:
             return result

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -123,6 +124,20 @@ def test_a_cap_shrinks_the_batch_or_names_the_least_that_would_do(wide):
     assert wide("--max-memory", re.search(r"--max-memory (\w+)", result.err)[1]).json["batch_size"] < 8
     for text in ("lots", "20", "0GiB", "-1G"):
         wide(f"--max-memory={text}").refused(2, "20GiB")
+
+
+@pytest.mark.slow
+def test_freed_memory_is_kept_only_within_the_cap(qtool, tmp_path, monkeypatch):
+    model = tiny.write(tmp_path / "m", num_hidden_layers=2, hidden_size=64, intermediate_size=64)
+    monkeypatch.setattr(memory, "resident", lambda: 0)
+    monkeypatch.setattr(memory, "available", lambda: 1 << 40)
+    ceilings = []
+    monkeypatch.setattr(memory, "reusing", lambda ceiling: ceilings.append(ceiling) or nullcontext())
+    command = ("quantize", model, "--quant", {"linear:int8-sq": FEW}, "--no-verify", "--json", "-o")
+    assert qtool(*command, "free").code == 0
+    needed = qtool(*command, "capped", "--dry-run").json["host_memory_bytes"]
+    assert qtool(*command, "capped", "--max-memory", f"{2 * needed}B").code == 0
+    assert ceilings[0] == 1 << 30 and 0 < ceilings[1] < needed
 
 
 @pytest.mark.slow

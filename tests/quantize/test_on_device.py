@@ -10,6 +10,7 @@ from qtool.errors import InputError, UnavailableError
 from qtool.hub import resolve
 from qtool.kernels import reference
 from qtool.models.native import NativeModel
+from qtool.numerics import precision
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.job import JobOptions, plan_job
 from qtool.quantize.run import run_job
@@ -56,7 +57,7 @@ def quantize(model, spec, device=DEVICE, batch_size=8):
     ],
 )
 def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(model, monkeypatch, spec):
-    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(activation_store, "_RESIDENT_SHARE", -1)
     # Both sides use the same ops, so that few codes flip. test_cpu_ops.py compares the CPU's own with them.
     monkeypatch.setattr(partial_forward, "cpu_ops", reference)
     with fake_device.present() as memory:
@@ -64,6 +65,55 @@ def test_each_method_gives_the_cpus_result_with_its_activations_on_the_host(mode
     expected = tiny.logits(quantize(model, spec, "cpu"))
     # Attention adds in another order there. That can flip a code, whose error GPTQ then moves onto others.
     assert memory.peak and tiny.kl(expected, tiny.logits(folder)) < tiny.kl(tiny.logits(model), expected) / 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("users_own", ["none", pytest.param("tf32", marks=pytest.mark.thorough)])
+def test_products_take_tensor_cores_but_the_factor_never_does(model, monkeypatch, request, users_own):
+    monkeypatch.setattr(precision, "has_tf32", lambda device: device == DEVICE)
+    settings = torch.backends.cuda.matmul
+    settings.fp32_precision = users_own
+    request.addfinalizer(lambda: setattr(settings, "fp32_precision", "none"))
+    with fake_device.present() as memory:
+        folder = quantize(model, GPTQ)
+    assert settings.fp32_precision == users_own
+    assert {"mm", "addmm_", "baddbmm_"} <= set(memory.rounded)
+    assert not [op for op in memory.rounded if "linalg" in op and "norm" not in op]
+    original = tiny.logits(model)
+    in_float32 = tiny.kl(original, tiny.logits(quantize(model, GPTQ, "cpu")))
+    assert tiny.kl(original, tiny.logits(folder)) < 1.25 * in_float32
+
+
+def test_the_switch_for_tf32_still_follows_the_general_one_afterwards(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    with pytest.raises(KeyboardInterrupt), precision.full_precision():
+        assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+        raise KeyboardInterrupt
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
+def test_activations_take_up_to_half_of_the_free_memory(monkeypatch):
+    monkeypatch.setattr(activation_store, "free_bytes", lambda device: 80 << 30)
+    assert activation_store.place(40 << 30, DEVICE, offload=False) == "device"
+    assert activation_store.place(41 << 30, DEVICE, offload=False) == "disk"
+    assert activation_store.place(1 << 20, DEVICE, offload=True) == "host"
+
+
+def test_large_activations_that_leave_the_device_go_to_disk(monkeypatch, tmp_path):
+    monkeypatch.setattr(activation_store, "_HOST_BYTES", 0)
+    seen = []
+    with fake_device.present() as memory:
+        table = torch.arange(1000.0)[:, None].to(DEVICE)
+        sequences = [list(range(500)), list(range(500, 1000))]
+        store = activation_store.ActivationStore((table, table), sequences, 1, DEVICE, scratch=tmp_path)
+        before = memory.used
+        monkeypatch.setattr(activation_store, "free_bytes", lambda device: 0)
+        store.leave_room(1)
+        assert before - memory.used == activation_store.stream_bytes(1000, hidden=1)
+        store.each(lambda batch: seen.extend(batch.quantized_stream.flatten().tolist()))
+    assert seen == list(range(1000)) and store._spill.free_bytes == 0
 
 
 @pytest.mark.slow
@@ -121,7 +171,7 @@ def test_when_nothing_helps_the_option_is_named(model, op, remedy):
 @pytest.mark.thorough
 def test_gptq_of_llama_3_8b_would_fit_in_8_gib(tmp_path, monkeypatch):
     """A sixteenth of every width, and of the sequences' length, is a 256th of every matrix."""
-    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(activation_store, "_RESIDENT_SHARE", -1)
     sizes = {"vocab_size": 8016, "hidden_size": 256, "intermediate_size": 896, "head_dim": 64}
     model = tiny.write(
         tmp_path / "8b", "llama", torch.bfloat16, num_hidden_layers=1, num_key_value_heads=1, **sizes
@@ -135,7 +185,7 @@ def test_gptq_of_llama_3_8b_would_fit_in_8_gib(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_device_memory_follows_one_block(tmp_path, monkeypatch):
-    monkeypatch.setattr(activation_store, "_RESIDENT_BYTES", 0)
+    monkeypatch.setattr(activation_store, "_RESIDENT_SHARE", -1)
     peaks = []
     for layers, sequences in ((1, 8), (3, 16)):
         model = tiny.write(tmp_path / str(layers), num_hidden_layers=layers)

@@ -1,17 +1,18 @@
 """A run that is stopped goes on from its last block, and gives the bytes of one that never was."""
 
 import errno
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from qtool.checkpoint.shards import ShardWriter
-from qtool.models.native import NativeModel
 from qtool.quantize import loop
 from qtool.quantize.auto import allocation
 from qtool.quantize.calibration import activation_store
@@ -79,11 +80,11 @@ def test_it_goes_on_from_the_last_block(qtool, model, owner, name, call, left, f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call, left", [(4, [1, 2, 3, 4]), (6, [4])])
-def test_small_blocks_share_an_entry(qtool, tmp_path, monkeypatch, call, left):
+def test_blocks_that_are_quick_beside_an_entry_share_one(qtool, tmp_path, monkeypatch, call, left):
     model = tiny.family(tmp_path / "m", "llama", num_hidden_layers=5)
-    weights = sum(group.size for part in NativeModel(model).outline.blocks[0].parts for group in part)
     monkeypatch.setattr(loop, "_LARGE_STREAM_BYTES", 0)
-    monkeypatch.setattr(loop, "_WEIGHTS_PER_ENTRY", 3 * weights)
+    monkeypatch.setattr(loop, "_WORK_PER_ENTRY", 2.5)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=itertools.count().__next__))
     stop(qtool, arguments := ("quantize", model, "--quant", GPTQ), ShardWriter, "write", call)
     assert finish(qtool, arguments) == left
 

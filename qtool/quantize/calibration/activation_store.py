@@ -17,9 +17,9 @@ from qtool.system.memory import Spill
 log = logging.getLogger(__name__)
 
 _HOST = torch.device("cpu")
-# On a GPU, streams beyond either limit would take the room that a large linear's solve needs.
-_RESIDENT_BYTES = 2 << 30
-_RESIDENT_SHARE = 1 / 8
+# On a GPU, streams may take this share of the free memory. The estimate adds a block's work to them, and has
+# them offloaded if the sum is over the card's memory or the user's cap.
+_RESIDENT_SHARE = 1 / 2
 _HOST_BYTES = 1 << 29  # Streams that are larger lie on disk.
 
 
@@ -72,7 +72,7 @@ def free_bytes(device: torch.device) -> float:
 
 def place(size: int, device: torch.device, offload: bool) -> Literal["device", "host", "disk"]:
     """Return where streams of `size` bytes lie."""
-    if device != _HOST and not offload and size <= min(_RESIDENT_BYTES, _RESIDENT_SHARE * free_bytes(device)):
+    if device != _HOST and not offload and size <= _RESIDENT_SHARE * free_bytes(device):
         return "device"
     if size > _HOST_BYTES or (offload and device == _HOST):
         return "disk"
@@ -97,6 +97,8 @@ class ActivationStore:
         where = place(size, device, offload)
         self.device = device
         self.home = device if where == "device" else _HOST  # The batches lie here between steps.
+        self._size = size
+        self._scratch = scratch
         self._spill = Spill(size, scratch) if where == "disk" else None
         if self._spill:
             log.info("The calibration activations lie on disk, and are read in batches.")
@@ -104,8 +106,7 @@ class ActivationStore:
             log.info("The calibration activations stay in the host's memory, and visit the GPU in batches.")
 
         def embed(embedding: Weight, ids: Tensor) -> Tensor:
-            stream = dense(embedding[ids]).mul_(embedding_scale).to(self.home)
-            return self._spill.put(stream) if self._spill else stream
+            return self._at_home(dense(embedding[ids]).mul_(embedding_scale))
 
         self._batches = []
         for batch in _batched(sequences, most_tokens=batch_size * max(map(len, sequences))):
@@ -161,6 +162,10 @@ class ActivationStore:
             yield stream
             self._release_pages()
 
+    def _at_home(self, stream: Tensor) -> Tensor:
+        stream = stream.to(self.home)
+        return self._spill.put(stream) if self._spill else stream
+
     def _release_pages(self) -> None:
         """Let go of the memory that batches on disk took while they were used."""
         if self._spill:
@@ -187,9 +192,11 @@ class ActivationStore:
     def _move_to_host(self) -> None:
         log.warning("The GPU is short of memory, so the calibration activations move to the host.")
         self.home = _HOST
+        if place(self._size, _HOST, offload=False) == "disk":
+            self._spill = Spill(self._size, self._scratch)
         for batch in self._batches:
-            batch.float_stream = batch.float_stream.cpu()
-            batch.quantized_stream = batch.quantized_stream.cpu()
+            batch.float_stream = self._at_home(batch.float_stream)
+            batch.quantized_stream = self._at_home(batch.quantized_stream)
             batch.out_proj_input = None if batch.out_proj_input is None else batch.out_proj_input.cpu()
 
 

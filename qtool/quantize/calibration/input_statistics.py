@@ -25,6 +25,7 @@ from torch import Tensor
 
 from qtool.distributed.process_group import ProcessGroup
 from qtool.numerics.floats import column_peaks
+from qtool.numerics.precision import full_precision, tensor_cores
 from qtool.quantize.calibration.token_sample import TokenSample
 from qtool.quantize.methods.hessian import strips
 
@@ -161,7 +162,8 @@ class InputStatistics:
             correlation = process_group.all_reduce_sum(self._wanted_correlation)
             # With bfloat16 operands, each batch's share of both sums was rounded to bfloat16. The sums are
             # nearly equal, so their difference carries that rounding as noise.
-            correlation.addmm_(self.weight, gram, alpha=-1)  # E'Z = Y'Z - W Z'Z
+            with full_precision():
+                correlation.addmm_(self.weight, gram, alpha=-1)  # E'Z = Y'Z - W Z'Z
             return Inputs(peak=peak, gram=gram, correlation=correlation)
         if self._input_error_correlation is None:
             return Inputs(peak=peak, gram=gram, correlation=gram[:0])
@@ -199,7 +201,8 @@ def _mirror_upper_triangle(matrix: Tensor) -> None:
 
 def _accumulate(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Add left' right to a float32 total, or start one. The product is computed in `right`'s dtype."""
-    if total is not None and total.dtype == right.dtype:
-        return total.addmm_(left.T, right)
-    product = left.to(right.dtype).T @ right
+    with tensor_cores(right.device):
+        if total is not None and total.dtype == right.dtype:
+            return total.addmm_(left.T, right)
+        product = left.to(right.dtype).T @ right
     return product.float() if total is None else total.add_(product)

@@ -18,6 +18,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from qtool.numerics.precision import full_precision
+
 SHRINKAGE = 0.5  # Correlations are trusted less than variances, since other text has other ones.
 # This scales a linear's correction of earlier error. At 1 - SHRINKAGE, the correction is ridge regression
 # with the penalty diag(gram), and above that it can overshoot.
@@ -161,12 +163,20 @@ def factorize(
         for strip in strips(len(factor)):
             factor.T[strip] = gram[backward[strip]].index_select(1, backward).mul_(1 - SHRINKAGE)
         factor.diagonal().copy_(hessian.diagonal[backward])
-        _, failed = torch.linalg.cholesky_ex(factor, out=(factor, factor.new_empty((), dtype=torch.int32)))
-        if not failed and (factor.diagonal().square() > _SMALLEST_PIVOT * hessian.diagonal.mean()).all():
-            _invert_lower_triangle(factor)
+        if _factor_and_invert(factor, least_pivot=_SMALLEST_PIVOT * hessian.diagonal.mean()):
             _reverse(factor.T.view(-1))  # Reversing a matrix's memory reverses both its rows and its columns.
             return hessian
     raise UnsolvableError("its Hessian cannot be inverted")
+
+
+def _factor_and_invert(matrix: Tensor, *, least_pivot: Tensor) -> bool:
+    """Overwrite a matrix L L' with L^-1, and return whether float32 was enough for that."""
+    with full_precision():
+        _, failed = torch.linalg.cholesky_ex(matrix, out=(matrix, matrix.new_empty((), dtype=torch.int32)))
+        if failed or not (matrix.diagonal().square() > least_pivot).all():
+            return False
+        _invert_lower_triangle(matrix)
+    return True
 
 
 def _largest_first(diagonal: Tensor, groupsize: int) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 from qtool.kernels import selftest
 from qtool.kernels.gpu import gptq_ops, triton_kernel
 from qtool.numerics.grids import Grid, GridParams
+from qtool.numerics.precision import full_precision
 from qtool.quantize.methods import columns, scale_search
 from qtool.spec import Scheme
 
@@ -76,7 +77,8 @@ def _agreeing_rows(grid: Grid, device: torch.device) -> selftest.Pairs:
     Sums in another order can break a tie the other way, and the rest of that row then differs. So a few may.
     """
     expected = _test_results(PLAIN, grid, torch.device("cpu"))
-    found = _test_results(KERNELS, grid, device)
+    with full_precision():
+        found = _test_results(KERNELS, grid, device)
     for (right, tolerance), (result, _) in zip(expected, found, strict=True):
         agrees = torch.isclose(result.cpu(), right, rtol=tolerance, atol=0).all(1)
         yield agrees.sum().view(1, 1), torch.full((1, 1), float(agrees.numel()))

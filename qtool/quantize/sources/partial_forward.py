@@ -14,6 +14,7 @@ from qtool.models.mixers import Attention, GatedMlp
 from qtool.models.step import Step
 from qtool.numerics.activations import FP4_ACTIVATIONS, round_activations
 from qtool.numerics.floats import column_peaks, linear
+from qtool.numerics.precision import tensor_cores
 from qtool.numerics.weight import QuantizedWeight, Weight, dense, row_chunks, scheme_of
 from qtool.quantize.sources import cpu_ops
 from qtool.spec.scheme import Activations
@@ -81,10 +82,11 @@ class FloatProduct:
 
     def narrow(self, x: Tensor) -> Tensor:
         """Return the result in `operand_dtype`, unless a bias is added to it."""
-        outputs = [
-            linear(input_as_rounded(x, weight).to(matrix.dtype), matrix)
-            for weight, matrix in zip(self._run_weights, self.matrix.split(self._run_rows), strict=True)
-        ]
+        with tensor_cores(x.device):
+            outputs = [
+                linear(input_as_rounded(x, weight).to(matrix.dtype), matrix)
+                for weight, matrix in zip(self._run_weights, self.matrix.split(self._run_rows), strict=True)
+            ]
         output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
         return output if self.bias is None else output.float().add_(self.bias)
 

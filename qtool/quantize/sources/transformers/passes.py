@@ -12,6 +12,7 @@ from qtool.models.transformers.forward_pass import ForwardPass, ModuleCall, Stop
 from qtool.models.transformers.nested import tensors_in
 from qtool.models.transformers.replay import Replay
 from qtool.models.transformers.stored_weights import in_float32
+from qtool.numerics.precision import tensor_cores
 from qtool.numerics.weight import Weight
 from qtool.quantize.sources.partial_forward import input_as_rounded
 
@@ -54,7 +55,8 @@ class BlockWeights(ForwardPass):
             if name not in self.fleeting:
                 self._matrices[name] = matrix
         x = input_as_rounded(x, self.held.get(name))
-        return F.linear(x.to(self.operand_dtype), matrix).float()
+        with tensor_cores(x.device):
+            return F.linear(x.to(self.operand_dtype), matrix).float()
 
     def rows(self, name: str, ids: Tensor) -> Tensor:
         return self.stored.rows(name, ids)
