@@ -68,10 +68,15 @@ class Prompter:
                 raise InputError(f"{option(keyword)} needs the chat template. Add {option('chat', True)}.")
 
     def encode(self, prompt: Prompt, tokenizer: "Tokenizer", *, chat: bool) -> list[int]:
+        from qtool.runtime.tool_calls import find_call_form
+
         if not chat:
             return tokenizer.encode(str(prompt))
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         self.check_variables(tokenizer)
+        if self._tools:
+            form = find_call_form(tokenizer)
+            messages = [form.with_calls_shown(message) for message in messages]
         return tokenizer.encode_chat([*self.opening, *messages], tools=self._tools, variables=self.variables)
 
     def check_variables(self, tokenizer: "Tokenizer") -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from qtool.errors import InputError
@@ -129,11 +129,21 @@ def _read_mistral(scanner: _Scanner, parameters: Parameters) -> list[ToolCall]:
     return [_call_of({"name": name, "arguments": scanner.take_json()})]
 
 
+def _read_granite(scanner: _Scanner, parameters: Parameters) -> list[ToolCall]:
+    scanner.take(r"(?:<\|tool_call\|>|<tool_call>)(?=\s*\[)")
+    return [_call_of(fields) for fields in scanner.take_json()]
+
+
+def _write_granite(calls: Sequence[ToolCall]) -> str:
+    """The other opening is a control token, which a message's text cannot hold."""
+    return "<tool_call>" + json.dumps([asdict(call) for call in calls], ensure_ascii=False)
+
+
 @dataclass(frozen=True)
 class CallForm:
     name: str
     signature: str
-    """A pattern for the trial call, as a template of this form writes it."""
+    """A pattern for the trial call as a template of this form writes it, or for its words about calls."""
     read: Callable[[_Scanner, Parameters], list[ToolCall]]
     openings: tuple[str, ...]
     """The calls begin at the first of these texts."""
@@ -141,6 +151,22 @@ class CallForm:
     """Whether they can begin only at the answer's start."""
     markers: tuple[str, ...] = ()
     """The texts that the reader needs to see, even if they are control tokens."""
+    write: Callable[[Sequence[ToolCall]], str] | None = None
+    """Spells some calls, if the template leaves that to its caller."""
+
+    def with_calls_shown(self, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Move an earlier answer's calls into its content, if the template would leave them out."""
+        if not self.write or not message.get("tool_calls"):
+            return message
+        try:
+            calls = [_call_of(each.get("function", each)) for each in message["tool_calls"]]
+            content = (message.get("content") or "") + self.write(calls)
+        except (ValueError, TypeError, AttributeError):
+            raise InputError(
+                "An earlier message's tool calls are malformed. Give its content as text, and each call "
+                'as {"function": {"name": ..., "arguments": {...}}}.'
+            ) from None
+        return {**message, "content": content, "tool_calls": None}
 
 
 _TAGS = ("<tool_call>", "</tool_call>")
@@ -173,7 +199,16 @@ _MISTRAL = CallForm(
     openings=("[TOOL_CALLS]",),
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 )
-_FORMS = (_HERMES, _XML, PLAIN_JSON, _MISTRAL)
+# The template asks for the first of these openings, and Granite 3.1 answers with the second.
+_GRANITE = CallForm(
+    name="Granite 3's",
+    signature=r"<\|tool_call\|> followed by a JSON list",
+    read=_read_granite,
+    openings=("<|tool_call|>", "<tool_call>"),
+    markers=("<|tool_call|>", "<tool_call>"),
+    write=_write_granite,
+)
+_FORMS = (_HERMES, _XML, PLAIN_JSON, _MISTRAL, _GRANITE)
 
 _TRIAL_PROPERTIES = {"trial_key": {"type": "string", "description": "A key."}}
 _TRIAL_TOOL = {

@@ -1,7 +1,7 @@
 """Turning the body of a request into the engine's requests, or refusing it."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -72,7 +72,7 @@ class Translator:
         self._check_characters("messages", sum(len(message["content"]) for message in messages))
         with _blaming("messages"):
             if any(message.tool_calls for message in body.messages):
-                _ = self._call_form  # Another template would leave the calls out in silence.
+                messages = [self._call_form.with_calls_shown(message) for message in messages]
             ids = self._tokenizer.encode_chat(
                 messages,
                 tools=[_template_tool(tool) for tool in tools] or None,
@@ -197,7 +197,7 @@ class Translator:
         return bad_field(param, message, code="context_length_exceeded")
 
 
-def _template_message(message: Message) -> dict[str, Any]:
+def _template_message(message: Message) -> Mapping[str, Any]:
     """Return a message as chat templates read one. They never see a field that is None."""
     if message.content is None and message.role != "assistant":
         raise bad_field("messages", f"A message from the role '{message.role}' needs 'content'.")

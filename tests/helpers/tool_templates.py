@@ -65,6 +65,11 @@ FORMS = {
         template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
         f"[TOOL_CALLS]weather[ARGS]{_FIRST}[TOOL_CALLS]weather[CALL_ID]abcdefghi[ARGS]{_SECOND}",
     ),
+    "granite": (
+        "{% if tools %}Respond with <|tool_call|> followed by a JSON list.{% endif %}" + template(""),
+        f'<tool_call>[{{"arguments": {_FIRST}, "name": "weather"}}, '
+        f'{{"arguments": {_SECOND}, "name": "weather"}}]',
+    ),
 }
 
 

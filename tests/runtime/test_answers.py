@@ -191,6 +191,19 @@ def test_calls_are_read_in_the_form_that_the_template_shows(tmp_path, form):
         assert (completion.text, completion.tool_calls) == (text, [])
 
 
+def test_an_earlier_call_reaches_a_model_whose_template_omits_it(tmp_path):
+    model = api.load(tool_templates.write(tmp_path / "m", "granite"))
+    call = {"function": {"name": "weather", "arguments": ARGUMENTS[1]}}
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
+    api.generate(model, messages, tools=[WEATHER], max_new_tokens=1)
+    seen = model.tokenizer.decode(model.runner.cache.slots[0].tokens)
+    assert "<tool_call>" + json.dumps([call["function"]], ensure_ascii=False) in seen
+
+    messages[1]["tool_calls"] = ["weather"]
+    with pytest.raises(api.InputError, match="malformed"):
+        api.generate(model, messages, tools=[WEATHER])
+
+
 @pytest.mark.parametrize(
     ("template", "words"),
     [(tiny.TEMPLATE, "no place for tools"), (tool_templates.template("call {{ f.name }}()"), "Mistral's")],

@@ -161,9 +161,10 @@ def test_the_client_parses_a_held_answer_and_a_demanded_call(client):
     assert reply.choices[0].message.content.startswith("{")
 
 
-def test_a_round_of_tool_calls(folder):
-    tokenizer = NativeModel(folder).tokenizer
-    calls = [*tokenizer.encode(FORMS["hermes"][1]), tiny.END]
+@pytest.mark.parametrize("form", ["hermes", "granite"])
+def test_a_round_of_tool_calls(tmp_path, form):
+    tokenizer = NativeModel(tool_templates.write(tmp_path / "m", form)).tokenizer
+    calls = [*tokenizer.encode(FORMS[form][1]), tiny.END]
     runner = Scripted([*calls, *calls, *calls, *tokenizer.encode("Hot."), tiny.END], height=100)
     with serving(Engine(runner, tokenizer)) as url, client_of(url) as client:
         fields = {"model": NAME, "messages": HELLO, "tools": [WEATHER]}
