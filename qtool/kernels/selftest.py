@@ -244,7 +244,7 @@ def check_ops(ops: Ops, dtype: torch.dtype, device: torch.device, form: Attentio
     return verdict_on_ops(ops, device, pairs)
 
 
-def attention_after_another_sequence(
+def _attention_after_another_sequence(
     qkv: Tensor, positions: Tensor, rope: Tensor, cache: Tensor, **settings: Any
 ) -> Tensor:
     """Attend in slot 0 of two, as the second sequence of a step. The first is one token, in slot 1."""
@@ -258,6 +258,14 @@ def attention_after_another_sequence(
         **settings,
     )
     return output[1:]
+
+
+def attention_of(ops: Ops, device: torch.device, *, batched: bool) -> Callable[..., Tensor]:
+    """Return the op as a model calls it. If `batched`, it is the GPU's, and takes a cache of two slots."""
+    if ops is not gpu_ops:
+        return ops.attention
+    attention: Callable[..., Tensor] = _attention_after_another_sequence if batched else ops.attention
+    return functools.partial(attention, arrivals=launch.new_arrivals(device))
 
 
 def _ops_results(
@@ -291,9 +299,8 @@ def _ops_results(
     window = _WINDOW if form.window else 0
     cache = ops.new_cache(kv_heads, _CACHE_CAPACITY, form.dim, dtype, device, form.fp8)
     kv_scales = rope.new_tensor([0.04, 0.01]) if form.fp8 else None
-    attention: Callable[..., Tensor] = ops.attention
+    attention = attention_of(ops, device, batched=batched)
     if batched:
-        attention = attention_after_another_sequence
         cache = torch.stack([cache, cache])
     if form.bias and rounded_to != torch.float32:  # Only 16-bit activations leave their bias to attention.
         attention = functools.partial(attention, bias=noise(width).to(device) / 2)

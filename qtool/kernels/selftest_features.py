@@ -30,7 +30,7 @@ from qtool.kernels.packed import PackedExperts
 from qtool.kernels.selftest import (
     AttentionForm,
     Pairs,
-    attention_after_another_sequence,
+    attention_of,
     remembered,
     seeded_noise,
     uneven_weight,
@@ -156,9 +156,7 @@ class ExtrasForm(Form):
             settings["extras"] = self._extras(sinks=2 + inputs.float32(heads))
         if self.bias and inputs.rounded_to != torch.float32:  # Only 16-bit activations leave it to attention.
             settings["bias"] = inputs.float32(width) / 2
-        attention: Callable[..., Tensor] = (
-            attention_after_another_sequence if self._is_batched(ops) else ops.attention
-        )
+        attention = attention_of(ops, inputs.device, batched=self._is_batched(ops))
         return lambda step: attention(qkv[step], positions[step], rope, cache, **settings)
 
 
@@ -178,9 +176,9 @@ class RingForm(Form):
         rows = _RING_ROWS if "ring" in features_of(ops) else capacity
         dim = self.usual.dim
         cache = ops.new_cache(1, rows, dim, dtype=inputs.dtype, device=inputs.device).zero_()
-        attention: Callable[..., Tensor] = ops.attention
-        if ops is gpu_ops and not self.usual.lone_sequences:
-            attention = attention_after_another_sequence
+        batched = ops is gpu_ops and not self.usual.lone_sequences
+        attention = attention_of(ops, inputs.device, batched=batched)
+        if batched:
             cache = torch.stack([cache, cache])
         angles = inputs.float32(capacity, dim // 2)
         rope = torch.cat([angles.cos(), angles.sin()], 1)

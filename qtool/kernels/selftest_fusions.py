@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from qtool.kernels import reference
+from qtool.kernels import reference, selftest
 from qtool.kernels.gpu import launch
 from qtool.kernels.interface import FusingKernel, GatedActivation, InputNorm, interleaved_rows
 from qtool.kernels.selftest import (
@@ -16,7 +16,6 @@ from qtool.kernels.selftest import (
     seeded_noise,
     token_counts,
     uneven_weight,
-    verdict,
 )
 from qtool.spec import Scheme
 
@@ -81,4 +80,4 @@ def check_fusion(
                     logits = multiply(x.to(device), out_dtype=torch.float32)
                 yield logits, right
 
-    return verdict(kernel.NAME, device, pairs)
+    return selftest.verdict(kernel.NAME, device, pairs)

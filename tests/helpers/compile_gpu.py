@@ -202,8 +202,8 @@ def compile_as_a_launch_would(launch, capability):
     target = compiler.backends.compiler.GPUTarget("cuda", capability, 32)
     names = {"device": lambda: 0, "stream": lambda device: 0, "target": lambda: target}
     compiler.runtime.driver.set_active(SimpleNamespace(**{f"get_current_{n}": f for n, f in names.items()}))
-    options = {"grid": launch.grid, **launch.triton_options(nvidia=True)}
-    return launch.triton_function().warmup(*launch.arguments, **launch.constants, **options)
+    options = {"grid": launch.grid, **launch.triton_keywords(nvidia=True)}
+    return launch.triton_function().warmup(*launch.arguments, **options)
 
 
 def parameters(ptx):

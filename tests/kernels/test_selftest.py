@@ -110,7 +110,7 @@ def test_a_fault_that_ends_the_use_of_a_gpu_names_its_cause_and_the_way_round(mo
 
 @pytest.mark.parametrize("forgets", [False, True])
 def test_only_wrong_attention_gives_way_to_torch(monkeypatch, caplog, forgets):
-    def attention(qkv, positions, rope, cache, *, sequence_starts, slots, **settings):
+    def attention(qkv, positions, rope, cache, *, sequence_starts, slots, arrivals, **settings):
         outputs = []
         for (start, end), slot in zip(pairwise(sequence_starts.tolist()), slots.tolist(), strict=True):
             own = positions[start:end] - positions[start] if forgets else positions[start:end]

@@ -21,6 +21,7 @@ from qtool.kernels.gpu.numbers import (
     round_to_e4m3,
     to_e4m3,
 )
+from qtool.kernels.gpu.ordering import follow_previous
 
 _SMALLEST_SCALE = tl.constexpr(1e-30)  # It keeps a token of zeros from being divided by zero.
 _SMALLEST_FP8_GROUP_PEAK = tl.constexpr(1e-10)
@@ -63,8 +64,10 @@ def round_tokens(
     FORMAT: tl.constexpr,
     COPIES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Round one token to FORMAT, which is "int8", "int8-asym", "fp8" or "fp8-static"."""
+    follow_previous(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     x += row // COPIES * WIDTH
     y += row * OUTPUT_WIDTH
@@ -119,11 +122,13 @@ def round_groups(
     COPIES: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Round BLOCK columns of one token to FORMAT, which is "nvfp4", "mxfp4" or "fp8-group".
 
     The grid is (rows of y, blocks). Only "fp8-group" may have `y_scales`, which is [rows, groups].
     """
+    follow_previous(DEPENDENT)
     row = tl.program_id(0).to(tl.int64)
     groups = tl.program_id(1) * (BLOCK // GROUP_SIZE) + tl.arange(0, BLOCK // GROUP_SIZE)[:, None]
     offsets = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]

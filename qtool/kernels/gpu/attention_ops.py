@@ -5,18 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qtool.kernels.gpu import optimizations
 from qtool.kernels.gpu.launch import (
     MAX_REGISTERS,
     MIN_TILE,
     Launch,
     count_sequences,
     count_tiles,
+    multiprocessors_to_fill,
     next_power_of_two,
+    usable_arrivals,
 )
 from qtool.kernels.interface import PLAIN_ATTENTION, AttentionExtras
 from qtool.kernels.sizes import ceil_div
 
-_KEYS_PER_SPLIT = 128
+_LEAST_KEYS_PER_SPLIT = 64  # Every block of keys divides this.
+_PROGRAMS_PER_MULTIPROCESSOR = 4
 _MAX_SPLITS = 32
 _NARROW_HEAD_BYTES = 256  # Wider heads fill the registers even with the smallest tile.
 _WIDE_HEAD_BYTES = 512  # Wider heads need twice the warps, and leave no shared memory for a pipeline.
@@ -32,6 +36,8 @@ class AttentionShape(NamedTuple):
     window: int
     softcap: float
     qkv_width: int
+    bias_terms: bool  # Whether the cache holds the keys without their bias.
+    gated: bool
     value_norm: bool
     growth_rate: float
     growth_length: int  # This is 0 if the queries do not grow with their position.
@@ -43,16 +49,24 @@ def new_cache(
     return torch.zeros(2, kv_heads, capacity, dim, dtype=torch.uint8 if fp8 else dtype, device=device)
 
 
-def _attention_tile(longest: int, head_bytes: int, has_bias_terms: bool) -> tuple[int, int]:
-    """Return how many queries and keys `attend` takes at once, if no sequence has over `longest` tokens."""
+def _attention_tile(head_bytes: int, *, is_short: bool, has_bias_terms: bool) -> tuple[int, int]:
+    """Return how many queries and keys `attend` takes at once."""
     if head_bytes > _NARROW_HEAD_BYTES:
         return MIN_TILE, MIN_TILE
     # The bias terms and the rotary table take registers and shared memory too, so their tiles are halved.
     block_queries = 32 if has_bias_terms else 64
     block_keys = 16 if has_bias_terms else 32
-    if longest <= MIN_TILE:
+    if is_short:
         block_queries = MIN_TILE
     return block_queries, block_keys
+
+
+def _count_splits(tile_count: int, most_keys: int, device: torch.device) -> int:
+    """A short step has too few queries to fill a GPU, so its keys are split (Dao et al., Flash-Decoding)."""
+    wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors_to_fill(device), tile_count)
+    # With two at least, a short cache shares its compiled kernel with a long one.
+    useful = max(2, ceil_div(most_keys, _LEAST_KEYS_PER_SPLIT))
+    return max(1, min(wanted, useful, _MAX_SPLITS))
 
 
 def _measure_wide_norms(
@@ -88,15 +102,18 @@ def attention(
     extras: AttentionExtras = PLAIN_ATTENTION,
     sequence_starts: Tensor | None = None,
     slots: Tensor | None = None,
+    arrivals: Tensor | None = None,
 ) -> Tensor:
-    """With `sequence_starts` and `slots`, it runs several sequences at once, as attention.py describes."""
+    """With `sequence_starts` and `slots`, it runs several sequences at once, as attention.py describes.
+
+    With the counters of `new_arrivals`, a short step needs no launch to merge its splits.
+    """
     tokens = len(qkv)
     sequence_count = count_sequences(sequence_starts, slots)
     capacity, head_dim = cache.shape[-2:]
     max_length = len(rope) if window else capacity  # Only a window's cache can be a ring.
     qkv_heads = heads if extras.borrows else heads + 2 * kv_heads
-    gates_start = qkv_heads * head_dim
-    qkv_width = gates_start + (heads * head_dim if extras.gated else 0)
+    qkv_width = (qkv_heads + (heads if extras.gated else 0)) * head_dim
     # A kernel gets bare pointers, so it would read a tensor of the wrong shape out of bounds.
     if qkv.shape != (len(input_pos), qkv_width) or len(rope) < capacity:
         raise ValueError(f"qkv has the shape {tuple(qkv.shape)}, which its positions or cache do not fit")
@@ -115,6 +132,8 @@ def attention(
         window=window,
         softcap=softcap,
         qkv_width=qkv_width,
+        bias_terms=has_bias_terms,
+        gated=extras.gated,
         value_norm=extras.value_norm,
         growth_rate=growth_rate,
         growth_length=growth_length,
@@ -126,84 +145,61 @@ def attention(
     if extras.wide_norms:
         wide_inverse_rms = _measure_wide_norms(qkv, bias, eps, shape=shape, parts=1 if extras.borrows else 2)
 
-    q = qkv.new_empty(tokens, heads * head_dim)
-    bias_terms = q.new_empty(q.shape, dtype=torch.float32) if has_bias_terms else None
-    Launch(
-        "attention.rotate_and_store",
-        grid=(tokens, qkv_heads),
-        arguments=(
-            qkv,
-            positions,
-            sequence_starts,
-            slots,
-            rope,
-            cache,
-            q_norm,
-            q_norm if extras.borrows else k_norm,  # Without keys it is never read, but must be a pointer.
-            wide_inverse_rms,
-            kv_scales,
-            bias,
-            q,
-            bias_terms,
-            float(eps),
-            sequence_count,
-            capacity,
-            max_length,
-        ),
-        constants={"SHAPE": shape},
-        warps=1,
-    ).run()
-
-    y = qkv.new_empty(tokens, heads * head_dim)
-    longest = tokens - sequence_count + 1  # Every sequence has a token, so none can have more than this.
-    is_decoding = longest == 1
-    if is_decoding:
-        # Decoding has too few queries to fill a GPU, so the keys are split (Flash-Decoding, Dao et al. 2023).
-        split_count = min(next_power_of_two(ceil_div(capacity, _KEYS_PER_SPLIT)), _MAX_SPLITS)
-        output = qkv.new_empty(tokens * heads, split_count, head_dim, dtype=torch.float32)
-        log_sums = qkv.new_empty(tokens * heads, split_count, dtype=torch.float32)
-    else:
-        split_count = 1
-        output = y
-        log_sums = None
+    inputs = (
+        *(qkv, bias, q_norm, k_norm, wide_inverse_rms, rope, float(eps)),
+        *(positions, sequence_starts, slots, cache, kv_scales),
+    )
+    sizes = (sequence_count, capacity, max_length)
+    # Every sequence has a token, so none can have more than this.
+    is_short = tokens - sequence_count + 1 <= MIN_TILE
+    rotates_apart = not (is_short and optimizations.enabled("fused-rope"))
+    q = bias_terms = None
+    if rotates_apart:
+        q = qkv.new_empty(tokens, heads * head_dim)
+        bias_terms = q.new_empty(q.shape, dtype=torch.float32) if has_bias_terms else None
+        Launch(
+            "attention.rotate_and_store",
+            grid=(tokens, heads if extras.borrows else heads + kv_heads),
+            arguments=(*inputs, q, bias_terms, *sizes),
+            constants={"SHAPE": shape},
+            warps=1,
+        ).run()
 
     head_bytes = shape.padded_head_dim * qkv.itemsize
     is_wide = head_bytes > _WIDE_HEAD_BYTES
-    block_queries, block_keys = _attention_tile(longest, head_bytes, has_bias_terms)
+    block_queries, block_keys = _attention_tile(head_bytes, is_short=is_short, has_bias_terms=has_bias_terms)
     query_tiles = count_tiles(tokens * (heads // kv_heads), block_queries, sequence_count)
+    tile_count = query_tiles * kv_heads
+    split_count = (
+        _count_splits(tile_count, min(capacity, window or capacity), cache.device) if is_short else 1
+    )
+    y = qkv.new_empty(tokens, heads * head_dim)
+    partials = log_sums = None
+    if split_count > 1:
+        partials = qkv.new_empty(tokens * heads, split_count, head_dim, dtype=torch.float32)
+        log_sums = qkv.new_empty(tokens * heads, split_count, dtype=torch.float32)
+    arrivals = usable_arrivals(arrivals, tile_count) if split_count > 1 else None
     Launch(
         "attention.attend",
         grid=(query_tiles, kv_heads, split_count),
-        arguments=(
-            q,
-            bias_terms,
-            positions,
-            sequence_starts,
-            slots,
-            rope,
-            cache,
-            kv_scales,
-            extras.sinks,
-            qkv[:, gates_start:] if extras.gated else None,
-            bias[gates_start:] if extras.gated and bias is not None else None,
-            output,
-            log_sums,
-            tokens,
-            sequence_count,
-            capacity,
-            max_length,
-        ),
-        constants={"SHAPE": shape, "BLOCK_QUERIES": block_queries, "BLOCK_KEYS": block_keys},
+        arguments=(*inputs, q, bias_terms, extras.sinks, y, partials, log_sums, arrivals, tokens, *sizes),
+        constants={
+            "SHAPE": shape,
+            "BLOCK_QUERIES": block_queries,
+            "BLOCK_KEYS": block_keys,
+            "NEW_KEYS": 0 if rotates_apart or extras.borrows else MIN_TILE,
+            "LEAST_KEYS": _LEAST_KEYS_PER_SPLIT,
+        },
         warps=8 if is_wide else 4,
         stages=1 if is_wide else 3,
-        max_registers=MAX_REGISTERS if has_bias_terms or is_wide or window else None,
+        max_registers=MAX_REGISTERS if has_bias_terms or is_wide or window or is_short else None,
     ).run()
 
-    if is_decoding:
+    if partials is not None and arrivals is None:
         Launch(
             "attention.merge",
             grid=(tokens * heads,),
-            arguments=(output, log_sums, y, split_count),
+            arguments=(partials, log_sums, y, split_count),
             constants={"SHAPE": shape, "MAX_SPLITS": _MAX_SPLITS},
         ).run()
     return y

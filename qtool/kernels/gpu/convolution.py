@@ -11,6 +11,7 @@ sequences.py says how a step's sequences lie, and what padding is. Padding leave
 import triton
 import triton.language as tl
 
+from qtool.kernels.gpu.ordering import follow_previous
 from qtool.kernels.gpu.sequences import count_real_tokens, locate_tile, tokens_of_sequence
 
 
@@ -44,6 +45,7 @@ def convolve(
     SHAPE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Convolve a tile of one sequence's tokens. The grid is (tiles of tokens, tiles of channels).
 
@@ -53,6 +55,7 @@ def convolve(
     If BLOCK_TOKENS is 1, every sequence has one token. Otherwise it is at least TAPS - 1. Either way, only a
     sequence's first tile reads the history. That program also writes the new one, and so races with no other.
     """
+    follow_previous(DEPENDENT)
     if BLOCK_TOKENS == 1:
         sequence = tl.program_id(0)
         first_token, token_count = tokens_of_sequence(sequence, sequence_starts, step_tokens)

@@ -32,6 +32,7 @@ import triton
 import triton.language as tl
 
 from qtool.kernels.gpu.numbers import softplus
+from qtool.kernels.gpu.ordering import follow_previous
 from qtool.kernels.gpu.sequences import first_tile, locate_tile, tokens_of_sequence
 from qtool.kernels.interface import L2_NORM_EPS
 
@@ -108,8 +109,10 @@ def step(
     output,
     SHAPE: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Run one token of each sequence. The grid is (sequences, value heads, blocks of the state's columns)."""
+    follow_previous(DEPENDENT)
     sequence = tl.program_id(0)
     head = tl.program_id(1)
     columns = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
@@ -180,12 +183,14 @@ def prepare_chunks(
     SHAPE: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Store (I + strictly_lower(beta K K' * D))^-1 beta in `solvers`, and lower(Q K' * D) in `scores`.
 
     The rows of `factors` get exp(G) / |k|, exp(G) / |q|, exp(G[-1] - G) / |k| and g, where |k| and |q| are
     the lengths in `qkv`. The grid is (chunks, value heads).
     """
+    follow_previous(DEPENDENT)
     chunk = tl.program_id(0)
     head = tl.program_id(1)
     _, first_token, token_count, first_row = locate_tile(
@@ -241,8 +246,10 @@ def scan_chunks(
     CHUNK: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
     PRECISION: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Carry a state through its sequence's chunks. The grid has the axes of `step`'s."""
+    follow_previous(DEPENDENT)
     sequence = tl.program_id(0)
     head = tl.program_id(1)
     columns = tl.program_id(2) * BLOCK_VALUES + tl.arange(0, BLOCK_VALUES)[None, :]
@@ -280,11 +287,14 @@ def scan_chunks(
 
 
 @triton.jit
-def gated_norm(output, x, weight, y, eps, SHAPE: tl.constexpr, BLOCK_HEADS: tl.constexpr):
+def gated_norm(
+    output, x, weight, y, eps, SHAPE: tl.constexpr, BLOCK_HEADS: tl.constexpr, DEPENDENT: tl.constexpr = False
+):
     """y = rms_norm(output) * weight * silu(z), for each head. z follows q, k and v in x.
 
     The grid is (tokens, blocks of value heads).
     """
+    follow_previous(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     dims = tl.arange(0, SHAPE.padded_value_dim)[None, :]

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from qtool.kernels.gpu.dequantize import Matrix
 from qtool.kernels.gpu.epilogue import Output, store_output
+from qtool.kernels.gpu.ordering import follow_previous
 from qtool.kernels.gpu.sequences import locate_tile
 from qtool.kernels.gpu.tiles import byte_tile_sums, tile_sums, vector_sums
 
@@ -33,8 +34,10 @@ def gemv(
     CHOICES_PER_INPUT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SLABS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Multiply each choice by itself. The grid is (tiles of rows, choices)."""
+    follow_previous(DEPENDENT)
     first_row = tl.program_id(0) * BLOCK_ROWS
     choice = tl.program_id(1)
     expert = tl.load(ids + choice)
@@ -70,12 +73,14 @@ def gemm(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Multiply a tile of one expert's choices by a tile of its rows. With `x_scales`, both sides are bytes.
 
     The grid is (tiles of choices, tiles of rows). In the `order` of routing.py, the experts' choices lie end
     to end as the tokens of sequences do, and are cut into tiles in the same way.
     """
+    follow_previous(DEPENDENT)
     expert, start, count, first = locate_tile(tl.program_id(0), starts, EXPERTS, choice_count, BLOCK_TOKENS)
     if first >= count:
         return

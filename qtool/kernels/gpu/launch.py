@@ -1,10 +1,10 @@
 """A kernel's launch as a value, which can be run, recorded for an artifact, or compiled for any GPU."""
 
 import importlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
 MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
 
 _ARRIVAL_COUNTERS = 1024  # With more tiles than this, no GPU needs them split.
+_DEPENDENT_LAUNCH_CAPABILITY = 90
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",
@@ -47,7 +48,8 @@ class Launch:
 
     `dependent` says that the kernel executes `griddepcontrol.wait` before it touches anything that an earlier
     launch writes or reads. It is then launched with the attribute for programmatic stream serialization, and
-    may begin before the launch ahead of it has ended. Only NVIDIA's GPUs from sm_90 on have that.
+    may begin before the launch ahead of it has ended. Only NVIDIA's GPUs from sm_90 on have that. `run`
+    sets it for a Triton kernel that has the parameter DEPENDENT, wherever `starts_early` allows.
     """
 
     kernel: str
@@ -71,13 +73,13 @@ class Launch:
         """Queue the kernel on its tensors' device. Inside `recording`, only add it to the list."""
         recorded = _recorded.get()
         if recorded is not None:
-            recorded.append(self)
+            recorded.append(self._made_for(_real_device([*recorded, self])))
             return
         device = next(argument.device for argument in self.arguments if isinstance(argument, Tensor))
         with torch.accelerator.device_index(device.index):  # Triton and the driver use the current device.
             if self.is_triton:
-                options = self.triton_options(nvidia=is_nvidia(device))
-                self.triton_function()[self.grid](*self.arguments, **self.constants, **options)
+                keywords = self._made_for(device).triton_keywords(nvidia=is_nvidia(device))
+                self.triton_function()[self.grid](*self.arguments, **keywords)
             else:
                 binary = self.compile(driver.capability(device))
                 driver.launch(
@@ -87,6 +89,14 @@ class Launch:
                     device=device,
                     dependent=self.dependent,
                 )
+
+    def _made_for(self, device: torch.device | None) -> "Launch":
+        if self.is_triton and device is not None and starts_early(device) and self._can_wait():
+            return replace(self, dependent=True)
+        return self
+
+    def _can_wait(self) -> bool:
+        return "DEPENDENT" in self.triton_function().arg_names
 
     def compilation_key(self) -> Hashable:
         """Return all that the compiled code depends on. Launches with equal keys share a binary."""
@@ -131,7 +141,7 @@ class Launch:
 
         function = self.triton_function()
         types = dict.fromkeys(function.arg_names, "constexpr")
-        constants = dict(self.constants)
+        constants = self._triton_constants(nvidia=backend == "cuda")
         attributes = {}
         for index, argument in enumerate(self.arguments):
             name = function.arg_names[index]
@@ -143,19 +153,37 @@ class Launch:
         return triton.compile(
             triton.compiler.ASTSource(function, types, constexprs=constants, attrs=attributes),
             target=triton.backends.compiler.GPUTarget(backend, architecture, warp_size),
-            options=self.triton_options(nvidia=backend == "cuda"),
+            options=self._triton_options(nvidia=backend == "cuda"),
         )
 
     def triton_function(self) -> Any:
         module, name = self.kernel.split(".")
         return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
-    def triton_options(self, nvidia: bool) -> dict[str, int]:
+    def triton_keywords(self, nvidia: bool) -> dict[str, Any]:
+        """Return what a call of the Triton function takes after `arguments`."""
+        return self._triton_constants(nvidia) | self._triton_options(nvidia)
+
+    def _triton_constants(self, nvidia: bool) -> dict[str, Any]:
+        return self.constants | ({"DEPENDENT": nvidia and self.dependent} if self._can_wait() else {})
+
+    def _triton_options(self, nvidia: bool) -> dict[str, int]:
         # From Triton 3.10 on, a product and a sum become one instruction only where this asks for it.
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
         if nvidia and self.max_registers:  # Other makers' backends refuse this option.
             options["maxnreg"] = self.max_registers
+        if nvidia and self.dependent:
+            options["launch_pdl"] = True
         return options
+
+
+def _real_device(launches: Sequence[Launch]) -> torch.device | None:
+    """Return the device of the latest tensor that has one. A recorded launch may have only meta tensors."""
+    for launch in reversed(launches):
+        for argument in launch.arguments:
+            if isinstance(argument, Tensor) and not argument.is_meta:
+                return argument.device
+    return None
 
 
 def _triton_type(argument: Argument) -> str:
@@ -193,6 +221,13 @@ def count_tiles(rows: int, tile_rows: int, sequence_count: int) -> int:
 def is_nvidia(device: torch.device) -> bool:
     """torch's builds for AMD call their devices "cuda" too."""
     return device.type == "cuda" and not torch.version.hip
+
+
+def starts_early(device: torch.device) -> bool:
+    """Say whether launches on this device should be `dependent`."""
+    if not is_nvidia(device) or not optimizations.enabled("dependent-launch"):
+        return False
+    return driver.capability(device) >= _DEPENDENT_LAUNCH_CAPABILITY
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from qtool.kernels.gpu.dequantize import Matrix, dequantize_plane, load_words
 from qtool.kernels.gpu.epilogue import Output, Splits, finish_split, normalized, store_output, sum_of_splits
+from qtool.kernels.gpu.ordering import follow_previous
 from qtool.kernels.gpu.tiles import byte_tile_sums, sums_of_squares, tile_sums, vector_sums
 
 
@@ -51,8 +52,10 @@ def gemv(
     GATE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SLABS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Multiply one token, by a weight whose groups are whole planes."""
+    follow_previous(DEPENDENT)
     first_row = tl.program_id(0) * BLOCK_ROWS
     tokens = tl.arange(0, 1)
     w = Matrix(data, scales, zeros, offsets, super_scales, super_offsets, expert=0)
@@ -84,12 +87,14 @@ def gemm(
     GATE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Multiply a tile of tokens by a tile of rows, on tensor cores.
 
     With several splits, `partials` and `split_squares` are those of a `Splits`. Unless `arrivals` has a
     counter for each tile, `add_splits` must then make y.
     """
+    follow_previous(DEPENDENT)
     tokens, first_row = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
     rows = first_row + tl.arange(0, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
@@ -130,8 +135,10 @@ def byte_gemm(
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Multiply int8 by int8, or FP8 by FP8, in the tiles and splits of `gemm`."""
+    follow_previous(DEPENDENT)
     tokens, first_row = _tile_of_program(token_count, BLOCK_TOKENS, BLOCK_ROWS)
     rows = first_row + tl.arange(0, BLOCK_ROWS)
     first_slab, end_slab = _slabs_of_program(LAYOUT.slabs)
@@ -159,8 +166,10 @@ def add_splits(
     LAYOUT: tl.constexpr,
     GATE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Make y from what the splits of a product have left. The grid is (tokens, blocks of rows)."""
+    follow_previous(DEPENDENT)
     tokens = tl.program_id(0) + tl.arange(0, 1)
     first_row = tl.program_id(1) * BLOCK_ROWS
     splits = Splits(partials, split_squares, split_count)
@@ -170,8 +179,20 @@ def add_splits(
 
 
 @triton.jit
-def read_rows(ids, data, scales, zeros, offsets, super_scales, super_offsets, y, LAYOUT: tl.constexpr):
+def read_rows(
+    ids,
+    data,
+    scales,
+    zeros,
+    offsets,
+    super_scales,
+    super_offsets,
+    y,
+    LAYOUT: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+):
     """Dequantize one slab of the row that a token's id names. An id out of range reads the nearest row."""
+    follow_previous(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     slab = tl.program_id(1)
     in_plane = tl.arange(0, LAYOUT.plane_width)

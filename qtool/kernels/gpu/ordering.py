@@ -4,6 +4,20 @@
 import triton
 import triton.language as tl
 
+# Inline code must have a result, which this leaves unset.
+_WAIT_AND_RELEASE = tl.constexpr("griddepcontrol.wait;\ngriddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def follow_previous(DEPENDENT: tl.constexpr):
+    """Wait until the launch ahead has ended and its stores can be seen. Then let the next one begin.
+
+    This is the first statement of each kernel that has the parameter DEPENDENT, which `Launch` sets. Every
+    program waits, so the end of this launch implies the end of all before it.
+    """
+    if DEPENDENT:
+        tl.inline_asm_elementwise(_WAIT_AND_RELEASE, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
 
 @triton.jit
 def arrives_last(counter, expected):

@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 
 from qtool.kernels.gpu.numbers import gated, softcap
+from qtool.kernels.gpu.ordering import follow_previous
 
 
 @triton.jit
-def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False):
     """y = x / sqrt(mean(x^2) + eps) * weight. One block holds a whole token, so x is read once."""
+    follow_previous(DEPENDENT)
     columns = tl.arange(0, BLOCK)
     in_row = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -24,8 +26,11 @@ def rms_norm(x, weight, y, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def gated_activation(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr):
+def gated_activation(
+    x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False
+):
     """y = activation(gate) * up, where x holds gate and up side by side."""
+    follow_previous(DEPENDENT)
     row_offset = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH
@@ -36,8 +41,11 @@ def gated_activation(x, y, WIDTH: tl.constexpr, GELU: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def clamped_swiglu(x, y, alpha, limit, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def clamped_swiglu(
+    x, y, alpha, limit, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False
+):
     """y = (u + 1) g sigmoid(alpha g), where g is the gate capped at `limit`, and u is up clamped to it."""
+    follow_previous(DEPENDENT)
     row_offset = tl.program_id(0).to(tl.int64) * WIDTH
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH
@@ -61,8 +69,10 @@ def elementwise(
     WIDTH: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """y = softcap(x[:, order] * scale) + addend. A None, or a SOFTCAP of 0, compiles its part away."""
+    follow_previous(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH
@@ -86,8 +96,10 @@ def copy_rows(
     OUTPUT_WIDTH: tl.constexpr,
     FIRST_COLUMN: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """y[:, FIRST_COLUMN : FIRST_COLUMN + WIDTH] = x[rows], or all of x if `rows` is None, in y's dtype."""
+    follow_previous(DEPENDENT)
     output_row = tl.program_id(0).to(tl.int64)
     input_row = output_row
     if rows is not None:

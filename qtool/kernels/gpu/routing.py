@@ -8,6 +8,8 @@ device, so a CUDA graph can hold these launches. expert_ops.py makes them.
 import triton
 import triton.language as tl
 
+from qtool.kernels.gpu.ordering import follow_previous
+
 _SMALLEST_SUM = tl.constexpr(1e-20)
 _NOWHERE = tl.constexpr(1 << 30)
 
@@ -44,8 +46,10 @@ def route(
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_MEMBERS: tl.constexpr,
     BLOCK_CHOICES: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Choose one token's experts, as `ExtendedOps.route` says. They lie in a block [groups, members]."""
+    follow_previous(DEPENDENT)
     MEMBERS: tl.constexpr = EXPERTS // ROUTING.groups
     token = tl.program_id(0).to(tl.int64)
     groups = tl.arange(0, BLOCK_GROUPS)[:, None]
@@ -87,11 +91,12 @@ def route(
 
 
 @triton.jit(do_not_specialize=["choice_count"])
-def sort_choices(ids, order, starts, choice_count, BLOCK: tl.constexpr):
+def sort_choices(ids, order, starts, choice_count, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr = False):
     """List the choices by expert: those of expert e are order[starts[e] : starts[e + 1]].
 
     It is a counting sort, with a program for each expert. That needs no atomics, so every run has one order.
     """
+    follow_previous(DEPENDENT)
     expert = tl.program_id(0)
     end = tl.full((), 0, tl.int32)
     for first in range(0, choice_count, BLOCK):
@@ -111,9 +116,18 @@ def sort_choices(ids, order, starts, choice_count, BLOCK: tl.constexpr):
 
 @triton.jit
 def combine(
-    y, gates, shared, shared_gate, output, WIDTH: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    y,
+    gates,
+    shared,
+    shared_gate,
+    output,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Add a token's rows of y times their gates, and then `shared` times the sigmoid of `shared_gate`."""
+    follow_previous(DEPENDENT)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH

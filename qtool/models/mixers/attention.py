@@ -218,12 +218,14 @@ class Attention(Mixer):
 
     def _bind(self, ops: Ops, parameters: AttentionParameters) -> Callable[..., Tensor]:
         """Return the attention op, with all of its arguments that do not depend on the step."""
-        # Only the ops that can have 16-bit activations take a bias, and only some take extras.
+        # Only the ops that can have 16-bit activations take a bias, and only some take the rest.
         optional: dict[str, Any] = {}
         if parameters.bias is not None:
             optional["bias"] = parameters.bias
         if parameters.extras is not None:
             optional["extras"] = parameters.extras
+        if parameters.arrivals is not None:
+            optional["arrivals"] = parameters.arrivals
         return partial(
             ops.attention,
             q_norm=parameters.q_norm,

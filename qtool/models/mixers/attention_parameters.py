@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from qtool.kernels import Backend, reference
 from qtool.kernels.gpu import ops as gpu_ops
+from qtool.kernels.gpu.launch import new_arrivals
 from qtool.kernels.interface import AttentionExtras
 from qtool.models.branch import Norm
 from qtool.models.cache import RingState
@@ -44,6 +45,7 @@ class AttentionParameters(nn.Module):
         self.ropes = ropes
         # The GPU's attention takes all of a step's sequences in one call, so its slots lie in one tensor.
         self.is_batched = backend.ops is gpu_ops
+        self.arrivals = new_arrivals(backend.device) if backend.ops is gpu_ops else None
         self.q_norm = self._load_head_norm(mixer.q_norm, weights, backend)
         self.k_norm = self._load_head_norm(mixer.k_norm, weights, backend)
         sinks = load_float32(weights[f"{mixer.name}.sinks"], backend) if mixer.sinks else None

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from qtool.kernels import reference, selftest
 from qtool.kernels.gpu import ops
+from qtool.kernels.gpu.launch import new_arrivals
 from qtool.kernels.interface import AttentionExtras
 from qtool.numerics.grids.fp8 import FP8
 from qtool.runtime.runners.base import EagerRunner
@@ -23,13 +24,18 @@ class OnDevice(Layer):
         super().__init__(ops, *sizes, dtype=dtype, **options)
         self.dtype, self.cache = dtype, self.cache.to(DEVICE)
         self.bias = None if bias is None else bias.to(DEVICE)
+        self.arrivals = new_arrivals(DEVICE)
 
     def at(self, qkv, positions, **batch):
         norms = [None if each is None else each.to(DEVICE) for each in self.norms]
         scales = None if self.scales is None else self.scales.to(DEVICE)
         given = qkv.to(DEVICE, self.dtype), positions.to(DEVICE), self.rope.to(DEVICE), self.cache
         sizes = self.heads, self.kv_heads, self.window
-        return ops.attention(*given, *norms, *sizes, EPS, scales, bias=self.bias, **batch).cpu()
+        found = ops.attention(
+            *given, *norms, *sizes, EPS, scales, bias=self.bias, arrivals=self.arrivals, **batch
+        )
+        assert self.arrivals is None or not self.arrivals.any()
+        return found.cpu()
 
 
 @pytest.mark.parametrize("dtype", CONSTRAINTS, ids=str)
