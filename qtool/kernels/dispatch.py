@@ -177,15 +177,32 @@ class Backend:
             return False
         return self._passes_fused("fused-gate", kernel, weight, gate=gate)
 
+    def fuses_gate_of_experts(self, weight: Weight, gate: GatedActivation) -> bool:
+        """Say the same of experts, of which `weight` is one."""
+        kernel = self._fusing_kernel(weight, "fused-gate", for_experts=True)
+        if kernel is None or not kernel.fuses_gate(scheme_of(weight)):
+            return False
+        reason = selftest_features.check_experts(
+            cast(ExpertsKernel, kernel),
+            scheme_of(weight),
+            stored=_stored_dtype(weight),
+            dtype=self.activation_dtype,
+            device=self.device,
+            gate=gate,
+        )
+        return self._keeps("fused-gate", reason)
+
     def fuses_norm(self, weight: Weight, gate: GatedActivation | None) -> bool:
         """Say whether a weight's product may take in the norm before it, where its kernel offers to."""
         kernel = self._fusing_kernel(weight, "fused-norm")
         return kernel is not None and self._passes_fused("fused-norm", kernel, weight, gate=gate)
 
-    def _fusing_kernel(self, weight: Weight, optimization: str) -> FusingKernel | None:
+    def _fusing_kernel(
+        self, weight: Weight, optimization: str, for_experts: bool = False
+    ) -> FusingKernel | None:
         if self.kind == "cpu" or not self.own_kernels or not optimizations.enabled(optimization):
             return None
-        kernel = self._choose(weight)
+        kernel = self._choose(weight, for_experts)
         return cast(FusingKernel, kernel) if hasattr(kernel, "fuses_norm") else None
 
     def _passes_fused(
@@ -200,6 +217,10 @@ class Backend:
             dtype=self.activation_dtype,
             device=self.device,
         )
+        return self._keeps(optimization, reason)
+
+    def _keeps(self, optimization: str, reason: str | None) -> bool:
+        """Say whether an optimization has passed its self-test, and record why if it has not."""
         if reason:
             self.fall_back(_WITHOUT_OPTIMIZATION, f"With {optimization}: {reason}")
         return reason is None

@@ -12,8 +12,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from qtool.kernels import reference
+from qtool.kernels import reference, selftest
 from qtool.kernels.cpu import cpu_kernel
+from qtool.kernels.gpu import launch
 from qtool.kernels.gpu import ops as gpu_ops
 from qtool.kernels.interface import (
     AttentionExtras,
@@ -21,10 +22,12 @@ from qtool.kernels.interface import (
     ExpertsKernel,
     ExtendedOps,
     Feature,
+    GatedActivation,
     Ops,
     Routes,
     Routing,
     features_of,
+    interleaved_rows,
 )
 from qtool.kernels.packed import PackedExperts
 from qtool.kernels.selftest import (
@@ -51,6 +54,7 @@ _EXPERTS = 3
 _EXPERT_ROWS = 40
 _TOKENS_TO_EXPERTS = (1, 21)  # Decoding reads each choice's expert, and a prompt is grouped by expert.
 _TOKENS_TO_EXPERTS_ON_CPU = (1, 21, 45)  # The last gives some expert enough tokens for a matrix path.
+_TOKENS_TO_EXPERTS_ON_GPU = (1, 6, 21, 40, 130)  # These reach every tile, which would be slow to interpret.
 _CPU = torch.device("cpu")
 
 
@@ -319,6 +323,12 @@ def check_form(ops: Ops, form: Form, dtype: torch.dtype, device: torch.device) -
     return verdict_on_ops(ops, device, pairs)
 
 
+def _tokens_to_experts(kernel: ExpertsKernel, device: torch.device) -> Sequence[int]:
+    if kernel is cpu_kernel:
+        return _TOKENS_TO_EXPERTS_ON_CPU
+    return _TOKENS_TO_EXPERTS if device.type == "cpu" else _TOKENS_TO_EXPERTS_ON_GPU
+
+
 @remembered
 def check_experts(
     kernel: ExpertsKernel,
@@ -327,10 +337,12 @@ def check_experts(
     stored: torch.dtype,
     dtype: torch.dtype,
     device: torch.device,
+    gate: GatedActivation | None = None,
 ) -> str | None:
     """Return what is wrong with a kernel's products of such experts, if anything.
 
-    `stored` is the dtype of the weights' scales or floats, and `dtype` is that of the activations.
+    `stored` is the dtype of the weights' scales or floats, and `dtype` is that of the activations. A
+    `gate` is for a `FusingKernel`.
     """
 
     def pairs() -> Pairs:
@@ -339,15 +351,29 @@ def check_experts(
         for index, weight in enumerate(weights):
             if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
                 weights[index] = replace(weight, input_scale=weight.input_scale / 4**index)
-        packed = PackedExperts((kernel.pack(weight.to(device)) for weight in weights), _EXPERTS)
+        order = interleaved_rows(_EXPERT_ROWS) if gate else torch.arange(_EXPERT_ROWS)
+        packed = PackedExperts((kernel.pack(weight[order].to(device)) for weight in weights), _EXPERTS)
         plain = PackedExperts(map(reference.pack, weights), _EXPERTS)
         bias = noise(_EXPERTS, _EXPERT_ROWS).to(dtype)
-        for tokens in _TOKENS_TO_EXPERTS_ON_CPU if kernel is cpu_kernel else _TOKENS_TO_EXPERTS:
+        operands = (packed, bias[:, order].to(device))
+        options: dict[str, Any] = {"gate": gate} if gate else {}
+        for tokens in _tokens_to_experts(kernel, device):
             routes = reference.route(noise(tokens, _EXPERTS), Routing(top_k=2), None)
             on_device = Routes(routes.ids.to(device), routes.gates.to(device))
-            for input_rows in (tokens, routes.ids.numel()):
+            for input_rows in (tokens,) if gate else (tokens, routes.ids.numel()):
                 x = noise(input_rows, packed.columns).to(dtype)
-                found = kernel.matmul_experts(x.to(device), packed, bias.to(device), on_device)
-                yield found, reference.matmul_experts(x.float(), plain, bias.float(), routes)
+                right = reference.matmul_experts(x.float(), plain, bias.float(), routes)
+                if gate:
+                    right = reference.gated_activation(right, gate)
+                multiply = functools.partial(
+                    kernel.matmul_experts, x.to(device), *operands, on_device, **options
+                )
+                yield multiply(), right
+                if tokens == 1 and device.type != "cpu":
+                    with launch.undivided():
+                        undivided = multiply()
+                    yield undivided, right
 
+    if gate:
+        return selftest.verdict(kernel.NAME, device, pairs)
     return verdict_on_products(kernel, device, pairs)

@@ -1,12 +1,14 @@
 """One product of all of a block's routed experts, such as their down projections."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qtool.kernels import Backend, Ops
-from qtool.kernels.interface import Routes
+from qtool.kernels.interface import GatedActivation, Routes, interleaved_rows
 from qtool.kernels.reference_experts import one_expert_at_a_time
 from qtool.models.linears import InputGroup, Rows
 from qtool.models.packed_linear import pack_rows, read_rows, stackable_runs, storage_of
@@ -27,16 +29,26 @@ class StackedExperts(nn.Module):
         backend: Backend,
         *,
         bias: bool,
+        gate: GatedActivation | None = None,
     ) -> None:
+        """`gate` is the activation after the product. The attribute keeps it if the kernel applies it."""
         super().__init__()
-        self.kernel, self.packed = backend.pack_experts(_matrices(experts, weights), count=len(experts))
+        matrices = _matrices(experts, weights)
+        first = next(matrices)
+        self.gate = gate if gate and backend.fuses_gate_of_experts(first, gate) else None
+        order = interleaved_rows(first.shape[0]) if self.gate else None
+        in_order = (matrix if order is None else matrix[order] for matrix in chain([first], matrices))
+        self.kernel, self.packed = backend.pack_experts(in_order, count=len(experts))
         self.bias: Tensor | None = None
         if bias:
             biases = [dense(stack(read_rows(rows, weights, "bias"))) for rows in experts]
+            if order is not None:
+                biases = [expert_bias[order] for expert_bias in biases]
             self.bias = torch.stack(biases).to(backend.device, backend.activation_dtype)
 
     def forward(self, x: Tensor, routes: Routes) -> Tensor:
-        return self.kernel.matmul_experts(x, self.packed, self.bias, routes)
+        options: dict[str, Any] = {"gate": self.gate} if self.gate else {}
+        return self.kernel.matmul_experts(x, self.packed, self.bias, routes, **options)
 
 
 class ConcatExperts(nn.Module):
@@ -82,17 +94,21 @@ def _matrices(experts: Sequence[Sequence[Rows]], weights: Mapping[str, Weight]) 
         yield stack(linears)
 
 
-def pack_experts(groups: Sequence[InputGroup], weights: Mapping[str, Weight], backend: Backend) -> nn.Module:
-    """Pack the same group of every expert."""
+def pack_experts(
+    groups: Sequence[InputGroup],
+    weights: Mapping[str, Weight],
+    backend: Backend,
+    gate: GatedActivation | None = None,
+) -> nn.Module:
+    """Pack the same group of every expert. If that gives one product, it is told of `gate`."""
 
-    def pack(run: Sequence[int]) -> StackedExperts:
+    def pack(run: Sequence[int], gate: GatedActivation | None = None) -> StackedExperts:
         experts = [[group.whole_rows[index] for index in run] for group in groups]
-        return StackedExperts(experts, weights, backend, bias=groups[0].bias)
+        return StackedExperts(experts, weights, backend, bias=groups[0].bias, gate=gate)
 
     runs = stackable_runs(read_rows(groups[0].whole_rows, weights, "weight"))
     try:
-        parts = [pack(run) for run in runs]
-        return parts[0] if len(parts) == 1 else ConcatExperts(parts, backend.ops)
+        return pack(runs[0], gate) if len(runs) == 1 else ConcatExperts(map(pack, runs), backend.ops)
     except _UnstackableError as error:
         backend.fall_back("Running one expert at a time, which is slower.", str(error))
     backend.routes_on_host = True

@@ -136,6 +136,16 @@ def use_large_tiles(monkeypatch):
     monkeypatch.setattr(tile_sizes, "TILES", tiles)
 
 
+def run_programs_backward(monkeypatch):
+    """The interpreter runs a launch's programs one after another. A GPU may take them in any order."""
+    place = interpreter.InterpreterBuilder.set_grid_idx
+
+    def place_from_the_end(self, *indices):
+        place(self, *(size - 1 - index for size, index in zip(self.grid_dim, indices, strict=True)))
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "set_grid_idx", place_from_the_end)
+
+
 def distance(found, expected):
     """The worst row's, relative."""
     return float(((found.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

@@ -160,11 +160,13 @@ class Experts(Mixer):
         ops: ExtendedOps,
     ) -> Tensor:
         routes = ops.route(linear(self.router_proj, x), parameters.routing, parameters.choice_bias)
-        gate_and_up = parameters.in_proj(x, routes)
-        if self.clamp:
-            gated = ops.clamped_swiglu(gate_and_up, self.clamp.alpha, self.clamp.limit)
+        projected = parameters.in_proj(x, routes)
+        if parameters.in_proj_applies_gate:
+            gated = projected
+        elif self.clamp:
+            gated = ops.clamped_swiglu(projected, self.clamp.alpha, self.clamp.limit)
         else:
-            gated = ops.gated_activation(gate_and_up, self.activation)
+            gated = ops.gated_activation(projected, self.activation)
         routed = parameters.out_proj(gated, routes)
 
         shared = None

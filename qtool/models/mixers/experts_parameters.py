@@ -8,7 +8,7 @@ from qtool.kernels import Backend
 from qtool.kernels.interface import Routing
 from qtool.models.layers import load_float32
 from qtool.models.mixers.experts import Experts
-from qtool.models.packed_experts import pack_experts
+from qtool.models.packed_experts import StackedExperts, pack_experts
 from qtool.numerics.weight import Weight
 
 
@@ -32,5 +32,8 @@ class ExpertsParameters(nn.Module):
         if mixer.router.choice_bias:
             self.choice_bias = load_float32(weights[mixer.router.choice_bias], backend)
         in_groups, out_groups = zip(*mixer.expert_groups, strict=True)
-        self.in_proj = pack_experts(in_groups, weights, backend)
+        self.in_proj = pack_experts(
+            in_groups, weights, backend, gate=None if mixer.clamp else mixer.activation
+        )
+        self.in_proj_applies_gate = isinstance(self.in_proj, StackedExperts) and self.in_proj.gate is not None
         self.out_proj = pack_experts(out_groups, weights, backend)
