@@ -5,15 +5,12 @@ architecture, less any optional one that the compiler lacks, and chooses among t
 path only adds tiles for prompts to the next path, so little is compiled for it (see csrc/matrix_tiles.h).
 """
 
-import atexit
 import functools
-import hashlib
 import logging
 import os
 import platform
 import shlex
 import shutil
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,17 +18,17 @@ from pathlib import Path
 import torch
 
 from qtool.errors import UnavailableError
-from qtool.system.output import cache_dir
+from qtool.kernels.cpu import build_cache
 from qtool.system.programs import run_tool
 
 log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = "eager.so"  # This is the library that Python loads.
-_DIGEST_FILE = "sha256"  # This file is written last, and holds the digest of a finished build.
 
 _TORCH = Path(torch.__file__).parent
 TORCH_HEADERS = f"-I{_TORCH / 'include'}"
+TORCH_LIBRARIES = _TORCH / "lib"
 HIDE_TORCH_FOLDER = f"-fmacro-prefix-map={_TORCH}=torch"
 FLAGS = [
     "-std=c++20",
@@ -151,22 +148,15 @@ def run_compiler(*arguments: str, folder: Path) -> None:
 
 
 def link(inputs: list[str], folder: Path) -> None:
-    run_compiler("-shared", *inputs, f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-o", LIBRARY, folder=folder)
+    run_compiler("-shared", *inputs, f"-L{TORCH_LIBRARIES}", "-ltorch_cpu", "-o", LIBRARY, folder=folder)
 
 
 def _cache_key() -> str:
-    """The key leaves out the compiler, so that a cached build can be used where none is installed."""
-    unit_names = [unit.name for unit in _UNITS]
-    system = (platform.system(), platform.machine(), platform.libc_ver())
-    settings = (FLAGS, PATHS, unit_names, torch.__version__, system, _TORCH.resolve())
-    digest = hashlib.sha256(repr(settings).encode())
-    for source in sorted(SOURCES.iterdir()):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    return build_cache.key((FLAGS, PATHS, [unit.name for unit in _UNITS]), SOURCES)
 
 
 def _cache_folder() -> Path:
-    return cache_dir() / "kernels" / _cache_key()
+    return build_cache.folder_for(_cache_key())
 
 
 def _absence_marker(path_name: str) -> str:
@@ -199,63 +189,18 @@ def _compile(folder: Path) -> None:
                 error,
             )
     link(LIBRARY_OBJECTS, folder)
-    (folder / _DIGEST_FILE).write_bytes(_digest(folder))
-
-
-def _digest(folder: Path) -> bytes:
-    """Return a digest of the names and the contents of those of a build's files that exist."""
-    names = [LIBRARY, *(unit.object_file for unit in _UNITS), *map(_absence_marker, _OPTIONAL_PATHS)]
-    digest = hashlib.sha256()
-    for name in names:
-        if (folder / name).exists():
-            digest.update(name.encode())
-            digest.update((folder / name).read_bytes())
-    return digest.hexdigest().encode()
-
-
-def _is_intact(folder: Path) -> bool:
-    """Loading a library that is cut short kills the process, and a damaged one may compute anything."""
-    try:
-        return (folder / _DIGEST_FILE).read_bytes() == _digest(folder)
-    except OSError:
-        return False
-
-
-def _new_draft_folder(parent: Path) -> Path:
-    """Return a temporary folder in the cache, or elsewhere if the cache cannot be written."""
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=parent))
-    except OSError as error:
-        log.warning("Cannot keep the kernels in %s: %s. Set QTOOL_CACHE.", parent, error.strerror)
-        draft = Path(tempfile.mkdtemp())
-    atexit.register(shutil.rmtree, draft, ignore_errors=True)
-    return draft
 
 
 @functools.cache
 def built() -> Path:
-    """Return the folder that holds LIBRARY and the objects that an artifact links, and build it if need be.
-
-    The build goes into a draft folder that is then renamed, so that no other process sees half of one.
-    """
-    folder = _cache_folder()
-    was_built = folder.is_dir()
-    if _is_intact(folder):
-        return folder
-    if was_built:
-        log.warning("The compiled kernels in %s are damaged, and must be compiled again.", folder)
-    compiler()  # A missing compiler is reported before any folder is made.
-    draft = _new_draft_folder(folder.parent)
-    log.info("Compiling the CPU kernels, once for this machine.")
-    _compile(draft)
-    # Another process may have mended the folder in the meantime.
-    if was_built and not _is_intact(folder):
-        shutil.rmtree(folder, ignore_errors=True)
-    try:
-        return draft.rename(folder)
-    except OSError:  # Another process finished first, or there is no cache to keep the build in.
-        return draft
+    """Return the folder that holds LIBRARY and the objects that an artifact links, built if need be."""
+    return build_cache.cached_build(
+        _cache_folder(),
+        files=[LIBRARY, *(unit.object_file for unit in _UNITS), *map(_absence_marker, _OPTIONAL_PATHS)],
+        title="the CPU kernels",
+        check_tools=compiler,
+        compile_into=_compile,
+    )
 
 
 def built_paths() -> list[str]:
