@@ -89,12 +89,21 @@ class ExportRequest:
                 f"{option('max_seq_length')} sizes a compiled file's cache, and {format} has none. "
                 "Leave it out."
             )
+        if self.header and format != "so":
+            raise InputError(
+                f"{option('header')} describes the C interface of a .so, and the format {format} has none. "
+                "Leave it out."
+            )
         device = self.artifact_device(format)
         if not device.startswith(("cpu", "cuda")):
             raise InputError(
                 f"An artifact for {device} is not built yet. "
                 f"Pass {option('device', 'cpu')} or cuda, or use 'qtool quantize'."
             )
+
+    @property
+    def header(self) -> Path | None:
+        return optional_path(self.options["header"])
 
     @property
     def ranks(self) -> int:

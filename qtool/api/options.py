@@ -110,6 +110,7 @@ class _Writing(TypedDict, total=False):
 class _Converting(TypedDict, total=False):
     format: Annotated[str | None, Option(f"{', '.join(FORMATS)}. Default: the output's suffix, else so.")]
     max_seq_length: Annotated[int | None, Option("The cache's length. Default: 2048.", least=1)]
+    header: Annotated[Name | None, Option("Also write the header of a .so's C interface, such as qtool.h.")]
 
 
 class _Running(TypedDict, total=False):

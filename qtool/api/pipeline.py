@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qtool.api import passing_on, reporting
 from qtool.api.export_request import ExportRequest
+from qtool.api.header_file import check_header, write_header
 from qtool.api.lazy_model import LazyModel
 from qtool.api.planning import ExportPlan, check_destination, plan_export, warn_if_folder_has_file_suffix
 from qtool.api.results import Planned, Written
@@ -60,7 +61,9 @@ def run_export(request: ExportRequest, model: LazyModel) -> Written | Planned:
             if export_plan.exporter.holds_whole_model and not request.is_temporary:
                 check_complete(export_plan.input_model, draft)
             check_real_size(request, export_plan, draft)
-        return reporting.written(export_plan, quantized, exported, warnings=warnings)
+        if request.header:
+            write_header(request.header, force=request.options["force"])
+        return reporting.written(export_plan, quantized, exported, header=request.header, warnings=warnings)
 
 
 def _prepare(
@@ -77,6 +80,10 @@ def _prepare(
     )
     check_estimated_size(request, export_plan, needs.size)
     check_destination(request, export_plan, needs, inputs=model.inputs())
+    if request.header:
+        check_header(
+            request.header, output=export_plan.path, force=request.options["force"], inputs=model.inputs()
+        )
     # This checks the tools too. For a CPU's .so or .pt2, it compiles the kernels unless they are cached.
     export_plan.exporter.check(export_plan.contents, export_plan.settings, needs.size)
     warn_if_folder_has_file_suffix(export_plan)

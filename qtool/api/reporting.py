@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections import Counter
+from pathlib import Path
 
 import torch
 
@@ -116,7 +117,12 @@ def _with_experts_gathered(recipes: dict[str, str]) -> dict[str, str]:
 
 
 def written(
-    export_plan: ExportPlan, checkpoint: Pretrained, exported: Exported, *, warnings: list[str]
+    export_plan: ExportPlan,
+    checkpoint: Pretrained,
+    exported: Exported,
+    *,
+    header: Path | None,
+    warnings: list[str],
 ) -> Written:
     manifest = exported.manifest.data()
     verification = (exported.distances or {}) | manifest.get("verification", {})
@@ -135,6 +141,7 @@ def written(
         serve_command=_serve_command(export_plan),
         is_chat_model=bool(export_plan.input_model.tokenizer.chat_template),
         runs_own_code=_runs_own_code(export_plan.input_model),
+        header=header,
     )
 
 

@@ -51,6 +51,7 @@ class Written:
     serve_command: str | None
     is_chat_model: bool
     runs_own_code: bool  # This is true if loading the output needs `trust_remote_code`.
+    header: Path | None = None  # This is the C header that was written beside a .so.
 
     @property
     def worst_layers(self) -> dict[str, float]:

@@ -33,6 +33,7 @@ _METAVARS = {
     "adapter": "DIR",
     "calibration": "FILE",
     "consumer": "CONSUMER",
+    "header": "FILE",
     "json_schema": "FILE",
     "keep": "DIR",
     "max_memory": "SIZE",

@@ -52,7 +52,7 @@ def _show_planned(result: Planned) -> None:
 
 def _show_written(result: Written) -> None:
     manifest = Manifest.model_validate(result.manifest)
-    headline = f"Wrote {result.path}."
+    headline = f"Wrote {result.path} and {result.header}." if result.header else f"Wrote {result.path}."
     if manifest.artifact and manifest.artifact.verified:
         headline += " Verified in a fresh process."
     indented_rows = [("", *row) for row in _rows(result, manifest)]
@@ -74,6 +74,8 @@ def _show_written(result: Written) -> None:
         },
         "manifest": result.manifest,
     }
+    if result.header:
+        fields["header"] = str(result.header.absolute())
     console.result(fields, str(result.path))
 
 

@@ -1,9 +1,11 @@
 """Writing a `.so`, `.pt2` or `.pte`: a builder compiles the checkpoint, and the result is verified."""
 
+import logging
 import shutil
 import tempfile
 from pathlib import Path
 
+from qtool.export.aoti import c_interface
 from qtool.export.builders import builder_for
 from qtool.export.exporter import Exported, ExportSettings
 from qtool.export.verify import logits as verify
@@ -13,6 +15,9 @@ from qtool.models.native import NativeModel
 from qtool.models.structure import all_branches
 from qtool.system.output import MANIFEST
 from qtool.system.programs import check_executable, is_noexec
+from qtool.tokenizers import checks
+
+log = logging.getLogger(__name__)
 
 
 def write_artifact(
@@ -43,8 +48,12 @@ def write_artifact(
         facts["recurrent"] = True
     manifest = manifest.updated(artifact=facts)
     files = {MANIFEST: manifest.encode(), **model.tokenizer_files}
+    if format == "so":
+        files |= _files_for_c_callers(model)
     with tempfile.TemporaryDirectory(prefix="qtool-") as folder:
         built = builder.build(files, Path(folder))
+        if format == "so" and device.type == "cpu" and c_interface.needs_libtorch(built):
+            log.warning("This .so calls some of torch's own ops, so even its C interface needs libtorch.")
         if moves_first:
             built = Path(shutil.move(built, path))
         distances = None
@@ -53,6 +62,11 @@ def write_artifact(
         if not moves_first:
             shutil.move(built, path)
     return Exported(manifest, distances)
+
+
+def _files_for_c_callers(model: NativeModel) -> dict[str, bytes]:
+    header = c_interface.HEADER
+    return {header.name: header.read_bytes(), checks.FILE: checks.checks_file(model.tokenizer)}
 
 
 def _runs_at_destination(path: Path, format: artifact.Format) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from qtool.errors import InputError, option
+from qtool.export.aoti import c_interface
 from qtool.export.artifact_writer import write_artifact
 from qtool.export.builders import builder_for
 from qtool.export.executorch import app_tokenizer
@@ -39,7 +40,7 @@ from qtool.system.progress import Progress, timed
 _TensorBytes = Callable[[str, Scheme | None, tuple[int, ...]], int]
 
 _FLOAT32_BYTES = 4
-_LIBRARY_CODE_BYTES = 3_900_000
+_LIBRARY_CODE_BYTES = 3_600_000
 _PTE_PROGRAM_BYTES = 100_000
 _PTE_PROGRAM_BYTES_PER_BLOCK = 17_000
 
@@ -131,6 +132,8 @@ class Compiled(Exporter):
         if settings.device.type != "cpu":
             _check_experts_are_in_order(contents)
         builder_for(self.format, settings.device).check(settings.device)
+        if self.format != "pte":
+            c_interface.built()
         # The check asks for one copy more than the estimate reports, as a margin.
         check_space(Path(tempfile.gettempdir()), (self._temporary_copies + 1) * size)
 

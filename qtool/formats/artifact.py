@@ -127,10 +127,15 @@ def _library_offset(stream: IO[bytes]) -> int | None:
     with zipfile.ZipFile(stream) as archive:
         for member in archive.infolist():
             if member.filename.endswith(".so"):
-                stream.seek(member.header_offset)
-                name_length, extra_length = _ZIP_LOCAL_HEADER.unpack(stream.read(_ZIP_LOCAL_HEADER.size))
-                return stream.tell() + name_length + extra_length
+                return data_offset(member, stream)
     return None
+
+
+def data_offset(member: zipfile.ZipInfo, stream: IO[bytes]) -> int:
+    """Return where a member's data starts in the stream of its zip."""
+    stream.seek(member.header_offset)
+    name_length, extra_length = _ZIP_LOCAL_HEADER.unpack(stream.read(_ZIP_LOCAL_HEADER.size))
+    return stream.tell() + name_length + extra_length
 
 
 def damaged(path: Path) -> InputError:

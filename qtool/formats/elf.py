@@ -2,11 +2,13 @@
 
 import io
 import struct
+from collections.abc import Collection
 from typing import IO
 
 from qtool.system import input_limits
 
 _PT_LOAD = 1
+_DT_NEEDED = 1
 _DT_RPATH = 15
 _DT_RUNPATH = 29
 
@@ -58,15 +60,45 @@ def loaded_bytes(stream: IO[bytes]) -> bytes:
     return stream.read(end)
 
 
+def _required_section(stream: IO[bytes], name: str) -> tuple[int, bytes]:
+    found = section(stream, name)
+    assert found is not None
+    return found
+
+
+def dynamic_names(stream: IO[bytes]) -> bytes:
+    """Return the names of all the symbols and libraries that the library gives or needs, end to end."""
+    _, strings = _required_section(stream, ".dynstr")
+    return strings
+
+
+def _dynamic_strings(stream: IO[bytes], tags: Collection[int]) -> list[tuple[int, bytes]]:
+    """Return the offset and the text of the string of each dynamic entry that has one of these tags."""
+    _, entries = _required_section(stream, ".dynamic")
+    strings_offset, strings = _required_section(stream, ".dynstr")
+    starts = [start for tag, start in _DYNAMIC_ENTRY.iter_unpack(entries) if tag in tags]
+    return [(strings_offset + start, strings[start : strings.index(b"\0", start)]) for start in starts]
+
+
+def needed_libraries(stream: IO[bytes]) -> list[str]:
+    return [name.decode() for _, name in _dynamic_strings(stream, [_DT_NEEDED])]
+
+
+def drop_needed_libraries(stream: IO[bytes], prefixes: tuple[bytes, ...]) -> None:
+    """Stop the library asking for those whose names start so. It must use no symbol of theirs."""
+    offset, entries = _required_section(stream, ".dynamic")
+    strings = dynamic_names(stream)
+    kept = b"".join(
+        _DYNAMIC_ENTRY.pack(tag, value)
+        for tag, value in _DYNAMIC_ENTRY.iter_unpack(entries)
+        if tag != _DT_NEEDED or not strings.startswith(prefixes, value)
+    )
+    stream.seek(offset)
+    stream.write(kept.ljust(len(entries), b"\0"))  # An entry of zeros ends the list.
+
+
 def clear_search_paths(stream: IO[bytes]) -> None:
     """Blank the folders in which the library asks for its dependencies, which conda's compilers add."""
-    dynamic_section = section(stream, ".dynamic")
-    string_section = section(stream, ".dynstr")
-    assert dynamic_section is not None and string_section is not None
-    _, entries = dynamic_section
-    strings_offset, strings = string_section
-    for tag, start in _DYNAMIC_ENTRY.iter_unpack(entries):
-        if tag in (_DT_RPATH, _DT_RUNPATH):
-            length = strings.index(b"\0", start) - start
-            stream.seek(strings_offset + start)
-            stream.write(bytes(length))
+    for offset, folders in _dynamic_strings(stream, [_DT_RPATH, _DT_RUNPATH]):
+        stream.seek(offset)
+        stream.write(bytes(len(folders)))

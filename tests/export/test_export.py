@@ -198,7 +198,9 @@ def test_an_artifact_with_weights_on_plain_torch(qtool, model, monkeypatch):
     }
     assert qtool("quantize", model, "--quant", json.dumps(spec), "-o", "quantized").code == 0
     assert isinstance(tiny.runner(Path("quantized"), own_kernels=True).decoder.branches, BranchList)
-    assert qtool("export", "quantized", "-o", "unfused.so", "--max-seq-length", 32).code == 0
+    exported = qtool("export", "quantized", "-o", "unfused.so", "--max-seq-length", 32, "--json").json
+    assert any("C interface needs libtorch" in warning for warning in exported["warnings"])
+    assert exported["verification"]["distance_c_interface"] < 1e-5
     runner = load(Path("unfused.so"))
     expected = tiny.logits(Path("quantized"), tiny.IDS[:32], own_kernels=True)
     assert tiny.kl(expected, torch.cat(list(runner.every_logit(tiny.IDS[:32])))) < 1e-4

@@ -32,6 +32,7 @@ from qtool.runtime.replay.recording import record_step, storage_id
 from qtool.runtime.runners import aoti as compiled
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import fake_driver, gpu, tiny
+from tests.helpers.c_library import Library
 
 pytestmark = [
     pytest.mark.gpu_offline,
@@ -161,7 +162,9 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
         tiny.transformers_logits(folder, ids),
     )
     (work := tmp_path / "build").mkdir()
-    path = cuda.compile_plan(made, vocab_size=512, device=gpu.DEVICE, format="so", payload=b"", work=work)
+    manifest = Manifest(artifact={"max_seq_length": 130, "vocab_size": 512})
+    payload = artifact.bundle({"qtool.json": manifest.encode()})
+    path = cuda.compile_plan(made, vocab_size=512, device=gpu.DEVICE, format="so", payload=payload, work=work)
     # Inductor's code for CUDA calls the driver, and cannot be loaded unless the file names that library.
     assert "[libcuda.so.1]" in subprocess.check_output(["readelf", "--dynamic", path], text=True)
     first, second = (torch._C._aoti.AOTIModelContainerRunnerCpu(str(path), 1) for _ in range(2))
@@ -205,6 +208,9 @@ def test_an_artifact_replays_its_plan(fake, folder, tmp_path, monkeypatch):
         first.run([torch.tensor([[1, 2], [3, 4]]), torch.arange(2)])
 
     held = fake.variable("allocations").value
+    with Library(path).model(skip_checksum=1) as in_c:
+        assert gpu.distance(in_c.step(ids[:3], rows=2), expected[1:3]) < 0.01
+    assert fake.variable("allocations").value == held
     del first
     gc.collect()
     assert fake.variable("allocations").value == held - 1
@@ -267,7 +273,7 @@ def test_verification_sees_a_fault_of_long_prompts_alone(tmp_path, monkeypatch):
     def check(logits):
         """The uncompiled kernels have the artifact's fault too."""
         torch.save(logits, tmp_path / "logits.pt")
-        return verify.check(tmp_path, "so", verify.Expected(calls, logits, plain, True), tmp_path)
+        return verify.check(tmp_path, "pt2", verify.Expected(calls, logits, plain, True), tmp_path)
 
     monkeypatch.setattr(subprocess, "run", lambda *arguments, **options: SimpleNamespace(returncode=0))
     assert check(plain.logits)["distance_plain_torch"] == 0

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from qtool import api
+from qtool.export.aoti import c_interface
 from qtool.formats import artifact
 from tests.helpers import families, going_back
+from tests.helpers.c_library import Library
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +29,15 @@ def test_it_equals_transformers_past_its_window_after_going_back_and_on_a_second
     assert artifact.read(written.path).facts.recurrent == name.startswith(RECURRENT)
 
     model = torch._C._aoti.AOTIModelContainerRunnerCpu(str(written.path), 1)
-    going_back.check(lambda *inputs: model.run(list(inputs))[0], folder)
+    assert not c_interface.needs_libtorch(written.path)
+    with Library(written.path).model(threads=2) as in_c:
+
+        def through_both(*inputs):
+            logits = in_c.forward(*inputs)
+            assert_close(logits, model.run(list(inputs))[0], atol=1e-5, rtol=0)
+            return logits
+
+        going_back.check(through_both, folder)
 
 
 @pytest.mark.thorough

@@ -17,6 +17,7 @@ from qtool.runtime.runners.mtp import EagerMtpRunner
 from qtool.runtime.sampling import Sampling
 from qtool.runtime.speculation.acceptance import Acceptance
 from tests.helpers import families, mtp, tiny
+from tests.helpers.c_library import CError, Library
 from tests.helpers.drafters import Oracle, fix_costs
 from tests.helpers.scripted_runner import tokens
 
@@ -79,6 +80,22 @@ def test_a_head_that_predicts_well_has_its_guesses_accepted(tmp_path, monkeypatc
     assert drafted.accepted_tokens == drafted.drafted_tokens > 40
 
 
+def check_drafts_in_c(path, judge):
+    """Each guess must be the likeliest token after those before it, also where the sequence has changed."""
+    sequence = []
+    with Library(path).model(use_mtp=1) as model:
+        for kept, added in [(0, tiny.IDS[:1]), (1, tiny.IDS[1:9]), (9, [7]), (4, tiny.IDS[20:29]), (13, [])]:
+            sequence = sequence[:kept] + added
+            model.truncate(kept)
+            if added:
+                model.step(added)
+            next_token = tiny.IDS[40 + kept]
+            guesses = model.draft(next_token, 3)
+            assert judge.logits([*sequence, next_token], guesses[:-1]).argmax(-1).tolist() == guesses
+        with pytest.raises(CError, match="do not fit"):
+            model.draft(5, 128 - len(sequence))
+
+
 def test_an_artifact_holds_the_head_of_its_source(qtool, tmp_path, monkeypatch):
     fix_costs(monkeypatch)
     source = mtp.write(tmp_path / "tiny", "qwen3_5_moe")
@@ -101,6 +118,7 @@ def test_an_artifact_holds_the_head_of_its_source(qtool, tmp_path, monkeypatch):
             return torch.stack(rows)
 
     mtp.check(head_of(written.path), SameKernels(), tolerance=0)
+    check_drafts_in_c(written.path, SameKernels())
     plain = tokens(generate(qtool, "tiny.so", "off").json)
     # A random head's guesses are not worth checking, unless they seem better than they are.
     monkeypatch.setattr(Acceptance, "chance", lambda self, guess: 0.8)

@@ -1,4 +1,4 @@
-"""Compiles a module into a `.so` or `.pt2` with AOTInductor, and links qtool's kernels into it.
+"""Compiles a module into a `.so` or `.pt2` with AOTInductor, and links in qtool's kernels and C interface.
 
 Every op of the module is normally one of qtool's, so Inductor writes only the calls between them.
 
@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ import torch
 from torch import Tensor, nn
 
 from qtool.errors import UnavailableError
-from qtool.export.aoti import private_paths
+from qtool.export.aoti import c_interface, private_paths
 from qtool.export.aoti.cpu_module import CpuModule
+from qtool.export.aoti.payload import compile_payload
 from qtool.formats import artifact
+from qtool.kernels import reference
 from qtool.kernels.cpu import build, schemas
 from qtool.kernels.gpu import toolkit
 from qtool.system import memory
@@ -48,8 +50,9 @@ def compile_decoder(module: CpuModule, format: artifact.Format, payload: bytes, 
         shutil.copyfile(build.built() / name, work / name)
     # A name that starts with a colon makes the linker's -l look for a file of exactly that name.
     libraries = [f":{name}" for name in build.ARTIFACT_OBJECTS]
-    wrap_flags = "-Wl," + ",".join(f"--wrap={name}" for name in _WRAPPED_FUNCTIONS)
-    libraries[-1] = _with_flags(libraries[-1], wrap_flags)
+    libraries[-1] = _with_flags(libraries[-1], _wrap_flags(_WRAPPED_FUNCTIONS))
+    # Beside qtool's kernels, Inductor writes at most a few small loops. Threads for those would need OpenMP.
+    has_own_kernels_only = reference.NAME not in module.decoder.backend.used
     with _weights_on_disk(module, work):
         return compile_module(
             module,
@@ -59,6 +62,7 @@ def compile_decoder(module: CpuModule, format: artifact.Format, payload: bytes, 
             format=format,
             payload=payload,
             work=work,
+            more_options={"cpp.threads": 1} if has_own_kernels_only else None,
         )
 
 
@@ -112,25 +116,25 @@ def compile_module(
     format: artifact.Format,
     payload: bytes,
     work: Path,
+    more_options: Mapping[str, Any] | None = None,
 ) -> Path:
     """Build an artifact in the folder `work`, and return its path.
 
     `shims` declare the module's ops in C, and `libraries`, which lie in `work`, define them. `payload` is the
-    zip of the manifest and the tokenizer's files.
+    zip of the manifest and the tokenizer's files. `more_options` are Inductor's.
     """
-    # Inductor's own assembly asks for an executable stack, with which glibc 2.41 refuses to load a library.
-    linker_flags = f"-Wl,-z,noexecstack {private_paths.LINKER_FLAGS}"
-    payload_object = _compile_payload(payload, work)
     options = {
         "aot_inductor.custom_ops_to_c_shims": shims,
-        "aot_inductor.custom_op_libs": [*libraries, _with_flags(f":{payload_object}", linker_flags)],
+        "aot_inductor.custom_op_libs": [*libraries, *_interface_libraries(payload, device, work)],
+        "aot_inductor.link_libtorch": device.type != "cpu",
         "aot_inductor.force_mmap_weights": True,  # This also lets the constants pass 2 GB.
         "aot_inductor.precompile_headers": False,
         "aot_inductor.compile_wrapper_opt_level": _with_flags("O0", private_paths.compiler_flags(work)),
         **_compiler_options(work),
         "compile_threads": 1,
+        **(more_options or {}),
     }
-    library_folders = [str(work), os.environ.get("LIBRARY_PATH")]
+    library_folders = [str(work), str(build.TORCH_LIBRARIES), os.environ.get("LIBRARY_PATH")]
     variables = {
         "LIBRARY_PATH": os.pathsep.join(filter(None, library_folders)),
         "TORCHINDUCTOR_CACHE_DIR": str(work / "cache"),
@@ -155,18 +159,36 @@ def compile_module(
         private_paths.clean_package(path)
     else:
         private_paths.clean_library(path)
+        c_interface.drop_unused_openmp(path)
     return path
 
 
-def _compile_payload(payload: bytes, work: Path) -> str:
-    """Make an object file that has the payload and room for a checksum, and return its name."""
-    (work / "payload.zip").write_bytes(payload)
-    sections = {artifact.SECTION: '.incbin "payload.zip"', artifact.CHECKSUM: ".zero 4"}
-    # A section that has no flags stays in the file, and is not loaded into memory.
-    assembly = "".join(f'.pushsection {name},""\n{text}\n.popsection\n' for name, text in sections.items())
-    (work / "payload.cpp").write_text(f'asm(R"({assembly})");\n')
-    build.run_compiler("-c", "payload.cpp", "-o", "payload.o", folder=work)
-    return "payload.o"
+def _wrap_flags(functions: Iterable[str]) -> str:
+    return "-Wl," + ",".join(f"--wrap={name}" for name in functions)
+
+
+def _interface_libraries(payload: bytes, device: torch.device, work: Path) -> list[str]:
+    """Put the payload and the C interface in `work`, and return them and the linker's flags, as libraries."""
+    for file in (*c_interface.objects(device), c_interface.VERSION_SCRIPT):
+        shutil.copyfile(file, work / file.name)
+    flags = [
+        # Inductor's own assembly asks for an executable stack, with which glibc 2.41 loads no library.
+        "-Wl,-z,noexecstack",
+        private_paths.LINKER_FLAGS,
+        _wrap_flags(c_interface.WRAPPED_FUNCTIONS),
+        # The artifact calls its own functions, even in a program that is linked to another artifact.
+        f"-Wl,--version-script={work / c_interface.VERSION_SCRIPT.name},-Bsymbolic",
+        # Threads keep memory that the artifact's code frees when they end, so that code is never unloaded.
+        "-Wl,-z,nodelete",
+        # Older versions of glibc keep these apart from the C library.
+        "-pthread -ldl",
+    ]
+    if device.type == "cpu":
+        # libtorch comes last, so it is needed only for a function that nothing else has. It must follow
+        # the C++ library, some of whose functions it also defines.
+        flags.append("-Wl,--push-state,--as-needed -lstdc++ -lm -ltorch_cpu -Wl,--pop-state")
+    objects = [f":{file.name}" for file in c_interface.objects(device)]
+    return [*objects, _with_flags(f":{compile_payload(payload, work).name}", " ".join(flags))]
 
 
 def _compiler_options(work: Path) -> dict[str, Any]:

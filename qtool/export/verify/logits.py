@@ -1,5 +1,6 @@
 """Loads an artifact in a fresh process, where it must give the logits of the model that it was made from."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor
 
 from qtool.errors import CheckError, cause_in
+from qtool.export.verify import c_interface
 from qtool.export.verify.plain_torch import CPU, LOOSEST_LIMIT, PLAIN_TORCH_LIMIT, Call, PlainRun, distances
 from qtool.formats.artifact import Format
+
+log = logging.getLogger(__name__)
 
 # These two are limits on `distances`.
 SAME_KERNELS_LIMIT = 1e-4
@@ -95,7 +99,38 @@ def check(
         raise _failed(cause, _SENSITIVITY_REMEDY)
 
     first_name = "distance_worst_call" if format == "pte" else "distance_same_kernels"
-    return {first_name: from_same_kernels, "distance_plain_torch": from_plain_torch}
+    measured = {first_name: from_same_kernels, "distance_plain_torch": from_plain_torch}
+    if format == "so":
+        measured |= _check_c_interface(path, expected, logits, work=work, device=device)
+    return measured
+
+
+def _check_c_interface(
+    path: Path, expected: Expected, through_torch: Tensor, *, work: Path, device: torch.device
+) -> dict[str, float]:
+    """Both interfaces run the same code, so the C one must give the logits that torch's loader got."""
+    calls = expected.calls
+    wanted = through_torch[: len(calls)]
+    if expected.column:
+        column_call, column_logits = expected.column
+        calls = [*calls, column_call]
+        wanted = torch.cat([wanted, through_torch[-len(column_logits) :]])
+    try:
+        logits = c_interface.run(path, calls, work=work, device=device)
+    except c_interface.DidNotRunError as error:
+        if device.type == "cpu":
+            raise _failed(f"its C interface did not run in a fresh process ({error})") from None
+        log.warning("The artifact's C interface did not run on this GPU (%s). Load it with torch.", error)
+        return {}
+    if logits.numel() != wanted.numel():
+        raise _failed(f"its C interface gave {logits.numel()} logits in the place of {wanted.numel()}")
+    distance = float(distances(logits.view_as(wanted), wanted).max())
+    limit = expected.same_kernels_limit
+    if not distance <= limit:
+        raise _failed(
+            f"its C interface's logits are {distance:.2g} from its own, and the limit is {limit:.2g}"
+        )
+    return {"distance_c_interface": distance}
 
 
 def _run_in_fresh_process(
