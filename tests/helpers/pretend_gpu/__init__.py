@@ -5,6 +5,7 @@
     machine.py          runs a program on it, and reads its log
     host_arithmetic.py  computes torch's own ops on the CPU, since its memory is the host's
     unjudged.py         stops qtool from judging the results of its own kernels
+    misuses.py          breaks each of its rules, to test it
 
 `make cuda-torches` installs the oldest and the newest torch that qtool allows. Then, for example:
 

@@ -22,6 +22,8 @@ _IGNORED = {
     "cuEventDestroy_v2",
     "cuFuncSetCacheConfig",
     "cuGraphUpload",
+    "cuLogsRegisterCallback",
+    "cuLogsUnregisterCallback",
     "cuStreamDestroy_v2",
     "cudaEventDestroy",
     "cudaFuncSetAttribute",

@@ -7,11 +7,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
+from qtool.kernels.gpu import toolkit
 from tests.helpers.paths import ROOT
 from tests.helpers.pretend_gpu import libraries
 
 TORCHES = ("oldest", "newest")
 _MOST_BYTES = 8 << 30  # No process may take more memory than this, with the pretend GPU's included.
+_MOST_SECONDS = 600  # This is of CPU time, and ends a wait for something that no kernel will do.
 
 
 def environment_of(torch):
@@ -49,7 +53,8 @@ class Run:
         return [entry.split() for entry in self._entries("graph")]
 
 
-def _cap_memory():
+def _set_limits():
+    resource.setrlimit(resource.RLIMIT_CPU, (_MOST_SECONDS, _MOST_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
 
 
@@ -58,6 +63,13 @@ class Machine:
         self.environment = environment_of(torch)
         self.python = self.environment / "bin/python"
         self.libraries = libraries.built(self.environment)
+
+    @property
+    def library_path(self):
+        """Where a program without Python finds the driver, and torch's and NVIDIA's libraries."""
+        packages = next(self.environment.glob("lib/*/site-packages"))
+        folders = [self.libraries, packages / "torch/lib", *packages.glob("nvidia/*/lib")]
+        return os.pathsep.join(map(str, folders))
 
     def variables(self):
         """The driver is only put on the library path, so a program that forgot to link to it still fails."""
@@ -78,6 +90,14 @@ class Machine:
                 env=self.variables() | {"PRETEND_GPU_LOG": log.name} | variables,
                 capture_output=capture,
                 text=True,
-                preexec_fn=_cap_memory,
+                preexec_fn=_set_limits,
             )
             return Run(done.returncode, done.stdout, done.stderr, log.read().splitlines())
+
+
+def machine_or_skip(torch):
+    if not (environment_of(torch) / "installed").exists():
+        pytest.skip("needs `make cuda-torches`")
+    if toolkit.find_home() is None:
+        pytest.skip("needs the CUDA toolkit's headers")
+    return Machine(torch)

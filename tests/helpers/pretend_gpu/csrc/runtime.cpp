@@ -77,10 +77,10 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   found.sharedMemPerBlockOptin = card::attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   found.sharedMemPerMultiprocessor = card::attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
   found.memoryBusWidth = card::attribute(cudaDevAttrGlobalMemoryBusWidth);
-  const int grid[] = {2147483647, 65535, 65535};
-  const int block[] = {1024, 1024, 64};
-  std::memcpy(found.maxGridSize, grid, sizeof grid);
-  std::memcpy(found.maxThreadsDim, block, sizeof block);
+  for (int axis = 0; axis < 3; ++axis) {
+    found.maxGridSize[axis] = card::attribute(cudaDevAttrMaxGridDimX + axis);
+    found.maxThreadsDim[axis] = card::attribute(cudaDevAttrMaxBlockDimX + axis);
+  }
   return give(properties, found);
 }
 

@@ -6,8 +6,8 @@ With PRETEND_GPU_JUDGED=1, qtool still judges its kernels' results, and so finds
 import os
 import sys
 
-# Verification's fresh process must stay without qtool.
-if not any(argument.endswith("fresh_process.py") for argument in sys.orig_argv):
+# Verification's fresh processes must stay without qtool.
+if not any(argument.endswith(("fresh_process.py", "c_process.py")) for argument in sys.orig_argv):
     from tests.helpers.pretend_gpu import host_arithmetic, unjudged
 
     host_arithmetic.begin()
