@@ -14,6 +14,10 @@ import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 
+ORIGINAL_ENVIRONMENT = dict(
+    os.environ
+)  # With this, a Python finds none of the packages that are supplied here.
+
 
 def _numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]

@@ -1,92 +1,33 @@
-"""The first run on a GPU: a tiny export, then kernels, GPTQ, decode and export at the shape of Llama-3-8B.
+"""Checks and times qtool on a GPU, at the shape of Llama-3-8B, beside cuBLAS, PyTorch and transformers.
 
-    python benchmarks/gpu/run.py --out FOLDER [--toy] [--only STEP,...] [--wheels FOLDER]
+    python benchmarks/gpu/run.py --out FOLDER [--toy | --tiny] [--only STEP,...] [--wheels FOLDER]
 
 It runs the qtool of this checkout, which need not be installed. Dependencies that this Python lacks, other
 than torch, are installed in a temporary folder: from --wheels, or else from pip's index. Nothing else needs a
-network. The steps end within 10 minutes, and each failure gets a row. --toy runs tiny sizes on the CPU, where
-the figures mean nothing.
+network. It ends within 10 minutes, and each failure gets a row. At tiny sizes the timings mean nothing, but
+the launches are still counted at the true shape.
 """
 
 import argparse
-import json
 import os
 import signal
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 
 import packages
+from results import Results
+from schedule import STEPS, Schedule
 
 PROJECT = Path(__file__).resolve().parents[2]
-# Each step's share of the time, in seconds. What a step leaves unused goes to the next.
-# The first share is large: it includes importing torch from a cold disk, and no step runs if that one fails.
-STEPS = {
-    "machine": 120,
-    "tiny-export": 60,
-    "correctness": 60,
-    "timings": 60,
-    "grids": 35,
-    "gptq": 70,
-    "decode": 80,
-    "export": 110,
-}
 
 
-def table(rows: list[dict]) -> str:
-    def cell(value: object) -> str:
-        return (
-            f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).replace("|", "\\|").split())
-        )
-
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, ["---"] * len(names), *([cell(row.get(name, "")) for name in names] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-class Results:
-    """The rows so far. Both files are written after each one, so a run that is killed keeps what it found."""
-
-    def __init__(self, folder: Path, toy: bool, lacking: dict[str, str]) -> None:
-        self.folder = folder
-        self.toy = toy
-        self.lacking = lacking
-        self.steps: dict[str, dict] = {}
-        self.log = folder / "log.txt"
-        self.log.write_text("")
-        self.save()
-
-    def add(self, name: str, row: dict, seconds: float = 0.0) -> None:
-        step = self.steps.setdefault(name, {"seconds": 0.0, "error": None, "rows": []})
-        step["seconds"] = seconds
-        step["rows"].append(row)
-        if failed := sum("failure" in each for each in step["rows"]):
-            step["error"] = f"{failed} of {len(step['rows'])} rows failed"
-        if "failure" in row or "lacks" in row:
-            print(f"  {name}: {', '.join(map(str, row.values()))}", file=sys.stderr)
-        self.save()
-
-    def markdown(self) -> str:
-        parts = ["Toy sizes on the CPU."] if self.toy else []
-        parts += [f"Lacking {requirement}: {found}." for requirement, found in self.lacking.items()]
-        for name, step in self.steps.items():
-            outcome = f"FAILED: {step['error']}" if step["error"] else "ok"
-            parts += [f"## {name}: {outcome} ({step['seconds']:.0f} s)", table(step["rows"])]
-        return "\n\n".join(parts) + "\n"
-
-    def save(self) -> None:
-        record = {"toy": self.toy, "lacking": self.lacking, "steps": self.steps}
-        (self.folder / "results.json").write_text(json.dumps(record, indent=1))
-        (self.folder / "results.md").write_text(self.markdown())
-
-
-def run_steps(names: list[str], results: Results, work: Path, patience: float) -> None:
-    deadline = time.monotonic()
+def run_steps(names: list[str], results: Results, work: Path, schedule: Schedule) -> None:
     try:
-        import steps
-        import workers
+        import stages
+        import torch
+        from setting import Setting
 
         if results.toy:
             import interpreter
@@ -97,24 +38,8 @@ def run_steps(names: list[str], results: Results, work: Path, patience: float) -
         for name in names:
             results.add(name, {"failure": f"not run, since qtool cannot be imported: {error!r}"})
         return
-    setting = steps.Setting(work, results.toy)
-    for name in names:
-        if results.steps.get("machine", {}).get("error"):
-            results.add(name, {"failure": "not run, since the machine cannot be used"})
-            continue
-        print(f"Running {name}", file=sys.stderr)
-        started = time.monotonic()
-        deadline += STEPS[name] * patience
-        step = steps.STEPS[name](setting)
-        rows = workers.run_cases(
-            step.cases,
-            workers=step.workers,
-            seconds=deadline - started,
-            case_seconds=step.case_seconds * patience,
-            log=results.log,
-        )
-        for row in step.annotate(rows):
-            results.add(name, row, time.monotonic() - started)
+    device = torch.device("cpu" if results.toy else "cuda:0")
+    stages.run(names, Setting(work, device, results.tiny), results, schedule)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -123,6 +48,7 @@ def parse_arguments() -> argparse.Namespace:
         "--out", type=Path, default=Path("build/gpu"), help="gets results.json, .md and log.txt"
     )
     parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU")
+    parser.add_argument("--tiny", action="store_true", help="tiny sizes, on the GPU")
     parser.add_argument("--only", default=",".join(STEPS), help="some of " + ",".join(STEPS))
     parser.add_argument("--wheels", type=Path, help="a folder of wheels to use, where there is no network")
     parser.add_argument("--work", type=Path, help="holds 30 GB of models meanwhile (default: TMPDIR)")
@@ -152,11 +78,14 @@ def main() -> int:
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Workers and models are then cleaned up.
     names = [name for name in STEPS if name in arguments.only]
+    schedule = Schedule(names, arguments.patience)
     with tempfile.TemporaryDirectory(prefix="qtool-gpu-", dir=arguments.work) as folder:
         work = Path(folder).absolute()
         lacking = packages.supply(PROJECT, work / "packages", arguments.wheels)
-        results = Results(arguments.out, arguments.toy, lacking)
-        run_steps(names, results, work, arguments.patience)
+        results = Results(
+            arguments.out, toy=arguments.toy, tiny=arguments.toy or arguments.tiny, lacking=lacking
+        )
+        run_steps(names, results, work, schedule)
     print(results.markdown(), end="")
     return int(any(step["error"] for step in results.steps.values()))
 
