@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,14 +10,17 @@ import torch
 from qtool.errors import InputError, UnavailableError
 from qtool.hub import resolve
 from qtool.kernels import reference
+from qtool.kernels.gpu.launch import Launch
 from qtool.models.native import NativeModel
 from qtool.numerics import precision
+from qtool.numerics.grids import grid_of
 from qtool.quantize.calibration import activation_store
 from qtool.quantize.job import JobOptions, plan_job
+from qtool.quantize.methods import gptq, hessian, loops
 from qtool.quantize.run import run_job
 from qtool.quantize.sources import partial_forward
 from qtool.runtime.sampling import Sampler, Sampling
-from qtool.spec import load_spec
+from qtool.spec import Scheme, load_spec
 from tests.helpers import fake_device, tiny
 from tests.helpers.fake_device import DEVICE
 
@@ -82,6 +86,33 @@ def test_products_take_tensor_cores_but_the_factor_never_does(model, monkeypatch
     original = tiny.logits(model)
     in_float32 = tiny.kl(original, tiny.logits(quantize(model, GPTQ, "cpu")))
     assert tiny.kl(original, tiny.logits(folder)) < 1.25 * in_float32
+
+
+def launches_to_solve(monkeypatch, chosen, grid, columns):
+    """Counts torch's ops and our kernels. Those are not run, and their results are ones."""
+    monkeypatch.setattr(gptq, "loops_for", lambda grid, device: chosen)
+    factored = hessian.factorize(torch.eye(columns), 0.01, True, gptq.swept_together(grid.scheme))
+    with fake_device.present() as memory, monkeypatch.context() as patch:
+
+        def run(launch):
+            memory.launches += 1
+
+        patch.setattr(Launch, "run", run)
+        patch.setattr(torch.Tensor, "new_empty", lambda self, *shape: uncounted_ones(memory, self, *shape))
+        fields = {name: getattr(factored, name).to(DEVICE) for name in ("gram", "U", "sweep_order")}
+        gptq.solve(torch.randn(2, columns).to(DEVICE), replace(factored, **fields), grid, blocksize=128)
+    return memory.launches
+
+
+def uncounted_ones(memory, like, *shape):
+    memory.launches -= 1
+    return like.new_ones(*shape) if len(shape) == 1 else like.new_ones(shape)
+
+
+@pytest.mark.parametrize("scheme, most", [(Scheme(bits=4, groupsize=128), 1.5), (Scheme.on("q4_k"), 4)])
+def test_the_kernels_leave_few_launches_for_each_column(seed, monkeypatch, scheme, most):
+    grid = grid_of(scheme, torch.float16, signed_scales=True)
+    assert launches_to_solve(monkeypatch, loops.KERNELS, grid, columns=512) < most * 512
 
 
 def test_the_switch_for_tf32_still_follows_the_general_one_afterwards(monkeypatch):
