@@ -1,11 +1,14 @@
 """Operations on float matrices for which torch's obvious way is slow on a CPU."""
 
-import math
+import logging
+from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+log = logging.getLogger(__name__)
 
 # oneDNN generates code for each new shape, which only a product of this many multiply-adds repays.
 _LEAST_FOR_ONEDNN = 1 << 26
@@ -19,21 +22,27 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """
     is_large = x.numel() * len(weight) >= _LEAST_FOR_ONEDNN
     needs_gradient = x.requires_grad or weight.requires_grad
-    if not (is_large and x.is_cpu and x.dtype == torch.float32 and not needs_gradient and _has_wide_onednn()):
-        return F.linear(x, weight)
-    # Each of the two ways into oneDNN copies something: this one x and the result, and the other the weight.
-    if math.prod(x.shape[:-1]) < weight.shape[1]:
-        return F.linear(x.to_mkldnn(), weight).to_dense()
-    # torch gives oneDNN its convolutions. This one sees a column of pixels, one for each token, with their
-    # channels last. A kernel of one pixel has nothing to dilate, but one thread would otherwise go to MKL.
-    image = x.reshape(1, -1, 1, x.shape[-1]).contiguous().permute(0, 3, 1, 2)
-    convolved = F.conv2d(image, weight[:, :, None, None], dilation=2)
-    return convolved.permute(0, 2, 3, 1).reshape(*x.shape[:-1], len(weight))
+    if is_large and x.is_cpu and x.dtype == torch.float32 and not needs_gradient and _has_wide_onednn():
+        return _onednn_linear(x, weight)
+    return F.linear(x, weight)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """This op is private. The public ways into oneDNN copy the weight for each product, which is slower."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
 @cache
 def _has_wide_onednn() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    """Tell whether the CPU has AVX-512, and this torch's private op still gives the product."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    x, weight = torch.arange(15.0, dtype=torch.float32, device="cpu").view(5, 3).split([2, 3])
+    with suppress(AttributeError, RuntimeError, TypeError):
+        if _onednn_linear(x, weight).equal(x @ weight.T):
+            return True
+    log.info("This torch lacks the oneDNN product that qtool uses, so float32 products may be slower.")
+    return False
 
 
 def column_peaks(x: Tensor) -> Tensor:

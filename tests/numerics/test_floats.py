@@ -1,9 +1,12 @@
 """The faster operations on floats, against torch's obvious ones."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.testing import assert_close
 
+from qtool.numerics import floats
 from qtool.numerics.floats import column_peaks, linear
 
 pytestmark = pytest.mark.usefixtures("seed")
@@ -17,12 +20,14 @@ def test_linear_is_a_float32_product(shape, is_strided):
     assert_close(linear(x, weight), (x.double() @ weight.double().T).float(), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(100, 1024), (2, 50, 1024)])
-def test_linear_of_few_tokens_and_a_large_weight(shape):
-    x = torch.randn(*shape[:-1], 2048)[..., ::2]
-    weight = torch.randn(1024, 700).T
-    with torch.inference_mode():
-        assert_close(linear(x, weight), (x.double() @ weight.double().T).float(), atol=3e-4, rtol=0)
+@pytest.mark.parametrize("changed", [Mock(side_effect=RuntimeError), lambda x, weight: x @ weight])
+def test_a_torch_whose_private_op_has_changed_still_multiplies(monkeypatch, request, changed):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(floats, "_onednn_linear", changed)
+    floats._has_wide_onednn.cache_clear()
+    request.addfinalizer(floats._has_wide_onednn.cache_clear)
+    x, weight = torch.randn(2, 512, 512)
+    assert linear(x, weight).equal(torch.nn.functional.linear(x, weight))
 
 
 def test_a_large_product_still_has_a_gradient():
