@@ -34,7 +34,7 @@ _WINDOW = 100
 _EPS = 1e-5
 _CPU = torch.device("cpu")
 # If a GPU's kernel fails only with these optimizations, it goes on without them.
-_SUSPECTS_IN_PRODUCTS = ("dependent-launch", "fused-merge", "whole-depth")
+_SUSPECTS_IN_PRODUCTS = ("dependent-launch", "fused-merge", "whole-depth", "warpgroup-mma")
 _SUSPECTS_IN_OPS = ("dependent-launch", "fused-merge", "fused-rope")
 
 Arguments = ParamSpec("Arguments")

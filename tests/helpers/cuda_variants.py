@@ -21,10 +21,20 @@ SCHEMES = [INT4, ASYMMETRIC, PER_CHANNEL, IQ4_NL, IQ4_XS, NVFP4, MXFP4, Scheme(b
 _COLUMNS = 768
 
 
+class OnWarpgroups(cuda_tiles.Tile):
+    """A tile that `forced` runs on Hopper's wgmma."""
+
+
+WARPGROUP_TILES = [OnWarpgroups(*tile) for tile in TILES[-2:]]
+
+
 @contextmanager
 def forced(tile, division=None):
     """Use this tile, and this division, whatever a product's shape."""
     with ExitStack() as stack:
+        stack.enter_context(
+            patch.object(cuda_tiles, "has_warpgroups", return_value=isinstance(tile, OnWarpgroups))
+        )
         for chooser in ("tile_for", "tile_for_lone_choices", "tile_for_grouped_choices"):
             stack.enter_context(patch.object(cuda_tiles, chooser, return_value=tile))
         if tile == TALL_TILE:
@@ -57,6 +67,8 @@ def launch_variants(capability, everything):
     shared_bytes = cuda_tiles.LARGE_SHARED_BYTES if is_large else cuda_tiles.shared_bytes(torch.device("cpu"))
     tiles = [(tile, False) for tile in (*TILES, *[TALL_TILE] * is_large)]
     tiles += [(tile, True) for tile in (EXPERT_TILES if everything else EXPERT_TILES[::4])]
+    if capability == 90:
+        tiles += product(WARPGROUP_TILES, (False, True) if everything else (False,))
     with (
         patch.object(cuda_kernel, "is_dependent", return_value=capability >= 90),
         patch.object(cuda_tiles, "shared_bytes", return_value=shared_bytes),

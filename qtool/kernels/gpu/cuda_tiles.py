@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from qtool.kernels.gpu import optimizations
+from qtool.kernels.gpu import driver, optimizations
 from qtool.kernels.gpu.cuda_layout import SLAB_COLUMNS, STRIP_ROWS
-from qtool.kernels.gpu.launch import multiprocessors_to_fill
+from qtool.kernels.gpu.launch import is_nvidia, multiprocessors_to_fill
 from qtool.kernels.sizes import ceil_div, round_up
 
 WARPS = 8  # This must agree with tile.h.
@@ -14,6 +14,7 @@ SHORT_STEP = 16
 """Up to this many tokens, a product fuses its norm, and a token's bits do not depend on the other tokens."""
 
 _MMA_TOKENS = 8
+_WARPGROUP_TOKENS = 64
 _SHARED_BYTES = 99 << 10  # Every GPU from sm_80 on gives a block this much.
 LARGE_SHARED_BYTES = 113 << 10  # An H100 holds two such blocks: one that runs, and one of the next launch.
 _DRIVER_SHARED_BYTES = 1 << 10  # The driver keeps this much beside each block's own.
@@ -80,13 +81,21 @@ def shared_bytes(device: torch.device) -> int:
     return LARGE_SHARED_BYTES if holds_two else _SHARED_BYTES
 
 
+def has_warpgroups(device: torch.device) -> bool:
+    """Only Hopper has wgmma. Later GPUs have other instructions in its place."""
+    return is_nvidia(device) and driver.capability(device) == 90 and optimizations.enabled("warpgroup-mma")
+
+
 def macros_of(tile: Tile, device: torch.device) -> dict[str, int]:
+    uses_warpgroups = tile.tokens >= _WARPGROUP_TOKENS and has_warpgroups(device)
     return {
         "TOKENS": tile.tokens,
         "ROW_WARPS": tile.row_warps,
         "WARP_STRIPS": tile.warp_strips,
         "WARP_SLABS": tile.warp_slabs,
-        "SHARED_BYTES": shared_bytes(device),
+        "WARPGROUPS": uses_warpgroups,
+        # Warpgroups keep one more stage in use, and their registers leave no room for a second block anyway.
+        "SHARED_BYTES": 2 * LARGE_SHARED_BYTES if uses_warpgroups else shared_bytes(device),
     }
 
 

@@ -99,4 +99,6 @@ def _cached_cubin(kernel: str, options: tuple[str, ...]) -> bytes:
 def compile_kernel(kernel: str, capability: int, macros: Mapping[str, int]) -> bytes:
     """Return the cubin of a kernel's program with these macros, for a GPU that need not be present."""
     defines = [f"-D{name}={int(value)}" for name, value in macros.items()]
-    return _cached_cubin(kernel, ("-std=c++17", f"-arch=sm_{capability}", *defines))
+    # The suffix allows the instructions that only this generation has.
+    architecture = f"sm_{capability}a" if macros.get("WARPGROUPS") else f"sm_{capability}"
+    return _cached_cubin(kernel, ("-std=c++17", f"-arch={architecture}", *defines))

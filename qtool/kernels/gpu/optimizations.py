@@ -19,6 +19,7 @@ NAMES = (
     "whole-depth",
     "graph-sampling",
     "dependent-launch",
+    "warpgroup-mma",
 )
 VARIABLE = "QTOOL_GPU_DISABLE"
 

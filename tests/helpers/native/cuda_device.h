@@ -16,7 +16,9 @@
 #define fmaxf __builtin_fmaxf
 #define __expf __builtin_expf
 #define __syncthreads block_barrier
-#define REQUIRE(condition) ((condition) ? void() : (__builtin_printf("not so: %s\n", #condition), __builtin_abort()))
+#define REQUIRE(condition) ((condition) ? void() : (dprintf(2, "not so: %s\n", #condition), __builtin_abort()))
+
+extern "C" int dprintf(int, const char*, ...);
 
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -139,10 +141,77 @@ void wait_for_copies() {
     const Copy& copy = self->copies[self->copies_landed % kMostCopies];
     if (copy.group + Pending >= self->groups_committed) return;
     __builtin_memcpy(copy.target, copy.bytes, 16);
+    self->has_unpublished_copies = true;
   }
 }
 
 inline void wait_for_earlier_launch() {
   self->has_waited = true;
   earlier_launch_ends();
+}
+
+constexpr unsigned kSharedBase = 1024;  // The driver keeps the addresses below this.
+inline unsigned shared_address(const void* pointer) { return kSharedBase + (static_cast<const char*>(pointer) - self->shared); }
+
+inline void publish_copies() { self->has_unpublished_copies = false; }
+inline void pin(unsigned&) {}
+inline void pin(float&) {}
+inline void start_products() { self->may_start_products = true; }
+
+// Returns one of the two vectors of a token's B. A descriptor holds, in units of 16 bytes, the start from bit 0 and
+// the stride between groups of eight tokens from bit 32. Its top two bits are 1 for rows of 128 bytes, in which
+// bits 7 to 9 of an address are XORed into bits 4 to 6. This is how CUTLASS's `make_gmma_desc` defines it too.
+inline const unsigned short* described(unsigned long descriptor, int token, int vector) {
+  REQUIRE(descriptor >> 46 == 1 << 16);
+  const unsigned plain = 16 * ((descriptor & 0x3fff) + token / 8 * (descriptor >> 32 & 0x3fff) + token % 8 * 8 + vector);
+  return reinterpret_cast<const unsigned short*>(self->shared + ((plain ^ (plain >> 7 & 7) << 4) - kSharedBase));
+}
+
+// Between them, a warp's lanes cover all of B.
+inline unsigned checksum_of_b(unsigned long descriptor) {
+  unsigned sum = 0;
+  for (int vector = 0; vector < 4; ++vector) {
+    const unsigned short* values = described(descriptor, 2 * host_lane() + vector / 2, vector % 2);
+    for (int k = 0; k < 8; ++k) sum = 31 * sum + values[k];
+  }
+  return sum;
+}
+
+// The product reads B at once, adds to C as late as it may, and requires that B has not changed meanwhile.
+inline void warpgroup_mma(float (*c)[4], const unsigned (&a)[4], unsigned long long descriptor) {
+  REQUIRE(self->may_start_products && !self->has_unpublished_copies);
+  REQUIRE(self->products_started - self->products_ended < kMostProducts);
+  offer_a(a);
+  const Offer* offers = exchange_offers();
+  const int lane = host_lane();
+  float rows[2][16];
+  for (int index = 0; index < 32; ++index) rows[index / 16][index % 16] = a_at(offers, lane / 4 + index / 16 * 8, index % 16);
+  Product& product = self->products[self->products_started++ % kMostProducts];
+  product = {c, {}, descriptor, checksum_of_b(descriptor), self->product_groups};
+  for (int group = 0; group < 8; ++group) {
+    for (int element = 0; element < 2; ++element) {
+      for (int vector = 0; vector < 2; ++vector) {
+        const unsigned short* b = described(descriptor, 8 * group + lane % 4 * 2 + element, vector);
+        for (int k = 0; k < 8; ++k) {
+          product.sums[group][element] += rows[0][8 * vector + k] * to_float(b[k]);
+          product.sums[group][2 + element] += rows[1][8 * vector + k] * to_float(b[k]);
+        }
+      }
+    }
+  }
+}
+
+inline void commit_products() {
+  ++self->product_groups;
+  self->may_start_products = false;
+}
+
+template <int Pending>
+void wait_for_products() {
+  for (; self->products_ended < self->products_started; ++self->products_ended) {
+    const Product& product = self->products[self->products_ended % kMostProducts];
+    if (product.group + Pending >= self->product_groups) return;
+    REQUIRE(checksum_of_b(product.descriptor) == product.checksum);
+    for (int index = 0; index < 32; ++index) product.c[index / 4][index % 4] += product.sums[index / 4][index % 4];
+  }
 }

@@ -18,5 +18,5 @@ void run_thread(void** places) {
   Caller<>::call(FUNCTION, places);
   // A thread that ended without the wait would let the next launch overtake the earlier one.
   REQUIRE(self->has_waited == bool{DEPENDENT});
-  REQUIRE(self->copies_landed == self->copies_started);
+  REQUIRE(self->copies_landed == self->copies_started && self->products_ended == self->products_started);
 }

@@ -3,6 +3,7 @@
 
 constexpr int kHostThreads = 256;
 constexpr int kMostCopies = 256;
+constexpr int kMostProducts = 16;
 
 struct Index {
   unsigned x, y;
@@ -24,13 +25,23 @@ struct Copy {
   unsigned group;
 };
 
+// This is a lane's share of a warpgroup's product that is still running.
+struct Product {
+  float (*c)[4];
+  float sums[8][4];
+  unsigned long descriptor;
+  unsigned checksum, group;
+};
+
 struct Thread {
   Index thread, block, grid;
   char* shared;
   Warp* warp;
   unsigned offers_made, copies_started, copies_landed, groups_committed;
-  bool has_waited;
+  unsigned products_started, products_ended, product_groups;
+  bool has_waited, has_unpublished_copies, may_start_products;
   Copy copies[kMostCopies];
+  Product products[kMostProducts];
 };
 
 inline thread_local Thread* self;

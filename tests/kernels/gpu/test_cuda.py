@@ -25,6 +25,8 @@ from tests.helpers.cuda_variants import (
     NVFP4,
     PER_CHANNEL,
     SCHEMES,
+    WARPGROUP_TILES,
+    OnWarpgroups,
     forced,
 )
 from tests.helpers.gpu import DEVICE, multiply
@@ -37,6 +39,7 @@ FP16 = torch.float16
 BF16 = torch.bfloat16
 EPS = 1e-6
 H100 = SimpleNamespace(multi_processor_count=132, shared_memory_per_multiprocessor=228 << 10)
+HOLDS_TALL_TILES = DEVICE == CPU or cuda_tiles.shared_bytes(DEVICE) == cuda_tiles.LARGE_SHARED_BYTES
 # Every tile and every grid is in one quick case. The thorough ones pair each tile with each grid.
 QUICK = [
     (TILES[0], NVFP4, FP16),
@@ -46,13 +49,25 @@ QUICK = [
     (TILES[3], PER_CHANNEL, BF16),
     (TILES[4], MXFP4, FP16),
     (TILES[5], IQ4_NL, BF16),
+    (WARPGROUP_TILES[0], NVFP4, BF16),
+    (WARPGROUP_TILES[1], ASYMMETRIC, FP16),
 ]
 CASES = QUICK + [
-    pytest.param(tile, scheme, dtype, marks=pytest.mark.thorough)
-    for first, tile in enumerate((*TILES, TALL_TILE))
+    pytest.param(tile, scheme, (FP16, BF16)[(first + second) % 2], marks=pytest.mark.thorough)
+    for first, tile in enumerate((*TILES, TALL_TILE, *WARPGROUP_TILES))
     for second, scheme in enumerate(SCHEMES)
-    if (tile, scheme, dtype := (FP16, BF16)[(first + second) % 2]) not in QUICK
 ]
+
+
+@pytest.fixture(autouse=True)
+def skip_tiles_of_other_gpus(request):
+    tile = request.node.callspec.params.get("tile") if hasattr(request.node, "callspec") else None
+    if DEVICE == CPU or tile is None:
+        return
+    if isinstance(tile, OnWarpgroups) and not cuda_tiles.has_warpgroups(DEVICE):
+        pytest.skip("needs Hopper")
+    if tile == TALL_TILE and not HOLDS_TALL_TILES:
+        pytest.skip("needs more shared memory")
 
 
 @pytest.fixture
@@ -62,7 +77,7 @@ def fake(monkeypatch):
 
 def name_of(value):
     if isinstance(value, cuda_tiles.Tile):
-        return f"{value.tokens}x{value.rows}"
+        return f"{value.tokens}x{value.rows}" + "-wgmma" * isinstance(value, OnWarpgroups)
     return str(value).removeprefix("torch.")
 
 
@@ -118,6 +133,7 @@ def test_products_on_tile_edges_and_across_stripes(fake, tile, scheme, dtype):
             (1, False),
         ),  # The pipeline runs into each tile.
         (max(tile.tokens - 7, 1), tile.rows + 4, 5 * tile.step_columns - 48, (4, True)),
+        (min(tile.tokens, 9), 4, 10 * tile.step_columns, (1, False)),  # Every stage is used again.
     ]:
         w = random_weight(scheme, rows, width_near(columns, scheme), dtype)
         shapes = ((tokens, w.shape[1]), rows, (tokens, rows))
@@ -193,7 +209,7 @@ def test_a_token_has_the_same_bits_in_any_short_step(fake, dtype, gate, rows):
     assert_product(together, x, w, bias, norm=norm, gate=gate)
     for tokens in (slice(15, 16), slice(3, 5), slice(6, 13)):
         assert torch.equal(fused(x[tokens], w, bias, norm=norm, gate=gate), together[tokens])
-    with forced(TALL_TILE, cuda_tiles.Division(1)):
+    with forced(TALL_TILE if HOLDS_TALL_TILES else TILES[2], cuda_tiles.Division(1)):
         assert torch.equal(fused(x[2:], w, bias, norm=norm, gate=gate), together[2:])
     with optimizations.disabled("whole-depth"):
         assert_product(fused(x, w, bias, norm=norm, gate=gate), x, w, bias, norm=norm, gate=gate)
@@ -233,6 +249,7 @@ def test_a_gate_at_many_tokens(fake):
         (EXPERT_TILES[0], MXFP4, BF16, "swiglu"),
         (EXPERT_TILES[1], NVFP4, BF16, None),
         (EXPERT_TILES[4], ASYMMETRIC, FP16, None),
+        pytest.param(WARPGROUP_TILES[1], INT4, BF16, "swiglu", marks=pytest.mark.thorough),
         pytest.param(TILES[0], PER_CHANNEL, FP16, None, marks=pytest.mark.thorough),
         pytest.param(EXPERT_TILES[2], IQ4_XS, FP16, "geglu", marks=pytest.mark.thorough),
         pytest.param(EXPERT_TILES[3], SCHEMES[-1], BF16, None, marks=pytest.mark.thorough),

@@ -118,3 +118,39 @@ DEVICE void wait_for_earlier_launch() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// The rest is for sm_90a alone, where four warps multiply together as a warpgroup, and in the background.
+
+// Makes what this thread has copied visible to `warpgroup_mma`, which reads shared memory by another path.
+DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// These keep the compiler from moving what computes or reads a register across the instructions below.
+DEVICE void pin(unsigned& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// This must come between writing A or C and a product that reads them.
+DEVICE void start_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Starts C += A B, for A [64][16] and B [16][64]. Each warp has 16 rows, and holds A and C as it does for `mma`,
+// with C for eight groups of tokens. B lies in shared memory. None of them may change until the product has ended.
+#define FOUR_SUMS(group) "+f"(c[group][0]), "+f"(c[group][1]), "+f"(c[group][2]), "+f"(c[group][3])
+DEVICE void warpgroup_mma(float (*c)[4], const unsigned (&a)[4], unsigned long long b_descriptor) {
+  // The last operands say to add C, to negate neither A nor B, and that a token's values are contiguous.
+  asm volatile("{ .reg .pred adds; setp.eq.b32 adds, 0, 0;"
+               " wgmma.mma_async.sync.aligned.m64n64k16.f32." PTX_HALF "." PTX_HALF
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"
+               " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31},"
+               " {%32, %33, %34, %35}, %36, adds, 1, 1, 0; }"
+               : FOUR_SUMS(0), FOUR_SUMS(1), FOUR_SUMS(2), FOUR_SUMS(3), FOUR_SUMS(4), FOUR_SUMS(5), FOUR_SUMS(6),
+                 FOUR_SUMS(7)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b_descriptor)
+               : "memory");
+}
+
+// These two count groups of products, as `commit_copies` and `wait_for_copies` count groups of copies.
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}

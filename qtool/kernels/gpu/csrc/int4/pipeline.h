@@ -11,9 +11,7 @@
 #include "output.h"
 #include "reduce.h"
 #include "tile.h"
-
-// This many steps are on their way while one is multiplied.
-constexpr int kStepsAhead = kStages - 1;
+#include "warpgroups.h"
 
 DEVICE int next_stage(int stage) { return stage + 1 == kStages ? 0 : stage + 1; }
 
@@ -61,6 +59,30 @@ DEVICE void fill_pipeline(const Problem& problem, Fetcher& fetcher, SharedMemory
   ROLLED for (int step = 0; step < kStepsAhead; ++step) fetcher.fetch<!kWeightsFirst, true>(problem, shared);
 }
 
+// Multiplies the next steps, which are of one tile. `stage` is that of the last step to have been multiplied.
+DEVICE void accumulate(const Problem& problem, int step_count, Fetcher& fetcher, int& stage, SharedMemory& shared,
+                       Results& results) {
+  Sums sums = {};
+  if constexpr (WARPGROUPS) pin(sums);
+  do {
+    wait_for_copies<kStepsAhead - 1>();
+    if constexpr (WARPGROUPS) publish_copies();
+    __syncthreads();  // After this, every thread's copies for this step have landed, and the oldest stage is free.
+    fetcher.fetch<true, true>(problem, shared);
+    stage = next_stage(stage);
+    if constexpr (WARPGROUPS) {
+      multiply_in_warpgroups(shared.stages[stage].operands, sums);
+    } else {
+      multiply(shared.stages[stage].operands, shared.notes, sums);
+    }
+  } while (--step_count > 0);
+  if constexpr (WARPGROUPS) {
+    wait_for_products<0>();
+    pin(sums);
+  }
+  collect(sums, results);
+}
+
 // The product is divided among the blocks along the grid's first dimension.
 DEVICE void run_stripe(const Problem& problem, Workspace workspace, SharedMemory& shared) {
   const Stripes stripes = Stripes::of(problem, gridDim.x, workspace.partials != nullptr);
@@ -76,17 +98,11 @@ DEVICE void run_stripe(const Problem& problem, Workspace workspace, SharedMemory
     const int tile_start = step - place.step;
     const int tile_end = tile_start + problem.steps_per_tile();
     const bool is_shared = place.step > 0 || end < tile_end;
-    Sums sums = {};
-    do {
-      wait_for_copies<kStepsAhead - 1>();
-      __syncthreads();  // After this, every thread's copies for this step have landed, and the last stage is free.
-      fetcher.fetch<true, true>(problem, shared);
-      stage = next_stage(stage);
-      multiply(shared.stages[stage].operands, shared.notes, sums);
-    } while (++step < minimum(end, tile_end));
-
     Results results;
-    collect(sums, results);
+    const int step_count = minimum(end, tile_end) - step;
+    accumulate(problem, step_count, fetcher, stage, shared, results);
+    step += step_count;
+
     reduce_warps(results, shared.stages[stage]);
     if (!EXPERTS && is_shared) {
       const int first_sharer = stripes.owner(tile_start);

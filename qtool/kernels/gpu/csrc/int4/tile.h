@@ -9,6 +9,7 @@
 //   ROW_WARPS     how many warps lie side by side along the rows; the others lie along the depth
 //   WARP_STRIPS   the strips that a warp takes
 //   WARP_SLABS    the slabs that a warp takes in each step
+//   WARPGROUPS    whether the products are Hopper's wgmma
 //   SHARED_BYTES  the block's shared memory, which is filled with as many stages as fit
 //
 // These say what happens around the product:
@@ -67,7 +68,7 @@ struct Operands {
 };
 
 // A stage holds one step's operands. After a tile's last step, the warps add their sums in that step's stage.
-union alignas(128) Stage {
+union alignas(WARPGROUPS ? 1024 : 128) Stage {
   Operands operands;
   FourFloats handed_over[kDepthWarps > 1 ? kWarps - ROW_WARPS : 1][kDepthWarps > 1 ? kLaneResults : 1][kWarpSize];
 };
@@ -88,7 +89,10 @@ struct Notes {
 constexpr int kMostStages = 8;
 constexpr int kFittingStages = (SHARED_BYTES - sizeof(Notes)) / sizeof(Stage);
 constexpr int kStages = kFittingStages < kMostStages ? kFittingStages : kMostStages;
-static_assert(kStages >= 3, "Two steps must be on their way while one is multiplied.");
+
+// This many steps are on their way while one is multiplied. Warpgroups may still be reading the step before it.
+constexpr int kStepsAhead = kStages - (WARPGROUPS ? 2 : 1);
+static_assert(kStepsAhead >= 2, "The shared memory is too small to hide the latency of the loads.");
 
 struct SharedMemory {
   Stage stages[kStages];
