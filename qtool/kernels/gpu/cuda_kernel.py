@@ -8,7 +8,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from qtool.kernels.gpu import cuda_layout, cuda_tiles, driver, expert_ops, optimizations
+from qtool.kernels.gpu import cuda_layout, cuda_tiles, driver, expert_ops, optimizations, triton_kernel
+from qtool.kernels.gpu.activation_ops import quantize_activations
 from qtool.kernels.gpu.cuda_layout import CHUNK_COLUMNS, GRIDS, LANE_ROWS
 from qtool.kernels.gpu.cuda_tiles import SHORT_STEP, TILES, WARPS, Tile
 from qtool.kernels.gpu.launch import (
@@ -50,20 +51,21 @@ def is_for(scheme: Scheme | None) -> bool:
     """Say whether this is the kernel of choice for a scheme, so that using another is worth a notice."""
     if scheme is None or scheme.type not in GRIDS:
         return False
-    return scheme.bits == 4 and not scheme.activations and not torch.version.hip
+    return scheme.bits == 4 and not torch.version.hip
 
 
 def supports(
     scheme: Scheme | None, columns: int, device: torch.device, dtypes: Collection[torch.dtype] = ()
 ) -> str | None:
     if scheme is None or not is_for(scheme):
-        return "The CUDA kernel multiplies only int4, IQ4 and FP4 weights by floats, on NVIDIA's GPUs."
+        return "The CUDA kernel multiplies only int4, IQ4 and FP4 weights, on NVIDIA's GPUs."
     if scheme.grid_info.has_float_scales and scheme.group(columns) % CHUNK_COLUMNS:
         return f"The CUDA kernel needs groups of a multiple of {CHUNK_COLUMNS}, not {scheme.group(columns)}."
     wider_than_bytes = {dtype for dtype in dtypes if dtype.itemsize > 1}
     if len(wider_than_bytes) > 1 or torch.float32 in dtypes:
         return "The CUDA kernel needs scales and activations that are both fp16 or both bf16."
-    return missing(device)
+    # A Triton kernel rounds the activations.
+    return missing(device) or (triton_kernel.missing(device) if scheme.activations else None)
 
 
 def pack(weight: Weight) -> Packed:
@@ -76,7 +78,7 @@ def pack(weight: Weight) -> Packed:
 
 
 def fuses_norm(w: Packed, tokens: int) -> bool:
-    return tokens <= SHORT_STEP
+    return tokens <= SHORT_STEP and not (w.scheme and w.scheme.activations)
 
 
 def fuses_gate(scheme: Scheme | None) -> bool:
@@ -127,9 +129,10 @@ def matmul(
     check_fusions(x, w, residual=residual, norm=norm, gate=gate)
     tokens = len(x)
     if norm and not fuses_norm(w, tokens):
-        raise ValueError(f"a norm is fused for at most {SHORT_STEP} tokens, not {tokens}")
+        raise ValueError(f"a norm cannot be fused for {tokens} tokens of {w.scheme}")
     if out_dtype not in (None, x.dtype) and (out_dtype != torch.float32 or gate):
         raise ValueError(f"a product of {x.dtype} cannot give {out_dtype}")
+    x, _ = quantize_activations(x, w)
     device = w.data.device
     tile = cuda_tiles.tile_for(tokens, w.rows, device)
     division = cuda_tiles.divide(tile, tokens=tokens, rows=w.rows, columns=w.columns, device=device)
@@ -178,6 +181,7 @@ def matmul_experts(
     if gate and w.rows % 2:
         raise ValueError(f"a gate needs an even number of rows, not {w.rows}")
 
+    x, _ = quantize_activations(x.contiguous(), w, None if w.input_scale is None else routes.ids)
     order = None
     starts = None
     if expert_ops.is_worth_grouping(routes.ids, w.count):
@@ -193,7 +197,7 @@ def matmul_experts(
         "cuda.matmul_experts",
         grid=(ceil_div(w.rows, tile.rows), choice_tiles),
         arguments=(
-            _aligned(x.contiguous()),
+            _aligned(x),
             *cuda_layout.tensors_of(w),
             None if bias is None else _aligned(bias.contiguous()),
             routes.ids,

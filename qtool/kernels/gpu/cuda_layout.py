@@ -19,13 +19,14 @@ LANE_ROWS = 4
 SLAB_COLUMNS = 64
 CHUNK_COLUMNS = 32
 
+_SIX_BIT_BIAS = 32
 _E2M1_SIGN = 0x8
 _E4M3_SIGN = 0x80
 
 
 class ScaleType(IntEnum):
     FLOAT = 0
-    SIGNED = 1
+    SIX_BITS = 1
     E4M3 = 2
     E8M0 = 3
 
@@ -38,7 +39,7 @@ class _Storage(NamedTuple):
 _STORAGE = {
     grids.INTEGER: _Storage(ScaleType.FLOAT),
     grids.IQ4_NL: _Storage(ScaleType.FLOAT, IQ4_TABLE),
-    grids.IQ4_XS: _Storage(ScaleType.SIGNED, IQ4_TABLE),
+    grids.IQ4_XS: _Storage(ScaleType.SIX_BITS, IQ4_TABLE),
     grids.NVFP4: _Storage(ScaleType.E4M3, E2M1_TABLE),
     grids.MXFP4: _Storage(ScaleType.E8M0, E2M1_TABLE),
 }
@@ -69,6 +70,18 @@ def _arrange_by_group(values: Tensor, groups: int) -> Tensor:
     return _split_into_strips(values, groups).transpose(1, 2).contiguous()
 
 
+def _pack_six_bit_scales(scales: Tensor) -> Tensor:
+    """Turn the int8 scales [row, group] of IQ4_XS into the bytes of `SixBitScales`, [strip, slab, 48]."""
+    split = (
+        _split_into_strips(scales + _SIX_BIT_BIAS, scales.shape[1]).unflatten(2, (-1, 2)).unflatten(1, (8, 4))
+    )
+    strip, quad, row, slab, chunk = range(split.dim())
+    fields = split.permute(strip, slab, quad, chunk, row).flatten(3).long()
+    bits = (fields << 6 * torch.arange(8, device=scales.device)).sum(-1, keepdim=True)
+    quad_bytes = bits.contiguous().view(torch.uint8)
+    return torch.cat([quad_bytes[..., :4].flatten(2), quad_bytes[..., 4:6].flatten(2)], dim=2)
+
+
 def _without_negative_scales(codes: Tensor, scale_bytes: Tensor) -> tuple[Tensor, Tensor]:
     """Move the signs of NVFP4's scales into their groups' codes, since the kernel reads none."""
     flips = (scale_bytes >= _E4M3_SIGN).to(torch.uint8) * _E2M1_SIGN
@@ -79,14 +92,15 @@ def _without_negative_scales(codes: Tensor, scale_bytes: Tensor) -> tuple[Tensor
 def pack(weight: QuantizedWeight) -> Packed:
     storage = _STORAGE[weight.scheme.type]
     codes = weight.codes
-    scales = weight.scales
-    if storage.scale_type != ScaleType.FLOAT:
-        scales = scales.view(torch.uint8)
-    if storage.scale_type == ScaleType.E4M3:
-        codes, scales = _without_negative_scales(codes, scales)
-
     groupsize = weight.scheme.groupsize
     groups = ceil_div(round_up(weight.shape[1], SLAB_COLUMNS), groupsize) if groupsize else 1
+    if storage.scale_type == ScaleType.SIX_BITS:
+        scales = _pack_six_bit_scales(weight.scales)
+    elif storage.scale_type == ScaleType.E4M3:
+        codes, scale_bytes = _without_negative_scales(codes, weight.scales.view(torch.uint8))
+        scales = _arrange_by_group(scale_bytes, groups)
+    else:
+        scales = _arrange_by_group(weight.scales, groups)
     zeros = None if weight.zeros is None else _pack_nibbles(_arrange_by_group(weight.zeros, groups))
     super_scales = weight.super_scales
     if super_scales is not None:
@@ -94,7 +108,7 @@ def pack(weight: QuantizedWeight) -> Packed:
     return Packed(
         weight,
         _pack_nibbles(_arrange_codes(codes, has_table=storage.table != Table())),
-        scales=_arrange_by_group(scales, groups),
+        scales=scales,
         zeros=zeros,
         super_scales=super_scales,
     )

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 from qtool.errors import UnavailableError
-from qtool.kernels import Backend
+from qtool.kernels import Backend, reference
 from qtool.kernels.gpu import cuda_kernel, cuda_tiles, optimizations
 from qtool.kernels.gpu.cuda_tiles import EXPERT_TILES, TALL_TILE, TILES
 from qtool.kernels.gpu.launch import recording
@@ -178,7 +178,7 @@ def test_a_weight_keeps_its_own_size(scheme):
     packed = cuda_kernel.pack(random_weight(scheme, 64, 1536))
     tensors = (packed.data, packed.scales, packed.zeros, packed.super_scales)
     bits = sum(tensor.nbytes for tensor in tensors if tensor is not None) * 8 / (64 * 1536)
-    own = {IQ4_XS: 4.3125, NVFP4: 4.5 + 32 / 1536, MXFP4: 4.25, IQ4_NL: 4.5, INT4: 4.125, ASYMMETRIC: 4.625}
+    own = {IQ4_XS: 4.25, NVFP4: 4.5 + 32 / 1536, MXFP4: 4.25, IQ4_NL: 4.5, INT4: 4.125, ASYMMETRIC: 4.625}
     own |= {PER_CHANNEL: 4 + 20 / 1536, SCHEMES[-1]: 4 + 16 / 96}
     assert bits == pytest.approx(own[scheme])
 
@@ -238,7 +238,7 @@ def test_a_gate_at_many_tokens(fake):
     w = random_weight(NVFP4, 136, 208, BF16)
     x = torch.randn(131, 208).to(BF16)
     assert_product(fused(x, w, gate="swiglu"), x, w, gate="swiglu")
-    with pytest.raises(ValueError, match="at most 16 tokens, not 131"):
+    with pytest.raises(ValueError, match="cannot be fused for 131 tokens"):
         fused(x, w, norm=InputNorm(x[0], EPS))
 
 
@@ -275,6 +275,22 @@ def test_experts(fake, tile, scheme, dtype, gate):
             chosen = ids.flatten() == expert
             assert_product(y[chosen], by_choice[chosen], weights[expert], bias[expert], gate=gate)
         fake.backward = True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grid", ["nvfp4", pytest.param("mxfp4", marks=pytest.mark.thorough)])
+def test_activations_are_rounded_as_the_scheme_says(fake, grid):
+    w = random_weight(Scheme.on(grid, grid), 36, 96, FP16)
+    other = replace(w, input_scale=None if w.input_scale is None else w.input_scale / 3)
+    x = torch.randn(1, 96).half()
+    right = torch.cat([reference.matmul(x.float(), reference.pack(each), None, None) for each in (w, other)])
+    assert gpu.distance(right, x.float() @ w.dequantize().T) > 0.03
+    assert gpu.distance(multiply(cuda_kernel, x, w), right[:1]) < 2e-3
+
+    packed = PackedExperts((cuda_kernel.pack(each.to(DEVICE)) for each in (other, w)), 2)
+    routes = Routes(*on_device(torch.tensor([[1, 0]], dtype=torch.int32), torch.ones(1, 2)))
+    assert gpu.distance(cuda_kernel.matmul_experts(x.to(DEVICE), packed, None, routes), right) < 2e-3
+    assert not cuda_kernel.fuses_norm(packed.expert(0), 1)
 
 
 @on_the_host
@@ -332,7 +348,7 @@ def test_supports_gives_its_reasons(monkeypatch):
     device, scheme = torch.device("cuda"), Scheme(bits=4, groupsize=32)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     assert cuda_kernel.supports(scheme, 96, device, [FP16]) is None
-    assert "only int4" in cuda_kernel.supports(Scheme(bits=4, groupsize=32, activations="fp8"), 96, device)
+    assert "only int4" in cuda_kernel.supports(Scheme(bits=8, groupsize=32), 96, device)
     assert "not 48" in cuda_kernel.supports(Scheme(bits=4, groupsize=None), 48, device)
     assert "both fp16" in cuda_kernel.supports(scheme, 96, device, [FP16, BF16])
     assert cuda_kernel.supports(NVFP4, 48, device, [torch.float8_e4m3fn, BF16]) is None

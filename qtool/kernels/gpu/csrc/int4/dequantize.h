@@ -28,32 +28,42 @@ DEVICE unsigned e4m3_scales(unsigned bytes) {
   return multiply_pairs(bytes << (BF16 ? 4 : 7), kFactorPair);
 }
 
-// Returns what multiplies the table's levels, for a scale of IQ4_XS or MXFP4.
-DEVICE float byte_scale(unsigned char byte, Half super_scale) {
-  if (SCALE_TYPE == kE8m0Scales) return kFp4Step * __uint_as_float(static_cast<unsigned>(byte) << 23);
-  return static_cast<signed char>(byte) * fp16_to_float(super_scale);
+// Returns what multiplies the table's levels in one row and chunk, for IQ4_XS or MXFP4. The pointers are to the
+// strip's record and super-scales.
+DEVICE float float_scale(const void* record, const void* super_scales, int chunk, int quad, int row) {
+  if (SCALE_TYPE == kE8m0Scales) {
+    const unsigned bytes = static_cast<const unsigned*>(record)[quad];
+    return kFp4Step * __uint_as_float((bytes >> (8 * row) & 0xff) << 23);
+  }
+  const SixBitScales& fields = *static_cast<const SixBitScales*>(record);
+  const unsigned low_bits = fields.low_bits[quad];
+  const unsigned bits = chunk ? permute_bytes(low_bits, fields.high_bits[quad], 0x6543) : low_bits;
+  constexpr unsigned kMagic = 0x4b000000;  // This is 2^23, whose last bit is worth 1.
+  const float scale = __uint_as_float(mask_or(bits >> (6 * row), 0x3f, kMagic)) - (0x1p23f + 32);
+  const FourHalves supers = static_cast<const FourHalves*>(super_scales)[quad];
+  return scale * fp16_to_float(row < 2 ? supers.words[0] >> (16 * row) : supers.words[1] >> (16 * (row - 2)));
 }
 
-// Returns the scales of a quad's rows as 16-bit floats. The pointers are to those of its strip.
-DEVICE FourHalves read_scales(const void* scales, const void* super_scales, int quad) {
-  if (SCALE_TYPE == kFloatScales) return static_cast<const FourHalves*>(scales)[quad];
-  const unsigned bytes = static_cast<const unsigned*>(scales)[quad];
-  if (SCALE_TYPE == kE4m3Scales) {
-    return {{e4m3_scales(permute_bytes(bytes, 0, 0x4140)), e4m3_scales(permute_bytes(bytes, 0, 0x4342))}};
+// Returns the scales of a quad's rows as 16-bit floats.
+DEVICE FourHalves read_scales(const void* record, const void* super_scales, int chunk, int quad) {
+  FourHalves halves;
+  if (SCALE_TYPE == kFloatScales) {
+    halves = static_cast<const FourHalves*>(record)[quad];
+  } else if (SCALE_TYPE == kE4m3Scales) {
+    const unsigned bytes = static_cast<const unsigned*>(record)[quad];
+    halves = {{e4m3_scales(permute_bytes(bytes, 0, 0x4140)), e4m3_scales(permute_bytes(bytes, 0, 0x4342))}};
+  } else {
+    UNROLL for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const float lower = float_scale(record, super_scales, chunk, quad, 2 * fragment);
+      const float upper = float_scale(record, super_scales, chunk, quad, 2 * fragment + 1);
+      halves.words[fragment] = to_pair(lower, upper);
+    }
   }
-  FourHalves supers = {};
-  if (SCALE_TYPE == kSignedScales) supers = static_cast<const FourHalves*>(super_scales)[quad];
-  FourHalves result;
-  UNROLL for (int fragment = 0; fragment < kFragments; ++fragment) {
-    const float lower = byte_scale(bytes >> (16 * fragment), supers.words[fragment]);
-    const float upper = byte_scale(bytes >> (16 * fragment + 8), supers.words[fragment] >> 16);
-    result.words[fragment] = to_pair(lower, upper);
-  }
-  return result;
+  return halves;
 }
 
-DEVICE Scales load_scales(const void* scales, const void* zeros, const void* super_scales, int quad) {
-  const FourHalves halves = read_scales(scales, super_scales, quad);
+DEVICE Scales load_scales(const void* record, const void* zeros, const void* super_scales, int chunk, int quad) {
+  const FourHalves halves = read_scales(record, super_scales, chunk, quad);
   const unsigned nibbles = HAS_ZEROS ? static_cast<const unsigned short*>(zeros)[quad] : kSymmetricZero * 0x1111;
   Scales result;
   UNROLL for (int row = 0; row < kLaneRows; ++row) {

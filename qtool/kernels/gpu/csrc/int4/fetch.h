@@ -51,7 +51,7 @@ struct Parameters {
 // Each warp copies the weights that it will multiply.
 struct WeightSources {
   Stream codes[WARP_STRIPS];
-  Parameters<kSpans, kScaleVectors, GROUP_SIZE> scales;
+  Parameters<kRecords, kScaleVectors, kRecordColumns> scales;
   Parameters<kSpans, 1, GROUP_SIZE> zeros;
   Parameters<1, kSuperScaleVectors, kSuperGroupColumns> super_scales;
 
@@ -64,7 +64,7 @@ struct WeightSources {
     }
     scales.start(w, place, w.scales_of(scales.strip(place), 0));
     if (HAS_ZEROS) zeros.start(w, place, w.zeros_of(zeros.strip(place), 0));
-    if (SCALE_TYPE == kSignedScales) super_scales.start(w, place, w.super_scales_of(super_scales.strip(place), 0));
+    if (SCALE_TYPE == kSixBitScales) super_scales.start(w, place, w.super_scales_of(super_scales.strip(place), 0));
   }
 
   DEVICE void copy(Operands& operands, int step) const {
@@ -80,7 +80,7 @@ struct WeightSources {
     }
     scales.copy(operands.scales[warp], step);
     if (HAS_ZEROS) zeros.copy(operands.zeros[warp], step);
-    if (SCALE_TYPE == kSignedScales) super_scales.copy(operands.super_scales[warp], step);
+    if (SCALE_TYPE == kSixBitScales) super_scales.copy(operands.super_scales[warp], step);
   }
 };
 

@@ -16,6 +16,7 @@
 //   codes         [strip][slab][chunk 2][lane 32][half 2][fragment 2], as words
 //   a word        [element 2][pair 2][upper 2], or with a table of levels, [pair 2][upper 2][element 2]
 //   scales        [strip][group][row 32], as 16-bit floats or as bytes
+//                 or for IQ4_XS, [strip][slab] of `SixBitScales`
 //   zeros         in the order of the scales, as nibbles
 //   super-scales  [strip][256 columns][row 32] as fp16 for IQ4_XS, and [row] as float32 for NVFP4
 //
@@ -39,7 +40,7 @@ using Table = unsigned long long;
 
 enum ScaleType {
   kFloatScales,   // int4 and IQ4_NL
-  kSignedScales,  // IQ4_XS, where each multiplies its super-scale
+  kSixBitScales,  // IQ4_XS, where each multiplies its super-scale
   kE4m3Scales,    // NVFP4, where each multiplies its row's super-scale
   kE8m0Scales,    // MXFP4
 };
@@ -54,7 +55,17 @@ constexpr int kChunks = kSlabColumns / kChunkColumns;
 constexpr int kSuperGroupColumns = 256;
 constexpr int kSymmetricZero = 8;
 constexpr bool kHasTable = UPPER_TABLE != 0;
-constexpr int kScaleBytes = SCALE_TYPE == kFloatScales ? 2 : 1;
+
+// These are a piece's scales in IQ4_XS, each plus 32. A quad has 48 bits, as [chunk 2][row 4], from the lowest up.
+struct SixBitScales {
+  unsigned low_bits[8];
+  unsigned short high_bits[8];
+};
+
+// A record holds a strip's scales for this many columns, or for the whole row if that is 0.
+constexpr int kRecordColumns = SCALE_TYPE == kSixBitScales ? kSlabColumns : GROUP_SIZE;
+constexpr int kRecordBytes =
+    SCALE_TYPE == kSixBitScales ? sizeof(SixBitScales) : kStripRows * (SCALE_TYPE == kFloatScales ? 2 : 1);
 
 // The table of FP4 holds -2 times the levels, so that they are integers and the negative ones come first.
 constexpr float kFp4Step = -0.5f;
@@ -93,18 +104,15 @@ struct Matrix {
     return codes + Offset{strip * slabs() + slab} * kPieceVectors;
   }
 
-  // Returns the index of the 32 scales or zeros that a strip has for a column.
-  DEVICE Offset group(int strip, unsigned column) const {
-    if (GROUP_SIZE == 0) return strip;
-    constexpr int kSize = GROUP_SIZE ? GROUP_SIZE : 1;
+  // Returns the index of the scales, and of the zeros, that a strip has for a column.
+  DEVICE Offset record(int strip, unsigned column) const {
+    if (kRecordColumns == 0) return strip;
+    constexpr int kSize = kRecordColumns ? kRecordColumns : 1;
     return strip * ceil_div(slabs() * kSlabColumns, kSize) + static_cast<int>(column / kSize);
   }
 
-  DEVICE const char* scales_of(int strip, int column) const {
-    return scales + group(strip, column) * (kStripRows * kScaleBytes);
-  }
-
-  DEVICE const char* zeros_of(int strip, int column) const { return zeros + group(strip, column) * (kStripRows / 2); }
+  DEVICE const char* scales_of(int strip, int column) const { return scales + record(strip, column) * kRecordBytes; }
+  DEVICE const char* zeros_of(int strip, int column) const { return zeros + record(strip, column) * (kStripRows / 2); }
 
   DEVICE const char* super_scales_of(int strip, unsigned column) const {
     if (SCALE_TYPE == kE4m3Scales) return super_scales + strip * (kStripRows * sizeof(float));

@@ -20,8 +20,8 @@ DEVICE void load_weights(const Operands& operands, int piece, int chunk, Scales&
     if (column % kSpanColumns == 0) {
       const int span = column / kSpanColumns;
       const Vector* zeros = &operands.zeros[HAS_ZEROS ? warp : 0][piece][span];
-      const Vector* super_scales = operands.super_scales[SCALE_TYPE == kSignedScales ? warp : 0][piece];
-      scales = load_scales(operands.scales[warp][piece][span], zeros, super_scales, this_quad());
+      const Vector* super_scales = operands.super_scales[SCALE_TYPE == kSixBitScales ? warp : 0][piece];
+      scales = load_scales(operands.scales[warp][piece][span % kRecords], zeros, super_scales, chunk, this_quad());
     }
     UNROLL for (int fragment = 0; fragment < kFragments; ++fragment) {
       dequantize(codes.words[kFragments * half + fragment], scales, fragment, weights[half][fragment]);

@@ -29,13 +29,13 @@ DEVICE int read_level(const Matrix& w, int row, int column) {
 DEVICE float read_scale(const Matrix& w, int row, int column) {
   const int strip = row / kStripRows;
   const int in_strip = row % kStripRows;
-  const char* scales = w.scales_of(strip, column);
-  if (SCALE_TYPE == kFloatScales) return to_float(reinterpret_cast<const Half*>(scales)[in_strip]);
-  const unsigned char byte = scales[in_strip];
-  if (SCALE_TYPE == kE8m0Scales) return byte_scale(byte, 0);
-  const char* super_scales = w.super_scales_of(strip, column);
-  if (SCALE_TYPE == kSignedScales) return byte_scale(byte, reinterpret_cast<const Half*>(super_scales)[in_strip]);
-  return to_float(e4m3_scales(byte)) * reinterpret_cast<const float*>(super_scales)[in_strip];
+  const char* record = w.scales_of(strip, column);
+  if (SCALE_TYPE == kFloatScales) return to_float(reinterpret_cast<const Half*>(record)[in_strip]);
+  const char* super_scales = w.super_scales ? w.super_scales_of(strip, column) : nullptr;
+  if (SCALE_TYPE == kE4m3Scales) {
+    return to_float(e4m3_scales(record[in_strip])) * reinterpret_cast<const float*>(super_scales)[in_strip];
+  }
+  return float_scale(record, super_scales, column / kChunkColumns % kChunks, in_strip / kLaneRows, row % kLaneRows);
 }
 
 KERNEL(kThreads, 1)

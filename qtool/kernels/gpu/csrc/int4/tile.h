@@ -42,7 +42,8 @@ constexpr int kBlocksPerMultiprocessor = TOKENS <= 32 ? 2 : 1;
 // A span is a run of columns that is sure to lie in one slab and in one group.
 constexpr int kSpanColumns = GROUP_SIZE % 64 == 0 ? 64 : GROUP_SIZE % 32 == 0 ? 32 : 16;
 constexpr int kSpans = kSlabColumns / kSpanColumns;
-constexpr int kScaleVectors = kStripRows * kScaleBytes / sizeof(Vector);
+constexpr int kRecords = SCALE_TYPE == kSixBitScales ? 1 : kSpans;  // A piece is fetched with this many.
+constexpr int kScaleVectors = kRecordBytes / sizeof(Vector);
 constexpr int kSuperScaleVectors = kStripRows / kHalvesPerVector;
 
 // These are the float32 results of a lane's four rows, for one token.
@@ -61,9 +62,9 @@ DEVICE int token_offset(int index) { return index / 2 * kMmaTokens + index % 2; 
 struct Operands {
   Vector x[kStepSlabs][TOKENS][kInputVectors];  // See `swizzled`.
   Vector codes[kWarps][kWarpPieces][kChunks][kWarpSize];
-  Vector scales[kWarps][kWarpPieces][kSpans][kScaleVectors];
+  Vector scales[kWarps][kWarpPieces][kRecords][kScaleVectors];
   Vector zeros[HAS_ZEROS ? kWarps : 1][kWarpPieces][kSpans];
-  Vector super_scales[SCALE_TYPE == kSignedScales ? kWarps : 1][kWarpPieces][kSuperScaleVectors];
+  Vector super_scales[SCALE_TYPE == kSixBitScales ? kWarps : 1][kWarpPieces][kSuperScaleVectors];
   Vector gains[NORM ? kStepSlabs : 1][kInputVectors];
 };
 
