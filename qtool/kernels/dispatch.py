@@ -66,7 +66,7 @@ def _emulation_notice(scheme: Scheme, kernel: Kernel, device: torch.device) -> s
     device_has_product = product == "int8" or (kernel is triton_kernel and triton_kernel.has_fp8(device))
     if kernel is triton_kernel and triton_kernel.multiplies_bytes(scheme) and device_has_product:
         return None
-    which = f" for {scheme}" if kernel is triton_kernel else ""
+    which = f" for {scheme}" if kernel in (cuda_kernel, triton_kernel) else ""
     rounded = ", after activations are rounded as a server rounds them" if scheme.activations else ""
     return (
         f"qtool has no {product} x {product} product{which} on {device.type}, "

@@ -70,7 +70,7 @@ def launch_variants(capability, everything):
     if capability == 90:
         tiles += product(WARPGROUP_TILES, (False, True) if everything else (False,))
     with (
-        patch.object(cuda_kernel, "is_dependent", return_value=capability >= 90),
+        patch.object(cuda_kernel, "starts_early", return_value=capability >= 90),
         patch.object(cuda_tiles, "shared_bytes", return_value=shared_bytes),
     ):
         for (index, (tile, experts)), turn in product(

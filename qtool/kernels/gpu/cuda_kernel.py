@@ -8,7 +8,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from qtool.kernels.gpu import cuda_layout, cuda_tiles, driver, expert_ops, optimizations, triton_kernel
+from qtool.kernels.gpu import cuda_layout, cuda_tiles, driver, expert_ops, triton_kernel
 from qtool.kernels.gpu.activation_ops import quantize_activations
 from qtool.kernels.gpu.cuda_layout import CHUNK_COLUMNS, GRIDS, LANE_ROWS
 from qtool.kernels.gpu.cuda_tiles import SHORT_STEP, TILES, WARPS, Tile
@@ -18,6 +18,7 @@ from qtool.kernels.gpu.launch import (
     is_aligned,
     is_nvidia,
     multiprocessors_to_fill,
+    starts_early,
 )
 from qtool.kernels.interface import (
     GatedActivation,
@@ -85,10 +86,6 @@ def fuses_gate(scheme: Scheme | None) -> bool:
     return True
 
 
-def is_dependent(device: torch.device) -> bool:
-    return is_nvidia(device) and driver.capability(device) >= 90 and optimizations.enabled("dependent-launch")
-
-
 def _aligned(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None or is_aligned(tensor) else tensor.clone()
 
@@ -111,7 +108,7 @@ def _product_macros(
         "GATE": 0 if gate is None else 1 + uses_gelu(gate),
         "FLOAT_OUTPUT": y.dtype == torch.float32,
         "WHOLE_QUADS": w.rows % LANE_ROWS == 0,
-        "DEPENDENT": is_dependent(device),
+        "DEPENDENT": starts_early(device),
     }
 
 
@@ -218,7 +215,7 @@ def matmul_experts(
 
 def read_rows(ids: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     y = ids.new_empty(ids.numel(), w.columns, dtype=dtype)
-    dependent = is_dependent(w.data.device)
+    dependent = starts_early(w.data.device)
     Launch(
         "cuda.read_rows",
         grid=(len(y), ceil_div(w.columns, WARP_SIZE * WARPS)),

@@ -308,9 +308,9 @@ def test_a_dependent_launch_reads_only_weights_before_its_wait(fake, monkeypatch
         "experts": lambda: cuda_kernel.matmul_experts(x, experts, None, Routes(ids, ids.float())),
         "rows": lambda: cuda_kernel.read_rows(rows, packed, FP16),
     }[kind]
-    monkeypatch.setattr(cuda_kernel, "is_dependent", lambda device: False)
+    monkeypatch.setattr(cuda_kernel, "starts_early", lambda device: False)
     expected = run()
-    monkeypatch.setattr(cuda_kernel, "is_dependent", lambda device: True)
+    monkeypatch.setattr(cuda_kernel, "starts_early", lambda device: True)
     with recording() as launches:
         y = run()
     (launch,) = launches

@@ -55,7 +55,7 @@ def product(tile, scheme):
     ids=lambda value: str(getattr(value, "tokens", value)),
 )
 def test_a_product_is_clean(monkeypatch, sanitizer, tile, scheme):
-    monkeypatch.setattr(cuda_kernel, "is_dependent", lambda device: True)
+    monkeypatch.setattr(cuda_kernel, "starts_early", lambda device: True)
     launch, y, right = product(tile, scheme)
     assert cuda_host.run_sanitized(launch, sanitizer) is None
     assert gpu.distance(y, right) < 2e-3
