@@ -81,7 +81,13 @@ def test_experts_are_clean(sanitizer):
     "sanitizer, file, right, wrong, report",
     [
         (SANITIZERS[0], "reduce.h", "if (kDepthWarps == 1) return;\n  __syncthreads();", "", "data race"),
-        (SANITIZERS[1], "fetch.h", "exists ? columns_left : 0", "columns_left", "heap-buffer-overflow"),
+        (
+            SANITIZERS[1],
+            "fetch.h",
+            " && place.first_token + token < problem.tokens",
+            "",
+            "heap-buffer-overflow",
+        ),
     ],
     ids=["a missing barrier", "a missing bound"],
 )

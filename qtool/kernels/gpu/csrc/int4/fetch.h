@@ -1,7 +1,7 @@
 // Starts the copies of one step's operands into shared memory. Past an edge of a matrix, zeros are written.
 //
-// A thread works out its addresses once for each tile. A step then costs it one instruction for each of them,
-// which matters because a short step has few to spare.
+// A thread works out the addresses of its weights once for each tile. A step then costs it few instructions, which
+// matters because one token leaves few to spare.
 #pragma once
 
 #include "tile.h"
@@ -84,37 +84,26 @@ struct WeightSources {
   }
 };
 
-// The whole block copies the activations and the norm's gains. Neighbouring threads read neighbouring addresses.
-struct ActivationSources {
-  static constexpr int kStepVectors = kStepSlabs * kInputVectors;
-  static constexpr int kPassTokens = kThreads / kStepVectors;
-  static constexpr int kPasses = (TOKENS + kPassTokens - 1) / kPassTokens;
-  Stream x[kPasses];
-  Stream gains;
+// The whole block copies a step's activations, and the norm's gains. Neighbouring threads read neighbouring
+// addresses. A thread's columns are the same for every token, so it keeps nothing from one step to the next.
+DEVICE void copy_activations(const Problem& problem, Place place, const Notes& notes, Operands& operands) {
+  constexpr int kStepVectors = kStepSlabs * kInputVectors;
+  constexpr int kPassTokens = kThreads / kStepVectors;
+  const int slab = threadIdx.x % kStepVectors / kInputVectors;
+  const int vector = threadIdx.x % kInputVectors;
+  const unsigned column = place.step * kStepColumns + threadIdx.x % kStepVectors * kHalvesPerVector;
+  const unsigned columns = problem.w.columns;
+  const Half* in_first_row = problem.x + column;
 
-  DEVICE static int token(int pass) { return pass * kPassTokens + threadIdx.x / kStepVectors; }
-
-  DEVICE void start(const Problem& problem, Place place, const Notes& notes) {
-    const int column = threadIdx.x % kStepVectors * kHalvesPerVector;
-    const int columns_left = problem.w.columns - column;
-    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = EXPERTS ? notes.input_rows[token(pass) % TOKENS] : place.first_token + token(pass);
-      const Half* first = problem.x + Offset{row} * problem.w.columns + column;
-      const bool exists = place.first_token + token(pass) < problem.tokens;
-      x[pass] = {reinterpret_cast<const char*>(first), exists ? columns_left : 0};
-    }
-    if (NORM) gains = {reinterpret_cast<const char*>(problem.gains + column), columns_left};
+  UNROLL for (int first = 0; first < TOKENS; first += kPassTokens) {
+    const int token = first + threadIdx.x / kStepVectors;
+    if (TOKENS < kPassTokens && token >= TOKENS) break;
+    const unsigned row = EXPERTS ? notes.input_rows[token] : place.first_token + token;
+    const char* source = reinterpret_cast<const char*>(in_first_row) + Offset{row} * (2 * columns);
+    const bool in_bounds = column < columns && place.first_token + token < problem.tokens;
+    copy_async(&operands.x[slab][token][swizzled(vector, token)], source, in_bounds);
   }
-
-  DEVICE void copy(Operands& operands, int step) const {
-    const int slab = threadIdx.x % kStepVectors / kInputVectors;
-    const int vector = threadIdx.x % kInputVectors;
-    const int columns = step * kStepColumns;
-    const Offset bytes = Offset{step} * (kStepColumns * sizeof(Half));
-    UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      if (TOKENS < kPassTokens && token(pass) >= TOKENS) break;
-      x[pass].copy(&operands.x[slab][token(pass)][swizzled(vector, token(pass))], bytes, columns);
-    }
-    if (NORM && threadIdx.x < kStepVectors) gains.copy(&operands.gains[slab][vector], bytes, columns);
+  if (NORM && threadIdx.x < kStepVectors) {
+    copy_async(&operands.gains[slab][vector], problem.gains + column, column < columns);
   }
-};
+}

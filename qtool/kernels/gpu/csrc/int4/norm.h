@@ -9,7 +9,7 @@
 #include "dequantize.h"
 #include "tile.h"
 
-static_assert(!NORM || TOKENS <= 16, "Every block reads all of x to measure it, which only a short step can afford.");
+static_assert(!NORM || TOKENS <= kShortStep, "Every block reads all of x to measure it, which many tokens forbid.");
 
 // Returns the greatest power of two that is not above `inverse`, within the range of fp16.
 DEVICE float power_of_two_below(float inverse) {

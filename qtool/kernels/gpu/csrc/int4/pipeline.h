@@ -21,24 +21,18 @@ struct Fetcher {
   int steps_left;
   int stage;
   WeightSources weights;
-  ActivationSources activations;
-
-  DEVICE void start_tile(const Problem& problem, const Notes& notes) {
-    weights.start(problem.w, place);
-    activations.start(problem, place, notes);
-  }
 
   template <bool Weights, bool Activations>
   DEVICE void fetch(const Problem& problem, SharedMemory& shared) {
     if (steps_left > 0) {
       Operands& operands = shared.stages[stage].operands;
       if (Weights) weights.copy(operands, place.step);
-      if (Activations) activations.copy(operands, place.step);
+      if (Activations) copy_activations(problem, place, shared.notes, operands);
       stage = next_stage(stage);
       --steps_left;
       if (++place.step == problem.steps_per_tile()) {
         place.next_tile(problem);
-        start_tile(problem, shared.notes);
+        weights.start(problem.w, place);
       }
     }
     // A group of copies is committed even when it is empty, so that `wait_for_copies` can count them.
@@ -50,7 +44,7 @@ struct Fetcher {
 // expert's cannot, since that launch may be choosing it.
 DEVICE void fill_pipeline(const Problem& problem, Fetcher& fetcher, SharedMemory& shared) {
   constexpr bool kWeightsFirst = DEPENDENT && !EXPERTS;
-  fetcher.start_tile(problem, shared.notes);
+  fetcher.weights.start(problem.w, fetcher.place);
   if (kWeightsFirst) {
     Fetcher early = fetcher;
     ROLLED for (int step = 0; step < kStepsAhead; ++step) early.fetch<true, false>(problem, shared);
@@ -72,8 +66,10 @@ DEVICE void accumulate(const Problem& problem, int step_count, Fetcher& fetcher,
     stage = next_stage(stage);
     if constexpr (WARPGROUPS) {
       multiply_in_warpgroups(shared.stages[stage].operands, sums);
+    } else if constexpr (TOKENS > kShortStep) {
+      multiply_many(shared.stages[stage].operands, sums);
     } else {
-      multiply(shared.stages[stage].operands, shared.notes, sums);
+      multiply_few(shared.stages[stage].operands, shared.notes, sums);
     }
   } while (--step_count > 0);
   if constexpr (WARPGROUPS) {

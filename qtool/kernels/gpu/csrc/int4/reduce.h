@@ -38,16 +38,17 @@ DEVICE void add(FourFloats& total, const FourFloats& term) {
 DEVICE void reduce_warps(Results& results, Stage& stage) {
   if (kDepthWarps == 1) return;
   __syncthreads();
+  const int warp = computed_here(threadIdx.x) / kWarpSize;
   if (this_depth() > 0) {
     UNROLL for (int index = 0; index < kLaneResults; ++index) {
-      stage.handed_over[this_warp() - ROW_WARPS][index][this_lane()] = results[index];
+      stage.handed_over[warp - ROW_WARPS][index][this_lane()] = results[index];
     }
   }
   __syncthreads();
   if (this_depth() > 0) return;
   UNROLL for (int other = 0; other < kDepthWarps - 1; ++other) {
     UNROLL for (int index = 0; index < kLaneResults; ++index) {
-      add(results[index], stage.handed_over[other * ROW_WARPS + this_warp()][index][this_lane()]);
+      add(results[index], stage.handed_over[other * ROW_WARPS + warp][index][this_lane()]);
     }
   }
 }
@@ -58,7 +59,7 @@ constexpr int kResultThreads = ROW_WARPS * kWarpSize;
 // a block shares at most two tiles: one that an earlier block began, and one of which it is the first sharer.
 DEVICE FourFloats* partial_of(FourFloats* partials, int block, int first_sharer) {
   const int which = block == first_sharer ? 1 : 0;
-  return partials + (2 * block + which) * (kLaneResults * kResultThreads) + threadIdx.x;
+  return partials + (2 * block + which) * (kLaneResults * kResultThreads) + computed_here(threadIdx.x);
 }
 
 // The last of a tile's sharers to arrive adds all their sums. Returns whether this block is that one.

@@ -32,9 +32,11 @@ constexpr int kDepthWarps = kWarps / ROW_WARPS;
 constexpr int kTileStrips = ROW_WARPS * WARP_STRIPS;
 constexpr int kStepSlabs = kDepthWarps * WARP_SLABS;
 constexpr int kWarpPieces = WARP_SLABS * WARP_STRIPS;
+constexpr int kShortStep = 16;
 constexpr int kMmaTokens = 8;
 constexpr int kTokenGroups = (TOKENS + kMmaTokens - 1) / kMmaTokens;
 constexpr int kInputVectors = kSlabColumns / kHalvesPerVector;  // One token has this many in a slab.
+constexpr int kChunkVectors = kChunkColumns / kHalvesPerVector;
 
 // A short step leaves half of the registers to the next launch, which can then fetch its first weights meanwhile.
 constexpr int kBlocksPerMultiprocessor = TOKENS <= 32 ? 2 : 1;

@@ -8,7 +8,7 @@
 #include "tile.h"
 
 constexpr int kWarpgroupTokens = 64;
-static_assert(!WARPGROUPS || (TOKENS % kWarpgroupTokens == 0 && kWarpPieces == 1));
+static_assert(!WARPGROUPS || TOKENS % kWarpgroupTokens == 0);
 static_assert(!WARPGROUPS || ROW_WARPS % 4 == 0, "The warps of a warpgroup share B, so they must lie at one depth.");
 
 // Describes 16 columns of a slab's tokens. `swizzled` is the layout that the PTX manual calls the 128-byte swizzle.
@@ -35,7 +35,7 @@ DEVICE void multiply_in_warpgroups(const Operands& operands, Sums& sums) {
     UNROLL for (int half = 0; half < 2; ++half) {
       UNROLL for (int fragment = 0; fragment < kFragments; ++fragment) {
         UNROLL for (int token = 0; token < TOKENS; token += kWarpgroupTokens) {
-          const int vectors = token * kInputVectors + chunk * kChunkColumns / kHalvesPerVector + 2 * half;
+          const int vectors = token * kInputVectors + chunk * kChunkVectors + 2 * half;
           warpgroup_mma(&sums[0][fragment][token / kMmaTokens], weights[half][fragment], slab + vectors);
         }
       }
