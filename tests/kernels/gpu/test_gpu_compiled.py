@@ -102,7 +102,7 @@ def test_every_kernel_is_compiled(compiled, capability):
 def test_nothing_spills_or_overfills_shared_memory(compiled, capability):
     for kernel in compiled:
         assert kernel["stack"] == 0 and not has(kernel, "STL"), kernel
-        assert kernel["shared"] <= 99 << 10, kernel  # what sm_86 and sm_89 give a block
+        assert kernel["shared"] <= (227 if capability == HOPPER else 99) << 10, kernel
 
 
 def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
@@ -116,7 +116,8 @@ def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, ca
         if kernel["kernel"] in PRODUCTS:
             assert any(name.split(".")[0].endswith("MMA") for name in kernel["instructions"]), kernel
         if kernel["kernel"].startswith("cuda.matmul"):
-            assert has(kernel, "LDGSTS", ".128") and has(kernel, "HMMA.16816.F32"), kernel
+            product = "HGMMA.64x64x16.F32" if kernel["constants"]["WARPGROUPS"] else "HMMA.16816.F32"
+            assert has(kernel, "LDGSTS", ".128") and has(kernel, product), kernel
 
 
 def test_eight_bit_arithmetic_is_used_where_it_exists(compiled, capability):
