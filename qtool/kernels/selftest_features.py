@@ -85,6 +85,10 @@ class Form(ABC):
     def results(self, ops: ExtendedOps, inputs: Inputs) -> Iterator[Tensor]:
         """Yield matrices, each row of which must be near the reference's."""
 
+    def compiled_forms(self) -> Sequence["Form"]:
+        """Return this form, and any other for which a GPU compiles the same model's kernels again."""
+        return [self]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExtrasForm(Form):
@@ -103,7 +107,7 @@ class ExtrasForm(Form):
     borrows: bool = False
     query_growth: bool = False
     lone_sequence: bool = False
-    """Whether a GPU's attention is called without slots, as in an artifact. It is compiled apart for that."""
+    """Whether a GPU's attention may be called without slots, as in an artifact."""
 
     def _extras(self, sinks: Tensor) -> AttentionExtras:
         return AttentionExtras(
@@ -131,6 +135,9 @@ class ExtrasForm(Form):
         blocks = [form._block(ops, inputs, kv_heads=kv_heads, rope=rope, cache=cache) for form in forms]
         for step in _STEPS:
             yield from (attend(step) for attend in blocks)
+
+    def compiled_forms(self) -> Sequence[Form]:
+        return [self, replace(self, lone_sequence=False)] if self.lone_sequence else [self]
 
     def _is_batched(self, ops: Ops) -> bool:
         return ops is gpu_ops and not self.lone_sequence
@@ -172,6 +179,10 @@ class RingForm(Form):
 
     def features(self) -> set[Feature]:
         return {"ring"}
+
+    def compiled_forms(self) -> Sequence[Form]:
+        with_slots = RingForm(self.usual._replace(lone_sequences=False))
+        return [self, with_slots] if self.usual.lone_sequences else [self]
 
     def results(self, ops: ExtendedOps, inputs: Inputs) -> Iterator[Tensor]:
         # The sequence starts late, to save time. The positions before it have keys and values of zero.
@@ -316,9 +327,10 @@ def check_form(ops: Ops, form: Form, dtype: torch.dtype, device: torch.device) -
         return f"The {ops.NAME} kernel lacks what this model needs: {', '.join(sorted(lacking))}."
 
     def pairs() -> Pairs:
-        found = form.results(cast(ExtendedOps, ops), Inputs(dtype, dtype, device))
-        right = form.results(cast(ExtendedOps, reference), Inputs(dtype, torch.float32, _CPU))
-        yield from zip(found, right, strict=True)
+        for case in [form] if device.type == "cpu" else form.compiled_forms():
+            found = case.results(cast(ExtendedOps, ops), Inputs(dtype, dtype, device))
+            right = case.results(cast(ExtendedOps, reference), Inputs(dtype, torch.float32, _CPU))
+            yield from zip(found, right, strict=True)
 
     return verdict_on_ops(ops, device, pairs)
 
