@@ -37,14 +37,15 @@ from qtool.kernels.gpu.softmax import (
     LOG2_E,
     LOWEST_SCORE,
     Queries,
+    SplitResults,
     add_block,
     block_scores,
     merge_splits,
     split_into_bf16,
 )
 
-_MERGE_ROWS = tl.constexpr(4)  # A tile's last split merges this many of its rows at once,
-_MERGE_WIDTH = tl.constexpr(2048)  # and this many results of each row.
+_MERGE_ROWS = tl.constexpr(4)  # A tile's last split merges this many of its rows at once.
+_MERGE_WIDTH = tl.constexpr(2048)  # For each of those rows, it holds this many numbers at once.
 
 
 @triton.jit
@@ -163,6 +164,16 @@ def _output_gates(projection, tokens, heads, SHAPE: tl.constexpr):
     if projection.bias is not None:
         logits += tl.load(projection.bias + columns, mask=in_head, other=0)
     return tl.sigmoid(logits)
+
+
+@triton.jit
+def _merge_tile(splits, y, first_row, end_row, first_token, token_count, SHAPE: tl.constexpr):
+    """Merge a few rows at a time, since one token fills only a few of its tile's."""
+    BLOCK_SPLITS: tl.constexpr = _MERGE_WIDTH // SHAPE.padded_head_dim
+    for first in range(first_row, end_row, _MERGE_ROWS):
+        tile_rows = first + tl.arange(0, _MERGE_ROWS)
+        query_indices = _query_indices(tile_rows, first_token, token_count, tl.program_id(1), SHAPE)[2]
+        merge_splits(splits, y, query_indices, tile_rows < end_row, BLOCK_SPLITS, SHAPE)
 
 
 @triton.jit(do_not_specialize=["step_tokens", "sequence_count", "capacity", "max_length"])
@@ -325,20 +336,8 @@ def attend(
         if arrivals is not None:  # noqa: SIM102
             if arrives_last(arrivals + tl.program_id(0) * SHAPE.kv_heads + kv_head, used_splits):
                 end_row = tl.minimum(row_count, first_row + BLOCK_QUERIES)
-                for merged_row in range(first_row, end_row, _MERGE_ROWS):
-                    merged = merged_row + tl.arange(0, _MERGE_ROWS)
-                    indices = _query_indices(merged, first_token, token_count, kv_head, SHAPE)[2]
-                    merge_splits(
-                        partials,
-                        log_sums,
-                        y,
-                        indices,
-                        merged < end_row,
-                        used_splits,
-                        tl.num_programs(2),
-                        BLOCK_SPLITS=_MERGE_WIDTH // SHAPE.padded_head_dim,
-                        SHAPE=SHAPE,
-                    )
+                splits = SplitResults(partials, log_sums, tl.num_programs(2), used_splits)
+                _merge_tile(splits, y, first_row, end_row, first_token, token_count, SHAPE)
 
 
 @triton.jit(do_not_specialize=["split_count"])
@@ -355,4 +354,5 @@ def merge(
     follow_previous(DEPENDENT)
     one = tl.arange(0, 1)
     query_indices = tl.program_id(0).to(tl.int64) + one
-    merge_splits(partials, log_sums, y, query_indices, one == 0, split_count, split_count, MAX_SPLITS, SHAPE)
+    splits = SplitResults(partials, log_sums, split_count, used=split_count)
+    merge_splits(splits, y, query_indices, one == 0, MAX_SPLITS, SHAPE)

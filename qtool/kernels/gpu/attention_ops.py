@@ -61,12 +61,14 @@ def _attention_tile(head_bytes: int, *, is_short: bool, has_bias_terms: bool) ->
     return block_queries, block_keys
 
 
-def _count_splits(tile_count: int, most_keys: int, device: torch.device) -> int:
+def _count_splits(tile_count: int, *, most_keys: int, sequence_count: int, device: torch.device) -> int:
     """A short step has too few queries to fill a GPU, so its keys are split (Dao et al., Flash-Decoding)."""
-    wanted = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors_to_fill(device), tile_count)
+    programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors_to_fill(device)
+    if sequence_count > 1:  # One of them may have most of the keys.
+        programs *= 2
     # With two at least, a short cache shares its compiled kernel with a long one.
     useful = max(2, ceil_div(most_keys, _LEAST_KEYS_PER_SPLIT))
-    return max(1, min(wanted, useful, _MAX_SPLITS))
+    return max(1, min(ceil_div(programs, tile_count), useful, _MAX_SPLITS))
 
 
 def _measure_wide_norms(
@@ -170,9 +172,12 @@ def attention(
     block_queries, block_keys = _attention_tile(head_bytes, is_short=is_short, has_bias_terms=has_bias_terms)
     query_tiles = count_tiles(tokens * (heads // kv_heads), block_queries, sequence_count)
     tile_count = query_tiles * kv_heads
-    split_count = (
-        _count_splits(tile_count, min(capacity, window or capacity), cache.device) if is_short else 1
-    )
+    split_count = 1
+    if is_short:
+        most_keys = min(capacity, window or capacity)
+        split_count = _count_splits(
+            tile_count, most_keys=most_keys, sequence_count=sequence_count, device=cache.device
+        )
     y = qkv.new_empty(tokens, heads * head_dim)
     partials = log_sums = None
     if split_count > 1:

@@ -31,7 +31,7 @@ class Splits(NamedTuple):
 
     partials: Any
     squares: Any
-    count: Any
+    split_count: Any
 
 
 @triton.jit
@@ -73,11 +73,11 @@ def sum_of_splits(
     exists = tokens < token_count
     sums = tl.full((BLOCK_ROWS, tokens.shape[0]), 0, tl.float32)
     squares = tl.full(tokens.shape, 0, tl.float32)
-    for split in tl.range(splits.count, loop_unroll_factor=4):
+    for split in tl.range(splits.split_count, loop_unroll_factor=4):
         offsets = (split * token_count + tokens).to(tl.int64)[None, :] * LAYOUT.rows + rows
         sums += load_from_others(splits.partials + offsets, exists[None, :] & (rows < LAYOUT.rows), 0)
         if splits.squares is not None:
-            places = (row_tile * splits.count + split) * token_count + tokens
+            places = (row_tile * splits.split_count + split) * token_count + tokens
             squares += load_from_others(splits.squares + places, exists, 0)
     if splits.squares is not None:
         sums = normalized(sums, squares, eps, LAYOUT.columns)
@@ -96,7 +96,7 @@ def finish_split(
     own_partials = splits.partials + tl.program_id(1).to(tl.int64) * output.token_count * LAYOUT.rows
     store_output(sums, Output(own_partials, None, None, output.token_count), tokens, first_row, LAYOUT.rows)
     if arrivals is not None:  # noqa: SIM102 (This condition is compiled away, and the next is not.)
-        if arrives_last(arrivals + tl.program_id(0), splits.count):
+        if arrives_last(arrivals + tl.program_id(0), splits.split_count):
             row_tile = first_row // BLOCK_ROWS
             totals = sum_of_splits(
                 splits, tokens, first_row, row_tile, output.token_count, eps, BLOCK_ROWS, LAYOUT

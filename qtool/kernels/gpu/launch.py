@@ -21,7 +21,7 @@ VECTOR_BYTES = 16  # A GPU's widest load takes this many bytes, from an address 
 MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
 MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
 
-_ARRIVAL_COUNTERS = 1024  # With more tiles than this, no GPU needs them split.
+_ARRIVAL_COUNTERS = 1024  # A launch of more tiles than this is seldom split, and then merged apart.
 _DEPENDENT_LAUNCH_CAPABILITY = 90
 _POINTER_TYPES = {
     torch.float64: "*fp64",

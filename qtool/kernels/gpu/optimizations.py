@@ -1,6 +1,7 @@
 """The GPU path's optimizations, each of which can be switched off, so that one run shows what it gains.
 
-A switch is read when a launch is made or recorded. A graph or an artifact keeps what held at that time.
+A model must be loaded with the switches that it is to run with. Some of them decide how its weights are
+packed, and a graph or an artifact keeps the launches that it recorded.
 """
 
 import os

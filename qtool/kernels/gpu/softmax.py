@@ -33,6 +33,18 @@ class Queries(NamedTuple):
     terms_low: Any
 
 
+class SplitResults(NamedTuple):
+    """What the splits of the keys have left. There is `room` for so many, and the first `used` are set.
+
+    `partials` is [queries, room, head_dim]. `log_sums` is [queries, room], with log2 of each denominator.
+    """
+
+    partials: Any
+    log_sums: Any
+    room: Any
+    used: Any
+
+
 @triton.jit
 def split_into_bf16(x):
     """Write a float32 as the sum of two bf16 numbers, which tensor cores can multiply. They keep 16 bits."""
@@ -77,33 +89,23 @@ def add_block(running_max, denominator, numerator, scores, values):
 
 
 @triton.jit
-def merge_splits(
-    partials,
-    log_sums,
-    y,
-    query_indices,
-    exists,
-    used_splits,
-    split_count,
-    BLOCK_SPLITS: tl.constexpr,
-    SHAPE: tl.constexpr,
-):
-    """Store in y the mean of these queries' results, with split i weighted by its denominator, 2^log_sums[i].
+def merge_splits(splits, y, query_indices, exists, BLOCK_SPLITS: tl.constexpr, SHAPE: tl.constexpr):
+    """Store in y the mean of these queries' results, with each split weighted by its denominator.
 
-    `partials` is [queries, split_count, head_dim]. The order of the sum depends on nothing but the sizes.
+    The order of the sum does not depend on which program makes it.
     """
     dims = tl.arange(0, SHAPE.padded_head_dim)[None, :]
     in_head = dims < SHAPE.head_dim
     running_max = tl.full(query_indices.shape, LOWEST_SCORE, tl.float32)
     denominator = tl.full(query_indices.shape, 0, tl.float32)
     numerator = tl.full((query_indices.shape[0], SHAPE.padded_head_dim), 0, tl.float32)
-    for first_split in range(0, used_splits, BLOCK_SPLITS):
-        splits = first_split + tl.arange(0, BLOCK_SPLITS)[:, None]
-        places = query_indices[None, :] * split_count + splits
-        is_used = (splits < used_splits) & exists[None, :]
-        logs = load_from_others(log_sums + places, is_used, -float("inf"))
+    for first_split in range(0, splits.used, BLOCK_SPLITS):
+        indices = first_split + tl.arange(0, BLOCK_SPLITS)[:, None]
+        places = query_indices[None, :] * splits.room + indices
+        is_used = (indices < splits.used) & exists[None, :]
+        logs = load_from_others(splits.log_sums + places, is_used, -float("inf"))
         offsets = places[:, :, None] * SHAPE.head_dim + dims[None, :, :]
-        results = load_from_others(partials + offsets, is_used[:, :, None] & in_head[None, :, :], 0)
+        results = load_from_others(splits.partials + offsets, is_used[:, :, None] & in_head[None, :, :], 0)
 
         new_max = tl.maximum(running_max, tl.max(logs, 0))
         weights = tl.exp2(logs - new_max[None, :])

@@ -77,7 +77,8 @@ def tiles_for(tokens: int, w: Packed | PackedExperts, dtype: torch.dtype) -> lis
 def count_splits(tile_count: int, tile: Tile, *, layout: Layout, device: torch.device) -> int:
     """Return into how many parts the columns are split (split-K), where the tiles alone are too few."""
     programs_wanted = multiprocessors_to_fill(device)
-    if tile_count >= programs_wanted and optimizations.enabled("whole-depth"):
+    # With two tiles for each multiprocessor, an even load is not worth a merge.
+    if tile_count >= 2 * programs_wanted and optimizations.enabled("whole-depth"):
         return 1
     if tile.tokens == MIN_TILE:  # Memory limits so few tokens, and more programs hide its latency.
         programs_wanted *= 4

@@ -1,13 +1,24 @@
 """Whole decoders on the GPU's kernels: their launches, their switches, and what a failed self-test does."""
 
+from collections import Counter
+
 import pytest
 import torch
 
+from qtool import api
 from qtool.kernels import Backend, selftest, selftest_fusions
-from qtool.kernels.gpu import attention_ops, launch, ops, optimizations, tile_sizes, triton_kernel
-from qtool.kernels.gpu.launch import recording
+from qtool.kernels.gpu import (
+    attention_ops,
+    cuda_kernel,
+    launch,
+    ops,
+    optimizations,
+    tile_sizes,
+    triton_kernel,
+)
 from qtool.models.packed_linear import PackedLinear
-from qtool.models.step import ALL_ROWS, Step
+from qtool.runtime.replay.inputs import StepShape
+from qtool.runtime.replay.recording import record_step, token_launches
 from qtool.runtime.runners.base import EagerRunner
 from tests.helpers import gpu, tiny
 
@@ -25,25 +36,17 @@ def nothing_given_up(monkeypatch):
     monkeypatch.setattr(optimizations, "_given_up", {})
 
 
-def step_launches(decoder, tokens, sequences=1):
+def step_launches(decoder, tokens):
     """Return the launches from the ids to the float32 logits of every token."""
-
-    def integers(*shape):
-        return torch.empty(shape, dtype=torch.int64, device="meta")
-
-    cache = decoder.new_cache(sequences)
-    step = Step(integers(1, tokens), integers(tokens), integers(sequences + 1), integers(sequences), ALL_ROWS)
-    with recording() as launches:
-        logits = decoder.logits(decoder.hidden(step, cache))
-    assert logits.dtype == torch.float32
-    return launches
+    return record_step(decoder, decoder.new_cache(), StepShape(tokens), head=decoder.logits).launches
 
 
 @pytest.fixture(scope="module")
 def deep_model(tmp_path_factory):
     """It is as deep as Llama-3-8B, and just wide enough for its products to be split."""
-    return tiny.write(
-        tmp_path_factory.mktemp("deep") / "model",
+    folder = tmp_path_factory.mktemp("deep")
+    source = tiny.write(
+        folder / "float",
         "mistral",
         torch.bfloat16,
         num_hidden_layers=BLOCKS_OF_THE_8B,
@@ -51,6 +54,8 @@ def deep_model(tmp_path_factory):
         intermediate_size=256,
         sliding_window=None,
     )
+    api.quantize(source, {"linear:int4": {"groupsize": 32}}, folder / "int4", verify=False)
+    return folder / "int4"
 
 
 @pytest.fixture
@@ -61,10 +66,24 @@ def as_on_an_h100(monkeypatch):
 
 
 @pytest.mark.usefixtures("as_on_an_h100")
-def test_a_short_step_takes_five_launches_a_block_and_two_more(deep_model):
-    decoder = gpu.decoder(deep_model, 1024, self_contained=True)
-    for tokens, sequences in [(1, 1), (2, 1), (16, 1), (16, 16)]:
-        assert len(step_launches(decoder, tokens, sequences)) == 5 * BLOCKS_OF_THE_8B + 2
+@pytest.mark.parametrize("kind, product", [("cuda", "cuda.matmul"), ("xpu", "matmul.gemv")])
+def test_a_short_step_of_an_8b_takes_at_most_170_launches(deep_model, monkeypatch, kind, product):
+    """They are five for each block, the embedding, the head, and any sampling."""
+    monkeypatch.setattr(cuda_kernel, "missing", lambda device: None)
+    decoder = gpu.decoder(deep_model, 1024, kind, self_contained=True)
+    kernels = Counter(each.kernel for each in token_launches(decoder))
+    assert kernels.total() <= 170
+    assert kernels["attention.attend"] == BLOCKS_OF_THE_8B and kernels[product] >= 4 * BLOCKS_OF_THE_8B
+
+    for shape in (
+        StepShape(1),
+        StepShape(2),
+        StepShape(16),
+        StepShape(16, sequences=3),
+        StepShape(16, sequences=16),
+    ):
+        program = record_step(decoder, decoder.new_cache(shape.sequences), shape)
+        assert len(program.launches) == 5 * BLOCKS_OF_THE_8B + 2
 
 
 @pytest.mark.usefixtures("as_on_an_h100")

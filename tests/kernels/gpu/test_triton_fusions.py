@@ -71,7 +71,7 @@ def test_a_short_step_takes_a_norm_and_a_gate(division, form, groupsize, dtype, 
     """The 70 rows are two tiles, and the 544 columns end within a slab."""
     w = gpu.weight(form, 70, 544, groupsize, dtype)
     gains, bias = torch.randn(544).to(dtype), torch.randn(70).to(dtype)
-    with DIVISIONS[division](), optimizations.disabled("whole-depth"):
+    with DIVISIONS[division]():
         found, right = fused(tokens_of_many_sizes(5, 544, dtype), w, gains=gains, gate=gate, bias=bias)
     assert found.dtype == dtype and distance(found, right) < LIMITS[dtype]
 
@@ -116,9 +116,9 @@ def test_only_a_product_with_too_few_tiles_splits_its_depth():
             kernel.matmul(torch.empty(2, 1024, dtype=torch.float16, device="meta"), packed, None, None)
         return launches[0].grid[1]
 
-    assert (splits(64), splits(128)) == (4, 1)  # The interpreter stands for two multiprocessors.
+    assert (splits(128), splits(256)) == (4, 1)  # The interpreter stands for two multiprocessors.
     with optimizations.disabled("whole-depth"):
-        assert splits(128) == 4
+        assert splits(256) == 2
 
 
 def test_what_a_product_cannot_fuse_is_refused():
