@@ -3,7 +3,7 @@
     python -m tests.helpers.compile_fused CAPABILITY [all]
 
 It is a script because Triton cannot both interpret and compile in one process. Without `all`, it compiles
-the cases that use the most registers.
+the cases that come nearest to a spill or a race.
 """
 
 import json
@@ -62,7 +62,7 @@ SCHEMES = [
     Scheme(bits=2, groupsize=64, symmetric=False),
     None,
 ]
-_MEMORY_ACCESS = re.compile(r"\b(ld|st|atom|red|cp)\.(?!param)|\b(bra|ret|exit)\b")
+_MEMORY_ACCESS = re.compile(r"\b(ld|st|atom|red|cp)\.(?!param|shared)|\b(bra|ret|exit)\b")
 
 
 def attention(dtype, *, heads=32, kv_heads=8, dim=128, norms=False, fp8=False, bias=False, **settings):
@@ -105,7 +105,8 @@ def experts(scheme, dtype):
 def record(everything):
     if not everything:
         attention(torch.bfloat16, **ATTENTIONS["gemma4"])
-        products(SCHEMES[0], torch.float16, (1, 16))
+        products(SCHEMES[0], torch.float16, (1,))
+        products(None, torch.bfloat16, (16,))
         return
     for index, settings in enumerate(ATTENTIONS.values()):
         attention(compile_gpu.DTYPES[index % 2], **settings)
@@ -120,10 +121,16 @@ def record(everything):
 
 
 def waits_first(ptx):
-    """Say whether every thread waits for the launch ahead before it touches memory, branches or ends."""
+    """Say whether every thread waits before it touches global memory, branches or ends."""
     body = re.sub(r"//.*", "", ptx[ptx.index(".entry") :])
     before, wait, _ = body.partition("griddepcontrol.wait;")
     return bool(wait) and not _MEMORY_ACCESS.search(before) and "@" not in before.rpartition(";")[2]
+
+
+def overlaps_register_operands(ptx):
+    """Say whether a wgmma that reads registers may still be running when later code writes them."""
+    reads_registers = re.search(r"wgmma\.mma_async[^;]*\}, \{", ptx)
+    return bool(reads_registers and re.search(r"wgmma\.wait_group\.sync\.aligned [1-9]", ptx))
 
 
 def ordering_of(ptx):
@@ -147,7 +154,11 @@ def main(capability, everything=None):
         record(everything == "all")
     for each in {each.compilation_key(): each for each in launches}.values():
         ptx = each.compile_triton("cuda", capability, launch.WARP_SIZE).asm["ptx"]
-        more = {"waits_first": waits_first(ptx), "ordering": ordering_of(ptx)}
+        more = {
+            "waits_first": waits_first(ptx),
+            "overlaps_register_operands": overlaps_register_operands(ptx),
+            "ordering": ordering_of(ptx),
+        }
         print(json.dumps(compile_gpu.facts(each, capability) | more), flush=True)
 
 

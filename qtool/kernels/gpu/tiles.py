@@ -121,34 +121,44 @@ def vector_sums(x, w, rows, LAYOUT: tl.constexpr, BLOCK_SLABS: tl.constexpr, gai
 
 
 @triton.jit
+def _add_planes(sums, x, w, slab, rows, in_plane, gains, divisor, LAYOUT: tl.constexpr):
+    """Add the products of these columns of each of a slab's planes. x points to each token's row."""
+    words, high_words = load_words(w, slab, rows[:, None], in_plane[None, :], LAYOUT)
+    for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
+        first_column = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width
+        inputs = _load_columns(x, first_column + in_plane[:, None], 1, LAYOUT)
+        weights = dequantize_plane(
+            w, words, high_words, slab, rows[:, None], in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
+        ).to(inputs.dtype)
+        if gains is not None:
+            plane_gains = _load_columns(gains, first_column + in_plane[None, :], 1, LAYOUT)
+            if plane_gains.dtype == tl.float16:
+                plane_gains = (plane_gains * (1 / divisor)).to(tl.float16)
+            weights *= plane_gains  # A GPU multiplies 16-bit numbers in pairs.
+        # "ieee" keeps tensor cores from cutting float32 operands to TF32.
+        sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
 def tile_sums(x, w, tokens, rows, first_slab, end_slab, LAYOUT: tl.constexpr, gains=None):
     """Return [rows, tokens], from tensor cores.
 
     It is W x', because a tensor core takes its left operand from registers, where W is dequantized. For
     the same reason `gains`, a norm's weight, multiplies W's columns, and x goes to the tensor core untouched.
     """
+    divisor = 1.0
     if gains is not None:
         divisor = _gain_divisor(gains, first_slab, end_slab, LAYOUT)
-    in_plane = tl.arange(0, LAYOUT.plane_width)
     x += tokens.to(tl.int64)[None, :] * LAYOUT.columns
+    # On Hopper, Triton lets a loop's only product run on while its operand's registers are written again
+    # (github.com/triton-lang/triton/issues/9433). It awaits each of several, so a lone plane is cut in two.
+    WIDTH: tl.constexpr = LAYOUT.plane_width // (2 if gains is not None and LAYOUT.planes == 1 else 1)
 
     sums = tl.full((rows.shape[0], tokens.shape[0]), 0, tl.float32)
     for slab in range(first_slab, end_slab):
-        words, high_words = load_words(w, slab, rows[:, None], in_plane[None, :], LAYOUT)
-        for plane in tl.static_range(tl.constexpr(LAYOUT.planes)):
-            columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[:, None]
-            inputs = _load_columns(x, columns, 1, LAYOUT)
-            weights = dequantize_plane(
-                w, words, high_words, slab, rows[:, None], in_plane[None, :], PLANE=plane, LAYOUT=LAYOUT
-            )
-            if gains is not None:
-                gain_columns = slab * LAYOUT.slab_width + plane * LAYOUT.plane_width + in_plane[None, :]
-                plane_gains = _load_columns(gains, gain_columns, 1, LAYOUT)
-                if plane_gains.dtype == tl.float16:
-                    plane_gains = (plane_gains * (1 / divisor)).to(tl.float16)
-                weights = weights.to(inputs.dtype) * plane_gains  # A GPU multiplies 16-bit numbers in pairs.
-            # "ieee" keeps tensor cores from cutting float32 operands to TF32.
-            sums = tl.dot(weights.to(inputs.dtype), inputs, sums, input_precision="ieee")
+        for start in tl.static_range(0, tl.constexpr(LAYOUT.plane_width), WIDTH):
+            sums = _add_planes(sums, x, w, slab, rows, start + tl.arange(0, WIDTH), gains, divisor, LAYOUT)
     if gains is not None:
         sums *= divisor
     return sums

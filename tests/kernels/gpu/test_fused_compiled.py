@@ -35,6 +35,8 @@ def test_each_kernel_that_may_begin_early_waits_before_all_else():
     "code, waits",
     [
         ("ld.param.b64 %rd1, [x];\n griddepcontrol.wait;\n ld.global.b32 %r1, [%rd1];", True),
+        ("ld.shared.b32 %r1, [smem];\n griddepcontrol.wait;", True),
+        ("cp.async.cg.shared.global [%r1], [%rd1], 16;\n griddepcontrol.wait;", False),
         ("ld.global.b32 %r1, [%rd1];\n griddepcontrol.wait;", False),
         ("@%p1 bra END;\n griddepcontrol.wait;", False),
         ("mov.b32 %r1, 0;\n @%p1 griddepcontrol.wait;", False),
@@ -64,6 +66,7 @@ def test_a_short_steps_kernels_neither_spill_nor_read_too_early(tmp_path, argume
     for kernel in map(json.loads, done.stdout.splitlines()):
         assert kernel["stack"] == 0 and kernel["shared"] <= 99 << 10, kernel
         assert kernel["waits_first"] == (int(arguments[0]) >= 90), kernel
+        assert not kernel["overlaps_register_operands"], kernel
         steps = kernel["ordering"]
         if ARRIVAL[2] in steps:
             merging.add(kernel["kernel"])
