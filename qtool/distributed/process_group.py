@@ -7,6 +7,7 @@ Messages and CPU tensors go by gloo, and CUDA tensors by NCCL.
 
 import json
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -86,6 +87,9 @@ class ProcessGroup:
     def stop_watching(self) -> None:
         """On rank 0, end what `start_watching` began. The other ranks end it when they stop serving."""
 
+    def call_on_loss(self, release: Callable[[], object]) -> None:
+        """Have another thread call this if a rank dies while it is watched. It must free any CUDA graphs."""
+
     def wait_until(self, is_done: Callable[[], bool]) -> None:
         """Wait in a way that Ctrl-C or a rank's death can interrupt, which gloo's and CUDA's waits are not.
 
@@ -123,6 +127,7 @@ class DistributedGroup(ProcessGroup):
         self._gloo = self._new_gloo(self._store, _TIMEOUT)
         self._heartbeat: Heartbeat | None = None
         self._heartbeat_count = 0
+        self._releases: list[Callable[[], object]] = []
 
     def select_device(self, first: torch.device) -> torch.device:
         device = first
@@ -168,12 +173,16 @@ class DistributedGroup(ProcessGroup):
             gloo = self._new_gloo(store, LONGEST_SILENCE if leads else _TIMEOUT)
         except RuntimeError as error:
             raise self._failure_of_another_rank() from error
-        self._heartbeat = Heartbeat(gloo, leads=leads, on_loss=self._abort_nccl)
+        self._heartbeat = Heartbeat(gloo, leads=leads, on_loss=self._handle_loss)
 
     def stop_watching(self) -> None:
         if self._heartbeat:
             self._heartbeat.stop()
             self._heartbeat = None
+        self._releases = []
+
+    def call_on_loss(self, release: Callable[[], object]) -> None:
+        self._releases.append(release)
 
     def serve(self, tasks: Mapping[str, RankTask]) -> None:
         """On a rank other than 0, run the tasks that rank 0 names, until it calls `stop_others`."""
@@ -204,8 +213,19 @@ class DistributedGroup(ProcessGroup):
         with redirected(STDOUT, STDERR):  # Some builds of gloo announce each connection.
             return distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
 
+    def _handle_loss(self) -> None:
+        """End the kernels that wait for a dead rank, and so free a host that is blocked behind them.
+
+        NCCL's abort does that at once. It then blocks, and with it any later collective, until no CUDA graph
+        holds a collective any more. So it gets a thread of its own.
+        """
+        aborting = threading.Thread(target=self._abort_nccl, name="qtool-abort", daemon=True)
+        aborting.start()
+        for release in self._releases:
+            release()
+        aborting.join()
+
     def _abort_nccl(self) -> None:
-        """End the kernels that wait for a dead rank, and so free a host that is blocked behind them."""
         if self._nccl is not None:
             with suppress(RuntimeError):
                 self._nccl.abort()

@@ -204,6 +204,7 @@ class CudaBuilder(AotiBuilder):
             "fallbacks": decoder.backend.fallbacks,
             "platform": this_platform(),
             "logits_per_row": True,
+            "checks_drafts": False,
         }
 
     def compile(self, payload: bytes, work: Path) -> Path:

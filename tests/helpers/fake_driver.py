@@ -63,13 +63,11 @@ class FakeDriver:
         finally:
             self.stream = 0
 
-    def run_or_capture(self, function):
-        """Call a function now, or during a capture, at each replay of the graph."""
+    def capture_function(self, function):
+        """Have each replay of the graph that is being captured call a function."""
         callback = ctypes.CFUNCTYPE(None)(function)
-        if self.library.capture_function(callback):
-            self._captured_functions.append(callback)
-        else:
-            function()
+        self._captured_functions.append(callback)
+        assert self.library.capture_function(callback)
 
     def compile(self, launch):
         """The image names the launch, whose constants and argument types stand for the compiled code."""
@@ -110,10 +108,10 @@ class PlanPlayer:
         )
         weakref.finalize(self, self.library.free_plan, self.loaded)
 
-    def run(self, ids, start):
-        """Return the logits after the last token, [1, vocabulary]."""
+    def run(self, ids, start, rows=1):
+        """Return the logits after each of `rows` equal runs of the tokens."""
         tokens = torch.tensor(ids)
-        logits = torch.full((1, self.vocab_size), torch.nan)
+        logits = torch.full((rows, self.vocab_size), torch.nan)
         arguments = (tokens.data_ptr(), len(ids), start, len(logits), logits.data_ptr())
         assert self.library.run_plan(self.loaded, *map(ctypes.c_int64, arguments))
         return logits

@@ -248,6 +248,25 @@ def test_an_artifact_uses_dependent_launches_if_it_can(fake, folder, monkeypatch
 
 
 @pytest.mark.slow
+@plays_the_driver
+def test_an_artifact_checks_a_draft_and_takes_it_back_in_one_graph_each(fake, tmp_path, monkeypatch):
+    monkeypatch.setattr(launch_plan, "STEP_TOKENS", (1, 4, 8))
+    changes = gpu.SMALL_ATTENTION | {"num_hidden_layers": 1, "layer_types": ["conv"]}
+    folder = families.write(tmp_path / "lfm2", "lfm2_biased", **changes)
+    ids = tiny.IDS[:12]
+    expected = families.logits(folder, ids)
+    player = fake_driver.PlanPlayer(launch_plan.make_launch_plan(decoder_of(folder, 16), fake.compile), 512)
+    player.run(ids[:3], 0)
+    before = fake.variable("graph_launches").value
+    assert gpu.distance(player.run([*ids[3:5], 9, 9], 3, rows=4)[:2], expected[3:5]) < 1e-4
+    assert gpu.distance(player.run([*ids[5:7], 9], 5, rows=3)[:2], expected[5:7]) < 1e-4
+    assert gpu.distance(player.run(ids[7:8], 7), expected[7]) < 1e-4
+    assert gpu.distance(player.run(ids[8:12], 8, rows=2), expected[[9, 11]]) < 1e-4
+    assert gpu.distance(player.run(ids[3:4], 3), expected[3]) < 1e-4  # The prompt has kept its snapshot.
+    assert fake.variable("graph_launches").value - before == 5
+
+
+@pytest.mark.slow
 def test_sampling_that_fails_its_self_test_leaves_the_graph(folder, monkeypatch, caplog):
     graphs.only_shapes(monkeypatch, (1, 1))
     monkeypatch.setattr(checks, "check_sampling", lambda *arguments: "it failed here")

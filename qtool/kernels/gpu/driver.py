@@ -5,6 +5,7 @@ The bindings come with torch's CUDA builds alone, so they are imported only when
 
 import ctypes
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -162,6 +163,7 @@ class Graph:
 
     def __init__(self, enqueue: Callable[[], object], device: torch.device) -> None:
         self._device = device
+        self._lock = threading.Lock()
         with side_stream(device):
             captured = _capture(enqueue, current_stream(device))
         no_flags = 0
@@ -173,10 +175,12 @@ class Graph:
 
     def replay(self) -> None:
         """Queue the work on the current device, which must be the graph's."""
-        if not self._finalizer.alive:
-            raise ValueError("the graph has been reset")
-        _call("cuGraphLaunch", self._graph, current_stream(self._device))
+        with self._lock:
+            if not self._finalizer.alive:
+                raise UnavailableError("This model's CUDA graphs have been freed. Load it again.")
+            _call("cuGraphLaunch", self._graph, current_stream(self._device))
 
     def reset(self) -> None:
-        """Free the graph now. The driver lets a replay that is under way finish."""
-        self._finalizer()
+        """Free the graph now, from any thread. The driver lets a replay that is under way finish."""
+        with self._lock:
+            self._finalizer()

@@ -18,6 +18,8 @@ are computed in parallel. A search then reads those sums, and one segment. Weigh
 import triton
 import triton.language as tl
 
+from qtool.kernels.gpu.ordering import follow_previous
+
 _BINS = tl.constexpr(1 << 16)
 _SIGN = tl.constexpr(1 << 15)
 
@@ -86,11 +88,21 @@ def _load_segment(logits, bin_counts, draw, segment, SIZE: tl.constexpr):
 
 
 @triton.jit
-def scan_chunks(logits, draws, maxima, best_ids, histogram, WIDTH: tl.constexpr, SIZE: tl.constexpr):
+def scan_chunks(
+    logits,
+    draws,
+    maxima,
+    best_ids,
+    histogram,
+    WIDTH: tl.constexpr,
+    SIZE: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
+):
     """Find a chunk's largest logit and its id, and count its logits if they are to be ranked.
 
     The grid is (chunks, rows). A NaN counts as infinite.
     """
+    follow_previous(DEPENDENT)
     chunk = tl.program_id(0)
     row = tl.program_id(1)
     draw = draws + row * _DRAW_FIELDS
@@ -121,11 +133,13 @@ def sum_segments(
     SIZE: tl.constexpr,
     CHUNKS: tl.constexpr,
     SEGMENTS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Store a segment's sums. The grid is (SEGMENTS, rows).
 
     The histogram's counts move to `bin_counts`, which leaves it empty for the next draw.
     """
+    follow_previous(DEPENDENT)
     segment = tl.program_id(0)
     row = tl.program_id(1)
     draw = draws + row * _DRAW_FIELDS
@@ -292,11 +306,13 @@ def choose(
     SIZE: tl.constexpr,
     CHUNKS: tl.constexpr,
     SEGMENTS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ):
     """Draw one row's token. The grid is (rows,).
 
     If the largest logit is not finite, `tokens` gets -1. `next_ids` gets 0 then, since an embedding reads it.
     """
+    follow_previous(DEPENDENT)
     row = tl.program_id(0)
     draw = draws + row * _DRAW_FIELDS
     if bin_counts is not None:

@@ -67,6 +67,7 @@ class StepGraphs:
         self._process_group = process_group or ProcessGroup()
         self._graphs: list[StepGraph] = []
         self._binaries: Binaries = {}
+        self._process_group.call_on_loss(self.close)
 
     @property
     def names(self) -> list[str]:
@@ -85,8 +86,10 @@ class StepGraphs:
 
     def close(self) -> None:
         """NCCL cannot end while a graph holds its collectives, so that must not wait for the collector."""
-        while self._graphs:
-            self._graphs.pop().close()
+        graphs = self._graphs
+        self._graphs = []
+        for graph in graphs:
+            graph.close()
 
     @torch.inference_mode()
     def capture(self) -> None:
@@ -139,10 +142,11 @@ class StepGraphs:
             program = record_step(decoder, cache, shape, samples=self.samples)
             self.overlaps |= bool(program.overlapping_launches())
             layout = layout_for(shape, cache, samples=self.samples)
-            self._graphs.append(StepGraph(program, layout, device=cache.device, binaries=self._binaries))
+            graph = StepGraph(program, layout, device=cache.device, binaries=self._binaries)
+            self._graphs.append(graph)
         except Exception as error:  # Triton's compiler raises errors of many kinds.
             failure = checks.first_line(error)
         if failure := self._first_on_any_rank(failure):
             return failure
-        failure = checks.check_graph(self._graphs[-1], cache, spans=spans, expected=expected)
+        failure = checks.check_graph(graph, cache, spans=spans, expected=expected)
         return self._first_on_any_rank(failure)

@@ -126,6 +126,9 @@ def _draft_obstacle(artifact: Artifact) -> DraftObstacle | None:
     facts = artifact.facts
     if facts.checks_drafts:
         return None
+    # A GPU's file that records this takes a draft back cheaply, though its logits depend on the step.
+    if artifact.device == "cuda" and facts.checks_drafts is not None:
+        return BATCH_DEPENDENT
     if facts.recurrent:
         return DraftObstacle("this file needs a step of its own to take a draft back", is_absolute=True)
     if artifact.device == "cpu" and facts.checks_drafts is None:

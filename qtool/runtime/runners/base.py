@@ -136,14 +136,12 @@ class Runner(ABC):
 
     def logits_after(self, sequence: Sequence[int], slot: int = 0) -> Tensor:
         """Return the next token's logits. Only the last token, and those that the cache lacks, are run."""
-        start = self.cached_prefix_length(sequence[:-1], slot)
-        if self.is_recurrent:
-            tail_start = _tail_start(sequence)
-            if start < tail_start:
-                self.advance(sequence[start:tail_start], start, slot)
-                start = tail_start
-            elif start < self.cache.length(slot):
-                start = tail_start
+        self._check_length(sequence, len(sequence))
+        start = self.rewind(sequence, slot, reusable=len(sequence) - 1, is_prompt=True)
+        while (end := self.chunk_end(sequence, slot, most=PREFILL_CHUNK, is_prompt=True)) < len(sequence):
+            check_ids(sequence[start:end], self.vocab_size)
+            self.run(self.cache.step({slot: sequence[start:end]}))
+            start = end
         return self.advance(sequence[start:], start, slot)
 
     def room_for_draft(self, length: int) -> int:
@@ -207,18 +205,21 @@ class Runner(ABC):
         for first in range(0, len(ids), size):
             yield self.cache.step({slot: ids[first : first + size]}, logit_rows)
 
-    def _prepare(self, ids: Sequence[int], start: int, slot: int = 0, *, may_lack: int = 0) -> int:
-        """Check the ids, make the slot hold the tokens before `start`, and return how many it holds.
-
-        It holds fewer only if the caller offers to run the last `may_lack` of them itself.
-        """
-        length = start + len(ids)
+    def _check_length(self, ids: Sequence[int], length: int) -> None:
         if not ids or length > self.max_seq_length:
             raise InputError(
                 f"This model runs 1 to {self.max_seq_length} tokens, and was given {length}. "
                 f"Shorten the text, or raise {option('max_seq_length')} if the model was made for more "
                 "(an artifact's is set when it is exported)."
             )
+
+    def _prepare(self, ids: Sequence[int], start: int, slot: int = 0, *, may_lack: int = 0) -> int:
+        """Check the ids, make the slot hold the tokens before `start`, and return how many it holds.
+
+        It holds fewer only if the caller offers to run the last `may_lack` of them itself.
+        """
+        length = start + len(ids)
+        self._check_length(ids, length)
         check_ids(ids, self.vocab_size)
         long_rope = self.cache.needs_long_rope(length)
         record = self.cache.slots[slot]

@@ -22,7 +22,7 @@ struct CUgraphExec_st : std::vector<Launch> {};
 
 extern "C" {
 void (*on_launch)(const char* image, const unsigned* grid, const long long* values);
-int load_status, graph_launches, allocations, dependent_status, dependent_launches;
+int load_status, graph_launches, allocations, live_graphs, dependent_status, dependent_launches;
 }
 
 static CUgraphExec capturing;
@@ -81,10 +81,11 @@ CUresult cuStreamEndCapture(CUstream, CUgraph* graph) {
   return *graph = reinterpret_cast<CUgraph>(capturing), capturing = nullptr, CUDA_SUCCESS;
 }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* made, CUgraph graph, unsigned long long) {
+  ++live_graphs;
   return *made = new CUgraphExec_st(*reinterpret_cast<CUgraphExec>(graph)), CUDA_SUCCESS;
 }
-CUresult cuGraphExecDestroy(CUgraphExec graph) { return delete graph, CUDA_SUCCESS; }
-CUresult cuGraphDestroy(CUgraph graph) { return cuGraphExecDestroy(reinterpret_cast<CUgraphExec>(graph)); }
+CUresult cuGraphExecDestroy(CUgraphExec graph) { return --live_graphs, delete graph, CUDA_SUCCESS; }
+CUresult cuGraphDestroy(CUgraph graph) { return delete reinterpret_cast<CUgraphExec>(graph), CUDA_SUCCESS; }
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream) {
   for (const Launch& launch : *graph) run(launch);
   return ++graph_launches, CUDA_SUCCESS;

@@ -20,7 +20,6 @@ using driver::DeviceAddress;
 using driver::Handle;
 
 constexpr int64_t kPadding = -1;  // A token at this position changes no state.
-constexpr DeviceAddress kNoLogits = 0;
 
 // Tells whether the user has switched off this one of the optimizations that kernels/gpu/optimizations.py lists.
 bool is_disabled(const char* name) {
@@ -89,15 +88,27 @@ class LoadedPlan {
     const qtool::Reach reach(overwritten_);
     const size_t snapshot_bytes = overwritten_.empty() ? 0 : overwritten_.back().offset + overwritten_.back().size;
     Snapshots memory{snapshot_buffers_, reinterpret_cast<DeviceAddress>(state_.get()), snapshot_bytes, stream};
+    const auto append = [&](int64_t first, int64_t end, const Wanted& wanted, bool is_trial) {
+      const std::span<const int64_t> tokens(ids_.data() + first, end - first);
+      history_.append(end - first, reach, memory, [&] { run_tokens(tokens, first, wanted, stream); }, is_trial);
+    };
 
     const int64_t kept = history_.go_back(start, memory);
-    if (kept < start) {
-      const std::span<const int64_t> lost(ids_.data() + kept, start - kept);
-      history_.append(lost.size(), reach, memory, [&] { run_tokens(lost, kept, /*rows=*/1, kNoLogits, stream); });
-    }
     ids_.resize(start);
     ids_.insert(ids_.end(), ids.begin(), ids.end());
-    history_.append(ids.size(), reach, memory, [&] { run_tokens(ids, start, rows, logits, stream); });
+    const int64_t count = ids.size();
+    const int64_t end = start + count;
+    const Wanted wanted{.rows = rows, .run_length = count / rows, .logits = logits};
+    // As on a CPU, the few tokens that a rejected draft has cost run in the same step as the call's own.
+    const int64_t lost = start - kept;
+    const bool is_draft = rows > 1 && count <= qtool::kLongestTrial;
+    const bool follows_draft = lost > 0 && lost <= qtool::kLongestTrial && (is_draft || count == 1);
+    if (follows_draft && lost + count <= qtool::kLongestTrial) {
+      append(kept, end, wanted, /*is_trial=*/true);
+      return;
+    }
+    if (lost) append(kept, start, Wanted{}, /*is_trial=*/follows_draft);
+    append(start, end, wanted, /*is_trial=*/is_draft);
   }
 
  private:
@@ -116,6 +127,13 @@ class LoadedPlan {
     DeviceAddress hidden;
     DeviceAddress logits;
     driver::Owned graph;
+  };
+
+  // Some tokens end with `rows` runs of `run_length`, and `logits` gets one row after each of those.
+  struct Wanted {
+    int64_t rows = 0;
+    int64_t run_length = 0;
+    DeviceAddress logits = 0;
   };
 
   size_t logits_bytes(int64_t rows) const { return rows * vocab_size_ * sizeof(float); }
@@ -195,37 +213,34 @@ class LoadedPlan {
   }
 
   // Does the work of `run`, once the states have seen exactly the tokens before `start`.
-  void run_tokens(std::span<const int64_t> ids, int64_t start, int64_t rows, DeviceAddress logits, Handle stream) {
+  void run_tokens(std::span<const int64_t> ids, int64_t start, const Wanted& wanted, Handle stream) {
     const int64_t total = ids.size();
-    const int64_t run_length = total / rows;
+    int64_t row = 0;
     for (int64_t done = 0; done < total;) {
       const Program& program = program_for(total - done);
       const int64_t count = std::min(total - done, program.tokens);
       launch(program, ids.data() + done, count, start + done, stream);
-      if (rows > 1 && count == total && program.logit_rows > 1) {
-        copy_logits(program, run_length, rows, logits, stream);
-      } else if (rows > 1) {
-        for (int64_t index = 0; index < count; ++index) {
-          const int64_t tokens_so_far = done + index + 1;
-          if (tokens_so_far % run_length != 0) continue;
-          const DeviceAddress hidden_row = program.hidden + index * hidden_row_bytes_;
-          send_to_head(hidden_row, tokens_so_far / run_length - 1, rows, logits, stream);
-        }
-      } else if (done + count == total && logits != kNoLogits) {
-        const int64_t last_row = std::min(count, program.logit_rows) - 1;
-        driver::call("cuMemcpyDtoDAsync_v2", logits, program.logits + logits_bytes(last_row), logits_bytes(1), stream);
+      // This gives the place, in the program, of the token that ends a run.
+      const auto token_of = [&](int64_t run) { return total - 1 - (wanted.rows - 1 - run) * wanted.run_length - done; };
+      const bool has_all_logits = done + count == total && row == 0 && (wanted.rows == 1 || program.logit_rows > 1);
+      if (has_all_logits) {
+        copy_logits(program, program.logit_rows > 1 ? token_of(0) : 0, wanted, stream);
+        return;
+      }
+      for (; row < wanted.rows && token_of(row) < count; ++row) {
+        send_to_head(program.hidden + token_of(row) * hidden_row_bytes_, row, wanted.rows, wanted.logits, stream);
       }
       done += count;
     }
   }
 
-  // Copies the logits after each of `rows` runs of tokens, from a program that has those of every token.
-  void copy_logits(const Program& program, int64_t run_length, int64_t rows, DeviceAddress logits,
-                   Handle stream) const {
-    const int64_t rows_per_copy = run_length == 1 ? rows : 1;
-    for (int64_t row = 0; row < rows; row += rows_per_copy) {
-      const DeviceAddress source = program.logits + logits_bytes((row + 1) * run_length - 1);
-      driver::call("cuMemcpyDtoDAsync_v2", logits + logits_bytes(row), source, logits_bytes(rows_per_copy), stream);
+  // Copies the wanted rows of a program's own logits, of which the first is `first_row`.
+  void copy_logits(const Program& program, int64_t first_row, const Wanted& wanted, Handle stream) const {
+    const int64_t rows_per_copy = wanted.run_length == 1 ? wanted.rows : 1;
+    for (int64_t row = 0; row < wanted.rows; row += rows_per_copy) {
+      const DeviceAddress source = program.logits + logits_bytes(first_row + row * wanted.run_length);
+      const DeviceAddress target = wanted.logits + logits_bytes(row);
+      driver::call("cuMemcpyDtoDAsync_v2", target, source, logits_bytes(rows_per_copy), stream);
     }
   }
 
