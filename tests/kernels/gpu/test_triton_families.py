@@ -104,8 +104,8 @@ def test_an_artifact_goes_back_to_any_position(fake, tmp_path, name, changes):
     check(IDS[2:], 2)
     assert check(OTHER_IDS[:1], 2) == 1  # A snapshot was taken here.
     check(IDS[3:], 3)
-    # A ring's snapshot holds earlier positions too, but a recurrent state's first token must run again.
-    assert check(OTHER_IDS[1:], 1) == (1 if name == "mixtral" else 2)
+    # A ring's snapshot holds earlier positions too, and a recurrent state's first token joins the step.
+    assert check(OTHER_IDS[1:], 1) == 1
     check(OTHER_IDS, 0)
 
 
