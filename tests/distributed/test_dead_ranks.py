@@ -10,6 +10,7 @@ import pytest
 
 from qtool.distributed import process_group
 from qtool.errors import UnavailableError
+from qtool.kernels.gpu import optimizations
 from qtool.models.native import NativeModel
 from qtool.runtime.engine import Engine
 from qtool.runtime.generation import Request
@@ -83,7 +84,8 @@ def test_ranks_replay_graphs_that_hold_their_collectives_and_notice_a_death(tmp_
     nccl = stand_in_ranks.install(monkeypatch)
     folder = tiny.write(tmp_path / "tiny", **graphs.SIZES)
     tokenizer = NativeModel(folder).tokenizer
-    runner = open_model(folder, ranks=2).load(8)
+    with optimizations.disabled("fused-residual"):  # The other rank is told, or its stream would be wrong.
+        runner = open_model(folder, ranks=2).load(8)
     assert {"cuda-graph", "graph-sampling", "dependent-launch", "2 ranks"} <= set(runner.kernels)
 
     request = Request(tiny.IDS[:5], 3, Sampling(temperature=1.5, seed=1), stop_ids=())

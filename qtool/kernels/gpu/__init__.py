@@ -7,6 +7,7 @@ tile_sizes.py. The Triton sources are imported at the first launch, so qtool sta
 
     products       matmul.py, expert_matmul.py, activations.py
     between them   attention.py, routing.py, convolution.py, delta_rule.py, pointwise.py
+    after them     sampling.py
     for products   tiles.py, dequantize.py, epilogue.py
     for attention  rotation.py, kv_cache.py, softmax.py
     for all        sequences.py, ordering.py, numbers.py, ptx.py

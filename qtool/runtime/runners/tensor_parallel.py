@@ -20,6 +20,7 @@ from qtool.distributed.process_group import ProcessGroup
 from qtool.errors import UnavailableError
 from qtool.formats.group_index import is_scattered, padded
 from qtool.kernels import Backend
+from qtool.kernels.gpu import optimizations
 from qtool.kernels.gpu.sampling_ops import Draw
 from qtool.models.cache import Cache
 from qtool.models.config import DecoderConfig
@@ -40,6 +41,7 @@ from qtool.runtime.replay.step_graphs import StepGraphs
 from qtool.runtime.replay.transfers import Fence
 from qtool.runtime.runners.base import DraftObstacle
 from qtool.runtime.runners.cuda_graph import GraphRunner
+from qtool.system.programs import environment
 from qtool.system.progress import Progress, counted, silent
 
 TASK_NAME = "run"
@@ -179,10 +181,16 @@ def _load_part(
     return branches, backend
 
 
-@torch.inference_mode()
 def follow(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
     """Run the steps that rank 0 sends, until it dismisses the other ranks."""
     process_group.start_watching()
+    # Ranks that differed in whether a product adds the residual would sum to a wrong stream.
+    with environment(**{optimizations.VARIABLE: ",".join(arguments["switched_off"])}):
+        _run_steps(arguments, process_group)
+
+
+@torch.inference_mode()
+def _run_steps(arguments: Mapping[str, Any], process_group: ProcessGroup) -> None:
     model = require_native(
         open_address(decode_address(arguments["model"]), process_group.rank), "Tensor parallelism"
     )
@@ -233,6 +241,7 @@ class ParallelRunner(GraphRunner):
             "device": str(device),
             "capacity": capacity,
             "slots": slots,
+            "switched_off": sorted(optimizations.switched_off()),
         }
         with ExitStack() as stack:
             process_group = stack.enter_context(start_ranks(ranks))
