@@ -359,14 +359,16 @@ def check_experts(
 
     def pairs() -> Pairs:
         noise = seeded_noise()
-        weights = [uneven_weight(noise, _EXPERT_ROWS, scheme, stored) for _ in range(_EXPERTS)]
+        # Among a few gated outputs, one that nearly cancels could make bf16's rounding look like a fault.
+        rows = selftest.product_rows(device) if gate else _EXPERT_ROWS
+        weights = [uneven_weight(noise, rows, scheme, stored) for _ in range(_EXPERTS)]
         for index, weight in enumerate(weights):
             if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
                 weights[index] = replace(weight, input_scale=weight.input_scale / 4**index)
-        order = interleaved_rows(_EXPERT_ROWS) if gate else torch.arange(_EXPERT_ROWS)
+        order = interleaved_rows(rows) if gate else torch.arange(rows)
         packed = PackedExperts((kernel.pack(weight[order].to(device)) for weight in weights), _EXPERTS)
         plain = PackedExperts(map(reference.pack, weights), _EXPERTS)
-        bias = noise(_EXPERTS, _EXPERT_ROWS).to(dtype)
+        bias = noise(_EXPERTS, rows).to(dtype)
         operands = (packed, bias[:, order].to(device))
         options: dict[str, Any] = {"gate": gate} if gate else {}
         for tokens in _tokens_to_experts(kernel, device):

@@ -6,12 +6,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from qtool.kernels import selftest_features, selftest_fusions
 from qtool.kernels.gpu import optimizations
 from qtool.kernels.gpu import triton_kernel as kernel
 from qtool.kernels.gpu.launch import recording, undivided
 from qtool.kernels.interface import InputNorm, interleaved_rows
 from qtool.numerics.activations import round_activations
 from qtool.numerics.weight import dense
+from qtool.spec import Scheme
 from tests.helpers import gpu
 from tests.helpers.gpu import DEVICE, distance
 
@@ -129,3 +131,11 @@ def test_what_a_product_cannot_fuse_is_refused():
         kernel.matmul(x[:1], packed, None, None, norm=InputNorm(x[0, :64], EPS))
     with pytest.raises(ValueError, match="no residual"):
         kernel.matmul(x, packed, None, x[:, :8], gate="swiglu")
+
+
+@pytest.mark.thorough
+def test_the_real_kernel_passes_the_self_tests_of_its_fusions_in_bf16():
+    scheme = Scheme(bits=4, groupsize=128)
+    setting = {"gate": "swiglu", "stored": torch.bfloat16, "dtype": torch.bfloat16, "device": DEVICE}
+    assert selftest_fusions.check_fusion(kernel, scheme, norm=True, **setting) is None
+    assert selftest_features.check_experts(kernel, scheme, **setting) is None
