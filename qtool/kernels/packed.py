@@ -22,7 +22,7 @@ class Packed(nn.Module):
     super_offsets: Tensor | None
     input_scale: Tensor | None
     arrivals: Tensor | None = None
-    """The counters of a Triton product that merges its own splits."""
+    """The counters of a GPU's product that merges its own splits."""
 
     def __init__(
         self,

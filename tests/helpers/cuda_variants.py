@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from qtool.kernels.gpu import cuda_kernel, cuda_tiles
-from qtool.kernels.gpu.cuda_tiles import EXPERT_TILES, SHORT_STEP, TALL_TILE, TILES
+from qtool.kernels.gpu.cuda_tiles import EXPERT_TILES, SHORT_STEP, SLIM_TILE, TALL_TILE, TILES
 from qtool.kernels.interface import InputNorm, Routes
 from qtool.kernels.packed import PackedExperts
 from qtool.spec import Scheme
@@ -65,7 +65,7 @@ def launch_variants(capability, everything):
     """Inside `recording`, launch each tile: with every scheme, or else with one that depends on the GPU."""
     is_large = capability in (90, 100)
     shared_bytes = cuda_tiles.LARGE_SHARED_BYTES if is_large else cuda_tiles.shared_bytes(torch.device("cpu"))
-    tiles = [(tile, False) for tile in (*TILES, *[TALL_TILE] * is_large)]
+    tiles = [(tile, False) for tile in (*TILES, *[TALL_TILE] * is_large, *[SLIM_TILE] * (capability == 120))]
     tiles += [(tile, True) for tile in (EXPERT_TILES if everything else EXPERT_TILES[::4])]
     if capability == 90:
         tiles += product(WARPGROUP_TILES, (False, True) if everything else (False,))

@@ -17,7 +17,7 @@ from qtool.kernels.gpu.launch import (
     Launch,
     is_aligned,
     is_nvidia,
-    multiprocessors_to_fill,
+    new_arrivals,
     starts_early,
 )
 from qtool.kernels.interface import (
@@ -72,9 +72,8 @@ def supports(
 def pack(weight: Weight) -> Packed:
     assert isinstance(weight, QuantizedWeight)
     packed = cuda_layout.pack(weight)
-    # Blocks that share a tile count their arrivals here, and each launch leaves the counters at zero. As the
-    # last launch of packing, this also ends the others before a dependent launch can fetch the weights.
-    packed.counters = packed.data.new_zeros(max(1, multiprocessors_to_fill(packed.data.device)))
+    # As the last launch of packing, this ends the others before a dependent launch can fetch the weights.
+    packed.arrivals = new_arrivals(packed.data.device)
     return packed
 
 
@@ -136,11 +135,8 @@ def matmul(
 
     y = x.new_empty(tokens, output_width(w, gate), dtype=out_dtype)
     partials = None
-    counters = None
     if division.shares_tiles:
         partials = x.new_empty(division.blocks, 2, tile.padded_tokens, tile.rows, dtype=torch.float32)
-        assert isinstance(w.counters, Tensor)
-        counters = w.counters
     macros = _product_macros(w, tile, x=x, y=y, has_norm=norm is not None, gate=gate)
     Launch(
         "cuda.matmul",
@@ -153,7 +149,7 @@ def matmul(
             _aligned(residual),
             y,
             partials,
-            counters,
+            w.arrivals if division.shares_tiles else None,
             tokens,
             w.rows,
             w.columns,

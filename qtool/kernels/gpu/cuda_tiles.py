@@ -6,7 +6,7 @@ import torch
 
 from qtool.kernels.gpu import driver, optimizations
 from qtool.kernels.gpu.cuda_layout import SLAB_COLUMNS, STRIP_ROWS
-from qtool.kernels.gpu.launch import is_nvidia, multiprocessors_to_fill
+from qtool.kernels.gpu.launch import is_nvidia, multiprocessors_to_fill, starts_early
 from qtool.kernels.sizes import ceil_div, round_up
 
 WARPS = 8  # This must agree with tile.h.
@@ -17,6 +17,7 @@ _MMA_TOKENS = 8
 _WARPGROUP_TOKENS = 64
 _SHARED_BYTES = 99 << 10  # Every GPU from sm_80 on gives a block this much.
 LARGE_SHARED_BYTES = 113 << 10  # An H100 holds two such blocks: one that runs, and one of the next launch.
+_SLIM_SHARED_BYTES = 49 << 10
 _DRIVER_SHARED_BYTES = 1 << 10  # The driver keeps this much beside each block's own.
 _FEWEST_STEPS = 4  # A block with fewer would spend more on sharing a tile than on multiplying.
 _FULL_ENOUGH = 0.8  # Waves of whole tiles may leave this share of the GPU's time in use, and no less.
@@ -59,6 +60,8 @@ TILES = (
 )
 # Each tile reads all of x, which for 16 tokens is twice the size of 32 rows. This one halves that traffic.
 TALL_TILE = Tile(tokens=16, row_warps=1, warp_strips=2)
+# This one has short steps, so that two launches overlap even where a multiprocessor has only 100 KiB.
+SLIM_TILE = Tile(tokens=2, row_warps=1)
 # Experts have many tiles between them, and often short rows.
 EXPERT_TILES = (
     Tile(tokens=2, row_warps=4, warp_slabs=2),
@@ -73,7 +76,7 @@ class Division(NamedTuple):
 
 
 def shared_bytes(device: torch.device) -> int:
-    """Return the shared memory that every block takes."""
+    """Return the shared memory that a block takes, unless its tile has other needs."""
     if device.type != "cuda":
         return _SHARED_BYTES
     available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
@@ -88,14 +91,20 @@ def has_warpgroups(device: torch.device) -> bool:
 
 def macros_of(tile: Tile, device: torch.device) -> dict[str, int]:
     uses_warpgroups = tile.tokens >= _WARPGROUP_TOKENS and has_warpgroups(device)
+    if uses_warpgroups:
+        # They keep one more stage in use, and their registers leave no room for a second block anyway.
+        memory = 2 * LARGE_SHARED_BYTES
+    elif tile == SLIM_TILE:
+        memory = _SLIM_SHARED_BYTES
+    else:
+        memory = shared_bytes(device)
     return {
         "TOKENS": tile.tokens,
         "ROW_WARPS": tile.row_warps,
         "WARP_STRIPS": tile.warp_strips,
         "WARP_SLABS": tile.warp_slabs,
         "WARPGROUPS": uses_warpgroups,
-        # Warpgroups keep one more stage in use, and their registers leave no room for a second block anyway.
-        "SHARED_BYTES": 2 * LARGE_SHARED_BYTES if uses_warpgroups else shared_bytes(device),
+        "SHARED_BYTES": memory,
     }
 
 
@@ -106,8 +115,10 @@ def _first_to_hold(tokens: int, tiles: tuple[Tile, ...]) -> Tile:
 def tile_for(tokens: int, rows: int, device: torch.device) -> Tile:
     tile = _first_to_hold(tokens, TILES)
     multiprocessors = multiprocessors_to_fill(device)
-    if tile.tokens == TALL_TILE.tokens and shared_bytes(device) == LARGE_SHARED_BYTES:
-        # Only the larger memory holds three of its stages.
+    has_large_memory = shared_bytes(device) == LARGE_SHARED_BYTES
+    if tile.tokens == SLIM_TILE.tokens and starts_early(device) and not has_large_memory:
+        return SLIM_TILE
+    if tile.tokens == TALL_TILE.tokens and has_large_memory:  # No other holds three of its stages.
         return TALL_TILE if 3 * TALL_TILE.count_in(tokens, rows) >= 2 * multiprocessors else tile
     # One block adds up a shared tile, which for the largest takes too long if more than three share it.
     if tile == TILES[-1] and 3 * tile.count_in(tokens, rows) < multiprocessors:
@@ -120,7 +131,7 @@ def divide(tile: Tile, *, tokens: int, rows: int, columns: int, device: torch.de
     multiprocessors = multiprocessors_to_fill(device)
     tiles = tile.count_in(tokens, rows)
     if not multiprocessors:
-        return Division(tiles)
+        return Division(blocks=1)
     if tokens > SHORT_STEP:
         waves = ceil_div(tiles, multiprocessors)
         # Blocks of one tile each start in order, so neighbours find each other's operands in the L2 cache.

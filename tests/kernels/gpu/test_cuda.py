@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from qtool.errors import UnavailableError
 from qtool.kernels import Backend, reference
 from qtool.kernels.gpu import cuda_kernel, cuda_tiles, optimizations
-from qtool.kernels.gpu.cuda_tiles import EXPERT_TILES, TALL_TILE, TILES
+from qtool.kernels.gpu.cuda_tiles import EXPERT_TILES, SLIM_TILE, TALL_TILE, TILES
 from qtool.kernels.gpu.launch import recording
 from qtool.kernels.interface import InputNorm, Routes
 from qtool.kernels.packed import PackedExperts
@@ -54,7 +54,7 @@ QUICK = [
 ]
 CASES = QUICK + [
     pytest.param(tile, scheme, (FP16, BF16)[(first + second) % 2], marks=pytest.mark.thorough)
-    for first, tile in enumerate((*TILES, TALL_TILE, *WARPGROUP_TILES))
+    for first, tile in enumerate((*TILES, TALL_TILE, SLIM_TILE, *WARPGROUP_TILES))
     for second, scheme in enumerate(SCHEMES)
 ]
 
@@ -77,7 +77,9 @@ def fake(monkeypatch):
 
 def name_of(value):
     if isinstance(value, cuda_tiles.Tile):
-        return f"{value.tokens}x{value.rows}" + "-wgmma" * isinstance(value, OnWarpgroups)
+        return f"{value.tokens}x{value.rows}x{value.step_columns}" + "-wgmma" * isinstance(
+            value, OnWarpgroups
+        )
     return str(value).removeprefix("torch.")
 
 
@@ -139,16 +141,14 @@ def test_products_on_tile_edges_and_across_stripes(fake, tile, scheme, dtype):
         shapes = ((tokens, w.shape[1]), rows, (tokens, rows))
         x, bias, residual = on_device(*(torch.randn(shape).to(dtype) for shape in shapes))
         packed = cuda_kernel.pack(w.to(DEVICE))
-        packed.counters = packed.counters.new_zeros(division[0])
         with forced(tile, cuda_tiles.Division(*division)):
             fake.backward = False
             y = cuda_kernel.matmul(x, packed, bias, residual)
             assert_product(y, x.cpu(), w, bias.cpu(), residual.cpu())
-            fake.backward = (
-                True  # The blocks and warps run in the other order, on the counters as they were left.
-            )
+            # The blocks and warps now run in the other order, on the counters as they were left.
+            fake.backward = True
             assert torch.equal(cuda_kernel.matmul(x, packed, bias, residual), y)
-        assert not packed.counters.any()
+        assert not packed.arrivals.any()
 
 
 @pytest.mark.slow
@@ -211,6 +211,8 @@ def test_a_token_has_the_same_bits_in_any_short_step(fake, dtype, gate, rows):
         assert torch.equal(fused(x[tokens], w, bias, norm=norm, gate=gate), together[tokens])
     with forced(TALL_TILE if HOLDS_TALL_TILES else TILES[2], cuda_tiles.Division(1)):
         assert torch.equal(fused(x[2:], w, bias, norm=norm, gate=gate), together[2:])
+    with forced(SLIM_TILE):
+        assert torch.equal(fused(x[:1], w, bias, norm=norm, gate=gate), together[:1])
     with optimizations.disabled("whole-depth"):
         assert_product(fused(x, w, bias, norm=norm, gate=gate), x, w, bias, norm=norm, gate=gate)
 
@@ -373,8 +375,27 @@ def test_supports_gives_its_reasons(monkeypatch):
 )
 def test_an_h100_is_filled(monkeypatch, tokens, rows, columns, tile, division):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: H100)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     shape = {"tokens": tokens, "rows": rows, "columns": columns, "device": torch.device("cuda:0")}
     assert cuda_tiles.tile_for(tokens, rows, shape["device"]) == tile
     assert cuda_tiles.divide(tile, **shape) == division
     with optimizations.disabled("whole-depth"):
         assert cuda_tiles.divide(tile, **shape).shares_tiles == (tokens <= 16 or division[1])
+
+
+@pytest.mark.parametrize(
+    "capability, kib, overlaps",
+    [((8, 0), 164, False), ((8, 9), 100, False), ((9, 0), 228, True), ((12, 0), 100, True)],
+)
+def test_two_launches_of_one_token_fit_a_multiprocessor_where_they_can_overlap(
+    monkeypatch, capability, kib, overlaps
+):
+    facts = SimpleNamespace(multi_processor_count=100, shared_memory_per_multiprocessor=kib << 10)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    device = torch.device("cuda:0")
+    for tokens in (1, 16, 4096):
+        macros = cuda_tiles.macros_of(cuda_tiles.tile_for(tokens, 4096, device), device)
+        blocks = (kib << 10) // (macros["SHARED_BYTES"] + 1024)
+        assert blocks >= (2 if overlaps and tokens == 1 else 1)
+        assert macros["WARPGROUPS"] == (capability == (9, 0) and tokens > 16)

@@ -61,7 +61,8 @@ DEVICE void measure_tokens(const Problem& problem, Notes& notes) {
   if (token < problem.tokens) {
     UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += notes.squares[warp][token];
   }
-  const float inverse = rsqrtf(__fdividef(sum, problem.w.columns) + problem.eps);
+  // `__fadd_rn` is never fused with a product, so every tile's code gives the same bits.
+  const float inverse = rsqrtf(__fadd_rn(__fdividef(sum, problem.w.columns), problem.eps));
   const float power = BF16 ? 1 : power_of_two_below(inverse);
   notes.norm_powers[token] = twice(to_half(power));
   notes.norm_factors[token] = __fdividef(inverse, power);

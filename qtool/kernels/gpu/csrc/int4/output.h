@@ -8,7 +8,9 @@ DEVICE FourFloats load_rows(const Half* values, int count) {
   FourFloats floats = {};
   if (WHOLE_QUADS) {
     const FourHalves halves = count > 0 ? *reinterpret_cast<const FourHalves*>(values) : FourHalves{};
-    UNROLL for (int row = 0; row < kLaneRows; ++row) floats.rows[row] = to_float(halves.words[row / 2] >> (row % 2 * 16));
+    UNROLL for (int row = 0; row < kLaneRows; ++row) {
+      floats.rows[row] = to_float(halves.words[row / 2] >> (row % 2 * 16));
+    }
   } else {
     UNROLL for (int row = 0; row < kLaneRows; ++row) floats.rows[row] = row < count ? to_float(values[row]) : 0;
   }
