@@ -1,6 +1,8 @@
 #include "workers.h"
 
 #include <chrono>
+#include <string>
+#include <system_error>
 
 namespace qtool {
 namespace {
@@ -39,6 +41,9 @@ Workers::Scope::~Scope() { current_workers = nullptr; }
 Workers::Workers(int count) : count_(count) {
   try {
     for (int index = 1; index < count; ++index) threads_.emplace_back([this] { work(); });
+  } catch (const std::system_error& error) {
+    stop();
+    throw std::system_error(error.code(), "Cannot start " + std::to_string(count) + " threads. Ask for fewer");
   } catch (...) {
     stop();
     throw;
