@@ -5,6 +5,7 @@
 #include <limits.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
@@ -25,14 +26,14 @@ namespace {
 
 constexpr size_t kReadBytes = 256 << 10;
 
-// This is empty unless the library was loaded by a relative path, which would not outlast a change of folder.
-char absolute_path[2 * PATH_MAX];
+// This is null unless the library was loaded by a relative path, which would not outlast a change of folder.
+char* absolute_path = nullptr;
 
 __attribute__((constructor)) void remember_absolute_path() {
   Dl_info library;
   char folder[PATH_MAX];
   if (!__real_dladdr(&__ehdr_start, &library) || library.dli_fname[0] == '/' || !getcwd(folder, sizeof folder)) return;
-  snprintf(absolute_path, sizeof absolute_path, "%s/%s", folder, library.dli_fname);
+  if (asprintf(&absolute_path, "%s/%s", folder, library.dli_fname) < 0) absolute_path = nullptr;
 }
 
 // Returns where the checksum lies in the file.
@@ -82,6 +83,6 @@ void check_own_file() {
 // The linker's --wrap sends the artifact's calls here. AOTInductor finds the weights by the name that this gives.
 extern "C" int __wrap_dladdr(const void* address, Dl_info* info) {
   const int found = __real_dladdr(address, info);
-  if (found && info->dli_fbase == &__ehdr_start && qtool::absolute_path[0]) info->dli_fname = qtool::absolute_path;
+  if (found && info->dli_fbase == &__ehdr_start && qtool::absolute_path) info->dli_fname = qtool::absolute_path;
   return found;
 }
