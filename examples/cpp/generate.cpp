@@ -2,7 +2,7 @@
 //
 //   apt-get install nlohmann-json3-dev libonig-dev libutf8proc-dev
 //   qtool export smollm2-135m --quant int4 -o model.so --header qtool.h
-//   c++ -std=c++20 -O2 -I. examples/cpp/*.cpp ./model.so -lonig -lutf8proc -o generate
+//   c++ -std=c++20 -O2 -I. examples/cpp/*.cpp -L. -l:model.so -Wl,-rpath,'$ORIGIN' -lonig -lutf8proc -o generate
 //   ./generate "Once upon a time" 50
 #include <algorithm>
 #include <iostream>

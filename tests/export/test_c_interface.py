@@ -230,6 +230,7 @@ def test_the_manuals_program(written, source, tmp_path):
     for file in (written.path, written.header):
         (tmp_path / file.name).symlink_to(file)
     printed = subprocess.check_output(manual.blocks(page, "sh")[0], shell=True, cwd=tmp_path)
+    assert subprocess.check_output([tmp_path / "main"], cwd="/") == printed
     wanted = tiny.transformers_logits(source, [504, 357, 282])[-1, 0]
     assert float(printed.split()[-1]) == pytest.approx(float(wanted), abs=2e-3)
     declared = set(re.findall(r"\b(qtool_\w+)\(|(QTOOL_\w+) = [1-9]", written.header.read_text()))

@@ -3,7 +3,7 @@
  *   c_client LIBRARY TOKEN...
  *
  * The program is linked to another .so, whose functions have the same names. It fails if libtorch gets loaded, or if
- * models that have been destroyed leave memory or threads behind.
+ * models that have been destroyed leave memory or threads behind, or if a model does not survive a fork.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "qtool.h"
@@ -87,6 +88,28 @@ int main(int argc, char** argv) {
   }
   EXPECT(status_field("VmSize:") - (long)(mallinfo2().arena / 1024) < mapped_kilobytes + kRounds);
   EXPECT(mallinfo2().uordblks < heap_bytes + kRounds * 512);
+
+  /* One child process only destroys a model that it has inherited, and another first runs it. */
+  qtool_options options = {.threads = kThreads};
+  qtool_model* inherited;
+  EXPECT(create(&options, &inherited) == QTOOL_OK);
+  usleep(100000); /* Its threads fall asleep. */
+  for (int runs = 0; runs < 2; ++runs) {
+    if (fork() == 0) {
+      alarm(60);
+      if (runs) {
+        float* again = malloc(logits_count * sizeof(float));
+        EXPECT(step(inherited, tokens, count, count, again, logits_count) == QTOOL_OK);
+        EXPECT(memcmp(again, logits, logits_count * sizeof(float)) == 0 && status_field("Threads:") == kThreads);
+      }
+      destroy(inherited);
+      _exit(0);
+    }
+    int status;
+    EXPECT(wait(&status) > 0 && status == 0);
+  }
+  destroy(inherited);
+
   EXPECT(count_lines("/proc/self/maps", "libc.so") > 0);
   EXPECT(count_lines("/proc/self/maps", "libtorch") + count_lines("/proc/self/maps", "libgomp") == 0);
   fwrite(logits, sizeof(float), logits_count, stdout);

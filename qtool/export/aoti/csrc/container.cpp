@@ -1,6 +1,7 @@
 #include "container.h"
 
 #include <torch/csrc/inductor/aoti_runtime/interface.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
@@ -56,8 +57,9 @@ void copy_logits(const OwnedTensor& tensor, int64_t count, float* logits) {
 
 }  // namespace
 
-Container::Container(int threads, int32_t gpu) : workers_(threads), gpu_(gpu) {
-  const Workers::Scope scope(workers_);
+Container::Container(int threads, int32_t gpu)
+    : workers_(std::make_unique<Workers>(threads)), workers_process_(getpid()), gpu_(gpu) {
+  const Workers::Scope scope(*workers_);
   const auto current_device = device::make_current(gpu_);
   const std::lock_guard lock(loading_mutex);
   const auto status = AOTInductorModelContainerCreateWithDevice(&handle_, /*num_models=*/1, device::name(gpu_).c_str(),
@@ -66,7 +68,8 @@ Container::Container(int threads, int32_t gpu) : workers_(threads), gpu_(gpu) {
 }
 
 Container::~Container() {
-  const Workers::Scope scope(workers_);
+  const Workers::Scope scope(*workers_);
+  if (workers_process_ != getpid()) abandon_workers();
   std::shared_ptr<void> current_device;
   try {
     current_device = device::make_current(gpu_);
@@ -78,7 +81,13 @@ Container::~Container() {
 }
 
 void Container::forward(std::span<const int32_t> tokens, int64_t first_position, int64_t rows, float* logits) {
-  const Workers::Scope scope(workers_);
+  if (workers_process_ != getpid()) {
+    auto own_workers = std::make_unique<Workers>(threads());
+    abandon_workers();
+    workers_ = std::move(own_workers);
+    workers_process_ = getpid();
+  }
+  const Workers::Scope scope(*workers_);
   const auto current_device = device::make_current(gpu_);
   const auto stream = static_cast<AOTInductorStreamHandle>(device::current_stream(gpu_));
 

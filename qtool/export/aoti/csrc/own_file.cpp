@@ -73,8 +73,8 @@ void check_own_file() {
   fseek(file.get(), sizeof artifact_checksum, SEEK_CUR);
   crc = add_to_crc(crc, file.get(), SIZE_MAX);
   if (crc != artifact_checksum) {
-    throw Failure(QTOOL_DAMAGED, path + " is cut short, damaged or stripped, or was replaced after it was loaded. " +
-                                     "Copy or export it again, and do not strip it.");
+    throw Failure(QTOOL_DAMAGED, path + " is cut short, damaged or stripped. Copy or export it again, and do not " +
+                                     "strip it. If it was replaced after it was loaded, restart the program.");
   }
 }
 
