@@ -22,7 +22,8 @@ from qtool.formats import artifact
 from qtool.formats.manifest import Manifest
 from qtool.kernels import Packed
 from qtool.kernels.cpu import cpu_kernel
-from qtool.kernels.gpu import layout, triton_kernel
+from qtool.kernels.gpu import layout
+from qtool.kernels.gpu.launch import new_arrivals
 from qtool.models.config import BLOCK_EMBEDDING, EMBEDDING
 from qtool.models.mixers import ShortConvolution
 from qtool.models.mtp import MtpWeights, find_mtp
@@ -89,7 +90,7 @@ class Compiled(Exporter):
             return _packed_bytes(cpu_kernel.pack(weight))
         # Triton's layout is never smaller than the CUDA kernel's. `size` counts the rows that pad it.
         one_tile = weight[torch.zeros(layout.ROW_MULTIPLE, dtype=torch.int64)]
-        return _packed_bytes(triton_kernel.pack(one_tile)) * weight.shape[0] // layout.ROW_MULTIPLE
+        return _packed_bytes(layout.pack(one_tile)) * weight.shape[0] // layout.ROW_MULTIPLE
 
     def size(self, contents: OutputDescription) -> int:
         stored = partial(self.stored_bytes, dtype=contents.model.checkpoint.dtype)
@@ -100,6 +101,8 @@ class Compiled(Exporter):
             if rows % self.row_multiple
         )
         fixed = _rope_bytes(contents) + contents.carried() + _LIBRARY_CODE_BYTES
+        if self.on_gpu:
+            fixed += _arrivals_bytes(contents)
         return contents.tensors(stored) + padding + fixed + self._mtp_bytes(contents, tensor_bytes)
 
     def _mtp_bytes(self, contents: OutputDescription, tensor_bytes: _TensorBytes) -> int:
@@ -211,6 +214,15 @@ class Pte(Compiled):
 
 def _packed_bytes(packed: Packed) -> int:
     return sum(field.nbytes for field in vars(packed).values() if isinstance(field, Tensor))
+
+
+def _arrivals_bytes(contents: OutputDescription) -> int:
+    """Return the bytes of the counters that a GPU's matrix has, whatever its size. Experts have none each."""
+    outline = contents.model.outline
+    in_experts = {linear for experts in outline.experts for linear in experts.linears}
+    counters = new_arrivals(torch.device("cpu"))
+    assert counters is not None
+    return counters.nbytes * len(outline.matrix_shapes.keys() - in_experts)
 
 
 def _check_experts_are_in_order(contents: OutputDescription) -> None:
