@@ -3,7 +3,7 @@
     python -m tests.helpers.compile_fused CAPABILITY [all]
 
 It is a script because Triton cannot both interpret and compile in one process. Without `all`, it compiles
-the cases that come nearest to a spill or a race.
+the cases that come nearest to a spill or a race. With it, every kernel that can begin early is among them.
 """
 
 import json
@@ -12,11 +12,20 @@ import sys
 
 import torch
 
-from qtool.kernels.gpu import attention_ops, launch, layout, ops, tile_sizes, triton_kernel
+from qtool.kernels.gpu import (
+    attention_ops,
+    launch,
+    layout,
+    ops,
+    optimizations,
+    sampling_ops,
+    tile_sizes,
+    triton_kernel,
+)
 from qtool.kernels.interface import AttentionExtras, InputNorm, Routing
 from qtool.kernels.packed import PackedExperts
 from qtool.spec import Scheme
-from tests.helpers import compile_gpu
+from tests.helpers import compile_gpu, gpu_launches
 from tests.helpers.gpu_launches import floats, sequences
 
 CAPACITY = 4096
@@ -102,6 +111,21 @@ def experts(scheme, dtype):
         triton_kernel.matmul_experts(floats(tokens, w.columns, dtype=dtype), w, None, routes, gate="swiglu")
 
 
+def each_other_kernel(dtype):
+    x = floats(2, 4096, dtype=dtype)
+    ops.join([ops.gated_activation(ops.rms_norm(x, x[0], 1e-5), "swiglu")])
+    ops.add(x, x)
+    triton_kernel.read_rows(torch.arange(2), compile_gpu.packed(triton_kernel, SCHEMES[0], dtype), dtype)
+    triton_kernel.matmul(x, compile_gpu.packed(triton_kernel, Scheme.on("mxfp4", "mxfp4"), dtype), None, None)
+    with optimizations.disabled("fused-rope", "fused-merge"):
+        attention(dtype)
+    gpu_launches.around_experts(dtype)
+    gpu_launches.recurrent(0, dtype)
+    histogram = sampling_ops.new_histogram(2, dtype, x.device)
+    draws = torch.arange(2 * sampling_ops.DRAW_FIELDS)
+    sampling_ops.draw_tokens(x, draws, histogram=histogram, next_ids=torch.arange(2))
+
+
 def record(everything):
     if not everything:
         attention(torch.bfloat16, **ATTENTIONS["gemma4"])
@@ -118,6 +142,7 @@ def record(everything):
     with launch.undivided():
         products(SCHEMES[0], torch.bfloat16, (16, 128))
     experts(SCHEMES[0], torch.bfloat16)
+    each_other_kernel(torch.bfloat16)
 
 
 def waits_first(ptx):

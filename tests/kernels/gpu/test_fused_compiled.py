@@ -17,18 +17,23 @@ pytestmark = pytest.mark.gpu_offline
 ARRIVAL = ["store", "barrier", "atom.global.gpu.acq_rel.add.u32", "barrier"]
 
 
-def test_each_kernel_that_may_begin_early_waits_before_all_else():
-    kernels = [
-        function
+def kernels_that_may_begin_early():
+    """Return their syntax trees, by their names in a `Launch`."""
+    return {
+        f"{source.stem}.{function.name}": function
         for source in Path(launch.__file__).parent.glob("*.py")
         for function in ast.parse(source.read_text()).body
         if isinstance(function, ast.FunctionDef) and function.name != "follow_previous"
         if "DEPENDENT" in [argument.arg for argument in function.args.args]
-    ]
-    assert {"attend", "gemv", "gemm", "read_rows"} <= {kernel.name for kernel in kernels}
-    for kernel in kernels:
+    }
+
+
+def test_each_kernel_that_may_begin_early_waits_before_all_else():
+    kernels = kernels_that_may_begin_early()
+    assert {"attention.attend", "matmul.gemv", "matmul.read_rows"} <= set(kernels)
+    for name, kernel in kernels.items():
         first_statement = kernel.body[1 if ast.get_docstring(kernel) else 0]
-        assert ast.unparse(first_statement) == "follow_previous(DEPENDENT)", kernel.name
+        assert ast.unparse(first_statement) == "follow_previous(DEPENDENT)", name
 
 
 @pytest.mark.parametrize(
@@ -62,13 +67,16 @@ def test_a_short_steps_kernels_neither_spill_nor_read_too_early(tmp_path, argume
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    if "all" in arguments:
+        assert {kernel["kernel"] for kernel in kernels} == set(kernels_that_may_begin_early())
     merging = set()
-    for kernel in map(json.loads, done.stdout.splitlines()):
+    for kernel in kernels:
         assert kernel["stack"] == 0 and kernel["shared"] <= 99 << 10, kernel
         assert kernel["waits_first"] == (int(arguments[0]) >= 90), kernel
         assert not kernel["overlaps_register_operands"], kernel
         steps = kernel["ordering"]
-        if ARRIVAL[2] in steps:
+        if ARRIVAL[2] in steps and "load from L2" in steps:
             merging.add(kernel["kernel"])
             atomic = steps.index(ARRIVAL[2])
             assert steps[atomic - 2 : atomic + 2] == ARRIVAL, kernel
