@@ -36,6 +36,7 @@ _CPU = torch.device("cpu")
 # If a GPU's kernel fails only with these optimizations, it goes on without them.
 _SUSPECTS_IN_PRODUCTS = ("dependent-launch", "fused-merge", "whole-depth", "warpgroup-mma")
 _SUSPECTS_IN_OPS = ("dependent-launch", "fused-merge", "fused-rope")
+_CONFIRMATIONS = 3
 
 Arguments = ParamSpec("Arguments")
 
@@ -103,6 +104,10 @@ def _verdict_on_gpu(
     if not in_use or not is_right_without(*in_use):
         return reason
     culprits = next(([suspect] for suspect in in_use if is_right_without(suspect)), in_use)
+    # A fault that comes and goes is a race, which may only have been missed without the optimizations.
+    for _ in range(_CONFIRMATIONS):
+        if verdict(name, device, pairs) is None or not is_right_without(*culprits):
+            return reason
     for culprit in culprits:
         optimizations.give_up(culprit, f"With {culprit}: {reason}")
     return None
@@ -160,13 +165,18 @@ def seeded_noise() -> Callable[..., Tensor]:
 
 
 def uneven_weight(
-    noise: Callable[..., Tensor], rows: int, scheme: Scheme | None, dtype: torch.dtype
+    noise: Callable[..., Tensor], rows: int, scheme: Scheme | None, dtype: torch.dtype, *, gated: bool = False
 ) -> Weight:
-    """Return a weight whose rows differ widely in size, with at least two groups a row if it has groups."""
+    """Return a weight whose rows differ in size, with at least two groups a row if it has groups.
+
+    A gate multiplies two rows' results, so those of a `gated` weight differ less. A few outputs would
+    otherwise hide all the rest.
+    """
+    spread = 0.25 if gated else 1.0
     columns = _COLUMNS
     if scheme and scheme.groupsize:
         columns = scheme.groupsize * max(_COLUMNS // scheme.groupsize, 2)
-    matrix = noise(rows, columns) * noise(rows, 1).exp() / columns**0.5
+    matrix = noise(rows, columns) * (spread * noise(rows, 1)).exp() / columns**0.5
     if scheme is None:
         return matrix.to(dtype)
     input_scale = torch.tensor([0.01]) if scheme.static else None
@@ -216,10 +226,10 @@ def check_kernel(
                 kernel.matmul, x.to(device), packed, bias.to(device), residual.to(device)
             )
             yield multiply(), right
-            if tokens > 1:  # A case this small is divided among the processors, where a large one is not.
-                with launch.undivided():
-                    undivided = multiply()
-                yield undivided, right
+            # A case this small is divided among the processors, where a large one is not.
+            with launch.undivided():
+                undivided = multiply()
+            yield undivided, right
 
     return verdict_on_products(kernel, device, pairs)
 

@@ -361,7 +361,9 @@ def check_experts(
         noise = seeded_noise()
         # Among a few gated outputs, one that nearly cancels could make bf16's rounding look like a fault.
         rows = selftest.product_rows(device) if gate else _EXPERT_ROWS
-        weights = [uneven_weight(noise, rows, scheme, stored) for _ in range(_EXPERTS)]
+        weights = [
+            uneven_weight(noise, rows, scheme, stored, gated=gate is not None) for _ in range(_EXPERTS)
+        ]
         for index, weight in enumerate(weights):
             if isinstance(weight, QuantizedWeight) and weight.input_scale is not None:
                 weights[index] = replace(weight, input_scale=weight.input_scale / 4**index)

@@ -48,7 +48,7 @@ def check_fusion(
 
     def pairs() -> Pairs:
         noise = seeded_noise()
-        weight = uneven_weight(noise, product_rows(device), scheme, stored)
+        weight = uneven_weight(noise, product_rows(device), scheme, stored, gated=gate is not None)
         rows, columns = weight.shape
         order = interleaved_rows(rows) if gate else torch.arange(rows)
         packed = kernel.pack(weight[order].to(device))

@@ -171,6 +171,7 @@ def main(capability, everything=None):
     capability = int(capability)
     layout.has_ptx = lambda device: True
     launch.starts_early = lambda device: capability >= 90
+    tile_sizes.has_tensor_memory = lambda device: capability == 100
     for module in (attention_ops, tile_sizes):
         module.multiprocessors_to_fill = lambda device: (
             MULTIPROCESSORS * bool(launch.multiprocessors_to_fill(device))

@@ -233,6 +233,7 @@ def main(capability, everything=None):
     capability, everything = int(capability), everything == "all"
     triton_kernel.has_fp8 = lambda device: capability >= 89
     layout.has_ptx = lambda device: True
+    tile_sizes.has_tensor_memory = lambda device: capability == 100
     with recording() as launches:
         products(CAPABILITIES.index(capability), everything)
         other_grids(CAPABILITIES.index(capability), everything)

@@ -20,6 +20,7 @@ WARP_SIZE = 32
 VECTOR_BYTES = 16  # A GPU's widest load takes this many bytes, from an address that is a multiple of it.
 MAX_REGISTERS = 255  # No thread of an NVIDIA GPU can have more.
 MIN_TILE = 16  # A tensor core takes no fewer rows or columns.
+TENSOR_MEMORY_COLUMNS = 512
 
 _ARRIVAL_COUNTERS = 1024  # A launch of more tiles than this is seldom split, and then merged apart.
 _DEPENDENT_LAUNCH_CAPABILITY = 90
@@ -128,6 +129,11 @@ class Launch:
             raise UnavailableError(
                 "This Triton wants scratch memory. Install the version in constraints.txt."
             )
+        if (getattr(metadata, "tmem_size", None) or 0) > TENSOR_MEMORY_COLUMNS:  # Its code is only a trap.
+            raise UnavailableError(
+                f"This Triton gives {self.kernel} more tensor memory than the GPU has. "
+                "Install the version in constraints.txt."
+            )
         return Binary(
             compiled.asm["cubin"],
             name=metadata.name,
@@ -221,6 +227,11 @@ def count_tiles(rows: int, tile_rows: int, sequence_count: int) -> int:
 def is_nvidia(device: torch.device) -> bool:
     """torch's builds for AMD call their devices "cuda" too."""
     return device.type == "cuda" and not torch.version.hip
+
+
+def has_tensor_memory(device: torch.device) -> bool:
+    """Say whether the tensor cores keep their sums in a memory of their own, as those of sm_100 to 11x do."""
+    return is_nvidia(device) and 100 <= driver.capability(device) < 120
 
 
 def starts_early(device: torch.device) -> bool:

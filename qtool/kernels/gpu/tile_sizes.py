@@ -5,7 +5,12 @@ from typing import NamedTuple
 import torch
 
 from qtool.kernels.gpu import optimizations
-from qtool.kernels.gpu.launch import MIN_TILE, multiprocessors_to_fill
+from qtool.kernels.gpu.launch import (
+    MIN_TILE,
+    TENSOR_MEMORY_COLUMNS,
+    has_tensor_memory,
+    multiprocessors_to_fill,
+)
 from qtool.kernels.gpu.layout import Layout, layout_of, multiplies_bytes
 from qtool.kernels.packed import Packed, PackedExperts
 from qtool.kernels.sizes import ceil_div
@@ -54,6 +59,20 @@ def _fit_shared_memory(tile: Tile, layout: Layout, *, input_size: int, word_size
     return tile._replace(stages=max(1, min(tile.stages, _SHARED_BYTES // stage_bytes)))
 
 
+def _fit_tensor_memory(regime: int, layout: Layout) -> list[Tile]:
+    """Return the tiles of the largest regime, up to this one, whose sums fit in tensor memory.
+
+    Triton gives each plane's product a column for each token, and a tile of 128 rows 16 more for its weights.
+    """
+    fitting = [
+        tile
+        for tile in TILES
+        if 1 < tile.tokens <= regime
+        and layout.planes * tile.tokens + (16 if tile.rows >= 128 else 0) <= TENSOR_MEMORY_COLUMNS
+    ]
+    return [tile for tile in fitting if tile.tokens == fitting[-1].tokens]
+
+
 def tiles_for(tokens: int, w: Packed | PackedExperts, dtype: torch.dtype) -> list[Tile]:
     """Return the tiles that suit a product, with the default first."""
     regime = regime_for(tokens)
@@ -68,9 +87,12 @@ def tiles_for(tokens: int, w: Packed | PackedExperts, dtype: torch.dtype) -> lis
         return [_tiles_of(MIN_TILE)[0]._replace(stages=1)]
     if layout.planes > 8:  # The wide slabs of 2-bit and 3-bit codes leave room for fewer tokens.
         regime = min(regime, 64)
+    tiles = _tiles_of(regime)
+    if regime > 1 and has_tensor_memory(w.data.device):
+        tiles = _fit_tensor_memory(regime, layout)
     return [
         _fit_shared_memory(tile, layout, input_size=dtype.itemsize, word_size=w.data.itemsize)
-        for tile in _tiles_of(regime)
+        for tile in tiles
     ]
 
 

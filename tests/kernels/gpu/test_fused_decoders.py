@@ -1,5 +1,6 @@
 """Whole decoders on the GPU's kernels: their launches, their switches, and what a failed self-test does."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -182,6 +183,17 @@ def test_ops_that_are_wrong_only_with_an_optimization_give_that_up(monkeypatch, 
     assert {name for name in optimizations.NAMES if not optimizations.enabled(name)} == set(culprits)
     assert [reason.partition(":")[0] for reason in backend.fallbacks] == [f"With {name}" for name in culprits]
     assert "Running without an optimization" in caplog.text
+
+
+@pytest.mark.parametrize("wrong_runs", [{0}, {0, 3}, {0, 3, 4}])
+def test_a_fault_that_comes_and_goes_is_not_blamed_on_an_optimization(wrong_runs):
+    runs = itertools.count()
+
+    def pairs():
+        yield torch.full((1, 4), 2.0 if next(runs) in wrong_runs else 1.0), torch.ones(1, 4)
+
+    assert "is wrong here" in selftest.verdict_on_ops(ops, gpu.DEVICE, pairs)
+    assert not optimizations.given_up()
 
 
 def test_a_verdict_does_not_vouch_for_optimizations_that_were_off():

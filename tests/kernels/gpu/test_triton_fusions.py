@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from qtool.kernels import selftest_features, selftest_fusions
-from qtool.kernels.gpu import optimizations
+from qtool.kernels.gpu import optimizations, tile_sizes
 from qtool.kernels.gpu import triton_kernel as kernel
 from qtool.kernels.gpu.launch import recording, undivided
 from qtool.kernels.interface import InputNorm, interleaved_rows
@@ -121,6 +121,15 @@ def test_only_a_product_with_too_few_tiles_splits_its_depth():
     assert (splits(128), splits(256)) == (4, 1)  # The interpreter stands for two multiprocessors.
     with optimizations.disabled("whole-depth"):
         assert splits(256) == 2
+
+
+@pytest.mark.parametrize(
+    "form, tile", [("float", (128, 128)), ("int8", (128, 64)), ("int4", (64, 64)), ("int2", (16, 64))]
+)
+def test_a_prompts_tile_fits_in_tensor_memory(monkeypatch, form, tile):
+    monkeypatch.setattr(tile_sizes, "has_tensor_memory", lambda device: True)
+    packed = kernel.pack(gpu.weight(form, 8, 256, None, torch.float16))
+    assert tile_sizes.tiles_for(512, packed, torch.float16)[0][:2] == tile
 
 
 def test_what_a_product_cannot_fuse_is_refused():
