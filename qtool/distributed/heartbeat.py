@@ -8,14 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import torch
 
-LONGEST_SILENCE = timedelta(seconds=60)
-"""Rank 0 gives up a rank that has not answered for this long, though its connection is open."""
-
+# Rank 0 gives up a rank that has not answered for this long, though its connection is open. The other ranks
+# wait for as long as it takes, since rank 0 may be suspended by Ctrl-Z.
+_SILENCE_SECONDS = 60
 _PERIOD_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 3.0
@@ -55,7 +54,11 @@ class Heartbeat:
         stoppers = torch.tensor([int(self._stopping.is_set())])
         work = self._gloo.allreduce(stoppers)
         # A thread that wakes inside torch's own wait, while Python exits, would abort the process.
+        waited = 0.0  # This is no clock's time, which would run on while the whole job is suspended.
         while not work.is_completed():
+            if self._leads and waited > _SILENCE_SECONDS:
+                raise RuntimeError("a rank is silent")
             time.sleep(_POLL_SECONDS)
+            waited += _POLL_SECONDS
         work.wait()
         return bool(stoppers)

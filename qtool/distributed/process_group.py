@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, distributed
 
-from qtool.distributed.heartbeat import LONGEST_SILENCE, Heartbeat
+from qtool.distributed.heartbeat import Heartbeat
 from qtool.errors import InputError, QtoolError, UnavailableError
 from qtool.system.programs import STDERR, STDOUT, redirected
 
@@ -124,9 +124,10 @@ class DistributedGroup(ProcessGroup):
         self.local_rank = local_rank
         self._store = distributed.PrefixStore("qtool", store)
         self._nccl: Any = None
-        self._gloo = self._new_gloo(self._store, _TIMEOUT)
+        self._gloo = self._new_gloo(self._store)
         self._heartbeat: Heartbeat | None = None
-        self._heartbeat_count = 0
+        # These are kept, since dropping one would wait for a silent rank, which has not been killed yet.
+        self._heartbeat_groups: list[Any] = []
         self._releases: list[Callable[[], object]] = []
 
     def select_device(self, first: torch.device) -> torch.device:
@@ -165,15 +166,13 @@ class DistributedGroup(ProcessGroup):
 
     def start_watching(self) -> None:
         self.stop_watching()
-        self._heartbeat_count += 1
-        store = distributed.PrefixStore(f"heartbeat-{self._heartbeat_count}", self._store)
-        leads = self.rank == 0
+        store = distributed.PrefixStore(f"heartbeat-{len(self._heartbeat_groups)}", self._store)
         try:
-            # The other ranks wait for as long as it takes, since rank 0 may be suspended by Ctrl-Z.
-            gloo = self._new_gloo(store, LONGEST_SILENCE if leads else _TIMEOUT)
+            gloo = self._new_gloo(store)
         except RuntimeError as error:
             raise self._failure_of_another_rank() from error
-        self._heartbeat = Heartbeat(gloo, leads=leads, on_loss=self._handle_loss)
+        self._heartbeat_groups.append(gloo)
+        self._heartbeat = Heartbeat(gloo, leads=self.rank == 0, on_loss=self._handle_loss)
 
     def stop_watching(self) -> None:
         if self._heartbeat:
@@ -209,9 +208,9 @@ class DistributedGroup(ProcessGroup):
         self.stop_watching()
         self.broadcast(torch.tensor([_STOP]))
 
-    def _new_gloo(self, store: distributed.Store, timeout: timedelta) -> Any:
+    def _new_gloo(self, store: distributed.Store) -> Any:
         with redirected(STDOUT, STDERR):  # Some builds of gloo announce each connection.
-            return distributed.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            return distributed.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
 
     def _handle_loss(self) -> None:
         """End the kernels that wait for a dead rank, and so free a host that is blocked behind them.

@@ -176,10 +176,10 @@ class Sampler:
     def _draw_on_device(self, values: Tensor, largest: Tensor) -> Tensor:
         """This uses `gather`, since indexing by a tensor would wait for that tensor's value."""
         ids = None
-        if self.settings.top_k:
-            values, ids = values.topk(min(self.settings.top_k, len(values)))
-        elif self.settings.top_p < 1:
+        if self.settings.top_k or self.settings.top_p < 1:
+            # Logits of 16 bits are often equal, and `topk` would not rank those by id.
             values, ids = values.sort(descending=True, stable=True)
+            values = values[: min(self.settings.top_k, len(values)) or None]
         sum_dtype = torch.float64 if values.is_cuda or values.is_cpu else None  # Other GPUs may lack float64.
         weights = ((values - largest) / self._temperature).exp_()
         cumulative = weights.cumsum(0, dtype=sum_dtype)

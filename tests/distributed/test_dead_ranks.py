@@ -4,11 +4,11 @@ import signal
 import subprocess
 import threading
 import time
-from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
-from qtool.distributed import process_group
+from qtool.distributed import heartbeat
 from qtool.errors import UnavailableError
 from qtool.kernels.gpu import optimizations
 from qtool.models.native import NativeModel
@@ -70,12 +70,31 @@ def test_a_rank_that_dies_while_the_host_waits_for_its_device_is_noticed(
 
 @pytest.mark.thorough
 def test_a_rank_that_falls_silent_is_given_up(model, children, monkeypatch):
-    monkeypatch.setattr(process_group, "LONGEST_SILENCE", timedelta(seconds=8))
+    monkeypatch.setattr(heartbeat, "_SILENCE_SECONDS", 4)
     runner = open_model(model, ranks=2).load(8)
     children[0].send_signal(signal.SIGSTOP)
     with pytest.raises(UnavailableError, match="Another rank has died"):
         runner.advance_to_cpu(tiny.IDS[:2], 0)
     runner.close()
+
+
+def test_time_for_which_rank_0_was_suspended_is_no_silence(monkeypatch):
+    monkeypatch.setattr(heartbeat, "_SILENCE_SECONDS", 0.2)
+    answered = threading.Event()
+
+    def suspend(seconds):
+        time.sleep(0.5)
+        answered.set()
+
+    def allreduce(stoppers):
+        polls = iter([answered.is_set(), answered.is_set(), True])
+        return SimpleNamespace(is_completed=lambda: next(polls), wait=lambda: None)
+
+    monkeypatch.setattr(heartbeat, "time", SimpleNamespace(sleep=suspend))
+    beats = heartbeat.Heartbeat(SimpleNamespace(allreduce=allreduce), leads=True, on_loss=lambda: None)
+    assert answered.wait(PATIENCE_SECONDS)
+    beats.stop()
+    assert not beats.has_lost
 
 
 @pytest.mark.gpu_offline

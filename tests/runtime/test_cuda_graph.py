@@ -266,6 +266,15 @@ def test_an_artifact_checks_a_draft_and_takes_it_back_in_one_graph_each(fake, tm
     assert fake.variable("graph_launches").value - before == 5
 
 
+@pytest.mark.thorough
+def test_a_graph_is_checked_where_attention_splits_its_keys(folder, monkeypatch):
+    graphs.only_shapes(monkeypatch, (1, 1), (4, 1))
+    runner = graphs.runner(folder, capacity=256)
+    written_rows = runner.cache.states[0].flatten(0, 2).abs().sum((0, 2)).nonzero()
+    assert written_rows.flatten().tolist() == [200, 201, 202, 203]
+    check_first_token(runner, folder)
+
+
 @pytest.mark.slow
 def test_sampling_that_fails_its_self_test_leaves_the_graph(folder, monkeypatch, caplog):
     graphs.only_shapes(monkeypatch, (1, 1))

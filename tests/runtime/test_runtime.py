@@ -223,6 +223,14 @@ def test_a_seed_draws_the_tokens_that_a_full_sort_would(top_k, top_p):
         assert sample(logits) == ids[(running <= draw).sum()]
 
 
+def test_the_device_ranks_equal_logits_by_id_as_the_host_does(seed):
+    logits = torch.randint(8, (2000,)).float()
+    settings = Sampling(temperature=1, top_k=40, seed=0)
+    host = Sampler(settings, len(logits))
+    device = Sampler(settings, len(logits))
+    assert [device.on_device(logits) for _ in range(20)] == [host.on_host(logits) for _ in range(20)]
+
+
 def test_a_stop_text_ends_the_answer_with_its_own_reason(model):
     tokenizer = NativeModel(model).tokenizer
     runner = Scripted([*tokenizer.encode("日本 🙂 é"), tiny.SECOND_END])

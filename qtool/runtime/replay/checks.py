@@ -18,6 +18,9 @@ from qtool.runtime.replay.recording import Recordable
 from qtool.runtime.sampling import Sampler, Sampling
 
 _TOLERANCE = 0.01  # A graph's logits must be this close to those of the same kernels launched one by one.
+# Attention splits its keys and merges the parts only in a text of some length. Both runs of a trial read the
+# same earlier rows, so those need no contents.
+_TRIAL_POSITION = 200
 _LIKELY_TOKENS = 48
 _SETTINGS = (
     Sampling(),
@@ -34,7 +37,9 @@ def trial_spans(shape: StepShape, *, vocab_size: int, capacity: int) -> list[Spa
     for slot in reversed(range(shape.sequences)):
         count = 1 if slot else shape.tokens - shape.sequences + 1
         ids = [(first_token + index) * vocab_size // (shape.tokens + 1) for index in range(count)]
-        spans.append(Span(slot, start=min(1, capacity - count), ids=ids, long_rope=shape.long_rope))
+        spans.append(
+            Span(slot, start=min(_TRIAL_POSITION, capacity - count), ids=ids, long_rope=shape.long_rope)
+        )
         first_token += count
     return spans
 
