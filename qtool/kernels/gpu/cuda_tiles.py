@@ -20,6 +20,8 @@ LARGE_SHARED_BYTES = 113 << 10  # An H100 holds two such blocks: one that runs, 
 _SLIM_SHARED_BYTES = 49 << 10
 _DRIVER_SHARED_BYTES = 1 << 10  # The driver keeps this much beside each block's own.
 _FEWEST_STEPS = 4  # A block with fewer would spend more on sharing a tile than on multiplying.
+_MOST_SHARERS = 3  # One block adds up a shared tile, which for the largest would take too long with more.
+_BUSY_ENOUGH = 2 / 3  # A short step should run on at least this share of the multiprocessors.
 _FULL_ENOUGH = 0.8  # Waves of whole tiles may leave this share of the GPU's time in use, and no less.
 
 
@@ -112,16 +114,19 @@ def _first_to_hold(tokens: int, tiles: tuple[Tile, ...]) -> Tile:
     return next((tile for tile in tiles if tokens <= tile.tokens), tiles[-1])
 
 
+def _keep_memory_busy(tiles: int, device: torch.device) -> bool:
+    """A multiprocessor can draw more than its share of the bandwidth, so a short step needs only some."""
+    return tiles >= _BUSY_ENOUGH * multiprocessors_to_fill(device)
+
+
 def tile_for(tokens: int, rows: int, device: torch.device) -> Tile:
     tile = _first_to_hold(tokens, TILES)
-    multiprocessors = multiprocessors_to_fill(device)
     has_large_memory = shared_bytes(device) == LARGE_SHARED_BYTES
     if tile.tokens == SLIM_TILE.tokens and starts_early(device) and not has_large_memory:
         return SLIM_TILE
     if tile.tokens == TALL_TILE.tokens and has_large_memory:  # No other holds three of its stages.
-        return TALL_TILE if 3 * TALL_TILE.count_in(tokens, rows) >= 2 * multiprocessors else tile
-    # One block adds up a shared tile, which for the largest takes too long if more than three share it.
-    if tile == TILES[-1] and 3 * tile.count_in(tokens, rows) < multiprocessors:
+        return TALL_TILE if _keep_memory_busy(TALL_TILE.count_in(tokens, rows), device) else tile
+    if tile == TILES[-1] and _MOST_SHARERS * tile.count_in(tokens, rows) < multiprocessors_to_fill(device):
         return TILES[-2]
     return tile
 
@@ -147,8 +152,7 @@ def divide(tile: Tile, *, tokens: int, rows: int, columns: int, device: torch.de
 def tile_for_lone_choices(choices: int, rows: int, device: torch.device) -> Tile:
     """Return the tile for experts that are read once for each choice."""
     tile = EXPERT_TILES[0]
-    fills_the_gpu = 3 * choices * tile.count_in(1, rows) >= 2 * multiprocessors_to_fill(device)
-    return tile if fills_the_gpu else TILES[0]
+    return tile if _keep_memory_busy(choices * tile.count_in(1, rows), device) else TILES[0]
 
 
 def tile_for_grouped_choices(choices: int, experts: int) -> Tile:

@@ -18,33 +18,41 @@ struct Stream {
   }
 };
 
-// Each lane copies one vector of the parameters of its warp's pieces. A piece has `Spans` runs of `Vectors`, each
-// of which is for a group of `GroupColumns` columns, or for the whole row if that is 0.
-template <int Spans, int Vectors, int GroupColumns>
+// Copies the scales, the zeros or the super-scales of a warp's pieces, with one lane for each vector. In shared
+// memory they are [piece][record][vector], and a lane's number is its vector's index there.
+//
+// A piece has `Records` records of `Vectors` vectors. In global memory, a strip's records lie one after another,
+// and each is for `RecordColumns` columns. If that is 0, a strip has only one.
+template <int Records, int Vectors, int RecordColumns>
 struct Parameters {
-  static constexpr unsigned kLanes = kWarpPieces * Spans * Vectors;
+  static constexpr unsigned kLanes = kWarpPieces * Records * Vectors;
   static_assert(kLanes <= kWarpSize);
   Stream stream;
 
-  DEVICE static int piece() { return this_lane() / (Spans * Vectors); }
+  DEVICE static unsigned own_piece() { return this_lane() / (Records * Vectors); }
+  DEVICE static unsigned own_record() { return this_lane() / Vectors % Records; }
+  DEVICE static unsigned own_vector() { return this_lane() % Vectors; }
 
-  DEVICE static unsigned column() {
-    return slab_of_piece(piece()) * kSlabColumns + this_lane() / Vectors % Spans * (kSlabColumns / Spans);
+  DEVICE static int strip(Place place) { return place.first_strip + strip_of_piece(own_piece()); }
+
+  // Returns the first of the columns for which this lane copies in a step.
+  DEVICE static unsigned column(int step) {
+    const unsigned in_step = slab_of_piece(own_piece()) * kSlabColumns + own_record() * (kSlabColumns / Records);
+    return step * kStepColumns + in_step;
   }
 
-  DEVICE static int strip(Place place) { return place.first_strip + strip_of_piece(piece()); }
-
-  // `of_strip` is the first byte of the parameters of `strip(place)`.
-  DEVICE void start(const Matrix& w, Place place, const char* of_strip) {
+  // `first_record` is that of `strip(place)`.
+  DEVICE void start(const Matrix& w, Place place, const char* first_record) {
     const int columns = strip(place) < w.strips() ? w.slabs() * kSlabColumns : 0;
-    stream = {of_strip + this_lane() % Vectors * sizeof(Vector), columns};
+    stream = {first_record + own_vector() * sizeof(Vector), columns};
   }
 
   DEVICE void copy(void* targets, int step) const {
-    const unsigned own_column = step * kStepColumns + column();
-    const unsigned group = GroupColumns ? own_column / (GroupColumns ? GroupColumns : 1) : 0;
+    if (this_lane() >= kLanes) return;
+    unsigned record_in_strip = 0;
+    if constexpr (RecordColumns != 0) record_in_strip = column(step) / RecordColumns;
     Vector* target = static_cast<Vector*>(targets) + this_lane();
-    if (this_lane() < kLanes) stream.copy(target, group * (Vectors * sizeof(Vector)), own_column);
+    stream.copy(target, record_in_strip * (Vectors * sizeof(Vector)), column(step));
   }
 };
 

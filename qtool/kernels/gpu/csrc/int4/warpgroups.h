@@ -2,6 +2,9 @@
 //
 // The weights are A and come from registers, as in Machete (Neural Magic, 2024), so they need no other layout. Each
 // chunk is dequantized while the chunk before it is multiplied.
+//
+// Before CUDA 13.3, ptxas may give a running product's A registers to other values (Triton's issue 9433). So
+// tests/kernels/gpu/test_cuda_machine_code.py reads the machine code for that, and must pass after any change here.
 #pragma once
 
 #include "multiply.h"
