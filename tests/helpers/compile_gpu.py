@@ -18,13 +18,16 @@ from types import SimpleNamespace
 import torch
 import triton as compiler
 
-from qtool.kernels.gpu import layout, ops, tile_sizes, triton_kernel
+from qtool.kernels.gpu import layout, ops, optimizations, tile_sizes, triton_kernel
 from qtool.kernels.gpu.launch import recording, without_source_paths
+from qtool.quantize.methods import loops
 from qtool.spec import Scheme
-from tests.helpers import cuda_variants, gpu_launches
+from tests.helpers import cuda_variants, decoder_launches, gpu_launches
+from tests.helpers.compile_gptq import GRIDS_TO_TRY
 from tests.helpers.matrices import random_weight
 
-CAPABILITIES = [80, 86, 89, 90]
+CAPABILITIES = [80, 86, 89, 90, 100, 120]
+TURNS = 4  # Each turn has every kernel, and together they have every case. Later generations repeat them.
 DTYPES = [torch.bfloat16, torch.float16]
 INT4 = [Scheme(bits=4, groupsize=128), Scheme(bits=4, groupsize=32, symmetric=False)]
 WEIGHT_ONLY = [
@@ -99,7 +102,6 @@ def other_grids(turn, everything):
     for scheme, tokens in cases:
         x = empty(tokens, COLUMNS, dtype=dtype)
         triton_kernel.matmul(x, packed(triton_kernel, scheme, dtype), None, None)
-    cuda_variants.launch_variants(CAPABILITIES[turn], everything)
     if everything or turn < 3:
         gpu_launches.experts(packed(triton_kernel, OTHER_GRIDS[turn], dtype), dtype, (1, 128))
 
@@ -172,6 +174,12 @@ def other_mixers(turn, everything):
             gpu_launches.attention(model, tokens, dtype)
 
 
+def gptq_loops(capability):
+    """test_gptq_kernels.py has more grids, for fewer generations."""
+    grid = GRIDS_TO_TRY[("int4-g32", "q4_k")[capability > 100]]
+    loops._test_results(loops.KERNELS, grid, torch.device("cpu"))
+
+
 def facts(launch, capability):
     binary, tool = launch.compile(capability), Path(compiler.__file__).parent / "backends/nvidia/bin"
     tool /= "cuobjdump"
@@ -189,6 +197,7 @@ def facts(launch, capability):
             name: value._asdict() if isinstance(value, tuple) else value
             for name, value in launch.constants.items()
         },
+        "dependent": launch.dependent,
         "names_our_folder": bytes(Path(ops.__file__).parent) in binary.image,
         "registers": int(numbers["REG"]),
         "stack": int(numbers["STACK"]),
@@ -231,24 +240,30 @@ def without_ptx(launch):
 
 def main(capability, everything=None):
     capability, everything = int(capability), everything == "all"
+    turn = CAPABILITIES.index(capability) % TURNS
     triton_kernel.has_fp8 = lambda device: capability >= 89
     layout.has_ptx = lambda device: True
     tile_sizes.has_tensor_memory = lambda device: capability == 100
     with recording() as launches:
-        products(CAPABILITIES.index(capability), everything)
-        other_grids(CAPABILITIES.index(capability), everything)
-        between(CAPABILITIES.index(capability), everything)
-        other_mixers(CAPABILITIES.index(capability), everything)
+        products(turn, everything)
+        other_grids(turn, everything)
+        between(turn, everything)
+        other_mixers(turn, everything)
+        cuda_variants.launch_variants(capability, everything)
+        gptq_loops(capability)
+    launches += decoder_launches.of_llama(capability, longer_steps=everything or capability >= 90)
+    if everything or turn == 1:
+        launches += decoder_launches.of_llama(capability, switched_off=optimizations.NAMES)
     for launch in {launch.compilation_key(): launch for launch in launches}.values():
         print(json.dumps(facts(launch, capability)), flush=True)
     if capability == CAPABILITIES[0]:
         for launch in {launch.kernel: launch for launch in launches if launch.is_triton}.values():
             check_calling_convention(launch, capability)
-    else:  # each of the other turns compiles a third of the kernels for AMD
+    elif (
+        capability in CAPABILITIES[:TURNS]
+    ):  # each of the other turns compiles a third of the kernels for AMD
         portable = {launch.kernel: launch for launch in launches if not launch.constants.get("HAS_FP8")}
-        for name in sorted(name for name in portable if not name.startswith("cuda."))[
-            CAPABILITIES.index(capability) - 1 :: 3
-        ]:
+        for name in sorted(name for name in portable if not name.startswith("cuda."))[turn - 1 :: 3]:
             assert without_ptx(portable[name]).compile_triton("hip", "gfx942", 64).asm["hsaco"]
 
 

@@ -1,4 +1,4 @@
-"""What the compilers make of the GPU kernels, for four generations of NVIDIA's GPUs."""
+"""What the compilers make of the GPU kernels, for six generations of NVIDIA's GPUs."""
 
 import json
 import os
@@ -7,20 +7,8 @@ import sys
 
 import pytest
 
-from qtool.kernels.gpu import (
-    activations,
-    attention,
-    convolution,
-    cuda_kernel,
-    delta_rule,
-    expert_matmul,
-    matmul,
-    nvrtc,
-    pointwise,
-    routing,
-    tile_sizes,
-)
-from tests.helpers import compile_gpu
+from qtool.kernels.gpu import cuda_kernel, nvrtc, tile_sizes
+from tests.helpers import compile_gpu, written_kernels
 from tests.helpers.paths import ROOT
 
 pytestmark = [
@@ -29,6 +17,7 @@ pytestmark = [
     pytest.mark.skipif(not nvrtc.version(), reason="needs NVRTC"),
 ]
 HOPPER = 90
+SHARED_KIB = {90: 227, 100: 227}  # The others are held to what sm_86, sm_89 and sm_120 give a block.
 PRODUCTS = (
     "matmul.gemm",
     "matmul.byte_gemm",
@@ -67,28 +56,7 @@ def has(kernel, *words):
 
 
 def test_every_kernel_is_compiled(compiled, capability):
-    written = {
-        f"{module.__name__.rpartition('.')[2]}.{name}"
-        for module in (
-            activations,
-            attention,
-            convolution,
-            delta_rule,
-            expert_matmul,
-            matmul,
-            pointwise,
-            routing,
-        )
-        for name, value in vars(module).items()
-        if not name.startswith("_")
-        and getattr(getattr(value, "fn", None), "__module__", None) == module.__name__
-    }
-    assert {kernel["kernel"] for kernel in compiled} == {
-        *written,
-        "cuda.matmul",
-        "cuda.matmul_experts",
-        "cuda.read_rows",
-    }
+    assert {kernel["kernel"] for kernel in compiled} == written_kernels.names()
     in_cuda = [kernel["constants"]["TOKENS"] for kernel in compiled if kernel["kernel"] == "cuda.matmul"]
     assert set(in_cuda) == {tile.tokens for tile in cuda_kernel.TILES}
     tiles = {
@@ -102,7 +70,13 @@ def test_every_kernel_is_compiled(compiled, capability):
 def test_nothing_spills_or_overfills_shared_memory(compiled, capability):
     for kernel in compiled:
         assert kernel["stack"] == 0 and not has(kernel, "STL"), kernel
-        assert kernel["shared"] <= (227 if capability == HOPPER else 99) << 10, kernel
+        assert kernel["shared"] <= SHARED_KIB.get(capability, 99) << 10, kernel
+
+
+def test_a_kernel_that_starts_early_waits_for_the_one_before(compiled, capability):
+    dependent = [kernel for kernel in compiled if kernel["dependent"]]
+    assert bool(dependent) == (capability >= HOPPER)
+    assert not [kernel["kernel"] for kernel in dependent if not has(kernel, "ACQBULK")]
 
 
 def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
@@ -122,5 +96,6 @@ def test_weights_are_read_128_bits_at_a_time_and_go_to_tensor_cores(compiled, ca
 
 def test_eight_bit_arithmetic_is_used_where_it_exists(compiled, capability):
     by_type = {k["constants"]["LAYOUT"]["fp8"]: k for k in compiled if k["kernel"] == "matmul.byte_gemm"}
-    assert has(by_type[False], "MMA", "S8.S8")
-    assert has(by_type[True], "MMA", "E4M3.E4M3") == (capability >= 89)
+    # The tensor cores of sm_100 have instructions of their own, whose names do not give the types.
+    assert has(by_type[False], "MMA", "S8.S8") or has(by_type[False], "UTCIMMA")
+    assert (has(by_type[True], "MMA", "E4M3.E4M3") or has(by_type[True], "UTCQMMA")) == (capability >= 89)
