@@ -11,11 +11,11 @@ from functools import partial
 
 import torch
 from schemes import EACH_GRID
-from setting import Setting, Step, check_nothing_is_given_up
+from setting import Setting, Step
 from workers import Case
 
-from qtool.kernels import dispatch, selftest, selftest_features
-from qtool.kernels.gpu import cuda_kernel, triton_kernel
+from qtool.kernels import dispatch, selftest, selftest_features, selftest_fusions
+from qtool.kernels.gpu import cuda_kernel, optimizations, triton_kernel
 from qtool.kernels.interface import Kernel, Routing
 from qtool.kernels.selftest_features import (
     ClampedGateForm,
@@ -26,6 +26,8 @@ from qtool.kernels.selftest_features import (
     RingForm,
     RoutingForm,
 )
+from qtool.numerics.grids import grid_of
+from qtool.quantize.methods import loops
 from qtool.spec import Scheme
 
 INT4 = [Scheme(bits=4, groupsize=128), Scheme(bits=4, groupsize=32, symmetric=False)]
@@ -76,12 +78,11 @@ ROUNDED_IN_GROUPS = [
 
 def _case(kernel: str, name: object, dtype: torch.dtype, check: Callable[[], str | None]) -> Case:
     def run() -> dict:
-        if failure := check():
-            return {"failure": failure}
-        check_nothing_is_given_up()
-        return {}
+        # qtool goes on without an optimization that fails its self-test, but here that is a finding.
+        failure = check() or " ".join(optimizations.given_up().values())
+        return {"failure": failure} if failure else {}
 
-    return Case({"kernel": kernel, "case": str(name or "float"), "dtype": str(dtype)}, run)
+    return Case({"kernel": kernel, "case": str(name or "float"), "dtype": str(dtype)}, run, may_warn=False)
 
 
 def _attention(name: str, dtype: torch.dtype, device: torch.device) -> Case:
@@ -104,11 +105,27 @@ def _experts(kernel: Kernel, scheme: Scheme | None, dtype: torch.dtype, device: 
     return _case(f"{kernel.NAME} experts", scheme, dtype, check)
 
 
+def _fused(kernel: Kernel, scheme: Scheme | None, dtype: torch.dtype, device: torch.device) -> Case:
+    types = {"stored": dtype, "dtype": dtype, "device": device}
+    check = partial(selftest_fusions.check_fusion, kernel, scheme, norm=True, gate="swiglu", **types)
+    return _case(f"{kernel.NAME} fused", scheme, dtype, check)
+
+
+def _gptq(scheme: Scheme, dtype: torch.dtype, device: torch.device) -> Case:
+    def check() -> str | None:
+        is_used = loops.loops_for(grid_of(scheme, dtype), device) is loops.KERNELS
+        return None if is_used else "its loops fell back to plain torch"
+
+    return _case("gptq", scheme, dtype, check)
+
+
 def _in_dtype(dtype: torch.dtype, device: torch.device) -> list[Case]:
     for_cuda = [scheme for scheme in dict.fromkeys([*INT4, *EACH_GRID]) if cuda_kernel.is_for(scheme)]
     cases = [_attention(name, dtype, device) for name in ATTENTIONS]
     cases += [_product(cuda_kernel, scheme, dtype, device) for scheme in for_cuda]
     cases += [_experts(cuda_kernel, scheme, dtype, device) for scheme in for_cuda]
+    cases += [_fused(kernel, INT4[0], dtype, device) for kernel in (cuda_kernel, triton_kernel)]
+    cases += [_gptq(scheme, dtype, device) for scheme in INT4]
     cases += [_product(triton_kernel, scheme, dtype, device) for scheme in SCHEMES]
     cases += [_form(name, dtype, device) for name in FORMS]
     return cases + [_experts(triton_kernel, scheme, dtype, device) for scheme in EXPERT_SCHEMES]
@@ -134,7 +151,8 @@ def correctness(setting: Setting) -> Step:
         _form("short convolution", *where),
     ]
     if setting.on_gpu:
-        cases += [_product(cuda_kernel, INT4[0], *where), _experts(cuda_kernel, INT4[0], *where)]
+        cases += [check(cuda_kernel, INT4[0], *where) for check in (_product, _fused, _experts)]
+        cases.append(_gptq(INT4[0], *where))
     return Step(cases)
 
 

@@ -22,6 +22,7 @@ PROGRAM = "compute-sanitizer"
 _INT4 = str(correctness.INT4[0])
 _WATCHED = [
     ("racecheck", "cuda", _INT4),
+    ("racecheck", "cuda fused", _INT4),
     ("racecheck", "cuda experts", _INT4),
     ("racecheck", "ops", "plain"),
     ("memcheck", "cuda", _INT4),

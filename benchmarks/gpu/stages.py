@@ -38,7 +38,9 @@ def _make(name: str, setting: Setting) -> Step:
 def _run_alone(name: str, step: Step, results: Results, schedule: Schedule) -> None:
     print(f"Running {name}", file=sys.stderr)
     started = time.monotonic()
-    limits = {"seconds": schedule.take(name), "case_seconds": step.case_seconds * schedule.patience}
+    seconds = schedule.take(name)
+    # A run of a few steps has time to spare, and its first case may have to compile.
+    limits = {"seconds": seconds, "case_seconds": max(step.case_seconds * schedule.patience, seconds / 3)}
     for _, row in workers.run_cases(step.cases, workers=1, log=results.log, **limits):
         if "failure" not in row:
             try:

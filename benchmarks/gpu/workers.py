@@ -39,6 +39,8 @@ class Case:
     run: Callable[[], dict | list[dict]]
     spoils_process: bool = False
     """Whether it leaves things behind that would mislead a later case."""
+    may_warn: bool = True
+    """If not, a warning of qtool's is its failure."""
 
 
 def _rows_of(case: Case) -> list[dict]:
@@ -58,13 +60,15 @@ def _rows_of(case: Case) -> list[dict]:
     logging.getLogger("qtool").removeHandler(warnings)
     rows = outcome if isinstance(outcome, list) else [outcome]
     if warnings.buffer:
-        rows[0] = rows[0] | {"warnings": " ".join(record.getMessage() for record in warnings.buffer)}
+        column = "warnings" if case.may_warn or "failure" in rows[0] else "failure"
+        rows[0] = rows[0] | {column: " ".join(record.getMessage() for record in warnings.buffer)}
     return rows
 
 
 def _serve(cases: Sequence[Case], connection: Connection, log: Path, threads: int) -> None:
     os.setsid()  # The programs that a case starts can then be stopped with it.
     torch.set_num_threads(threads)
+    gc.freeze()  # The collection after each case then passes over all that the parent has imported.
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

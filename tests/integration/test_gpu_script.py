@@ -70,7 +70,7 @@ def test_a_tiny_run_makes_only_right_calls_of_a_gpu(tmp_path, torch):
     assert not done.refusals
     assert [name for name, step in results["steps"].items() if step["error"]] == ["profile"], done.out
     rows = rows_of(results)
-    assert not [row for name in ("decoders", "decode", "steps") for row in rows[name] if row.get("warnings")]
+    assert not [row for name in ("decode", "steps", "gptq") for row in rows[name] if row.get("warnings")]
     assert {row["kernel"] for row in rows["products"]} == {"cuBLAS", "torch int4", "cuda", "triton"}
 
     decoded = {row["switched off"]: row for row in rows["decode"]}

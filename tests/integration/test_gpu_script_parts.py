@@ -175,6 +175,9 @@ def test_a_row_has_its_warnings_and_a_spoilt_process_runs_no_other_case(script, 
     assert [row.get("warnings") for row in rows] == ["Falling back.", None] * 3
     first, spoiling, last = (row["process"] for row in rows[::2])
     assert first == spoiling != last
+    strict = [workers.Case({}, fall_back, may_warn=False)]
+    (_, row), _ = workers.run_cases(strict, workers=1, seconds=60, log=tmp_path / "log.txt")
+    assert row["failure"] == "Falling back."
 
 
 def test_the_stages_end_in_time_and_share_what_one_leaves(script, monkeypatch):
