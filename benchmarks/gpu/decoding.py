@@ -104,6 +104,7 @@ def _what_it_costs(row: dict, rows: Rows) -> dict:
     columns = share_of_bandwidth(row, rows)
     if usual := as_shipped(rows):
         columns["us lost a token"] = 1e6 / row["decode tokens/s"] - 1e6 / usual["decode tokens/s"]
+        columns["prefill's time, times"] = usual["prefill tokens/s"] / row["prefill tokens/s"]
     return columns
 
 

@@ -51,6 +51,8 @@ class _MetaAsCuda(TorchFunctionMode):
         kwargs = {name: swap(value, _DEVICE, _META) for name, value in (kwargs or {}).items()}
         if function == torch.Tensor.is_cuda.__get__:
             return args[0].is_meta
+        if function == torch.Tensor.is_meta.__get__:
+            return False
         return swap(function(*args, **kwargs), _META, _DEVICE)
 
 

@@ -191,6 +191,8 @@ def facts(launch, capability):
         )
     numbers = dict(re.findall(r"([A-Z]+):(\d+)", usage[usage.index(binary.name) :].split("\n")[1]))
     names = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+ )?([A-Z][\w.]*).*?;", code)
+    # From sm_90 on, cuobjdump also counts the 1 KiB that the driver keeps for itself.
+    static_shared = max(int(numbers["SHARED"]) - 1024 * (capability >= 90), 0)
     return {
         "kernel": launch.kernel,
         "constants": {
@@ -201,7 +203,7 @@ def facts(launch, capability):
         "names_our_folder": bytes(Path(ops.__file__).parent) in binary.image,
         "registers": int(numbers["REG"]),
         "stack": int(numbers["STACK"]),
-        "shared": int(numbers["SHARED"]) + binary.shared_bytes,
+        "shared": static_shared + binary.shared_bytes,
         "instructions": sorted(set(names)),
     }
 
