@@ -57,6 +57,10 @@ def write_floats(folder: Path, config: dict, *, blocks: int, device: torch.devic
     return folder
 
 
+def _in_block(name: str, index: int) -> str:
+    return name.replace(".layers.0.", f".layers.{index}.")
+
+
 def deepen(source: Path, folder: Path, layers: int) -> Path:
     """A quantized checkpoint with its one block repeated, which is as much work to run as a real one."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,12 +69,15 @@ def deepen(source: Path, folder: Path, layers: int) -> Path:
     }
     shards = [{name: value for name, value in tensors.items() if ".layers." not in name}]
     block = {name: value for name, value in tensors.items() if ".layers." in name}
-    shards += [{n.replace(".layers.0.", f".layers.{i}."): v for n, v in block.items()} for i in range(layers)]
+    shards += [{_in_block(name, index): value for name, value in block.items()} for index in range(layers)]
     for index, shard in enumerate(shards):
         save_file(shard, folder / f"{index}.safetensors")
     files = {name: f"{index}.safetensors" for index, shard in enumerate(shards) for name in shard}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     shutil.copy(source / "tokenizer.json", folder)
     config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": layers}
+    for group in config["quantization_config"]["config_groups"].values():
+        repeated = (_in_block(target, index) for index in range(layers) for target in group["targets"])
+        group["targets"] = list(dict.fromkeys(repeated))
     (folder / "config.json").write_text(json.dumps(config))
     return folder

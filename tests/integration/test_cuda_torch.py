@@ -100,11 +100,13 @@ from pathlib import Path
 from qtool.runtime.engine import Engine
 from qtool.runtime.generation import Request
 from qtool.runtime.loading import open_model
+from tests.helpers.pretend_gpu import host_arithmetic
 
 model = open_model(Path(sys.argv[1]))
 engine = Engine(model.load(64, slots=3), model.tokenizer)
 requests = [Request([5 + index] * 4, max_new_tokens=4 + index) for index in range(3)]
-completions = ThreadPoolExecutor().submit(engine.complete_all, requests).result()
+thread = ThreadPoolExecutor(initializer=host_arithmetic.begin)
+completions = thread.submit(engine.complete_all, requests).result()
 print([len(completion.tokens) for completion in completions])
 """
     run = machine.run(machine.python, "-c", script, quantized)

@@ -199,6 +199,8 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction f
   return give(value, 0);
 }
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  // Triton first tries an attribute of later drivers, and counts on this answer from the others.
+  if (which > CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE) return CUDA_ERROR_INVALID_VALUE;
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   const size_t most = card::attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   if (value + function->facts.static_shared_bytes > most) {
