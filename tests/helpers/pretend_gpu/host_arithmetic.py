@@ -7,8 +7,10 @@ computed during a capture, or by a graph. New tensors hold zeros, so those are w
 import ctypes
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
+
+from qtool.export.aoti import compilation
 
 aten = torch.ops.aten
 _ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
@@ -127,7 +129,17 @@ class _HostArithmetic(TorchDispatchMode):
         return _run(op, args, kwargs)
 
 
+def _without_host_arithmetic(function):
+    def call(*arguments, **keywords):
+        with _disable_current_modes():
+            return function(*arguments, **keywords)
+
+    return call
+
+
 def begin():
     """This lasts as long as the calling thread."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN has a copy of the real runtime inside it.
+    # torch's compiler traces on tensors that have no memory.
+    compilation.compile_module = _without_host_arithmetic(compilation.compile_module)
     _HostArithmetic().__enter__()
