@@ -90,6 +90,9 @@ def products(turn, everything):
             triton_kernel.matmul(
                 empty(tokens, COLUMNS, dtype=dtype), packed(triton_kernel, scheme, dtype), None, None
             )
+    with optimizations.disabled("fused-merge", "whole-depth"):  # This leaves the sum to `add_splits`.
+        w = packed(triton_kernel, INT4[0], dtype)
+        triton_kernel.matmul(empty(16, COLUMNS, dtype=dtype), w, None, None)
     triton_kernel.read_rows(empty(1, 2, dtype=torch.int64), packed(triton_kernel, INT4[1], dtype), dtype)
 
 
@@ -240,8 +243,7 @@ def without_ptx(launch):
     )
 
 
-def main(capability, everything=None):
-    capability, everything = int(capability), everything == "all"
+def launches_for(capability, everything):
     turn = CAPABILITIES.index(capability) % TURNS
     triton_kernel.has_fp8 = lambda device: capability >= 89
     layout.has_ptx = lambda device: True
@@ -254,16 +256,21 @@ def main(capability, everything=None):
         cuda_variants.launch_variants(capability, everything)
         gptq_loops(capability)
     launches += decoder_launches.of_llama(capability, longer_steps=everything or capability >= 90)
-    if everything or turn == 1:
-        launches += decoder_launches.of_llama(capability, switched_off=optimizations.NAMES)
+    switched_off = optimizations.NAMES if everything or turn == 1 else ["fused-merge"]
+    launches += decoder_launches.of_llama(capability, switched_off)
+    return launches
+
+
+def main(capability, everything=None):
+    capability = int(capability)
+    turn = CAPABILITIES.index(capability)
+    launches = launches_for(capability, everything == "all")
     for launch in {launch.compilation_key(): launch for launch in launches}.values():
         print(json.dumps(facts(launch, capability)), flush=True)
-    if capability == CAPABILITIES[0]:
+    if turn == 0:
         for launch in {launch.kernel: launch for launch in launches if launch.is_triton}.values():
             check_calling_convention(launch, capability)
-    elif (
-        capability in CAPABILITIES[:TURNS]
-    ):  # each of the other turns compiles a third of the kernels for AMD
+    elif turn < TURNS:  # each of the other turns compiles a third of the kernels for AMD
         portable = {launch.kernel: launch for launch in launches if not launch.constants.get("HAS_FP8")}
         for name in sorted(name for name in portable if not name.startswith("cuda."))[turn - 1 :: 3]:
             assert without_ptx(portable[name]).compile_triton("hip", "gfx942", 64).asm["hsaco"]

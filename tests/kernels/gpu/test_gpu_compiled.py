@@ -79,6 +79,11 @@ def test_a_kernel_that_starts_early_waits_for_the_one_before(compiled, capabilit
     assert not [kernel["kernel"] for kernel in dependent if not has(kernel, "ACQBULK")]
 
 
+def test_no_kernel_is_only_a_trap(compiled, capability):
+    """Triton gives such a kernel, with no error, for one that needs more tensor memory than sm_100 has."""
+    assert not [kernel["kernel"] for kernel in compiled if not has(kernel, "EXIT")]
+
+
 def test_no_kernel_names_the_folder_it_was_built_from(compiled, capability):
     assert not [kernel["kernel"] for kernel in compiled if kernel["names_our_folder"]]
 
