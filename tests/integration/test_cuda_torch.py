@@ -52,7 +52,8 @@ def quantized(floats):
 
 def qtool_on(machine, *arguments, **variables):
     """Return the run, in which the GPU must have refused nothing, and the command's result."""
-    run = machine.run(machine.python, "-m", "qtool", *arguments, "--json", "--debug", **variables)
+    options = ("--device", "cuda", "--json", "--debug")
+    run = machine.run(machine.python, "-m", "qtool", *arguments, *options, **variables)
     assert run.code == 0, run.err[-4000:]
     assert not run.refusals
     return run, json.loads(run.out)

@@ -158,9 +158,11 @@ CUresult cuMemcpyDtoHAsync(void* target, CUdeviceptr source, size_t bytes, CUstr
   RETURN_IF_FAILED(require_device_memory(__func__, source));
   return card::copy(target, pointer(source), bytes, stream);
 }
+// An artifact copies its kernels' results with this. They are zeros here, whatever their memory last held.
 CUresult cuMemcpyDtoDAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
   RETURN_IF_FAILED(require_device_memory(__func__, source));
-  return cuMemcpyHtoDAsync(target, pointer(source), bytes, stream);
+  RETURN_IF_FAILED(cuMemcpyHtoDAsync(target, pointer(source), bytes, stream));
+  return cuMemsetD8Async(target, 0, bytes, stream);
 }
 CUresult cuMemcpyHtoD(CUdeviceptr target, const void* source, size_t bytes) {
   return cuMemcpyHtoDAsync(target, source, bytes, nullptr);
