@@ -85,7 +85,7 @@ def test_a_step_is_made_of_our_fused_kernels_alone(fake, folder):
     names = [launch.kernel.partition(".")[2] for launch in record(decoder, 1).launches]
     mixed_qkv = ["matmul", "gemv", "matmul", *["copy_rows"] * 3]
     assert names == [
-        *("read_rows", "rms_norm", *mixed_qkv, "rotate_and_store", "attend", "merge", "matmul"),
+        *("read_rows", "rms_norm", *mixed_qkv, "attend", "matmul"),
         *("matmul", "matmul", "gemv"),
     ]
 
