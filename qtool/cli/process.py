@@ -1,5 +1,6 @@
 """Making the process behave, whatever streams and signals it is given."""
 
+import gc
 import io
 import os
 import signal
@@ -8,12 +9,17 @@ import sys
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
+# Importing torch and its compiler makes a million objects that stay. By default, Python looks through all of
+# them for garbage again and again as they come. Young objects are still collected as often as ever.
+_COLLECTIONS_PER_FULL_ONE = 200
+
 
 def prepare() -> list[str]:
     """Set up the signals and the standard streams, and return the arguments."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup has it ignored, and that must stay.
             signal.signal(number, signal.default_int_handler)
+    gc.set_threshold(*gc.get_threshold()[:2], _COLLECTIONS_PER_FULL_ONE)
     # OpenMP's idle threads spin for milliseconds, which on shared cores makes all work many times slower.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")

@@ -20,9 +20,9 @@ from qtool.models.native import NativeModel
 from qtool.models.pretrained import Pretrained, check_ids
 from qtool.models.saving import check_carried_names, folded_scales, scales_files
 from qtool.quantize.auto.budget import Budget, make_budget
-from qtool.quantize.calibration import selection
+from qtool.quantize.calibration import compact, selection
 from qtool.quantize.calibration.selection import CalibrationSet
-from qtool.quantize.calibration.sufficiency import check_enough_tokens
+from qtool.quantize.calibration.sufficiency import calibrates_only_gptq, check_enough_tokens
 from qtool.quantize.estimate import JobEstimate
 from qtool.quantize.memory_settings import MemorySettings
 from qtool.quantize.methods import scaling
@@ -86,7 +86,11 @@ class Job:
 
     @property
     def usual_memory_settings(self) -> MemorySettings:
-        return MemorySettings.usual(self.options.batch_size, self.device)
+        batch_size = self.options.batch_size
+        if self.calibration and self.calibration.is_compact:  # A batch keeps its usual number of tokens.
+            usual_length = min(selection.DEFAULT_LENGTH, self.model.outline.max_positions)
+            batch_size *= max(1, usual_length // compact.LENGTH)
+        return MemorySettings.usual(batch_size, self.device)
 
     def shares_head(self) -> bool:
         """Tell whether a tied embedding and head stay one, as far as is known without reading them."""
@@ -240,12 +244,20 @@ def _choose_tokens(
     length = model.sequence_length(
         plan.calibration_seq_length, "calibration_seq_length", selection.DEFAULT_LENGTH
     )
-    limit = plan.calibration_limit or selection.default_limit(max(widths.values()), length)
+    widest = max(widths.values())
+    limit = plan.calibration_limit or selection.default_limit(widest, length)
+    short_length = min(length, compact.LENGTH)
+    short_limit = compact.limit(widest, short_length)
+    is_compact = _suits_compact_set(model, plan, options) and short_limit * short_length < limit * length
+    if is_compact:
+        length = short_length
+        limit = short_limit
     chosen = selection.choose(
         options.calibration_files,
         model.tokenizer,
         budget_sequences=limit,
         spare_sequences=limit if plan.tunes else 0,
+        is_compact=is_compact,
         length=length,
         seed=options.seed,
         tasks=plan.calibration_tasks,
@@ -258,6 +270,20 @@ def _choose_tokens(
     ]
     check_enough_tokens(chosen.sequences, plan, max(hessian_widths, default=0))
     return chosen
+
+
+def _suits_compact_set(model: Pretrained, plan: Plan, options: JobOptions) -> bool:
+    """Tell whether the user leaves the text to qtool, and the plan does with few tokens.
+
+    An expert sees only a share of them, a range needs rare extremes, and with fewer than 4 bits there is more
+    error to undo.
+    """
+    wishes = (plan.calibration_limit, plan.calibration_seq_length, plan.calibration_tasks)
+    if options.calibration_files or any(wishes) or plan.tunes or not calibrates_only_gptq(plan):
+        return False
+    has_experts = any(linear.expert is not None for linear in model.outline.linears.values())
+    schemes = {recipe.scheme for recipe in plan.recipes.values()}
+    return not has_experts and all(scheme.bits >= 4 and not scheme.activations for scheme in schemes)
 
 
 def _count_ranks(calibration: CalibrationSet | None, options: JobOptions) -> int:

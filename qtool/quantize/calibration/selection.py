@@ -6,13 +6,14 @@ import json
 import math
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from qtool.data import CompletedPrompt, Conversation, Document, Tokens, read_documents, sequences
 from qtool.errors import InputError
+from qtool.quantize.calibration import compact
 from qtool.system.progress import Progress, silent
 from qtool.tokenizers import Tokenizer
 
@@ -34,6 +35,8 @@ class CalibrationSet:
     seed: int
     spare: list[list[int]] = field(default_factory=list)
     """More sequences from the same sources, which only tuning reads."""
+    is_compact: bool = False
+    """Whether the sequences are the short and novel ones of `compact.py`."""
 
     @property
     def tokens(self) -> int:
@@ -83,11 +86,13 @@ def choose(
     progress: Progress = silent,
     *,
     spare_sequences: int = 0,
+    is_compact: bool = False,
 ) -> CalibrationSet:
     """Choose up to `budget_sequences` x `length` tokens, from `files` and the Hub data sets in `tasks`.
 
     Long rows are cut. Short ones count for what they hold, so more than `budget_sequences` may be chosen.
-    What the sources have left gives up to `spare_sequences` x `length` spare tokens.
+    What the sources have left gives up to `spare_sequences` x `length` spare tokens. `is_compact` is for the
+    shipped corpus, whose files then give their most novel sequences, and not random ones.
     """
     rng = random.Random(seed)
     spare_rng = random.Random(seed)  # With this apart, asking for spare tokens does not change the others.
@@ -119,20 +124,35 @@ def choose(
         queues.append(queue)
         spare_queues.append(_queue(surplus, tokenizer, length=length, budget=spare_budget, rng=spare_rng))
     names = [*(path.name for path in files), *tasks]
-    chosen = _take_equal_shares(queues, budget)
+    if is_compact:
+        shares = [compact.SHARES.get(path.stem, 1) for path in paths]
+        chosen = _take_shares(queues, budget, shares=shares, take=compact.NovelFirst())
+    else:
+        chosen = _take_shares(queues, budget)
     left = [more + queue for more, queue in zip(spare_queues, queues, strict=True)]
-    return CalibrationSet(chosen, names, seed, spare=_take_equal_shares(left, spare_budget))
+    spare = _take_shares(left, spare_budget)
+    return CalibrationSet(chosen, names, seed, spare=spare, is_compact=is_compact)
 
 
-def _take_equal_shares(queues: list[list[list[int]]], budget: int) -> list[list[int]]:
-    """Take sequences until they hold `budget` tokens, each from the queue that has given the fewest."""
+def _take_shares(
+    queues: list[list[list[int]]],
+    budget: int,
+    *,
+    shares: Sequence[float] | None = None,
+    take: Callable[[list[list[int]]], list[int]] = list.pop,
+) -> list[list[int]]:
+    """Take sequences until they hold `budget` tokens, each from the queue that is furthest behind its share.
+
+    The shares are equal unless they are given.
+    """
+    shares = shares or [1] * len(queues)
     chosen = []
-    given = [0] * len(queues)
+    given = [0.0] * len(queues)
     while budget and any(queues):
         index = min((index for index, queue in enumerate(queues) if queue), key=given.__getitem__)
-        sequence = queues[index].pop()[:budget]
+        sequence = take(queues[index])[:budget]
         chosen.append(sequence)
-        given[index] += len(sequence)
+        given[index] += len(sequence) / shares[index]
         budget -= len(sequence)
     return chosen
 

@@ -17,7 +17,7 @@ _LEAST_TOKENS_FOR_GPTQ = 8  # Its Hessian is damped, so it does with far fewer t
 _TOKENS_FOR_RANGES = 128  # Fewer are unlikely to reach the activations' usual extremes.
 
 
-def _calibrates_only_gptq(plan: Plan) -> bool:
+def calibrates_only_gptq(plan: Plan) -> bool:
     if plan.fp8_cache or plan.automatic:
         return False
     calibrated = [recipe for recipe in plan.recipes.values() if recipe.calibrated]
@@ -28,7 +28,7 @@ def _shortfall(sequences: Sequence[list[int]], plan: Plan) -> str | None:
     """Return what these tokens lack for this plan, as the end of a sentence."""
     tokens = sum(map(len, sequences))
     distinct = len({token for sequence in sequences for token in sequence})
-    only_gptq = _calibrates_only_gptq(plan)
+    only_gptq = calibrates_only_gptq(plan)
     least = _LEAST_TOKENS_FOR_GPTQ if only_gptq else _LEAST_TOKENS
     if tokens < least:
         return f"{tokens} in all, where this spec needs at least {least}"

@@ -98,7 +98,7 @@ def solve_batch(
         if index == 0:
             descent.refit_super_scales()
         descent.refit_levels(blocksize)
-    if not (levels.isfinite().all() and params.scales.isfinite().all()):
+    if not (levels.sum().isfinite() and params.scales.isfinite().all()):
         raise UnsolvableError("its solution is not finite")
     by_row = params.map(lambda field: field.mT.contiguous().unsqueeze(-1))
     return [
