@@ -9,7 +9,7 @@ tile_sizes.py. The Triton sources are imported at the first launch, so qtool sta
     between them   attention.py, routing.py, convolution.py, delta_rule.py, pointwise.py
     after them     sampling.py
     for products   tiles.py, dequantize.py, epilogue.py
-    for attention  rotation.py, kv_cache.py, softmax.py
+    for attention  attention_steps.py, rotation.py, kv_cache.py, softmax.py
     for all        sequences.py, ordering.py, numbers.py, ptx.py
 
 optimizations.py has the switches of what is fused, and of launches that begin early.

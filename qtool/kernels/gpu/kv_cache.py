@@ -45,3 +45,11 @@ def from_cached(cached, dtype: tl.constexpr):
     else:
         values = cached
     return values
+
+
+@triton.jit
+def store_in_cache(cached, cache, cache_head, rows, capacity, SHAPE: tl.constexpr):
+    """`rows` are the `Rows` of rotation.py. Padding is not stored."""
+    targets = cache + head_offset(cache_head, capacity, SHAPE) + row_offsets(rows.positions, capacity, SHAPE)
+    in_head = tl.arange(0, SHAPE.padded_head_dim)[None, :] < SHAPE.head_dim
+    tl.store(targets, cached, mask=rows.is_real[:, None] & in_head)

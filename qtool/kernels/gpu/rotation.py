@@ -38,6 +38,13 @@ class Rows(NamedTuple):
 
 
 @triton.jit
+def rows_of(tokens, exists, positions, max_length):
+    token_positions = tl.load(positions + tokens)
+    is_real = exists & (token_positions >= 0) & (token_positions < max_length)
+    return Rows(tokens, tl.where(is_real, token_positions, 0).to(tl.int32), is_real)
+
+
+@triton.jit
 def _dims(SHAPE: tl.constexpr):
     """Return a head's elements, their partners, and which of them exist, each as one row."""
     dims = tl.arange(0, SHAPE.padded_head_dim)[None, :]

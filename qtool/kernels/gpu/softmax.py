@@ -24,13 +24,19 @@ LOWEST_SCORE = tl.constexpr(-1e30)
 
 
 class Queries(NamedTuple):
-    """A tile's rotated queries. Their terms for the keys' bias are the sum of two parts, or both None."""
+    """A tile's rotated queries. Their terms for the keys' bias are the sum of two parts, if they have any."""
 
     vectors: Any
     positions: Any
     score_scale: Any
     terms_high: Any
     terms_low: Any
+
+
+class Softmax(NamedTuple):
+    running_max: Any
+    denominator: Any
+    numerator: Any
 
 
 class SplitResults(NamedTuple):
@@ -78,14 +84,14 @@ def block_scores(queries, keys, key_positions, exists, rope, SHAPE: tl.constexpr
 
 
 @triton.jit
-def add_block(running_max, denominator, numerator, scores, values):
-    new_max = tl.maximum(running_max, tl.max(scores, 1))
+def add_block(softmax, scores, values):
+    new_max = tl.maximum(softmax.running_max, tl.max(scores, 1))
     weights = tl.exp2(scores - new_max[:, None])
-    correction = tl.exp2(running_max - new_max)
-    denominator = denominator * correction + tl.sum(weights, 1)
-    numerator *= correction[:, None]
+    correction = tl.exp2(softmax.running_max - new_max)
+    denominator = softmax.denominator * correction + tl.sum(weights, 1)
+    numerator = softmax.numerator * correction[:, None]
     numerator = tl.dot(weights.to(values.dtype), values, numerator, input_precision="ieee")
-    return new_max, denominator, numerator
+    return Softmax(new_max, denominator, numerator)
 
 
 @triton.jit
