@@ -206,7 +206,8 @@ def _check_decoder(setting: Setting, switched_off: str) -> dict:
     with optimizations.disabled(*_SWITCHES[switched_off]):
         runner = model.load(capacity, slots=slots)
         logits = _all_kinds_of_step(runner, prompt)
-    distance = checked_distance(logits, _all_kinds_of_step(plain, prompt))
+    # Both sides round to bf16, at each of many steps.
+    distance = checked_distance(logits, _all_kinds_of_step(plain, prompt), slack=2)
     return {"distance from plain torch": distance, "kernels": ", ".join(runner.kernels)}
 
 

@@ -58,10 +58,10 @@ def find(rows: Rows, step: str, **columns: object) -> dict | None:
     return next((row for row in matches if not {"failure", "lacks"} & row.keys()), None)
 
 
-def checked_distance(found: Tensor, expected: Tensor) -> float:
-    """Return the worst row's relative distance, or raise if the self-test would not allow it."""
+def checked_distance(found: Tensor, expected: Tensor, *, slack: float = 1.0) -> float:
+    """Return the worst row's relative distance, or raise if it passes `slack` times a self-test's limit."""
     distance = float(((found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    if not distance <= selftest.LIMIT:
+    if not distance <= slack * selftest.LIMIT:
         raise ArithmeticError(f"it is {distance:.0%} off plain torch")
     return distance
 
