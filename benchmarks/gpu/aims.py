@@ -28,7 +28,7 @@ def launches_per_token(rows: Rows) -> int | None:
 
 
 def _product_time(rows: Rows, kernel: str, shape: str, batch: int) -> float:
-    return _figure(rows, "products", "us", {"kernel": kernel, "shape": shape, "batch": batch})
+    return _figure(rows, "timings", "us", {"kernel": kernel, "shape": shape, "batch": batch})
 
 
 def _least_speedup(rows: Rows) -> float:

@@ -119,12 +119,12 @@ def _shapes(config: dict) -> list[tuple[int, int]]:
 
 
 def _over_cublas(row: dict, rows: Rows) -> dict:
-    cublas = find(rows, "products", kernel=CUBLAS, shape=row["shape"], batch=row["batch"])
+    cublas = find(rows, "timings", kernel=CUBLAS, shape=row["shape"], batch=row["batch"])
     ratio = {"times cuBLAS": cublas["us"] / row["us"]} if cublas else {}
     return ratio | share_of_bandwidth(row, rows)
 
 
-def products(setting: Setting) -> Step:
+def timings(setting: Setting) -> Step:
     """The slower kernels come last, so that they are the ones to be left out if time runs short."""
     shapes = _shapes(setting.config)
     batches = [*DECODE_BATCHES, 64, PREFILL_BATCH]

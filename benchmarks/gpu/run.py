@@ -21,7 +21,6 @@ from results import Results
 from schedule import STEPS, Schedule
 
 PROJECT = Path(__file__).resolve().parents[2]
-FORMER_NAMES = {"timings": "products"}
 
 
 def run_steps(names: list[str], results: Results, work: Path, schedule: Schedule) -> None:
@@ -57,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
         "--patience", type=float, help="multiplies the time limits (default: 1, or 5 with --toy)"
     )
     arguments = parser.parse_args()
-    arguments.only = [FORMER_NAMES.get(name, name) for name in arguments.only.split(",")]
+    arguments.only = arguments.only.split(",")
     if unknown := set(arguments.only) - set(STEPS):
         parser.error(f"no step is named '{unknown.pop()}'")
     if arguments.wheels and not any(arguments.wheels.glob("*.whl")):

@@ -44,7 +44,7 @@ def test_a_toy_run_gives_every_figure_for_what_the_cuda_preset_writes(tmp_path):
     assert done.returncode == 0, done.stdout
     rows = rows_of(results)
     assert [aim["met"] for aim in results["aims"]] == [True, None, None, None, None, None]
-    timed = {row["kernel"] for row in rows["products"] if row.get("times cuBLAS")}
+    timed = {row["kernel"] for row in rows["timings"] if row.get("times cuBLAS")}
     assert timed == {"cuBLAS", "torch int4", "triton"}
     assert rows["grids"][1]["time over int4-g32"] > 0
     assert rows["transformers"][0]["our decode, times"]
@@ -71,7 +71,7 @@ def test_a_tiny_run_makes_only_right_calls_of_a_gpu(tmp_path, torch):
     assert [name for name, step in results["steps"].items() if step["error"]] == ["profile"], done.out
     rows = rows_of(results)
     assert not [row for name in ("decode", "steps", "gptq") for row in rows[name] if row.get("warnings")]
-    assert {row["kernel"] for row in rows["products"]} == {"cuBLAS", "torch int4", "cuda", "triton"}
+    assert {row["kernel"] for row in rows["timings"]} == {"cuBLAS", "torch int4", "cuda", "triton"}
 
     decoded = {row["switched off"]: row for row in rows["decode"]}
     assert set(optimizations.NAMES) < decoded.keys()

@@ -242,7 +242,7 @@ def test_an_aim_is_judged_by_its_worst_case_and_only_if_all_its_rows_are_there(s
         for kernel, us in (("cuBLAS", 36.0), ("cuda", {16: 12.0, 512: 45.0}.get(batch, 9.0)))
     ]
     rows = {
-        "products": products,
+        "timings": products,
         "decode": [{"switched off": "nothing", "failure": "It hung."}],
         "gptq": [{"minutes, projected": 4.0, "peak GiB on the GPU": 9.0}],
     }
