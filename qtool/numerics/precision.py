@@ -5,6 +5,7 @@ has one switch for this in the whole process, so each context here holds it only
 That keeps it from other products, such as the one by which transformers makes its rotary angles.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -12,6 +13,8 @@ import torch
 
 
 def has_tf32(device: torch.device) -> bool:
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuBLAS obeys this, whatever torch asks of it.
+        return False
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 

@@ -88,6 +88,14 @@ def test_products_take_tensor_cores_but_the_factor_never_does(model, monkeypatch
     assert tiny.kl(original, tiny.logits(folder)) < 1.25 * in_float32
 
 
+def test_nvidias_variable_keeps_products_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    assert precision.has_tf32(torch.device("cuda"))
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert not precision.has_tf32(torch.device("cuda"))
+
+
 def launches_to_solve(monkeypatch, chosen, grid, columns):
     """Counts torch's ops and our kernels. Those are not run, and their results are ones."""
     monkeypatch.setattr(gptq, "loops_for", lambda grid, device: chosen)
