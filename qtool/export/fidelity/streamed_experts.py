@@ -26,6 +26,7 @@ class _Parameters(NamedTuple):
     choice_bias: Tensor | None
     in_proj: Callable[[Tensor, Routes], Tensor]
     out_proj: Callable[[Tensor, Routes], Tensor]
+    in_proj_applies_gate: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -118,6 +118,7 @@ def test_the_least_and_the_greatest_scales(grid, stored):
 def test_the_bits_that_a_weight_takes_in_memory(scheme, bits):
     packed = kernel.pack(random_weight(scheme, 128, 512))
     tensors = [value for value in vars(packed).values() if isinstance(value, torch.Tensor)]
+    tensors = [tensor for tensor in tensors if tensor is not packed.arrivals]  # Their size is fixed.
     assert 8 * sum(tensor.untyped_storage().nbytes() for tensor in tensors) / (128 * 512) == bits
 
 
