@@ -8,7 +8,7 @@ stream after its final norm, and the token t_(i+1) that follows:
 
 The model's own output head turns y_i into the logits of t_(i+2). To guess further, y_i stands in for h_(i+1).
 transformers has no such module, so this follows vLLM's `Qwen3_5MultiTokenPredictor`. An artifact repeats it
-in kernels/cpu/csrc/artifact_ops.cpp.
+in kernels/cpu/csrc/mtp_head.h.
 """
 
 from collections.abc import Iterator

@@ -20,7 +20,7 @@ HEADER = SOURCES / "qtool.h"
 VERSION_SCRIPT = SOURCES / "exported.map"
 WRAPPED_FUNCTIONS = ("dladdr",)  # The artifact's own calls of these go to csrc/own_file.cpp.
 
-_COMMON_UNITS = ("interface", "sequence", "container", "own_file", "thread_count", "workers", "zip_formats")
+_COMMON_UNITS = ("interface", "context", "container", "own_file", "thread_count", "workers", "zip_formats")
 _DEVICE_UNITS = {"cpu": ("cpu_device", "torch_shim"), "cuda": ("cuda_device",)}
 _UNITS = (*_COMMON_UNITS, *_DEVICE_UNITS["cpu"], *_DEVICE_UNITS["cuda"])
 _FLAGS = (*build.FLAGS, "-O2")

@@ -20,7 +20,7 @@ from qtool.models.history import MOST_RECURRENT_SNAPSHOTS, MOST_RING_SNAPSHOTS
 from qtool.models.rope import long_rope_after
 from qtool.models.step import ALL_ROWS, Step
 
-# csrc/artifact_ops.cpp defines the sequence's record, which the ids of its tokens follow.
+# csrc/artifact_call.h defines the sequence's record, which the ids of its tokens follow.
 _RECORD_BYTES = 4096
 
 

@@ -20,7 +20,7 @@ class MtpModule(FusedModule):
         super().__init__(decoder, decoder.branches)
         self.head_table = head.branches.table
         self.head_weights = head.branches.weights
-        # The table of what lies around the head's block is read by `MtpHead` in csrc/artifact_ops.cpp.
+        # The table of what lies around the head's block is read by `MtpHead` in csrc/mtp_head.h.
         writer = TableWriter(RopeTables(decoder.config, capacity=1, device=decoder.backend.device))
         for norm in (decoder.norm, head.embedding_norm, head.hidden_norm, head.norm):
             writer.add_norm(norm)

@@ -24,12 +24,12 @@ from qtool.system.programs import check_executable
 log = logging.getLogger(__name__)
 
 # This is a flag, not a length. Adding it to the positions asks an artifact for LongRoPE's long factors.
-# It is kLongSequenceOffset in csrc/artifact_ops.cpp.
+# It is kLongSequenceOffset in csrc/artifact_call.h.
 LONG_SEQUENCE = 1 << 32
 
 
 class MtpCall(IntEnum):
-    """An artifact with an MTP head also takes these flags. csrc/artifact_ops.cpp has them as `Purpose`."""
+    """An artifact with an MTP head also takes these flags. csrc/artifact_call.h has them as `Purpose`."""
 
     KEEP_STREAMS = 1 << 33
     """Run the model, and keep each token's last residual stream."""

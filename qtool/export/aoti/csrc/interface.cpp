@@ -4,20 +4,20 @@
 #include <cstdio>
 #include <cstring>
 
+#include "context.h"
 #include "facts.h"
 #include "failure.h"
 #include "own_file.h"
 #include "qtool.h"
-#include "sequence.h"
 #include "thread_count.h"
 #include "zip_formats.h"
 
 using namespace qtool;
 
 struct qtool_model {
-  qtool_model(int threads, const qtool_options& options) : sequence(threads, options) {}
+  qtool_model(int threads, const qtool_options& options) : context(threads, options) {}
 
-  Sequence sequence;
+  Context context;
   std::atomic<bool> is_in_use = false;
 };
 
@@ -53,14 +53,14 @@ void require(bool condition, const char* message) {
   if (!condition) throw Failure(QTOOL_BAD_ARGUMENT, message);
 }
 
-// Runs action(sequence), unless another thread is in a call of the same model.
+// Runs action(context), unless another thread is in a call of the same model.
 template <class Action>
-qtool_status with_sequence(qtool_model* model, const Action& action) {
+qtool_status with_context(qtool_model* model, const Action& action) {
   if (!model) return fail(QTOOL_BAD_ARGUMENT, "model is NULL.");
   if (model->is_in_use.exchange(true)) {
     return fail(QTOOL_BAD_ARGUMENT, "Another thread is using this model. Take turns, or create one for each thread.");
   }
-  const qtool_status status = status_of([&] { action(model->sequence); });
+  const qtool_status status = status_of([&] { action(model->context); });
   model->is_in_use = false;
   return status;
 }
@@ -138,28 +138,28 @@ qtool_status qtool_create(const qtool_options* given_options, qtool_model** mode
 
 qtool_status qtool_step(qtool_model* model, const int32_t* tokens, int32_t count, int32_t rows, float* logits,
                         size_t logits_count) {
-  return with_sequence(model, [&](Sequence& sequence) {
+  return with_context(model, [&](Context& context) {
     require(count > 0, "A step needs at least one token.");
     require(tokens, "tokens is NULL.");
     require(logits || rows == 0, "logits is NULL. For no logits, give 0 rows.");
-    sequence.step(std::span(tokens, count), rows, std::span(logits, logits ? logits_count : 0));
+    context.step(std::span(tokens, count), rows, std::span(logits, logits ? logits_count : 0));
   });
 }
 
 qtool_status qtool_truncate(qtool_model* model, int32_t length) {
-  return with_sequence(model, [&](Sequence& sequence) { sequence.truncate(length); });
+  return with_context(model, [&](Context& context) { context.truncate(length); });
 }
 
 qtool_status qtool_draft(qtool_model* model, int32_t next_token, int32_t* draft, int32_t count) {
-  return with_sequence(model, [&](Sequence& sequence) {
+  return with_context(model, [&](Context& context) {
     require(count > 0, "A draft needs at least one token.");
     require(draft, "draft is NULL.");
-    sequence.draft(next_token, std::span(draft, count));
+    context.draft(next_token, std::span(draft, count));
   });
 }
 
-int32_t qtool_length(const qtool_model* model) { return model ? model->sequence.length() : -1; }
+int32_t qtool_length(const qtool_model* model) { return model ? model->context.length() : -1; }
 
-int32_t qtool_threads(const qtool_model* model) { return model ? model->sequence.threads() : -1; }
+int32_t qtool_threads(const qtool_model* model) { return model ? model->context.threads() : -1; }
 
 void qtool_destroy(qtool_model* model) { delete model; }

@@ -1,4 +1,4 @@
-#include "sequence.h"
+#include "context.h"
 
 #include <algorithm>
 
@@ -25,19 +25,19 @@ int32_t likeliest(const std::vector<float>& logits) { return std::ranges::max_el
 
 }  // namespace
 
-Sequence::Sequence(int threads, const qtool_options& options)
+Context::Context(int threads, const qtool_options& options)
     : container_(threads, options.gpu), uses_mtp_(options.use_mtp) {
   tokens_.reserve(kFacts.capacity);  // So recording a step that has run cannot fail.
 }
 
-void Sequence::check_room(int64_t count) const {
+void Context::check_room(int64_t count) const {
   if (length() + count <= kFacts.capacity) return;
   throw Failure(QTOOL_CONTEXT_FULL, "The sequence has " + to_string(length()) + " of at most " +
                                         to_string(kFacts.capacity) + " tokens, so " + to_string(count) +
                                         " more do not fit. Truncate it, or export with a greater --max-seq-length.");
 }
 
-void Sequence::step(std::span<const int32_t> tokens, int32_t rows, std::span<float> logits) {
+void Context::step(std::span<const int32_t> tokens, int32_t rows, std::span<float> logits) {
   if (rows < 0 || rows > std::ssize(tokens)) {
     throw Failure(QTOOL_BAD_ARGUMENT, "rows is " + to_string(rows) + ". It must be from 0 to the count of tokens.");
   }
@@ -56,13 +56,13 @@ void Sequence::step(std::span<const int32_t> tokens, int32_t rows, std::span<flo
   append(tokens.last(rows), rows, logits.data());
 }
 
-void Sequence::append(std::span<const int32_t> tokens, int32_t rows, float* logits) {
+void Context::append(std::span<const int32_t> tokens, int32_t rows, float* logits) {
   forward(tokens, length() + (uses_mtp_ ? kKeepStreams : 0), rows, logits);
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
 }
 
 // A call that fails halfway may leave a recurrent state or a ring half written, so none may follow it.
-void Sequence::forward(std::span<const int32_t> tokens, int64_t first_position, int32_t rows, float* logits) {
+void Context::forward(std::span<const int32_t> tokens, int64_t first_position, int32_t rows, float* logits) {
   if (has_failed_) throw Failure(QTOOL_FAILED, "An earlier step of this model failed. Destroy it, and create another.");
   has_failed_ = true;
   container_.forward(tokens, first_position, rows, logits);
@@ -70,7 +70,7 @@ void Sequence::forward(std::span<const int32_t> tokens, int64_t first_position, 
 }
 
 // The artifact itself goes back when a call starts at an earlier position.
-void Sequence::truncate(int32_t kept) {
+void Context::truncate(int32_t kept) {
   if (kept < 0 || kept > length()) {
     throw Failure(QTOOL_BAD_ARGUMENT,
                   "The sequence has " + to_string(length()) + " tokens, so it cannot keep " + to_string(kept) + ".");
@@ -80,7 +80,7 @@ void Sequence::truncate(int32_t kept) {
 }
 
 // The head's position i reads the model's stream at position i, and the token at position i + 1.
-void Sequence::draft(int32_t next_token, std::span<int32_t> guesses) {
+void Context::draft(int32_t next_token, std::span<int32_t> guesses) {
   if (!uses_mtp_) throw Failure(QTOOL_BAD_ARGUMENT, "To draft, create the model with the option use_mtp.");
   if (tokens_.empty()) throw Failure(QTOOL_BAD_ARGUMENT, "The sequence is empty. Run a step before the first draft.");
   check_id(next_token);

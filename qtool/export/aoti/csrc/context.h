@@ -11,9 +11,9 @@
 namespace qtool {
 
 // qtool.h says what each method does. They throw a Failure.
-class Sequence {
+class Context {
  public:
-  Sequence(int threads, const qtool_options& options);
+  Context(int threads, const qtool_options& options);
 
   int threads() const { return container_.threads(); }
   int32_t length() const { return tokens_.size(); }
