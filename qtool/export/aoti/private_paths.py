@@ -22,15 +22,20 @@ def clean_library(path: Path) -> None:
 
 
 def clean_package(path: Path) -> None:
-    """Write a `.pt2` again without its sources, which quote the compiler's commands. No loader reads them."""
+    """Write a `.pt2` again with its sources emptied, since they quote the compiler's commands.
+
+    No loader reads them, but that of torch 2.11 finds the metadata by the name of one.
+    """
     folder = path.with_name("package")
     with zipfile.ZipFile(path) as package:
-        names = [name for name in package.namelist() if not name.endswith(".cpp")]
-        package.extractall(folder, names)
+        names = package.namelist()
+        package.extractall(folder)
     with zipfile.ZipFile(path, "w") as package:
         for name in names:
             if name.endswith(".so"):
                 clean_library(folder / name)
+            elif name.endswith(".cpp"):
+                (folder / name).write_bytes(b"")
             member = zipfile.ZipInfo(name)
             member.file_size = (folder / name).stat().st_size
             with (folder / name).open("rb") as source, package.open(member, "w") as target:

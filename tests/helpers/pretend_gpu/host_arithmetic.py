@@ -140,6 +140,7 @@ def _without_host_arithmetic(function):
 def begin():
     """This lasts as long as the calling thread."""
     torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN has a copy of the real runtime inside it.
+    torch.backends.cuda.enable_mem_efficient_sdp(False)  # The CPU lacks that op, so it would give zeros.
     # torch's compiler traces on tensors that have no memory.
     compilation.compile_module = _without_host_arithmetic(compilation.compile_module)
     _HostArithmetic().__enter__()
