@@ -173,6 +173,7 @@ def _delta_rule(
             sequences.number,
         ),
         constants=constants,
+        warps=8,  # With four, sm_120 spills registers.
         max_registers=MAX_REGISTERS,
     ).run()
     Launch(
