@@ -89,6 +89,11 @@ def suggestion(name: str, valid: Iterable[str]) -> str:
     return f" Did you mean '{near[0]}'?" if near else ""
 
 
+def first_line(error: BaseException) -> str:
+    """Return another library's error as a cause that can stand inside a sentence."""
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 def cause_in(text: str) -> str | None:
     """Return the line of a traceback that says what went wrong. CUDA's errors end in general advice."""
     lines = [line.strip() for line in text.splitlines() if line.strip()]

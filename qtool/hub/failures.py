@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import constants, errors
 
-from qtool.errors import InputError, QtoolError, UnavailableError, option
+from qtool.errors import InputError, QtoolError, UnavailableError, first_line, option
 from qtool.hub.cache import Repository, root
 
 _RESUMES = "the same command resumes the download"
@@ -38,7 +38,7 @@ def explain(error: BaseException, repo: Repository, *, revision: str, token: str
 
 
 def lost_connection(error: BaseException, repo: Repository, token: str) -> UnreachableError:
-    cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    cause = first_line(error)
     if token:
         cause = cause.replace(token, "***")
     return UnreachableError(

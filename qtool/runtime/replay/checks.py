@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qtool.errors import first_line
 from qtool.kernels.gpu import sampling_ops
 from qtool.kernels.gpu.sampling_ops import Draw
 from qtool.models.cache import Cache
@@ -101,7 +102,3 @@ def check_sampling(vocab_size: int, dtype: torch.dtype, device: torch.device) ->
     if not is_right or (histogram is not None and histogram.cpu().any()):
         return "its kernels drew other tokens than the host does"
     return None
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from qtool.distributed.process_group import ProcessGroup
+from qtool.errors import first_line
 from qtool.kernels import reference
 from qtool.kernels.gpu import optimizations
 from qtool.models.cache import Cache
@@ -145,7 +146,7 @@ class StepGraphs:
             graph = StepGraph(program, layout, device=cache.device, binaries=self._binaries)
             self._graphs.append(graph)
         except Exception as error:  # Triton's compiler raises errors of many kinds.
-            failure = checks.first_line(error)
+            failure = first_line(error)
         if failure := self._first_on_any_rank(failure):
             return failure
         failure = checks.check_graph(graph, cache, spans=spans, expected=expected)
