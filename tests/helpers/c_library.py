@@ -86,3 +86,13 @@ class Model:
         if tokens.shape[1] == 1:
             return self.step(tokens.flatten().tolist(), rows=len(tokens))
         return torch.cat([self.step(row) for row in tokens.tolist()])
+
+
+def export_tiny(folder, *, capacity):
+    """Write a float model, beside its header and its `source`."""
+    # The scripts that only call a library also import this module, and need neither of these.
+    from qtool import api
+    from tests.helpers import tiny
+
+    source = tiny.write(folder / "source")
+    return api.export(source, output=folder / "model.so", header=folder / "qtool.h", max_seq_length=capacity)
